@@ -1,0 +1,47 @@
+"""The exceptions that ms_dispatch raises."""
+
+from __future__ import annotations
+
+
+class Error(Exception):
+    """The base of every error that ms_dispatch raises."""
+
+
+class DispatchError(Error, LookupError):
+    """No registration serves a call or a key."""
+
+
+class RegistrationError(Error, ValueError):
+    """A kernel, op, place or plugin was declared wrongly."""
+
+
+class ModelError(Error, ValueError):
+    """A model cannot be read, or breaks ONNX's rules or one of our limits."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """A valid model or function uses something that ms_dispatch does not implement."""
+
+
+class InputError(Error, ValueError):
+    """An argument or a feed has the wrong name, type, rank or size."""
+
+
+class ShapeError(InputError):
+    """An op's inputs and attributes do not fit together."""
+
+
+class KernelError(Error, RuntimeError):
+    """A kernel failed while running, or gave a result of the wrong type or shape."""
+
+
+class CheckError(Error, AssertionError):
+    """A kernel disagrees with its op's reference."""
+
+
+class CaptureError(Error, TypeError):
+    """A function does something that cannot be traced."""
+
+
+class ExportError(Error, ValueError):
+    """A model cannot be written as C."""

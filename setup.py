@@ -1,0 +1,138 @@
+"""Builds the two extensions: `dispatch._core` (Cython) and `native._native` (pybind11)."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy
+import pybind11
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
+
+CSRC = Path("csrc")
+KERNEL_SOURCES = sorted((CSRC / "kernels").glob("*.c"))
+#: The folders that exported C and run-time compilation read, shipped inside the package.
+SHIPPED_FOLDERS = ("include", "simd", "kernels", "embedded")
+
+if platform.machine().lower() in ("x86_64", "amd64"):
+    LEVELS = {"baseline": [], "avx2": ["-march=x86-64-v3"], "avx512": ["-march=x86-64-v4"]}
+    DOT_PRODUCT_LEVELS = {"avx512vnni": ["-march=x86-64-v4", "-mavx512vnni"]}
+elif platform.machine().lower() in ("aarch64", "arm64"):
+    LEVELS = {"neon": []}
+    DOT_PRODUCT_LEVELS = {"neondot": ["-march=armv8.2-a+dotprod"]}
+else:
+    LEVELS, DOT_PRODUCT_LEVELS = {"baseline": []}, {}
+
+COMMON_FLAGS = ["-fPIC", "-fvisibility=hidden", "-Wall", "-Icsrc", "-Icsrc/include"]
+# Contraction would make a result depend on the ISA level; kernels ask for FMA by name.
+KERNEL_FLAGS = ["-std=c11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
+CXX_FLAGS = ["-std=c++17", "-O2", "-DNDEBUG", "-pthread"]
+PYTHON_HEADERS = (sysconfig.get_path("include"), numpy.get_include(), pybind11.get_include())
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One run of the compiler."""
+
+    source: Path
+    name: str
+    flags: list[str]
+
+    def command(self, target: Path) -> list[str]:
+        compiler, flags = ("CC", "CFLAGS") if self.source.suffix == ".c" else ("CXX", "CXXFLAGS")
+        program = os.environ.get(compiler) or sysconfig.get_config_var(compiler)
+        words = [*shlex.split(program), *COMMON_FLAGS, *self.flags]
+        words += shlex.split(os.environ.get(flags, ""))
+        return [*words, "-MMD", "-c", str(self.source), "-o", str(target)]
+
+    def compile(self, folder: Path) -> str:
+        """Compiles unless the command and every file that it read are unchanged."""
+        target = folder / f"{self.name}.o"
+        command, record = self.command(target), target.with_suffix(".command")
+        if not (record.exists() and record.read_text() == str(command) and is_fresh(target)):
+            print("compiling", self.name, flush=True)
+            subprocess.run(command, check=True)
+            record.write_text(str(command))
+        return str(target)
+
+
+def is_fresh(target: Path) -> bool:
+    if not target.exists():
+        return False
+    _, _, listed = target.with_suffix(".d").read_text().partition(": ")
+    sources = [Path(word) for word in listed.split() if word != "\\"]
+    return all(path.exists() and path.stat().st_mtime <= target.stat().st_mtime for path in sources)
+
+
+def kernel_builds(source: Path) -> dict[str, list[str]]:
+    """The ISA levels that a kernel source is built for, with their flags."""
+    return LEVELS | DOT_PRODUCT_LEVELS if source.stem.endswith("_int8") else LEVELS
+
+
+def units_of(source: Path) -> list[Unit]:
+    if source in KERNEL_SOURCES:
+        return [
+            Unit(source, name, [*KERNEL_FLAGS, *flags, f"-DMSD_TABLE=msd_{name}"])
+            for level, flags in kernel_builds(source).items()
+            for name in [f"{source.stem}_{level}"]
+        ]
+    flags = [*CXX_FLAGS, *(f"-isystem{folder}" for folder in PYTHON_HEADERS)]
+    if source.name == "kernel_tables.cpp":
+        tables = (f"X({s.stem},{level})" for s in KERNEL_SOURCES for level in kernel_builds(s))
+        flags.append(f"-DMSD_TABLES(X)={' '.join(tables)}")
+    return [Unit(source, f"{source.parent.name}_{source.stem}", flags)]
+
+
+class BuildExtensions(build_ext):
+    """Compiles in parallel and incrementally, and each kernel source once per ISA level."""
+
+    def build_extension(self, ext: Extension) -> None:
+        folder = Path(self.build_temp)
+        folder.mkdir(parents=True, exist_ok=True)
+        units = [unit for source in ext.sources for unit in units_of(Path(source))]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(lambda unit: unit.compile(folder), units))
+        self.compiler.link_shared_object(
+            objects,
+            self.get_ext_fullpath(ext.name),
+            libraries=["m"],
+            extra_postargs=["-pthread"],
+            target_lang="c++",
+        )
+
+
+class BuildPackage(build_py):
+    """Ships the C sources as `ms_dispatch/csrc`."""
+
+    def run(self) -> None:
+        super().run()
+        for name in SHIPPED_FOLDERS:
+            if (CSRC / name).exists() and not self.editable_mode:
+                target = Path(self.build_lib, "ms_dispatch", "csrc", name)
+                shutil.copytree(CSRC / name, target, dirs_exist_ok=True)
+
+
+def cxx_sources(*folders: str) -> list[str]:
+    return [str(path) for folder in folders for path in sorted((CSRC / folder).glob("*.cpp"))]
+
+
+extensions = []
+if Path("ms_dispatch/dispatch/_core.pyx").exists():
+    sources = ["ms_dispatch/dispatch/_core.pyx", *cxx_sources("registry")]
+    dispatch = Extension("ms_dispatch.dispatch._core", sources, language="c++")
+    extensions += cythonize([dispatch], build_dir="build/cython", language_level=3)
+if cxx_sources("python"):
+    sources = [*cxx_sources("python", "runtime"), *map(str, KERNEL_SOURCES)]
+    extensions.append(Extension("ms_dispatch.native._native", sources))
+
+setup(ext_modules=extensions, cmdclass={"build_ext": BuildExtensions, "build_py": BuildPackage})
