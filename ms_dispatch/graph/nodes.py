@@ -1,0 +1,106 @@
+"""Graphs of nodes over values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.graph.spec import Spec
+
+
+@dataclass(frozen=True, slots=True)
+class Declaration:
+    """What a model says about an input or an output. Any part may be missing, or false."""
+
+    #: As onnxruntime prints it: "tensor(float)", "seq(tensor(int64))".
+    type_name: str = ""
+    #: None for anything but a tensor; `object` for strings.
+    dtype: np.dtype[Any] | None = None
+    #: A dim is a size, a name that it shares with equal dims, or None.
+    shape: tuple[int | str | None, ...] | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """An edge of a graph. Values are told apart by identity; names are for messages."""
+
+    name: str = ""
+    #: In an imported graph only constants have a spec. In a planned one, None marks a Python
+    #: object: a sequence, a map, strings, or an array whose shape is known only when it exists.
+    spec: Spec | None = None
+    declared: Declaration | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """The kernel that will run a node, and why."""
+
+    #: A function or class from a user, or a built-in kernel that lowers to native tasks.
+    implementation: Callable[..., Any]
+    name: str
+    place: Any
+    reason: str
+    source: str = ""
+    #: Whether the kernel is one of our native ones, which a rewrite may replace.
+    fusable: bool = False
+    #: The registered Kernel, unless a session or a graph builder supplied the implementation.
+    kernel: Any = None
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One use of an op. None stands for an optional input or output that was left out."""
+
+    #: "Relu" for ONNX's default domain, and else "domain::name".
+    op: str
+    inputs: list[Value | None]
+    outputs: list[Value | None]
+    #: Ints, floats, strings, tuples of those, arrays and Graphs.
+    attributes: dict[str, Any] = field(default_factory=dict)
+    #: The model's names for the nodes that this one stands for.
+    names: tuple[str, ...] = ()
+    #: The version of the op's domain that the model imports; None for the newest.
+    opset: int | None = None
+    #: Set by the planner.
+    choice: Choice | None = None
+
+    @property
+    def name(self) -> str:
+        return self.names[0] if self.names else ""
+
+    def __str__(self) -> str:
+        return f"node {self.name!r} ({self.op})" if self.name else f"a {self.op} node"
+
+    def subgraphs(self) -> Iterator[Graph]:
+        return (value for value in self.attributes.values() if isinstance(value, Graph))
+
+    def reads(self) -> Iterator[Value]:
+        """The inputs that are present, then the outer values that its subgraphs use."""
+        yield from (value for value in self.inputs if value is not None)
+        for graph in self.subgraphs():
+            yield from graph.captures
+
+    def writes(self) -> Iterator[Value]:
+        return (value for value in self.outputs if value is not None)
+
+
+@dataclass(eq=False, slots=True)
+class Graph:
+    """Nodes in an order in which they can run. A constant is a value that no node writes."""
+
+    inputs: list[Value]
+    outputs: list[Value]
+    nodes: list[Node]
+    #: The non-constant values of enclosing graphs that this one, or one nested in it, reads.
+    captures: list[Value] = field(default_factory=list)
+    name: str = ""
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, those of subgraphs included."""
+        for node in self.nodes:
+            yield node
+            for graph in node.subgraphs():
+                yield from graph.walk()

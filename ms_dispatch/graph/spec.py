@@ -1,0 +1,95 @@
+"""What is known of an array before it exists."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+from math import prod
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ms_dispatch.graph.dims import Dim, Expr, Shape
+
+Derived = TypeVar("Derived")
+
+
+class Constant:
+    """An array that never changes, with whatever has been worked out from it.
+
+    Every plan of a session shares its constants, so weights are packed once.
+    """
+
+    __slots__ = ("__weakref__", "_array", "_derived", "_restore", "dtype", "shape")
+
+    def __init__(self, array: np.ndarray[Any, Any]) -> None:
+        array = np.require(array, array.dtype.newbyteorder("="), ["C", "A", "E"]).view()
+        array.flags.writeable = False
+        self.dtype, self.shape = array.dtype, array.shape
+        self._array: np.ndarray[Any, Any] | None = array
+        self._restore: Callable[[], np.ndarray[Any, Any]] | None = None
+        self._derived: dict[Hashable, Any] = {}
+
+    @property
+    def array(self) -> np.ndarray[Any, Any]:
+        """The elements, C-contiguous and read-only. After `release`, each read rebuilds them."""
+        array = self._array
+        if array is None:
+            assert self._restore is not None
+            return np.ascontiguousarray(self._restore()).reshape(self.shape)
+        return array
+
+    def derive(self, key: Hashable, compute: Callable[[], Derived]) -> Derived:
+        """What `compute` gave the first time that `key` was asked for."""
+        if key not in self._derived:
+            self._derived[key] = compute()
+        result: Derived = self._derived[key]
+        return result
+
+    def release(self, restore: Callable[[], np.ndarray[Any, Any]]) -> None:
+        """Lets go of the elements; `restore` rebuilds them exactly, from a packed copy say."""
+        self._restore, self._array = restore, None
+
+
+class Spec:
+    """An array's dtype and shape, and its `value` where that is constant.
+
+    A dim is an int, or an expression that can be used as one.
+    """
+
+    __slots__ = ("constant", "dtype", "items", "shape")
+
+    def __init__(self, dtype: DTypeLike, shape: Iterable[Dim]) -> None:
+        self.dtype: np.dtype[Any] = np.dtype(dtype)
+        self.shape: Shape = tuple(d if isinstance(d, Expr) else int(d) for d in shape)
+        self.constant: Constant | None = None
+        #: The elements as an object array of dims, where they follow from the inputs' shapes.
+        self.items: np.ndarray[Any, Any] | None = None
+
+    @classmethod
+    def of(cls, content: np.ndarray[Any, Any] | Constant) -> Spec:
+        """The spec of a constant."""
+        spec = cls(content.dtype, content.shape)
+        spec.constant = content if isinstance(content, Constant) else Constant(content)
+        return spec
+
+    @property
+    def value(self) -> np.ndarray[Any, Any] | None:
+        return None if self.constant is None else self.constant.array
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return prod(self.shape)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Spec) and (self.dtype, self.shape) == (other.dtype, other.shape)
+
+    def __hash__(self) -> int:
+        return hash((self.dtype, self.ndim))
+
+    def __repr__(self) -> str:
+        return f"Spec({self.dtype}, {self.shape})"

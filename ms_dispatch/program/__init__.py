@@ -1,0 +1,37 @@
+"""Programs: plain data that the executor, the coders, `explain` and the profiler read."""
+
+from ms_dispatch.program.tasks import (
+    Binding,
+    Deferred,
+    NativeCall,
+    Program,
+    Provenance,
+    PythonCall,
+    Task,
+)
+from ms_dispatch.program.tensors import (
+    Box,
+    Buffer,
+    Home,
+    Operand,
+    Tensor,
+    dense_strides,
+    merge_axes,
+)
+
+__all__ = [
+    "Binding",
+    "Box",
+    "Buffer",
+    "Deferred",
+    "Home",
+    "NativeCall",
+    "Operand",
+    "Program",
+    "Provenance",
+    "PythonCall",
+    "Task",
+    "Tensor",
+    "dense_strides",
+    "merge_axes",
+]

@@ -1,0 +1,112 @@
+"""A Program: a list of tasks over buffers, valid wherever its guards hold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ms_dispatch.graph import Dim, Guard, Symbol
+from ms_dispatch.program.tensors import Box, Buffer, Operand, Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class NativeCall:
+    """Runs a kernel through the C ABI."""
+
+    name: str
+    #: The address of its MsdKernel, which lives as long as the process.
+    address: int
+    #: A float reaches the kernel as the bits of a double.
+    params: tuple[Dim | float, ...] = ()
+    #: Given to the kernel's `create`, where it has one.
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class PythonCall:
+    """Runs `function(*inputs, **attributes)` on read-only views of its tensors.
+
+    A result for a Tensor is checked and copied there, one for a Box is kept as it is, and
+    results beyond the task's outputs are dropped.
+    """
+
+    function: Callable[..., Any]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    #: Called with the input arrays before the first call, and whenever their shapes change.
+    prepare: Callable[..., None] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Deferred:
+    """Ends the Program: what follows is planned from the real values of the task's inputs.
+
+    The outputs of the Program that `plan` gives for them are the outputs of the run.
+    """
+
+    plan: Callable[[Sequence[Any]], Program]
+
+
+Action = NativeCall | PythonCall | Deferred
+
+
+@dataclass(frozen=True, slots=True)
+class Provenance:
+    """Why a task exists, as `explain` tells it."""
+
+    #: The name of the registered kernel that made the task, and its Place.
+    kernel: str
+    place: Any
+    #: The op that the task computes, and the model's names for the nodes that it stands for.
+    op: str
+    nodes: tuple[str, ...]
+    reason: str
+    #: The file and line where the kernel was registered.
+    source: str = ""
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    """One step. A native task whose outputs are all empty is skipped."""
+
+    action: Action
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    provenance: Provenance
+    #: The inputs whose memory output 0 may take over, if nothing reads them later.
+    in_place: tuple[int, ...] = ()
+    #: Multiply-accumulates, where the task is bound by arithmetic.
+    macs: Dim = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    """Where a symbol gets its value: the size of an input's axis, or one of its elements.
+
+    An integer or boolean element is read as its value, and any other as its bits.
+    """
+
+    symbol: Symbol
+    input: int
+    axis: int | None = None
+    element: int | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Program:
+    """Serves a call whose arguments match `inputs` and for which every guard holds.
+
+    A Tensor input is C-contiguous, and matches an array of its dtype and shape, with the symbols
+    read through `bindings`. A Box input matches anything but a numeric array. Each Tensor output
+    is C-contiguous and has a buffer of its own.
+    """
+
+    inputs: tuple[Tensor | Box, ...]
+    bindings: tuple[Binding, ...]
+    #: In the order in which they were made: a later one may divide by what an earlier one checks.
+    guards: tuple[Guard, ...]
+    tasks: list[Task]
+    #: Empty where every path ends in a deferred task.
+    outputs: tuple[Tensor | Box, ...]
+    #: The arena's buffers, each after those that it lies on.
+    arena: list[Buffer]
