@@ -1,0 +1,3 @@
+#include "python/module.h"
+
+bool msd::add_executor(PyObject *) { return true; }

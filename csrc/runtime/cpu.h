@@ -1,0 +1,16 @@
+// What the processor can do.
+#pragma once
+
+#include <vector>
+
+namespace msd {
+
+struct IsaLevel {
+  const char *name;
+  bool supported;
+};
+
+// Every level that is built for this architecture, lowest first.
+std::vector<IsaLevel> isa_levels();
+
+}  // namespace msd

@@ -1,0 +1,24 @@
+"""The compiled kernels: which ISA levels run here, where each kernel is, and plugins."""
+
+from ms_dispatch.native.abi import param_bits, type_code, workspace_bytes
+from ms_dispatch.native.plugins import PluginKernel, load_library
+from ms_dispatch.native.tables import (
+    csrc_folder,
+    kernel_address,
+    kernel_names,
+    kernel_source,
+    levels,
+)
+
+__all__ = [
+    "PluginKernel",
+    "csrc_folder",
+    "kernel_address",
+    "kernel_names",
+    "kernel_source",
+    "levels",
+    "load_library",
+    "param_bits",
+    "type_code",
+    "workspace_bytes",
+]
