@@ -1,0 +1,144 @@
+/* Elementary functions and activations on float vectors. All pass NaN through and are right at the
+ * infinities and for subnormals. The coefficients are minimax fits of the relative error. */
+#ifndef MSD_SIMD_MATH_H
+#define MSD_SIMD_MATH_H
+
+#include <math.h>
+
+#include "simd/vector.h"
+
+/* Adding this rounds a float of magnitude below 2^22 to an integer, held in the sum's low bits. */
+#define ROUNDING_SHIFT 0x1.8p23f
+
+VECTOR_INLINE vf vf_abs(vf x) { return (vf)((vi)x & INT32_MAX); }
+
+VECTOR_INLINE vf vf_clamp(vf x, float low, float high) {
+  return vf_at_most(vf_at_least(x, vf_splat(low)), vf_splat(high));
+}
+
+/* The polynomial whose `count` coefficients start at the constant term. */
+VECTOR_INLINE vf vf_polynomial(vf x, const float *coefficients, int count) {
+  vf sum = vf_splat(coefficients[count - 1]);
+#pragma GCC unroll 16
+  for (int power = count - 2; power >= 0; power--) {
+    sum = vf_fma(sum, x, vf_splat(coefficients[power]));
+  }
+  return sum;
+}
+
+/* Within 3 ulp. */
+VECTOR_INLINE vf vf_exp(vf x) {
+  static const float series[] = {1.0f,         0.999999702f,  0.499991506f,
+                                 0.166676372f, 0.0418979637f, 0.00829030573f};
+  /* Masked softmax scores land here. They get a plain zero, as a multiplication that underflows
+   * is very slow on some processors. */
+  const vf vanishing = vf_splat(-104.0f);
+  const vf bounded = vf_at_most(vf_at_least(x, vanishing), vf_splat(89.0f));
+  const vf shifted = vf_fma(bounded, vf_splat(1.44269504f), vf_splat(ROUNDING_SHIFT));
+  const vf power = shifted - ROUNDING_SHIFT;
+  vf rest = vf_fma(power, vf_splat(-0.693359375f), bounded);
+  rest = vf_fma(power, vf_splat(2.12194440e-4f), rest);
+  const vf fraction = vf_polynomial(rest, series, 6);
+#if defined(MSD_AVX512)
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, vanishing, _CMP_NLT_UQ), fraction, power);
+#else
+  /* Two factors, so that each is a normal number even where the result is not. */
+  const vi exponent = (vi)((vu)shifted - (vu)vf_splat(ROUNDING_SHIFT));
+  const vi half = exponent >> 1;
+  const vf first = (vf)((vu)(half + 127) << 23);
+  const vf second = (vf)((vu)(exponent - half + 127) << 23);
+  return (vf)((vi)fraction & ~(x < vanishing)) * first * second;
+#endif
+}
+
+/* Within 2 ulp. */
+VECTOR_INLINE vf vf_log(vf x) {
+  static const float series[] = {-0.499999881f, 0.333333254f,  -0.250015855f,
+                                 0.200019777f,  -0.166090235f, 0.141817614f,
+                                 -0.132434294f, 0.129048154f,  -0.0762098804f};
+  const vi subnormal = x < 0x1p-126f;
+  const vu bits = (vu)vf_select(subnormal, x * 0x1p23f, x);
+  /* x is 2^exponent * (1 + rest), with 1 + rest between the roots of 1/2 and of 2. */
+  const vi exponent = (vi)(bits - (vu)vf_splat(0.707106781f)) >> 23;
+  const vf rest = (vf)(bits - ((vu)exponent << 23)) - 1.0f;
+  const vf power = __builtin_convertvector(exponent - (subnormal & 23), vf);
+  vf y = vf_fma(rest * rest, vf_polynomial(rest, series, 9), power * -2.12194440e-4f) + rest;
+  y = vf_fma(power, vf_splat(0.693359375f), y);
+  y = vf_select(x < INFINITY, y, x);
+  y = vf_select(x < 0.0f, vf_splat(NAN), y);
+  return vf_select(x == 0.0f, vf_splat(-INFINITY), y);
+}
+
+/* x * P(x^2) / Q(x^2), for an odd function that has reached 1 where x^2 is `last_square`. */
+VECTOR_INLINE vf vf_saturating_ratio(vf x, float last_square, const float *numerator,
+                                     const float *denominator, int count) {
+  const vf square = vf_at_most(x * x, vf_splat(last_square));
+  const vf above = x * vf_polynomial(square, numerator, count);
+  return vf_clamp(above / vf_polynomial(square, denominator, count), -1.0f, 1.0f);
+}
+
+/* Within 7 ulp. */
+VECTOR_INLINE vf vf_tanh(vf x) {
+  static const float numerator[] = {1.0f, 0.133775011f, 0.00349129247f, 2.05341294e-05f,
+                                    1.32429143e-08f};
+  static const float denominator[] = {1.0f, 0.46710822f, 0.0258609224f, 0.000327842456f,
+                                      7.7324853e-07f};
+  return vf_saturating_ratio(x, 81.0f, numerator, denominator, 5);
+}
+
+/* Within 8 ulp. */
+VECTOR_INLINE vf vf_erf(vf x) {
+  static const float numerator[] = {1.12837923f,    0.192935124f,    0.0530194566f,
+                                    0.00385640957f, 0.000283824018f, 1.98988187e-06f};
+  static const float denominator[] = {1.0f,          0.504317105f,  0.115096182f,
+                                      0.0151539184f, 0.0011787574f, 3.74130614e-05f};
+  return vf_saturating_ratio(x, 15.5f, numerator, denominator, 6);
+}
+
+/* Within 4 ulp, in the lower tail too. */
+VECTOR_INLINE vf vf_sigmoid(vf x) {
+  const vf decay = vf_exp(-vf_abs(x));
+  return vf_select(x < 0.0f, decay, vf_splat(1.0f)) / (1.0f + decay);
+}
+
+VECTOR_INLINE vf vf_silu(vf x) { return x * vf_sigmoid(x); }
+
+VECTOR_INLINE vf vf_gelu(vf x) {
+  const vf half = x * 0.5f;
+  return half * (1.0f + vf_erf(x * 0.707106781f));
+}
+
+VECTOR_INLINE vf vf_gelu_tanh(vf x) {
+  const vf inner = x * vf_fma(x * x, vf_splat(0.0356774081f), vf_splat(0.797884561f));
+  return x * 0.5f * (1.0f + vf_tanh(inner));
+}
+
+/* The sine of x plus `quarter_turns` right angles; within 3 ulp. */
+VECTOR_INLINE vf vf_turned_sine(vf x, uint32_t quarter_turns) {
+  static const float sine[] = {1.0f, -0.166666538f, 0.00833207089f, -0.000195030691f};
+  static const float cosine[] = {1.0f, -0.5f, 0.0416666158f, -0.00138865097f, 2.43677023e-05f};
+  /* A right angle, in parts so short that their products with a count below 2^13 are exact. */
+  static const float right_angle[] = {0x1.92p0f, 0x1.fb4p-12f, 0x1.444p-24f, 0x1.68c234p-39f};
+  const vf shifted = vf_fma(x, vf_splat(0.636619772f), vf_splat(ROUNDING_SHIFT));
+  const vf count = shifted - ROUNDING_SHIFT;
+  vf rest = x;
+  for (int part = 0; part < 4; part++) rest = vf_fma(count, vf_splat(-right_angle[part]), rest);
+  const vf square = rest * rest;
+  const vu quadrant = (vu)shifted + quarter_turns;
+  vf y = vf_select((quadrant & 1) != 0, vf_polynomial(square, cosine, 5),
+                   rest * vf_polynomial(square, sine, 4));
+  y = (vf)((vu)y ^ (quadrant & 2) << 30);
+
+  const vi far = vf_abs(x) > 12000.0f;
+  if (vf_sum_lanes(vf_select(far, vf_splat(1.0f), vf_zero())) != 0) {
+    for (int lane = 0; lane < LANES; lane++) {
+      if (far[lane]) y[lane] = quarter_turns ? cosf(x[lane]) : sinf(x[lane]);
+    }
+  }
+  return y;
+}
+
+VECTOR_INLINE vf vf_sin(vf x) { return vf_turned_sine(x, 0); }
+VECTOR_INLINE vf vf_cos(vf x) { return vf_turned_sine(x, 1); }
+
+#endif
