@@ -15,7 +15,7 @@ from ms_dispatch.graph.dims import (
     same_shape,
     scaled,
 )
-from ms_dispatch.graph.nodes import Choice, Declaration, Graph, Node, Value
+from ms_dispatch.graph.nodes import Choice, Declaration, Form, Graph, Node, Value
 from ms_dispatch.graph.spec import Constant, Spec
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "Declaration",
     "Dim",
     "Expr",
+    "Form",
     "Graph",
     "Guard",
     "Node",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,6 +49,19 @@ class Choice:
     fusable: bool = False
     #: The registered Kernel, unless a session or a graph builder supplied the implementation.
     kernel: Any = None
+    #: Whether a user supplied it. Such a node is never folded, expanded or fused.
+    overrides: bool = False
+
+
+class Form(enum.Enum):
+    """Where a node comes from."""
+
+    #: As the model wrote it, with the meaning of its opset.
+    MODEL = enum.auto()
+    #: One of the model's nodes, restated in its op's newest version.
+    UPGRADED = enum.auto()
+    #: Made by the planner, in its op's newest version.
+    SYNTHETIC = enum.auto()
 
 
 @dataclass(eq=False, slots=True)
@@ -66,6 +80,7 @@ class Node:
     opset: int | None = None
     #: Set by the planner.
     choice: Choice | None = None
+    form: Form = Form.MODEL
 
     @property
     def name(self) -> str:

@@ -111,7 +111,7 @@ class Tensor:
         """The view with stride 0 along every added or stretched axis."""
         added = len(shape) - self.ndim
         kept = [
-            stride if dim == wanted else 0
+            0 if same(dim, 1) or dim != wanted else stride
             for dim, stride, wanted in zip(self.shape, self.strides, shape[added:], strict=True)
         ]
         return self.view(shape, [0] * added + kept)

@@ -1,0 +1,115 @@
+"""A built-in op's inputs and attributes, as its reference spells them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.errors import InputError
+
+_NUMBERS = (bool, int, float)
+
+
+class Signature:
+    """Puts a call's arguments in the one form that rules, references and lowerings take."""
+
+    def __init__(
+        self, key: str, reference: Callable[..., Any], operands: tuple[int, ...], takes_lists: bool
+    ) -> None:
+        self.key, self.operands, self._takes_lists = key, operands, takes_lists
+        self._reference = reference
+
+    @functools.cached_property
+    def inputs(self) -> tuple[str, ...]:
+        return self._names(inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+    @functools.cached_property
+    def attributes(self) -> tuple[str, ...]:
+        return self._names(inspect.Parameter.KEYWORD_ONLY)
+
+    def by_position(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+        """`inputs` with the named ones in their places, and None in any gap."""
+        result = list(inputs)
+        for name, value in named.items():
+            position = self.inputs.index(name)
+            if position < len(inputs) and inputs[position] is not None:
+                raise InputError(f"{self.key} got its input {name!r} twice")
+            result += [None] * (position + 1 - len(result))
+            result[position] = value
+        return result
+
+    def normalized(
+        self, arguments: Sequence[Any], keywords: dict[str, Any]
+    ) -> tuple[Sequence[Any], dict[str, Any]]:
+        """An eager call as arrays by position and attributes by keyword."""
+        if keywords and not keywords.keys().isdisjoint(self.inputs):
+            named = {name: keywords[name] for name in self.inputs if name in keywords}
+            arguments = self.by_position(arguments, named)
+            keywords = {name: value for name, value in keywords.items() if name not in named}
+        for argument in arguments:
+            if type(argument) is not np.ndarray:
+                return [self._as_array(arguments, at) for at in range(len(arguments))], keywords
+        return arguments, keywords
+
+    def data_dtype(self, dtypes: Sequence[np.dtype[Any] | None], position: int) -> Any:
+        """The dtype that a Python number at `position` takes, or None for NumPy's default."""
+        if position in self.operands:
+            return None
+        data = (dtype for at, dtype in enumerate(dtypes) if at not in self.operands)
+        return next((dtype for dtype in data if dtype is not None), None)
+
+    def accepting_literals(self, reference: Callable[..., Any]) -> Callable[..., Any]:
+        """The reference for eager calls: it takes lists and numbers, and gives arrays of its own."""
+
+        @functools.wraps(reference)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            inputs, attributes = self.normalized(arguments, keywords)
+            result = reference(*inputs, **attributes)
+            if isinstance(result, tuple):
+                return tuple(_owned(each, inputs) for each in result)
+            return _owned(result, inputs)
+
+        return call
+
+    def _names(self, kind: Any) -> tuple[str, ...]:
+        parameters = inspect.signature(self._reference).parameters.values()
+        return tuple(parameter.name for parameter in parameters if parameter.kind is kind)
+
+    def _as_array(self, arguments: Sequence[Any], position: int) -> Any:
+        argument = arguments[position]
+        if isinstance(argument, np.generic):
+            return np.asarray(argument)
+        if not isinstance(argument, (*_NUMBERS, list, tuple)):
+            return argument
+        is_list = not isinstance(argument, _NUMBERS)
+        if (
+            is_list
+            and self._takes_lists
+            and all(hasattr(x, "keys") or hasattr(x, "ndim") for x in argument)
+        ):
+            return argument
+        array = np.asarray(argument)
+        dtype = self.data_dtype([getattr(x, "dtype", None) for x in arguments], position)
+        if dtype is None or array.dtype.kind not in "biuf":
+            return array.astype(np.int64) if array.size == 0 else array
+        if array.dtype.kind == "f" and dtype.kind in "biu" and array.size:
+            raise InputError(f"input {position} of {self.key} is a float, but the data is {dtype}")
+        try:
+            return np.array(argument, dtype.newbyteorder("="))
+        except OverflowError as error:
+            raise InputError(f"input {position} of {self.key}: {error}") from None
+
+
+def _owned(result: Any, inputs: Sequence[Any]) -> Any:
+    """Kernels return fresh arrays, so a reference that returns a view must not show through."""
+    if isinstance(result, np.generic):
+        return np.asarray(result)
+    if isinstance(result, np.ndarray):
+        arrays = (x for x in inputs if isinstance(x, np.ndarray))
+        if not result.flags.writeable or any(np.may_share_memory(result, x) for x in arrays):
+            return result.copy()
+    return result

@@ -1,0 +1,224 @@
+"""How a built-in op is defined: its reference, shape rule, older versions and native kernels."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ms_dispatch import dispatch, native
+from ms_dispatch.graph import Value
+from ms_dispatch.graph.dtypes import is_numeric
+from ms_dispatch.operators._signature import Signature
+from ms_dispatch.operators.eager import NativeKernel
+from ms_dispatch.operators.lowering import Lowering
+from ms_dispatch.operators.rules import (
+    Array,
+    NeedsValue,
+    broadcast_shapes,
+    constant,
+    ints,
+    normalize_axes,
+    normalize_axis,
+)
+
+__all__ = [
+    "Array",
+    "Builder",
+    "Lowering",
+    "NeedsValue",
+    "Operator",
+    "broadcast_shapes",
+    "constant",
+    "ints",
+    "normalize_axes",
+    "normalize_axis",
+    "operator",
+]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+#: The ops of every family that has been imported.
+DEFINED: dict[str, Operator] = {}
+
+
+class Builder(Protocol):
+    """Adds typed nodes to a graph, for upgrades, composites and rewrites."""
+
+    def add(self, op: str, /, *inputs: Any, **attributes: Any) -> Any:
+        """The node's Value, or a tuple where it has several.
+
+        An input may also be None, an array, or a list of dims. A Python number takes the
+        dtype of the first Value among the op's data inputs.
+        """
+
+    def constant(self, content: Any, dtype: DTypeLike | None = None) -> Value:
+        """A Value for an array, a Constant, a number, or dims (which may be symbolic)."""
+
+
+@dataclass(frozen=True, slots=True)
+class NativeVariants:
+    """A lowering, and the kernels that are registered for it."""
+
+    lower: Callable[..., Any]
+    precisions: tuple[str, ...]
+    layouts: tuple[str, ...]
+    target: str
+    priority: int
+    when: Callable[..., bool] | None
+    elementwise: Callable[[np.dtype[Any]], Any] | None
+
+
+class Operator:
+    """Everything that is known of one built-in op. Calling it calls its NumPy reference."""
+
+    def __init__(
+        self,
+        key: str,
+        reference: Callable[..., Any],
+        shape: Callable[..., Any] | None,
+        operands: Sequence[int],
+        pure: bool,
+        fold_late: bool,
+    ) -> None:
+        self.key, self.reference, self.shape = key, reference, shape
+        self.pure, self.fold_late = pure, fold_late
+        self.signature = Signature(key, reference, tuple(operands), takes_lists=shape is None)
+        self.expand: Callable[..., Any] | None = None
+        #: A pointwise op's formula.
+        self.formula: Any = None
+        self._upgrades: dict[int, Callable[..., Any]] = {}
+        self._variants: list[NativeVariants] = []
+        self._op: dispatch.Op | None = None
+
+    def __call__(self, *inputs: Any, **attributes: Any) -> Any:
+        return self.reference(*inputs, **attributes)
+
+    def __repr__(self) -> str:
+        return f"<operator {self.key}>"
+
+    def upgrade(self, *, before: int) -> Callable[[Function], Function]:
+        """Registers `f(g, *inputs, **attributes)`, which restates a node of an earlier opset.
+
+        Of several, the one with the lowest `before` above the node's opset applies, alone.
+        """
+
+        def register(function: Function) -> Function:
+            self._upgrades = dict(sorted({**self._upgrades, before: function}.items()))
+            return function
+
+        return register
+
+    def promote(self, *, before: int, attributes: Sequence[str]) -> None:
+        """Says that in earlier opsets the inputs of these names were attributes."""
+
+        @self.upgrade(before=before)
+        def restate(g: Builder, *inputs: Value | None, num_outputs: int = 1, **old: Any) -> Any:
+            moved = {name: old.pop(name) for name in attributes if name in old}
+            if num_outputs > 1 and "num_outputs" in self.signature.attributes:
+                old["num_outputs"] = num_outputs
+            return g.add(self.key, *self.signature.by_position(inputs, moved), **old)
+
+    def upgrade_for(self, opset: int | None) -> Callable[..., Any] | None:
+        if opset is None:
+            return None
+        return next((f for before, f in self._upgrades.items() if opset < before), None)
+
+    def expansion(self, function: Function) -> Function:
+        """Registers `f(g, *inputs, **attributes)`, which builds the op from others or gives None."""
+        self.expand = function
+        return function
+
+    def native(
+        self,
+        *precisions: str,
+        when: Callable[..., bool] | None = None,
+        layouts: Sequence[str] = ("contiguous",),
+        target: str = "cpu",
+        priority: int = 0,
+        elementwise: Callable[[np.dtype[Any]], Any] | None = None,
+    ) -> Callable[[Function], Function]:
+        """Registers a lowering `f(task, *tensors, **attributes)` for each precision and ISA level.
+
+        In a Program a lowering gets any strides; `layouts` says which eager calls it serves.
+        `priority`, from -5 to 5, ranks the lowerings of one op. `elementwise(dtype)` may name
+        a kernel for eager calls on equal shapes: (name, params, result dtype, inputs).
+        """
+
+        def register(lower: Function) -> Function:
+            variants = NativeVariants(
+                lower, precisions, tuple(layouts), target, priority, when, elementwise
+            )
+            self._variants.append(variants)
+            if self._op is not None:
+                self._register(self._op, variants)
+            return lower
+
+        return register
+
+    def publish(self) -> dispatch.Op:
+        """The op as the dispatcher knows it. The first call registers its kernels."""
+        if self._op is None:
+            reference = self.signature.accepting_literals(self.reference)
+            operands = self.signature.operands
+            self._op = dispatch.define_builtin(self.key, reference, self.shape, operands=operands)
+            for variants in self._variants:
+                self._register(self._op, variants)
+        return self._op
+
+    def _register(self, op: dispatch.Op, variants: NativeVariants) -> None:
+        code = getattr(variants.lower, "__code__", None)
+        source = f"{code.co_filename}:{code.co_firstlineno}" if code else None
+        stem = variants.lower.__name__.lstrip("_").removeprefix("lower_")
+        levels = native.levels() if variants.target == "cpu" else (variants.target,)
+        for precision in variants.precisions:
+            when = variants.when
+            if precision == "any":
+                when = functools.partial(_numbers_only, when)
+            for rank, level in enumerate(levels):
+                kernel = NativeKernel(self, variants, precision, level)
+                for layout in variants.layouts:
+                    op.register(
+                        variants.target,
+                        precision,
+                        layout,
+                        name=f"{stem}[{level}]",
+                        priority=-100 + 10 * variants.priority + rank,
+                        when=when,
+                        native=True,
+                        source=source,
+                    )(kernel)
+
+
+def operator(
+    key: str,
+    *,
+    shape: Callable[..., Any] | None,
+    operands: Sequence[int] = (),
+    pure: bool = True,
+    fold_late: bool = False,
+) -> Callable[[Callable[..., Any]], Operator]:
+    """Defines the built-in op `key`, at its newest version, from its NumPy reference.
+
+    `shape` is its rule over Specs, or None where only running it tells. `operands` are the
+    inputs of another type than the data, which a kernel's precision says nothing about.
+    An op that is not `pure` is never folded; a `fold_late` one, only after it had the
+    chance to be rewritten to integer kernels.
+    """
+
+    def define(reference: Callable[..., Any]) -> Operator:
+        DEFINED[key] = Operator(key, reference, shape, operands, pure, fold_late)
+        return DEFINED[key]
+
+    return define
+
+
+def _numbers_only(when: Callable[..., bool] | None, *inputs: Any, **attributes: Any) -> bool:
+    """Native kernels for "any" precision move bytes, which Python objects must not be."""
+    if not all(is_numeric(x.dtype) for x in inputs if hasattr(x, "dtype")):
+        return False
+    return when is None or when(*inputs, **attributes)

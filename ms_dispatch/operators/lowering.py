@@ -1,0 +1,223 @@
+"""What a native kernel's lowering works with: tensors to allocate and tasks to emit."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ms_dispatch import native
+from ms_dispatch.graph import Constant, Dim, Node, Spec, same
+from ms_dispatch.graph.dims import structure
+from ms_dispatch.operators.rules import Array
+from ms_dispatch.program import (
+    Box,
+    Buffer,
+    Home,
+    NativeCall,
+    Operand,
+    Program,
+    Provenance,
+    Task,
+    Tensor,
+    dense_strides,
+    merge_axes,
+)
+from ms_dispatch.program.arena import lay_out
+from ms_dispatch.program.inputs import Inputs
+
+
+class Assembly:
+    """A Program under construction, shared by the lowerings of its nodes."""
+
+    def __init__(self, inputs: Inputs, formats: Any) -> None:
+        self.inputs = inputs
+        #: The storage-format registry, or a session's snapshot of it.
+        self.formats = formats
+        self.tasks: list[Task] = []
+        #: Copies that later nodes may share, by their source and order.
+        self.copies: dict[Hashable, Tensor] = {}
+        #: Tensors of symbolic integers, which are written only for a task that reads them.
+        self.unwritten: dict[Buffer, Tensor] = {}
+        self._constants: dict[Constant, Buffer] = {}
+
+    def constant(self, content: Array | Constant) -> Tensor:
+        constant = content if isinstance(content, Constant) else Constant(content)
+        if constant not in self._constants:
+            size = prod(constant.shape) * constant.dtype.itemsize
+            self._constants[constant] = Buffer(Home.CONSTANT, size, constant)
+        buffer = self._constants[constant]
+        return Tensor(buffer, constant.dtype, constant.shape, dense_strides(constant.shape))
+
+    def allocate(
+        self, dtype: DTypeLike, shape: Sequence[Dim], order: Sequence[int] | None = None
+    ) -> Tensor:
+        dtype = np.dtype(dtype)
+        buffer = Buffer(Home.ARENA, prod(shape) * dtype.itemsize)
+        return Tensor(buffer, dtype, tuple(shape), dense_strides(shape, order))
+
+    def known(self, spec: Spec) -> Tensor | None:
+        """The tensor for a spec whose elements are constant or symbolic."""
+        if spec.constant is not None:
+            return self.constant(spec.constant)
+        if spec.items is None:
+            return None
+        tensor = replace(self.allocate(spec.dtype, spec.shape), items=spec.items)
+        self.unwritten[tensor.buffer] = tensor
+        return tensor
+
+    @contextlib.contextmanager
+    def branch(self) -> Iterator[None]:
+        """Brackets tasks that may not run, so that nothing after relies on their copies."""
+        copies = dict(self.copies)
+        try:
+            yield
+        finally:
+            self.copies = copies
+
+    def finish(self, outputs: Sequence[Tensor | Box]) -> Program:
+        """The Program. Each tensor among `outputs` comes from `Lowering.hand_over`."""
+        return Program(
+            tuple(self.inputs.operands),
+            tuple(self.inputs.bindings),
+            tuple(self.inputs.assumptions.guards),
+            self.tasks,
+            tuple(outputs),
+            lay_out(self.tasks),
+        )
+
+
+class Lowering:
+    """Turns one node into tasks. An `order` lists axes from slowest to fastest; None is C order."""
+
+    def __init__(self, assembly: Assembly, node: Node, level: str, provenance: Provenance) -> None:
+        self.assembly, self.node, self.provenance = assembly, node, provenance
+        #: The ISA level of the kernel that was picked, or the name of its export target.
+        self.level = level
+
+    @property
+    def specs(self) -> list[Any]:
+        """The Spec of each output, and None for one that was left out."""
+        return [value and value.spec for value in self.node.outputs]
+
+    @property
+    def formats(self) -> Any:
+        return self.assembly.formats
+
+    def note(self, text: str) -> None:
+        """Adds to the reason that `explain` gives for the tasks emitted from here on."""
+        self.provenance = replace(self.provenance, reason=f"{self.provenance.reason}; {text}")
+
+    def allocate(
+        self, dtype: DTypeLike, shape: Sequence[Dim], order: Sequence[int] | None = None
+    ) -> Tensor:
+        return self.assembly.allocate(dtype, shape, order)
+
+    def output(self, index: int = 0, order: Sequence[int] | None = None) -> Tensor:
+        spec = self.specs[index]
+        return self.allocate(spec.dtype, spec.shape, order)
+
+    def constant(self, content: Array | Constant) -> Tensor:
+        return self.assembly.constant(content)
+
+    def derive(self, source: Tensor, key: Hashable, compute: Callable[[Array], Array]) -> Tensor:
+        """`compute(source.value)` as a constant, worked out once for all plans that share `key`."""
+        constant = source.buffer.constant
+        assert constant is not None and source.is_constant
+        view = (source.dtype, source.offset, source.shape, source.strides)
+
+        def make() -> Constant:
+            value = source.value
+            assert value is not None
+            return Constant(compute(value))
+
+        return self.constant(constant.derive((key, view), make))
+
+    def call(
+        self,
+        kernel: str,
+        inputs: Sequence[Operand],
+        outputs: Sequence[Operand],
+        params: Sequence[Dim | float] = (),
+        *,
+        in_place: Sequence[int] = (),
+        macs: Dim = 0,
+    ) -> None:
+        """Emits a call of a C kernel. One for an export target has a name, but no address."""
+        address = native.kernel_address(kernel, self.level) if self.level in native.levels() else 0
+        action = NativeCall(kernel, address, tuple(params))
+        self.emit(
+            Task(action, tuple(inputs), tuple(outputs), self.provenance, tuple(in_place), macs)
+        )
+
+    def emit(self, task: Task) -> None:
+        """Appends any task, after those that write the symbolic integers which it reads."""
+        for operand in task.inputs:
+            if isinstance(operand, Tensor) and operand.buffer in self.assembly.unwritten:
+                whole = self.assembly.unwritten[operand.buffer]
+                assert whole.items is not None
+                self.call("store_params", [], [whole], whole.items.ravel().tolist())
+        self.assembly.tasks.append(task)
+
+    def copy(self, source: Tensor, into: Tensor) -> None:
+        """Emits a copy between two views of one dtype, broadcasting `source`."""
+        if any(same(dim, 0) for dim in into.shape):
+            return
+        order = into.order
+        source, into = source.broadcast_to(into.shape).transposed(order), into.transposed(order)
+        shape, (reading, writing) = merge_axes(into.shape, [source.strides, into.strides])
+        if not shape:
+            shape, reading, writing = (1,), (1,), (1,)
+        self.call("copy", [source.view(shape, reading)], [into.view(shape, writing)])
+
+    def dense(self, source: Tensor, order: Sequence[int] | None = None) -> Tensor:
+        """`source` without gaps, in that order. It is copied only if need be, and only once."""
+        if source.is_dense(order):
+            strides = dense_strides(source.shape, order)
+            return replace(source, strides=strides)
+        order = tuple(range(source.ndim) if order is None else order)
+        if source.is_constant:
+            stored = self.derive(source, ("dense", order), lambda array: array.transpose(order))
+            return stored.view(source.shape, dense_strides(source.shape, order))
+        geometry = map(structure, (source.offset, *source.shape, *source.strides))
+        key = (source.buffer, source.dtype, order, *geometry)
+        if key not in self.assembly.copies:
+            self.assembly.copies[key] = self.relayout(source, order)
+        return self.assembly.copies[key]
+
+    def relayout(self, source: Tensor, order: tuple[int, ...]) -> Tensor:
+        """Emits the conversion behind `dense`."""
+        result, provenance = self.allocate(source.dtype, source.shape, order), self.provenance
+        reason = f"converts an input of {self.node.op} to the axis order {order}"
+        self.provenance = replace(
+            provenance, kernel=f"copy[{self.level}]", op="Copy", reason=reason
+        )
+        self.copy(source, result)
+        self.provenance = provenance
+        return result
+
+    def reshape(self, source: Tensor, shape: Sequence[Dim]) -> Tensor:
+        """`source` in another shape: a view, unless its strides forbid that."""
+        view = source.reshaped(shape)
+        return view or self.dense(source).view(shape, dense_strides(shape))
+
+    def hand_over(self, result: Tensor) -> Tensor:
+        """`result` as an output of the Program. Its own buffer serves where it can."""
+        buffer = result.buffer
+        fills_buffer = (
+            buffer.home is Home.ARENA
+            and buffer not in self.assembly.unwritten
+            and result.is_dense()
+            and same(result.offset, 0)
+            and same(buffer.size, result.size * result.dtype.itemsize)
+        )
+        if not fills_buffer:
+            source, result = result, self.allocate(result.dtype, result.shape)
+            self.copy(source, result)
+        result.buffer.home = Home.OUTPUT
+        return result.view(result.shape, dense_strides(result.shape))

@@ -1,0 +1,102 @@
+"""A Program's inputs, and the symbols that are read from them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.graph import Assumptions, Dim, Spec
+from ms_dispatch.graph.dims import MAX_DIM
+from ms_dispatch.graph.dtypes import is_numeric
+from ms_dispatch.program.tasks import Binding
+from ms_dispatch.program.tensors import Box, Buffer, Home, Tensor, dense_strides
+
+#: The most elements of an input that a plan may depend on one by one.
+MOST_REVEALED = 256
+
+
+def is_numeric_array(argument: object) -> bool:
+    return isinstance(argument, np.ndarray) and is_numeric(argument.dtype)
+
+
+class Inputs:
+    """Describes the arguments of one call in symbols, so that its plan serves others too."""
+
+    def __init__(self) -> None:
+        self.assumptions = Assumptions()
+        self.operands: list[Tensor | Box] = []
+        self.bindings: list[Binding] = []
+        self._named: dict[tuple[str, int], Dim] = {}
+        #: By the id of its spec, each array whose elements no symbol stands for yet.
+        self._hidden: dict[int, tuple[Spec, int, np.ndarray[Any, Any]]] = {}
+
+    def add(
+        self, argument: Any, name: str = "", declared: Sequence[int | str | None] | None = None
+    ) -> Spec | None:
+        """Appends an input and returns its spec, or None for anything but a numeric array.
+
+        A size stays fixed where `declared` gives it. Axes of one name and size share a symbol.
+        """
+        if not is_numeric_array(argument):
+            self.operands.append(Box())
+            return None
+        if declared is None or len(declared) != argument.ndim:
+            declared = [None] * argument.ndim
+        shape = [
+            self._dim(name, axis, size, label)
+            for axis, (size, label) in enumerate(zip(argument.shape, declared, strict=True))
+        ]
+        spec = Spec(argument.dtype.newbyteorder("="), shape)
+        self._hidden[id(spec)] = (spec, len(self.operands), argument)
+        buffer = Buffer(Home.INPUT, spec.size * spec.dtype.itemsize)
+        self.operands.append(Tensor(buffer, spec.dtype, spec.shape, dense_strides(spec.shape)))
+        return spec
+
+    def holds(self, spec: object) -> bool:
+        """Whether `spec` is that of an input whose elements are not known."""
+        return id(spec) in self._hidden
+
+    def reveal(self, spec: Spec) -> bool:
+        """Makes the elements of a small input known in its spec. Tells whether that worked.
+
+        Integers become symbols. Other types become constants, under a guard on their bits.
+        """
+        if not self.holds(spec):
+            return False
+        _, index, array = self._hidden[id(spec)]
+        if array.size > MOST_REVEALED or array.itemsize > 8:
+            return False
+        del self._hidden[id(spec)]
+        spec.shape = tuple(map(int, spec.shape))
+        array = np.array(array, spec.dtype, order="C")
+        is_integer = array.dtype.kind in "iu" and array.dtype != np.uint64
+        numbers = (
+            array
+            if is_integer
+            else array.view("i8" if array.itemsize == 8 else f"u{array.itemsize}")
+        )
+        symbols = []
+        for element, number in enumerate(numbers.ravel().tolist()):
+            symbols.append(self.assumptions.integer(f"input{index}[{element}]", number))
+            self.bindings.append(Binding(symbols[-1].symbol, index, element=element))
+        if is_integer and symbols:
+            spec.items = np.array(symbols, object).reshape(array.shape)
+        else:
+            for symbol in symbols:
+                int(symbol)
+            spec.constant = Spec.of(array).constant
+        return True
+
+    def _dim(self, name: str, axis: int, size: int, label: int | str | None) -> Dim:
+        if size == label or not 1 <= size <= MAX_DIM:
+            return size
+        key = (label, size) if isinstance(label, str) else None
+        if key in self._named:
+            return self._named[key]
+        symbol = self.assumptions.size(key[0] if key else f"{name}_{axis}", size)
+        self.bindings.append(Binding(symbol.symbol, len(self.operands), axis=axis))
+        if key:
+            self._named[key] = symbol
+        return symbol
