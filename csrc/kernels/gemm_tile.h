@@ -46,6 +46,11 @@ typedef struct GemmTile {
   int64_t first_column;     /* where the tile starts in the epilogue's scale and bias */
   const float *residual;    /* the addend of the tile's first element; read with an epilogue */
   int64_t residual_stride;
+
+  /* Weights that a later tile will need, in panels like these. A tile of full width fetches one
+   * row of them into the cache for every `ahead_pace` steps of its depth. */
+  const float *ahead;
+  int64_t ahead_pace;
 } GemmTile;
 
 /* The most rows whose sums fit the registers, at a width of `vectors`. */
@@ -70,6 +75,11 @@ MSD_INLINE int32_t next_tile_columns(int64_t remaining) {
   return leaves_one_panel ? TILE_COLUMNS - PANEL : TILE_COLUMNS;
 }
 
+/* Vector number `vector` of a row of weights that goes on through the panels. */
+MSD_INLINE vf load_panel_vector(const float *row, int64_t panel_stride, int vector) {
+  return vf_load(row + vector / PANEL_VECTORS * panel_stride + vector % PANEL_VECTORS * LANES);
+}
+
 typedef vf TileSums[MAX_TILE_ROWS][TILE_VECTORS];
 
 /* In what follows, `rows` and `vectors` are compile-time constants, so sums live in registers. */
@@ -87,6 +97,18 @@ MSD_INLINE void add_rows_to_sums(TileSums sums, const GemmTile *tile, const floa
   }
 }
 
+MSD_INLINE void multiply_step(TileSums sums, const float *const *inputs, int64_t k,
+                              const float *weights, int64_t panel_stride, int rows, int vectors) {
+  vf columns[TILE_VECTORS];
+  UNROLLED for (int v = 0; v < vectors; v++) {
+    columns[v] = load_panel_vector(weights, panel_stride, v);
+  }
+  UNROLLED for (int row = 0; row < rows; row++) {
+    const vf x = vf_splat(inputs[row][k]);
+    UNROLLED for (int v = 0; v < vectors; v++) sums[row][v] = vf_fma(x, columns[v], sums[row][v]);
+  }
+}
+
 MSD_INLINE void multiply_tap(TileSums sums, const GemmTile *tile, int64_t tap, int rows,
                              int vectors) {
   const int64_t depth = tile->depth, depth_stride = tile->depth_stride;
@@ -96,15 +118,23 @@ MSD_INLINE void multiply_tap(TileSums sums, const GemmTile *tile, int64_t tap, i
   UNROLLED for (int row = 0; row < rows; row++) {
     inputs[row] = tile->rows[tap * tile->rows_per_tap + row] + tile->taps[tap].input;
   }
+  if (vectors == TILE_VECTORS && tile->ahead) {
+    const float *ahead = tile->ahead;
+    const int64_t pace = tile->ahead_pace;
+    for (int64_t k = 0, wait = 1; k < depth; k++, weights += depth_stride) {
+      if (--wait == 0) {
+        UNROLLED for (int panel = 0; panel < TILE_COLUMNS / PANEL; panel++) {
+          __builtin_prefetch(ahead + panel * panel_stride, 0, 2);
+        }
+        ahead += PANEL;
+        wait = pace;
+      }
+      multiply_step(sums, inputs, k, weights, panel_stride, rows, vectors);
+    }
+    return;
+  }
   for (int64_t k = 0; k < depth; k++, weights += depth_stride) {
-    vf columns[TILE_VECTORS];
-    UNROLLED for (int v = 0; v < vectors; v++) {
-      columns[v] = vf_load(weights + v / PANEL_VECTORS * panel_stride + v % PANEL_VECTORS * LANES);
-    }
-    UNROLLED for (int row = 0; row < rows; row++) {
-      const vf x = vf_splat(inputs[row][k]);
-      UNROLLED for (int v = 0; v < vectors; v++) sums[row][v] = vf_fma(x, columns[v], sums[row][v]);
-    }
+    multiply_step(sums, inputs, k, weights, panel_stride, rows, vectors);
   }
 }
 

@@ -1,0 +1,258 @@
+/* One float32 matrix product on one thread. `multiply` picks the method from the sizes. */
+#ifndef MSD_KERNELS_GEMM_PRODUCT_H
+#define MSD_KERNELS_GEMM_PRODUCT_H
+
+#include "kernels/gemm_pack.h"
+
+/* A block of the left operand, and two strips of the right one, share the second-level cache. */
+#define BLOCK_DEPTH 384
+#define BLOCK_ROWS 240
+/* Weights of more floats than this are taken to lie beyond that cache. */
+#define CACHED_FLOATS 65536
+/* A plain matrix of no more floats than this is as quick to read as its panels would be. */
+#define SMALL_MATRIX_FLOATS 8192
+/* How many rows of a large plain matrix the processor's prefetcher can follow at once. */
+#define STREAMED_DEPTH 16
+/* Dot products beat tiles up to this many rows or columns. */
+#define DOT_PRODUCT_WIDTH 3
+/* Enough sums to hide the latency of a multiply-add, where there is one row. */
+#define ROW_VECTORS 8
+#define ROW_COLUMNS (ROW_VECTORS * LANES)
+
+/* out = epilogue(left @ right). The rows of `left`, `out` and `residual` are contiguous. */
+typedef struct Product {
+  int64_t rows, columns, depth;
+  const float *left;
+  int64_t left_stride;
+  RightMatrix right;
+  float *out;
+  int64_t out_stride;
+  const Epilogue *epilogue; /* never NULL */
+  int64_t first_column;     /* of the epilogue's scale and bias */
+  const float *residual;    /* may be NULL */
+  int64_t residual_stride;
+  float *scratch; /* product_scratch_floats(depth) floats, unless `right` is packed */
+} Product;
+
+MSD_INLINE int64_t product_scratch_floats(int64_t depth) {
+  return min_i64(depth, BLOCK_DEPTH) * TILE_COLUMNS;
+}
+
+/* The size of the equal parts, none above `most`, that `total` splits into. */
+MSD_INLINE int64_t even_part(int64_t total, int64_t most) {
+  return total <= most ? total : ceil_div(total, ceil_div(total, most));
+}
+
+/* Narrows a product to `count` rows from `first` on. */
+MSD_INLINE void keep_rows(Product *product, int64_t first, int64_t count) {
+  product->rows = count;
+  product->left += first * product->left_stride;
+  product->out += first * product->out_stride;
+  if (product->residual) product->residual += first * product->residual_stride;
+}
+
+/* Narrows a product to `count` columns from `first`, a multiple of PANEL, on. */
+MSD_INLINE void keep_columns(Product *product, int64_t first, int64_t count) {
+  product->columns = count;
+  product->right = matrix_from(product->right, 0, first);
+  product->out += first;
+  product->first_column += first;
+  if (product->residual) product->residual += first;
+}
+
+/* The dot products of `x` with up to four runs that lie `stride` apart. */
+MSD_INLINE void dot_with_four(const float *x, const float *runs, int64_t stride, int64_t count,
+                              int64_t depth, float *out, int64_t out_stride) {
+  const float *run[4];
+  vf sums[4];
+  UNROLLED for (int i = 0; i < 4; i++) {
+    run[i] = runs + min_i64(i, count - 1) * stride;
+    sums[i] = vf_zero();
+  }
+  int64_t k = 0;
+  for (; k + LANES <= depth; k += LANES) {
+    const vf part = vf_load(x + k);
+    UNROLLED for (int i = 0; i < 4; i++) sums[i] = vf_fma(part, vf_load(run[i] + k), sums[i]);
+  }
+  if (k < depth) {
+    const int rest = (int)(depth - k);
+    const vf part = vf_load_partial(x + k, rest);
+    UNROLLED for (int i = 0; i < 4; i++) {
+      sums[i] = vf_fma(part, vf_load_partial(run[i] + k, rest), sums[i]);
+    }
+  }
+  UNROLLED for (int i = 0; i < 4; i++) {
+    if (i < count) out[i * out_stride] = vf_sum_lanes(sums[i]);
+  }
+}
+
+/* For a thin product whose right operand has contiguous columns. */
+static inline void multiply_by_dots(const Product *p) {
+  const int64_t column_stride = p->right.column_stride;
+  if (p->rows <= p->columns) {
+    for (int64_t column = 0; column < p->columns; column += 4) {
+      for (int64_t row = 0; row < p->rows; row++) {
+        dot_with_four(p->left + row * p->left_stride, p->right.data + column * column_stride,
+                      column_stride, p->columns - column, p->depth,
+                      p->out + row * p->out_stride + column, 1);
+      }
+    }
+  } else {
+    for (int64_t row = 0; row < p->rows; row += 4) {
+      for (int64_t column = 0; column < p->columns; column++) {
+        dot_with_four(p->right.data + column * column_stride, p->left + row * p->left_stride,
+                      p->left_stride, p->rows - row, p->depth,
+                      p->out + row * p->out_stride + column, p->out_stride);
+      }
+    }
+  }
+  finish_rows(p->epilogue, p->out, p->out_stride, p->rows, p->first_column, p->columns, p->residual,
+              p->residual_stride);
+}
+
+/* `vectors` vectors of one row, from `column` on. A narrower run keeps as many sums in flight by
+ * taking several steps of the depth at once. Whole panels are read. */
+MSD_INLINE void multiply_row_run(const Product *p, int64_t column, int vectors) {
+  const int phases = ROW_VECTORS / vectors;
+  const int64_t depth = p->depth, panel_stride = p->right.panel_stride;
+  const float *x = p->left, *weights = matrix_from(p->right, 0, column).data;
+  vf sums[ROW_VECTORS];
+  UNROLLED for (int i = 0; i < ROW_VECTORS; i++) sums[i] = vf_zero();
+  int64_t k = 0;
+  for (; k + phases <= depth; k += phases) {
+    UNROLLED for (int i = 0; i < ROW_VECTORS; i++) {
+      const int64_t step = k + i / vectors;
+      const vf part = load_panel_vector(weights + step * PANEL, panel_stride, i % vectors);
+      sums[i] = vf_fma(vf_splat(x[step]), part, sums[i]);
+    }
+  }
+  for (; k < depth; k++) {
+    UNROLLED for (int v = 0; v < vectors; v++) {
+      const vf part = load_panel_vector(weights + k * PANEL, panel_stride, v);
+      sums[v] = vf_fma(vf_splat(x[k]), part, sums[v]);
+    }
+  }
+  UNROLLED for (int half = ROW_VECTORS / 2; half >= vectors; half /= 2) {
+    UNROLLED for (int i = 0; i < half; i++) sums[i] += sums[i + half];
+  }
+  const Epilogue epilogue = *p->epilogue;
+  const float *residual = p->residual;
+  float *out = p->out;
+  const int64_t columns = p->columns, first_column = p->first_column;
+  UNROLLED for (int v = 0; v < vectors; v++) {
+    const int64_t at = column + v * LANES;
+    const int count = v < vectors - PANEL_VECTORS ? LANES : (int)min_i64(LANES, columns - at);
+    if (count <= 0) break;
+    const float *addend = residual ? residual + at : NULL;
+    store_lanes(out + at, finish_vector(&epilogue, sums[v], first_column + at, count, addend),
+                count);
+  }
+}
+
+/* For one row and packed weights: each weight is read once, so nothing is blocked. */
+static inline void multiply_row(const Product *p) {
+  const int64_t padded = round_up(p->columns, PANEL);
+  int64_t column = 0;
+  for (; column + ROW_COLUMNS <= padded; column += ROW_COLUMNS) {
+    multiply_row_run(p, column, ROW_VECTORS);
+  }
+  UNROLLED for (int vectors = ROW_VECTORS / 2; vectors >= PANEL_VECTORS; vectors /= 2) {
+    if (column + vectors * LANES <= padded) {
+      multiply_row_run(p, column, vectors);
+      column += vectors * LANES;
+    }
+  }
+  if (needs_activation_pass(p->epilogue)) activate_rows(p->epilogue, p->out, 0, 1, p->columns);
+}
+
+/* Runs the tiles of one strip of columns down all the rows. Between them, they fetch the strip
+ * at `ahead` (unless that is NULL), so that memory and arithmetic overlap. */
+MSD_INLINE void multiply_strip(const Product *p, GemmTile *tile, const float *left,
+                               const float *ahead) {
+  const float *rows[MAX_TILE_ROWS];
+  const int most = tile_rows(tile->column_count);
+  const int64_t pace = min_i64(ceil_div(p->rows, rows_for_vectors(TILE_VECTORS)), 16);
+  const int64_t share = ahead ? (uint32_t)(tile->depth + pace - 1) / (uint32_t)pace * PANEL : 0;
+  tile->rows = rows;
+  tile->ahead_pace = pace;
+  for (int64_t row = 0, index = 0; row < p->rows; index++) {
+    /* The last two tiles share their rows evenly, as a very low tile waits on its own sums. */
+    const int64_t rest = p->rows - row;
+    const int count = (int)(rest >= 2 * most ? most : rest > most ? (rest + 1) / 2 : rest);
+    for (int i = 0; i < count; i++, left += p->left_stride) rows[i] = left;
+    tile->row_count = count;
+    tile->ahead = ahead && index < pace ? ahead + index * share : NULL;
+    run_tile(tile);
+    tile->out += count * tile->out_stride;
+    if (tile->residual) tile->residual += count * tile->residual_stride;
+    row += count;
+  }
+  tile->rows = NULL;
+}
+
+/* Adds `depth` steps, from step `k` on, to every sum. */
+static inline void multiply_block(const Product *p, int64_t k, int64_t depth, bool reads_in_place) {
+  static const GemmTap whole_depth = {0, 0};
+  const bool streams = p->right.packed && p->depth * p->columns > CACHED_FLOATS;
+  GemmTile tile = {
+      .taps = &whole_depth,
+      .tap_count = 1,
+      .depth = depth,
+      .out_stride = p->out_stride,
+      .accumulates = k > 0,
+      .epilogue = k + depth == p->depth ? p->epilogue : NULL,
+      .residual_stride = p->residual_stride,
+  };
+  for (int64_t column = 0; column < p->columns; column += tile.column_count) {
+    tile.column_count = next_tile_columns(p->columns - column);
+    RightMatrix strip = matrix_from(p->right, k, column);
+    if (!strip.packed && !(reads_in_place && tile.column_count % LANES == 0)) {
+      strip = pack_matrix(p->scratch, &strip, depth, tile.column_count);
+    }
+    tile.weights = strip.data;
+    tile.panel_stride = strip.panel_stride;
+    tile.depth_stride = strip.depth_stride;
+    tile.out = p->out + column;
+    tile.first_column = p->first_column + column;
+    tile.residual = p->residual ? p->residual + column : NULL;
+
+    const float *ahead = NULL;
+    if (streams && column + tile.column_count < p->columns) {
+      ahead = matrix_from(p->right, k, column + tile.column_count).data;
+    } else if (streams && k + depth < p->depth) {
+      ahead = matrix_from(p->right, k + depth, 0).data;
+    }
+    multiply_strip(p, &tile, p->left + k, ahead);
+  }
+}
+
+static inline void multiply_by_tiles(const Product *p) {
+  const bool is_small = p->depth * p->columns <= SMALL_MATRIX_FLOATS;
+  const bool reads_in_place = !p->right.packed && p->right.column_stride == 1 &&
+                              (is_small || p->rows <= tile_rows(TILE_COLUMNS));
+  const int64_t depth =
+      even_part(p->depth, reads_in_place && !is_small ? STREAMED_DEPTH : BLOCK_DEPTH);
+  const int64_t rows = round_up(even_part(p->rows, BLOCK_ROWS), tile_rows(TILE_COLUMNS));
+  for (int64_t row = 0; row < p->rows; row += rows) {
+    Product block = *p;
+    keep_rows(&block, row, min_i64(rows, p->rows - row));
+    int64_t k = 0;
+    do { /* a depth of 0 still has zeros to store */
+      multiply_block(&block, k, min_i64(depth, p->depth - k), reads_in_place);
+      k += depth;
+    } while (k < p->depth);
+  }
+}
+
+MSD_INLINE void multiply(const Product *p) {
+  if (p->right.packed && p->rows == 1) {
+    multiply_row(p);
+  } else if (!p->right.packed && p->right.depth_stride == 1 &&
+             min_i64(p->rows, p->columns) <= DOT_PRODUCT_WIDTH) {
+    multiply_by_dots(p);
+  } else {
+    multiply_by_tiles(p);
+  }
+}
+
+#endif
