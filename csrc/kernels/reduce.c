@@ -1,0 +1,298 @@
+/* Reductions along the middle axis of (outer, length, inner), into a dense (outer, inner). */
+#include <math.h>
+
+#include "kernels/common.h"
+#include "kernels/elements.h"
+#include "kernels/folds.h"
+#include "kernels/lines.h"
+
+/* REDUCE_COUNT is the divisor of a mean, which may cover earlier passes over other axes. */
+enum { REDUCE_FOLD, REDUCE_FINISH, REDUCE_COUNT };
+
+/* What is done to a folded value. */
+enum { FINISH_NOTHING, FINISH_MEAN, FINISH_ROOT, FINISH_LOG };
+
+#define REDUCE_TILE (FOLD_CHAINS * LANES)
+
+/* Up to REDUCE_TILE neighbouring columns, or one contiguous row. */
+typedef struct Patch {
+  const float *x;
+  int64_t length, step;
+  int columns; /* 0 for a row */
+} Patch;
+
+typedef struct Partials {
+  vf vectors[FOLD_CHAINS];
+} Partials;
+
+MSD_INLINE void fold_full_tile(Fold fold, Patch patch, Partials *result) {
+  vf chains[FOLD_CHAINS];
+  for (int i = 0; i < FOLD_CHAINS; i++) chains[i] = vf_splat(fold_identity(fold));
+  for (int64_t row = 0; row < patch.length; row++) {
+    for (int i = 0; i < FOLD_CHAINS; i++) {
+      chains[i] = fold_take(fold, chains[i], vf_load(patch.x + row * patch.step + i * LANES));
+    }
+  }
+  for (int i = 0; i < FOLD_CHAINS; i++) result->vectors[i] = chains[i];
+}
+
+MSD_INLINE void fold_short_patch(Fold fold, Patch patch, Partials *result) {
+  if (patch.columns == 0) {
+    result->vectors[0] = fold_lanes(fold, fold_run(fold, patch.x, patch.length));
+  } else if (patch.columns == REDUCE_TILE) {
+    fold_full_tile(fold, patch, result);
+  } else {
+    for (int first = 0; first < patch.columns; first += LANES) {
+      const int lanes = (int)min_i64(LANES, patch.columns - first);
+      result->vectors[first / LANES] =
+          fold_strip(fold, patch.x + first, patch.length, patch.step, lanes);
+    }
+  }
+}
+
+/* Gives a result for each column; that of a row is in the first lane. */
+static void fold_patch(Fold fold, const Patch *patch, Partials *result) {
+  if (patch->length > (patch->columns ? FOLD_DEPTH : FOLD_RUN_LENGTH)) {
+    Patch head = *patch, tail = *patch;
+    head.length = round_up(patch->length / 2, LANES);
+    tail.length -= head.length;
+    tail.x += head.length * patch->step;
+    Partials second;
+    fold_patch(fold, &head, result);
+    fold_patch(fold, &tail, &second);
+    for (int i = 0; i * LANES < max_i64(patch->columns, 1); i++) {
+      result->vectors[i] = fold_join(fold, result->vectors[i], second.vectors[i]);
+    }
+    return;
+  }
+  /* Each case compiles its own loops. */
+  switch (fold) {
+    case FOLD_SUM:
+      fold_short_patch(FOLD_SUM, *patch, result);
+      break;
+    case FOLD_SUM_OF_MAGNITUDES:
+      fold_short_patch(FOLD_SUM_OF_MAGNITUDES, *patch, result);
+      break;
+    case FOLD_SUM_OF_SQUARES:
+      fold_short_patch(FOLD_SUM_OF_SQUARES, *patch, result);
+      break;
+    case FOLD_MAXIMUM:
+      fold_short_patch(FOLD_MAXIMUM, *patch, result);
+      break;
+    case FOLD_MINIMUM:
+      fold_short_patch(FOLD_MINIMUM, *patch, result);
+      break;
+    case FOLD_PRODUCT:
+      fold_short_patch(FOLD_PRODUCT, *patch, result);
+      break;
+  }
+}
+
+static void finish_floats(const MsdCall *call, float *y, int64_t count) {
+  const int64_t finish = call->params[REDUCE_FINISH];
+  if (finish == FINISH_MEAN) {
+    const float divisor = (float)call->params[REDUCE_COUNT];
+    for (int64_t i = 0; i < count; i++) y[i] /= divisor;
+  } else if (finish == FINISH_ROOT) {
+    for (int64_t i = 0; i < count; i++) y[i] = sqrtf(y[i]);
+  } else if (finish == FINISH_LOG) {
+    for (int64_t i = 0; i < count; i++) y[i] = logf(y[i]);
+  }
+}
+
+static void reduce_rows(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {
+  const Lines lines = lines_of(&call->inputs[0]);
+  const float *x = call->inputs[0].data;
+  float *y = call->outputs[0].data;
+  for (int64_t row = begin; row < end; row++) {
+    const Patch patch = {.x = x + row * lines.outer_stride, .length = lines.length, .step = 1};
+    Partials result;
+    fold_patch((Fold)call->params[REDUCE_FOLD], &patch, &result);
+    y[row] = result.vectors[0][0];
+  }
+  finish_floats(call, y + begin, end - begin);
+}
+
+static void reduce_tiles(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {
+  const Lines lines = lines_of(&call->inputs[0]);
+  const float *x = call->inputs[0].data;
+  const int64_t tiles = ceil_div(lines.inner, REDUCE_TILE);
+  int64_t outer = begin / tiles, first = begin % tiles * REDUCE_TILE;
+  for (int64_t item = begin; item < end; item++) {
+    const Patch patch = {.x = x + outer * lines.outer_stride + first,
+                         .length = lines.length,
+                         .step = lines.step,
+                         .columns = (int)min_i64(REDUCE_TILE, lines.inner - first)};
+    Partials result;
+    fold_patch((Fold)call->params[REDUCE_FOLD], &patch, &result);
+    float *y = (float *)call->outputs[0].data + outer * lines.inner + first;
+    for (int done = 0; done < patch.columns; done += LANES) {
+      const int lanes = (int)min_i64(LANES, patch.columns - done);
+      vf_store_lanes(y + done, result.vectors[done / LANES], lanes);
+    }
+    finish_floats(call, y, patch.columns);
+    first += REDUCE_TILE;
+    if (first >= lines.inner) first = 0, outer++;
+  }
+}
+
+static int reduce_f32(void *state, MsdCall *call) {
+  const Lines lines = lines_of(&call->inputs[0]);
+  const int64_t work = lines.outer * lines.length * lines.inner * PASS_WORK;
+  if (lines_are_rows(lines)) {
+    for_each_range(call, lines.outer, work, reduce_rows);
+  } else {
+    for_each_range(call, lines.outer * ceil_div(lines.inner, REDUCE_TILE), work, reduce_tiles);
+  }
+  return MSD_OK;
+}
+
+/* The other types go through this many neighbouring lines at a time. */
+#define SCALAR_TILE 32
+
+/* Takes `count` elements, `step` apart, into as many results, or into one if `spread` is 0. */
+MSD_INLINE void take_doubles(Fold fold, double *results, int spread, const double *x, int64_t count,
+                             int64_t step) {
+  for (int64_t i = 0; i < count; i++) {
+    const double value = x[i * step], partial = results[i * spread];
+    double *result = &results[i * spread];
+    switch (fold) {
+      case FOLD_SUM:
+        *result = partial + value;
+        break;
+      case FOLD_SUM_OF_MAGNITUDES:
+        *result = partial + fabs(value);
+        break;
+      case FOLD_SUM_OF_SQUARES:
+        *result = partial + value * value;
+        break;
+      case FOLD_MAXIMUM:
+        *result = partial > value || partial != partial ? partial : value;
+        break;
+      case FOLD_MINIMUM:
+        *result = partial < value || partial != partial ? partial : value;
+        break;
+      case FOLD_PRODUCT:
+        *result = partial * value;
+        break;
+    }
+  }
+}
+
+static void fold_doubles(Fold fold, const double *x, int64_t length, int64_t step, int columns,
+                         double *results) {
+  if (length > FOLD_DEPTH) {
+    const int64_t head = length / 2;
+    const int is_sum = fold == FOLD_SUM_OF_MAGNITUDES || fold == FOLD_SUM_OF_SQUARES;
+    double second[SCALAR_TILE];
+    fold_doubles(fold, x, head, step, columns, results);
+    fold_doubles(fold, x + head * step, length - head, step, columns, second);
+    take_doubles(is_sum ? FOLD_SUM : fold, results, 1, second, columns, 1);
+    return;
+  }
+  for (int i = 0; i < columns; i++) results[i] = fold_identity(fold);
+  if (columns == 1) {
+    double result = results[0];
+    take_doubles(fold, &result, 0, x, length, step);
+    results[0] = result;
+    return;
+  }
+  for (int64_t row = 0; row < length; row++) {
+    take_doubles(fold, results, 1, x + row * step, columns, 1);
+  }
+}
+
+static double finish_double(const MsdCall *call, double value) {
+  switch (call->params[REDUCE_FINISH]) {
+    case FINISH_MEAN:
+      return value / (double)call->params[REDUCE_COUNT];
+    case FINISH_ROOT:
+      return sqrt(value);
+    case FINISH_LOG:
+      return log(value);
+    default:
+      return value;
+  }
+}
+
+static void reduce_double_tiles(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {
+  const Lines lines = lines_of(&call->inputs[0]);
+  const int64_t tiles = ceil_div(lines.inner, SCALAR_TILE);
+  for (int64_t item = begin; item < end; item++) {
+    const int64_t outer = item / tiles, first = item % tiles * SCALAR_TILE;
+    const int columns = (int)min_i64(SCALAR_TILE, lines.inner - first);
+    const double *x = (const double *)call->inputs[0].data + outer * lines.outer_stride + first;
+    double *y = (double *)call->outputs[0].data + outer * lines.inner + first;
+    fold_doubles((Fold)call->params[REDUCE_FOLD], x, lines.length, lines.step, columns, y);
+    for (int i = 0; i < columns; i++) y[i] = finish_double(call, y[i]);
+  }
+}
+
+static int reduce_f64(void *state, MsdCall *call) {
+  const Lines lines = lines_of(&call->inputs[0]);
+  const int64_t work = lines.outer * lines.length * lines.inner * PASS_WORK * 4;
+  for_each_range(call, lines.outer * ceil_div(lines.inner, SCALAR_TILE), work, reduce_double_tiles);
+  return MSD_OK;
+}
+
+static int64_t greatest_integer(MsdDType dtype) {
+  if (dtype.code == MSD_BOOL) return 1;
+  return INT64_MAX >> (64 - dtype.bits - (dtype.code == MSD_UINT));
+}
+
+static int64_t integer_identity(Fold fold, MsdDType dtype) {
+  if (fold == FOLD_MINIMUM) return greatest_integer(dtype);
+  if (fold == FOLD_MAXIMUM && dtype.code == MSD_INT) return -greatest_integer(dtype) - 1;
+  return fold == FOLD_PRODUCT;
+}
+
+/* Overflow wraps around, for which C needs unsigned arithmetic. */
+MSD_INLINE int64_t take_integer(Fold fold, int64_t partial, int64_t value) {
+  const uint64_t total = (uint64_t)partial, term = (uint64_t)value;
+  switch (fold) {
+    case FOLD_SUM:
+      return (int64_t)(total + term);
+    case FOLD_SUM_OF_MAGNITUDES:
+      return (int64_t)(value < 0 ? total - term : total + term);
+    case FOLD_SUM_OF_SQUARES:
+      return (int64_t)(total + term * term);
+    case FOLD_MAXIMUM:
+      return max_i64(partial, value);
+    case FOLD_MINIMUM:
+      return min_i64(partial, value);
+    default:
+      return (int64_t)(total * term);
+  }
+}
+
+static int64_t finish_integer(const MsdCall *call, int64_t value) {
+  const int64_t finish = call->params[REDUCE_FINISH];
+  if (finish == FINISH_MEAN) return value / max_i64(call->params[REDUCE_COUNT], 1);
+  return finish == FINISH_ROOT ? (int64_t)sqrt((double)(uint64_t)value) : value;
+}
+
+static void reduce_integer_lines(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {
+  const MsdTensor x = call->inputs[0], y = call->outputs[0];
+  const Lines lines = lines_of(&x);
+  const Fold fold = (Fold)call->params[REDUCE_FOLD];
+  const int64_t identity = integer_identity(fold, x.dtype);
+  for (int64_t line = begin; line < end; line++) {
+    const int64_t start = line_start(lines, line);
+    int64_t result = identity;
+    for (int64_t i = 0; i < lines.length; i++) {
+      result = take_integer(fold, result, load_integer(x.dtype, x.data, start + i * lines.step));
+    }
+    store_integer(y.dtype, y.data, line, finish_integer(call, result));
+  }
+}
+
+/* For booleans and every integer type but uint64. The output may be of another such type. */
+static int reduce_integers(void *state, MsdCall *call) {
+  const Lines lines = lines_of(&call->inputs[0]);
+  const int64_t count = lines.outer * lines.inner;
+  for_each_range(call, count, count * lines.length * PASS_WORK * 8, reduce_integer_lines);
+  return MSD_OK;
+}
+
+MSD_KERNELS(MSD_KERNEL(reduce_f32, NULL), MSD_KERNEL(reduce_f64, NULL),
+            MSD_KERNEL(reduce_integers, NULL))
