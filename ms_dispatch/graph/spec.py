@@ -39,6 +39,10 @@ class Constant:
             return np.ascontiguousarray(self._restore()).reshape(self.shape)
         return array
 
+    def holds(self, array: np.ndarray[Any, Any]) -> bool:
+        """Whether `array` is this constant's own."""
+        return array is self._array
+
     def derive(self, key: Hashable, compute: Callable[[], Derived]) -> Derived:
         """What `compute` gave the first time that `key` was asked for."""
         if key not in self._derived:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ms_dispatch.errors import Error
 from ms_dispatch.graph import Assumptions, Dim, Spec
 from ms_dispatch.graph.dims import MAX_DIM
 from ms_dispatch.graph.dtypes import is_numeric
@@ -21,10 +22,15 @@ def is_numeric_array(argument: object) -> bool:
     return isinstance(argument, np.ndarray) and is_numeric(argument.dtype)
 
 
+class NeedsRealInputs(Error):
+    """Made-up inputs cannot be planned for, since their elements matter."""
+
+
 class Inputs:
     """Describes the arguments of one call in symbols, so that its plan serves others too."""
 
-    def __init__(self) -> None:
+    def __init__(self, made_up: bool = False) -> None:
+        self.made_up = made_up
         self.assumptions = Assumptions()
         self.operands: list[Tensor | Box] = []
         self.bindings: list[Binding] = []
@@ -65,6 +71,8 @@ class Inputs:
         """
         if not self.holds(spec):
             return False
+        if self.made_up:
+            raise NeedsRealInputs
         _, index, array = self._hidden[id(spec)]
         if array.size > MOST_REVEALED or array.itemsize > 8:
             return False

@@ -1,0 +1,265 @@
+"""From a model's nodes to typed ones: upgrade, infer, fold, expand and pick."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ms_dispatch import operators
+from ms_dispatch.errors import ModelError, ShapeError
+from ms_dispatch.graph import Constant, Expr, Form, Graph, Node, Spec, Value
+from ms_dispatch.graph.dims import simplify
+from ms_dispatch.graph.dtypes import is_numeric, number_of
+from ms_dispatch.graph.limits import check_spec
+from ms_dispatch.operators.definition import Operator
+from ms_dispatch.operators.rules import NeedsValue, as_tuple, describe, errors_naming
+from ms_dispatch.plan import control_flow
+from ms_dispatch.plan.fold import fold
+from ms_dispatch.plan.shape_values import spec_of_dims, track
+
+if TYPE_CHECKING:
+    from ms_dispatch.plan.pick import Picker
+    from ms_dispatch.program.inputs import Inputs
+
+Values = tuple[Value, ...]
+
+
+class Specializer:
+    """Builds the typed graph of one plan. It is the Builder of upgrades, composites and rewrites.
+
+    A node that cannot be typed before something has run is left `pending`, with all that
+    depends on it, for a deferred task to plan from the real values.
+    """
+
+    def __init__(self, picker: Picker, inputs: Inputs) -> None:
+        self.picker, self.inputs = picker, inputs
+        self.nodes: list[Node] = []
+        self.pending: list[Node] = []
+        #: The typed value for each value of the source graph. Constants stand for themselves.
+        self.typed: dict[Value, Value] = {}
+        #: Outputs of pending nodes.
+        self.late: set[Value] = set()
+        #: Results of Python kernels without a shape rule, which may turn out to be plain arrays.
+        self.unforeseen: set[Value] = set()
+        self._source: Node | None = None
+        self._restating = False
+
+    def lookup(self, value: Value) -> Value:
+        return self.typed.get(value, value)
+
+    def visit_all(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            self.visit(node)
+
+    def inline(self, graph: Graph, inputs: Sequence[Value] = ()) -> Values:
+        """Visits a subgraph's nodes in place, and gives its typed outputs."""
+        for parameter, argument in zip(graph.inputs, inputs, strict=True):
+            self.bind(parameter, argument)
+        self.visit_all(graph.nodes)
+        return tuple(map(self.lookup, graph.outputs))
+
+    def visit(self, source: Node) -> None:
+        """Types one node of the source graph, or leaves it pending."""
+        node = replace(source, inputs=[value and self.lookup(value) for value in source.inputs])
+        captured = [self.lookup(value) for graph in source.subgraphs() for value in graph.captures]
+        results = self._attempt(node, captured)
+        if results is None:
+            self._postpone(source)
+            return
+        if len(results) < len(source.outputs) and any(source.outputs[len(results) :]):
+            raise ModelError(
+                f"{source} has {len(source.outputs)} outputs, but gives {len(results)}"
+            )
+        for output, result in zip(source.outputs, results, strict=False):
+            if output is not None:
+                result.name = result.name or output.name
+                self.bind(output, result)
+
+    def bind(self, source: Value, typed: Value) -> None:
+        """Lets `typed` stand for a value of the source graph."""
+        if typed in self.late:
+            self._postpone(Node("Identity", [typed], [source], form=Form.SYNTHETIC))
+        else:
+            self.typed[source] = typed
+
+    def add(self, op: str, /, *inputs: Any, **attributes: Any) -> Any:
+        """Adds a node in its op's newest form. See `Builder`."""
+        node = Node(op, self._as_values(op, inputs), [], attributes, form=Form.SYNTHETIC)
+        if self._source is not None:
+            node.names = self._source.names
+            if self._restating and op == self._source.op:
+                node.form, node.opset = Form.UPGRADED, self._source.opset
+        results = self._attempt(node, ())
+        if results is None:
+            results = tuple(Value() for _ in range(self._count_outputs(node)))
+            self._postpone(replace(node, outputs=list(results)))
+        return results[0] if len(results) == 1 else results
+
+    def constant(self, content: Any, dtype: DTypeLike | None = None) -> Value:
+        if isinstance(content, Constant):
+            return Value(spec=Spec.of(content))
+        if not isinstance(content, (np.ndarray, np.generic)):
+            items = np.asarray(content, object)
+            if not items.size or any(isinstance(item, Expr) for item in items.flat):
+                return Value(spec=spec_of_dims(items, np.dtype(dtype or np.int64)))
+        return Value(spec=Spec.of(np.asarray(content, dtype)))
+
+    def take_nodes(self) -> list[Node]:
+        nodes, self.nodes = self.nodes, []
+        return nodes
+
+    def fold(self, node: Node) -> Values | None:
+        """The outputs of a typed node as constants, where its inputs have become constant."""
+        if not all(value is None or (value.spec and value.spec.constant) for value in node.inputs):
+            return None
+        definition = operators.load(node.op)
+        specs = [value.spec for value in node.writes() if value.spec]
+        if definition is None or (node.choice and node.choice.overrides) or not specs:
+            return None
+        with errors_naming(node):
+            folded = fold(definition, node, specs)
+        return None if folded is None else _values(folded)
+
+    def emit(self, node: Node, specs: Sequence[Spec | None]) -> Values:
+        """Appends a typed node with outputs of these specs. None stands for a Python object."""
+        results = tuple(
+            Value(spec=spec if spec and is_numeric(spec.dtype) else None) for spec in specs
+        )
+        for result, spec in zip(results, specs, strict=True):
+            if spec is None:
+                self.unforeseen.add(result)
+            else:
+                check_spec(spec)
+        node.outputs = list(results)
+        self.nodes.append(node)
+        return results
+
+    def _postpone(self, node: Node) -> None:
+        self.pending.append(node)
+        self.late.update(node.writes())
+
+    def _attempt(self, node: Node, captured: Sequence[Value]) -> Values | None:
+        """The typed outputs, or None where they must wait for run-time values."""
+        reads = [*filter(None, node.inputs), *captured]
+        if self.late and any(value in self.late for value in reads):
+            return None
+        if any(value in self.unforeseen for value in reads) and self.picker.rule(node):
+            return None
+        marks, outer = (len(self.nodes), len(self.pending)), (self._source, self._restating)
+        while True:
+            try:
+                with errors_naming(node):
+                    return self._specialize(node)
+            except NeedsValue as need:
+                del self.nodes[marks[0] :], self.pending[marks[1] :]
+                if self.inputs.reveal(need.spec):
+                    continue
+                # An input too long to reveal would be no better known to a deferred task.
+                is_too_long = self.inputs.holds(need.spec)
+                return self._run_untyped(node) if is_too_long else None
+            finally:
+                self._source, self._restating = outer
+
+    def _specialize(self, node: Node) -> Values:
+        definition = operators.load(node.op)
+        if control_flow.handles(node):
+            return control_flow.specialize(self, node)
+        upgrade = definition and node.form is Form.MODEL and definition.upgrade_for(node.opset)
+        if upgrade:
+            return self._upgrade(node, upgrade)
+        if (
+            definition
+            and len(node.outputs) > 1
+            and "num_outputs" in definition.signature.attributes
+        ):
+            node.attributes = {"num_outputs": len(node.outputs), **node.attributes}
+        specs = self._infer(node)
+        node.choice = self.picker.choose(node, specs)
+        if definition and not (node.choice and node.choice.overrides):
+            simpler = self._simplify(definition, node, specs)
+            if simpler is not None:
+                return simpler
+        return self.emit(node, specs or [None] * self._count_outputs(node))
+
+    def _upgrade(self, node: Node, upgrade: Callable[..., Any]) -> Values:
+        attributes = dict(node.attributes)
+        code = upgrade.__code__
+        if (
+            len(node.outputs) > 1
+            and "num_outputs" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        ):
+            attributes["num_outputs"] = len(node.outputs)
+        choice = self.picker.choose_for_model_form(node)
+        self._source, self._restating = node, True
+        results: Values = as_tuple(upgrade(self, *node.inputs, **attributes))
+        if choice is None:
+            return results
+        node.choice = choice
+        specs = [value.spec and Spec(value.spec.dtype, value.spec.shape) for value in results]
+        return self.emit(node, specs[: len(node.outputs)])
+
+    def _infer(self, node: Node) -> Sequence[Spec] | None:
+        rule = self.picker.rule(node)
+        specs = [value and value.spec for value in node.inputs]
+        if rule is None or any(value and value.spec is None for value in node.inputs):
+            return None
+        results = rule(*specs, **node.attributes)
+        results = tuple(results) if isinstance(results, list) else as_tuple(results)
+        typed = []
+        for spec in results[: len(node.outputs) or None]:
+            if not isinstance(spec, Spec):
+                raise ShapeError(f"its shape rule gave {spec!r}, not a Spec")
+            typed.append(Spec(spec.dtype, map(simplify, spec.shape)))
+            if any(dim < 0 for dim in typed[-1].shape):
+                raise ShapeError(f"its output would have the shape {describe(spec.shape)}")
+        return typed
+
+    def _simplify(
+        self, definition: Operator, node: Node, specs: Sequence[Spec] | None
+    ) -> Values | None:
+        """What replaces a built-in node: constants, symbolic integers, or a composite's parts."""
+        if specs is not None:
+            known = None if definition.fold_late else fold(definition, node, specs)
+            known = known or track(definition, node, specs)
+            if known is not None:
+                return _values(known)
+        arrays_only = all(value is None or value.spec for value in node.inputs)
+        if definition.expand and arrays_only and self.picker.prefers_tuned:
+            self._source, self._restating = node, False
+            results = definition.expand(self, *node.inputs, **node.attributes)
+            return None if results is None else as_tuple(results)
+        return None
+
+    def _run_untyped(self, node: Node) -> Values:
+        node.choice = self.picker.choose(node, None)
+        return self.emit(node, [None] * self._count_outputs(node))
+
+    def _count_outputs(self, node: Node) -> int:
+        """How many outputs a node has that no rule has seen."""
+        count: int = len(node.outputs) or node.attributes.get("num_outputs", 1)
+        return count
+
+    def _as_values(self, op: str, inputs: Sequence[Any]) -> list[Value | None]:
+        values: list[Value | None] = []
+        for position, given in enumerate(inputs):
+            if given is None or isinstance(given, Value):
+                values.append(given)
+                continue
+            dtype, definition = None, operators.load(op)
+            if definition and type(given) in (bool, int, float, Expr):
+                specs = [x.spec if isinstance(x, Value) else None for x in inputs]
+                dtypes = [spec and spec.dtype for spec in specs]
+                dtype = definition.signature.data_dtype(dtypes, position)
+            if isinstance(given, Expr) and dtype is not None and dtype.kind != "i":
+                values.append(self.add("Cast", self.constant(given), to=number_of(dtype)))
+            else:
+                values.append(self.constant(given, dtype))
+        return values
+
+
+def _values(specs: Iterable[Spec]) -> Values:
+    return tuple(Value(spec=spec) for spec in specs)
