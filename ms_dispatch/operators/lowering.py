@@ -173,7 +173,13 @@ class Lowering:
         shape, (reading, writing) = merge_axes(into.shape, [source.strides, into.strides])
         if not shape:
             shape, reading, writing = (1,), (1,), (1,)
-        self.call("copy", [source.view(shape, reading)], [into.view(shape, writing)])
+        source, into = source.view(shape, reading), into.view(shape, writing)
+        if len(shape) > 2 and not same(reading[-1], 1):
+            # The kernel transposes its last two axes in blocks, so those must be the dense ones.
+            *outer, last = range(len(shape))
+            axes = [*sorted(outer, key=lambda axis: same(reading[axis], 1)), last]
+            source, into = source.transposed(axes), into.transposed(axes)
+        self.call("copy", [source], [into])
 
     def dense(self, source: Tensor, order: Sequence[int] | None = None) -> Tensor:
         """`source` without gaps, in that order. It is copied only if need be, and only once."""

@@ -1,0 +1,259 @@
+/* Kernels that move elements of any type without looking at them. */
+#include "kernels/common.h"
+
+/* A transposing copy works on squares of this side, so that both sides stay in L1. */
+#define SQUARE 16
+/* Copying one byte takes about as long as this many multiply-adds. */
+#define WORK_PER_BYTE 2
+
+/* Two axes of a copy. Strides count bytes. */
+typedef struct {
+  int64_t rows, columns;
+  int64_t from_row, from_column;
+  int64_t to_row, to_column;
+} Plane;
+
+/* `width` is a constant at each call site, so that each memcpy of an element is one move. */
+MSD_INLINE void copy_elements(char *restrict to, const char *restrict from, const Plane *plane,
+                              int64_t width) {
+  const Plane p = *plane;
+  if (p.to_column == width && p.from_column == 0) {
+    for (int64_t row = 0; row < p.rows; row++) {
+      char element[16];
+      memcpy(element, from + row * p.from_row, (size_t)width);
+      char *line = to + row * p.to_row;
+      for (int64_t i = 0; i < p.columns; i++) memcpy(line + i * width, element, (size_t)width);
+    }
+    return;
+  }
+  if (p.to_column == width && p.from_column == -width) {
+    for (int64_t row = 0; row < p.rows; row++) {
+      char *line = to + row * p.to_row;
+      const char *last = from + row * p.from_row;
+      for (int64_t i = 0; i < p.columns; i++) {
+        memcpy(line + i * width, last - i * width, (size_t)width);
+      }
+    }
+    return;
+  }
+  const int64_t side = p.from_row == width ? SQUARE : p.columns;
+  for (int64_t left = 0; left < p.columns; left += side) {
+    const int64_t right = min_i64(left + side, p.columns);
+    for (int64_t row = 0; row < p.rows; row++) {
+      char *line = to + row * p.to_row;
+      const char *source = from + row * p.from_row;
+      for (int64_t i = left; i < right; i++) {
+        memcpy(line + i * p.to_column, source + i * p.from_column, (size_t)width);
+      }
+    }
+  }
+}
+
+typedef uint32_t Quad __attribute__((vector_size(16), aligned(4), may_alias));
+
+/* Reads four runs of four words, and writes the first words of each as one run, and so on. */
+MSD_INLINE void transpose_quads(char *to, int64_t to_step, const char *from, int64_t from_step) {
+  const Quad a = *(const Quad *)from, b = *(const Quad *)(from + from_step);
+  const Quad c = *(const Quad *)(from + 2 * from_step), d = *(const Quad *)(from + 3 * from_step);
+  const Quad ab_low = {a[0], b[0], a[1], b[1]}, ab_high = {a[2], b[2], a[3], b[3]};
+  const Quad cd_low = {c[0], d[0], c[1], d[1]}, cd_high = {c[2], d[2], c[3], d[3]};
+  *(Quad *)to = (Quad){ab_low[0], ab_low[1], cd_low[0], cd_low[1]};
+  *(Quad *)(to + to_step) = (Quad){ab_low[2], ab_low[3], cd_low[2], cd_low[3]};
+  *(Quad *)(to + 2 * to_step) = (Quad){ab_high[0], ab_high[1], cd_high[0], cd_high[1]};
+  *(Quad *)(to + 3 * to_step) = (Quad){ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
+}
+
+/* A plane of 4-byte elements that is contiguous along rows in `from`, and along columns in `to`. */
+static void transpose_words(char *restrict to, const char *restrict from, const Plane *plane) {
+  const Plane p = *plane;
+  const int64_t rows = p.rows / 4 * 4, columns = p.columns / 4 * 4;
+  for (int64_t top = 0; top < rows; top += SQUARE) {
+    const int64_t bottom = min_i64(top + SQUARE, rows);
+    for (int64_t column = 0; column < columns; column += 4) {
+      for (int64_t row = top; row < bottom; row += 4) {
+        transpose_quads(to + row * p.to_row + column * 4, p.to_row,
+                        from + column * p.from_column + row * 4, p.from_column);
+      }
+    }
+  }
+  /* The last few columns are walked downwards, which keeps the inner loop long. */
+  const Plane side = {p.columns - columns, rows, p.from_column, 4, 4, p.to_row};
+  copy_elements(to + columns * 4, from + columns * p.from_column, &side, 4);
+  Plane below = p;
+  below.rows -= rows;
+  copy_elements(to + rows * p.to_row, from + rows * 4, &below, 4);
+}
+
+/* Short runs are common (a pixel's channels), and cost less inline than a call of memcpy. */
+MSD_INLINE void copy_bytes(char *restrict to, const char *restrict from, int64_t bytes) {
+  if (bytes < 16 || bytes > 256) {
+    memcpy(to, from, (size_t)bytes);
+    return;
+  }
+  for (int64_t at = 0; at < bytes - 16; at += 16) memcpy(to + at, from + at, 16);
+  memcpy(to + bytes - 16, from + bytes - 16, 16);
+}
+
+static void copy_plane(char *to, const char *from, const Plane *plane, int64_t width) {
+  if (plane->from_column == width && plane->to_column == width) {
+    for (int64_t row = 0; row < plane->rows; row++) {
+      copy_bytes(to + row * plane->to_row, from + row * plane->from_row, plane->columns * width);
+    }
+  } else if (width == 4 && plane->from_row == 4 && plane->to_column == 4) {
+    transpose_words(to, from, plane);
+  } else if (width == 4) {
+    copy_elements(to, from, plane, 4);
+  } else if (width == 1) {
+    copy_elements(to, from, plane, 1);
+  } else if (width == 2) {
+    copy_elements(to, from, plane, 2);
+  } else if (width == 8) {
+    copy_elements(to, from, plane, 8);
+  } else {
+    copy_elements(to, from, plane, 16);
+  }
+}
+
+typedef struct {
+  const MsdTensor *from, *to;
+  Plane plane;
+  int64_t planes;
+  /* Each plane is cut into this many bands, along its longer side. */
+  int64_t bands;
+  int64_t items;
+} CopyJob;
+
+static void copy_band(const CopyJob *job, int64_t index, int64_t band) {
+  const int64_t width = item_size(job->to);
+  const char *from = job->from->data;
+  char *to = job->to->data;
+  for (int32_t axis = job->to->ndim - 3; axis >= 0; axis--) {
+    const int64_t at = index % job->to->shape[axis];
+    index /= job->to->shape[axis];
+    from += at * job->from->strides[axis] * width;
+    to += at * job->to->strides[axis] * width;
+  }
+  Plane part = job->plane;
+  const int by_rows = part.rows >= part.columns;
+  int64_t *length = by_rows ? &part.rows : &part.columns;
+  const int64_t start = *length * band / job->bands;
+  *length = *length * (band + 1) / job->bands - start;
+  from += start * (by_rows ? part.from_row : part.from_column);
+  to += start * (by_rows ? part.to_row : part.to_column);
+  copy_plane(to, from, &part, width);
+}
+
+static void copy_item(void *context, int64_t item, int32_t thread) {
+  (void)thread;
+  const CopyJob *job = context;
+  const int64_t total = job->planes * job->bands;
+  for (int64_t at = total * item / job->items; at < total * (item + 1) / job->items; at++) {
+    copy_band(job, at / job->bands, at % job->bands);
+  }
+}
+
+/* Copies input 0 to output 0: views of one shape, of rank 1 or more, with any strides. */
+static int copy(void *state, MsdCall *call) {
+  (void)state;
+  const MsdTensor *from = &call->inputs[0], *to = &call->outputs[0];
+  const int64_t width = item_size(to);
+  const int32_t last = to->ndim - 1;
+  Plane plane = {1, to->shape[last], 0, from->strides[last] * width, 0, to->strides[last] * width};
+  if (last > 0) {
+    plane.rows = to->shape[last - 1];
+    plane.from_row = from->strides[last - 1] * width;
+    plane.to_row = to->strides[last - 1] * width;
+  }
+  const int64_t work = element_count(to) * width * WORK_PER_BYTE;
+  if (last < 2 && work < 2 * MSD_PARALLEL_WORK) {
+    copy_plane(to->data, from->data, &plane, width);
+    return MSD_OK;
+  }
+  const int64_t threads = useful_threads(call, work);
+  const int64_t planes = element_count(to) / (plane.rows * plane.columns);
+  CopyJob job = {from, to, plane, planes, planes < 4 * threads ? threads : 1, threads};
+  for_each_item(call, threads, work, copy_item, &job);
+  return MSD_OK;
+}
+
+MSD_INLINE void store_integer(char *to, int64_t value, int64_t width) {
+  if (width == 8) *(int64_t *)to = value;
+  if (width == 4) *(int32_t *)to = (int32_t)value;
+  if (width == 2) *(int16_t *)to = (int16_t)value;
+  if (width == 1) *(int8_t *)to = (int8_t)value;
+}
+
+/* Writes the params to a dense integer output: how sizes become data. */
+static int store_params(void *state, MsdCall *call) {
+  (void)state;
+  const MsdTensor *to = &call->outputs[0];
+  for (int32_t i = 0; i < call->param_count; i++) {
+    store_integer((char *)to->data + i * item_size(to), call->params[i], item_size(to));
+  }
+  return MSD_OK;
+}
+
+enum { RANGE_START, RANGE_STEP };
+
+/* Fills a dense vector with start + i * step. The params are of the output's kind. */
+static int range(void *state, MsdCall *call) {
+  (void)state;
+  const MsdTensor *to = &call->outputs[0];
+  const int64_t count = to->shape[0], width = item_size(to);
+  if (to->dtype.code != MSD_FLOAT) {
+    for (int64_t i = 0; i < count; i++) {
+      const int64_t value = call->params[RANGE_START] + i * call->params[RANGE_STEP];
+      store_integer((char *)to->data + i * width, value, width);
+    }
+    return MSD_OK;
+  }
+  const double start = real_param(call, RANGE_START), step = real_param(call, RANGE_STEP);
+  for (int64_t i = 0; i < count; i++) {
+    if (width == 4) ((float *)to->data)[i] = (float)start + (float)i * (float)step;
+    if (width == 8) ((double *)to->data)[i] = start + (double)i * step;
+  }
+  return MSD_OK;
+}
+
+MSD_INLINE int64_t index_at(const MsdTensor *indices, int64_t i) {
+  return item_size(indices) == 8 ? ((const int64_t *)indices->data)[i]
+                                 : ((const int32_t *)indices->data)[i];
+}
+
+/* `bytes` is a constant at the call sites for single elements. */
+MSD_INLINE void gather_runs(const MsdTensor *data, const MsdTensor *indices, char *to,
+                            int64_t bytes) {
+  const int64_t width = item_size(data), size = data->shape[1], count = indices->shape[0];
+  const int64_t step = data->strides[1] * width;
+  for (int64_t outer = 0; outer < data->shape[0]; outer++) {
+    const char *from = (const char *)data->data + outer * data->strides[0] * width;
+    for (int64_t i = 0; i < count; i++, to += bytes) {
+      const int64_t index = index_at(indices, i);
+      copy_bytes(to, from + (index < 0 ? index + size : index) * step, bytes);
+    }
+  }
+}
+
+/* Picks along the middle axis of (outer, size, inner) data, whose last axis is dense.
+ * The indices are a dense int32 or int64 vector. */
+static int gather(void *state, MsdCall *call) {
+  (void)state;
+  const MsdTensor *data = &call->inputs[0], *indices = &call->inputs[1];
+  const int64_t size = data->shape[1], bytes = data->shape[2] * item_size(data);
+  for (int64_t i = 0; i < indices->shape[0]; i++) {
+    const int64_t index = index_at(indices, i);
+    if (index < -size || index >= size) return fail(call, "an index is out of range");
+  }
+  char *to = call->outputs[0].data;
+  if (bytes == 4) {
+    gather_runs(data, indices, to, 4);
+  } else if (bytes == 8) {
+    gather_runs(data, indices, to, 8);
+  } else {
+    gather_runs(data, indices, to, bytes);
+  }
+  return MSD_OK;
+}
+
+MSD_KERNELS(MSD_KERNEL(copy, NULL), MSD_KERNEL(store_params, NULL), MSD_KERNEL(range, NULL),
+            MSD_KERNEL(gather, NULL))
