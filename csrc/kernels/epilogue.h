@@ -51,13 +51,11 @@ MSD_INLINE const float *optional_floats(const MsdCall *call, int32_t index) {
   return tensor ? tensor->data : NULL;
 }
 
-/* The residual is left to the kernel, which alone knows where its rows lie. */
-MSD_INLINE Epilogue read_epilogue(const MsdCall *call, int32_t first_input, int32_t first_param) {
+/* An epilogue without scale and bias. */
+MSD_INLINE Epilogue read_activation(const MsdCall *call, int32_t first_param) {
   const float gain = (float)real_param(call, first_param + EPILOGUE_GAIN);
   const float offset = (float)real_param(call, first_param + EPILOGUE_OFFSET);
   return (Epilogue){
-      .scale = optional_floats(call, first_input + EPILOGUE_SCALE),
-      .bias = optional_floats(call, first_input + EPILOGUE_BIAS),
       .activation = (Activation)call->params[first_param + EPILOGUE_ACTIVATION],
       .alpha = (float)real_param(call, first_param + EPILOGUE_ALPHA),
       .beta = (float)real_param(call, first_param + EPILOGUE_BETA),
@@ -65,6 +63,14 @@ MSD_INLINE Epilogue read_epilogue(const MsdCall *call, int32_t first_input, int3
       .gain = gain,
       .offset = offset,
   };
+}
+
+/* The residual is left to the kernel, which alone knows where its rows lie. */
+MSD_INLINE Epilogue read_epilogue(const MsdCall *call, int32_t first_input, int32_t first_param) {
+  Epilogue epilogue = read_activation(call, first_param);
+  epilogue.scale = optional_floats(call, first_input + EPILOGUE_SCALE);
+  epilogue.bias = optional_floats(call, first_input + EPILOGUE_BIAS);
+  return epilogue;
 }
 
 /* Whether to branch round a mask: only AVX-512 masks for free. */

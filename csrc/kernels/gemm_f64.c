@@ -66,7 +66,8 @@ MSD_INLINE void f64_tile(const ProductF64 *strip, int64_t first_row, int rows) {
     int64_t column = 0;
     for (; column + F64_LANES <= strip->columns; column += F64_LANES) {
       f64_vector *to = (f64_vector *)(out + column), sum = *(f64_vector *)(tile[row] + column);
-      *to = strip->accumulates ? *to + sum : sum;
+      if (strip->accumulates) sum += *to;
+      *to = sum;
     }
     for (; column < strip->columns; column++) {
       out[column] = strip->accumulates ? out[column] + tile[row][column] : tile[row][column];

@@ -1,0 +1,354 @@
+/* The steps of LSTM, GRU and RNN. One matrix product has projected every step's input already. */
+#include "kernels/gemm_product.h"
+
+/* H is the hidden size, and G the number of gates. Every tensor has contiguous rows. */
+enum {
+  RECURRENT_PROJECTED, /* [steps, batch, directions, G * H], with the biases added */
+  RECURRENT_WEIGHTS,   /* panels of [directions, H, G * H]; of GRU's first two gates alone */
+  RECURRENT_LENGTHS,   /* int32 [batch], optional */
+  RECURRENT_INITIAL_H, /* [directions, batch, H], optional */
+  RECURRENT_INITIAL_C, /* likewise */
+  RECURRENT_PEEPHOLES, /* [directions, 3 * H], optional */
+  RECURRENT_CANDIDATE_WEIGHTS, /* GRU: panels of [directions, H, H] */
+  RECURRENT_CANDIDATE_BIAS,    /* GRU: [directions, H], optional; added to their product */
+};
+
+enum {
+  RECURRENT_LAST_H,   /* [directions, batch, H] */
+  RECURRENT_LAST_C,   /* likewise, for LSTM alone */
+  RECURRENT_SEQUENCE, /* [steps, directions, batch, H], optional */
+};
+
+enum {
+  RECURRENT_CELL,
+  RECURRENT_FIRST_REVERSED, /* the directions from this one on run backwards */
+  RECURRENT_CLIP,           /* infinity for none */
+  RECURRENT_ACTIVATIONS,    /* an epilogue's params for each activation of each direction */
+};
+
+typedef enum Cell {
+  CELL_RNN,
+  CELL_GRU,
+  CELL_GRU_LINEAR_BEFORE_RESET,
+  CELL_LSTM,
+  CELL_LSTM_COUPLED, /* the forget gate is one minus the input gate */
+} Cell;
+
+#define CELL_ACTIVATIONS 3
+/* The rows that step together: their gates stay in cache, and amortise a read of the weights. */
+#define RECURRENT_BLOCK_ROWS 48
+
+typedef struct RecurrentJob {
+  const MsdCall *call;
+  int64_t parts, part_size; /* of the batch */
+} RecurrentJob;
+
+/* A block of the batch, going through the steps in one direction. */
+typedef struct Recurrence {
+  Cell cell;
+  int64_t rows, hidden;
+  float clip;
+  Epilogue activations[CELL_ACTIVATIONS];
+  RightMatrix weights, candidate_weights;
+  const float *peepholes, *candidate_bias;
+  /* Dense rows of H floats: the state, and what a step makes of it. */
+  float *h, *c, *next_h, *next_c;
+  float *gates; /* rows of G * H floats */
+  const float *projected;
+  int64_t projected_stride;
+  bool is_odd_step;
+} Recurrence;
+
+MSD_INLINE int64_t recurrent_scratch_floats(const MsdCall *call) {
+  const int64_t *shape = call->outputs[RECURRENT_LAST_H].shape;
+  return 8 * round_up(min_i64(shape[1], RECURRENT_BLOCK_ROWS) * shape[2], PANEL);
+}
+
+/* Activation number `which`, in place, on `columns` floats of each row. */
+static void activate_gates(const Recurrence *r, int which, float *gates, int64_t stride,
+                           int64_t columns) {
+  if (r->clip < INFINITY) {
+    const Epilogue clip = {.activation = ACTIVATION_CLIP, .alpha = -r->clip, .beta = r->clip};
+    activate_rows(&clip, gates, stride, r->rows, columns);
+  }
+  activate_rows(&r->activations[which], gates, stride, r->rows, columns);
+}
+
+/* out = left @ weights + bias + addend, where `left` has dense rows of H floats. */
+static void multiply_state(const Recurrence *r, const float *left, RightMatrix weights,
+                           int64_t columns, float *out, int64_t out_stride, const float *bias,
+                           const float *addend) {
+  const Epilogue epilogue = {.bias = bias};
+  const Product product = {
+      .rows = r->rows,
+      .columns = columns,
+      .depth = r->hidden,
+      .left = left,
+      .left_stride = r->hidden,
+      .right = weights,
+      .out = out,
+      .out_stride = out_stride,
+      .epilogue = &epilogue,
+      .residual = addend,
+      .residual_stride = r->projected_stride,
+  };
+  if (!r->is_odd_step || r->rows > tile_rows(TILE_COLUMNS)) {
+    multiply(&product);
+    return;
+  }
+  /* Every other step goes through the weights backwards, and so starts with those that are still
+   * in cache. Where the weights overflow a cache, one order alone would never hit it. */
+  for (int64_t first = (columns - 1) / ROW_COLUMNS * ROW_COLUMNS; first >= 0;
+       first -= ROW_COLUMNS) {
+    Product part = product;
+    keep_columns(&part, first, min_i64(ROW_COLUMNS, columns - first));
+    multiply(&part);
+  }
+}
+
+/* sums += a * b */
+static void add_products(float *sums, const float *a, const float *b, int64_t length) {
+  for (int64_t i = 0; i < length; i += LANES) {
+    const int count = (int)min_i64(LANES, length - i);
+    const vf sum =
+        vf_fma(load_lanes(a + i, count), load_lanes(b + i, count), load_lanes(sums + i, count));
+    store_lanes(sums + i, sum, count);
+  }
+}
+
+/* out = a * b */
+static void store_products(float *out, const float *a, const float *b, int64_t length) {
+  for (int64_t i = 0; i < length; i += LANES) {
+    const int count = (int)min_i64(LANES, length - i);
+    store_lanes(out + i, load_lanes(a + i, count) * load_lanes(b + i, count), count);
+  }
+}
+
+static void step_rnn(const Recurrence *r) {
+  multiply_state(r, r->h, r->weights, r->hidden, r->next_h, r->hidden, NULL, r->projected);
+  activate_gates(r, 0, r->next_h, r->hidden, r->hidden);
+}
+
+/* The gates are update, reset and candidate. The candidate is built in `next_h`. */
+static void step_gru(const Recurrence *r) {
+  const int64_t hidden = r->hidden, stride = 2 * hidden;
+  const float *projected_candidate = r->projected + 2 * hidden;
+  multiply_state(r, r->h, r->weights, stride, r->gates, stride, NULL, r->projected);
+  activate_gates(r, 0, r->gates, stride, stride);
+  if (r->cell == CELL_GRU_LINEAR_BEFORE_RESET) {
+    multiply_state(r, r->h, r->candidate_weights, hidden, r->next_c, hidden, r->candidate_bias,
+                   NULL);
+    for (int64_t row = 0; row < r->rows; row++) {
+      float *candidate = r->next_h + row * hidden;
+      memcpy(candidate, projected_candidate + row * r->projected_stride, hidden * sizeof(float));
+      add_products(candidate, r->gates + row * stride + hidden, r->next_c + row * hidden, hidden);
+    }
+  } else {
+    for (int64_t row = 0; row < r->rows; row++) {
+      store_products(r->next_c + row * hidden, r->gates + row * stride + hidden,
+                     r->h + row * hidden, hidden);
+    }
+    multiply_state(r, r->next_c, r->candidate_weights, hidden, r->next_h, hidden, r->candidate_bias,
+                   projected_candidate);
+  }
+  activate_gates(r, 1, r->next_h, hidden, hidden);
+  for (int64_t row = 0; row < r->rows; row++) {
+    for (int64_t i = 0; i < hidden; i += LANES) {
+      const int count = (int)min_i64(LANES, hidden - i);
+      const int64_t at = row * hidden + i;
+      const vf update = load_lanes(r->gates + row * stride + i, count);
+      const vf fresh = (1.0f - update) * load_lanes(r->next_h + at, count);
+      store_lanes(r->next_h + at, vf_fma(update, load_lanes(r->h + at, count), fresh), count);
+    }
+  }
+}
+
+static void update_lstm_cells(const Recurrence *r) {
+  const int64_t hidden = r->hidden;
+  const bool is_coupled = r->cell == CELL_LSTM_COUPLED;
+  for (int64_t row = 0; row < r->rows; row++) {
+    const float *gates = r->gates + row * 4 * hidden, *c = r->c + row * hidden;
+    float *next_c = r->next_c + row * hidden, *next_h = r->next_h + row * hidden;
+    for (int64_t i = 0; i < hidden; i += LANES) {
+      const int count = (int)min_i64(LANES, hidden - i);
+      const vf input = load_lanes(gates + i, count);
+      const vf forget = is_coupled ? 1.0f - input : load_lanes(gates + 2 * hidden + i, count);
+      const vf fresh = input * load_lanes(gates + 3 * hidden + i, count);
+      const vf cell = vf_fma(forget, load_lanes(c + i, count), fresh);
+      store_lanes(next_c + i, cell, count);
+      store_lanes(next_h + i, cell, count);
+    }
+  }
+}
+
+/* The gates are input, output, forget and candidate; so are the peepholes, less the last. */
+static void step_lstm(const Recurrence *r) {
+  const int64_t hidden = r->hidden, stride = 4 * hidden;
+  float *output_gates = r->gates + hidden, *forget_gates = r->gates + 2 * hidden;
+  multiply_state(r, r->h, r->weights, stride, r->gates, stride, NULL, r->projected);
+  if (r->peepholes) {
+    for (int64_t row = 0; row < r->rows; row++) {
+      const float *c = r->c + row * hidden;
+      add_products(r->gates + row * stride, r->peepholes, c, hidden);
+      add_products(forget_gates + row * stride, r->peepholes + 2 * hidden, c, hidden);
+    }
+    activate_gates(r, 0, r->gates, stride, hidden);
+    activate_gates(r, 0, forget_gates, stride, hidden);
+  } else {
+    activate_gates(r, 0, r->gates, stride, 3 * hidden);
+  }
+  activate_gates(r, 1, r->gates + 3 * hidden, stride, hidden);
+  update_lstm_cells(r);
+  if (r->peepholes) {
+    for (int64_t row = 0; row < r->rows; row++) {
+      add_products(output_gates + row * stride, r->peepholes + hidden, r->next_c + row * hidden,
+                   hidden);
+    }
+    activate_gates(r, 0, output_gates, stride, hidden);
+  }
+  activate_rows(&r->activations[2], r->next_h, hidden, r->rows, hidden);
+  for (int64_t row = 0; row < r->rows; row++) {
+    float *h = r->next_h + row * hidden;
+    store_products(h, h, output_gates + row * stride, hidden);
+  }
+}
+
+MSD_INLINE const float *of_direction(const MsdCall *call, int32_t input, int64_t direction) {
+  const MsdTensor *tensor = optional_input(call, input);
+  return tensor ? (const float *)tensor->data + direction * tensor->strides[0] : NULL;
+}
+
+MSD_INLINE float *state_row(const MsdTensor *state, int64_t direction, int64_t row) {
+  return (float *)state->data + direction * state->strides[0] + row * state->strides[1];
+}
+
+MSD_INLINE void copy_or_zero(float *to, const float *from, int64_t length) {
+  for (int64_t i = 0; i < length; i += LANES) {
+    const int count = (int)min_i64(LANES, length - i);
+    store_lanes(to + i, from ? load_lanes(from + i, count) : vf_zero(), count);
+  }
+}
+
+MSD_INLINE int64_t sequence_length(const MsdCall *call, int64_t row) {
+  const MsdTensor *lengths = optional_input(call, RECURRENT_LENGTHS);
+  if (!lengths) return call->inputs[RECURRENT_PROJECTED].shape[0];
+  return ((const int32_t *)lengths->data)[row * lengths->strides[0]];
+}
+
+static Recurrence start_recurrence(const MsdCall *call, int64_t direction, int64_t first,
+                                   int64_t rows, float *scratch) {
+  const int64_t hidden = call->outputs[RECURRENT_LAST_H].shape[2];
+  const int64_t state_floats = round_up(rows * hidden, PANEL);
+  Recurrence r = {
+      .cell = (Cell)call->params[RECURRENT_CELL],
+      .rows = rows,
+      .hidden = hidden,
+      .clip = (float)real_param(call, RECURRENT_CLIP),
+      .weights = packed_matrix(of_direction(call, RECURRENT_WEIGHTS, direction), hidden),
+      .candidate_weights =
+          packed_matrix(of_direction(call, RECURRENT_CANDIDATE_WEIGHTS, direction), hidden),
+      .peepholes = of_direction(call, RECURRENT_PEEPHOLES, direction),
+      .candidate_bias = of_direction(call, RECURRENT_CANDIDATE_BIAS, direction),
+      .h = scratch,
+      .c = scratch + state_floats,
+      .next_h = scratch + 2 * state_floats,
+      .next_c = scratch + 3 * state_floats,
+      .gates = scratch + 4 * state_floats,
+      .projected_stride = call->inputs[RECURRENT_PROJECTED].strides[1],
+  };
+  for (int which = 0; which < CELL_ACTIVATIONS; which++) {
+    const int64_t index = direction * CELL_ACTIVATIONS + which;
+    r.activations[which] = read_activation(call, RECURRENT_ACTIVATIONS + index * EPILOGUE_PARAMS);
+  }
+  const MsdTensor *h = optional_input(call, RECURRENT_INITIAL_H);
+  const MsdTensor *c = optional_input(call, RECURRENT_INITIAL_C);
+  for (int64_t row = 0; row < rows; row++) {
+    copy_or_zero(r.h + row * hidden, h ? state_row(h, direction, first + row) : NULL, hidden);
+    copy_or_zero(r.c + row * hidden, c ? state_row(c, direction, first + row) : NULL, hidden);
+  }
+  return r;
+}
+
+/* Makes a step's results the state, but for the rows whose sequence does not reach that step. */
+static void commit_step(Recurrence *r, const MsdCall *call, int64_t direction, int64_t first,
+                        int64_t step) {
+  const MsdTensor *sequence = &call->outputs[RECURRENT_SEQUENCE];
+  for (int64_t row = 0; row < r->rows; row++) {
+    const int64_t at = row * r->hidden;
+    const bool is_live = step < sequence_length(call, first + row);
+    if (!is_live) {
+      copy_or_zero(r->next_h + at, r->h + at, r->hidden);
+      copy_or_zero(r->next_c + at, r->c + at, r->hidden);
+    }
+    if (sequence->ndim < 0) continue;
+    const int64_t *strides = sequence->strides;
+    const int64_t offset = step * strides[0] + direction * strides[1] + (first + row) * strides[2];
+    copy_or_zero((float *)sequence->data + offset, is_live ? r->next_h + at : NULL, r->hidden);
+  }
+  float *h = r->h, *c = r->c;
+  r->h = r->next_h;
+  r->c = r->next_c;
+  r->next_h = h;
+  r->next_c = c;
+  r->is_odd_step = !r->is_odd_step;
+}
+
+static void run_recurrence(void *context, int64_t item, int32_t thread) {
+  const RecurrentJob *job = context;
+  const MsdCall *call = job->call;
+  const MsdTensor *projected = &call->inputs[RECURRENT_PROJECTED];
+  const int64_t direction = item / job->parts, first = item % job->parts * job->part_size;
+  const int64_t steps = projected->shape[0];
+  const int64_t rows = min_i64(job->part_size, projected->shape[1] - first);
+  const bool is_reversed = direction >= call->params[RECURRENT_FIRST_REVERSED];
+  float *scratch = (float *)call->workspace + thread * recurrent_scratch_floats(call);
+  const float *inputs = (const float *)projected->data + first * projected->strides[1] +
+                        direction * projected->strides[2];
+  Recurrence r = start_recurrence(call, direction, first, rows, scratch);
+  for (int64_t taken = 0; taken < steps; taken++) {
+    const int64_t step = is_reversed ? steps - 1 - taken : taken;
+    r.projected = inputs + step * projected->strides[0];
+    if (r.cell == CELL_RNN) {
+      step_rnn(&r);
+    } else if (r.cell < CELL_LSTM) {
+      step_gru(&r);
+    } else {
+      step_lstm(&r);
+    }
+    commit_step(&r, call, direction, first, step);
+  }
+  for (int64_t row = 0; row < rows; row++) {
+    /* As in onnxruntime, an empty sequence ends in zeros, whatever its initial state. */
+    const bool is_empty = sequence_length(call, first + row) == 0;
+    copy_or_zero(state_row(&call->outputs[RECURRENT_LAST_H], direction, first + row),
+                 is_empty ? NULL : r.h + row * r.hidden, r.hidden);
+    if (r.cell < CELL_LSTM) continue;
+    copy_or_zero(state_row(&call->outputs[RECURRENT_LAST_C], direction, first + row),
+                 is_empty ? NULL : r.c + row * r.hidden, r.hidden);
+  }
+}
+
+static int recurrent_f32(void *state, MsdCall *call) {
+  const MsdTensor *projected = &call->inputs[RECURRENT_PROJECTED];
+  const int64_t steps = projected->shape[0], batch = projected->shape[1];
+  const int64_t directions = projected->shape[2];
+  for (int64_t row = 0; row < batch; row++) {
+    const int64_t length = sequence_length(call, row);
+    if (length < 0 || length > steps) {
+      return fail(call, "sequence_lens must lie between 0 and the number of steps");
+    }
+  }
+  const int64_t work = element_count(projected) * call->outputs[RECURRENT_LAST_H].shape[2];
+  const int64_t shares = ceil_div(useful_threads(call, work), directions);
+  const int64_t parts = round_up(ceil_div(batch, RECURRENT_BLOCK_ROWS), shares);
+  RecurrentJob job = {.call = call, .part_size = ceil_div(batch, parts)};
+  job.parts = ceil_div(batch, job.part_size);
+  for_each_item(call, directions * job.parts, work, run_recurrence, &job);
+  return MSD_OK;
+}
+
+static int64_t recurrent_f32_workspace(void *state, const MsdCall *call) {
+  return call->threads->count * recurrent_scratch_floats(call) * (int64_t)sizeof(float);
+}
+
+MSD_KERNELS(MSD_KERNEL(recurrent_f32, recurrent_f32_workspace))
