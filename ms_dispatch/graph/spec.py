@@ -39,6 +39,9 @@ class Constant:
             return np.ascontiguousarray(self._restore()).reshape(self.shape)
         return array
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Constant, (self.array,)
+
     def holds(self, array: np.ndarray[Any, Any]) -> bool:
         """Whether `array` is this constant's own."""
         return array is self._array

@@ -63,11 +63,12 @@ class Signature:
         return next((dtype for dtype in data if dtype is not None), None)
 
     def accepting_literals(self, reference: Callable[..., Any]) -> Callable[..., Any]:
-        """The reference for eager calls: it takes lists and numbers, and gives arrays of its own."""
+        """The reference for eager calls: it takes lists and numbers, and gives fresh arrays."""
 
         @functools.wraps(reference)
         def call(*arguments: Any, **keywords: Any) -> Any:
             inputs, attributes = self.normalized(arguments, keywords)
+            inputs = [np.asarray(x) if hasattr(x, "__array__") else x for x in inputs]
             result = reference(*inputs, **attributes)
             if isinstance(result, tuple):
                 return tuple(_owned(each, inputs) for each in result)

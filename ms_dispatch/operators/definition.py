@@ -129,7 +129,7 @@ class Operator:
         return next((f for before, f in self._upgrades.items() if opset < before), None)
 
     def expansion(self, function: Function) -> Function:
-        """Registers `f(g, *inputs, **attributes)`, which builds the op from others or gives None."""
+        """Registers `f(g, *inputs, **attributes)`, which builds the op from others, or None."""
         self.expand = function
         return function
 

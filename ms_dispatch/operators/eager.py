@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ms_dispatch import native
+from ms_dispatch import native, runtime, storage
 from ms_dispatch.errors import InputError
-from ms_dispatch.graph import Node, Spec, Value
+from ms_dispatch.graph import Constant, Node, Spec, Value
+from ms_dispatch.graph.limits import checked
 from ms_dispatch.operators.lowering import Assembly, Lowering
 from ms_dispatch.operators.rules import NeedsValue, as_tuple, errors_naming, frozen
 from ms_dispatch.program import Program, Provenance, Tensor
@@ -19,10 +21,12 @@ from ms_dispatch.program.inputs import Inputs
 
 if TYPE_CHECKING:
     from ms_dispatch.operators.definition import NativeVariants, Operator
-    from ms_dispatch.runtime import Function
 
 #: How many sets of attributes a kernel keeps Programs for.
 _MOST_FUNCTIONS = 256
+
+#: What stands at one position of a call: True for an array, a packed constant, or nothing.
+Slot = bool | Constant
 
 
 class NativeKernel:
@@ -33,9 +37,7 @@ class NativeKernel:
     ) -> None:
         self.operator, self.lower, self.level = operator, variants.lower, level
         self._variants, self._precision = variants, precision
-        self._functions: dict[Hashable, Function] = {}
-        #: Lets tests run eager calls with guard bytes around every buffer.
-        self.function_options: dict[str, Any] = {}
+        self._functions: dict[Hashable, runtime.Function] = {}
 
     @functools.cached_property
     def elementwise(self) -> tuple[int, tuple[int, ...], np.dtype[Any], int] | None:
@@ -49,54 +51,77 @@ class NativeKernel:
 
     def __call__(self, *arguments: Any, out: Any = None, **keywords: Any) -> Any:
         inputs, attributes = self.operator.signature.normalized(arguments, keywords)
-        present = tuple([x is not None for x in inputs])
-        key = (present, frozen(attributes)) if attributes else present
-        function = self._functions.get(key)
-        if function is None:
-            function = self._function_for(key, present, attributes)
-        results = function(*[x for x in inputs if x is not None])
+        key = (len(inputs), frozen(attributes) if attributes else None)
+        for argument in inputs:
+            if type(argument) is not np.ndarray:
+                results = self._call_with_gaps(inputs, attributes, key)
+                break
+        else:
+            function = self._functions.get(key) or self._remember(
+                key, [True] * len(inputs), attributes
+            )
+            results = function(*inputs)
         if out is not None:
             return self._copy_out(results, out)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _function_for(
-        self, key: Hashable, present: tuple[bool, ...], attributes: dict[str, Any]
-    ) -> Function:
-        from ms_dispatch.runtime import Function
-
-        if len(self._functions) >= _MOST_FUNCTIONS:
-            self._functions.clear()
-        function = Function(functools.partial(self.plan, present, attributes))
-        self._functions[key] = function
-        return function
-
     def plan(
-        self, present: Sequence[bool], attributes: dict[str, Any], arguments: Sequence[Any]
+        self, slots: Sequence[Slot], attributes: dict[str, Any], arguments: Sequence[Any]
     ) -> Program:
-        """The Program for a call whose inputs are `arguments`, with gaps where not `present`."""
-        from ms_dispatch import storage
-
+        """The Program of a call whose `arguments` fill the slots that are True."""
         key, inputs = self.operator.key, Inputs()
-        assembly = Assembly(inputs, storage.formats)
         given = iter(arguments)
-        specs = [
-            inputs.add(next(given), f"x{at}") if is_given else None
-            for at, is_given in enumerate(present)
-        ]
-        if any(is_given and spec is None for is_given, spec in zip(present, specs, strict=True)):
-            raise InputError(f"the native kernels of {key} take numeric arrays only")
+        specs = [self._spec(inputs, slot, given) for slot in slots]
+        assembly = Assembly(inputs, storage.formats)
         with errors_naming(key):
             results = self._infer(inputs, specs, attributes)
-            node = Node(key, [spec and Value(spec=spec) for spec in specs], [], attributes)
-            node.outputs = [Value(spec=spec) for spec in results]
+            values = [spec and Value(spec=spec) for spec in specs]
+            node = Node(key, values, [Value(spec=spec) for spec in results], attributes)
             provenance = Provenance(f"{key}[{self.level}]", None, key, (), "called eagerly")
             task = Lowering(assembly, node, self.level, provenance)
             operands = iter(inputs.operands)
             tensors = [
-                spec and _with_known_elements(assembly, spec, next(operands)) for spec in specs
+                spec and _tensor(assembly, spec, next(operands) if slot is True else None)
+                for slot, spec in zip(slots, specs, strict=True)
             ]
             outputs = as_tuple(self.lower(task, *tensors, **attributes))[: len(results)]
         return assembly.finish([task.hand_over(tensor) for tensor in outputs])
+
+    def _call_with_gaps(
+        self, inputs: Sequence[Any], attributes: dict[str, Any], key: Hashable
+    ) -> list[Any]:
+        """Serves a call in which some inputs are left out, packed, or not plain ndarrays."""
+        slots = tuple(
+            x.constant if isinstance(x, storage.Packed) else x is not None for x in inputs
+        )
+        arrays = [np.asarray(x) for x, slot in zip(inputs, slots, strict=True) if slot is True]
+        weights = next((slot for slot in slots if isinstance(slot, Constant)), None)
+        key = (self, key, slots)
+        if weights is None:
+            function = self._functions.get(key) or self._remember(key, slots, attributes)
+        else:
+            # Kept with the weights, so that it goes when they do.
+            function = weights.derive(key, lambda: self._function(slots, attributes))
+        return function(*arrays)
+
+    def _remember(
+        self, key: Hashable, slots: Sequence[Slot], attributes: dict[str, Any]
+    ) -> runtime.Function:
+        if len(self._functions) >= _MOST_FUNCTIONS:
+            self._functions.clear()
+        function = self._functions[key] = self._function(slots, attributes)
+        return function
+
+    def _function(self, slots: Sequence[Slot], attributes: dict[str, Any]) -> runtime.Function:
+        return runtime.Function(functools.partial(self.plan, slots, copy.deepcopy(attributes)))
+
+    def _spec(self, inputs: Inputs, slot: Slot, arguments: Iterator[Any]) -> Spec | None:
+        if slot is not True:
+            return Spec.of(slot) if slot else None
+        spec = inputs.add(next(arguments), f"x{len(inputs.operands)}")
+        if spec is None:
+            raise InputError(f"the native kernels of {self.operator.key} take numeric arrays only")
+        return spec
 
     def _infer(
         self, inputs: Inputs, specs: Sequence[Spec | None], attributes: dict[str, Any]
@@ -104,24 +129,19 @@ class NativeKernel:
         assert self.operator.shape is not None
         while True:
             try:
-                return as_tuple(self.operator.shape(*specs, **attributes))
+                results = as_tuple(self.operator.shape(*specs, **attributes))
             except NeedsValue as need:
-                if not inputs.reveal(need.spec):
-                    raise InputError(
-                        "an input that decides the result's shape is too long"
-                    ) from None
+                if inputs.reveal(need.spec):
+                    continue
+                raise InputError("an input that decides the result's shape is too long") from None
+            return tuple(map(checked, results))
 
     def _copy_out(self, results: list[Any], out: Any) -> Any:
         targets = as_tuple(out)
         if len(targets) != len(results):
             raise InputError(f"{self.operator.key} has {len(results)} results, not {len(targets)}")
         for result, target in zip(results, targets, strict=True):
-            fits = isinstance(target, np.ndarray) and target.flags.writeable
-            if not (
-                fits
-                and target.shape == result.shape
-                and np.can_cast(result.dtype, target.dtype, "same_kind")
-            ):
+            if not _can_hold(target, result):
                 raise InputError(
                     f"out= of {self.operator.key} must be a writeable array "
                     f"of {result.dtype} and shape {result.shape}"
@@ -130,7 +150,16 @@ class NativeKernel:
         return out
 
 
-def _with_known_elements(assembly: Assembly, spec: Spec, operand: Any) -> Tensor:
+def _can_hold(target: Any, result: np.ndarray[Any, Any]) -> bool:
+    return (
+        isinstance(target, np.ndarray)
+        and target.flags.writeable
+        and target.shape == result.shape
+        and np.can_cast(result.dtype, target.dtype, "same_kind")
+    )
+
+
+def _tensor(assembly: Assembly, spec: Spec, operand: Any) -> Tensor:
     if spec.constant is not None:
         return assembly.constant(spec.constant)
     tensor: Tensor = replace(operand, items=spec.items)

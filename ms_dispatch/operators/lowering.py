@@ -23,6 +23,7 @@ from ms_dispatch.program import (
     Operand,
     Program,
     Provenance,
+    PythonCall,
     Task,
     Tensor,
     dense_strides,
@@ -154,6 +155,12 @@ class Lowering:
         self.emit(
             Task(action, tuple(inputs), tuple(outputs), self.provenance, tuple(in_place), macs)
         )
+
+    def python(
+        self, function: Callable[..., Any], inputs: Sequence[Operand], outputs: Sequence[Operand]
+    ) -> None:
+        """Emits a call of a Python function, whose results are copied to `outputs`."""
+        self.emit(Task(PythonCall(function), tuple(inputs), tuple(outputs), self.provenance))
 
     def emit(self, task: Task) -> None:
         """Appends any task, after those that write the symbolic integers which it reads."""

@@ -74,14 +74,13 @@ def _items(spec: Spec) -> Array:
 
 
 def _fits(items: Array, dtype: np.dtype[Any]) -> bool:
-    """Dims never wrap round, so they stand for a narrow integer only while they are in its range."""
+    """Dims never wrap round, so they stand for a narrow integer only within its range."""
     if dtype.kind == "b":
         return True
     limits = np.iinfo(dtype)
-    unchecked = (
-        (lambda item: isinstance(item, Expr)) if dtype.itemsize == 8 else (lambda item: False)
-    )
-    return all(unchecked(item) or limits.min <= item <= limits.max for item in items.flat)
+    # The executor itself refuses a dim that leaves int64.
+    checked = [x for x in items.flat if dtype.itemsize < 8 or not isinstance(x, Expr)]
+    return all(limits.min <= item <= limits.max for item in checked)
 
 
 def _each(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,13 +10,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ms_dispatch import operators
-from ms_dispatch.errors import ModelError, ShapeError
+from ms_dispatch.errors import ModelError
 from ms_dispatch.graph import Constant, Expr, Form, Graph, Node, Spec, Value
-from ms_dispatch.graph.dims import simplify
 from ms_dispatch.graph.dtypes import is_numeric, number_of
-from ms_dispatch.graph.limits import check_spec
+from ms_dispatch.graph.limits import checked
 from ms_dispatch.operators.definition import Operator
-from ms_dispatch.operators.rules import NeedsValue, as_tuple, describe, errors_naming
+from ms_dispatch.operators.rules import NeedsValue, as_tuple, errors_naming
 from ms_dispatch.plan import control_flow
 from ms_dispatch.plan.fold import fold
 from ms_dispatch.plan.shape_values import spec_of_dims, track
@@ -132,8 +131,6 @@ class Specializer:
         for result, spec in zip(results, specs, strict=True):
             if spec is None:
                 self.unforeseen.add(result)
-            else:
-                check_spec(spec)
         node.outputs = list(results)
         self.nodes.append(node)
         return results
@@ -209,14 +206,7 @@ class Specializer:
             return None
         results = rule(*specs, **node.attributes)
         results = tuple(results) if isinstance(results, list) else as_tuple(results)
-        typed = []
-        for spec in results[: len(node.outputs) or None]:
-            if not isinstance(spec, Spec):
-                raise ShapeError(f"its shape rule gave {spec!r}, not a Spec")
-            typed.append(Spec(spec.dtype, map(simplify, spec.shape)))
-            if any(dim < 0 for dim in typed[-1].shape):
-                raise ShapeError(f"its output would have the shape {describe(spec.shape)}")
-        return typed
+        return [checked(spec) for spec in results[: len(node.outputs) or None]]
 
     def _simplify(
         self, definition: Operator, node: Node, specs: Sequence[Spec] | None

@@ -1,0 +1,60 @@
+"""Checks a built-in op's native kernels against its reference, on every ISA level."""
+
+import numpy as np
+from ms_dispatch.dispatch import Place, rank_kernels
+
+from ms_dispatch import native, operators, runtime
+from ms_dispatch.graph import Constant, Spec
+from ms_dispatch.operators.rules import as_tuple
+
+
+def assert_close(got, want, rtol=1e-5, atol=1e-6, label=""):
+    want = np.asarray(want)
+    assert (got.dtype, got.shape) == (want.dtype, want.shape), label
+    if want.dtype.kind in "fc":
+        np.testing.assert_allclose(got, want, rtol, atol, err_msg=label)
+    else:
+        np.testing.assert_array_equal(got, want, err_msg=label)
+
+
+def native_kernels(key, inputs, attributes):
+    """The best native kernel of each ISA level for these inputs."""
+    op = operators.load(key).publish()
+    specs = [None if x is None else Spec.of(x) for x in inputs]
+    verdicts = rank_kernels(op, op.kernels, (Place("cpu"),), specs, attributes, planning=True)
+    best = {}
+    for verdict in verdicts:
+        if verdict.accepted and verdict.kernel.native:
+            best.setdefault(verdict.kernel.function.level, verdict.kernel.function)
+    assert set(best) == set(native.levels()), f"{key} has native kernels for {list(best)} only"
+    return list(best.values())
+
+
+def check_op(key, *inputs, constants=(), rtol=1e-5, atol=1e-6, threads=(1, 2), **attributes):
+    """Runs every level's kernel with guard bytes, and returns the reference's answer.
+
+    `constants` are the positions of the inputs that the kernel sees as weights.
+    """
+    definition = operators.load(key)
+    inputs, attributes = definition.signature.normalized(inputs, attributes)
+    with np.errstate(all="ignore"):
+        want = definition.reference(*inputs, **attributes)
+    before = [None if x is None else x.copy() for x in inputs]
+    slots = [
+        Constant(x.copy()) if at in constants and x is not None else x is not None
+        for at, x in enumerate(inputs)
+    ]
+    arrays = [x for x, slot in zip(inputs, slots, strict=True) if slot is True]
+    for kernel in native_kernels(key, inputs, attributes):
+        program = kernel.plan(slots, attributes, arrays)
+        for count in threads:
+            function = runtime.Function(lambda _, p=program: p, threads=count, guard_bytes=True)
+            got = function(*arrays)
+            assert got, f"{key} gave no output"
+            for result, expected in zip(got, as_tuple(want), strict=False):
+                assert_close(
+                    result, expected, rtol, atol, f"{key} on {kernel.level}, {count} threads"
+                )
+    for x, copy in zip(inputs, before, strict=True):
+        assert x is None or x.tobytes() == copy.tobytes(), f"{key} modified an input"
+    return want
