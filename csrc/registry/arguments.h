@@ -1,0 +1,94 @@
+// Packs what dispatch needs to know of a call's arguments into one word, a byte for each.
+#ifndef MSD_REGISTRY_ARGUMENTS_H
+#define MSD_REGISTRY_ARGUMENTS_H
+
+#include <Python.h>
+#include <numpy/arrayobject.h>
+
+#include <cstdint>
+
+namespace msd {
+
+constexpr Py_ssize_t kMaxPackedArguments = 8;
+
+// An array's byte is its type number plus one, above three bits of layout.
+enum ArgumentCode : unsigned {
+  kUnusual = 0,  // only Python can describe it
+  kNone = 1,
+  kPlainValue = 2,
+  kContiguousBit = 1,
+  kChannelsLastBit = 2,
+  kRankFourBit = 4,
+  kTypeShift = 3,
+};
+
+// Whether a rank-4 array lies without gaps in N, H, W, C order.
+inline bool is_channels_last(PyArrayObject *array) {
+  if (PyArray_SIZE(array) == 0) return true;
+  npy_intp step = PyArray_ITEMSIZE(array);
+  for (int axis : {1, 3, 2, 0}) {
+    if (PyArray_DIM(array, axis) != 1 && PyArray_STRIDE(array, axis) != step) return false;
+    step *= PyArray_DIM(array, axis);
+  }
+  return true;
+}
+
+inline unsigned array_code(PyArrayObject *array) {
+  // Only for these types does the number say everything: datetimes of all units share one, and
+  // those of extension types do not fit the byte.
+  const unsigned type = PyArray_TYPE(array);
+  const bool is_numeric = type <= NPY_CLONGDOUBLE || type == NPY_HALF;
+  if (!is_numeric || !PyArray_ISBEHAVED_RO(array)) return kUnusual;
+  unsigned code = (type + 1) << kTypeShift;
+  if (PyArray_IS_C_CONTIGUOUS(array)) code |= kContiguousBit;
+  if (PyArray_NDIM(array) == 4) {
+    code |= kRankFourBit;
+    if (is_channels_last(array)) code |= kChannelsLastBit;
+  }
+  return code;
+}
+
+inline unsigned argument_code(PyObject *argument) {
+  const PyTypeObject *type = Py_TYPE(argument);
+  if (__builtin_expect(type == &PyArray_Type, 1)) {
+    return array_code(reinterpret_cast<PyArrayObject *>(argument));
+  }
+  if (argument == Py_None) return kNone;
+  const bool is_plain = type == &PyFloat_Type || type == &PyLong_Type || type == &PyBool_Type ||
+                        type == &PyUnicode_Type || type == &PyTuple_Type || type == &PyList_Type;
+  return is_plain ? kPlainValue : kUnusual;
+}
+
+// False where the arguments are too many, or one is unusual.
+inline bool pack_arguments(PyObject *const *arguments, Py_ssize_t count, uint64_t *packed) {
+  if (count > kMaxPackedArguments) return false;
+  uint64_t word = 0;
+  for (Py_ssize_t index = 0; index < count; index++) {
+    const unsigned code = argument_code(arguments[index]);
+    if (code == kUnusual) return false;
+    word = word << 8 | code;
+  }
+  *packed = word;
+  return true;
+}
+
+// Packs each keyword's position among the `known` ones into four bits; false if one is missing.
+// Names are compared by identity, as the compiler interns them.
+inline bool pack_keywords(PyObject *names, PyObject *known, uint64_t *packed) {
+  constexpr Py_ssize_t kMaxKnown = 15;
+  const Py_ssize_t known_count = Py_MIN(PyTuple_GET_SIZE(known), kMaxKnown);
+  uint64_t word = 0;
+  for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(names); index++) {
+    PyObject *name = PyTuple_GET_ITEM(names, index);
+    Py_ssize_t found = 0;
+    while (found < known_count && PyTuple_GET_ITEM(known, found) != name) found++;
+    if (found == known_count) return false;
+    word = word << 4 | (found + 1);
+  }
+  *packed = word;
+  return true;
+}
+
+}  // namespace msd
+
+#endif

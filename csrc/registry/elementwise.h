@@ -1,0 +1,123 @@
+// Runs a native pointwise kernel straight on ndarrays, with no plan and no Python.
+#ifndef MSD_REGISTRY_ELEMENTWISE_H
+#define MSD_REGISTRY_ELEMENTWISE_H
+
+#include <Python.h>
+#include <numpy/arrayobject.h>
+
+#include <vector>
+
+#include "ms_dispatch/kernel.h"
+#include "registry/arguments.h"
+
+namespace msd {
+
+// A kernel bound to the dtypes of its contiguous, aligned operands.
+class Elementwise {
+ public:
+  void bind(const MsdKernel *kernel) { kernel_ = kernel; }
+  void add_param(int64_t param) { params_.push_back(param); }
+
+  // The inputs in order, then the result.
+  void add_operand(char kind, int bytes) {
+    const uint8_t code = kind == 'f'   ? MSD_FLOAT
+                         : kind == 'i' ? MSD_INT
+                         : kind == 'u' ? MSD_UINT
+                         : kind == 'b' ? MSD_BOOL
+                                       : MSD_OPAQUE;
+    types_[count_++] = {code, static_cast<uint8_t>(8 * bytes), 1};
+  }
+
+  bool is_bound() const { return kernel_ != nullptr; }
+  int input_count() const { return count_ - 1; }
+
+  // Whether the inputs have one shape, and `out`, if given, can be written while they are read.
+  bool accepts(PyObject *const *inputs, PyObject *out) const {
+    for (int index = 1; index < input_count(); index++) {
+      if (!same_shape(as_array(inputs[0]), as_array(inputs[index]))) return false;
+    }
+    if (!out) return true;
+    if (!PyArray_ISWRITEABLE(as_array(out))) return false;
+    if (!same_shape(as_array(inputs[0]), as_array(out))) return false;
+    for (int index = 0; index < input_count(); index++) {
+      if (overlaps_in_part(as_array(inputs[index]), as_array(out))) return false;
+    }
+    return true;
+  }
+
+  static PyObject *allocate(PyObject *like, PyObject *dtype) {
+    Py_INCREF(dtype);
+    return PyArray_NewFromDescr(&PyArray_Type, reinterpret_cast<PyArray_Descr *>(dtype),
+                                PyArray_NDIM(as_array(like)), PyArray_DIMS(as_array(like)), nullptr,
+                                nullptr, 0, nullptr);
+  }
+
+  // Null on success, and else the kernel's message.
+  const char *run(PyObject *const *inputs, PyObject *out) const {
+    constexpr int64_t kWorthReleasingTheGil = 16384;
+    static const int64_t unit_stride = 1;
+    static const MsdThreads one_thread = {1, nullptr, run_in_turn};
+
+    const int64_t size = element_count(as_array(out));
+    if (size == 0) return nullptr;
+    MsdTensor tensors[kMaxPackedArguments + 1];
+    for (int index = 0; index < count_; index++) {
+      void *data = PyArray_DATA(as_array(index < input_count() ? inputs[index] : out));
+      tensors[index] = {data, {1, 0}, 1, types_[index], &size, &unit_stride, 0};
+    }
+    MsdCall call = {};
+    call.inputs = tensors;
+    call.input_count = input_count();
+    call.outputs = tensors + input_count();
+    call.output_count = 1;
+    call.params = params_.data();
+    call.param_count = static_cast<int32_t>(params_.size());
+    call.threads = &one_thread;
+
+    PyThreadState *released = size >= kWorthReleasingTheGil ? PyEval_SaveThread() : nullptr;
+    const int status = kernel_->run(nullptr, &call);
+    if (released) PyEval_RestoreThread(released);
+    if (status == MSD_OK) return nullptr;
+    return call.error ? call.error : "it gave no reason";
+  }
+
+ private:
+  static PyArrayObject *as_array(PyObject *object) {
+    return reinterpret_cast<PyArrayObject *>(object);
+  }
+
+  static int64_t element_count(PyArrayObject *array) {
+    int64_t count = 1;
+    for (int axis = 0; axis < PyArray_NDIM(array); axis++) count *= PyArray_DIM(array, axis);
+    return count;
+  }
+
+  static bool same_shape(PyArrayObject *a, PyArrayObject *b) {
+    if (PyArray_NDIM(a) != PyArray_NDIM(b)) return false;
+    for (int axis = 0; axis < PyArray_NDIM(a); axis++) {
+      if (PyArray_DIM(a, axis) != PyArray_DIM(b, axis)) return false;
+    }
+    return true;
+  }
+
+  // Arrays that coincide exactly are safe: each element is read before it is written.
+  static bool overlaps_in_part(PyArrayObject *a, PyArrayObject *b) {
+    const int64_t count = element_count(a);
+    const char *a_start = PyArray_BYTES(a), *a_end = a_start + count * PyArray_ITEMSIZE(a);
+    const char *b_start = PyArray_BYTES(b), *b_end = b_start + count * PyArray_ITEMSIZE(b);
+    return a_start < b_end && b_start < a_end && !(a_start == b_start && a_end == b_end);
+  }
+
+  static void run_in_turn(void *, int64_t items, MsdJob job, void *context) {
+    for (int64_t item = 0; item < items; item++) job(context, item, 0);
+  }
+
+  const MsdKernel *kernel_ = nullptr;
+  int count_ = 0;
+  MsdDType types_[kMaxPackedArguments + 1] = {};
+  std::vector<int64_t> params_;
+};
+
+}  // namespace msd
+
+#endif

@@ -1,0 +1,451 @@
+# cython: auto_pickle=False
+"""The hot paths: a registry's lookup and an op's call. All that is rare is left to Python."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.object cimport Py_EQ, PyObject, PyObject_RichCompareBool
+from cpython.ref cimport Py_DECREF
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
+
+from contextvars import ContextVar
+
+from ms_dispatch.errors import InputError, KernelError
+
+cnp.import_array()
+
+cdef extern from "Python.h":
+    ctypedef PyObject **Arguments "PyObject *const *"
+    ctypedef object (*vectorcallfunc)(PyObject *, Arguments, size_t, PyObject *)
+    ctypedef struct PyMethodDef:
+        pass
+    ctypedef struct PyTupleObject:
+        PyObject *ob_item[1]
+    object PyObject_Vectorcall(PyObject *, Arguments, size_t, PyObject *)
+    Py_ssize_t PyVectorcall_NARGS(size_t)
+    Py_ssize_t PyTuple_GET_SIZE(PyObject *)
+    PyObject *PyTuple_GET_ITEM(PyObject *, Py_ssize_t)
+    int PyContextVar_Get(PyObject *, PyObject *, PyObject **) except -1
+    object PyCFunction_NewEx(PyMethodDef *, PyObject *, object)
+
+cdef extern from "ms_dispatch/kernel.h":
+    ctypedef struct MsdKernel:
+        const char *name
+
+cdef extern from "registry/cpython.h" namespace "msd":
+    ctypedef object (*FastFunction)(PyObject *, Arguments, Py_ssize_t, PyObject *)
+    Py_hash_t quick_hash(PyObject *) except -1
+    void set_vectorcall(object, Py_ssize_t)
+    PyMethodDef fast_definition(const char *, FastFunction, const char *)
+    int add_method(object, PyMethodDef *) except -1
+
+cdef extern from "registry/flat_map.h" namespace "msd":
+    ctypedef struct Key:
+        uint64_t first
+        uint64_t second
+    uint64_t mix(uint64_t, uint64_t)
+    cdef cppclass FlatMap:
+        void *find(Key)
+        void set(Key, void *) except +
+        void erase(Key)
+        void clear()
+        size_t size()
+
+cdef extern from "registry/arguments.h" namespace "msd":
+    unsigned argument_code(PyObject *)
+    bint pack_arguments(Arguments, Py_ssize_t, uint64_t *)
+    bint pack_keywords(PyObject *, PyObject *, uint64_t *)
+
+cdef extern from "registry/elementwise.h" namespace "msd":
+    cdef cppclass Elementwise:
+        void bind(const MsdKernel *)
+        void add_param(int64_t) except +
+        void add_operand(char, int)
+        bint is_bound()
+        int input_count()
+        bint accepts(Arguments, PyObject *)
+        object allocate(PyObject *, object)
+        const char *run(Arguments, PyObject *)
+
+cdef enum:
+    # A dispatcher that has met this many kinds of call starts afresh.
+    MAX_ROUTES = 4096
+    MAX_PACKED_ARGUMENTS = 8
+
+
+cdef tuple as_tuple(Arguments items, Py_ssize_t count):
+    return tuple([<object>items[index] for index in range(count)])
+
+
+cdef inline Arguments items_of(tuple key) noexcept:
+    return <Arguments>&(<PyTupleObject *>key).ob_item[0]
+
+
+@cython.final
+cdef class Bucket:
+    """What one key of an Index holds."""
+
+    cdef tuple key
+    cdef tuple values
+    cdef Bucket collision
+
+
+cdef inline int hash_key(Arguments parts, Py_ssize_t count, Key *hashed) except -1:
+    cdef uint64_t state = 0
+    cdef Py_ssize_t index
+    for index in range(count):
+        state = mix(state, <uint64_t>quick_hash(parts[index]))
+    hashed.first, hashed.second = state, 0
+    return 0
+
+
+cdef inline bint is_same_key(PyObject *key, Arguments parts, Py_ssize_t count) noexcept:
+    cdef Py_ssize_t index
+    for index in range(count):
+        if PyTuple_GET_ITEM(key, index) != parts[index]:
+            return False
+    return True
+
+
+cdef Bucket find_equal(Bucket bucket, Arguments parts, Py_ssize_t count):
+    cdef Py_ssize_t index
+    while bucket is not None:
+        for index in range(count):
+            if not PyObject_RichCompareBool(bucket.key[index], <object>parts[index], Py_EQ):
+                break
+        else:
+            return bucket
+        bucket = bucket.collision
+    return None
+
+
+@cython.no_gc_clear
+cdef class Index:
+    """Maps keys of a fixed length to tuples. Readers need no lock; writers must share one."""
+
+    cdef FlatMap table
+    cdef set buckets  # owns what the table points to
+    cdef Py_ssize_t length
+    cdef readonly str name
+    cdef readonly tuple key_names
+
+    def __cinit__(self):
+        self.buckets = set()
+
+    def __init__(self, str name, tuple key_names):
+        if self.key_names is not None:
+            raise TypeError("a registry is initialised once")
+        self.name, self.key_names, self.length = name, key_names, len(key_names)
+
+    cdef inline tuple get(self, Arguments parts):
+        cdef Key hashed
+        hash_key(parts, self.length, &hashed)
+        cdef void *first = self.table.find(hashed)
+        if first == NULL:
+            return ()
+        if is_same_key(<PyObject *>(<Bucket>first).key, parts, self.length):
+            return (<Bucket>first).values
+        cdef Bucket bucket = find_equal(<Bucket>first, parts, self.length)
+        return () if bucket is None else bucket.values
+
+    def _store(self, tuple key not None, tuple values not None):
+        """Makes `key` give `values`; none removes it."""
+        if len(key) != self.length:
+            raise self.wrong_key()
+        cdef Key hashed
+        hash_key(items_of(key), self.length, &hashed)
+        cdef void *found = self.table.find(hashed)
+        cdef Bucket first = None if found == NULL else <Bucket>found
+        cdef Bucket bucket = find_equal(first, items_of(key), self.length)
+        if bucket is None:
+            if not values:
+                return
+            bucket = Bucket.__new__(Bucket)
+            bucket.key, bucket.values, bucket.collision = key, values, first
+            self.buckets.add(bucket)
+            self.table.set(hashed, <void *>bucket)
+        elif values:
+            bucket.values = values
+        else:
+            self.unlink(hashed, first, bucket)
+
+    cdef unlink(self, Key hashed, Bucket first, Bucket bucket):
+        if first is not bucket:
+            while first.collision is not bucket:
+                first = first.collision
+            first.collision = bucket.collision
+        elif bucket.collision is None:
+            self.table.erase(hashed)
+        else:
+            self.table.set(hashed, <void *>bucket.collision)
+        self.buckets.discard(bucket)
+
+    cdef wrong_key(self):
+        names = ", ".join(self.key_names or ())
+        return InputError(f"a key of registry {self.name!r} is ({names}), given by position")
+
+
+cdef object index_lookup(PyObject *self, Arguments parts, Py_ssize_t count, PyObject *names):
+    if count != (<Index>self).length or (names != NULL and PyTuple_GET_SIZE(names)):
+        raise (<Index>self).wrong_key()
+    return (<Index>self).get(parts)
+
+
+cdef PyMethodDef index_lookup_definition = fast_definition(
+    "lookup",
+    index_lookup,
+    "lookup($self, /, *key)\n--\n\nThe values registered under exactly this key, newest first.",
+)
+add_method(Index, &index_lookup_definition)
+
+
+cdef uint64_t scope_count = 0
+
+
+@cython.final
+cdef class Scope:
+    """An order of places. Routes are remembered by its number, so equal scopes should be shared."""
+
+    cdef readonly tuple places
+    cdef uint64_t number
+
+    def __cinit__(self, tuple places not None):
+        global scope_count
+        scope_count += 1
+        self.places, self.number = places, scope_count
+
+
+cdef object scope_variable = ContextVar("ms_dispatch.scope")
+cdef Scope default_scope = Scope(())
+
+
+def enter_scope(Scope scope not None):
+    """Sets the scope of this thread or task, and returns what `leave_scope` needs."""
+    return scope_variable.set(scope)
+
+
+def leave_scope(token):
+    scope_variable.reset(token)
+
+
+def set_default_scope(Scope scope not None):
+    global default_scope
+    default_scope = scope
+
+
+cpdef Scope current_scope():
+    return scope_variable.get(default_scope)
+
+
+cdef inline uint64_t current_scope_number() except 0:
+    cdef PyObject *scope
+    PyContextVar_Get(<PyObject *>scope_variable, NULL, &scope)
+    if scope == NULL:
+        return default_scope.number
+    cdef uint64_t number = (<Scope>scope).number
+    Py_DECREF(<object>scope)
+    return number
+
+
+@cython.final
+cdef class Route:
+    """What to do with one kind of call: `call` if `when` allows it, and else `otherwise`."""
+
+    cdef object call
+    cdef object when
+    cdef Route otherwise
+    cdef Elementwise elementwise
+    cdef object result_type
+    cdef bytes kernel_name
+    cdef bint has_out
+
+    def __cinit__(self, call, when=None, Route otherwise=None):
+        if when is not None and otherwise is None:
+            raise TypeError("a route with a condition needs another for when it fails")
+        self.call, self.when, self.otherwise = call, when, otherwise
+
+    def bind_elementwise(self, uintptr_t address, params, input_types, result_type, bint has_out):
+        """Runs the MsdKernel at `address` in place of `call` where the shapes are all alike.
+
+        The route must serve only contiguous, aligned ndarrays of `input_types`, followed, with
+        `has_out`, by one of `result_type`.
+        """
+        cdef cnp.dtype dtype
+        if self.elementwise.is_bound() or not 0 < len(input_types) <= MAX_PACKED_ARGUMENTS:
+            return
+        for param in params:
+            self.elementwise.add_param(param)
+        for dtype in (*input_types, result_type):
+            self.elementwise.add_operand(dtype.kind, dtype.itemsize)
+        self.result_type, self.has_out = result_type, has_out
+        self.kernel_name = (<const MsdKernel *>address).name
+        self.elementwise.bind(<const MsdKernel *>address)
+
+    cdef object run_elementwise(self, Arguments inputs, PyObject *out):
+        if out == NULL:
+            result = self.elementwise.allocate(inputs[0], self.result_type)
+        else:
+            result = <object>out
+        cdef const char *error = self.elementwise.run(inputs, <PyObject *>result)
+        if error != NULL:
+            raise KernelError(f"kernel {self.kernel_name.decode()} failed: {error.decode()}")
+        return result
+
+
+cdef inline object follow(Route route, Arguments arguments, size_t flags, PyObject *names):
+    cdef PyObject *out
+    while route.when is not None:
+        if PyObject_Vectorcall(<PyObject *>route.when, arguments, flags, names):
+            break
+        route = route.otherwise
+    if route.elementwise.is_bound():
+        out = arguments[route.elementwise.input_count()] if route.has_out else NULL
+        if route.elementwise.accepts(arguments, out):
+            return route.run_elementwise(arguments, out)
+    return PyObject_Vectorcall(<PyObject *>route.call, arguments, flags, names)
+
+
+@cython.no_gc_clear
+cdef class Dispatcher:
+    """A callable that remembers a Route for each kind of call.
+
+    A subclass gives `_route(places, arguments, keywords)`, whose answer may depend only on the
+    places, the keywords' names and `_describe(argument)`. It must pass itself to
+    `enable_vectorcall`, and call `_forget` when its answers change.
+    """
+
+    cdef vectorcallfunc vectorcall
+    cdef FlatMap table
+    cdef dict routes  # owns what the table points to, and serves the calls that fit no Key
+    cdef tuple keywords
+    cdef uint64_t generation
+    cdef Index kernels
+
+    def __cinit__(self):
+        self.vectorcall = dispatch
+        self.routes = {}
+        self.keywords = ()
+
+    def __init__(self, tuple keywords not None, Index kernels=None):
+        """Calls that use only `keywords` are the quickest; `lookup` reads `kernels`."""
+        if kernels is not None and kernels.length != 3:
+            raise TypeError("kernels are kept by target, precision and layout")
+        self.keywords, self.kernels = keywords, kernels
+        self.forget()
+
+    def _forget(self):
+        self.forget()
+
+    cdef forget(self):
+        routes = {}
+        self.generation += 1
+        self.table.clear()
+        self.routes = routes
+
+    cdef inline bint pack(
+        self, Arguments arguments, Py_ssize_t count, PyObject *names, Key *key
+    ) noexcept:
+        """Fills in all of `key` but the scope; false for a call that does not fit."""
+        key.second = 0
+        if names == NULL:
+            return pack_arguments(arguments, count, &key.first)
+        return (
+            pack_arguments(arguments, count + PyTuple_GET_SIZE(names), &key.first)
+            and pack_keywords(names, <PyObject *>self.keywords, &key.second)
+        )
+
+    cdef Route find_route(self, Arguments arguments, Py_ssize_t count, tuple names):
+        cdef Py_ssize_t index, total = count + len(names)
+        cdef Scope scope = current_scope()
+        cdef Key key
+        cdef bint fits = self.pack(arguments, count, <PyObject *>names, &key)
+        cdef list kinds = [scope, names]
+        for index in range(total):
+            # Among unusual arguments the others' ranks matter too, so codes alone will not do.
+            code = argument_code(arguments[index])
+            if not code:
+                kinds.append(self._describe(<object>arguments[index]))
+            elif not fits and cnp.PyArray_CheckExact(<object>arguments[index]):
+                kinds.append((code, cnp.PyArray_NDIM(<cnp.ndarray>arguments[index])))
+            else:
+                kinds.append(code)
+        kind = tuple(kinds)
+        cdef uint64_t generation = self.generation
+        cdef Route route = self.routes.get(kind)
+        if route is None:
+            keywords = dict(zip(names, as_tuple(arguments + count, len(names))))
+            route = self._route(scope.places, as_tuple(arguments, count), keywords)
+            if route is None:
+                raise TypeError("_route must give a Route")
+            # An answer from before a registration is good for this call, but for no later one.
+            route = self.remember(kind, route, generation)
+        if fits and generation == self.generation:
+            key.second |= scope.number << 32
+            self.table.set(key, <void *>route)
+        return route
+
+    cdef Route remember(self, tuple kind, Route route, uint64_t generation):
+        if len(self.routes) >= MAX_ROUTES:
+            self.forget()
+        routes = self.routes
+        return routes.setdefault(kind, route) if generation == self.generation else route
+
+
+cdef object dispatch(PyObject *self, Arguments arguments, size_t flags, PyObject *names):
+    cdef Py_ssize_t count = PyVectorcall_NARGS(flags)
+    cdef Key key
+    cdef void *found
+    if (<Dispatcher>self).pack(arguments, count, names, &key):
+        key.second |= current_scope_number() << 32
+        found = (<Dispatcher>self).table.find(key)
+        if found != NULL:
+            # The kernel may remove itself, and with it the table's reference to this route.
+            route = <Route>found
+            return follow(route, arguments, flags, names)
+    route = (<Dispatcher>self).find_route(arguments, count, () if names == NULL else <tuple>names)
+    return follow(route, arguments, flags, names)
+
+
+def enable_vectorcall(type cls not None):
+    """Makes instances of a Dispatcher subclass callable. Python 3.11 does not pass this on."""
+    if not issubclass(cls, Dispatcher):
+        raise TypeError("only a Dispatcher has a vectorcall slot")
+    cdef Dispatcher sample = Dispatcher.__new__(Dispatcher)
+    set_vectorcall(cls, <char *>&sample.vectorcall - <char *><PyObject *>sample)
+    return cls
+
+
+cdef Index known_ops = None
+cdef object lookup_slowly = None
+
+
+cdef object kernel_lookup(PyObject *module, Arguments parts, Py_ssize_t count, PyObject *names):
+    cdef PyObject *op
+    cdef tuple found
+    if count == 4 and names == NULL:
+        op = parts[0]
+        if type(<object>op) is str:
+            found = known_ops.get(parts)
+            if found:
+                op = PyTuple_GET_ITEM(<PyObject *>found, 0)
+        if isinstance(<object>op, Dispatcher) and (<Dispatcher>op).kernels is not None:
+            found = (<Dispatcher>op).kernels.get(parts + 1)
+            if found:
+                return found
+    return PyObject_Vectorcall(<PyObject *>lookup_slowly, parts, count, names)
+
+
+cdef PyMethodDef kernel_lookup_definition = fast_definition(
+    "lookup",
+    kernel_lookup,
+    "lookup(op, target='cpu', precision='any', layout='any')\n--\n\n"
+    "The kernels of an op, or of its name, registered at exactly this place, newest first.",
+)
+
+
+def make_lookup(Index ops not None, fallback):
+    """`msd.lookup`: finds keys spelt as they are stored, and leaves the rest to `fallback`."""
+    global known_ops, lookup_slowly
+    if ops.length != 1:
+        raise TypeError("ops are kept by name")
+    known_ops, lookup_slowly = ops, fallback
+    return PyCFunction_NewEx(&kernel_lookup_definition, NULL, "ms_dispatch.dispatch")

@@ -1,0 +1,178 @@
+"""Defines ops, and finds them by name."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+from ms_dispatch.dispatch._core import make_lookup
+from ms_dispatch.dispatch.entry_points import load_plugins
+from ms_dispatch.dispatch.kernel import Kernel
+from ms_dispatch.dispatch.operation import Function, Normalize, Op
+from ms_dispatch.dispatch.places import ANY, Place
+from ms_dispatch.dispatch.registry import Registry, write_lock
+from ms_dispatch.dispatch.traits import targets
+from ms_dispatch.errors import DispatchError, RegistrationError
+
+#: Under each key: a user's op, a built-in one, or the first in front of the second.
+ops = Registry("ops", ("op",))
+
+
+@overload
+def op(
+    function: Function,
+    /,
+    *,
+    name: str | None = ...,
+    domain: str | None = ...,
+    shape: Function | None = ...,
+) -> Op: ...
+
+
+@overload
+def op(
+    *, name: str | None = ..., domain: str | None = ..., shape: Function | None = ...
+) -> Callable[[Function], Op]: ...
+
+
+def op(
+    function: Function | None = None,
+    /,
+    *,
+    name: str | None = None,
+    domain: str | None = None,
+    shape: Function | None = None,
+) -> Op | Callable[[Function], Op]:
+    """Makes a function an op: its body is the reference, and kernels can be registered for it.
+
+    The op serves the ONNX nodes of its `domain` (by default the function's top-level package)
+    and `name`. `shape(*specs, **attributes)` gives a Spec for each result. Defining an op again
+    replaces it.
+    """
+    if function is None:
+        return functools.partial(op, name=name, domain=domain, shape=shape)
+    if not callable(function):
+        raise RegistrationError(f"msd.op takes a function, not {function!r}; name it with name=")
+    if shape is not None and not callable(shape):
+        raise RegistrationError(f"shape= must be a function of Specs, not {shape!r}")
+    defined = Op(function, *_names(function, name, domain), shape)
+    # Nothing but its owner can mean a local function that was given no name, so it may die.
+    is_local = (
+        name is None and domain is None and "<locals>" in getattr(function, "__qualname__", "")
+    )
+    with write_lock:
+        replaced = [h for h in ops.handles(defined.key) if not getattr(h.value, "builtin", False)]
+        defined._handle = ops.add(defined.key, weakref.ref(defined) if is_local else defined)
+        for handle in replaced:
+            handle.remove()
+    return defined
+
+
+def _names(function: Function, name: Any, domain: Any) -> tuple[str, str]:
+    if name is None:
+        name = getattr(function, "__name__", type(function).__name__)
+    if isinstance(name, str) and domain is None and "::" in name:
+        domain, _, name = name.rpartition("::")
+    if domain is None:
+        domain = (getattr(function, "__module__", None) or "__main__").partition(".")[0]
+    if not isinstance(name, str) or not isinstance(domain, str) or not name or "::" in name:
+        raise RegistrationError(f"cannot name an op {name!r} in the domain {domain!r}")
+    return name, "" if domain == "ai.onnx" else domain
+
+
+def define_builtin(
+    key: str,
+    reference: Function,
+    shape: Function | None,
+    *,
+    operands: Sequence[int] = (),
+    normalize: Normalize | None = None,
+) -> Op:
+    """Makes one of our own ops, whose calls take `out=`.
+
+    A kernel's precision says nothing about the inputs at `operands`. `normalize` turns the
+    lists and numbers of a call into arrays, before a kernel is chosen.
+    """
+    domain, _, name = key.rpartition("::")
+    defined = Op(
+        reference, name, domain, shape, builtin=True, operands=operands, normalize=normalize
+    )
+    with write_lock:
+        in_front = [each for each in _defined(key) if not each.builtin]
+        defined._handle = ops.add(defined.key, defined, source=defined.reference.source)
+        for each in in_front:
+            older = each._handle
+            each._handle = ops.add(each.key, older.value, source=older.source)
+            older.remove()
+    return defined
+
+
+def find_op(key: str, *, builtin: bool = False) -> Op | None:
+    """The op of that name, loaded if need be. With `builtin`, ours even where a user has one."""
+    load_plugins()
+    key = key.removeprefix("ai.onnx::").removeprefix("::")
+
+    def newest() -> Op | None:
+        return next((each for each in _defined(key) if each.builtin or not builtin), None)
+
+    if found := newest():
+        return found
+    importlib.import_module("ms_dispatch.operators").load(key)
+    return newest()
+
+
+def need_op(name: Op | str, builtin: bool = False) -> Op:
+    """As `find_op`, but a miss is an error that names the nearest ops."""
+    if isinstance(name, Op):
+        return name
+    if not isinstance(name, str):
+        raise DispatchError(f"expected an op or its name, not {name!r}")
+    if found := find_op(name, builtin=builtin):
+        return found
+    import difflib
+
+    importlib.import_module("ms_dispatch.operators").load_all()
+    keys = {each.key.lower(): each.key for each in all_ops()}
+    nearest = ", ".join(keys[key] for key in difflib.get_close_matches(name.lower(), keys))
+    raise DispatchError(f"no op is named {name!r}" + (f"; did you mean {nearest}?" * bool(nearest)))
+
+
+def all_ops() -> list[Op]:
+    """Every op that is loaded, newest first."""
+    load_plugins()
+    return [each for handle in ops.handles() if (each := _alive(handle.value))]
+
+
+def _defined(key: str) -> list[Op]:
+    return [each for value in ops.lookup(key) if (each := _alive(value))]
+
+
+def _alive(value: Op | weakref.ref[Op]) -> Op | None:
+    return value if isinstance(value, Op) else value()
+
+
+def _lookup(
+    op: Op | str, target: str | Place = "cpu", precision: Any = ANY, layout: str = ANY
+) -> tuple[Kernel, ...]:
+    if not isinstance(op, Op | str):
+        raise DispatchError(f"expected an op or its name, not {op!r}")
+    load_plugins()
+    found = op if isinstance(op, Op) else find_op(op)
+    try:
+        place = target if isinstance(target, Place) else Place(target, precision, layout)
+    except RegistrationError:
+        return ()
+    return () if found is None else found._registry.lookup(*place)
+
+
+def _forget_routes() -> None:
+    for handle in ops.handles():
+        if each := _alive(handle.value):
+            each.changed()
+
+
+lookup = make_lookup(ops, _lookup)
+targets.on_change = _forget_routes

@@ -1,0 +1,90 @@
+"""Says how a result differs from the expected one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.dispatch.places import is_floating
+from ms_dispatch.dispatch.traits import host_view
+
+Array = np.ndarray[Any, Any]
+
+#: Relative tolerances by the bytes of a float: room for another order of summation.
+_TOLERANCES = {1: 0.13, 2: 1e-2, 4: 1e-4}
+_FINEST_TOLERANCE = 1e-9
+
+
+def difference(
+    actual: Any, expected: Any, rtol: float | None = None, atol: float | None = None
+) -> str | None:
+    """None where the two agree in structure, dtype, shape and values; else the worst mismatch."""
+    if isinstance(expected, tuple | list):
+        if not isinstance(actual, tuple | list) or len(actual) != len(expected):
+            return f"it gave {_spell_kind(actual)}, and the reference {_spell_kind(expected)}"
+        pairs = list(enumerate(zip(actual, expected, strict=True)))
+    elif isinstance(expected, dict):
+        if not isinstance(actual, dict) or actual.keys() != expected.keys():
+            return f"it gave {_spell_kind(actual)}, and the reference a dict of {list(expected)}"
+        pairs = [(key, (actual[key], value)) for key, value in expected.items()]
+    elif actual is None or expected is None or isinstance(actual, tuple | list | dict):
+        if actual is expected:
+            return None
+        return f"it gave {_spell_kind(actual)}, and the reference {_spell_kind(expected)}"
+    else:
+        return _array_difference(_as_array(actual), _as_array(expected), rtol, atol)
+    for key, pair in pairs:
+        if found := difference(*pair, rtol, atol):
+            return f"in result {key!r}, {found}"
+    return None
+
+
+def _spell_kind(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return f"{len(value)} results"
+    return "None" if value is None else f"one {type(value).__name__}"
+
+
+def _as_array(value: Any) -> Array:
+    is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+    return host_view(value) if is_foreign else np.asarray(value)
+
+
+def _array_difference(
+    actual: Array, expected: Array, rtol: float | None, atol: float | None
+) -> str | None:
+    if actual.dtype != expected.dtype and not np.can_cast(actual.dtype, expected.dtype, "equiv"):
+        return f"the dtype is {actual.dtype}, and the reference's {expected.dtype}"
+    if actual.shape != expected.shape:
+        return f"the shape is {actual.shape}, and the reference's {expected.shape}"
+    with np.errstate(all="ignore"):
+        excess = np.asarray(_excess(actual, expected, rtol, atol))
+    if not excess.any():
+        return None
+    worst = tuple(map(int, np.unravel_index(excess.argmax(), excess.shape)))
+    return (
+        f"{np.count_nonzero(excess)} of {excess.size} elements differ; the worst is at index "
+        f"{worst}: {actual[worst]!s} instead of {expected[worst]!s}"
+    )
+
+
+def _excess(actual: Array, expected: Array, rtol: float | None, atol: float | None) -> Array:
+    """The error of each element that is out of tolerance, and zero elsewhere."""
+    kind = expected.dtype.kind
+    agrees = (actual == expected) | ((actual != actual) & (expected != expected))
+    if kind in "iu":
+        error = np.maximum(np.abs(actual.astype(np.float64) - expected), 1)
+        return np.where(agrees | (error <= (atol or 0)), 0, error)
+    if kind not in "fc" and not is_floating(expected.dtype.name):
+        return np.logical_not(agrees)
+    default = _TOLERANCES.get(expected.itemsize // (2 if kind == "c" else 1), _FINEST_TOLERANCE)
+    wide = np.complex128 if kind == "c" else np.float64
+    error, size = np.abs(actual.astype(wide) - expected.astype(wide)), np.abs(expected.astype(wide))
+    if atol is None:
+        # Sums cancel, so an element may be off in proportion to a typical one. The median keeps
+        # one huge element from excusing all the others.
+        typical = size[np.isfinite(size) & (size > 0)]
+        atol = default * (float(np.median(typical)) if typical.size else 0.01)
+    is_close = np.isfinite(error) & (error <= atol + (default if rtol is None else rtol) * size)
+    return np.where(agrees | is_close, 0, np.nan_to_num(error, nan=np.inf))

@@ -1,0 +1,69 @@
+"""Loads the Python packages that advertise kernels, when kernels are first needed."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import warnings
+
+from ms_dispatch.dispatch.registry import recording
+
+GROUP = "ms_dispatch.plugins"
+
+_lock = threading.RLock()
+_has_started = _has_finished = False
+
+
+def load_plugins() -> None:
+    """Imports every entry point of the group, once, and calls those that name a function."""
+    global _has_started, _has_finished
+    if _has_finished:
+        return
+    with _lock:
+        if _has_started:
+            return
+        _has_started = True
+        try:
+            if any(map(_may_advertise, sys.path)):
+                _load_all()
+        finally:
+            _has_finished = True
+
+
+def _may_advertise(folder: str) -> bool:
+    """A quick look, as importing importlib.metadata takes longer than loading a small model."""
+    try:
+        names = os.listdir(folder or ".")
+    except NotADirectoryError:
+        return True  # an archive
+    except OSError:
+        return False
+    for name in names:
+        if name.endswith((".dist-info", ".egg-info")):
+            try:
+                with open(os.path.join(folder, name, "entry_points.txt"), "rb") as file:
+                    if GROUP.encode() in file.read():
+                        return True
+            except OSError:
+                continue
+    return False
+
+
+def _load_all() -> None:
+    from importlib import metadata
+
+    for entry in sorted(metadata.entry_points(group=GROUP), key=lambda entry: entry.name):
+        with recording() as handles:
+            try:
+                loaded = entry.load()
+                if callable(loaded):
+                    loaded()
+            except (Exception, SystemExit) as error:
+                for handle in handles:
+                    handle.remove()
+                problem = f"{type(error).__name__}: {error}"
+                message = (
+                    f"skipped the ms_dispatch plugin {entry.name!r} ({entry.value}): {problem}"
+                )
+                warnings.warn(message, RuntimeWarning, stacklevel=2)

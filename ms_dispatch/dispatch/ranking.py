@@ -1,0 +1,270 @@
+"""The matching and ordering rules, which eager calls, `explain` and the planner all follow."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS, Place, is_floating, rank_of_layout
+from ms_dispatch.dispatch.traits import Form, Traits, describe, describe_spec, host_view, targets
+
+if TYPE_CHECKING:
+    from ms_dispatch.dispatch.kernel import Kernel
+    from ms_dispatch.dispatch.operation import Op
+    from ms_dispatch.dispatch.tuning import Pin
+
+#: The targets whose kernels take ndarrays and nothing else.
+HOST_TARGETS = ("cpu", "reference")
+
+Slot = int | str
+
+
+class Verdict(NamedTuple):
+    """Whether a kernel can serve a call, and why it came where it did."""
+
+    kernel: Kernel
+    accepted: bool
+    reason: str
+
+
+class Match(NamedTuple):
+    """How a kernel fits a kind of call, before `when` and pins have their say."""
+
+    kernel: Kernel
+    #: Its place's position in the scope, or the scope's length if it has none.
+    position: int
+    objections: tuple[str, ...]
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return self.position, *self.kernel.precedence
+
+
+def arrays_of(
+    op: Op, arguments: Sequence[Any], attributes: Mapping[str, Any], planning: bool = False
+) -> dict[Slot, Traits]:
+    """The arguments that a kernel's place must hold for, by position or keyword."""
+    found: list[tuple[Slot, Traits | None]]
+    found = list(enumerate(map(describe_spec if planning else describe, arguments)))
+    if not planning and not op.builtin:
+        found += [(k, describe(v)) for k, v in attributes.items() if not isinstance(v, np.generic)]
+    return {slot: traits for slot, traits in found if traits is not None}
+
+
+def match_kernels(
+    op: Op,
+    kernels: Iterable[Kernel],
+    places: Sequence[Place],
+    arrays: Mapping[Slot, Traits],
+    opset: int | None = None,
+) -> list[Match]:
+    """Every kernel in the order of choice, with what speaks against it."""
+    matches = []
+    for kernel in kernels:
+        position, objections = _best_position(op, kernel, places, arrays)
+        if objection := _opset_objection(op, kernel, opset):
+            objections.append(objection)
+        matches.append(Match(kernel, position, tuple(objections)))
+    return sorted(matches, key=lambda match: match.order)
+
+
+def rank_kernels(
+    op: Op,
+    kernels: Iterable[Kernel],
+    places: Sequence[Place],
+    arguments: Sequence[Any],
+    attributes: Mapping[str, Any],
+    *,
+    opset: int | None = None,
+    planning: bool = False,
+    pins: Sequence[Pin] | None = None,
+) -> list[Verdict]:
+    """A verdict on each kernel: those accepted, best first, and then the others, nearest first.
+
+    With `planning` the arguments are Specs. Layouts and targets are then no filter, nor is a
+    floating precision that the scope names, as the planner can convert.
+    """
+    arrays = arrays_of(op, arguments, attributes, planning)
+    accepted, refused = [], []
+    for match in match_kernels(op, kernels, places, arrays, opset):
+        if match.objections:
+            refused.append(match)
+        elif allows(
+            match.kernel, arguments if planning else as_seen_by(match.kernel, arguments), attributes
+        ):
+            accepted.append(match)
+        else:
+            refused.append(match._replace(objections=("its when= predicate is false",)))
+    refused.sort(key=lambda match: len(match.objections))
+    verdicts = _justify(accepted, op.pins if pins is None else pins, arrays, arguments)
+    return verdicts + [Verdict(m.kernel, False, "; ".join(m.objections)) for m in refused]
+
+
+def allows(kernel: Kernel, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> bool:
+    """What the kernel's `when` says, if it has one."""
+    if kernel.when is None:
+        return True
+    if kernel.builtin:
+        return bool(kernel.when(*arguments, **attributes))
+    padding, named = kernel.op.parameters.defaults_needed_by(
+        kernel.when_parameters, len(arguments), attributes
+    )
+    return bool(kernel.when(*arguments, *padding, **named, **attributes))
+
+
+def wanted_place(kernel: Kernel, slot: Slot) -> Place:
+    """The Place that a kernel asks of one of its arguments."""
+    declared = kernel.inputs.get(slot)
+    if declared is not None:
+        return declared
+    return kernel.place._replace(precision=ANY) if slot in kernel.op.operands else kernel.place
+
+
+def needs_view(kernel: Kernel, slot: Slot, traits: Traits) -> bool:
+    """Whether the kernel gets this argument as an ndarray, though it came as something else."""
+    wanted = wanted_place(kernel, slot)
+    if traits.form is Form.PACKED:
+        return not (kernel.builtin and kernel.native) and wanted.layout in (ANY, *ARRAY_LAYOUTS)
+    return traits.form is Form.DLPACK and wanted.target in HOST_TARGETS
+
+
+def as_ndarray(array: Any) -> np.ndarray[Any, Any]:
+    return host_view(array) if hasattr(array, "__dlpack__") else np.asarray(array)
+
+
+def as_seen_by(kernel: Kernel, arguments: Sequence[Any]) -> list[Any]:
+    described = enumerate(map(describe, arguments))
+    return [
+        as_ndarray(arguments[at]) if traits and needs_view(kernel, at, traits) else arguments[at]
+        for at, traits in described
+    ]
+
+
+def _best_position(
+    op: Op, kernel: Kernel, places: Sequence[Place], arrays: Mapping[Slot, Traits]
+) -> tuple[int, list[str]]:
+    """The first entry of the scope under which the kernel fits, or else why none does."""
+    nearest: tuple[int, list[str]] | None = None
+    for position, entry in enumerate(places):
+        if all(a == b or ANY in (a, b) for a, b in zip(entry, kernel.place, strict=True)):
+            objections = list(_objections(op, kernel, entry, arrays))
+            if not objections:
+                return position, objections
+            nearest = nearest or (position, objections)
+    if nearest:
+        return nearest
+    objections = list(_objections(op, kernel, kernel.place._replace(precision=ANY), arrays))
+    return len(places), [f"its place {kernel.place} is not in the scope", *objections]
+
+
+def _objections(
+    op: Op, kernel: Kernel, entry: Place, arrays: Mapping[Slot, Traits]
+) -> Iterator[str]:
+    """What keeps the kernel from these arrays, where the scope's `entry` narrows its place."""
+    own = kernel.place
+    precision = entry.precision if own.precision == ANY else own.precision
+    layout = entry.layout if own.layout == ANY else own.layout
+    can_convert = own.precision == entry.precision != ANY
+    for slot, traits in arrays.items():
+        wanted = kernel.inputs.get(slot)
+        if wanted is None:
+            wanted = own._replace(
+                precision=ANY if slot in op.operands else precision, layout=layout
+            )
+        if objection := _objection(kernel, wanted, traits, can_convert):
+            yield f"{op.spell_argument(slot)} is {objection}"
+    is_packed = layout not in (ANY, *ARRAY_LAYOUTS)
+    forms = {traits.form for traits in arrays.values()}
+    if is_packed and forms and not forms & {Form.PACKED, Form.SPEC, Form.DEVICE}:
+        yield f"no argument is packed as {layout}"
+
+
+def _objection(kernel: Kernel, wanted: Place, traits: Traits, can_convert: bool) -> str | None:
+    if wanted.precision not in (ANY, traits.precision):
+        is_convertible = traits.form is Form.SPEC and can_convert and is_floating(traits.precision)
+        if not is_convertible:
+            return f"{traits.precision}, not {wanted.precision}"
+    if traits.form is Form.SPEC:
+        return None
+    if wanted.target in HOST_TARGETS:
+        if traits.form is Form.DEVICE:
+            return "an array that NumPy cannot view"
+    elif wanted.target not in traits.targets and (own := targets.lookup(wanted.target)):
+        return f"not a {own[0].array_type.__name__}, the array of target {wanted.target!r}"
+    if kernel.native and traits.form is Form.IRREGULAR:
+        return "byte-swapped, misaligned or of a subclass, which native code cannot take"
+    if not _has_layout(kernel, wanted.layout, traits):
+        return f"{'/'.join(traits.layouts)}, not {wanted.layout}"
+    return None
+
+
+def _has_layout(kernel: Kernel, layout: str, traits: Traits) -> bool:
+    if layout == ANY or layout in traits.layouts:
+        return True
+    if traits.form is Form.PACKED:
+        # Our own kernels repack whatever they are given.
+        return kernel.builtin and kernel.native
+    return rank_of_layout(layout) not in (None, traits.ndim) and "contiguous" in traits.layouts
+
+
+def _opset_objection(op: Op, kernel: Kernel, opset: int | None) -> str | None:
+    if kernel.opsets is None:
+        return None
+    first, last = kernel.opsets
+    span = f"opsets {first} to {last}" if last is not None else f"opsets from {first}"
+    if opset is not None:
+        is_within = first <= opset and (last is None or opset <= last)
+        return None if is_within else f"it implements {span}, not {opset}"
+    if last is None or not op.builtin:
+        return None
+    newest = importlib.import_module("ms_dispatch.importer.standard").newest_version(op.key)
+    if newest is None or newest <= last:
+        return None
+    return f"it implements {span}, and this is {op.key} as of opset {newest}"
+
+
+def _justify(
+    accepted: list[Match],
+    pins: Sequence[Pin],
+    arrays: Mapping[Slot, Traits],
+    arguments: Sequence[Any],
+) -> list[Verdict]:
+    kernels = [match.kernel for match in accepted]
+    for pin in pins:
+        if pin.kernel in kernels and pin.is_for(arrays) and pin.has_shapes(*arguments):
+            others = [Verdict(k, True, "another is pinned") for k in kernels if k is not pin.kernel]
+            return [Verdict(pin.kernel, True, pin.reason), *others]
+    if not accepted:
+        return []
+    best, *rest = accepted
+    losers = [Verdict(match.kernel, True, why_behind(match, best)) for match in rest]
+    return [Verdict(best.kernel, True, why_ahead(best, rest[0] if rest else None)), *losers]
+
+
+def _deciding_rule(a: Match, b: Match) -> int:
+    return next(rule for rule, (x, y) in enumerate(zip(a.order, b.order, strict=True)) if x != y)
+
+
+def why_ahead(best: Match, second: Match | None) -> str:
+    if second is None:
+        return "the only kernel that fits"
+    other = second.kernel.name
+    return (
+        f"its place is earlier in the scope than that of {other}",
+        f"higher priority than {other}",
+        f"a more specific place than {other}",
+        f"newer than {other}",
+    )[_deciding_rule(best, second)]
+
+
+def why_behind(match: Match, best: Match) -> str:
+    other = best.kernel.name
+    return (
+        f"its place is later in the scope than that of {other}",
+        f"lower priority than {other}",
+        f"a less specific place than {other}",
+        f"older than {other}",
+    )[_deciding_rule(best, match)]

@@ -1,0 +1,241 @@
+"""A map from tuple keys to everything that was registered under them."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from types import FrameType
+from typing import Any, Self
+
+from ms_dispatch.dispatch._core import Index
+from ms_dispatch.errors import DispatchError, InputError, RegistrationError
+
+Key = tuple[Hashable, ...]
+
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_serials = itertools.count()
+_recordings: dict[int, list[Handle]] = {}
+#: Shared by all writers. Readers take no lock.
+write_lock = threading.RLock()
+os.register_at_fork(
+    before=write_lock.acquire, after_in_parent=write_lock.release, after_in_child=write_lock.release
+)
+
+
+def caller_source() -> str:
+    """The "file:line" of the user's code, or of the module body of ours, that is registering."""
+    frame: FrameType = sys._getframe(1)
+    while (
+        frame.f_back
+        and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER)
+        and frame.f_code.co_name != "<module>"
+    ):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Handle]]:
+    """Lists what this thread registers within the block, but for our own lazy registrations."""
+    handles = _recordings[threading.get_ident()] = []
+    try:
+        yield handles
+    finally:
+        del _recordings[threading.get_ident()]
+
+
+class Removable:
+    """A registration. As a context manager it removes itself."""
+
+    __slots__ = ()
+
+    def remove(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+class Handle(Removable):
+    """One entry of a registry."""
+
+    __slots__ = ("_registry", "key", "serial", "source", "value")
+
+    def __init__(self, registry: Registry | None, key: Key, value: Any, source: str) -> None:
+        self._registry, self.key, self.value, self.source = registry, key, value, source
+        #: Higher for later registrations.
+        self.serial = next(_serials)
+
+    def remove(self) -> None:
+        """Takes the entry out for good. Doing so twice is harmless."""
+        with write_lock:
+            registry, self._registry = self._registry, None
+            if registry is not None:
+                kept = [other for other in registry._handles.get(self.key, ()) if other is not self]
+                registry._set(self.key, kept)
+
+    def __repr__(self) -> str:
+        return f"<registration of {self.value!r} under {self.key} at {self.source}>"
+
+
+class Cleared:
+    """What `Registry.clear` took out. As a context manager it restores that on exit."""
+
+    def __init__(self, registry: Registry, handles: dict[Key, tuple[Handle, ...]]) -> None:
+        self._registry, self._handles = registry, handles
+
+    def restore(self) -> None:
+        """Puts the entries back, behind any that were added since."""
+        with write_lock:
+            cleared, self._handles = self._handles, {}
+            for key, handles in cleared.items():
+                merged = [*self._registry._handles.get(key, ())]
+                merged += [handle for handle in handles if handle._registry is not None]
+                self._registry._set(key, sorted(merged, key=lambda handle: -handle.serial))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.restore()
+
+
+class Registry(Index):
+    """Keeps every registration under its key; among those of one key, the newest wins.
+
+    `key_names` names the parts of a key. Parts are compared as a dict compares its keys.
+    """
+
+    def __init__(self, name: str, key_names: Iterable[str]) -> None:
+        super().__init__(name, (key_names,) if isinstance(key_names, str) else tuple(key_names))
+        self._handles: dict[Key, tuple[Handle, ...]] = {}
+        self._is_frozen = False
+        #: Called after each change, with the writers' lock held.
+        self.on_change: Callable[[], None] | None = None
+
+    def add(self, key: Hashable, value: Any, *, source: str | None = None) -> Handle:
+        """Registers `value` under a tuple, or under a bare part where keys have only one."""
+        parts = key if isinstance(key, tuple) else (key,)
+        if len(parts) != len(self.key_names):
+            raise RegistrationError(f"{self._spell_key()}, so {key!r} does not fit")
+        source = source or caller_source()
+        with write_lock:
+            try:
+                older = self._handles.get(parts, ())
+            except TypeError as error:
+                raise RegistrationError(f"{key!r} cannot be a key: {error}") from None
+            handle = Handle(self, parts, value, source)
+            self._set(parts, (handle, *older))
+        if _recordings and not source.startswith(_PACKAGE_FOLDER):
+            _recordings.get(threading.get_ident(), []).append(handle)
+        return handle
+
+    def need(self, *key: Hashable) -> Any:
+        """The newest value under `key`; a miss raises DispatchError and names the nearest keys."""
+        found = self.lookup(*key)
+        if found:
+            return found[0]
+        wanted = ", ".join(f"{n}={part!r}" for n, part in zip(self.key_names, key, strict=True))
+        nearest = ", ".join(map(repr, self._nearest(key)))
+        hint = f"The nearest keys are {nearest}." if nearest else "It is empty."
+        raise DispatchError(f"registry {self.name!r} has nothing for {wanted}. {hint}")
+
+    def create(self, /, *arguments: Any, **keywords: Any) -> Any:
+        """Calls the newest value under the key that leads `arguments`, with whatever follows."""
+        length = len(self.key_names)
+        if len(arguments) < length:
+            raise InputError(f"{self._spell_key()}, so {arguments!r} does not fit")
+        return self.need(*arguments[:length])(*arguments[length:], **keywords)
+
+    def handles(self, *key: Hashable) -> tuple[Handle, ...]:
+        """The registrations under `key`, or with no key all of them, newest first."""
+        if key:
+            return self._handles.get(key, ())
+        every = itertools.chain.from_iterable(self._handles.copy().values())
+        return tuple(sorted(every, key=lambda handle: -handle.serial))
+
+    def keys(self) -> tuple[Key, ...]:
+        return tuple(self._handles.copy())
+
+    def clear(self) -> Cleared:
+        """Empties the registry, until `restore` is called on the result."""
+        with write_lock:
+            handles = self._handles.copy()
+            for key in handles:
+                self._set(key, ())
+        return Cleared(self, handles)
+
+    def snapshot(self) -> Registry:
+        """A copy that cannot be changed, and that later changes here do not reach."""
+        copy = Registry(self.name, self.key_names)
+        with write_lock:
+            for key, handles in self._handles.copy().items():
+                copy._set(key, handles)
+        copy._is_frozen = True
+        return copy
+
+    def __len__(self) -> int:
+        return len(self._handles)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self.keys())
+
+    def __contains__(self, key: object) -> bool:
+        return (key if isinstance(key, tuple) else (key,)) in self._handles
+
+    def __repr__(self) -> str:
+        return f"<Registry {self.name!r} of {len(self)} keys ({', '.join(self.key_names)})>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        entries = [(h.key, h.value, h.source) for h in reversed(self.handles())]
+        return _rebuild, (self.name, self.key_names, entries, self._is_frozen)
+
+    def _set(self, key: Key, handles: Iterable[Handle]) -> None:
+        if self._is_frozen:
+            raise RegistrationError(f"this snapshot of registry {self.name!r} cannot be changed")
+        handles = tuple(handles)
+        self._store(key, tuple([handle.value for handle in handles]))
+        if handles:
+            self._handles[key] = handles
+        else:
+            self._handles.pop(key, None)
+        if self.on_change is not None:
+            self.on_change()
+
+    def _spell_key(self) -> str:
+        return f"a key of registry {self.name!r} is ({', '.join(self.key_names)})"
+
+    def _nearest(self, key: Key, count: int = 4) -> list[Key]:
+        """Those that share most parts with `key`, and among these the closest in spelling."""
+        import difflib
+        import heapq
+
+        def shared_parts(other: Key) -> int:
+            return sum(bool(a == b) for a, b in zip(key, other, strict=True))
+
+        def likeness(other: Key) -> tuple[int, float]:
+            return shared_parts(other), difflib.SequenceMatcher(None, str(key), str(other)).ratio()
+
+        # Comparing spellings is slow, so a large registry is narrowed first.
+        shortlist = heapq.nlargest(1000, self.keys(), key=shared_parts)
+        return heapq.nlargest(count, shortlist, key=likeness)
+
+
+def _rebuild(
+    name: str, key_names: tuple[str, ...], entries: list[tuple[Key, Any, str]], is_frozen: bool
+) -> Registry:
+    registry = Registry(name, key_names)
+    for key, value, source in entries:
+        registry.add(key, value, source=source)
+    registry._is_frozen = is_frozen
+    return registry

@@ -1,0 +1,234 @@
+"""Works out, once for each kind of call, what the compiled dispatcher does with it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from ms_dispatch.dispatch import ranking, reports
+from ms_dispatch.dispatch._core import Dispatcher, Route, enable_vectorcall
+from ms_dispatch.dispatch.entry_points import load_plugins
+from ms_dispatch.dispatch.out import with_out
+from ms_dispatch.dispatch.places import Place
+from ms_dispatch.dispatch.ranking import Slot
+from ms_dispatch.dispatch.signatures import Parameters
+from ms_dispatch.dispatch.traits import Form, Traits, describe
+
+if TYPE_CHECKING:
+    from ms_dispatch.dispatch.kernel import Kernel
+    from ms_dispatch.dispatch.operation import Op
+    from ms_dispatch.dispatch.tuning import Pin
+
+Function = Callable[..., Any]
+
+#: An argument whose class has this method, `(op, arguments, keywords)`, takes over the call.
+INTERCEPT = "__ms_dispatch_op__"
+
+
+class Step(NamedTuple):
+    """Run `call` if `when` is None or true of the arguments."""
+
+    when: Function | None
+    call: Function
+    kernel: Kernel | None = None
+
+
+class Router(Dispatcher):
+    """Dispatches among some of an op's kernels."""
+
+    _op: Op
+
+    def _kernels(self, places: Sequence[Place], arrays: Mapping[Slot, Traits]) -> Sequence[Kernel]:
+        raise NotImplementedError
+
+    def _pins(self) -> Sequence[Pin]:
+        return ()
+
+    @staticmethod
+    def _describe(argument: Any) -> Hashable:
+        return INTERCEPT if hasattr(type(argument), INTERCEPT) else describe(argument)
+
+    def _route(
+        self, places: tuple[Place, ...], arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Route:
+        load_plugins()
+        op = self._op
+        if any(hasattr(type(x), INTERCEPT) for x in (*arguments, *keywords.values())):
+            return Route(self._intercepted)
+        if len(op.parameters.by_position(arguments, keywords)[0]) != len(arguments):
+            return Route(self._by_position)
+        steps = self._steps(places, arguments, keywords)
+        if op.has_literals(arguments):
+            return Route(functools.partial(self._with_literals, steps))
+        route = None
+        for step in reversed(steps):
+            route = Route(step.call, step.when, route)
+            if step.kernel is not None and step.kernel.native:
+                _bind_elementwise(route, step.kernel, arguments, keywords)
+        assert route is not None
+        return route
+
+    def _steps(
+        self, places: tuple[Place, ...], arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> list[Step]:
+        """The kernels that may run, in order; the last step has no condition."""
+        arrays = ranking.arrays_of(self._op, arguments, keywords)
+        matches = ranking.match_kernels(self._op, self._kernels(places, arrays), places, arrays)
+        fitting = [match.kernel for match in matches if not match.objections]
+        steps = []
+        for pin in self._pins():
+            if pin.kernel in fitting and pin.is_for(arrays):
+                when, call, kernel = step_for(pin.kernel, arguments, keywords)
+                steps.append(Step(_both(pin.has_shapes, when), call, kernel))
+        for kernel in fitting:
+            steps.append(step_for(kernel, arguments, keywords))
+            if kernel.when is None:
+                return steps
+        return [*steps, Step(None, functools.partial(self._miss, places))]
+
+    def _miss(self, places: tuple[Place, ...], /, *arguments: Any, **keywords: Any) -> NoReturn:
+        op = self._op
+        arguments, attributes = op.normalized(arguments, keywords)
+        kernels = self._kernels(places, ranking.arrays_of(op, arguments, attributes))
+        verdicts = ranking.rank_kernels(op, kernels, places, arguments, attributes)
+        raise reports.miss(self._spell_call(arguments, attributes), places, verdicts)
+
+    def _spell_call(self, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> str:
+        return reports.spell_call(self._op, arguments, attributes)
+
+    def _intercepted(self, /, *arguments: Any, **keywords: Any) -> Any:
+        taker = next(x for x in (*arguments, *keywords.values()) if hasattr(type(x), INTERCEPT))
+        return getattr(taker, INTERCEPT)(self._op, arguments, keywords)
+
+    def _by_position(self, /, *arguments: Any, **keywords: Any) -> Any:
+        arguments, keywords = self._op.parameters.by_position(arguments, keywords)
+        return self(*arguments, **keywords)
+
+    def _with_literals(self, steps: list[Step], /, *arguments: Any, **keywords: Any) -> Any:
+        """Dispatches again if lists or numbers became arrays. What stays a list is a sequence."""
+        for argument in arguments:
+            if (
+                type(argument) in (list, tuple)
+                and argument
+                and hasattr(type(argument[0]), INTERCEPT)
+            ):
+                return getattr(argument[0], INTERCEPT)(self._op, arguments, keywords)
+        converted = self._op.converted(arguments)
+        if any(new is not old for new, old in zip(converted, arguments, strict=True)):
+            return self(*converted, **keywords)
+        step = next(s for s in steps if s.when is None or s.when(*arguments, **keywords))
+        return step.call(*arguments, **keywords)
+
+
+@enable_vectorcall
+class Shadowed(Router):
+    """`Kernel.next`: dispatches among the kernels that come after one."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._op, self._kernel = kernel.op, kernel
+        super().__init__(kernel.op.keywords)
+        kernel.op.watchers.add(self)
+
+    def _kernels(self, places: Sequence[Place], arrays: Mapping[Slot, Traits]) -> Sequence[Kernel]:
+        others = [kernel for kernel in self._op.kernels if kernel is not self._kernel]
+        (own,) = ranking.match_kernels(self._op, [self._kernel], places, arrays)
+        # A session runs its kernels in any scope. One that is outside it must still not reach
+        # those of its own target that beat it, as they may be what called it.
+        if own.position == len(places):
+            target, precedence = self._kernel.place.target, self._kernel.precedence
+            return [k for k in others if k.place.target != target or k.precedence > precedence]
+        matches = ranking.match_kernels(self._op, others, places, arrays)
+        return [match.kernel for match in matches if match.order > own.order]
+
+    def _spell_call(self, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> str:
+        return f"{super()._spell_call(arguments, attributes)} after {self._kernel.name}"
+
+
+def step_for(kernel: Kernel, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Step:
+    """The kernel and its predicate, as functions of calls that look like this one."""
+    op = kernel.op
+    has_out = op.builtin and "out" in keywords
+    attributes = {k: v for k, v in keywords.items() if not (has_out and k == "out")}
+    arrays = ranking.arrays_of(op, arguments, attributes)
+    viewed = [slot for slot, traits in arrays.items() if ranking.needs_view(kernel, slot, traits)]
+    call, when = kernel.callable, kernel.when
+    if isinstance(call, Dispatcher):
+        call = _in_a_frame(call)
+    if not kernel.builtin and not isinstance(kernel.function, type):
+        call = _with_defaults(call, op, kernel.parameters, len(arguments), attributes)
+    if when is not None and not kernel.builtin:
+        when = _with_defaults(when, op, kernel.when_parameters, len(arguments), attributes)
+    if has_out:
+        call = with_out(call, kernel, arrays, keywords["out"])
+        when = when and _without_out(when)
+    if viewed:
+        call, when = _on_ndarrays(call, viewed), when and _on_ndarrays(when, viewed)
+    return Step(when, call, kernel)
+
+
+def _with_defaults(
+    function: Function, op: Op, callee: Parameters, count: int, attributes: Mapping[str, Any]
+) -> Function:
+    padding, named = op.parameters.defaults_needed_by(callee, count, attributes)
+    if padding:
+        return lambda *arguments, **keywords: function(*arguments, *padding, **named, **keywords)
+    return functools.partial(function, **named) if named else function
+
+
+def _in_a_frame(function: Function) -> Function:
+    """Ops that are each other's kernels then end in a RecursionError, not a stack overflow."""
+    return lambda *arguments, **keywords: function(*arguments, **keywords)
+
+
+def _without_out(when: Function) -> Function:
+    return lambda *arguments, out, **attributes: when(*arguments, **attributes)
+
+
+def _both(first: Function, second: Function | None) -> Function:
+    if second is None:
+        return first
+    return lambda *arguments, **named: first(*arguments, **named) and second(*arguments, **named)
+
+
+def _on_ndarrays(function: Function, slots: Sequence[Slot]) -> Function:
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        viewed = list(arguments)
+        for slot in slots:
+            if isinstance(slot, int):
+                viewed[slot] = ranking.as_ndarray(viewed[slot])
+            else:
+                keywords[slot] = ranking.as_ndarray(keywords[slot])
+        return function(*viewed, **keywords)
+
+    return call
+
+
+def _bind_elementwise(
+    route: Route, kernel: Kernel, arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> None:
+    """Lets the route call a pointwise kernel's C code itself, where this kind of call allows."""
+    out = keywords.get("out")
+    if keywords.keys() - {"out"} or not all(map(_is_plain, arguments)):
+        return
+    direct = getattr(kernel.function, "elementwise", None)
+    if direct is None:
+        return
+    address, params, result_type, arity = direct
+    if len(arguments) == arity and (out is None or (_is_plain(out) and out.dtype == result_type)):
+        input_types = [argument.dtype for argument in arguments]
+        route.bind_elementwise(address, params, input_types, result_type, out is not None)
+
+
+def _is_plain(array: Any) -> bool:
+    """Whether every argument that shares a route with this one is a contiguous, numeric ndarray."""
+    if (
+        type(array) is not np.ndarray
+        or array.dtype.kind not in "biuf"
+        or array.dtype.isbuiltin == 2
+    ):
+        return False
+    traits = describe(array)
+    return traits is not None and traits.form is Form.NDARRAY and "contiguous" in traits.layouts

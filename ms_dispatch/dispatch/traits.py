@@ -1,0 +1,151 @@
+"""What dispatch sees of an argument: where it lives, its precision and its layout."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ms_dispatch.dispatch.places import dtype_of, precision_of
+from ms_dispatch.dispatch.registry import Handle, Registry
+from ms_dispatch.errors import InputError, RegistrationError
+
+_DLPACK_HOST_DEVICES = (1, 3)  # plain and pinned memory
+_CONTIGUOUS, _STRIDED = ("contiguous",), ("strided",)
+
+
+class Form(enum.StrEnum):
+    """What kind of object holds an array."""
+
+    NDARRAY = "ndarray"
+    #: Byte-swapped, misaligned, or of a subclass with semantics of its own.
+    IRREGULAR = "irregular"
+    PACKED = "packed"
+    #: Another library's array in host memory.
+    DLPACK = "dlpack"
+    #: Another library's array elsewhere.
+    DEVICE = "device"
+    #: A description of an array that the planner can give any layout.
+    SPEC = "spec"
+
+
+class Traits(NamedTuple):
+    """All that the choice of a kernel may depend on, but for `when` and pins."""
+
+    form: Form
+    precision: str
+    layouts: tuple[str, ...]
+    ndim: int
+    #: The registered targets whose own array type this is.
+    targets: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.precision} {'/'.join(self.layouts)}".strip()
+
+
+class Target(NamedTuple):
+    """A target whose kernels take and give arrays of their own type."""
+
+    array_type: type
+    describe: Callable[[Any], tuple[Any, str]] | None
+
+
+targets = Registry("targets", ("name",))
+
+
+def register_target(
+    name: str, array_type: type, describe: Callable[[Any], tuple[Any, str]] | None = None
+) -> Handle:
+    """Says that the kernels of target `name` take and give `array_type`, not ndarrays.
+
+    `describe(array)` gives an array's precision and layout. Without it, they are read from a
+    `.dtype` that ends in a NumPy name, and from `.is_contiguous()` or `.flags` if there is one.
+    """
+    if not isinstance(name, str) or name in ("cpu", "reference", "any", ""):
+        raise RegistrationError(f"{name!r} cannot name a target with its own array type")
+    if not isinstance(array_type, type):
+        raise RegistrationError(f"the arrays of target {name!r} need a class, not {array_type!r}")
+    return targets.add(name, Target(array_type, describe))
+
+
+def describe(argument: Any) -> Traits | None:
+    """The traits of an array, or None for anything else."""
+    if isinstance(argument, np.ndarray):
+        return _of_ndarray(argument)
+    if isinstance(argument, np.generic):
+        is_text = isinstance(argument, str | bytes)
+        return (
+            None if is_text else Traits(Form.NDARRAY, precision_of(argument.dtype), _CONTIGUOUS, 0)
+        )
+    if isinstance(getattr(argument, "layout", None), str) and hasattr(argument, "__array__"):
+        precision = precision_of(argument.data.dtype)
+        return Traits(Form.PACKED, precision, (argument.layout,), len(argument.shape))
+    return _of_foreign(argument)
+
+
+def describe_spec(spec: Any) -> Traits | None:
+    dtype = getattr(spec, "dtype", None)
+    return None if dtype is None else Traits(Form.SPEC, precision_of(dtype), (), spec.ndim)
+
+
+def host_view(array: Any) -> np.ndarray[Any, Any]:
+    """Another library's array as an ndarray, with no copy."""
+    try:
+        return np.from_dlpack(array)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"cannot view a {type(array).__name__} as an ndarray: {error}") from None
+
+
+def _of_ndarray(array: np.ndarray[Any, Any]) -> Traits:
+    flags = array.flags
+    layouts: tuple[str, ...] = _CONTIGUOUS if flags.c_contiguous else ()
+    if array.ndim == 4 and np.asarray(array).transpose(0, 2, 3, 1).flags.c_contiguous:
+        layouts += ("nhwc",)
+    is_regular = flags.aligned and array.dtype.isnative and type(array) in (np.ndarray, np.memmap)
+    form = Form.NDARRAY if is_regular else Form.IRREGULAR
+    return Traits(form, precision_of(array.dtype), layouts or _STRIDED, array.ndim)
+
+
+def _of_foreign(argument: Any) -> Traits | None:
+    owners = {
+        str(name): target
+        for (name,) in targets.keys()
+        for target in targets.lookup(name)[:1]
+        if isinstance(argument, target.array_type)
+    }
+    has_dlpack = hasattr(type(argument), "__dlpack_device__")
+    if not owners and not has_dlpack:
+        return None
+    reader = next((target.describe for target in owners.values() if target.describe), None)
+    viewed = _viewed(argument) if has_dlpack else None
+    if viewed and not reader:
+        form = Form.DLPACK if viewed.form is Form.NDARRAY else Form.DEVICE
+        return viewed._replace(form=form, targets=tuple(owners))
+    precision, layout = (reader or _guess_place)(argument)
+    form = Form.DLPACK if viewed else Form.DEVICE
+    ndim = len(getattr(argument, "shape", ()))
+    return Traits(form, _foreign_precision(precision), (layout,), ndim, tuple(owners))
+
+
+def _viewed(array: Any) -> Traits | None:
+    if array.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
+        return None
+    try:
+        return _of_ndarray(host_view(array))
+    except InputError:
+        return None
+
+
+def _guess_place(array: Any) -> tuple[Any, str]:
+    if hasattr(array, "is_contiguous"):
+        is_contiguous = array.is_contiguous()
+    else:
+        is_contiguous = getattr(getattr(array, "flags", None), "c_contiguous", True)
+    precision = str(getattr(array, "dtype", "unknown")).rpartition(".")[2]
+    return precision, "contiguous" if is_contiguous else "strided"
+
+
+def _foreign_precision(precision: Any) -> str:
+    return precision if isinstance(precision, str) else precision_of(dtype_of(precision))
