@@ -111,7 +111,7 @@ def _of_ndarray(array: np.ndarray[Any, Any]) -> Traits:
 def _of_foreign(argument: Any) -> Traits | None:
     owners = {
         str(name): target
-        for (name,) in targets.keys()
+        for (name,) in targets
         for target in targets.lookup(name)[:1]
         if isinstance(argument, target.array_type)
     }

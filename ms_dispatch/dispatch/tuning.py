@@ -25,7 +25,7 @@ _SECONDS_A_ROUND = 0.002
 
 
 class Pin(Removable):
-    """Makes a kernel win, wherever it fits and is in scope, for given dtypes, layouts and shapes."""
+    """Makes a kernel win for some dtypes, layouts and shapes, wherever it fits the scope."""
 
     def __init__(
         self,
