@@ -1,0 +1,282 @@
+"""Turns a GraphProto into a Graph: names become Values, and function calls their bodies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.dispatch import find_op
+from ms_dispatch.errors import ModelError, UnsupportedError
+from ms_dispatch.graph import Graph, Node, Spec, Value
+from ms_dispatch.graph.dtypes import dtype_of
+from ms_dispatch.importer.files import ModelFile
+from ms_dispatch.importer.functions import Body, Functions, domain_of
+from ms_dispatch.importer.limits import MAX_NESTING, NEWEST_OPSETS
+from ms_dispatch.importer.ordering import arrange
+from ms_dispatch.importer.protobuf import text
+from ms_dispatch.importer.tensors import Array, read_sparse_tensor, read_tensor, read_type
+
+
+class _Kind(IntEnum):
+    """AttributeProto's types."""
+
+    FLOAT = 1
+    INT = 2
+    STRING = 3
+    TENSOR = 4
+    GRAPH = 5
+    FLOATS = 6
+    INTS = 7
+    STRINGS = 8
+    TENSORS = 9
+    SPARSE_TENSOR = 11
+    TYPE = 13
+
+
+_PLAIN_ATTRIBUTES: dict[int, Callable[[Any], Any]] = {
+    _Kind.FLOAT: lambda attribute: attribute.f,
+    _Kind.INT: lambda attribute: attribute.i,
+    _Kind.STRING: lambda attribute: text(attribute.s),
+    _Kind.FLOATS: lambda attribute: tuple(attribute.floats),
+    _Kind.INTS: lambda attribute: tuple(attribute.ints),
+    _Kind.STRINGS: lambda attribute: tuple(map(text, attribute.strings)),
+    _Kind.TYPE: lambda attribute: read_type(attribute.tp),
+}
+#: The attributes that may hold a Constant node's value: their types, and the dtype if implied.
+_CONSTANT_FORMS = {
+    "value": (_Kind.TENSOR, None),
+    "sparse_value": (_Kind.SPARSE_TENSOR, None),
+    "value_float": (_Kind.FLOAT, np.float32),
+    "value_floats": (_Kind.FLOATS, np.float32),
+    "value_int": (_Kind.INT, np.int64),
+    "value_ints": (_Kind.INTS, np.int64),
+    "value_string": (_Kind.STRING, object),
+    "value_strings": (_Kind.STRINGS, object),
+}
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """What the names in one graph or function body mean."""
+
+    opsets: Mapping[str, int]
+    #: None for a function's optional input that its caller left out.
+    values: dict[str, Value | None] = field(default_factory=dict)
+    outer: _Scope | None = None
+    depth: int = 0
+    #: In a function: its attributes, each with the scope in which it was written.
+    arguments: Mapping[str, tuple[Any, _Scope]] = field(default_factory=dict)
+    #: In a function: the calling node's name, and whether inner nodes add their own to it.
+    caller: str = ""
+    names_nodes: bool = True
+
+    def find(self, name: str, reader: str) -> Value | None:
+        scope: _Scope | None = self
+        while scope is not None:
+            if name in scope.values:
+                return scope.values[name]
+            scope = scope.outer
+        raise ModelError(f"{reader} reads {text(name)!r}, which nothing in the model defines")
+
+
+def _opsets(imports: Any) -> dict[str, int]:
+    opsets = {domain_of(entry): entry.version for entry in imports}
+    for domain, newest in NEWEST_OPSETS.items():
+        if opsets.get(domain, 1) > newest:
+            raise UnsupportedError(
+                f"the model needs opset {opsets[domain]} of {domain or 'ONNX'}, "
+                f"and the newest supported is {newest}"
+            )
+    return opsets
+
+
+class GraphReader:
+    """Reads the graph of one ModelProto.
+
+    Nodes whose op type or name is in `keep` are never replaced by a function's body.
+    `weights` are used instead of the initializers of the same names.
+    """
+
+    def __init__(
+        self, model: Any, file: ModelFile, keep: Collection[str], weights: Mapping[str, Array]
+    ) -> None:
+        self._model, self._file, self._keep, self._weights = model, file, keep, weights
+        self._functions = Functions(model)
+        self._node_names: set[str] = set()
+        self._node_count = 0
+        self._defined_ops: dict[str, bool] = {}
+
+    def read(self) -> Graph:
+        """The main graph. An initializer listed as an input is a constant among its inputs."""
+        opsets = _opsets(self._model.opset_import) or {"": 1}
+        graph = self._graph(self._model.graph, _Scope(opsets))
+        arrange(graph)
+        return graph
+
+    def _graph(self, proto: Any, scope: _Scope) -> Graph:
+        values = scope.values
+        for tensor in proto.initializer:
+            values[tensor.name] = _constant(tensor.name, self._initializer(tensor))
+        for sparse in proto.sparse_initializer:
+            name = sparse.values.name
+            values[name] = _constant(name, read_sparse_tensor(sparse, self._file))
+        inputs: dict[str, Value] = {}
+        for info in proto.input:
+            if info.name in inputs:
+                raise ModelError(f"the input {text(info.name)!r} is listed twice")
+            value = values.get(info.name) or Value(text(info.name))
+            value.declared = read_type(info.type)
+            values[info.name] = inputs[info.name] = value
+        nodes = self._nodes(proto.node, scope, {})
+        outputs = []
+        for info in proto.output:
+            output = scope.find(info.name, "a graph's output")
+            if output is None:
+                raise ModelError(f"the output {text(info.name)!r} is an input that was left out")
+            output.declared = output.declared or read_type(info.type)
+            outputs.append(output)
+        # A subgraph's inputs are fed by position, and old exporters list its weights among them.
+        fed = [value for value in inputs.values() if value.spec is None or scope.outer is None]
+        return Graph(fed, outputs, nodes, name=text(proto.name))
+
+    def _initializer(self, tensor: Any) -> Array:
+        given = self._weights.get(tensor.name)
+        if given is None:
+            return read_tensor(tensor, self._file)
+        dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
+        if (given.dtype, given.shape) != (dtype, shape):
+            raise ModelError(
+                f"the initializer {tensor.name!r} is {dtype}{list(shape)}, "
+                f"and {given.dtype}{list(given.shape)} was given for it"
+            )
+        return given.copy()
+
+    def _nodes(self, protos: Any, scope: _Scope, results: Mapping[str, Value]) -> list[Node]:
+        """Reads nodes in any order. The names in `results` stand for Values that already exist."""
+        protos = list(protos)
+        for proto in protos:
+            self._node_names.add(proto.name)
+            for name in filter(None, proto.output):
+                if name in scope.values:
+                    raise ModelError(f"{text(name)!r} is defined twice in one graph")
+                scope.values[name] = results.get(name) or Value(text(name))
+        nodes: list[Node] = []
+        for proto in protos:
+            nodes += self._node(proto, scope)
+        return nodes
+
+    def _node(self, proto: Any, scope: _Scope) -> list[Node]:
+        domain, op_type = domain_of(proto), text(proto.op_type)
+        op = f"{domain}::{op_type}" if domain else op_type
+        node = Node(op, [], [], {}, (self._name(proto, scope),), scope.opsets.get(domain))
+        node.outputs = [scope.values[name] if name else None for name in proto.output]
+        attributes = {}
+        for attribute in proto.attribute:
+            if not attribute.ref_attr_name:
+                attributes[text(attribute.name)] = attribute, scope
+            elif attribute.ref_attr_name in scope.arguments:
+                attributes[text(attribute.name)] = scope.arguments[attribute.ref_attr_name]
+        if op == "Constant":
+            self._define_constant(node, attributes)
+            return []
+
+        reader = str(node)
+        node.inputs = [scope.find(name, reader) if name else None for name in proto.input]
+        while node.inputs and node.inputs[-1] is None:
+            node.inputs.pop()
+        if not self._is_defined(op) and not any(n in self._keep for n in (op, op_type, node.name)):
+            body = self._functions.body(proto, node.opset or 0)
+            if body is not None:
+                return self._inline(node, attributes, body, scope)
+        if domain in NEWEST_OPSETS and (node.opset or 0) < 1:
+            raise ModelError(f"{node} needs an opset of its domain, and the model imports none")
+        while node.outputs and node.outputs[-1] is None:
+            node.outputs.pop()
+        for name, (attribute, home) in attributes.items():
+            node.attributes[name] = self._attribute(node, attribute, home, scope.depth)
+        return [node]
+
+    def _is_defined(self, op: str) -> bool:
+        if op not in self._defined_ops:
+            self._defined_ops[op] = find_op(op) is not None
+        return self._defined_ops[op]
+
+    def _name(self, proto: Any, scope: _Scope) -> str:
+        """The node's name; one without gets its op type and its position in the model."""
+        self._node_count += 1
+        if not scope.names_nodes:
+            return scope.caller
+        name = text(proto.name)
+        if not name:
+            name = f"{text(proto.op_type)}_{self._node_count - 1}"
+            while name in self._node_names:
+                name += "_"
+        return f"{scope.caller}/{name}" if scope.caller else name
+
+    def _attribute(self, node: Node, attribute: Any, home: _Scope, depth: int) -> Any:
+        kind = attribute.type
+        if kind in _PLAIN_ATTRIBUTES:
+            return _PLAIN_ATTRIBUTES[kind](attribute)
+        if kind == _Kind.TENSOR:
+            return read_tensor(attribute.t, self._file)
+        if kind == _Kind.TENSORS:
+            return tuple(read_tensor(tensor, self._file) for tensor in attribute.tensors)
+        if kind == _Kind.SPARSE_TENSOR:
+            return read_sparse_tensor(attribute.sparse_tensor, self._file)
+        if kind == _Kind.GRAPH:
+            inner = replace(home, values={}, outer=home, depth=_deeper(depth, node))
+            return self._graph(attribute.g, inner)
+        raise UnsupportedError(
+            f"{node}: attribute {text(attribute.name)!r} is of type {kind}, which is not supported"
+        )
+
+    def _define_constant(self, node: Node, attributes: dict[str, tuple[Any, _Scope]]) -> None:
+        if len(attributes) != 1 or len(node.outputs) != 1:
+            raise ModelError(f"{node} must have one attribute and one output")
+        ((name, (attribute, home)),) = attributes.items()
+        kind, dtype = _CONSTANT_FORMS.get(name, (None, None))
+        if attribute.type != kind:
+            raise ModelError(f"{node}: attribute {name!r} does not hold a constant")
+        for output in node.writes():
+            output.spec = Spec.of(np.asarray(self._attribute(node, attribute, home, 0), dtype))
+
+    def _inline(
+        self, call: Node, attributes: dict[str, tuple[Any, _Scope]], body: Body, outer: _Scope
+    ) -> list[Node]:
+        function = body.function
+        if len(call.inputs) > len(function.input) or len(call.outputs) > len(function.output):
+            raise ModelError(f"{call} has more inputs or outputs than its function")
+        values: dict[str, Value | None] = dict.fromkeys(function.input)
+        values.update(zip(function.input, call.inputs, strict=False))
+        defaults = {name: (attribute, outer) for name, attribute in body.defaults.items()}
+        scope = _Scope(
+            opsets={**outer.opsets, **_opsets(function.opset_import)},
+            values=values,
+            depth=_deeper(outer.depth, call),
+            arguments=defaults | attributes,
+            caller=call.name,
+            names_nodes=body.local,
+        )
+        pairs = zip(function.output, call.outputs, strict=False)
+        results = [(name, value) for name, value in pairs if value is not None]
+        nodes = self._nodes(function.node, scope, dict(results))
+        # A function may return one of its inputs, or one value twice.
+        for name, value in results:
+            source = scope.find(name, str(call))
+            if source is not value:
+                nodes.append(Node("Identity", [source], [value], names=call.names))
+        return nodes
+
+
+def _constant(name: str, array: Array) -> Value:
+    return Value(text(name), Spec.of(array))
+
+
+def _deeper(depth: int, node: Node) -> int:
+    if depth >= MAX_NESTING:
+        raise ModelError(f"{node} is nested beyond the limit of {MAX_NESTING}")
+    return depth + 1

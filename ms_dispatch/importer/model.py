@@ -1,0 +1,104 @@
+"""A loaded model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from ms_dispatch.errors import ModelError
+from ms_dispatch.graph import Graph, Value
+from ms_dispatch.importer.files import open_model
+from ms_dispatch.importer.graphs import GraphReader
+from ms_dispatch.importer.ordering import arrange
+from ms_dispatch.importer.protobuf import text
+from ms_dispatch.importer.tensors import Array
+
+Source: TypeAlias = "str | os.PathLike[str] | bytes"
+
+#: Before this IR version every initializer had to be listed as an input, so that means nothing.
+_FIRST_IR_WITH_DEFAULTS = 4
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """What a model says about itself, under onnxruntime's names."""
+
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Model:
+    """Plain data that holds no protobuf and needs no file. It pickles, weights and all."""
+
+    #: Its inputs are those that must be fed.
+    graph: Graph
+    #: The initializers that are also listed as inputs. In `graph` they are constants.
+    defaults: dict[str, Value]
+    metadata: Metadata
+
+    def overriding(self, names: Collection[str]) -> Graph:
+        """The graph with these defaults as further inputs. The weights are shared."""
+        if not names:
+            return self.graph
+        defaults = (self.defaults[name] for name in names)
+        inputs = {value: Value(value.name, None, value.declared) for value in defaults}
+        graph = _substituted(self.graph, inputs)
+        graph.inputs += inputs.values()
+        arrange(graph)
+        return graph
+
+
+def load(
+    source: Source,
+    *,
+    keep: Collection[str] = (),
+    data_folder: str | None = None,
+    weights: Mapping[str, Array] | None = None,
+) -> Model:
+    """Reads a model from a path, or from its serialized bytes.
+
+    A node whose op is not registered is replaced by the body of the model's function of that
+    name, or of ONNX's, unless its op type or name is in `keep`. External data is looked for in
+    `data_folder`, by default the model's own. `weights` replace the initializers of their names.
+    """
+    source = os.fsdecode(source) if isinstance(source, str | os.PathLike) else bytes(source)
+    try:
+        with open_model(source, data_folder) as file:
+            proto = file.parse()
+            graph = GraphReader(proto, file, keep, weights or {}).read()
+    except MemoryError:
+        raise ModelError("there is not enough memory for the model's tensors") from None
+    listed = {value.name: value for value in graph.inputs if value.spec is not None}
+    graph.inputs = [value for value in graph.inputs if value.spec is None]
+    metadata = Metadata(
+        producer_name=text(proto.producer_name),
+        graph_name=graph.name,
+        graph_description=text(proto.graph.doc_string),
+        domain=text(proto.domain),
+        description=text(proto.doc_string),
+        version=proto.model_version if proto.HasField("model_version") else 2**63 - 1,
+        custom_metadata_map={text(entry.key): text(entry.value) for entry in proto.metadata_props},
+    )
+    return Model(graph, listed if proto.ir_version >= _FIRST_IR_WITH_DEFAULTS else {}, metadata)
+
+
+def _substituted(graph: Graph, values: Mapping[Value, Value]) -> Graph:
+    """A copy whose nodes read `values[v]` wherever they read v."""
+    nodes = []
+    for node in graph.nodes:
+        inputs = [value and values.get(value, value) for value in node.inputs]
+        attributes = {
+            name: _substituted(attribute, values) if isinstance(attribute, Graph) else attribute
+            for name, attribute in node.attributes.items()
+        }
+        nodes.append(replace(node, inputs=inputs, attributes=attributes))
+    outputs = [values.get(value, value) for value in graph.outputs]
+    return Graph(list(graph.inputs), outputs, nodes, name=graph.name)

@@ -1,0 +1,171 @@
+"""ONNX's tensors as arrays, and its types as Declarations."""
+
+from __future__ import annotations
+
+import sys
+from functools import cache
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.errors import ModelError, UnsupportedError
+from ms_dispatch.graph import Declaration
+from ms_dispatch.graph.dtypes import dtype_of, onnx_name
+from ms_dispatch.graph.limits import MAX_RANK
+from ms_dispatch.importer.files import ModelFile
+from ms_dispatch.importer.limits import MAX_SPARSE_BYTES
+from ms_dispatch.importer.protobuf import EMBEDDED, messages, text
+
+Array = np.ndarray[Any, Any]
+
+#: Types narrower than a byte, whose bits a file packs end to end, lowest first.
+_PACKED_BITS = {
+    "uint4": 4,
+    "int4": 4,
+    "float4e2m1": 4,
+    "uint2": 2,
+    "int2": 2,
+    "float6e2m3": 6,
+    "float6e3m2": 6,
+}
+#: Where the elements are without `raw_data`. Other types have their bits in `int32_data`.
+_TYPED_FIELDS = {
+    "float": ("float_data", "f4"),
+    "complex64": ("float_data", "f4"),
+    "double": ("double_data", "f8"),
+    "complex128": ("double_data", "f8"),
+    "int64": ("int64_data", "i8"),
+    "uint32": ("uint64_data", "u4"),
+    "uint64": ("uint64_data", "u8"),
+}
+
+
+@cache
+def _element_name(number: int) -> str:
+    return onnx_name(dtype_of(number))
+
+
+def read_tensor(tensor: Any, file: ModelFile) -> Array:
+    """The elements of a TensorProto, in memory of their own."""
+    try:
+        return _elements(tensor, file)
+    except (ModelError, UnsupportedError) as error:
+        raise type(error)(f"tensor {text(tensor.name)!r}: {error}") from None
+
+
+def _elements(tensor: Any, file: ModelFile) -> Array:
+    if not tensor.data_type:
+        raise ModelError("it has no element type")
+    if tensor.HasField("segment"):
+        raise UnsupportedError("tensors in segments are not supported")
+    name, shape = _element_name(tensor.data_type), _checked_shape(tensor.dims)
+    dtype, count = dtype_of(tensor.data_type), prod(shape)
+    if name == "string":
+        _require_length(len(tensor.string_data), count, "strings", shape)
+        return np.array([text(item) for item in tensor.string_data], object).reshape(shape)
+
+    bits = _PACKED_BITS.get(name, 8 * dtype.itemsize)
+    if tensor.external_data and not tensor.HasField("raw_data"):
+        data = _stored_bytes(tensor, file, -(-count * bits // 8))
+    elif tensor.HasField("raw_data"):
+        data = np.frombuffer(tensor.raw_data, np.uint8)
+    elif name in _TYPED_FIELDS:
+        field, storage = _TYPED_FIELDS[name]
+        data = np.array(getattr(tensor, field)[:]).astype(storage).view(np.uint8)
+    else:
+        data = np.array(tensor.int32_data[:], np.int32).astype(f"u{dtype.itemsize}").view(np.uint8)
+        if bits == 6:  # Here these come one to an entry, where 2 and 4 bits are packed in bytes.
+            data, bits = data & 0x3F, 8
+    _require_length(data.size, -(-count * bits // 8), "bytes", shape)
+    if bits < 8:
+        stream = np.unpackbits(data, count=count * bits, bitorder="little")
+        data = np.packbits(stream.reshape(count, bits), axis=1, bitorder="little")
+    if name == "bool":
+        data = data != 0
+    return data.view(dtype).reshape(shape)
+
+
+def _checked_shape(dims: Any) -> tuple[int, ...]:
+    shape = tuple(dims)
+    if len(shape) > MAX_RANK:
+        raise ModelError(f"its rank of {len(shape)} is beyond the limit of {MAX_RANK}")
+    if shape and min(shape) < 0:
+        raise ModelError(f"its shape {shape} has a negative size")
+    if prod(size for size in shape if size) > sys.maxsize // 16:
+        raise ModelError(f"its shape {shape} overflows")
+    return shape
+
+
+def _require_length(found: int, needed: int, unit: str, shape: tuple[int, ...]) -> None:
+    if found != needed:
+        raise ModelError(f"it holds {found:,} {unit}, and its shape {shape} needs {needed:,}")
+
+
+def _stored_bytes(tensor: Any, file: ModelFile, size: int) -> Array:
+    entries = {entry.key: text(entry.value) for entry in tensor.external_data}
+    if EMBEDDED in entries:
+        offset, _, length = entries[EMBEDDED].partition(":")
+    else:
+        offset, length = entries.get("offset", "0"), entries.get("length", str(size))
+    if not all(number.isdecimal() and len(number) < 20 for number in (offset, length)):
+        raise ModelError(f"its data has the offset {offset!r} and the length {length!r}")
+    _require_length(int(length), size, "bytes", tuple(tensor.dims))
+    if EMBEDDED in entries:
+        return file.read_embedded(int(offset), size)
+    return file.read_external(entries.get("location", ""), int(offset), size)
+
+
+def read_sparse_tensor(sparse: Any, file: ModelFile) -> Array:
+    """The dense form of a SparseTensorProto."""
+    values, indices = read_tensor(sparse.values, file), read_tensor(sparse.indices, file)
+    label = f"sparse tensor {text(sparse.values.name)!r}"
+    shape = _checked_shape(sparse.dims)
+    if prod(shape) * values.itemsize > MAX_SPARSE_BYTES:
+        raise ModelError(
+            f"{label} of shape {shape} is over the limit of {MAX_SPARSE_BYTES:,} bytes"
+        )
+    dense = np.full(shape, "", object) if values.dtype == object else np.zeros(shape, values.dtype)
+    target = dense if indices.ndim == 2 else dense.reshape(-1)
+    positions = indices if indices.ndim == 2 else indices.reshape(-1, 1)
+    fits = indices.dtype.kind in "iu" and positions.shape == (values.size, target.ndim)
+    if not fits or np.any((positions < 0) | (positions >= target.shape)):
+        raise ModelError(f"the indices of {label} do not fit its values and its shape {shape}")
+    target[tuple(positions.T)] = values.ravel()
+    return dense
+
+
+def read_type(kind: Any) -> Declaration:
+    """What a TypeProto declares. An optional tensor keeps its shape, but has no dtype."""
+    case = kind.WhichOneof("value")
+    if case == "tensor_type":
+        tensor = kind.tensor_type
+        shape = tuple(map(_read_dim, tensor.shape.dim)) if tensor.HasField("shape") else None
+        if shape and len(shape) > MAX_RANK:
+            raise ModelError(f"a declared rank of {len(shape)} is beyond the limit of {MAX_RANK}")
+        if not tensor.elem_type:
+            return Declaration(shape=shape)
+        name = _element_name(tensor.elem_type)
+        return Declaration(f"tensor({name})", dtype_of(tensor.elem_type), shape)
+    if case == "sequence_type":
+        return Declaration(f"seq({read_type(kind.sequence_type.elem_type).type_name})")
+    if case == "optional_type":
+        inner = read_type(kind.optional_type.elem_type)
+        return Declaration(f"optional({inner.type_name})", None, inner.shape)
+    if case == "map_type":
+        key, value = _element_name(kind.map_type.key_type), read_type(kind.map_type.value_type)
+        return Declaration(f"map({key},{value.type_name})")
+    if case is None:
+        return Declaration()
+    raise UnsupportedError(f"inputs and outputs of {case.replace('_', ' ')} are not supported")
+
+
+def _read_dim(dim: Any) -> int | str | None:
+    if dim.HasField("dim_value"):
+        return dim.dim_value if dim.dim_value >= 0 else None
+    return text(dim.dim_param) or None
+
+
+def element_dtype(name: str) -> np.dtype[Any]:
+    """The dtype for the element name in a Declaration's `type_name`."""
+    return dtype_of(messages().TensorProto.DataType.Value(name.upper()))
