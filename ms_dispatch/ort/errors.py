@@ -1,0 +1,106 @@
+"""onnxruntime's exception classes. Each is also the `msd.Error` of the same meaning."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from ms_dispatch import errors
+from ms_dispatch.importer import MissingFileError, UnreadableModelError
+
+
+class Fail(errors.Error):
+    """A failure of no more particular kind."""
+
+
+class InvalidArgument(errors.InputError):
+    """A feed, an output name or an option is wrong."""
+
+
+class WrongType(InvalidArgument, TypeError):
+    """An argument is of a type for which onnxruntime raises TypeError."""
+
+
+class NoSuchFile(MissingFileError):
+    """A model, or its external data, does not exist."""
+
+
+class InvalidProtobuf(UnreadableModelError):
+    """A file is not an ONNX model."""
+
+
+class InvalidGraph(errors.ModelError, Fail):
+    """A model breaks ONNX's rules or one of our limits."""
+
+
+class NotImplemented(errors.UnsupportedError, Fail):
+    """A model uses an op or a type for which there is no kernel."""
+
+
+class RuntimeException(errors.KernelError):
+    """A kernel failed."""
+
+
+class DeviceReset(errors.Error):
+    """Never raised; clients may still name it in an `except`. So it is with those below."""
+
+
+class EPFail(errors.Error): ...
+
+
+class EngineError(errors.Error): ...
+
+
+class ModelLoadCanceled(errors.Error): ...
+
+
+class ModelLoaded(errors.Error): ...
+
+
+class ModelRequiresCompilation(errors.Error): ...
+
+
+class NoModel(errors.Error): ...
+
+
+class NotFound(errors.Error): ...
+
+
+# Which class onnxruntime raises for a failing node depends on the op, so these are all of them.
+class ShapeError(errors.ShapeError, InvalidArgument, RuntimeException, Fail):
+    """An op's inputs and attributes do not fit together."""
+
+
+class KernelError(RuntimeException, InvalidArgument, Fail):
+    """A kernel failed while running, or gave a result of the wrong type or shape."""
+
+
+class DispatchError(errors.DispatchError, NotImplemented):
+    """No kernel in the scope serves a node."""
+
+
+_COUNTERPARTS: dict[type[errors.Error], type[errors.Error]] = {
+    errors.Error: Fail,
+    errors.InputError: InvalidArgument,
+    errors.ShapeError: ShapeError,
+    errors.KernelError: KernelError,
+    errors.DispatchError: DispatchError,
+    errors.ModelError: InvalidGraph,
+    errors.UnsupportedError: NotImplemented,
+    MissingFileError: NoSuchFile,
+    UnreadableModelError: InvalidProtobuf,
+}
+
+
+def translate(error: errors.Error) -> None:
+    """Narrows an error's class in place, so that clients of onnxruntime catch it too."""
+    error.__class__ = _COUNTERPARTS.get(type(error), type(error))
+
+
+@contextlib.contextmanager
+def translating() -> Iterator[None]:
+    try:
+        yield
+    except errors.Error as error:
+        translate(error)
+        raise

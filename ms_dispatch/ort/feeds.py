@@ -1,0 +1,157 @@
+"""Checks what a user feeds, and turns it into what a Program takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.graph import Declaration, Value
+from ms_dispatch.graph.dtypes import is_numeric
+from ms_dispatch.graph.limits import MAX_RANK
+from ms_dispatch.importer import element_dtype
+from ms_dispatch.ort.errors import InvalidArgument
+from ms_dispatch.ort.values import Array, unwrap
+
+_STRING_KINDS = "OUST"
+_MOST_NAMES_LISTED = 12
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
+    """A message about a name that is none of the model's inputs or outputs."""
+    import difflib
+
+    known = list(known)
+    if len(known) > _MOST_NAMES_LISTED:
+        return f"the model has no {kind} {name!r}; nearest: {difflib.get_close_matches(str(name), known)}"
+    return f"the model has no {kind} {name!r}; its {kind}s are {known}"
+
+
+def prepare(inputs: Sequence[Value], feeds: Mapping[str, Any]) -> list[Any]:
+    """One argument for each input: numbers as contiguous arrays, and None for an empty optional."""
+    if not isinstance(feeds, Mapping):
+        raise InvalidArgument(f"feeds are a dict of names to arrays, not a {type(feeds).__name__}")
+    declarations = {value.name: value.declared or Declaration() for value in inputs}
+    for name in feeds:
+        if name not in declarations:
+            raise InvalidArgument(unknown_name("input", name, declarations))
+    required = (n for n, d in declarations.items() if not d.type_name.startswith("optional("))
+    missing = [name for name in required if name not in feeds]
+    if missing:
+        raise InvalidArgument(
+            f"Required inputs ({missing}) are missing from the feed {list(feeds)}"
+        )
+    return [_argument(name, feeds.get(name), declared) for name, declared in declarations.items()]
+
+
+def _argument(name: str, value: Any, declared: Declaration) -> Any:
+    try:
+        if declared.dtype is None:
+            argument = _convert(value, declared.type_name)
+        else:
+            argument = _tensor(unwrap(value), declared.dtype)
+        # onnxruntime takes any shape for a scalar, and clients count on that.
+        if declared.shape and isinstance(argument, np.ndarray):
+            _check_shape(argument.shape, declared.shape)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"input {name!r}: {error}") from None
+    return argument
+
+
+def _check_shape(shape: tuple[int, ...], declared: tuple[int | str | None, ...]) -> None:
+    if len(shape) != len(declared):
+        problem = f"rank {len(shape)} where {len(declared)} is expected"
+    else:
+        for axis, (size, dim) in enumerate(zip(shape, declared, strict=True)):
+            if isinstance(dim, int) and size != dim:
+                problem = f"size {size} on axis {axis} where {dim} is expected"
+                break
+        else:
+            return
+    raise InvalidArgument(f"got {problem}: the shape {list(shape)} does not fit {list(declared)}")
+
+
+def _convert(value: Any, type_name: str) -> Any:
+    """`value` as a value of a type such as "seq(tensor(float))"."""
+    value = unwrap(value)
+    kind, _, inner = type_name.removesuffix(")").partition("(")
+    if kind == "tensor":
+        return _tensor(value, element_dtype(inner))
+    if kind == "optional":
+        return None if value is None else _convert(value, inner)
+    if kind == "seq" and isinstance(value, list | tuple):
+        return [_convert(item, inner) for item in value]
+    if kind == "map" and isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if kind == "map" and isinstance(value, Mapping):
+        key_name, _, item_name = inner.partition(",")
+        keys = _tensor(list(value), element_dtype(key_name)).tolist()
+        return dict(zip(keys, _convert(list(value.values()), item_name), strict=True))
+    if not kind:
+        return _tensor(value, None)
+    raise InvalidArgument(f"got a {type(value).__name__} where {type_name} is expected")
+
+
+def _tensor(value: Any, dtype: np.dtype[Any] | None) -> Array:
+    """An array must have the dtype already; Python and NumPy numbers are converted to it."""
+    is_literal = isinstance(value, list | tuple | range | int | float | complex | np.generic)
+    array = _as_array(value, dtype)
+    if array.ndim > MAX_RANK:
+        raise InvalidArgument(f"got rank {array.ndim}, beyond the limit of {MAX_RANK}")
+    if dtype is None:
+        is_text = array.dtype.kind in _STRING_KINDS
+        dtype = np.dtype(object) if is_text else array.dtype.newbyteorder("=")
+        if not dtype.hasobject and not is_numeric(dtype):
+            raise InvalidArgument(f"ONNX has no element type for {dtype}")
+    if dtype.hasobject:
+        return _strings(array)
+    if is_literal and array.dtype != dtype:
+        return _numbers(array, dtype)
+    if array.dtype != dtype and (array.dtype.isnative or array.dtype.newbyteorder() != dtype):
+        came = array.dtype if array.ndim or array.dtype != object else type(array.item()).__name__
+        raise InvalidArgument(f"got {came} where {dtype} is expected")
+    return np.require(array, dtype, ["C", "A", "E"])
+
+
+def _as_array(value: Any, dtype: np.dtype[Any] | None) -> Array:
+    try:
+        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+            return np.from_dlpack(value)
+        # NumPy's own string types would drop trailing NULs, and turn numbers into text.
+        keeps_objects = dtype is not None and dtype.hasobject and not isinstance(value, np.ndarray)
+        return np.asarray(value, object if keeps_objects else None)
+    except (ValueError, TypeError, BufferError, RuntimeError) as error:
+        raise InvalidArgument(f"a {type(value).__name__} that is no array: {error}") from None
+
+
+def _strings(array: Array) -> Array:
+    if array.dtype.kind not in _STRING_KINDS:
+        raise InvalidArgument(f"got {array.dtype} where strings are expected")
+    items = array.ravel().tolist()
+    for at, item in enumerate(items):
+        if isinstance(item, bytes):
+            items[at] = item.decode(errors="surrogateescape")
+        elif not isinstance(item, str):
+            raise InvalidArgument(f"got {type(item).__name__} where strings are expected")
+    return np.array(items, object).reshape(array.shape)
+
+
+def _numbers(array: Array, dtype: np.dtype[Any]) -> Array:
+    """Rounds floats to a float type. Nothing else may change its value."""
+    kind = array.dtype.kind
+    if kind == "O" and all(isinstance(item, int) for item in array.flat):
+        kind = "i"  # Integers beyond 64 bits.
+    is_integral = dtype.kind == "b" or "int" in dtype.name
+    allowed = "biu" if is_integral else "biufVc" if dtype.kind == "c" else "biufV"
+    if array.size and kind not in allowed:
+        came = {"f": "floats", "c": "complex numbers", "U": "strings"}.get(kind, "other objects")
+        raise InvalidArgument(f"got {came} where {dtype} is expected")
+    try:
+        with np.errstate(over="ignore"):
+            converted = array.astype(dtype, order="C")
+    except OverflowError:
+        raise InvalidArgument(f"got an integer that does not fit {dtype}") from None
+    if is_integral and not np.array_equal(converted, array):
+        raise InvalidArgument(f"got {array[converted != array][0]}, which does not fit {dtype}")
+    return converted

@@ -1,0 +1,121 @@
+"""What runs a model: one planner and one native Function for each way of calling it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+from ms_dispatch import plan, runtime
+from ms_dispatch.graph import Graph
+from ms_dispatch.importer import Model
+from ms_dispatch.ort import feeds
+from ms_dispatch.ort.errors import InvalidArgument
+from ms_dispatch.ort.options import GraphOptimizationLevel, SessionOptions
+
+Names = tuple[str, ...]
+Feeds = Mapping[str, Any]
+Call = Callable[[Feeds], list[Any]]
+
+#: How many sets of outputs, or of overridden initializers, keep their plans.
+_MOST_VARIANTS = 16
+
+
+class Runner:
+    """Runs one graph on feeds by name."""
+
+    def __init__(self, graph: Graph, snapshot: plan.Snapshot, options: SessionOptions) -> None:
+        optimize = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
+        self.planner = plan.Planner(graph, snapshot, optimize=optimize)
+        self.function = runtime.Function(self.planner.plan, threads=options.intra_op_num_threads)
+        self.prepare = functools.partial(feeds.prepare, graph.inputs)
+        self.call: Call
+        dtypes = [value.declared and value.declared.dtype for value in graph.inputs]
+        if all(dtype is not None and not dtype.hasobject for dtype in dtypes):
+            names = [value.name for value in graph.inputs]
+            self.call = runtime.NamedCall(self.function, names, self.prepare)
+        else:
+            # A Program takes any object for such an input, so only `prepare` can check it.
+            self.call = functools.partial(_call_prepared, self.function, self.prepare)
+
+
+class Runners:
+    """The runners of one model. Fewer outputs, or overridden initializers, get their own."""
+
+    def __init__(self, model: Model, snapshot: plan.Snapshot, options: SessionOptions) -> None:
+        self._model, self._snapshot, self._options = model, snapshot, options
+        self._outputs = {value.name: value for value in model.graph.outputs}
+        self._all: Names = tuple(value.name for value in model.graph.outputs)
+        self.main = Runner(model.graph, snapshot, options)
+        self._variants: dict[tuple[Names, Names], Runner] = {}
+        draft = self.main.planner.draft()
+        if draft is not None:
+            self.main.function.add(draft)
+
+    def call_for(self, output_names: Sequence[str]) -> Call:
+        """A function from feeds to those outputs; to all of them if none is named."""
+        names = tuple(output_names) or self._all
+        for name in names:
+            if name not in self._outputs:
+                raise InvalidArgument(feeds.unknown_name("output", name, self._outputs))
+        computed = tuple(name for name in self._all if name in names)
+        call = self._runner(computed, ()).call
+        if self._model.defaults:
+            call = functools.partial(self._call_overriding, computed, call)
+        if names == computed:
+            return call
+        return functools.partial(_call_rearranged, call, [computed.index(name) for name in names])
+
+    def runner_for(self, feed: Feeds) -> Runner:
+        """The runner that gives all the outputs for that feed."""
+        return self._runner(self._all, self._overridden(feed))
+
+    def _overridden(self, feed: Feeds) -> Names:
+        return tuple(name for name in self._model.defaults if name in feed)
+
+    def _call_overriding(self, outputs: Names, usual: Call, feed: Feeds) -> list[Any]:
+        if type(feed) is dict and self._model.defaults.keys().isdisjoint(feed):
+            return usual(feed)
+        return self._runner(outputs, self._overridden(feed)).call(feed)
+
+    def _runner(self, outputs: Names, overridden: Names) -> Runner:
+        if outputs == self._all and not overridden:
+            return self.main
+        runner = self._variants.get((outputs, overridden))
+        if runner is None:
+            graph = self._model.overriding(overridden)
+            graph = replace(graph, outputs=[v for v in graph.outputs if v.name in outputs])
+            runner = Runner(_without_dead_nodes(graph), self._snapshot, self._options)
+            remember(self._variants, (outputs, overridden), runner)
+        return runner
+
+
+def remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
+    """Adds to a bounded cache that threads share, forgetting the oldest entries."""
+    for oldest in list(cache)[: 1 - _MOST_VARIANTS]:
+        cache.pop(oldest, None)
+    cache[key] = value
+
+
+def _without_dead_nodes(graph: Graph) -> Graph:
+    needed, nodes = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.writes()):
+            nodes.append(node)
+            needed.update(node.reads())
+    return replace(graph, nodes=nodes[::-1])
+
+
+def _call_prepared(function: runtime.Function, prepare: Call, feed: Feeds) -> list[Any]:
+    return function(*prepare(feed))
+
+
+def _call_rearranged(call: Call, positions: Sequence[int], feed: Feeds) -> list[Any]:
+    """An output that is asked for twice is copied, as each belongs to the caller."""
+    results = call(feed)
+    return [
+        deepcopy(results[position]) if position in positions[:at] else results[position]
+        for at, position in enumerate(positions)
+    ]

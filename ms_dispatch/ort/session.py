@@ -1,0 +1,206 @@
+"""InferenceSession."""
+
+from __future__ import annotations
+
+import copy
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ms_dispatch import dispatch, importer, plan
+from ms_dispatch.errors import Error
+from ms_dispatch.graph import Declaration, Value
+from ms_dispatch.ort import errors
+from ms_dispatch.ort.binding import IOBinding
+from ms_dispatch.ort.environment import CPU_PROVIDER, Providers, check_providers
+from ms_dispatch.ort.options import RunOptions, SessionOptions
+from ms_dispatch.ort.report import Report
+from ms_dispatch.ort.runners import Call, Feeds, Names, Runners, remember
+from ms_dispatch.ort.values import OrtValue
+
+Kernels = Mapping[str, Callable[..., Any]]
+
+_DATA_FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or an output, as the model declares it. A dim is a size, a name or None."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+class InferenceSession:
+    """A loaded model, which many threads may run at once.
+
+    It keeps the registries and the `use` scope as they are when it is created. `kernels` maps op
+    types or node names to functions or classes that replace their kernels in this session.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: importer.Source,
+        sess_options: SessionOptions | None = None,
+        providers: Providers = None,
+        provider_options: Sequence[Mapping[Any, Any]] | None = None,
+        *,
+        kernels: Kernels | None = None,
+        disabled_optimizers: Sequence[str] | None = None,
+        enable_fallback: bool = True,
+        read_config_from_model: bool = False,
+    ) -> None:
+        if not isinstance(path_or_bytes, str | os.PathLike | bytes | bytearray | memoryview):
+            raise errors.WrongType(f"a model is a path or bytes, not {type(path_or_bytes)}")
+        if not isinstance(sess_options, SessionOptions | None):
+            raise errors.WrongType(f"sess_options is a SessionOptions, not {type(sess_options)}")
+        check_providers(providers, provider_options)
+        options = copy.copy(sess_options) or SessionOptions()
+        weights, options._initializers = options._initializers, {}
+        with errors.translating():
+            model = importer.load(
+                path_or_bytes,
+                keep=kernels or (),
+                data_folder=options._entries.get(_DATA_FOLDER_ENTRY),
+                weights=weights,
+            )
+            for value in model.graph.inputs:
+                value.declared = _with_sizes(value.declared, options._dimensions)
+            self._start(model, options, dict(kernels or {}))
+
+    def _start(self, model: importer.Model, options: SessionOptions, kernels: Kernels) -> None:
+        self._model, self._options, self._kernels = model, options, kernels
+        self._places = dispatch.current_places()
+        self._runners = Runners(model, plan.Snapshot(overrides=kernels), options)
+        self._call_all = self._runners.call_for(())
+        self._calls: dict[Names, Call] = {}
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """The model itself travels, so the receiver needs no file; it plans for its own CPU."""
+        return self._model, self._options, self._kernels, self._places
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        *arguments, places = state
+        with dispatch.use(*places), errors.translating():
+            self._start(*arguments)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Feeds,
+        run_options: RunOptions | None = None,
+    ) -> list[Any]:
+        """The named outputs, or all of them for None. They belong to the caller."""
+        try:
+            if output_names is None:
+                return self._call_all(input_feed)
+            call = self._calls.get(tuple(output_names)) or self._new_call(output_names)
+            return call(input_feed)
+        except Error as error:
+            errors.translate(error)
+            raise
+
+    def _new_call(self, output_names: Sequence[str]) -> Call:
+        if isinstance(output_names, str):
+            raise errors.WrongType(f"output_names is a list, such as [{output_names!r}], or None")
+        call = self._runners.call_for(output_names)
+        remember(self._calls, tuple(output_names), call)
+        return call
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Feeds,
+        callback: Callable[[list[Any], Any, str], None],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Runs on another thread, which then calls `callback(outputs, user_data, error)`.
+
+        After a failure there are no outputs, and `error` is its message; else it is empty.
+        """
+        feed = dict(input_feed)
+
+        def work() -> None:
+            try:
+                outputs, message = self.run(output_names, feed, run_options), ""
+            except Exception as error:
+                outputs, message = [], f"{type(error).__name__}: {error}"
+            callback(outputs, user_data, message)
+
+        threading.Thread(target=work, name="ms_dispatch.run_async").start()
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        return list(map(OrtValue, self.run(output_names, input_dict_ort_values, run_options)))
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        iobinding._run(self, run_options)
+
+    def explain(self, input_feed: Feeds | None = None) -> Report:
+        """Which kernel runs each task, and why. It prints as a table.
+
+        It tells of the plan made last. With a feed, the model is run on that first.
+        """
+        runner = self._runners.runner_for(input_feed or {})
+        if input_feed is not None:
+            self.run(None, input_feed)
+        return Report.of(runner.function)
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(map(_node_arg, self._model.graph.inputs))
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(map(_node_arg, self._model.graph.outputs))
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return list(map(_node_arg, self._model.defaults.values()))
+
+    def get_modelmeta(self) -> importer.Metadata:
+        return copy.deepcopy(self._model.metadata)
+
+    def get_session_options(self) -> SessionOptions:
+        return copy.deepcopy(self._options)
+
+    def get_providers(self) -> list[str]:
+        return [CPU_PROVIDER]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {CPU_PROVIDER: {}}
+
+    def set_providers(
+        self,
+        providers: Providers = None,
+        provider_options: Sequence[Mapping[Any, Any]] | None = None,
+    ) -> None:
+        check_providers(providers, provider_options)
+
+    def enable_fallback(self) -> None:
+        """Has no effect: there is one provider."""
+
+    def disable_fallback(self) -> None:
+        """Has no effect: there is one provider."""
+
+
+def _node_arg(value: Value) -> NodeArg:
+    declared = value.declared or Declaration()
+    return NodeArg(value.name, declared.type_name, list(declared.shape or ()))
+
+
+def _with_sizes(declared: Declaration | None, sizes: Mapping[str, int]) -> Declaration | None:
+    if declared is None or declared.shape is None:
+        return declared
+    shape = [sizes.get(dim, dim) if isinstance(dim, str) else dim for dim in declared.shape]
+    return replace(declared, shape=tuple(shape))
