@@ -26,6 +26,13 @@ VECTOR_INLINE vf vf_polynomial(vf x, const float *coefficients, int count) {
   return sum;
 }
 
+/* x - n * log(2) for the nearest integer n; `shifted` gets n + ROUNDING_SHIFT. */
+VECTOR_INLINE vf vf_reduce_by_log2(vf x, vf *shifted) {
+  *shifted = vf_fma(x, vf_splat(1.44269504f), vf_splat(ROUNDING_SHIFT));
+  const vf count = *shifted - ROUNDING_SHIFT;
+  return vf_fma(count, vf_splat(2.12194440e-4f), vf_fma(count, vf_splat(-0.693359375f), x));
+}
+
 /* Within 3 ulp. */
 VECTOR_INLINE vf vf_exp(vf x) {
   static const float series[] = {1.0f,         0.999999702f,  0.499991506f,
@@ -33,14 +40,12 @@ VECTOR_INLINE vf vf_exp(vf x) {
   /* Masked softmax scores land here. They get a plain zero, as a multiplication that underflows
    * is very slow on some processors. */
   const vf vanishing = vf_splat(-104.0f);
-  const vf bounded = vf_at_most(vf_at_least(x, vanishing), vf_splat(89.0f));
-  const vf shifted = vf_fma(bounded, vf_splat(1.44269504f), vf_splat(ROUNDING_SHIFT));
-  const vf power = shifted - ROUNDING_SHIFT;
-  vf rest = vf_fma(power, vf_splat(-0.693359375f), bounded);
-  rest = vf_fma(power, vf_splat(2.12194440e-4f), rest);
+  vf shifted;
+  const vf rest = vf_reduce_by_log2(vf_clamp(x, -104.0f, 89.0f), &shifted);
   const vf fraction = vf_polynomial(rest, series, 6);
 #if defined(MSD_AVX512)
-  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, vanishing, _CMP_NLT_UQ), fraction, power);
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, vanishing, _CMP_NLT_UQ), fraction,
+                                shifted - ROUNDING_SHIFT);
 #else
   /* Two factors, so that each is a normal number even where the result is not. */
   const vi exponent = (vi)((vu)shifted - (vu)vf_splat(ROUNDING_SHIFT));
@@ -67,6 +72,25 @@ VECTOR_INLINE vf vf_log(vf x) {
   y = vf_select(x < INFINITY, y, x);
   y = vf_select(x < 0.0f, vf_splat(NAN), y);
   return vf_select(x == 0.0f, vf_splat(-INFINITY), y);
+}
+
+/* exp(x) - 1, within 3 ulp. */
+VECTOR_INLINE vf vf_expm1(vf x) {
+  static const float series[] = {1 / 2.0f,   1 / 6.0f,   1 / 24.0f,
+                                 1 / 120.0f, 1 / 720.0f, 1 / 5040.0f};
+  vf shifted;
+  const vf rest = vf_reduce_by_log2(vf_clamp(x, -20.0f, 89.0f), &shifted);
+  const vf excess = vf_fma(rest * rest, vf_polynomial(rest, series, 6), rest);
+  /* Half of the power of two, as the whole may overflow where the result does not. */
+  const vf half = (vf)(((vu)shifted + 126) << 23);
+  return vf_select(vf_abs(x) < 0x1p-25f, x, 2.0f * vf_fma(half, excess, half - 0.5f));
+}
+
+/* log(1 + x), within 3 ulp. */
+VECTOR_INLINE vf vf_log1p(vf x) {
+  const vf sum = 1.0f + x;
+  const vf lost = (x - (sum - 1.0f)) / sum;
+  return vf_select(sum == 1.0f, x, vf_log(sum) + vf_select(lost == lost, lost, vf_zero()));
 }
 
 /* x * P(x^2) / Q(x^2), for an odd function that has reached 1 where x^2 is `last_square`. */

@@ -38,6 +38,7 @@ typedef float vf __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t vi __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t vu __attribute__((vector_size(VECTOR_BYTES)));
 typedef float vf_unaligned __attribute__((vector_size(VECTOR_BYTES), aligned(4), may_alias));
+typedef float aliasing_float __attribute__((may_alias));
 
 VECTOR_INLINE vf vf_zero(void) { return (vf){0}; }
 
@@ -64,7 +65,7 @@ VECTOR_INLINE vf vf_load_partial(const float *from, int count) {
 #else
   vf x = vf_zero();
   for (int lane = 0; lane < LANES; lane++) {
-    if (lane < count) x[lane] = from[lane];
+    if (lane < count) x[lane] = ((const aliasing_float *)from)[lane];
   }
   return x;
 #endif
@@ -77,7 +78,7 @@ VECTOR_INLINE void vf_store_partial(float *to, vf x, int count) {
   _mm256_maskstore_ps(to, (__m256i)vi_first_lanes(count), x);
 #else
   for (int lane = 0; lane < LANES; lane++) {
-    if (lane < count) to[lane] = x[lane];
+    if (lane < count) ((aliasing_float *)to)[lane] = x[lane];
   }
 #endif
 }
@@ -143,6 +144,19 @@ VECTOR_INLINE float vf_sum_lanes(vf x) {
 #else
   return (x[0] + x[2]) + (x[1] + x[3]);
 #endif
+}
+
+/* The largest lane, or NaN if any lane is. */
+VECTOR_INLINE float vf_max_lanes(vf x) {
+#if defined(MSD_AVX512)
+  x = vf_max(x, _mm512_shuffle_f32x4(x, x, _MM_SHUFFLE(1, 0, 3, 2)));
+  x = vf_max(x, _mm512_shuffle_f32x4(x, x, _MM_SHUFFLE(2, 3, 0, 1)));
+#elif defined(MSD_AVX2)
+  x = vf_max(x, _mm256_permute2f128_ps(x, x, 1));
+#endif
+  float best = x[0];
+  for (int lane = 1; lane < 4; lane++) best = (best > x[lane]) | (best != best) ? best : x[lane];
+  return best;
 }
 
 #endif
