@@ -37,7 +37,7 @@ class LoopBuilder:
         self._terms: list[Term] = []
 
     def read(self, x: Tensor, *, per_row: bool = False, may_fold: bool = True) -> Term:
-        """The Term for `x`, which broadcasts to the loop's shape; a literal, if it is one number."""
+        """The Term for `x`, which broadcasts to the loop; a literal, if it is one known number."""
         if may_fold and x.is_constant and x.size == 1 and x.value is not None:
             return literal(x.value.flat[0], x.dtype)
         x = x.broadcast_to(self._shape)
