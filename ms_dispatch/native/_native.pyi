@@ -1,4 +1,5 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 _Geometry = tuple[int, int, list[int], list[int]] | None
 
@@ -13,3 +14,56 @@ def workspace_bytes(
     /,
 ) -> int: ...
 def plugin_kernels(path: bytes, /) -> list[tuple[str, int, str, str, str, str, int, int, int]]: ...
+def set_main_thread(ident: int, /) -> None: ...
+
+class RunControl:
+    """Stops runs from another thread, and receives their profile."""
+
+    terminate: bool
+    @property
+    def spans(self) -> list[tuple[Any, int, int, int, int, int]]:
+        """For each marked task: it, its stream, its start and end in ns, its macs and bytes."""
+
+class Executable:
+    def __new__(cls, image: Any, /) -> Executable: ...
+    @property
+    def image(self) -> Any: ...
+
+class Function:
+    """A subclass gives `_miss(arguments) -> Executable`."""
+
+    def __call__(self, *arguments: Any) -> list[Any]: ...
+    def run(
+        self, arguments: Sequence[Any], control: RunControl | None = None, out: Any = None, /
+    ) -> list[Any]:
+        """`out` is the first result if that can be computed right in it; else it is left alone."""
+    @property
+    def arena_bytes(self) -> int: ...
+    @property
+    def _executables(self) -> list[Executable]: ...
+    def _insert(self, executable: Executable, /) -> None: ...
+    def _find(self, arguments: Sequence[Any], /) -> Executable | None: ...
+
+class NamedCall:
+    """Runs a Function on a dict of feeds.
+
+    Unless the feeds are exactly the named arrays and match a cached Program, `prepare(feeds)`
+    gives the arguments. `state` holds more of the named arrays, and a run's Store tasks update it.
+    """
+
+    def __new__(
+        cls,
+        function: Function,
+        input_names: Sequence[str],
+        prepare: Callable[[Any], Sequence[Any]],
+        state: dict[str, Any] = ...,
+    ) -> NamedCall: ...
+    def __call__(
+        self, feeds: Mapping[str, Any], control: RunControl | None = None, /
+    ) -> list[Any]: ...
+    @property
+    def function(self) -> Any: ...
+    @property
+    def input_names(self) -> tuple[str, ...]: ...
+    @property
+    def prepare(self) -> Callable[[Any], Sequence[Any]]: ...

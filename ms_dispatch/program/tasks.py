@@ -47,7 +47,98 @@ class Deferred:
     plan: Callable[[Sequence[Any]], Program]
 
 
-Action = NativeCall | PythonCall | Deferred
+@dataclass(frozen=True, slots=True)
+class Call:
+    """Runs the Program that `plan` gives for the task's inputs, and takes its outputs."""
+
+    plan: Callable[[Sequence[Any]], Program]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Label:
+    """A place that jumps lead to. Labels are told apart by identity."""
+
+    name: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Jump:
+    """Goes on at a label."""
+
+    label: Label
+
+
+@dataclass(frozen=True, slots=True)
+class Switch:
+    """Goes on at the label that the task's input selects: one bool, int32 or int64."""
+
+    labels: tuple[Label, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Assign:
+    """Gives the task's output the value of its input, where either is a Box."""
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    """Makes the task's input the state called `name`, once the run has succeeded."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Append:
+    """Adds the task's C-contiguous input to a pile, which grows outside the arena."""
+
+
+@dataclass(frozen=True, slots=True)
+class Collect:
+    """Empties a pile into a Box, as one array. The task's input gives the shape of an item."""
+
+    pile: Append
+
+
+@dataclass(frozen=True, slots=True)
+class ActivateStreams:
+    """Waits for the active streams, and shares the tasks that follow among `count` of them.
+
+    Those tasks hold no jump or call, and are listed in an order that one thread could run.
+    """
+
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class SwitchStream:
+    """The tasks that follow belong to this stream."""
+
+    stream: int
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    """Tells the other streams that this one has come so far."""
+
+    event: int
+
+
+@dataclass(frozen=True, slots=True)
+class Receive:
+    """Waits until another stream has sent the event."""
+
+    event: int
+
+
+@dataclass(frozen=True, slots=True)
+class Mark:
+    """Reads the clock: before a task, or after it with that task as `subject`."""
+
+    subject: Task | None = None
+
+
+Control = Label | Jump | Switch | ActivateStreams | SwitchStream | Send | Receive | Mark
+Action = NativeCall | PythonCall | Deferred | Call | Assign | Store | Append | Collect | Control
 
 
 @dataclass(frozen=True, slots=True)

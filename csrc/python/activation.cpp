@@ -1,0 +1,135 @@
+#include "python/activation.h"
+
+#include <algorithm>
+
+namespace msd {
+namespace {
+
+bool overlap(PyArrayObject *a, PyArrayObject *b) {
+  return PyArray_BYTES(a) < PyArray_BYTES(b) + PyArray_NBYTES(b) &&
+         PyArray_BYTES(b) < PyArray_BYTES(a) + PyArray_NBYTES(a);
+}
+
+}  // namespace
+
+Activation::Activation(Run &run, Match match)
+    : run_(run),
+      owner_(std::move(match.executable)),
+      executable_(owner_.as<ExecutableObject>()->executable),
+      program_(executable_.program),
+      instance_(std::move(match.instance)),
+      frame_(instance_->frame) {}
+
+Activation::~Activation() { executable_.put_back(std::move(instance_)); }
+
+int32_t Activation::run(Refs arguments, PyObject *out) {
+  if (run_.is_terminated()) report({Outcome::StoppedByHost});
+  const int32_t impossible = frame_.lay_out();
+  if (impossible != kNone)
+    raise(call_method(executable_.reporter, "impossible", "(i)", impossible));
+  bind_arguments(std::move(arguments));
+  allocate_outputs(out);
+  arena_ = lease_arena();
+  frame_.bind(arena_.block->data());
+
+  const Outcome outcome = execute(frame_, *this, run_.budget);
+  run_.hold_gil();
+  if (!frame_.spans.empty()) hand_over_spans();
+  if (outcome.status != Outcome::Finished && outcome.status != Outcome::Deferred) report(outcome);
+  return outcome.step;
+}
+
+void Activation::bind_arguments(Refs arguments) {
+  for (size_t index = 0; index < arguments.size(); index++) {
+    const Parameter &parameter = executable_.parameters[index];
+    if (parameter.dtype) frame_.set_base(parameter.slot, PyArray_DATA(arguments[index].array()));
+    Refs &slots = parameter.dtype ? instance_->owners : instance_->boxes;
+    slots[parameter.slot] = std::move(arguments[index]);
+  }
+}
+
+bool Activation::can_hold_result(PyObject *out, int32_t operand) const {
+  if (!PyArray_CheckExact(out) || executable_.results.empty()) return false;
+  if (program_.operands[executable_.results[0]].buffer != program_.operands[operand].buffer) {
+    return false;
+  }
+  auto *array = reinterpret_cast<PyArrayObject *>(out);
+  const MsdTensor &tensor = frame_.tensor(operand);
+  auto overlaps = [&](const Parameter &parameter) {
+    return parameter.dtype && overlap(array, instance_->owners[parameter.slot].array());
+  };
+  return PyArray_ISCARRAY(array) && PyArray_NDIM(array) == tensor.ndim &&
+         std::equal(tensor.shape, tensor.shape + tensor.ndim, PyArray_DIMS(array)) &&
+         is_same_dtype(PyArray_DESCR(array), executable_.operands[operand].dtype) &&
+         std::none_of(executable_.parameters.begin(), executable_.parameters.end(), overlaps);
+}
+
+void Activation::allocate_outputs(PyObject *out) {
+  for (int32_t operand : executable_.allocated) {
+    const int32_t buffer = program_.operands[operand].buffer;
+    Ref &owner = instance_->owners[buffer];
+    if (out && can_hold_result(out, operand)) {
+      owner = Ref::borrow(out);
+    } else {
+      const MsdTensor &tensor = frame_.tensor(operand);
+      PyArray_Descr *dtype = executable_.operands[operand].dtype;
+      Py_INCREF(dtype);
+      PyObject *array = PyArray_NewFromDescr(&PyArray_Type, dtype, tensor.ndim,
+                                             reinterpret_cast<const npy_intp *>(tensor.shape),
+                                             nullptr, nullptr, 0, nullptr);
+      if (!array) out_of_memory(program_.buffers[buffer].first_step, dense_bytes(tensor));
+      owner = Ref::steal(array);
+    }
+    frame_.set_base(buffer, PyArray_DATA(owner.array()));
+  }
+}
+
+ArenaPool::Lease Activation::lease_arena() {
+  ArenaPool::Lease lease = run_.arenas.lease(frame_.arena_bytes());
+  if (!lease.owner) out_of_memory(frame_.step_with_largest_need(), frame_.arena_bytes());
+  return lease;
+}
+
+void Activation::hand_over_spans() {
+  const std::vector<Span> spans = std::move(frame_.spans);
+  if (!run_.control) return;
+  const Ref tasks = Ref::steal(PyObject_GetAttrString(executable_.reporter, "tasks"));
+  for (const Span &span : spans) {
+    const long long begin = span.begin, end = span.end, bytes = frame_.traffic(span.step);
+    const long long macs = frame_.word(program_.steps[span.step].macs_word);
+    const Ref task = Ref::steal(PySequence_GetItem(tasks.get(), span.step));
+    const Ref row =
+        Ref::steal(Py_BuildValue("(OiLLLL)", task.get(), span.stream, begin, end, macs, bytes));
+    require(PyList_Append(run_.control->spans, row.get()) == 0);
+  }
+}
+
+void Activation::report(const Outcome &outcome) {
+  PyObject *reporter = executable_.reporter;
+  if (outcome.status == Outcome::KernelFailed) {
+    raise(call_method(reporter, "kernel_failed", "(iy)", outcome.step, outcome.message));
+  }
+  if (outcome.status == Outcome::OutOfMemory) out_of_memory(outcome.step, 0);
+  raise(run_.error ? std::move(run_.error) : call_method(reporter, "terminated", "()"));
+}
+
+void Activation::out_of_memory(int32_t step, int64_t bytes) {
+  PyErr_Clear();
+  raise(call_method(executable_.reporter, "out_of_memory", "(iL)", step,
+                    static_cast<long long>(bytes)));
+}
+
+Refs Activation::results(bool for_caller) {
+  Refs values;
+  values.reserve(executable_.results.size());
+  for (int32_t operand : executable_.results) {
+    Ref result = owned_value(operand);
+    if (for_caller && executable_.operands[operand].box != kNone) {
+      result = call_method(executable_.reporter, "unshared", "(O)", result.get());
+    }
+    values.push_back(std::move(result));
+  }
+  return values;
+}
+
+}  // namespace msd

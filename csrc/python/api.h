@@ -1,0 +1,165 @@
+// CPython's and NumPy's C APIs, with owned references and errors as C++ exceptions.
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL msd_native_array_api
+#ifndef MSD_IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+#include <unistd.h>
+
+#include <new>
+#include <utility>
+#include <vector>
+
+namespace msd {
+
+// Thrown with a Python error set.
+struct PythonError {};
+
+class Ref {
+ public:
+  Ref() = default;
+  Ref(const Ref &other) : object_(Py_XNewRef(other.object_)) {}
+  Ref(Ref &&other) noexcept : object_(other.release()) {}
+  Ref &operator=(Ref other) noexcept {
+    std::swap(object_, other.object_);
+    return *this;
+  }
+  ~Ref() { Py_XDECREF(object_); }
+
+  // Takes over the result of an API call, where null means that it failed.
+  static Ref steal(PyObject *object) {
+    if (!object) throw PythonError();
+    return Ref(object);
+  }
+  template <typename Object>
+  static Ref borrow(Object *object) {
+    return Ref(Py_XNewRef(reinterpret_cast<PyObject *>(object)));
+  }
+
+  PyObject *get() const { return object_; }
+  template <typename Object>
+  Object *as() const {
+    return reinterpret_cast<Object *>(object_);
+  }
+  PyArrayObject *array() const { return as<PyArrayObject>(); }
+  PyObject *release() { return std::exchange(object_, nullptr); }
+  bool is_shared() const { return Py_REFCNT(object_) > 1; }
+  explicit operator bool() const { return object_ != nullptr; }
+
+ private:
+  explicit Ref(PyObject *object) : object_(object) {}
+
+  PyObject *object_ = nullptr;
+};
+
+using Refs = std::vector<Ref>;
+
+inline void require(bool succeeded) {
+  if (!succeeded) throw PythonError();
+}
+
+// Takes the error that is set, as an exception that carries its traceback.
+inline Ref take_error() {
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  if (traceback) PyException_SetTraceback(value, traceback);
+  Py_XDECREF(type);
+  Py_XDECREF(traceback);
+  return Ref::steal(value);
+}
+
+[[noreturn]] inline void raise(Ref exception) {
+  PyObject *value = exception.release();
+  PyErr_Restore(Py_NewRef(Py_TYPE(value)), value, PyException_GetTraceback(value));
+  throw PythonError();
+}
+
+// Runs the body of an entry point, and returns its result as CPython expects it.
+template <typename Body>
+PyObject *entry_point(Body body) {
+  try {
+    return body().release();
+  } catch (const PythonError &) {
+    return nullptr;
+  } catch (const std::bad_alloc &) {
+    return PyErr_NoMemory();
+  }
+}
+
+// Wraps a call that may wait for the GIL. At shutdown, CPython before 3.14 ends a daemon thread
+// there by unwinding its stack, which would drop our references without the GIL. This parks the
+// thread instead, as later versions do.
+template <typename Call>
+auto parking_at_shutdown(Call call) {
+  struct Parking {
+    bool has_returned = false;
+    ~Parking() {
+      while (!has_returned) pause();
+    }
+  } parking;
+  auto result = call();
+  parking.has_returned = true;
+  return result;
+}
+
+inline Ref call_python(PyObject *callable, PyObject *const *arguments, size_t count) {
+  return Ref::steal(parking_at_shutdown(
+      [&] { return PyObject_Vectorcall(callable, arguments, count, nullptr); }));
+}
+
+// `format` is that of Py_BuildValue, for a tuple.
+template <typename... Values>
+Ref call_method(PyObject *object, const char *name, const char *format, Values... values) {
+  return Ref::steal(
+      parking_at_shutdown([&] { return PyObject_CallMethod(object, name, format, values...); }));
+}
+
+inline Ref list_of(Refs items) {
+  Ref list = Ref::steal(PyList_New(items.size()));
+  for (size_t index = 0; index < items.size(); index++) {
+    PyList_SET_ITEM(list.get(), index, items[index].release());
+  }
+  return list;
+}
+
+inline Refs items_of(PyObject *sequence) {
+  const Ref fast = Ref::steal(PySequence_Fast(sequence, "expected a sequence"));
+  Refs items;
+  items.reserve(PySequence_Fast_GET_SIZE(fast.get()));
+  for (Py_ssize_t index = 0; index < PySequence_Fast_GET_SIZE(fast.get()); index++) {
+    items.push_back(Ref::borrow(PySequence_Fast_GET_ITEM(fast.get(), index)));
+  }
+  return items;
+}
+
+// Whether an object is an array whose elements are plain bytes.
+inline bool is_numeric_array(PyObject *object) {
+  if (!PyArray_Check(object)) return false;
+  PyArray_Descr *dtype = PyArray_DESCR(reinterpret_cast<PyArrayObject *>(object));
+  return !PyDataType_REFCHK(dtype) && !PyDataType_ISSTRING(dtype) && dtype->type_num != NPY_VSTRING;
+}
+
+inline bool is_same_dtype(PyArray_Descr *a, PyArray_Descr *b) {
+  return a == b || (a->kind == b->kind && PyDataType_ELSIZE(a) == PyDataType_ELSIZE(b) &&
+                    PyArray_EquivTypes(a, b));
+}
+
+// The parts of a static type that all of ours share.
+inline PyTypeObject plain_type(const char *name, size_t size, const char *doc) {
+  PyTypeObject type{PyVarObject_HEAD_INIT(nullptr, 0)};
+  type.tp_name = name;
+  type.tp_basicsize = size;
+  type.tp_doc = doc;
+  type.tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC;
+  return type;
+}
+
+}  // namespace msd

@@ -1,0 +1,131 @@
+#include "python/executable.h"
+
+#include <cstring>
+
+namespace msd {
+namespace {
+
+constexpr size_t kMostIdleInstances = 32;
+
+template <typename Element>
+int64_t read_as(const char *data) {
+  Element value;
+  std::memcpy(&value, data, sizeof value);
+  return static_cast<int64_t>(value);
+}
+
+// An integer's or a boolean's value, and the bits of anything else.
+int64_t read_element(PyArrayObject *array, int64_t index) {
+  const char *data = PyArray_BYTES(array) + index * PyArray_ITEMSIZE(array);
+  if (PyArray_ISBOOL(array)) return *data != 0;
+  const bool is_signed = PyArray_ISSIGNED(array);
+  switch (PyArray_ITEMSIZE(array)) {
+    case 1:
+      return is_signed ? read_as<int8_t>(data) : read_as<uint8_t>(data);
+    case 2:
+      return is_signed ? read_as<int16_t>(data) : read_as<uint16_t>(data);
+    case 4:
+      return is_signed ? read_as<int32_t>(data) : read_as<uint32_t>(data);
+    default:
+      return read_as<int64_t>(data);
+  }
+}
+
+bool fits_parameter(const Parameter &parameter, const Ref &argument) {
+  if (!parameter.dtype) return !is_numeric_array(argument.get());
+  if (!PyArray_Check(argument.get())) return false;
+  PyArrayObject *array = argument.array();
+  if (static_cast<size_t>(PyArray_NDIM(array)) != parameter.dims.size()) return false;
+  for (size_t axis = 0; axis < parameter.dims.size(); axis++) {
+    const int64_t dim = parameter.dims[axis];
+    if (dim != kNone && dim != PyArray_DIM(array, axis)) return false;
+  }
+  return is_same_dtype(PyArray_DESCR(array), parameter.dtype);
+}
+
+PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *) {
+  return entry_point([&] {
+    PyObject *image;
+    require(PyArg_ParseTuple(arguments, "O", &image));
+    Ref self = Ref::steal(type->tp_alloc(type, 0));
+    new (&self.as<ExecutableObject>()->executable) Executable;
+    self.as<ExecutableObject>()->executable.load(image);
+    return self;
+  });
+}
+
+Executable &executable_of(PyObject *self) {
+  return reinterpret_cast<ExecutableObject *>(self)->executable;
+}
+
+void destroy(PyObject *self) {
+  PyObject_GC_UnTrack(self);
+  executable_of(self).~Executable();
+  Py_TYPE(self)->tp_free(self);
+}
+
+int traverse(PyObject *self, visitproc visit, void *arg) {
+  Py_VISIT(executable_of(self).image.get());
+  return 0;
+}
+
+PyGetSetDef attributes[] = {
+    {"image", [](PyObject *self, void *) { return Py_NewRef(executable_of(self).image.get()); }},
+    {},
+};
+
+}  // namespace
+
+PyTypeObject executable_type = [] {
+  PyTypeObject type = plain_type("ms_dispatch.native._native.Executable", sizeof(ExecutableObject),
+                                 "A linked Program, ready to run.");
+  type.tp_new = create;
+  type.tp_dealloc = destroy;
+  type.tp_traverse = traverse;
+  type.tp_getset = attributes;
+  return type;
+}();
+
+Executable::~Executable() {
+  for (const Step &step : program.steps) {
+    if (step.kernel && step.kernel->create && step.kernel->destroy)
+      step.kernel->destroy(step.state);
+  }
+}
+
+bool Executable::fits(const Refs &arguments) const {
+  if (arguments.size() != parameters.size()) return false;
+  for (size_t index = 0; index < parameters.size(); index++) {
+    if (!fits_parameter(parameters[index], arguments[index])) return false;
+  }
+  return true;
+}
+
+std::unique_ptr<Instance> Executable::match(const Refs &arguments) {
+  if (!fits(arguments)) return nullptr;
+  if (idle_.empty()) idle_.push_back(std::make_unique<Instance>(program, box_contents.size()));
+  Frame &frame = idle_.back()->frame;
+  int64_t *value = frame.probes();
+  for (const Probe &probe : probes) {
+    PyArrayObject *array = arguments[probe.argument].array();
+    if (probe.axis == kNone && probe.element >= PyArray_SIZE(array)) return nullptr;
+    *value++ =
+        probe.axis == kNone ? read_element(array, probe.element) : PyArray_DIM(array, probe.axis);
+  }
+  if (!frame.accepts()) return nullptr;
+  std::unique_ptr<Instance> instance = std::move(idle_.back());
+  idle_.pop_back();
+  return instance;
+}
+
+void Executable::put_back(std::unique_ptr<Instance> instance) {
+  for (Ref &box : instance->boxes) box = Ref();
+  for (const Parameter &parameter : parameters) {
+    if (parameter.dtype) instance->owners[parameter.slot] = Ref();
+  }
+  for (int32_t operand : allocated) instance->owners[program.operands[operand].buffer] = Ref();
+  for (Pile &pile : instance->frame.piles) pile = Pile();
+  if (idle_.size() < kMostIdleInstances) idle_.push_back(std::move(instance));
+}
+
+}  // namespace msd

@@ -1,0 +1,79 @@
+// A linked Program, with what ties it to Python: its signature, its objects and its frames.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "python/api.h"
+#include "runtime/frame.h"
+#include "runtime/program.h"
+
+namespace msd {
+
+// What one argument must be. With no dtype it goes into a box.
+struct Parameter {
+  PyArray_Descr *dtype = nullptr;
+  int32_t slot = kNone;       // its buffer or its box
+  std::vector<int64_t> dims;  // kNone where the size is a probe
+};
+
+// Where a register gets its value: an argument's axis, or else its element.
+struct Probe {
+  int32_t argument;
+  int32_t axis;
+  int64_t element;
+};
+
+struct OperandInfo {
+  PyArray_Descr *dtype = nullptr;
+  int32_t box = kNone;
+  bool is_whole = false;  // it is exactly the array that owns its buffer
+};
+
+// A frame, with the objects that a run keeps in it.
+struct Instance {
+  Instance(const Program &program, size_t box_count)
+      : frame(program), boxes(box_count), owners(program.buffers.size()) {}
+
+  Frame frame;
+  Refs boxes;   // empty until written
+  Refs owners;  // the array behind each input and output buffer
+};
+
+// The pointers to Python objects are borrowed from `image`. Use it only with the GIL.
+class Executable {
+ public:
+  // Reads the Image that ms_dispatch/runtime/linker.py makes.
+  void load(PyObject *source);
+  ~Executable();
+
+  // An idle instance whose frame accepts the arguments, or null if they do not match.
+  std::unique_ptr<Instance> match(const Refs &arguments);
+  void put_back(std::unique_ptr<Instance> instance);
+
+  Ref image;
+  Program program;
+  PyObject *reporter = nullptr;
+  std::vector<Parameter> parameters;
+  std::vector<Probe> probes;
+  std::vector<OperandInfo> operands;
+  std::vector<PyObject *> constants;     // for each buffer
+  std::vector<PyObject *> box_contents;  // what each box starts with
+  std::vector<PyObject *> step_objects;  // a step's callable, or whatever else it refers to
+  std::vector<int32_t> allocated;        // the operands that get an array of their own
+  std::vector<int32_t> results;          // the operands that a run returns
+
+ private:
+  bool fits(const Refs &arguments) const;
+
+  std::vector<std::unique_ptr<Instance>> idle_;
+};
+
+struct ExecutableObject {
+  PyObject ob_base;
+  Executable executable;
+};
+
+extern PyTypeObject executable_type;
+
+}  // namespace msd

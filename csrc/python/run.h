@@ -1,0 +1,52 @@
+// One call from Python, through however many Programs it takes.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "python/api.h"
+#include "python/control.h"
+#include "python/function.h"
+#include "runtime/executor.h"
+
+namespace msd {
+
+// Records which thread Python's signal handlers run on.
+void set_main_thread(unsigned long ident);
+
+// A run starts and ends with the GIL. It lets go of it only once there is enough native work ahead,
+// and takes it back only when a step needs it.
+class Run {
+ public:
+  Run(FunctionObject &root, ControlObject *control);
+
+  // Runs to the end, and returns a list of results that belong to the caller. `out`, if it is an
+  // array that the first result can be computed in, becomes that result.
+  Ref finish(Match match, Refs arguments, PyObject *out);
+  // The same for a Program that another calls: boxed results may be shared.
+  Refs call(Match match, Refs arguments, PyObject *out = nullptr);
+
+  // These two need no GIL. `checkpoint` returns false where the run should stop.
+  bool checkpoint(int64_t work_ahead);
+  void hold_gil();
+
+  bool is_terminated() const { return control && control->terminate.load(); }
+  // Keeps the Python error that is set, unless an earlier one has been kept.
+  void keep_error();
+
+  ArenaPool &arenas;
+  ControlObject *const control;
+  int64_t budget = kCheckpointWork;
+  Ref error;
+  std::vector<std::pair<Ref, Ref>> stored;  // the names and next values of state
+
+ private:
+  bool check_signals();
+
+  int32_t depth_ = 0;
+  PyThreadState *released_ = nullptr;
+  int64_t last_release_ = 0;
+  int64_t last_signal_check_ = 0;
+};
+
+}  // namespace msd

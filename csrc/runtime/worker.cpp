@@ -1,0 +1,117 @@
+#include "runtime/worker.h"
+
+#include <pthread.h>
+#include <signal.h>
+
+#include <algorithm>
+#include <memory>
+#include <new>
+
+namespace msd {
+namespace {
+
+// Long enough to bridge the serial kernels of a run, and short enough to idle between runs.
+constexpr int64_t kSpinTime = 400 * kMicrosecond;
+constexpr auto kNap = std::chrono::microseconds(50);
+
+struct Crews {
+  Crew kernels, streams;
+};
+
+// Never destroyed, as the workers outlive static destructors.
+Crews &crews() {
+  static Crews *const all = [] {
+    pthread_atfork(nullptr, nullptr, [] { new (all) Crews; });
+    return new Crews;
+  }();
+  return *all;
+}
+
+// Made at load, so that no fork can catch it half made.
+[[maybe_unused]] const Crews &loaded_crews = crews();
+
+// The thread takes no signals, which so reach the threads that can act on them.
+bool start_thread(Worker *worker) {
+  sigset_t all, previous;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &previous);
+  pthread_t thread;
+  auto serve = [](void *self) -> void * { static_cast<Worker *>(self)->serve(); };
+  const bool started = pthread_create(&thread, nullptr, serve, worker) == 0;
+  pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+  if (started) pthread_detach(thread);
+  return started;
+}
+
+}  // namespace
+
+void Worker::post(Work work, void *context, int32_t index) {
+  work_ = work;
+  context_ = context;
+  index_ = index;
+  state_.store(State::Posted);
+  if (!is_asleep_.load()) return;
+  {
+    const std::lock_guard lock(mutex_);
+    is_asleep_.store(false);
+  }
+  woken_.notify_one();
+}
+
+void Worker::finish() {
+  auto is_done = [this] { return state_.load(std::memory_order_acquire) == State::Done; };
+  if (!spin_until(is_done, 10 * kSpinTime)) {
+    while (!is_done()) std::this_thread::sleep_for(kNap);
+  }
+  unclaim();
+}
+
+void Worker::sleep() {
+  std::unique_lock lock(mutex_);
+  is_asleep_.store(true);
+  if (state_.load() == State::Posted) is_asleep_.store(false);
+  woken_.wait(lock, [this] { return !is_asleep_.load(); });
+}
+
+void Worker::serve() {
+  for (;;) {
+    if (!spin_until([this] { return advance(State::Posted, State::Running); }, kSpinTime)) {
+      sleep();
+      continue;
+    }
+    work_(context_, index_);
+    state_.store(State::Done, std::memory_order_release);
+  }
+}
+
+Crew &Crew::for_kernels() { return crews().kernels; }
+
+Crew &Crew::for_streams() { return crews().streams; }
+
+int32_t Crew::claim(int32_t wanted, int32_t limit, Worker **claimed) {
+  const int32_t size = std::min(size_.load(std::memory_order_acquire), limit);
+  int32_t count = 0;
+  for (int32_t index = 0; index < size && count < wanted; index++) {
+    if (workers_[index]->claim()) claimed[count++] = workers_[index];
+  }
+  while (count < wanted && size < limit) {
+    Worker *worker = hire(limit);
+    if (!worker) break;
+    claimed[count++] = worker;
+  }
+  return count;
+}
+
+// Returns a claimed worker, or null where the crew is full or the system has no thread to give.
+Worker *Crew::hire(int32_t limit) {
+  const std::lock_guard lock(hiring_);
+  const int32_t size = size_.load();
+  if (size >= std::min(limit, kMostThreads)) return nullptr;
+  std::unique_ptr<Worker> worker(new (std::nothrow) Worker);
+  if (!worker || !start_thread(worker.get())) return nullptr;
+  workers_[size] = worker.release();
+  size_.store(size + 1, std::memory_order_release);
+  return workers_[size];
+}
+
+}  // namespace msd

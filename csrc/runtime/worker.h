@@ -1,0 +1,85 @@
+// Threads that run one assignment at a time, for whoever claims them.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+
+#include "runtime/clock.h"
+
+namespace msd {
+
+constexpr int32_t kMostThreads = 256;
+
+// Spins until `ready()` or for about `duration` nanoseconds, and returns which it was.
+template <typename Predicate>
+bool spin_until(Predicate ready, int64_t duration) {
+  constexpr int kTriesPerRound = 64;
+  for (int64_t deadline = 0;;) {
+    for (int tries = 0; tries < kTriesPerRound; tries++) {
+      if (ready()) return true;
+      relax();
+    }
+    if (deadline == 0) deadline = now() + duration;
+    if (now() >= deadline) return false;
+    // The thread that is awaited may be waiting for this very core.
+    std::this_thread::yield();
+  }
+}
+
+class alignas(64) Worker {
+ public:
+  using Work = void (*)(void *context, int32_t index);
+
+  bool claim() { return advance(State::Idle, State::Claimed); }
+  void unclaim() { state_.store(State::Idle, std::memory_order_release); }
+
+  // The rest is for the thread that holds the claim, which `cancel` or `finish` gives up.
+  void post(Work work, void *context, int32_t index);
+  // Takes the assignment back, unless it has been started.
+  bool cancel() { return advance(State::Posted, State::Idle); }
+  // Waits for the assignment to end.
+  void finish();
+
+  [[noreturn]] void serve();
+
+ private:
+  enum class State { Idle, Claimed, Posted, Running, Done };
+
+  bool advance(State from, State to) {
+    return state_.load(std::memory_order_relaxed) == from &&
+           state_.compare_exchange_strong(from, to);
+  }
+  void sleep();
+
+  std::atomic<State> state_{State::Claimed};
+  std::atomic<bool> is_asleep_{false};
+  Work work_ = nullptr;
+  void *context_ = nullptr;
+  int32_t index_ = 0;
+  std::mutex mutex_;
+  std::condition_variable woken_;
+};
+
+// Workers that are started on demand, and live as long as the process.
+class Crew {
+ public:
+  // The crews that share kernels' items, and that run parallel streams. A forked child gets
+  // empty ones, as it has none of its parent's threads.
+  static Crew &for_kernels();
+  static Crew &for_streams();
+
+  // Claims up to `wanted` of the first `limit` workers, and returns how many it got.
+  int32_t claim(int32_t wanted, int32_t limit, Worker **claimed);
+
+ private:
+  Worker *hire(int32_t limit);
+
+  std::atomic<int32_t> size_{0};
+  Worker *workers_[kMostThreads] = {};
+  std::mutex hiring_;
+};
+
+}  // namespace msd

@@ -1,0 +1,71 @@
+"""Function: plans on a miss, and otherwise runs without Python."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from ms_dispatch.errors import InputError
+from ms_dispatch.native import _native
+from ms_dispatch.program import Deferred, Program
+from ms_dispatch.program.tasks import Call
+from ms_dispatch.runtime.linker import Plan, link
+from ms_dispatch.runtime.locks import ForkSafeLock
+from ms_dispatch.runtime.threads import MOST_THREADS, default_threads
+
+_native.set_main_thread(threading.main_thread().ident or 0)
+os.register_at_fork(after_in_child=lambda: _native.set_main_thread(threading.get_ident()))
+
+
+class Function(_native.Function):
+    """Runs the Program that `plan(arguments)` gives, and keeps it for the calls that it serves.
+
+    `function(*arguments)` returns a list of outputs that belong to the caller. Any number of
+    threads may call at once. `threads` is how many one kernel may use; 0 means all that the
+    process has. `guard_bytes` is for tests: it poisons memory, and fails a kernel that writes
+    outside its buffers.
+    """
+
+    def __init__(self, plan: Plan, threads: int = 0, *, guard_bytes: bool = False) -> None:
+        if threads < 0:
+            raise InputError(f"the number of threads is {threads}; it must be 0 or more")
+        self.plan = plan
+        self.threads = min(threads, MOST_THREADS) or default_threads()
+        self.guard_bytes = guard_bytes
+        self._planning = ForkSafeLock()
+
+    @property
+    def programs(self) -> tuple[Program, ...]:
+        """The cached Programs, the most recently used first."""
+        return tuple(executable.image.program for executable in self._executables)
+
+    def add(self, program: Program) -> None:
+        """Caches a Program that was planned ahead of its first call."""
+        self._load(program)
+
+    def continuation(self, action: Deferred | Call) -> Function | None:
+        """The Function behind a deferred or calling task of a cached Program."""
+        for executable in self._executables:
+            image = executable.image
+            for task, step in zip(image.program.tasks, image.steps, strict=True):
+                if task.action is action:
+                    nested: Function = step.subject
+                    return nested
+        return None
+
+    def _load(self, program: Program) -> _native.Executable:
+        executable = _native.Executable(link(program, self.threads, self.guard_bytes, self._nest))
+        self._insert(executable)
+        return executable
+
+    def _nest(self, plan: Plan) -> Function:
+        nested = Function(plan, self.threads, guard_bytes=self.guard_bytes)
+        nested._planning = self._planning
+        return nested
+
+    def _miss(self, arguments: Sequence[Any]) -> _native.Executable:
+        with self._planning():
+            # Another thread may have planned for the same arguments while this one waited.
+            return self._find(arguments) or self._load(self.plan(arguments))

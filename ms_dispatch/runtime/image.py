@@ -1,0 +1,143 @@
+"""A linked Program: the rows of numbers that csrc/python/loading.cpp reads.
+
+The enums mirror those of csrc/runtime/program.h and shape_program.h, which say what they mean.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ms_dispatch.program import Program
+from ms_dispatch.runtime.reporter import Reporter
+
+NONE = -1
+
+
+class Opcode(enum.IntEnum):
+    ADD = 0
+    MULTIPLY = 1
+    FLOOR_DIVIDE = 2
+    MODULO = 3
+    MINIMUM = 4
+    MAXIMUM = 5
+    SCALE = 6
+    REQUIRE_EQUAL = 7
+    REQUIRE_NOT_EQUAL = 8
+    REQUIRE_AT_LEAST = 9
+
+
+class HomeCode(enum.IntEnum):
+    ARENA = 0
+    INPUT = 1
+    OUTPUT = 2
+    CONSTANT = 3
+
+
+class StepKind(enum.IntEnum):
+    KERNEL = 0
+    LABEL = 1
+    JUMP = 2
+    SWITCH = 3
+    APPEND = 4
+    ACTIVATE = 5
+    SECTION = 6
+    SEND = 7
+    RECEIVE = 8
+    MARK_BEGIN = 9
+    MARK_END = 10
+    PYTHON = 11
+    CALL = 12
+    ASSIGN = 13
+    COLLECT = 14
+    STORE = 15
+    DEFERRED = 16
+
+
+#: An opcode, then the registers of its target and its two operands.
+Instruction = tuple[Opcode, int, int, int]
+
+
+class ParameterRow(NamedTuple):
+    dtype: np.dtype[Any] | None
+    slot: int
+    dims: Sequence[int]
+
+
+class ProbeRow(NamedTuple):
+    argument: int
+    axis: int
+    element: int
+
+
+class BufferRow(NamedTuple):
+    home: HomeCode
+    size_word: int
+    first_step: int
+    overwrites: int
+    below: Sequence[int]
+    constant: np.ndarray[Any, Any] | None
+
+
+class OperandRow(NamedTuple):
+    box: int = NONE
+    buffer: int = NONE
+    dtype: np.dtype[Any] | None = None
+    type_code: int = 0
+    ndim: int = -1
+    shape_word: int = 0
+    strides_word: int = 0
+    offset_word: int = 0
+    is_whole: bool = False
+
+
+class StepRow(NamedTuple):
+    kind: StepKind
+    first_operand: int
+    input_count: int
+    output_count: int
+    params_word: int
+    param_count: int
+    macs_word: int
+    stream: int
+    argument: int = 0
+    targets: Sequence[int] = ()
+    kernel_address: int = 0
+    #: What the step calls or refers to. For a kernel, it gives the rows of its attributes.
+    subject: Any = None
+
+
+class AttributeRow(NamedTuple):
+    name: str
+    kind: int
+    length: int
+    values: np.ndarray[Any, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """The executor borrows the objects in these lists, so they must never change."""
+
+    program: Program
+    reporter: Reporter
+    parameters: list[ParameterRow]
+    probes: list[ProbeRow]
+    registers: list[int]
+    guard_code: list[Instruction]
+    layout_code: list[Instruction]
+    words: list[int]
+    buffers: list[BufferRow]
+    operands: list[OperandRow]
+    boxes: list[object]
+    steps: list[StepRow]
+    allocated: list[int]
+    results: list[int]
+    threads: int
+    stream_count: int
+    event_count: int
+    pile_count: int
+    guard_bytes: bool

@@ -1,0 +1,296 @@
+"""Turns a Program into the Image that the executor loads."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ms_dispatch import native
+from ms_dispatch.errors import Error, UnsupportedError
+from ms_dispatch.graph import Dim, Expr, same, same_shape
+from ms_dispatch.program import Box, Buffer, Home, Operand, Program, Task, Tensor, tasks
+from ms_dispatch.runtime.callees import attribute_rows, python_callee
+from ms_dispatch.runtime.image import (
+    NONE,
+    BufferRow,
+    HomeCode,
+    Image,
+    OperandRow,
+    ParameterRow,
+    ProbeRow,
+    StepKind,
+    StepRow,
+)
+from ms_dispatch.runtime.reporter import Reporter, describe
+from ms_dispatch.runtime.shape_code import ShapeCode
+
+#: MSD_MAX_RANK.
+_MAX_RANK = 32
+_ABSENT = OperandRow()
+_KINDS: dict[type, StepKind] = {
+    tasks.NativeCall: StepKind.KERNEL,
+    tasks.Label: StepKind.LABEL,
+    tasks.Jump: StepKind.JUMP,
+    tasks.Switch: StepKind.SWITCH,
+    tasks.Append: StepKind.APPEND,
+    tasks.ActivateStreams: StepKind.ACTIVATE,
+    tasks.SwitchStream: StepKind.SECTION,
+    tasks.Send: StepKind.SEND,
+    tasks.Receive: StepKind.RECEIVE,
+    tasks.Mark: StepKind.MARK_BEGIN,
+    tasks.PythonCall: StepKind.PYTHON,
+    tasks.Call: StepKind.CALL,
+    tasks.Assign: StepKind.ASSIGN,
+    tasks.Collect: StepKind.COLLECT,
+    tasks.Store: StepKind.STORE,
+    tasks.Deferred: StepKind.DEFERRED,
+}
+
+Plan = Callable[[Sequence[Any]], Program]
+
+
+def link(program: Program, threads: int, guard_bytes: bool, nest: Callable[[Plan], Any]) -> Image:
+    """`nest` makes the Function that serves a deferred or calling task."""
+    probes, parameter_dims, code = _signature(program)
+    memory = _Memory(program, code, guard_bytes)
+    parameters = [
+        ParameterRow(given.dtype, memory.buffer(given.buffer), dims)
+        if isinstance(given, Tensor)
+        else ParameterRow(None, memory.box(given), ())
+        for given, dims in zip(program.inputs, parameter_dims, strict=True)
+    ]
+    steps = _Steps(program.tasks, code, memory, nest)
+    allocated = [memory.add([tensor]) for tensor in memory.allocated.values()]
+    results = [memory.add([output]) for output in program.outputs]
+    return Image(
+        program=program,
+        reporter=Reporter(program.tasks),
+        parameters=parameters,
+        probes=probes,
+        registers=code.registers,
+        guard_code=code.guard_code,
+        layout_code=code.layout_code,
+        words=code.words,
+        buffers=memory.buffers,
+        operands=memory.operands,
+        boxes=[box.content for box in memory.boxes],
+        steps=steps.rows,
+        allocated=allocated,
+        results=results,
+        threads=threads,
+        stream_count=steps.stream_count,
+        event_count=steps.event_count,
+        pile_count=len(steps.piles),
+        guard_bytes=guard_bytes,
+    )
+
+
+def _signature(program: Program) -> tuple[list[ProbeRow], list[list[int]], ShapeCode]:
+    """What is read from the arguments, their fixed dims, and the code that checks the rest."""
+    shapes = [given.shape if isinstance(given, Tensor) else () for given in program.inputs]
+    free = {
+        ProbeRow(argument, axis, 0): dim
+        for argument, shape in enumerate(shapes)
+        for axis, dim in enumerate(shape)
+        if isinstance(dim, Expr)
+    }
+    bound = {
+        binding.symbol: ProbeRow(binding.input, NONE, binding.element or 0)
+        if binding.axis is None
+        else ProbeRow(binding.input, binding.axis, 0)
+        for binding in program.bindings
+    }
+    probes = {row: index for index, row in enumerate(dict.fromkeys([*free, *bound.values()]))}
+    code = ShapeCode(len(probes))
+    for symbol, row in bound.items():
+        code.bind(symbol, probes[row])
+    for guard in program.guards:
+        code.require(guard)
+    for row, dim in free.items():
+        code.require_equal(probes[row], dim)
+    code.end_guards()
+    fixed = [[NONE if isinstance(dim, Expr) else dim for dim in shape] for shape in shapes]
+    return list(probes), fixed, code
+
+
+class _Memory:
+    """Numbers a Program's buffers and boxes, and describes its operands."""
+
+    def __init__(self, program: Program, code: ShapeCode, guard_bytes: bool) -> None:
+        self.buffers: list[BufferRow] = []
+        self.operands: list[OperandRow] = []
+        self.boxes: dict[Box, int] = {}
+        self._code = code
+        self._numbers: dict[Buffer, int] = {}
+        self._rows: dict[Tensor, OperandRow] = {}
+        self._first_steps: dict[Buffer, int] = {}
+        leaving = list[Operand](program.outputs)
+        for step, task in enumerate(program.tasks):
+            for output in task.outputs:
+                if isinstance(output, Tensor):
+                    self._first_steps.setdefault(output.buffer, step)
+            if isinstance(task.action, tasks.Store):
+                leaving += task.inputs
+        #: The tensors that are computed straight into an array for the caller. Guard bytes need
+        #: room around a buffer, so with them outputs are computed in the arena and copied.
+        self.allocated = {
+            tensor.buffer: tensor
+            for tensor in leaving
+            if isinstance(tensor, Tensor) and tensor.buffer.home is Home.OUTPUT and not guard_bytes
+        }
+        given = {tensor.buffer: tensor for tensor in program.inputs if isinstance(tensor, Tensor)}
+        self._owners = given | self.allocated
+        self._planned = set(program.arena)
+        self._top: list[int] = []
+        self._top = [self.buffer(buffer) for buffer in program.arena]
+
+    def box(self, box: Box) -> int:
+        return self.boxes.setdefault(box, len(self.boxes))
+
+    def buffer(self, buffer: Buffer) -> int:
+        number = self._numbers.get(buffer)
+        if number is None:
+            self.buffers.append(self._buffer_row(buffer))
+            number = self._numbers[buffer] = len(self.buffers) - 1
+        return number
+
+    def _buffer_row(self, buffer: Buffer) -> BufferRow:
+        size, step = self._code.words_of([buffer.size]), self._first_steps.get(buffer, 0)
+        if buffer in self._planned:
+            below = [self._numbers[lower] for lower in buffer.below]
+            overwrites = NONE if buffer.overwrites is None else self._numbers[buffer.overwrites]
+            return BufferRow(HomeCode.ARENA, size, step, overwrites, below, None)
+        if buffer in self._owners:
+            home = HomeCode.OUTPUT if buffer in self.allocated else HomeCode.INPUT
+            return BufferRow(home, size, step, NONE, (), None)
+        if buffer.constant is not None:
+            return BufferRow(HomeCode.CONSTANT, size, step, NONE, (), buffer.constant.array)
+        if buffer.home is Home.INPUT:
+            raise Error("a Program reads an input buffer that is not among its inputs")
+        below, self._top = self._top, [len(self.buffers)]
+        return BufferRow(HomeCode.ARENA, size, step, NONE, below, None)
+
+    def add(self, operands: Sequence[Operand]) -> int:
+        """Appends the operands, and gives the position of the first."""
+        first = len(self.operands)
+        self.operands += map(self._operand_row, operands)
+        return first
+
+    def _operand_row(self, operand: Operand) -> OperandRow:
+        if not isinstance(operand, Tensor):
+            return _ABSENT if operand is None else OperandRow(box=self.box(operand))
+        row = self._rows.get(operand)
+        if row is None:
+            if operand.ndim > _MAX_RANK:
+                raise UnsupportedError(f"a rank of {operand.ndim} is above the limit, {_MAX_RANK}")
+            if operand.dtype.hasobject:
+                raise Error("a Program keeps Python objects in a tensor, where they need a Box")
+            words = self._code.words_of
+            row = self._rows[operand] = OperandRow(
+                NONE,
+                self.buffer(operand.buffer),
+                operand.dtype,
+                native.type_code(operand.dtype),
+                operand.ndim,
+                words(operand.shape),
+                words(operand.strides),
+                words([operand.offset]),
+                self._is_whole(operand),
+            )
+        return row
+
+    def _is_whole(self, tensor: Tensor) -> bool:
+        owner = self._owners.get(tensor.buffer)
+        return owner is tensor or (
+            owner is not None
+            and owner.dtype == tensor.dtype
+            and same_shape(owner.shape, tensor.shape)
+            and same(tensor.offset, 0)
+            and tensor.is_dense()
+        )
+
+
+class _Steps:
+    """Describes each task, with its labels, events and piles turned into numbers."""
+
+    def __init__(
+        self, listed: list[Task], code: ShapeCode, memory: _Memory, nest: Callable[[Plan], Any]
+    ) -> None:
+        self.stream_count, self.event_count = 1, 0
+        self.piles: dict[tasks.Append, int] = {}
+        self._code, self._memory, self._nest = code, memory, nest
+        self._stream = 0
+        self._kinds = [_KINDS[type(task.action)] for task in listed]
+        self._positions: dict[object, int] = {}
+        for step, task in enumerate(listed):
+            self._positions[task.action if isinstance(task.action, tasks.Label) else task] = step
+        self._host_steps = [0, *itertools.accumulate(k >= StepKind.PYTHON for k in self._kinds)]
+        self.rows = [self._row(step, task) for step, task in enumerate(listed)]
+
+    def _row(self, step: int, task: Task) -> StepRow:
+        action = task.action
+        params = action.params if isinstance(action, tasks.NativeCall) else ()
+        ends_span = isinstance(action, tasks.Mark) and action.subject is not None
+        return StepRow(
+            StepKind.MARK_END if ends_span else self._kinds[step],
+            self._memory.add((*task.inputs, *task.outputs)),
+            len(task.inputs),
+            len(task.outputs),
+            self._code.words_of(map(_param, params)),
+            len(params),
+            self._code.words_of([task.macs]),
+            self._stream,
+            **self._details(step, task),
+        )
+
+    def _details(self, step: int, task: Task) -> dict[str, Any]:
+        """The fields of a StepRow that depend on the action."""
+        action = task.action
+        match action:
+            case tasks.NativeCall():
+                if any(isinstance(operand, Box) for operand in (*task.inputs, *task.outputs)):
+                    raise Error(f"{describe(task)}: a native kernel is given a Python object")
+                attributes = functools.partial(attribute_rows, action)
+                return {"kernel_address": action.address, "subject": attributes}
+            case tasks.PythonCall():
+                return {"subject": python_callee(action)}
+            case tasks.Deferred(plan) | tasks.Call(plan):
+                return {"subject": self._nest(plan)}
+            case tasks.Store(name):
+                return {"subject": name}
+            case tasks.Jump(label):
+                target = self._positions[label]
+                spins = target < step and self._host_steps[target] == self._host_steps[step]
+                return {"argument": spins, "targets": [target + 1]}
+            case tasks.Switch(labels):
+                return {"targets": [self._positions[label] + 1 for label in labels]}
+            case tasks.Append():
+                return {"argument": self.piles.setdefault(action, len(self.piles))}
+            case tasks.Collect(pile):
+                return {"argument": self.piles.setdefault(pile, len(self.piles))}
+            case tasks.ActivateStreams(count):
+                self.stream_count, self._stream = max(self.stream_count, count), 0
+                return {"argument": count, "targets": [self._next(step, StepKind.ACTIVATE)]}
+            case tasks.SwitchStream(stream):
+                self.stream_count, self._stream = max(self.stream_count, stream + 1), stream
+                end = self._next(step, StepKind.ACTIVATE, StepKind.SECTION)
+                return {"argument": stream, "targets": [end]}
+            case tasks.Send(event) | tasks.Receive(event):
+                self.event_count = max(self.event_count, event + 1)
+                return {"argument": event}
+            case tasks.Mark(subject) if subject is not None:
+                return {"targets": [self._positions[subject]]}
+        return {}
+
+    def _next(self, step: int, *kinds: StepKind) -> int:
+        end = len(self._kinds)
+        return next((later for later in range(step + 1, end) if self._kinds[later] in kinds), end)
+
+
+def _param(param: Dim | float) -> Dim:
+    if isinstance(param, Expr):
+        return param
+    bits = native.param_bits(param)
+    return bits - 2**64 if 2**63 <= bits < 2**64 else bits

@@ -1,0 +1,103 @@
+"""The executor's slow paths: its errors, and results that need converting."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.errors import Error, KernelError, ShapeError
+from ms_dispatch.program import Task
+
+
+class Terminated(Error, RuntimeError):
+    """A run was stopped by its RunControl."""
+
+
+class OutOfMemory(KernelError, MemoryError):
+    """A run needs more memory than the system gives."""
+
+
+def describe(task: Task) -> str:
+    """A task as the model's author knows it."""
+    op, nodes = task.provenance.op, [name for name in task.provenance.nodes if name]
+    if not nodes:
+        return op
+    return f"{'node' if len(nodes) == 1 else 'nodes'} {', '.join(map(repr, nodes))} ({op})"
+
+
+class Reporter:
+    """What the executor calls for one Program. Steps are positions in `tasks`."""
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self.tasks = tuple(tasks)
+
+    def _subject(self, step: int) -> str:
+        return describe(self.tasks[step]) if step < len(self.tasks) else "an output"
+
+    def _kernel(self, step: int) -> str:
+        return f"{self._subject(step)}: the kernel {self.tasks[step].provenance.kernel}"
+
+    def unfit(self) -> Error:
+        return Error("the Program that was planned for these arguments does not accept them")
+
+    def terminated(self) -> Error:
+        return Terminated("Exiting due to terminate flag being set to true.")
+
+    def impossible(self, step: int) -> Error:
+        return ShapeError(f"{self._subject(step)}: a size is negative, or too large to allocate")
+
+    def out_of_memory(self, step: int, size: int) -> Error:
+        amount = f"{size:,} bytes" if size else "memory"
+        return OutOfMemory(f"{self._subject(step)}: cannot allocate {amount}")
+
+    def kernel_failed(self, step: int, message: bytes | None) -> Error:
+        reason = f": {message.decode(errors='replace')}" if message else ""
+        return KernelError(f"{self._kernel(step)} failed{reason}")
+
+    def python_failed(self, step: int, error: BaseException) -> BaseException:
+        """The kernel's own exception, which gains the node's name."""
+        if isinstance(error, Error) and len(error.args) == 1:
+            if self._subject(step) not in str(error):
+                error.args = (f"{self._subject(step)}: {error}",)
+        else:
+            note = f"in {self._kernel(step)}"
+            if note not in getattr(error, "__notes__", ()):
+                error.add_note(note)
+        return error
+
+    def too_few_results(self, step: int, count: int) -> Error:
+        wanted = len(self.tasks[step].outputs)
+        return KernelError(f"{self._kernel(step)} gave {count} of the node's {wanted} results")
+
+    def convert_result(
+        self, step: int, output: int, result: Any, target: np.ndarray[Any, Any]
+    ) -> None:
+        """Writes a result that is not simply an array like `target`, or says why it won't do."""
+        array = _as_array(result)
+        if array is None:
+            got = type(result).__name__
+        elif array.dtype.newbyteorder("=") != target.dtype or array.shape != target.shape:
+            got = f"dtype {array.dtype} and shape {array.shape}"
+        else:
+            target[...] = array
+            return
+        raise KernelError(
+            f"{self._kernel(step)} gave {got} as result {output}, "
+            f"where dtype {target.dtype} and shape {target.shape} are expected"
+        )
+
+    def unshared(self, value: Any) -> Any:
+        """A boxed result for the caller, which may have been an input or a constant."""
+        if isinstance(value, np.ndarray):
+            return value.copy()
+        if isinstance(value, list):
+            return [self.unshared(item) for item in value]
+        return value.copy() if isinstance(value, dict) else value
+
+
+def _as_array(result: Any) -> np.ndarray[Any, Any] | None:
+    if hasattr(result, "__array__") or isinstance(result, (bool, int, float)):
+        return np.asarray(result)
+    return np.from_dlpack(result) if hasattr(result, "__dlpack__") else None
