@@ -10,15 +10,18 @@
 
 #include "python/kernel_tables.h"
 #include "python/module.h"
+#include "runtime/block.h"
 #include "runtime/cpu.h"
+#include "runtime/thread_pool.h"
 
 namespace py = pybind11;
 
 namespace {
 
-// A type code, its bits, a shape and strides.
-using TensorGeometry = std::tuple<uint8_t, uint8_t, std::vector<int64_t>, std::vector<int64_t>>;
-using TensorGeometries = std::vector<std::optional<TensorGeometry>>;
+// The address of the data, a type code, its bits, a shape and strides.
+using TensorFields =
+    std::tuple<uintptr_t, uint8_t, uint8_t, std::vector<int64_t>, std::vector<int64_t>>;
+using TensorList = std::vector<std::optional<TensorFields>>;
 
 uintptr_t address_of(const MsdKernel *kernel) { return reinterpret_cast<uintptr_t>(kernel); }
 
@@ -40,38 +43,62 @@ py::list builtin_kernels() {
   return found;
 }
 
-std::vector<MsdTensor> without_data(const TensorGeometries &geometries) {
-  std::vector<MsdTensor> tensors;
-  for (const auto &geometry : geometries) {
+// One call of a stateless kernel, outside any Program. It points into what it was made from.
+class LoneCall {
+ public:
+  LoneCall(const TensorList &inputs, const TensorList &outputs, const std::vector<int64_t> &params,
+           int32_t thread_count)
+      : threads_{thread_count, &threads_, msd::pooled_parallel_for} {
+    for (const auto &fields : inputs) add(fields);
+    for (const auto &fields : outputs) add(fields);
+    call.inputs = tensors_.data();
+    call.outputs = tensors_.data() + inputs.size();
+    call.input_count = static_cast<int32_t>(inputs.size());
+    call.output_count = static_cast<int32_t>(outputs.size());
+    call.params = params.data();
+    call.param_count = static_cast<int32_t>(params.size());
+    call.threads = &threads_;
+  }
+
+  MsdCall call{};
+
+ private:
+  void add(const std::optional<TensorFields> &fields) {
     MsdTensor tensor{nullptr, {1, 0}, -1, {}, nullptr, nullptr, 0};
-    if (geometry) {
-      const auto &[code, bits, shape, strides] = *geometry;
+    if (fields) {
+      const auto &[data, code, bits, shape, strides] = *fields;
+      tensor.data = reinterpret_cast<void *>(data);
       tensor.ndim = static_cast<int32_t>(shape.size());
       tensor.dtype = {code, bits, 1};
       tensor.shape = shape.data();
       tensor.strides = strides.data();
     }
-    tensors.push_back(tensor);
+    tensors_.push_back(tensor);
   }
-  return tensors;
-}
 
-int64_t workspace_bytes(uintptr_t address, const TensorGeometries &inputs,
-                        const TensorGeometries &outputs, const std::vector<int64_t> &params,
-                        int32_t thread_count) {
+  std::vector<MsdTensor> tensors_;
+  MsdThreads threads_;
+};
+
+int64_t workspace_bytes(uintptr_t address, const TensorList &inputs, const TensorList &outputs,
+                        const std::vector<int64_t> &params, int32_t threads) {
   const auto *kernel = reinterpret_cast<const MsdKernel *>(address);
   if (!kernel->workspace) return 0;
-  const auto read = without_data(inputs), written = without_data(outputs);
-  const MsdThreads threads{thread_count, nullptr, nullptr};
-  MsdCall call{};
-  call.inputs = read.data();
-  call.outputs = written.data();
-  call.input_count = static_cast<int32_t>(read.size());
-  call.output_count = static_cast<int32_t>(written.size());
-  call.params = params.data();
-  call.param_count = static_cast<int32_t>(params.size());
-  call.threads = &threads;
-  return kernel->workspace(nullptr, &call);
+  const LoneCall lone(inputs, outputs, params, threads);
+  return kernel->workspace(nullptr, &lone.call);
+}
+
+// Returns the kernel's message if it fails.
+std::optional<std::string> run_kernel(uintptr_t address, const TensorList &inputs,
+                                      const TensorList &outputs,
+                                      const std::vector<int64_t> &params) {
+  const auto *kernel = reinterpret_cast<const MsdKernel *>(address);
+  const auto workspace = msd::Block::allocate(workspace_bytes(address, inputs, outputs, params, 1));
+  if (!workspace) throw std::bad_alloc();
+  LoneCall lone(inputs, outputs, params, 1);
+  lone.call.workspace = workspace->data();
+  if (kernel->run(nullptr, &lone.call) == MSD_OK) return std::nullopt;
+  return lone.call.error ? lone.call.error : "";
 }
 
 void check_descriptor(const MsdKernel &kernel) {
@@ -115,6 +142,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("isa_levels", isa_levels);
   module.def("builtin_kernels", builtin_kernels);
   module.def("workspace_bytes", workspace_bytes);
+  module.def("run_kernel", run_kernel);
   module.def("plugin_kernels", plugin_kernels);
   if (!msd::add_executor(module.ptr())) throw py::error_already_set();
 }

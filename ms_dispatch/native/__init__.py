@@ -1,6 +1,6 @@
 """The compiled kernels: which ISA levels run here, where each kernel is, and plugins."""
 
-from ms_dispatch.native.abi import param_bits, type_code, workspace_bytes
+from ms_dispatch.native.abi import call, param_bits, type_code, workspace_bytes
 from ms_dispatch.native.plugins import PluginKernel, load_library
 from ms_dispatch.native.tables import (
     csrc_folder,
@@ -12,6 +12,7 @@ from ms_dispatch.native.tables import (
 
 __all__ = [
     "PluginKernel",
+    "call",
     "csrc_folder",
     "kernel_address",
     "kernel_names",

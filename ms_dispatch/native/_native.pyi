@@ -1,18 +1,21 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-_Geometry = tuple[int, int, list[int], list[int]] | None
+_Tensor = tuple[int, int, int, list[int], list[int]] | None
 
 def isa_levels() -> list[tuple[str, bool]]: ...
 def builtin_kernels() -> list[tuple[str, str, str, int]]: ...
 def workspace_bytes(
     address: int,
-    inputs: Sequence[_Geometry],
-    outputs: Sequence[_Geometry],
+    inputs: Sequence[_Tensor],
+    outputs: Sequence[_Tensor],
     params: Sequence[int],
     threads: int,
     /,
 ) -> int: ...
+def run_kernel(
+    address: int, inputs: Sequence[_Tensor], outputs: Sequence[_Tensor], params: Sequence[int], /
+) -> str | None: ...
 def plugin_kernels(path: bytes, /) -> list[tuple[str, int, str, str, str, str, int, int, int]]: ...
 def set_main_thread(ident: int, /) -> None: ...
 
