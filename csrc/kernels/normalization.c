@@ -5,7 +5,7 @@
 #include "kernels/folds.h"
 #include "kernels/lines.h"
 
-enum { NORM_EPSILON, NORM_GROUPS };
+enum { NORM_EPSILON, NORM_GROUPS, NORM_IS_CENTRED = NORM_GROUPS };
 enum { NORM_X, NORM_SCALE, NORM_BIAS };
 enum { NORM_Y, NORM_MEAN, NORM_INVERSE_DEVIATION };
 
@@ -77,6 +77,30 @@ MSD_INLINE Moments row_moments(const float *x, int64_t length) {
     squares += vf_sum_lanes(part.squares);
   }
   return moments_about(centre, (float)(sum * share), (float)(squares * share));
+}
+
+/* The moments of neighbouring columns, one in each lane. */
+typedef struct StripMoments {
+  vf centre, residue, variance;
+} StripMoments;
+
+/* Each block of rows is read twice while it is in the cache, and merged into those before it by
+ * Chan's formula. */
+MSD_INLINE StripMoments strip_moments(const float *x, int64_t length, int64_t step, int lanes) {
+  enum { BLOCK = 2 * FOLD_DEPTH };
+  vf centre = vf_zero(), residue = vf_zero(), squares = vf_zero();
+  for (int64_t done = 0; done < length; done += BLOCK) {
+    const int64_t count = min_i64(BLOCK, length - done);
+    const float *block = x + done * step;
+    const float share = 1.0f / (float)count, weight = (float)count / (float)(done + count);
+    const vf block_centre = fold_strip(FOLD_SUM, block, count, step, lanes) * share;
+    const Deviations part = strip_deviations(block, count, step, lanes, block_centre);
+    if (done == 0) centre = block_centre;
+    const vf gap = (block_centre - centre) + part.sum * share - residue;
+    residue += gap * weight;
+    squares += part.squares - part.sum * part.sum * share + gap * gap * ((float)done * weight);
+  }
+  return (StripMoments){centre, residue, vf_at_least(squares / (float)length, vf_zero())};
 }
 
 MSD_INLINE const float *optional_floats(const MsdCall *call, int32_t index) {
@@ -172,6 +196,54 @@ static int rms_norm_f32(void *state, MsdCall *call) {
   return MSD_OK;
 }
 
+MSD_INLINE void normalize_strip(const MsdCall *call, const float *x, float *y, int lanes) {
+  const int64_t length = call->inputs[NORM_X].shape[1], step = call->inputs[NORM_X].shape[2];
+  const float *scale = optional_floats(call, NORM_SCALE), *bias = optional_floats(call, NORM_BIAS);
+  const float epsilon = (float)real_param(call, NORM_EPSILON);
+  StripMoments moments = {0};
+  if (call->params[NORM_IS_CENTRED]) {
+    moments = strip_moments(x, length, step, lanes);
+  } else {
+    moments.variance = fold_strip(FOLD_SUM_OF_SQUARES, x, length, step, lanes) / (float)length;
+  }
+  vf factor;
+  for (int lane = 0; lane < LANES; lane++) factor[lane] = sqrtf(moments.variance[lane] + epsilon);
+  factor = 1.0f / factor;
+  const vf shift = -moments.residue * factor;
+  for (int64_t i = 0; i < length; i++) {
+    const vf unit = vf_fma(vf_load_lanes(x + i * step, lanes) - moments.centre, factor, shift);
+    const vf value = vf_fma(unit, vf_splat(scale ? scale[i] : 1), vf_splat(bias ? bias[i] : 0));
+    vf_store_lanes(y + i * step, value, lanes);
+  }
+}
+
+static void column_norm_strips(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {
+  const Lines lines = lines_of(&call->inputs[NORM_X]);
+  const int64_t strips = ceil_div(lines.inner, LANES);
+  for (int64_t item = begin; item < end; item++) {
+    const int64_t first = item % strips * LANES;
+    const int64_t start = item / strips * lines.length * lines.inner + first;
+    const float *x = (const float *)call->inputs[NORM_X].data + start;
+    float *y = (float *)call->outputs[NORM_Y].data + start;
+    if (first + LANES <= lines.inner) {
+      normalize_strip(call, x, y, LANES);
+    } else {
+      normalize_strip(call, x, y, (int)(lines.inner - first));
+    }
+  }
+}
+
+/* Layer or RMS normalisation along the middle axis of (outer, length, inner). */
+static int column_norm_f32(void *state, MsdCall *call) {
+  const MsdTensor *x = &call->inputs[NORM_X];
+  if (x->shape[2] == 1) {
+    return call->params[NORM_IS_CENTRED] ? layer_norm_f32(state, call) : rms_norm_f32(state, call);
+  }
+  for_each_range(call, x->shape[0] * ceil_div(x->shape[2], LANES), element_count(x) * NORM_WORK,
+                 column_norm_strips);
+  return MSD_OK;
+}
+
 static void group_norm_groups(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {
   const int64_t groups = call->params[NORM_GROUPS];
   const int64_t members = call->inputs[NORM_X].shape[1] / groups;
@@ -224,26 +296,12 @@ static int64_t channel_table_bytes(void *state, const MsdCall *call) {
   return 3 * shape[0] * shape[2] * (int64_t)sizeof(float);
 }
 
-/* The moments of `lanes` neighbouring channels. Each block of pixels is read twice while it is in
- * the cache, and merged into those before it by Chan's formula. */
 MSD_INLINE void measure_strip(const float *x, int64_t pixels, int64_t channels, int lanes,
                               ChannelTable table, int64_t channel) {
-  enum { BLOCK = 2 * FOLD_DEPTH };
-  vf centre = vf_zero(), residue = vf_zero(), squares = vf_zero();
-  for (int64_t done = 0; done < pixels; done += BLOCK) {
-    const int64_t count = min_i64(BLOCK, pixels - done);
-    const float *block = x + done * channels;
-    const float share = 1.0f / (float)count, weight = (float)count / (float)(done + count);
-    const vf block_centre = fold_strip(FOLD_SUM, block, count, channels, lanes) * share;
-    const Deviations part = strip_deviations(block, count, channels, lanes, block_centre);
-    if (done == 0) centre = block_centre;
-    const vf gap = (block_centre - centre) + part.sum * share - residue;
-    residue += gap * weight;
-    squares += part.squares - part.sum * part.sum * share + gap * gap * ((float)done * weight);
-  }
-  vf_store_lanes(table.centre + channel, centre, lanes);
-  vf_store_lanes(table.residue + channel, residue, lanes);
-  vf_store_lanes(table.variance + channel, squares / (float)pixels, lanes);
+  const StripMoments moments = strip_moments(x, pixels, channels, lanes);
+  vf_store_lanes(table.centre + channel, moments.centre, lanes);
+  vf_store_lanes(table.residue + channel, moments.residue, lanes);
+  vf_store_lanes(table.variance + channel, moments.variance, lanes);
 }
 
 static void measure_strips(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {
@@ -273,7 +331,7 @@ static void settle_group(const MsdCall *call, ChannelTable table, int64_t first,
     const double gap = (double)table.centre[c] + table.residue[c] - mean;
     variance += table.variance[c] + gap * gap;
   }
-  variance = variance < 0 ? 0 : variance / (double)members;
+  variance /= (double)members;
   const double factor = 1 / sqrt(variance + real_param(call, NORM_EPSILON));
   for (int64_t c = first; c < first + members; c++) {
     table.centre[c] = (float)mean;
@@ -320,5 +378,5 @@ static int group_norm_channels_last_f32(void *state, MsdCall *call) {
 }
 
 MSD_KERNELS(MSD_KERNEL(layer_norm_f32, NULL), MSD_KERNEL(rms_norm_f32, NULL),
-            MSD_KERNEL(group_norm_f32, NULL),
+            MSD_KERNEL(column_norm_f32, NULL), MSD_KERNEL(group_norm_f32, NULL),
             MSD_KERNEL(group_norm_channels_last_f32, channel_table_bytes))

@@ -51,8 +51,8 @@ enum { TOP_K_VALUES, TOP_K_INDICES };
 
 MSD_INLINE int may_beat(const float *block, float worst, int wants_largest) {
   const vf first = vf_load(block), second = vf_load(block + LANES);
-  const vi loses = wants_largest ? (first <= worst) & (second <= worst)
-                                 : (first >= worst) & (second >= worst);
+  const vi loses =
+      wants_largest ? (first <= worst) & (second <= worst) : (first >= worst) & (second >= worst);
   return vf_sum_lanes(vf_select(loses, vf_zero(), vf_splat(1))) != 0;
 }
 

@@ -100,7 +100,9 @@ def gather_elements(data: Array, indices: Array, *, axis: int = 0) -> Array:
 
 
 @gather_elements.native("any", layouts=ANY_LAYOUT)
-def lower_gather_elements(task: Lowering, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+def lower_gather_elements(
+    task: Lowering, data: Tensor, indices: Tensor, *, axis: int = 0
+) -> Tensor:
     y = task.output(0)
     task.call("gather_elements", [data, indices], [y], (normalize_axis(axis, data.ndim),))
     return y
@@ -166,7 +168,9 @@ def _gather_nd_shape(data: Any, indices: Any, *, batch_dims: int = 0) -> Spec:
     if not fits:
         shapes = describe(indices.shape, data.shape)
         raise ShapeError(f"the indices and the data, {shapes}, clash with batch_dims={batch_dims}")
-    return Spec(data.dtype, (*indices.shape[:-1], *data.shape[batch_dims + int(indices.shape[-1]) :]))
+    return Spec(
+        data.dtype, (*indices.shape[:-1], *data.shape[batch_dims + int(indices.shape[-1]) :])
+    )
 
 
 def _tuple_positions(data: Array, indices: Array, batch_dims: int = 0) -> tuple[Array, ...]:
@@ -175,7 +179,9 @@ def _tuple_positions(data: Array, indices: Array, batch_dims: int = 0) -> tuple[
     batches = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
     columns = np.moveaxis(indices, -1, 0)
     sizes = data.shape[batch_dims:]
-    checked = (_in_range(np.asarray(each), size) for each, size in zip(columns, sizes, strict=False))
+    checked = (
+        _in_range(np.asarray(each), size) for each, size in zip(columns, sizes, strict=False)
+    )
     return (np.zeros(indices.shape[:-1], np.int64), *batches, *checked)
 
 
@@ -190,7 +196,9 @@ def _as_slices(task: Lowering, data: Tensor, batch_dims: int, depth: int) -> Ten
 
 
 def _as_tuples(task: Lowering, indices: Tensor, batch_dims: int) -> Tensor:
-    return task.reshape(task.dense(indices), split_around(indices.shape, batch_dims, indices.ndim - 2))
+    return task.reshape(
+        task.dense(indices), split_around(indices.shape, batch_dims, indices.ndim - 2)
+    )
 
 
 @operator("GatherND", shape=_gather_nd_shape, operands=(1,))
@@ -200,7 +208,9 @@ def gather_nd(data: Array, indices: Array, *, batch_dims: int = 0) -> Array:
 
 
 @gather_nd.native("any", layouts=ANY_LAYOUT)
-def lower_gather_nd(task: Lowering, data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+def lower_gather_nd(
+    task: Lowering, data: Tensor, indices: Tensor, *, batch_dims: int = 0
+) -> Tensor:
     y, slices = task.output(0), _as_slices(task, data, batch_dims, int(indices.shape[-1]))
     task.call("gather_nd", [slices, _as_tuples(task, indices, batch_dims)], [y])
     return y

@@ -11,9 +11,16 @@ from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Dim, Spec
 from ms_dispatch.graph.dtypes import dtype_of, is_numeric
 from ms_dispatch.operators._lines import ANY_LAYOUT, INTEGERS, split_around
-from ms_dispatch.operators._widening import cast, widened
-from ms_dispatch.operators.definition import Array, Builder, Lowering, ints, normalize_axis, operator
 from ms_dispatch.operators._scalars import scalar
+from ms_dispatch.operators._widening import cast, widened
+from ms_dispatch.operators.definition import (
+    Array,
+    Builder,
+    Lowering,
+    ints,
+    normalize_axis,
+    operator,
+)
 from ms_dispatch.program import Tensor
 
 
@@ -89,7 +96,9 @@ def _one_hot_9(g: Builder, indices: Any, depth: Any, values: Any, *, axis: int =
     """In this version a negative index names no class."""
     whole = cast(g, indices, np.int64)
     beyond = g.constant(np.iinfo(np.int64).max, np.int64)
-    return g.add("OneHot", g.add("Where", g.add("Less", whole, 0), beyond, whole), depth, values, axis=axis)
+    return g.add(
+        "OneHot", g.add("Where", g.add("Less", whole, 0), beyond, whole), depth, values, axis=axis
+    )
 
 
 def _has_readable_indices(indices: Any, *_: Any, **__: Any) -> bool:
@@ -188,4 +197,6 @@ def unique(x: Array, *, axis: int | None = None, sorted: int = 1) -> tuple[Array
     if not sorted:
         order = np.argsort(firsts)
         firsts, inverse, counts = firsts[order], np.argsort(order)[inverse], counts[order]
-    return x.take(firsts, axis), *(each.ravel().astype(np.int64) for each in (firsts, inverse, counts))
+    return x.take(firsts, axis), *(
+        each.ravel().astype(np.int64) for each in (firsts, inverse, counts)
+    )

@@ -11,7 +11,7 @@ import numpy as np
 from ms_dispatch.errors import ShapeError, UnsupportedError
 from ms_dispatch.graph import Dim, Spec, same
 from ms_dispatch.graph.dtypes import dtype_of
-from ms_dispatch.operators._lines import ANY_LAYOUT
+from ms_dispatch.operators._lines import ANY_LAYOUT, split_around
 from ms_dispatch.operators._widening import at_least_float32, cast, require_float, widened
 from ms_dispatch.operators.definition import (
     Array,
@@ -21,7 +21,7 @@ from ms_dispatch.operators.definition import (
     normalize_axis,
     operator,
 )
-from ms_dispatch.operators.rules import describe
+from ms_dispatch.operators.rules import as_tuple, describe
 from ms_dispatch.program import Tensor
 
 _FLOAT = 1
@@ -147,8 +147,8 @@ def _expand_layer_norm(
         return None
     wide, axes = at_least_float32(g, x), _trailing_axes(x.spec, axis, *specs[1:])
     if wide.spec.dtype == np.float32:
-        unit, *statistics = g.add(
-            "LayerNormalization", wide, axis=axis, epsilon=epsilon, num_outputs=3
+        unit, *statistics = as_tuple(
+            g.add("LayerNormalization", wide, axis=axis, epsilon=epsilon, num_outputs=num_outputs)
         )
     else:
         require_float(x.spec)
@@ -223,30 +223,28 @@ def lower_row_norm(
     stash_type: int = _FLOAT,
     num_outputs: int = 1,
 ) -> tuple[Tensor, ...]:
-    axis = normalize_axis(axis, x.ndim)
-    order = (*(at for at in x.order if at < axis), *range(axis, x.ndim))
-    row_shape, rows = x.shape[axis:], prod(x.shape[:axis])
+    axis, is_centred = normalize_axis(axis, x.ndim), task.node.op == "LayerNormalization"
+    row_axes, order = tuple(range(axis, x.ndim)), x.order
+    first = order.index(axis)
+    if num_outputs > 1 or order[first : first + len(row_axes)] != row_axes:
+        order, first = (*(at for at in order if at < axis), *row_axes), axis
+    lines = split_around([x.shape[at] for at in order], first, first + len(row_axes) - 1)
+    if same(lines[2], 1):
+        kernel, lines = "layer_norm_f32" if is_centred else "rms_norm_f32", lines[:2]
+    else:
+        kernel = "column_norm_f32"
 
-    def as_rows(tensor: Tensor) -> Tensor:
-        return task.reshape(task.dense(tensor, order).transposed(order), (rows, prod(row_shape)))
-
-    def as_row(parameter: Tensor | None) -> Tensor | None:
-        if parameter is None:
-            return None
-        trailing = task.reshape(parameter, parameter.shape[-len(row_shape) :])
-        return task.dense(trailing.broadcast_to(row_shape))
-
-    y = task.allocate(x.dtype, x.shape, order)
-    per_row = (*x.shape[:axis], *[1] * len(row_shape))
+    y, per_row = task.output(0, order), (*x.shape[:axis], *[1] * len(row_axes))
+    source, target = (task.reshape(task.dense(t, order).transposed(order), lines) for t in (x, y))
+    parameters = [each and _as_row(task, each, x.shape[axis:]) for each in (scale, bias)]
     statistics = [task.allocate(x.dtype, per_row, order) for _ in range(2 * (num_outputs > 1))]
-    task.call(
-        "rms_norm_f32" if task.node.op == "RMSNormalization" else "layer_norm_f32",
-        [as_rows(x), as_row(scale), as_row(bias)],
-        [as_rows(y), *statistics],
-        params=(float(epsilon),),
-        in_place=(0,),
-    )
+    params = (float(epsilon), int(is_centred))
+    task.call(kernel, [source, *parameters], [target, *statistics], params, in_place=(0,))
     return (y, *statistics)[:num_outputs]
+
+
+def _as_row(task: Lowering, parameter: Tensor, shape: Sequence[Dim]) -> Tensor:
+    return task.dense(task.reshape(parameter, parameter.shape[-len(shape) :]).broadcast_to(shape))
 
 
 # Over groups of channels

@@ -63,7 +63,9 @@ def lower_top_k(
     specs = _top_k_shape(x, k, axis=axis)
     results = tuple(task.allocate(spec.dtype, spec.shape, order) for spec in specs)
     lines = as_lines(task, x.transposed(order), order.index(axis), order.index(axis))
-    task.call("top_k", [lines], [dense_lines(task, y, order, axis) for y in results], (int(largest),))
+    task.call(
+        "top_k", [lines], [dense_lines(task, y, order, axis) for y in results], (int(largest),)
+    )
     return results
 
 
@@ -102,7 +104,9 @@ def non_max_suppression(
     center_point_box: int = 0,
 ) -> Array:
     """Rows of (batch, class, box), for the boxes that no better one of their class overlaps."""
-    most = _most_per_class(boxes, scores, max_output_boxes_per_class, iou_threshold, score_threshold)
+    most = _most_per_class(
+        boxes, scores, max_output_boxes_per_class, iou_threshold, score_threshold
+    )
     limit = 0 if iou_threshold is None else iou_threshold.ravel()[0]
     if not 0 <= limit <= 1:
         raise InputError("iou_threshold must be between 0 and 1")
@@ -115,7 +119,9 @@ def non_max_suppression(
         for batch, kind in product(range(scores.shape[0]), range(scores.shape[1])):
             candidates = _best_first(scores[batch, kind])
             if score_threshold is not None:
-                candidates = candidates[scores[batch, kind, candidates] > score_threshold.ravel()[0]]
+                candidates = candidates[
+                    scores[batch, kind, candidates] > score_threshold.ravel()[0]
+                ]
             kept = _keep_apart(low[batch], high[batch], candidates, int(most), limit)
             selected += [(batch, kind, box) for box in kept]
     return np.array(selected, np.int64).reshape(-1, 3)
