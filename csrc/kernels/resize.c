@@ -1,0 +1,219 @@
+/* Nearest and linear resizing of the two middle axes of dense tensors (outer, H, W, inner).
+ * ms_dispatch/operators/_sampling.py computes the same float32 coordinates, step for step. */
+#include <math.h>
+
+#include "kernels/conv_window.h"
+#include "kernels/epilogue.h"
+
+typedef enum Coordinates {
+  HALF_PIXEL,
+  HALF_PIXEL_SYMMETRIC,
+  PYTORCH_HALF_PIXEL,
+  ALIGN_CORNERS,
+  ASYMMETRIC,
+  TF_HALF_PIXEL_FOR_NN,
+} Coordinates;
+
+typedef enum Rounding { ROUND_PREFER_FLOOR, ROUND_PREFER_CEIL, FLOOR, CEIL } Rounding;
+
+/* A scale of 0 stands for the ratio of the sizes. */
+enum { RESIZE_COORDINATES, RESIZE_ROUNDING, RESIZE_ROW_SCALE, RESIZE_COLUMN_SCALE };
+
+#define JOB_COLUMNS 256
+#define JOB_ROWS 16
+
+typedef struct ResizeAxis {
+  int64_t inputs, outputs;
+  float scale;
+  float length; /* of the output, before it was rounded down */
+} ResizeAxis;
+
+typedef struct Resize {
+  const char *x;
+  char *y;
+  ResizeAxis rows, columns;
+  Coordinates coordinates;
+  Rounding rounding;
+  int64_t pixel_bytes;
+  int64_t all_rows, column_jobs;
+} Resize;
+
+/* The inputs on both sides of a coordinate, and the weight of the second. */
+typedef struct Neighbours {
+  int64_t low, high;
+  float weight;
+} Neighbours;
+
+MSD_INLINE float source_coordinate(const Resize *resize, const ResizeAxis *axis, int64_t output) {
+  const float at = (float)output, inputs = (float)axis->inputs;
+  if (axis->scale == 1.0f && axis->inputs == axis->outputs) return at;
+  switch (resize->coordinates) {
+    case HALF_PIXEL_SYMMETRIC: {
+      const float shift = inputs / 2 * (1 - (float)axis->outputs / axis->length);
+      return shift + (at + 0.5f) / axis->scale - 0.5f;
+    }
+    case PYTORCH_HALF_PIXEL:
+      return axis->outputs > 1 ? (at + 0.5f) / axis->scale - 0.5f : 0.0f;
+    case ALIGN_CORNERS:
+      return axis->outputs > 1 ? at * (inputs - 1) / (axis->length - 1) : 0.0f;
+    case ASYMMETRIC:
+      return at / axis->scale;
+    case TF_HALF_PIXEL_FOR_NN:
+      return (at + 0.5f) / axis->scale;
+    default:
+      return (at + 0.5f) / axis->scale - 0.5f;
+  }
+}
+
+MSD_INLINE Neighbours neighbours_of(const Resize *resize, const ResizeAxis *axis, int64_t output) {
+  const float at = source_coordinate(resize, axis, output);
+  if (!(at > 0)) return (Neighbours){0, 0, 0.0f};
+  const int64_t low = (int64_t)at, last = axis->inputs - 1;
+  if (low >= last) return (Neighbours){last, last, 0.0f};
+  const float weight = at - (float)low;
+  return (Neighbours){low, low + (weight > 0), weight};
+}
+
+MSD_INLINE int64_t nearest_input(const Resize *resize, const ResizeAxis *axis, int64_t output) {
+  const Neighbours sides = neighbours_of(resize, axis, output);
+  switch (resize->rounding) {
+    case FLOOR:
+      return sides.low;
+    case CEIL:
+      return sides.high;
+    case ROUND_PREFER_CEIL:
+      return sides.weight >= 0.5f ? sides.high : sides.low;
+    default:
+      return sides.weight > 0.5f ? sides.high : sides.low;
+  }
+}
+
+MSD_INLINE void copy_bytes(char *to, const char *from, int64_t bytes) {
+  if (bytes < VECTOR_BYTES) {
+    memcpy(to, from, bytes);
+    return;
+  }
+  for (int64_t at = 0; at < bytes - VECTOR_BYTES; at += VECTOR_BYTES) {
+    memcpy(to + at, from + at, VECTOR_BYTES);
+  }
+  memcpy(to + bytes - VECTOR_BYTES, from + bytes - VECTOR_BYTES, VECTOR_BYTES);
+}
+
+MSD_INLINE void pick_pixels(char *to, const char *row, const int64_t *offsets, int64_t count,
+                            int64_t bytes) {
+  for (int64_t at = 0; at < count; at++) copy_bytes(to + at * bytes, row + offsets[at], bytes);
+}
+
+static void resize_nearest_rows(void *context, int64_t item, int32_t thread) {
+  const Resize *resize = context;
+  const int64_t bytes = resize->pixel_bytes;
+  const int64_t first = next_index(&item, resize->column_jobs) * JOB_COLUMNS;
+  const int64_t count = min_i64(JOB_COLUMNS, resize->columns.outputs - first);
+  int64_t offsets[JOB_COLUMNS];
+  for (int64_t at = 0; at < count; at++) {
+    offsets[at] = nearest_input(resize, &resize->columns, first + at) * bytes;
+  }
+  const int64_t row_bytes = resize->columns.outputs * bytes;
+  const char *previous = NULL;
+  for (int64_t row = item * JOB_ROWS; row < min_i64(resize->all_rows, (item + 1) * JOB_ROWS);
+       row++) {
+    int64_t image = row;
+    const int64_t y =
+        nearest_input(resize, &resize->rows, next_index(&image, resize->rows.outputs));
+    const char *from =
+        resize->x + (image * resize->rows.inputs + y) * resize->columns.inputs * bytes;
+    char *to = resize->y + row * row_bytes + first * bytes;
+    if (from == previous && bytes < VECTOR_BYTES) {
+      memcpy(to, to - row_bytes, count * bytes);
+    } else if (bytes == 4) {
+      pick_pixels(to, from, offsets, count, 4);
+    } else if (bytes == 1) {
+      pick_pixels(to, from, offsets, count, 1);
+    } else {
+      pick_pixels(to, from, offsets, count, bytes);
+    }
+    previous = from;
+  }
+}
+
+/* An output that falls on an input is that input, even an infinite one. */
+#define BLEND(low, high, weight) \
+  ((weight) > 0 ? (low) * (1.0f - (weight)) + (high) * (weight) : (low))
+
+MSD_INLINE void blend_pixel(float *to, const float *above, const float *below, Neighbours across,
+                            float down, int64_t channels) {
+  if (channels == 1) {
+    const float upper = BLEND(above[across.low], above[across.high], across.weight);
+    *to = BLEND(upper, BLEND(below[across.low], below[across.high], across.weight), down);
+    return;
+  }
+  for (int64_t at = 0; at < channels; at += LANES) {
+    const int lanes = (int)min_i64(LANES, channels - at);
+    const int64_t low = across.low * channels + at, high = across.high * channels + at;
+    const vf upper =
+        BLEND(load_lanes(above + low, lanes), load_lanes(above + high, lanes), across.weight);
+    const vf lower =
+        BLEND(load_lanes(below + low, lanes), load_lanes(below + high, lanes), across.weight);
+    store_lanes(to + at, BLEND(upper, lower, down), lanes);
+  }
+}
+
+static void resize_linear_rows(void *context, int64_t item, int32_t thread) {
+  const Resize *resize = context;
+  const int64_t channels = resize->pixel_bytes / sizeof(float);
+  const int64_t first = next_index(&item, resize->column_jobs) * JOB_COLUMNS;
+  const int64_t count = min_i64(JOB_COLUMNS, resize->columns.outputs - first);
+  Neighbours across[JOB_COLUMNS];
+  for (int64_t at = 0; at < count; at++)
+    across[at] = neighbours_of(resize, &resize->columns, first + at);
+  const int64_t row_floats = resize->columns.inputs * channels;
+  for (int64_t row = item * JOB_ROWS; row < min_i64(resize->all_rows, (item + 1) * JOB_ROWS);
+       row++) {
+    int64_t image = row;
+    const Neighbours down =
+        neighbours_of(resize, &resize->rows, next_index(&image, resize->rows.outputs));
+    const float *x = (const float *)resize->x + image * resize->rows.inputs * row_floats;
+    float *to = (float *)resize->y + (row * resize->columns.outputs + first) * channels;
+    for (int64_t at = 0; at < count; at++, to += channels) {
+      blend_pixel(to, x + down.low * row_floats, x + down.high * row_floats, across[at],
+                  down.weight, channels);
+    }
+  }
+}
+
+MSD_INLINE ResizeAxis read_resize_axis(const MsdCall *call, int32_t axis, int32_t param) {
+  const int64_t inputs = call->inputs[0].shape[axis], outputs = call->outputs[0].shape[axis];
+  const float scale = (float)real_param(call, param);
+  if (scale == 0)
+    return (ResizeAxis){inputs, outputs, (float)outputs / (float)inputs, (float)outputs};
+  return (ResizeAxis){inputs, outputs, scale, scale * (float)inputs};
+}
+
+static int run_resize(MsdCall *call, MsdJob job) {
+  const MsdTensor *y = &call->outputs[0];
+  Resize resize = {
+      .x = call->inputs[0].data,
+      .y = y->data,
+      .rows = read_resize_axis(call, 1, RESIZE_ROW_SCALE),
+      .columns = read_resize_axis(call, 2, RESIZE_COLUMN_SCALE),
+      .coordinates = (Coordinates)call->params[RESIZE_COORDINATES],
+      .rounding = (Rounding)call->params[RESIZE_ROUNDING],
+      .pixel_bytes = y->shape[3] * item_size(y),
+      .all_rows = y->shape[0] * y->shape[1],
+      .column_jobs = ceil_div(y->shape[2], JOB_COLUMNS),
+  };
+  const int64_t items = ceil_div(resize.all_rows, JOB_ROWS) * resize.column_jobs;
+  for_each_item(call, items, 8 * element_count(y), job, &resize);
+  return MSD_OK;
+}
+
+/* For any dtype. */
+static int resize_nearest(void *state, MsdCall *call) {
+  return run_resize(call, resize_nearest_rows);
+}
+
+static int resize_linear_f32(void *state, MsdCall *call) {
+  return run_resize(call, resize_linear_rows);
+}
+
+MSD_KERNELS(MSD_KERNEL(resize_nearest, NULL), MSD_KERNEL(resize_linear_f32, NULL))

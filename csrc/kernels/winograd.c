@@ -1,0 +1,287 @@
+/* Winograd convolution, for one group, strides of 1 and no dilation.
+ *
+ * The output is cut into patches. The inputs of a block of patches are transformed, one matrix
+ * product per point sums over the input channels, and the products are transformed back.
+ * The arguments are those of conv_f32, with adjacent channels in x, and then the transformed
+ * filters as "panels" (points across, points down, C, M).
+ *
+ * The transforms would spread an infinity or a NaN over a whole patch, so a call that meets one
+ * starts again as a direct convolution. */
+#include "kernels/conv_direct.h"
+#include "kernels/winograd_transforms.h"
+
+enum { WINOGRAD_FILTERS = CONV_EPILOGUE_INPUTS + EPILOGUE_INPUTS };
+
+#define MOST_PATCH_POINTS 36
+#define BLOCK_PATCHES 60
+#define BLOCK_FLOATS 180000 /* the transformed inputs and products of a block, in the L2 cache */
+#define SUM_COLUMNS 64      /* the output channels whose products are held at once */
+
+typedef struct Winograd Winograd;
+
+/* Where the outputs of a patch start. */
+typedef struct Patch {
+  int64_t image, row, column;
+} Patch;
+
+/* The transforms for one size of patch and of filter. */
+typedef struct Scheme {
+  int points_down, points_across, filter_rows, filter_columns;
+  void (*gather)(const Winograd *, Patch, const float *zeros, float *values);
+  bool (*scatter)(const Winograd *, Patch, const float *products, int64_t first, int64_t count);
+} Scheme;
+
+struct Winograd {
+  Window window;
+  Images residual;
+  Epilogue epilogue;
+  const Scheme *scheme;
+  const float *filters;
+  int64_t inputs, outputs, points;
+  int64_t patch_rows, patch_columns, patches_down, patches_across, patches;
+  int64_t block_patches, blocks, column_blocks, parts, work;
+  /* Floats between patches and between points, in the transformed inputs and in the products. */
+  int64_t value_patch_stride, value_point_stride, product_point_stride;
+  float *workspace;
+  int64_t thread_floats;
+  bool met_special_value;
+};
+
+MSD_INLINE void gather_as(const Winograd *conv, Patch patch, const float *zeros, float *values,
+                          int down, int across) {
+  const Window *window = &conv->window;
+  const int64_t top = patch.row - window->rows.pad, left = patch.column - window->columns.pad;
+  const float *pixels[MOST_PATCH_POINTS];
+  UNROLLED for (int i = 0; i < down; i++) {
+    const bool has_row = (uint64_t)(top + i) < (uint64_t)window->rows.inputs;
+    int64_t offset = pixel_offset(&window->x, patch.image, top + i, left);
+    UNROLLED for (int j = 0; j < across; j++, offset += window->x.column_stride) {
+      const bool has_column = (uint64_t)(left + j) < (uint64_t)window->columns.inputs;
+      pixels[i * across + j] = has_row & has_column ? window->x.data + offset : zeros;
+    }
+  }
+  const int64_t channels = conv->inputs, point_stride = conv->value_point_stride;
+  for (int64_t channel = 0; channel < channels; channel += LANES) {
+    const int lanes = (int)min_i64(LANES, channels - channel);
+    vf halfway[MOST_POINTS][MOST_POINTS], line[MOST_POINTS], result[MOST_POINTS];
+    UNROLLED for (int i = 0; i < down; i++) {
+      UNROLLED for (int j = 0; j < across; j++) {
+        line[j] = load_lanes(pixels[i * across + j] + channel, lanes);
+      }
+      transform_inputs(line, halfway[i], across);
+    }
+    float *to = values + channel;
+    UNROLLED for (int j = 0; j < across; j++) {
+      UNROLLED for (int i = 0; i < down; i++) line[i] = halfway[i][j];
+      transform_inputs(line, result, down);
+      UNROLLED for (int i = 0; i < down; i++, to += point_stride) vf_store(to, result[i]);
+    }
+  }
+}
+
+/* Writes `count` channels of a patch, from `first` on. Returns whether every sum was finite. */
+MSD_INLINE bool scatter_as(const Winograd *conv, Patch patch, const float *products, int64_t first,
+                           int64_t count, int down, int across, int rows, int columns) {
+  const Window *window = &conv->window;
+  const Epilogue epilogue = conv->epilogue;
+  const Images y = window->y, addends = conv->residual;
+  const int64_t height = min_i64(rows, window->rows.outputs - patch.row);
+  const int64_t width = min_i64(columns, window->columns.outputs - patch.column);
+  const int64_t point_stride = conv->product_point_stride;
+  float *out = pixel_at(&y, patch.image, patch.row, patch.column);
+  const float *residual = pixel_at(&addends, patch.image, patch.row, patch.column);
+  vf poison = vf_zero();
+  for (int64_t channel = first; channel < first + count; channel += LANES, products += LANES) {
+    const int lanes = (int)min_i64(LANES, first + count - channel);
+    vf halfway[MOST_POINTS][MOST_POINTS], line[MOST_POINTS], sums[MOST_POINTS];
+    const float *from = products;
+    UNROLLED for (int j = 0; j < across; j++) {
+      UNROLLED for (int i = 0; i < down; i++, from += point_stride) line[i] =
+          load_lanes(from, lanes);
+      transform_products(line, halfway[j], down, rows);
+    }
+    const vf scale = epilogue.scale ? load_lanes(epilogue.scale + channel, lanes) : vf_splat(1.0f);
+    const vf bias = epilogue.bias ? load_lanes(epilogue.bias + channel, lanes) : vf_zero();
+    UNROLLED for (int i = 0; i < rows; i++) {
+      if (i >= height) break;
+      UNROLLED for (int j = 0; j < across; j++) line[j] = halfway[j][i];
+      transform_products(line, sums, across, columns);
+      /* The first and the last output of a row depend on all its inputs between them. */
+      poison = vf_fma(sums[0] + sums[columns - 1], vf_zero(), poison);
+      UNROLLED for (int j = 0; j < columns; j++) {
+        if (j >= width) break;
+        vf sum = vf_fma(sums[j], scale, bias);
+        if (residual)
+          sum += load_lanes(residual + pixel_offset(&addends, 0, i, j) + channel, lanes);
+        if (epilogue.activation == ACTIVATION_CLIP) {
+          sum = clip_vector(sum, vf_splat(epilogue.alpha), vf_splat(epilogue.beta));
+        }
+        store_lanes(out + pixel_offset(&y, 0, i, j) + channel, sum, lanes);
+      }
+    }
+  }
+  for (int64_t i = 0; needs_activation_pass(&epilogue) && i < height; i++) {
+    activate_rows(&conv->epilogue, out + i * y.row_stride + first, y.column_stride, width, count);
+  }
+  return vf_sum_lanes(poison) == 0.0f;
+}
+
+/* Points down and across, then the filter's rows and columns. */
+#define EACH_SCHEME(X) X(6, 6, 3, 3) X(4, 4, 3, 3) X(1, 6, 1, 3) X(1, 8, 1, 5) X(1, 8, 1, 7)
+
+#define DEFINE_SCHEME(down, across, rows, columns)                                              \
+  static void gather_##down##across##columns(const Winograd *conv, Patch patch,                 \
+                                             const float *zeros, float *values) {               \
+    gather_as(conv, patch, zeros, values, down, across);                                        \
+  }                                                                                             \
+  static bool scatter_##down##across##columns(                                                  \
+      const Winograd *conv, Patch patch, const float *products, int64_t first, int64_t count) { \
+    return scatter_as(conv, patch, products, first, count, down, across, down - rows + 1,       \
+                      across - columns + 1);                                                    \
+  }
+#define LIST_SCHEME(down, across, rows, columns) \
+  {down, across, rows, columns, gather_##down##across##columns, scatter_##down##across##columns},
+
+EACH_SCHEME(DEFINE_SCHEME)
+
+static const Scheme *find_scheme(const Window *window, const int64_t *points) {
+  static const Scheme schemes[] = {EACH_SCHEME(LIST_SCHEME)};
+  for (size_t i = 0; i < sizeof schemes / sizeof schemes[0]; i++) {
+    const Scheme *scheme = &schemes[i];
+    if (scheme->points_down == points[1] && scheme->points_across == points[0] &&
+        scheme->filter_rows == window->rows.kernel &&
+        scheme->filter_columns == window->columns.kernel) {
+      return scheme;
+    }
+  }
+  return NULL;
+}
+
+MSD_INLINE Patch patch_number(const Winograd *conv, int64_t number) {
+  const int64_t column = next_index(&number, conv->patches_across) * conv->patch_columns;
+  const int64_t row = next_index(&number, conv->patches_down) * conv->patch_rows;
+  return (Patch){number, row, column};
+}
+
+/* The products of `patches` patches at every point, for `count` output channels from `first`. */
+static void multiply_points(const Winograd *conv, const float *values, int64_t patches,
+                            int64_t first, int64_t count, float *products) {
+  static const GemmTap whole_depth = {0, 0};
+  const int64_t point_floats = round_up(conv->outputs, PANEL) * conv->inputs;
+  const float *rows[MAX_TILE_ROWS];
+  GemmTile tile = {
+      .rows = rows,
+      .taps = &whole_depth,
+      .tap_count = 1,
+      .depth = conv->inputs,
+      .panel_stride = conv->inputs * PANEL,
+      .depth_stride = PANEL,
+      .out_stride = SUM_COLUMNS,
+  };
+  const int64_t height = even_share(patches, tile_rows(count));
+  tile.ahead_pace = parts_of(patches, height);
+  const int64_t share = parts_of(conv->inputs, tile.ahead_pace) * PANEL;
+  for (int64_t point = 0; point < conv->points; point++) {
+    for (int64_t column = 0; column < count; column += TILE_COLUMNS) {
+      tile.column_count = (int32_t)min_i64(TILE_COLUMNS, count - column);
+      tile.weights = conv->filters + point * point_floats + (first + column) * conv->inputs;
+      tile.ahead = point + 1 < conv->points ? tile.weights + point_floats : NULL;
+      const float *row = values + point * conv->value_point_stride;
+      for (int64_t patch = 0; patch < patches; patch += height) {
+        tile.row_count = (int32_t)min_i64(height, patches - patch);
+        for (int i = 0; i < tile.row_count; i++, row += conv->value_patch_stride) rows[i] = row;
+        tile.out = products + point * conv->product_point_stride + patch * SUM_COLUMNS + column;
+        run_tile(&tile);
+        if (tile.ahead) tile.ahead += share;
+      }
+    }
+  }
+}
+
+static void convolve_block(void *context, int64_t item, int32_t thread) {
+  Winograd *conv = context;
+  float *zeros = conv->workspace + thread * conv->thread_floats;
+  float *values = zeros + conv->value_patch_stride;
+  float *products = values + conv->points * conv->value_point_stride;
+  const int64_t start = next_index(&item, conv->blocks) * conv->block_patches;
+  const int64_t count = min_i64(conv->block_patches, conv->patches - start);
+  memset(zeros, 0, conv->inputs * sizeof(float));
+  for (int64_t at = 0; at < count; at++) {
+    const Patch patch = patch_number(conv, start + at);
+    conv->scheme->gather(conv, patch, zeros, values + at * conv->value_patch_stride);
+  }
+  bool is_finite = true;
+  const int64_t end = conv->column_blocks * (item + 1) / conv->parts;
+  for (int64_t block = conv->column_blocks * item / conv->parts; block < end; block++) {
+    const int64_t first = block * SUM_COLUMNS, width = min_i64(SUM_COLUMNS, conv->outputs - first);
+    multiply_points(conv, values, count, first, width, products);
+    for (int64_t at = 0; at < count; at++) {
+      const Patch patch = patch_number(conv, start + at);
+      is_finite &= conv->scheme->scatter(conv, patch, products + at * SUM_COLUMNS, first, width);
+    }
+  }
+  if (!is_finite) __atomic_store_n(&conv->met_special_value, true, __ATOMIC_RELAXED);
+}
+
+static void split_into_blocks(Winograd *conv, const MsdCall *call) {
+  conv->work = conv->patches * conv->points * conv->inputs * conv->outputs;
+  const int64_t threads = useful_threads(call, conv->work);
+  const int64_t fitting = BLOCK_FLOATS / (conv->points * (conv->inputs + SUM_COLUMNS));
+  const int64_t most = max_i64(MAX_TILE_ROWS, min_i64(BLOCK_PATCHES, fitting));
+  int64_t blocks = ceil_div(conv->patches, most);
+  conv->column_blocks = ceil_div(conv->outputs, SUM_COLUMNS);
+  conv->parts = blocks < threads ? min_i64(threads, conv->column_blocks) : 1;
+  blocks = round_up(blocks, ceil_div(threads, conv->parts));
+  conv->block_patches = ceil_div(conv->patches, blocks);
+  conv->blocks = ceil_div(conv->patches, conv->block_patches);
+  /* A further cache line between points spreads them over the cache's sets. */
+  conv->value_patch_stride = round_up(conv->inputs, PANEL);
+  conv->value_point_stride = (conv->block_patches * conv->value_patch_stride) | PANEL;
+  conv->product_point_stride = conv->block_patches * SUM_COLUMNS + PANEL;
+  conv->thread_floats = conv->value_patch_stride +
+                        conv->points * (conv->value_point_stride + conv->product_point_stride);
+}
+
+/* False where the call is better off, or only possible, as a direct convolution. */
+static bool read_winograd(Winograd *conv, const MsdCall *call) {
+  const MsdTensor *filters = &call->inputs[WINOGRAD_FILTERS];
+  *conv = (Winograd){
+      .window = read_window(call),
+      .residual = read_images(optional_input(call, CONV_EPILOGUE_INPUTS + EPILOGUE_RESIDUAL)),
+      .epilogue = read_epilogue(call, CONV_EPILOGUE_INPUTS, CONV_EPILOGUE_PARAMS),
+      .filters = filters->data,
+      .inputs = call->inputs[CONV_X].shape[1],
+      .outputs = call->outputs[0].shape[1],
+      .points = filters->shape[0] * filters->shape[1],
+      .workspace = call->workspace,
+  };
+  const Slide *rows = &conv->window.rows, *columns = &conv->window.columns;
+  conv->scheme = find_scheme(&conv->window, filters->shape);
+  if (!conv->scheme) return false;
+  conv->patch_rows = conv->scheme->points_down - rows->kernel + 1;
+  conv->patch_columns = conv->scheme->points_across - columns->kernel + 1;
+  conv->patches_down = ceil_div(rows->outputs, conv->patch_rows);
+  conv->patches_across = ceil_div(columns->outputs, conv->patch_columns);
+  conv->patches = conv->window.batch * conv->patches_down * conv->patches_across;
+  if (conv->patches < MAX_TILE_ROWS) return false;
+  split_into_blocks(conv, call);
+  return true;
+}
+
+static int winograd_f32(void *state, MsdCall *call) {
+  Winograd conv;
+  if (read_winograd(&conv, call)) {
+    for_each_item(call, conv.blocks * conv.parts, conv.work, convolve_block, &conv);
+    if (!conv.met_special_value) return MSD_OK;
+  }
+  return convolve_directly(call, false);
+}
+
+static int64_t winograd_f32_workspace(void *state, const MsdCall *call) {
+  Winograd conv;
+  const int64_t floats = read_winograd(&conv, call) ? conv.thread_floats : 0;
+  return max_i64(call->threads->count * floats * (int64_t)sizeof(float),
+                 direct_workspace(call, false));
+}
+
+MSD_KERNELS(MSD_KERNEL(winograd_f32, winograd_f32_workspace))

@@ -1,0 +1,135 @@
+"""Picks and calls the kernel for one two-dimensional convolution."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+from math import prod
+
+from ms_dispatch import native
+from ms_dispatch.graph import Dim, ceil_div, hint, same
+from ms_dispatch.operators._epilogue import Epilogue
+from ms_dispatch.operators._weights import channels_last, packed, with_adjacent_channels
+from ms_dispatch.operators._window import Slide, window_params
+from ms_dispatch.operators._winograd import best_points, transformed_filters
+from ms_dispatch.operators.lowering import Lowering
+from ms_dispatch.program import Tensor
+from ms_dispatch.storage.builtin import PANEL
+
+_SWAPPED = (0, 1, 3, 2)
+
+
+@dataclass(frozen=True, slots=True)
+class Convolution:
+    """Images (N, C, H, W) and filters (M, C / groups, H, W), and the output `y` to write.
+
+    The channels of `y` and `residual` are adjacent, and `scale` and `bias` are dense.
+    """
+
+    x: Tensor
+    filters: Tensor
+    y: Tensor
+    rows: Slide
+    columns: Slide
+    groups: int
+    scale: Tensor | None
+    bias: Tensor | None
+    residual: Tensor | None
+    epilogue: Epilogue
+
+    def emit(self, task: Lowering) -> None:
+        outputs, group_inputs = self.filters.shape[:2]
+        if same(self.x.shape[3], 1) and same(self.y.shape[3], 1) and not same(self.y.shape[2], 1):
+            self._with_axes_swapped().emit(task)
+        elif self.groups > 1 and group_inputs == 1 and outputs < self.groups * PANEL // 2:
+            self._emit_depthwise(task)
+        elif self._suits_dot_products():
+            task.note("few filters, as dot products")
+            self._call(task, "conv_dots_f32", self.x, packed(task, self.filters, "nhwc"))
+        elif not self._emit_as_product(task) and not self._emit_winograd(task):
+            self._call(task, "conv_f32", self.x, self._panels(task))
+
+    @property
+    def _macs(self) -> Dim:
+        return self.y.size * prod(self.filters.shape[1:])
+
+    def _call(self, task: Lowering, kernel: str, x: Tensor, filters: Tensor, *more: Tensor) -> None:
+        inputs = [x, filters, self.scale, self.bias, self.residual, *more]
+        params = (*window_params(self.rows, self.columns), self.groups, *self.epilogue.params)
+        task.call(kernel, inputs, [self.y], params, macs=self._macs)
+
+    def _panels(self, task: Lowering) -> Tensor:
+        outputs, *rest = self.filters.shape
+        by_group = task.reshape(self.filters, (self.groups, outputs // self.groups, *rest))
+        return packed(task, by_group, "filter_panels")
+
+    def _with_axes_swapped(self) -> Convolution:
+        """A signal that runs down one column, laid along a row, where the kernels are fastest."""
+        return replace(
+            self,
+            x=self.x.transposed(_SWAPPED),
+            filters=self.filters.transposed(_SWAPPED),
+            y=self.y.transposed(_SWAPPED),
+            rows=self.columns,
+            columns=self.rows,
+            residual=self.residual and self.residual.transposed(_SWAPPED),
+        )
+
+    def _suits_dot_products(self) -> bool:
+        """Whether a sum across lanes for each filter costs less than a panel's idle lanes."""
+        outputs, inputs, height, width = map(int, self.filters.shape)
+        run = inputs * (width if self.groups == 1 and self.columns.dilation == 1 else 1)
+        depth, pixels = inputs * height * width, hint(self.y.size) // max(outputs, 1)
+        vectors = depth // max(run, 1) * int(ceil_div(run, PANEL))
+        return pixels > 1 and outputs // self.groups * (2 * vectors + PANEL) < depth
+
+    def _emit_depthwise(self, task: Lowering) -> None:
+        x, multiplier = self.x, self.filters.shape[0] // self.groups
+        if multiplier > 1:
+            batch, channels, *sizes = x.shape
+            repeats = x.view(
+                (batch, channels, multiplier, *sizes), (*x.strides[:2], 0, *x.strides[2:])
+            )
+            x = task.allocate(x.dtype, (batch, channels * multiplier, *sizes), channels_last(4))
+            task.copy(repeats, task.reshape(x, repeats.shape))
+        filters = packed(task, self.filters, "filter_panels")
+        self._call(task, "depthwise_f32", with_adjacent_channels(task, x), filters)
+
+    def _emit_as_product(self, task: Lowering) -> bool:
+        """Emits a 1x1 convolution as a matrix product, if its pixels are evenly spaced rows."""
+        slides = (self.rows, self.columns)
+        if self.groups > 1 or not same(self.x.strides[1], 1):
+            return False
+        for slide, size in zip(slides, self.x.shape[2:], strict=True):
+            is_identity = slide.kernel == slide.stride == 1 and same(slide.before, 0)
+            if not (is_identity and same(slide.outputs, size)):
+                return False
+        x, y = _pixel_rows(self.x), _pixel_rows(self.y)
+        residual = self.residual and _pixel_rows(self.residual)
+        if x is None or y is None or (self.residual and residual is None):
+            return False
+        panels = self._panels(task)
+        inputs = [x, task.reshape(panels, panels.shape[1:]), self.scale, self.bias, residual]
+        task.call("gemm_f32", inputs, [y], self.epilogue.params, macs=self._macs)
+        return True
+
+    def _emit_winograd(self, task: Lowering) -> bool:
+        # An export target has no cache to speak of, and no room for a second form of the weights.
+        if self.groups > 1 or not self.filters.is_constant or task.level not in native.levels():
+            return False
+        outputs, inputs = map(int, self.filters.shape[:2])
+        points = best_points(hint(self.y.shape[0]), inputs, outputs, self.rows, self.columns)
+        if points is None or not same(self.x.strides[1], 1):
+            return False
+        transform = partial(transformed_filters, points=points)
+        transformed = task.derive(self.filters, ("winograd", points), transform)
+        task.note(f"Winograd with {points[0]}x{points[1]} points")
+        self._call(task, "winograd_f32", self.x, self._panels(task), transformed)
+        return True
+
+
+def _pixel_rows(image: Tensor) -> Tensor | None:
+    """The matrix with a row for each pixel, where that is a view."""
+    batch, channels, height, width = image.shape
+    rows = image.transposed(channels_last(4)).reshaped((batch * height * width, channels))
+    return rows and rows.view(rows.shape, (rows.strides[0], 1))

@@ -1,0 +1,141 @@
+"""Conv, and its form with an epilogue."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.errors import ShapeError
+from ms_dispatch.graph import Spec
+from ms_dispatch.operators._convolve import Convolution
+from ms_dispatch.operators._epilogue import UNCHANGED, Epilogue
+from ms_dispatch.operators._filters import (
+    check_bias,
+    check_filters,
+    fixed_filters,
+    widen_half_inputs,
+)
+from ms_dispatch.operators._lines import ANY_LAYOUT
+from ms_dispatch.operators._weights import channels_last, kept, stored_image, with_adjacent_channels
+from ms_dispatch.operators._widening import widened
+from ms_dispatch.operators._window import (
+    Ints,
+    Slide,
+    as_image,
+    each_tap,
+    has_one_or_two_axes,
+    rows_and_columns,
+    slides_of,
+)
+from ms_dispatch.operators.definition import Array, Lowering, operator
+from ms_dispatch.operators.rules import describe
+from ms_dispatch.program import Tensor
+
+
+def conv_slides(
+    x: Any, w: Any, *, group: int = 1, kernel_shape: Ints = None, **window: Any
+) -> tuple[Slide, ...]:
+    """How the filters `w` move over `x`, once both are found to fit the attributes."""
+    check_filters(x, w, group, kernel_shape)
+    if x.shape[1] != w.shape[1] * group:
+        raise ShapeError(
+            f"in {group} group(s), the channels of {describe(x.shape, w.shape)} differ"
+        )
+    return slides_of(x.shape, w.shape[2:], **window)
+
+
+def _conv_shape(x: Spec, w: Spec, b: Spec | None = None, **attributes: Any) -> Spec:
+    slides = conv_slides(x, w, **attributes)
+    check_bias(b, w.shape[0])
+    return Spec(x.dtype, (x.shape[0], w.shape[0], *(slide.outputs for slide in slides)))
+
+
+@operator("Conv", shape=_conv_shape)
+def conv(
+    x: Array,
+    w: Array,
+    b: Array | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Array:
+    """Slides the filters `w` (M, C / group, ...) over `x` (N, C, ...), and adds the bias `b`."""
+    window = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
+    slides = conv_slides(x, w, group=group, kernel_shape=kernel_shape, **window)
+    check_bias(b, w.shape[0])
+    sizes = [int(slide.outputs) for slide in slides]
+    filters = widened(w).reshape(group, w.shape[0] // group, *w.shape[1:])
+    sums = np.zeros((len(x), *filters.shape[:2], prod(sizes)), filters.dtype)
+    with np.errstate(all="ignore"):
+        for index, inputs in each_tap(widened(x), slides):
+            sums += filters[(..., *index)] @ inputs.reshape(len(x), group, w.shape[1], prod(sizes))
+        sums = sums.reshape(len(x), len(w), *sizes)
+        return UNCHANGED.apply(sums, bias=None if b is None else widened(b), axis=1).astype(x.dtype)
+
+
+widen_half_inputs(conv)
+
+
+@conv.native("float32", when=has_one_or_two_axes, layouts=ANY_LAYOUT)
+def lower_conv(
+    task: Lowering, x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any
+) -> Tensor:
+    return lower_fused_conv(task, x, w, None, b, **attributes)
+
+
+def _fused_conv_shape(
+    x: Spec, w: Spec, *finishers: Spec | None, epilogue: Epilogue = UNCHANGED, **attributes: Any
+) -> Spec:
+    return _conv_shape(x, w, **attributes)
+
+
+@operator("ms_dispatch::FusedConv", shape=_fused_conv_shape)
+def fused_conv(
+    x: Array,
+    w: Array,
+    scale: Array | None = None,
+    bias: Array | None = None,
+    residual: Array | None = None,
+    *,
+    epilogue: Epilogue = UNCHANGED,
+    **attributes: Any,
+) -> Array:
+    """A Conv of these attributes, and then the epilogue."""
+    return epilogue.apply(conv(x, w, **attributes), scale, bias, residual, axis=1)
+
+
+@fused_conv.native("float32", when=has_one_or_two_axes, layouts=ANY_LAYOUT)
+def lower_fused_conv(
+    task: Lowering,
+    x: Tensor,
+    w: Tensor,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    epilogue: Epilogue = UNCHANGED,
+    **attributes: Any,
+) -> Tensor:
+    rows, columns = rows_and_columns(conv_slides(x, w, **attributes))
+    x = stored_image(task, x)
+    w = kept(task, fixed_filters(w), 1, "filter_panels")
+    y = task.output(order=channels_last(x.ndim))
+    Convolution(
+        x=as_image(x),
+        filters=as_image(w),
+        y=as_image(y),
+        rows=rows,
+        columns=columns,
+        groups=attributes.get("group", 1),
+        scale=scale and task.dense(scale),
+        bias=bias and task.dense(bias),
+        residual=residual and as_image(with_adjacent_channels(task, residual)),
+        epilogue=epilogue,
+    ).emit(task)
+    return y

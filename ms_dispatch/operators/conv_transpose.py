@@ -1,0 +1,269 @@
+"""ConvTranspose, and its form with an epilogue.
+
+The outputs whose position has one remainder by the stride, a phase, meet the same taps of the
+filter. So each phase is an ordinary convolution, which writes a strided view of the output.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from itertools import product
+from math import gcd, prod
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.errors import ShapeError
+from ms_dispatch.graph import Dim, Spec, ceil_div, maximum, same
+from ms_dispatch.operators._convolve import Convolution
+from ms_dispatch.operators._epilogue import UNCHANGED, Epilogue
+from ms_dispatch.operators._filters import (
+    check_bias,
+    check_filters,
+    fixed_filters,
+    widen_half_inputs,
+)
+from ms_dispatch.operators._lines import ANY_LAYOUT
+from ms_dispatch.operators._weights import channels_last, kept, stored_image
+from ms_dispatch.operators._widening import widened
+from ms_dispatch.operators._window import (
+    Ints,
+    Slide,
+    as_image,
+    has_one_or_two_axes,
+    is_same_padding,
+    per_axis,
+    rows_and_columns,
+    split_padding,
+)
+from ms_dispatch.operators.definition import Array, Lowering, operator
+from ms_dispatch.operators.rules import describe
+from ms_dispatch.program import Tensor
+
+
+def _spreads(
+    x: Any,
+    w: Any,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    output_padding: Ints = None,
+    output_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> tuple[Slide, ...]:
+    """For each axis: tap t of input i reaches output `i * stride - before + t * dilation`."""
+    check_filters(x, w, group, kernel_shape)
+    if x.shape[1] != w.shape[0]:
+        raise ShapeError(f"the channels of {describe(x.shape, w.shape)} differ")
+    rank = x.ndim - 2
+    kernels = per_axis("the kernel", [int(size) for size in w.shape[2:]], rank, 1)
+    steps = per_axis("strides", strides, rank, 1)
+    gaps = per_axis("dilations", dilations, rank, 1)
+    extras = per_axis("output_padding", output_padding, rank, 0)
+    margins = per_axis("pads", None if auto_pad == "VALID" else pads, 2 * rank, 0)
+    wanted: tuple[Dim, ...] | None = None
+    if is_same_padding(auto_pad):
+        wanted = tuple(size * step for size, step in zip(x.shape[2:], steps, strict=True))
+    if output_shape:
+        wanted = per_axis("output_shape", output_shape[-rank:], rank, 0)
+    result = []
+    for axis, size in enumerate(x.shape[2:]):
+        slide = Slide(0, kernels[axis], steps[axis], gaps[axis], margins[axis])
+        full = (size - 1) * slide.stride + slide.span + extras[axis]
+        if wanted is None:
+            slide = replace(slide, outputs=full - margins[axis] - margins[rank + axis])
+        else:
+            before, _ = split_padding(maximum(0, full - wanted[axis]), auto_pad)
+            slide = replace(slide, outputs=wanted[axis], before=before)
+        if slide.outputs < 0:
+            raise ShapeError(f"the pads {margins} leave nothing of axis {axis + 2}")
+        result.append(slide)
+    return tuple(result)
+
+
+def _conv_transpose_shape(x: Spec, w: Spec, b: Spec | None = None, **attributes: Any) -> Spec:
+    sizes = [spread.outputs for spread in _spreads(x, w, **attributes)]
+    channels = w.shape[1] * attributes.get("group", 1)
+    check_bias(b, channels)
+    return Spec(x.dtype, (x.shape[0], channels, *sizes))
+
+
+@operator("ConvTranspose", shape=_conv_transpose_shape)
+def conv_transpose(
+    x: Array,
+    w: Array,
+    b: Array | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    output_padding: Ints = None,
+    output_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Array:
+    """Spreads each element of `x` (N, C, ...) over the filters `w` (C, M / group, ...)."""
+    spreads = _spreads(
+        x,
+        w,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        output_padding=output_padding,
+        output_shape=output_shape,
+        pads=pads,
+        strides=strides,
+    )
+    batch, channels, sizes = len(x), w.shape[1] * group, x.shape[2:]
+    check_bias(b, channels)
+    axes = list(zip(sizes, spreads, strict=True))
+    room = [max(size * s.stride + s.span, int(s.before + s.outputs)) for size, s in axes]
+    filters = widened(w).reshape(group, len(w) // group, *w.shape[1:]).swapaxes(1, 2)
+    inputs = widened(x).reshape(batch, group, len(w) // group, prod(sizes))
+    sums = np.zeros((batch, channels, *room), filters.dtype)
+    with np.errstate(all="ignore"):
+        for index in np.ndindex(*w.shape[2:]):
+            box = [
+                slice(tap * s.dilation, tap * s.dilation + size * s.stride, s.stride)
+                for tap, (size, s) in zip(index, axes, strict=True)
+            ]
+            sums[(..., *box)] += (filters[(..., *index)] @ inputs).reshape(batch, channels, *sizes)
+        sums = sums[(..., *(slice(s.before, s.before + s.outputs) for s in spreads))]
+        return UNCHANGED.apply(sums, bias=None if b is None else widened(b), axis=1).astype(x.dtype)
+
+
+widen_half_inputs(conv_transpose)
+
+
+@conv_transpose.native("float32", when=has_one_or_two_axes, layouts=ANY_LAYOUT)
+def lower_conv_transpose(
+    task: Lowering, x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any
+) -> Tensor:
+    return lower_fused_conv_transpose(task, x, w, None, b, **attributes)
+
+
+def _fused_shape(
+    x: Spec, w: Spec, *finishers: Spec | None, epilogue: Epilogue = UNCHANGED, **attributes: Any
+) -> Spec:
+    return _conv_transpose_shape(x, w, **attributes)
+
+
+@operator("ms_dispatch::FusedConvTranspose", shape=_fused_shape)
+def fused_conv_transpose(
+    x: Array,
+    w: Array,
+    scale: Array | None = None,
+    bias: Array | None = None,
+    residual: Array | None = None,
+    *,
+    epilogue: Epilogue = UNCHANGED,
+    **attributes: Any,
+) -> Array:
+    """A ConvTranspose of these attributes, and then the epilogue."""
+    return epilogue.apply(conv_transpose(x, w, **attributes), scale, bias, residual, axis=1)
+
+
+@dataclass(frozen=True, slots=True)
+class _Phases:
+    """`count` neighbouring phases of one axis that slide alike, from phase `first` on."""
+
+    first: int
+    count: int
+    slide: Slide
+    #: The first phase's taps, in the order of the inputs that they meet. Each next phase's are
+    #: one further on.
+    taps: range
+
+
+def _phases(spread: Slide, joins: bool) -> list[_Phases]:
+    stride, dilation, before = spread.stride, spread.dilation, int(spread.before)
+    taps_of: dict[int, range] = {}
+    period = stride // gcd(stride, dilation)
+    for tap in range(min(period, spread.kernel)):
+        taps_of[(tap * dilation - before) % stride] = range(tap, spread.kernel, period)[::-1]
+    runs: list[_Phases] = []
+    for phase in range(stride):
+        taps = taps_of.get(phase, range(0))
+        pad = (taps[0] * dilation - before - phase) // stride if taps else 0
+        outputs = ceil_div(spread.outputs - phase, stride)
+        slide = Slide(outputs, len(taps), 1, period * dilation // stride, pad)
+        if joins and runs and _continues(runs[-1], slide, taps):
+            runs[-1] = replace(runs[-1], count=runs[-1].count + 1)
+        else:
+            runs.append(_Phases(phase, 1, slide, taps))
+    return runs
+
+
+def _continues(run: _Phases, slide: Slide, taps: range) -> bool:
+    return (
+        same(run.slide.outputs, slide.outputs)
+        and run.slide.before == slide.before
+        and [tap + run.count for tap in run.taps] == list(taps)
+    )
+
+
+def _phase_filters(
+    task: Lowering, w: Tensor, groups: int, down: _Phases, across: _Phases
+) -> Tensor:
+    """The filters of a convolution whose output channels are (phase across, channel)."""
+    inputs, outputs = w.shape[0] // groups, w.shape[1]
+    for axis, taps in ((2, down.taps), (3, across.taps)):
+        w = w.sliced(axis, taps.start, len(taps), taps.step)
+    column_step = w.strides[3] // across.taps.step
+    parts = w.view(
+        (across.count, groups, outputs, inputs, *w.shape[2:]),
+        (column_step, inputs * w.strides[0], w.strides[1], w.strides[0], *w.strides[2:]),
+    )
+    return task.reshape(parts, (across.count * groups * outputs, inputs, *w.shape[2:]))
+
+
+def _phase_view(y: Tensor, steps: tuple[int, int], down: _Phases, across: _Phases) -> Tensor:
+    """The outputs of these phases. In dense channels-last `y`, those across are more channels."""
+    y = y.sliced(2, down.first, down.slide.outputs, steps[0])
+    y = y.sliced(3, across.first, across.slide.outputs, steps[1])
+    return y.view((y.shape[0], across.count * y.shape[1], *y.shape[2:]), y.strides)
+
+
+def _repeated(task: Lowering, vector: Tensor, count: int) -> Tensor:
+    return task.dense(
+        task.reshape(vector.broadcast_to((count, vector.size)), [count * vector.size])
+    )
+
+
+@fused_conv_transpose.native("float32", when=has_one_or_two_axes, layouts=ANY_LAYOUT)
+def lower_fused_conv_transpose(
+    task: Lowering,
+    x: Tensor,
+    w: Tensor,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    epilogue: Epilogue = UNCHANGED,
+    **attributes: Any,
+) -> Tensor:
+    rows, columns = rows_and_columns(_spreads(x, w, **attributes))
+    groups, order = attributes.get("group", 1), channels_last(x.ndim)
+    x = as_image(stored_image(task, x))
+    w = as_image(kept(task, fixed_filters(w), 1, "filter_panels"))
+    y, steps = task.output(order=order), (rows.stride, columns.stride)
+    residual = residual and as_image(task.dense(residual, order))
+    for down, across in product(_phases(rows, joins=False), _phases(columns, joins=groups == 1)):
+        Convolution(
+            x=x,
+            filters=_phase_filters(task, w, groups, down, across),
+            y=_phase_view(as_image(y), steps, down, across),
+            rows=down.slide,
+            columns=across.slide,
+            groups=groups,
+            scale=scale and _repeated(task, scale, across.count),
+            bias=bias and _repeated(task, bias, across.count),
+            residual=residual and _phase_view(residual, steps, down, across),
+            epilogue=epilogue,
+        ).emit(task)
+    return y

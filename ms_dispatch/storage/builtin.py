@@ -1,0 +1,46 @@
+"""The built-in layouts, and the built-in choices among them."""
+
+from __future__ import annotations
+
+from ms_dispatch.graph import Node, Spec, hint
+from ms_dispatch.storage.blocked import BlockedLayout
+from ms_dispatch.storage.configs import register
+from ms_dispatch.storage.layout import layouts
+
+#: The columns in a panel, as in csrc/kernels/gemm_tile.h.
+PANEL = 16
+_MOST_PLANES = 4
+
+_LAYOUTS = {
+    "contiguous": BlockedLayout("...", "..."),
+    "nchw": BlockedLayout("...", "..."),
+    "nhwc": BlockedLayout("nchw", "n h w c"),
+    "nc1hwc0": BlockedLayout("nchw", "n C h w c"),
+    "fractal_z": BlockedLayout("nchw", "Chw N n c", {"n": 16}),
+    "fractal_nz": BlockedLayout("...mk", "... K M m k", {"m": 16}),
+    "ndc1hwc0": BlockedLayout("ncdhw", "n d C h w c"),
+    "panels": BlockedLayout("...kn", "... N k n", {"n": PANEL}),
+    "filter_panels": BlockedLayout("...nchw", "... N hwc n", {"n": PANEL}),
+}
+
+
+def _channels_last(node: Node, image: Spec) -> str | None:
+    """A first layer's few planes stay as they come: the kernel interleaves a band at a time."""
+    return "nhwc" if hint(image.shape[1]) > _MOST_PLANES else None
+
+
+def _filter_panels(node: Node, filters: Spec) -> str:
+    return "filter_panels"
+
+
+def _panels_if_constant(node: Node, matrix: Spec) -> str | None:
+    return None if matrix.constant is None else "panels"
+
+
+def register_all() -> None:
+    for name, layout in _LAYOUTS.items():
+        layouts.add((name,), layout)
+    for op in ("Conv", "ConvTranspose"):
+        register(op).set_index_format(0, _channels_last).set_index_format(1, _filter_panels)
+    for op in ("MatMul", "Gemm"):
+        register(op).set_index_format(1, _panels_if_constant)

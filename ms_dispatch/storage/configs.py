@@ -1,0 +1,73 @@
+"""The storage-format registry: per op and input index, which layout that input is kept in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ms_dispatch.dispatch import Registry
+from ms_dispatch.errors import RegistrationError
+from ms_dispatch.graph import Node, Spec
+from ms_dispatch.storage.layout import is_mask
+
+Choose = Callable[[Node, Spec], str | None]
+
+#: A FormatInfo under each (op, index), and each StorageConfig itself under (op, None).
+formats = Registry("storage formats", ("op", "index"))
+
+
+@dataclass(frozen=True, slots=True)
+class FormatInfo:
+    """How one input is kept. `choose` names a layout, or gives None to leave it to older ones."""
+
+    choose: Choose
+    expand_dims: str = ""
+
+
+class StorageConfig:
+    """The formats that one `register` call adds to an op. As a context manager it removes them."""
+
+    def __init__(self, op: str) -> None:
+        self.op = op
+        self._registrations = [formats.add((op, None), self)]
+
+    def set_index_format(self, index: int, choose: Choose, expand_dims: str = "") -> Self:
+        """Has `choose(node, spec)` pick the layout of that input, before any older choice."""
+        if not self._registrations:
+            raise RegistrationError(f"this storage config of {self.op} has been removed")
+        if not isinstance(index, int) or index < 0:
+            raise RegistrationError(f"an input index of {self.op} is 0 or more, not {index!r}")
+        if not callable(choose):
+            raise RegistrationError(f"choose is a function of (node, spec), not {choose!r}")
+        if not is_mask(expand_dims):
+            raise RegistrationError(f"expand_dims is a string of 0s and 1s, not {expand_dims!r}")
+        self._registrations.append(formats.add((self.op, index), FormatInfo(choose, expand_dims)))
+        return self
+
+    def info(self, index: int) -> FormatInfo | None:
+        """The newest format of that input, whichever of the op's configs set it."""
+        return next(iter(formats.lookup(self.op, index)), None)
+
+    def remove(self) -> None:
+        while self._registrations:
+            self._registrations.pop().remove()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+    def __repr__(self) -> str:
+        return f"StorageConfig({self.op!r})"
+
+
+def register(op: Any) -> StorageConfig:
+    """A fresh config for an op or an op's name. It adds to the formats that the op has."""
+    return StorageConfig(str(op))
+
+
+def config(op: Any) -> StorageConfig | None:
+    """The op's newest config, or None."""
+    return next(iter(formats.lookup(str(op), None)), None)

@@ -1,0 +1,94 @@
+"""The registry of layouts, and the masks that give a tensor the rank that a layout needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from ms_dispatch.dispatch import Registry
+from ms_dispatch.errors import InputError, RegistrationError
+
+Array = np.ndarray[Any, Any]
+Size = TypeVar("Size")
+
+DEFAULT_BLOCK = 16
+_ALIGNMENT = 64
+
+layouts = Registry("layouts", ("name",))
+
+
+class Layout(Protocol):
+    """One way to arrange an array's elements in memory."""
+
+    def pack(self, array: Array, block: int) -> Array:
+        """The elements in this layout, in memory of their own."""
+
+    def unpack(self, data: Array, shape: tuple[int, ...], block: int) -> Array:
+        """The array of that shape from which `pack` made `data`."""
+
+
+@dataclass(frozen=True, slots=True)
+class _FunctionLayout:
+    packer: Callable[[Array, int], Array]
+    unpacker: Callable[[Array, tuple[int, ...], int], Array]
+
+    def pack(self, array: Array, block: int) -> Array:
+        return np.array(self.packer(array, block), order="C")
+
+    def unpack(self, data: Array, shape: tuple[int, ...], block: int) -> Array:
+        return np.array(self.unpacker(data, shape, block), order="C").reshape(shape)
+
+
+def register_layout(
+    name: str,
+    pack: Callable[[Array, int], Array],
+    unpack: Callable[[Array, tuple[int, ...], int], Array],
+) -> Any:
+    """Adds a layout, given `pack(array, block)` and its inverse `unpack(data, shape, block)`.
+
+    Returns the registration, whose `remove` undoes this.
+    """
+    if not (isinstance(name, str) and name and callable(pack) and callable(unpack)):
+        raise RegistrationError("a layout needs a name, a pack function and an unpack function")
+    return layouts.add((name,), _FunctionLayout(pack, unpack))
+
+
+def find_layout(name: str) -> Layout:
+    """The newest layout of that name."""
+    found = layouts.lookup(name) if isinstance(name, str) else ()
+    if not found:
+        known = ", ".join(sorted(key[0] for key in layouts.keys()))  # noqa: SIM118
+        raise InputError(f"there is no layout {name!r}; the layouts are {known}")
+    layout: Layout = found[0]
+    return layout
+
+
+def is_mask(mask: object) -> bool:
+    return isinstance(mask, str) and set(mask) <= {"0", "1"}
+
+
+def expanded_shape(shape: Sequence[Size], mask: str) -> tuple[Size | int, ...]:
+    """`shape` under an `expand_dims` mask, where 1 inserts an axis and 0 takes the next."""
+    if not is_mask(mask):
+        raise InputError(f"expand_dims is a string of 0s and 1s, not {mask!r}")
+    if not mask:
+        return tuple(shape)
+    if mask.count("0") != len(shape):
+        raise InputError(
+            f"expand_dims {mask!r} needs one 0 for each axis of an array of rank {len(shape)}"
+        )
+    sizes = iter(shape)
+    return tuple(1 if digit == "1" else next(sizes) for digit in mask)
+
+
+def aligned_zeros(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """Zeros that start on a cache line, so that no vector load straddles two."""
+    if dtype.hasobject or not dtype.itemsize:
+        return np.zeros(shape, dtype)
+    size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -memory.__array_interface__["data"][0] % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,75 @@
+"""An array in a layout, with what is needed to get it back."""
+
+from __future__ import annotations
+
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from ms_dispatch.errors import InputError
+from ms_dispatch.graph import Constant
+from ms_dispatch.storage.layout import DEFAULT_BLOCK, Array, expanded_shape, find_layout
+
+
+class Packed:
+    """`data` holds the elements of an array of `shape` in `layout`; `np.asarray` undoes that.
+
+    `data` is read-only, since ops keep what they derive from it for later calls.
+    """
+
+    __slots__ = ("__weakref__", "_constant", "_unpack", "block", "data", "layout", "shape")
+
+    def __init__(
+        self, data: Array, layout: str, shape: tuple[int, ...], block: int = DEFAULT_BLOCK
+    ) -> None:
+        self.data = data.view()
+        self.data.flags.writeable = False
+        self.layout, self.shape, self.block = layout, tuple(shape), block
+        self._unpack = partial(find_layout(layout).unpack, self.data, self.shape, block)
+        self._constant: Constant | None = None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.data.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def constant(self) -> Constant:
+        """The unpacked array as a weight, which remembers the forms that kernels need it in."""
+        if self._constant is None:
+            self._constant = Constant(self._unpack())
+            self._constant.release(self._unpack)
+        return self._constant
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise InputError(f"an array packed as {self.layout} cannot be unpacked without a copy")
+        return np.asarray(self._unpack(), dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Packed, (self.data, self.layout, self.shape, self.block)
+
+    def __repr__(self) -> str:
+        return f"Packed({self.dtype}, {self.shape}, layout={self.layout!r})"
+
+
+def pack(
+    array: ArrayLike, layout: str, block: int = DEFAULT_BLOCK, *, expand_dims: str = ""
+) -> Packed:
+    """A copy of `array` in `layout`, after `expand_dims` has given it the layout's rank."""
+    arrangement = find_layout(layout)
+    if not isinstance(block, Integral) or block < 1:
+        raise InputError(f"a block is a positive integer, not {block!r}")
+    plain = np.asarray(array)
+    plain = plain.reshape(expanded_shape(plain.shape, expand_dims))
+    try:
+        data = arrangement.pack(plain, int(block))
+    except InputError as error:
+        raise InputError(f"cannot pack as {layout}: {error}") from None
+    return Packed(data, layout, plain.shape, int(block))
