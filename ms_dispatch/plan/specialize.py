@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from numpy.typing import DTypeLike
 from ms_dispatch import operators
 from ms_dispatch.errors import ModelError
 from ms_dispatch.graph import Constant, Expr, Form, Graph, Node, Spec, Value
+from ms_dispatch.graph.dims import simplify
 from ms_dispatch.graph.dtypes import is_numeric, number_of
 from ms_dispatch.graph.limits import checked
 from ms_dispatch.operators.definition import Operator
@@ -106,6 +108,22 @@ class Specializer:
             if not items.size or any(isinstance(item, Expr) for item in items.flat):
                 return Value(spec=spec_of_dims(items, np.dtype(dtype or np.int64)))
         return Value(spec=Spec.of(np.asarray(content, dtype)))
+
+    @contextlib.contextmanager
+    def naming(self, name: str) -> Iterator[None]:
+        """Gives this name to the nodes that are added meanwhile."""
+        outer, self._source = self._source, Node("", [], [], names=(name,))
+        try:
+            yield
+        finally:
+            self._source = outer
+
+    def settle(self, parameters: Sequence[Value]) -> None:
+        """Restates every shape with what guards have shown since, such as a dim being fixed."""
+        self.inputs.settle()
+        for value in (*parameters, *(value for node in self.nodes for value in node.writes())):
+            if value.spec is not None:
+                value.spec.shape = tuple(map(simplify, value.spec.shape))
 
     def take_nodes(self) -> list[Node]:
         nodes, self.nodes = self.nodes, []

@@ -9,7 +9,7 @@ import numpy as np
 
 from ms_dispatch.errors import Error
 from ms_dispatch.graph import Assumptions, Dim, Spec
-from ms_dispatch.graph.dims import MAX_DIM
+from ms_dispatch.graph.dims import MAX_DIM, simplify
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.program.tasks import Binding
 from ms_dispatch.program.tensors import Box, Buffer, Home, Tensor, dense_strides
@@ -59,6 +59,13 @@ class Inputs:
         buffer = Buffer(Home.INPUT, spec.size * spec.dtype.itemsize)
         self.operands.append(Tensor(buffer, spec.dtype, spec.shape, dense_strides(spec.shape)))
         return spec
+
+    def settle(self) -> None:
+        """Restates the inputs' shapes with what guards have shown of their symbols."""
+        for index, operand in enumerate(self.operands):
+            if isinstance(operand, Tensor):
+                shape = tuple(map(simplify, operand.shape))
+                self.operands[index] = operand.view(shape, dense_strides(shape))
 
     def holds(self, spec: object) -> bool:
         """Whether `spec` is that of an input whose elements are not known."""
