@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from ms_dispatch import errors
+from ms_dispatch import errors, runtime
 from ms_dispatch.importer import MissingFileError, UnreadableModelError
 
 
@@ -79,6 +79,10 @@ class DispatchError(errors.DispatchError, NotImplemented):
     """No kernel in the scope serves a node."""
 
 
+class Terminated(runtime.Terminated, Fail):
+    """`RunOptions.terminate` stopped the run."""
+
+
 _COUNTERPARTS: dict[type[errors.Error], type[errors.Error]] = {
     errors.Error: Fail,
     errors.InputError: InvalidArgument,
@@ -87,6 +91,7 @@ _COUNTERPARTS: dict[type[errors.Error], type[errors.Error]] = {
     errors.DispatchError: DispatchError,
     errors.ModelError: InvalidGraph,
     errors.UnsupportedError: NotImplemented,
+    runtime.Terminated: Terminated,
     MissingFileError: NoSuchFile,
     UnreadableModelError: InvalidProtobuf,
 }

@@ -24,7 +24,8 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
 
     known = list(known)
     if len(known) > _MOST_NAMES_LISTED:
-        return f"the model has no {kind} {name!r}; nearest: {difflib.get_close_matches(str(name), known)}"
+        nearest = difflib.get_close_matches(str(name), known)
+        return f"the model has no {kind} {name!r}; the nearest are {nearest}"
     return f"the model has no {kind} {name!r}; its {kind}s are {known}"
 
 

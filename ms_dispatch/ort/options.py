@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
+from ms_dispatch import runtime
 from ms_dispatch.ort import errors
 from ms_dispatch.ort.values import OrtValue
 
@@ -90,16 +91,13 @@ class SessionOptions:
         )
 
 
-@dataclass(slots=True, eq=False)
-class RunOptions:
-    """Settings for one run. Setting `terminate` stops the runs that were given this object."""
+class RunOptions(runtime.RunControl):
+    """Setting `terminate` stops the runs that were given this object."""
 
-    terminate: bool = False
-    log_severity_level: int = -1
-    log_verbosity_level: int = 0
-    logid: str = ""
-    only_execute_path_to_fetches: bool = False
-    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    def __init__(self) -> None:
+        self.log_severity_level, self.log_verbosity_level, self.logid = -1, 0, ""
+        self.only_execute_path_to_fetches = False
+        self._entries: dict[str, str] = {}
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value

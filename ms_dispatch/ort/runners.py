@@ -17,7 +17,8 @@ from ms_dispatch.ort.options import GraphOptimizationLevel, SessionOptions
 
 Names = tuple[str, ...]
 Feeds = Mapping[str, Any]
-Call = Callable[[Feeds], list[Any]]
+Control = runtime.RunControl | None
+Call = Callable[[Feeds, Control], list[Any]]
 
 #: How many sets of outputs, or of overridden initializers, keep their plans.
 _MOST_VARIANTS = 16
@@ -31,14 +32,8 @@ class Runner:
         self.planner = plan.Planner(graph, snapshot, optimize=optimize)
         self.function = runtime.Function(self.planner.plan, threads=options.intra_op_num_threads)
         self.prepare = functools.partial(feeds.prepare, graph.inputs)
-        self.call: Call
-        dtypes = [value.declared and value.declared.dtype for value in graph.inputs]
-        if all(dtype is not None and not dtype.hasobject for dtype in dtypes):
-            names = [value.name for value in graph.inputs]
-            self.call = runtime.NamedCall(self.function, names, self.prepare)
-        else:
-            # A Program takes any object for such an input, so only `prepare` can check it.
-            self.call = functools.partial(_call_prepared, self.function, self.prepare)
+        names = [value.name for value in graph.inputs]
+        self.call: Call = runtime.NamedCall(self.function, names, self.prepare)
 
 
 class Runners:
@@ -75,10 +70,10 @@ class Runners:
     def _overridden(self, feed: Feeds) -> Names:
         return tuple(name for name in self._model.defaults if name in feed)
 
-    def _call_overriding(self, outputs: Names, usual: Call, feed: Feeds) -> list[Any]:
+    def _call_overriding(self, outputs: Names, usual: Call, feed: Feeds, control: Control) -> list[Any]:
         if type(feed) is dict and self._model.defaults.keys().isdisjoint(feed):
-            return usual(feed)
-        return self._runner(outputs, self._overridden(feed)).call(feed)
+            return usual(feed, control)
+        return self._runner(outputs, self._overridden(feed)).call(feed, control)
 
     def _runner(self, outputs: Names, overridden: Names) -> Runner:
         if outputs == self._all and not overridden:
@@ -108,13 +103,9 @@ def _without_dead_nodes(graph: Graph) -> Graph:
     return replace(graph, nodes=nodes[::-1])
 
 
-def _call_prepared(function: runtime.Function, prepare: Call, feed: Feeds) -> list[Any]:
-    return function(*prepare(feed))
-
-
-def _call_rearranged(call: Call, positions: Sequence[int], feed: Feeds) -> list[Any]:
+def _call_rearranged(call: Call, positions: Sequence[int], feed: Feeds, control: Control) -> list[Any]:
     """An output that is asked for twice is copied, as each belongs to the caller."""
-    results = call(feed)
+    results = call(feed, control)
     return [
         deepcopy(results[position]) if position in positions[:at] else results[position]
         for at, position in enumerate(positions)

@@ -96,9 +96,9 @@ class InferenceSession:
         """The named outputs, or all of them for None. They belong to the caller."""
         try:
             if output_names is None:
-                return self._call_all(input_feed)
+                return self._call_all(input_feed, run_options)
             call = self._calls.get(tuple(output_names)) or self._new_call(output_names)
-            return call(input_feed)
+            return call(input_feed, run_options)
         except Error as error:
             errors.translate(error)
             raise
@@ -152,11 +152,14 @@ class InferenceSession:
     def explain(self, input_feed: Feeds | None = None) -> Report:
         """Which kernel runs each task, and why. It prints as a table.
 
-        It tells of the plan made last. With a feed, the model is run on that first.
+        It tells of the plan that ran last; with a feed, the model is run on that first. Before any
+        run it ends where planning needs real values.
         """
         runner = self._runners.runner_for(input_feed or {})
         if input_feed is not None:
             self.run(None, input_feed)
+        elif not runner.function.programs:
+            raise errors.InvalidArgument("this model's plan depends on its inputs: give a feed")
         return Report.of(runner.function)
 
     def get_inputs(self) -> list[NodeArg]:
