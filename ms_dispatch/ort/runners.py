@@ -70,7 +70,9 @@ class Runners:
     def _overridden(self, feed: Feeds) -> Names:
         return tuple(name for name in self._model.defaults if name in feed)
 
-    def _call_overriding(self, outputs: Names, usual: Call, feed: Feeds, control: Control) -> list[Any]:
+    def _call_overriding(
+        self, outputs: Names, usual: Call, feed: Feeds, control: Control
+    ) -> list[Any]:
         if type(feed) is dict and self._model.defaults.keys().isdisjoint(feed):
             return usual(feed, control)
         return self._runner(outputs, self._overridden(feed)).call(feed, control)
@@ -103,7 +105,9 @@ def _without_dead_nodes(graph: Graph) -> Graph:
     return replace(graph, nodes=nodes[::-1])
 
 
-def _call_rearranged(call: Call, positions: Sequence[int], feed: Feeds, control: Control) -> list[Any]:
+def _call_rearranged(
+    call: Call, positions: Sequence[int], feed: Feeds, control: Control
+) -> list[Any]:
     """An output that is asked for twice is copied, as each belongs to the caller."""
     results = call(feed, control)
     return [

@@ -16,9 +16,9 @@ from ms_dispatch.ort import errors
 from ms_dispatch.ort.binding import IOBinding
 from ms_dispatch.ort.environment import CPU_PROVIDER, Providers, check_providers
 from ms_dispatch.ort.options import RunOptions, SessionOptions
-from ms_dispatch.ort.report import Report
 from ms_dispatch.ort.runners import Call, Feeds, Names, Runners, remember
 from ms_dispatch.ort.values import OrtValue
+from ms_dispatch.plan.report import Report
 
 Kernels = Mapping[str, Callable[..., Any]]
 

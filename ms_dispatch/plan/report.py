@@ -1,4 +1,4 @@
-"""What `session.explain()` gives."""
+"""What `explain()` gives for a session or a captured function."""
 
 from __future__ import annotations
 
