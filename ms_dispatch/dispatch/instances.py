@@ -2,59 +2,57 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from ms_dispatch.dispatch.places import dtype_of
 from ms_dispatch.dispatch.signatures import Parameters
 from ms_dispatch.dispatch.traits import describe
 
 _MOST_INSTANCES = 1024
+
+#: The values of the inputs that never change, by position.
+Constants = Mapping[int, Any] | None
 
 
 class Prepared:
     """Calls an instance, and before that its `prepare` whenever the dtypes or shapes change.
 
     Calls take turns, so none meets state that was prepared for another thread's shapes.
-    `constants` gives the values of the inputs that never change, by position.
     """
 
-    def __init__(self, instance: Any, constants: Mapping[int, Any] | None = None) -> None:
-        self._instance, self._constants = instance, constants or {}
-        self._prepared_for: list[Any] | None = None
+    def __init__(self, instance: Any) -> None:
+        self._instance = instance
+        self._kinds: list[Any] | None = None
+        self._constants: Constants = None
         self._lock = threading.RLock()
 
-    def __call__(self, /, *arrays: Any, **keywords: Any) -> Any:
+    def run(self, constants: Constants, /, *arrays: Any) -> Any:
         kinds = [(getattr(x, "dtype", None), getattr(x, "shape", None)) for x in arrays]
         with self._lock:
-            if kinds != self._prepared_for:
-                self._prepared_for = None
-                self._instance.prepare(*self._specs(arrays))
-                self._prepared_for = kinds
-            return self._instance(*arrays, **keywords)
-
-    def _specs(self, arrays: Sequence[Any]) -> list[Any]:
-        spec = importlib.import_module("ms_dispatch.graph").Spec
-        specs = list(arrays)
-        for position, array in enumerate(arrays):
-            if position in self._constants:
-                specs[position] = spec.of(self._constants[position])
-            elif traits := describe(array):
-                dtype = getattr(array, "dtype", None)
-                dtype = dtype if isinstance(dtype, np.dtype) else traits.precision
-                specs[position] = spec(dtype, array.shape)
-        return specs
+            if kinds != self._kinds or constants is not self._constants:
+                self._kinds = None
+                self._instance.prepare(*_specs(arrays, constants or {}))
+                self._kinds, self._constants = kinds, constants
+            return self._instance(*arrays)
 
 
-def instantiate(
-    cls: type, attributes: Mapping[str, Any], constants: Mapping[int, Any] | None = None
-) -> Callable[..., Any]:
-    """A class kernel's instance, as a function of arrays."""
-    instance: Callable[..., Any] = cls(**attributes)
-    return Prepared(instance, constants) if hasattr(instance, "prepare") else instance
+def _specs(arrays: Sequence[Any], constants: Mapping[int, Any]) -> list[Any]:
+    spec = importlib.import_module("ms_dispatch.graph").Spec
+    specs = list(arrays)
+    for position, array in enumerate(arrays):
+        if position in constants:
+            specs[position] = spec.of(constants[position])
+        elif traits := describe(array):
+            dtype = getattr(array, "dtype", None)
+            dtype = dtype if isinstance(dtype, np.dtype) else dtype_of(traits.precision)
+            specs[position] = spec(dtype, array.shape)
+    return specs
 
 
 class Instances:
@@ -62,15 +60,24 @@ class Instances:
 
     def __init__(self, cls: type, op_parameters: Parameters) -> None:
         self._cls, self._op_parameters = cls, op_parameters
-        self._instances: dict[Hashable, Callable[..., Any]] = {}
+        self._instances: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
 
     def __call__(self, /, *arrays: Any, **attributes: Any) -> Any:
+        instance = self._instance(attributes)
+        return instance.run(None, *arrays) if type(instance) is Prepared else instance(*arrays)
+
+    def instance(self, attributes: Mapping[str, Any], constants: Constants) -> Callable[..., Any]:
+        """The one instance for these attributes, as a function of arrays."""
+        instance = self._instance(attributes)
+        if type(instance) is Prepared:
+            return functools.partial(instance.run, constants or None)
+        return cast(Callable[..., Any], instance)
+
+    def _instance(self, attributes: Mapping[str, Any]) -> Any:
         key = self._key(attributes) if attributes else ()
         instance = self._instances.get(key)
-        if instance is None:
-            instance = self._make(key, attributes)
-        return instance(*arrays)
+        return self._make(key, attributes) if instance is None else instance
 
     def _key(self, attributes: Mapping[str, Any]) -> Hashable:
         """Spelling out a default makes no second instance."""
@@ -82,15 +89,16 @@ class Instances:
             if name not in defaults or value != _frozen(defaults[name])
         )
 
-    def _make(self, key: Hashable, attributes: Mapping[str, Any]) -> Callable[..., Any]:
+    def _make(self, key: Hashable, attributes: Mapping[str, Any]) -> Any:
         with self._lock:
             if key not in self._instances:
                 if len(self._instances) >= _MOST_INSTANCES:
                     del self._instances[next(iter(self._instances))]
-                _, needed = self._op_parameters.defaults_needed_by(
-                    Parameters(self._cls), 0, attributes
-                )
-                self._instances[key] = instantiate(self._cls, {**needed, **attributes})
+                takes = Parameters(self._cls)
+                _, needed = self._op_parameters.defaults_needed_by(takes, 0, attributes)
+                instance = self._cls(**needed, **attributes)
+                has_prepare = hasattr(instance, "prepare")
+                self._instances[key] = Prepared(instance) if has_prepare else instance
             return self._instances[key]
 
 

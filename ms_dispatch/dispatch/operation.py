@@ -113,6 +113,7 @@ class Op(Router):
         version: Any = None,
         when: Function | None = None,
         native: bool = False,
+        builtin: bool | None = None,
         source: str | None = None,
     ) -> Callable[[Function], Kernel] | Kernel:
         """A decorator that makes a function or a class a Kernel of this op, at that place.
@@ -121,7 +122,7 @@ class Op(Router):
         or position; `outputs` declares the results. `opsets=(first, last)` limits the versions
         of the op that it serves, and `when(*arguments, **attributes)` the calls. Of the kernels
         that fit, the first in the scope wins, then the highest `priority`, then the one with
-        the fewest "any", then the newest.
+        the fewest "any", then the newest. The last three parameters are for our own kernels.
         """
         declarations.checked_scalars(name, priority, version, when)
         if isinstance(target, Place) and (precision, layout) != (ANY, ANY):
@@ -141,7 +142,7 @@ class Op(Router):
             version,
             when,
             native,
-            builtin=native and self.builtin and priority < 0 and source is not None,
+            native if builtin is None else builtin,
         )
         add = functools.partial(self._add, declared=declared, source=source or caller_source())
         return add(target) if callable(target) else add
@@ -198,6 +199,20 @@ class Op(Router):
         if self.builtin:
             attributes.pop("out", None)
         return tuple(self.converted(arguments)), attributes
+
+    def apply_rule(self, specs: Sequence[Any], attributes: Mapping[str, Any]) -> tuple[Any, ...]:
+        """What the shape rule gives, as a tuple. It need not repeat the op's defaults."""
+        assert self.shape is not None
+        padding, named = self.parameters.defaults_needed_by(
+            self._rule_parameters, len(specs), attributes
+        )
+        results = self.shape(*specs, *padding, **named, **attributes)
+        return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+    @functools.cached_property
+    def _rule_parameters(self) -> Parameters:
+        assert self.shape is not None
+        return Parameters(self.shape)
 
     def spell_argument(self, slot: Slot) -> str:
         names = self.parameters.positional

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS, Place, is_floating, rank_of_layout
+from ms_dispatch.dispatch.registry import Registry
 from ms_dispatch.dispatch.traits import Form, Traits, describe, describe_spec, host_view, targets
 
 if TYPE_CHECKING:
@@ -103,6 +105,19 @@ def rank_kernels(
     return verdicts + [Verdict(m.kernel, False, "; ".join(m.objections)) for m in refused]
 
 
+def first_choice(
+    matches: Iterable[Match],
+    pins: Sequence[Pin],
+    arrays: Mapping[Slot, Traits],
+    specs: Sequence[Any],
+    attributes: Mapping[str, Any],
+) -> Verdict | None:
+    """The planner's short cut to the first of `rank_kernels`, which asks few predicates."""
+    fitting = (m for m in matches if not m.objections and allows(m.kernel, specs, attributes))
+    accepted = list(fitting if pins else itertools.islice(fitting, 2))
+    return next(iter(_justify(accepted, pins, arrays, specs)), None)
+
+
 def allows(kernel: Kernel, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> bool:
     """What the kernel's `when` says, if it has one."""
     if kernel.when is None:
@@ -123,12 +138,19 @@ def wanted_place(kernel: Kernel, slot: Slot) -> Place:
     return kernel.place._replace(precision=ANY) if slot in kernel.op.operands else kernel.place
 
 
+def takes_ndarrays(target: str, registered: Registry) -> bool:
+    """Whether the target's kernels are known to work on ndarrays."""
+    if target in HOST_TARGETS or target == ANY:
+        return True
+    return any(each.array_type is np.ndarray for each in registered.lookup(target)[:1])
+
+
 def needs_view(kernel: Kernel, slot: Slot, traits: Traits) -> bool:
     """Whether the kernel gets this argument as an ndarray, though it came as something else."""
     wanted = wanted_place(kernel, slot)
     if traits.form is Form.PACKED:
         return not (kernel.builtin and kernel.native) and wanted.layout in (ANY, *ARRAY_LAYOUTS)
-    return traits.form is Form.DLPACK and wanted.target in HOST_TARGETS
+    return traits.form is Form.DLPACK and takes_ndarrays(wanted.target, targets)
 
 
 def as_ndarray(array: Any) -> np.ndarray[Any, Any]:
@@ -150,26 +172,29 @@ def _best_position(
     nearest: tuple[int, list[str]] | None = None
     for position, entry in enumerate(places):
         if all(a == b or ANY in (a, b) for a, b in zip(entry, kernel.place, strict=True)):
-            objections = list(_objections(op, kernel, entry, arrays))
+            objections = list(_objections(op, kernel, entry, places, arrays))
             if not objections:
                 return position, objections
             nearest = nearest or (position, objections)
     if nearest:
         return nearest
-    objections = list(_objections(op, kernel, kernel.place._replace(precision=ANY), arrays))
+    objections = list(_objections(op, kernel, Place(ANY), places, arrays))
     return len(places), [f"its place {kernel.place} is not in the scope", *objections]
 
 
 def _objections(
-    op: Op, kernel: Kernel, entry: Place, arrays: Mapping[Slot, Traits]
+    op: Op, kernel: Kernel, entry: Place, places: Sequence[Place], arrays: Mapping[Slot, Traits]
 ) -> Iterator[str]:
     """What keeps the kernel from these arrays, where the scope's `entry` narrows its place."""
     own = kernel.place
     precision = entry.precision if own.precision == ANY else own.precision
     layout = entry.layout if own.layout == ANY else own.layout
-    can_convert = own.precision == entry.precision != ANY
+    named = {place.precision for place in places}
     for slot, traits in arrays.items():
         wanted = kernel.inputs.get(slot)
+        can_convert = (
+            own.precision == entry.precision if wanted is None else wanted.precision in named
+        )
         if wanted is None:
             wanted = own._replace(
                 precision=ANY if slot in op.operands else precision, layout=layout
@@ -193,7 +218,8 @@ def _objection(kernel: Kernel, wanted: Place, traits: Traits, can_convert: bool)
         if traits.form is Form.DEVICE:
             return "an array that NumPy cannot view"
     elif wanted.target not in traits.targets and (own := targets.lookup(wanted.target)):
-        return f"not a {own[0].array_type.__name__}, the array of target {wanted.target!r}"
+        if own[0].array_type is not np.ndarray or traits.form is Form.DEVICE:
+            return f"not a {own[0].array_type.__name__}, the array of target {wanted.target!r}"
     if kernel.native and traits.form is Form.IRREGULAR:
         return "byte-swapped, misaligned or of a subclass, which native code cannot take"
     if not _has_layout(kernel, wanted.layout, traits):

@@ -147,6 +147,29 @@ class Shadowed(Router):
         return f"{super()._spell_call(arguments, attributes)} after {self._kernel.name}"
 
 
+@enable_vectorcall
+class Frozen(Router):
+    """Dispatches among the kernels, places and pins that a session saw when it was made."""
+
+    def __init__(
+        self, op: Op, kernels: Sequence[Kernel], places: tuple[Place, ...], pins: Sequence[Pin]
+    ) -> None:
+        self._op, self._frozen_kernels = op, kernels
+        self._places, self._frozen_pins = places, pins
+        super().__init__(op.keywords)
+
+    def _kernels(self, places: Sequence[Place], arrays: Mapping[Slot, Traits]) -> Sequence[Kernel]:
+        return self._frozen_kernels
+
+    def _pins(self) -> Sequence[Pin]:
+        return self._frozen_pins
+
+    def _route(
+        self, places: tuple[Place, ...], arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Route:
+        return super()._route(self._places, arguments, keywords)
+
+
 def step_for(kernel: Kernel, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Step:
     """The kernel and its predicate, as functions of calls that look like this one."""
     op = kernel.op
@@ -158,9 +181,9 @@ def step_for(kernel: Kernel, arguments: Sequence[Any], keywords: Mapping[str, An
     if isinstance(call, Dispatcher):
         call = _in_a_frame(call)
     if not kernel.builtin and not isinstance(kernel.function, type):
-        call = _with_defaults(call, op, kernel.parameters, len(arguments), attributes)
+        call = with_defaults(call, op, kernel.parameters, len(arguments), attributes)
     if when is not None and not kernel.builtin:
-        when = _with_defaults(when, op, kernel.when_parameters, len(arguments), attributes)
+        when = with_defaults(when, op, kernel.when_parameters, len(arguments), attributes)
     if has_out:
         call = with_out(call, kernel, arrays, keywords["out"])
         when = when and _without_out(when)
@@ -169,9 +192,10 @@ def step_for(kernel: Kernel, arguments: Sequence[Any], keywords: Mapping[str, An
     return Step(when, call, kernel)
 
 
-def _with_defaults(
+def with_defaults(
     function: Function, op: Op, callee: Parameters, count: int, attributes: Mapping[str, Any]
 ) -> Function:
+    """`function`, given those of the op's defaults that it needs and such a call leaves out."""
     padding, named = op.parameters.defaults_needed_by(callee, count, attributes)
     if padding:
         return lambda *arguments, **keywords: function(*arguments, *padding, **named, **keywords)

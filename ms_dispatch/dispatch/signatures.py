@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ms_dispatch.dispatch.traits import describe
@@ -65,7 +65,7 @@ class Parameters:
                 padding += [self.defaults[each] for each in own if each in self.defaults]
         return tuple(padding), named
 
-    def accepts(self, count: int, keywords: Sequence[str]) -> bool:
+    def accepts(self, count: int, keywords: Iterable[str]) -> bool:
         """Whether there is a parameter for each of `count` arguments and these keywords."""
         if count > len(self.positional) and not self.takes_any_count:
             return False

@@ -60,6 +60,7 @@ def register_target(
 ) -> Handle:
     """Says that the kernels of target `name` take and give `array_type`, not ndarrays.
 
+    Give `np.ndarray` for a target that works on the host's arrays, and so needs no io_copy.
     `describe(array)` gives an array's precision and layout. Without it, they are read from a
     `.dtype` that ends in a NumPy name, and from `.is_contiguous()` or `.flags` if there is one.
     """

@@ -2,46 +2,68 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from ms_dispatch import storage
+from ms_dispatch.dispatch.instances import Instances
+from ms_dispatch.dispatch.routes import with_defaults
 from ms_dispatch.errors import Error, KernelError
+from ms_dispatch.graph import Choice
 from ms_dispatch.operators.lowering import Lowering
-from ms_dispatch.program import Box, Operand, PythonCall, Task
+from ms_dispatch.program import Operand, PythonCall, Task, Tensor
+
+Function = Callable[..., Any]
 
 
-def lower_callback(task: Lowering, inputs: Sequence[Operand]) -> tuple[Operand, ...]:
-    """Emits the call of a node's Python kernel, and gives its outputs."""
-    node = task.node
-    assert node.choice is not None
-    outputs = tuple(
-        Box() if spec is None else task.output(at) for at, spec in enumerate(task.specs)
+def lower_callback(
+    task: Lowering,
+    inputs: Sequence[Operand],
+    outputs: Sequence[Operand],
+    packed: Mapping[int, str] | None = None,
+) -> None:
+    """Emits the call of a node's Python kernel. The results in `packed` must have that layout."""
+    choice, inputs = task.node.choice, list(inputs)
+    assert choice is not None
+    while inputs and inputs[-1] is None:
+        inputs.pop()
+    function, attributes = _bound(choice, inputs, task.node.attributes)
+    if packed:
+        function = functools.partial(_run_packing, function, packed)
+    task.emit(
+        Task(PythonCall(function, attributes), tuple(inputs), tuple(outputs), task.provenance)
     )
-    function = node.choice.implementation
-    if not node.choice.overrides:
-        function = functools.partial(_run_reference, function)
-    if any(isinstance(output, Box) for output in outputs):
-        function = functools.partial(_run_detached, function)
-    task.emit(Task(PythonCall(function, node.attributes), tuple(inputs), outputs, task.provenance))
-    return outputs
 
 
-def hand_over_box(task: Lowering, box: Box) -> Box:
-    """A copy for the caller to own, as the box may hold a feed or a constant."""
-    result = Box()
-    task.emit(Task(PythonCall(_deep_copy), (box,), (result,), task.provenance))
-    return result
+def _bound(
+    choice: Choice, inputs: Sequence[Operand], attributes: Mapping[str, Any]
+) -> tuple[Function, Mapping[str, Any]]:
+    """What to call, and with which keywords. A user's function is called with nothing between."""
+    function, kernel = choice.implementation, choice.kernel
+    if kernel is None or kernel.builtin:
+        is_wrapped = not choice.overrides or kernel is not None
+        return functools.partial(_run_reference, function) if is_wrapped else function, attributes
+    if "num_outputs" in attributes and not kernel.parameters.accepts(0, ["num_outputs"]):
+        attributes = {name: value for name, value in attributes.items() if name != "num_outputs"}
+    if not isinstance(function, Instances):
+        filled = with_defaults(function, kernel.op, kernel.parameters, len(inputs), attributes)
+        return filled, attributes
+    constants = {
+        position: operand.value
+        for position, operand in enumerate(inputs)
+        if isinstance(operand, Tensor) and operand.is_constant
+    }
+    try:
+        return function.instance(attributes, constants), {}
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error}"
+        raise KernelError(f"cannot make an instance of {kernel.name}: {problem}") from error
 
 
-def _deep_copy(content: object) -> tuple[object]:
-    return (content.copy() if isinstance(content, np.ndarray) else copy.deepcopy(content),)
-
-
-def _run_reference(reference: Callable[..., Any], /, *inputs: Any, **attributes: Any) -> Any:
+def _run_reference(reference: Function, /, *inputs: Any, **attributes: Any) -> Any:
     try:
         with np.errstate(all="ignore"):
             return reference(*inputs, **attributes)
@@ -51,16 +73,12 @@ def _run_reference(reference: Callable[..., Any], /, *inputs: Any, **attributes:
         raise KernelError(f"{type(error).__name__}: {error}") from error
 
 
-def _run_detached(function: Callable[..., Any], /, *inputs: Any, **attributes: Any) -> Any:
-    return _detached(function(*inputs, **attributes))
-
-
-def _detached(result: Any) -> Any:
-    """A box outlives the arena memory behind the read-only views that its kernel was given."""
-    if isinstance(result, np.generic):
-        return np.asarray(result)
-    if isinstance(result, np.ndarray):
-        return result if result.flags.writeable else result.copy()
-    if isinstance(result, (tuple, list)):
-        return type(result)(map(_detached, result))
-    return result
+def _run_packing(
+    function: Function, packed: Mapping[int, str], /, *inputs: Any, **attributes: Any
+) -> tuple[Any, ...]:
+    result = function(*inputs, **attributes)
+    results = list(result) if isinstance(result, tuple) else [result]
+    for position, layout in packed.items():
+        if position < len(results) and getattr(results[position], "layout", None) != layout:
+            results[position] = storage.pack(np.asarray(results[position]), layout)
+    return tuple(results)

@@ -2,30 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ms_dispatch import native
-from ms_dispatch.dispatch import Place
-from ms_dispatch.graph import Node, Value
+from ms_dispatch.dispatch import Kernel, Place, ranking
+from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS, dtype_of, precision_of
+from ms_dispatch.graph import Node, Spec, Value
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.operators.lowering import Assembly, Lowering
 from ms_dispatch.operators.rules import as_tuple, errors_naming
 from ms_dispatch.plan import callbacks
+from ms_dispatch.plan.convert import HOST, Converter, Held, layout_for, order_of
+from ms_dispatch.plan.snapshot import Snapshot
 from ms_dispatch.program import Box, Deferred, Operand, Program, Provenance, Task, Tensor
+
+
+class PlannedLowering(Lowering):
+    """Lets a user's layout kernel make the copies that our kernels ask for."""
+
+    converter: Converter
+
+    def relayout(self, source: Tensor, order: tuple[int, ...]) -> Tensor:
+        return self.converter.relayout(source, order, self.node) or super().relayout(source, order)
 
 
 class Lowerer:
     """Lowers nodes in order, and knows where each value is kept."""
 
-    def __init__(self, assembly: Assembly, snapshot: Any) -> None:
+    def __init__(self, assembly: Assembly, snapshot: Snapshot) -> None:
         self.assembly, self.snapshot = assembly, snapshot
         self.operands: dict[Value, Tensor | Box] = {}
         #: The level of the tasks that no node's kernel makes.
         self.level = native.levels()[-1]
+        #: The values that their kernels left on another target, or in another precision or packed.
+        self._elsewhere: dict[Value, Held] = {}
+        self._reader: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def _converter(self) -> Converter:
+        return Converter(self.assembly, self.snapshot, self.level)
 
     def operand(self, value: Value) -> Tensor | Box:
+        """The value on the host, in the model's precision."""
+        if value in self._elsewhere:
+            wanted = Place(HOST, value.spec.dtype if value.spec else ANY)
+            held = self._elsewhere[value]
+            return self._converter.convert(value, held, wanted, self._reader).operand
         spec, operand = value.spec, self.operands.get(value)
         if spec is not None and spec.constant is not None and not is_numeric(spec.dtype):
             return Box(spec.value)
@@ -45,19 +70,99 @@ class Lowerer:
         """A kernel with a `lower` function emits its own tasks; any other is called in Python."""
         choice = node.choice
         assert choice is not None
+        self._reader = node.names
+        kernel = choice.kernel
+        if kernel is None or choice.fusable or (kernel.builtin and not kernel.native):
+            inputs = [value and self.operand(value) for value in node.inputs]
+            results = self._emit(node, inputs, [Place(HOST)] * len(node.outputs))
+            for value, result in zip(node.outputs, results, strict=False):
+                if value is not None and result is not None:
+                    self.operands[value] = result
+        else:
+            self._lower_at_place(node, kernel)
+        self._reader = ()
+
+    def _lower_at_place(self, node: Node, kernel: Kernel) -> None:
+        """Brings the inputs to the Places that the kernel asks for, and notes where it leaves off."""
+        held = [value and self._fetch(value, kernel, at) for at, value in enumerate(node.inputs)]
+        changed = {
+            value.spec.dtype: each.place.precision
+            for value, each in zip(node.inputs, held, strict=True)
+            if value and each and value.spec and each.spec and each.spec.dtype != value.spec.dtype
+        }
+        places = [
+            self._result_place(kernel, at, value and value.spec, changed)
+            for at, value in enumerate(node.outputs)
+        ]
+        specs = [
+            value and value.spec and Spec(dtype_of(place.precision), value.spec.shape)
+            for value, place in zip(node.outputs, places, strict=True)
+        ]
+        placed = replace(
+            node,
+            inputs=[each and Value(spec=each.spec) for each in held] if changed else node.inputs,
+            outputs=[Value(spec=spec) for spec in specs],
+        )
+        results = self._emit(placed, [each and each.operand for each in held], places)
+        for value, result, place, spec in zip(node.outputs, results, places, specs, strict=False):
+            if value is None or result is None:
+                continue
+            if isinstance(result, Tensor) and value.spec and result.dtype == value.spec.dtype:
+                self.operands[value] = result
+            elif isinstance(result, Tensor):
+                self._elsewhere[value] = Held.on_host(result)
+            elif place.target != HOST or place.layout not in (ANY, *ARRAY_LAYOUTS):
+                self._elsewhere[value] = Held(result, place, spec)
+            elif changed:
+                self.operands[value] = self._converter.restore(value, result, changed, node.names)
+            else:
+                self.operands[value] = result
+
+    def _fetch(self, value: Value, kernel: Kernel, position: int) -> Held:
+        wanted = ranking.wanted_place(kernel, position)
+        if wanted.precision == ANY and value.spec:
+            wanted = Place(wanted.target, value.spec.dtype, wanted.layout)
+        target = self._converter.target_of(wanted.target, kernel)
+        # Our own lowerings take any strides.
+        wanted = wanted._replace(target=target, layout=ANY if kernel.builtin else wanted.layout)
+        held = self._elsewhere.get(value) or Held.on_host(self.operand(value))
+        return self._converter.convert(value, held, wanted, self._reader)
+
+    def _result_place(
+        self, kernel: Kernel, position: int, spec: Spec | None, changed: Mapping[Any, str]
+    ) -> Place:
+        """Unless declared, a result has its kernel's target and layout, and its data's precision."""
+        place = kernel.outputs.get(position, kernel.place._replace(precision=ANY))
+        precision = place.precision
+        if precision == ANY and spec is not None:
+            precision = changed.get(spec.dtype) or precision_of(spec.dtype)
+        target = self._converter.target_of(place.target, kernel)
+        return Place(target, precision, layout_for(place.layout, spec))
+
+    def _emit(
+        self, node: Node, inputs: Sequence[Operand], places: Sequence[Place]
+    ) -> Sequence[Operand]:
+        """Emits the node's own tasks. A Python kernel's results will be at `places`."""
+        choice = node.choice
+        assert choice is not None
         provenance = Provenance(
             choice.name, choice.place, node.op, node.names, choice.reason, choice.source
         )
         level = getattr(choice.implementation, "level", self.level)
-        task = Lowering(self.assembly, node, level, provenance)
-        inputs = [value and self.operand(value) for value in node.inputs]
+        task = PlannedLowering(self.assembly, node, level, provenance)
+        task.converter = self._converter
         if hasattr(choice.implementation, "lower"):
-            results = as_tuple(choice.implementation.lower(task, *inputs, **node.attributes))
-        else:
-            results = callbacks.lower_callback(task, inputs)
-        for value, result in zip(node.outputs, results, strict=False):
-            if value is not None and result is not None:
-                self.operands[value] = result
+            return as_tuple(choice.implementation.lower(task, *inputs, **node.attributes))
+        outputs: list[Operand] = []
+        packed: dict[int, str] = {}
+        for at, (spec, place) in enumerate(zip(task.specs, places, strict=True)):
+            is_plain = place.layout in (ANY, *ARRAY_LAYOUTS)
+            is_tensor = spec is not None and place.target == HOST and is_plain
+            outputs.append(task.output(at, order_of(place.layout)) if is_tensor else Box())
+            if spec is not None and place.target == HOST and not is_plain:
+                packed[at] = place.layout
+        callbacks.lower_callback(task, inputs, outputs, packed)
+        return outputs
 
     def helper(self, op: str, reason: str, names: tuple[str, ...] = ()) -> Lowering:
         """A Lowering for tasks that the planner adds by itself."""
@@ -70,10 +175,7 @@ class Lowerer:
         for value in outputs:
             task = self.helper("Copy", f"gives the caller the output {value.name!r} as its own")
             operand = self.operand(value)
-            if isinstance(operand, Box):
-                results.append(callbacks.hand_over_box(task, operand))
-            else:
-                results.append(task.hand_over(operand))
+            results.append(operand if isinstance(operand, Box) else task.hand_over(operand))
         return results
 
     def defer(

@@ -2,79 +2,273 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from ms_dispatch import dispatch, fusion, operators, storage
-from ms_dispatch.graph import Choice, Node, Spec
+from ms_dispatch import operators
+from ms_dispatch.dispatch import Kernel, Place, Verdict, ranking
+from ms_dispatch.dispatch.instances import Instances
+from ms_dispatch.dispatch.places import ANY
+from ms_dispatch.dispatch.routes import Frozen
+from ms_dispatch.errors import DispatchError, ShapeError
+from ms_dispatch.graph import Choice, Form, Graph, Node, Spec
 from ms_dispatch.graph.dtypes import is_numeric
-from ms_dispatch.operators.eager import NativeKernel
+from ms_dispatch.operators.rules import frozen
+from ms_dispatch.plan.overrides import Overrides
+from ms_dispatch.plan.snapshot import Candidates, Snapshot
 
-
-class Snapshot:
-    """The registries and the `use` scope as they stand now, and a session's own overrides."""
-
-    def __init__(self, overrides: Mapping[str, Callable[..., Any]] | None = None) -> None:
-        self.overrides = dict(overrides or {})
-        self.places = dispatch.current_places()
-        self.formats = storage.formats.snapshot()
-        self.builders = fusion.builders.snapshot()
-        self._ops = {op.key: (op, op.kernels) for op in dispatch.all_ops()}
-
-    def find(self, key: str) -> tuple[dispatch.Op, Sequence[dispatch.Kernel]] | None:
-        """An op and its kernels. One that was loaded since has its built-in kernels only."""
-        if key not in self._ops:
-            op = dispatch.find_op(key)
-            if op is None or operators.load(key) is None:
-                return None
-            self._ops[key] = (op, [kernel for kernel in op.kernels if kernel.builtin])
-        return self._ops[key]
+Specs = Sequence[Spec | None]
 
 
 class Picker:
-    """Chooses among a snapshot's kernels."""
+    """Chooses among a snapshot's kernels.
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    Users' kernels serve the nodes that the model wrote. Those that the planner makes, the parts
+    of a composite say, go to users' kernels only where the scope leaves nothing of ours.
+    """
+
+    def __init__(self, snapshot: Snapshot, graph: Graph | None = None) -> None:
         self.snapshot = snapshot
-        targets = [place.target for place in snapshot.places]
         #: Whether composites should be taken apart, to reach native kernels.
-        self.prefers_tuned = targets[0] != "reference"
+        self.prefers_tuned = snapshot.places[0].target != "reference"
+        self._overrides = Overrides(snapshot)
+        self._matches: dict[Hashable, tuple[Any, list[ranking.Match]]] = {}
+        self._instances: dict[Hashable, Instances] = {}
+        if graph is not None:
+            self._overrides.validate(graph.walk())
+
+    def knows(self, node: Node) -> bool:
+        """Whether anything defines the node's op."""
+        return bool(self.snapshot.find(node.op) or self._overrides.kernel_for(node))
 
     def rule(self, node: Node) -> Callable[..., Any] | None:
         """The shape rule of the node's op."""
-        found = self.snapshot.find(node.op)
-        return found[0].shape if found else None
+        found = self._candidates(node)
+        if found is None or found.op.builtin:
+            return found and found.op.shape
+        if found.op.shape is not None:
+            return functools.partial(_apply_users_rule, found)
+        builtin = self.snapshot.builtin(node.op)
+        return builtin and builtin.op.shape
 
     def choose(self, node: Node, results: Sequence[Spec] | None) -> Choice | None:
         """The best kernel for a node in its op's newest form, whose outputs are `results`."""
-        found = self.snapshot.find(node.op)
+        specs = _specs(node)
+        if node.form is not Form.SYNTHETIC and (choice := self._override(node, specs)):
+            return choice
+        found = self._candidates(node)
         if found is None:
             return None
-        op, kernels = found
-        specs = [value and value.spec for value in node.inputs]
-        if results is None or not all(is_numeric(x.dtype) for x in (*specs, *results) if x):
-            kernels = [kernel for kernel in kernels if not kernel.native]
-        places = self.snapshot.places
-        verdicts = dispatch.rank_kernels(
-            op, kernels, places, specs, node.attributes, opset=node.opset, planning=True
+        is_typed = all(value is None or value.spec for value in node.inputs)
+        if not is_typed and node.form is not Form.SYNTHETIC and _has_users_kernels(found):
+            return self._choose_at_run_time(node, found)
+        allows_native = results is not None and all(
+            is_numeric(spec.dtype) for spec in (*specs, *results) if spec
         )
-        if not verdicts or not verdicts[0].accepted:
+        verdict = self._best(found, node, specs, results, allows_native)
+        return verdict and self._choice(node, verdict.kernel, verdict.reason)
+
+    def choose_for_model_form(self, node: Node, restated: bool = True) -> Choice | None:
+        """A user's kernel that takes a node of an older opset just as the model wrote it.
+
+        That is one which declares the opset, or whose parameters fit the older form only; or
+        any at all, where the node is not `restated` as a newer one of the same op.
+        """
+        found, specs = self._candidates(node), _specs(node)
+        if choice := self._override(node, specs, strict=False):
+            kernel = choice.kernel
+        elif found is None or not _has_users_kernels(found, with_reference=True):
             return None
-        kernel, reason = verdicts[0].kernel, verdicts[0].reason
-        function, definition = kernel.function, operators.load(node.op)
-        if definition and kernel is op.reference:
-            function = definition.reference
-        return Choice(
-            function,
-            kernel.name,
-            kernel.place,
-            reason,
-            kernel.source,
-            fusable=isinstance(function, NativeKernel),
-            kernel=kernel,
-            overrides=not kernel.builtin,
+        else:
+            users = [kernel for kernel in found.kernels if not kernel.builtin]
+            rivals = [kernel for kernel in found.kernels if kernel.builtin and restated]
+            verdict = self._first_of([*users, *rivals], found, node, specs)
+            if verdict is None or verdict.kernel.builtin:
+                return None
+            kernel, choice = verdict.kernel, self._choice(node, verdict.kernel, verdict.reason)
+        if kernel.builtin:
+            return None
+        return choice if not restated or _wants_model_form(kernel, node) else None
+
+    def _candidates(self, node: Node) -> Candidates | None:
+        if node.form is Form.SYNTHETIC:
+            return self.snapshot.builtin(node.op)
+        return self.snapshot.find(node.op)
+
+    def _override(self, node: Node, specs: Specs, strict: bool = True) -> Choice | None:
+        kernel = self._overrides.kernel_for(node)
+        if kernel is None:
+            return None
+        given = f"kernels[{self._overrides.name_for(node)!r}]"
+        places = (*self.snapshot.places, Place(ANY))
+        (verdict,) = ranking.rank_kernels(
+            kernel.op, [kernel], places, specs, node.attributes, opset=node.opset, planning=True
+        )
+        if verdict.accepted:
+            return self._choice(node, kernel, f"given to the session as {given}", overrides=True)
+        if strict:
+            raise DispatchError(f"{given} cannot run it: {verdict.reason}")
+        return None
+
+    def _best(
+        self,
+        found: Candidates,
+        node: Node,
+        specs: Specs,
+        results: Sequence[Spec] | None,
+        allows_native: bool,
+    ) -> Verdict | None:
+        """What speaks against each kernel depends on types alone, so that is worked out once."""
+        is_ours = node.form is Form.SYNTHETIC
+        types = tuple([spec and (spec.dtype, spec.ndim) for spec in specs])
+        result_types = results and tuple([spec.dtype for spec in results])
+        key = (found.op, node.opset, allows_native, is_ours, types, result_types)
+        if key not in self._matches:
+            kernels = [
+                kernel
+                for kernel in found.kernels
+                if (allows_native or not kernel.native) and self._can_give(kernel, results)
+            ]
+            arrays = ranking.arrays_of(found.op, specs, {}, planning=True)
+            places = self.snapshot.places
+            matches = ranking.match_kernels(found.op, kernels, places, arrays, node.opset)
+            if is_ours:
+                matches.sort(key=lambda match: not match.kernel.builtin)
+            self._matches[key] = arrays, matches
+        arrays, matches = self._matches[key]
+        pins = () if is_ours else found.pins
+        verdict = ranking.first_choice(matches, pins, arrays, specs, node.attributes)
+        if verdict and verdict.kernel is found.op.reference and self.prefers_tuned:
+            return verdict._replace(reason=_why_numpy(verdict, matches, allows_native))
+        return verdict
+
+    def _first_of(
+        self, kernels: Sequence[Kernel], found: Candidates, node: Node, specs: Specs
+    ) -> Verdict | None:
+        """Predicates written for the newest form are not asked about an older one."""
+        arrays = ranking.arrays_of(found.op, specs, {}, planning=True)
+        matches = ranking.match_kernels(found.op, kernels, self.snapshot.places, arrays, node.opset)
+        for kernel, _, objections in matches:
+            if objections:
+                continue
+            if kernel.builtin:
+                return Verdict(kernel, True, "")
+            can_ask = not kernel.when or kernel.when_parameters.accepts(len(specs), node.attributes)
+            if can_ask and ranking.allows(kernel, specs, node.attributes):
+                return Verdict(
+                    kernel, True, f"the best that takes the node as of opset {node.opset}"
+                )
+        return None
+
+    def _can_give(self, kernel: Kernel, results: Sequence[Spec] | None) -> bool:
+        """A result declared in another precision than the model's needs the scope's consent."""
+        named = {ANY, *(place.precision for place in self.snapshot.places)}
+        return all(
+            place.precision in named or place.precision == str(results[at].dtype)
+            for at, place in kernel.outputs.items()
+            if results and at < len(results)
         )
 
-    def choose_for_model_form(self, node: Node) -> Choice | None:
-        """A user's kernel that takes a node of an older opset just as the model wrote it."""
-        return None
+    def _choose_at_run_time(self, node: Node, found: Candidates) -> Choice | None:
+        """For inputs whose types are not known until they exist."""
+        places = self.snapshot.places
+        kernels = [kernel for kernel in found.kernels if not (kernel.builtin and kernel.native)]
+        matches = ranking.match_kernels(found.op, kernels, places, {}, node.opset)
+        kernels = [match.kernel for match in matches if not match.objections]
+        if not kernels:
+            return None
+        best = kernels[0]
+        reason = "the types of its inputs are known only at run time"
+        is_on_host = ranking.takes_ndarrays(best.place.target, self.snapshot.targets)
+        if not is_on_host or (best.place[1:] == (ANY, ANY) and not best.inputs and not best.when):
+            return self._choice(node, best, f"the first in scope; {reason}")
+        return Choice(
+            Frozen(found.op, kernels, places, found.pins),
+            " or ".join(kernel.name for kernel in kernels),
+            Place(best.place.target),
+            f"dispatched on each run, as {reason}",
+            best.source,
+            overrides=True,
+        )
+
+    def _choice(self, node: Node, kernel: Kernel, reason: str, overrides: bool = False) -> Choice:
+        function = kernel.function
+        if kernel.builtin and kernel is kernel.op.reference:
+            definition = operators.load(node.op)
+            function = definition.reference if definition else function
+        elif isinstance(function, type):
+            # All the plans of a session share a node's instance.
+            key = (kernel, node.names, tuple(node.outputs), frozen(node.attributes))
+            function = self._instances.setdefault(key, Instances(function, kernel.op.parameters))
+        if kernel.version is not None:
+            reason += f" (version {kernel.version})"
+        overrides = overrides or not kernel.builtin
+        fusable = kernel.native and not overrides and not self._changes_precision(kernel, node)
+        return Choice(
+            function, kernel.name, kernel.place, reason, kernel.source, fusable, kernel, overrides
+        )
+
+    def _changes_precision(self, kernel: Kernel, node: Node) -> bool:
+        if all(place.precision == ANY for place in self.snapshot.places):
+            return False
+        return any(
+            spec and ranking.wanted_place(kernel, at).precision not in (ANY, str(spec.dtype))
+            for at, spec in enumerate(_specs(node))
+        )
+
+
+def _specs(node: Node) -> Specs:
+    return [value and value.spec for value in node.inputs]
+
+
+def _has_users_kernels(found: Candidates, with_reference: bool = False) -> bool:
+    skipped = None if with_reference else found.op.reference
+    return any(not kernel.builtin and kernel is not skipped for kernel in found.kernels)
+
+
+def _wants_model_form(kernel: Kernel, node: Node) -> bool:
+    if not kernel.op.builtin:
+        return True
+    if kernel.opsets is not None and kernel.opsets[1] is not None:
+        definition = operators.load(node.op)
+        if definition and definition.upgrade_for(kernel.opsets[1]):
+            return True
+    if kernel.native:
+        return False
+    takes, newest = kernel.parameters, kernel.op.parameters
+    if isinstance(kernel.function, type):
+        return any(
+            name in takes.names and name not in newest.keyword_only for name in node.attributes
+        )
+    if not takes.accepts(len(node.inputs), node.attributes):
+        return False
+    # The newest form may bring inputs or attributes that the model did not write.
+    fits_newest = takes.accepts(len(newest.positional), ()) and (
+        takes.takes_any_keyword
+        or not newest.keyword_only
+        or bool({*newest.keyword_only} & {*takes.names})
+    )
+    return not fits_newest
+
+
+def _apply_users_rule(found: Candidates, /, *specs: Any, **attributes: Any) -> tuple[Spec, ...]:
+    results = found.op.apply_rule(specs, attributes)
+    if not all(isinstance(result, Spec) for result in results):
+        raise ShapeError(f"a shape rule gives an msd.Spec for each output, not {results!r}")
+    # A rule that hands back an input's Spec means its type and shape, not its value.
+    return tuple(Spec(result.dtype, result.shape) for result in results)
+
+
+def _why_numpy(verdict: Verdict, matches: Sequence[ranking.Match], allows_native: bool) -> str:
+    others = [match for match in matches if match.kernel is not verdict.kernel]
+    if verdict.reason.startswith("pinned") or not (others or verdict.kernel.builtin):
+        return f"its NumPy reference: {verdict.reason}"
+    if not others:
+        cause = (
+            "the op has no other kernel" if allows_native else "no native kernel takes its types"
+        )
+        return f"fell back to NumPy: {cause}"
+    nearest = min(others, key=lambda match: len(match.objections))
+    cause = "; ".join(nearest.objections) or "its when= predicate is false"
+    return f"fell back to NumPy: the nearest kernel is {nearest.kernel.name}, but {cause}"

@@ -1,0 +1,319 @@
+"""Inserts conversions where a value's producer and consumer differ in Place."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ms_dispatch.dispatch import Kernel, Op, Place, rank_kernels, ranking
+from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS, dtype_of, precision_of, rank_of_layout
+from ms_dispatch.errors import DispatchError
+from ms_dispatch.graph import Constant, Node, Spec, Value
+from ms_dispatch.graph.dtypes import number_of
+from ms_dispatch.operators.lowering import Assembly, Lowering
+from ms_dispatch.plan import conversions
+from ms_dispatch.plan.conversions import NHWC
+from ms_dispatch.plan.snapshot import Snapshot
+from ms_dispatch.program import Box, Provenance, Tensor, dense_strides
+
+HOST = "cpu"
+
+
+class Held(NamedTuple):
+    """A value as it is kept somewhere. On the host, in a layout of ndarrays, it is a Tensor."""
+
+    operand: Tensor | Box
+    place: Place
+    #: Its dtype there and its logical shape, where those are known.
+    spec: Spec | None
+
+    @classmethod
+    def on_host(cls, operand: Tensor | Box) -> Held:
+        if isinstance(operand, Box):
+            return cls(operand, Place(HOST), None)
+        is_nhwc = operand.ndim == len(NHWC) and operand.is_dense(NHWC)
+        layout = "contiguous" if operand.is_dense() else "nhwc" if is_nhwc else "strided"
+        place = Place(HOST, precision_of(operand.dtype), layout)
+        return cls(operand, place, Spec(operand.dtype, operand.shape))
+
+    @property
+    def is_constant(self) -> bool:
+        operand = self.operand
+        return operand.is_constant if isinstance(operand, Tensor) else operand.content is not None
+
+    def has_layout(self, layout: str) -> bool:
+        if layout in (ANY, "strided"):
+            return self.place.target != HOST or self.place.layout in (ANY, *ARRAY_LAYOUTS)
+        if isinstance(self.operand, Tensor) and layout in ARRAY_LAYOUTS:
+            return self.operand.is_dense(order_of(layout))
+        return self.place.layout == layout
+
+
+def order_of(layout: str) -> tuple[int, ...] | None:
+    return NHWC if layout == "nhwc" else None
+
+
+def layout_for(layout: str, spec: Spec | None) -> str:
+    """A layout of one rank asks only contiguity of the others."""
+    if spec is None or layout in (ANY, "contiguous", "strided"):
+        return layout
+    rank = rank_of_layout(layout)
+    return layout if spec.ndim == rank or (rank is None and spec.ndim > 1) else "contiguous"
+
+
+class Converter:
+    """Converts by registered kernels. Consumers share each result, and constants are done once."""
+
+    def __init__(self, assembly: Assembly, snapshot: Snapshot, level: str) -> None:
+        self._assembly, self._snapshot, self._level = assembly, snapshot, level
+        #: For each box of a converted constant, the Constant that remembers what follows from it.
+        self._origins: dict[Box, tuple[Constant, Hashable]] = {}
+
+    def target_of(self, target: str, kernel: Kernel | None = None) -> str:
+        """All the targets that work on the host's arrays count as one."""
+        is_ours = kernel is not None and (kernel.builtin or kernel.native)
+        return HOST if is_ours or ranking.takes_ndarrays(target, self._snapshot.targets) else target
+
+    def convert(self, value: Value, held: Held, wanted: Place, names: tuple[str, ...]) -> Held:
+        """`value` at the `wanted` Place, for the nodes of these names."""
+        wanted = wanted._replace(layout=layout_for(wanted.layout, held.spec))
+        step = functools.partial(self._step, value, names, (held.place, wanted))
+        if held.place.target != HOST:
+            if held.place.target == wanted.target:
+                if there := self._on_target(step, held, wanted):
+                    return there
+            elif wanted.target != HOST and self._fits(held, wanted):
+                moved = held.place._replace(target=wanted.target)
+                if self._find(conversions.io_copy, held, moved):
+                    return step(conversions.io_copy, held, moved)
+            held = step(conversions.io_copy, held, Place(HOST, held.place.precision))
+        if wanted.precision not in (ANY, held.place.precision) and held.place.precision != ANY:
+            if not held.has_layout(ANY):
+                held = step(conversions.layout, held, held.place._replace(layout="contiguous"))
+            held = step(conversions.calib, held, held.place._replace(precision=wanted.precision))
+        if not held.has_layout(wanted.layout) and held.place.layout != ANY:
+            layout = "contiguous" if wanted.layout in (ANY, "strided") else wanted.layout
+            held = step(conversions.layout, held, held.place._replace(layout=layout))
+        if wanted.target != HOST:
+            held = step(conversions.io_copy, held, held.place._replace(target=wanted.target))
+        return held
+
+    def restore(
+        self, value: Value, box: Box, changed: Mapping[Any, str], names: tuple[str, ...]
+    ) -> Box:
+        """Takes a result of unforeseen type back to the model's precision, if it has the kernel's.
+
+        `changed` gives the precision to which each of the model's dtypes was converted.
+        """
+        ways_back = {}
+        for dtype, precision in changed.items():
+            held, to = Held(box, Place(HOST, precision), None), Place(HOST, dtype)
+            kernel = self._need(conversions.calib, held, to, value, (held.place, to))
+            ways_back[dtype_of(precision)] = _as_function(kernel, held, to)
+
+        def convert(x: Any) -> tuple[Any]:
+            way_back = ways_back.get(x.dtype) if isinstance(x, np.ndarray) else None
+            return (x if way_back is None else way_back(x),)
+
+        reason = f"calib converts {value.name!r} from {held.place} to {to}"
+        provenance = Provenance(kernel.name, to, "calib", names, reason, kernel.source)
+        task = Lowering(self._assembly, Node(kernel.op.key, [], []), self._level, provenance)
+        result = Box()
+        task.python(convert, [box], [result])
+        return result
+
+    def relayout(self, source: Tensor, order: tuple[int, ...], node: Node) -> Tensor | None:
+        """`source` in that order by a user's kernel, or None where there is none for this."""
+        found = self._snapshot.builtin(conversions.layout.key)
+        if found is None or all(kernel.builtin for kernel in found.kernels):
+            return None
+        if order not in (NHWC, tuple(range(source.ndim))):
+            return None
+        held = Held.on_host(source)
+        to = held.place._replace(layout="nhwc" if order == NHWC else "contiguous")
+        kernel = self._find(conversions.layout, held, to)
+        if kernel is None or kernel.builtin:
+            return None
+        result = self._emit(kernel, held, to, f"an input of {node.op}", node.names).operand
+        assert isinstance(result, Tensor)
+        return result
+
+    def _fits(self, held: Held, wanted: Place) -> bool:
+        return wanted.precision in (ANY, held.place.precision) and held.has_layout(wanted.layout)
+
+    def _on_target(self, step: Callable[..., Held], held: Held, wanted: Place) -> Held | None:
+        """Converts without leaving a target, if it has the kernels for that."""
+        steps, planned = [], held
+        for op, field in ((conversions.calib, "precision"), (conversions.layout, "layout")):
+            part = getattr(wanted, field)
+            if part not in (ANY, "strided", getattr(planned.place, field)):
+                to = planned.place._replace(**{field: part})
+                if self._find(op, planned, to) is None:
+                    return None
+                steps.append((op, to))
+                planned = planned._replace(place=to)
+        for op, to in steps:
+            held = step(op, held, to)
+        return held
+
+    def _step(
+        self,
+        value: Value,
+        names: tuple[str, ...],
+        ends: tuple[Place, Place],
+        op: Op,
+        held: Held,
+        to: Place,
+    ) -> Held:
+        key = (value, held.place, to)
+        shared: dict[Hashable, Any] = self._assembly.copies
+        if key not in shared:
+            kernel = self._need(op, held, to, value, ends)
+            shared[key] = self._emit(kernel, held, to, repr(value.name), names)
+        result: Held = shared[key]
+        return result
+
+    def _need(
+        self, op: Op, held: Held, to: Place, value: Value, ends: tuple[Place, Place]
+    ) -> Kernel:
+        kernel = self._find(op, held, to)
+        if kernel is None:
+            raise DispatchError(
+                f"{value.name!r} is at {ends[0]} and is needed at {ends[1]}, but no {op.name} "
+                f"kernel converts from {held.place} to {to}; "
+                f"register one with msd.conversions.{op.name}.register"
+            )
+        return kernel
+
+    def _find(self, op: Op, held: Held, to: Place) -> Kernel | None:
+        found = self._snapshot.builtin(op.key)
+        assert found is not None
+        described = held.spec or Spec(_dtype(held.place, np.dtype(object)), ())
+        for kernel in sorted(found.kernels, key=lambda kernel: kernel.precedence):
+            if (
+                kernel is not op.reference
+                and self._covers(kernel.inputs.get(0, kernel.place), held.place)
+                and self._covers(kernel.outputs.get(0, kernel.place), to, is_open=True)
+                and (
+                    kernel.when is None
+                    or _aimed(kernel.when, kernel.when_parameters, to)(described)
+                )
+            ):
+                return kernel
+        return None
+
+    def _covers(self, declared: Place, place: Place, is_open: bool = False) -> bool:
+        """With `is_open`, a layout of "any" in `place` leaves the kernel its choice."""
+        return (
+            self.target_of(declared.target) == place.target
+            and declared.precision in (ANY, place.precision)
+            and (declared.layout in (ANY, place.layout) or (is_open and place.layout == ANY))
+        )
+
+    def _emit(
+        self, kernel: Kernel, held: Held, to: Place, subject: str, names: tuple[str, ...]
+    ) -> Held:
+        spec = held.spec and Spec(_dtype(to, held.spec.dtype), held.spec.shape)
+        function = _as_function(kernel, held, to)
+        is_tensor = spec is not None and to.target == HOST and to.layout in (ANY, *ARRAY_LAYOUTS)
+        if held.is_constant and spec is not None:
+            return self._once(kernel, function, held, to, spec, is_tensor)
+        reason = f"{kernel.op.name} converts {subject} from {held.place} to {to}"
+        provenance = Provenance(kernel.name, to, kernel.op.name, names, reason, kernel.source)
+        node = Node(kernel.op.key, [], [Value(spec=spec)], names=names)
+        task = Lowering(self._assembly, node, self._level, provenance)
+        if kernel.builtin and is_tensor and isinstance(held.operand, Tensor):
+            native = self._lower_natively(task, kernel, held.operand, to)
+            if native is not None:
+                return Held.on_host(native)
+        if is_tensor:
+            result = task.output(0, order_of(to.layout))
+            task.python(function, [held.operand], [result])
+            return Held.on_host(result)
+        box = Box()
+        task.python(function, [held.operand], [box])
+        return Held(box, to, spec)
+
+    def _lower_natively(
+        self, task: Lowering, kernel: Kernel, source: Tensor, to: Place
+    ) -> Tensor | None:
+        if kernel is conversions.copy:
+            result = task.output(0, order_of(to.layout))
+            task.copy(source, result)
+            return result
+        found = self._snapshot.builtin("Cast")
+        assert found is not None
+        spec, attributes = Spec(source.dtype, source.shape), {"to": number_of(task.specs[0].dtype)}
+        kernels = [each for each in found.kernels if each.builtin and each.native]
+        places = [Place(place.target) for place in self._snapshot.places]
+        verdicts = rank_kernels(
+            found.op, kernels, places, [spec], attributes, planning=True, pins=()
+        )
+        if not verdicts or not verdicts[0].accepted:
+            return None
+        cast: Any = verdicts[0].kernel.function
+        task.level, task.node.op = cast.level, "Cast"
+        task.node.inputs, task.node.attributes = [Value(spec=spec)], attributes
+        converted: Tensor = cast.lower(task, source, **attributes)
+        return converted
+
+    def _once(
+        self,
+        kernel: Kernel,
+        function: Callable[[Any], Any],
+        held: Held,
+        to: Place,
+        spec: Spec,
+        is_tensor: bool,
+    ) -> Held:
+        """Converts a constant while planning. All the plans of a session share the result."""
+        source = held.operand
+        if isinstance(source, Tensor):
+            assert source.buffer.constant is not None
+            origin = source.buffer.constant
+            path: Hashable = (source.dtype, source.offset, source.shape, source.strides)
+        else:
+            origin, path = self._origins[source]
+        path = (path, kernel, to)
+        order = order_of(to.layout) or tuple(range(spec.ndim))
+
+        def compute() -> Any:
+            result = function(source.value if isinstance(source, Tensor) else source.content)
+            if not is_tensor:
+                return result
+            array = ranking.as_ndarray(result)
+            if Spec(array.dtype, array.shape) != spec:
+                found = f"{array.dtype} {array.shape}"
+                raise DispatchError(
+                    f"{kernel.op.name} kernel {kernel.name} gave {found}, not {spec}"
+                )
+            return Constant(array.transpose(order).copy())
+
+        converted = origin.derive(path, compute)
+        if is_tensor:
+            stored = self._assembly.constant(converted)
+            return Held.on_host(stored.view(spec.shape, dense_strides(spec.shape, order)))
+        box = Box(converted)
+        self._origins[box] = origin, path
+        return Held(box, to, spec)
+
+
+def _dtype(place: Place, otherwise: np.dtype[Any]) -> np.dtype[Any]:
+    return otherwise if place.precision == ANY else dtype_of(place.precision)
+
+
+def _aimed(function: Callable[..., Any], parameters: Any, to: Place) -> Callable[[Any], Any]:
+    return functools.partial(function, to=to) if "to" in parameters.names else function
+
+
+def _as_function(kernel: Kernel, held: Held, to: Place) -> Callable[[Any], Any]:
+    function = _aimed(kernel.callable, kernel.parameters, to)
+    if held.place.target == HOST != to.target:
+        # The result may well alias its argument, and the arena is about to reuse that memory.
+        return lambda x: function(x.copy("K") if isinstance(x, np.ndarray) else x)
+    if held.place.target != HOST == to.target:
+        return lambda x: ranking.as_ndarray(function(x))
+    return function

@@ -1,0 +1,67 @@
+"""What a session keeps of the registries and of the scope."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ms_dispatch import dispatch, fusion, storage
+from ms_dispatch.dispatch import Kernel, Op, Pin
+from ms_dispatch.dispatch.registry import caller_source
+from ms_dispatch.dispatch.traits import targets
+from ms_dispatch.errors import RegistrationError
+
+
+class Candidates(NamedTuple):
+    """An op, with the kernels and pins that it had."""
+
+    op: Op
+    kernels: Sequence[Kernel]
+    pins: Sequence[Pin] = ()
+
+
+class Snapshot:
+    """The registries and the `use` scope as they stand now, and a session's own overrides."""
+
+    def __init__(self, overrides: Mapping[str, Callable[..., Any]] | None = None) -> None:
+        self.overrides = _checked(overrides)
+        #: Where the overrides were given.
+        self.source = caller_source()
+        #: Set once their names have been checked. Later graphs may be mere parts of the model.
+        self.has_met_model = False
+        ops = dispatch.all_ops()
+        self.places = dispatch.current_places()
+        self.targets = targets.snapshot()
+        self.formats = storage.formats.snapshot()
+        self.builders = fusion.builders.snapshot()
+        self._builtin: dict[str, Candidates | None] = {}
+        self._custom: dict[str, Candidates] = {}
+        for op in ops:
+            kept: Any = self._builtin if op.builtin else self._custom
+            kept.setdefault(op.key, Candidates(op, op.kernels, op.pins))
+
+    def builtin(self, key: str) -> Candidates | None:
+        """Our op of that name. One that was loaded since has its built-in kernels only."""
+        if key not in self._builtin:
+            op = dispatch.find_op(key, builtin=True)
+            self._builtin[key] = op and Candidates(op, [k for k in op.kernels if k.builtin])
+        return self._builtin[key]
+
+    def find(self, key: str) -> Candidates | None:
+        """The op that a model's nodes of that name run: a user's, and else ours."""
+        return self._custom.get(key) or self.builtin(key)
+
+
+def _checked(overrides: Any) -> dict[str, Callable[..., Any]]:
+    if overrides is None:
+        return {}
+    if not isinstance(overrides, Mapping):
+        raise RegistrationError(
+            f"kernels= maps op types or node names to functions; it is not {overrides!r}"
+        )
+    for name, function in overrides.items():
+        if not isinstance(name, str | Op):
+            raise RegistrationError(f"a key of kernels= is an op type or node name, not {name!r}")
+        if not callable(function):
+            raise RegistrationError(f"kernels[{name!r}] must be callable, not {function!r}")
+    return {str(name): function for name, function in overrides.items()}

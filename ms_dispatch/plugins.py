@@ -1,0 +1,124 @@
+"""Kernels from C and C++ libraries."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from ms_dispatch import native
+from ms_dispatch.dispatch import Kernel, Op, Place, find_op
+from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS
+from ms_dispatch.dispatch.registry import Removable
+from ms_dispatch.errors import RegistrationError
+from ms_dispatch.native.plugins import PluginKernel
+from ms_dispatch.operators.definition import NativeVariants, Operator
+from ms_dispatch.operators.eager import NativeKernel
+from ms_dispatch.operators.lowering import Lowering
+from ms_dispatch.plan.convert import layout_for, order_of
+from ms_dispatch.program import NativeCall, Task, Tensor
+
+#: The attributes that the C ABI can carry.
+_ATTRIBUTE_TYPES = (int, float, str, tuple, list)
+
+
+class Plugin(Removable, Sequence[Kernel]):
+    """The kernels of one library. Removing it removes them all; the library stays loaded."""
+
+    def __init__(self, path: str, kernels: Sequence[Kernel]) -> None:
+        self.path, self.kernels = path, tuple(kernels)
+
+    def remove(self) -> None:
+        for kernel in self.kernels:
+            kernel.remove()
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.kernels[index]
+
+    def __len__(self) -> int:
+        return len(self.kernels)
+
+    def __repr__(self) -> str:
+        return f"<Plugin {self.path}: {', '.join(kernel.name for kernel in self.kernels)}>"
+
+
+def get_include() -> str:
+    """The folder to put on a plugin's include path, for `#include "ms_dispatch/kernel.h"`."""
+    return os.path.join(native.csrc_folder(), "include")
+
+
+def load_plugin(path: str | os.PathLike[str]) -> Plugin:
+    """Registers the kernels of a shared library that exports `msd_plugin_kernels`.
+
+    Each must be for an op with a shape rule: a built-in one, or one that `msd.op` has defined.
+    If any is not, none is registered.
+    """
+    path = os.path.abspath(path)
+    checked = [(entry, *_op_and_place(path, entry)) for entry in native.load_library(path)]
+    kernels: list[Kernel] = []
+    try:
+        for entry, op, place in checked:
+            register = op.register(
+                place,
+                name=entry.name,
+                priority=entry.priority,
+                opsets=entry.opsets,
+                native=True,
+                builtin=False,
+                source=path,
+            )
+            kernels.append(register(_as_function(entry, op, place)))
+    except RegistrationError:
+        Plugin(path, kernels).remove()
+        raise
+    return Plugin(path, kernels)
+
+
+def _op_and_place(path: str, entry: PluginKernel) -> tuple[Op, Place]:
+    subject = f"kernel {entry.name} of the plugin {path}"
+    op = find_op(entry.op)
+    if op is None or op.shape is None:
+        raise RegistrationError(
+            f"{subject} is for {entry.op}, which {'has no shape rule' if op else 'is unknown'}; "
+            "define it first, with msd.op(name=, domain=, shape=)"
+        )
+    try:
+        place = Place(entry.target, entry.precision, entry.layout)
+    except RegistrationError as error:
+        raise RegistrationError(f"{subject}: {error}") from None
+    if place.layout not in (ANY, *ARRAY_LAYOUTS):
+        raise RegistrationError(
+            f"{subject} wants {place.layout}, but C kernels get strided tensors"
+        )
+    return op, place
+
+
+def _as_function(entry: PluginKernel, op: Op, place: Place) -> NativeKernel:
+    """The kernel as one of our own is: a lowering, which also serves eager calls."""
+    parameters = op.parameters
+    defaults = {
+        name: parameters.defaults[name]
+        for name in parameters.keyword_only
+        if isinstance(parameters.defaults.get(name), _ATTRIBUTE_TYPES)
+    }
+
+    def order_for(tensor: Any) -> tuple[int, ...] | None:
+        return order_of(layout_for(place.layout, tensor))
+
+    def lower(task: Lowering, *inputs: Tensor | None, **attributes: Any) -> tuple[Tensor, ...]:
+        if place.layout in ("contiguous", "nhwc"):
+            inputs = tuple(x and task.dense(x, order_for(x)) for x in inputs)
+        outputs = tuple(task.output(at, order_for(spec)) for at, spec in enumerate(task.specs))
+        given = {name: value for name, value in attributes.items() if value is not None}
+        action = NativeCall(entry.name, entry.address, attributes={**defaults, **given})
+        task.emit(Task(action, inputs, outputs, task.provenance))
+        return outputs
+
+    def rule(*specs: Any, **attributes: Any) -> tuple[Any, ...]:
+        return op.apply_rule(specs, attributes)
+
+    operator = Operator(op.key, op.reference.function, rule, sorted(op.operands), True, False)
+    variants = NativeVariants(
+        lower, (place.precision,), (place.layout,), place.target, 0, None, None
+    )
+    return NativeKernel(operator, variants, place.precision, native.levels()[-1])
