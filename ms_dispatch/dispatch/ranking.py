@@ -214,12 +214,11 @@ def _objection(kernel: Kernel, wanted: Place, traits: Traits, can_convert: bool)
             return f"{traits.precision}, not {wanted.precision}"
     if traits.form is Form.SPEC:
         return None
-    if wanted.target in HOST_TARGETS:
-        if traits.form is Form.DEVICE:
+    if takes_ndarrays(wanted.target, targets):
+        if traits.form is Form.DEVICE and wanted.target != ANY:
             return "an array that NumPy cannot view"
     elif wanted.target not in traits.targets and (own := targets.lookup(wanted.target)):
-        if own[0].array_type is not np.ndarray or traits.form is Form.DEVICE:
-            return f"not a {own[0].array_type.__name__}, the array of target {wanted.target!r}"
+        return f"not a {own[0].array_type.__name__}, the array of target {wanted.target!r}"
     if kernel.native and traits.form is Form.IRREGULAR:
         return "byte-swapped, misaligned or of a subclass, which native code cannot take"
     if not _has_layout(kernel, wanted.layout, traits):

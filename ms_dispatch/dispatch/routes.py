@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 Function = Callable[..., Any]
 
 #: An argument whose class has this method, `(op, arguments, keywords)`, takes over the call.
-INTERCEPT = "__ms_dispatch_op__"
+INTERCEPT = "__msd_trace__"
 
 
 class Step(NamedTuple):

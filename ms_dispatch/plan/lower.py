@@ -83,7 +83,7 @@ class Lowerer:
         self._reader = ()
 
     def _lower_at_place(self, node: Node, kernel: Kernel) -> None:
-        """Brings the inputs to the Places that the kernel asks for, and notes where it leaves off."""
+        """Brings the inputs to the Places that the kernel asks for, and notes the results'."""
         held = [value and self._fetch(value, kernel, at) for at, value in enumerate(node.inputs)]
         changed = {
             value.spec.dtype: each.place.precision
@@ -131,7 +131,7 @@ class Lowerer:
     def _result_place(
         self, kernel: Kernel, position: int, spec: Spec | None, changed: Mapping[Any, str]
     ) -> Place:
-        """Unless declared, a result has its kernel's target and layout, and its data's precision."""
+        """By default a result has its kernel's target and layout, and its data's precision."""
         place = kernel.outputs.get(position, kernel.place._replace(precision=ANY))
         precision = place.precision
         if precision == ANY and spec is not None:
