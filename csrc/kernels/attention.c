@@ -19,8 +19,15 @@ enum {
   ATTENTION_FIRST_POSITION, /* of the queries among the keys, where there are no lengths */
   ATTENTION_LEFT_WINDOW,    /* how many earlier keys a query sees; negative for all */
   ATTENTION_RIGHT_WINDOW,   /* how many later ones */
-  ATTENTION_ZEROES_BLIND,   /* whether a query that sees no key gives zeros, rather than NaN */
+  ATTENTION_UNDEFINED,
 };
+
+/* What becomes of weights that the softmax leaves undefined. */
+typedef enum Undefined {
+  UNDEFINED_STAYS_NAN,
+  UNDEFINED_ZERO_IF_BLIND, /* zeros where every score is minus infinity */
+  UNDEFINED_ZERO,
+} Undefined;
 
 /* A multiple of the height of every tile that is often used. */
 #define QUERY_BLOCK 30
@@ -141,7 +148,8 @@ static float weigh_scores(const AttentionJob *shared, float *scores, KeyRange ra
   }
   /* A NaN may be missing from the peak, but it reaches the total. */
   const float peak = largest_lane(peaks);
-  const bool may_be_blind = peak == -INFINITY && job.call->params[ATTENTION_ZEROES_BLIND];
+  const Undefined undefined = (Undefined)job.call->params[ATTENTION_UNDEFINED];
+  const bool may_be_blind = peak == -INFINITY && undefined != UNDEFINED_STAYS_NAN;
   const vf shift = vf_splat(may_be_blind ? 0.0f : peak);
   vf totals = vf_zero();
   for (key = range.first; key < range.end; key += LANES) {
@@ -151,6 +159,10 @@ static float weigh_scores(const AttentionJob *shared, float *scores, KeyRange ra
     totals += weight;
   }
   const float total = vf_sum_lanes(totals);
+  if (total != total && undefined == UNDEFINED_ZERO) {
+    for (key = range.first; key < range.end; key++) scores[key] = 0;
+    return 0;
+  }
   return total == 0 ? 0.0f : 1.0f / total;
 }
 

@@ -3,20 +3,20 @@
 
 /* H is the hidden size, and G the number of gates. Every tensor has contiguous rows. */
 enum {
-  RECURRENT_PROJECTED, /* [steps, batch, directions, G * H], with the biases added */
+  RECURRENT_PROJECTED, /* [steps, batch, directions, G * H] */
   RECURRENT_WEIGHTS,   /* panels of [directions, H, G * H]; of GRU's first two gates alone */
-  RECURRENT_LENGTHS,   /* int32 [batch], optional */
-  RECURRENT_INITIAL_H, /* [directions, batch, H], optional */
+  RECURRENT_LENGTHS,   /* int32 [batch]; this and the rest are optional */
+  RECURRENT_BIAS,      /* [directions, G * H], added to the products with the weights */
+  RECURRENT_INITIAL_H, /* [directions, batch, H] */
   RECURRENT_INITIAL_C, /* likewise */
-  RECURRENT_PEEPHOLES, /* [directions, 3 * H], optional */
-  RECURRENT_CANDIDATE_WEIGHTS, /* GRU: panels of [directions, H, H] */
-  RECURRENT_CANDIDATE_BIAS,    /* GRU: [directions, H], optional; added to their product */
+  RECURRENT_PEEPHOLES, /* [directions, 3 * H] */
+  RECURRENT_CANDIDATE_WEIGHTS, /* panels of [directions, H, H], for GRU's last gate */
 };
 
 enum {
+  RECURRENT_SEQUENCE, /* [steps, directions, batch, H] */
   RECURRENT_LAST_H,   /* [directions, batch, H] */
   RECURRENT_LAST_C,   /* likewise, for LSTM alone */
-  RECURRENT_SEQUENCE, /* [steps, directions, batch, H], optional */
 };
 
 enum {
@@ -50,7 +50,7 @@ typedef struct Recurrence {
   float clip;
   Epilogue activations[CELL_ACTIVATIONS];
   RightMatrix weights, candidate_weights;
-  const float *peepholes, *candidate_bias;
+  const float *bias, *peepholes;
   /* Dense rows of H floats: the state, and what a step makes of it. */
   float *h, *c, *next_h, *next_c;
   float *gates; /* rows of G * H floats */
@@ -125,7 +125,7 @@ static void store_products(float *out, const float *a, const float *b, int64_t l
 }
 
 static void step_rnn(const Recurrence *r) {
-  multiply_state(r, r->h, r->weights, r->hidden, r->next_h, r->hidden, NULL, r->projected);
+  multiply_state(r, r->h, r->weights, r->hidden, r->next_h, r->hidden, r->bias, r->projected);
   activate_gates(r, 0, r->next_h, r->hidden, r->hidden);
 }
 
@@ -133,11 +133,11 @@ static void step_rnn(const Recurrence *r) {
 static void step_gru(const Recurrence *r) {
   const int64_t hidden = r->hidden, stride = 2 * hidden;
   const float *projected_candidate = r->projected + 2 * hidden;
-  multiply_state(r, r->h, r->weights, stride, r->gates, stride, NULL, r->projected);
+  const float *candidate_bias = r->bias ? r->bias + 2 * hidden : NULL;
+  multiply_state(r, r->h, r->weights, stride, r->gates, stride, r->bias, r->projected);
   activate_gates(r, 0, r->gates, stride, stride);
   if (r->cell == CELL_GRU_LINEAR_BEFORE_RESET) {
-    multiply_state(r, r->h, r->candidate_weights, hidden, r->next_c, hidden, r->candidate_bias,
-                   NULL);
+    multiply_state(r, r->h, r->candidate_weights, hidden, r->next_c, hidden, candidate_bias, NULL);
     for (int64_t row = 0; row < r->rows; row++) {
       float *candidate = r->next_h + row * hidden;
       memcpy(candidate, projected_candidate + row * r->projected_stride, hidden * sizeof(float));
@@ -148,7 +148,7 @@ static void step_gru(const Recurrence *r) {
       store_products(r->next_c + row * hidden, r->gates + row * stride + hidden,
                      r->h + row * hidden, hidden);
     }
-    multiply_state(r, r->next_c, r->candidate_weights, hidden, r->next_h, hidden, r->candidate_bias,
+    multiply_state(r, r->next_c, r->candidate_weights, hidden, r->next_h, hidden, candidate_bias,
                    projected_candidate);
   }
   activate_gates(r, 1, r->next_h, hidden, hidden);
@@ -185,7 +185,7 @@ static void update_lstm_cells(const Recurrence *r) {
 static void step_lstm(const Recurrence *r) {
   const int64_t hidden = r->hidden, stride = 4 * hidden;
   float *output_gates = r->gates + hidden, *forget_gates = r->gates + 2 * hidden;
-  multiply_state(r, r->h, r->weights, stride, r->gates, stride, NULL, r->projected);
+  multiply_state(r, r->h, r->weights, stride, r->gates, stride, r->bias, r->projected);
   if (r->peepholes) {
     for (int64_t row = 0; row < r->rows; row++) {
       const float *c = r->c + row * hidden;
@@ -248,7 +248,7 @@ static Recurrence start_recurrence(const MsdCall *call, int64_t direction, int64
       .candidate_weights =
           packed_matrix(of_direction(call, RECURRENT_CANDIDATE_WEIGHTS, direction), hidden),
       .peepholes = of_direction(call, RECURRENT_PEEPHOLES, direction),
-      .candidate_bias = of_direction(call, RECURRENT_CANDIDATE_BIAS, direction),
+      .bias = of_direction(call, RECURRENT_BIAS, direction),
       .h = scratch,
       .c = scratch + state_floats,
       .next_h = scratch + 2 * state_floats,
@@ -280,7 +280,6 @@ static void commit_step(Recurrence *r, const MsdCall *call, int64_t direction, i
       copy_or_zero(r->next_h + at, r->h + at, r->hidden);
       copy_or_zero(r->next_c + at, r->c + at, r->hidden);
     }
-    if (sequence->ndim < 0) continue;
     const int64_t *strides = sequence->strides;
     const int64_t offset = step * strides[0] + direction * strides[1] + (first + row) * strides[2];
     copy_or_zero((float *)sequence->data + offset, is_live ? r->next_h + at : NULL, r->hidden);
