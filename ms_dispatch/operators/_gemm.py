@@ -15,7 +15,7 @@ _THIN_COLUMNS, _LONG_DEPTH = 3, 64
 
 
 def with_dense_rows(task: Lowering, x: Tensor) -> Tensor:
-    """`x` with neighbours along its last axis adjacent in memory; a copy only where they are not."""
+    """`x` with a stride of 1 along its last axis. It is copied only if need be."""
     return x if same(x.strides[-1], 1) or same(x.shape[-1], 1) else task.dense(x)
 
 
@@ -78,7 +78,7 @@ def _prepared(task: Lowering, right: Tensor) -> Tensor:
 
 
 def _with_merged_batch(operands: list[Tensor], ranks: list[int], out: Tensor) -> list[Tensor]:
-    """Operands whose last `ranks` axes are one matrix, broadcast to as few batch axes as will do."""
+    """Broadcasts to as few batch axes as will do. The last `ranks` axes hold one matrix."""
     if out.ndim == 2:
         return operands
     batch = out.shape[:-2]

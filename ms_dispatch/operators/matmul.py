@@ -134,15 +134,6 @@ def transpose_matrices(g: Builder, x: Any) -> Any:
     return g.add("Transpose", x, perm=(*range(rank - 2), rank - 1, rank - 2)) if rank > 1 else x
 
 
-def scale_and_add(g: Builder, y: Any, c: Any, alpha: float, beta: float) -> Any:
-    """What Gemm makes of its product `y`, as nodes."""
-    if alpha != 1:
-        y = g.add("Mul", y, float(alpha))
-    if c is None or beta == 0:
-        return y
-    return g.add("Add", y, c if beta == 1 else g.add("Mul", c, float(beta)))
-
-
 @gemm.expansion
 def _expand_gemm(g: Builder, a: Any, b: Any, c: Any = None, **attributes: Any) -> Any:
     dtype = a.spec.dtype
@@ -154,7 +145,11 @@ def _expand_gemm(g: Builder, a: Any, b: Any, c: Any = None, **attributes: Any) -
     a = transpose_matrices(g, a) if attributes.get("transA") else a
     b = transpose_matrices(g, b) if attributes.get("transB") else b
     alpha, beta = attributes.get("alpha", 1.0), attributes.get("beta", 1.0)
-    return scale_and_add(g, g.add("MatMul", a, b), c, alpha, beta)
+    y = g.add("MatMul", a, b)
+    y = y if alpha == 1 else g.add("Mul", y, float(alpha))
+    if c is None or beta == 0:
+        return y
+    return g.add("Add", y, c if beta == 1 else g.add("Mul", c, float(beta)))
 
 
 @gemm.upgrade(before=7)

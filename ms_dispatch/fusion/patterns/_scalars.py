@@ -1,0 +1,32 @@
+"""Recognises a multiplication by a constant number, in whichever way it is spelled."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ms_dispatch.fusion.rewriting import Editor
+from ms_dispatch.graph import Node, same_shape
+
+#: Factors within these bounds, and a few of them multiplied, are ordinary float32 numbers.
+_SMALLEST, _LARGEST = 1e-9, 1e9
+
+
+def operand_orders(node: Node) -> list[tuple[Any, Any]]:
+    """The two inputs of a node, both ways round. Empty where they are one value."""
+    first, second = node.inputs
+    return [] if first is second else [(first, second), (second, first)]
+
+
+def unscaled(g: Editor, value: Any) -> tuple[Any, float]:
+    """`x` and a factor whose product is `value`, through the nodes that nothing else reads."""
+    factor = 1.0
+    while node := g.sole_producer(value, "Mul", "Div"):
+        orders = operand_orders(node)[: 2 if node.op == "Mul" else 1]
+        x, number = next(((x, g.scalar(c)) for x, c in orders if g.scalar(c)), (None, None))
+        if x is None or not same_shape(x.spec.shape, value.spec.shape):
+            break
+        combined = factor * number if node.op == "Mul" else factor / number
+        if not _SMALLEST <= abs(combined) <= _LARGEST:
+            break
+        value, factor = x, combined
+    return value, factor

@@ -1,0 +1,126 @@
+"""Finds attention that is written out as two matrix products round a masked softmax."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.fusion.patterns._scalars import operand_orders, unscaled
+from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
+from ms_dispatch.graph import Node, Shape, same_shape
+
+_MOST_AXES = 4
+
+
+@dataclass(frozen=True, slots=True)
+class _Scores:
+    """`where(keep, q @ k * scale, fill) + bias`."""
+
+    q: Any
+    k: Any
+    scale: float
+    product_shape: Shape
+    keep: Any = None
+    #: Whether `keep` is true where a score is dropped instead.
+    is_inverted: bool = False
+    fill: float = -math.inf
+    bias: Any = None
+    #: The shape of the scores where the masks meet them.
+    masked_shape: Shape | None = None
+
+
+def _before_regrouping(g: Editor, value: Any) -> Any:
+    """Looks through Reshapes that only split or join batches and heads."""
+    while reshape := g.sole_producer(value, "Reshape"):
+        if not same_shape(g.spec(reshape.inputs[0]).shape[-2:], value.spec.shape[-2:]):
+            break
+        value = reshape.inputs[0]
+    return value
+
+
+def _product(g: Editor, value: Any) -> _Scores | None:
+    value, outer = unscaled(g, _before_regrouping(g, value))
+    node = g.sole_producer(_before_regrouping(g, value), "MatMul")
+    if node is None or min(g.spec(x).ndim for x in node.inputs) < 2:
+        return None
+    (q, of_q), (k, of_k) = (unscaled(g, x) for x in node.inputs)
+    return _Scores(q, k, outer * of_q * of_k, g.spec(node.outputs[0]).shape)
+
+
+def _filled(g: Editor, value: Any) -> _Scores | None:
+    """A product, some of whose scores a Where may replace by a number."""
+    value = _before_regrouping(g, value)
+    where = g.sole_producer(value, "Where")
+    if where is None:
+        return _product(g, value)
+    keep, if_true, if_false = where.inputs
+    is_inverted = g.scalar(if_true) is not None
+    x, fill = (if_false, g.scalar(if_true)) if is_inverted else (if_true, g.scalar(if_false))
+    shape = value.spec.shape
+    scores = _product(g, x) if fill is not None and same_shape(g.spec(x).shape, shape) else None
+    return scores and replace(
+        scores, keep=keep, is_inverted=is_inverted, fill=fill, masked_shape=shape
+    )
+
+
+def _biased(g: Editor, value: Any) -> _Scores | None:
+    value = _before_regrouping(g, value)
+    add, shape = g.sole_producer(value, "Add"), value.spec.shape
+    if add is None:
+        return _filled(g, value)
+    for x, bias in operand_orders(add):
+        scores = _filled(g, x) if same_shape(x.spec.shape, shape) else None
+        if scores and same_shape(scores.masked_shape or shape, shape):
+            return replace(scores, bias=bias, masked_shape=shape)
+    return None
+
+
+def _softmax_behind(g: Editor, weights: Any) -> tuple[Node | None, bool]:
+    """The Softmax that gives `weights`, and whether a Where between them turns NaN into zero."""
+    where = g.sole_producer(weights, "Where")
+    if where is None:
+        return g.sole_producer(weights, "Softmax"), False
+    condition, zero, kept = where.inputs
+    is_nan = g.sole_producer(condition, "IsNaN")
+    if not is_nan or is_nan.inputs[0] is not kept or g.scalar(zero) != 0:
+        return None, False
+    is_private = kept is not None and g.uses(kept) == 2
+    fits = is_private and same_shape(g.spec(kept).shape, weights.spec.shape)
+    return (g.producer(kept, "Softmax") if fits else None), True
+
+
+def _regrouped(g: Editor, x: Any, batch: Shape) -> Any:
+    shape = (*batch, *x.spec.shape[-2:])
+    return x if same_shape(x.spec.shape, shape) else g.add("Reshape", x, list(shape), allowzero=1)
+
+
+@rewrite("MatMul", stage=Stage.STRUCTURE)
+def fuse_attention(g: Editor, node: Node) -> Any:
+    weights, v = node.inputs
+    y = g.spec(node.outputs[0])
+    if weights is v or y.dtype != np.float32 or min(g.spec(x).ndim for x in node.inputs) < 2:
+        return None
+    softmax, zeroes_nan = _softmax_behind(g, _before_regrouping(g, weights))
+    if softmax is None:
+        return None
+    logits = g.spec(softmax.inputs[0])
+    is_over_keys = softmax.attributes.get("axis", -1) in (-1, logits.ndim - 1)
+    scores = _biased(g, softmax.inputs[0]) if is_over_keys else None
+    if scores is None or not same_shape(g.spec(weights).shape[:-1], y.shape[:-1]):
+        return None
+    batch, operands = (scores.masked_shape or y.shape)[:-2], [scores.q, scores.k, v]
+    if len(batch) + 2 > _MOST_AXES:
+        return None
+    if not (same_shape(batch, y.shape[:-2]) and same_shape(batch, scores.product_shape[:-2])):
+        # Heads were regrouped on the way, which a Reshape can follow only if none is shared.
+        counts = [math.prod(x.spec.shape[:-2]) for x in operands]
+        if not same_shape(counts, [math.prod(batch)] * 3):
+            return None
+        operands = [_regrouped(g, x, batch) for x in operands]
+    keep = g.add("Not", scores.keep) if scores.is_inverted else scores.keep
+    attributes = {"scale": scores.scale, "fill": scores.fill, "zeroes_nan": zeroes_nan}
+    result = g.add("ms_dispatch::FusedAttention", *operands, keep, scores.bias, **attributes)
+    return _regrouped(g, result, y.shape[:-2])

@@ -1,0 +1,218 @@
+"""Moves scales, biases, residuals and activations into the product or convolution before them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.fusion.patterns._scalars import operand_orders
+from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
+from ms_dispatch.graph import Node, Shape, Value, same, same_shape
+from ms_dispatch.operators._epilogue import RELU, UNCHANGED, Activation, Epilogue
+from ms_dispatch.operators.rules import Array
+
+GEMM = "ms_dispatch::FusedGemm"
+#: The ops whose inputs are (x, weights, scale, bias, residual), and the axis of their channels.
+_CHANNEL_AXES = {GEMM: -1, "ms_dispatch::FusedConv": 1, "ms_dispatch::FusedConvTranspose": 1}
+#: An epilogue reaches through up to `_MOST_VIEWS` of these.
+_VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+_MOST_VIEWS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class _Fused:
+    """A node that has an epilogue, and the views between it and the value that was asked for."""
+
+    op: str
+    operands: tuple[Any, Any]
+    attributes: dict[str, Any]
+    views: tuple[Node, ...]
+    #: Where the channels are after the views; None where they are no axis of their own.
+    axis: int | None
+    epilogue: Epilogue
+    scale: Any = None
+    bias: Any = None
+    residual: Any = None
+
+    def build(self, g: Editor) -> Any:
+        attributes = {**self.attributes, "epilogue": self.epilogue}
+        y = g.add(self.op, *self.operands, self.scale, self.bias, self.residual, **attributes)
+        for view in self.views:
+            y = g.add(view.op, y, *view.inputs[1:], **view.attributes)
+        return y
+
+
+def _find(g: Editor, value: Any) -> _Fused | None:
+    """The float32 product or convolution that `value` shows, where nothing else reads it."""
+    views: list[Node] = []
+    while len(views) < _MOST_VIEWS and (view := g.sole_producer(value, *_VIEWS)):
+        views.insert(0, view)
+        value = view.inputs[0]
+    node = g.sole_producer(value, "MatMul", *_CHANNEL_AXES)
+    if node is None or value.spec.dtype != np.float32 or g.spec(node.inputs[1]).ndim < 2:
+        return None
+    op = GEMM if node.op == "MatMul" else node.op
+    axis: int | None = _CHANNEL_AXES[op] % value.spec.ndim
+    for view in views:
+        axis = None if axis is None else _axis_after(g, view, axis)
+    x, weights, *addends = node.inputs
+    epilogue = node.attributes.get("epilogue", UNCHANGED)
+    return _Fused(op, (x, weights), node.attributes, tuple(views), axis, epilogue, *addends)
+
+
+def _permutation(g: Editor, transpose: Node) -> list[int]:
+    rank = g.spec(transpose.inputs[0]).ndim
+    return [axis % rank for axis in transpose.attributes.get("perm") or range(rank)[::-1]]
+
+
+def _axis_after(g: Editor, view: Node, axis: int) -> int | None:
+    if view.op == "Transpose":
+        return _permutation(g, view).index(axis)
+    before, after = g.spec(view.inputs[0]).shape, g.spec(view.outputs[0]).shape
+    inner = math.prod(before[axis + 1 :])
+    for at, dim in enumerate(after):
+        if same(dim, before[axis]) and same(math.prod(after[at + 1 :]), inner):
+            return at
+    return None
+
+
+def _before_views(g: Editor, fused: _Fused, value: Any) -> Any:
+    """`value`, which has the shape that the views give, in the shape that they take."""
+    for view in reversed(fused.views):
+        if view.op == "Transpose":
+            value = g.add(
+                "Transpose", value, perm=tuple(np.argsort(_permutation(g, view)).tolist())
+            )
+        else:
+            value = g.add("Reshape", value, list(g.spec(view.inputs[0]).shape), allowzero=1)
+    return value
+
+
+def _along_channels(fused: _Fused, value: Any, shape: Shape) -> Array | None:
+    """A constant as one number, or as one for each channel, if it is either."""
+    spec = value.spec
+    wide = [axis for axis, dim in enumerate(spec.shape, len(shape) - spec.ndim) if not same(dim, 1)]
+    if spec.constant is None or wide not in ([], [fused.axis]):
+        return None
+    return np.asarray(spec.value, np.float64).reshape(-1 if wide else ())
+
+
+def _is_ordinary(*numbers: Any) -> bool:
+    """Whether regrouping these constants cannot overflow or underflow where the graph would not."""
+    sizes = (np.abs(each) for each in numbers)
+    return all(np.all((size == 0) | ((size > 1e-30) & (size < 1e30))) for size in sizes)
+
+
+def _with_affine(fused: _Fused, shape: Shape, factor: Any, addend: Any) -> _Fused | None:
+    """The node whose result is `y * factor + addend`."""
+    epilogue, scales = fused.epilogue, bool(np.any(factor != 1))
+    channels = None if fused.axis is None else shape[fused.axis]
+    vectors = [value and value.spec for value in (fused.scale, fused.bias)]
+    is_open = epilogue == UNCHANGED and not (scales and fused.residual)
+    if is_open and isinstance(channels, int) and all(x is None or x.constant for x in vectors):
+        scale, bias = (
+            np.full(channels, default) if spec is None else spec.value.astype(np.float64)
+            for spec, default in zip(vectors, (1.0, 0.0), strict=True)
+        )
+        scale, bias = scale * factor, bias * factor + addend
+        if not _is_ordinary(scale, bias):
+            return None
+        return replace(
+            fused,
+            scale=scale.astype(np.float32) if scales else fused.scale,
+            bias=bias.astype(np.float32) if fused.bias or np.any(addend) else None,
+        )
+    gain, offset = epilogue.gain * factor, epilogue.offset * factor + addend
+    if np.ndim(gain) or np.ndim(offset) or not _is_ordinary(gain, offset):
+        return None
+    # Adding -0 leaves the sign of a zero as the multiplication alone would.
+    return replace(
+        fused, epilogue=replace(epilogue, gain=float(gain), offset=float(offset) or -0.0)
+    )
+
+
+def _as_affine(node: Node, is_first: bool, constant: Array) -> tuple[Any, Any] | None:
+    """The factor and the addend of arithmetic between a value and a constant."""
+    if node.op == "Add":
+        return 1.0, constant
+    if node.op == "Sub":
+        return (1.0, -constant) if is_first else (-1.0, constant)
+    if node.op == "Mul":
+        return constant, 0.0
+    return (1 / constant, 0.0) if is_first and constant.all() else None
+
+
+@rewrite("Add", "Sub", "Mul", "Div", stage=Stage.EPILOGUE)
+def absorb_arithmetic(g: Editor, node: Node) -> Any:
+    shape = g.spec(node.outputs[0]).shape
+    for y, other in operand_orders(node):
+        fused = _find(g, y) if same_shape(y.spec.shape, shape) else None
+        if fused is None:
+            continue
+        constant = _along_channels(fused, other, shape)
+        if constant is not None and np.isfinite(constant).all():
+            affine = _as_affine(node, y is node.inputs[0], constant)
+            fused = affine and _with_affine(fused, shape, *affine)
+            return fused and fused.build(g)
+        has_room = fused.residual is None and fused.epilogue == UNCHANGED
+        if node.op == "Add" and has_room and same_shape(other.spec.shape, shape):
+            return replace(fused, residual=_before_views(g, fused, other)).build(g)
+    return None
+
+
+def _clip(g: Editor, low: Value | None = None, high: Value | None = None) -> Epilogue | None:
+    alpha = -math.inf if low is None else g.scalar(low)
+    beta = math.inf if high is None else g.scalar(high)
+    if alpha is None or beta is None or math.isnan(alpha) or math.isnan(beta):
+        return None
+    return Epilogue(Activation.CLIP, alpha, beta)
+
+
+_ACTIVATIONS: dict[str, Any] = {
+    "Relu": lambda: RELU,
+    "LeakyRelu": lambda alpha=0.01: Epilogue(Activation.LEAKY_RELU, alpha),
+    "Sigmoid": lambda: Epilogue(Activation.SIGMOID),
+    "Tanh": lambda: Epilogue(Activation.TANH),
+    "Gelu": lambda approximate="none": Epilogue(
+        Activation.GELU_TANH if approximate == "tanh" else Activation.GELU
+    ),
+    "Swish": lambda alpha=1.0: Epilogue(Activation.SILU, alpha),
+    "HardSigmoid": lambda alpha=0.2, beta=0.5: Epilogue(Activation.HARD_SIGMOID, alpha, beta),
+    "HardSwish": lambda: Epilogue(Activation.HARD_SWISH, 1 / 6, 0.5),
+}
+
+
+def _activation(g: Editor, node: Node) -> tuple[Any, Epilogue | None]:
+    """The node's data input, and the epilogue that does to it what the node does."""
+    x, *others = node.inputs
+    if node.op in _ACTIVATIONS:
+        return x, _ACTIVATIONS[node.op](**node.attributes)
+    if node.op == "Clip":
+        return x, _clip(g, *others)
+    if len(others) != 1:
+        return x, None
+    if node.op == "PRelu":
+        slope = g.scalar(others[0])
+        return x, None if slope is None else Epilogue(Activation.LEAKY_RELU, slope)
+    x, bound = (others[0], x) if g.scalar(x) is not None else (x, others[0])
+    return x, _clip(g, low=bound) if node.op == "Max" else _clip(g, high=bound)
+
+
+@rewrite(*_ACTIVATIONS, "Clip", "PRelu", "Max", "Min", stage=Stage.EPILOGUE)
+def absorb_activation(g: Editor, node: Node) -> Any:
+    x, epilogue = _activation(g, node)
+    fused = epilogue and _find(g, x)
+    if not epilogue or not fused or not same_shape(x.spec.shape, g.spec(node.outputs[0]).shape):
+        return None
+    first = fused.epilogue
+    if epilogue.activation is Activation.CLIP and first == Epilogue(
+        Activation.CLIP, first.alpha, first.beta
+    ):
+        low, high = (min(max(x, epilogue.alpha), epilogue.beta) for x in (first.alpha, first.beta))
+        epilogue = Epilogue(Activation.CLIP, low, high)
+    elif first != UNCHANGED:
+        return None
+    return replace(fused, epilogue=epilogue).build(g)
