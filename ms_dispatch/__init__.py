@@ -1,8 +1,97 @@
-"""A kernel dispatcher, and the inference runtime built on it."""
+"""A kernel dispatcher, and the inference runtime built on it.
+
+Only the dispatcher is imported here; every other name loads its package on first use.
+"""
 
 from __future__ import annotations
 
+import importlib as _importlib
+import typing as _typing
+
+from ms_dispatch.dispatch import (
+    Kernel,
+    Op,
+    Place,
+    Registry,
+    check,
+    lookup,
+    op,
+    register_target,
+    set_default_places,
+    tune,
+    use,
+)
 from ms_dispatch.errors import DispatchError, Error
 
-__all__ = ["DispatchError", "Error"]
+if _typing.TYPE_CHECKING:
+    from ms_dispatch import codegen, fusion, ops, ort, runtime, storage
+    from ms_dispatch.codegen import export_c
+    from ms_dispatch.graph import Spec
+    from ms_dispatch.ort import InferenceSession, compare, install
+    from ms_dispatch.plan import conversions
+    from ms_dispatch.plugins import get_include, load_plugin
+    from ms_dispatch.storage import Packed, pack
+    from ms_dispatch.tracing import capture
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "DispatchError",
+    "Error",
+    "InferenceSession",
+    "Kernel",
+    "Op",
+    "Packed",
+    "Place",
+    "Registry",
+    "Spec",
+    "capture",
+    "check",
+    "codegen",
+    "compare",
+    "conversions",
+    "export_c",
+    "fusion",
+    "get_include",
+    "install",
+    "load_plugin",
+    "lookup",
+    "op",
+    "ops",
+    "ort",
+    "pack",
+    "register_target",
+    "runtime",
+    "set_default_places",
+    "storage",
+    "tune",
+    "use",
+]
+
+_PACKAGES = ("codegen", "fusion", "ops", "ort", "runtime", "storage")
+_HOMES = {
+    "InferenceSession": "ort",
+    "Packed": "storage",
+    "Spec": "graph",
+    "capture": "tracing",
+    "compare": "ort",
+    "conversions": "plan",
+    "export_c": "codegen",
+    "get_include": "plugins",
+    "install": "ort",
+    "load_plugin": "plugins",
+    "pack": "storage",
+}
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _PACKAGES:
+        return _importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

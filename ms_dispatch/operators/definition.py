@@ -163,9 +163,13 @@ class Operator:
     def publish(self) -> dispatch.Op:
         """The op as the dispatcher knows it. The first call registers its kernels."""
         if self._op is None:
-            reference = self.signature.accepting_literals(self.reference)
-            operands = self.signature.operands
-            self._op = dispatch.define_builtin(self.key, reference, self.shape, operands=operands)
+            self._op = dispatch.define_builtin(
+                self.key,
+                self.signature.accepting_literals(self.reference),
+                self.shape,
+                operands=self.signature.operands,
+                normalize=self.signature.normalized,
+            )
             for variants in self._variants:
                 self._register(self._op, variants)
         return self._op

@@ -60,7 +60,7 @@ class NativeKernel:
             function = self._functions.get(key) or self._remember(
                 key, [True] * len(inputs), attributes
             )
-            results = function(*inputs)
+            results = function.run(inputs, None, out if type(out) is np.ndarray else None)
         if out is not None:
             return self._copy_out(results, out)
         return results[0] if len(results) == 1 else tuple(results)
@@ -146,7 +146,8 @@ class NativeKernel:
                     f"out= of {self.operator.key} must be a writeable array "
                     f"of {result.dtype} and shape {result.shape}"
                 )
-            target[...] = result
+            if target is not result:
+                target[...] = result
         return out
 
 

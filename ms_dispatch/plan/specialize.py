@@ -208,9 +208,12 @@ class Specializer:
             and "num_outputs" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         ):
             attributes["num_outputs"] = len(node.outputs)
-        choice = self.picker.choose_for_model_form(node)
         self._source, self._restating = node, True
+        nodes, pending = len(self.nodes), len(self.pending)
         results: Values = as_tuple(upgrade(self, *node.inputs, **attributes))
+        added = (*self.nodes[nodes:], *self.pending[pending:])
+        restated = any(each.form is Form.UPGRADED for each in added)
+        choice = self.picker.choose_for_model_form(node, restated=restated)
         if choice is None:
             return results
         node.choice = choice
