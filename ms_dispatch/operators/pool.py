@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Spec, Value
-from ms_dispatch.operators._lines import ANY_LAYOUT
+from ms_dispatch.graph import Spec, Value, same
+from ms_dispatch.operators._lines import ANY_LAYOUT, as_lines
 from ms_dispatch.operators._weights import channels_last, with_adjacent_channels
 from ms_dispatch.operators._widening import at_least_float32, cast, widen_halves, widened
 from ms_dispatch.operators._window import (
@@ -26,8 +26,8 @@ from ms_dispatch.operators._window import (
     slides_of,
     window_params,
 )
-from ms_dispatch.operators.definition import Array, Builder, Lowering, Operator, ints, operator
-from ms_dispatch.operators.reduce import reduce_max, reduce_mean
+from ms_dispatch.operators.definition import Array, Builder, Lowering, ints, operator
+from ms_dispatch.operators.reduce import Finish, Fold, reduce_max, reduce_mean
 from ms_dispatch.operators.rules import describe
 from ms_dispatch.program import Tensor
 
@@ -228,19 +228,28 @@ def global_max_pool(x: Array) -> Array:
     return maxima
 
 
-def _lower_as_reduction(op: Operator, reduction: Operator) -> None:
-    def lower(task: Lowering, x: Tensor) -> Tensor:
-        axes = task.constant(_spatial_axes(x))
-        result: Tensor = reduction.lowering(task, x, axes, noop_with_empty_axes=1)
-        return result
-
-    lower.__name__ = op.reference.__name__
-    op.native("float32", "float64", layouts=ANY_LAYOUT)(lower)
-    widen_halves(op)
+widen_halves(global_average_pool)
+widen_halves(global_max_pool)
 
 
-_lower_as_reduction(global_average_pool, reduce_mean)
-_lower_as_reduction(global_max_pool, reduce_max)
+@global_average_pool.native("float32", "float64", layouts=ANY_LAYOUT)
+def lower_global_average_pool(task: Lowering, x: Tensor) -> Tensor:
+    return _lower_global_pool(task, x, Fold.SUM, Finish.MEAN)
+
+
+@global_max_pool.native("float32", "float64", layouts=ANY_LAYOUT)
+def lower_global_max_pool(task: Lowering, x: Tensor) -> Tensor:
+    return _lower_global_pool(task, x, Fold.MAXIMUM, Finish.NOTHING)
+
+
+def _lower_global_pool(task: Lowering, x: Tensor, fold: Fold, finish: Finish) -> Tensor:
+    if same(x.strides[1], 1):
+        lines = as_lines(task, x.transposed(channels_last(x.ndim)), 1, x.ndim - 2)
+    else:
+        lines = as_lines(task, x, 2, x.ndim - 1)
+    y, params = task.output(), (int(fold), int(finish), lines.shape[1])
+    task.call(f"reduce_f{8 * x.dtype.itemsize}", [lines], [y], params)
+    return y
 
 
 @operator("GlobalLpPool", shape=_global_pool_shape)

@@ -9,7 +9,9 @@ from math import prod
 
 import numpy as np
 
+from ms_dispatch import native
 from ms_dispatch.errors import InputError
+from ms_dispatch.program import merge_axes
 from ms_dispatch.storage.layout import Array, aligned_zeros
 
 
@@ -75,6 +77,11 @@ class BlockedLayout:
         self._words = stored.removeprefix("...").split()
         self._blocks = blocks or {}
 
+    @property
+    def rank(self) -> int | None:
+        """The one rank that the layout takes, if it has one."""
+        return None if self._has_leading_axes else len(self._axes)
+
     def tiling(self, shape: Sequence[int], block: int) -> Tiling:
         leading = len(shape) - len(self._axes)
         if leading < 0 or (leading and not self._has_leading_axes):
@@ -120,4 +127,19 @@ def _matching_views(tiling: Tiling, array: Array, data: Array) -> Iterator[tuple
 
 
 def _copy(source: Array, into: Array) -> None:
-    np.copyto(into, source)
+    """Copies with the native kernel, unless the elements are objects or of an unusual width."""
+    width = source.itemsize
+    if (
+        source.dtype.hasobject
+        or width not in (1, 2, 4, 8)
+        or any(s % width for s in source.strides)
+    ):
+        np.copyto(into, source)
+        return
+    order = sorted(range(into.ndim), key=lambda axis: -abs(into.strides[axis]))
+    views = [array.view(f"u{width}").transpose(order) for array in (source, into)]
+    shape, strides = merge_axes(views[0].shape, [view.strides for view in views])
+    # The kernel walks its last two axes in squares, so the source's fastest should be one of them.
+    axes = [*sorted(range(len(shape) - 1), key=lambda axis: -abs(int(strides[0][axis]))), -1]
+    source, into = (view.reshape([*map(int, shape)] or [1]).transpose(axes) for view in views)
+    native.call("copy", [source], [into])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ms_dispatch import dispatch
 from ms_dispatch.graph import Node, Spec, hint
 from ms_dispatch.storage.blocked import BlockedLayout
 from ms_dispatch.storage.configs import register
@@ -21,6 +22,8 @@ _LAYOUTS = {
     "ndc1hwc0": BlockedLayout("ncdhw", "n d C h w c"),
     "panels": BlockedLayout("...kn", "... N k n", {"n": PANEL}),
     "filter_panels": BlockedLayout("...nchw", "... N hwc n", {"n": PANEL}),
+    "byte_panels": BlockedLayout("...nrk", "... N rK n k", {"n": PANEL, "k": 4}),
+    "byte_pairs": BlockedLayout("...nk", "... N K n k", {"n": 2, "k": 4}),
 }
 
 
@@ -39,8 +42,10 @@ def _panels_if_constant(node: Node, matrix: Spec) -> str | None:
 
 def register_all() -> None:
     for name, layout in _LAYOUTS.items():
-        layouts.add((name,), layout)
+        layouts.add(name, layout)
+        dispatch.register_layout(name, layout.rank)
     for op in ("Conv", "ConvTranspose"):
         register(op).set_index_format(0, _channels_last).set_index_format(1, _filter_panels)
+    register("ConvInteger").set_index_format(0, _channels_last)
     for op in ("MatMul", "Gemm"):
         register(op).set_index_format(1, _panels_if_constant)

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from ms_dispatch.dispatch import Registry
+from ms_dispatch import dispatch
 from ms_dispatch.errors import InputError, RegistrationError
 
 Array = np.ndarray[Any, Any]
@@ -17,7 +17,7 @@ Size = TypeVar("Size")
 DEFAULT_BLOCK = 16
 _ALIGNMENT = 64
 
-layouts = Registry("layouts", ("name",))
+layouts = dispatch.Registry("layouts", ("name",))
 
 
 class Layout(Protocol):
@@ -46,21 +46,22 @@ def register_layout(
     name: str,
     pack: Callable[[Array, int], Array],
     unpack: Callable[[Array, tuple[int, ...], int], Array],
-) -> Any:
+) -> dispatch.Handle:
     """Adds a layout, given `pack(array, block)` and its inverse `unpack(data, shape, block)`.
 
     Returns the registration, whose `remove` undoes this.
     """
     if not (isinstance(name, str) and name and callable(pack) and callable(unpack)):
         raise RegistrationError("a layout needs a name, a pack function and an unpack function")
-    return layouts.add((name,), _FunctionLayout(pack, unpack))
+    dispatch.register_layout(name)
+    return layouts.add(name, _FunctionLayout(pack, unpack))
 
 
 def find_layout(name: str) -> Layout:
     """The newest layout of that name."""
     found = layouts.lookup(name) if isinstance(name, str) else ()
     if not found:
-        known = ", ".join(sorted(key[0] for key in layouts.keys()))  # noqa: SIM118
+        known = ", ".join(sorted(str(key[0]) for key in layouts))
         raise InputError(f"there is no layout {name!r}; the layouts are {known}")
     layout: Layout = found[0]
     return layout

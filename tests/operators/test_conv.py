@@ -1,0 +1,195 @@
+"""Conv: the native kernels against the reference, and the reference against onnxruntime."""
+
+import math
+
+import numpy as np
+import pytest
+
+from ms_dispatch import operators
+from ms_dispatch.errors import ShapeError
+from ms_dispatch.operators._epilogue import RELU, Activation, Epilogue
+from tests.support.cases import check_op
+from tests.support.models import (
+    assert_matches_onnxruntime,
+    assert_same,
+    model,
+    node,
+    open_session,
+    random,
+    run_onnxruntime,
+)
+
+TOLERANCE = {"rtol": 1e-4, "atol": 2e-5}
+HARD_SWISH = Epilogue(Activation.HARD_SWISH, 1 / 6, 0.5, gain=1.5, offset=-0.25)
+
+
+def filters(*shape):
+    """Weights that keep the outputs near 1 in size, so that one tolerance suits every case."""
+    return random(*shape) / np.float32(math.sqrt(math.prod(shape[1:])))
+
+
+def kernels_of(x, w, **attributes):
+    """The C kernels that a convolution of constant filters lowers to."""
+    session = open_session(model([node("Conv", "x w", "y", **attributes)], {"x": x}, {"w": w}))
+    session.run(None, {"x": x})
+    return " ".join(task.reason for task in session.explain().tasks)
+
+
+PADDED = {"pads": [1, 1, 1, 1]}
+CASES = {
+    "pointwise": ((2, 19, 5, 7), (37, 19, 1, 1), {}),
+    "pointwise, strided": ((2, 40, 7, 9), (70, 40, 1, 1), {"strides": [2, 2]}),
+    "pointwise, padded": ((1, 40, 3, 4), (20, 40, 1, 1), {"pads": [1, 0, 2, 3]}),
+    "first layer": ((2, 3, 33, 41), (24, 3, 3, 3), {"strides": [2, 2], **PADDED}),
+    "first layer, wide": ((1, 3, 9, 1100), (8, 3, 7, 7), {"strides": [2, 2], "pads": [3] * 4}),
+    "one channel": ((3, 1, 28, 28), (8, 1, 5, 5), {"auto_pad": "SAME_UPPER"}),
+    "few channels": ((2, 7, 10, 11), (17, 7, 2, 4), {"auto_pad": "SAME_LOWER", "strides": [1, 3]}),
+    "few channels, wide": ((1, 12, 9, 300), (24, 12, 2, 2), {"auto_pad": "SAME_UPPER"}),
+    "in place, strided": ((2, 33, 9, 10), (81, 33, 3, 3), {"strides": [2, 1], **PADDED}),
+    "several blocks of taps": ((1, 300, 5, 5), (130, 300, 3, 3), PADDED),
+    "many taps": ((1, 32, 9, 9), (20, 32, 7, 7), {"pads": [3, 2, 1, 4]}),
+    "dilated": ((1, 20, 12, 13), (18, 20, 3, 3), {"dilations": [2, 3], "pads": [2, 3, 2, 3]}),
+    "mostly padding": ((1, 32, 1, 2), (16, 32, 3, 3), {"pads": [5, 4, 3, 6]}),
+    "many small images": ((70, 32, 2, 2), (48, 32, 3, 3), {"strides": [2, 2], **PADDED}),
+    "groups": ((2, 24, 4, 5), (40, 6, 3, 3), {"group": 4, "pads": [0, 1, 2, 0]}),
+    "wide groups": ((1, 8, 6, 6), (140, 4, 3, 2), {"group": 2}),
+    "few filters": ((2, 50, 9, 11), (3, 50, 3, 3), PADDED),
+    "few filters, groups": ((1, 80, 6, 7), (4, 40, 3, 3), {"group": 2, **PADDED}),
+    "one column": ((2, 32, 40, 1), (24, 32, 4, 1), {"pads": [1, 0, 2, 0]}),
+    "whole rows": ((2, 1, 20, 30), (20, 1, 3, 30), {}),
+    "multiplier": ((2, 5, 6, 9), (15, 1, 3, 3), {"group": 5, **PADDED}),
+    "large multiplier": ((1, 2, 6, 9), (40, 1, 3, 3), {"group": 2, **PADDED}),
+    "depthwise, dilated": ((1, 21, 9, 30), (21, 1, 3, 3), {"group": 21, "dilations": [2, 2]}),
+    "depthwise, long": ((1, 16, 700), (16, 1, 31), {"group": 16, "pads": [15, 15]}),
+    "signal": ((2, 129, 4), (128, 129, 3), {"pads": [1, 1]}),
+    "signal, one output": ((1, 64, 1), (128, 64, 3), {"pads": [1, 1]}),
+    "filter bank": ((2, 1, 3000), (130, 1, 1024), {"strides": [256], "pads": [512, 512]}),
+    "one long filter": ((1, 1, 900), (1, 1, 101), {"pads": [50, 50]}),
+    "winograd 4x4": ((1, 40, 26, 31), (72, 40, 3, 3), PADDED),
+    "winograd 2x2": ((1, 200, 9, 9), (136, 200, 3, 3), PADDED),
+    "winograd, batch": ((9, 32, 10, 11), (35, 32, 3, 3), {"pads": [0, 2, 1, 0]}),
+    "winograd 3 taps": ((2, 150, 301), (130, 150, 3), {"pads": [1, 1]}),
+    "winograd 5 taps": ((1, 70, 203, 1), (90, 70, 5, 1), {}),
+    "winograd 7 taps": ((1, 180, 301), (190, 180, 7), {"pads": [3, 3]}),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernels_match_the_reference(name):
+    x_shape, w_shape, attributes = CASES[name]
+    x, w, b = random(*x_shape), filters(*w_shape), random(w_shape[0])
+    y = check_op("Conv", x, w, b, constants=(1, 2), **TOLERANCE, **attributes)
+    finishers = random(len(w), seed=1), b, random(*y.shape)
+    check_op(
+        "ms_dispatch::FusedConv",
+        *(x, w, *finishers),
+        constants=(1, 2, 3),
+        epilogue=RELU if len(name) % 2 else HARD_SWISH,
+        rtol=2e-4,
+        atol=1e-4,
+        **attributes,
+    )
+    net = model([node("Conv", "x w b", "y", **attributes)], {"x": x}, {"w": w, "b": b})
+    assert_same([y], run_onnxruntime(net, {"x": x}), **TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    "name", ["first layer", "groups", "few filters", "multiplier", "pointwise"]
+)
+def test_filters_may_be_fed(name):
+    x_shape, w_shape, attributes = CASES[name]
+    check_op("Conv", random(*x_shape), filters(*w_shape), **TOLERANCE, **attributes)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_winograd_is_used_where_it_wins(name):
+    x_shape, w_shape, attributes = CASES[name]
+    reasons = kernels_of(random(*x_shape), filters(*w_shape), **attributes)
+    assert ("Winograd" in reasons) == name.startswith("winograd")
+
+
+@pytest.mark.parametrize("stride", [1, 2, 3])
+@pytest.mark.parametrize("size", [2, 3, 5, 7])
+@pytest.mark.parametrize("channels", [3, 16, 41])
+def test_depthwise(channels, size, stride):
+    x, w = random(2, channels, 11, 39), filters(channels, 1, size, size)
+    window = {
+        "group": channels,
+        "pads": [size // 2, size // 2, 1, size - 1],
+        "strides": [stride] * 2,
+    }
+    y = operators.load("Conv")(x, w, **window)
+    finishers = random(channels), random(channels, seed=1), random(*y.shape)
+    epilogue = RELU if stride == 1 else HARD_SWISH
+    inputs = (x, w, *finishers)
+    check_op(
+        "ms_dispatch::FusedConv", *inputs, constants=(1,), epilogue=epilogue, **TOLERANCE, **window
+    )
+
+
+@pytest.mark.parametrize(("channels", "group"), [(3, 1), (33, 1), (20, 20)])
+def test_one_session_serves_every_width(channels, group):
+    w = filters(20, channels // group, 3, 3)
+    inputs = {"x": (np.float32, ["n", channels, "h", "w"])}
+    net = model([node("Conv", "x w", "y", group=group, **PADDED)], inputs, {"w": w})
+    feeds = [{"x": random(1 + width % 2, channels, 15, width)} for width in range(35, 0, -1)]
+    assert_matches_onnxruntime(net, *feeds, **TOLERANCE)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_geometries(seed):
+    rng = np.random.default_rng(seed)
+    rank, group = rng.integers(1, 3), int(rng.choice([1, 1, 2, 5]))
+    kernel, dilations = rng.integers(1, 5, rank), rng.integers(1, 3, rank)
+    sizes = (kernel - 1) * dilations + rng.integers(1, 20, rank)
+    inputs, outputs = rng.choice([1, 2, 3, 9, 16, 35], 2)
+    check_op(
+        "Conv",
+        random(rng.integers(1, 4), group * inputs, *sizes),
+        filters(group * outputs, inputs, *kernel),
+        constants=(1,),
+        group=group,
+        dilations=dilations.tolist(),
+        strides=rng.integers(1, 4, rank).tolist(),
+        pads=rng.integers(0, 4, 2 * rank).tolist(),
+        **TOLERANCE,
+    )
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf])
+@pytest.mark.parametrize("name", ["winograd 4x4", "winograd 5 taps", "first layer", "multiplier"])
+def test_a_special_value_reaches_only_its_own_windows(name, special):
+    x_shape, w_shape, attributes = CASES[name]
+    x = random(*x_shape)
+    x[0, 1, 4, 0] = special
+    y = check_op("Conv", x, filters(*w_shape), constants=(1,), **TOLERANCE, **attributes)
+    assert 0 < np.count_nonzero(~np.isfinite(y)) <= len(y[0]) * math.prod(w_shape[2:])
+
+
+def test_an_empty_batch():
+    assert check_op("Conv", random(0, 8, 5, 5), filters(4, 8, 3, 3)).shape == (0, 4, 3, 3)
+
+
+def test_volumes_use_the_reference():
+    x, w = random(1, 4, 5, 6, 7), filters(6, 2, 2, 3, 3)
+    attributes = {"group": 2, "strides": [1, 2, 1], "pads": [1, 0, 1, 0, 1, 2]}
+    net = model([node("Conv", "x w", "y", **attributes)], {"x": x}, {"w": w})
+    assert_matches_onnxruntime(net, {"x": x})
+
+
+@pytest.mark.parametrize(
+    ("w_shape", "attributes", "message"),
+    [
+        ((4, 5, 3, 3), {}, "channels"),
+        ((4, 2, 3, 3), {"group": 3}, "groups"),
+        ((4, 6, 3), {}, "one rank"),
+        ((4, 6, 9, 3), {}, "longer than axis 2"),
+        ((4, 6, 3, 3), {"kernel_shape": [2, 2]}, "kernel_shape"),
+        ((4, 6, 3, 3), {"strides": [0, 1]}, "strides"),
+        ((4, 6, 3, 3), {"pads": [1, 1]}, "pads"),
+        ((4, 6, 3, 3), {"auto_pad": "SAME"}, "auto_pad"),
+    ],
+)
+def test_what_does_not_fit_is_refused(w_shape, attributes, message):
+    with pytest.raises(ShapeError, match=message):
+        operators.load("Conv")(random(1, 6, 8, 8), random(*w_shape), **attributes)
