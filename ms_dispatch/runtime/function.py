@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ms_dispatch.errors import InputError
@@ -14,6 +16,8 @@ from ms_dispatch.program.tasks import Call
 from ms_dispatch.runtime.linker import Plan, link
 from ms_dispatch.runtime.locks import ForkSafeLock
 from ms_dispatch.runtime.threads import MOST_THREADS, default_threads
+
+Rewrite = Callable[[Program], Program]
 
 _native.set_main_thread(threading.main_thread().ident or 0)
 os.register_at_fork(after_in_child=lambda: _native.set_main_thread(threading.get_ident()))
@@ -35,6 +39,7 @@ class Function(_native.Function):
         self.threads = min(threads, MOST_THREADS) or default_threads()
         self.guard_bytes = guard_bytes
         self._planning = ForkSafeLock()
+        self._variants: dict[Hashable, Function] = {}
 
     @property
     def programs(self) -> tuple[Program, ...]:
@@ -54,6 +59,27 @@ class Function(_native.Function):
                     nested: Function = step.subject
                     return nested
         return None
+
+    def variant(self, key: Hashable, rewrite: Rewrite, *, calls_too: bool) -> Function:
+        """A Function that runs this one's Programs as `rewrite` changes them, without replanning.
+
+        The rewrite also reaches what deferred tasks lead to, and with `calls_too` what calling
+        tasks do. Asking again with the same key gives the same Function.
+        """
+        followed = (Deferred, Call) if calls_too else (Deferred,)
+        plan = functools.partial(self._rewritten, rewrite, followed)
+        return self._variants.setdefault(key, self._nest(plan))
+
+    def _rewritten(
+        self, rewrite: Rewrite, followed: tuple[type, ...], arguments: Sequence[Any]
+    ) -> Program:
+        image = self._miss(arguments).image
+        tasks = list(image.program.tasks)
+        for index, (task, step) in enumerate(zip(tasks, image.steps, strict=True)):
+            if isinstance(task.action, followed):
+                plan = functools.partial(step.subject._rewritten, rewrite, followed)
+                tasks[index] = replace(task, action=type(task.action)(plan))
+        return rewrite(replace(image.program, tasks=tasks))
 
     def _load(self, program: Program) -> _native.Executable:
         executable = _native.Executable(link(program, self.threads, self.guard_bytes, self._nest))

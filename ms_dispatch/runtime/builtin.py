@@ -1,0 +1,151 @@
+"""The built-in runtime kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ms_dispatch import native
+from ms_dispatch.graph import same
+from ms_dispatch.program import NativeCall, Operand, Task, Tensor, tasks
+from ms_dispatch.runtime.kernel import RuntimeKernel, RuntimeNode, register, size_of
+
+
+def _native(name: str) -> NativeCall:
+    return NativeCall(name, native.kernel_address(name, native.levels()[-1]))
+
+
+class _Mover(RuntimeKernel):
+    def move(self, source: Operand, target: Operand) -> Task:
+        """Two tensors must lie without gaps, and in the same order."""
+        are_tensors = isinstance(source, Tensor) and isinstance(target, Tensor)
+        action = _native("copy_memory") if are_tensors else tasks.Assign()
+        return self.task(action, [source], [target])
+
+
+@register("memcpy")
+class Memcpy(_Mover):
+    """Copies input 0 to the output; or to that row of it which an int64 input 1 names.
+
+    With the attribute `pile` and no output, it appends its input to that pile. With an output
+    too, it empties the pile into it.
+    """
+
+    def tasks(self) -> list[Task]:
+        inputs, outputs = self.node.inputs, self.node.outputs
+        pile = self.node.attributes.get("pile")
+        if pile is not None:
+            return [self.task(tasks.Collect(pile) if outputs else pile, inputs, outputs)]
+        if len(inputs) == 2:
+            return [self.task(_native("copy_to_row"), inputs, outputs)]
+        return [self.move(inputs[0], outputs[0])]
+
+
+@register("assign")
+class Assign(_Mover):
+    """Gives each output the value of the matching input, as if all at once.
+
+    With the attribute `names` and no outputs, the inputs become a stream's state of those names.
+    """
+
+    def init(self, node: RuntimeNode) -> None:
+        super().init(node)
+        pairs = zip(node.inputs, node.outputs, strict=False)
+        self._pairs = [(source, target) for source, target in pairs if not _is_at(source, target)]
+        written = {_storage(target) for _, target in self._pairs}
+        self._endangered = [source for source, _ in self._pairs if _storage(source) in written]
+        self.workspace_sizes = [size_of(source) for source in self._endangered]
+
+    def tasks(self) -> list[Task]:
+        names: Sequence[str] = self.node.attributes.get("names", ())
+        stores = [
+            self.task(tasks.Store(name), [source])
+            for name, source in zip(names, self.node.inputs, strict=False)
+        ]
+        saved = {
+            source: _spare_for(source, workspace)
+            for source, workspace in zip(self._endangered, self.workspaces, strict=True)
+        }
+        moves = [*saved.items(), *((saved.get(old, old), new) for old, new in self._pairs)]
+        return stores + [self.move(source, target) for source, target in moves]
+
+
+def _storage(operand: Operand) -> object:
+    return operand.buffer if isinstance(operand, Tensor) else operand
+
+
+def _is_at(source: Operand, target: Operand) -> bool:
+    if isinstance(source, Tensor) and isinstance(target, Tensor):
+        return source.buffer is target.buffer and same(source.offset, target.offset)
+    return source is target
+
+
+def _spare_for(source: Operand, workspace: Tensor) -> Operand:
+    if isinstance(source, Tensor):
+        return replace(source, buffer=workspace.buffer, offset=0)
+    return source and replace(source, content=None)
+
+
+@register("label_set")
+class LabelSet(RuntimeKernel):
+    """Places the attribute `label`."""
+
+    def tasks(self) -> list[Task]:
+        return [self.task(self.node.attributes["label"])]
+
+
+@register("label_goto")
+class LabelGoto(RuntimeKernel):
+    """Jumps to the attribute `label`."""
+
+    def tasks(self) -> list[Task]:
+        return [self.task(tasks.Jump(self.node.attributes["label"]))]
+
+
+@register("label_switch")
+class LabelSwitch(RuntimeKernel):
+    """Jumps to the one among the attribute `labels` that its input selects."""
+
+    def tasks(self) -> list[Task]:
+        return [self.task(tasks.Switch(tuple(self.node.attributes["labels"])), self.node.inputs)]
+
+
+@register("stream_active")
+class StreamActive(RuntimeKernel):
+    """Waits for the streams that are active, and starts `count` of them."""
+
+    def tasks(self) -> list[Task]:
+        return [self.task(tasks.ActivateStreams(self.node.attributes["count"]))]
+
+
+@register("stream_switch")
+class StreamSwitch(RuntimeKernel):
+    """Puts the tasks that follow on the attribute `stream`."""
+
+    def tasks(self) -> list[Task]:
+        return [self.task(tasks.SwitchStream(self.node.attributes["stream"]))]
+
+
+@register("stream_send")
+class StreamSend(RuntimeKernel):
+    """Sends the attribute `event`."""
+
+    def tasks(self) -> list[Task]:
+        return [self.task(tasks.Send(self.node.attributes["event"]))]
+
+
+@register("stream_recv")
+class StreamReceive(RuntimeKernel):
+    """Waits for the attribute `event`."""
+
+    def tasks(self) -> list[Task]:
+        return [self.task(tasks.Receive(self.node.attributes["event"]))]
+
+
+@register("profiling")
+class Profiling(RuntimeKernel):
+    """Gives the attribute `task`, between two marks."""
+
+    def tasks(self) -> list[Task]:
+        subject = self.node.attributes["task"]
+        return [self.task(tasks.Mark()), subject, self.task(tasks.Mark(subject))]

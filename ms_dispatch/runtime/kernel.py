@@ -1,0 +1,111 @@
+"""Runtime kernels: the tasks that move data and steer a run, made by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ms_dispatch.dispatch import Place, Registry
+from ms_dispatch.errors import RegistrationError
+from ms_dispatch.graph import Dim
+from ms_dispatch.program import Buffer, Home, Operand, Provenance, Task, Tensor
+from ms_dispatch.program.tasks import Action
+
+kernels = Registry("runtime kernels", ("name",))
+
+
+@dataclass(frozen=True, slots=True)
+class RuntimeNode:
+    """One use of a runtime kernel."""
+
+    inputs: tuple[Operand, ...] = ()
+    outputs: tuple[Operand, ...] = ()
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    provenance: Provenance = field(default_factory=lambda: Provenance("", None, "", (), ""))
+
+
+class RuntimeKernel:
+    """Turns a RuntimeNode into tasks. Sizes are in bytes and may be symbolic; a Box has size 0.
+
+    The planner calls `init`, fills `workspaces` with a tensor of bytes for each of
+    `workspace_sizes`, and then asks for `tasks`.
+    """
+
+    node: RuntimeNode
+    input_sizes: Sequence[Dim] = ()
+    output_sizes: Sequence[Dim] = ()
+    workspace_sizes: Sequence[Dim] = ()
+    workspaces: Sequence[Tensor] = ()
+
+    def init(self, node: RuntimeNode) -> None:
+        self.node = node
+        self.input_sizes = [size_of(operand) for operand in node.inputs]
+        self.output_sizes = [size_of(operand) for operand in node.outputs]
+        self.workspace_sizes = []
+
+    def tasks(self) -> list[Task]:
+        raise NotImplementedError
+
+    def task(
+        self, action: Action, inputs: Sequence[Operand] = (), outputs: Sequence[Operand] = ()
+    ) -> Task:
+        """A task that `explain` attributes to this kernel's node."""
+        return Task(action, tuple(inputs), tuple(outputs), self.node.provenance)
+
+
+KernelClass = TypeVar("KernelClass", bound=type[RuntimeKernel])
+
+
+def size_of(operand: Operand) -> Dim:
+    return operand.size * operand.dtype.itemsize if isinstance(operand, Tensor) else 0
+
+
+def register(name: str) -> Callable[[KernelClass], KernelClass]:
+    """Makes the decorated RuntimeKernel subclass the one that `name` creates."""
+    if not isinstance(name, str):
+        raise RegistrationError('a runtime kernel needs a name, as in @register("memcpy")')
+
+    def add(kernel_class: KernelClass) -> KernelClass:
+        if not (isinstance(kernel_class, type) and issubclass(kernel_class, RuntimeKernel)):
+            raise RegistrationError(f"{kernel_class!r} is not a subclass of RuntimeKernel")
+        kernels.add(name, kernel_class)
+        return kernel_class
+
+    return add
+
+
+def create(name: str) -> RuntimeKernel:
+    """An instance of the newest kernel of that name, ready for `init`."""
+    kernel: RuntimeKernel = kernels.create(name)
+    return kernel
+
+
+@dataclass(frozen=True, slots=True)
+class TaskMaker:
+    """Makes tasks from the kernels of a registry, on behalf of one op."""
+
+    registry: Registry
+    op: str
+    nodes: tuple[str, ...] = ()
+
+    def __call__(
+        self,
+        name: str,
+        reason: str,
+        inputs: Sequence[Operand] = (),
+        outputs: Sequence[Operand] = (),
+        /,
+        **attributes: Any,
+    ) -> list[Task]:
+        kernel = self.registry.create(name)
+        source = self.registry.handles(name)[0].source
+        provenance = Provenance(name, Place("cpu"), self.op, self.nodes, reason, source)
+        kernel.init(RuntimeNode(tuple(inputs), tuple(outputs), attributes, provenance))
+        kernel.workspaces = [
+            Tensor(Buffer(Home.ARENA, size), np.dtype(np.uint8), (size,), (1,))
+            for size in kernel.workspace_sizes
+        ]
+        return list(kernel.tasks())

@@ -1,0 +1,106 @@
+"""Runs a model step by step, feeding some of its outputs back in."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.dispatch import Registry
+from ms_dispatch.errors import InputError
+from ms_dispatch.graph import Value
+from ms_dispatch.native._native import NamedCall, RunControl
+from ms_dispatch.program import Program
+from ms_dispatch.runtime.function import Function
+from ms_dispatch.runtime.kernel import TaskMaker, kernels
+
+Feeds = Mapping[str, Any]
+
+
+class Stream:
+    """`step(feeds)` runs the model once, and returns the outputs that are not state.
+
+    `state` maps outputs to the inputs that they become. An input that `initial` leaves out starts
+    as zeros. A step that fails leaves the state as it was. Streams are independent of each other;
+    one stream is for one thread at a time.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        inputs: Sequence[Value],
+        output_names: Sequence[str],
+        prepare: Callable[[Feeds], Sequence[Any]],
+        state: Mapping[str, str],
+        initial: Feeds | None = None,
+        runtime_kernels: Registry = kernels,
+    ) -> None:
+        by_name, initial = {value.name: value for value in inputs}, initial or {}
+        _require_among(list(state), output_names, "state", "an output")
+        _require_among(list(state.values()), list(by_name), "state", "an input")
+        _require_among(list(initial), list(state.values()), "initial", "a state input")
+        if len(set(state.values())) < len(state):
+            raise InputError(f"state feeds one input from two outputs: {dict(state)}")
+        self._initial = {
+            name: copy.deepcopy(initial[name]) if name in initial else _zeros(by_name[name])
+            for name in state.values()
+        }
+        self._state = dict(self._initial)
+        fed_back = tuple((list(output_names).index(output), name) for output, name in state.items())
+        rewrite = functools.partial(
+            _keep_state, TaskMaker(runtime_kernels, "State"), dict(fed_back)
+        )
+        stepping = function.variant(("state", fed_back), rewrite, calls_too=False)
+        with_state = functools.partial(_prepare_with_state, prepare, self._state)
+        self._call = NamedCall(stepping, list(by_name), with_state, self._state)
+
+    def __call__(self, feeds: Feeds, control: RunControl | None = None) -> list[Any]:
+        return self._call(feeds, control)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """A copy of what the next step will be given, by input name."""
+        return copy.deepcopy(self._state)
+
+    def reset(self) -> None:
+        """Goes back to the initial state."""
+        self._state.update(self._initial)
+
+
+def _require_among(names: Sequence[str], known: Sequence[str], argument: str, kind: str) -> None:
+    for name in names:
+        if name not in known:
+            listed = ", ".join(map(repr, known)) or "none"
+            raise InputError(f"{argument} names {name!r}, which is not {kind}; those are {listed}")
+
+
+def _zeros(value: Value) -> np.ndarray[Any, Any]:
+    dtype, shape = (value.declared.dtype, value.declared.shape) if value.declared else (None, None)
+    sizes = [dim for dim in shape or () if isinstance(dim, int)]
+    if dtype is None or dtype.hasobject or shape is None or len(sizes) < len(shape):
+        raise InputError(f"the state {value.name!r} has no fixed shape, so initial must give it")
+    return np.zeros(sizes, dtype)
+
+
+def _prepare_with_state(
+    prepare: Callable[[Feeds], Sequence[Any]], state: Feeds, feeds: Feeds
+) -> Sequence[Any]:
+    if not isinstance(feeds, Mapping):
+        raise InputError(f"a step takes a dict of feeds, not {type(feeds).__name__}")
+    for name in state:
+        if name in feeds:
+            raise InputError(f"the input {name!r} is the stream's state, and cannot be fed")
+    return prepare({**feeds, **state})
+
+
+def _keep_state(make: TaskMaker, fed_back: Mapping[int, str], program: Program) -> Program:
+    if not program.outputs:
+        return program
+    kept = [program.outputs[position] for position in fed_back]
+    stores = make("assign", "keeps the state for the next step", kept, names=[*fed_back.values()])
+    others = [output for at, output in enumerate(program.outputs) if at not in fed_back]
+    return replace(program, tasks=[*program.tasks, *stores], outputs=tuple(others))
