@@ -1,13 +1,117 @@
-"""The order of the passes over a typed graph."""
+"""The passes over a typed graph: rewrites, then clustering, then the builders."""
 
 from __future__ import annotations
 
-from ms_dispatch.dispatch import Registry
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ms_dispatch.dispatch import Place, Registry
+from ms_dispatch.dispatch.registry import Handle
+from ms_dispatch.fusion.clustering import find_clusters, in_running_order
 from ms_dispatch.fusion.rewriting import Editor, Stage
+from ms_dispatch.fusion.subgraph import Subgraph, spec_of
+from ms_dispatch.graph import Choice, Node
+
+FUSED_OP = "ms_dispatch::Fused"
+#: The snapshots, one for each session, that have had their warning.
+_warned: weakref.WeakSet[Registry] = weakref.WeakSet()
 
 
 def fuse(editor: Editor, builders: Registry) -> None:
+    """Rewrites the graph, and replaces each cluster by one node whose kernel a builder made."""
     for stage in Stage:
         editor.run(stage)
         if stage is Stage.QUANTIZED:
             editor.fold()
+    attempt = _Attempt(builders)
+    for subgraph in find_clusters(editor):
+        attempt.build(subgraph)
+    fused = attempt.finish()
+    if fused:
+        absorbed = {node for subgraph in fused for node in subgraph.nodes}
+        last = {subgraph.nodes[-1]: node for subgraph, node in fused.items()}
+        nodes = [last.get(n, n) for n in editor.nodes if n in last or n not in absorbed]
+        editor.set_nodes(in_running_order(nodes))
+
+
+class _Attempt:
+    """Offers subgraphs to the builders, newest first."""
+
+    def __init__(self, builders: Registry) -> None:
+        self._builders = builders
+        self._instances: dict[Any, Any] = {}
+        self._built: dict[Any, dict[Subgraph, Node]] = defaultdict(dict)
+
+    def build(self, subgraph: Subgraph) -> None:
+        key = (_choice_of(subgraph.nodes[0]).place.target, subgraph.dynamic)
+        for handle in self._builders.handles(*key):
+            try:
+                if handle.value not in self._instances:
+                    self._instances[handle.value] = handle.value()
+                kernel = self._instances[handle.value].build(subgraph)
+                if not (kernel is None or callable(kernel) or hasattr(kernel, "lower")):
+                    raise TypeError(f"build gave {kernel!r}, which is no kernel")
+            except Exception as error:
+                self._leave_unfused([subgraph], _failure(handle.value, error))
+                return
+            if kernel is not None:
+                self._built[handle.value][subgraph] = _fused_node(subgraph, kernel, handle)
+                return
+        self._leave_unfused([subgraph], f"no builder for {key} took them")
+
+    def finish(self) -> dict[Subgraph, Node]:
+        fused: dict[Subgraph, Node] = {}
+        for creator, nodes in self._built.items():
+            try:
+                getattr(self._instances[creator], "finish", lambda: None)()
+            except Exception as error:
+                self._leave_unfused(list(nodes), _failure(creator, error))
+            else:
+                fused |= nodes
+        return fused
+
+    def _leave_unfused(self, subgraphs: Sequence[Subgraph], why: str) -> None:
+        for node in (node for subgraph in subgraphs for node in subgraph.nodes):
+            choice = _choice_of(node)
+            node.choice = replace(choice, reason=f"{choice.reason}; unfused, as {why}")
+        if self._builders not in _warned:
+            _warned.add(self._builders)
+            message = f"the nodes {', '.join(subgraphs[0].ops)} run unfused, as {why}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _fused_node(subgraph: Subgraph, kernel: Any, handle: Handle) -> Node:
+    device, dynamic = handle.key
+    is_native = hasattr(kernel, "lower")
+    reason = (
+        f"{', '.join(subgraph.ops)} fused by {_name(handle.value)}, "
+        f"the newest {'dynamic' if dynamic else 'static'} builder for {device} that took them"
+    )
+    choice = Choice(
+        kernel,
+        f"fused[{kernel.level}]" if is_native else _name(kernel),
+        Place(str(device), spec_of(subgraph.outputs[0]).dtype),
+        reason,
+        handle.source,
+        overrides=not is_native,
+    )
+    names = tuple(dict.fromkeys(name for node in subgraph.nodes for name in node.names))
+    return Node(FUSED_OP, [*subgraph.inputs], [*subgraph.outputs], names=names, choice=choice)
+
+
+def _choice_of(node: Node) -> Choice:
+    assert node.choice is not None
+    return node.choice
+
+
+def _failure(creator: Any, error: Exception) -> str:
+    return f"the builder {_name(creator)} failed ({type(error).__name__}: {error})"
+
+
+def _name(function: Any) -> str:
+    name: str = getattr(function, "__name__", type(function).__name__)
+    return name

@@ -130,8 +130,9 @@ def variable(dtype: np.dtype[Any], per_row: bool = False) -> Term:
     return term
 
 
-def literal(value: Any, dtype: np.dtype[Any]) -> Term:
+def literal(value: Any, dtype: np.dtype[Any], per_row: bool = False) -> Term:
     term = Term("literal", dtype)
+    term.per_row = per_row
     with np.errstate(over="ignore"):
         term.value = dtype.type(value)
     return term
@@ -196,7 +197,7 @@ def cast(x: Element, dtype: DTypeLike) -> Element:
     if isinstance(x, Term):
         if x.operation == "literal":
             with np.errstate(all="ignore"):
-                return literal(cast(x.value, dtype), dtype)
+                return literal(cast(x.value, dtype), dtype, x.per_row)
         return Term("cast", dtype, (x,))
     if x.dtype.kind != "f" or dtype.kind not in "iu":
         return x.astype(dtype)

@@ -27,7 +27,8 @@ _OF_FLOATS = {
     "sigmoid": "{0} < 0 ? exp{f}({0}) / (1 + exp{f}({0})) : 1 / (1 + exp{f}(-{0}))",
     "gelu": "{0} * 0.5{f} * (1 + erf{f}({0} * 0.7071067811865476{f}))",
     "gelu_tanh": (
-        "{0} * 0.5{f} * (1 + tanh{f}(0.7978845608028654{f} * ({0} + 0.044715{f} * {0} * {0} * {0})))"
+        "{0} * 0.5{f} * "
+        "(1 + tanh{f}(0.7978845608028654{f} * ({0} + 0.044715{f} * {0} * {0} * {0})))"
     ),
 }
 #: In these {U} stands for an unsigned type, in which overflow is defined.

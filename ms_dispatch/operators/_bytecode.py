@@ -133,7 +133,7 @@ class _Selector:
         for term in self._expression.outputs:
             wide, domain = self._wide[term.serial], DOMAIN_OF[term.dtype]
             step = self._stored.get(term.serial) or self._narrow(wide, term.dtype)
-            if not step.arguments or step in outputs or step.per_row != term.per_row:
+            if not step.arguments or step in outputs:
                 if term.dtype.name == domain:
                     step = _Step("copy", domain, wide.width, term.per_row, (wide,))
                 else:
@@ -195,7 +195,7 @@ class _Selector:
         self, operation: str, domain: str, width: int, per_row: bool, arguments: tuple[_Step, ...]
     ) -> _Step:
         step = _Step(operation, domain, width, per_row, arguments)
-        return self._share((operation, domain, arguments), step)
+        return self._share((operation, domain, per_row, arguments), step)
 
     def _share(self, key: Hashable, step: _Step) -> _Step:
         if self._shared.setdefault(key, step) is step:

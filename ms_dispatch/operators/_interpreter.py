@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ms_dispatch.graph import Dim, Shape, hint, same, same_shape
-from ms_dispatch.graph.formulas import Expression, Term, literal, variable
+from ms_dispatch.graph import Shape, hint, same, same_shape
+from ms_dispatch.graph.formulas import Expression
 from ms_dispatch.operators._bytecode import compile_expression
 from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.program import Tensor, dense_strides, merge_axes
@@ -28,61 +28,47 @@ class Loop:
         return all(x.ndim == 1 and same(x.strides[0], 1) for x in tensors)
 
 
-class LoopBuilder:
-    """Collects the tensors that an Expression over `shape` reads, and lays out what it writes."""
+def make_loop(
+    task: Lowering, expression: Expression, inputs: Sequence[Tensor], shape: Shape
+) -> tuple[Loop, list[Tensor]]:
+    """Allocates the outputs of `expression` over `shape`, to which its `inputs` broadcast.
 
-    def __init__(self, task: Lowering, shape: Sequence[Dim], *, has_rows: bool = False) -> None:
-        self._task, self._shape, self._has_rows = task, tuple(shape), has_rows
-        self._inputs: list[Tensor] = []
-        self._terms: list[Term] = []
+    Gives the Loop, and the outputs with their axes unmerged.
+    """
+    has_rows = any(term.per_row for term in expression.terms())
+    inputs = [x.broadcast_to(shape) for x in inputs]
+    order = _order_of_largest(inputs)
+    if has_rows:
+        order = tuple(sorted(order, key=lambda axis: axis == len(shape) - 1))
+    outputs = [
+        task.allocate(term.dtype, (*shape[:-1], 1) if term.per_row else shape, order)
+        for term in expression.outputs
+    ]
+    inputs = [_stored_in(task, order, x) for x in inputs]
+    merged = _merged([x.transposed(order) for x in (*inputs, *outputs)], has_rows)
+    return Loop(expression, merged[: len(inputs)], merged[len(inputs) :]), outputs
 
-    def read(self, x: Tensor, *, per_row: bool = False, may_fold: bool = True) -> Term:
-        """The Term for `x`, which broadcasts to the loop; a literal, if it is one known number."""
-        if may_fold and x.is_constant and x.size == 1 and x.value is not None:
-            return literal(x.value.flat[0], x.dtype)
-        x = x.broadcast_to(self._shape)
-        for seen, term in zip(self._inputs, self._terms, strict=True):
-            if _is_same_view(seen, x) and term.per_row == per_row:
-                return term
-        self._inputs.append(x)
-        self._terms.append(variable(x.dtype, per_row))
-        return self._terms[-1]
 
-    def finish(self, results: Sequence[Term]) -> tuple[Loop, list[Tensor]]:
-        """The Loop, and its outputs in the builder's shape (less the columns, where per row)."""
-        order = self._order()
-        shape, rows = self._shape, (*self._shape[:-1], 1)
-        outputs = [
-            self._task.allocate(term.dtype, rows if term.per_row else shape, order)
-            for term in results
-        ]
-        inputs = [self._stored_in(order, x) for x in self._inputs]
-        tensors = [x.transposed(order) for x in (*inputs, *outputs)]
-        merged = _merged(tensors, self._has_rows)
-        expression = Expression(tuple(self._terms), tuple(results))
-        return Loop(expression, merged[: len(inputs)], merged[len(inputs) :]), outputs
+def _order_of_largest(inputs: Sequence[Tensor]) -> tuple[int, ...]:
+    """Among equals a permuted order wins, so that a layout spreads through a network."""
 
-    def _order(self) -> tuple[int, ...]:
-        """That of the largest input. Among equals a permuted one wins, so that layouts spread."""
-        plain = tuple(range(len(self._shape)))
+    def rank(x: Tensor) -> tuple[int, bool, bool, tuple[int, ...]]:
+        moving, order = sum(not same(stride, 0) for stride in _moving_strides(x)), x.order
+        return moving, x.buffer.constant is None, order != tuple(range(x.ndim)), order
 
-        def rank(x: Tensor) -> tuple[int, bool, bool]:
-            moving = sum(not same(stride, 0) for stride in _moving_strides(x))
-            return moving, not x.is_constant, x.order != plain
+    return max(map(rank, inputs), key=lambda ranked: ranked[:-1])[-1]
 
-        order = max(self._inputs, key=rank).order
-        if self._has_rows:
-            return (*(axis for axis in order if axis != plain[-1]), plain[-1])
-        return order
 
-    def _stored_in(self, order: tuple[int, ...], x: Tensor) -> Tensor:
-        """A constant is rearranged once, so that no run has to read it across its grain."""
-        strides = [abs(hint(s)) for s in _moving_strides(x.transposed(order)) if not same(s, 0)]
-        if x.buffer.constant is None or strides == sorted(strides, reverse=True):
-            return x
-        own = [1 if same(s, 0) else dim for dim, s in zip(x.shape, x.strides, strict=True)]
-        source = x.view(own, x.strides)
-        return self._task.dense(source, order).broadcast_to(x.shape) if source.is_constant else x
+def _stored_in(task: Lowering, order: tuple[int, ...], x: Tensor) -> Tensor:
+    """A constant is rearranged once, so that no run has to read it across its grain."""
+    if x.buffer.constant is None:
+        return x
+    strides = [abs(hint(s)) for s in _moving_strides(x.transposed(order)) if not same(s, 0)]
+    if strides == sorted(strides, reverse=True):
+        return x
+    own = [1 if same(s, 0) else dim for dim, s in zip(x.shape, x.strides, strict=True)]
+    source = x.view(own, x.strides)
+    return task.dense(source, order).broadcast_to(x.shape) if source.is_constant else x
 
 
 def emit_interpreted(task: Lowering, loop: Loop) -> None:
@@ -122,11 +108,3 @@ def _merged(tensors: Sequence[Tensor], keeps_last_axis: bool) -> tuple[Tensor, .
 
 def _moving_strides(x: Tensor) -> Shape:
     return tuple(s for dim, s in zip(x.shape, x.strides, strict=True) if not same(dim, 1))
-
-
-def _is_same_view(a: Tensor, b: Tensor) -> bool:
-    return (
-        a.buffer is b.buffer
-        and a.dtype == b.dtype
-        and same_shape((a.offset, *_moving_strides(a)), (b.offset, *_moving_strides(b)))
-    )

@@ -10,9 +10,9 @@ import numpy as np
 
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Shape, Spec
-from ms_dispatch.graph.formulas import Element, Expression, Term, cast, variable
+from ms_dispatch.graph.formulas import Element, Expression, Term, cast, literal, variable
 from ms_dispatch.operators._bytecode import DOMAIN_OF, compile_expression
-from ms_dispatch.operators._interpreter import LoopBuilder, emit_interpreted
+from ms_dispatch.operators._interpreter import emit_interpreted, make_loop
 from ms_dispatch.operators.definition import (
     Array,
     Lowering,
@@ -74,11 +74,15 @@ def add_kernels(
     """Registers the interpreter for `op`. A direct op is called eagerly with no Program."""
 
     def lower(task: Lowering, *inputs: Tensor | None, **attributes: Any) -> Tensor:
-        loop = LoopBuilder(task, task.specs[0].shape)
-        may_fold = not all(x is None or x.is_constant for x in inputs)
-        terms = [x and loop.read(x, may_fold=may_fold) for x in inputs]
-        built, (result,) = loop.finish([formula(*terms, **attributes)])
-        emit_interpreted(task, built)
+        terms = {x: _term_for(x) for x in inputs if x}
+        read = [x for x, term in terms.items() if term.operation == "input"]
+        if not read:
+            read = [next(iter(terms))]
+            terms[read[0]] = variable(read[0].dtype)
+        computed = formula(*(x and terms[x] for x in inputs), **attributes)
+        expression = Expression(tuple(terms[x] for x in read), (computed,))
+        loop, (result,) = make_loop(task, expression, read, task.specs[0].shape)
+        emit_interpreted(task, loop)
         return result
 
     def elementwise(dtype: np.dtype[Any]) -> tuple[str, Sequence[int], np.dtype[Any], int]:
@@ -91,6 +95,11 @@ def add_kernels(
     op.formula = formula
     precisions = [dtype.name for dtype in DOMAIN_OF if dtype.kind in kinds]
     op.native(*precisions, when=when, elementwise=elementwise if is_direct else None)(lower)
+
+
+def _term_for(x: Tensor) -> Term:
+    value = x.value if x.is_constant and x.size == 1 else None
+    return variable(x.dtype) if value is None else literal(value.flat[0], x.dtype)
 
 
 def kind_of(dtype: np.dtype[Any]) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,9 @@ def mul(a: Element, b: Element) -> Element:
 @pointwise("Div", NUMBERS)
 def div(a: Element, b: Element) -> Element:
     """Integers are divided towards zero."""
+    divisor = f.known(b) if a.dtype.kind == "f" else None
+    if divisor is not None and 2**-64 <= abs(divisor) <= 2**64 and math.frexp(divisor)[0] == 0.5:
+        return a * (1 / float(divisor))
     return f.divide(a, b)
 
 

@@ -1,0 +1,86 @@
+"""The built-in builders, whose kernels are programs of the precompiled interpreter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from ms_dispatch.fusion.registry import GraphKernelBuilder, register
+from ms_dispatch.fusion.subgraph import Read, Subgraph, spec_of
+from ms_dispatch.graph import Value, hint
+from ms_dispatch.operators._interpreter import Loop, emit_interpreted, make_loop
+from ms_dispatch.operators.lowering import Lowering
+from ms_dispatch.program import Tensor
+
+#: Up to this many elements, setting up a loop costs as much as running it.
+_SHORT_LOOP = 512
+
+
+class LoopKernel:
+    """A subgraph as one native task, which `emit` makes from the subgraph's Loop."""
+
+    def __init__(self, subgraph: Subgraph, emit: Callable[[Lowering, Loop], None]) -> None:
+        self._subgraph, self._emit = subgraph, emit
+        self._expression, self._reads = subgraph.traced
+        choice = subgraph.nodes[0].choice
+        assert choice is not None
+        self.level: str = choice.implementation.level  # type: ignore[attr-defined]
+
+    def lower(self, task: Lowering, *tensors: Tensor) -> tuple[Tensor, ...]:
+        subgraph = self._subgraph
+        given = dict(zip(subgraph.inputs, tensors, strict=True))
+        inputs = [_in_space(task, read, given) for read in self._reads]
+        loop, outputs = make_loop(task, self._expression, inputs, subgraph.members[0].space)
+        self._emit(task, loop)
+        axes = {member.result: member.axes for member in subgraph.members}
+        return tuple(
+            _as_value(output, value, axes[value])
+            for output, value in zip(outputs, subgraph.outputs, strict=True)
+        )
+
+
+@register("cpu", dynamic=True)
+class InterpreterBuilder(GraphKernelBuilder):
+    """Its kernels work out their tiles on each run, and so serve every size."""
+
+    def build(self, subgraph: Subgraph) -> LoopKernel:
+        return LoopKernel(subgraph, emit_interpreted)
+
+
+@register("cpu", dynamic=False)
+class SpecializingBuilder(GraphKernelBuilder):
+    """Broadcasts the weights of a short loop in advance, which leaves no tiles to work out."""
+
+    def build(self, subgraph: Subgraph) -> LoopKernel:
+        return LoopKernel(subgraph, lambda task, loop: emit_interpreted(task, _flat(task, loop)))
+
+
+def _flat(task: Lowering, loop: Loop) -> Loop:
+    """The loop over one axis of gapless tensors, if only constants keep it from that."""
+    size = hint(loop.inputs[0].size)
+    if (
+        not 0 < size <= _SHORT_LOOP
+        or any(term.per_row for term in loop.expression.terms())
+        or not all(x.is_dense() or x.is_constant for x in loop.inputs)
+    ):
+        return loop
+    inputs = (x if x.is_dense() else task.derive(x, "broadcast", np.array) for x in loop.inputs)
+    return replace(
+        loop,
+        inputs=tuple(x.view((size,), (1,)) for x in inputs),
+        outputs=tuple(y.view((size,), (1,)) for y in loop.outputs),
+    )
+
+
+def _in_space(task: Lowering, read: Read, given: dict[Value, Tensor]) -> Tensor:
+    constant = spec_of(read.value).constant
+    x = (task.constant(constant) if constant else given[read.value]).broadcast_to(read.shape)
+    shape, strides = [x.shape[axis] for axis in read.axes], [x.strides[axis] for axis in read.axes]
+    return x.view([*shape, 1], [*strides, 0]) if read.per_row else x.view(shape, strides)
+
+
+def _as_value(output: Tensor, value: Value, axes: tuple[int, ...]) -> Tensor:
+    shape, strides = spec_of(value).shape, dict(zip(axes, output.strides, strict=False))
+    return output.view(shape, [strides.get(axis, 0) for axis in range(len(shape))])
