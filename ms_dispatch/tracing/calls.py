@@ -1,0 +1,73 @@
+"""Calls of ops, built-in or a user's, inside a traced function."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch import dispatch, operators, storage
+from ms_dispatch.tracing.sizes import Size, dims_of
+from ms_dispatch.tracing.trace import Interruption, current
+from ms_dispatch.tracing.tracer import Tracer, holds_tracers, lift, traces, write_out
+
+
+@traces("op")
+def _call_op(op: dispatch.Op, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """A node where the op's shape rule can tell its outputs, and else a call between Programs."""
+    keywords = dict(keywords or {})
+    definition = operators.load(op.key)
+    is_builtin = definition is not None and definition.publish() is op
+    out = keywords.pop("out", None) if is_builtin else None
+    result = None
+    if op.shape is not None and dispatch.find_op(op.key) is op:
+        if definition is not None and is_builtin:
+            result = _builtin_node(definition, arguments, keywords)
+        else:
+            result = _user_node(op, arguments, keywords)
+    if result is None:
+        answers = current().answers
+        if not answers:
+            raise Interruption(op, (arguments, keywords))
+        result = answers.pop(0)
+    return result if out is None else write_out(result, out)
+
+
+def _builtin_node(definition: operators.Operator, arguments: Any, keywords: dict[str, Any]) -> Any:
+    # A later trace repeats this one's nodes, so a random draw must not be one of them.
+    if not definition.pure:
+        return None
+    signature = definition.signature
+    named = {name: keywords[name] for name in signature.inputs if name in keywords}
+    attributes = {name: value for name, value in keywords.items() if name not in named}
+    inputs = [_operand(x) for x in signature.by_position(arguments, named)]
+    return _add(definition.key, inputs, attributes)
+
+
+def _user_node(op: dispatch.Op, arguments: Any, keywords: dict[str, Any]) -> Any:
+    bound = inspect.signature(op).bind(*arguments, **keywords)
+    if not all(x is None or isinstance(x, (Tracer, np.ndarray)) for x in bound.args):
+        return None
+    return _add(op.key, [_operand(x) for x in bound.args], bound.kwargs)
+
+
+def _operand(given: Any) -> Any:
+    if isinstance(given, storage.Packed):
+        return current().builder.constant(given.constant)
+    if isinstance(given, (Tracer, np.ndarray)) or holds_tracers(given):
+        return lift(given).value
+    if isinstance(given, (list, tuple)) and any(isinstance(x, Size) for x in given):
+        return dims_of(given)
+    return given.dim if isinstance(given, Size) else given
+
+
+def _add(key: str, inputs: list[Any], attributes: dict[str, Any]) -> Any:
+    if holds_tracers(attributes):
+        return None
+    plain = {name: int(x) if isinstance(x, Size) else x for name, x in attributes.items()}
+    result = current().add(key, *inputs, **plain)
+    values = result if isinstance(result, tuple) else (result,)
+    if any(value.spec is None for value in values):
+        return None
+    return tuple(map(Tracer, values)) if isinstance(result, tuple) else Tracer(result)

@@ -1,0 +1,203 @@
+"""A captured function: traces on demand, and runs the Programs that result."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import operator
+import sys
+import types
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch import dispatch, runtime
+from ms_dispatch.errors import CaptureError
+from ms_dispatch.graph import Graph, Value
+from ms_dispatch.plan import Planner, Snapshot
+from ms_dispatch.plan.report import Report
+from ms_dispatch.plan.specialize import Specializer
+from ms_dispatch.program import Box, Program
+from ms_dispatch.program.inputs import Inputs
+
+# Importing these fills the table of traced functions.
+from ms_dispatch.tracing import calls, reductions, ufuncs  # noqa: F401
+from ms_dispatch.tracing.sizes import Size
+from ms_dispatch.tracing.surroundings import stand_ins
+from ms_dispatch.tracing.trace import Interruption, Trace, active, refuse
+from ms_dispatch.tracing.tracer import Memory, Tracer, lift
+from ms_dispatch.tracing.trees import ARRAY, Branch, Fixed, Leaf, Tree, flatten, real_array
+
+#: How many sets of non-array arguments a function keeps Programs for.
+_MOST_SIGNATURES = 128
+_SCALAR, _INTEGER = Leaf(operator.itemgetter(())), Leaf(int)
+
+
+@dataclass(eq=False, slots=True)
+class Ending:
+    """What a Program's outputs are: the function's result, or the arguments of `call`."""
+
+    tree: Tree
+    call: Callable[..., Any] | None
+    #: What runs after the call, by the structure of its result.
+    following: dict[Tree, Leg] = field(default_factory=dict)
+
+
+class Leg:
+    """A function from its start to its end, or to the next call that must run by itself.
+
+    Its inputs are the arrays among the arguments, and then among the results of earlier calls.
+    """
+
+    def __init__(self, function: Callable[..., Any], trees: tuple[Tree, ...]) -> None:
+        self.function, self.trees = function, trees
+        self.run = runtime.Function(self._plan)
+
+    def after(self, ending: Ending, tree: Tree) -> Leg:
+        if tree not in ending.following:
+            if len(ending.following) >= _MOST_SIGNATURES:
+                ending.following.clear()
+            ending.following[tree] = Leg(self.function, (*self.trees, tree))
+        return ending.following[tree]
+
+    def _plan(self, arrays: Sequence[Any]) -> Program:
+        planner, inputs = Planner(Graph([], [], []), Snapshot()), Inputs()
+        trace = Trace(Specializer(planner.picker, inputs))
+        parameters = [Value(f"x{at}", inputs.add(x, f"x{at}")) for at, x in enumerate(arrays)]
+        for parameter, array in zip(parameters, arrays, strict=True):
+            if parameter.spec is None:
+                raise CaptureError(f"arrays of {array.dtype} cannot be captured")
+        outputs: list[Value] = []
+        with trace.running():
+            call, result = self._trace(trace, parameters)
+            tree = flatten(result, _traced_array, outputs)
+            _refuse_hidden_arrays(tree)
+        trace.builder.settle(parameters)
+        program = planner.finish(trace.builder, parameters, outputs)
+        program.outputs += (Box(Ending(tree, call)),)
+        return program
+
+    def _trace(self, trace: Trace, parameters: Sequence[Value]) -> tuple[Any, Any]:
+        values = iter(parameters)
+        own, *answered = self.trees
+        arguments, keywords = own.build(Tracer(x, Memory(is_argument=True)) for x in values)
+        trace.answers = [tree.build(map(Tracer, values)) for tree in answered]
+        try:
+            with stand_ins(self.function, arguments, keywords):
+                return None, self.function(*arguments, **keywords)
+        except Interruption as interruption:
+            return interruption.function, interruption.arguments
+
+
+def _traced_array(candidate: Any) -> tuple[Value, Leaf] | None:
+    if isinstance(candidate, Size):
+        return lift(candidate).value, _INTEGER
+    if isinstance(candidate, (Tracer, np.ndarray)):
+        is_scalar = candidate.ndim == 0 and isinstance(candidate, Tracer)
+        return lift(candidate).value, _SCALAR if is_scalar else ARRAY
+    return None
+
+
+def _refuse_hidden_arrays(tree: Tree) -> None:
+    """Any other object might hold traced arrays, which no later call would replace."""
+    if isinstance(tree, Branch):
+        for child in tree.children:
+            _refuse_hidden_arrays(child)
+    elif isinstance(tree, Fixed):
+        plain = (type(None), int, float, complex, str, bytes, np.generic, np.dtype, type, enum.Enum)
+        if not isinstance(tree.content, plain):
+            kind = type(tree.content).__name__
+            refuse(f"a {kind} cannot be a result; use arrays in tuples, lists and dicts")
+
+
+class Captured:
+    """Behaves like the function that it wraps. See `capture`."""
+
+    __name__: str
+    __qualname__: str
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._legs: dict[Hashable, Leg] = {}
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        leg = None
+        if not keywords:
+            for argument in arguments:
+                if type(argument) is not np.ndarray:
+                    break
+            else:
+                leg = self._legs.get((len(arguments), dispatch.current_places()))
+        if leg is not None and active() is None:
+            outputs = leg.run(*arguments)
+            ending = outputs.pop()
+            if ending.call is None:
+                return outputs[0] if ending.tree is ARRAY else ending.tree.build(iter(outputs))
+            return self._finish(leg, list(arguments), outputs, ending)
+        if active() is not None:
+            return self._function(*arguments, **keywords)
+        leg, arrays = self._first_leg(arguments, keywords)
+        *outputs, ending = leg.run(*arrays)
+        return self._finish(leg, arrays, outputs, ending)
+
+    def explain(self, /, *arguments: Any, **keywords: Any) -> Report:
+        """The tasks of the latest trace. Arguments, if given, are run first."""
+        if arguments or keywords:
+            self(*arguments, **keywords)
+            leg, _ = self._first_leg(arguments, keywords)
+        elif self._legs:
+            leg = next(reversed(self._legs.values()))
+        else:
+            raise CaptureError(
+                "there is nothing to explain yet: call the function, or pass arguments"
+            )
+        return Report.of(leg.run)
+
+    def _first_leg(self, arguments: Any, keywords: Any) -> tuple[Leg, list[Any]]:
+        arrays: list[Any] = []
+        tree = flatten((arguments, keywords), real_array, arrays)
+        only_arrays = not keywords and all(real_array(x) for x in arguments)
+        key = (len(arguments) if only_arrays else tree, dispatch.current_places())
+        leg = self._legs.get(key)
+        if leg is None:
+            if len(self._legs) >= _MOST_SIGNATURES:
+                self._legs.clear()
+            leg = self._legs[key] = Leg(self._function, (tree,))
+        return leg, arrays
+
+    def _finish(self, leg: Leg, arrays: list[Any], outputs: list[Any], ending: Ending) -> Any:
+        while ending.call is not None:
+            arguments, keywords = ending.tree.build(iter(outputs))
+            leg = leg.after(
+                ending, flatten(ending.call(*arguments, **keywords), real_array, arrays)
+            )
+            *outputs, ending = leg.run(*arrays)
+        return ending.tree.build(iter(outputs))
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        """As a decorator it has taken its function's name, and is found by that."""
+        holder: Any = sys.modules.get(self.__module__)
+        for name in getattr(self, "__qualname__", "").split("."):
+            holder = getattr(holder, name, None)
+        return self.__qualname__ if holder is self else (capture, (self._function,))
+
+    def __repr__(self) -> str:
+        return f"<captured {self._function!r}>"
+
+
+def capture(function: Callable[..., Any]) -> Captured:
+    """Turns a function of NumPy arrays into fused native tasks, with the same results.
+
+    It is traced on the first call, and again for other dtypes, ranks or non-array arguments.
+    Arrays that it closes over are weights, copied when traced. Branching on an array's value,
+    writing to an argument or an unknown NumPy call raises an error that names the line.
+    """
+    if not callable(function):
+        raise CaptureError(f"capture takes a function, not {type(function).__name__}")
+    return Captured(function)

@@ -1,0 +1,242 @@
+"""NumPy's ufuncs and other pointwise functions, as ONNX ops with NumPy 2's dtypes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.tracing.sizes import Size
+from ms_dispatch.tracing.trace import refuse
+from ms_dispatch.tracing.tracer import (
+    TRACED,
+    is_weak,
+    lift,
+    node,
+    on_real_arrays,
+    promoted,
+    traces,
+    write_out,
+)
+
+#: The ufuncs, NumPy's and SciPy's, that are one ONNX op.
+_OPS = {
+    "absolute": "Abs", "add": "Add", "arccos": "Acos", "arccosh": "Acosh", "arcsin": "Asin",
+    "arcsinh": "Asinh", "arctan": "Atan", "arctanh": "Atanh", "bitwise_and": "BitwiseAnd",
+    "bitwise_or": "BitwiseOr", "bitwise_xor": "BitwiseXor", "ceil": "Ceil", "cos": "Cos",
+    "cosh": "Cosh", "divide": "Div", "equal": "Equal", "erf": "Erf", "exp": "Exp",
+    "expit": "Sigmoid", "expm1": "Expm1", "fabs": "Abs", "floor": "Floor", "greater": "Greater",
+    "greater_equal": "GreaterOrEqual", "invert": "BitwiseNot", "isinf": "IsInf", "isnan": "IsNaN",
+    "less": "Less", "less_equal": "LessOrEqual", "log": "Log", "log1p": "Log1p",
+    "matmul": "MatMul", "maximum": "Max", "minimum": "Min", "multiply": "Mul", "negative": "Neg",
+    "positive": "Identity", "power": "Pow", "reciprocal": "Reciprocal", "rint": "Round",
+    "sign": "Sign", "sin": "Sin", "sinh": "Sinh", "sqrt": "Sqrt", "subtract": "Sub", "tan": "Tan",
+    "tanh": "Tanh",
+}  # fmt: skip
+_BOOLEAN_OPS = {
+    "absolute": "Identity", "add": "Or", "bitwise_and": "And", "bitwise_or": "Or",
+    "bitwise_xor": "Xor", "equal": "Equal", "invert": "Not", "logical_and": "And",
+    "logical_not": "Not", "logical_or": "Or", "logical_xor": "Xor", "maximum": "Or",
+    "minimum": "And", "multiply": "And", "not_equal": "Xor",
+}  # fmt: skip
+_REDUCTIONS = {
+    "add": np.sum, "logical_and": np.all, "logical_or": np.any, "maximum": np.max,
+    "minimum": np.min, "multiply": np.prod,
+}  # fmt: skip
+
+
+def _is_negative(x: Any) -> Any:
+    """The sign bit, so also of -0."""
+    return (x < 0) | (1 / x < 0)
+
+
+def _float_floor_divide(a: Any, b: Any) -> Any:
+    rest = np.fmod(a, b)
+    quotient = np.rint((a - rest) / b)
+    return np.where(b == 0, a / b, quotient - ((rest != 0) & ((b < 0) != (rest < 0))))
+
+
+def _float_remainder(a: Any, b: Any) -> Any:
+    rest = np.fmod(a, b)
+    return np.where((rest != 0) & ((b < 0) != (rest < 0)), rest + b, rest)
+
+
+def _integer_rest(a: Any, b: Any, fmod: int) -> Any:
+    """NumPy gives 0 for a divisor of 0, as it does for one of 1 or -1."""
+    return node("Mod", a, np.where((b == 0) | (b + 1 == 0) & (b < 0), 1, b), fmod=fmod)
+
+
+def _integer_floor_divide(a: Any, b: Any) -> Any:
+    negates = (b + 1 == 0) & (b < 0)
+    divisor = np.where((b == 0) | negates, 1, b)
+    quotient = node("Div", a, divisor)
+    quotient = quotient - ((quotient * divisor != a) & ((a < 0) != (b < 0)))
+    return np.where(b == 0, 0, np.where(negates, 0 - a, quotient))
+
+
+def _arctan2(y: Any, x: Any) -> Any:
+    ratio = np.where(y == 0, y, np.where(abs(x) == abs(y), np.sign(y), y / abs(x)))
+    angle = np.arctan(np.where(np.isnan(x), x, ratio))
+    return np.where(_is_negative(x), np.copysign(math.pi, y) - angle, angle)
+
+
+def _hypot(a: Any, b: Any) -> Any:
+    large, small = np.maximum(abs(a), abs(b)), np.minimum(abs(a), abs(b))
+    length = np.where(large == 0, large, large * np.sqrt(1 + np.square(small / large)))
+    return np.where(np.isinf(a) | np.isinf(b), math.inf, length)
+
+
+def _logaddexp(a: Any, b: Any) -> Any:
+    return np.where(a == b, a + math.log(2), np.maximum(a, b) + np.log1p(np.exp(-abs(a - b))))
+
+
+_FORMULAS: dict[str, Callable[..., Any]] = {
+    "arctan2": _arctan2,
+    "copysign": lambda a, b: np.where(_is_negative(b), -abs(a), abs(a)),
+    "deg2rad": lambda x: x * (math.pi / 180),
+    "degrees": lambda x: x * (180 / math.pi),
+    "exp2": lambda x: 2**x,
+    "floor_divide": _float_floor_divide,
+    "fmax": lambda a, b: np.where((a >= b) | np.isnan(b), a, b),
+    "fmin": lambda a, b: np.where((a <= b) | np.isnan(b), a, b),
+    "fmod": lambda a, b: node("Mod", a, b, fmod=1),
+    "heaviside": lambda x, at_zero: np.where(x == 0, at_zero, np.maximum(np.sign(x), 0)),
+    "hypot": _hypot,
+    "isfinite": lambda x: ~(np.isnan(x) | np.isinf(x)),
+    "log10": lambda x: np.log(x) / math.log(10),
+    "log2": lambda x: np.log(x) / math.log(2),
+    "logaddexp": _logaddexp,
+    "not_equal": lambda a, b: ~(a == b),
+    "rad2deg": lambda x: x * (180 / math.pi),
+    "radians": lambda x: x * (math.pi / 180),
+    "remainder": _float_remainder,
+    "square": lambda x: x * x,
+    "trunc": lambda x: np.where(x < 0, np.ceil(x), np.floor(x)),
+}
+_INTEGER_FORMULAS: dict[str, Callable[..., Any] | None] = {
+    "ceil": np.copy,
+    "floor": np.copy,
+    "floor_divide": _integer_floor_divide,
+    "fmod": functools.partial(_integer_rest, fmod=1),
+    "isinf": lambda x: x != x,
+    "isnan": lambda x: x != x,
+    "left_shift": functools.partial(node, "BitShift", direction="LEFT"),
+    "negative": lambda x: 0 - x,
+    "reciprocal": None,
+    "remainder": functools.partial(_integer_rest, fmod=0),
+    "right_shift": functools.partial(node, "BitShift", direction="RIGHT"),
+    "trunc": np.copy,
+}
+
+
+def _implementation(name: str, kind: str) -> Callable[..., Any] | None:
+    if kind == "b" and name in _BOOLEAN_OPS:
+        return functools.partial(node, _BOOLEAN_OPS[name])
+    if kind in "biu" and name in _INTEGER_FORMULAS:
+        return _INTEGER_FORMULAS[name]
+    return functools.partial(node, _OPS[name]) if name in _OPS else _FORMULAS.get(name)
+
+
+def _loop_dtypes(ufunc: np.ufunc, operands: list[Any], dtype: Any) -> tuple[np.dtype[Any], ...]:
+    """The dtypes in which NumPy would read the operands, and then that of its result."""
+    if ufunc.__name__.startswith("logical_"):
+        return (np.dtype(bool),) * ufunc.nargs
+    weak = {Size: int, int: int, float: float, bool: np.dtype(bool)}
+    given = [weak[type(x)] if is_weak(x) else x.dtype for x in operands]
+    signature = (None,) * ufunc.nin + (dtype and np.dtype(dtype),)
+    return ufunc.resolve_dtypes((*given, None), signature=signature)
+
+
+def _call(ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: Any) -> Any:
+    """The result, or None where the ufunc is unknown for these types."""
+    operands = [x if is_weak(x) else lift(x) for x in inputs]
+    *dtypes, result = _loop_dtypes(ufunc, operands, dtype)
+    if len(set(dtypes)) > 1 or dtypes[0].kind not in "biuf":
+        return None
+    working = dtypes[0]
+    if working.kind == "b" and ufunc.__name__ not in _BOOLEAN_OPS:
+        working = np.dtype(np.int32)
+    implementation = _implementation(ufunc.__name__, working.kind)
+    if implementation is None:
+        return None
+    return lift(implementation(*(lift(lift(x, dtypes[0]), working) for x in operands)), result)
+
+
+@traces("ufunc")
+def _ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    name, result = ufunc.__name__, None
+    rest = {key: value for key, value in options.items() if key != "out"}
+    if method == "__call__" and ufunc.nout == 1 and rest.keys() <= {"dtype"}:
+        result = _call(ufunc, inputs, rest.get("dtype"))
+    elif method == "reduce" and name in _REDUCTIONS:
+        result = _REDUCTIONS[name](*inputs, **{"axis": 0, **rest})
+    elif method == "outer" and not rest:
+        left, right = map(lift, inputs)
+        result = ufunc(left[(..., *[None] * right.ndim)], right)
+    if result is None:
+        called = name if method == "__call__" else f"{name}.{method}"
+        how = f" with {', '.join(rest)}=" if rest else ""
+        result = on_real_arrays(
+            getattr(ufunc, method), inputs, rest, f"{called}{how} cannot be captured"
+        )
+    return write_out(lift(result), options["out"][0]) if "out" in options else result
+
+
+@traces(np.where)
+def _where(condition: Any, x: Any, y: Any) -> Any:
+    return node("Where", lift(condition, bool), *promoted(x, y))
+
+
+@traces(np.clip)
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    low, high = (a_min if min is None else min), (a_max if max is None else max)
+    result = lift(a).copy()
+    if result.dtype.kind in "iu":
+        # NumPy ignores a Python int that lies beyond the array's type.
+        limits = np.iinfo(result.dtype)
+        low = None if type(low) is int and low <= limits.min else low
+        high = None if type(high) is int and high >= limits.max else high
+    if low is None or high is None:
+        result = result if low is None else np.maximum(result, low)
+        return result if high is None else np.minimum(result, high)
+    x, *bounds = promoted(result, low, high)
+    numbers = [bound.real() if bound.ndim == 0 else None for bound in bounds]
+    if x.dtype.kind == "f" and all(n is not None and not np.isnan(n) for n in numbers):
+        return node("Clip", x, *bounds)
+    return np.minimum(np.maximum(x, bounds[0]), bounds[1])
+
+
+@traces(np.round, np.around)
+def _round(a: Any, decimals: int = 0) -> Any:
+    if a.dtype.kind != "f":
+        return a.copy() if decimals >= 0 else refuse("integers cannot be rounded to tens")
+    scale = 10.0 ** abs(decimals)
+    return np.rint(a * scale) / scale if decimals >= 0 else np.rint(a / scale) * scale
+
+
+@traces(np.nan_to_num)
+def _nan_to_num(x: Any, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    if x.dtype.kind != "f":
+        return x.copy()
+    limits = np.finfo(x.dtype)
+    result = np.where(x == math.inf, limits.max if posinf is None else posinf, x)
+    result = np.where(x == -math.inf, limits.min if neginf is None else neginf, result)
+    return lift(np.where(np.isnan(x), nan, result), x.dtype)
+
+
+@traces(np.astype)
+def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
+    return x.astype(dtype, copy=copy)
+
+
+@traces(np.result_type)
+def _result_type(*operands: Any) -> Any:
+    return np.result_type(
+        *(getattr(x, "dtype", x) if not isinstance(x, type) else x for x in operands)
+    )
+
+
+TRACED[np.copy] = lambda a, order="K": a.copy()
