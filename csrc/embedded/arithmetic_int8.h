@@ -19,7 +19,8 @@ static void arithmetic_int8(const ArithmeticLayer *layer, const void *a, const v
   uint8_t *to = y;
   for (int32_t outer = 0; outer < local.outer; outer++) {
     for (int32_t row = 0; row < local.rows; row++) {
-      const uint8_t *left = (const uint8_t *)a + outer * local.a.outer_step + row * local.a.row_step;
+      const uint8_t *left =
+          (const uint8_t *)a + outer * local.a.outer_step + row * local.a.row_step;
       const uint8_t *right =
           (const uint8_t *)b + outer * local.b.outer_step + row * local.b.row_step;
       for (int32_t i = 0; i < local.columns; i++) {

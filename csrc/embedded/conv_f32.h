@@ -23,9 +23,9 @@ static inline float filter_response(const Window *window, const Place *place, co
   float sum = 0;
   for (int32_t row = place->rows.first; row < place->rows.end; row++) {
     for (int32_t column = first; column < first + columns; column += joined) {
-      sum += dot_f32(x + tap_index(window, place, row, column),
-                     filter + (row * window->columns.kernel + column) * channels,
-                     joined * channels);
+      sum +=
+          dot_f32(x + tap_index(window, place, row, column),
+                  filter + (row * window->columns.kernel + column) * channels, joined * channels);
     }
   }
   return sum;

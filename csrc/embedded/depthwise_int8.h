@@ -13,7 +13,8 @@ static void depthwise_int8(const IntegerLayer *layer, const void *x, const void 
       int32_t sum = 0;
       for (int32_t row = place.rows.first; row < place.rows.end; row++) {
         for (int32_t column = place.columns.first; column < place.columns.end; column++) {
-          const uint8_t value = ((const uint8_t *)x)[tap_index(window, &place, row, column) + channel];
+          const uint8_t value =
+              ((const uint8_t *)x)[tap_index(window, &place, row, column) + channel];
           sum += ((value ^ flip) - zero) *
                  weights[(row * window->columns.kernel + column) * channels + channel];
         }

@@ -30,8 +30,8 @@ DSP_INLINE uint32_t pair_of(int32_t low, int32_t high) {
 
 #if defined(__ARM_FEATURE_DSP) && defined(__GNUC__)
 
-#define DSP_INSTRUCTION(text, ...)         \
-  uint32_t result;                         \
+#define DSP_INSTRUCTION(text, ...)            \
+  uint32_t result;                            \
   __asm__(text : "=r"(result) : __VA_ARGS__); \
   return result
 

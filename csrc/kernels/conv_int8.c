@@ -161,6 +161,14 @@ static inline Staged index_band(const IntegerConv *conv, uint8_t *memory, int64_
   return staged;
 }
 
+/* uint8 weights were lowered by 128 when they were packed. */
+MSD_INLINE vu signed_weight_zeros(const MsdTensor *zeros, int64_t group, int64_t filter,
+                                  int count) {
+  const uint8_t *from = (const uint8_t *)zeros->data + group * zeros->strides[0];
+  const vi bytes = zeros->strides[1] ? load_bytes(from + filter, count) : splat_i32(*from);
+  return (vu)((bytes ^ sign_flip(zeros)) - 128);
+}
+
 /* All `count` pixels of a band, for one tile of filters. */
 static inline void convolve_filters(const IntegerConv *conv, const Staged *staged, int64_t count,
                                     int64_t group, int64_t filter, uint8_t *to) {
@@ -182,7 +190,7 @@ static inline void convolve_filters(const IntegerConv *conv, const Staged *stage
     const int lanes = rescalers[v].count;
     const vu sums = (vu)load_per_filter(&call->inputs[INTEGER_WEIGHT_SUMS], group, first, lanes);
     rescalers[v].offset -= sums * staged_zero;
-    weight_zeros[v] = weight_zero ? (vu)load_per_filter(weight_zero, group, first, lanes) : (vu){0};
+    weight_zeros[v] = weight_zero ? signed_weight_zeros(weight_zero, group, first, lanes) : (vu){0};
   }
 
   for (int64_t pixel = 0; pixel < count; pixel += INTEGER_TILE_ROWS) {

@@ -122,6 +122,7 @@ typedef vu TileSums[INTEGER_TILE_ROWS][INTEGER_TILE_VECTORS];
 MSD_INLINE void add_quad(const int rows, const int vectors, const int bytes, TileSums sums,
                          const uint8_t *const *pixels, int64_t at, const int8_t *quad,
                          int64_t panel_bytes) {
+  const int halves = bytes ? 1 : 2;
   vi weights[INTEGER_TILE_VECTORS], pairs[INTEGER_TILE_VECTORS][2];
 #pragma GCC unroll 4
   for (int v = 0; v < vectors; v++) {
@@ -133,7 +134,7 @@ MSD_INLINE void add_quad(const int rows, const int vectors, const int bytes, Til
 #pragma GCC unroll 8
   for (int row = 0; row < rows; row++) {
 #pragma GCC unroll 2
-    for (int half = 0; half < (bytes ? 1 : 2); half++) {
+    for (int half = 0; half < halves; half++) {
       const vi staged = splat_four_bytes(pixels[row] + at + 4 * half);
 #pragma GCC unroll 4
       for (int v = 0; v < vectors; v++) {

@@ -141,7 +141,8 @@ static inline int integer_softmax(void *state, MsdCall *call) {
     for (int64_t i = 0; i < columns; i += LANES) {
       const int count = lanes_left(i, columns);
       vf shares = vf_zero();
-      for (int lane = 0; lane < count; lane++) shares[lane] = powers[most - (from[i + lane] ^ flip)];
+      for (int lane = 0; lane < count; lane++)
+        shares[lane] = powers[most - (from[i + lane] ^ flip)];
       store_bytes(to + i, quantize_steps(&quantizer, shares * factor), count);
     }
   }

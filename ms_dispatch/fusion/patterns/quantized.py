@@ -1,0 +1,172 @@
+"""Turns convolutions and matrix products of dequantised data into integer ones.
+
+A product first gets a float32 result. It then absorbs what follows it, a node at a time: a scale,
+a bias, a clamp, and at last the QuantizeLinear. Dynamic quantisation joins this path at its Cast.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from math import inf
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.fusion.patterns._quantization import (
+    clamp_bounds,
+    input_at,
+    known_value,
+    source_of,
+    target_of,
+)
+from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
+from ms_dispatch.graph import Node, Value, same
+from ms_dispatch.operators.rules import Array
+
+_CONV, _MATMUL = "ms_dispatch::IntegerConv", "ms_dispatch::IntegerMatMul"
+#: A longer sum of products could pass the range of int32.
+_MOST_TERMS = 2**31 // 255**2
+
+
+@dataclass(frozen=True, slots=True)
+class _Product:
+    """An integer product, with the inputs that follow its operands and their zero points."""
+
+    node: Node
+    scale: Any
+    bias: Any
+
+    @property
+    def is_bounded(self) -> bool:
+        return "low" in self.node.attributes
+
+    def rebuilt(self, g: Editor, y_zero: Array | None = None, **bounds: float) -> Value:
+        operands = [input_at(self.node, index) for index in range(4)]
+        attributes = self.node.attributes | bounds
+        result: Value = g.add(self.node.op, *operands, self.scale, self.bias, y_zero, **attributes)
+        return result
+
+
+def _float_product(g: Editor, value: Value | None) -> _Product | None:
+    node = g.sole_producer(value, _CONV, _MATMUL)
+    if node is None or g.spec(value).dtype != np.float32:
+        return None
+    return _Product(node, node.inputs[4], input_at(node, 5))
+
+
+def _is_per_filter(g: Editor, product: Node, value: Value | None) -> bool:
+    """Whether `value`, set against the product's result, has one element or one a filter."""
+    spec, result = g.spec(value), g.spec(product.outputs[0])
+    if spec.ndim > result.ndim:
+        return False
+    if same(spec.size, 1):
+        return True
+    axis = 1 - result.ndim if product.op == _CONV else -1
+    has_filters = g.spec(product.inputs[1]).ndim > 1 and spec.ndim >= -axis
+    return has_filters and same(spec.size, spec.shape[axis]) and same(spec.size, result.shape[axis])
+
+
+def _flat(g: Editor, value: Value | None) -> Any:
+    known = known_value(g, value)
+    return g.add("Reshape", value, [-1]) if known is None else g.constant(known.reshape(-1))
+
+
+@rewrite("Conv", stage=Stage.QUANTIZED)
+def integer_convolution(g: Editor, node: Node) -> Value | None:
+    x, w = source_of(g, node.inputs[0]), source_of(g, node.inputs[1], axis=0)
+    if x is None or w is None:
+        return None
+    if g.spec(w.data).size > _MOST_TERMS * g.spec(w.data).shape[0]:
+        return None
+    bias = input_at(node, 2) and _flat(g, node.inputs[2])
+    inputs = (x.data, w.data, x.zeros, w.zeros, np.asarray(x.scales * w.scales), bias)
+    result: Value = g.add(_CONV, *inputs, **node.attributes)
+    return result
+
+
+@rewrite("MatMul", "Gemm", stage=Stage.QUANTIZED)
+def integer_matrix_product(g: Editor, node: Node) -> Value | None:
+    flip_a, flip_b = (node.attributes.get(name, 0) for name in ("transA", "transB"))
+    rank = g.spec(node.inputs[1]).ndim
+    columns = 0 if flip_b else rank - 1 if rank > 1 else None
+    a, b = source_of(g, node.inputs[0]), source_of(g, node.inputs[1], columns)
+    if a is None or b is None or g.spec(a.data).shape[0 if flip_a else -1] > _MOST_TERMS:
+        return None
+    bias = None
+    if input_at(node, 2):
+        bias = known_value(g, node.inputs[2])
+        if bias is None or (bias.ndim == 2 and len(bias) != 1):
+            return None
+        bias = bias.reshape(-1) * np.float32(node.attributes.get("beta", 1))
+    left = g.add("Transpose", a.data) if flip_a else a.data
+    right = g.add("Transpose", b.data) if flip_b else b.data
+    scale = np.asarray(a.scales * b.scales * np.float32(node.attributes.get("alpha", 1)))
+    result: Value = g.add(_MATMUL, left, right, a.zeros, b.zeros, scale, bias)
+    return result
+
+
+@rewrite("Mul", stage=Stage.QUANTIZED)
+def absorb_scale(g: Editor, node: Node) -> Value | None:
+    for value, factor in (node.inputs, node.inputs[::-1]):
+        cast = g.sole_producer(value, "Cast")
+        sums = cast and g.sole_producer(cast.inputs[0], _CONV, _MATMUL)
+        if sums and input_at(sums, 4) is None and g.spec(value).dtype == np.float32:
+            if _is_per_filter(g, sums, factor):
+                return _Product(sums, _flat(g, factor), None).rebuilt(g)
+            continue
+        product, known = _float_product(g, value), known_value(g, factor)
+        if product is None or product.is_bounded or known is None:
+            continue
+        if _is_per_filter(g, product.node, factor) and np.isfinite(known).all():
+            scale, bias = (
+                each and g.add("Mul", each, known.reshape(-1))
+                for each in (product.scale, product.bias)
+            )
+            return replace(product, scale=scale, bias=bias).rebuilt(g)
+    return None
+
+
+@rewrite("Add", stage=Stage.QUANTIZED)
+def absorb_bias(g: Editor, node: Node) -> Value | None:
+    for value, addend in (node.inputs, node.inputs[::-1]):
+        product = _float_product(g, value)
+        if product is None or product.is_bounded or not _is_per_filter(g, product.node, addend):
+            continue
+        bias = _flat(g, addend)
+        if product.bias is not None:
+            bias = g.add("Add", product.bias, bias)
+        return replace(product, bias=bias).rebuilt(g)
+    return None
+
+
+@rewrite("Relu", "Clip", stage=Stage.QUANTIZED)
+def absorb_clamp(g: Editor, node: Node) -> Value | None:
+    product = _float_product(g, node.inputs[0])
+    bounds = clamp_bounds(g, node) if product else None
+    if product is None or product.is_bounded or bounds is None:
+        return None
+    return product.rebuilt(g, low=bounds[0], high=bounds[1])
+
+
+@rewrite("QuantizeLinear", stage=Stage.QUANTIZED)
+def absorb_quantization(g: Editor, node: Node) -> Value | None:
+    product, y = _float_product(g, node.inputs[0]), target_of(g, node)
+    if product is None or y is None:
+        return None
+    scale, bias = known_value(g, product.scale), known_value(g, product.bias)
+    if scale is None or (bias is None and product.bias is not None):
+        return None
+    with np.errstate(all="ignore"):
+        steps = np.asarray(scale / y.scales)
+        if bias is not None:
+            exact = bias.astype(np.float64) / scale
+            bias = np.rint(exact)
+            # The bias must fit beside the sum, and rounding it must not move the result.
+            if not (abs(bias) < 1.5 * 2**30).all() or (abs((bias - exact) * steps) > 0.05).any():
+                return None
+            bias = bias.astype(np.int32)
+    if not np.isfinite(steps).all():
+        return None
+    attributes = product.node.attributes
+    bounds = y.bounds(attributes.get("low", -inf), attributes.get("high", inf))
+    return _Product(product.node, steps, bias).rebuilt(g, y.zeros, **bounds)

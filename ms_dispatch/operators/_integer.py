@@ -1,0 +1,212 @@
+"""What the integer convolution and matrix product share.
+
+Both take `(x, w, x_zero, w_zero, scale, bias, y_zero)` and sum `(x - x_zero) * (w - w_zero)` in
+int32. What they give depends on the inputs that are present:
+
+- no scale: those sums;
+- no `y_zero`: `sums * scale + bias` in float32;
+- else: `(sums + bias) * scale`, rounded, plus `y_zero`, in that one's type. The bias is int32.
+
+The attributes `low` and `high` then bound the result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf, prod
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.errors import InputError
+from ms_dispatch.graph import Dim, same
+from ms_dispatch.operators._weights import stored
+from ms_dispatch.operators._window import Slide, window_params
+from ms_dispatch.operators.definition import Array, Lowering
+from ms_dispatch.program import Tensor, dense_strides
+
+BYTE_TYPES = ("int8", "uint8")
+#: The inputs that the precision of a kernel says nothing about: all but the first.
+PARAMETERS = (1, 2, 3, 4, 5, 6)
+
+_PANEL, _QUAD = 16, 4
+_POINT = Slide(1)
+#: The most taps whose products of 9-bit numbers always sum exactly in float32.
+_MOST_EXACT_TAPS = 2**24 // 255**2
+
+
+def require_bytes(x: Any, zero: Any) -> None:
+    if x.dtype.name not in BYTE_TYPES:
+        raise InputError(f"the data must be int8 or uint8, not {x.dtype}")
+    if zero is not None and zero.dtype != x.dtype:
+        raise InputError(f"{x.dtype} data has a zero point of {zero.dtype}")
+
+
+def result_dtype(scale: Any, y_zero: Any) -> np.dtype[Any]:
+    if scale is None:
+        return np.dtype(np.int32)
+    return np.dtype(np.float32 if y_zero is None else y_zero.dtype)
+
+
+def bounds_within(dtype: np.dtype[Any], low: float, high: float) -> tuple[float, float]:
+    """`low` and `high`, no wider than a result of that type can be."""
+    if dtype.name not in BYTE_TYPES:
+        return float(low), float(high)
+    limits = np.iinfo(dtype)
+    return float(max(low, limits.min)), float(min(high, limits.max))
+
+
+def rounded(steps: Array, zero: Any, dtype: Any, low: float = -inf, high: float = inf) -> Array:
+    """`steps` from `zero` as the nearest int8 or uint8 within the bounds."""
+    values = np.rint(steps).astype(np.float64) + zero
+    return np.asarray(np.clip(values, *bounds_within(np.dtype(dtype), low, high))).astype(dtype)
+
+
+def centred(x: Array, zero: Array | int | None) -> Array:
+    """`x - zero` in float64, where sums of products are exact and fast."""
+    return x.astype(np.float64) - (0 if zero is None else zero)
+
+
+def finished(
+    sums: Array,
+    scale: Array | None,
+    bias: Array | None,
+    y_zero: Array | None,
+    low: float,
+    high: float,
+) -> Array:
+    """The result for exact sums; `scale` and `bias` broadcast against them."""
+    total = np.asarray(sums).astype(np.int64).astype(np.int32)
+    if scale is None:
+        return total
+    if y_zero is None:
+        real = total.astype(np.float32) * scale + (np.float32(0) if bias is None else bias)
+        return np.asarray(np.clip(real, np.float32(low), np.float32(high)))
+    total = total if bias is None else np.asarray(total + bias)
+    return rounded(total.astype(np.float32) * scale, y_zero, y_zero.dtype, low, high)
+
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    """An integer convolution as every target's kernels see it.
+
+    `x` and `y` are [image, group, row, column, channel], with adjacent channels and evenly spaced
+    pixels in `y`. `w` is [group, filter, row, column, channel]. `w_zero`, `scale` and `bias` are
+    [group, filter].
+    """
+
+    #: The ONNX op under which the storage-format registry is asked.
+    op: str
+    x: Tensor
+    w: Tensor
+    y: Tensor
+    x_zero: Tensor | None
+    w_zero: Tensor | None
+    scale: Tensor | None
+    bias: Tensor | None
+    y_zero: Tensor | None
+    low: float
+    high: float
+    rows: Slide = _POINT
+    columns: Slide = _POINT
+
+    @property
+    def macs(self) -> Dim:
+        return self.y.size * prod(self.w.shape[2:])
+
+    @property
+    def is_depthwise(self) -> bool:
+        """Whether each group has one channel and one filter, known before the run."""
+        groups, filters, _, _, channels = self.w.shape
+        is_fixed = self.w.is_constant and (self.w_zero is None or self.w_zero.is_constant)
+        adjacent = same(self.x.strides[1], 1) and same(self.y.strides[1], 1)
+        return is_fixed and adjacent and groups > 1 and filters == channels == 1
+
+    def centred_taps(self, w: Array) -> Array:
+        """The weights of a depthwise convolution, less their zero points, as [tap, channel]."""
+        zero = self.w_zero and self.w_zero.value
+        return centred(w.reshape(len(w), -1), zero).T
+
+
+def per_filter(
+    task: Lowering, tensor: Tensor | None, groups: Dim, filters: Dim, shared: bool = False
+) -> Tensor | None:
+    """One number, or one a filter, as [group, filter]. All groups have the same if `shared`."""
+    if tensor is None:
+        return None
+    if same(tensor.size, 1):
+        return tensor.view((groups, filters), (0, 0))
+    return task.dense(tensor).view((groups, filters), (0 if shared else filters, 1))
+
+
+def as_int8(w: Array) -> Array:
+    """uint8 weights lowered by 128, and int8 ones as they are."""
+    return w if w.dtype == np.int8 else (w ^ 0x80).view(np.int8)
+
+
+def lower_product(task: Lowering, product: Product) -> None:
+    """Emits the host's kernel for a product."""
+    rows, columns = product.rows, product.columns
+    params = window_params(rows, columns)
+    bounds = bounds_within(product.y.dtype, product.low, product.high)
+    if product.is_depthwise and rows.kernel * columns.kernel <= _MOST_EXACT_TAPS:
+        _lower_depthwise(task, product, [*params, *bounds])
+        return
+    panels, sums, is_narrow = _panels(task, product)
+    inputs = [product.x, panels, sums, product.x_zero, _weight_zero(task, product)]
+    inputs += [product.scale, product.bias, product.y_zero]
+    task.call("integer_conv", inputs, [product.y], [*params, *bounds, is_narrow], macs=product.macs)
+
+
+def _lower_depthwise(task: Lowering, product: Product, params: Sequence[Dim | float]) -> None:
+    def pack(w: Array) -> Array:
+        taps = product.centred_taps(w).astype(np.float32)
+        return np.pad(taps, [(0, 0), (0, -taps.shape[1] % _PANEL)])
+
+    zero = product.w_zero and product.w_zero.value
+    taps = task.derive(product.w, ("taps", None if zero is None else zero.tobytes()), pack)
+    x, y = (each.transposed((0, 4, 2, 3, 1)) for each in (product.x, product.y))
+    scale, bias = (each and each.transposed((1, 0)) for each in (product.scale, product.bias))
+    inputs = [x, taps, None, product.x_zero, None, scale, bias, product.y_zero]
+    task.call("integer_depthwise", inputs, [y], params, macs=product.macs)
+
+
+def _weight_zero(task: Lowering, product: Product) -> Tensor | None:
+    """The weights' zero points, or None where the packed weights are centred as they are."""
+    centre = 0 if product.w.dtype == np.int8 else 128
+    zero = product.w_zero or task.constant(np.zeros((), product.w.dtype)).view((1, 1), (0, 0))
+    known = zero.value
+    return None if known is not None and (known == centre).all() else zero
+
+
+def _panels(task: Lowering, product: Product) -> tuple[Tensor, Tensor, bool]:
+    """The packed weights, each filter's sum, and whether pairs of them multiply in 16 bits."""
+    w, is_dilated = product.w, product.columns.dilation > 1
+    groups, filters, rows, columns, channels = w.shape
+    runs = (rows * columns, channels) if is_dilated else (rows, columns * channels)
+    if not w.is_constant:
+        quads = runs[0] * ((runs[1] + _QUAD - 1) // _QUAD)
+        shape = (groups, (filters + _PANEL - 1) // _PANEL, quads, _PANEL, _QUAD)
+        panels, sums = task.allocate(np.int8, shape), task.allocate(np.int32, (groups, filters))
+        task.call("pack_integer_weights", [w], [panels, sums], [is_dilated])
+        return panels, sums, False
+    if w.dtype == np.uint8:
+        w = task.derive(w, "int8", as_int8)
+    panels = stored(
+        task, w, 1, "byte_panels", arrange=lambda x: task.reshape(x, (groups, filters, *runs)),
+        op=product.op,
+    )  # fmt: skip
+    if not panels.is_constant:
+        return panels, task.derive(w, "sums", lambda x: x.sum((2, 3, 4), np.int32)), False
+    sums = task.derive(panels, "sums", lambda data: data.sum(2, np.int32).sum(3, np.int32))
+    padded = (groups, sums.shape[1] * _PANEL)
+    is_narrow = bool(task.derive(panels, "narrow", _is_narrow).value)
+    return panels, sums.view(padded, dense_strides(padded)), is_narrow
+
+
+def _is_narrow(panels: Array) -> Array:
+    magnitudes = np.abs(panels.reshape(-1, 2)).view(np.uint8)
+    return np.array(
+        np.add(magnitudes[:, 0], magnitudes[:, 1], dtype=np.uint16).max(initial=0) <= 128
+    )

@@ -1,0 +1,105 @@
+"""QDQ graphs and dynamic quantisation run on integer kernels, and their look-alikes do not."""
+
+import numpy as np
+import pytest
+
+from tests.support.models import (
+    assert_matches_onnxruntime,
+    model,
+    node,
+    open_session,
+    random,
+    run_onnxruntime,
+)
+from tests.support.quantized import BYTES, LAYERS, Layer, codes, layer_model, steps_apart
+
+
+def kernels_of(session):
+    return [task.kernel.partition("[")[0] for task in session.explain().tasks]
+
+
+def assert_within_one_step(source, feeds, **arguments):
+    session = open_session(source, **arguments)
+    (got,), (want,) = session.run(None, feeds), run_onnxruntime(source, feeds)
+    assert len(np.unique(want)) > 4, "the case saturates"
+    assert steps_apart(got, want) <= 1
+    assert (got == want).mean() > 0.9
+    return kernels_of(session)
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_layer_is_integer_and_within_one_step(name, dtype):
+    kernels = assert_within_one_step(*layer_model(name, dtype))
+    assert not {"quantize", "dequantize"} & set(kernels)
+
+
+def test_a_result_that_is_not_quantised_is_still_an_integer_product():
+    net = Layer(np.int8)
+    y = net.add("Conv", net.input(1, 4, 5, 5), net.weights(6, 4, 3, 3, axis=0), random(6))
+    y = net.add("Relu", net.add("Mul", y, random(6, 1, 1)))
+    source = model(net.nodes, net.feeds, net.constants, [y])
+    assert "integer_conv" in kernels_of(assert_matches_onnxruntime(source, net.feeds))
+
+
+def test_weights_quantised_along_the_summed_axis_stay_float():
+    net = Layer(np.int8)
+    y = net.add("MatMul", net.input(4, 9), net.weights(9, 9, axis=0))
+    assert "integer_matmul" not in assert_within_one_step(*net.finish(y, 0.05))
+
+
+@pytest.mark.parametrize("shape", [(9, 1), (9, 9), (2, 1, 9)])
+@pytest.mark.parametrize("op", ["Add", "Mul"])
+def test_an_operand_that_is_not_per_column_is_not_absorbed(op, shape):
+    net = Layer(np.int8)
+    y = net.add(op, net.add("MatMul", net.input(9, 9), net.weights(9, 9)), random(*shape))
+    assert_within_one_step(*net.finish(y, 0.05))
+
+
+def test_nothing_is_absorbed_past_a_clamp():
+    net = Layer(np.uint8)
+    y = net.add("Relu", net.add("MatMul", net.input(9, 9), net.weights(9, 9)))
+    assert_within_one_step(*net.finish(net.add("Add", y, random(9)), 0.05))
+
+
+def test_a_bias_that_rounding_would_move_stays_float():
+    net = Layer(np.int8)
+    x = net.input(40, 1, scale=1)
+    ones = net.add("DequantizeLinear", np.ones((1, 3), np.int8), np.float32(1e-3))
+    y = net.add("Add", net.add("MatMul", x, ones), np.float32([4e-4, -4e-4, 0]))
+    assert "quantize" in assert_within_one_step(*net.finish(y, 1.1e-3))
+
+
+def test_a_pair_with_other_parameters_is_not_dropped():
+    net = Layer(np.int8)
+    assert assert_within_one_step(*net.finish(net.input(300), 0.05, zero=-6)) == ["lookup"]
+
+
+def test_an_overridden_op_gets_floats():
+    source, feeds = layer_model("residual", np.int8)
+    seen = []
+
+    def relu(x):
+        seen.append(x.dtype)
+        return np.maximum(x, 0)
+
+    assert_within_one_step(source, feeds, kernels={"Relu": relu})
+    assert seen == [np.float32]
+
+
+@pytest.mark.parametrize("columns", [(), (20,)])
+def test_dynamic_quantisation_is_one_product(columns):
+    nodes = [
+        node("DynamicQuantizeLinear", "x", "q s z"),
+        node("MatMulInteger", "q w z wz", "sums"),
+        node("Cast", "sums", "real", to=1),
+        node("Mul", "s ws", "scale"),
+        node("Mul", "real scale", "scaled"),
+        node("Add", "b scaled", "y"),
+    ]
+    constants = {"w": codes(33, 20) // 2, "wz": np.zeros(columns, np.int8), "b": random(20)}
+    constants["ws"] = abs(random(*columns)) / 100
+    source = model(nodes, {"x": (np.float32, ["batch", "tokens", 33])}, constants)
+    feeds = [{"x": random(*shape, 33)} for shape in [(1, 7), (2, 19), (1, 1)]]
+    session = assert_matches_onnxruntime(source, *feeds)
+    assert kernels_of(session) == ["dynamic_quantize", "mul", "integer_matmul"]
