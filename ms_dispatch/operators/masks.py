@@ -167,7 +167,7 @@ def _check_condition(condition: Any) -> None:
 
 @operator("Compress", shape=None, operands=(1,))
 def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
-    """The slices along `axis`, or the elements, where `condition` is true. Its excess is ignored."""
+    """The slices along `axis`, or else the elements, for which `condition` is true."""
     _check_condition(condition)
     x, axis = (x.ravel(), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
     return np.compress(condition[: x.shape[axis]], x, axis)
