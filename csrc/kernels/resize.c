@@ -55,7 +55,7 @@ MSD_INLINE float source_coordinate(const Resize *resize, const ResizeAxis *axis,
     case PYTORCH_HALF_PIXEL:
       return axis->outputs > 1 ? (at + 0.5f) / axis->scale - 0.5f : 0.0f;
     case ALIGN_CORNERS:
-      return axis->outputs > 1 ? at * (inputs - 1) / (axis->length - 1) : 0.0f;
+      return axis->outputs > 1 ? at * (inputs - 1) / (float)(axis->outputs - 1) : 0.0f;
     case ASYMMETRIC:
       return at / axis->scale;
     case TF_HALF_PIXEL_FOR_NN:

@@ -61,12 +61,12 @@ def source_coordinates(stretch: Stretch, mode: Coordinates, start: float, end: f
     if mode is Coordinates.TF_CROP_AND_RESIZE:
         if outputs == 1:
             return at + (start + end) / 2 * (inputs - 1)
-        return start * (inputs - 1) + at * (end - start) * (inputs - 1) / (length - 1)
+        return start * (inputs - 1) + at * (end - start) * (inputs - 1) / (outputs - 1)
     if outputs == 1 and mode in (Coordinates.ALIGN_CORNERS, Coordinates.PYTORCH_HALF_PIXEL):
         return at
     match mode:
         case Coordinates.ALIGN_CORNERS:
-            return at * (inputs - 1) / (length - 1)
+            return at * (inputs - 1) / (outputs - 1)
         case Coordinates.ASYMMETRIC:
             return at / scale
         case Coordinates.TF_HALF_PIXEL_FOR_NN:

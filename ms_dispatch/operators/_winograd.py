@@ -20,8 +20,8 @@ _SCHEMES = {(3, 3): ((6, 6), (4, 4)), (1, 3): ((1, 6),), (1, 5): ((1, 8),), (1, 
 _FEWEST_CHANNELS = 24
 _FEWEST_PATCHES = 12
 #: Costs in multiply-adds: of fetching a weight, and of transforming a value along one axis.
-_WEIGHT_COST = 26
-_TRANSFORM_COST = 32
+_WEIGHT_COST = 36
+_TRANSFORM_COST = 24
 
 
 def best_points(
@@ -41,7 +41,7 @@ def best_points(
             for s, n in zip(slides, points, strict=True)
         )
         transforms = _TRANSFORM_COST * sum(n > 1 for n in points) * (inputs + outputs) * patches
-        cost = prod(points) * ((patches + _WEIGHT_COST) * inputs * outputs + transforms)
+        cost = prod(points) * (max(patches, _WEIGHT_COST) * inputs * outputs + transforms)
         if patches >= _FEWEST_PATCHES and cost < lowest:
             best, lowest = points, cost
     return best

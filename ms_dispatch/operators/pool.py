@@ -300,11 +300,11 @@ def max_unpool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Array:
-    """Zeros, with `x` at the flat `indices` that MaxPool gave. `output_shape` pads the ends."""
+    """Zeros, with `x` at the flat `indices` that MaxPool gave."""
     window: dict[str, Any] = {"kernel_shape": kernel_shape, "pads": pads, "strides": strides}
     shape = _max_unpool_shape(x, indices, output_shape, **window).shape
-    y = np.zeros(_unpooled_shape(x, **window), x.dtype)
+    y = np.zeros([int(size) for size in shape], x.dtype)
     if indices.size and not 0 <= indices.min() <= indices.max() < y.size:
         raise InputError(f"an index of MaxUnpool lies outside its output of {y.shape}")
     y.flat[indices.ravel()] = x.ravel()
-    return np.pad(y, [(0, int(size) - least) for size, least in zip(shape, y.shape, strict=True)])
+    return y
