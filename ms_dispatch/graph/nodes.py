@@ -5,13 +5,14 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, final
 
 import numpy as np
 
 from ms_dispatch.graph.spec import Spec
 
 
+@final
 @dataclass(frozen=True, slots=True)
 class Declaration:
     """What a model says about an input or an output. Any part may be missing, or false."""
@@ -24,6 +25,7 @@ class Declaration:
     shape: tuple[int | str | None, ...] | None = None
 
 
+@final
 @dataclass(eq=False, slots=True)
 class Value:
     """An edge of a graph. Values are told apart by identity; names are for messages."""
@@ -35,6 +37,7 @@ class Value:
     declared: Declaration | None = None
 
 
+@final
 @dataclass(frozen=True, slots=True)
 class Choice:
     """The kernel that will run a node, and why."""
@@ -64,6 +67,7 @@ class Form(enum.Enum):
     SYNTHETIC = enum.auto()
 
 
+@final
 @dataclass(eq=False, slots=True)
 class Node:
     """One use of an op. None stands for an optional input or output that was left out."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
 from math import prod
-from typing import Any, TypeVar
+from typing import Any, TypeVar, final
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,6 +14,7 @@ from ms_dispatch.graph.dims import Dim, Expr, Shape
 Derived = TypeVar("Derived")
 
 
+@final
 class Constant:
     """An array that never changes, with whatever has been worked out from it.
 
@@ -58,6 +59,7 @@ class Constant:
         self._restore, self._array = restore, None
 
 
+@final
 class Spec:
     """An array's dtype and shape, and its `value` where that is constant.
 

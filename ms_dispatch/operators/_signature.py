@@ -86,9 +86,8 @@ class Signature:
             return np.asarray(argument)
         if not isinstance(argument, (*_NUMBERS, list, tuple)):
             return argument
-        is_list = not isinstance(argument, _NUMBERS)
         if (
-            is_list
+            not isinstance(argument, _NUMBERS)
             and self._takes_lists
             and all(hasattr(x, "keys") or hasattr(x, "ndim") for x in argument)
         ):

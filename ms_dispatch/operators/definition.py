@@ -108,7 +108,7 @@ class Operator:
         """
 
         def register(function: Function) -> Function:
-            self._upgrades = dict(sorted({**self._upgrades, before: function}.items()))
+            self._upgrades[before] = function
             return function
 
         return register
@@ -126,7 +126,8 @@ class Operator:
     def upgrade_for(self, opset: int | None) -> Callable[..., Any] | None:
         if opset is None:
             return None
-        return next((f for before, f in self._upgrades.items() if opset < before), None)
+        later = [before for before in self._upgrades if opset < before]
+        return self._upgrades[min(later)] if later else None
 
     def expansion(self, function: Function) -> Function:
         """Registers `f(g, *inputs, **attributes)`, which builds the op from others, or None."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -148,10 +148,11 @@ class Lowering:
         *,
         in_place: Sequence[int] = (),
         macs: Dim = 0,
+        attributes: Mapping[str, Any] | None = None,
     ) -> None:
         """Emits a call of a C kernel. One for an export target has a name, but no address."""
         address = native.kernel_address(kernel, self.level) if self.level in native.levels() else 0
-        action = NativeCall(kernel, address, tuple(params))
+        action = NativeCall(kernel, address, tuple(params), attributes or {})
         self.emit(
             Task(action, tuple(inputs), tuple(outputs), self.provenance, tuple(in_place), macs)
         )

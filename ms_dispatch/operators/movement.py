@@ -170,7 +170,8 @@ def pad(
     """The data with margins: `pads` lists those before each axis, then those after."""
     margins = _margins(data.shape, pads, axes, mode)
     kept = [_kept(size, *margin) for size, margin in zip(data.shape, margins, strict=True)]
-    inner = data[(..., *(slice(start, start + length) for start, length in kept))]
+    crop: Any = (..., *(slice(start, start + length) for start, length in kept))
+    inner = data[crop]
     widths: Any = [(max(before, 0), max(after, 0)) for before, after in margins]
     if mode != "constant":
         return np.pad(inner, widths, mode) if data.ndim else data  # type: ignore[call-overload]

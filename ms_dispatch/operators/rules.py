@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -92,7 +92,7 @@ def as_tuple(result: Any) -> tuple[Any, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def frozen(value: Any) -> Hashable:
+def frozen(value: Any) -> Any:
     """A key that is equal only for attributes of the same meaning, so not for 0.0 and -0.0."""
     if type(value) is int or type(value) is str:
         return value

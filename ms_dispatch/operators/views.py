@@ -278,7 +278,7 @@ def _expand_shape(input: Any, shape: Any) -> Spec:
 @operator("Expand", shape=_expand_shape, operands=(1,))
 def expand(input: Array, shape: Array) -> Array:
     """The input broadcast against `shape`."""
-    return np.broadcast_to(input, _expand_shape(input, shape).shape)
+    return np.broadcast_to(input, [int(dim) for dim in _expand_shape(input, shape).shape])
 
 
 @expand.native("any", layouts=ANY_LAYOUT)
@@ -299,7 +299,7 @@ def _constant_of_shape_shape(input: Spec, *, value: Array | None = None) -> Spec
 @operator("ConstantOfShape", shape=_constant_of_shape_shape, operands=(0,))
 def constant_of_shape(input: Array, *, value: Array | None = None) -> Array:
     """An array of the shape `input`, filled with `value`: by default a float32 zero."""
-    return np.broadcast_to(_filler(value), ints(input))
+    return np.broadcast_to(_filler(value), input.ravel().tolist())
 
 
 @constant_of_shape.native("any")

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import Any, final
 
 import numpy as np
 
@@ -36,6 +36,7 @@ class Buffer:
     overwrites: Buffer | None = None
 
 
+@final
 @dataclass(eq=False, frozen=True, slots=True)
 class Tensor:
     """A strided view of a buffer. `strides` and `offset` count elements."""

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from ms_dispatch.graph import Dim, hint
 from ms_dispatch.operators.rules import broadcast_shapes
-from ms_dispatch.tracing.shaping import reshaped
+from ms_dispatch.tracing.shaping import moveaxis, reshaped
 from ms_dispatch.tracing.sizes import Size, dim_of
 from ms_dispatch.tracing.trace import refuse
 from ms_dispatch.tracing.tracer import Tracer, broadcast, lift, node, traces
@@ -102,10 +102,10 @@ def _advanced(x: Tracer, key_items: list[Any]) -> Tracer:
         return result
     shape = broadcast_shapes(*(items[axis].dims for axis in axes))
     indices = np.stack([broadcast(lift(items[axis], np.int64), shape) for axis in axes], -1)
-    result = node("GatherND", np.moveaxis(x, axes, range(len(axes))), indices)
+    result = node("GatherND", moveaxis(x, axes, range(len(axes))), indices)
     if adjacent:
         places = range(axes[0], axes[0] + len(shape))
-        result = lift(np.moveaxis(result, range(len(shape)), places))
+        result = moveaxis(result, range(len(shape)), places)
     return result.copy()
 
 

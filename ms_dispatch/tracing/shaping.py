@@ -86,7 +86,7 @@ TRACED[np.matrix_transpose] = lambda x: _swapaxes(x, -1, -2)
 
 
 @traces(np.moveaxis)
-def _moveaxis(a: Tracer, source: Any, destination: Any) -> Tracer:
+def moveaxis(a: Tracer, source: Any, destination: Any) -> Tracer:
     places = normalize_axis_tuple(destination, a.ndim)
     moved = dict(zip(places, normalize_axis_tuple(source, a.ndim), strict=True))
     others = (axis for axis in range(a.ndim) if axis not in moved.values())
@@ -218,7 +218,7 @@ def _pad(array: Tracer, pad_width: Any, mode: str = "constant", *, constant_valu
 
 
 def _nested_dims(sizes: Any) -> Any:
-    is_nested = isinstance(sizes, (tuple, list)) or getattr(sizes, "ndim", 0)
+    is_nested = isinstance(sizes, (tuple, list)) or getattr(sizes, "ndim", 0) > 0
     return [_nested_dims(each) for each in sizes] if is_nested else dim_of(sizes)
 
 

@@ -18,6 +18,7 @@ def _method(
     def method(self: Size, other: Any) -> Any:
         if not isinstance(other, (Size, int, float, np.number)):
             return NotImplemented
+        operands: tuple[Any, Any]
         if exact and isinstance(other, (Size, int)):
             operands = (self.dim, dim_of(other))
         else:

@@ -42,7 +42,7 @@ _BOOLEAN_OPS = {
     "logical_not": "Not", "logical_or": "Or", "logical_xor": "Xor", "maximum": "Or",
     "minimum": "And", "multiply": "And", "not_equal": "Xor",
 }  # fmt: skip
-_REDUCTIONS = {
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
     "add": np.sum, "logical_and": np.all, "logical_or": np.any, "maximum": np.max,
     "minimum": np.min, "multiply": np.prod,
 }  # fmt: skip
@@ -144,7 +144,7 @@ def _loop_dtypes(ufunc: np.ufunc, operands: list[Any], dtype: Any) -> tuple[np.d
     """The dtypes in which NumPy would read the operands, and then that of its result."""
     if ufunc.__name__.startswith("logical_"):
         return (np.dtype(bool),) * ufunc.nargs
-    weak = {Size: int, int: int, float: float, bool: np.dtype(bool)}
+    weak: dict[type, Any] = {Size: int, int: int, float: float, bool: np.dtype(bool)}
     given = [weak[type(x)] if is_weak(x) else x.dtype for x in operands]
     signature = (None,) * ufunc.nin + (dtype and np.dtype(dtype),)
     return ufunc.resolve_dtypes((*given, None), signature=signature)
