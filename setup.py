@@ -7,6 +7,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -97,7 +98,9 @@ class BuildExtensions(build_ext):
     """Compiles in parallel and incrementally, and each kernel source once per ISA level."""
 
     def build_extension(self, ext: Extension) -> None:
-        folder = Path(self.build_temp)
+        # pip gives an editable install a fresh folder each time, which would rebuild everything.
+        editable = Path("build", f"editable-{sys.implementation.cache_tag}")
+        folder = editable if self.editable_mode else Path(self.build_temp)
         folder.mkdir(parents=True, exist_ok=True)
         units = [unit for source in ext.sources for unit in units_of(Path(source))]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -126,13 +129,16 @@ def cxx_sources(*folders: str) -> list[str]:
     return [str(path) for folder in folders for path in sorted((CSRC / folder).glob("*.cpp"))]
 
 
-extensions = []
-if Path("ms_dispatch/dispatch/_core.pyx").exists():
-    sources = ["ms_dispatch/dispatch/_core.pyx", *cxx_sources("registry")]
-    dispatch = Extension("ms_dispatch.dispatch._core", sources, language="c++")
-    extensions += cythonize([dispatch], build_dir="build/cython", language_level=3)
-if cxx_sources("python"):
-    sources = [*cxx_sources("python", "runtime"), *map(str, KERNEL_SOURCES)]
-    extensions.append(Extension("ms_dispatch.native._native", sources))
+dispatch = Extension(
+    "ms_dispatch.dispatch._core",
+    ["ms_dispatch/dispatch/_core.pyx", *cxx_sources("registry")],
+    language="c++",
+)
+native = Extension(
+    "ms_dispatch.native._native", [*cxx_sources("python", "runtime"), *map(str, KERNEL_SOURCES)]
+)
 
-setup(ext_modules=extensions, cmdclass={"build_ext": BuildExtensions, "build_py": BuildPackage})
+setup(
+    ext_modules=[*cythonize([dispatch], build_dir="build/cython", language_level=3), native],
+    cmdclass={"build_ext": BuildExtensions, "build_py": BuildPackage},
+)

@@ -1,0 +1,56 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+NATIVE_SOURCES := $(shell find csrc -type f) $(wildcard ms_dispatch/dispatch/*.pyx) setup.py
+C_FILES := $(shell find csrc examples tests -name '*.[ch]' -o -name '*.cpp')
+
+export ORT_DISABLE_TELEMETRY := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: build demo test test-all sanitize lint bench performance clean
+
+build: $(VENV)/.built
+
+demo: build $(VENV)/.demo
+	$(BIN)/python -m pip install --quiet --no-deps silero-vad==6.3
+	$(BIN)/python examples/demo.py
+
+test: build $(VENV)/.test
+	$(BIN)/pytest -q -n auto -m "not slow"
+
+test-all: test sanitize
+	$(BIN)/pytest -q -m slow
+
+lint: build $(VENV)/.lint $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/cython-lint ms_dispatch/dispatch/*.pyx
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+
+bench: build $(VENV)/.bench $(VENV)/.test
+	$(INSTALL) --no-deps openvino
+	$(BIN)/pytest -q bench --benchmark-quiet --benchmark-json build/bench.json
+
+performance: bench
+	$(BIN)/python tools/performance.py build/bench.json
+
+clean:
+	rm -rf build dist $(VENV) *.egg-info ms_dispatch/*/*.so
+
+$(VENV)/.tools:
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) "setuptools>=77" "cython>=3.0" "pybind11>=2.12" "numpy>=2.0"
+	touch $@
+
+$(VENV)/.built: $(VENV)/.tools $(NATIVE_SOURCES) pyproject.toml
+	@echo "Building ms_dispatch. The first build takes a few minutes."
+	$(INSTALL) --no-build-isolation --editable .
+	touch $@
+
+$(addprefix $(VENV)/.,test lint bench demo): $(VENV)/.%: pyproject.toml | $(VENV)/.built
+	$(INSTALL) --no-build-isolation --editable ".[$*]"
+	touch $@
