@@ -38,5 +38,11 @@ static int next_trip(void *state, MsdCall *call) {
   return MSD_OK;
 }
 
+/* Stands for a branch that cannot run on the sizes that were planned for. */
+static int refuse_branch(void *state, MsdCall *call) {
+  (void)state;
+  return fail(call, "the branch that was taken does not fit the sizes of the inputs");
+}
+
 MSD_KERNELS(MSD_KERNEL(copy_memory, NULL), MSD_KERNEL(copy_to_row, NULL),
-            MSD_KERNEL(next_trip, NULL))
+            MSD_KERNEL(next_trip, NULL), MSD_KERNEL(refuse_branch, NULL))

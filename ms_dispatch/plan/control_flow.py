@@ -1,22 +1,51 @@
-"""Plans the ops that hold subgraphs."""
+"""Hands the ops that hold subgraphs to their own planning."""
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
-from ms_dispatch.graph import Node, Value
-from ms_dispatch.operators.rules import constant
+from ms_dispatch.graph import Graph, Node, Value
+from ms_dispatch.operators.rules import NeedsValue
+from ms_dispatch.plan.branches import specialize_if
+from ms_dispatch.plan.loops import specialize_loop
+from ms_dispatch.plan.scans import specialize_scan
+from ms_dispatch.plan.specialize import Specializer
 
 if TYPE_CHECKING:
-    from ms_dispatch.plan.specialize import Specializer
+    from ms_dispatch.plan.planner import Planner
+    from ms_dispatch.program.inputs import Inputs
+
+_PLANNERS = {"If": specialize_if, "Loop": specialize_loop, "Scan": specialize_scan}
 
 
 def handles(node: Node) -> bool:
-    return node.op == "If"
+    return node.op in _PLANNERS
 
 
-def specialize(specializer: Specializer, node: Node) -> tuple[Value, ...]:
-    """The typed outputs of a node whose inputs are typed."""
-    assert node.inputs[0] is not None
-    taken = "then_branch" if constant(node.inputs[0].spec).item() else "else_branch"
-    return specializer.inline(node.attributes[taken])
+class ModelSpecializer(Specializer):
+    """Types a graph that may have control flow. `graph` is None for a subgraph."""
+
+    def __init__(self, planner: Planner, inputs: Inputs, graph: Graph | None = None) -> None:
+        super().__init__(planner.picker, inputs)
+        self.planner, self._graph = planner, graph
+
+    @property
+    def is_nested(self) -> bool:
+        return self._graph is None
+
+    @functools.cached_property
+    def node_count(self) -> int:
+        return sum(1 for _ in self._graph.walk()) if self._graph else 0
+
+    def nested(self) -> ModelSpecializer:
+        """One for a subgraph, which shares this plan's symbols and guards."""
+        return ModelSpecializer(self.planner, self.inputs)
+
+    def await_unforeseen(self, node: Node) -> None:
+        """Leaves a node pending if it reads a box, until a deferred task has seen what is in it."""
+        if any(self.lookup(value) in self.unforeseen for value in node.reads()):
+            raise NeedsValue(None)
+
+    def _specialize(self, node: Node) -> tuple[Value, ...]:
+        return _PLANNERS[node.op](self, node) if handles(node) else super()._specialize(node)

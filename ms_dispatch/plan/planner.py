@@ -4,56 +4,61 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ms_dispatch import fusion
+from ms_dispatch import fusion, runtime
 from ms_dispatch.errors import InputError, UnsupportedError
 from ms_dispatch.fusion.rewriting import Editor
-from ms_dispatch.graph import Expr, Graph, Node, Value
-from ms_dispatch.graph.dims import simplify
+from ms_dispatch.graph import Graph, Node, Value
 from ms_dispatch.operators.lowering import Assembly
-from ms_dispatch.plan import control_flow
+from ms_dispatch.plan import branches, control_flow
 from ms_dispatch.plan.lower import Lowerer
 from ms_dispatch.plan.pick import Picker, Snapshot
 from ms_dispatch.plan.specialize import Specializer
-from ms_dispatch.program import Program
+from ms_dispatch.plan.streams import parallelize
+from ms_dispatch.plan.stretch import Stretch, remainder
+from ms_dispatch.program import Box, Program, Tensor
 from ms_dispatch.program.inputs import Inputs, NeedsRealInputs
+from ms_dispatch.runtime.kernel import TaskMaker
+from ms_dispatch.runtime.threads import MOST_THREADS
 
 #: The sizes that a draft assumes for a first axis, and for any other, that the model leaves open.
 _DRAFT_BATCH, _DRAFT_SIZE = 1, 128
 _MOST_NAMED = 20
 
-DeclaredShape = Sequence[int | str | None] | None
-
-
-@dataclass(frozen=True, slots=True)
-class Stretch:
-    """What one Program computes: a whole graph, or the part that a deferred task left."""
-
-    graph: Graph
-    #: For each input, what is certain of its shape.
-    shapes: Sequence[DeclaredShape]
-    #: The values that earlier stretches found to be constant.
-    constants: Mapping[Value, Value] = field(default_factory=dict)
-
 
 class Planner:
-    """Makes the Programs of one graph. They all share its constants and their packed forms."""
+    """Makes the Programs of one graph. They all share its constants and their packed forms.
 
-    def __init__(self, graph: Graph, snapshot: Snapshot, optimize: bool = True) -> None:
+    Independent tasks are shared among up to `streams` threads. Without `lazy_branches`, both
+    branches of an If become tasks wherever they can, and one that is ill-formed fails if taken.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        snapshot: Snapshot,
+        optimize: bool = True,
+        *,
+        streams: int = 1,
+        lazy_branches: bool = True,
+    ) -> None:
         self.graph, self.snapshot, self.optimize = graph, snapshot, optimize
-        self.picker = Picker(snapshot)
+        self.streams, self.lazy_branches = min(streams, MOST_THREADS), lazy_branches
+        self.runtime_kernels = runtime.kernels.snapshot()
+        #: Whether a node may be left with no kernel, as the scope has no references.
+        self.is_strict = all(place.target != "reference" for place in snapshot.places)
+        self.picker = Picker(snapshot, graph)
         self._whole = Stretch(
             graph, [value.declared and value.declared.shape for value in graph.inputs]
         )
         unknown = [
             node
             for node in graph.walk()
-            if not control_flow.handles(node) and snapshot.find(node.op) is None
+            if not control_flow.handles(node) and not self.picker.knows(node)
         ]
         if unknown:
             raise UnsupportedError(
@@ -91,7 +96,7 @@ class Planner:
         self, stretch: Stretch, arguments: Sequence[Any], inputs: Inputs | None = None
     ) -> Program:
         inputs = inputs or Inputs()
-        specializer = Specializer(self.picker, inputs)
+        specializer = control_flow.ModelSpecializer(self, inputs, stretch.graph)
         specializer.typed.update(stretch.constants)
         parameters = []
         for value, shape, argument in zip(
@@ -113,11 +118,20 @@ class Planner:
         lowerer.operands.update(zip(parameters, specializer.inputs.operands, strict=True))
         lowerer.lower_all(editor.nodes)
         if rest is None:
-            return lowerer.assembly.finish(lowerer.hand_over(editor.outputs))
-        lowerer.defer(
-            editor.outputs, functools.partial(self.plan_stretch, rest), rest.graph.nodes[0]
-        )
-        return lowerer.assembly.finish(())
+            return self._assembled(lowerer.assembly, lowerer.hand_over(editor.outputs))
+        condition = branches.deciding_condition(specializer, rest)
+        if condition is None:
+            plan = functools.partial(self.plan_stretch, rest)
+            lowerer.defer(editor.outputs, plan, rest.graph.nodes[0])
+        else:
+            branches.defer_branches(self, lowerer, rest, condition, editor.outputs)
+        return self._assembled(lowerer.assembly, ())
+
+    def _assembled(self, assembly: Assembly, outputs: Sequence[Tensor | Box]) -> Program:
+        if self.streams > 1:
+            make = TaskMaker(self.runtime_kernels, "Stream")
+            assembly.tasks = parallelize(assembly.tasks, self.streams, make)
+        return assembly.finish(outputs)
 
     def optimized(
         self, specializer: Specializer, nodes: Sequence[Node], outputs: Sequence[Value]
@@ -133,30 +147,6 @@ class Planner:
             scope = ", ".join(map(str, self.snapshot.places))
             raise UnsupportedError(f"no kernel in the scope ({scope}) runs {_listing(refused)}")
         return editor
-
-
-def remainder(specializer: Specializer, outputs: Sequence[Value]) -> Stretch | None:
-    """The pending nodes that `outputs` need, with the values that they read as inputs."""
-    needed, nodes = dict.fromkeys(outputs), []
-    for node in reversed(specializer.pending):
-        if any(value in needed for value in node.writes()):
-            nodes.append(node)
-            needed.update(dict.fromkeys(node.reads()))
-    if not nodes:
-        return None
-    written = {value for node in nodes for value in node.writes()}
-    inputs, shapes, constants = [], [], {}
-    for value in needed:
-        if value in written:
-            continue
-        typed = specializer.lookup(value)
-        if typed.spec is not None and typed.spec.constant is not None:
-            constants[value] = typed
-            continue
-        inputs.append(value)
-        dims = typed.spec and map(simplify, typed.spec.shape)
-        shapes.append(dims and [str(dim) if isinstance(dim, Expr) else dim for dim in dims])
-    return Stretch(Graph(inputs, list(outputs), nodes[::-1]), shapes, constants)
 
 
 def _listing(nodes: Sequence[Node]) -> str:

@@ -18,7 +18,6 @@ from ms_dispatch.graph.dtypes import is_numeric, number_of
 from ms_dispatch.graph.limits import checked
 from ms_dispatch.operators.definition import Operator
 from ms_dispatch.operators.rules import NeedsValue, as_tuple, errors_naming
-from ms_dispatch.plan import control_flow
 from ms_dispatch.plan.fold import fold
 from ms_dispatch.plan.shape_values import spec_of_dims, track
 
@@ -181,8 +180,6 @@ class Specializer:
 
     def _specialize(self, node: Node) -> Values:
         definition = operators.load(node.op)
-        if control_flow.handles(node):
-            return control_flow.specialize(self, node)
         upgrade = definition and node.form is Form.MODEL and definition.upgrade_for(node.opset)
         if upgrade:
             return self._upgrade(node, upgrade)

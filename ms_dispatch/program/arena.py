@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Iterator, Sequence
 
 from ms_dispatch.graph import hint, same, same_shape
-from ms_dispatch.program.tasks import Task
+from ms_dispatch.program.tasks import ActivateStreams, Jump, Label, Switch, Task
 from ms_dispatch.program.tensors import Buffer, Home, Operand, Tensor
 
 ALIGNMENT = 64
@@ -51,7 +51,46 @@ def _lifetimes(tasks: Sequence[Task]) -> dict[Buffer, Lifetime]:
     for index, task in enumerate(tasks):
         for buffer in _arena_buffers(task.inputs + task.outputs):
             lifetimes[buffer] = (lifetimes.get(buffer, (index,))[0], index)
+    regions, loops = _parallel_regions(tasks), _enclosing_loops(tasks)
+    if regions or loops:
+        for buffer, (first, last) in lifetimes.items():
+            first, last = regions.get(first, (first, 0))[0], regions.get(last, (0, last))[1]
+            lifetimes[buffer] = _across_loops(first, last, loops)
     return lifetimes
+
+
+def _parallel_regions(tasks: Sequence[Task]) -> dict[int, Lifetime]:
+    """For each task among active streams, the stretch of tasks that may run at the same time."""
+    regions: dict[int, Lifetime] = {}
+    opened: int | None = None
+    for index, task in enumerate(tasks):
+        if isinstance(task.action, ActivateStreams):
+            if opened is not None:
+                regions.update(dict.fromkeys(range(opened, index), (opened, index)))
+            opened = index if task.action.count > 1 else None
+    return regions
+
+
+def _enclosing_loops(tasks: Sequence[Task]) -> dict[int, list[Lifetime]]:
+    """For each task in a loop, the stretches from a label to a jump back that hold it."""
+    loops: dict[int, list[Lifetime]] = {}
+    labels: dict[Label, int] = {}
+    for index, task in enumerate(tasks):
+        action = task.action
+        if isinstance(action, Label):
+            labels[action] = index
+        elif isinstance(action, Jump | Switch):
+            targets = action.labels if isinstance(action, Switch) else [action.label]
+            head = min(labels.get(label, index + 1) for label in targets)
+            for inside in range(head, index + 1):
+                loops.setdefault(inside, []).append((head, index))
+    return loops
+
+
+def _across_loops(first: int, last: int, loops: dict[int, list[Lifetime]]) -> Lifetime:
+    """A buffer that enters or leaves a loop is needed on all of its trips."""
+    start = min((head for head, end in loops.get(first, ()) if end < last), default=first)
+    return start, max((end for head, end in loops.get(last, ()) if head > first), default=last)
 
 
 def _reuse_in_place(tasks: Sequence[Task], lifetimes: dict[Buffer, Lifetime]) -> list[Buffer]:

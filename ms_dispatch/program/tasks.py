@@ -33,8 +33,6 @@ class PythonCall:
 
     function: Callable[..., Any]
     attributes: Mapping[str, Any] = field(default_factory=dict)
-    #: Called with the input arrays before the first call, and whenever their shapes change.
-    prepare: Callable[..., None] | None = None
 
 
 @dataclass(frozen=True, slots=True)

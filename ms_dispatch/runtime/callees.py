@@ -11,7 +11,6 @@ import numpy as np
 from ms_dispatch.errors import UnsupportedError
 from ms_dispatch.program import NativeCall, PythonCall
 from ms_dispatch.runtime.image import AttributeRow
-from ms_dispatch.runtime.locks import ForkSafeLock
 
 # MsdAttributeKind.
 _INTS, _FLOATS, _STRING = range(3)
@@ -19,30 +18,7 @@ _INTS, _FLOATS, _STRING = range(3)
 
 def python_callee(call: PythonCall) -> Callable[..., Any]:
     """A callable that takes nothing but the task's inputs."""
-    function = call.function
-    if call.attributes:
-        function = functools.partial(function, **call.attributes)
-    return function if call.prepare is None else _with_preparation(function, call.prepare)
-
-
-def _with_preparation(
-    function: Callable[..., Any], prepare: Callable[..., None]
-) -> Callable[..., Any]:
-    lock = ForkSafeLock()
-    prepared_for: list[Any] | None = None
-
-    def call(*inputs: Any) -> Any:
-        nonlocal prepared_for
-        shapes = [getattr(each, "shape", None) for each in inputs]
-        # Held through the call, or another thread could prepare the kernel for other shapes.
-        with lock():
-            if shapes != prepared_for:
-                prepared_for = None
-                prepare(*inputs)
-                prepared_for = shapes
-            return function(*inputs)
-
-    return call
+    return functools.partial(call.function, **call.attributes) if call.attributes else call.function
 
 
 def attribute_rows(call: NativeCall) -> list[AttributeRow]:

@@ -1,0 +1,160 @@
+"""Plans If."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ms_dispatch.errors import Error, InputError, ModelError, UnsupportedError
+from ms_dispatch.graph import Graph, Node, Spec, Value
+from ms_dispatch.operators.lowering import Lowering
+from ms_dispatch.operators.rules import NeedsValue, constant
+from ms_dispatch.plan.lower import Lowerer
+from ms_dispatch.plan.specialize import Specializer
+from ms_dispatch.plan.stretch import Stretch
+from ms_dispatch.plan.subgraphs import Body, ControlKernel, Emitter, require_single, type_body
+from ms_dispatch.program import Box, Operand, Tensor
+from ms_dispatch.program.inputs import NeedsRealInputs
+from ms_dispatch.program.tasks import Label
+
+if TYPE_CHECKING:
+    from ms_dispatch.plan.control_flow import ModelSpecializer
+    from ms_dispatch.plan.planner import Planner
+
+#: In the order in which a condition selects them.
+_BRANCHES = ("else_branch", "then_branch")
+#: Fewer nodes than this are planned faster than a deferred task is.
+_FEW_NODES = 40
+
+
+def specialize_if(specializer: ModelSpecializer, node: Node) -> tuple[Value, ...]:
+    """Inlines a known branch, or types both. Else `defer_branches` plans the one that is taken."""
+    graphs = _graphs_of(node)
+    condition = node.inputs[0] if len(node.inputs) == 1 else None
+    if condition is None:
+        raise ModelError("it needs one input, the condition")
+    if condition in specializer.unforeseen:
+        raise NeedsValue(None)
+    spec = condition.spec
+    require_single(spec, np.dtype(bool), "condition")
+    assert spec is not None
+    if spec.constant is not None or spec.items is not None:
+        return specializer.inline(graphs[bool(constant(spec).item())])
+    specializer.await_unforeseen(node)
+    bodies = None if _is_worth_deferring(specializer, graphs) else _type_both(specializer, graphs)
+    if bodies is None:
+        raise NeedsValue(None)
+    usable = [body for body in bodies if body is not None]
+    captured = [value for body in usable for value in body.captured]
+    unforeseen = [any(flags) for flags in zip(*(body.unforeseen for body in usable), strict=True)]
+    kernel = _InlineIf(specializer.planner, bodies)
+    return kernel.emit_node(specializer, node, [condition, *captured], usable[0].specs, unforeseen)
+
+
+def _graphs_of(node: Node) -> list[Graph]:
+    graphs = [node.attributes.get(name) for name in _BRANCHES]
+    for name, graph in zip(_BRANCHES, graphs, strict=True):
+        if not isinstance(graph, Graph) or graph.inputs or len(graph.outputs) < len(node.outputs):
+            raise ModelError(f"{name} must be a graph of no inputs and {len(node.outputs)} outputs")
+    return [node.attributes[name] for name in _BRANCHES]
+
+
+def _is_worth_deferring(specializer: ModelSpecializer, graphs: Sequence[Graph]) -> bool:
+    """Whether the branches are most of the model, as where one file holds two networks."""
+    if specializer.is_nested or not specializer.planner.lazy_branches:
+        return False
+    size = sum(1 for graph in graphs for _ in graph.walk())
+    return size > _FEW_NODES and 2 * size > specializer.node_count
+
+
+def _type_both(specializer: ModelSpecializer, graphs: Sequence[Graph]) -> list[Body | None] | None:
+    """The branches, if they agree. Where nothing may be deferred, an ill-formed one is None."""
+    bodies: list[Body | None] = []
+    for graph in graphs:
+        try:
+            body = type_body(specializer, graph)
+        except NeedsRealInputs:
+            raise
+        except Error as error:
+            if isinstance(error, UnsupportedError) and specializer.planner.is_strict:
+                raise
+            if specializer.planner.lazy_branches or not isinstance(error, InputError):
+                return None
+            bodies.append(None)
+            continue
+        if body is None:
+            return None
+        bodies.append(body)
+    specs = [body.specs for body in bodies if body is not None]
+    return bodies if specs and specs[0] == specs[-1] else None
+
+
+class _InlineIf(ControlKernel):
+    """Both branches, as tasks that copy their results to the same place."""
+
+    name = "if"
+
+    def __init__(self, planner: Planner, bodies: Sequence[Body | None]) -> None:
+        super().__init__(planner)
+        self._bodies = bodies
+
+    def lower(self, task: Lowering, condition: Tensor, *captured: Operand) -> tuple[Operand, ...]:
+        emit, arguments = Emitter(self.planner, task), iter(captured)
+        labels, end = [Label(name) for name in _BRANCHES], Label("end_if")
+        outputs: list[Operand] = []
+        emit("label_switch", "picks a branch", [condition], labels=labels)
+        for label, body in zip(labels, self._bodies, strict=True):
+            emit("label_set", f"starts the {label.name}", label=label)
+            if body is None:
+                task.call("refuse_branch", [], [])
+                continue
+            with task.assembly.branch():
+                results = emit.inline(body, [next(arguments) for _ in body.captured])
+                outputs = outputs or [
+                    task.output(at, result.order) if isinstance(result, Tensor) else Box()
+                    for at, result in enumerate(results)
+                ]
+                for result, output in zip(results, outputs, strict=True):
+                    source = emit.dense(
+                        result, output.order if isinstance(output, Tensor) else None
+                    )
+                    emit("memcpy", f"hands on a result of the {label.name}", [source], [output])
+            if label is labels[0]:
+                emit("label_goto", "skips the other branch", label=end)
+        emit("label_set", "ends the branches", label=end)
+        return tuple(outputs)
+
+
+def deciding_condition(specializer: Specializer, rest: Stretch) -> Value | None:
+    """The condition of the If that `rest` starts with, where a task can switch on it."""
+    first = rest.graph.nodes[0]
+    condition = first.inputs[0] if first.op == "If" else None
+    is_typed = condition in rest.graph.inputs and condition and specializer.lookup(condition).spec
+    return condition if is_typed else None
+
+
+def defer_branches(
+    planner: Planner, lowerer: Lowerer, rest: Stretch, condition: Value, values: Sequence[Value]
+) -> None:
+    """Ends a Program with a deferred task for each branch, which plans it with all that follows.
+
+    `values` are the typed inputs of `rest`.
+    """
+    node, position = rest.graph.nodes[0], rest.graph.inputs.index(condition)
+    selector, others = (
+        lowerer.operand(values[position]),
+        [*values[:position], *values[position + 1 :]],
+    )
+    assert isinstance(selector, Tensor)
+    emit = Emitter(planner, lowerer.helper("If", "", node.names))
+    labels = [Label(name) for name in _BRANCHES]
+    emit("label_switch", "picks a branch, planned when first taken", [selector], labels=labels)
+    for truth, label in enumerate(labels):
+        known = Value(condition.name, Spec.of(np.full([1] * selector.ndim, truth, bool)))
+        emit("label_set", f"starts the {label.name}", label=label)
+        with lowerer.assembly.branch():
+            plan = functools.partial(planner.plan_stretch, rest.knowing(condition, known))
+            lowerer.defer(others, plan, node)

@@ -1,0 +1,329 @@
+"""Plans Loop.
+
+A body whose carried values keep their shapes becomes tasks between two jumps. Any other is a
+Program of its own, which the same jumps call on each trip.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ms_dispatch.errors import Error, ModelError, UnsupportedError
+from ms_dispatch.graph import Declaration, Dim, Form, Graph, Node, Spec, Value
+from ms_dispatch.graph.limits import checked
+from ms_dispatch.operators.control import Stacking
+from ms_dispatch.operators.lowering import Lowering
+from ms_dispatch.operators.rules import ints
+from ms_dispatch.plan.shape_values import spec_of_dims
+from ms_dispatch.plan.stretch import Stretch
+from ms_dispatch.plan.subgraphs import (
+    Body,
+    ControlKernel,
+    Emitter,
+    plain,
+    require_single,
+    type_body,
+)
+from ms_dispatch.program import Box, NativeCall, Operand, Task, Tensor
+from ms_dispatch.program.inputs import NeedsRealInputs
+from ms_dispatch.program.tasks import Append, Call, Label
+
+if TYPE_CHECKING:
+    from ms_dispatch.plan.control_flow import ModelSpecializer
+    from ms_dispatch.plan.planner import Planner
+
+_BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
+
+
+@dataclass(frozen=True, slots=True)
+class _Loop:
+    """The parts of a Loop node whose inputs are typed."""
+
+    node: Node
+    graph: Graph
+    limit: Value | None
+    condition: Value | None
+    initial: Sequence[Value]
+    #: How each scan output is put together. Only a Scan asks for more than the default.
+    stackings: Sequence[Stacking]
+
+    @classmethod
+    def of(cls, node: Node) -> _Loop:
+        limit, condition, *initial = [*node.inputs, *[None] * (2 - len(node.inputs))]
+        graph, present = node.attributes.get("body"), [value for value in initial if value]
+        if not isinstance(graph, Graph) or len(present) < len(initial):
+            raise ModelError("it needs a body, and a value for each carried input")
+        scanned = len(graph.outputs) - 1 - len(initial)
+        if len(graph.inputs) != 2 + len(initial) or scanned < 0:
+            raise ModelError(
+                f"it carries {len(initial)} values, which does not fit a body of "
+                f"{len(graph.inputs)} inputs and {len(graph.outputs)} outputs"
+            )
+        for value, dtype, role in ((limit, _INT64, "trip count"), (condition, _BOOL, "condition")):
+            if value is not None:
+                require_single(value.spec, dtype, role)
+        stackings = node.attributes.get("stackings") or [Stacking()] * scanned
+        return cls(node, graph, limit, condition, present, stackings)
+
+    def shape_of_input(self, position: int) -> tuple[int, ...]:
+        """The trip number and the condition are scalars, unless the body declares vectors."""
+        declared = self.graph.inputs[position].declared
+        return (1,) if declared and declared.shape and len(declared.shape) == 1 else ()
+
+    def truth(self) -> Value:
+        """The body's condition input, which is true on every trip that is made."""
+        return Value(self.graph.inputs[1].name, Spec.of(np.ones(self.shape_of_input(1), bool)))
+
+
+def specialize_loop(specializer: ModelSpecializer, node: Node) -> tuple[Value, ...]:
+    specializer.await_unforeseen(node)
+    loop = _Loop.of(node)
+    body = _type_first_trip(specializer, loop)
+    carried = [plain(value.spec) for value in loop.initial]
+    if body is not None:
+        going, *results = body.specs
+        following, items = results[: len(carried)], results[len(carried) :]
+        if going and all(items) and following == carried:
+            require_single(going, _BOOL, "body's condition")
+            return _InlineLoop(specializer.planner, loop, body).specialize(specializer)
+    return _CallingLoop(specializer.planner, loop).specialize(specializer, body)
+
+
+def _type_first_trip(specializer: ModelSpecializer, loop: _Loop) -> Body | None:
+    """None where that takes run-time values. An error is left to a trip that is really made."""
+    trip = Value(loop.graph.inputs[0].name, Spec(_INT64, loop.shape_of_input(0)))
+    carried = [Value(value.name, plain(value.spec)) for value in loop.initial]
+    try:
+        return type_body(specializer, loop.graph, [trip, loop.truth(), *carried])
+    except NeedsRealInputs:
+        raise
+    except Error as error:
+        if isinstance(error, UnsupportedError) and specializer.planner.is_strict:
+            raise
+        return None
+
+
+def _is_true(value: Value) -> bool:
+    return bool(value.spec and value.spec.constant and value.spec.constant.array.all())
+
+
+class _LoopKernel(ControlKernel):
+    """The counter and the jumps around a body."""
+
+    name = "loop"
+
+    def __init__(self, planner: Planner, loop: _Loop) -> None:
+        super().__init__(planner)
+        self.loop = loop
+
+    def lower(
+        self, task: Lowering, limit: Operand, condition: Operand, *others: Operand
+    ) -> tuple[Operand, ...]:
+        emit, count = Emitter(self.planner, task), len(self.loop.initial)
+        initial, captured = others[:count], others[count:]
+        counter, going = task.allocate(_INT64, ()), task.allocate(_BOOL, ())
+        carried = self.allocate_carried(task, initial)
+        starts = [task.constant(np.array(-1, _INT64)), condition or task.constant(np.array(True))]
+        starts += map(emit.dense, initial)
+        emit("assign", "starts the loop", starts, [counter, going, *carried])
+        self.before(emit)
+
+        head, body, end = Label("loop"), Label("trip"), Label("end_loop")
+        start, goes_on = len(task.assembly.tasks), task.allocate(_BOOL, ())
+        emit("label_set", "starts a trip", label=head)
+        task.call("next_trip", [counter, limit, going], [counter, goes_on])
+        emit("label_switch", "makes the trip or leaves", [goes_on], labels=[end, body])
+        emit("label_set", "starts the body", label=body)
+        trip = counter.broadcast_to(self.loop.shape_of_input(0))
+        with task.assembly.branch():
+            self.make_trip(emit, task.dense(trip), going, carried, captured)
+        emit("label_goto", "goes on to the next trip", label=head)
+        emit("label_set", "ends the loop", label=end)
+        task.assembly.tasks[start:] = _with_copies_hoisted(task.assembly.tasks[start:])
+        return (*carried, *self.after(emit))
+
+    def allocate_carried(self, task: Lowering, initial: Sequence[Operand]) -> list[Operand]:
+        raise NotImplementedError
+
+    def before(self, emit: Emitter) -> None:
+        """Makes room for the scan outputs."""
+        raise NotImplementedError
+
+    def make_trip(
+        self,
+        emit: Emitter,
+        trip: Tensor,
+        going: Tensor,
+        carried: Sequence[Operand],
+        captured: Sequence[Operand],
+    ) -> None:
+        """Emits the body, which updates `going`, `carried` and the scan outputs."""
+        raise NotImplementedError
+
+    def after(self, emit: Emitter) -> list[Operand]:
+        """Gives the scan outputs."""
+        raise NotImplementedError
+
+
+class _InlineLoop(_LoopKernel):
+    """Scan outputs go to tables where the number of trips is known, and else to piles."""
+
+    def __init__(self, planner: Planner, loop: _Loop, body: Body) -> None:
+        super().__init__(planner, loop)
+        self._body = body
+        self._items = [spec for spec in body.specs[1 + len(loop.initial) :] if spec]
+        self._trips = self._count_trips() if self._items else None
+        self._tables: list[Tensor] = []
+        self._piles: list[tuple[Append, Operand]] = []
+
+    def _count_trips(self) -> Dim | None:
+        loop = self.loop
+        starts = loop.condition is None or _is_true(loop.condition)
+        if loop.limit is None or not starts or not _is_true(self._body.outputs[0]):
+            return None
+        return max(ints(loop.limit.spec)[0], 0)
+
+    def specialize(self, specializer: ModelSpecializer) -> tuple[Value, ...]:
+        loop, body, count = self.loop, self._body, len(self.loop.initial)
+        specs = body.specs[1 : 1 + count]
+        for item, stacking in zip(self._items, loop.stackings, strict=True):
+            shape = None if self._trips is None else stacking.shape(self._trips, item.shape)
+            specs.append(shape and checked(Spec(item.dtype, shape)))
+        unforeseen = [spec is None for spec in specs]
+        inputs = [loop.limit, loop.condition, *loop.initial, *body.captured]
+        return self.emit_node(specializer, loop.node, inputs, specs, unforeseen)
+
+    def allocate_carried(self, task: Lowering, initial: Sequence[Operand]) -> list[Operand]:
+        return [task.output(at) if task.specs[at] else Box() for at in range(len(initial))]
+
+    def before(self, emit: Emitter) -> None:
+        if self._trips is not None:
+            shapes = [(item.dtype, (self._trips, *item.shape)) for item in self._items]
+            self._tables = [emit.task.allocate(dtype, shape) for dtype, shape in shapes]
+
+    def make_trip(
+        self,
+        emit: Emitter,
+        trip: Tensor,
+        going: Tensor,
+        carried: Sequence[Operand],
+        captured: Sequence[Operand],
+    ) -> None:
+        outputs = emit.inline(self._body, [trip, None, *carried, *captured])
+        results = [emit.dense(output) for output in outputs]
+        updated = 1 + len(carried)
+        for position, item in enumerate(results[updated:]):
+            if self._tables:
+                emit("memcpy", "stores a scan output", [item, trip], [self._tables[position]])
+            else:
+                self._piles.append((Append(), item))
+                emit("memcpy", "appends to a scan output", [item], pile=self._piles[-1][0])
+        first = 1 if _is_true(self._body.outputs[0]) else 0
+        targets = [going, *carried][first:]
+        emit("assign", "carries values to the next trip", results[first:updated], targets)
+
+    def after(self, emit: Emitter) -> list[Operand]:
+        if self._tables:
+            return [*map(_arranged, self._tables, self.loop.stackings)]
+        boxes: list[Operand] = [Box() for _ in self._piles]
+        for (pile, item), box in zip(self._piles, boxes, strict=True):
+            emit("memcpy", "gathers a scan output", [item], [box], pile=pile)
+        return boxes
+
+
+def _arranged(table: Tensor, stacking: Stacking) -> Tensor:
+    trips = table.shape[0]
+    if stacking.reverse and trips > 0:
+        table = table.sliced(0, trips - 1, trips, -1)
+    return table.transposed(stacking.shape(0, range(1, table.ndim)))
+
+
+class _CallingLoop(_LoopKernel):
+    """Carried values are boxes, and each scan output a list until the end."""
+
+    def specialize(self, specializer: ModelSpecializer, first: Body | None) -> tuple[Value, ...]:
+        loop, graph = self.loop, self.loop.graph
+        going = Value(graph.outputs[0].name)
+        scalar = Value(spec=Spec.of(np.zeros(0, _INT64)))
+        reshape = Node("Reshape", [graph.outputs[0], scalar], [going], form=Form.SYNTHETIC)
+        reshape.names = loop.node.names
+        nodes, outputs = [*graph.nodes, reshape], [going, *graph.outputs[1:]]
+        outer = Stretch.reading(specializer, graph.captures, nodes, outputs)
+        trip, condition, *carried = graph.inputs
+        self._stretch = Stretch(
+            replace(outer.graph, inputs=[trip, *carried, *outer.graph.inputs]),
+            [loop.shape_of_input(0), *[None] * len(carried), *outer.shapes],
+            {**outer.constants, condition: loop.truth()},
+        )
+        self._lists = [Box() for _ in loop.stackings]
+        typed = first.specs if first else [None] * len(graph.outputs)
+        items = list(zip(graph.outputs, typed, strict=True))[1 + len(carried) :]
+        self._empties = [_without_items(value.declared, spec) for value, spec in items]
+        captured = map(specializer.lookup, outer.graph.inputs)
+        inputs, count = [loop.limit, loop.condition, *loop.initial, *captured], len(outputs) - 1
+        return self.emit_node(specializer, loop.node, inputs, [None] * count, [True] * count)
+
+    def allocate_carried(self, task: Lowering, initial: Sequence[Operand]) -> list[Operand]:
+        return [Box() for _ in initial]
+
+    def before(self, emit: Emitter) -> None:
+        for items in self._lists:
+            emit.task.python(list, [], [items])
+
+    def make_trip(
+        self,
+        emit: Emitter,
+        trip: Tensor,
+        going: Tensor,
+        carried: Sequence[Operand],
+        captured: Sequence[Operand],
+    ) -> None:
+        task, items = emit.task, [Box() for _ in self._lists]
+        task.note("the body is a Program of its own, as its shapes depend on the trip")
+        call = Call(functools.partial(self.planner.plan_stretch, self._stretch))
+        inputs = (trip, *carried, *map(emit.dense, captured))
+        task.emit(Task(call, inputs, (going, *carried, *items), task.provenance))
+        for collected, item in zip(self._lists, items, strict=True):
+            task.python(list.append, [collected, item], [])
+
+    def after(self, emit: Emitter) -> list[Operand]:
+        boxes: list[Operand] = []
+        for items, stacking, (empty, shape) in zip(
+            self._lists, self.loop.stackings, self._empties, strict=True
+        ):
+            boxes.append(Box())
+            stack = functools.partial(_stack, stacking, empty)
+            sizes = emit.task.assembly.known(shape)
+            emit.task.python(stack, [items, sizes], [boxes[-1]])
+        return boxes
+
+
+def _without_items(declared: Declaration | None, typed: Spec | None) -> tuple[Any, Spec]:
+    """The dtype of a scan output's items and their shape as a value, for when there are none."""
+    declared = declared or Declaration()
+    dims = typed.shape if typed else [d if isinstance(d, int) else 0 for d in declared.shape or ()]
+    dtype = typed.dtype if typed else declared.dtype or np.dtype(np.float32)
+    return dtype, spec_of_dims(np.array(dims, object), _INT64)
+
+
+def _stack(stacking: Stacking, dtype: Any, items: list[Any], item_shape: Any) -> Any:
+    return stacking.stack(items, Spec(dtype, item_shape))
+
+
+def _with_copies_hoisted(tasks: Sequence[Task]) -> list[Task]:
+    """Moves to the front the layout copies of tensors that the loop never writes."""
+    written = {x.buffer for task in tasks for x in task.outputs if isinstance(x, Tensor)}
+    hoisted: list[Task] = []
+    kept: list[Task] = []
+    for task in tasks:
+        is_copy = isinstance(task.action, NativeCall) and task.provenance.op == "Copy"
+        is_invariant = is_copy and all(
+            isinstance(x, Tensor) and x.buffer not in written for x in task.inputs
+        )
+        (hoisted if is_invariant else kept).append(task)
+    return hoisted + kept

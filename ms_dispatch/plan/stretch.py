@@ -1,0 +1,63 @@
+"""The part of a graph that one Program computes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from ms_dispatch.graph import Expr, Graph, Node, Value
+from ms_dispatch.graph.dims import simplify
+from ms_dispatch.plan.specialize import Specializer
+
+DeclaredShape = Sequence[int | str | None] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Stretch:
+    """A whole graph, the part that a deferred task left, or a loop's body."""
+
+    graph: Graph
+    #: For each input, what is certain of its shape.
+    shapes: Sequence[DeclaredShape]
+    #: The values that earlier stretches found to be constant.
+    constants: Mapping[Value, Value] = field(default_factory=dict)
+
+    @classmethod
+    def reading(
+        cls,
+        specializer: Specializer,
+        reads: Iterable[Value],
+        nodes: Sequence[Node],
+        outputs: Sequence[Value],
+    ) -> Stretch:
+        """`nodes`, whose inputs are those among `reads` that are not constant."""
+        inputs, shapes, constants = [], [], {}
+        for value in reads:
+            typed = specializer.lookup(value)
+            if typed.spec is not None and typed.spec.constant is not None:
+                constants[value] = typed
+                continue
+            inputs.append(value)
+            dims = typed.spec and map(simplify, typed.spec.shape)
+            shapes.append(dims and [str(dim) if isinstance(dim, Expr) else dim for dim in dims])
+        return cls(Graph(inputs, list(outputs), list(nodes)), shapes, constants)
+
+    def knowing(self, value: Value, constant: Value) -> Stretch:
+        """The same nodes, with one input fewer."""
+        kept = [at for at, given in enumerate(self.graph.inputs) if given is not value]
+        graph = replace(self.graph, inputs=[self.graph.inputs[at] for at in kept])
+        return Stretch(graph, [self.shapes[at] for at in kept], {**self.constants, value: constant})
+
+
+def remainder(specializer: Specializer, outputs: Sequence[Value]) -> Stretch | None:
+    """The pending nodes that `outputs` need, with the values that they read as inputs."""
+    needed, nodes = dict.fromkeys(outputs), []
+    for node in reversed(specializer.pending):
+        if any(value in needed for value in node.writes()):
+            nodes.append(node)
+            needed.update(dict.fromkeys(node.reads()))
+    if not nodes:
+        return None
+    written = {value for node in nodes for value in node.writes()}
+    reads = [value for value in needed if value not in written]
+    return Stretch.reading(specializer, reads, nodes[::-1], outputs)

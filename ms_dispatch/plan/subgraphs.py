@@ -1,0 +1,120 @@
+"""What planning If and Loop have in common: typing a subgraph, and lowering it in place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ms_dispatch.dispatch import Place
+from ms_dispatch.errors import ShapeError
+from ms_dispatch.graph import Choice, Graph, Node, Spec, Value
+from ms_dispatch.operators.lowering import Lowering
+from ms_dispatch.plan.lower import Lowerer
+from ms_dispatch.program import Box, Operand, Tensor
+from ms_dispatch.runtime.kernel import TaskMaker
+
+if TYPE_CHECKING:
+    from ms_dispatch.plan.control_flow import ModelSpecializer
+    from ms_dispatch.plan.planner import Planner
+
+
+@dataclass(frozen=True, slots=True)
+class Body:
+    """A subgraph that has been typed and optimised."""
+
+    #: Its own inputs, and then stand-ins for `captured`.
+    parameters: Sequence[Value]
+    #: The typed values of the enclosing graph that it reads.
+    captured: Sequence[Value]
+    nodes: Sequence[Node]
+    outputs: Sequence[Value]
+    #: For each output, whether it is a box that may turn out to hold a plain array.
+    unforeseen: Sequence[bool]
+
+    @property
+    def specs(self) -> list[Spec | None]:
+        return [plain(output.spec) for output in self.outputs]
+
+
+def plain(spec: Spec | None) -> Spec | None:
+    """The dtype and shape, without what is known of the elements."""
+    return spec and Spec(spec.dtype, spec.shape)
+
+
+def type_body(outer: ModelSpecializer, graph: Graph, inputs: Sequence[Value] = ()) -> Body | None:
+    """The subgraph for these inputs, or None where a part of it waits for run-time values."""
+    inner = outer.nested()
+    parameters, captured = list(inputs), []
+    inner.typed.update(zip(graph.inputs, inputs, strict=True))
+    for source in graph.captures:
+        # A stand-in keeps the rewrites of either graph from seeing the other's nodes.
+        captured.append(outer.lookup(source))
+        parameters.append(Value(source.name, captured[-1].spec))
+        inner.typed[source] = parameters[-1]
+    inner.visit_all(graph.nodes)
+    if not inner.late.isdisjoint(graph.outputs):
+        return None
+    outputs = [inner.lookup(output) for output in graph.outputs]
+    unforeseen = [output in inner.unforeseen for output in outputs]
+    editor = outer.planner.optimized(inner, inner.take_nodes(), outputs)
+    return Body(parameters, captured, editor.nodes, editor.outputs, unforeseen)
+
+
+def require_single(spec: Spec | None, dtype: Any, role: str) -> None:
+    """Checks a condition or a trip count."""
+    if spec is None or spec.dtype != dtype or any(dim != 1 for dim in spec.shape):
+        raise ShapeError(f"its {role} must be a single {dtype}, not {spec or 'a Python object'}")
+
+
+class ControlKernel:
+    """What a typed If or Loop node is lowered by. `lower` takes the node's operands."""
+
+    name: str
+
+    def __init__(self, planner: Planner) -> None:
+        self.planner = planner
+
+    def __call__(self) -> None:
+        raise NotImplementedError("control flow is lowered to tasks, and never called")
+
+    def emit_node(
+        self,
+        specializer: ModelSpecializer,
+        source: Node,
+        inputs: Sequence[Value | None],
+        specs: Sequence[Spec | None],
+        unforeseen: Sequence[bool],
+    ) -> tuple[Value, ...]:
+        """Adds the typed node, which lists every value that its subgraphs read as an input."""
+        choice = Choice(self, self.name, Place("cpu"), "control flow runs as jumps")
+        node = Node(source.op, list(inputs), [], names=source.names, choice=choice)
+        results = specializer.emit(node, specs)
+        for result, is_unforeseen in zip(results, unforeseen, strict=True):
+            if not is_unforeseen:
+                specializer.unforeseen.discard(result)
+        return results
+
+
+class Emitter:
+    """Emits the tasks of one control-flow node."""
+
+    def __init__(self, planner: Planner, task: Lowering) -> None:
+        self.task = task
+        self._snapshot = planner.snapshot
+        self._make = TaskMaker(planner.runtime_kernels, task.node.op, task.node.names)
+
+    def __call__(self, kernel: str, reason: str, /, *operands: Any, **attributes: Any) -> None:
+        """Emits a runtime kernel, given its inputs and its outputs."""
+        for made in self._make(kernel, reason, *operands, **attributes):
+            self.task.emit(made)
+
+    def inline(self, body: Body, arguments: Sequence[Any]) -> list[Tensor | Box]:
+        """Emits a body's tasks, and gives its outputs."""
+        lowerer = Lowerer(self.task.assembly, self._snapshot)
+        lowerer.operands.update(zip(body.parameters, arguments, strict=True))
+        lowerer.lower_all(body.nodes)
+        return [lowerer.operand(output) for output in body.outputs]
+
+    def dense(self, operand: Operand, order: Sequence[int] | None = None) -> Operand:
+        return self.task.dense(operand, order) if isinstance(operand, Tensor) else operand
