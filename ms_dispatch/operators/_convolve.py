@@ -118,7 +118,7 @@ class Convolution:
         if self.groups > 1 or not self.filters.is_constant or task.level not in native.levels():
             return False
         outputs, inputs = map(int, self.filters.shape[:2])
-        points = best_points(hint(self.y.shape[0]), inputs, outputs, self.rows, self.columns)
+        points = best_points(self.y.shape[0], inputs, outputs, self.rows, self.columns)
         if points is None or not same(self.x.strides[1], 1):
             return False
         transform = partial(transformed_filters, points=points)

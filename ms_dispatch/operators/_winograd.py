@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from ms_dispatch.graph import ceil_div, hint
+from ms_dispatch.graph import Dim
 from ms_dispatch.operators._window import Slide
 from ms_dispatch.operators.rules import Array
 from ms_dispatch.storage import pack
@@ -19,13 +19,14 @@ _SCHEMES = {(3, 3): ((6, 6), (4, 4)), (1, 3): ((1, 6),), (1, 5): ((1, 8),), (1, 
 
 _FEWEST_CHANNELS = 24
 _FEWEST_PATCHES = 12
+_ASSUMED_SIZE = 160
 #: Costs in multiply-adds: of fetching a weight, and of transforming a value along one axis.
 _WEIGHT_COST = 36
 _TRANSFORM_COST = 24
 
 
 def best_points(
-    batch: int, inputs: int, outputs: int, rows: Slide, columns: Slide
+    batch: Dim, inputs: int, outputs: int, rows: Slide, columns: Slide
 ) -> tuple[int, int] | None:
     """The points down and across of the cheapest scheme, or None if a direct one is cheaper."""
     slides = (rows, columns)
@@ -33,13 +34,14 @@ def best_points(
         return None
     if min(inputs, outputs) < _FEWEST_CHANNELS:
         return None
-    pixels = batch * hint(rows.outputs) * hint(columns.outputs)
+    # The kernel convolves directly where a size that was left open turns out to be small.
+    images = batch if isinstance(batch, int) else 1
+    sizes = [s.outputs if isinstance(s.outputs, int) else _ASSUMED_SIZE for s in slides]
+    pixels = images * prod(sizes)
     best, lowest = None, 0.85 * pixels * rows.kernel * columns.kernel * inputs * outputs
     for points in _SCHEMES.get((rows.kernel, columns.kernel), ()):
-        patches = batch * prod(
-            hint(ceil_div(hint(s.outputs), n - s.kernel + 1))
-            for s, n in zip(slides, points, strict=True)
-        )
+        patch = [n - s.kernel + 1 for s, n in zip(slides, points, strict=True)]
+        patches = images * prod(-(-size // step) for size, step in zip(sizes, patch, strict=True))
         transforms = _TRANSFORM_COST * sum(n > 1 for n in points) * (inputs + outputs) * patches
         cost = prod(points) * (max(patches, _WEIGHT_COST) * inputs * outputs + transforms)
         if patches >= _FEWEST_PATCHES and cost < lowest:
