@@ -1,4 +1,5 @@
-/* Discrete Fourier transforms by Stockham's mixed-radix method, one signal in each lane. */
+/* Discrete Fourier transforms by Stockham's mixed-radix method, one signal in each lane.
+ * No multiplication is fused with an addition, so every ISA level gives the same bits. */
 #include "kernels/common.h"
 #include "kernels/lines.h"
 #include "simd/vector.h"
@@ -23,8 +24,7 @@ MSD_INLINE Complex complex_difference(Complex a, Complex b) {
 
 MSD_INLINE Complex turned(Complex a, const float *roots, int64_t which) {
   const vf cosine = vf_splat(roots[2 * which]), sine = vf_splat(roots[2 * which + 1]);
-  return (Complex){vf_fma(a.real, cosine, -a.imaginary * sine),
-                   vf_fma(a.real, sine, a.imaginary * cosine)};
+  return (Complex){a.real * cosine - a.imaginary * sine, a.real * sine + a.imaginary * cosine};
 }
 
 /* Reads `radix` values `gap` apart, and writes their transform `step` apart, the r-th of them
@@ -46,14 +46,34 @@ MSD_INLINE void butterfly_of_four(Butterfly b, const Complex *x, Complex *y) {
   y[3 * b.step] = turned(complex_difference(even_difference, quarter), b.roots, 3 * b.turn);
 }
 
-MSD_INLINE void butterfly_of_any(Butterfly b, const Complex *x, Complex *y) {
-  for (int64_t r = 0; r < b.radix; r++) {
-    Complex total = x[0];
-    for (int64_t j = 1, power = r; j < b.radix; j++) {
-      total = complex_sum(total, turned(x[j * b.gap], b.roots, power * b.gap));
+MSD_INLINE void butterfly_of_two(Butterfly b, const Complex *x, Complex *y) {
+  y[0] = complex_sum(x[0], x[b.gap]);
+  y[b.step] = turned(complex_difference(x[0], x[b.gap]), b.roots, b.turn);
+}
+
+/* Inputs j and radix - j meet conjugate roots, so their sum needs only a cosine and their
+ * difference only a sine, and both serve two outputs. Overwrites the inputs with those. */
+MSD_INLINE void butterfly_of_odd(Butterfly b, Complex *x, Complex *y) {
+  Complex total = x[0];
+  for (int64_t j = 1; 2 * j < b.radix; j++) {
+    const Complex front = x[j * b.gap], back = x[(b.radix - j) * b.gap];
+    x[j * b.gap] = complex_sum(front, back);
+    x[(b.radix - j) * b.gap] = complex_difference(front, back);
+    total = complex_sum(total, x[j * b.gap]);
+  }
+  y[0] = total;
+  for (int64_t r = 1; 2 * r < b.radix; r++) {
+    Complex even = x[0], odd = {0};
+    for (int64_t j = 1, power = r; 2 * j < b.radix; j++) {
+      const float cosine = b.roots[2 * power * b.gap], sine = b.roots[2 * power * b.gap + 1];
+      const Complex sum = x[j * b.gap], difference = x[(b.radix - j) * b.gap];
+      even = complex_sum(even, (Complex){sum.real * cosine, sum.imaginary * cosine});
+      odd = complex_sum(odd, (Complex){-difference.imaginary * sine, difference.real * sine});
       power += power + r < b.radix ? r : r - b.radix;
     }
-    y[r * b.step] = turned(total, b.roots, r * b.turn);
+    const int64_t mirror = b.radix - r;
+    y[r * b.step] = turned(complex_sum(even, odd), b.roots, r * b.turn);
+    y[mirror * b.step] = turned(complex_difference(even, odd), b.roots, mirror * b.turn);
   }
 }
 
@@ -71,10 +91,13 @@ static Complex *transform(Complex *x, Complex *y, int64_t length, const float *r
     for (int64_t group = 0; group < groups; group++) {
       const Butterfly butterfly = {roots, radix, length / radix, step, group * step};
       for (int64_t k = 0; k < step; k++) {
+        Complex *from = x + group * step + k, *to = y + group * radix * step + k;
         if (radix == 4) {
-          butterfly_of_four(butterfly, x + group * step + k, y + group * radix * step + k);
+          butterfly_of_four(butterfly, from, to);
+        } else if (radix == 2) {
+          butterfly_of_two(butterfly, from, to);
         } else {
-          butterfly_of_any(butterfly, x + group * step + k, y + group * radix * step + k);
+          butterfly_of_odd(butterfly, from, to);
         }
       }
     }
@@ -136,7 +159,12 @@ static void fourier_batches(const MsdCall *call, int64_t begin, int64_t end, int
     const int lanes = (int)min_i64(LANES, signals - first);
     load_signals(call, first, lanes, scratch);
     const float *roots = call->inputs[FOURIER_ROOTS].data;
-    store_spectra(call, first, lanes, transform(scratch, scratch + length, length, roots));
+    Complex *spectra = transform(scratch, scratch + length, length, roots);
+    /* The highest frequency of a real signal is real, whatever rounding made of it. */
+    if (call->inputs[FOURIER_SIGNALS].shape[3] == 1 && length % 2 == 0) {
+      spectra[length / 2].imaginary = vf_zero();
+    }
+    store_spectra(call, first, lanes, spectra);
   }
 }
 

@@ -33,18 +33,19 @@ static void softmax_rows(const MsdCall *call, int64_t begin, int64_t end, int32_
 MSD_INLINE void softmax_strip(const float *x, float *y, int64_t length, int64_t step, int lanes,
                               int wants_log) {
   const vf peak = fold_strip(FOLD_MAXIMUM, x, length, step, lanes);
-  vf total = vf_zero();
+  Powers total = {0};
   for (int64_t first = 0; first < length; first += FOLD_DEPTH) {
-    vf partial = vf_zero();
+    Powers part = {.ones = total.ones};
     for (int64_t i = first; i < min_i64(first + FOLD_DEPTH, length); i++) {
       const vf shifted = vf_load_lanes(x + i * step, lanes) - peak;
-      const vf power = vf_exp(shifted);
-      partial += power;
-      vf_store_lanes(y + i * step, wants_log ? shifted : power, lanes);
+      vf_store_lanes(y + i * step, take_power(&part, shifted, ~(vi){0}, wants_log), lanes);
     }
-    total += partial;
+    total = (Powers){total.sum + part.sum, part.ones};
   }
-  const vf correction = wants_log ? vf_log(total) : 1.0f / total;
+  vf correction = 1.0f / total.sum;
+  for (int lane = 0; wants_log && lane < lanes; lane++) {
+    correction[lane] = log_of_powers(total.sum[lane], total.ones[lane]);
+  }
   for (int64_t i = 0; i < length; i++) {
     const vf value = vf_load_lanes(y + i * step, lanes);
     vf_store_lanes(y + i * step, wants_log ? value - correction : value * correction, lanes);
@@ -86,14 +87,14 @@ static void softmax_double_lines(const MsdCall *call, int64_t begin, int64_t end
     const int64_t start = line / step * length * step + line % step;
     const double *x = (const double *)call->inputs[0].data + start;
     double *y = (double *)call->outputs[0].data + start;
-    double peak = -INFINITY, total = 0;
+    double peak = -INFINITY, sum = 0, ones = 0;
     for (int64_t i = 0; i < length; i++) peak = x[i * step] > peak ? x[i * step] : peak;
     for (int64_t i = 0; i < length; i++) {
       const double shifted = x[i * step] - peak, power = exp(shifted);
-      total += power;
+      *(shifted == 0 ? &ones : &sum) += power;
       y[i * step] = wants_log ? shifted : power;
     }
-    const double log_total = wants_log ? log(total) : 0;
+    const double total = sum + ones, log_total = wants_log ? log1p(sum + (ones - 1)) : 0;
     for (int64_t i = 0; i < length; i++) {
       y[i * step] = wants_log ? y[i * step] - log_total : y[i * step] / total;
     }

@@ -11,7 +11,7 @@ from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Constant, Dim, Spec, hint
 from ms_dispatch.operators._lines import ANY_LAYOUT, split_around
 from ms_dispatch.operators._scalars import scalar
-from ms_dispatch.operators._widening import widen_halves, widened
+from ms_dispatch.operators._widening import require_float, widen_halves, widened
 from ms_dispatch.operators.definition import (
     Array,
     Builder,
@@ -34,8 +34,10 @@ def _check_signal(x: Any) -> None:
 
 
 def _as_complex(x: Array) -> Array:
-    numbers = np.ascontiguousarray(widened(x))
-    return (numbers.view(np.complex128) if x.shape[-1] == 2 else numbers)[..., 0]
+    """The numbers of a signal, in at least single precision."""
+    require_float(x)
+    parts = np.ascontiguousarray(x, np.float64 if x.dtype.itemsize == 8 else np.float32)
+    return (parts.view(f"c{2 * parts.itemsize}") if x.shape[-1] == 2 else parts)[..., 0]
 
 
 def _as_pairs(numbers: Array, dtype: Any) -> Array:

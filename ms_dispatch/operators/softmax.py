@@ -45,7 +45,10 @@ def log_softmax(x: Array, *, axis: int = -1) -> Array:
     """The logarithm of the softmax, which is finite even where that is zero."""
     with np.errstate(all="ignore"):
         shifted = _below_peak(x, axis)
-        return np.asarray(shifted - np.log(np.exp(shifted).sum(axis, keepdims=True)), x.dtype)
+        # The peak's own 1 is left to log1p, so that far smaller terms are not rounded away.
+        others = np.exp(shifted).sum(axis, keepdims=True, where=shifted != 0)
+        ties = (shifted == 0).sum(axis, keepdims=True) - 1
+        return np.asarray(shifted - np.log1p(others + ties), x.dtype)
 
 
 @operator("Hardmax", shape=_softmax_shape)
