@@ -9,7 +9,7 @@ import numpy as np
 
 from ms_dispatch.graph import Spec, same
 from ms_dispatch.operators._lines import ANY_LAYOUT, dense_lines
-from ms_dispatch.operators._widening import cast, require_float, widen_halves, widened
+from ms_dispatch.operators._widening import cast, is_half, require_float, widen_halves, widened
 from ms_dispatch.operators.definition import (
     Array,
     Builder,
@@ -19,6 +19,8 @@ from ms_dispatch.operators.definition import (
     operator,
 )
 from ms_dispatch.program import Tensor
+
+_LARGEST_HALF = 65504
 
 
 def _softmax_shape(x: Spec, *, axis: int = -1) -> Spec:
@@ -32,12 +34,21 @@ def _below_peak(x: Array, axis: int) -> Array:
     return np.asarray(x - x.max(axis, keepdims=True, initial=-np.inf))
 
 
+def _rounds_each_step(x: Any, axis: int) -> bool:
+    """ONNX defines Softmax by steps in the data's type, and its float16 tests can tell.
+
+    Those steps are left only where their sum could overflow.
+    """
+    return bool(x.dtype == np.float16 and x.shape[normalize_axis(axis, x.ndim)] <= _LARGEST_HALF)
+
+
 @operator("Softmax", shape=_softmax_shape)
 def softmax(x: Array, *, axis: int = -1) -> Array:
     """Exponentials that sum to one along `axis`."""
     with np.errstate(all="ignore"):
-        powers = np.exp(_below_peak(x, axis))
-        return np.asarray(powers / powers.sum(axis, keepdims=True), x.dtype)
+        step = np.float16 if _rounds_each_step(x, axis) else np.float64
+        powers = np.exp(_below_peak(x, axis).astype(step))
+        return np.asarray(powers / widened(powers).sum(axis, keepdims=True).astype(step), x.dtype)
 
 
 @operator("LogSoftmax", shape=_softmax_shape)
@@ -75,6 +86,16 @@ def lower_softmax(task: Lowering, x: Tensor, *, axis: int = -1) -> Tensor:
     return y
 
 
+@softmax.expansion
+def _expand_half_softmax(g: Builder, x: Any, *, axis: int = -1) -> Any:
+    if _rounds_each_step(x.spec, axis):
+        powers = g.add("Exp", g.add("Sub", x, g.add("ReduceMax", x, [axis])))
+        return g.add("Div", powers, g.add("ReduceSum", powers, [axis]))
+    if is_half(x.spec.dtype):
+        return cast(g, g.add("Softmax", cast(g, x, np.float32), axis=axis), x.spec.dtype)
+    return None
+
+
 @hardmax.expansion
 def _expand_hardmax(g: Builder, x: Any, *, axis: int = -1) -> Any:
     axis = normalize_axis(axis, x.spec.ndim)
@@ -103,5 +124,4 @@ def _flatten_before_13(op: Operator) -> None:
 _flatten_before_13(softmax)
 _flatten_before_13(log_softmax)
 _flatten_before_13(hardmax)
-widen_halves(softmax)
 widen_halves(log_softmax)
