@@ -1,0 +1,91 @@
+"""Start-up, and how planning grows with the size of a graph."""
+
+import statistics
+import subprocess
+import sys
+import time
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import ms_dispatch.ort
+from bench.corpus import MODELS
+from tests.support.models import model, node, random
+
+FIRST_ANSWER = """
+import sys, time
+import numpy as np
+feed = {"input": np.zeros((1, 576), "f4"), "state": np.zeros((2, 1, 128), "f4")}
+feed["sr"] = np.array(16000)
+start = time.perf_counter()
+import {package}
+imported = time.perf_counter()
+{package}.InferenceSession(sys.argv[1]).run(None, feed)
+print(imported - start, time.perf_counter() - start)
+"""
+
+LOAD = """
+import resource, sys, time
+import numpy as np
+import ms_dispatch.ort
+before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+ms_dispatch.ort.InferenceSession(sys.argv[1]).run(None, {"v0": np.ones((2, 8), "f4")})
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+"""
+
+
+def in_new_process(script, path):
+    done = subprocess.run([sys.executable, "-c", script, path], check=True, capture_output=True)
+    return [float(word) for word in done.stdout.split()]
+
+
+def test_first_answer_in_a_new_process(benchmark):
+    path, times = MODELS["Silero VAD"].path(), {"ms_dispatch": [], "onnxruntime": []}
+
+    def take_turns():
+        for package, each in times.items():
+            each.append(in_new_process(FIRST_ANSWER.replace("{package}", package), path))
+
+    benchmark.group = "Start-up"
+    benchmark.pedantic(take_turns, rounds=7)
+    columns = {}
+    for package, each in times.items():
+        imported, answered = (statistics.median(column) * 1e3 for column in zip(*each, strict=True))
+        columns[package] = f"{answered:.0f} ms (import: {imported:.0f} ms)"
+    benchmark.extra_info.update(title="Silero VAD, import to first answer", columns=columns)
+
+
+def test_a_session_is_ready(benchmark):
+    entry = MODELS["MiniLM, 16 tokens"]
+    path, feed = str(entry.path()), entry.feed(1)
+    times = {ms_dispatch.ort: [], onnxruntime: []}
+
+    def take_turns():
+        for engine, each in times.items():
+            start = time.perf_counter()
+            engine.InferenceSession(path).run(None, feed)
+            each.append(time.perf_counter() - start)
+
+    benchmark.group = "Start-up"
+    benchmark.pedantic(take_turns, rounds=5)
+    ours, theirs = (f"{statistics.median(each) * 1e3:.0f} ms" for each in times.values())
+    columns = {"ms_dispatch": ours, "onnxruntime": theirs}
+    benchmark.extra_info.update(title="MiniLM, load to first answer", columns=columns)
+
+
+@pytest.mark.parametrize("count", [1_000, 10_000, 100_000])
+def test_planning_grows_linearly(benchmark, tmp_path, count):
+    steps = [("MatMul", "w"), ("Add", "b"), ("Tanh", ""), ("Add", "v0"), ("Softmax", "")]
+    nodes = [
+        node(op, f"v{at} {other}", f"v{at + 1}")
+        for at in range(count)
+        for op, other in [steps[at % len(steps)]]
+    ]
+    constants = {"w": random(8, 8), "b": random(8)}
+    path = tmp_path / "chain.onnx"
+    path.write_bytes(model(nodes, {"v0": (np.float32, ["n", 8])}, constants, f"v{count}"))
+    benchmark.group = "Planning"
+    seconds, kilobytes = benchmark.pedantic(in_new_process, (LOAD, path))
+    columns = {"Load to first answer": f"{seconds:.2f} s", "Memory": f"{kilobytes / 1024:.0f} MB"}
+    benchmark.extra_info.update(title=f"{count:,} nodes", columns=columns)

@@ -1,0 +1,178 @@
+"""Plans serve every size that they can, and never one that they cannot."""
+
+import numpy as np
+import pytest
+
+import ms_dispatch as msd
+from ms_dispatch import importer, runtime
+from ms_dispatch.plan import Planner, Snapshot
+from ms_dispatch.program import Deferred, Home
+from tests.support.models import assert_same, model, node, random, run_onnxruntime
+
+
+class Counted:
+    """A model's Function, which checks each run against onnxruntime and counts its plans."""
+
+    def __init__(self, source):
+        self.source, self.graph = source, importer.load(source).graph
+        self.planner, self.plans = Planner(self.graph, Snapshot()), 0
+        plan_stretch = self.planner.plan_stretch
+
+        def counting(*arguments):
+            self.plans += 1
+            return plan_stretch(*arguments)
+
+        self.planner.plan_stretch = counting
+        self.function = runtime.Function(self.planner.plan, guard_bytes=True)
+
+    def run(self, *arrays):
+        feeds = {value.name: x for value, x in zip(self.graph.inputs, arrays, strict=True)}
+        assert_same(self.function(*arrays), run_onnxruntime(self.source, feeds))
+        return self.function.programs[0]
+
+
+def floats(*dims):
+    return np.float32, list(dims)
+
+
+def ops_of(program):
+    return [task.provenance.op for task in program.tasks]
+
+
+def test_shape_arithmetic_leaves_no_task_and_one_plan_serves_all_sizes():
+    nodes = [
+        node("Shape", "x", "shape"),
+        node("Gather", "shape one", "length"),
+        node("Div", "length two", "half"),
+        node("Concat", "minus_one half two", "target", axis=0),
+        node("Reshape", "x target", "pairs"),
+        node("Neg", "pairs", "y"),
+    ]
+    constants = {"one": [1], "two": [2], "minus_one": [-1]}
+    net = Counted(model(nodes, {"x": floats("n", "t")}, constants))
+    for shape in [(1, 8), (3, 6), (2, 100)]:
+        assert len(net.run(random(*shape)).tasks) == 1
+    assert net.plans == 1
+
+
+def test_sizes_can_become_data():
+    nodes = [node("Shape", "x", "y"), node("Size", "x", "n"), node("Cast", "n", "z", to=1)]
+    net = Counted(model(nodes, {"x": floats("a", "b")}, outputs="y z"))
+    for shape in [(2, 3), (5, 1)]:
+        net.run(random(*shape))
+    assert net.plans == 1
+
+
+def test_each_way_of_broadcasting_gets_one_plan():
+    net = Counted(model([node("Sub", "a b", "y")], {"a": floats(None), "b": floats(None)}))
+    for sizes in [(3, 3), (4, 1), (1, 5), (7, 7), (9, 1), (1, 2), (1, 1)]:
+        net.run(*map(random, sizes))
+    assert net.plans == 3
+    with pytest.raises(msd.Error, match=r"Sub.*\(3,\) and \(4,\)"):
+        net.function(random(3), random(4))
+
+
+def test_a_slice_is_clamped_at_every_size():
+    constants = {"start": [2], "end": [5]}
+    net = Counted(model([node("Slice", "x start end", "y")], {"x": floats("n")}, constants))
+    for size in [9, 5, 4, 3, 2, 1, 0, 30]:
+        net.run(random(size))
+
+
+def test_a_shape_fed_as_an_input_is_read_natively():
+    net = Counted(model([node("Reshape", "x to", "y")], {"x": floats(24), "to": (np.int64, [2])}))
+    for shape in [(2, 12), (4, 6), (24, 1)]:
+        net.run(random(24), np.array(shape))
+    assert net.plans == 1
+    for shape in [(-1, 3), (0, 1)]:
+        net.run(random(24), np.array(shape))
+
+
+def test_a_data_dependent_shape_defers_the_rest_once():
+    nodes = [
+        node("ArgMax", "x", "best"),
+        node("Slice", "x zero best", "head"),
+        node("Exp", "head", "y"),
+        node("Neg", "x", "z"),
+    ]
+    net = Counted(model(nodes, {"x": floats(6)}, {"zero": [0]}, outputs="y z"))
+    for best in (3, 5, 1):
+        program = net.run(np.eye(6, dtype=np.float32)[best])
+    assert isinstance(program.tasks[-1].action, Deferred)
+    assert net.plans == 2
+
+
+def test_all_plans_share_one_packed_copy_of_folded_weights():
+    nodes = [node("Transpose", "w", "t"), node("MatMul", "x t", "m"), node("Mul", "m s", "y")]
+    inputs = {"x": floats("n", 40), "s": floats(None, 1)}
+    net = Counted(model(nodes, inputs, {"w": random(48, 40)}))
+
+    def weights(program):
+        buffers = (x.buffer for task in program.tasks for x in task.inputs if x)
+        return {b.constant for b in buffers if b.home is Home.CONSTANT and b.size >= 48 * 40 * 4}
+
+    first, second = net.run(random(3, 40), random(3, 1)), net.run(random(3, 40), random(1, 1))
+    assert first is not second
+    assert weights(first) == weights(second) != set()
+
+
+def test_a_huge_constant_is_not_folded():
+    nodes = [node("ConstantOfShape", "size", "zeros"), node("Slice", "zeros a b", "y")]
+    source = model(nodes, {}, {"size": [2**30], "a": [5], "b": [8]})
+    (y,) = msd.InferenceSession(source).run(None, {})
+    np.testing.assert_array_equal(y, np.zeros(3, np.float32), strict=True)
+
+
+def test_transposes_that_cancel_cost_nothing():
+    nodes = [
+        node("Transpose", "x", "t", perm=[0, 3, 1, 2]),
+        node("Tanh", "t", "h"),
+        node("Transpose", "h", "y", perm=[0, 2, 3, 1]),
+    ]
+    net = Counted(model(nodes, {"x": floats("n", "h", "w", 3)}))
+    assert len(net.run(random(2, 4, 5, 3)).tasks) == 1
+
+
+def test_the_cpu_scope_refuses_by_name_what_numpy_would_run():
+    source = model([node("Det", "x", "y", name="volume")], {"x": floats("n", 2, 2)})
+    with msd.use("cpu"), pytest.raises(msd.Error, match=r"Det \('volume'\)"):
+        msd.InferenceSession(source)
+
+
+def test_every_unknown_op_is_listed():
+    nodes = [node("acme::Foo", "x", "a", name="first"), node("acme::Bar", "a", "y", name="second")]
+    with pytest.raises(msd.Error, match=r"acme::Foo \('first'\); acme::Bar \('second'\)"):
+        msd.InferenceSession(model(nodes, {"x": floats(1)}))
+
+
+STEPS = [
+    ("Transpose", [], {"perm": [1, 0, 2]}),
+    ("Transpose", [], {"perm": [0, 2, 1]}),
+    ("Slice", [[1], [2**62], [0]], {}),
+    ("Slice", [[-1], [-99], [2], [-2]], {}),
+    ("Slice", [[0], [3], [1]], {}),
+    ("Reshape", [[0, -1, 1]], {}),
+    ("Reshape", [[1, -1, 0]], {}),
+    ("Tile", [[1, 2, 1]], {}),
+    ("Pad", [[0, 1, 0, 1, 0, 2]], {}),
+    ("Concat", None, {"axis": 1}),
+    ("Add", None, {}),
+    ("Tanh", [], {}),
+    ("Softmax", [], {"axis": 1}),
+    ("ReduceSum", [[1]], {}),
+    ("Gather", [[0, -1]], {"axis": 2}),
+]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_chains_of_views_at_changing_sizes(seed):
+    rng, nodes, constants = np.random.default_rng(seed), [], {}
+    for at in range(7):
+        op, operands, attributes = STEPS[rng.integers(len(STEPS))]
+        named = {f"c{at}_{i}": operand for i, operand in enumerate(operands or [])}
+        constants |= named
+        inputs = [f"v{at}", *(named if operands is not None else [f"v{at}"])]
+        nodes.append(node(op, inputs, f"v{at + 1}", **attributes))
+    net = Counted(model(nodes, {"v0": floats("a", "b", "c")}, constants, outputs="v7 v3"))
+    for shape in [(5, 1, 1), *rng.integers([5, 1, 1], 9, (4, 3))]:
+        net.run(random(*shape))
