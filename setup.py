@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import os
 import platform
 import shlex
@@ -119,10 +120,13 @@ class BuildPackage(build_py):
 
     def run(self) -> None:
         super().run()
+        if self.editable_mode:
+            # pip does this for a wheel; without it, start-up is several times slower.
+            compileall.compile_dir("ms_dispatch", quiet=1)
+            return
         for name in SHIPPED_FOLDERS:
-            if (CSRC / name).exists() and not self.editable_mode:
-                target = Path(self.build_lib, "ms_dispatch", "csrc", name)
-                shutil.copytree(CSRC / name, target, dirs_exist_ok=True)
+            target = Path(self.build_lib, "ms_dispatch", "csrc", name)
+            shutil.copytree(CSRC / name, target, dirs_exist_ok=True)
 
 
 def cxx_sources(*folders: str) -> list[str]:

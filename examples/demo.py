@@ -9,6 +9,7 @@ import os
 import statistics
 import sys
 import timeit
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -49,14 +50,15 @@ def fresh_magika() -> Any:
 def show_magika() -> None:
     print("magika, unchanged, on this repository's files")
     theirs = fresh_magika()
-    msd.install()
+    # Having both engines in one process is the point here, and what install() warns of.
+    with warnings.catch_warnings(action="ignore"):
+        msd.install()
     ours = fresh_magika()
     paths = [ROOT / name for name in FILES]
     results = zip(FILES, ours.identify_paths(paths), theirs.identify_paths(paths), strict=True)
     for name, mine, other in results:
-        print(
-            f"  {name:22} {mine.output.label:10} {mine.score:.3f}  (onnxruntime: {other.output.label}, {other.score:.3f})"
-        )
+        answers = [f"{each.output.label} {each.score:.3f}" for each in (mine, other)]
+        print(f"  {name:22} {answers[0]:16} onnxruntime: {answers[1]}")
     print_kernels(ours._onnx_session)
     print_race(
         lambda: ours.identify_paths(paths),
