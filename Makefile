@@ -9,7 +9,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: build demo test test-all sanitize lint bench performance clean
+.PHONY: build demo test test-aarch64 test-all sanitize lint bench performance clean
 
 build: $(VENV)/.built
 
@@ -20,7 +20,10 @@ demo: build $(VENV)/.demo
 test: build $(VENV)/.test
 	$(BIN)/pytest -q -n auto -m "not slow"
 
-test-all: test sanitize
+test-aarch64: build $(VENV)/.test
+	MSD_TEST_AARCH64=1 $(BIN)/pytest -q -n auto -m "not slow" tests/operators
+
+test-all: test test-aarch64 sanitize
 	$(BIN)/pytest -q -m slow
 
 lint: build $(VENV)/.lint $(VENV)/.test

@@ -1,11 +1,14 @@
 """Checks a built-in op's native kernels against its reference, on every ISA level."""
 
+import os
+
 import numpy as np
-from ms_dispatch.dispatch import Place, rank_kernels
 
 from ms_dispatch import native, operators, runtime
+from ms_dispatch.dispatch import Place, rank_kernels
 from ms_dispatch.graph import Constant, Spec
 from ms_dispatch.operators.rules import as_tuple
+from tests.aarch64 import emulator
 
 
 def assert_close(got, want, rtol=1e-5, atol=1e-6, label=""):
@@ -47,14 +50,21 @@ def check_op(key, *inputs, constants=(), rtol=1e-5, atol=1e-6, threads=(1, 2), *
     arrays = [x for x, slot in zip(inputs, slots, strict=True) if slot is True]
     for kernel in native_kernels(key, inputs, attributes):
         program = kernel.plan(slots, attributes, arrays)
-        for count in threads:
-            function = runtime.Function(lambda _, p=program: p, threads=count, guard_bytes=True)
-            got = function(*arrays)
+        for route, got in _runs(program, arrays, kernel.level, threads):
             assert got, f"{key} gave no output"
             for result, expected in zip(got, as_tuple(want), strict=False):
-                assert_close(
-                    result, expected, rtol, atol, f"{key} on {kernel.level}, {count} threads"
-                )
+                assert_close(result, expected, rtol, atol, f"{key} on {route}")
     for x, copy in zip(inputs, before, strict=True):
         assert x is None or x.tobytes() == copy.tobytes(), f"{key} modified an input"
     return want
+
+
+def _runs(program, arrays, level, threads):
+    """Each way to run a Program, with its outputs. MSD_TEST_AARCH64 asks for the emulated ones."""
+    if not os.environ.get("MSD_TEST_AARCH64"):
+        for count in threads:
+            function = runtime.Function(lambda _: program, threads=count, guard_bytes=True)
+            yield f"{level}, {count} threads", function(*arrays)
+    elif level == native.levels()[0]:
+        for emulated in emulator.levels_for(program):
+            yield emulated, emulator.run(program, arrays, emulated)

@@ -1,0 +1,33 @@
+"""Whole models on the aarch64 kernels. `make test-aarch64` runs every op's cases there too."""
+
+import subprocess
+
+import numpy as np
+import pytest
+
+from ms_dispatch import importer, runtime
+from ms_dispatch.plan import Planner, Snapshot
+from tests.aarch64 import emulator
+from tests.support.cases import assert_close
+from tests.support.needs import ROOT, shared
+
+
+@pytest.mark.parametrize("name", ["mnist8", "kws_f32", "resnet8_f32", "ad_f32", "kws_int8"])
+def test_a_model_gives_this_machines_answers(name):
+    graph = importer.load(shared("models", f"{name}.onnx")).graph
+    declared = graph.inputs[0].declared
+    shape = [dim if isinstance(dim, int) else 1 for dim in declared.shape]
+    x = np.random.default_rng(0).uniform(-20, 20, shape).astype(declared.dtype)
+    program = Planner(graph, Snapshot()).plan([x])
+    (want,) = runtime.Function(lambda _: program)(x)
+    assert emulator.levels_for(program)
+    for level in emulator.levels_for(program):
+        (got,) = emulator.run(program, [x], level)
+        assert_close(got, want, rtol=1e-3, atol=1e-5 * np.abs(want).max())
+
+
+@pytest.mark.parametrize("source", sorted(ROOT.glob("csrc/runtime/*.cpp")), ids=lambda p: p.name)
+def test_the_executor_compiles(source, tmp_path):
+    emulator.require_tools()
+    flags = ["-std=c++17", "-Wall", "-Werror", f"-I{ROOT / 'csrc'}", f"-I{ROOT / 'csrc/include'}"]
+    subprocess.run(["aarch64-linux-gnu-g++", *flags, "-c", source], cwd=tmp_path, check=True)
