@@ -36,7 +36,7 @@ _TYPED_FIELDS = {
     "double": ("double_data", "f8"),
     "complex128": ("double_data", "f8"),
     "int64": ("int64_data", "i8"),
-    "uint32": ("uint64_data", "u4"),
+    "uint32": ("uint64_data", "u8"),
     "uint64": ("uint64_data", "u8"),
 }
 
@@ -72,7 +72,8 @@ def _elements(tensor: Any, file: ModelFile) -> Array:
         data = np.frombuffer(tensor.raw_data, np.uint8)
     elif name in _TYPED_FIELDS:
         field, storage = _TYPED_FIELDS[name]
-        data = np.array(getattr(tensor, field)[:]).astype(storage).view(np.uint8)
+        data = np.array(getattr(tensor, field)[:], storage)
+        data = (data.astype(dtype) if name == "uint32" else data).view(np.uint8)
     else:
         data = np.array(tensor.int32_data[:], np.int32).astype(f"u{dtype.itemsize}").view(np.uint8)
         if bits == 6:  # Here these come one to an entry, where 2 and 4 bits are packed in bytes.

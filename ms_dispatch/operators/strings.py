@@ -150,33 +150,37 @@ def tf_idf_vectorizer(
         raise InputError(f"the mode {mode!r} is none of TF, IDF and TFIDF")
     if bool(pool_strings) != (x.dtype.kind in "OUT"):
         raise InputError(f"the pool does not hold {x.dtype}")
+    if min(ngram_indexes, default=-1) < 0:
+        raise InputError("ngram_indexes must give each n-gram a column")
     pool = tuple(pool_strings or pool_int64s)
-    columns, width = _gram_columns(pool, tuple(ngram_counts), tuple(ngram_indexes))
+    numbers = _number_grams(pool, tuple(ngram_counts), len(ngram_indexes))
     rows = np.atleast_2d(x).tolist()
-    counts = np.zeros((len(rows), width), np.float32)
+    counts = np.zeros((len(rows), len(ngram_indexes)), np.float32)
     for tokens, row in zip(rows, counts, strict=True):
         for length in range(max(min_gram_length, 1), min(max_gram_length, len(ngram_counts)) + 1):
             steps = 1 if length == 1 else min(max_skip_count + 1, len(tokens))
             for step in range(1, steps + 1):
                 grams = zip(*(tokens[at * step :] for at in range(length)), strict=False)
-                np.add.at(row, [columns[gram] for gram in grams if gram in columns], 1)
+                np.add.at(row, [numbers[gram] for gram in grams if gram in numbers], 1)
     if mode == "IDF":
         counts = np.minimum(counts, 1)
     if mode != "TF" and len(weights):
-        counts *= np.array(weights[:width], np.float32)  # By column, as onnxruntime has it.
-    return counts if x.ndim == 2 else counts[0]
+        counts *= np.array(weights, np.float32)
+    y = np.zeros((len(rows), max(ngram_indexes) + 1), np.float32)
+    np.add.at(y.T, list(ngram_indexes), counts.T)
+    return y if x.ndim == 2 else y[0]
 
 
 @functools.lru_cache(maxsize=16)
-def _gram_columns(
-    pool: tuple[Hashable, ...], starts: tuple[int, ...], indexes: tuple[int, ...]
-) -> tuple[dict[tuple[Hashable, ...], int], int]:
-    """The output column of each n-gram, and the number of columns."""
+def _number_grams(
+    pool: tuple[Hashable, ...], starts: tuple[int, ...], count: int
+) -> dict[tuple[Hashable, ...], int]:
+    """The position of each n-gram among the pool's `count`."""
     grams = []
     for length, (start, end) in enumerate(zip(starts, (*starts[1:], len(pool)), strict=True), 1):
         if not 0 <= start <= end <= len(pool) or (end - start) % length:
             raise InputError(f"ngram_counts {starts} do not fit a pool of {len(pool)}")
         grams += [pool[at : at + length] for at in range(start, end, length)]
-    if len(grams) != len(indexes) or min(indexes, default=-1) < 0:
-        raise InputError(f"ngram_indexes must give a column to each of {len(grams)} n-grams")
-    return dict(zip(grams, indexes, strict=True)), max(indexes) + 1
+    if len(grams) != count:
+        raise InputError(f"the pool has {len(grams)} n-grams, and ngram_indexes {count}")
+    return {gram: number for number, gram in enumerate(grams)}

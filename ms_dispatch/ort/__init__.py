@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ms_dispatch.importer import Metadata as ModelMetadata
 from ms_dispatch.ort.binding import IOBinding
+from ms_dispatch.ort.comparison import compare
 from ms_dispatch.ort.environment import (
     API_VERSION,
     disable_telemetry_events,
@@ -39,6 +40,7 @@ __all__ = [
     "OrtValue",
     "RunOptions",
     "SessionOptions",
+    "compare",
     "disable_telemetry_events",
     "enable_telemetry_events",
     "get_all_providers",

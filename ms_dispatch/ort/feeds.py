@@ -26,7 +26,7 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     if len(known) > _MOST_NAMES_LISTED:
         nearest = difflib.get_close_matches(str(name), known)
         return f"the model has no {kind} {name!r}; the nearest are {nearest}"
-    return f"the model has no {kind} {name!r}; its {kind}s are {known}"
+    return f"the model has no {kind} {name!r}; it has {known}"
 
 
 def prepare(inputs: Sequence[Value], feeds: Mapping[str, Any]) -> list[Any]:
@@ -108,7 +108,7 @@ def _tensor(value: Any, dtype: np.dtype[Any] | None) -> Array:
     if dtype.hasobject:
         return _strings(array)
     if is_literal and array.dtype != dtype:
-        return _numbers(array, dtype)
+        return _numbers(value, array, dtype)
     if array.dtype != dtype and (array.dtype.isnative or array.dtype.newbyteorder() != dtype):
         came = array.dtype if array.ndim or array.dtype != object else type(array.item()).__name__
         raise InvalidArgument(f"got {came} where {dtype} is expected")
@@ -138,12 +138,14 @@ def _strings(array: Array) -> Array:
     return np.array(items, object).reshape(array.shape)
 
 
-def _numbers(array: Array, dtype: np.dtype[Any]) -> Array:
+def _numbers(value: Any, array: Array, dtype: np.dtype[Any]) -> Array:
     """Rounds floats to a float type. Nothing else may change its value."""
-    kind = array.dtype.kind
-    if kind == "O" and all(isinstance(item, int) for item in array.flat):
-        kind = "i"  # Integers beyond 64 bits.
-    is_integral = dtype.kind == "b" or "int" in dtype.name
+    kind, is_integral = array.dtype.kind, dtype.kind == "b" or "int" in dtype.name
+    if kind == "O" or (kind == "f" and is_integral):
+        # NumPy makes objects, or floats, of integers that no one type of its own holds.
+        exact = np.asarray(value, object)
+        if all(isinstance(item, int | np.integer) for item in exact.flat):
+            array, kind = exact, "i"
     allowed = "biu" if is_integral else "biufVc" if dtype.kind == "c" else "biufV"
     if array.size and kind not in allowed:
         came = {"f": "floats", "c": "complex numbers", "U": "strings"}.get(kind, "other objects")

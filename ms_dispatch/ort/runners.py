@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,9 @@ from ms_dispatch.graph import Graph
 from ms_dispatch.importer import Model
 from ms_dispatch.ort import feeds
 from ms_dispatch.ort.errors import InvalidArgument
-from ms_dispatch.ort.options import GraphOptimizationLevel, SessionOptions
+from ms_dispatch.ort.options import ExecutionMode, GraphOptimizationLevel, SessionOptions
+from ms_dispatch.ort.profiling import Recording
+from ms_dispatch.runtime.threads import default_threads
 
 Names = tuple[str, ...]
 Feeds = Mapping[str, Any]
@@ -29,11 +31,31 @@ class Runner:
 
     def __init__(self, graph: Graph, snapshot: plan.Snapshot, options: SessionOptions) -> None:
         optimize = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
-        self.planner = plan.Planner(graph, snapshot, optimize=optimize)
+        streams = 1
+        if options.execution_mode == ExecutionMode.ORT_PARALLEL:
+            streams = options.inter_op_num_threads or max(2, default_threads())
+        self.planner = plan.Planner(graph, snapshot, optimize=optimize, streams=streams)
         self.function = runtime.Function(self.planner.plan, threads=options.intra_op_num_threads)
         self.prepare = functools.partial(feeds.prepare, graph.inputs)
         names = [value.name for value in graph.inputs]
-        self.call: Call = runtime.NamedCall(self.function, names, self.prepare)
+        self.call = runtime.NamedCall(self.function, names, self.prepare)
+
+    def profiler(self) -> runtime.Profiler:
+        return runtime.Profiler(self.function, self.planner.runtime_kernels)
+
+    def stream(self, state: Mapping[str, str], initial: Feeds) -> runtime.Stream:
+        inputs, outputs = self.planner.graph.inputs, self.planner.graph.outputs
+        given = {value.name: value for value in inputs if value.name in initial}
+        arrays = feeds.prepare(list(given.values()), {name: initial[name] for name in given})
+        return runtime.Stream(
+            self.function,
+            inputs,
+            [value.name for value in outputs],
+            self.prepare,
+            state,
+            {**initial, **dict(zip(given, arrays, strict=True))},
+            self.planner.runtime_kernels,
+        )
 
 
 class Runners:
@@ -44,6 +66,9 @@ class Runners:
         self._outputs = {value.name: value for value in model.graph.outputs}
         self._all: Names = tuple(value.name for value in model.graph.outputs)
         self.main = Runner(model.graph, snapshot, options)
+        self.recording = (
+            Recording(options.profile_file_prefix) if options.enable_profiling else None
+        )
         self._variants: dict[tuple[Names, Names], Runner] = {}
         draft = self.main.planner.draft()
         if draft is not None:
@@ -56,18 +81,23 @@ class Runners:
             if name not in self._outputs:
                 raise InvalidArgument(feeds.unknown_name("output", name, self._outputs))
         computed = tuple(name for name in self._all if name in names)
-        call = self._runner(computed, ()).call
+        call = self._call_of(self._runner(computed, ()))
         if self._model.defaults:
             call = functools.partial(self._call_overriding, computed, call)
         if names == computed:
             return call
         return functools.partial(_call_rearranged, call, [computed.index(name) for name in names])
 
-    def runner_for(self, feed: Feeds) -> Runner:
-        """The runner that gives all the outputs for that feed."""
+    def runner_for(self, feed: Container[str]) -> Runner:
+        """The runner that gives all the outputs where these inputs are fed."""
         return self._runner(self._all, self._overridden(feed))
 
-    def _overridden(self, feed: Feeds) -> Names:
+    def _call_of(self, runner: Runner) -> Call:
+        return (
+            self.recording.recorded(runner.call, runner.profiler) if self.recording else runner.call
+        )
+
+    def _overridden(self, feed: Container[str]) -> Names:
         return tuple(name for name in self._model.defaults if name in feed)
 
     def _call_overriding(
@@ -75,7 +105,7 @@ class Runners:
     ) -> list[Any]:
         if type(feed) is dict and self._model.defaults.keys().isdisjoint(feed):
             return usual(feed, control)
-        return self._runner(outputs, self._overridden(feed)).call(feed, control)
+        return self._call_of(self._runner(outputs, self._overridden(feed)))(feed, control)
 
     def _runner(self, outputs: Names, overridden: Names) -> Runner:
         if outputs == self._all and not overridden:

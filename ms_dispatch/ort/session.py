@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ms_dispatch import dispatch, importer, plan
+from ms_dispatch import dispatch, importer, plan, runtime
 from ms_dispatch.errors import Error
 from ms_dispatch.graph import Declaration, Value
 from ms_dispatch.ort import errors
@@ -161,6 +161,33 @@ class InferenceSession:
         elif not runner.function.programs:
             raise errors.InvalidArgument("this model's plan depends on its inputs: give a feed")
         return Report.of(runner.function)
+
+    def stream(self, state: Mapping[str, str], initial: Feeds | None = None) -> runtime.Stream:
+        """A function that runs one step, and keeps each output in `state` as the input it maps to.
+
+        `step(feeds)` gives the other outputs, and `step.reset()` goes back to `initial`, where
+        an input that is left out starts as its initializer, or as zeros.
+        """
+        defaults = {
+            name: value.spec.value
+            for name, value in self._model.defaults.items()
+            if value.spec and name in state.values()
+        }
+        with errors.translating():
+            return self._runners.runner_for(defaults).stream(state, {**defaults, **(initial or {})})
+
+    def profile(self, input_feed: Feeds) -> runtime.Profile:
+        """The time of each task in one run. It prints as a table, and `.save` writes a trace."""
+        with errors.translating():
+            runner = self._runners.runner_for(input_feed)
+            return runner.profiler().measure(runner.prepare(input_feed))
+
+    def end_profiling(self) -> str:
+        """Writes the runs so far as a Chrome trace, if profiling was enabled; gives its path."""
+        return self._runners.recording.end() if self._runners.recording else ""
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self._runners.recording.start_ns if self._runners.recording else 0
 
     def get_inputs(self) -> list[NodeArg]:
         return list(map(_node_arg, self._model.graph.inputs))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ms_dispatch import runtime
-from ms_dispatch.program import Deferred, Provenance
+from ms_dispatch.program import Deferred, Program, Provenance, Task
 from ms_dispatch.program.tasks import Call
 
-_MOST_NODES_SHOWN = 3
+_MOST_NODES_SHOWN, _LONGEST_NAME = 3, 32
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,7 @@ class Report:
 
     @classmethod
     def of(cls, function: runtime.Function) -> Report:
-        """The Program that ran last, and those that its deferred tasks and calls went on to."""
-        return cls(tuple(_provenances(function)))
+        return cls(tuple(task.provenance for _, task in latest_tasks(function)))
 
     @property
     def fallbacks(self) -> tuple[str, ...]:
@@ -33,9 +32,7 @@ class Report:
     def __str__(self) -> str:
         rows = [("#", "op", "kernel", "place", "nodes", "reason")]
         for index, task in enumerate(self.tasks):
-            nodes = ", ".join(task.nodes[:_MOST_NODES_SHOWN])
-            if len(task.nodes) > _MOST_NODES_SHOWN:
-                nodes += f" and {len(task.nodes) - _MOST_NODES_SHOWN} more"
+            nodes = abridged(task.nodes)
             reason = f"{task.reason} ({task.source})" if task.source else task.reason
             rows.append((str(index), task.op, task.kernel, str(task.place), nodes, reason))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -46,11 +43,21 @@ class Report:
     __repr__ = __str__
 
 
-def _provenances(function: runtime.Function | None) -> Iterator[Provenance]:
-    if function is None:
-        return
-    for program in function.programs[:1]:
+def abridged(names: Sequence[str]) -> str:
+    """Node names, short enough for a table's cell."""
+    half = _LONGEST_NAME // 2 - 1
+    shown = [
+        name if len(name) <= _LONGEST_NAME else f"{name[:half]}..{name[-half:]}"
+        for name in names[:_MOST_NODES_SHOWN]
+    ]
+    more = f" and {len(names) - len(shown)} more" if len(names) > len(shown) else ""
+    return ", ".join(shown) + more
+
+
+def latest_tasks(function: runtime.Function | None) -> Iterator[tuple[Program, Task]]:
+    """The tasks of the Program that ran last, and of those that it went on to, in order."""
+    for program in function.programs[:1] if function else ():
         for task in program.tasks:
-            yield task.provenance
-            if isinstance(task.action, Deferred | Call):
-                yield from _provenances(function.continuation(task.action))
+            yield program, task
+            if function and isinstance(task.action, Deferred | Call):
+                yield from latest_tasks(function.continuation(task.action))

@@ -1,17 +1,13 @@
 """Small ONNX models in a few lines, and a comparison of our answers with onnxruntime's.
 
-    feeds = {"x": random(2, 3)}
-    net = model([node("MatMul", "x w", "m"), node("Relu", "m", "y")], feeds, {"w": random(3, 4)})
-    session = assert_matches_onnxruntime(net, feeds)
+feeds = {"x": random(2, 3)}
+net = model([node("MatMul", "x w", "m"), node("Relu", "m", "y")], feeds, {"w": random(3, 4)})
+session = assert_matches_onnxruntime(net, feeds)
 """
-
-import os
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 _OTHER_OPSETS = {"ai.onnx.ml": 3}
 

@@ -1,0 +1,126 @@
+"""The command's grammar. Each subcommand names the module and the function that carry it out."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Sequence
+from typing import NoReturn
+
+from ms_dispatch import __version__
+
+_USAGE_ERROR = 2
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(_USAGE_ERROR, f"ms-dispatch: error: {message} (see `{self.prog} --help`)\n")
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = text.rpartition("=")
+    parts = sizes.replace("x", ",").split(",") if sizes else []
+    if not all(part.strip().isdecimal() for part in parts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like NAME=1,3,224,224 or DIM=8")
+    return name, tuple(map(int, parts))
+
+
+def _state(text: str) -> tuple[str, str]:
+    output, separator, input_name = text.partition("=")
+    if not separator:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like OUTPUT=INPUT")
+    return output, input_name
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _script(text: str) -> str:
+    if not os.path.exists(text):
+        raise argparse.ArgumentTypeError(f"{text!r} does not exist")
+    return text
+
+
+def _shared_options() -> tuple[argparse.ArgumentParser, ...]:
+    """The options of any report, of any command on a model, and of those that run it."""
+    report = _Parser(add_help=False)
+    report.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    model = _Parser(add_help=False, parents=[report])
+    model.add_argument("model", metavar="MODEL", help="an .onnx file")
+    model.add_argument(
+        "--shape",
+        type=_shape,
+        action="append",
+        default=[],
+        metavar="NAME=SIZES",
+        help="an input's shape (x=1,3,48,320) or a named dim's size (batch=8); others are 1",
+    )
+    model.add_argument("--threads", type=_count, default=1, metavar="N", help="default: 1")
+    fed = _Parser(add_help=False, parents=[model])
+    fed.add_argument(
+        "-i",
+        "--input",
+        action="append",
+        default=[],
+        metavar="[NAME=]SOURCE",
+        help="a .npy file, a .npz file of named inputs, or JSON (sr=16000); others are generated",
+    )
+    fed.add_argument("--seed", type=int, default=0, help="of the generated inputs")
+    return report, model, fed
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="ms-dispatch", description="Run, explain, check and export ONNX models.")
+    parser.add_argument("--version", action="version", version=f"ms-dispatch {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    report, model, fed = _shared_options()
+
+    def add(name: str, handler: str, summary: str, *shared: argparse.ArgumentParser) -> _Parser:
+        command = commands.add_parser(name, help=summary, description=summary, parents=shared)
+        command.set_defaults(handler=handler.split("."))
+        return command
+
+    command = add("kernels", "registry.list_kernels", "list the ops, or one op's kernels", report)
+    command.add_argument("op", nargs="?", metavar="OP")
+
+    command = add("check", "registry.check", "check every kernel against its reference", report)
+    command.add_argument("ops", nargs="*", metavar="OP", help="only these ops")
+
+    command = add("run", "models.run", "run a model and summarise its outputs", fed)
+    command.add_argument("-o", "--output", metavar="FILE.npz", help="save the outputs")
+
+    command = add("explain", "explain.explain", "show each task's kernel, reason and time", fed)
+    command.add_argument(
+        "--html",
+        nargs="?",
+        const="",
+        metavar="FILE",
+        help="write one self-contained page; by default MODEL's name with .html, in this folder",
+    )
+
+    command = add("bench", "bench.bench", "time a model, beside onnxruntime if installed", fed)
+    command.add_argument("--seconds", type=float, default=2.0, help="for each engine; default: 2")
+
+    command = add("compare", "models.compare", "find where tuned and reference results part", fed)
+    command.add_argument("--tolerance", type=float, help="as a share of a tensor's largest element")
+
+    command = add("export", "models.export", "write a model as C source", model)
+    command.add_argument("-o", "--output", required=True, metavar="DIR")
+    command.add_argument("--name", default="net", help="the prefix of files and symbols")
+    command.add_argument("--target", default="portable", help="such as portable or cortex-m")
+    command.add_argument(
+        "--state",
+        type=_state,
+        action="append",
+        default=[],
+        metavar="OUTPUT=INPUT",
+        help="an output that is kept as an input of the next run",
+    )
+
+    command = add("exec", "scripts.execute", "run a Python program with onnxruntime swapped out")
+    command.add_argument("script", type=_script, metavar="SCRIPT")
+    command.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARG").required = False
+    return parser.parse_args(argv)

@@ -1,0 +1,55 @@
+"""The `explain` subcommand."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections import Counter
+from pathlib import Path
+from statistics import median
+
+from ms_dispatch import runtime
+from ms_dispatch.cli import page
+from ms_dispatch.cli.models import load
+from ms_dispatch.cli.output import print_json, print_table, printable
+from ms_dispatch.plan.report import Report, abridged, latest_tasks
+from ms_dispatch.program import Task
+
+#: A task's time is its median over this many runs, or over as many as fit in these seconds.
+_MOST_RUNS, _MOST_SECONDS = 25, 1.0
+
+
+def explain(options: Namespace) -> int:
+    runner, feed = load(options)
+    microseconds = _time_tasks(runner.profiler(), runner.prepare(feed))
+    steps = [
+        page.Step(program, task, microseconds.get(task, 0.0))
+        for program, task in latest_tasks(runner.function)
+    ]
+    fallbacks = Report.of(runner.function).fallbacks
+    rows = [step.row(index) for index, step in enumerate(steps)]
+    path = None
+    if options.html is not None:
+        path = Path(options.html or Path(options.model).with_suffix(".html").name)
+        text = page.render(Path(options.model).name, steps, fallbacks)
+        path.write_text(text, encoding="utf-8", errors="backslashreplace")
+    if options.json:
+        print_json({"tasks": rows, "fallbacks": fallbacks, "html": path and str(path)})
+    elif path:
+        print(printable(f"Wrote {path}"))
+    else:
+        columns = [key for key in rows[0] if key != "source"] if rows else []
+        print_table([{**row, "nodes": abridged(row["nodes"])} for row in rows], columns)
+        print(printable(f"Nodes that fell back to NumPy: {', '.join(fallbacks) or 'none'}"))
+    return 0
+
+
+def _time_tasks(profiler: runtime.Profiler, arguments: list[object]) -> dict[Task, float]:
+    """Microseconds in one run. A task in a loop counts all its trips."""
+    runs, seconds = list[Counter[Task]](), 0.0
+    while len(runs) < _MOST_RUNS and seconds < _MOST_SECONDS:
+        profile = profiler.measure(arguments)
+        seconds += profile.seconds
+        runs.append(Counter())
+        for span in profile.spans:
+            runs[-1][span.task] += span.end - span.begin
+    return {task: median(run[task] for run in runs) / 1e3 for task in runs[-1]}

@@ -1,0 +1,98 @@
+"""The subcommands `run`, `compare` and `export`, and the loading that others share."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import zipfile
+from argparse import Namespace
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch import importer, ort, plan
+from ms_dispatch.cli.inputs import feed_for, shapes_for
+from ms_dispatch.cli.output import Row, print_json, print_table, printable
+from ms_dispatch.errors import InputError
+from ms_dispatch.ort.runners import Runner
+
+_MOST_SHOWN = 6
+
+
+def load(options: Namespace) -> tuple[Runner, dict[str, Any]]:
+    """The model and its feed. Nothing is planned yet, so plans will be for the feed's sizes."""
+    model = importer.load(options.model)
+    feed = feed_for(model.graph.inputs, options)
+    graph = model.overriding([name for name in model.defaults if name in feed])
+    settings = ort.SessionOptions(intra_op_num_threads=options.threads)
+    return Runner(graph, plan.Snapshot(), settings), feed
+
+
+def run(options: Namespace) -> int:
+    runner, feed = load(options)
+    names = [value.name for value in runner.planner.graph.outputs]
+    outputs = dict(zip(names, runner.call(feed, None), strict=True))
+    if options.output:
+        _save(outputs, options.output)
+    rows = [_summary(name, content) for name, content in outputs.items()]
+    (print_json if options.json else print_table)(rows)
+    return 0
+
+
+def _summary(name: str, content: Any) -> Row:
+    row = dict.fromkeys(("output", "type", "shape", "min", "mean", "max", "not_finite", "first"))
+    if not isinstance(content, np.ndarray):
+        return row | {"output": name, "type": type(content).__name__, "first": str(content)[:80]}
+    row |= {"output": name, "type": content.dtype.name, "shape": list(content.shape)}
+    first = content.ravel()[:_MOST_SHOWN]
+    if content.dtype.kind in "Oc":
+        return row | {"first": list(map(str, first))}
+    numbers = content.astype(np.float64)
+    finite = numbers[np.isfinite(numbers)]
+    if finite.size:
+        row |= {"min": finite.min(), "mean": (finite / finite.size).sum(), "max": finite.max()}
+    shown = [f"{x:.5g}" if isinstance(x, float) else str(x) for x in first.tolist()]
+    return row | {"not_finite": content.size - finite.size, "first": shown}
+
+
+def _save(outputs: dict[str, Any], path: str) -> None:
+    """Writes a .npz by hand, as `np.savez` would take some names for its own keywords."""
+    for name, content in outputs.items():
+        if not isinstance(content, np.ndarray):
+            raise InputError(f"output {name!r} is no tensor, and cannot be saved in {path!r}")
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in outputs.items():
+            member = io.BytesIO()
+            np.save(member, array.astype(str) if array.dtype.hasobject else array)
+            archive.writestr(f"{name}.npy", member.getbuffer())
+
+
+def compare(options: Namespace) -> int:
+    """The status is 1 where the results part."""
+    feed = feed_for(importer.load(options.model).graph.inputs, options)
+    found = ort.compare(options.model, feed, tolerance=options.tolerance, threads=options.threads)
+    if options.json:
+        print_json({"agree": found is None, **(dataclasses.asdict(found) if found else {})})
+    else:
+        print(printable(str(found or "Tuned and reference results agree at every node.")))
+    return found is not None
+
+
+def export(options: Namespace) -> int:
+    from ms_dispatch.codegen import export_c
+
+    report = export_c(
+        options.model,
+        options.output,
+        name=options.name,
+        target=options.target,
+        shapes=shapes_for(importer.load(options.model).graph.inputs, options.shape, {}),
+        state=dict(options.state),
+        threads=options.threads,
+    )
+    if options.json:
+        totals = {"flash_bytes": report.flash_bytes, "macs": report.macs}
+        print_json(dataclasses.asdict(report) | totals | {"files": list(map(str, report.files))})
+    else:
+        print(report)
+    return 0

@@ -1,0 +1,62 @@
+"""Tables, JSON and progress bars. Names from a model are only ever shown as text."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Column, Table
+from rich.text import Text
+
+Item = TypeVar("Item")
+Row = Mapping[str, Any]
+
+#: A pipe or a file has no width to fit.
+_UNBOUNDED_WIDTH = 10_000
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False))
+
+
+def print_table(rows: Sequence[Row], keys: Sequence[str] = ()) -> None:
+    """The columns are `keys`, by default all of the first row's."""
+    if not rows:
+        return
+    keys, columns = keys or list(rows[0]), []
+    for key in keys:
+        is_number = any(isinstance(row[key], float) or type(row[key]) is int for row in rows)
+        heading = key.replace("_", " ")
+        columns.append(Column(heading, justify="right" if is_number else "left", overflow="fold"))
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(_spell(row[key]))) for key in keys))
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = _UNBOUNDED_WIDTH
+    console.print(table)
+
+
+def printable(text: str) -> str:
+    """Control characters are spelled out, so that a name cannot steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def progress(items: Sequence[Item], description: str) -> Iterable[Item]:
+    """Shows a bar on stderr, where that is a terminal. It is drawn only between items."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        return items
+    return track(items, description, console=console, transient=True, auto_refresh=False)
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
+    if isinstance(value, list) and value and isinstance(value[0], str):
+        return ", ".join(value)
+    return "" if value is None else str(value)

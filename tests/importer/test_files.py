@@ -1,0 +1,175 @@
+"""Model files as people have them, and the files that they mistake for models."""
+
+import gc
+import gzip
+import io
+import subprocess
+import sys
+import tracemalloc
+import zipfile
+
+import numpy as np
+import onnx
+import pytest
+
+import ms_dispatch as msd
+from ms_dispatch import importer
+from tests.support.models import graph, model, model_proto, node, random
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00ff\nsize 12345\n"
+WEIGHT = random(300, 200)
+
+
+def adder(weight=WEIGHT):
+    return model_proto([node("Add", "x w", "y")], {"x": weight}, {"w": weight}, {"y": weight})
+
+
+def weight_of(source, **options):
+    return importer.load(source, **options).graph.nodes[0].inputs[1].spec.value
+
+
+def zip_archive():
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        archive.writestr("data.pkl", "weights")
+    return content.getvalue()
+
+
+def with_external_data(path, **entries):
+    """Saves `adder` at `path`, with its weight said to be where `entries` tell."""
+    proto = adder()
+    (tensor,) = proto.graph.initializer
+    tensor.ClearField("raw_data")
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in entries.items():
+        tensor.external_data.add(key=key, value=str(value))
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(proto.SerializeToString())
+    return path
+
+
+@pytest.mark.parametrize("as_file", [True, False])
+@pytest.mark.parametrize(
+    ("content", "diagnosis"),
+    [
+        (b"", "is empty"),
+        (LFS_POINTER, "Git LFS pointer"),
+        (b"\n\n  <!DOCTYPE html>\n<html></html>", "HTML page"),
+        (zip_archive(), "zip archive"),
+        (gzip.compress(b"model"), "gzip"),
+        (b"\x14\0\0\0ORTM\0\0", r"\.ort format"),
+        (b"Entry not found", "not an ONNX model"),
+        (adder().SerializeToString()[:5000], "truncated"),
+    ],
+    ids=range(8),
+)
+def test_a_wrong_file_is_called_what_it_is(tmp_path, content, diagnosis, as_file):
+    path = tmp_path / "net.onnx"
+    path.write_bytes(content)
+    with pytest.raises(msd.Error, match=diagnosis) as caught:
+        importer.load(path if as_file else content)
+    assert ("net.onnx" in str(caught.value)) == as_file
+
+
+def test_a_model_cut_anywhere_is_called_truncated():
+    content = adder(random(2)).SerializeToString()
+    for length in range(1, len(content)):
+        with pytest.raises(importer.UnreadableModelError, match="truncated"):
+            importer.load(content[:length])
+
+
+def test_a_missing_file_and_a_folder_are_refused(tmp_path):
+    with pytest.raises(importer.MissingFileError, match="does not exist"):
+        importer.load(tmp_path / "nothing.onnx")
+    with pytest.raises(msd.Error, match="directory"):
+        importer.load(tmp_path)
+
+
+def test_large_weights_are_read_wherever_they_stand(tmp_path):
+    branch = graph([node("Constant", "", "c", value=2 * WEIGHT)], outputs="c")
+    other = graph([], constants={"k": 3 * WEIGHT}, outputs="k")
+    nodes = [node("If", "flag", "y", then_branch=branch, else_branch=other)]
+    path = tmp_path / "модель 网.onnx"
+    path.write_bytes(model(nodes, {"flag": np.array(True)}, {"w": WEIGHT}, "y w"))
+    for source in (path, str(path), path.read_bytes()):
+        main = importer.load(source).graph
+        branches = main.nodes[0].attributes
+        found = [main.outputs[1], *(branches[f"{x}_branch"].outputs[0] for x in ("then", "else"))]
+        for factor, value in enumerate(found, 1):
+            np.testing.assert_array_equal(value.spec.value, factor * WEIGHT)
+
+
+def test_weights_are_not_held_twice_and_no_protobuf_stays(tmp_path):
+    weight, path = random(1024, 1024), tmp_path / "net.onnx"
+    onnx.save(adder(weight), path)
+    importer.load(path)
+    gc.collect()
+    before = sum(isinstance(x, onnx.ModelProto) for x in gc.get_objects())
+    tracemalloc.start()
+    loaded = importer.load(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert weight.nbytes <= peak < 1.2 * weight.nbytes
+    assert sum(isinstance(x, onnx.ModelProto) for x in gc.get_objects()) == before
+    assert loaded.graph.nodes
+
+
+def test_loading_does_not_import_onnx_and_leaves_it_importable(tmp_path):
+    onnx.save(adder(), tmp_path / "net.onnx")
+    script = """
+import sys
+from ms_dispatch import importer
+importer.load(sys.argv[1])
+assert "onnx" not in sys.modules
+import onnx
+onnx.checker.check_model(onnx.load(sys.argv[1]))
+assert importer.protobuf.messages().ModelProto is onnx.onnx_ml_pb2.ModelProto
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "net.onnx"], check=True)
+
+
+def test_external_data_is_found_beside_the_model_through_links(tmp_path):
+    (tmp_path / "blob").write_bytes(b"abc" + WEIGHT.tobytes())
+    path = with_external_data(tmp_path / "snapshot" / "net.onnx", location="重み.data", offset=3)
+    (path.parent / "重み.data").symlink_to("../blob")
+    np.testing.assert_array_equal(weight_of(path), WEIGHT)
+    from_bytes = weight_of(path.read_bytes(), data_folder=str(path.parent))
+    np.testing.assert_array_equal(from_bytes, WEIGHT)
+    with pytest.raises(msd.Error, match="from its path"):
+        importer.load(path.read_bytes())
+
+
+def test_external_data_may_lie_beyond_four_gigabytes(tmp_path):
+    offset = 2**32 + 5
+    with open(tmp_path / "net.data", "wb") as file:
+        file.seek(offset)
+        file.write(WEIGHT.tobytes())
+    path = with_external_data(tmp_path / "net.onnx", location="net.data", offset=offset)
+    np.testing.assert_array_equal(weight_of(path), WEIGHT)
+
+
+@pytest.mark.parametrize(
+    ("content", "entries", "diagnosis"),
+    [
+        (None, {}, "missing"),
+        (WEIGHT.tobytes()[:-1], {}, "too short"),
+        (WEIGHT.tobytes(), {"offset": 2**62}, "too short"),
+        (WEIGHT.tobytes(), {"offset": -1}, "offset"),
+        (WEIGHT.tobytes(), {"length": 12}, "12 bytes"),
+        (LFS_POINTER, {}, "Git LFS pointer"),
+    ],
+    ids=range(6),
+)
+def test_bad_external_data_is_called_what_it_is(tmp_path, content, entries, diagnosis):
+    if content is not None:
+        (tmp_path / "net.data").write_bytes(content)
+    with pytest.raises(msd.Error, match=f"tensor 'w'.*{diagnosis}"):
+        importer.load(with_external_data(tmp_path / "net.onnx", location="net.data", **entries))
+
+
+@pytest.mark.parametrize("location", ["../private", "a/../../private", "..\\private", "{}/private"])
+def test_external_data_cannot_climb_out_of_the_folder(tmp_path, location):
+    (tmp_path / "private").write_bytes(WEIGHT.tobytes())
+    path = with_external_data(tmp_path / "model" / "net.onnx", location=location.format(tmp_path))
+    with pytest.raises(msd.Error, match="outside the model's folder"):
+        importer.load(path)

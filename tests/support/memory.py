@@ -1,0 +1,12 @@
+"""A limit on the memory of a process that a test has started."""
+
+import resource
+from pathlib import Path
+
+
+def cap_memory(spare_bytes):
+    """Lets the process map this much more. Under a sanitizer, which maps terabytes, does nothing."""
+    if "san.so" in Path("/proc/self/maps").read_text():
+        return
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + spare_bytes, resource.RLIM_INFINITY))
