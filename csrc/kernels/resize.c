@@ -1,4 +1,5 @@
-/* Nearest and linear resizing of the two middle axes of dense tensors (outer, H, W, inner).
+/* Nearest and linear resizing of the two middle axes of tensors (outer, H, W, inner).
+ * The input is dense. The output is too, but for gaps between its pixels.
  * ms_dispatch/operators/_sampling.py computes the same float32 coordinates, step for step. */
 #include <math.h>
 
@@ -34,7 +35,7 @@ typedef struct Resize {
   ResizeAxis rows, columns;
   Coordinates coordinates;
   Rounding rounding;
-  int64_t pixel_bytes;
+  int64_t pixel_bytes, output_step; /* the bytes from one output pixel to the next */
   int64_t all_rows, column_jobs;
 } Resize;
 
@@ -99,21 +100,21 @@ MSD_INLINE void copy_bytes(char *to, const char *from, int64_t bytes) {
   memcpy(to + bytes - VECTOR_BYTES, from + bytes - VECTOR_BYTES, VECTOR_BYTES);
 }
 
-MSD_INLINE void pick_pixels(char *to, const char *row, const int64_t *offsets, int64_t count,
-                            int64_t bytes) {
-  for (int64_t at = 0; at < count; at++) copy_bytes(to + at * bytes, row + offsets[at], bytes);
+MSD_INLINE void pick_pixels(char *to, int64_t step, const char *row, const int64_t *offsets,
+                            int64_t count, int64_t bytes) {
+  for (int64_t at = 0; at < count; at++) copy_bytes(to + at * step, row + offsets[at], bytes);
 }
 
 static void resize_nearest_rows(void *context, int64_t item, int32_t thread) {
   const Resize *resize = context;
-  const int64_t bytes = resize->pixel_bytes;
+  const int64_t bytes = resize->pixel_bytes, step = resize->output_step;
   const int64_t first = next_index(&item, resize->column_jobs) * JOB_COLUMNS;
   const int64_t count = min_i64(JOB_COLUMNS, resize->columns.outputs - first);
   int64_t offsets[JOB_COLUMNS];
   for (int64_t at = 0; at < count; at++) {
     offsets[at] = nearest_input(resize, &resize->columns, first + at) * bytes;
   }
-  const int64_t row_bytes = resize->columns.outputs * bytes;
+  const int64_t row_bytes = resize->columns.outputs * step;
   const char *previous = NULL;
   for (int64_t row = item * JOB_ROWS; row < min_i64(resize->all_rows, (item + 1) * JOB_ROWS);
        row++) {
@@ -122,15 +123,15 @@ static void resize_nearest_rows(void *context, int64_t item, int32_t thread) {
         nearest_input(resize, &resize->rows, next_index(&image, resize->rows.outputs));
     const char *from =
         resize->x + (image * resize->rows.inputs + y) * resize->columns.inputs * bytes;
-    char *to = resize->y + row * row_bytes + first * bytes;
-    if (from == previous && bytes < VECTOR_BYTES) {
+    char *to = resize->y + row * row_bytes + first * step;
+    if (from == previous && bytes < VECTOR_BYTES && step == bytes) {
       memcpy(to, to - row_bytes, count * bytes);
     } else if (bytes == 4) {
-      pick_pixels(to, from, offsets, count, 4);
+      pick_pixels(to, step, from, offsets, count, 4);
     } else if (bytes == 1) {
-      pick_pixels(to, from, offsets, count, 1);
+      pick_pixels(to, step, from, offsets, count, 1);
     } else {
-      pick_pixels(to, from, offsets, count, bytes);
+      pick_pixels(to, step, from, offsets, count, bytes);
     }
     previous = from;
   }
@@ -161,6 +162,7 @@ MSD_INLINE void blend_pixel(float *to, const float *above, const float *below, N
 static void resize_linear_rows(void *context, int64_t item, int32_t thread) {
   const Resize *resize = context;
   const int64_t channels = resize->pixel_bytes / sizeof(float);
+  const int64_t step = resize->output_step / sizeof(float);
   const int64_t first = next_index(&item, resize->column_jobs) * JOB_COLUMNS;
   const int64_t count = min_i64(JOB_COLUMNS, resize->columns.outputs - first);
   Neighbours across[JOB_COLUMNS];
@@ -173,8 +175,8 @@ static void resize_linear_rows(void *context, int64_t item, int32_t thread) {
     const Neighbours down =
         neighbours_of(resize, &resize->rows, next_index(&image, resize->rows.outputs));
     const float *x = (const float *)resize->x + image * resize->rows.inputs * row_floats;
-    float *to = (float *)resize->y + (row * resize->columns.outputs + first) * channels;
-    for (int64_t at = 0; at < count; at++, to += channels) {
+    float *to = (float *)resize->y + (row * resize->columns.outputs + first) * step;
+    for (int64_t at = 0; at < count; at++, to += step) {
       blend_pixel(to, x + down.low * row_floats, x + down.high * row_floats, across[at],
                   down.weight, channels);
     }
@@ -199,6 +201,7 @@ static int run_resize(MsdCall *call, MsdJob job) {
       .coordinates = (Coordinates)call->params[RESIZE_COORDINATES],
       .rounding = (Rounding)call->params[RESIZE_ROUNDING],
       .pixel_bytes = y->shape[3] * item_size(y),
+      .output_step = y->strides[2] * item_size(y),
       .all_rows = y->shape[0] * y->shape[1],
       .column_jobs = ceil_div(y->shape[2], JOB_COLUMNS),
   };

@@ -10,6 +10,7 @@ from ms_dispatch.graph import Dim
 from ms_dispatch.operators._window import Slide
 from ms_dispatch.operators.rules import Array
 from ms_dispatch.storage import pack
+from ms_dispatch.storage.builtin import PANEL
 from ms_dispatch.storage.layout import aligned_zeros
 
 #: The positive roots for each number of points, as in kernels/winograd_transforms.h.
@@ -34,6 +35,7 @@ def best_points(
         return None
     if min(inputs, outputs) < _FEWEST_CHANNELS:
         return None
+    outputs += -outputs % PANEL
     # The kernel convolves directly where a size that was left open turns out to be small.
     images = batch if isinstance(batch, int) else 1
     sizes = [s.outputs if isinstance(s.outputs, int) else _ASSUMED_SIZE for s in slides]

@@ -17,8 +17,9 @@ from ms_dispatch.operators._filters import (
     fixed_filters,
     widen_half_inputs,
 )
+from ms_dispatch.operators._joins import image_output
 from ms_dispatch.operators._lines import ANY_LAYOUT
-from ms_dispatch.operators._weights import channels_last, kept, stored_image, with_adjacent_channels
+from ms_dispatch.operators._weights import kept, stored_image, with_adjacent_channels
 from ms_dispatch.operators._widening import widened
 from ms_dispatch.operators._window import (
     Ints,
@@ -125,7 +126,7 @@ def lower_fused_conv(
     rows, columns = rows_and_columns(conv_slides(x, w, **attributes))
     x = stored_image(task, x)
     w = kept(task, fixed_filters(w), 1, "filter_panels")
-    y = task.output(order=channels_last(x.ndim))
+    y = image_output(task)
     Convolution(
         x=as_image(x),
         filters=as_image(w),

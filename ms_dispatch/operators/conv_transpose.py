@@ -41,7 +41,7 @@ from ms_dispatch.operators.rules import describe
 from ms_dispatch.program import Tensor
 
 
-def _spreads(
+def spreads_of(
     x: Any,
     w: Any,
     *,
@@ -85,7 +85,7 @@ def _spreads(
 
 
 def _conv_transpose_shape(x: Spec, w: Spec, b: Spec | None = None, **attributes: Any) -> Spec:
-    sizes = [spread.outputs for spread in _spreads(x, w, **attributes)]
+    sizes = [spread.outputs for spread in spreads_of(x, w, **attributes)]
     channels = w.shape[1] * attributes.get("group", 1)
     check_bias(b, channels)
     return Spec(x.dtype, (x.shape[0], channels, *sizes))
@@ -107,7 +107,7 @@ def conv_transpose(
     strides: Ints = None,
 ) -> Array:
     """Spreads each element of `x` (N, C, ...) over the filters `w` (C, M / group, ...)."""
-    spreads = _spreads(
+    spreads = spreads_of(
         x,
         w,
         auto_pad=auto_pad,
@@ -247,7 +247,7 @@ def lower_fused_conv_transpose(
     epilogue: Epilogue = UNCHANGED,
     **attributes: Any,
 ) -> Tensor:
-    rows, columns = rows_and_columns(_spreads(x, w, **attributes))
+    rows, columns = rows_and_columns(spreads_of(x, w, **attributes))
     groups, order = attributes.get("group", 1), channels_last(x.ndim)
     x = as_image(stored_image(task, x))
     w = as_image(kept(task, fixed_filters(w), 1, "filter_panels"))

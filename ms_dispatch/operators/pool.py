@@ -12,6 +12,7 @@ import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Spec, Value, same
+from ms_dispatch.operators._joins import image_output
 from ms_dispatch.operators._lines import ANY_LAYOUT, as_lines
 from ms_dispatch.operators._weights import channels_last, with_adjacent_channels
 from ms_dispatch.operators._widening import at_least_float32, cast, widen_halves, widened
@@ -150,7 +151,7 @@ def lower_average_pool(task: Lowering, x: Tensor, **attributes: Any) -> Tensor:
 
 def _lower_pool(task: Lowering, kernel: str, x: Tensor, **attributes: Any) -> Tensor:
     rows, columns = rows_and_columns(pool_slides(x, **attributes))
-    y = task.output(order=channels_last(x.ndim))
+    y = image_output(task)
     counting = (attributes.get("count_include_pad", 0), rows.after, columns.after)
     image = as_image(with_adjacent_channels(task, x))
     task.call(kernel, [image], [as_image(y)], (*window_params(rows, columns), *counting))

@@ -12,6 +12,7 @@ import numpy as np
 
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Spec, Value, scaled
+from ms_dispatch.operators._joins import image_output
 from ms_dispatch.operators._lines import ANY_LAYOUT
 from ms_dispatch.operators._sampling import (
     Coordinates,
@@ -23,6 +24,7 @@ from ms_dispatch.operators._sampling import (
     source_coordinates,
     triangle,
 )
+from ms_dispatch.operators._weights import channels_last
 from ms_dispatch.operators._widening import widen_halves
 from ms_dispatch.operators.definition import (
     Array,
@@ -34,7 +36,7 @@ from ms_dispatch.operators.definition import (
     operator,
 )
 from ms_dispatch.operators.rules import describe
-from ms_dispatch.program import Tensor
+from ms_dispatch.program import Tensor, dense_strides
 
 Member = TypeVar("Member", bound=enum.Enum)
 
@@ -49,7 +51,7 @@ def _member(kind: type[Member], name: str) -> Member:
     return kind[name.upper()]
 
 
-def _stretches(
+def stretches_of(
     x: Any,
     scales: Any,
     sizes: Any,
@@ -93,7 +95,7 @@ def _resize_shape(
     sizes: Spec | None = None,
     **attributes: Any,
 ) -> Spec:
-    stretches = _stretches(x, scales, sizes, **attributes)
+    stretches = stretches_of(x, scales, sizes, **attributes)
     shape = [stretches[axis].outputs if axis in stretches else n for axis, n in enumerate(x.shape)]
     return Spec(x.dtype, shape)
 
@@ -117,7 +119,9 @@ def resize(
 ) -> Array:
     """Resamples `x` to `sizes`, or by `scales`. Interpolated integers are rounded towards zero."""
     policy = keep_aspect_ratio_policy
-    stretches = _stretches(x, scales, sizes, axes=axes, keep_aspect_ratio_policy=policy, mode=mode)
+    stretches = stretches_of(
+        x, scales, sizes, axes=axes, keep_aspect_ratio_policy=policy, mode=mode
+    )
     coordinates = _member(Coordinates, coordinate_transformation_mode)
     crops = coordinates is Coordinates.TF_CROP_AND_RESIZE
     if crops and (roi is None or roi.size != 2 * len(stretches)):
@@ -191,7 +195,7 @@ def lower_resize(
     **attributes: Any,
 ) -> Tensor:
     """Resizes, in each pass, one axis or two that are neighbours in memory."""
-    stretches = _stretches(x, scales, sizes, mode=mode, **attributes)
+    stretches = stretches_of(x, scales, sizes, mode=mode, **attributes)
     kernel = "resize_nearest" if mode == "nearest" else "resize_linear_f32"
     modes = _member(Coordinates, coordinate_transformation_mode), _member(Rounding, nearest_mode)
     order = x.order
@@ -205,10 +209,14 @@ def lower_resize(
         changed = [columns.outputs] if rows is None else [rows.outputs, columns.outputs]
         rows = rows or Stretch(1, 1)
         result = task.allocate(x.dtype, (*outer, *changed, *inner))
+        if not changing and order == channels_last(x.ndim) and len(inner) == 1:
+            result = image_output(task).transposed(order)
+        step, shape = result.strides[last], (prod(outer), rows.outputs, columns.outputs)
+        strides = [stride * step for stride in dense_strides(shape)]
         task.call(
             kernel,
             [task.reshape(stored, (prod(outer), rows.inputs, columns.inputs, prod(inner)))],
-            [task.reshape(result, (prod(outer), rows.outputs, columns.outputs, prod(inner)))],
+            [result.view((*shape, prod(inner)), (*strides, 1))],
             (*map(int, modes), rows.scale, columns.scale),
         )
         stored = result
