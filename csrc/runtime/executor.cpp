@@ -7,7 +7,7 @@
 
 #include "runtime/events.h"
 #include "runtime/guard_bytes.h"
-#include "runtime/thread_pool.h"
+#include "runtime/interruption.h"
 #include "runtime/worker.h"
 
 namespace msd {
@@ -16,6 +16,8 @@ namespace {
 // A kernel with this much work can be stopped between its items.
 constexpr int64_t kInterruptibleWork = 2 * kMillisecond;
 constexpr int64_t kLongWait = INT64_MAX;
+
+bool is_builtin(const MsdKernel &kernel) { return kernel.op == nullptr; }
 
 int64_t selector(const MsdTensor &tensor) {
   switch (tensor.dtype.bits) {
@@ -84,8 +86,9 @@ class Execution {
     const Step &step = program_.steps[index];
     SizedStep &sized = frame_.steps[index];
     if (guard_bytes_) guard_bytes_->arm(index);
-    const int status = sized.work < kInterruptibleWork ? step.kernel->run(step.state, &sized.call)
-                                                       : run_interruptibly(lane, step, sized.call);
+    const bool is_long = sized.work > kInterruptibleWork && is_builtin(*step.kernel);
+    const int status = is_long ? run_long_kernel(lane, step, sized.call)
+                               : step.kernel->run(step.state, &sized.call);
     if (status != MSD_OK) {
       stop(Outcome::KernelFailed, index, sized.call.error);
       sized.call.error = nullptr;
@@ -96,37 +99,9 @@ class Execution {
     }
   }
 
-  // Gives a kernel threads that skip its remaining items once the run has been stopped.
-  int run_interruptibly(Lane &lane, const Step &step, MsdCall &call) {
-    struct Watch {
-      Execution *execution;
-      Lane *lane;
-      MsdJob job;
-      void *context;
-      int64_t items_per_checkpoint;
-    };
-    auto share_items = [](void *pool, int64_t items, MsdJob job, void *context) {
-      constexpr int64_t kMostCheckpoints = 4096;
-      Watch watch = *static_cast<Watch *>(pool);
-      watch.job = job;
-      watch.context = context;
-      watch.items_per_checkpoint = 1 + items / kMostCheckpoints;
-      auto run_item = [](void *context, int64_t item, int32_t thread) {
-        const Watch &watch = *static_cast<Watch *>(context);
-        if (thread == 0 && item % watch.items_per_checkpoint == 0) {
-          watch.execution->checkpoint(*watch.lane, kLongWait);
-        }
-        if (!watch.execution->is_stopped()) watch.job(watch.context, item, thread);
-      };
-      parallel_for(watch.execution->program_.thread_count, items, run_item, &watch);
-    };
-    Watch watch{this, &lane, nullptr, nullptr, 1};
-    const MsdThreads watched{program_.thread_count, &watch, share_items};
-    const MsdThreads *usual = call.threads;
-    call.threads = &watched;
-    const int status = step.kernel->run(step.state, &call);
-    call.threads = usual;
-    return status;
+  int run_long_kernel(Lane &lane, const Step &step, MsdCall &call) {
+    auto look_around = [&] { checkpoint(lane, kLongWait); };
+    return run_interruptibly(*step.kernel, call, look_around, is_stopped_);
   }
 
   // Returns the step to go on with.

@@ -1,0 +1,177 @@
+"""The registry of runtime kernels, and the features that are built from it."""
+
+import contextlib
+import json
+
+import numpy as np
+import pytest
+
+import ms_dispatch as msd
+from ms_dispatch import runtime
+from ms_dispatch.program import PythonCall
+from tests.plan.test_parallel_streams import parallel_session, random_graph
+from tests.runtime.test_function import python_calls
+from tests.runtime.test_threads import counting_loop
+from tests.support.models import assert_same, graph, model, node, open_session, random
+from tests.support.programs import Sketch
+
+
+@contextlib.contextmanager
+def registered(name, kernel_class):
+    assert runtime.register(name)(kernel_class) is kernel_class
+    with runtime.kernels.handles(name)[0]:
+        yield
+
+
+def accumulator():
+    nodes = [node("Add", "total x", "sum", name="add"), node("Neg", "sum", "y")]
+    return model(nodes, {"x": (np.float32, (2,)), "total": (np.float32, (2,))}, outputs="sum y")
+
+
+def chooser():
+    branches = {
+        "then_branch": graph([node("Neg", "x", "a")], outputs="a"),
+        "else_branch": graph([node("Abs", "x", "b")], outputs="b"),
+    }
+    return model([node("If", "flag", "y", **branches)], {"flag": (bool, ()), "x": random(2)})
+
+
+ONES = {"x": np.ones(2, np.float32)}
+FEATURES = {
+    "memcpy label_switch": lambda: open_session(chooser()).run(None, {"flag": True, **ONES}),
+    "assign label_set label_goto": lambda: open_session(counting_loop()).run(None, {"trips": 2}),
+    "stream_active stream_switch stream_send stream_recv": lambda: parallel_session(
+        random_graph(1)
+    ),
+    "assign": lambda: open_session(accumulator()).stream(state={"sum": "total"})(ONES),
+    "profiling": lambda: open_session(chooser()).profile({"flag": True, **ONES}),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "feature"), [(name, use) for names, use in FEATURES.items() for name in names.split()]
+)
+def test_each_feature_is_built_from_the_registry(name, feature):
+    nodes = []
+
+    class Watched(type(runtime.create(name))):
+        def init(self, node):
+            super().init(node)
+            nodes.append(node)
+
+    with registered(name, Watched):
+        feature()
+    assert nodes
+    assert not isinstance(runtime.create(name), Watched)
+
+
+def test_a_users_kernel_runs_in_the_sessions_made_while_it_was_registered():
+    class Doubling(runtime.RuntimeKernel):
+        def tasks(self):
+            return [self.task(PythonCall(lambda x: 2 * x), self.node.inputs, self.node.outputs)]
+
+    with registered("memcpy", Doubling):
+        session = open_session(chooser())
+    feed = {"flag": True, **ONES}
+    assert session.run(None, feed)[0].tolist() == [-2, -2]
+    assert open_session(chooser()).run(None, feed)[0].tolist() == [-1, -1]
+
+
+def test_sizes_are_bytes_and_may_be_symbolic():
+    sketch = Sketch([np.ones((3, 5), np.float32)])
+    (x,) = sketch.inputs.operands
+    y, kernel = sketch.temporary(x.dtype, x.shape), runtime.create("assign")
+    kernel.init(runtime.RuntimeNode((x, y), (y, x)))
+    assert kernel.input_sizes == kernel.output_sizes == kernel.workspace_sizes == [x.size * 4] * 2
+    assert not isinstance(kernel.input_sizes[0], int)
+
+
+def test_wrong_names_and_classes_are_errors():
+    with pytest.raises(msd.DispatchError, match="memcpy"):
+        runtime.create("memcopy")
+    with pytest.raises(msd.Error, match="RuntimeKernel"):
+        runtime.register("memcpy")(dict)
+    with pytest.raises(msd.Error, match="needs a name"):
+        runtime.register(runtime.RuntimeKernel)
+
+
+def test_streams_keep_their_own_state_until_reset():
+    session, start = open_session(accumulator()), np.full(2, 10, np.float32)
+    first = session.stream(state={"sum": "total"})
+    second = session.stream(state={"sum": "total"}, initial={"total": start})
+    start[:] = 0
+    assert [step(ONES)[0][0] for step in (first, second, first, second)] == [-1, -11, -2, -12]
+    second.reset()
+    assert [step(ONES)[0][0] for step in (first, second)] == [-3, -11]
+    assert first.state["total"].tolist() == [3, 3]
+    assert python_calls(lambda: first(ONES)) <= 2
+
+
+def test_a_streams_cache_may_grow_through_a_deferred_task():
+    nodes = [
+        node("NonZero", "x", "found"),
+        node("Concat", "past found", "present", axis=1),
+        node("ReduceSum", "present", "y", keepdims=0),
+    ]
+    net = model(nodes, {"x": (bool, (4,)), "past": (np.int64, (1, "t"))}, outputs="y present")
+    step = open_session(net).stream({"present": "past"}, {"past": np.zeros((1, 0), np.int64)})
+    rows = random(30, 4) > 0
+    sums = [step({"x": row})[0].item() for row in rows]
+    assert sums == np.cumsum(rows @ np.arange(4)).tolist()
+    assert step.state["past"].tolist() == [np.nonzero(rows)[1].tolist()]
+
+
+def test_a_failed_step_leaves_the_state():
+    def fussy(x):
+        if x[0] > 5:
+            raise ValueError("too much")
+        return -x
+
+    step = open_session(accumulator(), kernels={"Neg": fussy}).stream({"sum": "total"})
+    step(ONES)
+    with pytest.raises(ValueError, match="too much"):
+        step({"x": 9 * ONES["x"]})
+    for wrong in ({"x": np.ones(3, np.float32)}, {}, {**ONES, "total": ONES["x"]}):
+        with pytest.raises(msd.Error, match=r"'x'|'total'"):
+            step(wrong)
+    assert step({"x": [1, 1]})[0].tolist() == [-2, -2]
+
+
+@pytest.mark.parametrize(
+    ("state", "initial", "message"),
+    [
+        ({"total": "sum"}, None, "'total', which is not an output"),
+        ({"sum": "totl"}, None, "'totl', which is not an input"),
+        ({"sum": "total"}, ONES, "'x'"),
+        ({"sum": "total", "y": "total"}, None, "two outputs"),
+    ],
+)
+def test_a_wrong_state_map_is_refused(state, initial, message):
+    with pytest.raises(msd.Error, match=message):
+        open_session(accumulator()).stream(state, initial)
+
+
+def test_a_profile_counts_calls_arithmetic_and_traffic(tmp_path):
+    feed = {"x": random(6, 32)}
+    nodes = [node("MatMul", "x w", "a", name="product"), node("Softmax", "a", "y", name="soft")]
+    session = open_session(model(nodes, {"x": (np.float32, ("n", 32))}, {"w": random(32, 16)}))
+    before = session.run(None, feed)
+    profile = session.profile(feed)
+    product, soft = profile.tasks
+    assert (product.nodes, product.calls, product.flops) == (("product",), 1, 2 * 6 * 32 * 16)
+    assert soft.traffic == 2 * 6 * 16 * 4
+    assert product.gflops_per_second > 0 and soft.gigabytes_per_second > 0
+    assert all(word in str(profile) for word in ("GFLOP/s", "GB/s", "product", "total"))
+
+    profile.save(tmp_path / "trace.json")
+    first, second = json.loads((tmp_path / "trace.json").read_text())
+    assert (first["name"], first["ph"], second["args"]["op_name"]) == ("product", "X", "Softmax")
+    assert 0 < first["ts"] + first["dur"] <= second["ts"]
+    assert_same(session.run(None, feed), before)
+    assert "profiling" not in {task.kernel for task in session.explain().tasks}
+
+
+@pytest.mark.parametrize("grows", [False, True])
+def test_a_profile_reaches_into_loops(grows):
+    profile = open_session(counting_loop(grows)).profile({"trips": 7})
+    assert sum(task.calls for task in profile.tasks if task.op == "ReduceMax") == 7
