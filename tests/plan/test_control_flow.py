@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
@@ -109,7 +111,7 @@ def test_without_lazy_branches_an_ill_formed_one_is_a_failing_task():
 def test_of_two_large_branches_only_the_taken_one_is_planned():
     def chain(op):
         names = ["e", *(f"{op}{index}" for index in range(30))]
-        return branch(*(node(op, [a], [b], name=b) for a, b in zip(names, names[1:], strict=False)))
+        return branch(*(node(op, [a], [b], name=b) for a, b in itertools.pairwise(names)))
 
     session = assert_matches_onnxruntime(if_model(chain("Sin"), chain("Cos")), both_ways(3)[0])
     planned = {name for task in session.explain().tasks for name in task.nodes}

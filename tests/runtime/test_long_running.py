@@ -88,7 +88,7 @@ def test_a_dropped_session_gives_its_arena_back():
         import gc
         before = resident_bytes()
         for _ in range(3):
-            run(1_000_000, open_session(net))
+            run(1_100_000, open_session(net))
         gc.collect()
         print(resident_bytes() - before)
     """)

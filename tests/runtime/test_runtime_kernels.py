@@ -42,7 +42,7 @@ FEATURES = {
     "assign label_set label_goto": lambda: open_session(counting_loop()).run(None, {"trips": 2}),
     "stream_active stream_switch stream_send stream_recv": lambda: parallel_session(
         random_graph(1)
-    ),
+    ).run(None, {"x": random(3, 3)}),
     "assign": lambda: open_session(accumulator()).stream(state={"sum": "total"})(ONES),
     "profiling": lambda: open_session(chooser()).profile({"flag": True, **ONES}),
 }
@@ -174,4 +174,4 @@ def test_a_profile_counts_calls_arithmetic_and_traffic(tmp_path):
 @pytest.mark.parametrize("grows", [False, True])
 def test_a_profile_reaches_into_loops(grows):
     profile = open_session(counting_loop(grows)).profile({"trips": 7})
-    assert sum(task.calls for task in profile.tasks if task.op == "ReduceMax") == 7
+    assert sum(task.calls for task in profile.tasks if "top" in task.nodes) == 7

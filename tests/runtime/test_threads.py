@@ -29,7 +29,7 @@ def sharing(threads, nap=0, macs=0):
 def counting_loop(grows=False):
     """Makes `trips` trips. One that `grows` calls its body, as a carried shape changes."""
     step = node("Concat", "x x", "twice", axis=0) if grows else node("Identity", "x", "twice")
-    nodes = [step, node("ReduceMax", "twice", "top"), node("Add", "top one", "next")]
+    nodes = [step, node("ReduceMax", "twice", "top", name="top"), node("Add", "top one", "next")]
     scalars = {"i": (np.int64, ()), "go": (bool, ()), "x": None}
     body = graph(nodes, scalars, {"one": np.float32(1)}, "go next")
     start = {"start": np.zeros(2 if grows else 1, np.float32)}
