@@ -1,0 +1,88 @@
+"""An sdist, a wheel built from it and a git URL each install, and work, outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support.models import model, node, random
+from tests.support.needs import ROOT, require
+
+pytestmark = pytest.mark.slow
+
+USE_IT = """
+import subprocess, sys
+from pathlib import Path
+import numpy as np
+import ms_dispatch as msd
+
+assert sys.prefix in msd.__file__
+x = np.linspace(-1, 1, 8, dtype=np.float32).reshape(2, 4)
+(y,) = msd.InferenceSession("net.onnx").run(None, {"x": x})
+np.testing.assert_allclose(y, np.tanh(x @ np.load("w.npy")), atol=1e-5)
+for target in ("portable", "host"):
+    msd.export_c("net.onnx", target, target=target)
+    subprocess.run(["cc", "-c", *Path(target).resolve().glob("*.c")], cwd=target, check=True)
+flags = ["-shared", "-fPIC", "-I", msd.get_include()]
+subprocess.run(["c++", *flags, sys.argv[1], "-o", "plugin.so"], check=True)
+assert msd.load_plugin(Path("plugin.so").resolve())
+subprocess.run([Path(sys.prefix, "bin", "ms-dispatch"), "run", "net.onnx"], check=True)
+"""
+
+
+def run(*command, cwd):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+
+
+def newest_python():
+    """MSD_TEST_PYTHON, or else the newest `python3.N` on the path that starts."""
+    names = [os.environ.get("MSD_TEST_PYTHON"), *(f"python3.{n}" for n in range(20, 11, -1))]
+    for path in filter(None, (name and shutil.which(name) for name in names)):
+        if subprocess.run([path, "-V"], capture_output=True).returncode == 0:
+            return path
+    return sys.executable
+
+
+def venv(python, folder):
+    run(python, "-m", "venv", "venv", cwd=folder)
+    return folder / "venv/bin/python"
+
+
+def install_and_use(python, requirement, folder):
+    run(python, "-m", "pip", "install", "-q", requirement, cwd=folder)
+    weights = random(4, 3)
+    nodes = [node("MatMul", "x w", "m"), node("Tanh", "m", "y")]
+    (folder / "net.onnx").write_bytes(model(nodes, {"x": random(2, 4)}, {"w": weights}))
+    np.save(folder / "w.npy", weights)
+    (plugin,) = Path(ROOT, "examples").glob("*/*.cpp")
+    run(python, "-c", USE_IT, plugin, cwd=folder)
+
+
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory):
+    """The folder with the sdist of the last commit, and the wheel that `build` makes from it."""
+    require((ROOT / ".git").exists(), "a git checkout")
+    folder = tmp_path_factory.mktemp("dist")
+    python = venv(sys.executable, folder)
+    run("git", "clone", "-q", ROOT, "source", cwd=folder)
+    run(python, "-m", "pip", "install", "-q", "build", cwd=folder)
+    run(python, "-m", "build", "--outdir", folder, "source", cwd=folder)
+    return folder
+
+
+def test_wheel(dist, tmp_path):
+    install_and_use(venv(sys.executable, tmp_path), *dist.glob("*.whl"), tmp_path)
+
+
+def test_sdist_on_the_newest_python(dist, tmp_path):
+    install_and_use(venv(newest_python(), tmp_path), *dist.glob("*.tar.gz"), tmp_path)
+
+
+def test_git_url(dist, tmp_path):
+    install_and_use(venv(sys.executable, tmp_path), f"git+{(dist / 'source').as_uri()}", tmp_path)
