@@ -1,5 +1,7 @@
 """The `race` fixture: times ours with pytest-benchmark, and beside its peers in turns."""
 
+import contextlib
+import importlib.metadata
 import os
 import statistics
 import time
@@ -64,3 +66,13 @@ def pytest_terminal_summary(terminalreporter, config):
         against = ", ".join(f"{ratio:.2f}x {name}" for name, ratio in result["speedups"].items())
         microseconds = result["seconds"] * 1e6
         terminalreporter.line(f"{group}: {result['title']}: {microseconds:,.3f} us  {against}")
+
+
+def pytest_benchmark_update_machine_info(config, machine_info):
+    from ms_dispatch import native
+
+    setup = [f"ISA level {native.levels()[-1]}"]
+    for package in ("numpy", "onnxruntime", "openvino"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            setup.append(f"{package} {importlib.metadata.version(package)}")
+    machine_info["setup"] = ", ".join(setup)

@@ -1,0 +1,106 @@
+"""Remakes the tables in docs/performance.md and the README's chart from a pytest-benchmark run.
+
+python tools/performance.py build/bench.json
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections import defaultdict
+from html import escape
+from pathlib import Path
+from typing import Any
+
+DOCS = Path(__file__).resolve().parent.parent / "docs"
+BEGIN, END = "<!-- tables -->", "<!-- end of tables -->"
+CHARTED = "Models, one thread"
+COLOURS = {"onnxruntime": "#2563eb", "OpenVINO": "#94a3b8"}
+
+Result = dict[str, Any]
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("s", 1), ("ms", 1e3), ("µs", 1e6)):
+        if seconds * scale >= 1:
+            return f"{seconds * scale:.3g} {unit}"
+    return f"{seconds * 1e9:.3g} ns"
+
+
+def cells(result: Result) -> dict[str, str]:
+    """A result's columns. A loss is set in bold."""
+    if "columns" in result:
+        return dict(result["columns"])
+    row = {"Time": duration(result["seconds"])}
+    if result.get("flops"):
+        row["GFLOP/s"] = f"{result['flops'] / result['seconds'] / 1e9:.0f}"
+    for peer, ratio in result["speedups"].items():
+        row[f"Against {peer}"] = f"{ratio:.2f}x" if ratio >= 1 else f"**{ratio:.2f}x**"
+    return row
+
+
+def table(group: str, results: list[Result]) -> str:
+    rows = [cells(result) for result in results]
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    lines = [["", *columns], ["---", *["--:"] * len(columns)]]
+    for result, row in zip(results, rows, strict=True):
+        lines.append([result["title"], *(row.get(name, "") for name in columns)])
+    return f"### {group}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def chart(results: list[Result]) -> str:
+    """Horizontal bars of our speed-up over each peer, as SVG."""
+    left, width, top, pitch, longest = 190, 520, 56, 30, 6.0
+    height = top + pitch * len(results) + 16
+
+    def text(x: float, y: float, words: str, extra: str = "") -> str:
+        return f'<text x="{x:.0f}" y="{y:.0f}" {extra}>{escape(words)}</text>'
+
+    def bar(x: float, y: float, length: float, peer: str) -> str:
+        return f'<rect x="{x}" y="{y}" width="{length:.0f}" height="11" fill="{COLOURS[peer]}"/>'
+
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 780 {height}" '
+        'font-family="sans-serif" font-size="12" fill="#0f172a">',
+        f'<rect width="780" height="{height}" fill="white"/>',
+        text(12, 22, "How many times faster ms_dispatch is, on one thread", 'font-size="15"'),
+    ]
+    for index, peer in enumerate(COLOURS):
+        x = left + 150 * index
+        parts += [bar(x, 33, 11, peer), text(x + 16, 43, f"than {peer}")]
+    for row, result in enumerate(results):
+        y = top + pitch * row
+        parts.append(text(left - 8, y + 16, result["title"], 'text-anchor="end"'))
+        for index, peer in enumerate(COLOURS):
+            if ratio := result["speedups"].get(peer):
+                length = width * min(ratio, longest) / longest
+                label = f"{ratio:.2f}x" + (" (cut off)" if ratio > longest else "")
+                parts.append(bar(left, y + 12 * index, length, peer))
+                parts.append(text(left + length + 4, y + 12 * index + 9, label, 'font-size="10"'))
+    even = left + width / longest
+    parts.append(f'<path d="M{even:.0f} {top - 4}V{height - 14}" stroke="#0f172a" opacity=".5"/>')
+    parts.append(text(even, height - 3, "1x", 'text-anchor="middle" font-size="10"'))
+    return "\n".join([*parts, "</svg>\n"])
+
+
+def main(path: str) -> None:
+    run = json.loads(Path(path).read_text())
+    groups: dict[str, list[Result]] = defaultdict(list)
+    for benchmark in run["benchmarks"]:
+        if "title" in benchmark["extra_info"]:
+            groups[benchmark["group"]].append(benchmark["extra_info"])
+    machine = run["machine_info"]
+    hardware = (
+        f"Measured on {machine['cpu']['brand_raw']} ({machine['cpu']['count']} cores), "
+        f"Python {machine['python_version']}, {machine['setup']}.\n"
+    )
+    ordered = sorted(groups, key=lambda group: (group != CHARTED, not group.startswith("Models")))
+    tables = "\n".join([hardware, *(table(group, groups[group]) for group in ordered)])
+    page = DOCS / "performance.md"
+    before, _, rest = page.read_text().partition(BEGIN)
+    page.write_text(f"{before}{BEGIN}\n\n{tables}\n{END}{rest.partition(END)[2]}")
+    (DOCS / "performance.svg").write_text(chart(groups[CHARTED]))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
