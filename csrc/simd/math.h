@@ -16,6 +16,16 @@ VECTOR_INLINE vf vf_clamp(vf x, float low, float high) {
   return vf_at_most(vf_at_least(x, vf_splat(low)), vf_splat(high));
 }
 
+/* `if_below` where x < limit. Saves AVX-512 the way from a mask register to a vector and back. */
+VECTOR_INLINE vf vf_select_below(vf x, float limit, vf if_below, vf otherwise) {
+#if defined(MSD_AVX512)
+  return _mm512_mask_mov_ps(if_below, _mm512_cmp_ps_mask(x, vf_splat(limit), _CMP_NLT_UQ),
+                            otherwise);
+#else
+  return vf_select(x < limit, if_below, otherwise);
+#endif
+}
+
 /* The polynomial whose `count` coefficients start at the constant term. */
 VECTOR_INLINE vf vf_polynomial(vf x, const float *coefficients, int count) {
   vf sum = vf_splat(coefficients[count - 1]);
@@ -33,15 +43,15 @@ VECTOR_INLINE vf vf_reduce_by_log2(vf x, vf *shifted) {
   return vf_fma(count, vf_splat(2.12194440e-4f), vf_fma(count, vf_splat(-0.693359375f), x));
 }
 
-/* Within 3 ulp. */
-VECTOR_INLINE vf vf_exp(vf x) {
+/* exp(x) for x up to 89. */
+VECTOR_INLINE vf vf_exp_bounded(vf x) {
   static const float series[] = {1.0f,         0.999999702f,  0.499991506f,
                                  0.166676372f, 0.0418979637f, 0.00829030573f};
   /* Masked softmax scores land here. They get a plain zero, as a multiplication that underflows
    * is very slow on some processors. */
   const vf vanishing = vf_splat(-104.0f);
   vf shifted;
-  const vf rest = vf_reduce_by_log2(vf_clamp(x, -104.0f, 89.0f), &shifted);
+  const vf rest = vf_reduce_by_log2(vf_at_least(x, vanishing), &shifted);
   const vf fraction = vf_polynomial(rest, series, 6);
 #if defined(MSD_AVX512)
   return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, vanishing, _CMP_NLT_UQ), fraction,
@@ -55,6 +65,9 @@ VECTOR_INLINE vf vf_exp(vf x) {
   return (vf)((vi)fraction & ~(x < vanishing)) * first * second;
 #endif
 }
+
+/* Within 3 ulp. */
+VECTOR_INLINE vf vf_exp(vf x) { return vf_exp_bounded(vf_at_most(x, vf_splat(89.0f))); }
 
 /* Within 2 ulp. */
 VECTOR_INLINE vf vf_log(vf x) {
@@ -121,20 +134,48 @@ VECTOR_INLINE vf vf_erf(vf x) {
 
 /* Within 4 ulp, in the lower tail too. */
 VECTOR_INLINE vf vf_sigmoid(vf x) {
-  const vf decay = vf_exp(-vf_abs(x));
-  return vf_select(x < 0.0f, decay, vf_splat(1.0f)) / (1.0f + decay);
+  const vf decay = vf_exp_bounded((vf)((vi)x | INT32_MIN));
+  return vf_select_below(x, 0.0f, decay, vf_splat(1.0f)) / (1.0f + decay);
 }
 
 VECTOR_INLINE vf vf_silu(vf x) { return x * vf_sigmoid(x); }
 
+/* 2^x, within 3 ulp, for x from -126 to 128.5; from 128 on it is infinite. */
+VECTOR_INLINE vf vf_exp2_in_range(vf x) {
+  static const float series[] = {1.0f,          0.693151295f,   0.240164444f,
+                                 0.0557999127f, 0.00901702885f, 0.00186713052f};
+#if defined(MSD_AVX512)
+  const vf rest = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  return _mm512_scalef_ps(vf_polynomial(rest, series, 6), x);
+#else
+  const vf shifted = (x - 0.5f) + ROUNDING_SHIFT;
+  const vf rest = x - (shifted - ROUNDING_SHIFT);
+  return vf_polynomial(rest, series, 6) * (vf)(((vu)shifted + 127) << 23);
+#endif
+}
+
+/* Both GELUs work from the tail of their distribution, as 1 + erf and 1 + tanh cancel there.
+ * They are within 5 ulp above -1, and within 1e-4 of the result, or 1e-8, below. */
 VECTOR_INLINE vf vf_gelu(vf x) {
-  const vf half = x * 0.5f;
-  return half * (1.0f + vf_erf(x * 0.707106781f));
+  static const float log2_of_tail[] = {-1.0f,
+                                       -1.15111172f,
+                                       -0.459149688f,
+                                       -0.0526690334f,
+                                       0.00729596242f,
+                                       -0.000294724508f,
+                                       -0.000133338865f,
+                                       3.28205861e-05f,
+                                       -3.30548619e-06f,
+                                       1.30718149e-07f};
+  const vf distance = vf_at_most(vf_abs(x), vf_splat(6.0f));
+  const vf tail = vf_exp2_in_range(vf_polynomial(distance, log2_of_tail, 10));
+  const vf share = vf_select_below(x, 0.0f, tail, 1.0f - tail);
+  return x * vf_select_below(x, -6.0f, vf_zero(), share);
 }
 
 VECTOR_INLINE vf vf_gelu_tanh(vf x) {
-  const vf inner = x * vf_fma(x * x, vf_splat(0.0356774081f), vf_splat(0.797884561f));
-  return x * 0.5f * (1.0f + vf_tanh(inner));
+  const vf power = x * vf_fma(x * x, vf_splat(-0.102943240f), vf_splat(-2.30220819f));
+  return x / (1.0f + vf_exp2_in_range(vf_clamp(power, -30.0f, 128.25f)));
 }
 
 /* The sine of x plus `quarter_turns` right angles; within 3 ulp. */

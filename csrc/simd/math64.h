@@ -152,10 +152,10 @@ VECTOR_INLINE vd vd_lane_by_lane(double (*function)(double), vd x) {
 VECTOR_INLINE vd vd_erf(vd x) { return vd_lane_by_lane(erf, x); }
 VECTOR_INLINE vd vd_sin(vd x) { return vd_lane_by_lane(sin, x); }
 VECTOR_INLINE vd vd_cos(vd x) { return vd_lane_by_lane(cos, x); }
-VECTOR_INLINE vd vd_gelu(vd x) { return x * 0.5 * (1.0 + vd_erf(x * 0.7071067811865476)); }
+VECTOR_INLINE vd vd_gelu(vd x) { return x * 0.5 * vd_lane_by_lane(erfc, x * -0.7071067811865476); }
 
 VECTOR_INLINE vd vd_gelu_tanh(vd x) {
-  return x * 0.5 * (1.0 + vd_tanh(0.7978845608028654 * (x + 0.044715 * x * x * x)));
+  return x * vd_sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x));
 }
 
 #endif

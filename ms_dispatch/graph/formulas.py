@@ -7,6 +7,7 @@ formula is both an op's reference and the source of its kernels. Python's operat
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable
@@ -234,8 +235,8 @@ def _power(base: Any, exponent: Any) -> Any:
     return np.where((exponent < 0) & (abs(base) != 1), 0, result)
 
 
-def _erf(x: Any) -> Any:
-    values = np.fromiter(map(math.erf, x.ravel().tolist()), np.float64, x.size)
+def _each(function: Callable[[float], float], x: Any) -> Any:
+    values = np.fromiter(map(function, x.ravel().tolist()), np.float64, x.size)
     return values.astype(x.dtype).reshape(x.shape)
 
 
@@ -245,11 +246,11 @@ def _sigmoid(x: Any) -> Any:
 
 
 def _gelu(x: Any) -> Any:
-    return x * 0.5 * (1 + _erf(x * math.sqrt(0.5)))
+    return x * 0.5 * _each(math.erfc, x * -math.sqrt(0.5))
 
 
 def _gelu_tanh(x: Any) -> Any:
-    return x * 0.5 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
 
 
 #: Truncates integers. A zero divisor is an error for them, as is overflow from 32 bits on.
@@ -275,7 +276,7 @@ log = _primitive("log", np.log)
 log1p = _primitive("log1p", np.log1p)
 tanh = _primitive("tanh", np.tanh)
 sigmoid = _primitive("sigmoid", _sigmoid)
-erf = _primitive("erf", _erf)
+erf = _primitive("erf", functools.partial(_each, math.erf))
 gelu = _primitive("gelu", _gelu)
 gelu_tanh = _primitive("gelu_tanh", _gelu_tanh)
 sin = _primitive("sin", np.sin)

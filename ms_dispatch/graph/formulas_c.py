@@ -25,11 +25,8 @@ _OF_FLOATS = {
     "maximum": "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
     "minimum": "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
     "sigmoid": "{0} < 0 ? exp{f}({0}) / (1 + exp{f}({0})) : 1 / (1 + exp{f}(-{0}))",
-    "gelu": "{0} * 0.5{f} * (1 + erf{f}({0} * 0.7071067811865476{f}))",
-    "gelu_tanh": (
-        "{0} * 0.5{f} * "
-        "(1 + tanh{f}(0.7978845608028654{f} * ({0} + 0.044715{f} * {0} * {0} * {0})))"
-    ),
+    "gelu": "{0} * 0.5{f} * erfc{f}({0} * -0.7071067811865476{f})",
+    "gelu_tanh": "{0} / (1 + exp{f}(-1.5957691216057308{f} * {0} * (1 + 0.044715{f} * {0} * {0})))",
 }
 #: In these {U} stands for an unsigned type, in which overflow is defined.
 _OF_INTEGERS = {
@@ -72,9 +69,7 @@ def spell(
                 f"const {c_type(term.dtype)} {name} = {spell_read(term, read[term.serial])};"
             )
         else:
-            lines += spell_statements(
-                term, name, [names[x.serial] for x in term.arguments], on_error
-            )
+            lines += _statements(term, name, [names[x.serial] for x in term.arguments], on_error)
     return lines, [names[term.serial] for term in expression.outputs]
 
 
@@ -83,11 +78,11 @@ def spell_read(term: Term, element: str) -> str:
     return f"{element} != 0" if term.dtype == BOOL else element
 
 
-def spell_statements(term: Term, name: str, arguments: Sequence[str], on_error: str) -> list[str]:
+def _statements(term: Term, name: str, arguments: Sequence[str], on_error: str) -> list[str]:
     """Statements that declare `name` as the value of `term`, given its arguments' names."""
     kind, dtype = c_type(term.dtype), term.dtype
     if dtype.kind == "f" or term.operation not in ("divide", "remainder", "power"):
-        return [f"const {kind} {name} = {_value(term, arguments)};"]
+        return [f"const {kind} {name} = {spell_value(term, arguments)};"]
     a, b = arguments
     if term.operation == "power":
         vanishes = f"{b} < 0 && {a} != 1 && {a} != -1 ? 0 : " if dtype.kind == "i" else ""
@@ -102,7 +97,7 @@ def spell_statements(term: Term, name: str, arguments: Sequence[str], on_error: 
     failure = f"{b} == 0"
     if term.operation == "divide" and dtype.kind == "i" and dtype.itemsize >= 4:
         failure += f" || ({b} == -1 && {a} == {dtype.name.upper()}_MIN)"
-    return [f"if ({failure}) {on_error}", f"const {kind} {name} = {_value(term, arguments)};"]
+    return [f"if ({failure}) {on_error}", f"const {kind} {name} = {spell_value(term, arguments)};"]
 
 
 def spell_literal(value: np.generic) -> str:
@@ -121,7 +116,8 @@ def spell_literal(value: np.generic) -> str:
     return f"{digits.rstrip('0').rstrip('.')}p{exponent}{'f' if dtype == np.float32 else ''}"
 
 
-def _value(term: Term, arguments: Sequence[str]) -> str:
+def spell_value(term: Term, arguments: Sequence[str]) -> str:
+    """A C expression of its arguments' names. It checks no divisor, and knows no integer power."""
     operation, dtype = term.operation, term.dtype
     if operation == "literal":
         return spell_literal(term.value)

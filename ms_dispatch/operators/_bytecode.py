@@ -87,13 +87,9 @@ def compile_expression(expression: Expression) -> Bytecode:
     slots = _assign_slots([*tensors, *literals], instructions)
 
     slot_count, widest = max(slots.values()) + 1, max(step.width for step in slots)
-    block = (_SCRATCH_BYTES // slot_count - _SLOT_PADDING) // widest
-    block = min(_LONGEST_BLOCK, block - block % _SHORTEST_BLOCK)
-    if block < _SHORTEST_BLOCK:
-        raise UnsupportedError(f"a pointwise kernel cannot hold {slot_count} values at once")
     cost = len(tensors) * 2 + sum(2 if step.operation in _CHEAP else 20 for step in instructions)
 
-    params = [len(literals), len(instructions), slot_count, widest, block, cost]
+    params = header(slot_count, widest, cost, len(literals), len(instructions))
     params += [int(step.per_row) for step in tensors]
     for step in literals:
         pattern = step.literal.tobytes() * (8 // step.width)
@@ -109,6 +105,17 @@ def compile_expression(expression: Expression) -> Bytecode:
     still_read = {argument for step in later for argument in step.arguments}
     spent = tuple(at for at, step in enumerate(selector.inputs) if step not in still_read)
     return Bytecode(tuple(params), spent, any(step.per_row for step in slots))
+
+
+def header(
+    slot_count: int, widest: int, cost: int, literal_count: int = 0, instruction_count: int = 0
+) -> list[int]:
+    """A program's Header, with the longest block that its slots leave room for."""
+    block = (_SCRATCH_BYTES // slot_count - _SLOT_PADDING) // widest
+    block = min(_LONGEST_BLOCK, block - block % _SHORTEST_BLOCK)
+    if block < _SHORTEST_BLOCK:
+        raise UnsupportedError(f"a pointwise kernel cannot hold {slot_count} values at once")
+    return [literal_count, instruction_count, slot_count, widest, block, cost]
 
 
 class _Selector:

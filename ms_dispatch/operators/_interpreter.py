@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ms_dispatch.graph import Shape, hint, same, same_shape
 from ms_dispatch.graph.formulas import Expression
@@ -77,9 +77,10 @@ def emit_interpreted(task: Lowering, loop: Loop) -> None:
     kernel = "pointwise_flat" if loop.is_flat else "pointwise"
     kernel = "pointwise_rows" if code.reduces_rows else kernel
     in_place = overwritable(loop, code.spent_inputs)
-    task.call(kernel, loop.inputs, loop.outputs, code.params, in_place=in_place)
-    emitted = task.assembly.tasks[-1]
-    emitted.action = replace(emitted.action, attributes={"expression": loop.expression})
+    attributes = {"expression": loop.expression}
+    task.call(
+        kernel, loop.inputs, loop.outputs, code.params, in_place=in_place, attributes=attributes
+    )
 
 
 def overwritable(loop: Loop, candidates: Sequence[int]) -> tuple[int, ...]:
