@@ -1,6 +1,5 @@
 """Changing and empty shapes."""
 
-
 import numpy as np
 
 from tests.support.models import declare, node

@@ -1,6 +1,5 @@
 """Input arrays and initializers."""
 
-
 import numpy as np
 
 from tests.support.models import declare, node

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto
 
 from tests.support.models import node
-from tests.support.scenarios import branch, check, f32, i64, randoms, runs, scenario
+from tests.support.scenarios import both_ways, branch, check, f32, i64, randoms, runs, scenario
 
 
 def test_odd_tensor_names():

@@ -11,8 +11,8 @@ from onnx import defs
 import ms_dispatch as msd
 from tests.support.models import assert_same, model, node, open_session, run_onnxruntime
 
-#: The oldest opset that is supported, and the newest that every onnxruntime we test with knows.
-OLDEST, NEWEST = 7, 22
+#: The oldest opset that is supported, and the newest in which onnxruntime has all these ops.
+OLDEST, NEWEST = 7, 21
 ROUNDS = 4
 MAKERS = {}
 

@@ -1,6 +1,5 @@
 """Operators whose meaning or signature changed."""
 
-
 import numpy as np
 import pytest
 

@@ -1,6 +1,5 @@
 """Buffer ownership."""
 
-
 import numpy as np
 
 from tests.support.models import node

@@ -1,6 +1,5 @@
 """Fusion and constant folding."""
 
-
 import numpy as np
 from onnx import TensorProto
 

@@ -4,7 +4,7 @@
 import numpy as np
 
 from tests.support.models import node
-from tests.support.oracles import (
+from tests.support.oracles import standardize, (
     relu,
     sigmoid,
     softmax,
@@ -58,7 +58,7 @@ def test_layernorm_large_mean():
     """Variance is taken about the mean, so a large offset does not cancel it away."""
     nodes = [node("LayerNormalization", "x scale", "y")]
     feeds = [{"x": f32([np.arange(16) + 30000, np.full(16, 777)])}]
-    check(nodes, feeds, _standardize, {"scale": np.ones(16, np.float32)}, atol=1e-3)
+    check(nodes, feeds, standardize, {"scale": np.ones(16, np.float32)}, atol=1e-3)
 
 
 def test_integer_division_truncates():

@@ -1,15 +1,9 @@
 """Control flow."""
 
-
 import numpy as np
 
 from tests.support.models import node
-from tests.support.scenarios import branch, check, f32, i64, loop_body, randoms, runs
-
-
-def both_ways():
-    (x,) = randoms(3)
-    return [{"flag": np.array(flag), "x": x} for flag in (True, False, True)]
+from tests.support.scenarios import both_ways, branch, check, f32, i64, loop_body, randoms, runs
 
 
 def test_captured_values_stay_alive():

@@ -1,7 +1,5 @@
 """Pooling, convolution and blocked layouts."""
 
-
-
 from tests.support.models import node
 from tests.support.oracles import (
     avgpool,

@@ -50,8 +50,9 @@ CENTRE = "m = ReduceMean x last; d = Sub x m"
 ROOT = "e = Add v eps; s = Sqrt e"
 TORCH = f"{CENTRE}; q = Pow d two; v = ReduceMean q last; {ROOT}; u = Div d s"
 AFFINE = "g = Mul u gamma; y = Add g beta"
-FLAX_MOMENTS = """t = ReduceSum! x middle; m0 = Mul t sixth; xx = Mul x x; tt = ReduceSum! xx middle;
-    m2 = Mul tt sixth; mm = Mul m0 m0; v0 = Sub m2 mm; v1 = Max zero v0; v = Reshape v1 column"""
+FLAX_MOMENTS = """t = ReduceSum! x middle; m0 = Mul t sixth; xx = Mul x x;
+    tt = ReduceSum! xx middle; m2 = Mul tt sixth;
+    mm = Mul m0 m0; v0 = Sub m2 mm; v1 = Max zero v0; v = Reshape v1 column"""
 FLAX_REST = f"""{ROOT}; r = Reciprocal s; f = Mul r gamma_1; m = Reshape m0 column; d = Sub x m;
     g = Mul d f; y = Add g beta_1"""
 SHIFT = "p = ReduceMax x last; d = Sub x p; e = Exp d"

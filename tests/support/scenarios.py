@@ -22,6 +22,12 @@ def runs(*shapes):
     return [{"x": x} for x in randoms(*shapes, seed=1)]
 
 
+def both_ways():
+    """Runs that take each branch of an If on `flag`."""
+    (x,) = randoms(3)
+    return [{"flag": np.array(flag), "x": x} for flag in (True, False, True)]
+
+
 def f32(values):
     return np.array(values, np.float32)
 
