@@ -148,8 +148,13 @@ inline bool is_numeric_array(PyObject *object) {
 }
 
 inline bool is_same_dtype(PyArray_Descr *a, PyArray_Descr *b) {
-  return a == b || (a->kind == b->kind && PyDataType_ELSIZE(a) == PyDataType_ELSIZE(b) &&
-                    PyArray_EquivTypes(a, b));
+  if (a == b) return true;
+  if (a->kind != b->kind || PyDataType_ELSIZE(a) != PyDataType_ELSIZE(b)) return false;
+  // NumPy's own test is slow, and only needed for types that have more to them, such as a unit.
+  if (PyDataType_ISNUMBER(a) && PyDataType_ISNUMBER(b)) {
+    return PyArray_ISNBO(a->byteorder) == PyArray_ISNBO(b->byteorder);
+  }
+  return PyArray_EquivTypes(a, b);
 }
 
 // The parts of a static type that all of ours share.

@@ -1,0 +1,95 @@
+"""Builds the package with a sanitizer, in a folder of its own, and runs tests on that build.
+
+    python tools/sanitize.py address|thread [PYTEST ARGUMENT ...]
+
+`address` is AddressSanitizer with UndefinedBehaviorSanitizer. Any report fails the run.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+EXECUTOR_TESTS = (
+    "tests/runtime",
+    "tests/plan/test_control_flow.py",
+    "tests/plan/test_parallel_streams.py",
+)
+
+
+@dataclass(frozen=True)
+class Sanitizer:
+    flags: str
+    libraries: tuple[str, ...]
+    tests: tuple[str, ...]
+
+
+SANITIZERS = {
+    "address": Sanitizer(
+        "-fsanitize=address,undefined -fno-sanitize-recover=all",
+        ("libasan.so", "libubsan.so"),
+        (*EXECUTOR_TESTS, "tests/native", "tests/dispatch", "tests/operators", "tests/fusion"),
+    ),
+    "thread": Sanitizer(
+        "-fsanitize=thread",
+        ("libtsan.so",),
+        (*EXECUTOR_TESTS, "tests/operators/test_conv.py", "tests/operators/test_matmul.py"),
+    ),
+}
+OPTIONS = {
+    # CPython frees little at exit, so leaks are left to the tests of long runs.
+    "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
+    "UBSAN_OPTIONS": "print_stacktrace=1",
+    "TSAN_OPTIONS": "halt_on_error=1:die_after_fork=0:allocator_may_return_null=1",
+}
+
+
+def build(sanitizer: Sanitizer, folder: Path) -> Path:
+    """Gives the folder that holds the built package. Objects are kept for the next build."""
+    package, flags = folder / "lib", f"{sanitizer.flags} -O1 -g1 -fno-omit-frame-pointer"
+    shutil.rmtree(package, ignore_errors=True)
+    command = ["setup.py", "--quiet", "build", f"--build-base={folder}", f"--build-lib={package}"]
+    environment = os.environ | {"CFLAGS": flags, "CXXFLAGS": flags}
+    subprocess.run([sys.executable, *command], cwd=ROOT, env=environment, check=True)
+    return package
+
+
+def library_path(name: str) -> str:
+    return subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
+
+
+def run_tests(sanitizer: Sanitizer, package: Path, arguments: list[str]) -> int:
+    # Python links neither to the sanitizer nor to the C++ library whose `throw` it intercepts.
+    preloaded = " ".join(map(library_path, (*sanitizer.libraries, "libstdc++.so")))
+    paths = [str(package), str(ROOT)]
+    settings = OPTIONS | {"LD_PRELOAD": preloaded, "PYTHONPATH": os.pathsep.join(paths)}
+    tests = [str(ROOT / word) if word.startswith("tests") else word for word in arguments]
+    # A report goes straight to stderr as the process dies, so pytest must not capture that.
+    pytest = ["-m", "pytest", "-q", "--capture=sys", "-m", "not slow", "-o", "pythonpath="]
+    command = ["env", *(f"{name}={value}" for name, value in settings.items()), sys.executable]
+    # GCC's sanitizers cannot start where addresses are randomised over the widest range.
+    unrandomised = ["setarch", platform.machine(), "--addr-no-randomize"]
+    if subprocess.run([*unrandomised, "true"], capture_output=True).returncode == 0:
+        command = unrandomised + command
+    return subprocess.run([*command, *pytest, *tests], cwd=package).returncode
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("sanitizer", choices=SANITIZERS)
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="instead of the usual tests")
+    options = parser.parse_args()
+    sanitizer = SANITIZERS[options.sanitizer]
+    package = build(sanitizer, ROOT / "build" / options.sanitizer)
+    return run_tests(sanitizer, package, options.arguments or list(sanitizer.tests))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
