@@ -1,0 +1,143 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import ms_dispatch as msd
+from ms_dispatch.errors import InputError, RegistrationError
+from tests.support.models import assert_same, random
+
+add = msd.ops.add
+
+
+def misaligned(array):
+    result = np.zeros(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
+    result[...] = array
+    return result
+
+
+FORMS = {
+    "plain": np.copy,
+    "fortran": np.asfortranarray,
+    "reversed": lambda array: array[::-1].copy()[::-1],
+    "swapped": lambda array: array.astype(array.dtype.newbyteorder()),
+    "misaligned": misaligned,
+}
+KERNELS = {
+    "built-in": None,
+    "without out": lambda a, b: a + b,
+    "with out": lambda a, b, out=None: np.add(a, b, out=out),
+}
+
+
+@pytest.fixture(params=KERNELS)
+def any_kernel(request):
+    if KERNELS[request.param] is None:
+        yield
+    else:
+        with add.register(precision="float32")(KERNELS[request.param]):
+            yield
+
+
+def test_every_form_of_argument_and_out_gives_numpys_answer(any_kernel):
+    a, b = random(5, 7), random(5, 7, seed=1)
+    for first, second, third in itertools.product(FORMS.values(), repeat=3):
+        np.testing.assert_array_equal(add(first(a), second(b)), a + b)
+        out = third(np.zeros_like(a))
+        assert add(first(a), second(b), out=out) is out
+        np.testing.assert_array_equal(out, a + b)
+
+
+@pytest.mark.parametrize("shift", [-40, -1, 0, 1, 40])
+def test_out_may_overlap_an_input(any_kernel, shift):
+    memory = random(300)
+    a, out = memory[50:250], memory[50 + shift : 250 + shift]
+    expected = a + a
+    assert_same(add(a, a, out=out), expected)
+
+
+def test_a_bad_out_is_a_clear_error_and_a_wider_one_is_cast_to(any_kernel):
+    a, frozen = random(4), np.zeros(4, np.float32)
+    frozen.flags.writeable = False
+    for out in (frozen, np.zeros(4, np.int32), np.zeros(3), [0.0] * 4):
+        with pytest.raises(InputError, match="out="):
+            add(a, a, out=out)
+    assert not frozen.any()
+    assert_same(add(a, a, out=np.zeros(4)), (a + a).astype(np.float64))
+    assert_same(add(a, a, out=None), a + a)
+
+
+def test_shapes_that_share_a_route_are_each_handled():
+    shapes = [((4,), (4,)), ((4,), (1,)), ((2, 1), (1, 2)), ((), ()), ((0, 3), (0, 3))]
+    for left, right in [*shapes, ((40000,), (40000,))]:
+        a, b = random(*left), random(*right, seed=1)
+        assert_same(add(a, b), np.asarray(a + b))
+        assert_same(msd.ops.less(a, b), np.asarray(a < b))
+    with pytest.raises(msd.Error):
+        add(random(4), random(3))
+
+
+def test_native_kernels_never_see_irregular_arrays():
+    a = random(4)
+    assert add.resolve(a, a).native
+    for odd in (misaligned(a), FORMS["swapped"](a), np.ma.masked_array(a)):
+        assert not add.resolve(odd, a).native
+
+
+def test_numbers_and_lists_are_arrays_by_the_time_a_kernel_is_chosen():
+    a = random(3)
+    assert_same(add(a, 2), a + 2)
+    with add.register(precision="float32")(lambda a, b: b):
+        assert_same(add(a, [1, 2, 3]), np.float32([1, 2, 3]))
+        assert add(a.astype(np.float64), 2).dtype == np.float64
+
+
+def test_inputs_of_another_type_than_the_data_are_exempt_from_the_precision():
+    with msd.ops.gather.register(precision="float32")(lambda data, indices: "mine"):
+        assert msd.ops.gather(random(3), np.arange(2)) == "mine"
+    declared = {"B": msd.Place("cpu", "float64")}
+    with msd.ops.mul.register(precision="float32", inputs=declared)(lambda a, b: "mine"):
+        assert msd.ops.mul(random(3), np.ones(3)) == "mine"
+    with pytest.raises(RegistrationError, match="no input 'Q'"):
+        msd.ops.mul.register(inputs={"Q": msd.Place("cpu")})
+
+
+def test_an_eager_call_is_of_the_newest_version():
+    softmax, x = msd.ops.softmax, random(3)
+    with softmax.register(opsets=(1, 12))(lambda x: x) as old:
+        assert softmax.resolve(x) is not old
+    with softmax.register(opsets=(13, 21))(lambda x: x) as current:
+        assert softmax.resolve(x) is current
+
+
+def test_an_override_reaches_the_native_kernel_through_next():
+    with msd.ops.relu.register()(lambda x: wrapper.next(x) + 1) as wrapper:
+        assert_same(msd.ops.relu(np.float32([-1, 2])), np.float32([1, 3]))
+
+
+def test_a_users_op_of_the_same_name_leaves_the_builtin_alone():
+    mine = msd.op(name="Relu", domain="")(lambda x: "mine")
+    try:
+        assert_same(msd.ops.relu(np.float32([-1, 2])), np.float32([0, 2]))
+    finally:
+        mine.remove()
+    assert msd.lookup("Relu", "cpu", "float32", "contiguous")
+
+
+class Foreign:
+    """An array of some other library."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    def __dlpack__(self): ...
+
+    def __dlpack_device__(self): ...
+
+
+def test_dlpack_arrays_are_viewed_not_copied():
+    a, out = random(4), np.zeros(4, np.float32)
+    assert_same(add(Foreign(a), 1), a + 1)
+    add(a, Foreign(a), out=Foreign(out))
+    assert_same(out, a + a)
+    assert np.shares_memory(msd.op(lambda x: x)(Foreign(a)), a)

@@ -1,0 +1,134 @@
+import time
+
+import numpy as np
+import pytest
+
+import ms_dispatch as msd
+from ms_dispatch.errors import CheckError, InputError
+from tests.support.models import random
+
+X = random(3, 4)
+
+
+@pytest.fixture
+def double():
+    return msd.op(lambda x, *, gain=2: x * gain)
+
+
+def one_element_off(x):
+    y = x * 2
+    y[1, 2] += 0.01
+    return y
+
+
+def assumes_c_order(x):
+    return (x.ravel("K") * 2).reshape(x.shape)
+
+
+def overwrites(x):
+    x *= 2
+    return x
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message"),
+    [
+        (one_element_off, r"one_element_off.*1 of 12 elements.*index \(1, 2\)"),
+        (assumes_c_order, "Fortran-ordered"),
+        (overwrites, "modified its input, argument x"),
+        (lambda x: x * np.float64(2), "dtype is float64"),
+        (lambda x: (x * 2).ravel(), r"shape is \(12,\)"),
+        (lambda x: x * np.nan, "nan instead of"),
+        (lambda x: (x * 2, x), "2 results"),
+        (lambda x: x * (2 if min(x.strides) > 0 else 3), "reversed"),
+        (lambda x: x * (2 if 4 in map(abs, x.strides) else 3), "strided"),
+        (lambda x: 1 / 0, "ZeroDivisionError"),
+    ],
+)
+def test_check_catches(double, kernel, message):
+    double.register(priority=1)(lambda x: x + x)
+    double.register()(kernel)
+    given = X.copy()
+    with pytest.raises(CheckError, match=message):
+        msd.check(double, (given,))
+    np.testing.assert_array_equal(given, X)
+
+
+def test_check_gives_each_kernel_only_what_it_declared(double):
+    contiguous = double.register(layout="contiguous")(assumes_c_order)
+    nhwc = double.register(layout="nhwc", when=lambda x: x.ndim == 4)(lambda x: x + x)
+    double.register(precision="int8")(one_element_off)
+    with msd.use("reference"):
+        assert msd.check(double, (X,)) == (contiguous,)
+    assert set(msd.check(double, (random(2, 3, 4, 5),))) == {contiguous, nhwc}
+
+
+def test_check_passes_attributes_and_tolerances(double):
+    double.register()(lambda x, gain: x * 2.001)
+    msd.check(double, (X,), rtol=0.01)
+    with pytest.raises(CheckError):
+        msd.check(double, (X,), gain=3, rtol=0.01)
+    with pytest.raises(CheckError):
+        msd.check(double, (X,))
+
+
+def test_check_takes_nan_for_nan_and_lets_no_huge_element_excuse_the_rest(double):
+    x = np.float32([np.nan, np.inf, 1e30, 1e-3, 2e-3, 3e-3])
+    with double.register()(lambda x: x + x):
+        msd.check(double, x)
+    with double.register()(lambda x: x + x + np.float32(1e-4)), pytest.raises(CheckError):
+        msd.check(double, x)
+
+
+def test_check_holds_a_kernel_to_its_declared_outputs(double):
+    double.register(outputs={0: msd.Place("cpu", "float16")})(lambda x: x + x)
+    with pytest.raises(CheckError, match="declares output 0 as float16"):
+        msd.check(double, (X,))
+
+
+def test_check_generates_cases_for_builtin_ops_only(double):
+    assert any(kernel.native for kernel in msd.check("Relu"))
+    with msd.ops.relu.register(precision="float32")(np.abs), pytest.raises(CheckError):
+        msd.check(msd.ops.relu)
+    with pytest.raises(InputError, match="needs arguments"):
+        msd.check(double)
+    with pytest.raises(msd.DispatchError, match="did you mean Relu"):
+        msd.check("relu")
+
+
+@pytest.fixture
+def race():
+    def slowly(x):
+        time.sleep(0.003)
+        return x * 2
+
+    op = msd.op(slowly)
+    fast = op.register(version=3)(lambda x: x + x)
+    op.register()(lambda x: x)
+    return op, fast, op.register()(slowly)
+
+
+def test_tune_pins_the_fastest_correct_kernel_for_those_arguments_only(race):
+    op, fast, slow = race
+    ran = []
+    fast.callable = lambda x: ran.append(x.shape) or x + x
+    pin = msd.tune(op, (X,))
+    assert op.resolve(X) is pin.kernel is fast
+    assert "pinned" in op.explain(X) and "version 3" in op.explain(X)
+    others = [X[:2], X.astype(np.float64), np.asfortranarray(X)]
+    assert all(op.resolve(other) is slow for other in others)
+    ran.clear()
+    for argument in (*others, X):
+        op(argument)
+    assert ran == [X.shape]
+    with msd.use("reference"):
+        assert op.resolve(X) is op.reference
+    pin.remove()
+    assert op.resolve(X) is slow
+
+
+def test_a_pin_goes_with_its_kernel(race):
+    op, fast, slow = race
+    msd.tune(op, (X,))
+    fast.remove()
+    assert op.resolve(X) is slow and not op.pins
