@@ -65,6 +65,8 @@ class Lowerer:
         for node in nodes:
             with errors_naming(node):
                 self.lower(node)
+            if self.snapshot.observer is not None:
+                self._observe(node, self.snapshot.observer)
 
     def lower(self, node: Node) -> None:
         """A kernel with a `lower` function emits its own tasks; any other is called in Python."""
@@ -163,6 +165,12 @@ class Lowerer:
                 packed[at] = place.layout
         callbacks.lower_callback(task, inputs, outputs, packed)
         return outputs
+
+    def _observe(self, node: Node, observer: Callable[[Node, str, Any], None]) -> None:
+        for value in node.writes():
+            if value.name:
+                task = self.helper("Observe", "shows a result to msd.compare", node.names)
+                task.python(functools.partial(observer, node, value.name), [self.operand(value)], [])
 
     def helper(self, op: str, reason: str, names: tuple[str, ...] = ()) -> Lowering:
         """A Lowering for tasks that the planner adds by itself."""

@@ -10,6 +10,7 @@ from ms_dispatch.dispatch import Kernel, Op, Pin
 from ms_dispatch.dispatch.registry import caller_source
 from ms_dispatch.dispatch.traits import targets
 from ms_dispatch.errors import RegistrationError
+from ms_dispatch.graph import Node
 
 
 class Candidates(NamedTuple):
@@ -29,6 +30,8 @@ class Snapshot:
         self.source = caller_source()
         #: Set once their names have been checked. Later graphs may be mere parts of the model.
         self.has_met_model = False
+        #: Called during a run with each node, and the name and content of each named result.
+        self.observer: Callable[[Node, str, Any], None] | None = None
         ops = dispatch.all_ops()
         self.places = dispatch.current_places()
         self.targets = targets.snapshot()
