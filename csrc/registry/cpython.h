@@ -15,6 +15,14 @@ inline Py_hash_t quick_hash(PyObject *object) {
   return PyObject_Hash(object);
 }
 
+// As PyObject_Vectorcall, but straight into a Python function.
+inline PyObject *quick_call(PyObject *callable, PyObject *const *arguments, size_t flags,
+                            PyObject *names) {
+  if (!PyFunction_Check(callable)) return PyObject_Vectorcall(callable, arguments, flags, names);
+  const vectorcallfunc enter = reinterpret_cast<PyFunctionObject *>(callable)->vectorcall;
+  return enter(callable, arguments, flags, names);
+}
+
 // Makes calls of a type's instances go to the function pointer `offset` bytes into each.
 inline void set_vectorcall(PyObject *type_object, Py_ssize_t offset) {
   auto *type = reinterpret_cast<PyTypeObject *>(type_object);

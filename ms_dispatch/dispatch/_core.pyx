@@ -20,7 +20,6 @@ cdef extern from "Python.h":
         pass
     ctypedef struct PyTupleObject:
         PyObject *ob_item[1]
-    object PyObject_Vectorcall(PyObject *, Arguments, size_t, PyObject *)
     Py_ssize_t PyVectorcall_NARGS(size_t)
     Py_ssize_t PyTuple_GET_SIZE(PyObject *)
     PyObject *PyTuple_GET_ITEM(PyObject *, Py_ssize_t)
@@ -34,6 +33,7 @@ cdef extern from "ms_dispatch/kernel.h":
 cdef extern from "registry/cpython.h" namespace "msd":
     ctypedef object (*FastFunction)(PyObject *, Arguments, Py_ssize_t, PyObject *)
     Py_hash_t quick_hash(PyObject *) except -1
+    object quick_call(PyObject *, Arguments, size_t, PyObject *)
     void set_vectorcall(object, Py_ssize_t)
     PyMethodDef fast_definition(const char *, FastFunction, const char *)
     int add_method(object, PyMethodDef *) except -1
@@ -216,10 +216,14 @@ cdef class Scope:
 
 cdef object scope_variable = ContextVar("ms_dispatch.scope")
 cdef Scope default_scope = Scope(())
+# Looking for a variable that is not set is the slowest case, and most programs never set it.
+cdef bint has_entered_scope = False
 
 
 def enter_scope(Scope scope not None):
     """Sets the scope of this thread or task, and returns what `leave_scope` needs."""
+    global has_entered_scope
+    has_entered_scope = True
     return scope_variable.set(scope)
 
 
@@ -237,8 +241,9 @@ cpdef Scope current_scope():
 
 
 cdef inline uint64_t current_scope_number() except 0:
-    cdef PyObject *scope
-    PyContextVar_Get(<PyObject *>scope_variable, NULL, &scope)
+    cdef PyObject *scope = NULL
+    if has_entered_scope:
+        PyContextVar_Get(<PyObject *>scope_variable, NULL, &scope)
     if scope == NULL:
         return default_scope.number
     cdef uint64_t number = (<Scope>scope).number
@@ -294,14 +299,14 @@ cdef class Route:
 cdef inline object follow(Route route, Arguments arguments, size_t flags, PyObject *names):
     cdef PyObject *out
     while route.when is not None:
-        if PyObject_Vectorcall(<PyObject *>route.when, arguments, flags, names):
+        if quick_call(<PyObject *>route.when, arguments, flags, names):
             break
         route = route.otherwise
     if route.elementwise.is_bound():
         out = arguments[route.elementwise.input_count()] if route.has_out else NULL
         if route.elementwise.accepts(arguments, out):
             return route.run_elementwise(arguments, out)
-    return PyObject_Vectorcall(<PyObject *>route.call, arguments, flags, names)
+    return quick_call(<PyObject *>route.call, arguments, flags, names)
 
 
 @cython.no_gc_clear
@@ -431,7 +436,7 @@ cdef object kernel_lookup(PyObject *module, Arguments parts, Py_ssize_t count, P
             found = (<Dispatcher>op).kernels.get(parts + 1)
             if found:
                 return found
-    return PyObject_Vectorcall(<PyObject *>lookup_slowly, parts, count, names)
+    return quick_call(<PyObject *>lookup_slowly, parts, count, names)
 
 
 cdef PyMethodDef kernel_lookup_definition = fast_definition(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -101,7 +102,9 @@ class Place(_Fields):
     def __new__(cls, target: str, precision: Any = ANY, layout: str = ANY) -> Self:
         if not isinstance(target, str) or not target:
             raise RegistrationError(f"a target is a name such as 'cpu', not {target!r}")
-        return super().__new__(cls, target, _precision_name(precision), _layout_name(layout))
+        # Interned names let a lookup compare by identity.
+        parts = target, _precision_name(precision), _layout_name(layout)
+        return super().__new__(cls, *[sys.intern(str(part)) for part in parts])
 
     def __repr__(self) -> str:
         return f"Place({self.target!r}, {self.precision!r}, {self.layout!r})"
