@@ -6,6 +6,7 @@
 #include <numpy/arrayobject.h>
 
 #include <cstdint>
+#include <initializer_list>
 
 namespace msd {
 
@@ -23,7 +24,7 @@ enum ArgumentCode : unsigned {
 };
 
 // Whether a rank-4 array lies without gaps in N, H, W, C order.
-inline bool is_channels_last(PyArrayObject *array) {
+[[gnu::noinline]] inline bool is_channels_last(PyArrayObject *array) {
   if (PyArray_SIZE(array) == 0) return true;
   npy_intp step = PyArray_ITEMSIZE(array);
   for (int axis : {1, 3, 2, 0}) {
@@ -33,7 +34,7 @@ inline bool is_channels_last(PyArrayObject *array) {
   return true;
 }
 
-inline unsigned array_code(PyArrayObject *array) {
+[[gnu::always_inline]] inline unsigned array_code(PyArrayObject *array) {
   // Only for these types does the number say everything: datetimes of all units share one, and
   // those of extension types do not fit the byte.
   const unsigned type = PyArray_TYPE(array);
@@ -48,7 +49,7 @@ inline unsigned array_code(PyArrayObject *array) {
   return code;
 }
 
-inline unsigned argument_code(PyObject *argument) {
+[[gnu::always_inline]] inline unsigned argument_code(PyObject *argument) {
   const PyTypeObject *type = Py_TYPE(argument);
   if (__builtin_expect(type == &PyArray_Type, 1)) {
     return array_code(reinterpret_cast<PyArrayObject *>(argument));
@@ -60,7 +61,8 @@ inline unsigned argument_code(PyObject *argument) {
 }
 
 // False where the arguments are too many, or one is unusual.
-inline bool pack_arguments(PyObject *const *arguments, Py_ssize_t count, uint64_t *packed) {
+[[gnu::always_inline]] inline bool pack_arguments(PyObject *const *arguments, Py_ssize_t count,
+                                                  uint64_t *packed) {
   if (count > kMaxPackedArguments) return false;
   uint64_t word = 0;
   for (Py_ssize_t index = 0; index < count; index++) {

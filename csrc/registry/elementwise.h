@@ -15,7 +15,6 @@ namespace msd {
 // A kernel bound to the dtypes of its contiguous, aligned operands.
 class Elementwise {
  public:
-  void bind(const MsdKernel *kernel) { kernel_ = kernel; }
   void add_param(int64_t param) { params_.push_back(param); }
 
   // The inputs in order, then the result.
@@ -25,7 +24,23 @@ class Elementwise {
                          : kind == 'u' ? MSD_UINT
                          : kind == 'b' ? MSD_BOOL
                                        : MSD_OPAQUE;
-    types_[count_++] = {code, static_cast<uint8_t>(8 * bytes), 1};
+    static const int64_t unit_stride = 1;
+    const MsdDType type = {code, static_cast<uint8_t>(8 * bytes), 1};
+    tensors_.push_back({nullptr, {1, 0}, 1, type, &size_, &unit_stride, 0});
+    count_++;
+  }
+
+  // Comes after the params and the operands. The object must not move from then on.
+  void bind(const MsdKernel *kernel) {
+    static const MsdThreads one_thread = {1, nullptr, run_in_turn};
+    call_.inputs = tensors_.data();
+    call_.input_count = input_count();
+    call_.outputs = &tensors_.back();
+    call_.output_count = 1;
+    call_.params = params_.data();
+    call_.param_count = static_cast<int32_t>(params_.size());
+    call_.threads = &one_thread;
+    kernel_ = kernel;
   }
 
   bool is_bound() const { return kernel_ != nullptr; }
@@ -53,35 +68,40 @@ class Elementwise {
   }
 
   // Null on success, and else the kernel's message.
-  const char *run(PyObject *const *inputs, PyObject *out) const {
+  const char *run(PyObject *const *inputs, PyObject *out) {
     constexpr int64_t kWorthReleasingTheGil = 16384;
-    static const int64_t unit_stride = 1;
-    static const MsdThreads one_thread = {1, nullptr, run_in_turn};
-
-    const int64_t size = element_count(as_array(out));
-    if (size == 0) return nullptr;
-    MsdTensor tensors[kMaxPackedArguments + 1];
-    for (int index = 0; index < count_; index++) {
-      void *data = PyArray_DATA(as_array(index < input_count() ? inputs[index] : out));
-      tensors[index] = {data, {1, 0}, 1, types_[index], &size, &unit_stride, 0};
+    size_ = element_count(as_array(out));
+    if (size_ == 0) return nullptr;
+    for (int index = 0; index < input_count(); index++) {
+      tensors_[index].data = PyArray_DATA(as_array(inputs[index]));
     }
-    MsdCall call = {};
-    call.inputs = tensors;
-    call.input_count = input_count();
-    call.outputs = tensors + input_count();
-    call.output_count = 1;
-    call.params = params_.data();
-    call.param_count = static_cast<int32_t>(params_.size());
-    call.threads = &one_thread;
-
-    PyThreadState *released = size >= kWorthReleasingTheGil ? PyEval_SaveThread() : nullptr;
-    const int status = kernel_->run(nullptr, &call);
-    if (released) PyEval_RestoreThread(released);
-    if (status == MSD_OK) return nullptr;
-    return call.error ? call.error : "it gave no reason";
+    tensors_[input_count()].data = PyArray_DATA(as_array(out));
+    return size_ < kWorthReleasingTheGil ? outcome(call_) : run_without_gil();
   }
 
  private:
+  const char *outcome(MsdCall &call) const {
+    if (kernel_->run(nullptr, &call) == MSD_OK) return nullptr;
+    return call.error ? call.error : "it gave no reason";
+  }
+
+  // The GIL guards the members, so this works on copies.
+  [[gnu::noinline]] const char *run_without_gil() const {
+    const int64_t size = size_;
+    MsdTensor tensors[kMaxPackedArguments + 1];
+    for (int index = 0; index < count_; index++) {
+      tensors[index] = tensors_[index];
+      tensors[index].shape = &size;
+    }
+    MsdCall call = call_;
+    call.inputs = tensors;
+    call.outputs = tensors + input_count();
+    PyThreadState *released = PyEval_SaveThread();
+    const char *error = outcome(call);
+    PyEval_RestoreThread(released);
+    return error;
+  }
+
   static PyArrayObject *as_array(PyObject *object) {
     return reinterpret_cast<PyArrayObject *>(object);
   }
@@ -114,7 +134,9 @@ class Elementwise {
 
   const MsdKernel *kernel_ = nullptr;
   int count_ = 0;
-  MsdDType types_[kMaxPackedArguments + 1] = {};
+  int64_t size_ = 0;
+  MsdCall call_ = {};
+  std::vector<MsdTensor> tensors_;
   std::vector<int64_t> params_;
 };
 

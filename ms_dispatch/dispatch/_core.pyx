@@ -59,7 +59,7 @@ cdef extern from "registry/elementwise.h" namespace "msd":
     cdef cppclass Elementwise:
         void bind(const MsdKernel *)
         void add_param(int64_t) except +
-        void add_operand(char, int)
+        void add_operand(char, int) except +
         bint is_bound()
         int input_count()
         bint accepts(Arguments, PyObject *)
@@ -256,6 +256,7 @@ cdef class Route:
     """What to do with one kind of call: `call` if `when` allows it, and else `otherwise`."""
 
     cdef object call
+    cdef bint is_plain
     cdef object when
     cdef Route otherwise
     cdef Elementwise elementwise
@@ -267,6 +268,7 @@ cdef class Route:
         if when is not None and otherwise is None:
             raise TypeError("a route with a condition needs another for when it fails")
         self.call, self.when, self.otherwise = call, when, otherwise
+        self.is_plain = when is None
 
     def bind_elementwise(self, uintptr_t address, params, input_types, result_type, bint has_out):
         """Runs the MsdKernel at `address` in place of `call` where the shapes are all alike.
@@ -283,17 +285,21 @@ cdef class Route:
             self.elementwise.add_operand(dtype.kind, dtype.itemsize)
         self.result_type, self.has_out = result_type, has_out
         self.kernel_name = (<const MsdKernel *>address).name
+        self.is_plain = False
         self.elementwise.bind(<const MsdKernel *>address)
 
-    cdef object run_elementwise(self, Arguments inputs, PyObject *out):
+    cdef inline object run_elementwise(self, Arguments inputs, PyObject *out):
         if out == NULL:
             result = self.elementwise.allocate(inputs[0], self.result_type)
         else:
             result = <object>out
         cdef const char *error = self.elementwise.run(inputs, <PyObject *>result)
         if error != NULL:
-            raise KernelError(f"kernel {self.kernel_name.decode()} failed: {error.decode()}")
+            raise self.failure(error)
         return result
+
+    cdef failure(self, const char *error):
+        return KernelError(f"kernel {self.kernel_name.decode()} failed: {error.decode()}")
 
 
 cdef inline object follow(Route route, Arguments arguments, size_t flags, PyObject *names):
@@ -358,6 +364,11 @@ cdef class Dispatcher:
             and pack_keywords(names, <PyObject *>self.keywords, &key.second)
         )
 
+    cdef dispatch_slowly(self, Arguments arguments, size_t flags, PyObject *names):
+        keywords = () if names == NULL else <tuple>names
+        route = self.find_route(arguments, PyVectorcall_NARGS(flags), keywords)
+        return follow(route, arguments, flags, names)
+
     cdef Route find_route(self, Arguments arguments, Py_ssize_t count, tuple names):
         cdef Py_ssize_t index, total = count + len(names)
         cdef Scope scope = current_scope()
@@ -405,9 +416,10 @@ cdef object dispatch(PyObject *self, Arguments arguments, size_t flags, PyObject
         if found != NULL:
             # The kernel may remove itself, and with it the table's reference to this route.
             route = <Route>found
+            if route.is_plain:
+                return quick_call(<PyObject *>route.call, arguments, flags, names)
             return follow(route, arguments, flags, names)
-    route = (<Dispatcher>self).find_route(arguments, count, () if names == NULL else <tuple>names)
-    return follow(route, arguments, flags, names)
+    return (<Dispatcher>self).dispatch_slowly(arguments, flags, names)
 
 
 def enable_vectorcall(type cls not None):

@@ -165,9 +165,9 @@ def test_a_users_layout_kernel_replaces_ours(keep, log):
 
 
 def test_explain_says_which_nodes_fell_back_and_a_strict_scope_refuses_them():
-    feeds = {"x": X.astype(np.complex64)}
+    feeds = {"x": random(2, 2)}
     msd.op(name="Plain", domain="test", shape=lambda x: x)(lambda x: x)
-    net = model([node("test::Plain", "x", "p", "plain"), node("Neg", "p", "y", "odd")], feeds)
+    net = model([node("test::Plain", "x", "p", "plain"), node("Det", "p", "y", "odd")], feeds)
     session = open_session(net)
     session.run(None, feeds)
     assert ["NumPy" in task.reason for task in session.explain().tasks] == [True, True]
