@@ -8,6 +8,8 @@
 #include <cstdint>
 #include <initializer_list>
 
+#include "registry/flat_map.h"
+
 namespace msd {
 
 constexpr Py_ssize_t kMaxPackedArguments = 8;
@@ -89,6 +91,15 @@ inline bool pack_keywords(PyObject *names, PyObject *known, uint64_t *packed) {
   }
   *packed = word;
   return true;
+}
+
+// Fills in all of a call's key but the scope. False for a call that does not fit.
+[[gnu::always_inline]] inline bool pack_call(PyObject *const *arguments, Py_ssize_t count,
+                                             PyObject *names, PyObject *known, Key *key) {
+  key->second = 0;
+  if (!names) return pack_arguments(arguments, count, &key->first);
+  return pack_arguments(arguments, count + PyTuple_GET_SIZE(names), &key->first) &&
+         pack_keywords(names, known, &key->second);
 }
 
 }  // namespace msd

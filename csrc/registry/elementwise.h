@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ms_dispatch/kernel.h"
+#include "registry/allocation.h"
 #include "registry/arguments.h"
 
 namespace msd {
@@ -30,8 +31,9 @@ class Elementwise {
     count_++;
   }
 
-  // Comes after the params and the operands. The object must not move from then on.
-  void bind(const MsdKernel *kernel) {
+  // Comes after the params and the operands; the object must not move from then on. With
+  // `has_out`, the argument after the inputs takes the result. Both objects are borrowed.
+  void bind(const MsdKernel *kernel, PyObject *result_type, bool has_out, PyObject *error_class) {
     static const MsdThreads one_thread = {1, nullptr, run_in_turn};
     call_.inputs = tensors_.data();
     call_.input_count = input_count();
@@ -41,45 +43,47 @@ class Elementwise {
     call_.param_count = static_cast<int32_t>(params_.size());
     call_.threads = &one_thread;
     kernel_ = kernel;
+    result_type_ = reinterpret_cast<PyArray_Descr *>(result_type);
+    has_out_ = has_out;
+    error_class_ = error_class;
   }
 
   bool is_bound() const { return kernel_ != nullptr; }
-  int input_count() const { return count_ - 1; }
 
   // Whether the inputs have one shape, and `out`, if given, can be written while they are read.
-  bool accepts(PyObject *const *inputs, PyObject *out) const {
-    for (int index = 1; index < input_count(); index++) {
-      if (!same_shape(as_array(inputs[0]), as_array(inputs[index]))) return false;
+  [[gnu::always_inline]] bool accepts(PyObject *const *arguments) const {
+    for (int index = 1; index < input_count() + has_out_; index++) {
+      if (!same_shape(as_array(arguments[0]), as_array(arguments[index]))) return false;
     }
-    if (!out) return true;
-    if (!PyArray_ISWRITEABLE(as_array(out))) return false;
-    if (!same_shape(as_array(inputs[0]), as_array(out))) return false;
+    if (!has_out_) return true;
+    PyArrayObject *out = as_array(arguments[input_count()]);
     for (int index = 0; index < input_count(); index++) {
-      if (overlaps_in_part(as_array(inputs[index]), as_array(out))) return false;
+      if (overlaps_in_part(as_array(arguments[index]), out)) return false;
     }
-    return true;
+    return PyArray_ISWRITEABLE(out);
   }
 
-  static PyObject *allocate(PyObject *like, PyObject *dtype) {
-    Py_INCREF(dtype);
-    return PyArray_NewFromDescr(&PyArray_Type, reinterpret_cast<PyArray_Descr *>(dtype),
-                                PyArray_NDIM(as_array(like)), PyArray_DIMS(as_array(like)), nullptr,
-                                nullptr, 0, nullptr);
-  }
-
-  // Null on success, and else the kernel's message.
-  const char *run(PyObject *const *inputs, PyObject *out) {
+  // A new reference to the result, or null with an exception set.
+  PyObject *run(PyObject *const *arguments) {
     constexpr int64_t kWorthReleasingTheGil = 16384;
-    size_ = element_count(as_array(out));
-    if (size_ == 0) return nullptr;
+    const int64_t size = element_count(as_array(arguments[0]));
+    PyObject *result = has_out_ ? Py_NewRef(arguments[input_count()])
+                                : empty_like(as_array(arguments[0]), result_type_, size);
+    if (!result || size == 0) return result;
+    size_ = size;
     for (int index = 0; index < input_count(); index++) {
-      tensors_[index].data = PyArray_DATA(as_array(inputs[index]));
+      tensors_[index].data = PyArray_DATA(as_array(arguments[index]));
     }
-    tensors_[input_count()].data = PyArray_DATA(as_array(out));
-    return size_ < kWorthReleasingTheGil ? outcome(call_) : run_without_gil();
+    tensors_[input_count()].data = PyArray_DATA(as_array(result));
+    const char *error = size < kWorthReleasingTheGil ? outcome(call_) : run_without_gil();
+    if (!error) return result;
+    Py_DECREF(result);
+    return PyErr_Format(error_class_, "kernel %s failed: %s", kernel_->name, error);
   }
 
  private:
+  int input_count() const { return count_ - 1; }
+
   const char *outcome(MsdCall &call) const {
     if (kernel_->run(nullptr, &call) == MSD_OK) return nullptr;
     return call.error ? call.error : "it gave no reason";
@@ -133,6 +137,9 @@ class Elementwise {
   }
 
   const MsdKernel *kernel_ = nullptr;
+  PyArray_Descr *result_type_ = nullptr;
+  PyObject *error_class_ = nullptr;
+  bool has_out_ = false;
   int count_ = 0;
   int64_t size_ = 0;
   MsdCall call_ = {};

@@ -3,7 +3,7 @@
 
 cimport cython
 cimport numpy as cnp
-from cpython.object cimport Py_EQ, PyObject, PyObject_RichCompareBool
+from cpython.object cimport Py_EQ, PyObject, PyObject_RichCompareBool, PyTypeObject
 from cpython.ref cimport Py_DECREF
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 
@@ -20,6 +20,7 @@ cdef extern from "Python.h":
         pass
     ctypedef struct PyTupleObject:
         PyObject *ob_item[1]
+    bint PyUnicode_CheckExact(PyObject *)
     Py_ssize_t PyVectorcall_NARGS(size_t)
     Py_ssize_t PyTuple_GET_SIZE(PyObject *)
     PyObject *PyTuple_GET_ITEM(PyObject *, Py_ssize_t)
@@ -28,7 +29,7 @@ cdef extern from "Python.h":
 
 cdef extern from "ms_dispatch/kernel.h":
     ctypedef struct MsdKernel:
-        const char *name
+        pass
 
 cdef extern from "registry/cpython.h" namespace "msd":
     ctypedef object (*FastFunction)(PyObject *, Arguments, Py_ssize_t, PyObject *)
@@ -52,19 +53,16 @@ cdef extern from "registry/flat_map.h" namespace "msd":
 
 cdef extern from "registry/arguments.h" namespace "msd":
     unsigned argument_code(PyObject *)
-    bint pack_arguments(Arguments, Py_ssize_t, uint64_t *)
-    bint pack_keywords(PyObject *, PyObject *, uint64_t *)
+    bint pack_call(Arguments, Py_ssize_t, PyObject *, PyObject *, Key *)
 
 cdef extern from "registry/elementwise.h" namespace "msd":
     cdef cppclass Elementwise:
-        void bind(const MsdKernel *)
+        void bind(const MsdKernel *, object, bint, object)
         void add_param(int64_t) except +
         void add_operand(char, int) except +
         bint is_bound()
-        int input_count()
-        bint accepts(Arguments, PyObject *)
-        object allocate(PyObject *, object)
-        const char *run(Arguments, PyObject *)
+        bint accepts(Arguments)
+        object run(Arguments)
 
 cdef enum:
     # A dispatcher that has met this many kinds of call starts afresh.
@@ -136,17 +134,6 @@ cdef class Index:
             raise TypeError("a registry is initialised once")
         self.name, self.key_names, self.length = name, key_names, len(key_names)
 
-    cdef inline tuple get(self, Arguments parts):
-        cdef Key hashed
-        hash_key(parts, self.length, &hashed)
-        cdef void *first = self.table.find(hashed)
-        if first == NULL:
-            return ()
-        if is_same_key(<PyObject *>(<Bucket>first).key, parts, self.length):
-            return (<Bucket>first).values
-        cdef Bucket bucket = find_equal(<Bucket>first, parts, self.length)
-        return () if bucket is None else bucket.values
-
     def _store(self, tuple key not None, tuple values not None):
         """Makes `key` give `values`; none removes it."""
         if len(key) != self.length:
@@ -184,10 +171,32 @@ cdef class Index:
         return InputError(f"a key of registry {self.name!r} is ({names}), given by position")
 
 
+cdef inline PyObject *find_identical(Index index, Arguments parts, Py_ssize_t count) except? NULL:
+    """The values of the key that has these very objects for parts, borrowed, or else NULL."""
+    cdef Key hashed
+    hash_key(parts, count, &hashed)
+    cdef void *first = index.table.find(hashed)
+    if first != NULL and is_same_key(<PyObject *>(<Bucket>first).key, parts, count):
+        return <PyObject *>(<Bucket>first).values
+    return NULL
+
+
+cdef tuple find_values(Index index, Arguments parts):
+    cdef Key hashed
+    hash_key(parts, index.length, &hashed)
+    cdef void *first = index.table.find(hashed)
+    if first == NULL:
+        return ()
+    if is_same_key(<PyObject *>(<Bucket>first).key, parts, index.length):
+        return (<Bucket>first).values
+    cdef Bucket bucket = find_equal(<Bucket>first, parts, index.length)
+    return () if bucket is None else bucket.values
+
+
 cdef object index_lookup(PyObject *self, Arguments parts, Py_ssize_t count, PyObject *names):
     if count != (<Index>self).length or (names != NULL and PyTuple_GET_SIZE(names)):
         raise (<Index>self).wrong_key()
-    return (<Index>self).get(parts)
+    return find_values(<Index>self, parts)
 
 
 cdef PyMethodDef index_lookup_definition = fast_definition(
@@ -260,9 +269,7 @@ cdef class Route:
     cdef object when
     cdef Route otherwise
     cdef Elementwise elementwise
-    cdef object result_type
-    cdef bytes kernel_name
-    cdef bint has_out
+    cdef object result_type  # keeps alive what `elementwise` borrows
 
     def __cinit__(self, call, when=None, Route otherwise=None):
         if when is not None and otherwise is None:
@@ -283,36 +290,31 @@ cdef class Route:
             self.elementwise.add_param(param)
         for dtype in (*input_types, result_type):
             self.elementwise.add_operand(dtype.kind, dtype.itemsize)
-        self.result_type, self.has_out = result_type, has_out
-        self.kernel_name = (<const MsdKernel *>address).name
-        self.is_plain = False
-        self.elementwise.bind(<const MsdKernel *>address)
-
-    cdef inline object run_elementwise(self, Arguments inputs, PyObject *out):
-        if out == NULL:
-            result = self.elementwise.allocate(inputs[0], self.result_type)
-        else:
-            result = <object>out
-        cdef const char *error = self.elementwise.run(inputs, <PyObject *>result)
-        if error != NULL:
-            raise self.failure(error)
-        return result
-
-    cdef failure(self, const char *error):
-        return KernelError(f"kernel {self.kernel_name.decode()} failed: {error.decode()}")
+        self.result_type, self.is_plain = result_type, False
+        self.elementwise.bind(<const MsdKernel *>address, result_type, has_out, KernelError)
 
 
 cdef inline object follow(Route route, Arguments arguments, size_t flags, PyObject *names):
-    cdef PyObject *out
+    if route.is_plain:
+        return quick_call(<PyObject *>route.call, arguments, flags, names)
+    if route.when is not None:
+        return follow_conditions(route, arguments, flags, names)
+    if route.elementwise.accepts(arguments):
+        return route.elementwise.run(arguments)
+    return quick_call(<PyObject *>route.call, arguments, flags, names)
+
+
+cdef object follow_conditions(Route route, Arguments arguments, size_t flags, PyObject *names):
     while route.when is not None:
         if quick_call(<PyObject *>route.when, arguments, flags, names):
             break
         route = route.otherwise
-    if route.elementwise.is_bound():
-        out = arguments[route.elementwise.input_count()] if route.has_out else NULL
-        if route.elementwise.accepts(arguments, out):
-            return route.run_elementwise(arguments, out)
+    if route.elementwise.is_bound() and route.elementwise.accepts(arguments):
+        return route.elementwise.run(arguments)
     return quick_call(<PyObject *>route.call, arguments, flags, names)
+
+
+cdef Index no_kernels = Index("no kernels", ("target", "precision", "layout"))
 
 
 @cython.no_gc_clear
@@ -335,10 +337,11 @@ cdef class Dispatcher:
         self.vectorcall = dispatch
         self.routes = {}
         self.keywords = ()
+        self.kernels = no_kernels
 
-    def __init__(self, tuple keywords not None, Index kernels=None):
+    def __init__(self, tuple keywords not None, Index kernels not None=no_kernels):
         """Calls that use only `keywords` are the quickest; `lookup` reads `kernels`."""
-        if kernels is not None and kernels.length != 3:
+        if kernels.length != 3:
             raise TypeError("kernels are kept by target, precision and layout")
         self.keywords, self.kernels = keywords, kernels
         self.forget()
@@ -352,18 +355,6 @@ cdef class Dispatcher:
         self.table.clear()
         self.routes = routes
 
-    cdef inline bint pack(
-        self, Arguments arguments, Py_ssize_t count, PyObject *names, Key *key
-    ) noexcept:
-        """Fills in all of `key` but the scope; false for a call that does not fit."""
-        key.second = 0
-        if names == NULL:
-            return pack_arguments(arguments, count, &key.first)
-        return (
-            pack_arguments(arguments, count + PyTuple_GET_SIZE(names), &key.first)
-            and pack_keywords(names, <PyObject *>self.keywords, &key.second)
-        )
-
     cdef dispatch_slowly(self, Arguments arguments, size_t flags, PyObject *names):
         keywords = () if names == NULL else <tuple>names
         route = self.find_route(arguments, PyVectorcall_NARGS(flags), keywords)
@@ -373,7 +364,8 @@ cdef class Dispatcher:
         cdef Py_ssize_t index, total = count + len(names)
         cdef Scope scope = current_scope()
         cdef Key key
-        cdef bint fits = self.pack(arguments, count, <PyObject *>names, &key)
+        cdef PyObject *known = <PyObject *>self.keywords
+        cdef bint fits = pack_call(arguments, count, <PyObject *>names, known, &key)
         cdef list kinds = [scope, names]
         for index in range(total):
             # Among unusual arguments the others' ranks matter too, so codes alone will not do.
@@ -410,14 +402,12 @@ cdef object dispatch(PyObject *self, Arguments arguments, size_t flags, PyObject
     cdef Py_ssize_t count = PyVectorcall_NARGS(flags)
     cdef Key key
     cdef void *found
-    if (<Dispatcher>self).pack(arguments, count, names, &key):
+    if pack_call(arguments, count, names, <PyObject *>(<Dispatcher>self).keywords, &key):
         key.second |= current_scope_number() << 32
         found = (<Dispatcher>self).table.find(key)
         if found != NULL:
             # The kernel may remove itself, and with it the table's reference to this route.
             route = <Route>found
-            if route.is_plain:
-                return quick_call(<PyObject *>route.call, arguments, flags, names)
             return follow(route, arguments, flags, names)
     return (<Dispatcher>self).dispatch_slowly(arguments, flags, names)
 
@@ -432,22 +422,32 @@ def enable_vectorcall(type cls not None):
 
 
 cdef Index known_ops = None
+cdef type op_class = None
 cdef object lookup_slowly = None
+
+
+cdef tuple lookup_equal(Arguments parts):
+    op = <object>parts[0]
+    if type(op) is str:
+        op = (find_values(known_ops, parts) or (None,))[0]
+    return find_values((<Dispatcher>op).kernels, parts + 1) if type(op) is op_class else ()
 
 
 cdef object kernel_lookup(PyObject *module, Arguments parts, Py_ssize_t count, PyObject *names):
     cdef PyObject *op
-    cdef tuple found
+    cdef PyObject *found
     if count == 4 and names == NULL:
         op = parts[0]
-        if type(<object>op) is str:
-            found = known_ops.get(parts)
-            if found:
-                op = PyTuple_GET_ITEM(<PyObject *>found, 0)
-        if isinstance(<object>op, Dispatcher) and (<Dispatcher>op).kernels is not None:
-            found = (<Dispatcher>op).kernels.get(parts + 1)
-            if found:
-                return found
+        if PyUnicode_CheckExact(op):
+            found = find_identical(known_ops, parts, 1)
+            op = op if found == NULL else PyTuple_GET_ITEM(found, 0)
+        if op.ob_type == <PyTypeObject *>op_class:
+            found = find_identical((<Dispatcher>op).kernels, parts + 1, 3)
+            if found != NULL:
+                return <object>found
+        kernels = lookup_equal(parts)
+        if kernels:
+            return kernels
     return quick_call(<PyObject *>lookup_slowly, parts, count, names)
 
 
@@ -459,10 +459,10 @@ cdef PyMethodDef kernel_lookup_definition = fast_definition(
 )
 
 
-def make_lookup(Index ops not None, fallback):
+def make_lookup(Index ops not None, type cls not None, fallback):
     """`msd.lookup`: finds keys spelt as they are stored, and leaves the rest to `fallback`."""
-    global known_ops, lookup_slowly
-    if ops.length != 1:
-        raise TypeError("ops are kept by name")
-    known_ops, lookup_slowly = ops, fallback
+    global known_ops, op_class, lookup_slowly
+    if ops.length != 1 or not issubclass(cls, Dispatcher):
+        raise TypeError("ops are Dispatchers, kept by name")
+    known_ops, op_class, lookup_slowly = ops, cls, fallback
     return PyCFunction_NewEx(&kernel_lookup_definition, NULL, "ms_dispatch.dispatch")

@@ -174,5 +174,5 @@ def _forget_routes() -> None:
             each.changed()
 
 
-lookup = make_lookup(ops, _lookup)
+lookup = make_lookup(ops, Op, _lookup)
 targets.on_change = _forget_routes
