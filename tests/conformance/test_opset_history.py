@@ -6,6 +6,7 @@ import pytest
 from tests.support.models import node
 from tests.support.oracles import (
     batchnorm,
+    batchnorm_constants,
     softmax,
     standardize,
 )

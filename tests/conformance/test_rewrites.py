@@ -6,6 +6,7 @@ from onnx import TensorProto
 from tests.support.models import node
 from tests.support.oracles import (
     batchnorm,
+    batchnorm_constants,
     conv,
     maxpool,
     pad,

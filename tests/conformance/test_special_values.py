@@ -1,13 +1,13 @@
 """Special values and integers."""
 
-
 import numpy as np
 
 from tests.support.models import node
-from tests.support.oracles import standardize, (
+from tests.support.oracles import (
     relu,
     sigmoid,
     softmax,
+    standardize,
 )
 from tests.support.scenarios import check, f32, i64, randoms
 
