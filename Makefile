@@ -23,6 +23,10 @@ test: build $(VENV)/.test
 test-aarch64: build $(VENV)/.test
 	MSD_TEST_AARCH64=1 $(BIN)/pytest -q -n auto -m "not slow" tests/operators
 
+sanitize: build $(VENV)/.test
+	$(BIN)/python tools/sanitize.py thread
+	$(BIN)/python tools/sanitize.py address
+
 test-all: test test-aarch64 sanitize
 	$(BIN)/pytest -q -m slow
 

@@ -58,6 +58,8 @@ MSD_INLINE int fail(MsdCall *call, const char *message) {
 
 /* Below about this many multiply-adds, waking another thread costs more than it saves. */
 #define MSD_PARALLEL_WORK 200000
+/* Longer work goes to the pool even on one thread, as the pool can stop a run between items. */
+#define MSD_LONG_WORK 200000000
 
 /* How many threads a kernel of `work` multiply-adds (or the like in time) should use. */
 MSD_INLINE int32_t useful_threads(const MsdCall *call, int64_t work) {
@@ -67,7 +69,8 @@ MSD_INLINE int32_t useful_threads(const MsdCall *call, int64_t work) {
 /* Runs `job` on every item: on the pool where `work` is worth it, and else right here. */
 MSD_INLINE void for_each_item(const MsdCall *call, int64_t items, int64_t work, MsdJob job,
                               void *context) {
-  if (items > 1 && useful_threads(call, work) > 1) {
+  const int is_long = work > MSD_LONG_WORK && call->threads->parallel_for;
+  if (items > 1 && (is_long || useful_threads(call, work) > 1)) {
     call->threads->parallel_for(call->threads->pool, items, job, context);
     return;
   }

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ms_dispatch import native
-from ms_dispatch.graph import Constant, Dim, Node, Spec, same
+from ms_dispatch.graph import Constant, Dim, Node, Spec, Value, same
 from ms_dispatch.graph.dims import structure
 from ms_dispatch.operators.rules import Array
 from ms_dispatch.program import (
@@ -45,6 +45,9 @@ class Assembly:
         self.copies: dict[Hashable, Tensor] = {}
         #: Tensors of symbolic integers, which are written only for a task that reads them.
         self.unwritten: dict[Buffer, Tensor] = {}
+        #: The Concat that reads each value, and the results that have been allocated for them.
+        self.concats: dict[Value, Node] = {}
+        self.joined: dict[Node, Tensor] = {}
         self._constants: dict[Constant, Buffer] = {}
 
     def constant(self, content: Array | Constant) -> Tensor:

@@ -52,10 +52,12 @@ def lower_concat(task: Lowering, *inputs: Tensor, axis: int) -> Tensor:
     parts = [x for x in inputs if not same(x.shape[axis], 0)] or [inputs[0]]
     if len(parts) == 1:
         return parts[0]
-    result = task.output(order=max(parts, key=lambda x: hint(x.size)).order)
+    order = max(parts, key=lambda x: hint(x.size)).order
+    result = task.assembly.joined.pop(task.node, None) or task.output(order=order)
     start: Dim = 0
     for part in parts:
-        task.copy(part, result.sliced(axis, start, part.shape[axis]))
+        if part.buffer is not result.buffer or not same(part.offset, start):
+            task.copy(part, result.sliced(axis, start, part.shape[axis]))
         start = start + part.shape[axis]
     return result
 

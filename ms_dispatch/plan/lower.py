@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from ms_dispatch.dispatch import Kernel, Place, ranking
 from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS, dtype_of, precision_of
 from ms_dispatch.graph import Node, Spec, Value
 from ms_dispatch.graph.dtypes import is_numeric
+from ms_dispatch.operators._joins import expect_concats
 from ms_dispatch.operators.lowering import Assembly, Lowering
 from ms_dispatch.operators.rules import as_tuple, errors_naming
 from ms_dispatch.plan import callbacks
@@ -61,7 +62,8 @@ class Lowerer:
         assert operand is not None, f"{value.name!r} is read before it is written"
         return operand
 
-    def lower_all(self, nodes: Iterable[Node]) -> None:
+    def lower_all(self, nodes: Sequence[Node]) -> None:
+        expect_concats(self.assembly, nodes)
         for node in nodes:
             with errors_naming(node):
                 self.lower(node)

@@ -189,6 +189,10 @@ class Specializer:
             and "num_outputs" in definition.signature.attributes
         ):
             node.attributes = {"num_outputs": len(node.outputs), **node.attributes}
+        if node.outputs and node.attributes.get("num_outputs", len(node.outputs)) != len(
+            node.outputs
+        ):
+            raise ModelError(f"num_outputs differs from its {len(node.outputs)} outputs")
         specs = self._infer(node)
         node.choice = self.picker.choose(node, specs)
         if definition and not (node.choice and node.choice.overrides):
