@@ -72,7 +72,7 @@ def compare(options: Namespace) -> int:
     feed = feed_for(importer.load(options.model).graph.inputs, options)
     found = ort.compare(options.model, feed, tolerance=options.tolerance, threads=options.threads)
     if options.json:
-        print_json({"agree": found is None, **(dataclasses.asdict(found) if found else {})})
+        print_json({"agree": found is None, **(found._asdict() if found else {})})
     else:
         print(printable(str(found or "Tuned and reference results agree at every node.")))
     return found is not None

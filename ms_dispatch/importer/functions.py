@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ms_dispatch.errors import ModelError
 from ms_dispatch.importer.limits import MAX_NESTING, MAX_NODES
@@ -18,8 +17,7 @@ def domain_of(proto: Any) -> str:
     return "" if proto.domain == "ai.onnx" else text(proto.domain)
 
 
-@dataclass(frozen=True)
-class Body:
+class Body(NamedTuple):
     """A FunctionProto, and the AttributeProtos that apply where a call gives none."""
 
     function: Any

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -59,17 +59,16 @@ _CONSTANT_FORMS = {
 }
 
 
-@dataclass(frozen=True)
-class _Scope:
+class _Scope(NamedTuple):
     """What the names in one graph or function body mean."""
 
     opsets: Mapping[str, int]
     #: None for a function's optional input that its caller left out.
-    values: dict[str, Value | None] = field(default_factory=dict)
+    values: dict[str, Value | None]
     outer: _Scope | None = None
     depth: int = 0
     #: In a function: its attributes, each with the scope in which it was written.
-    arguments: Mapping[str, tuple[Any, _Scope]] = field(default_factory=dict)
+    arguments: Mapping[str, tuple[Any, _Scope]] = MappingProxyType({})
     #: In a function: the calling node's name, and whether inner nodes add their own to it.
     caller: str = ""
     names_nodes: bool = True
@@ -113,7 +112,7 @@ class GraphReader:
     def read(self) -> Graph:
         """The main graph. An initializer listed as an input is a constant among its inputs."""
         opsets = _opsets(self._model.opset_import) or {"": 1}
-        graph = self._graph(self._model.graph, _Scope(opsets))
+        graph = self._graph(self._model.graph, _Scope(opsets, {}))
         arrange(graph)
         return graph
 
@@ -228,7 +227,7 @@ class GraphReader:
         if kind == _Kind.SPARSE_TENSOR:
             return read_sparse_tensor(attribute.sparse_tensor, self._file)
         if kind == _Kind.GRAPH:
-            inner = replace(home, values={}, outer=home, depth=_deeper(depth, node))
+            inner = home._replace(values={}, outer=home, depth=_deeper(depth, node))
             return self._graph(attribute.g, inner)
         raise UnsupportedError(
             f"{node}: attribute {text(attribute.name)!r} is of type {kind}, which is not supported"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
-from typing import TypeAlias
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
 
 from ms_dispatch.errors import ModelError
 from ms_dispatch.graph import Graph, Value
@@ -21,8 +21,7 @@ Source: TypeAlias = "str | os.PathLike[str] | bytes"
 _FIRST_IR_WITH_DEFAULTS = 4
 
 
-@dataclass(frozen=True)
-class Metadata:
+class Metadata(NamedTuple):
     """What a model says about itself, under onnxruntime's names."""
 
     producer_name: str
@@ -34,8 +33,7 @@ class Metadata:
     custom_metadata_map: dict[str, str]
 
 
-@dataclass(frozen=True)
-class Model:
+class Model(NamedTuple):
     """Plain data that holds no protobuf and needs no file. It pickles, weights and all."""
 
     #: Its inputs are those that must be fed.

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
+import re
 import threading
-from collections.abc import Iterator
 
 from ms_dispatch.operators.definition import DEFINED, Operator
 
-#: Searched before the other families, as nearly every model needs them.
-_COMMON_FAMILIES = ("pointwise", "activations", "views", "movement", "cast")
+_DOMAINS = ("", "ai.onnx.ml", "ai.onnx.preview", "ms_dispatch")
+#: A line such as `@operator("Relu", ...` or `relu = pointwise("Relu", ...`.
+_DEFINITION = re.compile(rb'\n(?:@|\w+ = )?\w+\(\s*"([\w.:]+)"')
 _lock = threading.RLock()
 
 
@@ -36,24 +38,28 @@ def load_all() -> list[Operator]:
         return [operator for key in sorted(DEFINED) if (operator := load(key))]
 
 
-def _families() -> list[str]:
+@functools.cache
+def _families() -> tuple[str, ...]:
     stems = (name.partition(".")[0] for name in os.listdir(__path__[0]))
-    families = {stem for stem in stems if stem and not stem.startswith("_")}
-    return sorted(families, key=lambda family: (family not in _COMMON_FAMILIES, family))
+    return tuple(sorted({stem for stem in stems if stem and not stem.startswith("_")}))
 
 
-def _families_to_search(key: str) -> Iterator[str]:
-    """Families that spell out the name come first: reading a file is cheaper than importing it."""
-    if key.rpartition("::")[0] not in ("", "ai.onnx.ml", "ai.onnx.preview", "ms_dispatch"):
-        return
-    families = _families()
-    yield from (family for family in families if f'("{key}"'.encode() in _source(family))
-    yield from families
+def _families_to_search(key: str) -> tuple[str, ...]:
+    """Every family, starting with the one that seems to define the op."""
+    if key.rpartition("::")[0] not in _DOMAINS:
+        return ()
+    likely = _homes().get(key)
+    return (likely, *_families()) if likely else _families()
 
 
-def _source(family: str) -> bytes:
-    try:
-        with open(os.path.join(__path__[0], f"{family}.py"), "rb") as file:
-            return file.read().replace(b"(\n    ", b"(")
-    except OSError:
-        return b""
+@functools.cache
+def _homes() -> dict[str, str]:
+    """The family whose source names each op at its top level. Reading is cheaper than importing."""
+    homes = {}
+    for family in _families():
+        try:
+            with open(os.path.join(__path__[0], f"{family}.py"), "rb") as file:
+                homes |= {key.decode(): family for key in _DEFINITION.findall(file.read())}
+        except OSError:
+            continue
+    return homes

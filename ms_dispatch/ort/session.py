@@ -6,8 +6,8 @@ import copy
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from ms_dispatch import dispatch, importer, plan, runtime
 from ms_dispatch.errors import Error
@@ -25,8 +25,7 @@ Kernels = Mapping[str, Callable[..., Any]]
 _DATA_FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
 
 
-@dataclass(frozen=True)
-class NodeArg:
+class NodeArg(NamedTuple):
     """An input or an output, as the model declares it. A dim is a size, a name or None."""
 
     name: str

@@ -56,7 +56,7 @@ def outcome(content, feeds):
     try:
         attempt(content, feeds)
     except msd.Error as error:
-        return f"fault: {error}" if "outside" in str(error) and "wrote" in str(error) else "refused"
+        return f"fault: {error}" if "it wrote outside" in str(error) else "refused"
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         return f"fault: {error!r} at {place.filename}:{place.lineno}"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def cap_memory(spare_bytes):
-    """Lets the process map this much more. Under a sanitizer, which maps terabytes, does nothing."""
+    """Lets the process map this much more; but not under a sanitizer, which maps terabytes."""
     if "san.so" in Path("/proc/self/maps").read_text():
         return
     mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
