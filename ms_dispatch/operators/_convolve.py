@@ -46,6 +46,9 @@ class Convolution:
         elif self._suits_dot_products():
             task.note("few filters, as dot products")
             self._call(task, "conv_dots_f32", self.x, packed(task, self.filters, "nhwc"))
+        elif self._suits_planes(task):
+            task.note("few channels, with vectors along the pixels")
+            self._call(task, "conv_planes_f32", self.x, self._panels(task))
         elif not self._emit_as_product(task) and not self._emit_winograd(task):
             self._call(task, "conv_f32", self.x, self._panels(task))
 
@@ -82,6 +85,20 @@ class Convolution:
         depth, pixels = inputs * height * width, hint(self.y.size) // max(outputs, 1)
         vectors = depth // max(run, 1) * int(ceil_div(run, PANEL))
         return pixels > 1 and outputs // self.groups * (2 * vectors + PANEL) < depth
+
+    def _suits_planes(self, task: Lowering) -> bool:
+        """Whether a vector of channels would be half empty, in a layer with little to stage."""
+        outputs, inputs, height, width = map(int, self.filters.shape)
+        slides = (self.rows, self.columns)
+        return (
+            task.level.startswith("avx512")
+            and self.groups == 1
+            and outputs <= PANEL // 2
+            and height * width > 1
+            and inputs <= PANEL
+            and all(s.stride <= min(s.kernel, 4) and s.span <= 4 * s.kernel for s in slides)
+            and not (isinstance(self.columns.outputs, int) and self.columns.outputs < 2 * width)
+        )
 
     def _emit_depthwise(self, task: Lowering) -> None:
         x, multiplier = self.x, self.filters.shape[0] // self.groups
