@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import importlib
-import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -65,10 +64,15 @@ def match_kernels(
 ) -> list[Match]:
     """Every kernel in the order of choice, with what speaks against it."""
     matches = []
+    # The builds of one kernel for several ISA levels share a verdict.
+    judged: dict[Hashable, tuple[int, list[str]]] = {}
     for kernel in kernels:
-        position, objections = _best_position(op, kernel, places, arrays)
-        if objection := _opset_objection(op, kernel, opset):
-            objections.append(objection)
+        alike = kernel if kernel.inputs else (kernel.place, kernel.native, kernel.builtin)
+        if alike not in judged:
+            judged[alike] = _best_position(op, kernel, places, arrays)
+        position, objections = judged[alike]
+        if kernel.opsets and (objection := _opset_objection(op, kernel.opsets, opset)):
+            objections = [*objections, objection]
         matches.append(Match(kernel, position, tuple(objections)))
     return sorted(matches, key=lambda match: match.order)
 
@@ -114,7 +118,11 @@ def first_choice(
 ) -> Verdict | None:
     """The planner's short cut to the first of `rank_kernels`, which asks few predicates."""
     fitting = (m for m in matches if not m.objections and allows(m.kernel, specs, attributes))
-    accepted = list(fitting if pins else itertools.islice(fitting, 2))
+    accepted: list[Match] = []
+    for match in fitting:
+        accepted.append(match)
+        if not pins and match.kernel.name != accepted[0].kernel.name:
+            break
     return next(iter(_justify(accepted, pins, arrays, specs)), None)
 
 
@@ -189,40 +197,40 @@ def _objections(
     own = kernel.place
     precision = entry.precision if own.precision == ANY else own.precision
     layout = entry.layout if own.layout == ANY else own.layout
-    named = {place.precision for place in places}
     for slot, traits in arrays.items():
-        wanted = kernel.inputs.get(slot)
-        can_convert = (
-            own.precision == entry.precision if wanted is None else wanted.precision in named
-        )
-        if wanted is None:
-            wanted = own._replace(
-                precision=ANY if slot in op.operands else precision, layout=layout
-            )
-        if objection := _objection(kernel, wanted, traits, can_convert):
+        if declared := kernel.inputs.get(slot):
+            is_named = any(place.precision == declared.precision for place in places)
+            objection = _objection(kernel, declared, traits, is_named)
+        else:
+            wanted = own.target, ANY if slot in op.operands else precision, layout
+            objection = _objection(kernel, wanted, traits, own.precision == entry.precision)
+        if objection:
             yield f"{op.spell_argument(slot)} is {objection}"
-    is_packed = layout not in (ANY, *ARRAY_LAYOUTS)
-    forms = {traits.form for traits in arrays.values()}
-    if is_packed and forms and not forms & {Form.PACKED, Form.SPEC, Form.DEVICE}:
-        yield f"no argument is packed as {layout}"
+    if layout != ANY and layout not in ARRAY_LAYOUTS and arrays:
+        forms = {traits.form for traits in arrays.values()}
+        if not forms & {Form.PACKED, Form.SPEC, Form.DEVICE}:
+            yield f"no argument is packed as {layout}"
 
 
-def _objection(kernel: Kernel, wanted: Place, traits: Traits, can_convert: bool) -> str | None:
-    if wanted.precision not in (ANY, traits.precision):
+def _objection(
+    kernel: Kernel, wanted: tuple[str, str, str], traits: Traits, can_convert: bool
+) -> str | None:
+    target, precision, layout = wanted
+    if precision not in (ANY, traits.precision):
         is_convertible = traits.form is Form.SPEC and can_convert and is_floating(traits.precision)
         if not is_convertible:
-            return f"{traits.precision}, not {wanted.precision}"
+            return f"{traits.precision}, not {precision}"
     if traits.form is Form.SPEC:
         return None
-    if takes_ndarrays(wanted.target, targets):
-        if traits.form is Form.DEVICE and wanted.target != ANY:
+    if takes_ndarrays(target, targets):
+        if traits.form is Form.DEVICE and target != ANY:
             return "an array that NumPy cannot view"
-    elif wanted.target not in traits.targets and (own := targets.lookup(wanted.target)):
-        return f"not a {own[0].array_type.__name__}, the array of target {wanted.target!r}"
+    elif target not in traits.targets and (own := targets.lookup(target)):
+        return f"not a {own[0].array_type.__name__}, the array of target {target!r}"
     if kernel.native and traits.form is Form.IRREGULAR:
         return "byte-swapped, misaligned or of a subclass, which native code cannot take"
-    if not _has_layout(kernel, wanted.layout, traits):
-        return f"{'/'.join(traits.layouts)}, not {wanted.layout}"
+    if not _has_layout(kernel, layout, traits):
+        return f"{'/'.join(traits.layouts)}, not {layout}"
     return None
 
 
@@ -235,10 +243,8 @@ def _has_layout(kernel: Kernel, layout: str, traits: Traits) -> bool:
     return rank_of_layout(layout) not in (None, traits.ndim) and "contiguous" in traits.layouts
 
 
-def _opset_objection(op: Op, kernel: Kernel, opset: int | None) -> str | None:
-    if kernel.opsets is None:
-        return None
-    first, last = kernel.opsets
+def _opset_objection(op: Op, opsets: tuple[int, int | None], opset: int | None) -> str | None:
+    first, last = opsets
     span = f"opsets {first} to {last}" if last is not None else f"opsets from {first}"
     if opset is not None:
         is_within = first <= opset and (last is None or opset <= last)
@@ -265,15 +271,17 @@ def _justify(
     if not accepted:
         return []
     best, *rest = accepted
-    losers = [Verdict(match.kernel, True, why_behind(match, best)) for match in rest]
-    return [Verdict(best.kernel, True, why_ahead(best, rest[0] if rest else None)), *losers]
+    losers = [Verdict(match.kernel, True, _why_behind(match, best)) for match in rest]
+    # One kernel is often registered at several places, and says little as its own rival.
+    rival = next((match for match in rest if match.kernel.name != best.kernel.name), None)
+    return [Verdict(best.kernel, True, _why_ahead(best, rival or next(iter(rest), None))), *losers]
 
 
 def _deciding_rule(a: Match, b: Match) -> int:
     return next(rule for rule, (x, y) in enumerate(zip(a.order, b.order, strict=True)) if x != y)
 
 
-def why_ahead(best: Match, second: Match | None) -> str:
+def _why_ahead(best: Match, second: Match | None) -> str:
     if second is None:
         return "the only kernel that fits"
     other = second.kernel.name
@@ -285,7 +293,7 @@ def why_ahead(best: Match, second: Match | None) -> str:
     )[_deciding_rule(best, second)]
 
 
-def why_behind(match: Match, best: Match) -> str:
+def _why_behind(match: Match, best: Match) -> str:
     other = best.kernel.name
     return (
         f"its place is later in the scope than that of {other}",

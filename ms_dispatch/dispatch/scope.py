@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
 
 from ms_dispatch.dispatch import _core
 from ms_dispatch.dispatch.places import Place, as_place
@@ -13,6 +14,8 @@ Places = Place | str | Sequence[Place | str]
 
 _STANDARD_ORDER = ("cpu", "reference")
 _scopes: dict[tuple[Place, ...], _core.Scope] = {}
+#: What undoes the innermost `use`, paired with the same for those around it.
+_entered: ContextVar[Any] = ContextVar("ms_dispatch.entered", default=None)
 
 
 def _scope_of(places: Sequence[Places]) -> _core.Scope:
@@ -28,18 +31,24 @@ def _scope_of(places: Sequence[Places]) -> _core.Scope:
     return _scopes.get(key) or _scopes.setdefault(key, _core.Scope(key))
 
 
-def use(*places: Places) -> contextlib._GeneratorContextManager[None]:
-    """Within the block, this thread or asyncio task runs kernels of these places only, in order."""
-    return _within(_scope_of(places))
+class Use:
+    """What `use` gives. It may be entered many times, and from many threads at once."""
 
+    def __init__(self, scope: _core.Scope) -> None:
+        self._scope = scope
 
-@contextlib.contextmanager
-def _within(scope: _core.Scope) -> Iterator[None]:
-    token = _core.enter_scope(scope)
-    try:
-        yield
-    finally:
+    def __enter__(self) -> None:
+        _entered.set((_core.enter_scope(self._scope), _entered.get()))
+
+    def __exit__(self, *exception: object) -> None:
+        token, outer = _entered.get()
+        _entered.set(outer)
         _core.leave_scope(token)
+
+
+def use(*places: Places) -> Use:
+    """Within the block, this thread or asyncio task runs kernels of these places only, in order."""
+    return Use(_scope_of(places))
 
 
 def set_default_places(*places: Places) -> None:

@@ -15,7 +15,7 @@ from ms_dispatch.dispatch.operation import Op
 from ms_dispatch.dispatch.ranking import Slot
 from ms_dispatch.dispatch.registry import Removable, caller_source, write_lock
 from ms_dispatch.dispatch.reports import miss, spell_call
-from ms_dispatch.dispatch.routes import step_for
+from ms_dispatch.dispatch.routes import Frozen
 from ms_dispatch.dispatch.scope import current_places
 from ms_dispatch.dispatch.traits import Form, Traits
 from ms_dispatch.errors import CheckError
@@ -93,15 +93,17 @@ def tune(
     arguments, attributes = op.normalized(
         as_arguments(arguments), {**(attributes or {}), **keywords}
     )
-    verdicts = ranking.rank_kernels(op, op.kernels, current_places(), arguments, attributes)
+    places = current_places()
+    verdicts = ranking.rank_kernels(op, op.kernels, places, arguments, attributes)
     kernels = [verdict.kernel for verdict in verdicts if verdict.accepted]
     if not kernels:
-        raise miss(spell_call(op, arguments, attributes), current_places(), verdicts)
+        raise miss(spell_call(op, arguments, attributes), places, verdicts)
     trial = Trial(op, arguments, attributes)
     failures = {kernel: trial.failure(kernel) for kernel in kernels}
     copies = [copy_of(argument) for argument in arguments]
     calls = {
-        kernel: functools.partial(step_for(kernel, copies, attributes).call, *copies, **attributes)
+        # Through a dispatcher, as that is how it will be called.
+        kernel: functools.partial(Frozen(op, [kernel], places, ()), *copies, **attributes)
         for kernel, failure in failures.items()
         if failure is None
     }
@@ -118,6 +120,8 @@ def tune(
 
 def _time(calls: Mapping[Kernel, Callable[[], Any]]) -> dict[Kernel, float]:
     """The least time of each. Rounds are interleaved, so that a busy spell slows all alike."""
+    for call in calls.values():
+        call()
     best = {kernel: _seconds(call, 1) for kernel, call in calls.items()}
     for _ in range(_ROUNDS):
         for kernel, call in calls.items():

@@ -6,7 +6,6 @@ they find a wrong formula, index or stride, and leave special values to each ker
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -16,6 +15,7 @@ from ms_dispatch import operators
 from ms_dispatch.dispatch import Op
 from ms_dispatch.dispatch.places import ANY, dtype_of
 from ms_dispatch.errors import InputError
+from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.operators._epilogue import Activation, Epilogue
 from ms_dispatch.operators.rules import Array
 
@@ -29,6 +29,9 @@ _RECIPES: dict[str, Recipe] = {}
 
 def cases_for(op: Op) -> list[Case]:
     """Arguments and attributes that the reference accepts, in each precision that has a kernel."""
+    definition = operators.load(op.key)
+    if definition is None or not definition.pure:
+        return []  # Its reference has no one right answer to give.
     named = {kernel.place.precision for kernel in op.kernels if kernel is not op.reference}
     precisions = (named - {ANY}) | (set(_WIDTHS) if ANY in named else set()) or {"float32"}
     recipe = _RECIPES.get(op.key) or _general_recipe(op)
@@ -95,14 +98,9 @@ def _general_recipe(op: Op) -> Recipe:
     """For an op whose inputs broadcast, or that works along the axes of one input."""
     parameters = op.parameters
     required = [name for name in parameters.positional if name not in parameters.defaults]
-    definition = operators.load(op.key)
-    variadic = inspect.Parameter.VAR_POSITIONAL
-    kinds = [p.kind for p in inspect.signature(op.reference.function).parameters.values()]
-    count = len(required) or (2 if variadic in kinds else 0)
+    count = len(required) or (2 if parameters.takes_any_count else 0)
 
     def cases(x: Draw) -> Iterator[Case]:
-        if definition is not None and not definition.pure:
-            return
         for shape in ((131,), (3, 37), (2, 3, 5, 7), (2, 5, 5)):
             yield call(*[x(*shape) for _ in range(count)])
         if count > 1:
@@ -242,6 +240,7 @@ def _attention(x: Draw) -> Iterator[Case]:
     q, k, v = x(2, 3, 5, 19), x(2, 3, 7, 19), x(2, 3, 7, 11)
     yield call(q, k, v, scale=0.25)
     yield call(q, k, v, is_causal=1)
+    yield call(q, k.swapaxes(2, 3).copy(), v, x.of(bool)(5, 7), x(5, 7), scale=0.25, fill=-9.0)
 
 
 @recipe("QuantizeLinear")
@@ -267,3 +266,37 @@ def _fused_gemm(x: Draw) -> Iterator[Case]:
 def _locate(x: Draw) -> Iterator[Case]:
     mask = x(3, 37)
     yield call(mask, np.asarray(np.count_nonzero(mask)))
+
+
+@recipe("ms_dispatch::IntegerAdd", "ms_dispatch::IntegerMul")
+def _integer_arithmetic(x: Draw) -> Iterator[Case]:
+    yield call(
+        x(3, 37), x(3, 37), zeros=(1, 2), scales=(0.5, 1.25), to=number_of(x.dtype), y_zero=9
+    )
+
+
+@recipe("ms_dispatch::IntegerAveragePool")
+def _integer_pool(x: Draw) -> Iterator[Case]:
+    yield call(x(1, 19, 6, 9), x_zero=1, scale=2.0, kernel_shape=(3, 3), to=number_of(x.dtype))
+
+
+@recipe("ms_dispatch::IntegerSoftmax")
+def _integer_softmax(x: Draw) -> Iterator[Case]:
+    yield call(x(3, 19), x_scale=0.5, steps_in_one=100.0, to=number_of(x.dtype))
+
+
+@recipe("ms_dispatch::SelectBoxes", "NonMaxSuppression")
+def _boxes(x: Draw) -> Iterator[Case]:
+    """The boxes lie apart, so that all are kept and no row of the result is left unwritten."""
+    corners = np.arange(7, dtype=x.dtype)[None, :, None] * 2 + np.array([0, 0, 1, 1], x.dtype)
+    yield call(corners, x(1, 2, 7), np.array([5]), np.array([0.5], x.dtype))
+
+
+@recipe("ms_dispatch::Forest")
+def _forest(x: Draw) -> Iterator[Case]:
+    """One tree: a test of feature 2, and two leaves."""
+    nodes = np.array(
+        [[2, 0, 1, 2, 1, 0, 0], [0, 0, 1, 1, 1, 0, 1], [0, 0, 2, 2, 2, 1, 1]], np.int32
+    )
+    tables = nodes, np.zeros(3), np.array([0], np.int32), np.array([0, 1], np.int32), np.ones(2)
+    yield call(x(37, 3), *tables, targets=2, aggregate="SUM")

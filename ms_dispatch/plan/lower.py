@@ -172,7 +172,9 @@ class Lowerer:
         for value in node.writes():
             if value.name:
                 task = self.helper("Observe", "shows a result to msd.compare", node.names)
-                task.python(functools.partial(observer, node, value.name), [self.operand(value)], [])
+                task.python(
+                    functools.partial(observer, node, value.name), [self.operand(value)], []
+                )
 
     def helper(self, op: str, reason: str, names: tuple[str, ...] = ()) -> Lowering:
         """A Lowering for tasks that the planner adds by itself."""

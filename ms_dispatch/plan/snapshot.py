@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ms_dispatch import dispatch, fusion, storage
+from ms_dispatch import dispatch, fusion, runtime, storage
 from ms_dispatch.dispatch import Kernel, Op, Pin
 from ms_dispatch.dispatch.registry import caller_source
 from ms_dispatch.dispatch.traits import targets
@@ -37,6 +37,7 @@ class Snapshot:
         self.targets = targets.snapshot()
         self.formats = storage.formats.snapshot()
         self.builders = fusion.builders.snapshot()
+        self.runtime_kernels = runtime.kernels.snapshot()
         self._builtin: dict[str, Candidates | None] = {}
         self._custom: dict[str, Candidates] = {}
         for op in ops:

@@ -77,7 +77,9 @@ def test_an_upload_that_aliases_its_argument_outlives_the_arenas_reuse(device):
     nodes = [node("Neg", "x", "n"), node("Add", "n w", "a"), node("Softmax", "a", "s")]
     nodes += [node("Softmax", "s", "t"), node("Add", "t n", "y")]
     net = model(nodes, FEEDS, {"w": W})
-    assert_same(session_in("device", "cpu", net=net).run(None, FEEDS), open_session(net).run(None, FEEDS))
+    assert_same(
+        session_in("device", "cpu", net=net).run(None, FEEDS), open_session(net).run(None, FEEDS)
+    )
 
 
 def test_a_missing_conversion_names_both_places(keep):

@@ -189,7 +189,9 @@ CUBE = {"x": random(2, 3, 4)}
 @pytest.mark.parametrize(("opset", "is_picked"), [(11, True), (12, True), (13, False)])
 def test_a_kernel_for_older_opsets_gets_those_nodes_as_the_model_wrote_them(opset, is_picked):
     seen, net = [], model([node("Softmax", "x", "y", axis=1)], CUBE, opset=opset)
-    with msd.ops.softmax.register(opsets=(1, 12))(lambda x, axis: seen.append((x.shape, axis)) or x):
+    with msd.ops.softmax.register(opsets=(1, 12))(
+        lambda x, axis: seen.append((x.shape, axis)) or x
+    ):
         run(net, CUBE)
     assert seen == [((2, 3, 4), 1)] * is_picked
 

@@ -1,0 +1,116 @@
+"""The cost of a dispatched call, a lookup and a callback, each beside what it replaces."""
+
+import contextvars
+import random
+import timeit
+
+import numpy as np
+import pytest
+from ovld import ovld
+
+import ms_dispatch as msd
+from tests.support.models import model, node, open_session
+
+A, OUT = np.ones(16, np.float32), np.empty(16, np.float32)
+#: Statements are repeated, so that the timing loop's own cost hardly counts.
+REPEATS = 10
+SCOPE = contextvars.ContextVar("scope", default="cpu")
+
+
+class PerStatement(timeit.Timer):
+    def __init__(self, statement, **names):
+        super().__init__(";".join([statement] * REPEATS), globals={**globals(), **names})
+
+    def timeit(self, number):
+        rounds = max(1, number // REPEATS)
+        return super().timeit(rounds) * number / (rounds * REPEATS)
+
+
+def first(x, y):
+    return x
+
+
+BY_KEY = {("cpu", A.dtype, A.dtype, True, True): first}
+
+
+def by_dict(x, y):
+    return BY_KEY[SCOPE.get(), x.dtype, y.dtype, x.flags.c_contiguous, y.flags.c_contiguous](x, y)
+
+
+@ovld
+def by_type(x: np.ndarray, y: np.ndarray):
+    return x
+
+
+@ovld
+def by_type(x: int, y: int):  # noqa: F811
+    return y
+
+
+def test_call(race):
+    op = msd.op(first)
+    op.register(precision="float32", layout="contiguous")(first)
+    race(
+        "Dispatch",
+        "a call that reaches a Python kernel",
+        ours=PerStatement("op(A, A)", op=op),
+        dict=PerStatement("by_dict(A, A)"),
+        ovld=PerStatement("by_type(A, A)"),
+    )
+
+
+@pytest.mark.parametrize("arguments", ["A, A", "A, A, out=OUT"])
+def test_small_add(race, arguments):
+    race(
+        "Dispatch",
+        "add of 16 floats" + ", with out=" * ("out" in arguments),
+        ours=PerStatement(f"add({arguments})", add=msd.ops.add),
+        NumPy=PerStatement(f"add({arguments})", add=np.add),
+    )
+
+
+@pytest.mark.parametrize("entries", [100, 10_000, 1_000_000])
+def test_lookup(race, entries):
+    """Keys are drawn from all over the table, so that a large one misses the caches."""
+    registry, table = msd.Registry("bench", ("op", "target", "precision", "layout")), {}
+    for index in range(entries):
+        key = (f"op{index // 2}", "cpu", ("float32", "int8")[index % 2], "contiguous")
+        registry.add(key, index, source="bench")
+        table[key] = (index,)
+    keys = random.Random(0).choices(list(table), k=50_000)
+
+    class PerKey(timeit.Timer):
+        def __init__(self, expression):
+            names = {"keys": keys, "lookup": registry.lookup, "table": table}
+            super().__init__(f"for a, b, c, d in keys: {expression}", globals=names)
+
+        def timeit(self, number):
+            return super().timeit(1) * number / len(keys)
+
+    race(
+        "Dispatch",
+        f"a lookup among {entries:,} entries",
+        ours=PerKey("lookup(a, b, c, d)"),
+        dict=PerKey("table[a, b, c, d]"),
+    )
+
+
+def test_callback(race):
+    """What a Python kernel costs in a session, beyond its own work: a long chain less a short."""
+    count, feeds = 100, {"v0": A}
+
+    def chain(length):
+        nodes = [node("Relu", f"v{at}", f"v{at + 1}") for at in range(length)]
+        session = open_session(model(nodes, feeds, outputs=f"v{length}"), kernels={"Relu": same})
+        return timeit.Timer(lambda: session.run(None, feeds))
+
+    def same(x):
+        return x
+
+    short, long = chain(1), chain(1 + count)
+
+    class PerCallback(timeit.Timer):
+        def timeit(self, number):
+            return max(long.timeit(10) - short.timeit(10), 1e-9) * number / (10 * count)
+
+    race("Dispatch", "a Python callback inside a session", ours=PerCallback())
