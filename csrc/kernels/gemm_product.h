@@ -170,6 +170,7 @@ static inline void multiply_row(const Product *p) {
 MSD_INLINE void multiply_strip(const Product *p, GemmTile *tile, const float *left,
                                const float *ahead) {
   const float *rows[MAX_TILE_ROWS];
+  const int64_t left_stride = p->left_stride;
   const int most = tile_rows(tile->column_count);
   const int64_t pace = min_i64(ceil_div(p->rows, rows_for_vectors(TILE_VECTORS)), 16);
   const int64_t share = ahead ? (uint32_t)(tile->depth + pace - 1) / (uint32_t)pace * PANEL : 0;
@@ -179,7 +180,8 @@ MSD_INLINE void multiply_strip(const Product *p, GemmTile *tile, const float *le
     /* The last two tiles share their rows evenly, as a very low tile waits on its own sums. */
     const int64_t rest = p->rows - row;
     const int count = (int)(rest >= 2 * most ? most : rest > most ? (rest + 1) / 2 : rest);
-    for (int i = 0; i < count; i++, left += p->left_stride) rows[i] = left;
+    UNROLLED for (int i = 0; i < MAX_TILE_ROWS; i++) rows[i] = left + i * left_stride;
+    left += count * left_stride;
     tile->row_count = count;
     tile->ahead = ahead && index < pace ? ahead + index * share : NULL;
     run_tile(tile);

@@ -14,7 +14,12 @@
 #define TILE_COLUMNS (TILE_VECTORS * LANES) /* a whole number of panels */
 #define MAX_TILE_ROWS 10 /* more row pointers would not fit the integer registers */
 
-#define UNROLLED _Pragma("GCC unroll 16")
+/* A step of AVX2's tile is so short that the loop's own instructions would hold it back. */
+#define TILE_UNROLL (LANES == 8 ? 4 : 1)
+/* How many rows of weights ahead of their use they are fetched into the first cache. */
+#define NEAR_ROWS 8
+
+#define UNROLLED _Pragma("GCC unroll 32")
 
 /* A run of `depth` consecutive floats in each input row, and the weight rows that they meet. */
 typedef struct GemmTap {
@@ -97,6 +102,15 @@ MSD_INLINE void add_rows_to_sums(TileSums sums, const GemmTile *tile, const floa
   }
 }
 
+/* Keeps a sum in its register, and the steps in their order. Without this, GCC interleaves the
+ * steps of an unrolled loop until it runs out of registers. */
+MSD_INLINE vf pinned(vf sum) {
+#if defined(MSD_AVX2) || defined(MSD_AVX512)
+  __asm__ volatile("" : "+v"(sum));
+#endif
+  return sum;
+}
+
 MSD_INLINE void multiply_step(TileSums sums, const float *const *inputs, int64_t k,
                               const float *weights, int64_t panel_stride, int rows, int vectors) {
   vf columns[TILE_VECTORS];
@@ -105,8 +119,37 @@ MSD_INLINE void multiply_step(TileSums sums, const float *const *inputs, int64_t
   }
   UNROLLED for (int row = 0; row < rows; row++) {
     const vf x = vf_splat(inputs[row][k]);
-    UNROLLED for (int v = 0; v < vectors; v++) sums[row][v] = vf_fma(x, columns[v], sums[row][v]);
+    UNROLLED for (int v = 0; v < vectors; v++) {
+      sums[row][v] = pinned(vf_fma(x, columns[v], sums[row][v]));
+    }
   }
+}
+
+/* The loop that large products spend their time in: a tile of full width over packed weights.
+ * Gives the number of steps that it took, which leaves fewer than TILE_UNROLL. */
+MSD_INLINE int64_t multiply_panels(TileSums sums, const GemmTile *tile, const float *const *inputs,
+                                   const float *weights, int rows) {
+  const int64_t depth = tile->depth, panel_stride = tile->panel_stride;
+  const float *ahead = tile->ahead;
+  int64_t k = 0;
+  for (int64_t wait = ahead ? 0 : depth; k + TILE_UNROLL <= depth; k += TILE_UNROLL) {
+    /* Asking for every other row is enough, as the processor then brings its neighbour. */
+    for (wait -= TILE_UNROLL; wait < 0; wait += 2 * tile->ahead_pace, ahead += 2 * PANEL) {
+      UNROLLED for (int panel = 0; panel < TILE_COLUMNS / PANEL; panel++) {
+        __builtin_prefetch(ahead + panel * panel_stride, 0, 2);
+      }
+    }
+    UNROLLED for (int step = 0; step < TILE_UNROLL; step++, weights += PANEL) {
+#if defined(MSD_AVX512)
+      /* Four lines a step are more than the processor fetches into its first cache by itself. */
+      UNROLLED for (int panel = 0; panel < TILE_COLUMNS / PANEL; panel++) {
+        __builtin_prefetch(weights + panel * panel_stride + NEAR_ROWS * PANEL);
+      }
+#endif
+      multiply_step(sums, inputs, k + step, weights, panel_stride, rows, TILE_VECTORS);
+    }
+  }
+  return k;
 }
 
 MSD_INLINE void multiply_tap(TileSums sums, const GemmTile *tile, int64_t tap, int rows,
@@ -118,22 +161,12 @@ MSD_INLINE void multiply_tap(TileSums sums, const GemmTile *tile, int64_t tap, i
   UNROLLED for (int row = 0; row < rows; row++) {
     inputs[row] = tile->rows[tap * tile->rows_per_tap + row] + tile->taps[tap].input;
   }
-  if (vectors == TILE_VECTORS && tile->ahead) {
-    const float *ahead = tile->ahead;
-    const int64_t pace = tile->ahead_pace;
-    for (int64_t k = 0, wait = 1; k < depth; k++, weights += depth_stride) {
-      if (--wait == 0) {
-        UNROLLED for (int panel = 0; panel < TILE_COLUMNS / PANEL; panel++) {
-          __builtin_prefetch(ahead + panel * panel_stride, 0, 2);
-        }
-        ahead += PANEL;
-        wait = pace;
-      }
-      multiply_step(sums, inputs, k, weights, panel_stride, rows, vectors);
-    }
-    return;
+  int64_t k = 0;
+  if (vectors == TILE_VECTORS && depth_stride == PANEL) {
+    k = multiply_panels(sums, tile, inputs, weights, rows);
+    weights += k * PANEL;
   }
-  for (int64_t k = 0; k < depth; k++, weights += depth_stride) {
+  for (; k < depth; k++, weights += depth_stride) {
     multiply_step(sums, inputs, k, weights, panel_stride, rows, vectors);
   }
 }
