@@ -155,7 +155,9 @@ class Assumptions:
     def simplify(self, dim: Dim) -> Dim:
         """`dim` with every atom replaced that a guard has shown to equal something simpler."""
         equals = self._equals
-        if not isinstance(dim, Expr) or not any(a in equals for m in dim.terms for a in m):
+        if not equals or not isinstance(dim, Expr):
+            return dim
+        if equals.keys().isdisjoint(itertools.chain.from_iterable(dim.terms)):
             return dim
         total: Dim = 0
         for monomial, coefficient in dim.terms.items():
@@ -187,13 +189,14 @@ class Assumptions:
 class Expr:
     """A polynomial in atoms that is not a constant."""
 
-    __slots__ = ("_key", "assumptions", "terms")
+    __slots__ = ("_hint", "_key", "assumptions", "terms")
     # Makes NumPy's scalars hand arithmetic over to our reflected operators.
     __array_priority__ = 100
 
     def __init__(self, terms: Terms, assumptions: Assumptions) -> None:
         self.terms, self.assumptions = terms, assumptions
         self._key: frozenset[tuple[Monomial, int]] | None = None
+        self._hint: int | None = None
 
     @property
     def key(self) -> frozenset[tuple[Monomial, int]]:
@@ -204,7 +207,10 @@ class Expr:
 
     @property
     def hint(self) -> int:
-        return sum(c * math.prod(atom.hint for atom in m) for m, c in self.terms.items())
+        if self._hint is None:
+            products = (c * math.prod([atom.hint for atom in m]) for m, c in self.terms.items())
+            self._hint = sum(products)
+        return self._hint
 
     @property
     def symbol(self) -> Symbol:
@@ -214,6 +220,8 @@ class Expr:
         return symbol
 
     def __add__(self, other: Dim) -> Dim:
+        if type(other) is int and other == 0:
+            return self
         addend = _terms(other)
         if addend is None:
             return NotImplemented
@@ -223,8 +231,9 @@ class Expr:
         return _dim(terms, self.assumptions)
 
     def __mul__(self, other: Dim) -> Dim:
-        if type(other) is int and other == 1:
-            return self
+        if type(other) is int and other != 0:
+            scaled_terms = {m: c * other for m, c in self.terms.items()}
+            return self if other == 1 else Expr(scaled_terms, self.assumptions)
         factor = _terms(other)
         if factor is None:
             return NotImplemented
@@ -264,7 +273,9 @@ class Expr:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, (Expr, int, np.integer)):
             return int(self) == other if isinstance(other, float) else NotImplemented
-        difference = 0 if self is other else self - _plain(other)
+        if isinstance(other, Expr) and self.terms == other.terms:
+            return True
+        difference = self - _plain(other)
         if isinstance(difference, Expr):
             return self.assumptions.is_zero(difference)
         return difference == 0
@@ -331,6 +342,10 @@ def same(a: Dim, b: Dim) -> bool:
         return True
     if not isinstance(a, Expr) and not isinstance(b, Expr):
         return a == b
+    if hint(a) != hint(b):
+        return False
+    if isinstance(a, Expr) and isinstance(b, Expr) and a.terms == b.terms:
+        return True
     difference = simplify(a - b)
     return not isinstance(difference, Expr) and difference == 0
 
@@ -345,11 +360,11 @@ def bounds(dim: Dim) -> tuple[int, int]:
         return dim, dim
     low = high = 0
     for monomial, coefficient in dim.terms.items():
-        ends = [coefficient]
+        least = most = coefficient
         for atom in monomial:
-            products = [end * factor for end in ends for factor in (atom.low, atom.high)]
-            ends = [min(products), max(products)]
-        low, high = low + min(ends), high + max(ends)
+            corners = (least * atom.low, least * atom.high, most * atom.low, most * atom.high)
+            least, most = min(corners), max(corners)
+        low, high = low + least, high + most
     return low, high
 
 

@@ -90,11 +90,12 @@ class Tensor:
 
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
         """Whether the elements lie without gaps in that axis order, at every size. Default: C."""
-        wanted = dense_strides(self.shape, order)
-        return all(
-            same(stride, dense) or same(dim, 1)
-            for dim, stride, dense in zip(self.shape, self.strides, wanted, strict=True)
-        )
+        step: Dim = 1
+        for axis in reversed(range(len(self.shape)) if order is None else order):
+            if not (same(self.strides[axis], step) or same(self.shape[axis], 1)):
+                return False
+            step = step * self.shape[axis]
+        return True
 
     def view(self, shape: Sequence[Dim], strides: Sequence[Dim], skip: Dim = 0) -> Tensor:
         """Another view of the same buffer, starting `skip` elements further on."""
