@@ -3,7 +3,7 @@
 
 typedef struct Operand {
   int32_t flip, zero;
-  int32_t weight; /* its scale, as a fraction of 2^22 of the larger one; 1 in a product */
+  int32_t weight; /* its scale, as a fraction of 2^21 of the larger one; 1 in a product */
   int32_t outer_step, row_step, column_step;
 } Operand;
 

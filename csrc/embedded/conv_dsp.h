@@ -32,15 +32,20 @@ DSP_INLINE void write_term(uint32_t *patch, uint32_t term, int16_t value) {
 DSP_OUTLINE void gather_half(const IntegerLayer *layer, int32_t pixel, const uint8_t *x,
                              int32_t zero, uint32_t *patch) {
   const Window *window = &layer->window;
-  const Place place = place_of(window, pixel);
   const int32_t channels = window->channels, flip = layer->x_flip;
+  const uint32_t flips = (uint32_t)flip * 0x01010101u;
+  if (layer->is_pointwise && channels % 4 == 0) {
+    const uint8_t *from = x + pixel * window->groups * channels;
+    gather_quads(from, channels, flips, pair_of(-zero, -zero), patch);
+    return;
+  }
+  const Place place = place_of(window, pixel);
   uint32_t term = 0;
   for (int32_t row = 0; row < window->rows.kernel; row++) {
     for (int32_t column = 0; column < window->columns.kernel; column++) {
       const uint8_t *from =
           is_inside(&place, row, column) ? x + tap_index(window, &place, row, column) : NULL;
       if (channels % 4 == 0) {
-        const uint32_t flips = (uint32_t)flip * 0x01010101u;
         patch = gather_quads(from, channels, flips, pair_of(-zero, -zero), patch);
         continue;
       }
@@ -62,13 +67,22 @@ DSP_INLINE void add_quad(const int pixels, const uint32_t *patch, const uint8_t 
     if (pixels == 1) continue;
     sums[2 + filter] = add_products(add_products(sums[2 + filter], patch[2], even), patch[3], odd);
   }
+  DSP_FENCE;
 }
 
 DSP_INLINE void multiply_patches(const int pixels, const uint32_t *patch, const uint8_t *weights,
-                                 int32_t quads, uint32_t *result) {
+                                 uint32_t quads, uint32_t *result) {
   uint32_t sums[4] = {0, 0, 0, 0};
   const uint8_t *const end = weights + 8 * quads;
-  for (; weights != end; weights += 8, patch += QUAD_WORDS) add_quad(pixels, patch, weights, sums);
+  for (; quads % 4; quads--, weights += 8, patch += QUAD_WORDS) {
+    add_quad(pixels, patch, weights, sums);
+  }
+  for (; weights != end; weights += 32, patch += 4 * QUAD_WORDS) {
+    add_quad(pixels, patch, weights, sums);
+    add_quad(pixels, patch + QUAD_WORDS, weights + 8, sums);
+    add_quad(pixels, patch + 2 * QUAD_WORDS, weights + 16, sums);
+    add_quad(pixels, patch + 3 * QUAD_WORDS, weights + 24, sums);
+  }
   result[0] = sums[0];
   result[1] = sums[1];
   result[2] = sums[2];
@@ -76,12 +90,12 @@ DSP_INLINE void multiply_patches(const int pixels, const uint32_t *patch, const 
 }
 
 /* Functions of their own, so that each loop has all the registers. */
-DSP_OUTLINE void multiply_one(const uint32_t *patch, const uint8_t *weights, int32_t quads,
+DSP_OUTLINE void multiply_one(const uint32_t *patch, const uint8_t *weights, uint32_t quads,
                               uint32_t *sums) {
   multiply_patches(1, patch, weights, quads, sums);
 }
 
-DSP_OUTLINE void multiply_two(const uint32_t *patch, const uint8_t *weights, int32_t quads,
+DSP_OUTLINE void multiply_two(const uint32_t *patch, const uint8_t *weights, uint32_t quads,
                               uint32_t *sums) {
   multiply_patches(2, patch, weights, quads, sums);
 }
@@ -94,36 +108,50 @@ static uint32_t sum_of_half(const uint32_t *patch, int32_t quads) {
   return sum;
 }
 
+DSP_INLINE void rescale_pixels(uint32_t sum, uint32_t next_sum, const int32_t *filter, Range range,
+                               uint8_t *to, int32_t step) {
+  const uint8_t next = rescale((int32_t)next_sum, filter, range);
+  to[0] = rescale((int32_t)sum, filter, range);
+  to[step] = next;
+}
+
+/* The common case: two pixels, whole pairs of symmetric filters, and bytes for results. */
+DSP_OUTLINE void apply_filter_pairs(const IntegerLayer *layer, const uint32_t *patches,
+                                    int32_t quads, const uint8_t *weights, const int32_t *filter,
+                                    uint8_t *to) {
+  const int32_t step = layer->window.filters * layer->window.groups;
+  const Range range = layer->y_range;
+  for (uint8_t *const end = to + layer->window.filters; to != end; to += 2) {
+    uint32_t sums[4];
+    multiply_two(patches, weights, (uint32_t)quads, sums);
+    weights += 8 * quads;
+    rescale_pixels(sums[0], sums[2], filter, range, to, step);
+    rescale_pixels(sums[1], sums[3], filter + FILTER_WORDS, range, to + 1, step);
+    filter += 2 * FILTER_WORDS;
+  }
+}
+
 /* One group's results for the gathered pixels, from element `first` of y on. */
 DSP_OUTLINE void apply_filters(const IntegerLayer *layer, int32_t pixels, const uint32_t *patches,
                                int32_t quads, const uint8_t *weights, const int32_t *filter,
                                void *y, int32_t first) {
   const int32_t count = layer->window.filters, step = count * layer->window.groups;
-  const int is_plain = pixels == 2 && !layer->weights_have_zero && !layer->keeps_sums;
-  const Range range = layer->y_range;
   uint32_t patch_sums[2] = {0, 0}, sums[4];
   for (int32_t pixel = 0; layer->weights_have_zero && pixel < pixels; pixel++) {
     patch_sums[pixel] = sum_of_half(patches + 2 * pixel, quads);
   }
   for (int32_t i = 0; i < count; i++, filter += FILTER_WORDS) {
     if (i % 2 == 0) {
-      (pixels == 2 ? multiply_two : multiply_one)(patches, weights, quads, sums);
+      (pixels == 2 ? multiply_two : multiply_one)(patches, weights, (uint32_t)quads, sums);
       weights += 8 * quads;
-    }
-    if (is_plain) {
-      const uint8_t one = rescale((int32_t)sums[i % 2], filter, range);
-      const uint8_t other = rescale((int32_t)sums[2 + i % 2], filter, range);
-      ((uint8_t *)y)[first + i] = one;
-      ((uint8_t *)y)[first + i + step] = other;
-      continue;
     }
     for (int32_t pixel = 0; pixel < pixels; pixel++) {
       const uint32_t excess = (uint32_t)weight_zero_of(filter) * patch_sums[pixel];
-      const int32_t sum = (int32_t)(sums[2 * pixel + i % 2] - excess);
+      const int32_t sum = (int32_t)(sums[2 * pixel + (i & 1)] - excess);
       if (layer->keeps_sums) {
         ((int32_t *)y)[first + i + pixel * step] = sum;
       } else {
-        ((uint8_t *)y)[first + i + pixel * step] = rescale(sum, filter, range);
+        ((uint8_t *)y)[first + i + pixel * step] = rescale(sum, filter, layer->y_range);
       }
     }
   }
@@ -135,15 +163,21 @@ static void conv_dsp(const IntegerLayer *layer, const void *x, const void *x_zer
   const int32_t quads = (window->rows.kernel * window->columns.kernel * window->channels + 3) / 4;
   const int32_t group_bytes = (window->filters + 1) / 2 * quads * 8;
   const int32_t zero = *(const uint8_t *)x_zero ^ layer->x_flip, total = output_pixels(window);
+  const int is_common = window->filters % 2 == 0 && !layer->weights_have_zero && !layer->keeps_sums;
   for (int32_t pixel = 0; pixel < total; pixel += 2) {
     const int32_t pixels = pixel + 1 < total ? 2 : 1;
     for (int32_t group = 0; group < window->groups; group++) {
       const uint8_t *first = (const uint8_t *)x + group * window->channels;
       gather_half(layer, pixel, first, zero, patches);
       if (pixels == 2) gather_half(layer, pixel + 1, first, zero, patches + 2);
-      apply_filters(layer, pixels, patches, quads, (const uint8_t *)weights + group * group_bytes,
-                    filters + group * window->filters * FILTER_WORDS, y,
-                    (pixel * window->groups + group) * window->filters);
+      const uint8_t *own = (const uint8_t *)weights + group * group_bytes;
+      const int32_t *filter = filters + group * window->filters * FILTER_WORDS;
+      const int32_t at = (pixel * window->groups + group) * window->filters;
+      if (is_common && pixels == 2) {
+        apply_filter_pairs(layer, patches, quads, own, filter, (uint8_t *)y + at);
+      } else {
+        apply_filters(layer, pixels, patches, quads, own, filter, y, at);
+      }
     }
   }
 }

@@ -13,9 +13,12 @@
 #if defined(__GNUC__)
 #define DSP_INLINE static inline __attribute__((always_inline))
 #define DSP_OUTLINE static __attribute__((noinline))
+/* Keeps the compiler from loading ahead of this point, which would run it out of registers. */
+#define DSP_FENCE __asm__ volatile("" ::: "memory")
 #else
 #define DSP_INLINE static inline
 #define DSP_OUTLINE static
+#define DSP_FENCE
 #endif
 
 DSP_INLINE uint32_t load_word(const void *from) {

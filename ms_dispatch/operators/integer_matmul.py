@@ -79,7 +79,7 @@ def integer_matmul(
     low: float = -inf,
     high: float = inf,
 ) -> Array:
-    """The product that `_integer` describes. `scale` and `bias` have one element, or one a column."""
+    """The product that `_integer` describes. `scale` and `bias` are single, or one a column."""
     scale, bias, y_zero = (None if x is None else x.squeeze() for x in (scale, bias, y_zero))
     return finished(_sums(a, b, a_zero, b_zero), scale, bias, y_zero, low, high)
 

@@ -157,9 +157,9 @@ def dequantize_linear(
 def _expand_wide_integers(
     g: Builder, x: Any, scale: Any, zero: Any = None, *, axis: int = 1, **attributes: int
 ) -> Any:
-    """Integers of over 8 bits have no kernels to wait for, so they are arithmetic from the start."""
+    """No integer kernel takes more than 8 bits, so these are arithmetic from the start."""
     is_wide = x.spec.dtype.kind in "iu" and x.spec.dtype.itemsize > 1
-    if not is_wide or not _dequantizes_to_float32(x.spec, scale.spec, **attributes):
+    if not is_wide or not dequantizes_to_float32(x.spec, scale.spec, **attributes):
         return None
     shape: list[int] = []
     if not is_per_tensor(scale.spec):
@@ -171,7 +171,7 @@ def _expand_wide_integers(
     return g.add("Mul", g.add("Cast", steps, to=1), g.add("Reshape", scale, shape))
 
 
-def _quantizes_to_bytes(x: Any, scale: Any, zero: Any = None, **attributes: int) -> bool:
+def quantizes_to_bytes(x: Any, scale: Any, zero: Any = None, **attributes: int) -> bool:
     return (
         scale.dtype == np.float32
         and attributes.get("precision", 0) in (0, 1)
@@ -180,7 +180,7 @@ def _quantizes_to_bytes(x: Any, scale: Any, zero: Any = None, **attributes: int)
     )
 
 
-def _dequantizes_to_float32(x: Any, scale: Any, zero: Any = None, **attributes: int) -> bool:
+def dequantizes_to_float32(x: Any, scale: Any, zero: Any = None, **attributes: int) -> bool:
     plain = attributes.get("output_dtype", 0) in (0, 1) and not attributes.get("block_size")
     return plain and scale.dtype == np.float32
 
@@ -203,14 +203,14 @@ def _convert(
     return y
 
 
-@quantize_linear.native("float32", when=_quantizes_to_bytes)
+@quantize_linear.native("float32", when=quantizes_to_bytes)
 def lower_quantize(
     task: Lowering, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, **_: int
 ) -> Tensor:
     return _convert(task, "quantize_f32", x, scale, zero, axis)
 
 
-@dequantize_linear.native(*BYTE_TYPES, when=_dequantizes_to_float32)
+@dequantize_linear.native(*BYTE_TYPES, when=dequantizes_to_float32)
 def lower_dequantize(
     task: Lowering, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, **_: int
 ) -> Tensor:

@@ -1,0 +1,140 @@
+"""The inputs, outputs and state of an exported model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.codegen.refusals import refusal
+from ms_dispatch.codegen.spelling import has_c_type
+from ms_dispatch.errors import ExportError
+from ms_dispatch.graph import Graph, Node, Value
+from ms_dispatch.program import Program, Tensor
+
+_VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity")
+
+
+@dataclass(frozen=True, slots=True)
+class Port:
+    name: str
+    tensor: Tensor
+    #: The scale and the zero point, where the model quantises it per tensor.
+    quantization: tuple[float, int] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Interface:
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    #: Each input that is state, and the output that it takes its next value from.
+    states: Sequence[tuple[Port, Port]]
+
+
+def stand_ins(graph: Graph, shapes: Mapping[str, Any], target: str) -> list[np.ndarray[Any, Any]]:
+    """An array of each input's type and fixed shape."""
+    _require_names("shapes", shapes, "input", graph.inputs)
+    arrays, obstacles = [], []
+    for value in graph.inputs:
+        declared = value.declared
+        if declared is None or declared.dtype is None or not has_c_type(declared.dtype):
+            obstacles.append(f"input {value.name!r}: it is no tensor of a type that C has")
+            continue
+        shape: Any = declared.shape
+        if value.name in shapes:
+            shape = _given_shape(value.name, shapes[value.name], declared.shape)
+        if shape is None or not all(isinstance(dim, int) for dim in shape):
+            known = "unknown" if shape is None else list(shape)
+            obstacles.append(f"input {value.name!r}: its shape is {known}; fix it with shapes=")
+            continue
+        arrays.append(np.broadcast_to(np.zeros((), declared.dtype), shape))
+    if obstacles:
+        raise refusal(target, obstacles)
+    return arrays
+
+
+def _given_shape(name: str, given: Any, declared: Sequence[Any] | None) -> tuple[int, ...]:
+    is_list = isinstance(given, (list, tuple, np.ndarray))
+    if not is_list or not all(isinstance(n, (int, np.integer)) and 0 <= n < 2**31 for n in given):
+        raise ExportError(f"shapes[{name!r}] must be a sequence of sizes, not {given!r}")
+    shape = tuple(map(int, given))
+    if declared is not None and (
+        len(declared) != len(shape)
+        or any(isinstance(dim, int) and dim != n for dim, n in zip(declared, shape, strict=True))
+    ):
+        raise ExportError(f"shapes[{name!r}] is {shape}, but the model declares {list(declared)}")
+    return shape
+
+
+def check_state(graph: Graph, state: Mapping[str, str]) -> None:
+    _require_names("state", state, "output", graph.outputs)
+    _require_names("state", state.values(), "input", graph.inputs)
+    if len(set(state.values())) < len(state):
+        raise ExportError("state= feeds one input from two outputs")
+
+
+def _require_names(argument: str, names: Any, role: str, values: Sequence[Value]) -> None:
+    known = [value.name for value in values]
+    for name in names:
+        if name not in known:
+            raise ExportError(f"{argument}= names the {role} {name!r}; the model has {known}")
+
+
+def interface_of(
+    graph: Graph, typed: Graph, program: Program, state: Mapping[str, str]
+) -> Interface:
+    """`typed` is `graph` as it was planned, before the rewrites."""
+    inputs = _ports(graph.inputs, program.inputs, [_read_as(typed, x) for x in typed.inputs])
+    outputs = _ports(graph.outputs, program.outputs, [_written_as(typed, y) for y in typed.outputs])
+    states = []
+    for output_name, input_name in state.items():
+        x = next(port for port in inputs if port.name == input_name)
+        y = next(port for port in outputs if port.name == output_name)
+        if (x.tensor.dtype, x.tensor.shape) != (y.tensor.dtype, y.tensor.shape):
+            raise ExportError(
+                f"the state {input_name!r} is {x.tensor.dtype}{list(x.tensor.shape)}, but "
+                f"{output_name!r} is {y.tensor.dtype}{list(y.tensor.shape)}"
+            )
+        states.append((x, y))
+    return Interface(
+        [port for port in inputs if port.name not in state.values()],
+        [port for port in outputs if port.name not in state],
+        states,
+    )
+
+
+def _ports(values: Sequence[Value], tensors: Sequence[Any], forms: Sequence[Any]) -> list[Port]:
+    for value, tensor in zip(values, tensors, strict=True):
+        if not isinstance(tensor, Tensor) or not has_c_type(tensor.dtype):
+            raise ExportError(f"the output {value.name!r} is no tensor of a type that C has")
+    return [Port(v.name, *rest) for v, *rest in zip(values, tensors, forms, strict=True)]
+
+
+def _read_as(graph: Graph, value: Value) -> tuple[float, int] | None:
+    views = {value}
+    for node in graph.nodes:
+        if node.inputs and node.inputs[0] in views:
+            if node.op in _VIEWS:
+                views.update(node.writes())
+            elif node.op == "DequantizeLinear":
+                return _parameters(node)
+    return None
+
+
+def _written_as(graph: Graph, value: Value | None) -> tuple[float, int] | None:
+    for node in reversed(graph.nodes):
+        if value in node.outputs:
+            if node.op not in _VIEWS:
+                return _parameters(node) if node.op == "QuantizeLinear" else None
+            value = node.inputs[0]
+    return None
+
+
+def _parameters(node: Node) -> tuple[float, int] | None:
+    arrays = [value.spec and value.spec.value for value in node.inputs[1:] if value]
+    if any(array is None or array.size != 1 for array in arrays):
+        return None
+    scale, zero, *_ = (*(array.item() for array in arrays), 0)  # type: ignore[union-attr]
+    return float(scale), int(zero)

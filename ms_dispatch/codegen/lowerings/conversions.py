@@ -1,0 +1,63 @@
+"""Quantising and dequantising, as formulas."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.codegen.lowerings._tasks import compute, kernel, loop
+from ms_dispatch.graph.formulas import Term, cast, divide, minimum, rint, where
+from ms_dispatch.operators._integer import BYTE_TYPES
+from ms_dispatch.operators.lowering import Lowering
+from ms_dispatch.operators.quantize import dequantizes_to_float32, quantizes_to_bytes
+from ms_dispatch.operators.rules import normalize_axis
+from ms_dispatch.program import Tensor
+
+
+def _spread(task: Lowering, parameter: Tensor | None, x: Tensor, axis: int) -> Tensor | None:
+    if parameter is None or parameter.size == 1:
+        return parameter and parameter.view((), ())
+    axis = normalize_axis(axis if x.ndim > 1 else 0, x.ndim)
+    return task.reshape(parameter, (parameter.size, *[1] * (x.ndim - axis - 1)))
+
+
+@kernel("QuantizeLinear", "float32", when=quantizes_to_bytes)
+def lower_quantize(
+    task: Lowering, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, **_: int
+) -> Tensor:
+    limits = np.iinfo(task.specs[0].dtype)
+
+    def formula(real: Term, step: Term, offset: Term | None) -> Any:
+        value = rint(divide(real, step))
+        value = value if offset is None else value + cast(offset, np.float32)
+        return cast(where(value > limits.min, minimum(value, limits.max), limits.min), limits.dtype)
+
+    return compute(task, formula, x, *(_spread(task, each, x, axis) for each in (scale, zero)))[0]
+
+
+@kernel("DequantizeLinear", *BYTE_TYPES, when=dequantizes_to_float32)
+def lower_dequantize(
+    task: Lowering, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, **_: int
+) -> Tensor:
+    def formula(code: Term, step: Term, offset: Term | None) -> Any:
+        value = cast(code, np.float32)
+        return (value if offset is None else value - cast(offset, np.float32)) * step
+
+    return compute(task, formula, x, *(_spread(task, each, x, axis) for each in (scale, zero)))[0]
+
+
+@kernel("DynamicQuantizeLinear", "float32")
+def lower_dynamic_quantize(task: Lowering, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    x = task.dense(x, x.order)
+    scale, zero = task.allocate(np.float32, ()), task.allocate(np.uint8, ())
+    body = f"""
+        float least = 0, most = 0;
+        for (int32_t k = 0; k < {x.size}; k++) {{
+          least = fminf(least, (&$0)[k]);
+          most = fmaxf(most, (&$0)[k]);
+        }}
+        $1 = most == least ? 1 : (most - least) / 255;
+        $2 = (uint8_t)rintf(fminf(fmaxf(-least / $1, 0), 255));"""
+    loop(task, body, [x.view((), ())], [scale, zero])
+    return lower_quantize(task, x, scale, zero), scale, zero

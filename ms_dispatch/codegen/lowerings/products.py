@@ -1,0 +1,76 @@
+"""Matrix products, with any strides."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ms_dispatch.codegen import spelling
+from ms_dispatch.codegen.lowerings._tasks import REALS, kernel, loop
+from ms_dispatch.operators.lowering import Lowering
+from ms_dispatch.program import Tensor
+
+
+def _emit_product(
+    task: Lowering,
+    a: Tensor,
+    b: Tensor,
+    y: Tensor,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+) -> None:
+    """`y = alpha * a @ b + beta * c`, for matrices or stacks of them."""
+    rank, depth, kind = b.ndim, a.shape[-1], spelling.c_type(y.dtype)
+    if b.is_constant:
+        b = task.dense(b, (*range(rank - 2), rank - 1, rank - 2))
+    steps = a.strides[-1], b.strides[-2]
+    if steps == (1, 1) and y.dtype == np.float32:
+        body, headers = f"const float sum = dot_f32(&$0, &$1, {depth});", ["dot_f32"]
+    else:
+        body, headers = (
+            (
+                f"const {kind} *row = &$0, *column = &$1;\n"
+                f"{kind} sum = 0;\n"
+                f"for (int32_t k = 0; k < {depth}; k++) "
+                f"sum += row[k * {steps[0]}] * column[k * {steps[1]}];"
+            ),
+            [],
+        )
+    terms = [_times(alpha, "sum", y), *([_times(beta, "$2", y)] if c and beta else [])]
+    inputs = [a.sliced(a.ndim - 1, 0, 1), b.sliced(rank - 2, 0, 1), *([c] if c and beta else [])]
+    body += f"\n${len(inputs)} = {' + '.join(terms)};"
+    loop(task, body, inputs, [y], headers=headers, macs=y.size * depth)
+
+
+def _times(factor: float, value: str, like: Tensor) -> str:
+    return value if factor == 1 else f"{spelling.literal(like.dtype.type(factor))} * {value}"
+
+
+@kernel("MatMul", *REALS)
+def lower_matmul(task: Lowering, a: Tensor, b: Tensor) -> Tensor:
+    y = task.output()
+    shape = list(y.shape)
+    if b.ndim == 1:
+        b, shape = b.view((*b.shape, 1), (*b.strides, 0)), [*shape, 1]
+    if a.ndim == 1:
+        a, shape = a.view((1, *a.shape), (0, *a.strides)), [*shape[:-1], 1, shape[-1]]
+    _emit_product(task, a, b, task.reshape(y, shape))
+    return y
+
+
+@kernel("Gemm", *REALS)
+def lower_gemm(
+    task: Lowering,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    y = task.output()
+    a, b = (x.transposed((1, 0)) if flip else x for x, flip in ((a, transA), (b, transB)))
+    _emit_product(task, a, b, y, c, alpha, beta)
+    return y

@@ -1,0 +1,63 @@
+"""RNN, GRU and LSTM, with their default activations or Relu."""
+
+from __future__ import annotations
+
+from math import inf
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.codegen.lowerings._tasks import call, kernel
+from ms_dispatch.operators.lowering import Lowering
+from ms_dispatch.program import Tensor
+
+_DEFAULTS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
+_ROLES = ("gate", "candidate", "exit")
+
+
+def _has_plain_activations(*inputs: Any, activations: Any = None, **attributes: Any) -> bool:
+    return all(name.lower() in ("sigmoid", "tanh", "relu") for name in activations or ())
+
+
+@kernel("RNN GRU LSTM", "float32", when=_has_plain_activations)
+def lower_recurrent(task: Lowering, *inputs: Any, **attributes: Any) -> tuple[Tensor, ...]:
+    """One call for each direction, on views in ONNX's first layout."""
+    op, is_batch_first = task.node.op, attributes.get("layout", 0)
+    x, w, r, b, lengths, first_h, first_c, peepholes = (*inputs, *[None] * 5)[:8]
+    swap = (1, 0, 2) if is_batch_first else (0, 1, 2)
+    x = task.dense(x.transposed(swap))
+    (steps, batch, features), (directions, width, hidden) = x.shape, r.shape
+    y = task.allocate(np.float32, (steps, directions, batch, hidden))
+    states = [
+        task.allocate(np.float32, (directions, batch, hidden)) for _ in range(1 + (op == "LSTM"))
+    ]
+    for state, first in zip(states, (first_h, first_c), strict=False):
+        task.copy(first.transposed(swap) if first else task.constant(np.zeros((), "f")), state)
+
+    count = len(_DEFAULTS[op])
+    names = attributes.get("activations") or _DEFAULTS[op] * directions
+    for at in range(directions):
+        fields = {
+            "cell": f"CELL_{op}",
+            "steps": steps,
+            "batch": batch,
+            "features": features,
+            "hidden": hidden,
+            "y_step": y.strides[0],
+            "backwards": at == 1 or attributes.get("direction") == "reverse",
+            "linear_before_reset": attributes.get("linear_before_reset", 0),
+            "input_forget": attributes.get("input_forget", 0),
+            "clip": float(attributes.get("clip") or inf),
+        }
+        chosen = names[at * count : (at + 1) * count]
+        fields |= {
+            role: f"APPLY_{name.upper()}" for role, name in zip(_ROLES, chosen, strict=False)
+        }
+        own = [each and task.dense(each).sliced(0, at, 1) for each in (w, r, b, peepholes)]
+        h, c, *_ = (*(state.sliced(0, at, 1) for state in states), None)
+        outputs = [y.sliced(1, at, 1), h, c, task.allocate(np.float32, (2, width))]
+        macs = steps * batch * width * (features + hidden)
+        given = [x, *own, lengths and task.dense(lengths)]
+        call(task, "recurrent_f32", "Recurrence", fields, given, outputs, macs=macs)
+    sequence = y.transposed((2, 0, 1, 3)) if is_batch_first else y
+    return sequence, *(state.transposed(swap) for state in states)

@@ -1,0 +1,146 @@
+"""Reductions, softmax and normalisations, each a formula over rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.codegen.lowerings._tasks import NUMBERS, REALS, compute, kernel
+from ms_dispatch.graph.formulas import (
+    Term,
+    cast,
+    divide,
+    exp,
+    log,
+    reduce_rows,
+    spread,
+    sqrt,
+    where,
+)
+from ms_dispatch.operators.lowering import Lowering
+from ms_dispatch.operators.reduce import reduced_axes
+from ms_dispatch.operators.rules import normalize_axis
+from ms_dispatch.program import Tensor
+
+
+def _sum(x: Term) -> Term:
+    return reduce_rows("sum", x)
+
+
+def _log_sum_exp(x: Term) -> Any:
+    peak = reduce_rows("max", x)
+    peak = where(abs(peak) < np.inf, peak, 0)
+    return log(_sum(exp(x - spread(peak)))) + peak
+
+
+_REDUCTIONS: dict[str, Callable[[Term], Any]] = {
+    "ReduceSum": _sum,
+    "ReduceProd": lambda x: reduce_rows("product", x),
+    "ReduceMax": lambda x: reduce_rows("max", x),
+    "ReduceMin": lambda x: reduce_rows("min", x),
+    "ReduceL1": lambda x: _sum(abs(x)),
+    "ReduceSumSquare": lambda x: _sum(x * x),
+}
+_OF_REALS: dict[str, Callable[[Term], Any]] = {
+    "ReduceMean": lambda x: reduce_rows("mean", x),
+    "ReduceL2": lambda x: sqrt(_sum(x * x)),
+    "ReduceLogSum": lambda x: log(_sum(x)),
+    "ReduceLogSumExp": _log_sum_exp,
+}
+_GLOBAL_POOLS = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
+
+
+def _as_rows(task: Lowering, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """`x` with these axes last, and joined into one in the order in which they are stored."""
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    moved = x.transposed([*kept, *(axis for axis in x.order if axis in axes)])
+    return task.reshape(moved, (*moved.shape[: len(kept)], prod(x.shape[axis] for axis in axes)))
+
+
+def _reduce(task: Lowering, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+    (y,) = compute(task, (_REDUCTIONS | _OF_REALS)[op], _as_rows(task, x, axes))
+    return task.reshape(y, task.specs[0].shape)
+
+
+@kernel(" ".join(_REDUCTIONS), *NUMBERS)
+@kernel(" ".join(_OF_REALS), *REALS)
+def lower_reduction(
+    task: Lowering,
+    x: Tensor,
+    axes: Tensor | None = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Tensor:
+    return _reduce(task, task.node.op, x, reduced_axes(x.ndim, axes, noop_with_empty_axes))
+
+
+@kernel(" ".join(_GLOBAL_POOLS), *REALS)
+def lower_global_pool(task: Lowering, x: Tensor) -> Tensor:
+    return _reduce(task, _GLOBAL_POOLS[task.node.op], x, range(2, x.ndim))
+
+
+@kernel("Softmax LogSoftmax", *REALS)
+def lower_softmax(task: Lowering, x: Tensor, *, axis: int = -1) -> Tensor:
+    def formula(row: Term) -> Any:
+        shifted = row - spread(reduce_rows("max", row))
+        total = _sum(exp(shifted))
+        if task.node.op == "LogSoftmax":
+            return shifted - spread(log(total))
+        return divide(exp(shifted), spread(total))
+
+    order, axis = list(range(x.ndim)), normalize_axis(axis, x.ndim)
+    order[axis], order[-1] = order[-1], order[axis]
+    return compute(task, formula, x.transposed(order))[0].transposed(order)
+
+
+def _standardize(task: Lowering, rows: Tensor, epsilon: float, is_centred: bool) -> list[Tensor]:
+    """The rows over their deviation, then as many of the mean and its inverse as are outputs."""
+
+    def formula(row: Term) -> Any:
+        mean = reduce_rows("mean", row)
+        centred = row - spread(mean) if is_centred else row
+        inverse = divide(1, sqrt(reduce_rows("mean", centred * centred) + epsilon))
+        return (centred * spread(inverse), mean, inverse)[: len(task.specs)]
+
+    return compute(task, formula, rows)
+
+
+def _affine(task: Lowering, x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
+    def formula(value: Term, factor: Term | None, addend: Term | None) -> Any:
+        scaled = value if factor is None else value * cast(factor, value.dtype)
+        return scaled if addend is None else scaled + cast(addend, value.dtype)
+
+    return compute(task, formula, x, scale, bias)[0] if scale or bias else x
+
+
+@kernel("LayerNormalization RMSNormalization", "float32")
+def lower_row_norm(
+    task: Lowering,
+    x: Tensor,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    **others: int,
+) -> tuple[Tensor, ...]:
+    axis = normalize_axis(axis, x.ndim)
+    rows = task.reshape(x, (*x.shape[:axis], prod(x.shape[axis:])))
+    results = _standardize(task, rows, epsilon, task.node.op == "LayerNormalization")
+    unit, *statistics = map(task.reshape, results, (spec.shape for spec in task.specs))
+    return _affine(task, unit, scale, bias), *statistics
+
+
+@kernel("GroupNormalization InstanceNormalization", "float32")
+def lower_group_norm(
+    task: Lowering, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5, **others: int
+) -> Tensor:
+    groups = others.get("num_groups", x.shape[1])
+    rows = task.reshape(x, (x.shape[0], groups, prod(x.shape[1:]) // max(1, int(groups))))
+    unit = task.reshape(_standardize(task, rows, epsilon, is_centred=True)[0], x.shape)
+    per_channel = (x.shape[1], *[1] * (x.ndim - 2))
+    return _affine(task, unit, task.reshape(scale, per_channel), task.reshape(bias, per_channel))

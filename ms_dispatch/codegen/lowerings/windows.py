@@ -1,0 +1,88 @@
+"""float32 convolutions and pools."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from ms_dispatch.codegen.lowerings._tasks import call, kernel, window_fields
+from ms_dispatch.operators._weights import channels_last
+from ms_dispatch.operators._window import Slide, has_one_or_two_axes
+from ms_dispatch.operators.conv import conv_slides
+from ms_dispatch.operators.conv_transpose import spreads_of
+from ms_dispatch.operators.integer_conv import upright
+from ms_dispatch.operators.integer_pool import pooled_images
+from ms_dispatch.operators.lowering import Lowering
+from ms_dispatch.operators.pool import pool_slides
+from ms_dispatch.program import Tensor
+
+
+def _two_axes(slides: Sequence[Slide]) -> tuple[Slide, Slide]:
+    return slides[0], slides[1] if len(slides) > 1 else Slide(1)
+
+
+@kernel("Conv", "float32", when=has_one_or_two_axes)
+def lower_conv(
+    task: Lowering, x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any
+) -> Tensor:
+    slides, groups = _two_axes(conv_slides(x, w, **attributes)), attributes.get("group", 1)
+    y, source, into = pooled_images(task, x)
+    channels, filters = w.shape[1], w.shape[0] // groups
+    is_depthwise = channels == filters == 1
+    weights = task.dense(upright(w), (2, 3, 1, 0) if is_depthwise else channels_last(4))
+    call(
+        task,
+        "depthwise_f32" if is_depthwise else "conv_f32",
+        "Window",
+        window_fields(source, into, *slides, groups, channels, filters),
+        [source, weights, b and task.dense(b)],
+        [into],
+        macs=y.size * prod(w.shape[1:]),
+    )
+    return y
+
+
+@kernel("ConvTranspose", "float32", when=has_one_or_two_axes)
+def lower_conv_transpose(
+    task: Lowering, x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any
+) -> Tensor:
+    slides, groups = _two_axes(spreads_of(x, w, **attributes)), attributes.get("group", 1)
+    y, source, into = pooled_images(task, x)
+    call(
+        task,
+        "conv_transpose_f32",
+        "Window",
+        window_fields(into, source, *slides, groups, w.shape[1], w.shape[0] // groups),
+        [source, task.dense(upright(w), channels_last(4)), b and task.dense(b)],
+        [into],
+        macs=x.size * prod(w.shape[1:]),
+    )
+    return y
+
+
+def pool_fields(
+    source: Tensor, into: Tensor, slides: Sequence[Slide], averages: bool, counts_padding: int
+) -> dict[str, Any]:
+    """A Pool of csrc/embedded/pool_layer.h."""
+    rows, columns = _two_axes(slides)
+    return {
+        "window": window_fields(source, into, rows, columns, source.shape[3], 1, 1),
+        "averages": averages,
+        "counts_padding": counts_padding,
+        "pad_bottom": rows.after,
+        "pad_right": columns.after,
+    }
+
+
+def _has_one_output(x: Any, *, num_outputs: int = 1, **attributes: Any) -> bool:
+    return has_one_or_two_axes(x) and num_outputs == 1
+
+
+@kernel("AveragePool MaxPool", "float32", when=_has_one_output)
+def lower_pool(task: Lowering, x: Tensor, **attributes: Any) -> Tensor:
+    y, source, into = pooled_images(task, x)
+    counting = task.node.op == "AveragePool", attributes.get("count_include_pad", 0)
+    fields = pool_fields(source, into, pool_slides(x, **attributes), *counting)
+    call(task, "pool_f32", "Pool", fields, [source], [into])
+    return y

@@ -1,0 +1,231 @@
+"""Assembles the header and the source of an exported model."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ms_dispatch.codegen import spelling
+from ms_dispatch.codegen.context import Context, Printout
+from ms_dispatch.codegen.host import kernel_units
+from ms_dispatch.codegen.interface import Interface, Port
+from ms_dispatch.codegen.planning import Step
+from ms_dispatch.codegen.registry import OperatorCoder, onnx_name
+from ms_dispatch.codegen.spelling import comment, indented
+from ms_dispatch.graph import Graph
+from ms_dispatch.program.tasks import Label
+
+_HEADER = """\
+/* The model {name}, exported for the target {target}. It keeps nothing outside its arena, so any
+ * number of threads may run it, each on an arena of its own. */
+#ifndef {NAME}_H
+#define {NAME}_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {{
+#endif
+
+/* All the RAM, inputs and outputs included. The caller owns it, and aligns it to 64 bytes. */
+#define {NAME}_ARENA_BYTES {arena_bytes}
+
+{macros}
+
+/* Where an input is written before each run, in row-major order; NULL for a wrong index. */
+void *{name}_input(void *arena, int index);
+
+/* Where an output lies after a run. Outputs may share memory with inputs. */
+const void *{name}_output(void *arena, int index);
+
+/* Returns 0 on success. It may overwrite the inputs. */
+int {name}_run(void *arena);
+
+/* Zeroes the state of a model that has any; call it before the first run. */
+void {name}_reset(void *arena);
+
+#ifdef __cplusplus
+}}
+#endif
+
+#endif
+"""
+
+_PREAMBLE = """\
+/* The self-test defines this, to look at what each layer has written. */
+#ifndef {NAME}_AFTER_LAYER
+#define {NAME}_AFTER_LAYER(arena, layer) ((void)0)
+#endif
+
+#define AT(type, offset) ((type *)(void *)((unsigned char *)arena + (offset)))"""
+
+_TENSOR = """\
+#define TENSOR(data, code, bits, rank, dims) \\
+  {(void *)(data), {1, 0}, rank, {code, bits, 1}, dims, dims + rank, 0}"""
+
+_RUN_ALONE = """\
+  const MsdThreads threads = {1, NULL, NULL};
+  return run_layers(arena, &threads);"""
+
+_RUN_WITH_CREW = """\
+  Crew crew = {.started = 0};
+  const MsdThreads threads = {MSD_THREAD_COUNT, &crew, share_items};
+  const int status = run_layers(arena, &threads);
+  dismiss(&crew);
+  return status;"""
+
+
+class Block(NamedTuple):
+    """A coder, and what it printed."""
+
+    coder: OperatorCoder
+    context: Context
+
+    @property
+    def title(self) -> str:
+        provenance = self.coder.task.provenance
+        op = onnx_name(provenance.op)
+        return f"{op} ({', '.join(provenance.nodes)})" if provenance.nodes else op
+
+
+@dataclass(frozen=True, slots=True)
+class Project:
+    printout: Printout
+    interface: Interface
+    blocks: Sequence[Block]
+    arena_bytes: int
+
+    def files(self, graph: Graph, steps: Sequence[Step]) -> dict[str, str]:
+        """Every .c and .h file of the model itself."""
+        printout = self.printout
+        files = {
+            f"{printout.name}.h": self._header(),
+            f"{printout.name}.c": self._source(graph, steps),
+            **kernel_units(printout),
+        }
+        if printout.constants:
+            files[f"{printout.name}_weights.h"] = "\n".join(printout.constants) + "\n"
+        return files | printout.sources.files
+
+    def offset(self, port: Port) -> int:
+        assert self.printout.offsets is not None
+        return self.printout.offsets[port.tensor.buffer]
+
+    def _header(self) -> str:
+        name, macros = self.printout.name, []
+        for role, ports in (("INPUT", self.interface.inputs), ("OUTPUT", self.interface.outputs)):
+            macros += [f"#define {name.upper()}_{role}_COUNT {len(ports)}", ""]
+            for index, port in enumerate(ports):
+                macros += [*_macros(f"{name.upper()}_{role}_{index}", port), ""]
+        return _HEADER.format(
+            name=name,
+            NAME=name.upper(),
+            target=self.printout.target.replace("*", ""),
+            arena_bytes=self.arena_bytes,
+            macros="\n".join(macros).strip(),
+        )
+
+    def _source(self, graph: Graph, steps: Sequence[Step]) -> str:
+        printout, name = self.printout, self.printout.name
+        parts = [
+            f'#include "{name}.h"',
+            "#include <math.h>\n#include <stddef.h>\n#include <string.h>",
+        ]
+        includes = [*printout.includes, *([f'"{name}_weights.h"'] if printout.constants else [])]
+        parts += ["\n".join(f"#include {each}" for each in includes)]
+        parts += [_PREAMBLE.format(NAME=name.upper()), *printout.declarations]
+        body = "\n".join(self._layers(graph, steps))
+        if printout.kernels:
+            parts += self._run_on_kernels(body)
+        else:
+            parts += [f"int {name}_run(void *arena) {{\n{body}\n}}"]
+        parts += [
+            self._locator(f"void *{name}_input", self.interface.inputs),
+            self._locator(f"const void *{name}_output", self.interface.outputs),
+            self._reset(),
+        ]
+        return "\n\n".join(filter(None, parts)) + "\n"
+
+    def _run_on_kernels(self, body: str) -> list[str]:
+        printout, name = self.printout, self.printout.name
+        includes = [f'#include "{printout.sources.header("include/ms_dispatch/kernel.h")}"']
+        if printout.threads > 1:
+            includes += [
+                f"#define MSD_THREAD_COUNT {printout.threads}",
+                f'#include "{printout.sources.header("embedded/host_threads.h")}"',
+            ]
+        run = _RUN_WITH_CREW if printout.threads > 1 else _RUN_ALONE
+        return [
+            "\n".join(includes),
+            _TENSOR,
+            "\n".join(
+                f"int {name}_kernel_{kernel}(MsdCall *call, int64_t room);"
+                for kernel in printout.kernels
+            ),
+            f"static int run_layers(void *arena, const MsdThreads *threads) {{\n{body}\n}}",
+            f"int {name}_run(void *arena) {{\n{run}\n}}",
+        ]
+
+    def _layers(self, graph: Graph, steps: Sequence[Step]) -> list[str]:
+        views: dict[int, list[str]] = defaultdict(list)
+        for step in steps:
+            if not step.tasks:
+                text = f"{step.node.op} ({', '.join(step.node.names)}) moves no data."
+                views[step.position] += comment(text)
+        lines = ["(void)arena;"]
+        for index, block in enumerate(self.blocks):
+            lines += ["", *views.pop(index, ()), *self._layer(index, block)]
+        lines += [line for rest in views.values() for line in rest]
+        named = {name for step in steps for name in step.node.names}
+        named.update(name for block in self.blocks for name in block.coder.task.provenance.nodes)
+        if folded := [node.name for node in graph.walk() if node.name and node.name not in named]:
+            lines += ["", *comment(f"Computed at export, or not needed: {', '.join(folded)}")]
+        return indented([*lines, "return 0;"])
+
+    def _layer(self, index: int, block: Block) -> list[str]:
+        action = block.coder.task.action
+        if isinstance(action, Label):
+            return [f"{self.printout.labels[action]}:;"] if action in self.printout.labels else []
+        results = [value.spec for value in block.coder.node.writes() if value.spec]
+        shapes = "".join(f" -> {spec.dtype}{list(spec.shape)}" for spec in results[:1])
+        lines = comment(f"Layer {index}: {block.title}{shapes}")
+        lines += ["{", *indented(block.context.lines), "}"]
+        if block.coder.task.outputs:
+            lines.append(f"{self.printout.name.upper()}_AFTER_LAYER(arena, {index});")
+        return lines
+
+    def _locator(self, head: str, ports: Sequence[Port]) -> str:
+        cases = [
+            f"  if (index == {index}) return AT(void, {self.offset(port)});"
+            for index, port in enumerate(ports)
+        ]
+        body = "\n".join(cases or ["  (void)arena;", "  (void)index;"])
+        return f"{head}(void *arena, int index) {{\n{body}\n  return NULL;\n}}"
+
+    def _reset(self) -> str:
+        lines = []
+        for port, _ in self.interface.states:
+            lines += comment(port.name)
+            lines += [f"memset(AT(void, {self.offset(port)}), 0, {port.tensor.buffer.size});"]
+        body = "\n".join(indented(lines or ["(void)arena;"]))
+        return f"void {self.printout.name}_reset(void *arena) {{\n{body}\n}}"
+
+
+def _macros(prefix: str, port: Port) -> list[str]:
+    tensor = port.tensor
+    values = {
+        "TYPE": spelling.c_type(tensor.dtype),
+        "RANK": tensor.ndim,
+        "SHAPE": f"{{{', '.join(map(str, tensor.shape)) or 1}}}",
+        "SIZE": tensor.size,
+        "BYTES": tensor.size * tensor.dtype.itemsize,
+    }
+    if port.quantization is not None:
+        scale, zero = port.quantization
+        values |= {"SCALE": spelling.literal(np.float32(scale)), "ZERO_POINT": f"({zero})"}
+    lines = [f"#define {prefix}_{suffix} {value}" for suffix, value in values.items()]
+    return [*comment(f"{port.name}: {tensor.dtype}"), *lines]

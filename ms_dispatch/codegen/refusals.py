@@ -1,0 +1,71 @@
+"""Collects every node that keeps a model from being exported, for one error."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from ms_dispatch.codegen.registry import PORTABLE, coders
+from ms_dispatch.errors import ExportError
+from ms_dispatch.graph import Graph, Node
+from ms_dispatch.plan import Snapshot, control_flow
+from ms_dispatch.plan.specialize import Specializer
+
+_DATA_DEPENDENT = "its results are not arrays of a shape that is known before the run"
+
+
+def refusal(target: str, obstacles: Iterable[str]) -> ExportError:
+    return ExportError("\n  ".join([f"the model cannot be exported for {target}:", *obstacles]))
+
+
+class Refusals:
+    def __init__(self, graph: Graph, snapshot: Snapshot, target: str) -> None:
+        self._graph, self._snapshot, self._target = graph, snapshot, target
+        self._ops = {node.name: node.op for node in graph.walk() if node.name}
+        self._reasons: dict[str, str] = {}
+
+    def raise_any(self) -> None:
+        if self._reasons:
+            raise refusal(self._target, map(": ".join, self._reasons.items()))
+
+    def check_definitions(self) -> None:
+        """Raises if an op is unknown, as nothing can then be planned."""
+        nodes = [node for node in self._graph.walk() if not control_flow.handles(node)]
+        if any(self._snapshot.find(node.op) is None for node in nodes):
+            self._add_hopeless(nodes)
+            self.raise_any()
+
+    def add_without_kernel(self, node: Node) -> None:
+        self._add_hopeless([node])
+        specs = [value.spec for value in (*node.reads(), *node.writes())]
+        types = ", ".join(dict.fromkeys(spec.dtype.name for spec in specs if spec))
+        lacking = f"there is no C kernel or coder for {node.op} on {types} with these attributes"
+        self._add(node, lacking if all(specs) else _DATA_DEPENDENT)
+
+    def add_waiting(self, specializer: Specializer, waiting: Sequence[Node]) -> None:
+        """Of the nodes that cannot be typed before the run, names those that are the cause."""
+        self._add_hopeless(Graph([], [], list(waiting)).walk())
+        hidden = specializer.late | specializer.unforeseen
+        for node in waiting:
+            if not any(specializer.lookup(value) in hidden for value in node.reads()):
+                self._add(node, _DATA_DEPENDENT)
+
+    def _add_hopeless(self, nodes: Iterable[Node]) -> None:
+        """Names the nodes that could not be exported, whatever their inputs."""
+        keys = coders.keys()
+        coded = {op for target, _, op in keys if target in (self._target, PORTABLE)}
+        for node in nodes:
+            if control_flow.handles(node):
+                continue
+            found = self._snapshot.find(node.op)
+            if found is None:
+                self._add(node, "no op of that name is defined")
+            elif found.op.builtin and found.op.shape is None:
+                self._add(node, _DATA_DEPENDENT)
+            elif not found.op.builtin and not (found.op.shape and node.op in coded):
+                needs = "a coder" if found.op.shape else "a shape rule and a coder"
+                self._add(node, f"its kernels are not ours to print, so it needs {needs}")
+
+    def _add(self, node: Node, reason: str) -> None:
+        for name in node.names or ("",):
+            as_written = Node(self._ops.get(name, node.op), [], [], names=(name,))
+            self._reasons.setdefault(str(as_written), reason)

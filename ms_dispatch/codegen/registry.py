@@ -1,0 +1,103 @@
+"""The registry of coders, and the class that they derive from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+import numpy as np
+
+from ms_dispatch.dispatch import Registry
+from ms_dispatch.errors import RegistrationError
+from ms_dispatch.graph import Node
+from ms_dispatch.program import Task
+
+if TYPE_CHECKING:
+    from ms_dispatch.codegen.context import Context
+
+PORTABLE, HOST, CORTEX_M = "portable", "host", "cortex-m"
+ANY = "any"
+
+#: The ONNX ops under which a coder for one of our integer ops is registered.
+_ONNX_NAMES = {
+    "ms_dispatch::IntegerConv": ("Conv", "QLinearConv"),
+    "ms_dispatch::IntegerMatMul": ("MatMul", "Gemm", "QLinearMatMul"),
+    "ms_dispatch::IntegerAdd": ("Add",),
+    "ms_dispatch::IntegerMul": ("Mul",),
+    "ms_dispatch::IntegerAveragePool": ("AveragePool",),
+    "ms_dispatch::IntegerMaxPool": ("MaxPool",),
+    "ms_dispatch::IntegerSoftmax": ("Softmax",),
+}
+
+coders = Registry("coders", ("target", "precision", "op"))
+
+
+class OperatorCoder:
+    """Prints one task as C. Every coder is prepared before the first one emits.
+
+    Its tensors are the node's own inputs and outputs, dense and in its `layout`, with None for
+    those left out.
+    """
+
+    #: "contiguous", or "nhwc" to have the tensors of rank 3 and above with their channels last.
+    layout: ClassVar[str] = "contiguous"
+    #: Whether it prints the tasks that a built-in kernel makes of a node, and not the node itself.
+    prints_lowered_tasks: ClassVar[bool] = False
+
+    def __init__(self, task: Task, node: Node) -> None:
+        self.task, self.node = task, node
+        self.inputs: tuple[Any, ...] = task.inputs
+        self.outputs: tuple[Any, ...] = task.outputs
+        #: The coders that write what this one reads, and those that read what it writes.
+        self.producers: list[OperatorCoder] = []
+        self.consumers: list[OperatorCoder] = []
+
+    @classmethod
+    def accepts(cls, node: Node) -> bool:
+        """Whether it can print this node; if not, the next coder is asked."""
+        return True
+
+    def prepare(self, context: Context) -> None:
+        """Asks for workspace, and may declare constants and includes."""
+
+    def emit(self, context: Context) -> None:
+        """Prints the task's statements with `context.emit`."""
+        raise NotImplementedError(f"{type(self).__name__} has no emit method")
+
+
+Coder = TypeVar("Coder", bound=type[OperatorCoder])
+
+
+def register(target: str, precision: Any, op: Any) -> Callable[[Coder], Coder]:
+    """Registers an OperatorCoder subclass. The precision is that of the node's first input."""
+    if not isinstance(target, str) or not target:
+        raise RegistrationError(f"a coder's target is a name, not {target!r}")
+    try:
+        is_any = isinstance(precision, str) and precision == ANY
+        key = (target, ANY if is_any else np.dtype(precision).name, getattr(op, "key", op))
+    except TypeError:
+        raise RegistrationError(f'a precision is a dtype or "any", not {precision!r}') from None
+
+    def add(coder: Coder) -> Coder:
+        if not (isinstance(coder, type) and issubclass(coder, OperatorCoder)):
+            raise RegistrationError(f"a coder is a subclass of OperatorCoder, not {coder!r}")
+        if coder.layout not in ("contiguous", "nchw", "nhwc"):
+            raise RegistrationError(
+                f'a coder\'s layout is "contiguous" or "nhwc": {coder.layout!r}'
+            )
+        coders.add(key, coder)
+        return coder
+
+    return add
+
+
+def onnx_name(op: str) -> str:
+    return _ONNX_NAMES.get(op, (op.removeprefix("ms_dispatch::"),))[0]
+
+
+def candidates(target: str, precision: str, op: str) -> Iterator[type[OperatorCoder]]:
+    """The coders for a key, best first: the target's own, then the portable ones."""
+    for each_target in dict.fromkeys((target, PORTABLE)):
+        for each_op in (op, *_ONNX_NAMES.get(op, ()), ANY):
+            for each_precision in dict.fromkeys((precision, ANY)):
+                yield from coders.lookup(each_target, each_precision, each_op)

@@ -1,0 +1,101 @@
+"""Python values as C text."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.graph.formulas_c import c_type, spell_literal
+
+__all__ = ["c_type", "comment", "has_c_type", "indented", "initializer", "literal", "wrapped"]
+
+WIDTH = 100
+#: Without these three, no text can end a comment, splice a line or form a trigraph.
+_UNSAFE_IN_COMMENTS = re.compile(r"[^ -~]|[*?\\]")
+
+
+def has_c_type(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biuf" and dtype.type.__module__ == "numpy" and dtype.itemsize <= 8
+
+
+def literal(value: np.generic) -> str:
+    """An exact C constant. A float gets the fewest decimal digits that identify it."""
+    if value.dtype in (np.float32, np.float64) and np.isfinite(value):
+        digits = np.format_float_scientific(value, trim="-")  # type: ignore[arg-type]
+        if value == 0 or 1e-4 <= abs(value) < 1e7:  # type: ignore[operator, arg-type]
+            digits = np.format_float_positional(value, trim="0")  # type: ignore[arg-type]
+        return digits + ("f" if value.dtype == np.float32 else "")
+    return spell_literal(value)
+
+
+def literals(array: np.ndarray[Any, Any]) -> Iterable[str]:
+    if array.dtype.kind in "iu" and array.itemsize < 4:
+        return map(str, array.ravel().tolist())
+    return map(literal, array.ravel())
+
+
+def wrapped(items: Iterable[str], indent: int = 4) -> list[str]:
+    """Items with commas, in as few lines as fit."""
+    lines, line = [], " " * (indent - 1)
+    for item in items:
+        if len(line) + len(item) + 2 > WIDTH - 4 and line.strip():
+            lines.append(line)
+            line = " " * (indent - 1)
+        line += f" {item},"
+    return [*lines, line]
+
+
+def array_definition(name: str, array: np.ndarray[Any, Any], qualifier: str = "") -> list[str]:
+    """C has no empty arrays, so one without elements gets a zero."""
+    items = literals(array) if array.size else ["0"]
+    head = f"static const {c_type(array.dtype)} {name}[{max(1, array.size)}]{qualifier} = {{"
+    lines = wrapped(items)
+    if len(lines) == 1 and len(head) + len(lines[0]) < WIDTH:
+        return [f"{head}{lines[0].strip(' ,')}}};"]
+    return [head, *lines, "};"]
+
+
+def initializer(fields: Mapping[str, Any]) -> list[str]:
+    """The lines within the braces of a struct. A mapping among the values is a struct too."""
+    lines = wrapped(_field(name, x) for name, x in fields.items() if not isinstance(x, Mapping))
+    lines = [line for line in lines if line.strip()]
+    for name, value in fields.items():
+        if isinstance(value, Mapping):
+            inner = initializer(value)
+            if len(inner) == 1:
+                lines.append(f"    .{name} = {{{inner[0].strip(' ,')}}},")
+            else:
+                lines += [f"    .{name} = {{", *indented(inner, 4), "    },"]
+    return lines
+
+
+def _field(name: str, value: Any) -> str:
+    if isinstance(value, (float, np.floating)):
+        return f".{name} = {literal(np.float32(value))}"
+    return f".{name} = {value if isinstance(value, str) else int(value)}"
+
+
+def comment(text: str) -> list[str]:
+    """Any text as a comment. What could escape from one is replaced by its code point."""
+    safe = _UNSAFE_IN_COMMENTS.sub(lambda found: f"<{ord(found[0]):02X}>", text)
+    lines = textwrap.wrap(safe, WIDTH - 10, break_long_words=False, break_on_hyphens=False) or [""]
+    lines = [f"/* {lines[0]}", *(f" * {line}" for line in lines[1:])]
+    return [*lines[:-1], f"{lines[-1]} */"]
+
+
+def indented(lines: Sequence[str], by: int = 2) -> list[str]:
+    return [" " * by + line if line else line for line in lines]
+
+
+def call(
+    function: str, arguments: Sequence[str], opening: str = "", closing: str = ";"
+) -> list[str]:
+    line = f"{opening}{function}({', '.join(arguments)}){closing}"
+    if len(line) <= WIDTH - 4:
+        return [line]
+    *lines, last = wrapped(arguments)
+    return [f"{opening}{function}(", *lines, f"{last[:-1]}){closing}"]
