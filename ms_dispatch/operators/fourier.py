@@ -144,13 +144,14 @@ widen_halves(dft)
 
 def _framing(signal: Any, frame_step: Any, window: Any, frame_length: Any) -> tuple[Dim, Dim, Dim]:
     """The number of frames, their length, and the step from one to the next."""
-    _check_signal(signal)
+    if signal.ndim != 2:
+        _check_signal(signal)
     step = scalar(frame_step, "frame_step")
     if frame_length is not None:
         length = scalar(frame_length, "frame_length")
     else:
         length = signal.shape[1] if window is None else window.size
-    if signal.ndim != 3 or step < 1 or not 1 <= length <= signal.shape[1]:
+    if signal.ndim > 3 or step < 1 or not 1 <= length <= signal.shape[1]:
         sizes = f"{hint(length)} samples every {hint(step)}"
         raise ShapeError(f"a signal of {describe(signal.shape)} has no frames of {sizes}")
     if window is not None and tuple(window.shape) != (length,):
@@ -179,9 +180,13 @@ def stft(
     *,
     onesided: int = 1,
 ) -> Array:
-    """The transforms of a signal's windowed frames, as (batch, frames, bins, 2)."""
+    """The transforms of a signal's windowed frames, as (batch, frames, bins, 2).
+
+    A real signal may lack its last axis, as in PyTorch's exports.
+    """
     _, length, step = map(int, _framing(signal, frame_step, window, frame_length))
-    frames = np.lib.stride_tricks.sliding_window_view(_as_complex(signal), length, 1)[:, ::step]
+    numbers = _as_complex(signal[..., None] if signal.ndim == 2 else signal)
+    frames = np.lib.stride_tricks.sliding_window_view(numbers, length, 1)[:, ::step]
     spectra = np.fft.fft(frames if window is None else frames * widened(window))
     return _as_pairs(spectra[..., : length // 2 + 1] if onesided else spectra, signal.dtype)
 
@@ -206,6 +211,7 @@ def lower_stft(
     onesided: int = 1,
 ) -> Tensor:
     count, length, step = _framing(signal, frame_step, window, frame_length)
+    signal = task.reshape(signal, (*signal.shape, 1)) if signal.ndim == 2 else signal
     (batch, _, parts), (per_item, per_sample, per_part) = signal.shape, signal.strides
     frames = signal.view(
         (batch, count, length, parts), (per_item, per_sample * step, per_sample, per_part)

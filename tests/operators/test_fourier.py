@@ -34,6 +34,13 @@ def test_a_spectrogram_on_threads():
     check_op("STFT", random(1, 50, 1), 3, None, 16, onesided=0, atol=1e-5)
 
 
+def test_a_real_signal_may_lack_its_last_axis():
+    x = random(2, 30)
+    np.testing.assert_array_equal(
+        check_op("STFT", x, 5, None, 8), check_op("STFT", x[..., None], 5, None, 8)
+    )
+
+
 def test_a_length_with_a_large_prime_factor_goes_to_numpy():
     x = random(1, 10007, 1)
     assert not msd.ops.dft.resolve(x).native
