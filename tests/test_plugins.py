@@ -77,7 +77,7 @@ def test_a_plugin_that_does_not_fit_registers_nothing(example, tmp_path, old, ne
 
 
 def test_a_file_that_is_no_library_is_a_clear_error():
-    with pytest.raises(RegistrationError, match="leaky_scale.cpp"):
+    with pytest.raises(RegistrationError, match=r"leaky_scale.cpp"):
         msd.load_plugin(SOURCE)
 
 

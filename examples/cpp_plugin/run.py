@@ -11,6 +11,7 @@ import onnx.parser
 
 import ms_dispatch as msd
 
+SOURCE = Path(__file__).with_name("leaky_scale.cpp")
 MODEL = """
 <ir_version: 10, opset_import: ["" : 21, "example" : 1]>
 net (float[n, 4] x) => (float[n, 4] y) {
@@ -26,7 +27,7 @@ def leaky_scale(x, *, gain=1.0, slope=0.25):
     return gain * np.where(x < 0, slope * x, x)
 
 
-def build(folder, source=Path(__file__).with_name("leaky_scale.cpp")):
+def build(folder, source=SOURCE):
     library = Path(folder, f"lib{source.stem}.so")
     compiler = shlex.split(os.environ.get("CXX", "c++"))
     flags = ["-std=c++17", "-O2", "-shared", "-fPIC", f"-I{msd.get_include()}"]

@@ -103,11 +103,10 @@ class Trial:
         attributes = {name: copy_of(value) for name, value in self._attributes.items()}
         with np.errstate(all="ignore"):
             result = step_for(kernel, arguments, attributes).call(*arguments, **attributes)
-        return result, {**dict(enumerate(arguments)), **attributes}
+        return result, _by_slot(arguments, attributes)
 
     def _problem(self, kernel: Kernel, result: Any, left: Mapping[int | str, Any]) -> str | None:
-        originals: dict[int | str, Any] = {**dict(enumerate(self._arguments)), **self._attributes}
-        for slot, original in originals.items():
+        for slot, original in _by_slot(self._arguments, self._attributes).items():
             if not isinstance(original, np.ndarray):
                 continue
             # Where the reference itself writes to an argument, kernels must write the same.
@@ -121,6 +120,10 @@ class Trial:
         return difference(result, self._expected, *self._tolerances) or _broken_declaration(
             kernel, result
         )
+
+
+def _by_slot(arguments: Sequence[Any], attributes: Mapping[str, Any]) -> dict[int | str, Any]:
+    return dict([*enumerate(arguments), *attributes.items()])
 
 
 def as_arguments(arguments: Any) -> tuple[Any, ...]:
@@ -163,9 +166,8 @@ def _broken_declaration(kernel: Kernel, result: Any) -> str | None:
 
 
 def _strided(array: Array) -> Array:
-    roomy = np.zeros([2 * size for size in array.shape[-2:]], array.dtype)
-    roomy = np.broadcast_to(roomy, array.shape[:-2] + roomy.shape).copy()
-    view = roomy[(..., *[slice(None, None, 2)] * min(array.ndim, 2))]
+    roomy = np.zeros((*array.shape[:-1], 2 * array.shape[-1] + 1), array.dtype)
+    view = roomy[..., 1::2]
     view[...] = array
     return view
 

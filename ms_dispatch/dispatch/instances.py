@@ -113,7 +113,7 @@ class _ByIdentity:
         return isinstance(other, _ByIdentity) and other.value is self.value
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: Any) -> Any:
     """A key that tells apart what Python calls equal: 1, 1.0 and True, or 0.0 and -0.0."""
     if isinstance(value, float):
         return type(value), value.hex()

@@ -206,7 +206,7 @@ def _pools(x: Draw) -> Iterator[Case]:
 
 @recipe("Resize")
 def _resize(x: Draw) -> Iterator[Case]:
-    yield call(x(1, 3, 5, 7), None, np.float32([1, 1, 2, 2]))
+    yield call(x(1, 3, 5, 7), None, np.array([1, 1, 2, 2], np.float32))
     if x.dtype == np.float32:
         yield call(x(1, 3, 5, 7), None, None, [1, 3, 9, 4], mode="linear")
 

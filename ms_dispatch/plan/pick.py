@@ -122,7 +122,7 @@ class Picker:
         """What speaks against each kernel depends on types alone, so that is worked out once."""
         is_ours = node.form is Form.SYNTHETIC
         types = tuple([spec and (spec.dtype, spec.ndim) for spec in specs])
-        result_types = results and tuple([spec.dtype for spec in results])
+        result_types = tuple([spec.dtype for spec in results or ()])
         key = (found.op, node.opset, allows_native, is_ours, types, result_types)
         if key not in self._matches:
             kernels = [

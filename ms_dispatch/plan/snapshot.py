@@ -48,7 +48,8 @@ class Snapshot:
         """Our op of that name. One that was loaded since has its built-in kernels only."""
         if key not in self._builtin:
             op = dispatch.find_op(key, builtin=True)
-            self._builtin[key] = op and Candidates(op, [k for k in op.kernels if k.builtin])
+            ours = [kernel for kernel in op.kernels if kernel.builtin] if op else []
+            self._builtin[key] = Candidates(op, ours) if op else None
         return self._builtin[key]
 
     def find(self, key: str) -> Candidates | None:

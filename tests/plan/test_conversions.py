@@ -84,7 +84,7 @@ def test_an_upload_that_aliases_its_argument_outlives_the_arenas_reuse(device):
 
 def test_a_missing_conversion_names_both_places(keep):
     keep(msd.ops.add.register("island", "float32")(np.add))
-    with pytest.raises(msd.DispatchError, match="at cpu/float32.*at island/float32.*io_copy"):
+    with pytest.raises(msd.DispatchError, match=r"at cpu/float32.*at island/float32.*io_copy"):
         session_in("island", "cpu").run(None, FEEDS)
     keep(msd.register_target("island", np.ndarray))
     assert_same(session_in("island", "cpu").run(None, FEEDS), [EXPECTED])
@@ -119,7 +119,7 @@ def test_integers_take_a_users_calib(keep):
     ints, floats = msd.Place("cpu", "int16"), msd.Place("cpu", "float32")
     net = model(NODES[:2], FEEDS, {"w": W}, outputs="b")
     keep(msd.ops.add.register(precision="int16")(np.add))
-    with pytest.raises(msd.DispatchError, match="float32.*int16.*calib"):
+    with pytest.raises(msd.DispatchError, match=r"float32.*int16.*calib"):
         session_in(ints, "cpu", net=net).run(None, FEEDS)
     calib = msd.conversions.calib
     keep(calib.register(floats, outputs={0: ints})(lambda x: np.int16(np.rint(x * 1000))))
@@ -173,5 +173,5 @@ def test_explain_says_which_nodes_fell_back_and_a_strict_scope_refuses_them():
     session = open_session(net)
     session.run(None, feeds)
     assert ["NumPy" in task.reason for task in session.explain().tasks] == [True, True]
-    with pytest.raises(msd.Error, match="plain.*odd"):
+    with pytest.raises(msd.Error, match=r"plain.*odd"):
         session_in("cpu", net=net)

@@ -87,7 +87,7 @@ def test_a_wrong_result_is_an_error(wrong):
 
 
 def test_a_name_that_matches_nothing_gets_suggestions():
-    with pytest.raises(RegistrationError, match="'relu'.*did you mean 'Relu'"):
+    with pytest.raises(RegistrationError, match=r"'relu'.*did you mean 'Relu'"):
         open_session(NET, kernels={"relu": np.abs})
     with pytest.raises(RegistrationError, match="callable"):
         open_session(NET, kernels={"Relu": 3})
