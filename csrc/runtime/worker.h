@@ -17,15 +17,17 @@ constexpr int32_t kMostThreads = 256;
 template <typename Predicate>
 bool spin_until(Predicate ready, int64_t duration) {
   constexpr int kTriesPerRound = 64;
-  for (int64_t deadline = 0;;) {
+  constexpr int64_t kSelfishTime = 20 * kMicrosecond;
+  for (int64_t start = 0;;) {
     for (int tries = 0; tries < kTriesPerRound; tries++) {
       if (ready()) return true;
       relax();
     }
-    if (deadline == 0) deadline = now() + duration;
-    if (now() >= deadline) return false;
+    const int64_t time = now();
+    if (start == 0) start = time;
+    if (time - start >= duration) return false;
     // The thread that is awaited may be waiting for this very core.
-    std::this_thread::yield();
+    if (time - start >= kSelfishTime) std::this_thread::yield();
   }
 }
 

@@ -54,7 +54,7 @@ class _Loop:
 
     @classmethod
     def of(cls, node: Node) -> _Loop:
-        limit, condition, *initial = [*node.inputs, *[None] * (2 - len(node.inputs))]
+        (limit, condition), initial = [*node.inputs, None, None][:2], node.inputs[2:]
         graph, present = node.attributes.get("body"), [value for value in initial if value]
         if not isinstance(graph, Graph) or len(present) < len(initial):
             raise ModelError("it needs a body, and a value for each carried input")
@@ -128,8 +128,8 @@ class _LoopKernel(ControlKernel):
         initial, captured = others[:count], others[count:]
         counter, going = task.allocate(_INT64, ()), task.allocate(_BOOL, ())
         carried = self.allocate_carried(task, initial)
-        starts = [task.constant(np.array(-1, _INT64)), condition or task.constant(np.array(True))]
-        starts += map(emit.dense, initial)
+        before_first, wanted = np.array(-1, _INT64), condition or task.constant(np.array(True))
+        starts = [task.constant(before_first), wanted, *map(emit.dense, initial)]
         emit("assign", "starts the loop", starts, [counter, going, *carried])
         self.before(emit)
 
@@ -193,7 +193,7 @@ class _InlineLoop(_LoopKernel):
         specs = body.specs[1 : 1 + count]
         for item, stacking in zip(self._items, loop.stackings, strict=True):
             shape = None if self._trips is None else stacking.shape(self._trips, item.shape)
-            specs.append(shape and checked(Spec(item.dtype, shape)))
+            specs.append(None if shape is None else checked(Spec(item.dtype, shape)))
         unforeseen = [spec is None for spec in specs]
         inputs = [loop.limit, loop.condition, *loop.initial, *body.captured]
         return self.emit_node(specializer, loop.node, inputs, specs, unforeseen)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from ms_dispatch import fusion, runtime
 from ms_dispatch.errors import InputError, UnsupportedError
 from ms_dispatch.fusion.rewriting import Editor
-from ms_dispatch.graph import Graph, Node, Value
+from ms_dispatch.graph import Graph, Node, Spec, Value, hint
 from ms_dispatch.operators.lowering import Assembly
 from ms_dispatch.plan import branches, control_flow
 from ms_dispatch.plan.lower import Lowerer
@@ -20,13 +21,15 @@ from ms_dispatch.plan.pick import Picker, Snapshot
 from ms_dispatch.plan.specialize import Specializer
 from ms_dispatch.plan.streams import parallelize
 from ms_dispatch.plan.stretch import Stretch, remainder
-from ms_dispatch.program import Box, Program, Tensor
+from ms_dispatch.program import Box, Deferred, Program, Tensor
 from ms_dispatch.program.inputs import Inputs, NeedsRealInputs
+from ms_dispatch.program.tasks import Call
 from ms_dispatch.runtime.kernel import TaskMaker
 from ms_dispatch.runtime.threads import MOST_THREADS
 
 #: The sizes that a draft assumes for a first axis, and for any other, that the model leaves open.
 _DRAFT_BATCH, _DRAFT_SIZE = 1, 128
+_MOST_DRAFTS = 8
 _MOST_NAMED = 20
 
 
@@ -83,14 +86,11 @@ class Planner:
                 dim if isinstance(dim, int) else _DRAFT_SIZE if axis else _DRAFT_BATCH
                 for axis, dim in enumerate(declared.shape)
             ]
-            try:
-                arguments.append(np.broadcast_to(np.zeros((), declared.dtype), sizes))
-            except ValueError:
-                return None
-        try:
-            return self.plan_stretch(self._whole, arguments, Inputs(made_up=True))
-        except (InputError, NeedsRealInputs):
-            return None
+            arguments.append(Spec(declared.dtype, sizes))
+        program = _plan_made_up(functools.partial(self.plan_stretch, self._whole), arguments)
+        if program is not None and self.is_strict:
+            _draft_continuations(program)
+        return program
 
     def plan_stretch(
         self, stretch: Stretch, arguments: Sequence[Any], inputs: Inputs | None = None
@@ -149,8 +149,29 @@ class Planner:
         return editor
 
 
+def _plan_made_up(plan: Callable[..., Program], like: Sequence[Spec | Tensor]) -> Program | None:
+    try:
+        arguments = [np.broadcast_to(np.zeros((), x.dtype), [*map(hint, x.shape)]) for x in like]
+    except ValueError:
+        return None
+    try:
+        return plan(arguments, Inputs(made_up=True))
+    except (InputError, NeedsRealInputs):
+        return None
+
+
+def _draft_continuations(program: Program) -> None:
+    """Plans what deferred and calling tasks lead to, so that a refusal comes before any run."""
+    programs = [program]
+    for each in itertools.islice(programs, _MOST_DRAFTS):
+        for task in each.tasks:
+            tensors = [operand for operand in task.inputs if isinstance(operand, Tensor)]
+            if isinstance(task.action, Deferred | Call) and len(tensors) == len(task.inputs):
+                programs += filter(None, [_plan_made_up(task.action.plan, tensors)])
+
+
 def _listing(nodes: Sequence[Node]) -> str:
-    names = collections.defaultdict(list)
+    names: dict[str, list[str]] = collections.defaultdict(list)
     for node in nodes:
         names[node.op] += map(repr, node.names)
     parts = []

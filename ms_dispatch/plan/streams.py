@@ -9,6 +9,9 @@ from ms_dispatch.graph import hint
 from ms_dispatch.program import NativeCall, Operand, PythonCall, Task, Tensor
 from ms_dispatch.runtime.kernel import TaskMaker, size_of
 
+#: All streams meet at least this often, so that memory is reused.
+_LONGEST_REGION = 512
+
 
 def parallelize(tasks: Sequence[Task], stream_count: int, make: TaskMaker) -> list[Task]:
     """The same tasks in the same order, among the runtime kernels that put them on streams."""
@@ -56,11 +59,15 @@ def _regions(tasks: Sequence[Task]) -> Iterator[Sequence[Task]]:
         for earlier in dependencies[index]:
             first_user[earlier] = index
     reach = [0, *itertools.accumulate(first_user, max)]
-    latest = (max(earlier, default=-1) for earlier in reversed(dependencies))
+    # A task with no input writes a few sizes for the next, which is not worth a stream.
+    latest = (
+        max(earlier, default=-1) if task.inputs else count
+        for task, earlier in zip(reversed(tasks), reversed(dependencies), strict=True)
+    )
     roots = [*itertools.accumulate(latest, min, initial=count)][::-1]
     start = 0
     for index in range(count):
-        if reach[index] <= index <= roots[index + 1]:
+        if reach[index] <= index <= roots[index + 1] or index - start >= _LONGEST_REGION:
             yield from (tasks[start:index], tasks[index : index + 1])
             start = index + 1
     yield tasks[start:]

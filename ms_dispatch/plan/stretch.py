@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ms_dispatch.graph import Expr, Graph, Node, Value
+from ms_dispatch.graph import Dim, Expr, Graph, Node, Value
 from ms_dispatch.graph.dims import simplify
 from ms_dispatch.plan.specialize import Specializer
 
@@ -38,8 +38,7 @@ class Stretch:
                 constants[value] = typed
                 continue
             inputs.append(value)
-            dims = typed.spec and map(simplify, typed.spec.shape)
-            shapes.append(dims and [str(dim) if isinstance(dim, Expr) else dim for dim in dims])
+            shapes.append(typed.spec and [_label(simplify(dim)) for dim in typed.spec.shape])
         return cls(Graph(inputs, list(outputs), list(nodes)), shapes, constants)
 
     def knowing(self, value: Value, constant: Value) -> Stretch:
@@ -47,6 +46,10 @@ class Stretch:
         kept = [at for at, given in enumerate(self.graph.inputs) if given is not value]
         graph = replace(self.graph, inputs=[self.graph.inputs[at] for at in kept])
         return Stretch(graph, [self.shapes[at] for at in kept], {**self.constants, value: constant})
+
+
+def _label(dim: Dim) -> int | str:
+    return str(dim) if isinstance(dim, Expr) else dim
 
 
 def remainder(specializer: Specializer, outputs: Sequence[Value]) -> Stretch | None:

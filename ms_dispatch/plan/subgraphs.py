@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ms_dispatch.dispatch import Place
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Choice, Graph, Node, Spec, Value
+from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.plan.lower import Lowerer
 from ms_dispatch.program import Box, Operand, Tensor
@@ -38,8 +39,8 @@ class Body:
 
 
 def plain(spec: Spec | None) -> Spec | None:
-    """The dtype and shape, without what is known of the elements."""
-    return spec and Spec(spec.dtype, spec.shape)
+    """The dtype and shape, without what is known of the elements; None for what needs a box."""
+    return Spec(spec.dtype, spec.shape) if spec and is_numeric(spec.dtype) else None
 
 
 def type_body(outer: ModelSpecializer, graph: Graph, inputs: Sequence[Value] = ()) -> Body | None:

@@ -10,6 +10,8 @@ from ms_dispatch.program.tasks import ActivateStreams, Jump, Label, Switch, Task
 from ms_dispatch.program.tensors import Buffer, Home, Operand, Tensor
 
 ALIGNMENT = 64
+#: Placing a buffer looks at all that are live with it, so their number is bounded.
+_MOST_RIVALS = 48
 
 #: The indices of the first and the last task that need a buffer.
 Lifetime = tuple[int, int]
@@ -22,6 +24,7 @@ def lay_out(tasks: Sequence[Task]) -> list[Buffer]:
     """
     lifetimes = _lifetimes(tasks)
     followers = _reuse_in_place(tasks, lifetimes)
+    floor = _set_aside(lifetimes)
     rivals = _rivals(lifetimes)
     starts: dict[Buffer, int] = {}
     ends: dict[Buffer, int] = {}
@@ -33,8 +36,30 @@ def lay_out(tasks: Sequence[Task]) -> list[Buffer]:
             start = max(start, end)
         starts[buffer], ends[buffer] = start, start + size
     for buffer, start in starts.items():
-        buffer.below = tuple(rival for rival in rivals[buffer] if starts[rival] < start)
-    return [*sorted(starts, key=starts.__getitem__), *followers]
+        below = [rival for rival in rivals[buffer] if starts[rival] < start]
+        buffer.below = tuple(below or floor[-1:])
+    return [*floor, *sorted(starts, key=starts.__getitem__), *followers]
+
+
+def _set_aside(lifetimes: dict[Buffer, Lifetime]) -> list[Buffer]:
+    """Where too many buffers are live, stacks those that live longest in memory of their own.
+
+    Returns them from the bottom up, taken out of `lifetimes`.
+    """
+    floor: list[Buffer] = []
+    live: list[Buffer] = []
+    for buffer, (first, _) in sorted(lifetimes.items(), key=lambda item: item[1]):
+        live.append(buffer)
+        if len(live) > _MOST_RIVALS:
+            live = [other for other in live if lifetimes[other][1] >= first]
+        if len(live) > _MOST_RIVALS:
+            live.sort(key=lambda other: lifetimes[other][1])
+            for crowding in live[_MOST_RIVALS // 2 :]:
+                crowding.below = tuple(floor[-1:])
+                floor.append(crowding)
+                del lifetimes[crowding]
+            del live[_MOST_RIVALS // 2 :]
+    return floor
 
 
 def _footprint(buffer: Buffer) -> int:

@@ -71,7 +71,10 @@ class Function(_native.Function):
         return self._variants.setdefault(key, self._nest(plan))
 
     def _rewritten(
-        self, rewrite: Rewrite, followed: tuple[type, ...], arguments: Sequence[Any]
+        self,
+        rewrite: Rewrite,
+        followed: tuple[type[Deferred | Call], ...],
+        arguments: Sequence[Any],
     ) -> Program:
         image = self._miss(arguments).image
         tasks = list(image.program.tasks)

@@ -323,8 +323,26 @@ def test_eager_if_and_loop_take_functions():
     assert (final, items.tolist()) == (8, [1, 2, 4])
 
 
-def test_a_strict_scope_refuses_a_branch_that_needs_numpy():
-    slow = branch(node("Det", "x", "a", name="slow"))
+def test_strings_pass_through_branches_and_loops():
+    def word(text):
+        return branch(node("Identity", "c", "a"), constants={"c": np.array([text], object)})
+
+    nodes = [
+        node("If", "go", "w", then_branch=word("y"), else_branch=word("n")),
+        node("If", "flag", "v", then_branch=word("a"), else_branch=word("b")),
+        node("StringConcat", "s w", "t"),
+        node("StringConcat", "t v", "next"),
+    ]
+    loop = node("Loop", "count _ start", "y z", body=body(nodes, {"s": None}, "go next next"))
+    net = model([loop], {"count": COUNT, "flag": FLAG}, {"start": np.array(["-"], object)}, "y z")
+    final, items = open_session(net).run(None, {"count": 2, "flag": False})
+    assert (final.tolist(), items.tolist()) == (["-ybyb"], [["-yb"], ["-ybyb"]])
+
+
+@pytest.mark.parametrize("length", [0, 50])
+def test_a_strict_scope_refuses_a_branch_that_needs_numpy(length):
+    chain = [node("Sin", [f"s{at}"], [f"s{at + 1}"]) for at in range(length)]
+    slow = branch(node("Det", "x", "s0", name="slow"), *chain)
     choice = node("If", "flag", "y", then_branch=slow, else_branch=slow)
     with msd.use("cpu"), pytest.raises(msd.Error, match="slow"):
         open_session(model([choice], {"flag": FLAG, "x": random(2, 2)}))
