@@ -332,8 +332,9 @@ def test_strings_pass_through_branches_and_loops():
         node("If", "flag", "v", then_branch=word("a"), else_branch=word("b")),
         node("StringConcat", "s w", "t"),
         node("StringConcat", "t v", "next"),
+        node("Identity", "next", "item"),
     ]
-    loop = node("Loop", "count _ start", "y z", body=body(nodes, {"s": None}, "go next next"))
+    loop = node("Loop", "count _ start", "y z", body=body(nodes, {"s": None}, "go next item"))
     net = model([loop], {"count": COUNT, "flag": FLAG}, {"start": np.array(["-"], object)}, "y z")
     final, items = open_session(net).run(None, {"count": 2, "flag": False})
     assert (final.tolist(), items.tolist()) == (["-ybyb"], [["-yb"], ["-ybyb"]])
