@@ -24,7 +24,7 @@ def expect_concats(assembly: Assembly, nodes: Iterable[Node]) -> None:
 def image_output(task: Lowering) -> Tensor:
     """The node's output with its channels last. There may be gaps between its pixels."""
     value, spec, assembly = task.node.outputs[0], task.specs[0], task.assembly
-    concat, order = value and getattr(assembly, "concats", {}).get(value), channels_last(spec.ndim)
+    concat, order = value and assembly.concats.get(value), channels_last(spec.ndim)
     # The kernels of export targets write dense images only.
     if concat is None or task.level not in native.levels():
         return task.output(order=order)

@@ -42,7 +42,7 @@ def stored(
 
 def stored_image(task: Lowering, image: Tensor, index: int = 0) -> Tensor:
     """An activation as it is kept, for a kernel that takes any strides. "nhwc" suits any rank."""
-    layout, mask = _choose(task, image, index, None)
+    layout, mask = _choose(task, _input_spec(task, image, index), index, None)
     if layout is None:
         return image
     task.note(f"input {index} is kept as {layout}")
@@ -57,13 +57,24 @@ def kept(
     task: Lowering, tensor: Tensor, index: int, readable: str, *, op: str | None = None
 ) -> Tensor:
     """`tensor` itself, unless it is kept in a layout other than `readable`: then a copy of that."""
-    layout, mask = _choose(task, tensor, index, op)
+    layout, mask = _choose(task, _input_spec(task, tensor, index), index, op)
     if layout in (None, readable):
         task.note(f"input {index} is kept as {readable}")
         return tensor
     assert layout is not None
     task.note(f"input {index} is kept as {layout}, and converted on each run")
     return _by_way_of(task, tensor, layout, mask)
+
+
+def stored_bias(task: Lowering, bias: Tensor | None) -> Tensor | None:
+    """A dense bias. The registry knows it as input 2, wherever a fused op has put it."""
+    if bias is None:
+        return None
+    layout, mask = _choose(task, Spec(bias.dtype, bias.shape), 2, None)
+    if layout is None:
+        return task.dense(bias)
+    task.note(f"the bias is kept as {layout}, and converted on each run")
+    return _by_way_of(task, bias, layout, mask)
 
 
 def channels_last(rank: int) -> tuple[int, ...]:
@@ -98,10 +109,13 @@ def packed(task: Lowering, tensor: Tensor, layout: str) -> Tensor:
     return data
 
 
-def _choose(task: Lowering, tensor: Tensor, index: int, op: str | None) -> tuple[str | None, str]:
-    """The first layout that a registered `choose` names, newest first, and its mask."""
+def _input_spec(task: Lowering, tensor: Tensor, index: int) -> Spec:
     value = task.node.inputs[index]
-    spec = value.spec if value and value.spec else Spec(tensor.dtype, tensor.shape)
+    return value.spec if value and value.spec else Spec(tensor.dtype, tensor.shape)
+
+
+def _choose(task: Lowering, spec: Spec, index: int, op: str | None) -> tuple[str | None, str]:
+    """The first layout that a registered `choose` names, newest first, and its mask."""
     node = replace(task.node, op=op or task.node.op.removeprefix(_FUSED_PREFIX))
     for info in task.formats.lookup(node.op, index):
         layout = info.choose(node, spec)

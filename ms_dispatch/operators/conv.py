@@ -19,7 +19,7 @@ from ms_dispatch.operators._filters import (
 )
 from ms_dispatch.operators._joins import image_output
 from ms_dispatch.operators._lines import ANY_LAYOUT
-from ms_dispatch.operators._weights import kept, stored_image, with_adjacent_channels
+from ms_dispatch.operators._weights import kept, stored_bias, stored_image, with_adjacent_channels
 from ms_dispatch.operators._widening import widened
 from ms_dispatch.operators._window import (
     Ints,
@@ -135,7 +135,7 @@ def lower_fused_conv(
         columns=columns,
         groups=attributes.get("group", 1),
         scale=scale and task.dense(scale),
-        bias=bias and task.dense(bias),
+        bias=stored_bias(task, bias),
         residual=residual and as_image(with_adjacent_channels(task, residual)),
         epilogue=epilogue,
     ).emit(task)

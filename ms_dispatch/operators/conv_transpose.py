@@ -24,7 +24,7 @@ from ms_dispatch.operators._filters import (
     widen_half_inputs,
 )
 from ms_dispatch.operators._lines import ANY_LAYOUT
-from ms_dispatch.operators._weights import channels_last, kept, stored_image
+from ms_dispatch.operators._weights import channels_last, kept, stored_bias, stored_image
 from ms_dispatch.operators._widening import widened
 from ms_dispatch.operators._window import (
     Ints,
@@ -252,6 +252,7 @@ def lower_fused_conv_transpose(
     x = as_image(stored_image(task, x))
     w = as_image(kept(task, fixed_filters(w), 1, "filter_panels"))
     y, steps = task.output(order=order), (rows.stride, columns.stride)
+    bias = stored_bias(task, bias)
     residual = residual and as_image(task.dense(residual, order))
     for down, across in product(_phases(rows, joins=False), _phases(columns, joins=groups == 1)):
         Convolution(
