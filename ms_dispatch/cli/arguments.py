@@ -44,7 +44,7 @@ def _script(text: str) -> str:
     return text
 
 
-def _shared_options() -> tuple[argparse.ArgumentParser, ...]:
+def _shared_options() -> tuple[_Parser, ...]:
     """The options of any report, of any command on a model, and of those that run it."""
     report = _Parser(add_help=False)
     report.add_argument("--json", action="store_true", help="print JSON instead of tables")
@@ -78,7 +78,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     report, model, fed = _shared_options()
 
-    def add(name: str, handler: str, summary: str, *shared: argparse.ArgumentParser) -> _Parser:
+    def add(name: str, handler: str, summary: str, *shared: _Parser) -> _Parser:
         command = commands.add_parser(name, help=summary, description=summary, parents=shared)
         command.set_defaults(handler=handler.split("."))
         return command

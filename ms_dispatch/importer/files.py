@@ -52,7 +52,7 @@ class ModelFile(NamedTuple):
 
     def parse(self) -> Any:
         """The ModelProto, whose large tensors stay in the file until `read_embedded`."""
-        from google.protobuf.message import DecodeError
+        from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 
         mistake = _recognise(self.content[:_HEAD_BYTES])
         if mistake:

@@ -191,8 +191,8 @@ class GraphReader:
             body = self._functions.body(proto, node.opset or 0)
             if body is not None:
                 return self._inline(node, attributes, body, scope)
-        if domain in NEWEST_OPSETS and (node.opset or 0) < 1:
-            raise ModelError(f"{node} needs an opset of its domain, and the model imports none")
+        if not domain and (node.opset or 0) < 1:
+            raise ModelError(f"{node} needs an opset of ONNX, and the model imports none")
         while node.outputs and node.outputs[-1] is None:
             node.outputs.pop()
         for name, (attribute, home) in attributes.items():

@@ -55,7 +55,7 @@ def _families_to_search(key: str) -> tuple[str, ...]:
 @functools.cache
 def _homes() -> dict[str, str]:
     """The family whose source names each op at its top level. Reading is cheaper than importing."""
-    homes = {}
+    homes: dict[str, str] = {}
     for family in _families():
         try:
             with open(os.path.join(__path__[0], f"{family}.py"), "rb") as file:

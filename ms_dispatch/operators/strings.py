@@ -5,14 +5,18 @@ from __future__ import annotations
 import functools
 import re
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError, UnsupportedError
 from ms_dispatch.operators.definition import Array, operator
 
-_CASE_CHANGES = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
+_CASE_CHANGES: dict[str, Callable[[str], str]] = {
+    "NONE": str,
+    "LOWER": str.lower,
+    "UPPER": str.upper,
+}
 
 #: RE2's classes, all of them ASCII alone.
 _NAMED_CLASSES = {

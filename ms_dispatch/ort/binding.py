@@ -113,7 +113,8 @@ class IOBinding:
 
 def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> Array:
     dtype = as_dtype(element_type)
-    if dtype.hasobject or min(shape, default=0) < 0 or (not address and prod(shape)):
+    size = prod(shape) * dtype.itemsize
+    if dtype.hasobject or min(shape, default=0) < 0 or (size and not address):
         raise RuntimeException(f"cannot bind {dtype}{list(shape)} at the address {address}")
-    memory = (ctypes.c_char * (prod(shape) * dtype.itemsize)).from_address(address)
+    memory = (ctypes.c_char * size).from_address(address)
     return np.ndarray(shape, dtype, memoryview(memory))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array as packed
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -96,6 +97,10 @@ def _convert(value: Any, type_name: str) -> Any:
 
 def _tensor(value: Any, dtype: np.dtype[Any] | None) -> Array:
     """An array must have the dtype already; Python and NumPy numbers are converted to it."""
+    if type(value) is list and dtype is not None and dtype.kind in "iu":
+        rows = _integer_rows(value, dtype)
+        if rows is not None:
+            return rows
     is_literal = isinstance(value, list | tuple | range | int | float | complex | np.generic)
     array = _as_array(value, dtype)
     if array.ndim > MAX_RANK:
@@ -113,6 +118,19 @@ def _tensor(value: Any, dtype: np.dtype[Any] | None) -> Array:
         came = array.dtype if array.ndim or array.dtype != object else type(array.item()).__name__
         raise InvalidArgument(f"got {came} where {dtype} is expected")
     return np.require(array, dtype, ["C", "A", "E"])
+
+
+def _integer_rows(value: list[Any], dtype: np.dtype[Any]) -> Array | None:
+    """Equally long lists of integers that fit, such as a batch of tokens, faster than by NumPy."""
+    items = packed.array(dtype.char)
+    try:
+        for row in value:
+            items.fromlist(row)
+    except (TypeError, OverflowError):
+        return None
+    if not items or len(set(map(len, value))) > 1:
+        return None
+    return np.frombuffer(items, dtype).reshape(len(value), -1)
 
 
 def _as_array(value: Any, dtype: np.dtype[Any] | None) -> Array:

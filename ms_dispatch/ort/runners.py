@@ -86,7 +86,8 @@ class Runners:
             call = functools.partial(self._call_overriding, computed, call)
         if names == computed:
             return call
-        return functools.partial(_call_rearranged, call, [computed.index(name) for name in names])
+        rearranged = _call_reordered if len(set(names)) == len(names) else _call_repeating
+        return functools.partial(rearranged, call, [computed.index(name) for name in names])
 
     def runner_for(self, feed: Container[str]) -> Runner:
         """The runner that gives all the outputs where these inputs are fed."""
@@ -135,12 +136,10 @@ def _without_dead_nodes(graph: Graph) -> Graph:
     return replace(graph, nodes=nodes[::-1])
 
 
-def _call_rearranged(
-    call: Call, positions: Sequence[int], feed: Feeds, control: Control
-) -> list[Any]:
-    """An output that is asked for twice is copied, as each belongs to the caller."""
-    results = call(feed, control)
-    return [
-        deepcopy(results[position]) if position in positions[:at] else results[position]
-        for at, position in enumerate(positions)
-    ]
+def _call_reordered(call: Call, positions: list[int], feed: Feeds, control: Control) -> list[Any]:
+    return list(map(call(feed, control).__getitem__, positions))
+
+
+def _call_repeating(call: Call, positions: list[int], feed: Feeds, control: Control) -> list[Any]:
+    """Each result belongs to the caller, also where an output is asked for twice."""
+    return list(map(deepcopy, _call_reordered(call, positions, feed, control)))

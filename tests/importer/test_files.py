@@ -3,8 +3,6 @@
 import gc
 import gzip
 import io
-import subprocess
-import sys
 import tracemalloc
 import zipfile
 
@@ -15,6 +13,7 @@ import pytest
 import ms_dispatch as msd
 from ms_dispatch import importer
 from tests.support.models import graph, model, model_proto, node, random
+from tests.support.processes import run_script
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00ff\nsize 12345\n"
 WEIGHT = random(300, 200)
@@ -115,17 +114,16 @@ def test_weights_are_not_held_twice_and_no_protobuf_stays(tmp_path):
 
 
 def test_loading_does_not_import_onnx_and_leaves_it_importable(tmp_path):
-    onnx.save(adder(), tmp_path / "net.onnx")
-    script = """
-import sys
-from ms_dispatch import importer
-importer.load(sys.argv[1])
-assert "onnx" not in sys.modules
-import onnx
-onnx.checker.check_model(onnx.load(sys.argv[1]))
-assert importer.protobuf.messages().ModelProto is onnx.onnx_ml_pb2.ModelProto
-"""
-    subprocess.run([sys.executable, "-c", script, tmp_path / "net.onnx"], check=True)
+    path = str(tmp_path / "net.onnx")
+    onnx.save(adder(), path)
+    run_script(f"""
+        from ms_dispatch import importer
+        importer.load({path!r})
+        assert "onnx" not in sys.modules
+        import onnx
+        onnx.checker.check_model(onnx.load({path!r}))
+        assert importer.protobuf.messages().ModelProto is onnx.onnx_ml_pb2.ModelProto
+    """)
 
 
 def test_external_data_is_found_beside_the_model_through_links(tmp_path):

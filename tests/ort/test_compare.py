@@ -69,3 +69,17 @@ def test_nodes_in_a_loop_are_compared_trip_by_trip():
     assert msd.compare(looping, FEED) is None
     found = msd.compare(looping, FEED, kernels={"inner": lambda x: np.minimum(np.abs(x), 8)})
     assert found.node == "inner"
+
+
+def test_the_result_of_a_rewrite_is_compared_under_its_name_in_the_model():
+    feed = {"x": random(1, 8, 6, 6)}
+    nodes = [
+        node("Conv", "x w", "c", name="conv"),
+        node("BatchNormalization", "c k k k variance", "n", name="norm"),
+        node("Relu", "n", "r", name="relu"),
+        node("Conv", "r w", "y", name="last"),
+    ]
+    constants = {"w": random(8, 8, 3, 3), "k": random(8), "variance": np.full(8, 3, np.float32)}
+    # Folding the normalisation into the weights rounds differently, which no tolerance hides here.
+    found = msd.compare(model(nodes, feed, constants), feed, tolerance=0)
+    assert (found.node, found.value, set(found.nodes)) == ("relu", "r", {"conv", "norm", "relu"})

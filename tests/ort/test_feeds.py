@@ -59,6 +59,8 @@ def test_every_spelling_of_an_array_is_taken(value):
         (np.int64, np.int32(5)),
         (np.int64, [-(2**63), 2**63 - 1]),
         (np.int64, []),
+        (np.int32, [[1, -2, True], [4, 5, np.int64(6)]]),
+        (np.uint8, [[], []]),
         (np.uint64, [2**64 - 1, 0]),
         (np.uint8, range(256)),
         (np.bool_, True),
@@ -67,7 +69,7 @@ def test_every_spelling_of_an_array_is_taken(value):
         (object, [["a", "größe"], ["", "b\0"]]),
         (object, np.array(["a", "bc"])),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_python_values_take_the_inputs_type(dtype, value):
     assert_same(identity((dtype, None)).run(None, {"x": value}), [np.array(value, dtype)])
@@ -82,6 +84,8 @@ def test_python_values_take_the_inputs_type(dtype, value):
         (np.int64, 1.0, "floats where int64"),
         (np.int32, [[1, 2.5]], "floats where int32"),
         (np.int32, [1, 2**31], "2147483648, which does not fit int32"),
+        (np.int32, [[1, 2**31]], "does not fit int32"),
+        (np.int32, [[1], [2, 3, 4]], "no array"),
         (np.uint64, [-1], "-1, which does not fit uint64"),
         (np.int64, [2**63], "does not fit int64"),
         (np.int64, [2**70], "does not fit int64"),
@@ -94,7 +98,7 @@ def test_python_values_take_the_inputs_type(dtype, value):
         (object, [1, "a"], "int where strings"),
         (object, X, "float32 where strings"),
     ],
-    ids=range(17),
+    ids=range(19),
 )
 def test_a_value_that_would_change_is_refused(dtype, value, problem):
     with pytest.raises(msd.Error, match=f"input 'x'.*{problem}"):

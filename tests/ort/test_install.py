@@ -1,26 +1,19 @@
 """`install()`, in processes of its own, and the `onnx.backend` Backend."""
 
-import subprocess
-import sys
-import textwrap
-
 import numpy as np
 import pytest
 
 import ms_dispatch as msd
 from ms_dispatch.ort import backend
 from tests.support.models import assert_same, model_proto, node, random
+from tests.support.processes import run_script
 
 X = random(2, 3)
 
 
-def run_python(script):
-    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True)
-
-
 @pytest.mark.parametrize("is_installed", [True, False])
 def test_imports_of_onnxruntime_give_ours(is_installed):
-    run_python(f"""
+    run_script(f"""
         import importlib.util, sys, warnings
         warnings.simplefilter("error")
         if not {is_installed}:
@@ -52,7 +45,7 @@ def test_imports_of_onnxruntime_give_ours(is_installed):
 
 
 def test_installing_too_late_warns():
-    run_python("""
+    run_script("""
         import warnings, onnxruntime as real, ms_dispatch
         with warnings.catch_warnings(record=True) as caught:
             ms_dispatch.install()
