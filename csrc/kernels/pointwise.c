@@ -20,18 +20,36 @@ static int pointwise(void *state, MsdCall *call) {
   return compute_in_tiles(call, interpret, ((const Header *)call->params)->block, NULL);
 }
 
-/* Gapless tensors of one axis. Where they fit one block there is nothing to work out. */
-static int pointwise_flat(void *state, MsdCall *call) {
+/* Kept out of line, so that a program that needs no scratch does not set up this frame. */
+__attribute__((noinline)) static const char *interpret_one_block(const MsdCall *call,
+                                                                 int64_t count) {
   const Code code = code_of(call);
-  const int64_t count = call->outputs[0].shape[0];
-  if (count > code.header->block) return pointwise(state, call);
   _Alignas(64) char scratch[SCRATCH_BYTES];
   char *slots[MAX_SLOTS];
   for (int32_t index = 0; index < code.tensor_count; index++) {
     slots[index] = tensor_at(call, index)->data;
   }
   prepare_slots(&code, slots, scratch, bytes_in_slot(code.header, code.header->block), count);
-  const char *error = interpret(&code, slots, 1, count);
+  return interpret(&code, slots, 1, count);
+}
+
+/* For a program of one instruction, whose slots are all tensors. */
+MSD_INLINE const char *interpret_one_step(const MsdCall *call, const Instruction *only,
+                                          int64_t count) {
+  const int64_t *arguments = only->arguments;
+  return steps_by_domain[only->domain][only->operation](
+      call->outputs[0].data, call->inputs[arguments[0]].data, call->inputs[arguments[1]].data,
+      call->inputs[arguments[2]].data, count, count);
+}
+
+/* Gapless tensors of one axis. Where they fit one block there is nothing to work out. */
+static int pointwise_flat(void *state, MsdCall *call) {
+  const Code code = code_of(call);
+  const int64_t count = call->outputs[0].shape[0];
+  if (count > code.header->block) return pointwise(state, call);
+  const char *error = code.header->instruction_count == 1 && code.header->literal_count == 0
+                          ? interpret_one_step(call, code.instructions, count)
+                          : interpret_one_block(call, count);
   return error ? fail(call, error) : MSD_OK;
 }
 

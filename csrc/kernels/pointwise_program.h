@@ -127,7 +127,8 @@ typedef const char *Step(void *result, const void *first, const void *second, co
 #if defined(__clang__)
 #define INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety)")
 #else
-#define INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
+/* Unrolled, the few scalar iterations after the vectors would double the time to compile. */
+#define INDEPENDENT_ITERATIONS _Pragma("GCC ivdep") _Pragma("GCC unroll 1")
 #endif
 
 /* Defines the Step that gives `expression` of the elements a, b and c, for the compiler to

@@ -5,6 +5,7 @@
 
 #include <math.h>
 
+#include "simd/gelu_table.h"
 #include "simd/vector.h"
 
 /* Adding this rounds a float of magnitude below 2^22 to an integer, held in the sum's low bits. */
@@ -155,8 +156,11 @@ VECTOR_INLINE vf vf_exp2_in_range(vf x) {
 }
 
 /* Both GELUs work from the tail of their distribution, as 1 + erf and 1 + tanh cancel there.
- * They are within 5 ulp above -1, and within 1e-4 of the result, or 1e-8, below. */
+ * They are within 6 ulp above -1, and within 1e-4 of the result, or 1e-8, below. */
 VECTOR_INLINE vf vf_gelu(vf x) {
+#if defined(MSD_AVX512)
+  return vf_gelu_by_table(x);
+#else
   static const float log2_of_tail[] = {-1.0f,
                                        -1.15111172f,
                                        -0.459149688f,
@@ -171,6 +175,7 @@ VECTOR_INLINE vf vf_gelu(vf x) {
   const vf tail = vf_exp2_in_range(vf_polynomial(distance, log2_of_tail, 10));
   const vf share = vf_select_below(x, 0.0f, tail, 1.0f - tail);
   return x * vf_select_below(x, -6.0f, vf_zero(), share);
+#endif
 }
 
 VECTOR_INLINE vf vf_gelu_tanh(vf x) {

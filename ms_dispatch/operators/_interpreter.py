@@ -50,11 +50,12 @@ def make_loop(
 
 
 def _order_of_largest(inputs: Sequence[Tensor]) -> tuple[int, ...]:
-    """Among equals a permuted order wins, so that a layout spreads through a network."""
+    """Among equals a permuted image wins, so that a layout spreads, but no transposed matrix."""
 
     def rank(x: Tensor) -> tuple[int, bool, bool, tuple[int, ...]]:
         moving, order = sum(not same(stride, 0) for stride in _moving_strides(x)), x.order
-        return moving, x.buffer.constant is None, order != tuple(range(x.ndim)), order
+        is_permuted = order != tuple(range(x.ndim))
+        return moving, x.buffer.constant is None, is_permuted == (x.ndim > 2), order
 
     return max(map(rank, inputs), key=lambda ranked: ranked[:-1])[-1]
 
