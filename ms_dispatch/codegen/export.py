@@ -15,10 +15,17 @@ from ms_dispatch.codegen.context import Context, Printout
 from ms_dispatch.codegen.folder import write_files
 from ms_dispatch.codegen.interface import Interface, check_state, interface_of, stand_ins
 from ms_dispatch.codegen.memory import Memory, plan_memory
-from ms_dispatch.codegen.planning import Step, TargetPlanner, precision_of
+from ms_dispatch.codegen.planning import Step, TargetPlanner
 from ms_dispatch.codegen.project import Block, Project
 from ms_dispatch.codegen.refusals import refusal
-from ms_dispatch.codegen.registry import HOST, OperatorCoder, candidates, coders, onnx_name
+from ms_dispatch.codegen.registry import (
+    HOST,
+    OperatorCoder,
+    candidates,
+    coders,
+    onnx_name,
+    precision_of,
+)
 from ms_dispatch.codegen.report import Layer, Report
 from ms_dispatch.codegen.selftest import companion_files
 from ms_dispatch.errors import ExportError
@@ -26,8 +33,10 @@ from ms_dispatch.graph import Node
 from ms_dispatch.program import NativeCall, Provenance, Task, Tensor
 
 #: A header of one of these names would hide the C library's.
-_RESERVED_NAMES = frozenset(
-    ["assert", "ctype", "endian", "errno", "features", "float", "limits", "math", "pthread", "sched", "stdarg", "stdatomic", "stddef", "stdint", "stdio", "stdlib", "string", "strings", "time"]
+_RESERVED_NAMES = (
+    *("assert", "ctype", "endian", "errno", "features", "float", "limits", "math", "pthread"),
+    *("sched", "stdarg", "stdatomic", "stddef", "stdint", "stdio", "stdlib", "string", "strings"),
+    "time",
 )
 _MOST_THREADS = 256
 #: The embedded kernels index with 32 bits.

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ms_dispatch import fusion, operators
 from ms_dispatch.codegen.refusals import Refusals
-from ms_dispatch.codegen.registry import HOST, PORTABLE, OperatorCoder, candidates
+from ms_dispatch.codegen.registry import HOST, PORTABLE, OperatorCoder, candidates, precision_of
 from ms_dispatch.codegen.spelling import has_c_type
+from ms_dispatch.codegen.target_kernels import embedded_choice
 from ms_dispatch.dispatch import Place, Registry
 from ms_dispatch.fusion.interpreted import LoopKernel
 from ms_dispatch.fusion.rewriting import Editor
@@ -28,12 +28,15 @@ from ms_dispatch.program import NativeCall, Program, Task
 from ms_dispatch.program.inputs import Inputs
 
 #: Besides the pointwise ones, the ops whose host kernels make only tasks that every target prints.
-_TARGET_NEUTRAL = frozenset(
-    ["Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Expand", "ConstantOfShape", "Shape", "Size", "Concat", "Gather", "Tile", "Pad", "Range", "DepthToSpace", "SpaceToDepth"]
+_TARGET_NEUTRAL = (
+    *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split"),
+    *("Expand", "ConstantOfShape", "Shape", "Size", "Concat", "Gather", "Tile", "Pad", "Range"),
+    *("DepthToSpace", "SpaceToDepth"),
 )
 #: A user's coder gets these only once the quantised ones have become integer ops.
-_QUANTIZABLE = frozenset(
-    ["Conv", "MatMul", "Gemm", "Add", "Sub", "Mul", "Relu", "Clip", "Softmax", "AveragePool", "GlobalAveragePool", "MaxPool", "QuantizeLinear", "DequantizeLinear"]
+_QUANTIZABLE = (
+    *("Conv", "MatMul", "Gemm", "Add", "Sub", "Mul", "Relu", "Clip", "Softmax", "AveragePool"),
+    *("GlobalAveragePool", "MaxPool", "QuantizeLinear", "DequantizeLinear"),
 )
 #: These expand to an integer op, whose coders include theirs.
 _QLINEAR = ("QLinearConv", "QLinearMatMul")
@@ -50,11 +53,6 @@ class Step:
     inputs: Sequence[Any]
     outputs: Sequence[Any]
     reference: Callable[..., Any]
-
-
-def precision_of(node: Node) -> str:
-    specs = (value.spec for value in (*node.inputs, *node.outputs) if value and value.spec)
-    return next((spec.dtype.name for spec in specs), "any")
 
 
 def users_coder(target: str, node: Node, has_kernel: bool) -> type[OperatorCoder] | None:
@@ -119,16 +117,13 @@ class _LoopBuilder(fusion.GraphKernelBuilder):
 
 
 class _TargetSnapshot(Snapshot):
-    """Our own kernels for the target, then the host's. Users' kernels cannot be printed."""
+    """Our own kernels alone, as users' cannot be printed."""
 
     def __init__(self, target: str) -> None:
-        embedded = () if target == HOST else dict.fromkeys((target, PORTABLE))
-        if embedded:
-            importlib.import_module("ms_dispatch.codegen.lowerings")
         super().__init__()
-        self.places = tuple(Place(name) for name in (*embedded, "cpu", "reference"))
+        self.places = (Place("cpu"), Place("reference"))
         self.builders = Registry("export builders", ("device", "dynamic"))
-        for device in (*embedded, "cpu"):
+        for device in {target, PORTABLE, "cpu"}:
             self.builders.add((device, False), _LoopBuilder)
 
     def builtin(self, key: str) -> Candidates | None:
@@ -147,9 +142,7 @@ class _TargetPicker(Picker):
         specs = [value.spec for value in node.inputs if value]
         if results is None or not all(x and has_c_type(x.dtype) for x in (*specs, *results)):
             return None
-        choice = super().choose(node, results)
-        if choice is not None and not self._can_print(node, choice):
-            choice = None
+        choice = self._built_in(node, results)
         if node.op in (*_QUANTIZABLE, *_QLINEAR) or node.form is Form.SYNTHETIC:
             return choice
         coder = users_coder(self._target, node, has_kernel=choice is not None)
@@ -158,12 +151,16 @@ class _TargetPicker(Picker):
     def choose_for_model_form(self, node: Node, restated: bool = True) -> Choice | None:
         return None
 
-    def _can_print(self, node: Node, choice: Choice) -> bool:
-        if not (choice.fusable and choice.kernel.builtin):
-            return False
-        if self._target == HOST or choice.place.target != "cpu":
-            return True
-        return node.op in _TARGET_NEUTRAL or choice.implementation.operator.formula is not None
+    def _built_in(self, node: Node, results: Sequence[Spec]) -> Choice | None:
+        found = self._candidates(node)
+        if found is None or not found.op.builtin:
+            return None
+        if self._target != HOST:
+            definition = operators.load(node.op)
+            if node.op not in _TARGET_NEUTRAL and not (definition and definition.formula):
+                return embedded_choice(self._target, node)
+        choice = super().choose(node, results)
+        return choice if choice and choice.fusable else None
 
 
 class _TargetEditor(Editor):

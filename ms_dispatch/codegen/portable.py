@@ -89,7 +89,8 @@ class PortableCoder(OperatorCoder):
         table, indices = self.inputs
         (outer, size, inner), count = table.shape, indices.size
         bind(context, self.inputs, self.outputs)
-        row = f"x0 + i * {table.strides[0]} + (index < 0 ? index + {size} : index) * {table.strides[1]}"
+        outer_step, step = table.strides[:2]
+        row = f"x0 + i * {outer_step} + (index < 0 ? index + {size} : index) * {step}"
         context.emit(
             f"for (int32_t i = 0; i < {outer}; i++) {{",
             f"  for (int32_t j = 0; j < {count}; j++, y += {inner}) {{",

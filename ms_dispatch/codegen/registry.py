@@ -91,6 +91,12 @@ def register(target: str, precision: Any, op: Any) -> Callable[[Coder], Coder]:
     return add
 
 
+def precision_of(node: Node) -> str:
+    """The type of the first input, or of the first output where there is none."""
+    specs = (value.spec for value in (*node.inputs, *node.outputs) if value and value.spec)
+    return next((spec.dtype.name for spec in specs), ANY)
+
+
 def onnx_name(op: str) -> str:
     return _ONNX_NAMES.get(op, (op.removeprefix("ms_dispatch::"),))[0]
 

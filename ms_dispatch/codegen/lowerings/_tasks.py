@@ -6,8 +6,8 @@ import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from ms_dispatch import operators
 from ms_dispatch.codegen.registry import PORTABLE
+from ms_dispatch.codegen.target_kernels import TargetKernel, target_kernels
 from ms_dispatch.graph import Dim
 from ms_dispatch.graph.formulas import Expression, Term, literal, variable
 from ms_dispatch.operators._interpreter import make_loop, overwritable
@@ -29,9 +29,8 @@ def kernel(
 
     def register(lower: Lower) -> Lower:
         for key in ops.split():
-            definition = operators.load(key)
-            assert definition is not None, key
-            definition.native(*precisions, when=when, target=target)(lower)
+            for precision in precisions:
+                target_kernels.add((target, precision, key), TargetKernel(lower, target, when))
         return lower
 
     return register

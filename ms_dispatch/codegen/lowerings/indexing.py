@@ -70,7 +70,9 @@ def lower_top_k(
           for (; at > 0; at--) {{
             const {kind} other = best[(at - 1) * {step}];
             if (!({wins})) break;
-            if (at < {count}) best[at * {step}] = other, places[at * {step}] = places[(at - 1) * {step}];
+            if (at == {count}) continue;
+            best[at * {step}] = other;
+            places[at * {step}] = places[(at - 1) * {step}];
           }}
           if (at < {count}) best[at * {step}] = value, places[at * {step}] = k;
         }}"""

@@ -1,0 +1,74 @@
+"""Each 8-bit layer alone is within one step of onnxruntime, on every embedded target."""
+
+import re
+
+import numpy as np
+import pytest
+
+import ms_dispatch as msd
+from tests.support.exported import run_exported, run_selftest, side_by_side
+from tests.support.models import assert_same, model, node, random, run_onnxruntime
+from tests.support.quantized import BYTES, LAYERS, Layer, codes, layer_model, steps_apart
+
+CASES = {f"{name}_{kind.__name__}": layer_model(name, kind) for name in LAYERS for kind in BYTES}
+
+
+@pytest.mark.parametrize(
+    ("target", "on_m4"), [("portable", False), ("cortex-m", False), ("cortex-m", True)]
+)
+def test_layers(tmp_path, target, on_m4):
+    source, feed = side_by_side(CASES)
+    msd.export_c(source, tmp_path, target=target)
+    want = run_onnxruntime(source, feed)
+    (got,) = run_exported(tmp_path, [feed], want, on_m4=on_m4)
+    apart = dict(zip(CASES, map(steps_apart, got, want), strict=True))
+    assert {name: steps for name, steps in apart.items() if steps > 1} == {}
+    assert np.mean([(a == b).mean() for a, b in zip(got, want, strict=True)]) > 0.98
+
+
+def test_a_quantised_network_needs_no_floating_point(tmp_path):
+    names = ("conv", "depthwise", "dense", "residual", "average_pool", "softmax", "swish")
+    source, _ = side_by_side({name: layer_model(name, np.int8) for name in names})
+    report = msd.export_c(source, tmp_path, target="cortex-m")
+    code = [path.read_text() for path in report.files if path.parent == tmp_path]
+    assert not any(re.search(r"\b(float|double)\b", text) for text in code)
+    assert "passed" in run_selftest(tmp_path, on_m4=True).stdout
+
+
+def float_result():
+    net = Layer(np.uint8)
+    y = net.add("Conv", net.input(1, 4, 5, 5), net.weights(6, 4, 3, 3, axis=0), random(6))
+    y = net.add("Relu", y)
+    return model(net.nodes, net.feeds, net.constants, [y]), net.feeds
+
+
+def dynamic():
+    nodes = [
+        node("DynamicQuantizeLinear", "x", "q s z"),
+        node("MatMulInteger", "q w z", "sums"),
+        node("Cast", "sums", "real", to=1),
+        node("Mul", "real s", "y"),
+    ]
+    feed = {"x": random(3, 10)}
+    return model(nodes, feed, {"w": codes(10, 5) // 2}), feed
+
+
+def sums():
+    feed, constants = {"x": codes(1, 3, 5, 4, dtype=np.uint8)}, {"z": np.uint8(9)}
+    constants["w"] = codes(3, 1, 2, 2, dtype=np.uint8)
+    return model([node("ConvInteger", "x w z z", "y", group=3)], feed, constants), feed
+
+
+def round_trip():
+    nodes = [node("QuantizeLinear", "x s z", "q"), node("DequantizeLinear", "q s z", "y")]
+    feed = {"x": random(2, 3, 9)}
+    return model(nodes, feed, {"s": abs(random(3)) / 40, "z": codes(3)}), feed
+
+
+@pytest.mark.parametrize("target", ["portable", "cortex-m"])
+def test_products_whose_results_are_not_bytes(tmp_path, target):
+    cases = {make.__name__: make() for make in (float_result, dynamic, sums, round_trip)}
+    source, feed = side_by_side(cases)
+    msd.export_c(source, tmp_path, target=target)
+    want = run_onnxruntime(source, feed)
+    assert_same(run_exported(tmp_path, [feed], want)[0], want)

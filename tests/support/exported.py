@@ -1,0 +1,105 @@
+"""Compiles exported C and runs it: on this machine under the sanitizers, or on QEMU's Cortex-M4."""
+
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import onnx
+
+from tests.support.needs import ROOT, require
+
+STRICT = ["-std=c99", "-pedantic-errors", "-Wall", "-Wextra", "-Werror"]
+SANITIZED = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+_BOARD = ROOT / "examples" / "firmware"
+_M4 = [
+    *["-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16", "-O2"],
+    *["-nostartfiles", "--specs=nano.specs", "--specs=rdimon.specs", "-Wl,--gc-sections"],
+    *["-T", _BOARD / "mps2-an386.ld", _BOARD / "startup.c"],
+]
+_QEMU = [
+    *["qemu-system-arm", "-M", "mps2-an386", "-nographic", "-monitor", "none", "-serial", "none"],
+    *["-nic", "none", "-semihosting-config", "enable=on,target=native", "-kernel"],
+]
+
+_DRIVER = """\
+#include <stdio.h>
+#include <string.h>
+#include "net.h"
+
+static unsigned char arena[NET_ARENA_BYTES] __attribute__((aligned(64)));
+
+static void show(int index, int size) {{
+  const unsigned char *bytes = net_output(arena, index);
+  for (int i = 0; i < size; i++) printf("%02x", bytes[i]);
+  puts("");
+}}
+
+int main(void) {{
+  memset(arena, 0xFF, sizeof arena);
+  net_reset(arena);
+{runs}
+  return 0;
+}}
+"""
+
+
+def shell(*words, check=True):
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    environment["ASAN_OPTIONS"] = "detect_leaks=0"
+    command = [str(word) for word in words]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=environment)
+    assert not check or done.returncode == 0, (done.stdout[-1000:] + done.stderr[:3000]) or "failed"
+    return done
+
+
+def run_program(folder, sources, flags=(*STRICT, *SANITIZED), on_m4=False, check=True):
+    program = folder / "program"
+    if on_m4:
+        require(shutil.which("arm-none-eabi-gcc") and shutil.which(_QEMU[0]), "no Arm GCC or QEMU")
+        shell("arm-none-eabi-gcc", *_M4, f"-I{folder}", "-o", program, *sources, "-lm")
+        return shell(*_QEMU, program, check=check)
+    shell("cc", *flags, f"-I{folder}", "-o", program, *sources, "-lm", "-pthread")
+    return shell(program, check=check)
+
+
+def run_exported(folder, feeds, like, **how):
+    """The outputs of "net" for each feed in turn; None where the run failed."""
+    lines = []
+    for run, feed in enumerate(feeds):
+        for at, x in enumerate(feed.values()):
+            data = ",".join(map(str, np.ascontiguousarray(x).tobytes())) or "0"
+            lines += [f"static const unsigned char x{run}_{at}[] = {{{data}}};"]
+            lines += [f"memcpy(net_input(arena, {at}), x{run}_{at}, {x.nbytes});"]
+        lines += ['printf("%d\\n", net_run(arena));']
+        lines += [f"show({at}, NET_OUTPUT_{at}_BYTES);" for at in range(len(like))]
+    driver = folder / "driver" / "main.c"
+    driver.parent.mkdir(exist_ok=True)
+    driver.write_text(_DRIVER.format(runs="\n".join(lines)))
+    printed = iter(run_program(folder, [driver, *folder.glob("*.c")], **how).stdout.splitlines())
+    results = []
+    for _ in feeds:
+        status = next(printed)
+        outputs = [
+            np.frombuffer(bytes.fromhex(next(printed)), y.dtype).reshape(y.shape) for y in like
+        ]
+        results.append(outputs if status == "0" else None)
+    return results
+
+
+def run_selftest(folder, **how):
+    kernels = [path for path in folder.glob("*.c") if path.name != "net.c"]
+    return run_program(folder, [folder / "net_selftest" / "selftest.c", *kernels], **how)
+
+
+def side_by_side(cases):
+    """One model of several, so that they are compiled once. Each case is (bytes, feed)."""
+    whole, feeds = None, {}
+    for label, (source, feed) in cases.items():
+        part = onnx.compose.add_prefix(onnx.load_from_string(source), f"{label}/")
+        feeds |= {f"{label}/{name}": x for name, x in feed.items()}
+        if whole is None:
+            whole = part
+        else:
+            whole.graph.MergeFrom(part.graph)
+    return whole.SerializeToString(), feeds
