@@ -40,6 +40,7 @@ typedef struct AttentionJob {
   int64_t heads, group, queries, keys, depth, width;
   int64_t parts, part_size; /* how the queries of a head are shared among threads */
   float scale, softcap, fill;
+  bool has_window;
 } AttentionJob;
 
 /* The keys from `first` up to `end`. */
@@ -117,53 +118,80 @@ MSD_INLINE float largest_lane(vf x) {
 #endif
 }
 
-MSD_INLINE vf masked_scores(const AttentionJob *job, const float *scores, const uint8_t *keep,
-                            const float *bias, int64_t key, int count) {
-  vf x = vf_load(scores + key) * job->scale;
-  if (job->softcap != 0) x = vf_tanh(x / job->softcap) * job->softcap;
-  if (keep) x = vf_select(load_booleans(keep + key, count), x, vf_splat(job->fill));
-  if (bias) x += load_lanes(bias + key, count);
-  return x;
+/* The scores of a block of queries. Each pass over them finishes all rows before the next starts,
+ * so that one row's reduction across lanes overlaps the work on the next. */
+typedef struct ScoreBlock {
+  int64_t rows;
+  float *scores;
+  const uint8_t *keep;
+  const float *bias;
+  int64_t stride, keep_stride, bias_stride;
+  KeyRange ranges[QUERY_BLOCK];
+  float peaks[QUERY_BLOCK];
+  float factors[QUERY_BLOCK]; /* what normalises each row's weights */
+} ScoreBlock;
+
+/* Scales and masks the scores, and finds each row's peak. A NaN may be missing from that, but it
+ * reaches the total. A row's last vector is filled up with minus infinity. */
+MSD_INLINE void mask_scores(const AttentionJob *job, ScoreBlock *block, bool is_capped,
+                            bool has_keep, bool has_bias) {
+  const vf lowest = vf_splat(-INFINITY), fill = vf_splat(job->fill);
+  const float scale = job->scale, softcap = job->softcap;
+  for (int64_t row = 0; row < block->rows; row++) {
+    float *scores = block->scores + row * block->stride;
+    const uint8_t *keep = has_keep ? block->keep + row * block->keep_stride : NULL;
+    const float *bias = has_bias ? block->bias + row * block->bias_stride : NULL;
+    const KeyRange range = block->ranges[row];
+    vf peaks = lowest;
+    for (int64_t key = range.first; key < range.end; key += LANES) {
+      const bool is_whole = key + LANES <= range.end;
+      const int count = is_whole ? LANES : (int)(range.end - key);
+      vf x = vf_load(scores + key) * scale;
+      if (is_capped) x = vf_tanh(x / softcap) * softcap;
+      if (has_keep) x = vf_select(load_booleans(keep + key, count), x, fill);
+      if (__builtin_expect(is_whole, 1)) {
+        if (has_bias) x += vf_load(bias + key);
+      } else {
+        if (has_bias) x += vf_load_partial(bias + key, count);
+        x = vf_select(vi_first_lanes(count), x, lowest);
+      }
+      vf_store(scores + key, x);
+      peaks = vf_at_least(peaks, x);
+    }
+    block->peaks[row] = largest_lane(peaks);
+  }
 }
 
-/* Turns the scores of one query into weights that are not yet normalised, and gives the factor
- * that normalises them. Up to LANES - 1 zeros are written after the range. */
-static float weigh_scores(const AttentionJob *shared, float *scores, KeyRange range,
-                          const uint8_t *keep, const float *bias) {
-  const AttentionJob job = *shared; /* stores to `scores` cannot alias a copy */
-  const vf lowest = vf_splat(-INFINITY);
-  vf peaks = lowest;
-  int64_t key = range.first;
-  for (; key + LANES <= range.end; key += LANES) {
-    const vf x = masked_scores(&job, scores, keep, bias, key, LANES);
-    vf_store(scores + key, x);
-    peaks = vf_at_least(peaks, x);
+/* Turns scores into weights that are not yet normalised, and finds the factors that will be. */
+static void weigh_scores(const AttentionJob *job, ScoreBlock *block) {
+  if (job->softcap != 0 || block->keep) {
+    mask_scores(job, block, job->softcap != 0, block->keep, block->bias);
+  } else if (block->bias) {
+    mask_scores(job, block, false, false, true);
+  } else {
+    mask_scores(job, block, false, false, false);
   }
-  if (key < range.end) {
-    const int count = (int)(range.end - key);
-    const vf part = masked_scores(&job, scores, keep, bias, key, count);
-    const vf x = vf_select(vi_first_lanes(count), part, lowest);
-    vf_store(scores + key, x);
-    peaks = vf_at_least(peaks, x);
+  const Undefined undefined = (Undefined)job->call->params[ATTENTION_UNDEFINED];
+  for (int64_t row = 0; row < block->rows; row++) {
+    float *scores = block->scores + row * block->stride;
+    const KeyRange range = block->ranges[row];
+    const bool may_be_blind = block->peaks[row] == -INFINITY && undefined != UNDEFINED_STAYS_NAN;
+    const vf shift = vf_splat(may_be_blind ? 0.0f : block->peaks[row]);
+    vf totals = vf_zero();
+    for (int64_t key = range.first; key < range.end; key += LANES) {
+      const vf x = vf_load(scores + key) - shift;
+      const vf weight = vf_exp(vf_select(x < NEGLIGIBLE_SCORE, vf_splat(-INFINITY), x));
+      vf_store(scores + key, weight);
+      totals += weight;
+    }
+    block->factors[row] = vf_sum_lanes(totals);
   }
-  /* A NaN may be missing from the peak, but it reaches the total. */
-  const float peak = largest_lane(peaks);
-  const Undefined undefined = (Undefined)job.call->params[ATTENTION_UNDEFINED];
-  const bool may_be_blind = peak == -INFINITY && undefined != UNDEFINED_STAYS_NAN;
-  const vf shift = vf_splat(may_be_blind ? 0.0f : peak);
-  vf totals = vf_zero();
-  for (key = range.first; key < range.end; key += LANES) {
-    const vf x = vf_load(scores + key) - shift;
-    const vf weight = vf_exp(vf_select(x < NEGLIGIBLE_SCORE, lowest, x));
-    vf_store(scores + key, weight);
-    totals += weight;
+  for (int64_t row = 0; row < block->rows; row++) {
+    const float total = block->factors[row];
+    const bool is_dropped = total == 0 || (total != total && undefined == UNDEFINED_ZERO);
+    block->factors[row] = is_dropped ? 0.0f : 1.0f / total;
+    if (is_dropped) block->ranges[row].end = block->ranges[row].first;
   }
-  const float total = vf_sum_lanes(totals);
-  if (total != total && undefined == UNDEFINED_ZERO) {
-    for (key = range.first; key < range.end; key++) scores[key] = 0;
-    return 0;
-  }
-  return total == 0 ? 0.0f : 1.0f / total;
 }
 
 MSD_INLINE void scale_row(float *row, int64_t width, float factor) {
@@ -203,15 +231,22 @@ static void attend_block(const AttentionJob *job, const AttentionHead *head, int
   };
   multiply(&scoring);
 
-  float factors[QUERY_BLOCK];
+  ScoreBlock block;
+  block.rows = count;
+  block.scores = head->scores;
+  block.stride = head->score_stride;
+  block.keep = head_row(keep, head->batch, head->index, first);
+  block.keep_stride = keep ? keep->strides[2] : 0;
+  block.bias = head_row(bias, head->batch, head->index, first);
+  block.bias_stride = bias ? bias->strides[2] : 0;
   for (int64_t row = 0; row < count; row++) {
-    float *scores = head->scores + row * head->score_stride;
-    const KeyRange range = visible_keys(job, head->batch, first + row);
-    factors[row] =
-        weigh_scores(job, scores, range, head_row(keep, head->batch, head->index, first + row),
-                     head_row(bias, head->batch, head->index, first + row));
-    for (int64_t key = span.first; key < range.first; key++) scores[key] = 0;
-    for (int64_t key = range.end; key < span.end; key++) scores[key] = 0;
+    block.ranges[row] = job->has_window ? visible_keys(job, head->batch, first + row) : span;
+  }
+  weigh_scores(job, &block);
+  for (int64_t row = 0; row < count; row++) {
+    float *weights = block.scores + row * block.stride;
+    for (int64_t key = span.first; key < block.ranges[row].first; key++) weights[key] = 0;
+    for (int64_t key = block.ranges[row].end; key < span.end; key++) weights[key] = 0;
   }
 
   const Product mixing = {
@@ -228,7 +263,7 @@ static void attend_block(const AttentionJob *job, const AttentionHead *head, int
   };
   multiply(&mixing);
   for (int64_t row = 0; row < count; row++) {
-    scale_row(mixing.out + row * mixing.out_stride, job->width, factors[row]);
+    scale_row(mixing.out + row * mixing.out_stride, job->width, block.factors[row]);
   }
 }
 
@@ -277,6 +312,8 @@ static int attention_f32(void *state, MsdCall *call) {
       .scale = (float)real_param(call, ATTENTION_SCALE),
       .softcap = (float)real_param(call, ATTENTION_SOFTCAP),
       .fill = (float)real_param(call, ATTENTION_FILL),
+      .has_window =
+          call->params[ATTENTION_LEFT_WINDOW] >= 0 || call->params[ATTENTION_RIGHT_WINDOW] >= 0,
   };
   const int64_t heads = shape[0] * job.heads;
   const int64_t work = heads * (job.queries + 8) * job.keys * (job.depth + job.width + 32);

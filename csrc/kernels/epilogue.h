@@ -9,6 +9,7 @@
 #include <stdbool.h>
 
 #include "kernels/common.h"
+#include "kernels/gemm_shared.h"
 #include "simd/math.h"
 #include "simd/vector.h"
 
@@ -123,30 +124,65 @@ MSD_INLINE vf activate_vector(Activation activation, vf x, vf alpha, vf beta) {
   }
 }
 
+/* Whether stored values still need `activate_rows`. A clip is cheap enough for registers. */
+MSD_INLINE bool needs_activation_pass(const Epilogue *epilogue) {
+  return epilogue->activation > ACTIVATION_CLIP || epilogue->rescales;
+}
+
+/* The part of the epilogue that runs in registers, for `count` sums from `column` on.
+ * `residual` points at their own addends, or is NULL. */
+MSD_INLINE vf finish_vector(const Epilogue *epilogue, vf sum, int64_t column, int count,
+                            const float *residual) {
+  if (epilogue->scale) sum *= load_lanes(epilogue->scale + column, count);
+  if (epilogue->bias) sum += load_lanes(epilogue->bias + column, count);
+  if (residual) sum += load_lanes(residual, count);
+  if (epilogue->activation != ACTIVATION_CLIP) return sum;
+  return clip_vector(sum, vf_splat(epilogue->alpha), vf_splat(epilogue->beta));
+}
+
+/* Applies the activation, gain and offset in place, to rows that lie `stride` floats apart. */
+SHARED void activate_rows(const Epilogue *epilogue, float *out, int64_t stride, int64_t rows,
+                          int64_t columns) SHARED_AS(activate_rows);
+
+/* The whole epilogue, in place, on sums that are already in memory. `out` and `residual` (which
+ * may be NULL) point at column `first_column` of their first row. */
+SHARED void finish_rows(const Epilogue *epilogue, float *out, int64_t stride, int64_t rows,
+                        int64_t first_column, int64_t columns, const float *residual,
+                        int64_t residual_stride) SHARED_AS(finish_rows);
+
+#ifdef DEFINES_SHARED_FUNCTIONS
+
+/* An activation is a long chain of dependent steps, so several vectors go through it abreast. */
+#define ACTIVATED_ABREAST (LANES == 4 ? 2 : 4)
+
 MSD_INLINE void activate_rows_as(Activation activation, const Epilogue *epilogue, float *out,
                                  int64_t stride, int64_t rows, int64_t columns) {
   const vf alpha = vf_splat(epilogue->alpha), beta = vf_splat(epilogue->beta);
-  /* Adding -0 changes no value, not even a zero's sign. */
-  const vf gain = vf_splat(epilogue->rescales ? epilogue->gain : 1.0f);
-  const vf offset = vf_splat(epilogue->rescales ? epilogue->offset : -0.0f);
-  const int64_t whole = columns - columns % LANES;
+  const vf gain = vf_splat(epilogue->gain), offset = vf_splat(epilogue->offset);
+  const bool rescales = epilogue->rescales;
   for (int64_t row = 0; row < rows; row++, out += stride) {
-    for (int64_t column = 0; column < whole; column += LANES) {
-      const vf y = activate_vector(activation, vf_load(out + column), alpha, beta);
-      vf_store(out + column, vf_fma(y, gain, offset));
+    int64_t column = 0;
+    for (; column + ACTIVATED_ABREAST * LANES <= columns; column += ACTIVATED_ABREAST * LANES) {
+      vf y[ACTIVATED_ABREAST];
+#pragma GCC unroll 4
+      for (int v = 0; v < ACTIVATED_ABREAST; v++) {
+        y[v] = activate_vector(activation, vf_load(out + column + v * LANES), alpha, beta);
+      }
+      if (__builtin_expect(rescales, 0)) {
+        for (int v = 0; v < ACTIVATED_ABREAST; v++) y[v] = vf_fma(y[v], gain, offset);
+      }
+      for (int v = 0; v < ACTIVATED_ABREAST; v++) vf_store(out + column + v * LANES, y[v]);
     }
-    if (whole < columns) {
-      const int count = (int)(columns - whole);
-      const vf y = activate_vector(activation, vf_load_partial(out + whole, count), alpha, beta);
-      vf_store_partial(out + whole, vf_fma(y, gain, offset), count);
+    for (; column < columns; column += LANES) {
+      const int count = (int)min_i64(LANES, columns - column);
+      const vf y = activate_vector(activation, load_lanes(out + column, count), alpha, beta);
+      store_lanes(out + column, rescales ? vf_fma(y, gain, offset) : y, count);
     }
   }
 }
 
-/* Applies the activation, gain and offset in place, to rows that lie `stride` floats apart. */
-static __attribute__((noinline, unused)) void activate_rows(const Epilogue *epilogue, float *out,
-                                                            int64_t stride, int64_t rows,
-                                                            int64_t columns) {
+SHARED void activate_rows(const Epilogue *epilogue, float *out, int64_t stride, int64_t rows,
+                          int64_t columns) {
   if (stride == columns) {
     columns *= rows;
     rows = 1;
@@ -170,27 +206,9 @@ static __attribute__((noinline, unused)) void activate_rows(const Epilogue *epil
   }
 }
 
-/* Whether stored values still need `activate_rows`. A clip is cheap enough for registers. */
-MSD_INLINE bool needs_activation_pass(const Epilogue *epilogue) {
-  return epilogue->activation > ACTIVATION_CLIP || epilogue->rescales;
-}
-
-/* The part of the epilogue that runs in registers, for `count` sums from `column` on.
- * `residual` points at their own addends, or is NULL. */
-MSD_INLINE vf finish_vector(const Epilogue *epilogue, vf sum, int64_t column, int count,
-                            const float *residual) {
-  if (epilogue->scale) sum *= load_lanes(epilogue->scale + column, count);
-  if (epilogue->bias) sum += load_lanes(epilogue->bias + column, count);
-  if (residual) sum += load_lanes(residual, count);
-  if (epilogue->activation != ACTIVATION_CLIP) return sum;
-  return clip_vector(sum, vf_splat(epilogue->alpha), vf_splat(epilogue->beta));
-}
-
-/* The whole epilogue, in place, on sums that are already in memory. `out` and `residual` (which
- * may be NULL) point at column `first_column` of their first row. */
-static inline void finish_rows(const Epilogue *epilogue, float *out, int64_t stride, int64_t rows,
-                               int64_t first_column, int64_t columns, const float *residual,
-                               int64_t residual_stride) {
+SHARED void finish_rows(const Epilogue *epilogue, float *out, int64_t stride, int64_t rows,
+                        int64_t first_column, int64_t columns, const float *residual,
+                        int64_t residual_stride) {
   const Epilogue local = *epilogue; /* stores to `out` cannot alias a copy */
   for (int64_t row = 0; row < rows; row++) {
     for (int64_t column = 0; column < columns; column += LANES) {
@@ -204,4 +222,5 @@ static inline void finish_rows(const Epilogue *epilogue, float *out, int64_t str
   if (needs_activation_pass(epilogue)) activate_rows(epilogue, out, stride, rows, columns);
 }
 
+#endif
 #endif

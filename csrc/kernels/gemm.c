@@ -1,4 +1,6 @@
 /* Batched float32 matrix products with an epilogue. */
+#define DEFINES_SHARED_FUNCTIONS 1
+
 #include "kernels/gemm_product.h"
 #include "kernels/gemm_split.h"
 
@@ -47,11 +49,10 @@ MSD_INLINE Product first_product(const MsdCall *call, const Epilogue *epilogue) 
 static void gemm_part(void *context, int64_t item, int32_t thread) {
   const GemmJob *job = context;
   const MsdCall *call = job->call;
-  const ProductSplit split = job->split;
   const int32_t axes = call->outputs[0].ndim - 2;
-  const int64_t index = split.parts == 1 ? item : item / split.parts;
-  const int64_t first = (item - index * split.parts) * split.size;
   Product product = job->product;
+  const ProductPart part = product_part(&job->split, item, product.rows, product.columns);
+  const int64_t index = part.index;
   product.left += batch_offset(&call->inputs[GEMM_LEFT], axes, index);
   product.right.data += batch_offset(&call->inputs[GEMM_RIGHT], axes, index);
   product.out += batch_offset(&call->outputs[0], axes, index);
@@ -59,11 +60,8 @@ static void gemm_part(void *context, int64_t item, int32_t thread) {
     product.residual += batch_offset(&call->inputs[GEMM_EPILOGUE + EPILOGUE_RESIDUAL], axes, index);
   }
   if (!product.right.packed) product.scratch += thread * product_scratch_floats(product.depth);
-  if (split.by_rows) {
-    keep_rows(&product, first, min_i64(split.size, product.rows - first));
-  } else {
-    keep_columns(&product, first, min_i64(split.size, product.columns - first));
-  }
+  keep_rows(&product, part.first_row, part.rows);
+  keep_columns(&product, part.first_column, part.columns);
   multiply(&product);
 }
 
@@ -74,12 +72,12 @@ static int gemm_f32(void *state, MsdCall *call) {
   const int64_t work =
       batch * (product.rows + GEMM_ROWS_PER_READ) * product.columns * product.depth;
   const int32_t threads = useful_threads(call, work / 4);
-  if (batch == 1 && threads == 1) {
+  if (batch == 1 && threads == 1 && work <= PART_WORK) {
     multiply(&product);
     return MSD_OK;
   }
   GemmJob job = {call, product,
-                 split_product(batch, product.rows, product.columns, threads,
+                 split_product(batch, product.rows, product.columns, product.depth, threads,
                                tile_rows(TILE_COLUMNS), TILE_COLUMNS)};
   for_each_item(call, batch * job.split.parts, work / 4, gemm_part, &job);
   return MSD_OK;

@@ -158,20 +158,16 @@ static void gemm_f64_part(void *context, int64_t item, int32_t thread) {
   const GemmF64Job *job = context;
   const MsdCall *call = job->call;
   const int32_t axes = call->outputs[0].ndim - 2;
-  const int64_t index = item / job->split.parts, first = item % job->split.parts * job->split.size;
   ProductF64 p = job->product;
-  p.left += batch_offset(&call->inputs[GEMM_F64_LEFT], axes, index);
-  p.right += batch_offset(&call->inputs[GEMM_F64_RIGHT], axes, index);
-  p.out += batch_offset(&call->outputs[0], axes, index);
-  if (job->split.by_rows) {
-    p.rows = min_i64(job->split.size, p.rows - first);
-    p.left += first * p.left_stride;
-    p.out += first * p.out_stride;
-  } else {
-    p.columns = min_i64(job->split.size, p.columns - first);
-    p.right += first * p.column_stride;
-    p.out += first;
-  }
+  const ProductPart part = product_part(&job->split, item, p.rows, p.columns);
+  p.left += batch_offset(&call->inputs[GEMM_F64_LEFT], axes, part.index);
+  p.right += batch_offset(&call->inputs[GEMM_F64_RIGHT], axes, part.index);
+  p.out += batch_offset(&call->outputs[0], axes, part.index);
+  p.left += part.first_row * p.left_stride;
+  p.right += part.first_column * p.column_stride;
+  p.out += part.first_row * p.out_stride + part.first_column;
+  p.rows = part.rows;
+  p.columns = part.columns;
   if (p.depth == 0 || (p.depth_stride == 1 && min_i64(p.rows, p.columns) <= 3)) {
     f64_multiply_by_dots(&p);
   } else {
@@ -198,8 +194,8 @@ static int gemm_f64(void *state, MsdCall *call) {
   const int64_t batch = batch_count(out, row_axis);
   const int64_t work = batch * product.rows * product.columns * product.depth;
   GemmF64Job job = {call, product,
-                    split_product(batch, product.rows, product.columns, useful_threads(call, work),
-                                  F64_TILE_ROWS, F64_TILE_COLUMNS)};
+                    split_product(batch, product.rows, product.columns, product.depth,
+                                  useful_threads(call, work), F64_TILE_ROWS, F64_TILE_COLUMNS)};
   for_each_item(call, batch * job.split.parts, work, gemm_f64_part, &job);
   return MSD_OK;
 }

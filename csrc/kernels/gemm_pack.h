@@ -33,6 +33,12 @@ MSD_INLINE int64_t packed_floats(int64_t depth, int64_t columns) {
   return depth * round_up(columns, PANEL);
 }
 
+/* Packs a plain matrix into `panels`, which has room for packed_floats(depth, columns). */
+SHARED RightMatrix pack_matrix(float *panels, const RightMatrix *matrix, int64_t depth,
+                               int64_t columns) SHARED_AS(pack_matrix);
+
+#ifdef DEFINES_SHARED_FUNCTIONS
+
 /* Interleaving the two halves log2(LANES) times transposes a square. */
 MSD_INLINE void transpose_square(vf square[LANES]) {
   UNROLLED for (int round = 1; round < LANES; round *= 2) {
@@ -88,9 +94,8 @@ static inline void pack_from_elements(float *to, const float *from, const RightM
   }
 }
 
-/* Packs a plain matrix into `panels`, which has room for packed_floats(depth, columns). */
-static inline RightMatrix pack_matrix(float *panels, const RightMatrix *matrix, int64_t depth,
-                                      int64_t columns) {
+SHARED RightMatrix pack_matrix(float *panels, const RightMatrix *matrix, int64_t depth,
+                               int64_t columns) {
   /* A few rows at a time, so that a row-major matrix is read along its rows. */
   const int64_t band = matrix->column_stride == 1 ? 16 : depth;
   for (int64_t k = 0; k < depth; k += band) {
@@ -113,4 +118,5 @@ static inline RightMatrix pack_matrix(float *panels, const RightMatrix *matrix, 
   return packed_matrix(panels, depth);
 }
 
+#endif
 #endif

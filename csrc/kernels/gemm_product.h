@@ -7,6 +7,11 @@
 /* A block of the left operand, and two strips of the right one, share the second-level cache. */
 #define BLOCK_DEPTH 384
 #define BLOCK_ROWS 240
+/* With weights that stay in that cache, a block shares it with the next, which it fetches. */
+#define FETCHED_BLOCK_ROWS 96
+#define CACHE_LINE 64
+/* An activation waits for this many columns, as a single tile is too little to keep it busy. */
+#define ACTIVATED_COLUMNS 64
 /* Weights of more floats than this are taken to lie beyond that cache. */
 #define CACHED_FLOATS 65536
 /* A plain matrix of no more floats than this is as quick to read as its panels would be. */
@@ -59,6 +64,10 @@ MSD_INLINE void keep_columns(Product *product, int64_t first, int64_t count) {
   product->first_column += first;
   if (product->residual) product->residual += first;
 }
+
+SHARED void multiply(const Product *p) SHARED_AS(multiply);
+
+#ifdef DEFINES_SHARED_FUNCTIONS
 
 /* The dot products of `x` with up to four runs that lie `stride` apart. */
 MSD_INLINE void dot_with_four(const float *x, const float *runs, int64_t stride, int64_t count,
@@ -165,10 +174,48 @@ static inline void multiply_row(const Product *p) {
   if (needs_activation_pass(p->epilogue)) activate_rows(p->epilogue, p->out, 0, 1, p->columns);
 }
 
+/* The memory of the next block of rows, which the tiles of this block fetch between them. */
+typedef struct Upcoming {
+  const char *starts[3], *ends[3];
+  int count;
+  int64_t step;
+} Upcoming;
+
+MSD_INLINE void add_upcoming(Upcoming *upcoming, const float *first, int64_t stride, int64_t rows,
+                             int64_t width) {
+  if (!first || stride < width || stride > 2 * width) return;
+  upcoming->starts[upcoming->count] = (const char *)first;
+  upcoming->ends[upcoming->count++] = (const char *)(first + (rows - 1) * stride + width);
+  upcoming->step += rows * stride * (int64_t)sizeof(float);
+}
+
+/* What to fetch for `next`, spread over the steps of a block of as many rows. */
+static inline Upcoming upcoming_rows(const Product *next) {
+  Upcoming upcoming = {0};
+  add_upcoming(&upcoming, next->out, next->out_stride, next->rows, next->columns);
+  add_upcoming(&upcoming, next->residual, next->residual_stride, next->rows, next->columns);
+  add_upcoming(&upcoming, next->left, next->left_stride, next->rows, next->depth);
+  const int64_t tiles =
+      ceil_div(next->rows, tile_rows(next->columns)) * ceil_div(next->columns, TILE_COLUMNS);
+  /* A little too fast, as the last tile of each run has steps to spare. */
+  const int64_t steps = max_i64(1, tiles * next->depth * 3 / 4);
+  upcoming.step = min_i64(ceil_div(upcoming.step, steps), CACHE_LINE);
+  return upcoming;
+}
+
+MSD_INLINE void deal_upcoming(Upcoming *upcoming, GemmTile *tile) {
+  const int last = upcoming->count - 1;
+  tile->upcoming = last < 0 ? NULL : upcoming->starts[last];
+  tile->upcoming_step = last < 0 ? 0 : upcoming->step;
+  if (last < 0) return;
+  upcoming->starts[last] += upcoming->step * tile->depth;
+  if (upcoming->starts[last] >= upcoming->ends[last]) upcoming->count = last;
+}
+
 /* Runs the tiles of one strip of columns down all the rows. Between them, they fetch the strip
  * at `ahead` (unless that is NULL), so that memory and arithmetic overlap. */
 MSD_INLINE void multiply_strip(const Product *p, GemmTile *tile, const float *left,
-                               const float *ahead) {
+                               const float *ahead, Upcoming *upcoming) {
   const float *rows[MAX_TILE_ROWS];
   const int64_t left_stride = p->left_stride;
   const int most = tile_rows(tile->column_count);
@@ -184,6 +231,7 @@ MSD_INLINE void multiply_strip(const Product *p, GemmTile *tile, const float *le
     left += count * left_stride;
     tile->row_count = count;
     tile->ahead = ahead && index < pace ? ahead + index * share : NULL;
+    deal_upcoming(upcoming, tile);
     run_tile(tile);
     tile->out += count * tile->out_stride;
     if (tile->residual) tile->residual += count * tile->residual_stride;
@@ -193,19 +241,25 @@ MSD_INLINE void multiply_strip(const Product *p, GemmTile *tile, const float *le
 }
 
 /* Adds `depth` steps, from step `k` on, to every sum. */
-static inline void multiply_block(const Product *p, int64_t k, int64_t depth, bool reads_in_place) {
+static inline void multiply_block(const Product *p, int64_t k, int64_t depth, bool reads_in_place,
+                                  Upcoming *upcoming) {
   static const GemmTap whole_depth = {0, 0};
   const bool streams = p->right.packed && p->depth * p->columns > CACHED_FLOATS;
+  const bool is_last = k + depth == p->depth;
+  const bool activates = is_last && needs_activation_pass(p->epilogue);
+  const Epilogue linear = {.scale = p->epilogue->scale, .bias = p->epilogue->bias};
   GemmTile tile = {
       .taps = &whole_depth,
       .tap_count = 1,
       .depth = depth,
       .out_stride = p->out_stride,
       .accumulates = k > 0,
-      .epilogue = k + depth == p->depth ? p->epilogue : NULL,
+      .epilogue = activates ? &linear
+                  : is_last ? p->epilogue
+                            : NULL,
       .residual_stride = p->residual_stride,
   };
-  for (int64_t column = 0; column < p->columns; column += tile.column_count) {
+  for (int64_t column = 0, activated = 0; column < p->columns; column += tile.column_count) {
     tile.column_count = next_tile_columns(p->columns - column);
     RightMatrix strip = matrix_from(p->right, k, column);
     if (!strip.packed && !(reads_in_place && tile.column_count % LANES == 0)) {
@@ -224,7 +278,13 @@ static inline void multiply_block(const Product *p, int64_t k, int64_t depth, bo
     } else if (streams && k + depth < p->depth) {
       ahead = matrix_from(p->right, k + depth, 0).data;
     }
-    multiply_strip(p, &tile, p->left + k, ahead);
+    multiply_strip(p, &tile, p->left + k, ahead, upcoming);
+
+    const int64_t end = column + tile.column_count;
+    if (activates && (end - activated >= ACTIVATED_COLUMNS || end == p->columns)) {
+      activate_rows(p->epilogue, p->out + activated, p->out_stride, p->rows, end - activated);
+      activated = end;
+    }
   }
 }
 
@@ -234,19 +294,27 @@ static inline void multiply_by_tiles(const Product *p) {
                               (is_small || p->rows <= tile_rows(TILE_COLUMNS));
   const int64_t depth =
       even_part(p->depth, reads_in_place && !is_small ? STREAMED_DEPTH : BLOCK_DEPTH);
-  const int64_t rows = round_up(even_part(p->rows, BLOCK_ROWS), tile_rows(TILE_COLUMNS));
+  const bool fetches_rows = p->right.packed && p->depth * p->columns <= CACHED_FLOATS;
+  const int64_t most_rows = fetches_rows ? FETCHED_BLOCK_ROWS : BLOCK_ROWS;
+  const int64_t rows = round_up(even_part(p->rows, most_rows), tile_rows(TILE_COLUMNS));
   for (int64_t row = 0; row < p->rows; row += rows) {
     Product block = *p;
     keep_rows(&block, row, min_i64(rows, p->rows - row));
+    Upcoming upcoming = {0};
+    if (fetches_rows && row + rows < p->rows) {
+      Product next = *p;
+      keep_rows(&next, row + rows, min_i64(rows, p->rows - row - rows));
+      upcoming = upcoming_rows(&next);
+    }
     int64_t k = 0;
     do { /* a depth of 0 still has zeros to store */
-      multiply_block(&block, k, min_i64(depth, p->depth - k), reads_in_place);
+      multiply_block(&block, k, min_i64(depth, p->depth - k), reads_in_place, &upcoming);
       k += depth;
     } while (k < p->depth);
   }
 }
 
-MSD_INLINE void multiply(const Product *p) {
+SHARED void multiply(const Product *p) {
   if (p->right.packed && p->rows == 1) {
     multiply_row(p);
   } else if (!p->right.packed && p->right.depth_stride == 1 &&
@@ -257,4 +325,5 @@ MSD_INLINE void multiply(const Product *p) {
   }
 }
 
+#endif
 #endif
