@@ -21,6 +21,7 @@ SIZES = [
     (16, 400, 200),
     (37, 67, 1),
     (250, 19, 35),
+    (200, 70, 130),
     (61, 790, 97),
     (4, 0, 5),
     (1, 0, 20),
@@ -74,6 +75,16 @@ def test_transposes_become_strides(perm, rows, dtype):
     nodes = [node("Transpose", "b", "t", perm=perm), node("MatMul", "a t", "y")]
     session = assert_matches_onnxruntime(model(nodes, feeds), feeds, **CLOSE)
     assert len(session.explain().tasks) == 1
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_long_product_is_cut_into_parts(threads, dtype):
+    feeds = {"a": random(500, 1100, dtype=dtype), "b": random(1100, 1850, dtype=dtype)}
+    net = model([node("MatMul", "a b", "y")], feeds)
+    (y,) = open_session(net, threads).run(None, feeds)
+    probe = random(1850, dtype=np.float64)
+    np.testing.assert_allclose(y @ probe, feeds["a"] @ (feeds["b"] @ probe), atol=0.02)
 
 
 def test_one_plan_serves_every_number_of_rows():

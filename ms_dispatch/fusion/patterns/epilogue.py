@@ -10,7 +10,7 @@ import numpy as np
 
 from ms_dispatch.fusion.patterns._scalars import operand_orders
 from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
-from ms_dispatch.graph import Node, Shape, Value, same, same_shape
+from ms_dispatch.graph import Dim, Node, Shape, Value, same, same_shape
 from ms_dispatch.operators._epilogue import RELU, UNCHANGED, Activation, Epilogue
 from ms_dispatch.operators.rules import Array
 
@@ -30,6 +30,7 @@ class _Fused:
     operands: tuple[Any, Any]
     attributes: dict[str, Any]
     views: tuple[Node, ...]
+    channels: Dim
     #: Where the channels are after the views; None where they are no axis of their own.
     axis: int | None
     epilogue: Epilogue
@@ -60,7 +61,16 @@ def _find(g: Editor, value: Any) -> _Fused | None:
         axis = None if axis is None else _axis_after(g, view, axis)
     x, weights, *addends = node.inputs
     epilogue = node.attributes.get("epilogue", UNCHANGED)
-    return _Fused(op, (x, weights), node.attributes, tuple(views), axis, epilogue, *addends)
+    return _Fused(
+        op,
+        (x, weights),
+        node.attributes,
+        tuple(views),
+        value.spec.shape[_CHANNEL_AXES[op]],
+        axis,
+        epilogue,
+        *addends,
+    )
 
 
 def _permutation(g: Editor, transpose: Node) -> list[int]:
@@ -106,10 +116,10 @@ def _is_ordinary(*numbers: Any) -> bool:
     return all(np.all((size == 0) | ((size > 1e-30) & (size < 1e30))) for size in sizes)
 
 
-def _with_affine(fused: _Fused, shape: Shape, factor: Any, addend: Any) -> _Fused | None:
+def _with_affine(fused: _Fused, factor: Any, addend: Any) -> _Fused | None:
     """The node whose result is `y * factor + addend`."""
     epilogue, scales = fused.epilogue, bool(np.any(factor != 1))
-    channels = None if fused.axis is None else shape[fused.axis]
+    channels = fused.channels
     vectors = [value and value.spec for value in (fused.scale, fused.bias)]
     is_open = epilogue == UNCHANGED and not (scales and fused.residual)
     if is_open and isinstance(channels, int) and all(x is None or x.constant for x in vectors):
@@ -155,7 +165,7 @@ def absorb_arithmetic(g: Editor, node: Node) -> Any:
         constant = _along_channels(fused, other, shape)
         if constant is not None and np.isfinite(constant).all():
             affine = _as_affine(node, y is node.inputs[0], constant)
-            fused = affine and _with_affine(fused, shape, *affine)
+            fused = affine and _with_affine(fused, *affine)
             return fused and fused.build(g)
         has_room = fused.residual is None and fused.epilogue == UNCHANGED
         if node.op == "Add" and has_room and same_shape(other.spec.shape, shape):
