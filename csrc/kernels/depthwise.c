@@ -4,11 +4,14 @@
  * A vector holds channels, and a tile is a few neighbouring pixels of one row. For the usual
  * filter widths and strides each input is loaded once and serves every pixel that reads it. */
 #include "kernels/conv_window.h"
+#include "kernels/depthwise_rolling.h"
 #include "kernels/gemm_tile.h"
 
 #define STRIP 8     /* the pixels in a tile */
 #define BAND_ROWS 8 /* the rows that a job covers, strip by strip */
 #define JOB_STRIPS 32
+#define STRIP_FLOATS 5000     /* the inputs under one row of a strip, kept in L1 for the next row */
+#define ROLLING_FLOATS 100000 /* the largest image that may be read once for each vector */
 #define WIDEST_SLIDING_FILTER 7
 
 /* Keeps a stepped pointer in one register, where the optimiser would spill one for each step. */
@@ -19,7 +22,7 @@ typedef struct Depthwise Depthwise;
 /* Up to STRIP columns of some rows of one output image. */
 typedef struct Strip {
   int64_t image, column, width;
-  Span rows;
+  Span rows, channels;
 } Strip;
 
 typedef void (*StripFunction)(const Depthwise *, const Strip *);
@@ -30,7 +33,8 @@ struct Depthwise {
   Epilogue epilogue;
   const float *filters;
   int64_t channels;
-  int64_t band_rows, bands, job_columns, column_jobs;
+  int64_t band_rows, bands, job_columns, column_jobs, strip_channels;
+  bool fetches; /* whether to fetch the next strip but one, as the images lie beyond the cache */
   StripFunction convolve_strip;
 };
 
@@ -99,13 +103,20 @@ MSD_INLINE void finish_strip(vf sums[STRIP], const Depthwise *conv, float *out,
   }
 }
 
+MSD_INLINE void fetch_pixels(const float *first, int64_t stride, int count) {
+  UNROLLED for (int pixel = 0; pixel < count; pixel++, first += stride) {
+    __builtin_prefetch(first, 0, 2);
+    HIDE_FROM_OPTIMIZER(first);
+  }
+}
+
 /* A `width` of 0 stands for any filter. An interior strip is whole, and reads no side padding. */
 MSD_INLINE void convolve_strip_as(const Depthwise *conv, const Strip *strip, int width, int stride,
                                   bool is_interior) {
   const Window *window = &conv->window;
   const int64_t left = first_input(&window->columns, strip->column);
   const int64_t filter_row = (width ? width : window->columns.kernel) * PANEL;
-  const int64_t x_stride = window->x.column_stride, channels = conv->channels;
+  const int64_t x_stride = window->x.column_stride, channels = strip->channels.end;
   const int64_t x_row_step = window->rows.dilation * window->x.row_stride;
   uint32_t inside = UINT32_MAX;
   if (width && !is_interior) {
@@ -119,7 +130,7 @@ MSD_INLINE void convolve_strip_as(const Depthwise *conv, const Strip *strip, int
     const float *corner = pixel_at(&window->x, strip->image, top, left) + taps.begin * x_row_step;
     const float *residual = pixel_at(&conv->residual, strip->image, row, strip->column);
     float *out = pixel_at(&window->y, strip->image, row, strip->column);
-    for (int64_t channel = 0; channel < channels; channel += LANES) {
+    for (int64_t channel = strip->channels.begin; channel < channels; channel += LANES) {
       /* Without free masks, only the strips that test their columns take part of a vector. */
       const int lanes = is_interior && LANES < 16 ? LANES : (int)min_i64(LANES, channels - channel);
       const float *filter =
@@ -135,10 +146,13 @@ MSD_INLINE void convolve_strip_as(const Depthwise *conv, const Strip *strip, int
           apply_filter_row(sums, x, x_stride, filter, &window->columns, strip, is_interior, lanes);
         }
       }
+      if (is_interior && conv->fetches && channel % PANEL == 0) {
+        fetch_pixels(x - x_row_step + 2 * STRIP * window->columns.stride * x_stride, x_stride,
+                     STRIP * (stride ? stride : 1));
+        fetch_pixels(out + channel + 2 * STRIP * window->y.column_stride, window->y.column_stride,
+                     STRIP);
+      }
       finish_strip(sums, conv, out, residual, channel, is_interior ? STRIP : strip->width, lanes);
-    }
-    if (needs_activation_pass(&conv->epilogue)) {
-      activate_rows(&conv->epilogue, out, window->y.column_stride, strip->width, channels);
     }
   }
 }
@@ -174,6 +188,15 @@ static StripFunction strip_function(const Slide *columns) {
   return columns->kernel == 7 && columns->stride == 1 ? strip_of_7 : strip_of_any_filter;
 }
 
+MSD_INLINE void activate_strip(const Depthwise *conv, const Strip *strip) {
+  if (!needs_activation_pass(&conv->epilogue)) return;
+  const Images *y = &conv->window.y;
+  for (int64_t row = strip->rows.begin; row < strip->rows.end; row++) {
+    float *out = pixel_at(y, strip->image, row, strip->column);
+    activate_rows(&conv->epilogue, out, y->column_stride, strip->width, conv->channels);
+  }
+}
+
 static void convolve_band(void *context, int64_t item, int32_t thread) {
   const Depthwise *conv = context;
   const int64_t first = next_index(&item, conv->column_jobs) * conv->job_columns;
@@ -183,8 +206,20 @@ static void convolve_band(void *context, int64_t item, int32_t thread) {
                  .rows = {row, min_i64(conv->window.rows.outputs, row + conv->band_rows)}};
   for (strip.column = first; strip.column < end; strip.column += STRIP) {
     strip.width = min_i64(STRIP, end - strip.column);
-    conv->convolve_strip(conv, &strip);
+    for (int64_t channel = 0; channel < conv->channels; channel += conv->strip_channels) {
+      strip.channels = (Span){channel, min_i64(conv->channels, channel + conv->strip_channels)};
+      conv->convolve_strip(conv, &strip);
+    }
+    activate_strip(conv, &strip);
   }
+}
+
+/* The rolling kernel takes a small image whose epilogue is no more than a scale, bias and clip. */
+MSD_INLINE bool suits_rolling(const Depthwise *conv) {
+  const Window *window = &conv->window;
+  const int64_t floats = window->rows.inputs * window->columns.inputs * conv->channels;
+  return can_roll(window) && floats <= ROLLING_FLOATS && !conv->residual.data &&
+         !needs_activation_pass(&conv->epilogue);
 }
 
 static int depthwise_f32(void *state, MsdCall *call) {
@@ -198,6 +233,15 @@ static int depthwise_f32(void *state, MsdCall *call) {
   const Slide *rows = &conv.window.rows, *columns = &conv.window.columns;
   /* A tap costs about two of a matrix product's multiply-adds. */
   const int64_t work = 2 * element_count(&call->outputs[0]) * rows->kernel * columns->kernel;
+  if (suits_rolling(&conv)) {
+    Rolling rolling = {conv.window, conv.epilogue, conv.filters, conv.channels};
+    const int64_t panels = conv.window.batch * ceil_div(conv.channels, PANEL);
+    for_each_item(call, panels, work, roll_panel, &rolling);
+    return MSD_OK;
+  }
+  const int64_t fitting =
+      parts_of(STRIP_FLOATS / PANEL, rows->kernel * (STRIP + columns->kernel) + 1);
+  conv.strip_channels = PANEL * even_share(ceil_div(conv.channels, PANEL), fitting);
   const int64_t threads = useful_threads(call, work);
   const int64_t most_rows =
       min_i64(BAND_ROWS, parts_of(conv.window.batch * rows->outputs, threads));
@@ -205,6 +249,7 @@ static int depthwise_f32(void *state, MsdCall *call) {
   conv.bands = parts_of(rows->outputs, conv.band_rows);
   conv.job_columns = STRIP * even_share(ceil_div(columns->outputs, STRIP), JOB_STRIPS);
   conv.column_jobs = parts_of(columns->outputs, conv.job_columns);
+  conv.fetches = element_count(&call->inputs[CONV_X]) > 2 * ROLLING_FLOATS;
   conv.convolve_strip = strip_function(columns);
   for_each_item(call, conv.window.batch * conv.bands * conv.column_jobs, work, convolve_band,
                 &conv);

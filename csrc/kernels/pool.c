@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "kernels/conv_window.h"
+#include "kernels/epilogue.h"
 #include "kernels/folds.h"
 
 /* An average divides by the number of taps that fall in the input or in its counted padding. */
@@ -61,6 +62,26 @@ MSD_INLINE void pool_pixel(Fold fold, const float *x, PoolTaps taps, float scale
   }
 }
 
+/* A whole window of a constant size, with its loops unrolled. */
+MSD_INLINE void pool_square(Fold fold, const float *x, PoolTaps taps, float scale, float *out,
+                            int64_t channels, int side) {
+  for (int64_t channel = 0; channel < channels; channel += LANES, x += LANES) {
+    const int lanes = (int)min_i64(LANES, channels - channel);
+    vf total = vf_zero();
+    for (int row = 0; row < side; row++) {
+      const float *from = x + row * taps.row_step;
+      vf line = load_lanes(from, lanes);
+      for (int column = 1; column < side; column++) {
+        line = fold_join(fold, line, load_lanes(from + column * taps.column_step, lanes));
+      }
+      total = row ? fold_join(fold, total, line) : line;
+    }
+    fetch_page_ahead(x + (side - 1) * taps.row_step);
+    fetch_page_ahead(out + channel);
+    store_lanes(out + channel, fold == FOLD_SUM ? total * scale : total, lanes);
+  }
+}
+
 MSD_INLINE int64_t taps_of_output(const Slide *slide, int64_t output) {
   const Span taps = taps_inside(slide, first_input(slide, output));
   return taps.end - taps.begin;
@@ -82,18 +103,29 @@ MSD_INLINE void pool_row(Fold fold, const Pool *pool, int64_t item) {
   const int64_t last_left = columns.inputs - footprint(&columns, 1);
   const float inner_scale = 1.0f / (float)max_i64(1, counted_rows * columns.kernel);
   float *out = pixel_at(&window->y, image, row, first);
-  for (int64_t column = first; column < end; column++, out += window->y.column_stride) {
+  const int64_t side = taps.rows == columns.kernel ? taps.rows : 0;
+  const int64_t out_stride = window->y.column_stride, channels = pool->channels;
+  for (int64_t column = first; column < end; column++, out += out_stride) {
     int64_t left = first_input(&columns, column);
+    const bool is_inside = left >= 0 && left <= last_left;
+    if (is_inside && side == 2) {
+      pool_square(fold, x + left * x_stride, taps, inner_scale, out, channels, 2);
+      continue;
+    }
+    if (is_inside && side == 3) {
+      pool_square(fold, x + left * x_stride, taps, inner_scale, out, channels, 3);
+      continue;
+    }
     float scale = inner_scale;
     taps.columns = columns.kernel;
-    if (left < 0 || left > last_left) {
+    if (!is_inside) {
       const Span across = taps_inside(&columns, left);
       const int64_t counted = counted_rows * taps_of_output(&pool->counted_columns, column);
       left += across.begin * columns.dilation;
       taps.columns = across.end - across.begin;
       scale = 1.0f / (float)max_i64(1, counted);
     }
-    pool_pixel(fold, x + left * x_stride, taps, scale, out, pool->channels);
+    pool_pixel(fold, x + left * x_stride, taps, scale, out, channels);
   }
 }
 

@@ -95,8 +95,10 @@ MSD_INLINE void copy_bytes(char *to, const char *from, int64_t bytes) {
     return;
   }
   for (int64_t at = 0; at < bytes - VECTOR_BYTES; at += VECTOR_BYTES) {
+    fetch_page_ahead(to + at);
     memcpy(to + at, from + at, VECTOR_BYTES);
   }
+  fetch_page_ahead(to + bytes - 1);
   memcpy(to + bytes - VECTOR_BYTES, from + bytes - VECTOR_BYTES, VECTOR_BYTES);
 }
 
@@ -155,6 +157,7 @@ MSD_INLINE void blend_pixel(float *to, const float *above, const float *below, N
         BLEND(load_lanes(above + low, lanes), load_lanes(above + high, lanes), across.weight);
     const vf lower =
         BLEND(load_lanes(below + low, lanes), load_lanes(below + high, lanes), across.weight);
+    fetch_page_ahead(to + at);
     store_lanes(to + at, BLEND(upper, lower, down), lanes);
   }
 }

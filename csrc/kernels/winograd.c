@@ -1,9 +1,11 @@
-/* Winograd convolution, for one group, strides of 1 and no dilation.
+/* Winograd convolution, for one group and strides of 1.
  *
  * The output is cut into patches. The inputs of a block of patches are transformed, one matrix
  * product per point sums over the input channels, and the products are transformed back.
  * The arguments are those of conv_f32, with adjacent channels in x, and then the transformed
- * filters as "panels" (points across, points down, C, M).
+ * filters as "panels" (points across, points down, chunks * C, M). A long filter is cut into
+ * chunks of columns, each of which meets its own inputs as if they were further channels.
+ * The outputs of a patch lie as far apart as the taps of a dilated filter.
  *
  * The transforms would spread an infinity or a NaN over a whole patch, so a call that meets one
  * starts again as a direct convolution. */
@@ -37,7 +39,7 @@ struct Winograd {
   Epilogue epilogue;
   const Scheme *scheme;
   const float *filters;
-  int64_t inputs, outputs, points;
+  int64_t inputs, chunks, depth, outputs, points;
   int64_t patch_rows, patch_columns, patches_down, patches_across, patches;
   int64_t block_patches, blocks, column_blocks, parts, work;
   /* Floats between patches and between points, in the transformed inputs and in the products. */
@@ -51,12 +53,14 @@ MSD_INLINE void gather_as(const Winograd *conv, Patch patch, const float *zeros,
                           int down, int across) {
   const Window *window = &conv->window;
   const int64_t top = patch.row - window->rows.pad, left = patch.column - window->columns.pad;
+  const int64_t gap = window->columns.dilation;
   const float *pixels[MOST_PATCH_POINTS];
   UNROLLED for (int i = 0; i < down; i++) {
-    const bool has_row = (uint64_t)(top + i) < (uint64_t)window->rows.inputs;
-    int64_t offset = pixel_offset(&window->x, patch.image, top + i, left);
-    UNROLLED for (int j = 0; j < across; j++, offset += window->x.column_stride) {
-      const bool has_column = (uint64_t)(left + j) < (uint64_t)window->columns.inputs;
+    const int64_t row = top + i * window->rows.dilation;
+    const bool has_row = (uint64_t)row < (uint64_t)window->rows.inputs;
+    int64_t offset = pixel_offset(&window->x, patch.image, row, left);
+    UNROLLED for (int j = 0; j < across; j++, offset += gap * window->x.column_stride) {
+      const bool has_column = (uint64_t)(left + j * gap) < (uint64_t)window->columns.inputs;
       pixels[i * across + j] = has_row & has_column ? window->x.data + offset : zeros;
     }
   }
@@ -79,17 +83,29 @@ MSD_INLINE void gather_as(const Winograd *conv, Patch patch, const float *zeros,
   }
 }
 
+MSD_INLINE Images spaced_as_patch(const Window *window, Images images) {
+  images.row_stride *= window->rows.dilation;
+  images.column_stride *= window->columns.dilation;
+  return images;
+}
+
+/* How many outputs there are at `first` and at whole dilations after it. */
+MSD_INLINE int64_t outputs_from(const Slide *slide, int64_t first) {
+  return parts_of(slide->outputs - first, slide->dilation);
+}
+
 /* Writes `count` channels of a patch, from `first` on. Returns whether every sum was finite. */
 MSD_INLINE bool scatter_as(const Winograd *conv, Patch patch, const float *products, int64_t first,
                            int64_t count, int down, int across, int rows, int columns) {
   const Window *window = &conv->window;
   const Epilogue epilogue = conv->epilogue;
-  const Images y = window->y, addends = conv->residual;
-  const int64_t height = min_i64(rows, window->rows.outputs - patch.row);
-  const int64_t width = min_i64(columns, window->columns.outputs - patch.column);
+  const Images y = spaced_as_patch(window, window->y);
+  const Images addends = spaced_as_patch(window, conv->residual);
+  const int64_t height = min_i64(rows, outputs_from(&window->rows, patch.row));
+  const int64_t width = min_i64(columns, outputs_from(&window->columns, patch.column));
   const int64_t point_stride = conv->product_point_stride;
-  float *out = pixel_at(&y, patch.image, patch.row, patch.column);
-  const float *residual = pixel_at(&addends, patch.image, patch.row, patch.column);
+  float *out = pixel_at(&window->y, patch.image, patch.row, patch.column);
+  const float *residual = pixel_at(&conv->residual, patch.image, patch.row, patch.column);
   vf poison = vf_zero();
   for (int64_t channel = first; channel < first + count; channel += LANES, products += LANES) {
     const int lanes = (int)min_i64(LANES, first + count - channel);
@@ -126,8 +142,8 @@ MSD_INLINE bool scatter_as(const Winograd *conv, Patch patch, const float *produ
   return vf_sum_lanes(poison) == 0.0f;
 }
 
-/* Points down and across, then the filter's rows and columns. */
-#define EACH_SCHEME(X) X(6, 6, 3, 3) X(4, 4, 3, 3) X(1, 6, 1, 3) X(1, 8, 1, 5) X(1, 8, 1, 7)
+/* Points down and across, then the rows and columns of a chunk of the filter. */
+#define EACH_SCHEME(X) X(6, 6, 3, 3) X(4, 4, 3, 3) X(1, 6, 1, 3) X(1, 8, 1, 4) X(1, 8, 1, 5)
 
 #define DEFINE_SCHEME(down, across, rows, columns)                                              \
   static void gather_##down##across##columns(const Winograd *conv, Patch patch,                 \
@@ -144,47 +160,58 @@ MSD_INLINE bool scatter_as(const Winograd *conv, Patch patch, const float *produ
 
 EACH_SCHEME(DEFINE_SCHEME)
 
-static const Scheme *find_scheme(const Window *window, const int64_t *points) {
+static const Scheme *find_scheme(const Window *window, const int64_t *points, int64_t chunks) {
   static const Scheme schemes[] = {EACH_SCHEME(LIST_SCHEME)};
   for (size_t i = 0; i < sizeof schemes / sizeof schemes[0]; i++) {
     const Scheme *scheme = &schemes[i];
     if (scheme->points_down == points[1] && scheme->points_across == points[0] &&
         scheme->filter_rows == window->rows.kernel &&
-        scheme->filter_columns == window->columns.kernel) {
+        scheme->filter_columns == ceil_div(window->columns.kernel, chunks)) {
       return scheme;
     }
   }
   return NULL;
 }
 
+/* Under a dilation of d, d patches interleave. */
+MSD_INLINE int64_t patches_along(const Slide *slide, int64_t size) {
+  return ceil_div(slide->outputs, size * slide->dilation) * slide->dilation;
+}
+
+MSD_INLINE int64_t patch_start(const Slide *slide, int64_t size, int64_t index) {
+  const int64_t phase = next_index(&index, slide->dilation);
+  return index * size * slide->dilation + phase;
+}
+
 MSD_INLINE Patch patch_number(const Winograd *conv, int64_t number) {
-  const int64_t column = next_index(&number, conv->patches_across) * conv->patch_columns;
-  const int64_t row = next_index(&number, conv->patches_down) * conv->patch_rows;
-  return (Patch){number, row, column};
+  const int64_t across = next_index(&number, conv->patches_across);
+  const int64_t down = next_index(&number, conv->patches_down);
+  return (Patch){number, patch_start(&conv->window.rows, conv->patch_rows, down),
+                 patch_start(&conv->window.columns, conv->patch_columns, across)};
 }
 
 /* The products of `patches` patches at every point, for `count` output channels from `first`. */
 static void multiply_points(const Winograd *conv, const float *values, int64_t patches,
                             int64_t first, int64_t count, float *products) {
   static const GemmTap whole_depth = {0, 0};
-  const int64_t point_floats = round_up(conv->outputs, PANEL) * conv->inputs;
+  const int64_t point_floats = round_up(conv->outputs, PANEL) * conv->depth;
   const float *rows[MAX_TILE_ROWS];
   GemmTile tile = {
       .rows = rows,
       .taps = &whole_depth,
       .tap_count = 1,
-      .depth = conv->inputs,
-      .panel_stride = conv->inputs * PANEL,
+      .depth = conv->depth,
+      .panel_stride = conv->depth * PANEL,
       .depth_stride = PANEL,
       .out_stride = SUM_COLUMNS,
   };
   const int64_t height = even_share(patches, tile_rows(count));
   tile.ahead_pace = parts_of(patches, height);
-  const int64_t share = parts_of(conv->inputs, tile.ahead_pace) * PANEL;
+  const int64_t share = parts_of(conv->depth, tile.ahead_pace) * PANEL;
   for (int64_t point = 0; point < conv->points; point++) {
     for (int64_t column = 0; column < count; column += TILE_COLUMNS) {
       tile.column_count = (int32_t)min_i64(TILE_COLUMNS, count - column);
-      tile.weights = conv->filters + point * point_floats + (first + column) * conv->inputs;
+      tile.weights = conv->filters + point * point_floats + (first + column) * conv->depth;
       tile.ahead = point + 1 < conv->points ? tile.weights + point_floats : NULL;
       const float *row = values + point * conv->value_point_stride;
       for (int64_t patch = 0; patch < patches; patch += height) {
@@ -207,8 +234,12 @@ static void convolve_block(void *context, int64_t item, int32_t thread) {
   const int64_t count = min_i64(conv->block_patches, conv->patches - start);
   memset(zeros, 0, conv->inputs * sizeof(float));
   for (int64_t at = 0; at < count; at++) {
-    const Patch patch = patch_number(conv, start + at);
-    conv->scheme->gather(conv, patch, zeros, values + at * conv->value_patch_stride);
+    Patch patch = patch_number(conv, start + at);
+    float *to = values + at * conv->value_patch_stride;
+    for (int64_t chunk = 0; chunk < conv->chunks; chunk++, to += conv->inputs) {
+      conv->scheme->gather(conv, patch, zeros, to);
+      patch.column += conv->scheme->filter_columns * conv->window.columns.dilation;
+    }
   }
   bool is_finite = true;
   const int64_t end = conv->column_blocks * (item + 1) / conv->parts;
@@ -224,9 +255,9 @@ static void convolve_block(void *context, int64_t item, int32_t thread) {
 }
 
 static void split_into_blocks(Winograd *conv, const MsdCall *call) {
-  conv->work = conv->patches * conv->points * conv->inputs * conv->outputs;
+  conv->work = conv->patches * conv->points * conv->depth * conv->outputs;
   const int64_t threads = useful_threads(call, conv->work);
-  const int64_t fitting = BLOCK_FLOATS / (conv->points * (conv->inputs + SUM_COLUMNS));
+  const int64_t fitting = BLOCK_FLOATS / (conv->points * (conv->depth + SUM_COLUMNS));
   const int64_t most = max_i64(MAX_TILE_ROWS, min_i64(BLOCK_PATCHES, fitting));
   int64_t blocks = ceil_div(conv->patches, most);
   conv->column_blocks = ceil_div(conv->outputs, SUM_COLUMNS);
@@ -234,8 +265,10 @@ static void split_into_blocks(Winograd *conv, const MsdCall *call) {
   blocks = round_up(blocks, ceil_div(threads, conv->parts));
   conv->block_patches = ceil_div(conv->patches, blocks);
   conv->blocks = ceil_div(conv->patches, conv->block_patches);
+  /* The last chunk of a patch, too, is stored in whole vectors. */
+  conv->value_patch_stride =
+      round_up(conv->depth - conv->inputs + round_up(conv->inputs, PANEL), PANEL);
   /* A further cache line between points spreads them over the cache's sets. */
-  conv->value_patch_stride = round_up(conv->inputs, PANEL);
   conv->value_point_stride = (conv->block_patches * conv->value_patch_stride) | PANEL;
   conv->product_point_stride = conv->block_patches * SUM_COLUMNS + PANEL;
   conv->thread_floats = conv->value_patch_stride +
@@ -251,19 +284,24 @@ static bool read_winograd(Winograd *conv, const MsdCall *call) {
       .epilogue = read_epilogue(call, CONV_EPILOGUE_INPUTS, CONV_EPILOGUE_PARAMS),
       .filters = filters->data,
       .inputs = call->inputs[CONV_X].shape[1],
+      .depth = filters->shape[3],
       .outputs = call->outputs[0].shape[1],
       .points = filters->shape[0] * filters->shape[1],
       .workspace = call->workspace,
   };
   const Slide *rows = &conv->window.rows, *columns = &conv->window.columns;
-  conv->scheme = find_scheme(&conv->window, filters->shape);
+  conv->chunks = conv->depth / conv->inputs;
+  conv->scheme = find_scheme(&conv->window, filters->shape, conv->chunks);
   if (!conv->scheme) return false;
   conv->patch_rows = conv->scheme->points_down - rows->kernel + 1;
-  conv->patch_columns = conv->scheme->points_across - columns->kernel + 1;
-  conv->patches_down = ceil_div(rows->outputs, conv->patch_rows);
-  conv->patches_across = ceil_div(columns->outputs, conv->patch_columns);
+  conv->patch_columns = conv->scheme->points_across - conv->scheme->filter_columns + 1;
+  conv->patches_down = patches_along(rows, conv->patch_rows);
+  conv->patches_across = patches_along(columns, conv->patch_columns);
   conv->patches = conv->window.batch * conv->patches_down * conv->patches_across;
-  if (conv->patches < MAX_TILE_ROWS) return false;
+  const int64_t pixels = conv->window.batch * rows->outputs * columns->outputs;
+  const int64_t products = conv->patches * conv->points * conv->chunks;
+  if (conv->patches < MAX_TILE_ROWS || products >= pixels * rows->kernel * columns->kernel)
+    return false;
   split_into_blocks(conv, call);
   return true;
 }

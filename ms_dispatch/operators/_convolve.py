@@ -11,7 +11,7 @@ from ms_dispatch.graph import Dim, ceil_div, hint, same
 from ms_dispatch.operators._epilogue import Epilogue
 from ms_dispatch.operators._weights import channels_last, packed, with_adjacent_channels
 from ms_dispatch.operators._window import Slide, window_params
-from ms_dispatch.operators._winograd import best_points, transformed_filters
+from ms_dispatch.operators._winograd import best_scheme, transformed_filters
 from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.program import Tensor
 from ms_dispatch.storage.builtin import PANEL
@@ -135,12 +135,12 @@ class Convolution:
         if self.groups > 1 or not self.filters.is_constant or task.level not in native.levels():
             return False
         outputs, inputs = map(int, self.filters.shape[:2])
-        points = best_points(self.y.shape[0], inputs, outputs, self.rows, self.columns)
-        if points is None or not same(self.x.strides[1], 1):
+        scheme = best_scheme(self.y.shape[0], inputs, outputs, self.rows, self.columns)
+        if scheme is None or not same(self.x.strides[1], 1):
             return False
-        transform = partial(transformed_filters, points=points)
-        transformed = task.derive(self.filters, ("winograd", points), transform)
-        task.note(f"Winograd with {points[0]}x{points[1]} points")
+        transform = partial(transformed_filters, scheme=scheme)
+        transformed = task.derive(self.filters, scheme, transform)
+        task.note(f"Winograd with {scheme.down}x{scheme.across} points")
         self._call(task, "winograd_f32", self.x, self._panels(task), transformed)
         return True
 

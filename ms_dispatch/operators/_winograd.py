@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,56 +16,78 @@ from ms_dispatch.storage.layout import aligned_zeros
 
 #: The positive roots for each number of points, as in kernels/winograd_transforms.h.
 _ROOTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
-#: For each size of filter, the points down and across that kernels/winograd.c has transforms for.
-_SCHEMES = {(3, 3): ((6, 6), (4, 4)), (1, 3): ((1, 6),), (1, 5): ((1, 8),), (1, 7): ((1, 8),)}
+#: The points across that kernels/winograd.c has for one row of so many taps.
+_POINTS_FOR_TAPS = {3: 6, 4: 8, 5: 8}
 
 _FEWEST_CHANNELS = 24
 _FEWEST_PATCHES = 12
 _ASSUMED_SIZE = 160
-#: Costs in multiply-adds: of fetching a weight, and of transforming a value along one axis.
+#: Costs in multiply-adds: of fetching a weight, and of transforming a value.
 _WEIGHT_COST = 36
-_TRANSFORM_COST = 24
+_TRANSFORM_COST = 22
+#: What Winograd may cost, as a share of the direct method, to be worth its memory.
+_WORTHWHILE = 0.8
 
 
-def best_points(
+class Scheme(NamedTuple):
+    """The points of the transforms, and how many chunks a row of the filter is cut into."""
+
+    down: int
+    across: int
+    chunks: int = 1
+
+
+def _schemes(height: int, width: int) -> list[Scheme]:
+    if (height, width) == (3, 3):
+        return [Scheme(6, 6), Scheme(4, 4)]
+    cuts = sorted({-(-width // taps) for taps in _POINTS_FOR_TAPS}) if height == 1 else []
+    return [Scheme(1, _POINTS_FOR_TAPS[t], n) for n in cuts if (t := -(-width // n)) >= 3]
+
+
+def best_scheme(
     batch: Dim, inputs: int, outputs: int, rows: Slide, columns: Slide
-) -> tuple[int, int] | None:
-    """The points down and across of the cheapest scheme, or None if a direct one is cheaper."""
-    slides = (rows, columns)
-    if any(s.kernel > 1 and s.dilation > 1 for s in slides) or rows.stride * columns.stride > 1:
-        return None
-    if min(inputs, outputs) < _FEWEST_CHANNELS:
+) -> Scheme | None:
+    """The cheapest scheme, or None if a direct convolution is about as cheap."""
+    if rows.stride * columns.stride > 1 or min(inputs, outputs) < _FEWEST_CHANNELS:
         return None
     outputs += -outputs % PANEL
     # The kernel convolves directly where a size that was left open turns out to be small.
     images = batch if isinstance(batch, int) else 1
-    sizes = [s.outputs if isinstance(s.outputs, int) else _ASSUMED_SIZE for s in slides]
-    pixels = images * prod(sizes)
-    best, lowest = None, 0.85 * pixels * rows.kernel * columns.kernel * inputs * outputs
-    for points in _SCHEMES.get((rows.kernel, columns.kernel), ()):
-        patch = [n - s.kernel + 1 for s, n in zip(slides, points, strict=True)]
-        patches = images * prod(-(-size // step) for size, step in zip(sizes, patch, strict=True))
-        transforms = _TRANSFORM_COST * sum(n > 1 for n in points) * (inputs + outputs) * patches
-        cost = prod(points) * (max(patches, _WEIGHT_COST) * inputs * outputs + transforms)
+    height, width = (
+        s.outputs if type(s.outputs) is int else _ASSUMED_SIZE for s in (rows, columns)
+    )
+    direct = images * height * width * rows.kernel * columns.kernel * inputs * outputs
+    best, lowest = None, _WORTHWHILE * direct
+    for scheme in _schemes(rows.kernel, columns.kernel):
+        taps, depth = -(-columns.kernel // scheme.chunks), scheme.chunks * inputs
+        down = _patches(height, scheme.down - rows.kernel + 1, rows.dilation)
+        patches = images * down * _patches(width, scheme.across - taps + 1, columns.dilation)
+        transforms = _TRANSFORM_COST * (depth + outputs) * patches
+        products = max(patches, _WEIGHT_COST) * depth * outputs
+        cost = scheme.down * scheme.across * (products + transforms)
         if patches >= _FEWEST_PATCHES and cost < lowest:
-            best, lowest = points, cost
+            best, lowest = scheme, cost
     return best
 
 
-def transformed_filters(filters: Array, points: tuple[int, int]) -> Array:
-    """Filters (M, C, H, W) as panels of (points across, points down, C, M)."""
-    height, width = filters.shape[2:]
-    down, across = _evaluation(points[0], height), _evaluation(points[1], width)
-    both = np.einsum("ih,jw->jihw", down, across).reshape(-1, height * width)
+def _patches(outputs: int, size: int, dilation: int) -> int:
+    return -(-outputs // (size * dilation)) * dilation
+
+
+def transformed_filters(filters: Array, scheme: Scheme) -> Array:
+    """Filters (M, C, H, W) as panels of (points across, points down, chunks * C, M)."""
+    outputs, inputs, height, width = filters.shape
+    taps = -(-width // scheme.chunks)
+    if scheme.chunks > 1:
+        filters = np.pad(filters, [(0, 0)] * 3 + [(0, scheme.chunks * taps - width)])
+    by_tap = filters.reshape(outputs, inputs, height, scheme.chunks, taps).transpose(2, 4, 3, 1, 0)
     # Packing first keeps the product's rows in the order in which they are stored.
-    panels = pack(filters.transpose(2, 3, 1, 0), "panels")
-    result = aligned_zeros((points[1], points[0], *panels.data.shape[2:]), panels.dtype)
+    panels = pack(by_tap.reshape(height * taps, -1, outputs), "panels").data
+    down, across = _evaluation(scheme.down, height), _evaluation(scheme.across, taps)
+    both = np.einsum("ih,jw->jihw", down, across).reshape(-1, len(panels)).astype(np.float32)
+    result = aligned_zeros((scheme.across, scheme.down, *panels.shape[1:]), panels.dtype)
     with np.errstate(all="ignore"):
-        np.matmul(
-            both.astype(np.float32),
-            panels.data.reshape(height * width, -1),
-            out=result.reshape(len(both), -1),
-        )
+        np.matmul(both, panels.reshape(len(panels), -1), out=result.reshape(len(both), -1))
     return result
 
 

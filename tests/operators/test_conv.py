@@ -70,6 +70,8 @@ CASES = {
     "winograd, batch": ((9, 48, 12, 11), (45, 48, 3, 3), {"pads": [0, 2, 2, 0]}),
     "winograd 3 taps": ((2, 150, 301), (130, 150, 3), {"pads": [1, 1]}),
     "winograd 5 taps": ((1, 70, 203, 1), (90, 70, 5, 1), {}),
+    "winograd, dilated": ((1, 64, 37, 41), (48, 64, 3, 3), {"dilations": [2, 3], "pads": [2] * 4}),
+    "winograd 11 taps": ((2, 101, 400), (96, 101, 11), {"dilations": [5], "pads": [25, 25]}),
     "winograd 7 taps": ((1, 180, 301), (190, 180, 7), {"pads": [3, 3]}),
 }
 
@@ -125,6 +127,16 @@ def test_depthwise(channels, size, stride):
     check_op(
         "ms_dispatch::FusedConv", *inputs, constants=(1,), epilogue=epilogue, **TOLERANCE, **window
     )
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("pads", [[1, 1, 1, 1], [0, 0, 1, 1], [2, 1, 0, 0], [0, 0, 0, 0]])
+@pytest.mark.parametrize("shape", [(2, 41, 5, 3), (1, 8, 4, 8), (1, 100, 30, 37)])
+def test_depthwise_3x3_without_a_residual(shape, pads, stride):
+    channels = shape[1]
+    inputs = random(*shape), filters(channels, 1, 3, 3), random(channels), random(channels, seed=1)
+    window = {"group": channels, "pads": pads, "strides": [stride] * 2}
+    check_op("ms_dispatch::FusedConv", *inputs, epilogue=RELU, **TOLERANCE, **window)
 
 
 @pytest.mark.parametrize(("channels", "group"), [(3, 1), (33, 1), (20, 20)])
