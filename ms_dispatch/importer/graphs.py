@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Mapping
 from enum import IntEnum
 from types import MappingProxyType
@@ -13,6 +14,7 @@ from ms_dispatch.dispatch import find_op
 from ms_dispatch.errors import ModelError, UnsupportedError
 from ms_dispatch.graph import Graph, Node, Spec, Value
 from ms_dispatch.graph.dtypes import dtype_of
+from ms_dispatch.importer.attributes import check_attributes
 from ms_dispatch.importer.files import ModelFile
 from ms_dispatch.importer.functions import Body, Functions, domain_of
 from ms_dispatch.importer.limits import MAX_NESTING, NEWEST_OPSETS
@@ -107,7 +109,7 @@ class GraphReader:
         self._functions = Functions(model)
         self._node_names: set[str] = set()
         self._node_count = 0
-        self._defined_ops: dict[str, bool] = {}
+        self._find = functools.cache(find_op)
 
     def read(self) -> Graph:
         """The main graph. An initializer listed as an input is a constant among its inputs."""
@@ -175,10 +177,13 @@ class GraphReader:
         node.outputs = [scope.values[name] if name else None for name in proto.output]
         attributes = {}
         for attribute in proto.attribute:
+            name = text(attribute.name)
+            if name in attributes:
+                raise ModelError(f"{node} has the attribute {name!r} twice")
             if not attribute.ref_attr_name:
-                attributes[text(attribute.name)] = attribute, scope
+                attributes[name] = attribute, scope
             elif attribute.ref_attr_name in scope.arguments:
-                attributes[text(attribute.name)] = scope.arguments[attribute.ref_attr_name]
+                attributes[name] = scope.arguments[attribute.ref_attr_name]
         if op == "Constant":
             self._define_constant(node, attributes)
             return []
@@ -187,7 +192,7 @@ class GraphReader:
         node.inputs = [scope.find(name, reader) if name else None for name in proto.input]
         while node.inputs and node.inputs[-1] is None:
             node.inputs.pop()
-        if not self._is_defined(op) and not any(n in self._keep for n in (op, op_type, node.name)):
+        if self._find(op) is None and not any(n in self._keep for n in (op, op_type, node.name)):
             body = self._functions.body(proto, node.opset or 0)
             if body is not None:
                 return self._inline(node, attributes, body, scope)
@@ -197,12 +202,8 @@ class GraphReader:
             node.outputs.pop()
         for name, (attribute, home) in attributes.items():
             node.attributes[name] = self._attribute(node, attribute, home, scope.depth)
+        check_attributes(node, self._find(op))
         return [node]
-
-    def _is_defined(self, op: str) -> bool:
-        if op not in self._defined_ops:
-            self._defined_ops[op] = find_op(op) is not None
-        return self._defined_ops[op]
 
     def _name(self, proto: Any, scope: _Scope) -> str:
         """The node's name; one without gets its op type and its position in the model."""

@@ -42,7 +42,7 @@ def _spoiled_array(array, rng):
         array.flat[rng.randrange(array.size)] = np.array(rng.choice(choices)).astype(array.dtype)
         return array
     _spoil_list(shape, (0, 1, 2, 3, 17), rng)
-    return np.resize(array, shape) if array.size else np.zeros(shape, array.dtype)
+    return np.resize(array, shape) if array.size else np.zeros(shape, np.float32)
 
 
 def change_attribute(model, feeds, rng):

@@ -7,6 +7,7 @@ from onnx import helper
 
 import ms_dispatch as msd
 from ms_dispatch import importer
+from ms_dispatch.dispatch import find_op
 from ms_dispatch.importer.limits import MAX_NESTING
 from tests.support.models import (
     assert_matches_onnxruntime,
@@ -94,12 +95,24 @@ def test_an_overridden_default_is_captured_by_the_subgraphs_that_read_it():
         ([node("Neg", "x", "z")], "output reads 'y'"),
         ([node("Neg", "x", "y"), node("Abs", "x", "y")], "'y' is defined twice"),
         ([node("Constant", "", "y")], "one attribute"),
+        ([node("Gemm", "x x", "y", alpha=[1, 2])], r"'alpha' must be a number, not \(1, 2\)"),
+        ([node("Softmax", "x", "y", axis=0.5)], "'axis' must be an integer"),
+        ([node("Transpose", "x", "y", perm=1)], "'perm' must be a list of integers"),
+        ([node("Transpose", "x", "y", perm=[1.0, 0.0])], "'perm' must be a list of integers"),
+        ([node("Gelu", "x", "y", approximate=1)], "'approximate' must be a string"),
     ],
-    ids=range(6),
+    ids=range(11),
 )
 def test_a_malformed_graph_is_refused(nodes, problem):
     with pytest.raises(msd.Error, match=problem):
         importer.load(model(nodes, FLAG_AND_X))
+
+
+def test_an_attribute_given_twice_is_refused():
+    twice = node("Softmax", "x", "y", axis=0)
+    twice.attribute.append(helper.make_attribute("axis", 1))
+    with pytest.raises(msd.Error, match="'axis' twice"):
+        importer.load(model([twice], X))
 
 
 def test_an_opset_from_the_future_is_refused():
@@ -163,7 +176,8 @@ def test_a_registered_op_wins_over_the_models_function():
 
 def test_an_op_without_a_definition_comes_from_the_body_in_its_schema(monkeypatch):
     monkeypatch.setattr(
-        "ms_dispatch.importer.graphs.find_op", lambda op: None if op in ("Elu", "Gelu") else op
+        "ms_dispatch.importer.graphs.find_op",
+        lambda op: None if op in ("Elu", "Gelu") else find_op(op),
     )
     nodes = [node("Elu", "x", "e", name="plain"), node("Gelu", "e", "y", name="typed")]
     content = model(nodes, X)

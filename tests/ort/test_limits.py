@@ -71,7 +71,7 @@ def exhaust_memory():
     cases, (sound, feeds) = exhaustions(), one_op("Neg", x=X)
     cap_memory(SPARE_BYTES)
     for content, feed in cases:
-        with pytest.raises(msd.Error, match="allocate|memory"):
+        with pytest.raises(msd.Error, match=r"allocate|memory"):
             open_session(content).run(None, feed)
         assert open_session(sound).run(None, feeds)[0].tolist() == [-1, -2]
 
