@@ -202,6 +202,7 @@ class Editor:
         return added
 
     def _redirect(self, old: Value, new: Value) -> None:
+        new.name = new.name or old.name
         for reader in self._readers.pop(old, ()):
             reader.inputs = [new if value is old else value for value in reader.inputs]
             self._readers[new][reader] = None

@@ -66,7 +66,7 @@ class Spec:
     A dim is an int, or an expression that can be used as one.
     """
 
-    __slots__ = ("constant", "dtype", "items", "shape")
+    __slots__ = ("constant", "dtype", "items", "shape", "whole")
 
     def __init__(self, dtype: DTypeLike, shape: Iterable[Dim]) -> None:
         self.dtype: np.dtype[Any] = np.dtype(dtype)
@@ -74,6 +74,8 @@ class Spec:
         self.constant: Constant | None = None
         #: The elements as an object array of dims, where they follow from the inputs' shapes.
         self.items: np.ndarray[Any, Any] | None = None
+        #: The dim that a float of one element was cast from.
+        self.whole: Dim | None = None
 
     @classmethod
     def of(cls, content: np.ndarray[Any, Any] | Constant) -> Spec:

@@ -67,7 +67,6 @@ class NativeVariants:
     lower: Callable[..., Any]
     precisions: tuple[str, ...]
     layouts: tuple[str, ...]
-    target: str
     priority: int
     when: Callable[..., bool] | None
     elementwise: Callable[[np.dtype[Any]], Any] | None
@@ -139,7 +138,6 @@ class Operator:
         *precisions: str,
         when: Callable[..., bool] | None = None,
         layouts: Sequence[str] = ("contiguous",),
-        target: str = "cpu",
         priority: int = 0,
         elementwise: Callable[[np.dtype[Any]], Any] | None = None,
     ) -> Callable[[Function], Function]:
@@ -152,7 +150,7 @@ class Operator:
 
         def register(lower: Function) -> Function:
             variants = NativeVariants(
-                lower, precisions, tuple(layouts), target, priority, when, elementwise
+                lower, precisions, tuple(layouts), priority, when, elementwise
             )
             self._variants.append(variants)
             if self._op is not None:
@@ -179,16 +177,16 @@ class Operator:
         code = getattr(variants.lower, "__code__", None)
         source = f"{code.co_filename}:{code.co_firstlineno}" if code else None
         stem = variants.lower.__name__.lstrip("_").removeprefix("lower_")
-        levels = native.levels() if variants.target == "cpu" else (variants.target,)
         for precision in variants.precisions:
             when = variants.when
             if precision == "any":
                 when = functools.partial(_numbers_only, when)
-            for rank, level in enumerate(levels):
+            for rank, level in enumerate(native.levels()):
                 kernel = NativeKernel(self, variants, precision, level)
-                for layout in variants.layouts:
+                # Among equals the newest wins, which should be the first layout listed.
+                for layout in reversed(variants.layouts):
                     op.register(
-                        variants.target,
+                        "cpu",
                         precision,
                         layout,
                         name=f"{stem}[{level}]",

@@ -249,17 +249,24 @@ def _continue_line(
         done = done + count
 
 
+def _steps_between(first: Dim, last: Dim, step: Dim) -> Dim:
+    if step == 0:
+        raise ShapeError("delta must not be 0")
+    return max(ceil_div(last - first, step) if step > 0 else ceil_div(first - last, -step), 0)
+
+
 def _range_terms(start: Any, limit: Any, delta: Any) -> tuple[Any, Any, Dim]:
     """The first element, the step and the number of elements."""
     if any(x.size != 1 for x in (start, limit, delta)):
         raise ShapeError("start, limit and delta must have one element each")
     if start.dtype.kind in "iu":
         (first,), (last,), (step,) = ints(start), ints(limit), ints(delta)
-        if step == 0:
-            raise ShapeError("delta must not be 0")
-        count = ceil_div(last - first, step) if step > 0 else ceil_div(first - last, -step)
-        return first, step, max(count, 0)
-    begin, end, stride = (float(constant(x).item()) for x in (start, limit, delta))
+        return first, step, _steps_between(first, last, step)
+    begin, stride = (float(constant(x).item()) for x in (start, delta))
+    length = getattr(limit, "whole", None)
+    if length is not None and begin.is_integer() and stride.is_integer():
+        return begin, stride, _steps_between(int(begin), length, int(stride))
+    end = float(constant(limit).item())
     if stride == 0 or not math.isfinite((end - begin) / stride):
         raise ShapeError(f"there is no range from {begin} to {end} by {stride}")
     return begin, stride, max(math.ceil((end - begin) / stride), 0)
@@ -284,7 +291,8 @@ def lower_range(
     task: Lowering, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1
 ) -> Tensor:
     result = task.output()
-    task.call("range", [], [result], _range_terms(start, limit, delta)[:2])
+    first, step, _ = _range_terms(*(value and value.spec for value in task.node.inputs))
+    task.call("range", [], [result], (first, step))
     return result
 
 

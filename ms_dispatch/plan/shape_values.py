@@ -23,6 +23,10 @@ _MOVERS = {
     "Squeeze", "Tile", "Transpose", "Unsqueeze",
 }  # fmt: skip
 
+_NUMBER_KEEPERS = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+#: These types hold every whole number up to that size.
+_EXACT_FLOATS, _MOST_EXACT = ("float32", "float64"), 2**24
+
 
 def spec_of_dims(dims: Any, dtype: np.dtype[Any]) -> Spec:
     """The spec of an array of dims: a constant where none of them is symbolic."""
@@ -62,6 +66,17 @@ def track(definition: Operator, node: Node, results: Sequence[Spec]) -> list[Spe
     if not all(_fits(items, spec.dtype) for items, spec in zip(outputs, results, strict=False)):
         return None
     return [spec_of_dims(items, spec.dtype) for items, spec in zip(outputs, results, strict=False)]
+
+
+def whole_number(node: Node, result: Spec) -> Dim | None:
+    """The dim that a float result equals. Exporters cast a length before they count up to it."""
+    source = node.inputs[0].spec if node.inputs and node.inputs[0] else None
+    if source is None or node.op not in _NUMBER_KEEPERS or result.dtype.name not in _EXACT_FLOATS:
+        return None
+    if source.items is None or source.items.size != 1:
+        return source.whole
+    dim: Dim = source.items.item()
+    return dim if -_MOST_EXACT <= dim <= _MOST_EXACT else None
 
 
 def _is_short(spec: Spec) -> bool:

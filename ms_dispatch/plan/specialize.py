@@ -19,7 +19,7 @@ from ms_dispatch.graph.limits import checked
 from ms_dispatch.operators.definition import Operator
 from ms_dispatch.operators.rules import NeedsValue, as_tuple, errors_naming
 from ms_dispatch.plan.fold import fold
-from ms_dispatch.plan.shape_values import spec_of_dims, track
+from ms_dispatch.plan.shape_values import spec_of_dims, track, whole_number
 
 if TYPE_CHECKING:
     from ms_dispatch.plan.pick import Picker
@@ -239,6 +239,7 @@ class Specializer:
             known = known or track(definition, node, specs)
             if known is not None:
                 return _values(known)
+            specs[0].whole = whole_number(node, specs[0])
         arrays_only = all(value is None or value.spec for value in node.inputs)
         if definition.expand and arrays_only and self.picker.prefers_tuned:
             self._source, self._restating = node, False

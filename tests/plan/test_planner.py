@@ -63,6 +63,18 @@ def test_sizes_can_become_data():
     assert net.plans == 1
 
 
+def test_a_float_range_up_to_a_size_has_one_plan():
+    nodes = [
+        node("Size", "x", "n"),
+        node("Cast", "n", "length", to=1),
+        node("Range", "one length two", "y"),
+    ]
+    net = Counted(model(nodes, {"x": floats("n")}, {"one": np.float32(1), "two": np.float32(2)}))
+    for size in (4, 9, 2, 50):
+        net.run(random(size))
+    assert net.plans == 1
+
+
 def test_each_way_of_broadcasting_gets_one_plan():
     net = Counted(model([node("Sub", "a b", "y")], {"a": floats(None), "b": floats(None)}))
     for sizes in [(3, 3), (4, 1), (1, 5), (7, 7), (9, 1), (1, 2), (1, 1)]:
