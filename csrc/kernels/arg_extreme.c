@@ -35,35 +35,62 @@ static int arg_extreme(void *state, MsdCall *call) {
 
 MSD_INLINE int is_same_float(float a, float b) { return a == b || (a != a && b != b); }
 
-/* Finds the extreme of each block at full speed, and searches only the block that won. */
-MSD_INLINE int64_t arg_extreme_of_row(Fold fold, const float *x, int64_t length, int wants_last) {
-  enum { BLOCK = 256 };
+/* A row is searched for its extreme only in the one block of this many that has it. */
+#define ARG_BLOCK 256
+
+MSD_INLINE int64_t block_with_extreme(Fold fold, const float *x, int64_t length, int wants_last) {
   float best = fold_identity(fold);
   int64_t best_block = 0;
-  for (int64_t first = 0; first < length; first += BLOCK) {
-    const vf partials = fold_run(fold, x + first, min_i64(BLOCK, length - first));
+  for (int64_t first = 0; first < length; first += ARG_BLOCK) {
+    const vf partials = fold_run(fold, x + first, min_i64(ARG_BLOCK, length - first));
     const float extreme = fold_lanes(fold, partials)[0];
     const int is_beaten = best != best || (fold == FOLD_MAXIMUM ? extreme < best : extreme > best);
     if (is_same_float(extreme, best) ? wants_last : !is_beaten) best = extreme, best_block = first;
   }
-  int64_t index = wants_last ? min_i64(best_block + BLOCK, length) - 1 : best_block;
-  /* The bound holds even if another thread of the caller's is writing to the input. */
-  for (int64_t left = min_i64(BLOCK, length - best_block) - 1; left > 0; left--) {
-    if (is_same_float(x[index], best)) break;
-    index += wants_last ? -1 : 1;
+  return best_block;
+}
+
+/* In each lane, the least `sign * index` among its elements that are `extreme` or NaN. */
+MSD_INLINE vf match_extreme(const float *x, int64_t length, float extreme, float sign) {
+  vf found = vf_splat(ARG_BLOCK), indices = __builtin_convertvector(vi_lane_numbers(), vf);
+  for (int64_t i = 0; i < length; i += LANES, indices += LANES) {
+    const vf value = vf_load_lanes(x + i, (int)min_i64(LANES, length - i));
+    const vi matches = ((value == extreme) | (value != value)) & (indices < (float)length);
+    found = vf_at_most(found, vf_select(matches, indices * sign, vf_splat(ARG_BLOCK)));
   }
-  return index;
+  return found;
+}
+
+MSD_INLINE void arg_extreme_group(Fold fold, const float *x, Lines lines, int rows, int wants_last,
+                                  int64_t *y) {
+  const float sign = wants_last ? -1.0f : 1.0f;
+  vf partials[LANES];
+  for (int r = 0; r < rows; r++) {
+    const float *row = x + r * lines.outer_stride;
+    y[r] = lines.length > ARG_BLOCK ? block_with_extreme(fold, row, lines.length, wants_last) : 0;
+    partials[r] = fold_run(fold, row + y[r], min_i64(ARG_BLOCK, lines.length - y[r]));
+  }
+  const vf extremes = fold_each(fold, partials, rows);
+  for (int r = 0; r < rows; r++) {
+    const int64_t length = min_i64(ARG_BLOCK, lines.length - y[r]);
+    partials[r] = match_extreme(x + r * lines.outer_stride + y[r], length, extremes[r], sign);
+  }
+  const vf indices = fold_each(FOLD_MINIMUM, partials, rows) * sign;
+  for (int r = 0; r < rows; r++) y[r] += (int64_t)indices[r];
 }
 
 static void arg_extreme_rows(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {
   const Lines lines = lines_of(&call->inputs[0]);
   const int wants_last = call->params[ARG_WANTS_LAST] != 0;
-  int64_t *y = call->outputs[0].data;
-  for (int64_t row = begin; row < end; row++) {
+  for (int64_t row = begin; row < end; row += LANES) {
     const float *x = (const float *)call->inputs[0].data + row * lines.outer_stride;
-    y[row] = call->params[ARG_WANTS_MINIMUM]
-                 ? arg_extreme_of_row(FOLD_MINIMUM, x, lines.length, wants_last)
-                 : arg_extreme_of_row(FOLD_MAXIMUM, x, lines.length, wants_last);
+    int64_t *y = (int64_t *)call->outputs[0].data + row;
+    const int rows = (int)min_i64(LANES, end - row);
+    if (call->params[ARG_WANTS_MINIMUM]) {
+      arg_extreme_group(FOLD_MINIMUM, x, lines, rows, wants_last, y);
+    } else {
+      arg_extreme_group(FOLD_MAXIMUM, x, lines, rows, wants_last, y);
+    }
   }
 }
 

@@ -40,10 +40,11 @@ MSD_INLINE float fold_identity(Fold fold) {
 /* Joins two partial results. */
 MSD_INLINE vf fold_join(Fold fold, vf a, vf b) {
   switch (fold) {
+    /* A NaN in `a` passes the bound, and one in `b` sets every bit, which also is a NaN. */
     case FOLD_MAXIMUM:
-      return vf_max(a, b);
+      return (vf)((vi)vf_at_least(a, b) | (b != b));
     case FOLD_MINIMUM:
-      return vf_min(a, b);
+      return (vf)((vi)vf_at_most(a, b) | (b != b));
     case FOLD_PRODUCT:
       return a * b;
     default:
@@ -58,12 +59,21 @@ MSD_INLINE vf fold_take(Fold fold, vf partial, vf x) {
   return fold_join(fold, partial, x);
 }
 
+MSD_INLINE vi vi_lane_numbers(void) {
+  vi numbers;
+  for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+  return numbers;
+}
+
 /* Each lane exchanged with the one whose number differs in the bit `distance`. */
 MSD_INLINE vf vf_swap_lanes(vf x, int distance) {
+#ifdef __clang__
   vf swapped;
-#pragma GCC unroll 16
   for (int lane = 0; lane < LANES; lane++) swapped[lane] = x[lane ^ distance];
   return swapped;
+#else
+  return __builtin_shuffle(x, vi_lane_numbers() ^ distance);
+#endif
 }
 
 /* The lanes of `x` joined into one result, which every lane then holds. */
@@ -73,6 +83,28 @@ MSD_INLINE vf fold_lanes(Fold fold, vf x) {
     x = fold_join(fold, x, vf_swap_lanes(x, distance));
   }
   return x;
+}
+
+/* Lane r of the result joins the lanes of `rows[r]`, for the first `count` rows. A full group
+ * takes a fraction of the shuffles that `fold_lanes` would. Overwrites `rows`. */
+MSD_INLINE vf fold_each(Fold fold, vf rows[LANES], int count) {
+  if (count < 1) return vf_splat(fold_identity(fold));
+#pragma GCC unroll 4
+  for (int distance = 1; distance < LANES; distance *= 2, count = (count + 1) / 2) {
+    const vi is_second = (vi_lane_numbers() & distance) != 0;
+    for (int i = 0; i < count; i += 2) {
+      const vf first = rows[i], second = rows[i + (i + 1 < count)];
+      rows[i / 2] = fold_join(fold, vf_select(is_second, second, first),
+                              vf_swap_lanes(vf_select(is_second, first, second), distance));
+    }
+  }
+  return rows[0];
+}
+
+/* How many rows to take together, so that several passes over them stay in the nearest cache. */
+MSD_INLINE int64_t rows_in_group(int64_t length) {
+  enum { GROUP_FLOATS = 2048 };
+  return length * LANES <= GROUP_FLOATS ? LANES : ceil_div(GROUP_FLOATS, length);
 }
 
 /* The first `count` lanes from memory, and `filler` after them. */

@@ -34,8 +34,10 @@ MSD_INLINE int64_t row_offset(const MsdTensor *tensor, const int64_t *position, 
   return offset;
 }
 
-MSD_INLINE int gather_elements_of_size(MsdCall *call, int64_t size) {
-  const MsdTensor data = call->inputs[INDEXED_DATA], indices = call->inputs[INDEXED_INDICES];
+MSD_INLINE int gather_elements_as(MsdCall *call, int64_t size, MsdDType index_type) {
+  const MsdTensor data = call->inputs[INDEXED_DATA];
+  MsdTensor indices = call->inputs[INDEXED_INDICES];
+  indices.dtype = index_type;
   const int64_t axis = call->params[INDEXED_AXIS], last = indices.ndim - 1;
   const int64_t extent = data.shape[axis], jump = data.strides[axis] * size;
   const int64_t width = indices.shape[last], index_step = indices.strides[last];
@@ -59,7 +61,11 @@ MSD_INLINE int gather_elements_of_size(MsdCall *call, int64_t size) {
 /* Takes any strides, and gives a dense result. */
 static int gather_elements(void *state, MsdCall *call) {
   const int64_t size = item_size(&call->inputs[INDEXED_DATA]);
-  return size == 4 ? gather_elements_of_size(call, 4) : gather_elements_of_size(call, size);
+  const MsdDType index_type = call->inputs[INDEXED_INDICES].dtype;
+  if (size == 4 && index_type.bits == 64) {
+    return gather_elements_as(call, 4, (MsdDType){.code = MSD_INT, .bits = 64});
+  }
+  return gather_elements_as(call, size, index_type);
 }
 
 MSD_INLINE double combine_reals(int64_t combination, double old, double update) {

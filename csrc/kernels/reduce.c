@@ -14,11 +14,11 @@ enum { FINISH_NOTHING, FINISH_MEAN, FINISH_ROOT, FINISH_LOG };
 
 #define REDUCE_TILE (FOLD_CHAINS * LANES)
 
-/* Up to REDUCE_TILE neighbouring columns, or one contiguous row. */
+/* Up to REDUCE_TILE neighbouring columns, or else up to LANES contiguous rows. */
 typedef struct Patch {
   const float *x;
-  int64_t length, step;
-  int columns; /* 0 for a row */
+  int64_t length, step, row_stride;
+  int columns, rows;
 } Patch;
 
 typedef struct Partials {
@@ -37,8 +37,12 @@ MSD_INLINE void fold_full_tile(Fold fold, Patch patch, Partials *result) {
 }
 
 MSD_INLINE void fold_short_patch(Fold fold, Patch patch, Partials *result) {
-  if (patch.columns == 0) {
-    result->vectors[0] = fold_lanes(fold, fold_run(fold, patch.x, patch.length));
+  if (patch.rows) {
+    vf rows[LANES];
+    for (int row = 0; row < patch.rows; row++) {
+      rows[row] = fold_run(fold, patch.x + row * patch.row_stride, patch.length);
+    }
+    result->vectors[0] = fold_each(fold, rows, patch.rows);
   } else if (patch.columns == REDUCE_TILE) {
     fold_full_tile(fold, patch, result);
   } else {
@@ -50,7 +54,7 @@ MSD_INLINE void fold_short_patch(Fold fold, Patch patch, Partials *result) {
   }
 }
 
-/* Gives a result for each column; that of a row is in the first lane. */
+/* Gives a result for each line, in a lane of its own. */
 static void fold_patch(Fold fold, const Patch *patch, Partials *result) {
   if (patch->length > (patch->columns ? FOLD_DEPTH : FOLD_RUN_LENGTH)) {
     Patch head = *patch, tail = *patch;
@@ -104,11 +108,15 @@ static void reduce_rows(const MsdCall *call, int64_t begin, int64_t end, int32_t
   const Lines lines = lines_of(&call->inputs[0]);
   const float *x = call->inputs[0].data;
   float *y = call->outputs[0].data;
-  for (int64_t row = begin; row < end; row++) {
-    const Patch patch = {.x = x + row * lines.outer_stride, .length = lines.length, .step = 1};
+  for (int64_t row = begin; row < end; row += LANES) {
+    const Patch patch = {.x = x + row * lines.outer_stride,
+                         .length = lines.length,
+                         .step = 1,
+                         .row_stride = lines.outer_stride,
+                         .rows = (int)min_i64(LANES, end - row)};
     Partials result;
     fold_patch((Fold)call->params[REDUCE_FOLD], &patch, &result);
-    y[row] = result.vectors[0][0];
+    vf_store_lanes(y + row, result.vectors[0], patch.rows);
   }
   finish_floats(call, y + begin, end - begin);
 }
@@ -147,59 +155,78 @@ static int reduce_f32(void *state, MsdCall *call) {
   return MSD_OK;
 }
 
-/* The other types go through this many neighbouring lines at a time. */
-#define SCALAR_TILE 32
+/* Doubles go through this many neighbouring lines at a time. */
+#define DOUBLE_TILE 32
 
-/* Takes `count` elements, `step` apart, into as many results, or into one if `spread` is 0. */
-MSD_INLINE void take_doubles(Fold fold, double *results, int spread, const double *x, int64_t count,
-                             int64_t step) {
-  for (int64_t i = 0; i < count; i++) {
-    const double value = x[i * step], partial = results[i * spread];
-    double *result = &results[i * spread];
-    switch (fold) {
-      case FOLD_SUM:
-        *result = partial + value;
-        break;
-      case FOLD_SUM_OF_MAGNITUDES:
-        *result = partial + fabs(value);
-        break;
-      case FOLD_SUM_OF_SQUARES:
-        *result = partial + value * value;
-        break;
-      case FOLD_MAXIMUM:
-        *result = partial > value || partial != partial ? partial : value;
-        break;
-      case FOLD_MINIMUM:
-        *result = partial < value || partial != partial ? partial : value;
-        break;
-      case FOLD_PRODUCT:
-        *result = partial * value;
-        break;
-    }
+MSD_INLINE double take_double(Fold fold, double partial, double value) {
+  switch (fold) {
+    case FOLD_SUM:
+      return partial + value;
+    case FOLD_SUM_OF_MAGNITUDES:
+      return partial + fabs(value);
+    case FOLD_SUM_OF_SQUARES:
+      return partial + value * value;
+    case FOLD_MAXIMUM:
+      return (partial > value) | (partial != partial) ? partial : value;
+    case FOLD_MINIMUM:
+      return (partial < value) | (partial != partial) ? partial : value;
+    default:
+      return partial * value;
   }
 }
 
-static void fold_doubles(Fold fold, const double *x, int64_t length, int64_t step, int columns,
-                         double *results) {
+/* Takes `length` rows of `columns` doubles, `step` apart, into a result for each column. */
+MSD_INLINE void take_columns(Fold fold, double *restrict results, const double *x, int64_t length,
+                             int64_t step, int columns) {
+  for (int64_t row = 0; row < length; row++) {
+    for (int i = 0; i < columns; i++) results[i] = take_double(fold, results[i], x[row * step + i]);
+  }
+}
+
+static void take_doubles(Fold fold, double *results, const double *x, int64_t length, int64_t step,
+                         int columns) {
+  if (fold == FOLD_SUM && columns == DOUBLE_TILE) {
+    take_columns(FOLD_SUM, results, x, length, step, DOUBLE_TILE);
+  } else if (fold == FOLD_SUM) {
+    take_columns(FOLD_SUM, results, x, length, step, columns);
+  } else if (fold == FOLD_MAXIMUM) {
+    take_columns(FOLD_MAXIMUM, results, x, length, step, columns);
+  } else if (fold == FOLD_MINIMUM) {
+    take_columns(FOLD_MINIMUM, results, x, length, step, columns);
+  } else {
+    take_columns(fold, results, x, length, step, columns);
+  }
+}
+
+static void join_doubles(Fold fold, double *results, const double *partials, int columns) {
+  const int is_sum = fold == FOLD_SUM_OF_MAGNITUDES || fold == FOLD_SUM_OF_SQUARES;
+  take_doubles(is_sum ? FOLD_SUM : fold, results, partials, 1, 0, columns);
+}
+
+static void fold_double_columns(Fold fold, const double *x, int64_t length, int64_t step,
+                                int columns, double *results) {
   if (length > FOLD_DEPTH) {
     const int64_t head = length / 2;
-    const int is_sum = fold == FOLD_SUM_OF_MAGNITUDES || fold == FOLD_SUM_OF_SQUARES;
-    double second[SCALAR_TILE];
-    fold_doubles(fold, x, head, step, columns, results);
-    fold_doubles(fold, x + head * step, length - head, step, columns, second);
-    take_doubles(is_sum ? FOLD_SUM : fold, results, 1, second, columns, 1);
+    double second[DOUBLE_TILE];
+    fold_double_columns(fold, x, head, step, columns, results);
+    fold_double_columns(fold, x + head * step, length - head, step, columns, second);
+    join_doubles(fold, results, second, columns);
     return;
   }
   for (int i = 0; i < columns; i++) results[i] = fold_identity(fold);
-  if (columns == 1) {
-    double result = results[0];
-    take_doubles(fold, &result, 0, x, length, step);
-    results[0] = result;
-    return;
+  take_doubles(fold, results, x, length, step, columns);
+}
+
+/* A row is folded as the columns of a matrix, whose results are then joined. */
+static double fold_double_row(Fold fold, const double *x, int64_t length) {
+  double partials[DOUBLE_TILE];
+  const int tail = length % DOUBLE_TILE;
+  fold_double_columns(fold, x, length / DOUBLE_TILE, DOUBLE_TILE, DOUBLE_TILE, partials);
+  take_doubles(fold, partials, x + length - tail, 1, 0, tail);
+  for (int half = DOUBLE_TILE / 2; half > 0; half /= 2) {
+    if (half < length) join_doubles(fold, partials, partials + half, half);
   }
-  for (int64_t row = 0; row < length; row++) {
-    take_doubles(fold, results, 1, x + row * step, columns, 1);
-  }
+  return partials[0];
 }
 
 static double finish_double(const MsdCall *call, double value) {
@@ -217,13 +244,18 @@ static double finish_double(const MsdCall *call, double value) {
 
 static void reduce_double_tiles(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {
   const Lines lines = lines_of(&call->inputs[0]);
-  const int64_t tiles = ceil_div(lines.inner, SCALAR_TILE);
+  const int64_t tiles = ceil_div(lines.inner, DOUBLE_TILE);
   for (int64_t item = begin; item < end; item++) {
-    const int64_t outer = item / tiles, first = item % tiles * SCALAR_TILE;
-    const int columns = (int)min_i64(SCALAR_TILE, lines.inner - first);
+    const int64_t outer = item / tiles, first = item % tiles * DOUBLE_TILE;
+    const int columns = (int)min_i64(DOUBLE_TILE, lines.inner - first);
     const double *x = (const double *)call->inputs[0].data + outer * lines.outer_stride + first;
     double *y = (double *)call->outputs[0].data + outer * lines.inner + first;
-    fold_doubles((Fold)call->params[REDUCE_FOLD], x, lines.length, lines.step, columns, y);
+    const Fold fold = (Fold)call->params[REDUCE_FOLD];
+    if (lines_are_rows(lines)) {
+      *y = fold_double_row(fold, x, lines.length);
+    } else {
+      fold_double_columns(fold, x, lines.length, lines.step, columns, y);
+    }
     for (int i = 0; i < columns; i++) y[i] = finish_double(call, y[i]);
   }
 }
@@ -231,7 +263,7 @@ static void reduce_double_tiles(const MsdCall *call, int64_t begin, int64_t end,
 static int reduce_f64(void *state, MsdCall *call) {
   const Lines lines = lines_of(&call->inputs[0]);
   const int64_t work = lines.outer * lines.length * lines.inner * PASS_WORK * 4;
-  for_each_range(call, lines.outer * ceil_div(lines.inner, SCALAR_TILE), work, reduce_double_tiles);
+  for_each_range(call, lines.outer * ceil_div(lines.inner, DOUBLE_TILE), work, reduce_double_tiles);
   return MSD_OK;
 }
 

@@ -107,23 +107,75 @@ MSD_INLINE void point_taps(const MsdCall *call, int rank, int width, const float
   }
 }
 
+/* The corners of LANES bilinear samples along one axis, and their weights. */
+typedef struct Straddles {
+  vi pixels[2], is_read[2];
+  vf weights[2];
+} Straddles;
+
+MSD_INLINE Straddles straddles_of(const int64_t *params, vf coordinates, int32_t size) {
+  vf at = params[GRID_ALIGNS_CORNERS] ? (coordinates + 1.0f) / 2.0f * (float)(size - 1)
+                                      : ((coordinates + 1.0f) * (float)size - 1.0f) / 2.0f;
+  at = vf_clamp(vf_select(at == at, at, vf_splat(-FARTHEST)), -FARTHEST, FARTHEST);
+  vi low = __builtin_convertvector(at, vi);
+  low += __builtin_convertvector(low, vf) > at;
+  const vf fraction = at - __builtin_convertvector(low, vf);
+  Straddles result = {.weights = {1.0f - fraction, fraction}};
+  for (int side = 0; side < 2; side++) {
+    const vi pixel = low + side, is_before = pixel < 0, is_after = pixel >= size;
+    result.pixels[side] = (pixel & ~(is_before | is_after)) | ((size - 1) & is_after);
+    result.is_read[side] = ~(is_before | is_after) | -(params[GRID_PADDING] == PADDING_BORDER);
+  }
+  return result;
+}
+
+/* The common case, in which `count` points find their corners together and without branches. */
+static void sample_bilinearly(const MsdCall *call, const float *image, const float *points,
+                              int count, float *y) {
+  const int64_t *shape = call->inputs[GRID_IMAGES].shape, channels = shape[3];
+  vf across = vf_zero(), down = vf_zero();
+  for (int i = 0; i < count; i++) across[i] = points[2 * i], down[i] = points[2 * i + 1];
+  const Straddles rows = straddles_of(call->params, down, (int32_t)shape[1]);
+  const Straddles columns = straddles_of(call->params, across, (int32_t)shape[2]);
+  vi pixels[4], is_read[4];
+  vf weights[4];
+  for (int corner = 0; corner < 4; corner++) {
+    pixels[corner] = rows.pixels[corner / 2] * (int32_t)shape[2] + columns.pixels[corner % 2];
+    is_read[corner] = rows.is_read[corner / 2] & columns.is_read[corner % 2];
+    weights[corner] = rows.weights[corner / 2] * columns.weights[corner % 2];
+  }
+  for (int i = 0; i < count; i++, y += channels) {
+    for (int64_t c = 0; c < channels; c += LANES) {
+      const int lanes = (int)min_i64(LANES, channels - c);
+      vf total = vf_zero();
+      for (int corner = 0; corner < 4; corner++) {
+        const vf pixel = vf_load_lanes(image + pixels[corner][i] * channels + c, lanes);
+        total = vf_fma((vf)((vi)pixel & is_read[corner][i]), vf_splat(weights[corner][i]), total);
+      }
+      vf_store_lanes(y + c, total, lanes);
+    }
+  }
+}
+
 static void sample_points(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {
   const MsdTensor *x = &call->inputs[GRID_IMAGES], *grid = &call->inputs[GRID_POINTS];
   const int rank = x->ndim - 2, width = (int)call->params[GRID_TAPS_PER_AXIS];
   const int64_t points = grid->shape[1], channels = x->shape[rank + 1];
+  const int is_common = rank == 2 && width == 2 && x->shape[1] * x->shape[2] < FARTHEST &&
+                        call->params[GRID_PADDING] != PADDING_REFLECTION;
   for (int64_t image = begin / points; image * points < end; image++) {
     const float *pixels = (const float *)x->data + image * x->strides[0];
     const int64_t last = min_i64(end, (image + 1) * points);
-    for (int64_t i = max_i64(begin, image * points); i < last; i++) {
+    for (int64_t i = max_i64(begin, image * points); i < last; i += is_common ? LANES : 1) {
       const float *point = (const float *)grid->data + i * rank;
-      Taps taps;
-      if (rank == 2 && width == 2) {
-        point_taps(call, 2, 2, point, &taps);
-      } else {
-        point_taps(call, rank, width, point, &taps);
-      }
       float *y = (float *)call->outputs[0].data + i * channels;
-      blend_pixels(BLEND_REPLACE, &taps, pixels, y, channels);
+      if (is_common) {
+        sample_bilinearly(call, pixels, point, (int)min_i64(LANES, last - i), y);
+      } else {
+        Taps taps;
+        point_taps(call, rank, width, point, &taps);
+        blend_pixels(BLEND_REPLACE, &taps, pixels, y, channels);
+      }
     }
   }
 }

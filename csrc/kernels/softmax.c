@@ -6,7 +6,6 @@
 #include "kernels/elements.h"
 #include "kernels/folds.h"
 #include "kernels/lines.h"
-#include "kernels/softmax_rows.h"
 #include "simd/math.h"
 
 enum { SOFTMAX_WANTS_LOG };
@@ -14,17 +13,84 @@ enum { SOFTMAX_WANTS_LOG };
 /* An exponential and three passes. */
 #define SOFTMAX_WORK (6 * PASS_WORK)
 
-static void softmax_rows(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {
-  const int64_t length = call->inputs[0].shape[1];
-  const float *x = call->inputs[0].data;
-  float *y = call->outputs[0].data;
-  if (call->params[SOFTMAX_WANTS_LOG]) {
-    for (int64_t row = begin; row < end; row++) {
-      log_softmax_row(x + row * length, y + row * length, length);
+/* Sums of the exponentials of x - peak. For a logarithm, those that are exactly 1 are counted
+ * apart, so that the others still tell when they are below a rounding error of 1. */
+typedef struct Powers {
+  vf sum, ones;
+} Powers;
+
+/* Takes in the lanes of `shifted` that are `present`. Gives what the output holds meanwhile. */
+MSD_INLINE vf take_power(Powers *powers, vf shifted, vi present, int wants_log) {
+  const vf power = vf_exp(shifted);
+  const vi is_peak = wants_log ? present & (shifted == 0) : (vi){0};
+  powers->sum += vf_select(present & ~is_peak, power, vf_zero());
+  if (wants_log) powers->ones += vf_select(is_peak, vf_splat(1), vf_zero());
+  return wants_log ? shifted : power;
+}
+
+/* The term or the factor that turns what `take_power` gave into the result. */
+MSD_INLINE vf correction_of(Powers total, int wants_log) {
+  return wants_log ? vf_log1p(total.sum + (total.ones - 1.0f)) : 1.0f / total.sum;
+}
+
+MSD_INLINE void correct_lanes(float *y, vf correction, int lanes, int wants_log) {
+  const vf value = vf_load_lanes(y, lanes);
+  vf_store_lanes(y, wants_log ? value - correction : value * correction, lanes);
+}
+
+MSD_INLINE Powers exponentiate_row(const float *x, float *y, int64_t length, float peak,
+                                   int wants_log) {
+  const int tail = length % LANES;
+  const int64_t body = length - tail;
+  Powers total = {0};
+  for (int64_t first = 0; first < body; first += FOLD_DEPTH * LANES) {
+    const int64_t end = min_i64(first + FOLD_DEPTH * LANES, body);
+    Powers part = {.ones = total.ones};
+    for (int64_t i = first; i < end; i += LANES) {
+      vf_store(y + i, take_power(&part, vf_load(x + i) - peak, ~(vi){0}, wants_log));
     }
-  } else {
-    for (int64_t row = begin; row < end; row++) {
-      softmax_row(x + row * length, y + row * length, length);
+    total = (Powers){total.sum + part.sum, part.ones};
+  }
+  if (tail) {
+    const vi present = vi_first_lanes(tail);
+    const vf shifted = vf_select(present, vf_load_partial(x + body, tail) - peak, vf_zero());
+    vf_store_partial(y + body, take_power(&total, shifted, present, wants_log), tail);
+  }
+  return total;
+}
+
+/* Each pass covers all the rows before the next starts, so that none waits for a row's total. */
+MSD_INLINE void softmax_group(const float *x, float *y, int64_t length, int rows, int wants_log) {
+  vf partials[LANES], ones[LANES];
+  for (int r = 0; r < rows; r++) partials[r] = fold_run(FOLD_MAXIMUM, x + r * length, length);
+  const vf peaks = fold_each(FOLD_MAXIMUM, partials, rows);
+  for (int r = 0; r < rows; r++) {
+    const Powers row =
+        exponentiate_row(x + r * length, y + r * length, length, peaks[r], wants_log);
+    partials[r] = row.sum, ones[r] = row.ones;
+  }
+  const Powers totals = {fold_each(FOLD_SUM, partials, rows),
+                         wants_log ? fold_each(FOLD_SUM, ones, rows) : vf_zero()};
+  const vf corrections = correction_of(totals, wants_log);
+  const int tail = length % LANES;
+  for (int r = 0; r < rows; r++, y += length) {
+    const vf correction = vf_splat(corrections[r]);
+    for (int64_t i = 0; i < length - tail; i += LANES) {
+      correct_lanes(y + i, correction, LANES, wants_log);
+    }
+    if (tail) correct_lanes(y + length - tail, correction, tail, wants_log);
+  }
+}
+
+static void softmax_rows(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {
+  const int64_t length = call->inputs[0].shape[1], group = rows_in_group(length);
+  for (int64_t row = begin; row < end; row += group) {
+    const float *x = (const float *)call->inputs[0].data + row * length;
+    float *y = (float *)call->outputs[0].data + row * length;
+    if (call->params[SOFTMAX_WANTS_LOG]) {
+      softmax_group(x, y, length, (int)min_i64(group, end - row), 1);
+    } else {
+      softmax_group(x, y, length, (int)min_i64(group, end - row), 0);
     }
   }
 }
@@ -42,13 +108,27 @@ MSD_INLINE void softmax_strip(const float *x, float *y, int64_t length, int64_t 
     }
     total = (Powers){total.sum + part.sum, part.ones};
   }
-  vf correction = 1.0f / total.sum;
-  for (int lane = 0; wants_log && lane < lanes; lane++) {
-    correction[lane] = log_of_powers(total.sum[lane], total.ones[lane]);
-  }
-  for (int64_t i = 0; i < length; i++) {
-    const vf value = vf_load_lanes(y + i * step, lanes);
-    vf_store_lanes(y + i * step, wants_log ? value - correction : value * correction, lanes);
+  const vf correction = correction_of(total, wants_log);
+  for (int64_t i = 0; i < length; i++) correct_lanes(y + i * step, correction, lanes, wants_log);
+}
+
+/* Rows of up to this many would leave most lanes idle, and are turned into columns. */
+#define SHORT_ROW (LANES / 2)
+
+static void softmax_short_rows(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {
+  const int64_t length = call->inputs[0].shape[1];
+  float tile[SHORT_ROW * LANES] = {0};
+  for (int64_t row = begin; row < end; row += LANES) {
+    const float *x = (const float *)call->inputs[0].data + row * length;
+    float *y = (float *)call->outputs[0].data + row * length;
+    const int64_t rows = min_i64(LANES, end - row);
+    for (int64_t i = 0; i < length; i++) {
+      for (int64_t r = 0; r < rows; r++) tile[i * LANES + r] = x[r * length + i];
+    }
+    softmax_strip(tile, tile, length, LANES, LANES, call->params[SOFTMAX_WANTS_LOG] != 0);
+    for (int64_t i = 0; i < length; i++) {
+      for (int64_t r = 0; r < rows; r++) y[r * length + i] = tile[i * LANES + r];
+    }
   }
 }
 
@@ -73,7 +153,8 @@ static int softmax_f32(void *state, MsdCall *call) {
   const Lines lines = lines_of(&call->inputs[0]);
   const int64_t work = lines.outer * lines.length * lines.inner * SOFTMAX_WORK;
   if (lines.inner == 1) {
-    for_each_range(call, lines.outer, work, softmax_rows);
+    for_each_range(call, lines.outer, work,
+                   lines.length <= SHORT_ROW ? softmax_short_rows : softmax_rows);
   } else {
     for_each_range(call, lines.outer * ceil_div(lines.inner, LANES), work, softmax_strips);
   }
