@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ms_dispatch.graph import Dim
+from ms_dispatch.graph import Dim, hint
 from ms_dispatch.operators._window import Slide
 from ms_dispatch.operators.rules import Array
 from ms_dispatch.storage import pack
@@ -21,7 +21,6 @@ _POINTS_FOR_TAPS = {3: 6, 4: 8, 5: 8}
 
 _FEWEST_CHANNELS = 24
 _FEWEST_PATCHES = 12
-_ASSUMED_SIZE = 160
 #: Costs in multiply-adds: of fetching a weight, and of transforming a value.
 _WEIGHT_COST = 36
 _TRANSFORM_COST = 22
@@ -53,9 +52,7 @@ def best_scheme(
     outputs += -outputs % PANEL
     # The kernel convolves directly where a size that was left open turns out to be small.
     images = batch if isinstance(batch, int) else 1
-    height, width = (
-        s.outputs if type(s.outputs) is int else _ASSUMED_SIZE for s in (rows, columns)
-    )
+    height, width = (_likely_size(slide.outputs) for slide in (rows, columns))
     direct = images * height * width * rows.kernel * columns.kernel * inputs * outputs
     best, lowest = None, _WORTHWHILE * direct
     for scheme in _schemes(rows.kernel, columns.kernel):
@@ -68,6 +65,11 @@ def best_scheme(
         if patches >= _FEWEST_PATCHES and cost < lowest:
             best, lowest = scheme, cost
     return best
+
+
+def _likely_size(size: Dim) -> int:
+    """A plan is first made for small inputs, so an open size is taken to be larger than it seems."""
+    return size if isinstance(size, int) else 4 * hint(size)
 
 
 def _patches(outputs: int, size: int, dilation: int) -> int:
