@@ -38,7 +38,7 @@ def test_written_out_activations_are_named(text, kernel):
     "text",
     [
         "x * (Erf(x / 1.414) + 1) * 0.5",
-        "x * (Erf(z / 1.4142135) + 1) * 0.5",
+        "x * (Erf(Abs(z) / 1.4142135) + 1) * 0.5",
         "x * (Erf(x / 1.4142135) + 2) * 0.5",
         "x * (Erf(x / 1.4142135) + 1) * -0.5",
         "0.5 * x * (1 + Tanh(0.7978845608 * (x + 0.04 * x * x * x)))",
