@@ -10,7 +10,7 @@ from statistics import median
 from ms_dispatch import runtime
 from ms_dispatch.cli import page
 from ms_dispatch.cli.models import load
-from ms_dispatch.cli.output import print_json, print_table, printable
+from ms_dispatch.cli.output import Row, print_json, print_table, printable
 from ms_dispatch.plan.report import Report, abridged, latest_tasks
 from ms_dispatch.program import Task
 
@@ -37,10 +37,14 @@ def explain(options: Namespace) -> int:
     elif path:
         print(printable(f"Wrote {path}"))
     else:
-        columns = [key for key in rows[0] if key != "source"] if rows else []
-        print_table([{**row, "nodes": abridged(row["nodes"])} for row in rows], columns)
+        print_table(list(map(_for_terminal, rows)))
         print(printable(f"Nodes that fell back to NumPy: {', '.join(fallbacks) or 'none'}"))
     return 0
+
+
+def _for_terminal(row: Row) -> Row:
+    brief = {**row, "op": row["op"].rpartition("::")[2], "nodes": abridged(row["nodes"])}
+    return {key: brief[key] for key in ("task", "op", "kernel", "us", "nodes", "reason")}
 
 
 def _time_tasks(profiler: runtime.Profiler, arguments: list[object]) -> dict[Task, float]:

@@ -17,24 +17,28 @@ Row = Mapping[str, Any]
 
 #: A pipe or a file has no width to fit.
 _UNBOUNDED_WIDTH = 10_000
+_LONGEST_UNWRAPPED = 24
 
 
 def print_json(document: Any) -> None:
     print(json.dumps(document, indent=2, allow_nan=False))
 
 
-def print_table(rows: Sequence[Row], keys: Sequence[str] = ()) -> None:
-    """The columns are `keys`, by default all of the first row's."""
+def print_table(rows: Sequence[Row]) -> None:
+    """The first row's keys are the columns. Only those with long cells are wrapped."""
     if not rows:
         return
-    keys, columns = keys or list(rows[0]), []
-    for key in keys:
-        is_number = any(isinstance(row[key], float) or type(row[key]) is int for row in rows)
-        heading = key.replace("_", " ")
-        columns.append(Column(heading, justify="right" if is_number else "left", overflow="fold"))
+    columns = []
+    for key in rows[0]:
+        values = [row[key] for row in rows]
+        is_number = any(isinstance(value, float) or type(value) is int for value in values)
+        column = Column(key.replace("_", " "), justify="right" if is_number else "left")
+        column.no_wrap = max(len(_spell(value)) for value in values) <= _LONGEST_UNWRAPPED
+        column.overflow = "fold"
+        columns.append(column)
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
-        table.add_row(*(Text(printable(_spell(row[key]))) for key in keys))
+        table.add_row(*(Text(printable(_spell(row[key]))) for key in rows[0]))
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = _UNBOUNDED_WIDTH

@@ -89,6 +89,13 @@ def test_generated_inputs_have_the_shape_asked_for(command, shape, rows):
     assert f"[{rows}, 8]" in command(f"run net.onnx {shape}")
 
 
+def test_a_size_of_one_that_is_too_small_points_to_the_option(command, folder):
+    pool = node("MaxPool", "x", "y", kernel_shape=[3])
+    (folder / "pool.onnx").write_bytes(model([pool], {"x": (np.float32, [1, 1, "length"])}))
+    assert "--shape" in command("run pool.onnx", status=1)
+    assert "[1, 1, 3]" in command("run pool.onnx --shape 1,1,5")
+
+
 def test_json_stays_valid_where_outputs_are_not_finite(command):
     (row,) = command("run net.onnx -i gain=NaN --json")
     assert (row["not_finite"], row["max"]) == (8, None)

@@ -99,7 +99,7 @@ def _quantized():
         node("QuantizeLinear", "m scale zero", "out"),
         node("Cast", "out", "y", to=TensorProto.FLOAT16),
     ]
-    constants = {"w": (20 * random(6, 5)).astype(np.int8), "scales": np.full(5, 0.1, np.float32)}
+    constants = {"w": (20 * random(6, 5)).astype(np.int8), "scales": np.abs(random(5)) / 20}
     return nodes, {"x": random(3, 6)}, constants | {"scale": np.float32(0.05), "zero": np.int8(3)}
 
 
@@ -116,7 +116,7 @@ def _classic():
         "class_nodeids": [1, 2],
         "class_ids": [0, 1],
         "class_weights": [1.0, 1.0],
-        "classlabels_strings": ["a b", "c"],
+        "classlabels_strings": ["a b", "c", "d"],
     }
     nodes = [
         node("ai.onnx.ml::Scaler", "x", "s", offset=[0.5], scale=[2.0]),
@@ -141,7 +141,7 @@ def built():
         nodes, feeds, constants = build()
         seeds.append((model_proto(nodes, _with_open_rows(feeds), constants), feeds))
 
-    body = [node("Neg", "a", "n"), node("Clip", "n _ a", "b")]
+    body = [node("Neg", "a", "n"), node("Max", "n a", "b")]
     function = helper.make_function("local", "F", ["a"], ["b"], body, [helper.make_opsetid("", 21)])
     nodes, feeds = [node("local::F", "x", "f"), node("local::F", "f", "y")], {"x": random(5)}
     return [*seeds, (model_proto(nodes, feeds, functions=[function]), feeds)]

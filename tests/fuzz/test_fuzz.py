@@ -19,8 +19,8 @@ def test_the_unspoiled_models_are_right(proto, feeds):
 @pytest.mark.parametrize(
     "arguments",
     [
-        "0 500",
-        pytest.param("500 10000", marks=pytest.mark.slow),
+        "0 400",
+        pytest.param("400 10000", marks=pytest.mark.slow),
         pytest.param("0 20000 --node-tests", marks=pytest.mark.slow),
     ],
 )
