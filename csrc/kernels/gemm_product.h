@@ -69,6 +69,9 @@ SHARED void multiply(const Product *p) SHARED_AS(multiply);
 
 #ifdef DEFINES_SHARED_FUNCTIONS
 
+/* Whole tiles of either wide shape. */
+#define BLOCK_ROW_UNIT 24
+
 /* The dot products of `x` with up to four runs that lie `stride` apart. */
 MSD_INLINE void dot_with_four(const float *x, const float *runs, int64_t stride, int64_t count,
                               int64_t depth, float *out, int64_t out_stride) {
@@ -174,6 +177,31 @@ static inline void multiply_row(const Product *p) {
   if (needs_activation_pass(p->epilogue)) activate_rows(p->epilogue, p->out, 0, 1, p->columns);
 }
 
+/* Adds `count` rows of a plain right operand, from row `k` on, to the sums of one row. */
+MSD_INLINE void add_scaled_rows(const Product *p, int64_t k, int count) {
+  const int64_t stride = p->right.depth_stride, columns = p->columns;
+  const float *weights = p->right.data + k * stride;
+  float *out = p->out;
+  vf factors[ROW_VECTORS];
+  UNROLLED for (int i = 0; i < count; i++) factors[i] = vf_splat(p->left[k + i]);
+  for (int64_t column = 0; column < columns; column += LANES) {
+    const int lanes = (int)min_i64(LANES, columns - column);
+    vf sum = k ? load_lanes(out + column, lanes) : vf_zero();
+    UNROLLED for (int i = 0; i < count; i++) {
+      sum = vf_fma(factors[i], load_lanes(weights + i * stride + column, lanes), sum);
+    }
+    store_lanes(out + column, sum, lanes);
+  }
+}
+
+/* For one row and a wide right operand with contiguous rows, which is read from end to end. */
+static inline void multiply_row_by_rows(const Product *p) {
+  int64_t k = 0;
+  for (; k + ROW_VECTORS <= p->depth; k += ROW_VECTORS) add_scaled_rows(p, k, ROW_VECTORS);
+  for (; k < p->depth; k++) add_scaled_rows(p, k, 1);
+  finish_rows(p->epilogue, p->out, 0, 1, p->first_column, p->columns, p->residual, 0);
+}
+
 /* The memory of the next block of rows, which the tiles of this block fetch between them. */
 typedef struct Upcoming {
   const char *starts[3], *ends[3];
@@ -212,6 +240,27 @@ MSD_INLINE void deal_upcoming(Upcoming *upcoming, GemmTile *tile) {
   if (upcoming->starts[last] >= upcoming->ends[last]) upcoming->count = last;
 }
 
+/* Fetches what a tile will write and add, to arrive while it multiplies. */
+MSD_INLINE void fetch_destination(const GemmTile *tile) {
+  for (int64_t row = 0; row < tile->row_count; row++) {
+    for (int64_t column = 0; column < tile->column_count; column += PANEL) {
+      __builtin_prefetch(tile->out + row * tile->out_stride + column, 0, 2);
+      if (tile->residual && tile->epilogue) {
+        __builtin_prefetch(tile->residual + row * tile->residual_stride + column, 0, 2);
+      }
+    }
+  }
+}
+
+/* Large weights are best read few times. With AVX-512, three panels make a taller tile than four,
+ * and so fewer passes for some numbers of rows. */
+MSD_INLINE int32_t next_streamed_columns(int64_t rows, int64_t remaining) {
+  const int32_t narrower = TILE_COLUMNS > PANEL ? TILE_COLUMNS - PANEL : TILE_COLUMNS;
+  const bool saves_passes =
+      ceil_div(rows, tile_rows(narrower)) < ceil_div(rows, tile_rows(TILE_COLUMNS));
+  return saves_passes && remaining > TILE_COLUMNS ? narrower : next_tile_columns(remaining);
+}
+
 /* Runs the tiles of one strip of columns down all the rows. Between them, they fetch the strip
  * at `ahead` (unless that is NULL), so that memory and arithmetic overlap. */
 MSD_INLINE void multiply_strip(const Product *p, GemmTile *tile, const float *left,
@@ -219,7 +268,7 @@ MSD_INLINE void multiply_strip(const Product *p, GemmTile *tile, const float *le
   const float *rows[MAX_TILE_ROWS];
   const int64_t left_stride = p->left_stride;
   const int most = tile_rows(tile->column_count);
-  const int64_t pace = min_i64(ceil_div(p->rows, rows_for_vectors(TILE_VECTORS)), 16);
+  const int64_t pace = ahead ? min_i64((uint32_t)(p->rows + most - 1) / (uint32_t)most, 16) : 0;
   const int64_t share = ahead ? (uint32_t)(tile->depth + pace - 1) / (uint32_t)pace * PANEL : 0;
   tile->rows = rows;
   tile->ahead_pace = pace;
@@ -232,6 +281,7 @@ MSD_INLINE void multiply_strip(const Product *p, GemmTile *tile, const float *le
     tile->row_count = count;
     tile->ahead = ahead && index < pace ? ahead + index * share : NULL;
     deal_upcoming(upcoming, tile);
+    if (ahead && p->rows * p->columns > CACHED_FLOATS / 2) fetch_destination(tile);
     run_tile(tile);
     tile->out += count * tile->out_stride;
     if (tile->residual) tile->residual += count * tile->residual_stride;
@@ -260,7 +310,9 @@ static inline void multiply_block(const Product *p, int64_t k, int64_t depth, bo
       .residual_stride = p->residual_stride,
   };
   for (int64_t column = 0, activated = 0; column < p->columns; column += tile.column_count) {
-    tile.column_count = next_tile_columns(p->columns - column);
+    const int64_t remaining = p->columns - column;
+    tile.column_count =
+        streams ? next_streamed_columns(p->rows, remaining) : next_tile_columns(remaining);
     RightMatrix strip = matrix_from(p->right, k, column);
     if (!strip.packed && !(reads_in_place && tile.column_count % LANES == 0)) {
       strip = pack_matrix(p->scratch, &strip, depth, tile.column_count);
@@ -296,7 +348,7 @@ static inline void multiply_by_tiles(const Product *p) {
       even_part(p->depth, reads_in_place && !is_small ? STREAMED_DEPTH : BLOCK_DEPTH);
   const bool fetches_rows = p->right.packed && p->depth * p->columns <= CACHED_FLOATS;
   const int64_t most_rows = fetches_rows ? FETCHED_BLOCK_ROWS : BLOCK_ROWS;
-  const int64_t rows = round_up(even_part(p->rows, most_rows), tile_rows(TILE_COLUMNS));
+  const int64_t rows = round_up(even_part(p->rows, most_rows), BLOCK_ROW_UNIT);
   for (int64_t row = 0; row < p->rows; row += rows) {
     Product block = *p;
     keep_rows(&block, row, min_i64(rows, p->rows - row));
@@ -320,6 +372,8 @@ SHARED void multiply(const Product *p) {
   } else if (!p->right.packed && p->right.depth_stride == 1 &&
              min_i64(p->rows, p->columns) <= DOT_PRODUCT_WIDTH) {
     multiply_by_dots(p);
+  } else if (p->rows == 1 && p->right.column_stride == 1 && p->columns >= ROW_COLUMNS && p->depth) {
+    multiply_row_by_rows(p);
   } else {
     multiply_by_tiles(p);
   }

@@ -57,9 +57,9 @@ MSD_INLINE void multiply_turn(TileSums sums, const float *const *inputs, int64_t
                               const float *weights, int64_t panel_stride, int rows, int vectors) {
   const int steps = steps_per_turn(rows, vectors);
   UNROLLED for (int step = 0; step < steps; step++, weights += PANEL) {
-    /* Four lines a step are more than the processor fetches into its first cache by itself. */
-    if (vectors * LANES == 4 * PANEL) {
-      UNROLLED for (int panel = 0; panel < 4; panel++) {
+    /* Three lines a step are more than the processor fetches into its first cache by itself. */
+    if (vectors * LANES >= 3 * PANEL) {
+      UNROLLED for (int panel = 0; panel < vectors / PANEL_VECTORS; panel++) {
         __builtin_prefetch(weights + panel * panel_stride + NEAR_ROWS * PANEL);
       }
     }
@@ -67,24 +67,24 @@ MSD_INLINE void multiply_turn(TileSums sums, const float *const *inputs, int64_t
   }
 }
 
-/* The loop of a tile of full width that may fetch weights ahead. Gives the steps that it took. */
+/* The loop of a wide tile, which may fetch weights ahead. Gives the steps that it took. */
 MSD_INLINE int64_t multiply_fetching_weights(TileSums sums, const GemmTile *tile,
                                              const float *const *inputs, const float *weights,
-                                             int rows) {
+                                             int rows, int vectors) {
   const int64_t depth = tile->depth, panel_stride = tile->panel_stride;
-  const int steps = steps_per_turn(rows, TILE_VECTORS);
+  const int steps = steps_per_turn(rows, vectors);
   const float *volatile ahead = tile->ahead; /* in memory, as registers are short */
   int64_t k = 0;
   for (int64_t wait = tile->ahead ? 0 : depth; k + steps <= depth; k += steps) {
     /* Asking for every other row is enough, as the processor then brings its neighbour. */
     for (wait -= steps; wait < 0; wait += 2 * tile->ahead_pace) {
       const float *row = ahead;
-      UNROLLED for (int panel = 0; panel < TILE_COLUMNS / PANEL; panel++) {
+      UNROLLED for (int panel = 0; panel < vectors / PANEL_VECTORS; panel++) {
         __builtin_prefetch(row + panel * panel_stride, 0, 2);
       }
       ahead = row + 2 * PANEL;
     }
-    multiply_turn(sums, inputs, k, weights + k * PANEL, panel_stride, rows, TILE_VECTORS);
+    multiply_turn(sums, inputs, k, weights + k * PANEL, panel_stride, rows, vectors);
   }
   return k;
 }
@@ -115,11 +115,12 @@ MSD_INLINE void multiply_tap(TileSums sums, const GemmTile *tile, int64_t tap, i
   }
   /* Low tiles are the leftovers of a strip, and not worth the code. */
   const bool may_fetch = 2 * rows > rows_for_vectors(vectors);
+  const bool is_wide = vectors == TILE_VECTORS || (may_fetch && vectors * LANES >= 3 * PANEL);
   int64_t k = 0;
   if (may_fetch && tile->upcoming && tile->depth_stride == PANEL) {
     k = multiply_fetching_upcoming(sums, tile, tap, inputs, weights, rows, vectors);
-  } else if (vectors == TILE_VECTORS && tile->depth_stride == PANEL) {
-    k = multiply_fetching_weights(sums, tile, inputs, weights, rows);
+  } else if (is_wide && tile->depth_stride == PANEL) {
+    k = multiply_fetching_weights(sums, tile, inputs, weights, rows, vectors);
   }
   const int64_t depth = tile->depth, depth_stride = tile->depth_stride;
   const int64_t panel_stride = tile->panel_stride;
