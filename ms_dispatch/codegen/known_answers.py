@@ -11,7 +11,7 @@ import numpy as np
 from ms_dispatch import native
 from ms_dispatch.codegen.interface import Interface
 from ms_dispatch.codegen.planning import Step
-from ms_dispatch.errors import Error, KernelError
+from ms_dispatch.errors import KernelError
 from ms_dispatch.graph import Graph
 from ms_dispatch.operators.rules import Array, as_tuple
 from ms_dispatch.program import Buffer, NativeCall, Task, Tensor
@@ -50,7 +50,7 @@ def known_answers(
         try:
             with np.errstate(all="ignore"):
                 layers = machine.run()
-        except (Error, NotImplementedError):
+        except Exception:  # A user's reference may fail in any way.
             continue
         return KnownAnswers(inputs, layers, [machine.view(y.tensor) for y in interface.outputs])
     return None

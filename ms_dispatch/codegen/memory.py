@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from ms_dispatch.codegen.interface import Interface
 from ms_dispatch.program import Buffer, Home, NativeCall, Provenance, Task, Tensor
-from ms_dispatch.program.arena import ALIGNMENT, lay_out
+from ms_dispatch.program.arena import ALIGNMENT, _lifetimes, _reuse_in_place, _rivals
 
-_ATTEMPTS = 48
+#: The search ends after so many stackings, or comparisons of two buffers.
+_MOST_ATTEMPTS, _MOST_PAIRS = 48, 1_000_000
 _CALLER = Provenance("caller", None, "Caller", (), "writes the inputs and reads the outputs")
 
 
@@ -33,41 +35,36 @@ def plan_memory(
         *(replace(t, outputs=(*t.outputs, *own)) for t, own in zip(tasks, scratch, strict=True)),
         Task(NativeCall("read", 0), outputs, (), _CALLER),
     ]
-    spans: dict[Buffer, tuple[int, int]] = {}
-    for index, task in enumerate(timeline):
-        for x in (*task.inputs, *task.outputs):
-            if isinstance(x, Tensor) and x.buffer.constant is None:
-                x.buffer.home, x.buffer.below, x.buffer.overwrites = Home.ARENA, (), None
-                spans[x.buffer] = (spans.get(x.buffer, (index,))[0], index)
-    offsets = _compacted(lay_out(timeline))
-    size = max((start + int(buffer.size) for buffer, start in offsets.items()), default=0)
-    live: list[dict[int, int]] = [{} for _ in timeline]
-    for buffer, (first, last) in spans.items():
-        for sizes in live[first : last + 1]:
-            sizes[offsets[buffer]] = int(buffer.size)
-    return Memory(offsets, max(1, size), [sum(sizes.values()) for sizes in live[1:-1]])
+    for x in (x for task in timeline for x in (*task.inputs, *task.outputs)):
+        if isinstance(x, Tensor) and x.buffer.constant is None:
+            x.buffer.home, x.buffer.overwrites = Home.ARENA, None
+    lifetimes = _lifetimes(timeline)
+    followers = _reuse_in_place(timeline, lifetimes)
+    size, offsets = _lowest_stacking(_rivals(lifetimes))
+    offsets |= {buffer: offsets[buffer.overwrites] for buffer in followers if buffer.overwrites}
+    changes = [0] * (len(timeline) + 1)
+    for buffer, (first, last) in lifetimes.items():
+        changes[first] += int(buffer.size)
+        changes[last + 1] -= int(buffer.size)
+    return Memory(offsets, max(1, size), list(accumulate(changes))[1:-2])
 
 
-def _compacted(stacked: Sequence[Buffer]) -> dict[Buffer, int]:
-    """Offsets for a session's arena, which is stacked in one quick pass.
+def _lowest_stacking(rivals: dict[Buffer, list[Buffer]]) -> tuple[int, dict[Buffer, int]]:
+    """The arena's size, and offsets at which no buffer meets one that is live with it.
 
-    A device has no byte to spare, so this stacks again and again, each time starting with the
-    buffer that reached highest, and keeps the lowest result.
+    A session stacks once, largest first. A device has no byte to spare, so this stacks again and
+    again, each time starting with the buffer that reached highest, and keeps the lowest result.
     """
-    order = [buffer for buffer in stacked if buffer.overwrites is None]
-    rivals = {buffer: list(buffer.below) for buffer in order}
-    for buffer in order:
-        for other in buffer.below:
-            rivals[other].append(buffer)
+    order = sorted(rivals, key=lambda buffer: -int(buffer.size))
+    pairs = sum(map(len, rivals.values()))
     attempts = []
-    for _ in range(_ATTEMPTS if order else 0):
+    for _ in range(min(_MOST_ATTEMPTS, 1 + _MOST_PAIRS // (1 + pairs)) if order else 0):
         offsets = _first_fit(order, rivals)
         ends = {buffer: start + int(buffer.size) for buffer, start in offsets.items()}
         highest = max(order, key=ends.__getitem__)
         attempts.append((ends[highest], offsets))
         order = [highest, *(buffer for buffer in order if buffer is not highest)]
-    _, best = min(attempts, key=lambda attempt: attempt[0], default=(0, {}))
-    return {buffer: best[buffer.overwrites or buffer] for buffer in stacked}
+    return min(attempts, key=lambda attempt: attempt[0], default=(0, {}))
 
 
 def _first_fit(order: Sequence[Buffer], rivals: dict[Buffer, list[Buffer]]) -> dict[Buffer, int]:

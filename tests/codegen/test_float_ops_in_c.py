@@ -65,6 +65,7 @@ CASES = {
     "cumulative": one("CumSum", ROWS, 1, exclusive=1, reverse=1),
     "gather": one("Gather", ROWS, [[0, -1], [2, 2]], axis=1, fed=2),
     "gather_elements": one("GatherElements", ROWS, WHOLE[:2] % 5 - 2, axis=2, fed=2),
+    "gather_nd": one("GatherND", IMAGE, [[[1, -2]], [[5, 0]]], batch_dims=1, fed=2),
     "trilu": one("Trilu", ROWS, 1, upper=0),
     "nearest": one("Resize", IMAGE, None, GROWTH),
     "linear": one("Resize", IMAGE, None, GROWTH, mode="linear"),
@@ -98,6 +99,20 @@ def test_ops(tmp_path, on_m4):
         np.testing.assert_allclose(result, expected, 1e-4, 1e-5, err_msg=name)
     if on_m4:
         assert "passed" in run_selftest(tmp_path, on_m4=True).stdout
+
+
+def test_attention(tmp_path):
+    feed = {"q": random(2, 3, 16), "k": random(2, 5, 8), "mask": random(2, 1, 3, 5) > -0.5}
+    feed["mask"][..., 0] = True
+    heads = {"q_num_heads": 4, "kv_num_heads": 2}
+    nodes = [
+        node("Attention", "q k k mask", "y", softcap=2.0, **heads),
+        node("Attention", "q k k", "z", is_causal=1, scale=0.3, **heads),
+    ]
+    source = model(nodes, feed, None, "y z", opset=23)
+    msd.export_c(source, tmp_path)
+    want = run_onnxruntime(source, feed)
+    assert_same(run_exported(tmp_path, [feed], want)[0], want)
 
 
 def test_an_index_out_of_range_fails_the_run(tmp_path):

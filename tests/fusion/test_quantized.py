@@ -103,3 +103,11 @@ def test_dynamic_quantisation_is_one_product(columns):
     feeds = [{"x": random(*shape, 33)} for shape in [(1, 7), (2, 19), (1, 1)]]
     session = assert_matches_onnxruntime(source, *feeds)
     assert kernels_of(session) == ["dynamic_quantize", "mul", "integer_matmul"]
+
+
+def test_weights_that_alone_are_quantised_are_dequantised_once():
+    net = Layer(np.int8)
+    y = net.add("MatMul", "x", net.weights(700, 600, axis=1))
+    feeds = {"x": random(2, 700)}
+    source = model(net.nodes, feeds, net.constants, [y])
+    assert "dequantize" not in kernels_of(assert_matches_onnxruntime(source, feeds, atol=1e-4))

@@ -5,6 +5,7 @@ ask for next to no scratch.
 """
 
 from ms_dispatch.codegen.lowerings import (
+    attention,
     conversions,
     indexing,
     integer,
@@ -14,4 +15,13 @@ from ms_dispatch.codegen.lowerings import (
     windows,
 )
 
-__all__ = ["conversions", "indexing", "integer", "products", "recurrent", "rows", "windows"]
+__all__ = [
+    "attention",
+    "conversions",
+    "indexing",
+    "integer",
+    "products",
+    "recurrent",
+    "rows",
+    "windows",
+]

@@ -27,6 +27,12 @@ def _along(task: Lowering, table: Array, axis: int, rank: int) -> Tensor:
     return task.constant(table).view(shape, (table[0].size, *[0] * (rank - axis - 1)))
 
 
+def diagonals(task: Lowering, rows: Any, columns: Any) -> Tensor:
+    """Each element's column less its row, from a table of one entry a diagonal."""
+    table = task.constant(np.arange(-rows, columns, dtype=np.int32))
+    return table.view((rows, columns), (-1, 1), rows)
+
+
 @kernel("ArgMax ArgMin", *NUMBERS)
 def lower_arg_extreme(
     task: Lowering, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
@@ -111,12 +117,28 @@ def lower_gather_elements(task: Lowering, x: Tensor, indices: Tensor, *, axis: i
     return y
 
 
+@kernel("GatherND", "any")
+def lower_gather_nd(task: Lowering, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    y, end = task.output(), batch_dims + int(indices.shape[-1])
+    listing, slices = indices.ndim - 1 - batch_dims, x.ndim - end
+    starts = x.view(y.shape, (*x.strides[:batch_dims], *[0] * listing, *x.strides[end:]))
+    tuples = indices.view(y.shape, (*indices.strides[:-1], *[0] * slices))
+    lines = ["int64_t at = 0, index;"]
+    for axis in range(batch_dims, end):
+        size = x.shape[axis]
+        lines += [
+            f"index = (&$1)[{(axis - batch_dims) * indices.strides[-1]}];",
+            f"if (index < -{size} || index >= {size}) return 1;",
+            f"at += (index < 0 ? index + {size} : index) * {x.strides[axis]};",
+        ]
+    loop(task, "\n".join([*lines, "$2 = (&$0)[at];"]), [starts, tuples], [y])
+    return y
+
+
 @kernel("Trilu", "any")
 def lower_trilu(task: Lowering, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
-    (rows, columns), y = x.shape[-2:], task.output()
-    diagonals = task.constant(np.arange(-int(rows), int(columns), dtype=np.int32))
-    k = k or task.constant(np.zeros((), np.int64))
-    inputs = [x, diagonals.view((rows, columns), (-1, 1), rows), k.view((), ())]
+    y, k = task.output(), k or task.constant(np.zeros((), np.int64))
+    inputs = [x, diagonals(task, *x.shape[-2:]), k.view((), ())]
     loop(task, f"$3 = $1 {'>=' if upper else '<='} $2 ? $0 : 0;", inputs, [y])
     return y
 

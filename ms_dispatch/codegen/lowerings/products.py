@@ -10,7 +10,7 @@ from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.program import Tensor
 
 
-def _emit_product(
+def emit_product(
     task: Lowering,
     a: Tensor,
     b: Tensor,
@@ -42,6 +42,10 @@ def _emit_product(
     loop(task, body, inputs, [y], headers=headers, macs=y.size * depth)
 
 
+def swapped(x: Tensor) -> Tensor:
+    return x.transposed((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
 def _times(factor: float, value: str, like: Tensor) -> str:
     return value if factor == 1 else f"{spelling.literal(like.dtype.type(factor))} * {value}"
 
@@ -54,7 +58,7 @@ def lower_matmul(task: Lowering, a: Tensor, b: Tensor) -> Tensor:
         b, shape = b.view((*b.shape, 1), (*b.strides, 0)), [*shape, 1]
     if a.ndim == 1:
         a, shape = a.view((1, *a.shape), (0, *a.strides)), [*shape[:-1], 1, shape[-1]]
-    _emit_product(task, a, b, task.reshape(y, shape))
+    emit_product(task, a, b, task.reshape(y, shape))
     return y
 
 
@@ -71,6 +75,10 @@ def lower_gemm(
     transB: int = 0,
 ) -> Tensor:
     y = task.output()
-    a, b = (x.transposed((1, 0)) if flip else x for x, flip in ((a, transA), (b, transB)))
-    _emit_product(task, a, b, y, c, alpha, beta)
+    b, into = swapped(b) if transB else b, y
+    if a.ndim == 1:
+        a, into = a.broadcast_to((1, *a.shape)), y.broadcast_to((1, *y.shape))
+    elif transA:
+        a = swapped(a)
+    emit_product(task, a, b, into, c, alpha, beta)
     return y

@@ -31,11 +31,14 @@ def lower_conv(
     channels, filters = w.shape[1], w.shape[0] // groups
     is_depthwise = channels == filters == 1
     weights = task.dense(upright(w), (2, 3, 1, 0) if is_depthwise else channels_last(4))
+    fields = window_fields(source, into, *slides, groups, channels, filters)
+    if x.ndim == 3:  # The kernel joins the taps of a row into one run.
+        fields["rows"], fields["columns"] = fields["columns"], fields["rows"]
     call(
         task,
         "depthwise_f32" if is_depthwise else "conv_f32",
         "Window",
-        window_fields(source, into, *slides, groups, channels, filters),
+        fields,
         [source, weights, b and task.dense(b)],
         [into],
         macs=y.size * prod(w.shape[1:]),
