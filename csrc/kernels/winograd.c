@@ -15,8 +15,11 @@
 enum { WINOGRAD_FILTERS = CONV_EPILOGUE_INPUTS + EPILOGUE_INPUTS };
 
 #define MOST_PATCH_POINTS 36
-#define BLOCK_PATCHES 60
-#define BLOCK_FLOATS 180000 /* the transformed inputs and products of a block, in the L2 cache */
+/* Each block reads all the filters, so it grows with them. A small one stays in the cache. */
+#define SMALL_BLOCK_PATCHES 18
+#define LARGE_BLOCK_PATCHES 66
+#define RESIDENT_FILTER_FLOATS 120000
+#define BLOCK_FLOATS 500000 /* the most transformed inputs and products in a block */
 #define SUM_COLUMNS 64      /* the output channels whose products are held at once */
 
 typedef struct Winograd Winograd;
@@ -46,7 +49,7 @@ struct Winograd {
   int64_t value_patch_stride, value_point_stride, product_point_stride;
   float *workspace;
   int64_t thread_floats;
-  bool met_special_value;
+  bool streams_filters, met_special_value;
 };
 
 MSD_INLINE void gather_as(const Winograd *conv, Patch patch, const float *zeros, float *values,
@@ -192,7 +195,7 @@ MSD_INLINE Patch patch_number(const Winograd *conv, int64_t number) {
 
 /* The products of `patches` patches at every point, for `count` output channels from `first`. */
 static void multiply_points(const Winograd *conv, const float *values, int64_t patches,
-                            int64_t first, int64_t count, float *products) {
+                            int64_t first, int64_t count, float *products, Fetches *fetches) {
   static const GemmTap whole_depth = {0, 0};
   const int64_t point_floats = round_up(conv->outputs, PANEL) * conv->depth;
   const float *rows[MAX_TILE_ROWS];
@@ -206,23 +209,51 @@ static void multiply_points(const Winograd *conv, const float *values, int64_t p
       .out_stride = SUM_COLUMNS,
   };
   const int64_t height = even_share(patches, tile_rows(count));
-  tile.ahead_pace = parts_of(patches, height);
-  const int64_t share = parts_of(conv->depth, tile.ahead_pace) * PANEL;
+  const int64_t steps = parts_of(patches, height) * conv->depth;
   for (int64_t point = 0; point < conv->points; point++) {
     for (int64_t column = 0; column < count; column += TILE_COLUMNS) {
       tile.column_count = (int32_t)min_i64(TILE_COLUMNS, count - column);
       tile.weights = conv->filters + point * point_floats + (first + column) * conv->depth;
-      tile.ahead = point + 1 < conv->points ? tile.weights + point_floats : NULL;
+      if (conv->streams_filters) {
+        /* After the last point come the next columns of the first. */
+        const int64_t next = point + 1 < conv->points
+                                 ? point_floats
+                                 : SUM_COLUMNS * conv->depth - point * point_floats;
+        clear_fetches(fetches);
+        add_fetch(fetches, tile.weights + next, round_up(tile.column_count, PANEL) * conv->depth);
+        pace_fetches(fetches, steps);
+      }
       const float *row = values + point * conv->value_point_stride;
       for (int64_t patch = 0; patch < patches; patch += height) {
         tile.row_count = (int32_t)min_i64(height, patches - patch);
         for (int i = 0; i < tile.row_count; i++, row += conv->value_patch_stride) rows[i] = row;
         tile.out = products + point * conv->product_point_stride + patch * SUM_COLUMNS + column;
+        deal_fetches(fetches, &tile);
         run_tile(&tile);
-        if (tile.ahead) tile.ahead += share;
       }
     }
   }
+}
+
+/* Has a block fetch as much of the images as it covers itself: what follows it in a signal, and
+ * in an image its share of the next row of patches, taken in the order of memory. */
+static void fetch_next_patches(const Winograd *conv, int64_t start, int64_t count,
+                               Fetches *fetches) {
+  const Window *window = &conv->window;
+  const int64_t height = conv->patch_rows, pixels = count * height * conv->patch_columns;
+  const Patch first = patch_number(conv, start);
+  const bool is_signal = height == 1;
+  const int64_t row = first.row + (is_signal ? 0 : height);
+  const int64_t column = is_signal ? first.column + pixels : first.column * height;
+  const int64_t below = window->rows.kernel - 1 - window->rows.pad;
+  const Images *y = &window->y, *residual = &conv->residual, *x = &window->x;
+  add_fetch(fetches, pixel_at(y, first.image, row, column), pixels * y->column_stride);
+  add_fetch(fetches, pixel_at(residual, first.image, row, column),
+            pixels * residual->column_stride);
+  add_fetch(fetches, pixel_at(x, first.image, row + below, column), pixels * x->column_stride);
+  const int64_t tiles =
+      parts_of(count, tile_rows(conv->outputs)) * ceil_div(conv->outputs, TILE_COLUMNS);
+  pace_fetches(fetches, tiles * conv->points * conv->depth);
 }
 
 static void convolve_block(void *context, int64_t item, int32_t thread) {
@@ -241,11 +272,13 @@ static void convolve_block(void *context, int64_t item, int32_t thread) {
       patch.column += conv->scheme->filter_columns * conv->window.columns.dilation;
     }
   }
+  Fetches fetches = {0};
+  if (!conv->streams_filters) fetch_next_patches(conv, start, count, &fetches);
   bool is_finite = true;
   const int64_t end = conv->column_blocks * (item + 1) / conv->parts;
   for (int64_t block = conv->column_blocks * item / conv->parts; block < end; block++) {
     const int64_t first = block * SUM_COLUMNS, width = min_i64(SUM_COLUMNS, conv->outputs - first);
-    multiply_points(conv, values, count, first, width, products);
+    multiply_points(conv, values, count, first, width, products, &fetches);
     for (int64_t at = 0; at < count; at++) {
       const Patch patch = patch_number(conv, start + at);
       is_finite &= conv->scheme->scatter(conv, patch, products + at * SUM_COLUMNS, first, width);
@@ -258,7 +291,12 @@ static void split_into_blocks(Winograd *conv, const MsdCall *call) {
   conv->work = conv->patches * conv->points * conv->depth * conv->outputs;
   const int64_t threads = useful_threads(call, conv->work);
   const int64_t fitting = BLOCK_FLOATS / (conv->points * (conv->depth + SUM_COLUMNS));
-  const int64_t most = max_i64(MAX_TILE_ROWS, min_i64(BLOCK_PATCHES, fitting));
+  const int64_t filter_floats = conv->points * conv->depth * round_up(conv->outputs, PANEL);
+  conv->streams_filters = filter_floats > RESIDENT_FILTER_FLOATS;
+  const int64_t growth = max_i64(1, conv->depth * conv->outputs / (SUM_COLUMNS * SUM_COLUMNS));
+  const int64_t wanted =
+      min_i64(LARGE_BLOCK_PATCHES, growth * SMALL_BLOCK_PATCHES * MOST_PATCH_POINTS / conv->points);
+  const int64_t most = max_i64(MAX_TILE_ROWS, min_i64(wanted, fitting));
   int64_t blocks = ceil_div(conv->patches, most);
   conv->column_blocks = ceil_div(conv->outputs, SUM_COLUMNS);
   conv->parts = blocks < threads ? min_i64(threads, conv->column_blocks) : 1;

@@ -68,7 +68,7 @@ def best_scheme(
 
 
 def _likely_size(size: Dim) -> int:
-    """A plan is first made for small inputs, so an open size is taken to be larger than it seems."""
+    """A plan is first made for small inputs, so an open size is taken to grow."""
     return size if isinstance(size, int) else 4 * hint(size)
 
 
