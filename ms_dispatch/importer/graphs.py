@@ -138,7 +138,9 @@ class GraphReader:
             output = scope.find(info.name, "a graph's output")
             if output is None:
                 raise ModelError(f"the output {text(info.name)!r} is an input that was left out")
-            output.declared = output.declared or read_type(info.type)
+            # A subgraph may return an outer value, of which the main graph has the last word.
+            if output.declared is None or (scope.outer is None and info.name not in inputs):
+                output.declared = read_type(info.type)
             outputs.append(output)
         # A subgraph's inputs are fed by position, and old exporters list its weights among them.
         fed = [value for value in inputs.values() if value.spec is None or scope.outer is None]

@@ -104,7 +104,7 @@ class Runners:
     def _call_overriding(
         self, outputs: Names, usual: Call, feed: Feeds, control: Control
     ) -> list[Any]:
-        if type(feed) is dict and self._model.defaults.keys().isdisjoint(feed):
+        if not isinstance(feed, dict | Mapping) or self._model.defaults.keys().isdisjoint(feed):
             return usual(feed, control)
         return self._call_of(self._runner(outputs, self._overridden(feed)))(feed, control)
 

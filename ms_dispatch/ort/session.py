@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from ms_dispatch.plan.report import Report
 Kernels = Mapping[str, Callable[..., Any]]
 
 _DATA_FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
+_KEYWORDS_WITHOUT_EFFECT = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 
 
 class NodeArg(NamedTuple):
@@ -48,10 +50,11 @@ class InferenceSession:
         provider_options: Sequence[Mapping[Any, Any]] | None = None,
         *,
         kernels: Kernels | None = None,
-        disabled_optimizers: Sequence[str] | None = None,
-        enable_fallback: bool = True,
-        read_config_from_model: bool = False,
+        **ignored: Any,
     ) -> None:
+        # onnxruntime takes any keyword, so programs with a misspelt one must go on working.
+        if unknown := sorted(ignored.keys() - _KEYWORDS_WITHOUT_EFFECT):
+            warnings.warn(f"InferenceSession ignores the keywords {unknown}", stacklevel=2)
         if not isinstance(path_or_bytes, str | os.PathLike | bytes | bytearray | memoryview):
             raise errors.WrongType(f"a model is a path or bytes, not {type(path_or_bytes)}")
         if not isinstance(sess_options, SessionOptions | None):

@@ -207,6 +207,12 @@ def test_functions_cannot_explode(levels, calls, problem):
         importer.load(model([node(f"local::F{levels}", "x", "y")], X, functions=functions))
 
 
+def test_an_output_keeps_its_declaration_where_a_branch_returns_it_too():
+    nodes = [node("Neg", "x", "n"), branching("y", [], "n")]
+    loaded = importer.load(model(nodes, FLAG_AND_X, outputs={"n": X["x"], "y": None}))
+    assert loaded.graph.outputs[0].declared.shape == (2, 3)
+
+
 def test_false_annotations_change_nothing():
     proto = model_proto(
         [node("Relu", "x", "r"), node("Shape", "r", "y")], X, outputs={"y": random(9)}

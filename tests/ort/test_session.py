@@ -75,6 +75,12 @@ def test_an_output_listed_twice_comes_twice():
     assert not np.shares_memory(first, second)
 
 
+def test_an_unknown_keyword_warns():
+    with pytest.warns(UserWarning, match=r"\['kernel'\]"):
+        session = open_session(LAYER, kernel={"Relu": halve}, disabled_optimizers=[])
+    assert_same(session.run(None, FEED), [Y])
+
+
 def test_every_unsupported_op_is_listed():
     nodes = [node("vendor::Blur", "x", "b", name="first"), node("Sharpen", "b", "y", name="second")]
     with pytest.raises(msd.Error, match=r"vendor::Blur.*first.*Sharpen.*second"):
