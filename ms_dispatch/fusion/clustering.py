@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ms_dispatch import native, operators
+from ms_dispatch import operators
 from ms_dispatch.fusion.rewriting import Editor, is_fusable
 from ms_dispatch.fusion.subgraph import ROW_REDUCTIONS, Member, Role, Subgraph, spec_of
 from ms_dispatch.graph import Node, Shape, Value, hint, same, same_shape
@@ -88,23 +88,13 @@ def _place(node: Node, members: dict[Value, Member]) -> Member | None:
 def _place_reduction(node: Node) -> Member | None:
     data, listed = spec_of(node.inputs[0]), node.inputs[1] if len(node.inputs) > 1 else None
     input_axes, space = _squeezed(node.inputs[0])
-    if (
-        not _runs_here(node)
-        or data.dtype.name not in ("float32", "float64")
-        or data.constant
-        or not space
-    ):
+    if data.dtype.name not in ("float32", "float64") or data.constant or not space:
         return None
     keeps_all = node.attributes.get("noop_with_empty_axes", 0)
     named = reduced_axes(data.ndim, listed and listed.spec, keeps_all)
     if set(named) & set(input_axes) != {input_axes[-1]} or not 0 < hint(space[-1]) <= _LONGEST_ROW:
         return None
     return Member(node, Role.REDUCTION, space, True, _squeezed(node.outputs[0])[0], input_axes)
-
-
-def _runs_here(node: Node) -> bool:
-    """Whether the node is not being exported; coders print no row reductions."""
-    return getattr(node.choice and node.choice.implementation, "level", None) in native.levels()
 
 
 def _squeezed(value: Value | None) -> tuple[tuple[int, ...], Shape]:

@@ -219,7 +219,7 @@ def _remainder(a: Any, b: Any) -> Any:
 
 
 def _divide(a: Any, b: Any) -> Any:
-    dtype = np.result_type(a, b)
+    dtype: np.dtype[Any] = np.result_type(a, b)
     if dtype.kind not in "iu":
         return a / b
     exact = a - _remainder(a, b)

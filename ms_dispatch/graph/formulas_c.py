@@ -102,7 +102,7 @@ def _statements(term: Term, name: str, arguments: Sequence[str], on_error: str) 
 
 def spell_literal(value: np.generic) -> str:
     """An exact C constant."""
-    dtype = value.dtype
+    dtype: np.dtype[Any] = value.dtype
     if dtype == np.float16:
         return str(value.view(np.uint16))
     number: Any = value.item()

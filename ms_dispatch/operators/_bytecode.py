@@ -29,7 +29,7 @@ OPERATIONS = (
     *("row_sum", "row_mean", "row_max", "row_min", "spread"),
 )
 _SCRATCH_BYTES, _SLOT_PADDING = 32768, 64
-_LONGEST_BLOCK, _SHORTEST_BLOCK = 512, 16
+_LONGEST_BLOCK, _SHORTEST_BLOCK = 1024, 16
 
 #: Each dtype that the interpreter takes, and the domain that it computes that dtype in.
 DOMAIN_OF = {

@@ -127,3 +127,14 @@ def test_a_long_chain_is_cut_into_several_kernels(dtype):
     feeds = {"v0": np.arange(9, dtype=dtype)}
     net = model(nodes, feeds, constants, f"v{count}")
     assert 1 < len(kernels(assert_routes_agree(net, feeds, rtol=0, atol=0))) <= 10
+
+
+def test_a_value_cut_into_many_slices_is_left_whole():
+    count = 40
+    nodes = [
+        node("Exp", "x", "e"),
+        *(node("Slice", f"e at{i} at{i + 1}", f"s{i}") for i in range(count)),
+    ]
+    nodes.append(node("Max", [f"s{i}" for i in range(count)], "y"))
+    constants = {f"at{i}": [2 * i] for i in range(count + 1)}
+    assert fused_kernels(nodes, {"x": random(2 * count)}, constants)[0] == "exp"

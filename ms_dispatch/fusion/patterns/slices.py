@@ -16,13 +16,15 @@ from ms_dispatch.operators.rules import as_tuple
 
 #: The gain is that of fewer tasks, which larger tensors would not notice.
 _MOST_ELEMENTS = 16384
-_MOST_DEPTH = 8
+_MOST_DEPTH, _MOST_PARTS = 8, 16
 
 
 @rewrite("Slice", "Split", stage=Stage.MERGE)
 def slice_before_computing(g: Editor, node: Node) -> tuple[Value, ...] | None:
     whole = node.inputs[0]
     if whole is None or not g.producer(whole, *POINTWISE_OPS) or g.is_output(whole):
+        return None
+    if g.uses(whole) > _MOST_PARTS or len(node.outputs) > _MOST_PARTS:
         return None
     cuts = g.consumers(whole)
     if not all(is_fusable(cut) and cut.op in ("Slice", "Split") for cut in cuts):
