@@ -13,6 +13,7 @@ OPERATORS = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Div: "Div", as
 
 def open_unfused(source):
     options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return ort.InferenceSession(source, options)
 
@@ -36,11 +37,12 @@ def kernels(session, feeds=None):
 
 
 def model_of(text, feeds, **constants):
-    """A model of one expression, in which a call names an ONNX op."""
-    nodes, dtype = [], feeds["x"].dtype
+    """A model of one expression, in which a call names an ONNX op. Numbers are like x."""
+    nodes, x = [], feeds["x"]
+    dtype = x[0] if isinstance(x, tuple) else x.dtype
 
     def add(op, *inputs, **attributes):
-        names = [visit(x) for x in inputs]
+        names = list(map(visit, inputs))
         nodes.append(node(op, names, f"v{len(nodes)}", **attributes))
         return nodes[-1].output[0]
 
