@@ -14,7 +14,7 @@ INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
 REALS = ("float32", "float64", *INTEGERS, "uint64")
 
 #: A lowering that takes any strides as they are serves all of these eagerly.
-ANY_LAYOUT = ("contiguous", "nhwc", "strided")
+ANY_LAYOUT = ("contiguous", "any")
 
 
 def split_around(shape: Sequence[Dim], first: int, last: int) -> Shape:

@@ -83,7 +83,7 @@ def _element_axis(data: Any, indices: Any, axis: int) -> int:
 
 def _element_positions(data: Array, indices: Array, axis: int) -> tuple[Array, ...]:
     axis = _element_axis(data, indices, axis)
-    positions = list(np.indices(indices.shape, sparse=True))
+    positions: list[Array] = list(np.indices(indices.shape, sparse=True))
     positions[axis] = _in_range(indices, data.shape[axis])
     return tuple(positions)
 

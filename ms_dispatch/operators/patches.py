@@ -103,5 +103,7 @@ def col2im(
     steps = np.array(strides or [1] * rank)
     for tap in np.ndindex(*block):
         starts = np.multiply(tap, dilations or 1)
-        padded[..., *map(slice, starts, starts + counts * steps, steps)] += blocks[:, :, *tap]
-    return padded[..., *map(slice, before, before + image)].astype(x.dtype)
+        places: Any = (..., *map(slice, starts, starts + counts * steps, steps))
+        padded[places] += blocks[:, :, *tap]
+    inside: Any = (..., *map(slice, before, before + image))
+    return np.asarray(padded[inside], x.dtype)

@@ -217,7 +217,7 @@ def deform_conv(
     }
     spec = _deform_conv_shape(
         x, w, offset, bias, mask, group=group, offset_group=offset_group, **geometry
-    )  # type: ignore[arg-type]
+    )
     batch, filters, *extents = map(int, spec.shape)
     rank, taps, points = len(extents), prod(w.shape[2:]), prod(extents)
     # The undeformed position of each tap of each output pixel, as (taps, rank, points).
