@@ -20,16 +20,34 @@ struct Watch {
   std::jmp_buf exit;
 };
 
-void run_item(void *context, int64_t item, int32_t thread) {
+// The item that this thread is working on.
+struct Item {
+  int32_t thread;
+  std::jmp_buf exit;
+};
+thread_local Item *current_item = nullptr;
+
+void run_item(void *context, int64_t index, int32_t thread) {
   const Watch &watch = *static_cast<Watch *>(context);
-  if (thread == 0 && item % watch.items_per_checkpoint == 0) watch.checkpoint();
-  if (!watch.is_stopped.load(std::memory_order_relaxed)) watch.job(watch.context, item, thread);
+  if (thread == 0 && index % watch.items_per_checkpoint == 0) watch.checkpoint();
+  if (watch.is_stopped.load(std::memory_order_relaxed)) return;
+  Item item;
+  item.thread = thread;
+  // A signal handler that runs in a checkpoint may start a run of its own.
+  Item *const outer = current_item;
+  current_item = &item;
+  if (!setjmp(item.exit)) watch.job(watch.context, index, thread);
+  current_item = outer;
 }
 
 void share_items(void *pool, int64_t items, MsdJob job, void *context) {
   Watch &watch = *static_cast<Watch *>(pool);
   const bool is_inside_an_item = watch.job != nullptr;
-  if (is_inside_an_item) return parallel_for(1, items, job, context);
+  if (!is_inside_an_item || current_item->thread == 0) watch.checkpoint();
+  if (is_inside_an_item) {
+    if (watch.is_stopped.load(std::memory_order_relaxed)) std::longjmp(current_item->exit, 1);
+    return parallel_for(1, items, job, context);
+  }
   watch.job = job;
   watch.context = context;
   watch.items_per_checkpoint = 1 + items / kMostCheckpointsPerLoop;

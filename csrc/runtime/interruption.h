@@ -1,4 +1,4 @@
-// Stops a long kernel between the items of its parallel work.
+// Stops a long kernel between the items of its parallel work, or where it calls `allow_stop`.
 #pragma once
 
 #include <atomic>
