@@ -8,7 +8,7 @@
  * this one is empty. Call it every 10 microseconds to 10 milliseconds of work. */
 MSD_INLINE void allow_stop(const MsdCall *call) {
 #ifdef MSD_TABLE
-  call->threads->parallel_for(call->threads->pool, 0, NULL, NULL);
+  if (call->threads->parallel_for) call->threads->parallel_for(call->threads->pool, 0, NULL, NULL);
 #else
   (void)call;
 #endif
