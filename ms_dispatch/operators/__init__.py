@@ -10,7 +10,7 @@ import threading
 
 from ms_dispatch.operators.definition import DEFINED, Operator
 
-_DOMAINS = ("", "ai.onnx.ml", "ai.onnx.preview", "ms_dispatch")
+_DOMAINS = ("", "ai.onnx.ml", "ai.onnx.preview", "com.microsoft", "ms_dispatch")
 #: A line such as `@operator("Relu", ...` or `relu = pointwise("Relu", ...`.
 _DEFINITION = re.compile(rb'\n(?:@|\w+ = )?\w+\(\s*"([\w.:]+)"')
 _lock = threading.RLock()
