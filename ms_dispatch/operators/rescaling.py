@@ -75,11 +75,14 @@ def _expand_mean_variance_normalization(
     return cast(g, y, x.spec.dtype)
 
 
-def _channel_padding(rank: int, size: int) -> list[tuple[int, int]]:
-    """The zeros around each axis that give every channel `size` neighbours."""
-    if rank < 2 or size < 1:
-        raise ShapeError(f"a channel axis and a positive size are needed: rank {rank}, size {size}")
-    return [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (rank - 2)]
+def _channel_padding(x: Any, size: int) -> list[tuple[int, int]]:
+    """The zeros around each axis for a window of `size` channels, less what none can reach."""
+    if x.ndim < 2 or size < 1:
+        raise ShapeError(
+            f"a channel axis and a positive size are needed: rank {x.ndim}, size {size}"
+        )
+    before, after = (int(min(side, x.shape[1])) for side in ((size - 1) // 2, size // 2))
+    return [(0, 0), (before, after), *[(0, 0)] * (x.ndim - 2)]
 
 
 @operator("LRN", shape=_same_spec)
@@ -89,8 +92,9 @@ def lrn(
     """Divides by a power of the mean square of `size` neighbouring channels."""
     require_float(x)
     with np.errstate(all="ignore"):
-        squares = np.pad(widened(x) ** 2, _channel_padding(x.ndim, size))
-        total = sum(squares[:, first : first + x.shape[1]] for first in range(size))
+        padding = _channel_padding(x, size)
+        squares, starts = np.pad(widened(x) ** 2, padding), range(sum(padding[1]) + 1)
+        total = sum(squares[:, first : first + x.shape[1]] for first in starts)
         return np.asarray(widened(x) / (bias + alpha / size * total) ** beta).astype(x.dtype)
 
 
@@ -98,10 +102,11 @@ def lrn(
 def _expand_lrn(
     g: Builder, x: Any, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Any:
+    before, after = zip(*_channel_padding(x.spec, size), strict=True)
     wide, channels = at_least_float32(g, x), x.spec.shape[1]
-    before, after = zip(*_channel_padding(x.spec.ndim, size), strict=True)
+    starts = range(before[1] + after[1] + 1)
     squares = g.add("Pad", g.add("Mul", wide, wide), [*before, *after])
-    windows = [g.add("Slice", squares, [first], [first + channels], [1]) for first in range(size)]
+    windows = [g.add("Slice", squares, [first], [first + channels], [1]) for first in starts]
     base = g.add("Add", g.add("Mul", g.add("Sum", *windows), alpha / size), bias)
     y = g.add("Mul", wide, g.add("Pow", base, g.constant(-beta, wide.spec.dtype)))
     return cast(g, y, x.spec.dtype)

@@ -95,6 +95,15 @@ def test_every_float_type_runs_natively(key, shapes, attributes, dtype, rtol):
     assert_same(*results, rtol, rtol)
 
 
+@pytest.mark.parametrize("place", ["cpu", "reference"])
+def test_a_response_window_far_wider_than_the_channels_covers_them_all(place):
+    feeds, size = {"x": random(2, 3, 4)}, 2**31
+    with msd.use(place):
+        session = open_session(model([node("LRN", "x", "y", size=size, alpha=float(size))], feeds))
+    want = feeds["x"] / (1 + (feeds["x"] ** 2).sum(1, keepdims=True)) ** 0.75
+    assert_same(session.run(None, feeds), [want])
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
