@@ -5,6 +5,11 @@
 #include <Python.h>
 #include <numpy/arrayobject.h>
 
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <cstring>
+#include <utility>
 #include <vector>
 
 #include "ms_dispatch/kernel.h"
@@ -13,7 +18,7 @@
 
 namespace msd {
 
-// A kernel bound to the dtypes of its contiguous, aligned operands.
+// A kernel bound to its dtypes. Its inputs share one, and its arrays are contiguous and aligned.
 class Elementwise {
  public:
   void add_param(int64_t param) { params_.push_back(param); }
@@ -50,29 +55,38 @@ class Elementwise {
 
   bool is_bound() const { return kernel_ != nullptr; }
 
-  // Whether the inputs have one shape, and `out`, if given, can be written while they are read.
-  [[gnu::always_inline]] bool accepts(PyObject *const *arguments) const {
-    for (int index = 1; index < input_count() + has_out_; index++) {
-      if (!same_shape(as_array(arguments[0]), as_array(arguments[index]))) return false;
-    }
-    if (!has_out_) return true;
-    PyArrayObject *out = as_array(arguments[input_count()]);
+  // The input that has the result's shape, or null where this call is not for `run`. The others
+  // must have that shape too or, in a small call, be numbers or repeat along its leading axes.
+  [[gnu::always_inline]] PyObject *accept(PyObject *const *arguments) const {
+    if (!is_bound()) return nullptr;
+    PyObject *model = arguments[0];
     for (int index = 0; index < input_count(); index++) {
-      if (overlaps_in_part(as_array(arguments[index]), out)) return false;
+      if (!PyArray_CheckExact(arguments[index]) ||
+          !same_shape(as_array(model), as_array(arguments[index]))) {
+        model = widest_of_repeating(arguments);
+        break;
+      }
     }
-    return PyArray_ISWRITEABLE(out);
+    return model && (!has_out_ || can_write_out(arguments, as_array(model))) ? model : nullptr;
   }
 
   // A new reference to the result, or null with an exception set.
-  PyObject *run(PyObject *const *arguments) {
-    constexpr int64_t kWorthReleasingTheGil = 16384;
-    const int64_t size = element_count(as_array(arguments[0]));
+  PyObject *run(PyObject *const *arguments, PyObject *model) {
+    const int64_t size = element_count(as_array(model));
     PyObject *result = has_out_ ? Py_NewRef(arguments[input_count()])
-                                : empty_like(as_array(arguments[0]), result_type_, size);
+                                : empty_like(as_array(model), result_type_, size);
     if (!result || size == 0) return result;
     size_ = size;
+    alignas(double) char repeated[kScratchBytes];
+    char *unused = repeated;
     for (int index = 0; index < input_count(); index++) {
-      tensors_[index].data = PyArray_DATA(as_array(arguments[index]));
+      PyObject *input = arguments[index];
+      if (input == model || (PyArray_CheckExact(input) && element_count(as_array(input)) == size)) {
+        tensors_[index].data = PyArray_DATA(as_array(input));
+      } else {
+        tensors_[index].data = unused;
+        unused = repeat(input, size * width_of(index), width_of(index), unused);
+      }
     }
     tensors_[input_count()].data = PyArray_DATA(as_array(result));
     const char *error = size < kWorthReleasingTheGil ? outcome(call_) : run_without_gil();
@@ -82,7 +96,83 @@ class Elementwise {
   }
 
  private:
+  static constexpr int64_t kWorthReleasingTheGil = 16384;
+  static constexpr int64_t kScratchBytes = 3072;
+
   int input_count() const { return count_ - 1; }
+  int64_t width_of(int index) const { return tensors_[index].dtype.bits / 8; }
+
+  [[gnu::noinline]] PyObject *widest_of_repeating(PyObject *const *inputs) const {
+    PyArrayObject *widest = nullptr;
+    for (int index = 0; index < input_count(); index++) {
+      if (!PyArray_CheckExact(inputs[index])) continue;
+      PyArrayObject *array = as_array(inputs[index]);
+      if (!widest || std::pair(element_count(array), PyArray_NDIM(array)) >
+                         std::pair(element_count(widest), PyArray_NDIM(widest))) {
+        widest = array;
+      }
+    }
+    if (!widest) return nullptr;
+    const int64_t size = element_count(widest);
+    int64_t bytes = 0;
+    for (int index = 0; index < input_count(); index++) {
+      PyObject *input = inputs[index];
+      const bool is_array = PyArray_CheckExact(input);
+      if (is_array ? !is_trailing_part(as_array(input), widest) : !fits(input, index))
+        return nullptr;
+      if (!is_array || element_count(as_array(input)) != size) bytes += size * width_of(index);
+    }
+    return bytes <= kScratchBytes ? reinterpret_cast<PyObject *>(widest) : nullptr;
+  }
+
+  // Whether `part`, less its leading axes of size 1, has the shape of the last axes of `whole`.
+  static bool is_trailing_part(PyArrayObject *part, PyArrayObject *whole) {
+    const int added = PyArray_NDIM(whole) - PyArray_NDIM(part);
+    if (added < 0) return false;
+    int axis = 0;
+    while (axis < PyArray_NDIM(part) && PyArray_DIM(part, axis) == 1) axis++;
+    for (; axis < PyArray_NDIM(part); axis++) {
+      if (PyArray_DIM(part, axis) != PyArray_DIM(whole, added + axis)) return false;
+    }
+    return true;
+  }
+
+  // Whether it is a Python number that becomes that input's float or double with no warning.
+  bool fits(PyObject *number, int index) const {
+    if (tensors_[index].dtype.code != MSD_FLOAT || width_of(index) < 4) return false;
+    if (PyFloat_CheckExact(number)) return std::fabs(PyFloat_AS_DOUBLE(number)) <= FLT_MAX;
+    int overflowed = 1;
+    if (PyLong_CheckExact(number)) PyLong_AsLongLongAndOverflow(number, &overflowed);
+    return !overflowed;
+  }
+
+  // Fills `bytes` at `to` with copies of an array or a number, and returns where they end.
+  [[gnu::noinline]] static char *repeat(PyObject *input, int64_t bytes, int64_t width, char *to) {
+    int64_t filled = width;
+    if (PyArray_CheckExact(input)) {
+      filled *= element_count(as_array(input));
+      std::memcpy(to, PyArray_DATA(as_array(input)), filled);
+    } else {
+      const double wide =
+          PyFloat_CheckExact(input) ? PyFloat_AS_DOUBLE(input) : PyLong_AsDouble(input);
+      const float narrow = static_cast<float>(wide);
+      std::memcpy(to, width == sizeof wide ? static_cast<const void *>(&wide) : &narrow, width);
+    }
+    for (; filled < bytes; filled *= 2)
+      std::memcpy(to + filled, to, std::min(filled, bytes - filled));
+    return to + bytes;
+  }
+
+  // Whether `out` has the result's shape, and can be written while the inputs are read.
+  bool can_write_out(PyObject *const *arguments, PyArrayObject *model) const {
+    PyArrayObject *out = as_array(arguments[input_count()]);
+    if (!PyArray_ISWRITEABLE(out) || !same_shape(model, out)) return false;
+    for (int index = 0; index < input_count(); index++) {
+      PyObject *input = arguments[index];
+      if (PyArray_CheckExact(input) && overlaps_in_part(as_array(input), out)) return false;
+    }
+    return true;
+  }
 
   const char *outcome(MsdCall &call) const {
     if (kernel_->run(nullptr, &call) == MSD_OK) return nullptr;

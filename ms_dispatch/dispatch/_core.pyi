@@ -31,6 +31,7 @@ class Route:
         when: Callable[..., Any] | None = None,
         otherwise: Route | None = None,
     ) -> None: ...
+    def allow_shortcuts(self) -> None: ...
     def bind_elementwise(
         self,
         address: int,
@@ -38,6 +39,18 @@ class Route:
         input_types: Sequence[np.dtype[Any]],
         result_type: np.dtype[Any],
         has_out: bool,
+    ) -> None: ...
+
+@final
+class Shortcut:
+    def __init__(
+        self,
+        function: Any = None,
+        sources: Sequence[Any] = (),
+        out: int = -1,
+        copy_out: Callable[[Any, Any], Any] | None = None,
+        depends_on_shapes: bool = False,
+        kept: object = None,
     ) -> None: ...
 
 class Dispatcher:

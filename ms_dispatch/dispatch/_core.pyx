@@ -4,8 +4,17 @@
 cimport cython
 cimport numpy as cnp
 from cpython.object cimport Py_EQ, PyObject, PyObject_RichCompareBool, PyTypeObject
-from cpython.ref cimport Py_DECREF
-from libc.stdint cimport int64_t, uint64_t, uintptr_t
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+from libc.stdint cimport uint64_t, uintptr_t
+from libcpp.vector cimport vector
+
+from ms_dispatch.dispatch._cxx cimport (
+    Arguments, Elementwise, Fingerprint, FlatMap, Key, MsdKernel, PyCFunction_NewEx,
+    PyContextVar_Get, PyMethodDef, PyTuple_GET_ITEM, PyTuple_GET_SIZE, PyTupleObject,
+    PyUnicode_CheckExact, PyVectorcall_NARGS, add_method, argument_code, fast_definition, mix,
+    pack_call, quick_call, quick_hash, scalar_array, set_vectorcall, vectorcallfunc,
+)
 
 from contextvars import ContextVar
 
@@ -13,60 +22,10 @@ from ms_dispatch.errors import InputError, KernelError
 
 cnp.import_array()
 
-cdef extern from "Python.h":
-    ctypedef PyObject **Arguments "PyObject *const *"
-    ctypedef object (*vectorcallfunc)(PyObject *, Arguments, size_t, PyObject *)
-    ctypedef struct PyMethodDef:
-        pass
-    ctypedef struct PyTupleObject:
-        PyObject *ob_item[1]
-    bint PyUnicode_CheckExact(PyObject *)
-    Py_ssize_t PyVectorcall_NARGS(size_t)
-    Py_ssize_t PyTuple_GET_SIZE(PyObject *)
-    PyObject *PyTuple_GET_ITEM(PyObject *, Py_ssize_t)
-    int PyContextVar_Get(PyObject *, PyObject *, PyObject **) except -1
-    object PyCFunction_NewEx(PyMethodDef *, PyObject *, object)
-
-cdef extern from "ms_dispatch/kernel.h":
-    ctypedef struct MsdKernel:
-        pass
-
-cdef extern from "registry/cpython.h" namespace "msd":
-    ctypedef object (*FastFunction)(PyObject *, Arguments, Py_ssize_t, PyObject *)
-    Py_hash_t quick_hash(PyObject *) except -1
-    object quick_call(PyObject *, Arguments, size_t, PyObject *)
-    void set_vectorcall(object, Py_ssize_t)
-    PyMethodDef fast_definition(const char *, FastFunction, const char *)
-    int add_method(object, PyMethodDef *) except -1
-
-cdef extern from "registry/flat_map.h" namespace "msd":
-    ctypedef struct Key:
-        uint64_t first
-        uint64_t second
-    uint64_t mix(uint64_t, uint64_t)
-    cdef cppclass FlatMap:
-        void *find(Key)
-        void set(Key, void *) except +
-        void erase(Key)
-        void clear()
-        size_t size()
-
-cdef extern from "registry/arguments.h" namespace "msd":
-    unsigned argument_code(PyObject *)
-    bint pack_call(Arguments, Py_ssize_t, PyObject *, PyObject *, Key *)
-
-cdef extern from "registry/elementwise.h" namespace "msd":
-    cdef cppclass Elementwise:
-        void bind(const MsdKernel *, object, bint, object)
-        void add_param(int64_t) except +
-        void add_operand(char, int) except +
-        bint is_bound()
-        bint accepts(Arguments)
-        object run(Arguments)
-
 cdef enum:
     # A dispatcher that has met this many kinds of call starts afresh.
     MAX_ROUTES = 4096
+    MAX_SHORTCUTS = 1024
     MAX_PACKED_ARGUMENTS = 8
 
 
@@ -266,6 +225,7 @@ cdef class Route:
 
     cdef object call
     cdef bint is_plain
+    cdef bint may_shortcut
     cdef object when
     cdef Route otherwise
     cdef Elementwise elementwise
@@ -277,11 +237,15 @@ cdef class Route:
         self.call, self.when, self.otherwise = call, when, otherwise
         self.is_plain = when is None
 
-    def bind_elementwise(self, uintptr_t address, params, input_types, result_type, bint has_out):
-        """Runs the MsdKernel at `address` in place of `call` where the shapes are all alike.
+    def allow_shortcuts(self):
+        """Has the dispatcher ask its `_shortcut` about each call, and remember the answers."""
+        self.may_shortcut, self.is_plain = True, False
 
-        The route must serve only contiguous, aligned ndarrays of `input_types`, followed, with
-        `has_out`, by one of `result_type`.
+    def bind_elementwise(self, uintptr_t address, params, input_types, result_type, bint has_out):
+        """Runs the MsdKernel at `address` in place of `call` where the shapes allow.
+
+        The arrays that the route serves must be contiguous, aligned and of `input_types`,
+        followed, with `has_out`, by one of `result_type`.
         """
         cdef cnp.dtype dtype
         if self.elementwise.is_bound() or not 0 < len(input_types) <= MAX_PACKED_ARGUMENTS:
@@ -294,24 +258,63 @@ cdef class Route:
         self.elementwise.bind(<const MsdKernel *>address, result_type, has_out, KernelError)
 
 
-cdef inline object follow(Route route, Arguments arguments, size_t flags, PyObject *names):
-    if route.is_plain:
-        return quick_call(<PyObject *>route.call, arguments, flags, names)
-    if route.when is not None:
-        return follow_conditions(route, arguments, flags, names)
-    if route.elementwise.accepts(arguments):
-        return route.elementwise.run(arguments)
-    return quick_call(<PyObject *>route.call, arguments, flags, names)
-
-
 cdef object follow_conditions(Route route, Arguments arguments, size_t flags, PyObject *names):
     while route.when is not None:
         if quick_call(<PyObject *>route.when, arguments, flags, names):
             break
         route = route.otherwise
-    if route.elementwise.is_bound() and route.elementwise.accepts(arguments):
-        return route.elementwise.run(arguments)
+    cdef PyObject *model = route.elementwise.accept(arguments)
+    if model != NULL:
+        return route.elementwise.run(arguments, model)
     return quick_call(<PyObject *>route.call, arguments, flags, names)
+
+
+@cython.final
+cdef class Shortcut:
+    """Serves the calls of one fingerprint by a compiled function that gives a list of results.
+
+    Each of `sources` makes one of its arguments: a position among the call's, such a position
+    with the dtype for a number, or an array. `out` is the position of that argument, or -1.
+    With no function, the calls take their route. `kept` must hold, or else watch, the objects
+    that the fingerprint knows by address.
+    """
+
+    cdef vector[uint64_t] words
+    cdef object function, run, copy_out, kept
+    cdef tuple sources
+    cdef Py_ssize_t out
+    cdef bint depends_on_shapes
+
+    def __cinit__(
+        self, function=None, sources=(), out=-1, copy_out=None, depends_on_shapes=False, kept=None
+    ):
+        self.function, self.sources, self.out = function, tuple(sources), out
+        self.run = None if function is None else function.run
+        self.copy_out, self.depends_on_shapes, self.kept = copy_out, depends_on_shapes, kept
+
+    cdef tuple gather(self, Arguments arguments):
+        cdef Py_ssize_t index
+        cdef tuple inputs = PyTuple_New(len(self.sources))
+        for index, source in enumerate(self.sources):
+            if type(source) is int:
+                source = <object>arguments[<Py_ssize_t>source]
+            elif type(source) is tuple:
+                position, dtype = <tuple>source
+                source = scalar_array(arguments[<Py_ssize_t>position], dtype)
+            Py_INCREF(source)
+            PyTuple_SET_ITEM(inputs, index, source)
+        return inputs
+
+    cdef object call(self, tuple inputs, Arguments arguments):
+        cdef list results
+        if self.out < 0:
+            results = quick_call(<PyObject *>self.function, items_of(inputs), len(inputs), NULL)
+            return results[0] if len(results) == 1 else tuple(results)
+        out = <object>arguments[self.out]
+        results = self.run(inputs, None, out)
+        if len(results) == 1 and results[0] is out:
+            return out
+        return self.copy_out(tuple(results), out)
 
 
 cdef Index no_kernels = Index("no kernels", ("target", "precision", "layout"))
@@ -323,19 +326,22 @@ cdef class Dispatcher:
 
     A subclass gives `_route(places, arguments, keywords)`, whose answer may depend only on the
     places, the keywords' names and `_describe(argument)`. It must pass itself to
-    `enable_vectorcall`, and call `_forget` when its answers change.
+    `enable_vectorcall`, and call `_forget` when its answers change. For a route that allows
+    them, `_shortcut` takes the same and gives a Shortcut, or None to be asked again.
     """
 
     cdef vectorcallfunc vectorcall
     cdef FlatMap table
     cdef dict routes  # owns what the table points to, and serves the calls that fit no Key
+    cdef FlatMap shortcut_table
+    cdef list shortcuts  # owns what that table points to
     cdef tuple keywords
     cdef uint64_t generation
     cdef Index kernels
 
     def __cinit__(self):
         self.vectorcall = dispatch
-        self.routes = {}
+        self.routes, self.shortcuts = {}, []
         self.keywords = ()
         self.kernels = no_kernels
 
@@ -350,15 +356,65 @@ cdef class Dispatcher:
         self.forget()
 
     cdef forget(self):
-        routes = {}
+        # Freeing the old ones can run any code, so that comes last.
+        fresh, old = ({}, []), (self.routes, self.shortcuts)
         self.generation += 1
         self.table.clear()
-        self.routes = routes
+        self.shortcut_table.clear()
+        self.routes, self.shortcuts = fresh
+        del old
 
-    cdef dispatch_slowly(self, Arguments arguments, size_t flags, PyObject *names):
-        keywords = () if names == NULL else <tuple>names
-        route = self.find_route(arguments, PyVectorcall_NARGS(flags), keywords)
-        return follow(route, arguments, flags, names)
+    cdef dispatch_slowly(self, Route route, Arguments arguments, size_t flags, PyObject *names):
+        """Serves a call by its shortcut, or else by `route`, which is None until it is found."""
+        cdef Py_ssize_t count = PyVectorcall_NARGS(flags)
+        cdef tuple keywords = () if names == NULL else <tuple>names
+        cdef Shortcut shortcut = None
+        if self.shortcuts:
+            shortcut = self.find_shortcut(arguments, count, names)
+        if shortcut is None:
+            if route is None:
+                route = self.find_route(arguments, count, keywords)
+            if route.may_shortcut and route.elementwise.accept(arguments) == NULL:
+                shortcut = self.make_shortcut(arguments, count, keywords)
+        if shortcut is not None and shortcut.function is not None:
+            try:
+                inputs = shortcut.gather(arguments)
+            except OverflowError:
+                pass  # The route has the words for a number that does not fit.
+            else:
+                return shortcut.call(inputs, arguments)
+        if route is None:
+            route = self.find_route(arguments, count, keywords)
+        return follow_conditions(route, arguments, flags, names)
+
+    cdef Shortcut find_shortcut(self, Arguments arguments, Py_ssize_t count, PyObject *names):
+        cdef Fingerprint fingerprint
+        if not fingerprint.take(arguments, count, names, current_scope_number()):
+            return None
+        cdef void *found = self.shortcut_table.find(fingerprint.key())
+        if found == NULL and fingerprint.add_shapes():
+            found = self.shortcut_table.find(fingerprint.key())
+        if found != NULL and fingerprint.equals((<Shortcut>found).words):
+            return <Shortcut>found
+        return None
+
+    cdef Shortcut make_shortcut(self, Arguments arguments, Py_ssize_t count, tuple names):
+        cdef Scope scope = current_scope()
+        cdef Fingerprint fingerprint
+        if not fingerprint.take(arguments, count, <PyObject *>names, scope.number):
+            return None
+        if len(self.shortcuts) >= MAX_SHORTCUTS:
+            self.forget()
+        cdef uint64_t generation = self.generation
+        keywords = dict(zip(names, as_tuple(arguments + count, len(names))))
+        cdef Shortcut shortcut = self._shortcut(scope.places, as_tuple(arguments, count), keywords)
+        if shortcut is None or (shortcut.depends_on_shapes and not fingerprint.add_shapes()):
+            return shortcut
+        if generation == self.generation:
+            shortcut.words = fingerprint.words()
+            self.shortcuts.append(shortcut)
+            self.shortcut_table.set(fingerprint.key(), <void *>shortcut)
+        return shortcut
 
     cdef Route find_route(self, Arguments arguments, Py_ssize_t count, tuple names):
         cdef Py_ssize_t index, total = count + len(names)
@@ -399,17 +455,22 @@ cdef class Dispatcher:
 
 
 cdef object dispatch(PyObject *self, Arguments arguments, size_t flags, PyObject *names):
-    cdef Py_ssize_t count = PyVectorcall_NARGS(flags)
+    cdef PyObject *known = <PyObject *>(<Dispatcher>self).keywords
     cdef Key key
-    cdef void *found
-    if pack_call(arguments, count, names, <PyObject *>(<Dispatcher>self).keywords, &key):
+    cdef void *found = NULL
+    if pack_call(arguments, PyVectorcall_NARGS(flags), names, known, &key):
         key.second |= current_scope_number() << 32
         found = (<Dispatcher>self).table.find(key)
-        if found != NULL:
-            # The kernel may remove itself, and with it the table's reference to this route.
-            route = <Route>found
-            return follow(route, arguments, flags, names)
-    return (<Dispatcher>self).dispatch_slowly(arguments, flags, names)
+    if found == NULL:
+        return (<Dispatcher>self).dispatch_slowly(None, arguments, flags, names)
+    # The kernel may remove itself, and with it the table's reference to this route.
+    cdef Route route = <Route>found
+    if route.is_plain:
+        return quick_call(<PyObject *>route.call, arguments, flags, names)
+    cdef PyObject *model = route.elementwise.accept(arguments) if route.when is None else NULL
+    if model != NULL:
+        return route.elementwise.run(arguments, model)
+    return (<Dispatcher>self).dispatch_slowly(route, arguments, flags, names)
 
 
 def enable_vectorcall(type cls not None):

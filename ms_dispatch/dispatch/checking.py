@@ -23,9 +23,8 @@ Array = np.ndarray[Any, Any]
 
 def check(
     op: Op | str,
-    arguments: Sequence[Any] | None = None,
+    args: Sequence[Any] | None = None,
     attributes: Mapping[str, Any] | None = None,
-    /,
     *,
     rtol: float | None = None,
     atol: float | None = None,
@@ -39,8 +38,8 @@ def check(
     the dtype unless given. Returns the kernels that were run.
     """
     op = need_op(op)
-    if arguments is not None:
-        cases = [(as_arguments(arguments), {**(attributes or {}), **keywords})]
+    if args is not None:
+        cases = [(as_arguments(args), {**(attributes or {}), **keywords})]
     elif op.builtin:
         cases = importlib.import_module("ms_dispatch.operators._samples").cases_for(op)
     else:

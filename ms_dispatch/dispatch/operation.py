@@ -55,7 +55,7 @@ class Op(Router):
         normalize: Normalize | None = None,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._op, self._function, self._normalize = self, function, normalize
+        self._function, self._normalize = function, normalize
         self.name, self.domain = name, domain
         #: "Relu" for ONNX's default domain, and else "domain::name".
         self.key = sys.intern(f"{domain}::{name}" if domain else name)
@@ -73,7 +73,7 @@ class Op(Router):
         self._listed: dict[None, tuple[Kernel, ...]] = {}
         self._registry = Registry(f"kernels of {self.key}", ("target", "precision", "layout"))
         self._registry.on_change = self.changed
-        super().__init__(self.keywords, self._registry)
+        super().__init__(self, self._registry)
         place = Place("reference")
         declared = Declarations(place, "reference", _REFERENCE_PRIORITY, builtin=builtin)
         self.reference = self._add(function, declared, _source_of(function, builtin))

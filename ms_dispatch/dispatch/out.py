@@ -67,7 +67,8 @@ def copy_out(key: str, result: Any, out: Any) -> Any:
             raise InputError(f"the result of {key} has shape {value.shape}, but out= {view.shape}")
         if not np.can_cast(value.dtype, view.dtype, "same_kind"):
             raise InputError(f"the result of {key} is {value.dtype}, but out= is {view.dtype}")
-        view[...] = value
+        if value is not view:
+            view[...] = value
     return out
 
 

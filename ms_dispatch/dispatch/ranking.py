@@ -104,9 +104,16 @@ def rank_kernels(
             accepted.append(match)
         else:
             refused.append(match._replace(objections=("its when= predicate is false",)))
-    refused.sort(key=lambda match: len(match.objections))
+    refused.sort(key=lambda match: distance(match, arrays))
     verdicts = _justify(accepted, op.pins if pins is None else pins, arrays, arguments)
     return verdicts + [Verdict(m.kernel, False, "; ".join(m.objections)) for m in refused]
+
+
+def distance(match: Match, arrays: Mapping[Slot, Traits]) -> tuple[int, int]:
+    """How far a kernel is from fitting. A wrong precision is further than anything else."""
+    wanted = ((wanted_place(match.kernel, slot), traits) for slot, traits in arrays.items())
+    wrong = sum(place.precision not in (ANY, traits.precision) for place, traits in wanted)
+    return wrong, len(match.objections)
 
 
 def first_choice(
@@ -284,6 +291,10 @@ def _deciding_rule(a: Match, b: Match) -> int:
 def _why_ahead(best: Match, second: Match | None) -> str:
     if second is None:
         return "the only kernel that fits"
+    ours = best.kernel
+    if ours.builtin and ours.native and second.kernel.builtin and second.position >= best.position:
+        precision = "" if ours.place.precision == ANY else f" for {ours.place.precision}"
+        return f"the best built-in kernel{precision} on this machine"
     other = second.kernel.name
     return (
         f"its place is earlier in the scope than that of {other}",

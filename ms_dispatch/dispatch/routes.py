@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from ms_dispatch.dispatch import ranking, reports
-from ms_dispatch.dispatch._core import Dispatcher, Route, enable_vectorcall
+from ms_dispatch.dispatch import ranking, reports, shortcuts
+from ms_dispatch.dispatch._core import Dispatcher, Index, Route, Shortcut, enable_vectorcall
 from ms_dispatch.dispatch.entry_points import load_plugins
 from ms_dispatch.dispatch.out import with_out
 from ms_dispatch.dispatch.places import Place
@@ -39,7 +39,10 @@ class Step(NamedTuple):
 class Router(Dispatcher):
     """Dispatches among some of an op's kernels."""
 
-    _op: Op
+    def __init__(self, op: Op, *table: Index) -> None:
+        super().__init__(op.keywords, *table)
+        self._op = op
+        self._forget()
 
     def _kernels(self, places: Sequence[Place], arrays: Mapping[Slot, Traits]) -> Sequence[Kernel]:
         raise NotImplementedError
@@ -59,17 +62,56 @@ class Router(Dispatcher):
         if any(hasattr(type(x), INTERCEPT) for x in (*arguments, *keywords.values())):
             return Route(self._intercepted)
         if len(op.parameters.by_position(arguments, keywords)[0]) != len(arguments):
-            return Route(self._by_position)
-        steps = self._steps(places, arguments, keywords)
-        if op.has_literals(arguments):
-            return Route(functools.partial(self._with_literals, steps))
-        route = None
-        for step in reversed(steps):
-            route = Route(step.call, step.when, route)
-            if step.kernel is not None and step.kernel.native:
-                _bind_elementwise(route, step.kernel, arguments, keywords)
-        assert route is not None
+            route, may_be_native = Route(self._by_position), op.builtin
+        elif op.has_literals(arguments):
+            steps = self._steps(places, arguments, keywords)
+            route, may_be_native = Route(functools.partial(self._with_literals, steps)), True
+            self._bind_with_numbers(route, places, arguments, keywords)
+        else:
+            steps = self._steps(places, arguments, keywords)
+            route, may_be_native = _chain(steps, arguments, keywords), _is_native(steps[0])
+        if may_be_native and all(map(shortcuts.is_known, (*arguments, *keywords.values()))):
+            route.allow_shortcuts()
         return route
+
+    def _bind_with_numbers(
+        self,
+        route: Route,
+        places: tuple[Place, ...],
+        arguments: tuple[Any, ...],
+        keywords: dict[str, Any],
+    ) -> None:
+        """Lets `x * 2.0` and its like run as a call of arrays alone would."""
+        arrays = [x for x in arguments if type(x) not in (int, float)]
+        if not arrays or not all(_is_plain(x) and x.dtype.kind == "f" for x in arrays):
+            return
+        inputs = self._op.converted([1.0 if type(x) in (int, float) else x for x in arguments])
+        when, _, kernel = self._steps(places, tuple(inputs), keywords)[0]
+        if when is None and kernel is not None and kernel.native:
+            _bind_elementwise(route, kernel, inputs, keywords)
+
+    def _shortcut(
+        self, places: tuple[Place, ...], arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Shortcut | None:
+        """Goes straight to the compiled function, if native kernels alone are in the running."""
+        if not all(map(shortcuts.is_known, (*arguments, *keywords.values()))):
+            return None
+        call = shortcuts.Call(self._op, arguments, keywords, self._forget)
+        kind = (places, *map(describe, call.inputs), *call.attributes)
+        known = self._steps_by_kind
+        if kind not in known:
+            known[kind] = self._steps(places, call.inputs, call.attributes)
+        steps = known[kind]
+        for when, _, kernel in steps:
+            if kernel is None or not kernel.native:
+                break
+            if when is None or when(*call.inputs, **call.attributes):
+                return call.shortcut_to(kernel, depends_on_shapes=steps[0].when is not None)
+        return call.shortcut_to(None, depends_on_shapes=steps[0].when is not None)
+
+    def _forget(self) -> None:
+        self._steps_by_kind: dict[Hashable, list[Step]] = {}
+        super()._forget()
 
     def _steps(
         self, places: tuple[Place, ...], arguments: tuple[Any, ...], keywords: dict[str, Any]
@@ -79,8 +121,10 @@ class Router(Dispatcher):
         matches = ranking.match_kernels(self._op, self._kernels(places, arrays), places, arrays)
         fitting = [match.kernel for match in matches if not match.objections]
         steps = []
-        for pin in self._pins():
-            if pin.kernel in fitting and pin.is_for(arrays):
+        pins = [pin for pin in self._pins() if pin.kernel in fitting and pin.is_for(arrays)]
+        # Pins that only confirm the usual choice need no test of shapes.
+        if any(pin.kernel is not fitting[0] for pin in pins):
+            for pin in pins:
                 when, call, kernel = step_for(pin.kernel, arguments, keywords)
                 steps.append(Step(_both(pin.has_shapes, when), call, kernel))
         for kernel in fitting:
@@ -128,8 +172,8 @@ class Shadowed(Router):
     """`Kernel.next`: dispatches among the kernels that come after one."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self._op, self._kernel = kernel.op, kernel
-        super().__init__(kernel.op.keywords)
+        super().__init__(kernel.op)
+        self._kernel = kernel
         kernel.op.watchers.add(self)
 
     def _kernels(self, places: Sequence[Place], arrays: Mapping[Slot, Traits]) -> Sequence[Kernel]:
@@ -154,9 +198,8 @@ class Frozen(Router):
     def __init__(
         self, op: Op, kernels: Sequence[Kernel], places: tuple[Place, ...], pins: Sequence[Pin]
     ) -> None:
-        self._op, self._frozen_kernels = op, kernels
-        self._places, self._frozen_pins = places, pins
-        super().__init__(op.keywords)
+        super().__init__(op)
+        self._frozen_kernels, self._places, self._frozen_pins = kernels, places, pins
 
     def _kernels(self, places: Sequence[Place], arrays: Mapping[Slot, Traits]) -> Sequence[Kernel]:
         return self._frozen_kernels
@@ -168,6 +211,25 @@ class Frozen(Router):
         self, places: tuple[Place, ...], arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> Route:
         return super()._route(self._places, arguments, keywords)
+
+    def _shortcut(
+        self, places: tuple[Place, ...], arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Shortcut | None:
+        return super()._shortcut(self._places, arguments, keywords)
+
+
+def _is_native(step: Step) -> bool:
+    return step.kernel is not None and step.kernel.native
+
+
+def _chain(steps: Sequence[Step], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Route:
+    route = None
+    for when, call, kernel in reversed(steps):
+        route = Route(call, when, route)
+        if kernel is not None and kernel.native:
+            _bind_elementwise(route, kernel, arguments, keywords)
+    assert route is not None
+    return route
 
 
 def step_for(kernel: Kernel, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Step:
@@ -238,7 +300,7 @@ def _bind_elementwise(
     if keywords.keys() - {"out"} or not all(map(_is_plain, arguments)):
         return
     direct = getattr(kernel.function, "elementwise", None)
-    if direct is None:
+    if direct is None or len({argument.dtype for argument in arguments}) != 1:
         return
     address, params, result_type, arity = direct
     if len(arguments) == arity and (out is None or (_is_plain(out) and out.dtype == result_type)):

@@ -80,10 +80,14 @@ def describe(argument: Any) -> Traits | None:
         return (
             None if is_text else Traits(Form.NDARRAY, precision_of(argument.dtype), _CONTIGUOUS, 0)
         )
-    if isinstance(getattr(argument, "layout", None), str) and hasattr(argument, "__array__"):
+    if is_packed(argument):
         precision = precision_of(argument.data.dtype)
         return Traits(Form.PACKED, precision, (argument.layout,), len(argument.shape))
     return _of_foreign(argument)
+
+
+def is_packed(argument: Any) -> bool:
+    return isinstance(getattr(argument, "layout", None), str) and hasattr(argument, "__array__")
 
 
 def describe_spec(spec: Any) -> Traits | None:

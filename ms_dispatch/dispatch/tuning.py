@@ -80,9 +80,8 @@ class Pin(Removable):
 
 def tune(
     op: Op | str,
-    arguments: Sequence[Any],
+    args: Sequence[Any],
     attributes: Mapping[str, Any] | None = None,
-    /,
     **keywords: Any,
 ) -> Pin:
     """Times the kernels in scope that agree with the reference here, and pins the fastest.
@@ -90,9 +89,7 @@ def tune(
     The op's attributes are given as a mapping or as keywords.
     """
     op = need_op(op)
-    arguments, attributes = op.normalized(
-        as_arguments(arguments), {**(attributes or {}), **keywords}
-    )
+    arguments, attributes = op.normalized(as_arguments(args), {**(attributes or {}), **keywords})
     places = current_places()
     verdicts = ranking.rank_kernels(op, op.kernels, places, arguments, attributes)
     kernels = [verdict.kernel for verdict in verdicts if verdict.accepted]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ms_dispatch import native, runtime, storage
+from ms_dispatch.dispatch.out import copy_out
 from ms_dispatch.errors import InputError
 from ms_dispatch.graph import Constant, Node, Spec, Value
 from ms_dispatch.graph.limits import checked
@@ -51,19 +52,31 @@ class NativeKernel:
 
     def __call__(self, *arguments: Any, out: Any = None, **keywords: Any) -> Any:
         inputs, attributes = self.operator.signature.normalized(arguments, keywords)
-        key = (len(inputs), frozen(attributes) if attributes else None)
-        for argument in inputs:
-            if type(argument) is not np.ndarray:
-                results = self._call_with_gaps(inputs, attributes, key)
-                break
-        else:
-            function = self._functions.get(key) or self._remember(
-                key, [True] * len(inputs), attributes
-            )
-            results = function.run(inputs, None, out if type(out) is np.ndarray else None)
+        function, passed = self.compiled(inputs, attributes)
+        arrays = [np.asarray(inputs[position]) for position in passed]
+        results = function.run(arrays, None, out if type(out) is np.ndarray else None)
         if out is not None:
-            return self._copy_out(results, out)
+            return copy_out(self.operator.key, tuple(results), out)
         return results[0] if len(results) == 1 else tuple(results)
+
+    def compiled(
+        self, inputs: Sequence[Any], attributes: dict[str, Any]
+    ) -> tuple[runtime.Function, list[int]]:
+        """The function for such calls, and the positions of the inputs that it takes.
+
+        It has the attributes and any packed inputs built in.
+        """
+        slots = tuple(
+            [x.constant if isinstance(x, storage.Packed) else x is not None for x in inputs]
+        )
+        key = (self, slots, frozen(attributes))
+        weights = next((slot for slot in slots if isinstance(slot, Constant)), None)
+        if weights is not None:
+            # Kept with the weights, so that it goes when they do.
+            function = weights.derive(key, lambda: self._function(slots, attributes))
+        else:
+            function = self._functions.get(key) or self._remember(key, slots, attributes)
+        return function, [position for position, slot in enumerate(slots) if slot is True]
 
     def plan(
         self, slots: Sequence[Slot], attributes: dict[str, Any], arguments: Sequence[Any]
@@ -86,23 +99,6 @@ class NativeKernel:
             ]
             outputs = as_tuple(self.lower(task, *tensors, **attributes))[: len(results)]
         return assembly.finish([task.hand_over(tensor) for tensor in outputs])
-
-    def _call_with_gaps(
-        self, inputs: Sequence[Any], attributes: dict[str, Any], key: Hashable
-    ) -> list[Any]:
-        """Serves a call in which some inputs are left out, packed, or not plain ndarrays."""
-        slots = tuple(
-            x.constant if isinstance(x, storage.Packed) else x is not None for x in inputs
-        )
-        arrays = [np.asarray(x) for x, slot in zip(inputs, slots, strict=True) if slot is True]
-        weights = next((slot for slot in slots if isinstance(slot, Constant)), None)
-        key = (self, key, slots)
-        if weights is None:
-            function = self._functions.get(key) or self._remember(key, slots, attributes)
-        else:
-            # Kept with the weights, so that it goes when they do.
-            function = weights.derive(key, lambda: self._function(slots, attributes))
-        return function(*arrays)
 
     def _remember(
         self, key: Hashable, slots: Sequence[Slot], attributes: dict[str, Any]
@@ -135,29 +131,6 @@ class NativeKernel:
                     continue
                 raise InputError("an input that decides the result's shape is too long") from None
             return tuple(map(checked, results))
-
-    def _copy_out(self, results: list[Any], out: Any) -> Any:
-        targets = as_tuple(out)
-        if len(targets) != len(results):
-            raise InputError(f"{self.operator.key} has {len(results)} results, not {len(targets)}")
-        for result, target in zip(results, targets, strict=True):
-            if not _can_hold(target, result):
-                raise InputError(
-                    f"out= of {self.operator.key} must be a writeable array "
-                    f"of {result.dtype} and shape {result.shape}"
-                )
-            if target is not result:
-                target[...] = result
-        return out
-
-
-def _can_hold(target: Any, result: np.ndarray[Any, Any]) -> bool:
-    return (
-        isinstance(target, np.ndarray)
-        and target.flags.writeable
-        and target.shape == result.shape
-        and np.can_cast(result.dtype, target.dtype, "same_kind")
-    )
 
 
 def _tensor(assembly: Assembly, spec: Spec, operand: Any) -> Tensor:

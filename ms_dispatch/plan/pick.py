@@ -140,7 +140,7 @@ class Picker:
         pins = () if is_ours else found.pins
         verdict = ranking.first_choice(matches, pins, arrays, specs, node.attributes)
         if verdict and verdict.kernel is found.op.reference and self.prefers_tuned:
-            return verdict._replace(reason=_why_numpy(verdict, matches, allows_native))
+            return verdict._replace(reason=_why_numpy(verdict, matches, arrays, allows_native))
         return verdict
 
     def _first_of(
@@ -260,7 +260,9 @@ def _apply_users_rule(found: Candidates, /, *specs: Any, **attributes: Any) -> t
     return tuple(Spec(result.dtype, result.shape) for result in results)
 
 
-def _why_numpy(verdict: Verdict, matches: Sequence[ranking.Match], allows_native: bool) -> str:
+def _why_numpy(
+    verdict: Verdict, matches: Sequence[ranking.Match], arrays: Any, allows_native: bool
+) -> str:
     others = [match for match in matches if match.kernel is not verdict.kernel]
     if verdict.reason.startswith("pinned") or not (others or verdict.kernel.builtin):
         return f"its NumPy reference: {verdict.reason}"
@@ -269,6 +271,6 @@ def _why_numpy(verdict: Verdict, matches: Sequence[ranking.Match], allows_native
             "the op has no other kernel" if allows_native else "no native kernel takes its types"
         )
         return f"fell back to NumPy: {cause}"
-    nearest = min(others, key=lambda match: len(match.objections))
+    nearest = min(others, key=lambda match: ranking.distance(match, arrays))
     cause = "; ".join(nearest.objections) or "its when= predicate is false"
     return f"fell back to NumPy: the nearest kernel is {nearest.kernel.name}, but {cause}"

@@ -1,4 +1,7 @@
+import gc
 import itertools
+import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -141,3 +144,112 @@ def test_dlpack_arrays_are_viewed_not_copied():
     add(a, Foreign(a), out=Foreign(out))
     assert_same(out, a + a)
     assert np.shares_memory(msd.op(lambda x: x)(Foreign(a)), a)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int32"])
+def test_broadcasts_that_share_a_route_give_numpys_answer(dtype):
+    shapes = [
+        (),
+        (1,),
+        (5,),
+        (1, 5),
+        (3, 1),
+        (3, 5),
+        (1, 1, 1),
+        (2, 3, 5),
+        (2, 1, 5),
+        (300, 5),
+        (0, 5),
+    ]
+    for left, right in itertools.product(shapes, repeat=2):
+        a, b = (9 * random(*left)).astype(dtype), (9 * random(*right, seed=1)).astype(dtype)
+        try:
+            expected = np.asarray(a - b)
+        except ValueError:
+            with pytest.raises(msd.Error):
+                msd.ops.sub(a, b)
+            continue
+        assert_same(msd.ops.sub(a, b), expected, rtol=0, atol=0)
+        assert_same(msd.ops.sub(a, b, out=np.empty_like(expected)), expected, rtol=0, atol=0)
+
+
+def test_an_input_that_repeats_may_lie_inside_out():
+    a = random(4, 5)
+    expected = a - a[1]
+    assert_same(msd.ops.sub(a, a[1], out=a), expected)
+
+
+@pytest.mark.parametrize("size", [7, 5000])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_a_number_is_read_on_every_call(dtype, size):
+    a = random(size).astype(dtype)
+    for number in (2.0, 0.1, -3, True, np.nan, -np.inf, np.dtype(dtype).type(5), [4.0]):
+        typed = np.array(number, dtype)
+        assert_same(msd.ops.sub(a, number), a - typed, rtol=0, atol=0)
+        assert_same(msd.ops.sub(number, a), typed - a, rtol=0, atol=0)
+
+
+def test_a_number_that_does_not_fit_is_an_error_even_after_one_that_did():
+    a = np.int8([1, 2])
+    assert_same(add(a, 3), a + 3)
+    for number in (300, 2**70, 0.5):
+        with pytest.raises(InputError):
+            add(a, number)
+
+
+def test_repeated_calls_follow_their_attributes_and_lists():
+    x, axes = random(3, 4, 5), [0]
+    for value in (0, 1, 2, 0, 1):
+        axes[0] = value
+        assert_same(msd.ops.reduce_sum(x, axes, keepdims=0), x.sum(value))
+        assert_same(msd.ops.reduce_sum(axes=axes, data=x), x.sum(value, keepdims=True))
+        assert_same(msd.ops.leaky_relu(x, alpha=value / 4), np.where(x < 0, x * (value / 4), x))
+        assert_same(msd.ops.clip(x, max=value), np.minimum(x, value))
+        assert_same(msd.ops.clip(x, None, max=np.array(value, x.dtype)), np.minimum(x, value))
+
+
+def test_repeated_calls_follow_the_scope_and_the_registry():
+    x = random(3, 4)
+    expected = msd.ops.softmax(x, axis=0)
+    with msd.ops.softmax.register(when=lambda x, axis: x[0, 0] > 0)(lambda x, axis: "mine"):
+        assert msd.ops.softmax(abs(x), axis=0) == "mine"
+        assert msd.ops.softmax(-abs(x), axis=0).shape == x.shape
+    with msd.use("elsewhere"), pytest.raises(msd.DispatchError):
+        msd.ops.softmax(x, axis=0)
+    assert_same(msd.ops.softmax(x, axis=0), expected)
+
+
+def test_packed_weights_are_told_apart_and_let_go():
+    x = random(2, 16)
+    for seed in range(4):
+        w = random(16, 8, seed=seed)
+        packed = msd.pack(w, "fractal_nz")
+        for _ in range(2):
+            assert_same(msd.ops.matmul(x, packed), x @ w)
+        watched = weakref.ref(packed.constant)
+        del packed
+    gc.collect()
+    assert watched() is None
+
+
+def test_a_repeated_call_runs_no_python():
+    x, w, out = random(2, 16), random(16, 8), np.empty((2, 8), np.float32)
+    ops, packed, frames = msd.ops, msd.pack(w, "fractal_nz"), []
+
+    def calls(number):
+        ops.matmul(x, w, out=out), ops.matmul(x, packed), ops.softmax(x, axis=0)
+        ops.mul(x, number), ops.reduce_sum(x, [1]), ops.transpose(x, perm=(1, 0))
+
+    calls(2.0)
+    sys.setprofile(lambda frame, event, _: frames.append(frame.f_code.co_name))
+    calls(3.0)
+    sys.setprofile(None)
+    assert set(frames) == {"calls", "test_a_repeated_call_runs_no_python"}
+
+
+@pytest.mark.parametrize("shape", [(5,), (1, 5), (2, 3), (2, 1, 3, 1)])
+def test_a_small_result_is_an_ordinary_array(shape):
+    result, ordinary = add(random(*shape), random(*shape)), np.empty(shape, np.float32)
+    assert (result.flags, result.strides, result.base) == (ordinary.flags, ordinary.strides, None)
+    result.resize(100, refcheck=False)
+    assert not result[50:].any()
