@@ -17,6 +17,8 @@ PlacesOf = Mapping[Any, Place | str] | Sequence[Place | str] | Place | None
 
 
 class Declarations(NamedTuple):
+    """What was said of a kernel when it was registered."""
+
     place: Place
     name: str | None = None
     priority: int = 0

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 import sys
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ms_dispatch.dispatch.declarations import Declarations
@@ -20,17 +22,19 @@ if TYPE_CHECKING:
     from ms_dispatch.dispatch.operation import Op
 
 _serials = itertools.count()
+#: The kernels that were pickled and still live, by a token that no other process gives out.
+_pickled: weakref.WeakValueDictionary[Hashable, Kernel] = weakref.WeakValueDictionary()
 
 
 class Kernel(Removable):
     """What `Op.register` gives. Calling it runs it directly, with no dispatch and no checks."""
 
-    _handle: Handle
+    _handle: Handle | None = None
 
     def __init__(
         self, op: Op, function: Callable[..., Any], declared: Declarations, source: str
     ) -> None:
-        self.op = op
+        self.op, self._declared = op, declared
         #: The function or class that was registered.
         self.function = function
         self.name: str = declared.name or getattr(function, "__name__", type(function).__name__)
@@ -79,7 +83,8 @@ class Kernel(Removable):
         """Unregisters the kernel. Calls that are running, and existing sessions, keep it."""
         if self is self.op.reference:
             raise RegistrationError(f"the reference of {self.op.key} cannot be removed")
-        self._handle.remove()
+        if self._handle is not None:
+            self._handle.remove()
         for pin in self.op.pins:
             if pin.kernel is self:
                 pin.remove()
@@ -87,12 +92,51 @@ class Kernel(Removable):
     def __repr__(self) -> str:
         return f"<Kernel {self.name} of {self.op.key} at {self.place}>"
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In this process it unpickles as itself; in another, as an unregistered copy.
+
+        One that cannot travel, a lambda say, is an error only when it arrives elsewhere.
+        """
+        _pickled[self._token] = self
+        return _revive, (self._token, repr(self), self._for_travel())
+
+    @functools.cached_property
+    def _token(self) -> bytes:
+        return os.urandom(16)
+
+    def _for_travel(self) -> bytes | None:
+        import pickle
+
         module = getattr(self.function, "__module__", "")
         name = getattr(self.function, "__qualname__", "")
-        if getattr(sys.modules.get(module), name, None) is self:
-            return _import_kernel, (module, name)
-        return _find_kernel, (self.op, self.name, self.place)
+        recipe: tuple[Any, ...]
+        if self.builtin or self is self.op.reference:
+            recipe = _find_kernel, self.op, self.name, self.place
+        elif getattr(sys.modules.get(module), name, None) is self:
+            recipe = _import_kernel, module, name
+        elif self.native:
+            recipe = _find_kernel, self.op, self.name, self.place
+        else:
+            recipe = Kernel, self.op, self.function, self._declared, self.source
+        try:
+            return pickle.dumps(recipe)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return None
+
+
+def _revive(token: Hashable, description: str, recipe: bytes | None) -> Kernel:
+    import pickle
+
+    if kernel := _pickled.get(token):
+        return kernel
+    if recipe is None:
+        raise RegistrationError(
+            f"{description} cannot be sent to another process: "
+            "define it, its op and its when= at the top level of a module"
+        )
+    make, *arguments = pickle.loads(recipe)
+    made: Kernel = make(*arguments)
+    return made
 
 
 def _import_kernel(module: str, name: str) -> Any:

@@ -89,7 +89,7 @@ class Op(Router):
 
     @functools.cached_property
     def parameters(self) -> Parameters:
-        return Parameters(self._function)
+        return Parameters(self._function, positional_are_inputs=self.builtin)
 
     @overload
     def register(self, target: Function, /) -> Kernel: ...

@@ -15,7 +15,8 @@ _POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
 class Parameters:
     """A function's parameters. One that cannot be inspected is taken to accept anything."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], positional_are_inputs: bool = False) -> None:
+        self._positional_are_inputs = positional_are_inputs
         try:
             found = list(inspect.signature(function).parameters.values())
         except (TypeError, ValueError):
@@ -33,14 +34,20 @@ class Parameters:
     def by_position(
         self, arguments: Sequence[Any], keywords: Mapping[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The same call with its arrays, and all that has no default, passed by position."""
+        """The same call with its inputs by position.
+
+        Unless all positional parameters are inputs, one that has a default is so only when it is
+        given an array.
+        """
         later = self.positional[len(arguments) :]
         moving = [
             index + 1
             for index, name in enumerate(later)
             if name in keywords
             and name not in self.positional_only
-            and (name not in self.defaults or describe(keywords[name]))
+            and (
+                self._positional_are_inputs or name not in self.defaults or describe(keywords[name])
+            )
         ]
         names = later[: max(moving, default=0)]
         if not all(name in keywords or name in self.defaults for name in names):

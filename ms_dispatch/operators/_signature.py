@@ -94,7 +94,7 @@ class Signature:
             return argument
         array = np.asarray(argument)
         dtype = self.data_dtype([getattr(x, "dtype", None) for x in arguments], position)
-        if dtype is None or array.dtype.kind not in "biuf":
+        if dtype is None or (array.dtype.kind not in "biuf" and not isinstance(argument, int)):
             return array.astype(np.int64) if array.size == 0 else array
         if array.dtype.kind == "f" and dtype.kind in "biu" and array.size:
             raise InputError(f"input {position} of {self.key} is a float, but the data is {dtype}")

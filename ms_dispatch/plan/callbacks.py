@@ -18,6 +18,8 @@ from ms_dispatch.program import Operand, PythonCall, Task, Tensor
 
 Function = Callable[..., Any]
 
+_NUMBERS = (bool, int, float)
+
 
 def lower_callback(
     task: Lowering,
@@ -31,6 +33,8 @@ def lower_callback(
     while inputs and inputs[-1] is None:
         inputs.pop()
     function, attributes = _bound(choice, inputs, task.node.attributes)
+    if choice.overrides and choice.kernel and choice.kernel.op.shape is None:
+        function = functools.partial(_run_untyped, function)
     if packed:
         function = functools.partial(_run_packing, function, packed)
     task.emit(
@@ -71,6 +75,15 @@ def _run_reference(reference: Function, /, *inputs: Any, **attributes: Any) -> A
         raise
     except Exception as error:
         raise KernelError(f"{type(error).__name__}: {error}") from error
+
+
+def _run_untyped(function: Function, /, *inputs: Any, **attributes: Any) -> Any:
+    """With no shape rule to say otherwise, a Python number is a tensor of no axes."""
+    result = function(*inputs, **attributes)
+    results = result if isinstance(result, tuple) else (result,)
+    if not any(type(each) in _NUMBERS for each in results):
+        return result
+    return tuple(np.asarray(each) if type(each) in _NUMBERS else each for each in results)
 
 
 def _run_packing(

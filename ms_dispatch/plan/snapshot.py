@@ -6,11 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ms_dispatch import dispatch, fusion, runtime, storage
-from ms_dispatch.dispatch import Kernel, Op, Pin
+from ms_dispatch.dispatch import Kernel, Op, Pin, Place, Registry
 from ms_dispatch.dispatch.registry import caller_source
 from ms_dispatch.dispatch.traits import targets
 from ms_dispatch.errors import RegistrationError
 from ms_dispatch.graph import Node
+from ms_dispatch.plan import conversions
+
+_CONVERSIONS = (conversions.io_copy, conversions.calib, conversions.layout)
 
 
 class Candidates(NamedTuple):
@@ -39,6 +42,7 @@ class Snapshot:
         self.builders = fusion.builders.snapshot()
         self.runtime_kernels = runtime.kernels.snapshot()
         self._builtin: dict[str, Candidates | None] = {}
+        self._used: set[str] = set()
         self._custom: dict[str, Candidates] = {}
         for op in ops:
             kept: Any = self._builtin if op.builtin else self._custom
@@ -54,7 +58,47 @@ class Snapshot:
 
     def find(self, key: str) -> Candidates | None:
         """The op that a model's nodes of that name run: a user's, and else ours."""
+        self._used.add(key)
         return self._custom.get(key) or self.builtin(key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The scope and the users' kernels of the ops in use travel, as they decide the answers.
+
+        All that only decides the speed is the receiver's own.
+        """
+        keys = self._used | {op.key for op in _CONVERSIONS}
+        kernels = {
+            found.op: sorted(
+                (kernel for kernel in found.kernels if not kernel.builtin),
+                key=lambda kernel: kernel.precedence,
+                reverse=True,
+            )
+            for key in sorted(keys)
+            if (found := self._custom.get(key) or self.builtin(key))
+        }
+        named = {place.target for place in self.places}
+        own_arrays = {name: found for name in named for found in self.targets.lookup(name)[:1]}
+        return _revive, (self.overrides, self.places, kernels, own_arrays)
+
+
+def _revive(
+    overrides: dict[str, Callable[..., Any]],
+    places: tuple[Place, ...],
+    kernels: Mapping[Op, Sequence[Kernel]],
+    own_arrays: Mapping[str, Any],
+) -> Snapshot:
+    with dispatch.use(*places):
+        snapshot = Snapshot(overrides)
+    snapshot.targets = Registry("targets", ("name",))
+    for name, target in own_arrays.items():
+        snapshot.targets.add(name, target)
+    snapshot._builtin.clear()
+    snapshot._custom.clear()
+    for op, users in kernels.items():
+        ours = [kernel for kernel in op.kernels if kernel.builtin]
+        kept: Any = snapshot._builtin if op.builtin else snapshot._custom
+        kept[op.key] = Candidates(op, [*users, *ours])
+    return snapshot
 
 
 def _checked(overrides: Any) -> dict[str, Callable[..., Any]]:
