@@ -187,7 +187,7 @@ def _phases(spread: Slide, joins: bool) -> list[_Phases]:
     for tap in range(min(period, spread.kernel)):
         taps_of[(tap * dilation - before) % stride] = range(tap, spread.kernel, period)[::-1]
     runs: list[_Phases] = []
-    for phase in range(stride):
+    for phase in range(min(stride, spread.outputs) if isinstance(spread.outputs, int) else stride):
         taps = taps_of.get(phase, range(0))
         pad = (taps[0] * dilation - before - phase) // stride if taps else 0
         outputs = ceil_div(spread.outputs - phase, stride)

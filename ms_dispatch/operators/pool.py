@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Spec, Value, same
+from ms_dispatch.graph import Dim, Spec, Value, maximum, same
 from ms_dispatch.operators._joins import image_output
 from ms_dispatch.operators._lines import ANY_LAYOUT, as_lines
 from ms_dispatch.operators._weights import channels_last, with_adjacent_channels
@@ -47,7 +47,14 @@ def pool_slides(
     slides = slides_of(x.shape, kernel_shape, may_overhang=True, **window)
     if any(slide.before >= slide.span or slide.after >= slide.span for slide in slides):
         raise ShapeError(f"the pads must be smaller than the window of {tuple(kernel_shape)}")
+    if count_include_pad and any(slide.dilation > 1 for slide in slides):
+        return tuple(map(_with_overhang_as_padding, slides, x.shape[2:]))
     return slides
+
+
+def _with_overhang_as_padding(slide: Slide, size: Dim) -> Slide:
+    reach = (slide.outputs - 1) * slide.stride + slide.span - slide.before
+    return replace(slide, after=maximum(slide.after, reach - size))
 
 
 def _pool_shape(x: Spec, **attributes: Any) -> Spec:
@@ -75,7 +82,12 @@ def max_pool(
     num_outputs: int = 1,
 ) -> Array | tuple[Array, Array]:
     """The greatest element of each window, or NaN if any is; as a second output, its flat index."""
-    window = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
+    window: dict[str, Any] = {
+        "auto_pad": auto_pad,
+        "dilations": dilations,
+        "pads": pads,
+        "strides": strides,
+    }
     slides = pool_slides(x, kernel_shape=kernel_shape, ceil_mode=ceil_mode, **window)
     lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
     taps = [inputs for _, inputs in each_tap(widened(x), slides, lowest)]
@@ -121,9 +133,24 @@ def average_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Array:
-    """The mean of each window. What `ceil_mode` adds beyond the padding is never counted."""
-    window = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
-    slides = pool_slides(x, kernel_shape=kernel_shape, ceil_mode=ceil_mode, **window)
+    """The mean of each window.
+
+    What `ceil_mode` adds beyond the padding is not counted, as in PyTorch and onnxruntime. PyTorch
+    has no dilated form, where ONNX's own tests count it as padding, and so does this.
+    """
+    window: dict[str, Any] = {
+        "auto_pad": auto_pad,
+        "dilations": dilations,
+        "pads": pads,
+        "strides": strides,
+    }
+    slides = pool_slides(
+        x,
+        kernel_shape=kernel_shape,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+        **window,
+    )
     counted = np.ones((1, 1, *x.shape[2:]))
     if count_include_pad:
         margins = [(0, 0), (0, 0), *((int(s.before), int(s.after)) for s in slides)]
@@ -171,7 +198,12 @@ def lp_pool(
     strides: Ints = None,
 ) -> Array:
     """The p-norm of each window."""
-    window = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
+    window: dict[str, Any] = {
+        "auto_pad": auto_pad,
+        "dilations": dilations,
+        "pads": pads,
+        "strides": strides,
+    }
     slides = pool_slides(x, kernel_shape=kernel_shape, ceil_mode=ceil_mode, **window)
     with np.errstate(all="ignore"):
         norms: Array = _window_sums(np.abs(widened(x)) ** p, slides) ** (1 / p)

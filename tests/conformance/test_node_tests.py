@@ -10,14 +10,10 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 import ms_dispatch as msd
-from tests.support.models import assert_matches_onnxruntime, open_session
+from tests.support.models import open_session
 
 #: Their expected values depend on NumPy's random stream, or on rounding that ONNX leaves open.
 UNDEFINED = re.compile(r"bernoulli|training_dropout(_default)?(_mask)?$|small_log_prob.*expanded")
-
-#: These get another answer than ONNX's, and that answer is onnxruntime's. The case counts
-#: what `ceil_mode` adds beyond the padding, which onnxruntime and PyTorch leave out.
-DISPUTED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
 
 #: Exactly these are refused.
 REFUSED = {
@@ -72,10 +68,7 @@ def run(case):
     for inputs, expected in case.data_sets:
         names = (info.name for info in case.model.graph.input)
         feeds = dict(zip(names, plain(inputs), strict=False))
-        if case.name in DISPUTED:
-            assert_matches_onnxruntime(source, feeds)
-        else:
-            assert_similar(session.run(None, feeds), plain(expected), case)
+        assert_similar(session.run(None, feeds), plain(expected), case)
 
 
 @pytest.mark.parametrize("places", [("cpu", "reference"), ("reference",)], ids="-".join)

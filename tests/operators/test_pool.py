@@ -48,6 +48,13 @@ def test_every_width_of_channels(op, channels):
     check_op(op, random(1, channels, 40, 33), **WINDOWS[1])
 
 
+@pytest.mark.parametrize(("dilation", "last_mean"), [(1, 1.0), (2, 0.5)])
+def test_only_a_dilated_average_counts_what_overhangs(dilation, last_mean):
+    x = np.ones((1, 1, 2 + dilation), np.float32)
+    window = {"kernel_shape": [2], "strides": [2], "dilations": [dilation], "ceil_mode": 1}
+    assert check_op("AveragePool", x, count_include_pad=1, **window).tolist() == [[[1, last_mean]]]
+
+
 def test_a_long_signal():
     check_op("AveragePool", random(1, 2, 5000), kernel_shape=[3], pads=[1, 1])
 
