@@ -71,6 +71,8 @@ SHARED void multiply(const Product *p) SHARED_AS(multiply);
 
 /* Whole tiles of either wide shape. */
 #define BLOCK_ROW_UNIT 24
+/* Up to this many rows, the number of passes over large weights decides the time. */
+#define FEW_PASSES_ROWS 80
 
 /* The dot products of `x` with up to four runs that lie `stride` apart. */
 MSD_INLINE void dot_with_four(const float *x, const float *runs, int64_t stride, int64_t count,
@@ -202,9 +204,9 @@ static inline void multiply_row_by_rows(const Product *p) {
   finish_rows(p->epilogue, p->out, 0, 1, p->first_column, p->columns, p->residual, 0);
 }
 
-/* The memory of the next block of rows, which the tiles of this block fetch between them. */
+/* Runs of memory that will be needed soon, and that the tiles before then fetch between them. */
 typedef struct Upcoming {
-  const char *starts[3], *ends[3];
+  const char *starts[4], *ends[4];
   int count;
   int64_t step;
 } Upcoming;
@@ -228,6 +230,16 @@ static inline Upcoming upcoming_rows(const Product *next) {
   /* A little too fast, as the last tile of each run has steps to spare. */
   const int64_t steps = max_i64(1, tiles * next->depth * 3 / 4);
   upcoming.step = min_i64(ceil_div(upcoming.step, steps), CACHE_LINE);
+  return upcoming;
+}
+
+/* The panels of the next strip, each to be fetched by `tiles` tiles. */
+MSD_INLINE Upcoming upcoming_panels(const GemmTile *tile, const float *strip, int panels, int tiles) {
+  Upcoming upcoming = {.count = panels, .step = CACHE_LINE / tiles};
+  for (int panel = 0; panel < panels; panel++, strip += tile->panel_stride) {
+    upcoming.starts[panel] = (const char *)strip;
+    upcoming.ends[panel] = (const char *)(strip + tile->depth * PANEL);
+  }
   return upcoming;
 }
 
@@ -258,7 +270,7 @@ MSD_INLINE int32_t next_streamed_columns(int64_t rows, int64_t remaining) {
   const int32_t narrower = TILE_COLUMNS > PANEL ? TILE_COLUMNS - PANEL : TILE_COLUMNS;
   const bool saves_passes =
       ceil_div(rows, tile_rows(narrower)) < ceil_div(rows, tile_rows(TILE_COLUMNS));
-  return saves_passes && remaining > TILE_COLUMNS ? narrower : next_tile_columns(remaining);
+  return rows <= FEW_PASSES_ROWS && saves_passes && remaining > TILE_COLUMNS ? narrower : next_tile_columns(remaining);
 }
 
 /* Runs the tiles of one strip of columns down all the rows. Between them, they fetch the strip
@@ -268,7 +280,14 @@ MSD_INLINE void multiply_strip(const Product *p, GemmTile *tile, const float *le
   const float *rows[MAX_TILE_ROWS];
   const int64_t left_stride = p->left_stride;
   const int most = tile_rows(tile->column_count);
-  const int64_t pace = ahead ? min_i64((uint32_t)(p->rows + most - 1) / (uint32_t)most, 16) : 0;
+  const bool fetches_destination = ahead && p->rows * p->columns > CACHED_FLOATS / 2;
+  const int panels = (tile->column_count + PANEL - 1) / PANEL;
+  const int64_t pace = ahead ? (uint32_t)(p->rows + most - 1) / (uint32_t)most : 0;
+  if (pace >= 2 * panels) {
+    /* A branch that is taken this seldom would be mispredicted. */
+    *upcoming = upcoming_panels(tile, ahead, panels, pace >= 4 * panels ? 4 : 2);
+    ahead = NULL;
+  }
   const int64_t share = ahead ? (uint32_t)(tile->depth + pace - 1) / (uint32_t)pace * PANEL : 0;
   tile->rows = rows;
   tile->ahead_pace = pace;
@@ -279,9 +298,9 @@ MSD_INLINE void multiply_strip(const Product *p, GemmTile *tile, const float *le
     UNROLLED for (int i = 0; i < MAX_TILE_ROWS; i++) rows[i] = left + i * left_stride;
     left += count * left_stride;
     tile->row_count = count;
-    tile->ahead = ahead && index < pace ? ahead + index * share : NULL;
+    tile->ahead = ahead ? ahead + index * share : NULL;
     deal_upcoming(upcoming, tile);
-    if (ahead && p->rows * p->columns > CACHED_FLOATS / 2) fetch_destination(tile);
+    if (fetches_destination) fetch_destination(tile);
     run_tile(tile);
     tile->out += count * tile->out_stride;
     if (tile->residual) tile->residual += count * tile->residual_stride;
