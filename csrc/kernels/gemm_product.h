@@ -234,7 +234,8 @@ static inline Upcoming upcoming_rows(const Product *next) {
 }
 
 /* The panels of the next strip, each to be fetched by `tiles` tiles. */
-MSD_INLINE Upcoming upcoming_panels(const GemmTile *tile, const float *strip, int panels, int tiles) {
+MSD_INLINE Upcoming upcoming_panels(const GemmTile *tile, const float *strip, int panels,
+                                    int tiles) {
   Upcoming upcoming = {.count = panels, .step = CACHE_LINE / tiles};
   for (int panel = 0; panel < panels; panel++, strip += tile->panel_stride) {
     upcoming.starts[panel] = (const char *)strip;
@@ -270,7 +271,9 @@ MSD_INLINE int32_t next_streamed_columns(int64_t rows, int64_t remaining) {
   const int32_t narrower = TILE_COLUMNS > PANEL ? TILE_COLUMNS - PANEL : TILE_COLUMNS;
   const bool saves_passes =
       ceil_div(rows, tile_rows(narrower)) < ceil_div(rows, tile_rows(TILE_COLUMNS));
-  return rows <= FEW_PASSES_ROWS && saves_passes && remaining > TILE_COLUMNS ? narrower : next_tile_columns(remaining);
+  return rows <= FEW_PASSES_ROWS && saves_passes && remaining > TILE_COLUMNS
+             ? narrower
+             : next_tile_columns(remaining);
 }
 
 /* Runs the tiles of one strip of columns down all the rows. Between them, they fetch the strip

@@ -230,7 +230,8 @@ def attention(
 @attention.upgrade(before=24)
 def _attention_23(g: Builder, *inputs: Any, num_outputs: int = 1, **attributes: Any) -> Any:
     """Here a mask that is one key wide broadcasts, rather than hiding the other keys."""
-    q, k, v, mask, past_key, past_value = (*inputs, None, None, None)[:6]
+    q, k, v, *optional = inputs
+    mask, past_key, past_value = (*optional, None, None, None)[:3]
     if mask is not None and mask.spec.shape[-1:] == (1,):
         keys = k.spec.shape[-2] + (past_key.spec.shape[2] if past_key else 0)
         mask = g.add("Expand", mask, [keys])

@@ -130,7 +130,11 @@ class _Factor:
 
 
 def _reshaped(g: Builder, x: Any, shape: Sequence[Dim]) -> Any:
-    return x if same_shape(x.spec.shape, shape) else g.add("Reshape", x, list(shape), allowzero=1)
+    return (
+        x
+        if same_shape(x.spec.shape, tuple(shape))
+        else g.add("Reshape", x, list(shape), allowzero=1)
+    )
 
 
 def _contract(a: _Factor, b: _Factor, wanted: Labels) -> _Factor:

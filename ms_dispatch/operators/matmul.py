@@ -252,7 +252,7 @@ def grouped_matmul(
 ) -> Array:
     """Each row times each of the matrices that its indices select."""
     spec = _grouped_matmul_shape(input, weights, group_indices, bias, transB=transB)
-    y = np.empty(spec.shape, input.dtype)  # type: ignore[arg-type]
+    y = np.empty(spec.shape, input.dtype)
     for group in np.unique(group_indices):
         if not 0 <= group < len(weights):
             raise InputError(f"the group index {group} is outside the {len(weights)} groups")

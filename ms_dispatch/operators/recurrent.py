@@ -297,7 +297,8 @@ def _project(task: Lowering, x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
 
 def lower_recurrent(task: Lowering, *inputs: Any, **attributes: Any) -> tuple[Tensor, ...]:
     layer = _Layer(op=task.node.op, **attributes)
-    x, w, r, b, lengths, initial_h, initial_c, p = (*inputs, *[None] * 5)[:8]
+    x, w, r, *optional = inputs
+    b, lengths, initial_h, initial_c, p = (*optional, *[None] * 5)[:5]
     outputs = layer.shapes(*inputs)
     _, width, hidden = r.shape
     batch_second = (1, 0, 2) if layer.layout else (0, 1, 2)

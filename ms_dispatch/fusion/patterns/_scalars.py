@@ -23,7 +23,7 @@ def unscaled(g: Editor, value: Any) -> tuple[Any, float]:
     while node := g.sole_producer(value, "Mul", "Div"):
         orders = operand_orders(node)[: 2 if node.op == "Mul" else 1]
         x, number = next(((x, g.scalar(c)) for x, c in orders if g.scalar(c)), (None, None))
-        if x is None or not same_shape(x.spec.shape, value.spec.shape):
+        if x is None or number is None or not same_shape(x.spec.shape, value.spec.shape):
             break
         combined = factor * number if node.op == "Mul" else factor / number
         if not _SMALLEST <= abs(combined) <= _LARGEST:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ms_dispatch.fusion.patterns._scalars import operand_orders, unscaled
 from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
-from ms_dispatch.graph import Node, Shape, same_shape
+from ms_dispatch.graph import Node, Shape, same, same_shape
 
 _MOST_AXES = 4
 
@@ -116,8 +116,8 @@ def fuse_attention(g: Editor, node: Node) -> Any:
         return None
     if not (same_shape(batch, y.shape[:-2]) and same_shape(batch, scores.product_shape[:-2])):
         # Heads were regrouped on the way, which a Reshape can follow only if none is shared.
-        counts = [math.prod(x.spec.shape[:-2]) for x in operands]
-        if not same_shape(counts, [math.prod(batch)] * 3):
+        counts = [math.prod(g.spec(x).shape[:-2]) for x in operands]
+        if not all(same(count, math.prod(batch)) for count in counts):
             return None
         operands = [_regrouped(g, x, batch) for x in operands]
     keep = g.add("Not", scores.keep) if scores.is_inverted else scores.keep
