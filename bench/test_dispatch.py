@@ -69,6 +69,25 @@ def test_small_add(race, arguments):
     )
 
 
+EAGER_CALLS = {
+    "times a number": ("ops.mul(x, 2.0)", "x * 2.0"),
+    "plus a bias": ("ops.add(x, b)", "x + b"),
+    "leaky_relu": ("ops.leaky_relu(x, alpha=0.1)", "np.where(x < 0, x * 0.1, x)"),
+    "reduce_sum": ("ops.reduce_sum(x, [1])", "x.sum(1, keepdims=True)"),
+    "softmax": ("ops.softmax(x, axis=-1)", "e = np.exp(x - x.max()); e / e.sum()"),
+    "times a 64x64 matrix": ("ops.matmul(x, w)", "x @ w"),
+    "times a packed 64x64 matrix": ("ops.matmul(x, packed)", "x @ w"),
+}
+
+
+@pytest.mark.parametrize("title", EAGER_CALLS)
+def test_eager_op(race, title):
+    w = np.ones((64, 64), np.float32)
+    names = {"ops": msd.ops, "x": w[:1], "b": w[0], "w": w, "packed": msd.pack(w, "panels")}
+    ours, theirs = (PerStatement(statement, **names) for statement in EAGER_CALLS[title])
+    race("Dispatch", f"a row of 64 floats: {title}", ours=ours, NumPy=theirs)
+
+
 @pytest.mark.parametrize("entries", [100, 10_000, 1_000_000])
 def test_lookup(race, entries):
     """Keys are drawn from all over the table, so that a large one misses the caches."""

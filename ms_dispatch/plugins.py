@@ -119,6 +119,6 @@ def _as_function(entry: PluginKernel, op: Op, place: Place) -> NativeKernel:
 
     operator = Operator(op.key, op.reference.function, rule, sorted(op.operands), True, False)
     variants = NativeVariants(
-        lower, (place.precision,), (place.layout,), place.target, 0, None, None
+        lower, (place.precision,), (place.layout,), priority=0, when=None, elementwise=None
     )
     return NativeKernel(operator, variants, place.precision, native.levels()[-1])

@@ -132,3 +132,23 @@ def test_a_pin_goes_with_its_kernel(race):
     msd.tune(op, (X,))
     fast.remove()
     assert op.resolve(X) is slow and not op.pins
+
+
+def ops_with_native_kernels():
+    from ms_dispatch import operators
+
+    published = [definition.publish() for definition in operators.load_all() if definition.pure]
+    return [op for op in published if any(kernel.native for kernel in op.kernels)]
+
+
+def test_every_op_with_a_native_kernel_has_generated_cases():
+    from ms_dispatch.operators._samples import cases_for
+
+    assert all(map(cases_for, ops_with_native_kernels()))
+
+
+@pytest.mark.slow
+def test_every_native_kernel_passes_its_generated_cases():
+    for op in ops_with_native_kernels():
+        checked = {(kernel.name, kernel.place.precision) for kernel in msd.check(op)}
+        assert checked == {(k.name, k.place.precision) for k in op.kernels if k.native}, op

@@ -249,3 +249,14 @@ def test_a_bad_declaration_is_refused(op, declared):
     with pytest.raises(RegistrationError):
         op.register(**declared)(lambda x: x)
     assert op.kernels == (op.reference,)
+
+
+def test_one_scope_object_can_be_entered_again_and_within_itself(op):
+    tagging(op, "cpu")
+    scope = msd.use("reference")
+    for _ in range(2):
+        with scope:
+            with scope:
+                pass
+            assert op(F32) == "reference"
+        assert op(F32) == "cpu"
