@@ -47,5 +47,12 @@ class ModelSpecializer(Specializer):
         if any(self.lookup(value) in self.unforeseen for value in node.reads()):
             raise NeedsValue(None)
 
+    def visit(self, source: Node) -> None:
+        # Each deferred task of a chain goes through all that follows, so this must be quick.
+        if self.late.isdisjoint(source.inputs):
+            super().visit(source)
+        else:
+            self._postpone(source)
+
     def _specialize(self, node: Node) -> tuple[Value, ...]:
         return _PLANNERS[node.op](self, node) if handles(node) else super()._specialize(node)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch import fusion, runtime
+from ms_dispatch import fusion
 from ms_dispatch.errors import InputError, UnsupportedError
 from ms_dispatch.fusion.rewriting import Editor
 from ms_dispatch.graph import Graph, Node, Spec, Value, hint
@@ -51,7 +51,7 @@ class Planner:
     ) -> None:
         self.graph, self.snapshot, self.optimize = graph, snapshot, optimize
         self.streams, self.lazy_branches = min(streams, MOST_THREADS), lazy_branches
-        self.runtime_kernels = runtime.kernels.snapshot()
+        self.runtime_kernels = snapshot.runtime_kernels
         #: Whether a node may be left with no kernel, as the scope has no references.
         self.is_strict = all(place.target != "reference" for place in snapshot.places)
         self.picker = Picker(snapshot, graph)

@@ -56,11 +56,11 @@ def remainder(specializer: Specializer, outputs: Sequence[Value]) -> Stretch | N
     """The pending nodes that `outputs` need, with the values that they read as inputs."""
     needed, nodes = dict.fromkeys(outputs), []
     for node in reversed(specializer.pending):
-        if any(value in needed for value in node.writes()):
+        if not needed.keys().isdisjoint(node.outputs):
             nodes.append(node)
-            needed.update(dict.fromkeys(node.reads()))
+            for value in node.reads():
+                needed[value] = None
     if not nodes:
         return None
-    written = {value for node in nodes for value in node.writes()}
-    reads = [value for value in needed if value not in written]
+    reads = [value for value in needed if value not in specializer.late]
     return Stretch.reading(specializer, reads, nodes[::-1], outputs)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ms_dispatch.dispatch import Place
-from ms_dispatch.errors import ShapeError
+from ms_dispatch.errors import InputError, KernelError, ShapeError
 from ms_dispatch.graph import Choice, Graph, Node, Spec, Value
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.operators.lowering import Lowering
@@ -111,11 +112,20 @@ class Emitter:
             self.task.emit(made)
 
     def inline(self, body: Body, arguments: Sequence[Any]) -> list[Tensor | Box]:
-        """Emits a body's tasks, and gives its outputs."""
+        """Emits a body's tasks, and gives its outputs. An ill-formed one fails when it runs."""
         lowerer = Lowerer(self.task.assembly, self._snapshot)
         lowerer.operands.update(zip(body.parameters, arguments, strict=True))
-        lowerer.lower_all(body.nodes)
+        try:
+            lowerer.lower_all(body.nodes)
+        except (InputError, KernelError) as error:
+            outputs = [self.task.allocate(s.dtype, s.shape) if s else Box() for s in body.specs]
+            self.task.python(functools.partial(_fail, type(error), str(error)), [], outputs)
+            return outputs
         return [lowerer.operand(output) for output in body.outputs]
 
     def dense(self, operand: Operand, order: Sequence[int] | None = None) -> Operand:
         return self.task.dense(operand, order) if isinstance(operand, Tensor) else operand
+
+
+def _fail(kind: type[Exception], message: str) -> None:
+    raise kind(message)

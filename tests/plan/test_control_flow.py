@@ -99,6 +99,21 @@ def test_an_ill_formed_branch_fails_only_when_it_is_taken():
     assert session.run(None, {"flag": np.array(True), "x": random(4)})[0].shape == (2, 2)
 
 
+def test_a_branch_that_cannot_be_lowered_fails_only_when_it_is_taken():
+    class Broken:
+        def __init__(self):
+            raise OSError("no such device")
+
+        def __call__(self, x):
+            return x
+
+    net = if_model(branch(node("Sin", "e", "a", name="broken")), branch(node("Neg", "e", "b")))
+    session, (taken, skipped) = open_session(net, kernels={"broken": Broken}), both_ways(3)
+    assert_same(session.run(None, skipped), run_onnxruntime(net, skipped))
+    with pytest.raises(msd.Error, match=r"broken.*no such device"):
+        session.run(None, taken)
+
+
 def test_without_lazy_branches_an_ill_formed_one_is_a_failing_task():
     pairs = branch(node("Reshape", "e shape", "a"), constants={"shape": [2]})
     function = function_for(if_model(pairs, branch(node("Neg", "e", "b"))), lazy_branches=False)
