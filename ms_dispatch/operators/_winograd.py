@@ -19,11 +19,13 @@ _ROOTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
 #: The points across that kernels/winograd.c has for one row of so many taps.
 _POINTS_FOR_TAPS = {3: 6, 4: 8, 5: 8}
 
-_FEWEST_CHANNELS = 24
+_FEWEST_CHANNELS = 16
 _FEWEST_PATCHES = 12
-#: Costs in multiply-adds: of fetching a weight, and of transforming a value.
+#: Costs in multiply-adds: of fetching a weight from memory, transforming a value, placing a patch.
 _WEIGHT_COST = 36
-_TRANSFORM_COST = 22
+_TRANSFORM_COST = 14
+_PATCH_COST = 5000
+_CACHED_WEIGHTS = 300_000
 #: What Winograd may cost, as a share of the direct method, to be worth its memory.
 _WORTHWHILE = 0.8
 
@@ -60,8 +62,10 @@ def best_scheme(
         down = _patches(height, scheme.down - rows.kernel + 1, rows.dilation)
         patches = images * down * _patches(width, scheme.across - taps + 1, columns.dilation)
         transforms = _TRANSFORM_COST * (depth + outputs) * patches
-        products = max(patches, _WEIGHT_COST) * depth * outputs
-        cost = scheme.down * scheme.across * (products + transforms)
+        points = scheme.down * scheme.across
+        weights = points * depth * outputs
+        per_weight = max(patches, _WEIGHT_COST) if weights > _CACHED_WEIGHTS else patches
+        cost = weights * per_weight + points * transforms + patches * _PATCH_COST
         if patches >= _FEWEST_PATCHES and cost < lowest:
             best, lowest = scheme, cost
     return best

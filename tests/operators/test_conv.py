@@ -28,8 +28,8 @@ def filters(*shape):
     return random(*shape) / np.float32(math.sqrt(math.prod(shape[1:])))
 
 
-def kernels_of(x, w, **attributes):
-    """The C kernels that a convolution of constant filters lowers to."""
+def reasons_for(x, w, **attributes):
+    """What `explain` says of a convolution of constant filters."""
     session = open_session(model([node("Conv", "x w", "y", **attributes)], {"x": x}, {"w": w}))
     session.run(None, {"x": x})
     return " ".join(task.reason for task in session.explain().tasks)
@@ -66,6 +66,11 @@ CASES = {
     "filter bank": ((2, 1, 3000), (130, 1, 1024), {"strides": [256], "pads": [512, 512]}),
     "one long filter": ((1, 1, 900), (1, 1, 101), {"pads": [50, 50]}),
     "winograd 4x4": ((1, 40, 26, 31), (72, 40, 3, 3), PADDED),
+    "winograd, few channels": ((1, 16, 36, 36), (27, 16, 3, 3), PADDED),
+    "few filters, stride": ((2, 6, 21, 50), (5, 6, 3, 4), {"strides": [3, 2], "dilations": [2, 1]}),
+    "few filters, long signal": ((1, 2, 2500), (8, 2, 9), {"pads": [4, 4]}),
+    "large image": ((1, 20, 90, 70), (10, 20, 2, 2), {"pads": [0, 0, 1, 1]}),
+    "large depthwise": ((1, 70, 60, 50), (70, 1, 5, 5), {"group": 70, "pads": [2] * 4}),
     "winograd 2x2": ((1, 200, 13, 13), (136, 200, 3, 3), PADDED),
     "winograd, batch": ((9, 48, 12, 11), (45, 48, 3, 3), {"pads": [0, 2, 2, 0]}),
     "winograd 3 taps": ((2, 150, 301), (130, 150, 3), {"pads": [1, 1]}),
@@ -106,7 +111,7 @@ def test_filters_may_be_fed(name):
 @pytest.mark.parametrize("name", CASES)
 def test_winograd_is_used_where_it_wins(name):
     x_shape, w_shape, attributes = CASES[name]
-    reasons = kernels_of(random(*x_shape), filters(*w_shape), **attributes)
+    reasons = reasons_for(random(*x_shape), filters(*w_shape), **attributes)
     assert ("Winograd" in reasons) == name.startswith("winograd")
 
 
@@ -166,6 +171,16 @@ def test_random_geometries(seed):
         pads=rng.integers(0, 4, 2 * rank).tolist(),
         **TOLERANCE,
     )
+
+
+@pytest.mark.parametrize("strides", [[1, 1], [2, 2]])
+def test_a_first_layer_reads_interleaved_colours(strides):
+    nodes = [
+        node("Transpose", "x", "t", perm=[0, 3, 1, 2]),
+        node("Conv", "t w", "y", strides=strides, **PADDED),
+    ]
+    net = model(nodes, {"x": (np.float32, [1, "h", "w", 3])}, {"w": filters(7, 3, 3, 3)})
+    assert_matches_onnxruntime(net, *({"x": random(1, 5, width, 3)} for width in range(1, 70, 3)))
 
 
 @pytest.mark.parametrize("special", [np.nan, np.inf])
