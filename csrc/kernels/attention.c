@@ -1,5 +1,6 @@
 /* Scaled dot-product attention, a few queries at a time, so that their scores stay in cache. */
 #include "kernels/gemm_product.h"
+#include "kernels/stopping.h"
 
 /* Every tensor but the lengths is [batch, heads, positions, width]. Keys and values may have fewer
  * heads, and any strides; the others have contiguous rows. The last three may be left out. */
@@ -108,6 +109,7 @@ MSD_INLINE vi load_booleans(const uint8_t *from, int count) {
 #endif
 }
 
+/* Quicker than vf_max_lanes, as it may overlook a NaN. */
 MSD_INLINE float largest_lane(vf x) {
 #if defined(MSD_AVX512)
   return _mm512_reduce_max_ps(x);
@@ -262,6 +264,7 @@ static void attend_block(const AttentionJob *job, const AttentionHead *head, int
       .scratch = head->scratch,
   };
   multiply(&mixing);
+  allow_stop(call);
   for (int64_t row = 0; row < count; row++) {
     scale_row(mixing.out + row * mixing.out_stride, job->width, block.factors[row]);
   }

@@ -73,6 +73,8 @@ SHARED void multiply(const Product *p) SHARED_AS(multiply);
 #define BLOCK_ROW_UNIT 24
 /* Up to this many rows, the number of passes over large weights decides the time. */
 #define FEW_PASSES_ROWS 80
+/* A tile of less depth is over before its destination could arrive. */
+#define FETCHING_DEPTH 64
 
 /* The dot products of `x` with up to four runs that lie `stride` apart. */
 MSD_INLINE void dot_with_four(const float *x, const float *runs, int64_t stride, int64_t count,
@@ -283,7 +285,11 @@ MSD_INLINE void multiply_strip(const Product *p, GemmTile *tile, const float *le
   const float *rows[MAX_TILE_ROWS];
   const int64_t left_stride = p->left_stride;
   const int most = tile_rows(tile->column_count);
-  const bool fetches_destination = ahead && p->rows * p->columns > CACHED_FLOATS / 2;
+  const int64_t sums = p->rows * p->columns;
+  const bool may_be_cold =
+      ahead ? sums > CACHED_FLOATS / 2
+            : tile->residual && !upcoming->count && sums > SMALL_MATRIX_FLOATS / 2;
+  const bool fetches_destination = may_be_cold && tile->depth >= FETCHING_DEPTH;
   const int panels = (tile->column_count + PANEL - 1) / PANEL;
   const int64_t pace = ahead ? (uint32_t)(p->rows + most - 1) / (uint32_t)most : 0;
   if (pace >= 2 * panels) {

@@ -1,5 +1,6 @@
 /* The steps of LSTM, GRU and RNN. One matrix product has projected every step's input already. */
 #include "kernels/gemm_product.h"
+#include "kernels/stopping.h"
 
 /* H is the hidden size, and G the number of gates. Every tensor has contiguous rows. */
 enum {
@@ -315,6 +316,7 @@ static void run_recurrence(void *context, int64_t item, int32_t thread) {
       step_lstm(&r);
     }
     commit_step(&r, call, direction, first, step);
+    if (taken % 16 == 15) allow_stop(call);
   }
   for (int64_t row = 0; row < rows; row++) {
     /* As in onnxruntime, an empty sequence ends in zeros, whatever its initial state. */
