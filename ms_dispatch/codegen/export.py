@@ -65,7 +65,7 @@ def export_c(
     arguments = stand_ins(graph, shapes or {}, target)
     planner = TargetPlanner(graph, target)
     program = planner.plan(arguments)
-    interface = interface_of(graph, planner.typed, program, state or {})
+    interface = interface_of(graph, program, state or {})
 
     printout = Printout(name, target, threads)
     tasks = [*program.tasks, *_state_updates(interface)]
@@ -83,7 +83,7 @@ def _check_arguments(name: Any, target: Any, shapes: Any, state: Any, threads: A
     if name.lower() in _RESERVED_NAMES:
         raise ExportError(f"the name {name!r} is that of a header of the C library")
     keys = coders.keys()
-    targets = sorted({key[0] for key in keys})
+    targets = sorted({str(key[0]) for key in keys})
     if target not in targets:
         raise ExportError(f"there is no target {target!r}; the targets are {', '.join(targets)}")
     for argument, given in (("shapes", shapes), ("state", state)):

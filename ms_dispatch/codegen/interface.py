@@ -11,10 +11,14 @@ import numpy as np
 from ms_dispatch.codegen.refusals import refusal
 from ms_dispatch.codegen.spelling import has_c_type
 from ms_dispatch.errors import ExportError
-from ms_dispatch.graph import Graph, Node, Value
+from ms_dispatch.graph import Graph, Value
 from ms_dispatch.program import Program, Tensor
 
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity")
+#: The ops whose first input is followed by its scale and zero point.
+_READERS = ("DequantizeLinear", "QLinearConv", "QLinearMatMul")
+#: Where the scale and zero point of an op's result are among its inputs.
+_WRITERS = {"QuantizeLinear": 1, "QLinearConv": 6, "QLinearMatMul": 6}
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,12 +86,9 @@ def _require_names(argument: str, names: Any, role: str, values: Sequence[Value]
             raise ExportError(f"{argument}= names the {role} {name!r}; the model has {known}")
 
 
-def interface_of(
-    graph: Graph, typed: Graph, program: Program, state: Mapping[str, str]
-) -> Interface:
-    """`typed` is `graph` as it was planned, before the rewrites."""
-    inputs = _ports(graph.inputs, program.inputs, [_read_as(typed, x) for x in typed.inputs])
-    outputs = _ports(graph.outputs, program.outputs, [_written_as(typed, y) for y in typed.outputs])
+def interface_of(graph: Graph, program: Program, state: Mapping[str, str]) -> Interface:
+    inputs = _ports(graph.inputs, program.inputs, [_read_as(graph, x) for x in graph.inputs])
+    outputs = _ports(graph.outputs, program.outputs, [_written_as(graph, y) for y in graph.outputs])
     states = []
     for output_name, input_name in state.items():
         x = next(port for port in inputs if port.name == input_name)
@@ -118,8 +119,8 @@ def _read_as(graph: Graph, value: Value) -> tuple[float, int] | None:
         if node.inputs and node.inputs[0] in views:
             if node.op in _VIEWS:
                 views.update(node.writes())
-            elif node.op == "DequantizeLinear":
-                return _parameters(node)
+            elif node.op in _READERS:
+                return _parameters(node.inputs[1:3])
     return None
 
 
@@ -127,14 +128,15 @@ def _written_as(graph: Graph, value: Value | None) -> tuple[float, int] | None:
     for node in reversed(graph.nodes):
         if value in node.outputs:
             if node.op not in _VIEWS:
-                return _parameters(node) if node.op == "QuantizeLinear" else None
+                at = _WRITERS.get(node.op)
+                return _parameters(node.inputs[at : at + 2]) if at else None
             value = node.inputs[0]
     return None
 
 
-def _parameters(node: Node) -> tuple[float, int] | None:
-    arrays = [value.spec and value.spec.value for value in node.inputs[1:] if value]
+def _parameters(values: Sequence[Value | None]) -> tuple[float, int] | None:
+    arrays: list[Any] = [value.spec and value.spec.value for value in values if value]
     if any(array is None or array.size != 1 for array in arrays):
         return None
-    scale, zero, *_ = (*(array.item() for array in arrays), 0)  # type: ignore[union-attr]
+    scale, zero, *_ = (*(array.item() for array in arrays), 0)
     return float(scale), int(zero)

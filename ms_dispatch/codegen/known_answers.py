@@ -139,9 +139,11 @@ class _Machine:
     def _run_task(self, task: Task) -> None:
         """The planner's own tasks, which only move data and count, run on the host's kernels."""
         if isinstance(task.action, NativeCall):
+            inputs: Any
+            outputs: Any
             inputs, outputs = (
                 [self.view(x) if isinstance(x, Tensor) else None for x in operands]
                 for operands in (task.inputs, task.outputs)
             )
             if not outputs or any(y is not None and y.size for y in outputs):
-                native.call(task.action.name, inputs, outputs, task.action.params)
+                native.call(task.action.name, inputs, outputs, [*map(int, task.action.params)])

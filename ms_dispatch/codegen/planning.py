@@ -190,8 +190,6 @@ class TargetPlanner(Planner):
     def __init__(self, graph: Graph, target: str) -> None:
         self.target = target
         self.steps: list[Step] = []
-        #: The typed nodes of the main graph before any rewrite, with its inputs and outputs.
-        self.typed = Graph([], [], [])
         snapshot = _TargetSnapshot(target)
         self._refusals = Refusals(graph, snapshot, target)
         self._refusals.check_definitions()
@@ -205,8 +203,6 @@ class TargetPlanner(Planner):
     def finish(
         self, specializer: Specializer, parameters: Sequence[Value], outputs: Sequence[Value]
     ) -> Program:
-        typed_outputs = [specializer.lookup(value) for value in outputs]
-        self.typed = Graph(list(parameters), typed_outputs, list(specializer.nodes))
         rest = remainder(specializer, outputs)
         if rest is not None:
             self._refusals.add_waiting(specializer, rest.graph.nodes)

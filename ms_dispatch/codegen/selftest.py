@@ -154,7 +154,8 @@ def _selftest(project: Project, answers: KnownAnswers) -> str:
     name, offsets = project.printout.name, project.printout.offsets
     assert offsets is not None
     arrays: list[str] = []
-    fill, checks = [], []
+    fill: list[str] = []
+    checks: list[str] = []
     for at, x in enumerate(answers.inputs):
         arrays += spelling.array_definition(f"sample_{at}", x)
         fill.append(f"  memcpy({name}_input(arena, {at}), sample_{at}, {x.nbytes});")

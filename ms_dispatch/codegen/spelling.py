@@ -11,8 +11,6 @@ import numpy as np
 
 from ms_dispatch.graph.formulas_c import c_type, spell_literal
 
-__all__ = ["c_type", "comment", "has_c_type", "indented", "initializer", "literal", "wrapped"]
-
 WIDTH = 100
 #: Without these three, no text can end a comment, splice a line or form a trigraph.
 _UNSAFE_IN_COMMENTS = re.compile(r"[^ -~]|[*?\\]")
@@ -22,12 +20,12 @@ def has_c_type(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biuf" and dtype.type.__module__ == "numpy" and dtype.itemsize <= 8
 
 
-def literal(value: np.generic) -> str:
-    """An exact C constant. A float gets the fewest decimal digits that identify it."""
+def literal(value: Any) -> str:
+    """A NumPy scalar as an exact C constant. A float gets the fewest digits that do."""
     if value.dtype in (np.float32, np.float64) and np.isfinite(value):
-        digits = np.format_float_scientific(value, trim="-")  # type: ignore[arg-type]
-        if value == 0 or 1e-4 <= abs(value) < 1e7:  # type: ignore[operator, arg-type]
-            digits = np.format_float_positional(value, trim="0")  # type: ignore[arg-type]
+        digits = np.format_float_scientific(value, trim="-")
+        if value == 0 or 1e-4 <= abs(value) < 1e7:
+            digits = np.format_float_positional(value, trim="0")
         return digits + ("f" if value.dtype == np.float32 else "")
     return spell_literal(value)
 

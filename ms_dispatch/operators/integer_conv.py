@@ -20,7 +20,7 @@ from ms_dispatch.operators._integer import (
     require_bytes,
     result_dtype,
 )
-from ms_dispatch.operators._weights import channels_last
+from ms_dispatch.operators._weights import channels_last, kept
 from ms_dispatch.operators._window import Slide, has_one_or_two_axes
 from ms_dispatch.operators.conv import conv, conv_slides
 from ms_dispatch.operators.definition import Array, Builder, Lowering, operator
@@ -108,7 +108,8 @@ def conv_product(
     rows, columns, *_ = (*conv_slides(x, w, **window), Slide(1))
     groups, order = window.get("group", 1), channels_last(x.ndim)
     filters, result = w.shape[0] // groups, task.output(order=order)
-    x, y = (_in_groups(upright(each), groups) for each in (task.dense(x, order), result))
+    x = task.dense(kept(task, x, 0, "nhwc", op="ConvInteger"), order)
+    x, y = (_in_groups(upright(each), groups) for each in (x, result))
     w = upright(w)
     w = w.view((groups, filters, *w.shape[1:]), (filters * w.strides[0], *w.strides))
     w_zero, scale, bias = (

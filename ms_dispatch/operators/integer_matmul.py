@@ -130,7 +130,7 @@ def matmul_product(
 
 
 @integer_matmul.native(*BYTE_TYPES, when=has_plain_parameters)
-def lower_integer_matmul(task: Lowering, *inputs: Any, **bounds: float) -> Tensor:
+def lower_integer_matmul(task: Lowering, *inputs: Any, **bounds: Any) -> Tensor:
     product, result = matmul_product(task, *inputs, **bounds)
     lower_product(task, product)
     return result

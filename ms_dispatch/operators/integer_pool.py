@@ -84,7 +84,7 @@ def _is_undilated(x: Any, *, dilations: Ints = None, **attributes: Any) -> bool:
 def lower_integer_pool(task: Lowering, x: Tensor, **attributes: Any) -> Tensor:
     slides, target, x_zero, scale, counts_padding = Pooling.of(x, **attributes)
     y, source, into = pooled_images(task, x)
-    params = [
+    params: list[Any] = [
         *target.params,
         task.node.op == integer_average_pool.key,
         x_zero,

@@ -40,6 +40,10 @@ def _panels_if_constant(node: Node, matrix: Spec) -> str | None:
     return None if matrix.constant is None else "panels"
 
 
+def _byte_panels_if_constant(node: Node, weights: Spec) -> str | None:
+    return None if weights.constant is None else "byte_panels"
+
+
 def register_all() -> None:
     for name, layout in _LAYOUTS.items():
         layouts.add(name, layout)
@@ -47,5 +51,7 @@ def register_all() -> None:
     for op in ("Conv", "ConvTranspose"):
         register(op).set_index_format(0, _channels_last).set_index_format(1, _filter_panels)
     register("ConvInteger").set_index_format(0, _channels_last)
+    for op in ("ConvInteger", "MatMulInteger"):
+        register(op).set_index_format(1, _byte_panels_if_constant)
     for op in ("MatMul", "Gemm"):
         register(op).set_index_format(1, _panels_if_constant)

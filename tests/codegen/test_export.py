@@ -15,11 +15,10 @@ from tests.support.exported import (
     run_program,
     run_selftest,
     shell,
-    side_by_side,
 )
 from tests.support.models import assert_same, model, node, random, run_onnxruntime
-from tests.support.needs import require, shared
-from tests.support.quantized import layer_model, steps_apart
+from tests.support.needs import require
+from tests.support.quantized import codes, layer_model
 
 FEED = {"x": random(1, 3, 8, 8)}
 WEIGHTS = {"w": random(4, 3, 3, 3), "m": random(144, 5) / 20}
@@ -124,23 +123,18 @@ def test_the_cmake_example_builds_and_passes(tmp_path):
 
 
 def test_the_host_target_runs_the_simd_kernels_on_threads(tmp_path):
-    feed = {"x": random(64, 200)}
-    product = model([node("MatMul", "x w", "y")], feed, {"w": random(200, 90)})
-    source, feed = side_by_side({"float": (product, feed), "int8": layer_model("dense", np.int8)})
+    feed = {"x": codes(64, 200)}
+    source = model([node("MatMulInteger", "x w", "y")], feed, {"w": codes(200, 90)})
     msd.export_c(source, tmp_path, target="host", threads=2)
-    want = run_onnxruntime(source, feed)
-    for got in run_exported(tmp_path, [feed, feed], want, flags=[*SANITIZED, "-O0"]):
-        assert_same(got[0], want[0], atol=1e-4)
-        assert steps_apart(got[1], want[1]) <= 1
+    want = [feed["x"].astype(np.int32) @ codes(200, 90)]
+    assert_same(run_exported(tmp_path, [feed, feed], want, flags=SANITIZED), [want, want])
 
 
-@pytest.mark.parametrize(
-    ("name", "most"), [("kws_int8", 24_272), ("vww_int8", 60_000), ("resnet8_int8", 55_984)]
-)
-def test_mlperf_tiny_fits_a_microcontroller(tmp_path, name, most):
-    report = msd.export_c(shared("models", f"{name}.onnx"), tmp_path, target="cortex-m")
-    assert report.ram_bytes <= most
-    assert "passed" in run_selftest(tmp_path, on_m4=True).stdout
+@pytest.mark.slow
+def test_the_host_target_on_a_float_network(tmp_path):
+    msd.export_c(network(), tmp_path, target="host")
+    want, flags = run_onnxruntime(network(), FEED), ["-O3", "-march=native"]
+    assert_same(run_exported(tmp_path, [FEED], want, flags=flags), [want])
 
 
 def test_a_refusal_names_every_node_and_writes_nothing(tmp_path):

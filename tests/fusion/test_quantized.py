@@ -1,8 +1,10 @@
 """QDQ graphs and dynamic quantisation run on integer kernels, and their look-alikes do not."""
 
 import numpy as np
+import onnx
 import pytest
 
+import ms_dispatch as msd
 from tests.support.models import (
     assert_matches_onnxruntime,
     model,
@@ -32,6 +34,28 @@ def assert_within_one_step(source, feeds, **arguments):
 def test_each_layer_is_integer_and_within_one_step(name, dtype):
     kernels = assert_within_one_step(*layer_model(name, dtype))
     assert not {"quantize", "dequantize"} & set(kernels)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_layer_with_open_sizes(name):
+    source, feeds = layer_model(name, np.int8)
+    proto = onnx.load_from_string(source)
+    for value in proto.graph.input:
+        value.type.tensor_type.ClearField("shape")
+    kernels = assert_within_one_step(proto.SerializeToString(), feeds)
+    assert not {"quantize", "dequantize"} & set(kernels)
+
+
+def test_one_plan_serves_images_of_other_sizes():
+    proto = onnx.load_from_string(layer_model("depthwise", np.uint8)[0])
+    for axis, dim in enumerate(proto.graph.input[0].type.tensor_type.shape.dim):
+        if axis != 1:
+            dim.dim_param = f"size{axis}"
+    source = proto.SerializeToString()
+    session = open_session(source)
+    for batch, *sizes in [(1, 6, 7), (3, 90, 41), (2, 1, 1), (1, 200, 1)]:
+        feeds = {"x0": codes(batch, 20, *sizes, dtype=np.uint8)}
+        assert steps_apart(session.run(None, feeds)[0], run_onnxruntime(source, feeds)[0]) <= 1
 
 
 def test_a_result_that_is_not_quantised_is_still_an_integer_product():
@@ -111,3 +135,10 @@ def test_weights_that_alone_are_quantised_are_dequantised_once():
     feeds = {"x": random(2, 700)}
     source = model(net.nodes, feeds, net.constants, [y])
     assert "dequantize" not in kernels_of(assert_matches_onnxruntime(source, feeds, atol=1e-4))
+
+
+def test_the_storage_registry_decides_how_weights_are_kept():
+    with msd.storage.register("MatMulInteger").set_index_format(1, lambda node, w: "contiguous"):
+        source, feeds = layer_model("dense", np.int8)
+        assert_within_one_step(source, feeds)
+        assert "kept as contiguous" in open_session(source).explain().tasks[-1].reason

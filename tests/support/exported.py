@@ -10,7 +10,7 @@ import onnx
 from tests.support.needs import ROOT, require
 
 STRICT = ["-std=c99", "-pedantic-errors", "-Wall", "-Wextra", "-Werror"]
-SANITIZED = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+SANITIZED = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 _BOARD = ROOT / "examples" / "firmware"
 _M4 = [
     *["-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16", "-O2"],
@@ -19,7 +19,8 @@ _M4 = [
 ]
 _QEMU = [
     *["qemu-system-arm", "-M", "mps2-an386", "-nographic", "-monitor", "none", "-serial", "none"],
-    *["-nic", "none", "-semihosting-config", "enable=on,target=native", "-kernel"],
+    *["-nic", "none", "-semihosting-config", "enable=on,target=native"],
+    *["-icount", "shift=0", "-kernel"],
 ]
 
 _DRIVER = """\

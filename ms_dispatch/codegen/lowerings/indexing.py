@@ -203,7 +203,7 @@ def _blend(task: Lowering, x: Tensor, y: Tensor, axis: int, matrix: Array) -> No
     taps = int((matrix != 0).sum(1).max())
     places = np.argsort(matrix == 0, axis=1, kind="stable")[:, :taps]
     weights = np.take_along_axis(matrix, places, 1).astype(x.dtype)
-    tables = (places * x.strides[axis]).astype(np.int32), weights
+    tables = (places * int(x.strides[axis])).astype(np.int32), weights
     body = f"""
         {c_type(x.dtype)} sum = 0;
         for (int32_t k = 0; k < {taps}; k++) {{

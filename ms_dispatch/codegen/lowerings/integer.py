@@ -14,7 +14,7 @@ from ms_dispatch.codegen.registry import CORTEX_M
 from ms_dispatch.errors import ExportError
 from ms_dispatch.graph.formulas import Term, cast, maximum, minimum, rint
 from ms_dispatch.operators._integer import BYTE_TYPES, Product, as_int8, bounds_within
-from ms_dispatch.operators._weights import stored
+from ms_dispatch.operators._weights import packed
 from ms_dispatch.operators._window import has_one_or_two_axes
 from ms_dispatch.operators.integer_conv import conv_product
 from ms_dispatch.operators.integer_layers import (
@@ -70,7 +70,7 @@ def _filter_words(product: Product, rescales: bool) -> Array:
     w, shape = product.w.value, product.w.shape[:2]
     assert w is not None
     zeros = _known(product.w_zero, shape).astype(np.int32)
-    words = np.zeros((*shape, 3), np.int32)  # type: ignore[arg-type]
+    words = np.zeros((*shape, 3), np.int32)
     if rescales:
         words[..., 0] = _known(product.bias, shape)
         reach = 255 * abs(w - zeros[..., None, None, None]).sum((2, 3, 4), np.int64)
@@ -110,7 +110,7 @@ def _emit_convolution(task: Lowering, product: Product, y: Tensor, rescales: boo
         weights = task.reshape(task.derive(product.w, "int8", as_int8), (groups, filters, terms))
         function, scratch = "conv_int8", [task.allocate(np.int16, (terms,))]
         if has_dsp:
-            weights = stored(task, weights, 1, "byte_pairs", op=product.op)
+            weights = packed(task, weights, "byte_pairs")
             function, scratch = "conv_dsp", [task.allocate(np.uint32, ((terms + 3) // 4, 4))]
     x_zero = product.x_zero or task.constant(np.zeros((), x.dtype))
     inputs = [x, x_zero, weights, task.constant(words)]
@@ -185,7 +185,7 @@ def lower_integer_conv(task: Lowering, *inputs: Any, **attributes: Any) -> Tenso
 
 @kernel(_MATMUL, *BYTE_TYPES, when=has_plain_parameters)
 @kernel(_MATMUL, *BYTE_TYPES, when=has_plain_parameters, target=CORTEX_M)
-def lower_integer_matmul(task: Lowering, *inputs: Any, **bounds: float) -> Tensor:
+def lower_integer_matmul(task: Lowering, *inputs: Any, **bounds: Any) -> Tensor:
     product, result = matmul_product(task, *inputs, **bounds)
     has_weights = product.w.shape[0] == 1 and _is_fixed(product.w, product.w_zero)
     return _lower_product(task, product, result, has_weights)

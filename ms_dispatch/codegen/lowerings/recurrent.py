@@ -23,7 +23,8 @@ def _has_plain_activations(*inputs: Any, activations: Any = None, **attributes: 
 def lower_recurrent(task: Lowering, *inputs: Any, **attributes: Any) -> tuple[Tensor, ...]:
     """One call for each direction, on views in ONNX's first layout."""
     op, is_batch_first = task.node.op, attributes.get("layout", 0)
-    x, w, r, b, lengths, first_h, first_c, peepholes = (*inputs, *[None] * 5)[:8]
+    x, w, r = inputs[:3]
+    b, lengths, first_h, first_c, peepholes = (*inputs[3:], *[None] * 5)[:5]
     swap = (1, 0, 2) if is_batch_first else (0, 1, 2)
     x = task.dense(x.transposed(swap))
     (steps, batch, features), (directions, width, hidden) = x.shape, r.shape

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import inf
+from math import inf, prod
 from typing import Any
 
 import numpy as np
@@ -171,7 +171,7 @@ def _average(
     g: Editor, x: Quantized, data: Value, y: Quantized, bounds: Bounds, **window: Any
 ) -> Any:
     scale = x.scale / y.scale
-    if scale > 1024 or any(dim > _MOST_POOLED**0.5 for dim in g.spec(data).shape[2:]):
+    if scale > 1024 or prod(g.spec(data).shape[2:]) > _MOST_POOLED:
         return None
     attributes = {"x_zero": x.zero, "scale": scale, **y.as_target(*bounds), **window}
     return g.add("ms_dispatch::IntegerAveragePool", data, **attributes)
