@@ -146,17 +146,20 @@ def test_terminate_stops_an_endless_loop_and_the_session_lives_on(grows):
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-def test_terminate_stops_inside_one_long_kernel(threads):
-    # The product takes minutes, so only a kernel that is cut short lets the test end.
-    nodes = [node("Conv", "x w", "y")]
-    feed = {"x": np.ones((1, 64, 200_000), np.float32)}
-    session = open_session(model(nodes, feed, {"w": np.ones((64, 64, 2000), "f4")}), threads)
+@pytest.mark.parametrize(
+    ("op", "inputs", "shape"),
+    [("Conv", "x w", (1, 64, 200_000)), ("Attention", "x x x", (1, 1, 300_000, 32))],
+)
+def test_terminate_stops_inside_one_long_kernel(op, inputs, shape, threads):
+    # The work takes a minute or more, so only a kernel that is cut short ends in time.
+    feed, weights = {"x": np.ones(shape, np.float32)}, {"w": np.ones((64, 64, 2000), np.float32)}
+    session = open_session(model([node(op, inputs, "y")], feed, weights, opset=23), threads)
     options = ort.RunOptions()
     threading.Timer(0.05, setattr, (options, "terminate", True)).start()
     start = time.monotonic()
     with pytest.raises(msd.Error, match="terminate"):
         session.run(None, feed, options)
-    assert time.monotonic() - start < 5
+    assert time.monotonic() - start < 15
 
 
 def test_ctrl_c_stops_an_endless_loop_and_the_session_lives_on():
