@@ -6,6 +6,7 @@ import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil
+from typing import Any
 
 import numpy as np
 
@@ -78,7 +79,7 @@ def source_coordinates(stretch: Stretch, mode: Coordinates, start: float, end: f
 
 def nearest_inputs(at: Array, rounding: Rounding, size: int) -> Array:
     low = np.floor(at)
-    rounds_up = {
+    rounds_up: Any = {
         Rounding.ROUND_PREFER_FLOOR: at - low > 0.5,
         Rounding.ROUND_PREFER_CEIL: at - low >= 0.5,
         Rounding.FLOOR: False,

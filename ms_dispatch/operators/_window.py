@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,6 +102,13 @@ def slides_of(
     return tuple(result)
 
 
+def at_spatial(array: Array, index: Iterable[int | slice]) -> Array:
+    """The view that indexes the axes after the leading ones."""
+    key: Any = (..., *index)
+    view: Array = array[key]
+    return view
+
+
 def each_tap(
     x: Array, slides: Sequence[Slide], filler: Any = 0
 ) -> Iterator[tuple[tuple[int, ...], Array]]:
@@ -116,7 +123,7 @@ def each_tap(
             slice(tap * s.dilation, tap * s.dilation + int(s.outputs) * s.stride, s.stride)
             for tap, s in zip(index, slides, strict=True)
         ]
-        yield index, padded[(..., *box)]
+        yield index, at_spatial(padded, box)
 
 
 def as_image(tensor: Tensor) -> Tensor:

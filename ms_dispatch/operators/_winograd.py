@@ -41,7 +41,9 @@ class Scheme(NamedTuple):
 def _schemes(height: int, width: int) -> list[Scheme]:
     if (height, width) == (3, 3):
         return [Scheme(6, 6), Scheme(4, 4)]
-    cuts = sorted({-(-width // taps) for taps in _POINTS_FOR_TAPS}) if height == 1 else []
+    if height != 1 or width < 3:
+        return []
+    cuts = sorted({-(-width // taps) for taps in _POINTS_FOR_TAPS})
     return [Scheme(1, _POINTS_FOR_TAPS[t], n) for n in cuts if (t := -(-width // n)) >= 3]
 
 

@@ -25,6 +25,7 @@ from ms_dispatch.operators._window import (
     Ints,
     Slide,
     as_image,
+    at_spatial,
     each_tap,
     has_one_or_two_axes,
     rows_and_columns,
@@ -75,7 +76,8 @@ def conv(
     sums = np.zeros((len(x), *filters.shape[:2], prod(sizes)), filters.dtype)
     with np.errstate(all="ignore"):
         for index, inputs in each_tap(widened(x), slides):
-            sums += filters[(..., *index)] @ inputs.reshape(len(x), group, w.shape[1], prod(sizes))
+            by_group = inputs.reshape(len(x), group, w.shape[1], prod(sizes))
+            sums += at_spatial(filters, index) @ by_group
         sums = sums.reshape(len(x), len(w), *sizes)
         return UNCHANGED.apply(sums, bias=None if b is None else widened(b), axis=1).astype(x.dtype)
 

@@ -30,6 +30,7 @@ from ms_dispatch.operators._window import (
     Ints,
     Slide,
     as_image,
+    at_spatial,
     has_one_or_two_axes,
     is_same_padding,
     per_axis,
@@ -132,8 +133,9 @@ def conv_transpose(
                 slice(tap * s.dilation, tap * s.dilation + size * s.stride, s.stride)
                 for tap, (size, s) in zip(index, axes, strict=True)
             ]
-            sums[(..., *box)] += (filters[(..., *index)] @ inputs).reshape(batch, channels, *sizes)
-        sums = sums[(..., *(slice(s.before, s.before + s.outputs) for s in spreads))]
+            reached = at_spatial(sums, box)
+            reached += (at_spatial(filters, index) @ inputs).reshape(batch, channels, *sizes)
+        sums = at_spatial(sums, (slice(s.before, s.before + s.outputs) for s in spreads))
         return UNCHANGED.apply(sums, bias=None if b is None else widened(b), axis=1).astype(x.dtype)
 
 

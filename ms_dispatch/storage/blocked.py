@@ -122,8 +122,8 @@ class BlockedLayout:
 def _matching_views(tiling: Tiling, array: Array, data: Array) -> Iterator[tuple[Array, Array]]:
     split = data.reshape(tiling.stored_shape).transpose(tiling.to_split)
     for piece in tiling.pieces():
-        packed = split[(*piece.in_split, ...)]
-        yield array[(*piece.in_array, ...)].reshape(packed.shape), packed
+        packed = split[piece.in_split or ...]
+        yield array[piece.in_array or ...].reshape(packed.shape), packed
 
 
 def _copy(source: Array, into: Array) -> None:

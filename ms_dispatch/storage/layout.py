@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -20,7 +20,7 @@ _ALIGNMENT = 64
 layouts = dispatch.Registry("layouts", ("name",))
 
 
-class Layout(Protocol):
+class Layout(Hashable, Protocol):
     """One way to arrange an array's elements in memory."""
 
     def pack(self, array: Array, block: int) -> Array:

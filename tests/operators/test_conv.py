@@ -1,6 +1,8 @@
 """Conv: the native kernels against the reference, and the reference against onnxruntime."""
 
+import ctypes
 import math
+import mmap
 
 import numpy as np
 import pytest
@@ -191,6 +193,31 @@ def test_a_special_value_reaches_only_its_own_windows(name, special):
     x[0, 1, 4, 0] = special
     y = check_op("Conv", x, filters(*w_shape), constants=(1,), **TOLERANCE, **attributes)
     assert 0 < np.count_nonzero(~np.isfinite(y)) <= len(y[0]) * math.prod(w_shape[2:])
+
+
+def between_unreadable_pages(array):
+    """Two copies of `array`: one that starts right after such a page, and one that ends at one."""
+    room = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
+    for page in (memory, memory[-mmap.PAGESIZE :]):
+        address, size = ctypes.c_void_p(page.ctypes.data), ctypes.c_size_t(mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(address, size, 0) == 0
+    for start in (mmap.PAGESIZE, mmap.PAGESIZE + room - array.nbytes):
+        copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+        copy[...] = array
+        yield copy
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_nothing_beyond_a_channels_last_image_is_read(name):
+    x_shape, w_shape, attributes = CASES[name]
+    x = np.moveaxis(random(*x_shape), 1, -1)
+    to_channels_first = node("Transpose", "x", "t", perm=[0, x.ndim - 1, *range(1, x.ndim - 1)])
+    nodes = [to_channels_first, node("Conv", "t w", "y", **attributes)]
+    session = open_session(model(nodes, {"x": x}, {"w": filters(*w_shape)}))
+    want = session.run(None, {"x": x})
+    for fenced in between_unreadable_pages(x):
+        assert_same(session.run(None, {"x": fenced}), want, rtol=0, atol=0)
 
 
 def test_an_empty_batch():
