@@ -149,7 +149,8 @@ VECTOR_INLINE vf vf_exp2_in_range(vf x) {
   const vf rest = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
   return _mm512_scalef_ps(vf_polynomial(rest, series, 6), x);
 #else
-  const vf shifted = (x - 0.5f) + ROUNDING_SHIFT;
+  /* Just short of a half, so that an integer is its own floor and its power comes out exact. */
+  const vf shifted = (x - 0.4999f) + ROUNDING_SHIFT;
   const vf rest = x - (shifted - ROUNDING_SHIFT);
   return vf_polynomial(rest, series, 6) * (vf)(((vu)shifted + 127) << 23);
 #endif

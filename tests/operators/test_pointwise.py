@@ -172,3 +172,12 @@ def test_ill_typed_models_are_refused(op, b, message):
     feeds = {"a": random(3), "b": b}
     with pytest.raises(msd.Error, match=message):
         open_session(model([node(op, "a b", "y")], feeds, opset=28)).run(None, feeds)
+
+
+@pytest.mark.parametrize("size", [16, 1500, 300_000])
+def test_eager_calls_may_write_over_an_input(size):
+    for op, arity in [("hard_swish", 1), ("mod", 2), ("sub", 2), ("relu", 1)]:
+        inputs = [random(size, seed=seed) for seed in range(arity)]
+        want = operators.load(op.title().replace("_", ""))(*inputs)
+        assert getattr(msd.ops, op)(*inputs, out=inputs[-1]) is inputs[-1]
+        assert_same(inputs[-1], want, 0, 0)
