@@ -3,6 +3,10 @@
 
 /* A transposing copy works on squares of this side, so that both sides stay in L1. */
 #define SQUARE 16
+/* A loop over fewer elements than this is mostly overhead. */
+#define SHORT_RUN 4
+/* Tile splits each axis of the greatest rank in two. */
+#define MOST_AXES 64
 /* Copying one byte takes about as long as this many multiply-adds. */
 #define WORK_PER_BYTE 2
 
@@ -94,12 +98,26 @@ MSD_INLINE void copy_bytes(char *restrict to, const char *restrict from, int64_t
   memcpy(to + bytes - 16, from + bytes - 16, 16);
 }
 
+typedef uint32_t Word __attribute__((aligned(1), may_alias));
+
+/* Zips two runs of words, as a channel shuffle does. */
+static void interleave_words(Word *restrict to, const Word *even, const Word *odd, int64_t count) {
+  for (int64_t i = 0; i < count; i++) {
+    to[2 * i] = even[i];
+    to[2 * i + 1] = odd[i];
+  }
+}
+
 static void copy_plane(char *to, const char *from, const Plane *plane, int64_t width) {
+  const int transposes_words = width == 4 && plane->from_row == 4 && plane->to_column == 4;
   if (plane->from_column == width && plane->to_column == width) {
     for (int64_t row = 0; row < plane->rows; row++) {
       copy_bytes(to + row * plane->to_row, from + row * plane->from_row, plane->columns * width);
     }
-  } else if (width == 4 && plane->from_row == 4 && plane->to_column == 4) {
+  } else if (transposes_words && plane->columns == 2 && plane->to_row == 8) {
+    interleave_words((Word *)to, (const Word *)from, (const Word *)(from + plane->from_column),
+                     plane->rows);
+  } else if (transposes_words) {
     transpose_words(to, from, plane);
   } else if (width == 4) {
     copy_elements(to, from, plane, 4);
@@ -114,41 +132,86 @@ static void copy_plane(char *to, const char *from, const Plane *plane, int64_t w
   }
 }
 
+/* One axis of a copy. Strides count bytes. */
 typedef struct {
-  const MsdTensor *from, *to;
-  Plane plane;
+  int64_t size, from, to;
+} CopyAxis;
+
+typedef struct {
+  const char *from;
+  char *to;
+  int64_t width;
+  /* The last two make a plane. There are at least three. */
+  CopyAxis axes[MOST_AXES];
+  int32_t axis_count;
   int64_t planes;
   /* Each plane is cut into this many bands, along its longer side. */
   int64_t bands;
   int64_t items;
 } CopyJob;
 
-static void copy_band(const CopyJob *job, int64_t index, int64_t band) {
-  const int64_t width = item_size(job->to);
-  const char *from = job->from->data;
-  char *to = job->to->data;
-  for (int32_t axis = job->to->ndim - 3; axis >= 0; axis--) {
-    const int64_t at = index % job->to->shape[axis];
-    index /= job->to->shape[axis];
-    from += at * job->from->strides[axis] * width;
-    to += at * job->to->strides[axis] * width;
-  }
-  Plane part = job->plane;
-  const int by_rows = part.rows >= part.columns;
-  int64_t *length = by_rows ? &part.rows : &part.columns;
-  const int64_t start = *length * band / job->bands;
-  *length = *length * (band + 1) / job->bands - start;
-  from += start * (by_rows ? part.from_row : part.from_column);
-  to += start * (by_rows ? part.to_row : part.to_column);
-  copy_plane(to, from, &part, width);
+MSD_INLINE CopyAxis copy_axis(const MsdTensor *from, const MsdTensor *to, int32_t axis) {
+  if (axis < 0) return (CopyAxis){1, 0, 0};
+  const int64_t width = item_size(to);
+  return (CopyAxis){to->shape[axis], from->strides[axis] * width, to->strides[axis] * width};
 }
 
+MSD_INLINE Plane plane_of(CopyAxis rows, CopyAxis columns) {
+  return (Plane){rows.size, columns.size, rows.from, columns.from, rows.to, columns.to};
+}
+
+/* A plane of a few elements, as in a pixel shuffle, costs more to start than to copy.
+ * The nearest long axis then becomes its columns. */
+static void lengthen_plane(CopyJob *job) {
+  CopyAxis *axes = job->axes;
+  const int32_t last = job->axis_count - 1;
+  if (axes[last].size >= SHORT_RUN || axes[last - 1].size >= 2 * SHORT_RUN) return;
+  for (int32_t axis = last - 2; axis >= 0; axis--) {
+    if (axes[axis].size >= SQUARE) {
+      const CopyAxis longest = axes[axis];
+      memmove(&axes[axis], &axes[axis + 1], (size_t)(last - axis) * sizeof *axes);
+      axes[last] = longest;
+      return;
+    }
+  }
+}
+
+/* Copies one band of `count` planes, from plane `index` on, along the axis before them. */
+static void copy_band(const CopyJob *job, int64_t index, int64_t count, int64_t band) {
+  const CopyAxis *stack = &job->axes[job->axis_count - 3];
+  const char *from = job->from;
+  char *to = job->to;
+  for (int32_t axis = job->axis_count - 3; axis >= 0 && index > 0; axis--) {
+    const int64_t at = index % job->axes[axis].size;
+    index /= job->axes[axis].size;
+    from += at * job->axes[axis].from;
+    to += at * job->axes[axis].to;
+  }
+  Plane part = plane_of(stack[1], stack[2]);
+  if (job->bands > 1) {
+    const int by_rows = part.rows >= part.columns;
+    int64_t *length = by_rows ? &part.rows : &part.columns;
+    const int64_t start = *length * band / job->bands;
+    *length = *length * (band + 1) / job->bands - start;
+    from += start * (by_rows ? part.from_row : part.from_column);
+    to += start * (by_rows ? part.to_row : part.to_column);
+  }
+  for (int64_t at = 0; at < count; at++) {
+    copy_plane(to + at * stack->to, from + at * stack->from, &part, job->width);
+  }
+}
+
+/* An item is one band of all the planes, or else a share of whole planes. */
 static void copy_item(void *context, int64_t item, int32_t thread) {
   (void)thread;
   const CopyJob *job = context;
-  const int64_t total = job->planes * job->bands;
-  for (int64_t at = total * item / job->items; at < total * (item + 1) / job->items; at++) {
-    copy_band(job, at / job->bands, at % job->bands);
+  const int is_band = job->bands > 1;
+  const int64_t stacked = job->axes[job->axis_count - 3].size;
+  const int64_t end = is_band ? job->planes : job->planes * (item + 1) / job->items;
+  for (int64_t at = is_band ? 0 : job->planes * item / job->items; at < end;) {
+    const int64_t count = min_i64(stacked - at % stacked, end - at);
+    copy_band(job, at, count, item);
+    at += count;
   }
 }
 
@@ -156,23 +219,29 @@ static void copy_item(void *context, int64_t item, int32_t thread) {
 static int copy(void *state, MsdCall *call) {
   (void)state;
   const MsdTensor *from = &call->inputs[0], *to = &call->outputs[0];
-  const int64_t width = item_size(to);
+  const int64_t width = item_size(to), elements = element_count(to);
+  const int64_t work = elements * width * WORK_PER_BYTE;
   const int32_t last = to->ndim - 1;
-  Plane plane = {1, to->shape[last], 0, from->strides[last] * width, 0, to->strides[last] * width};
-  if (last > 0) {
-    plane.rows = to->shape[last - 1];
-    plane.from_row = from->strides[last - 1] * width;
-    plane.to_row = to->strides[last - 1] * width;
-  }
-  const int64_t work = element_count(to) * width * WORK_PER_BYTE;
   if (last < 2 && work < 2 * MSD_PARALLEL_WORK) {
+    const Plane plane = plane_of(copy_axis(from, to, last - 1), copy_axis(from, to, last));
     copy_plane(to->data, from->data, &plane, width);
     return MSD_OK;
   }
-  const int64_t threads = useful_threads(call, work);
-  const int64_t planes = element_count(to) / (plane.rows * plane.columns);
-  CopyJob job = {from, to, plane, planes, planes < 4 * threads ? threads : 1, threads};
-  for_each_item(call, threads, work, copy_item, &job);
+  if (to->ndim > MOST_AXES) return fail(call, "a copy has too many axes");
+  CopyJob job; /* Not initialised as a whole, as most of its axes go unused. */
+  job.from = from->data;
+  job.to = to->data;
+  job.width = width;
+  job.axis_count = to->ndim < 3 ? 3 : to->ndim;
+  for (int32_t axis = 0; axis < job.axis_count; axis++) {
+    job.axes[axis] = copy_axis(from, to, axis + to->ndim - job.axis_count);
+  }
+  lengthen_plane(&job);
+  job.planes = 1;
+  for (int32_t axis = 0; axis < job.axis_count - 2; axis++) job.planes *= job.axes[axis].size;
+  job.items = useful_threads(call, work);
+  job.bands = job.planes < 4 * job.items ? job.items : 1;
+  for_each_item(call, job.items, work, copy_item, &job);
   return MSD_OK;
 }
 

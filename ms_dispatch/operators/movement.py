@@ -296,6 +296,9 @@ def lower_range(
     return result
 
 
+_MOST_PICTURE_CHANNELS = 4
+
+
 def _blocks(input: Any, blocksize: int, mode: str, to_depth: bool) -> tuple[Shape, Shape, Shape]:
     """The shape to split into, the permutation, and the shape to join into."""
     if input.ndim != 4 or blocksize < 1 or mode not in ("DCR", "CRD"):
@@ -326,7 +329,9 @@ def _define_block_shuffle(key: str, to_depth: bool, summary: str) -> None:
     ) -> Tensor:
         split, order, joined = _blocks(input, blocksize, mode, to_depth)
         source = task.reshape(input, split).transposed([int(axis) for axis in order])
-        result = task.output(order=input.order)
+        # The few channels of a finished picture are cheaper to write, and to read, as planes.
+        is_picture = hint(joined[1]) <= _MOST_PICTURE_CHANNELS
+        result = task.output(order=None if is_picture else input.order)
         into = result.reshaped(source.shape)
         if into is None:
             return task.reshape(source, joined)

@@ -64,3 +64,25 @@ def test_space_to_depth_undoes_depth_to_space(mode):
     spread = check_op("DepthToSpace", x, blocksize=2, mode=mode)
     assert spread[0, 0, 0, 1] == x[0, 2 if mode == "DCR" else 1, 0, 0]
     np.testing.assert_array_equal(check_op("SpaceToDepth", spread, blocksize=2, mode=mode), x)
+
+
+@pytest.mark.parametrize("mode", ["DCR", "CRD"])
+@pytest.mark.parametrize(("channels", "blocksize"), [(1, 2), (3, 3), (7, 2)])
+def test_pixel_shuffle_of_a_channels_last_image(mode, channels, blocksize):
+    shape = (2, 53, 101, channels * blocksize**2)
+    x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape).transpose(0, 3, 1, 2)
+    check_op("DepthToSpace", x, blocksize=blocksize, mode=mode)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_copy_between_any_two_orders(seed):
+    rng = np.random.default_rng(seed)
+    shape = rng.permutation([1, 2, 2, 3, 5, 19, 600])[: rng.integers(2, 7)]
+    x = rng.integers(0, 250, shape).astype(rng.choice(["uint8", "int16", "float32", "int64"]))
+    check_op("Tile", x.transpose(rng.permutation(x.ndim)), [1] * x.ndim, threads=(1, 3))
+
+
+@pytest.mark.parametrize("length", [1, 7, 58])
+def test_copy_interleaves_two_runs(length):
+    halves = np.arange(3 * 2 * length, dtype=np.float32).reshape(3, 2, length)
+    check_op("Reshape", halves.transpose(0, 2, 1), [3, 2 * length])
