@@ -19,6 +19,7 @@ from ms_dispatch.graph.limits import checked
 from ms_dispatch.operators.definition import Operator
 from ms_dispatch.operators.rules import NeedsValue, as_tuple, errors_naming
 from ms_dispatch.plan.fold import fold
+from ms_dispatch.plan.halves import Unrounded
 from ms_dispatch.plan.shape_values import spec_of_dims, track, whole_number
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ class Specializer:
         self.unforeseen: set[Value] = set()
         self._source: Node | None = None
         self._restating = False
+        self._unrounded = Unrounded()
 
     def lookup(self, value: Value) -> Value:
         return self.typed.get(value, value)
@@ -125,7 +127,8 @@ class Specializer:
                 value.spec.shape = tuple(map(simplify, value.spec.shape))
 
     def take_nodes(self) -> list[Node]:
-        nodes, self.nodes = self.nodes, []
+        # Whoever takes the nodes may remove those that write the unrounded values.
+        nodes, self.nodes, self._unrounded = self.nodes, [], Unrounded()
         return nodes
 
     def fold(self, node: Node) -> Values | None:
@@ -241,11 +244,13 @@ class Specializer:
                 return _values(known)
             specs[0].whole = whole_number(node, specs[0])
         arrays_only = all(value is None or value.spec for value in node.inputs)
-        if definition.expand and arrays_only and self.picker.prefers_tuned:
-            self._source, self._restating = node, False
+        if not (arrays_only and self.picker.prefers_tuned):
+            return None
+        self._source, self._restating = node, False
+        results = specs and self._unrounded.restate(self, definition, node, specs)
+        if not results and definition.expand:
             results = definition.expand(self, *node.inputs, **node.attributes)
-            return None if results is None else as_tuple(results)
-        return None
+        return as_tuple(results) if results else None
 
     def _run_untyped(self, node: Node) -> Values:
         node.choice = self.picker.choose(node, None)
