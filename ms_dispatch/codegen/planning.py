@@ -152,13 +152,12 @@ class _TargetPicker(Picker):
         return None
 
     def _built_in(self, node: Node, results: Sequence[Spec]) -> Choice | None:
-        found = self._candidates(node)
-        if found is None or not found.op.builtin:
+        found, definition = self._candidates(node), operators.load(node.op)
+        # Random numbers need a state that outlives a run, and exported code has none of its own.
+        if found is None or not found.op.builtin or definition is None or not definition.pure:
             return None
-        if self._target != HOST:
-            definition = operators.load(node.op)
-            if node.op not in _TARGET_NEUTRAL and not (definition and definition.formula):
-                return embedded_choice(self._target, node)
+        if self._target != HOST and node.op not in _TARGET_NEUTRAL and not definition.formula:
+            return embedded_choice(self._target, node)
         choice = super().choose(node, results)
         return choice if choice and choice.fusable else None
 

@@ -158,6 +158,12 @@ def test_a_refusal_names_every_node_and_writes_nothing(tmp_path):
     assert contents(tmp_path) == {}
 
 
+def test_random_numbers_are_refused_even_for_the_host(tmp_path):
+    source = model([node("RandomNormalLike", "x", "y", "noise")], FEED)
+    with pytest.raises(ExportError, match="'noise'"):
+        msd.export_c(source, tmp_path, target="host")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
