@@ -9,7 +9,6 @@
 #define BLOCK_ROWS 240
 /* With weights that stay in that cache, a block shares it with the next, which it fetches. */
 #define FETCHED_BLOCK_ROWS 96
-#define CACHE_LINE 64
 /* An activation waits for this many columns, as a single tile is too little to keep it busy. */
 #define ACTIVATED_COLUMNS 64
 /* Weights of more floats than this are taken to lie beyond that cache. */
@@ -293,7 +292,7 @@ MSD_INLINE void multiply_strip(const Product *p, GemmTile *tile, const float *le
   const int panels = (tile->column_count + PANEL - 1) / PANEL;
   const int64_t pace = ahead ? (uint32_t)(p->rows + most - 1) / (uint32_t)most : 0;
   if (pace >= 2 * panels) {
-    /* A branch that is taken this seldom would be mispredicted. */
+    /* With this many tiles, one panel each asks less often for the same line. */
     *upcoming = upcoming_panels(tile, ahead, panels, pace >= 4 * panels ? 4 : 2);
     ahead = NULL;
   }

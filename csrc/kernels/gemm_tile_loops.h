@@ -4,6 +4,7 @@
 
 /* How many rows of weights ahead of their use they are fetched into the first cache. */
 #define NEAR_ROWS 8
+#define CACHE_LINE 64
 
 typedef vf TileSums[MAX_TILE_ROWS][TILE_VECTORS];
 
@@ -22,15 +23,16 @@ MSD_INLINE void add_rows_to_sums(TileSums sums, const GemmTile *tile, const floa
   }
 }
 
-/* sum + x * column. AVX2's loop is unrolled and has one register to spare. Left to itself, GCC
- * interleaves its steps and moves the sums about until they spill. */
-MSD_INLINE vf accumulated(vf sum, vf x, vf column) {
-#if defined(MSD_AVX2)
-  __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(x), "x"(column));
-  return sum;
-#else
-  return vf_fma(x, column, sum);
+/* sum + x * column. In an unrolled loop with few registers to spare, GCC interleaves the steps and
+ * moves the sums about until they spill, unless the instruction is spelled out. */
+MSD_INLINE vf accumulated(vf sum, vf x, vf column, int vectors) {
+#if defined(MSD_AVX2) || defined(MSD_AVX512)
+  if (vectors >= TILE_VECTORS - 1) {
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(column));
+    return sum;
+  }
 #endif
+  return vf_fma(x, column, sum);
 }
 
 MSD_INLINE void multiply_step(TileSums sums, const float *const *inputs, int64_t k,
@@ -42,20 +44,15 @@ MSD_INLINE void multiply_step(TileSums sums, const float *const *inputs, int64_t
   UNROLLED for (int row = 0; row < rows; row++) {
     const vf x = vf_splat(inputs[row][k]);
     UNROLLED for (int v = 0; v < vectors; v++) {
-      sums[row][v] = accumulated(sums[row][v], x, columns[v]);
+      sums[row][v] = accumulated(sums[row][v], x, columns[v], vectors);
     }
   }
 }
 
-/* A step of AVX2's tile is so short that the loop's own instructions would hold it back. */
-MSD_INLINE int steps_per_turn(int rows, int vectors) {
-  return LANES == 8 && rows * vectors >= 8 ? 4 : 1;
-}
-
-/* One turn of a loop over packed weights, from step `k` on. */
+/* One turn of a loop over packed weights, of `steps` steps from step `k` on. */
 MSD_INLINE void multiply_turn(TileSums sums, const float *const *inputs, int64_t k,
-                              const float *weights, int64_t panel_stride, int rows, int vectors) {
-  const int steps = steps_per_turn(rows, vectors);
+                              const float *weights, int64_t panel_stride, int steps, int rows,
+                              int vectors) {
   UNROLLED for (int step = 0; step < steps; step++, weights += PANEL) {
     /* Three lines a step are more than the processor fetches into its first cache by itself. */
     if (vectors * LANES >= 3 * PANEL) {
@@ -71,20 +68,23 @@ MSD_INLINE void multiply_turn(TileSums sums, const float *const *inputs, int64_t
 MSD_INLINE int64_t multiply_fetching_weights(TileSums sums, const GemmTile *tile,
                                              const float *const *inputs, const float *weights,
                                              int rows, int vectors) {
-  const int64_t depth = tile->depth, panel_stride = tile->panel_stride;
-  const int steps = steps_per_turn(rows, vectors);
-  const float *volatile ahead = tile->ahead; /* in memory, as registers are short */
+  const int steps = LANES >= 8 ? 4 : 1;
+  const uint32_t turn_bytes = steps * PANEL * sizeof(float);
+  const int64_t panel_stride = tile->panel_stride;
+  /* With nothing ahead, the tile asks for its own weights, which is cheaper than a branch. Asking
+   * for every other line is enough, as the processor then brings its neighbour. */
+  const char *ahead = (const char *)(tile->ahead ? tile->ahead : weights);
+  /* In memory, as registers are short. */
+  const volatile int64_t last = tile->depth - steps;
+  const volatile int64_t bytes = tile->ahead ? turn_bytes / (uint32_t)tile->ahead_pace : turn_bytes;
   int64_t k = 0;
-  for (int64_t wait = tile->ahead ? 0 : depth; k + steps <= depth; k += steps) {
-    /* Asking for every other row is enough, as the processor then brings its neighbour. */
-    for (wait -= steps; wait < 0; wait += 2 * tile->ahead_pace) {
-      const float *row = ahead;
-      UNROLLED for (int panel = 0; panel < vectors / PANEL_VECTORS; panel++) {
-        __builtin_prefetch(row + panel * panel_stride, 0, 2);
-      }
-      ahead = row + 2 * PANEL;
+  for (; k <= last; k += steps, ahead += bytes, weights += steps * PANEL) {
+    UNROLLED for (int panel = 0; panel < vectors / PANEL_VECTORS; panel++) {
+      __builtin_prefetch(ahead + panel * panel_stride * (int64_t)sizeof(float), 0, 2);
     }
-    multiply_turn(sums, inputs, k, weights + k * PANEL, panel_stride, rows, vectors);
+    /* A lone tile passes four lines a turn, and a lone panel gets less help from the processor. */
+    if (LANES == 8) __builtin_prefetch(ahead + 2 * CACHE_LINE, 0, 2);
+    multiply_turn(sums, inputs, k, weights, panel_stride, steps, rows, vectors);
   }
   return k;
 }
@@ -93,7 +93,8 @@ MSD_INLINE int64_t multiply_fetching_weights(TileSums sums, const GemmTile *tile
 MSD_INLINE int64_t multiply_fetching_upcoming(TileSums sums, const GemmTile *tile, int64_t tap,
                                               const float *const *inputs, const float *weights,
                                               int rows, int vectors) {
-  const int steps = steps_per_turn(rows, vectors);
+  /* A step of AVX2's tile is so short that the loop's own instructions would hold it back. */
+  const int steps = LANES == 8 ? 4 : 1;
   const int64_t panel_stride = tile->panel_stride;
   /* In memory, as registers are short. */
   const volatile int64_t last = tile->depth - steps, bytes = tile->upcoming_step * steps;
@@ -101,7 +102,7 @@ MSD_INLINE int64_t multiply_fetching_upcoming(TileSums sums, const GemmTile *til
   int64_t k = 0;
   for (; k <= last; k += steps, upcoming += bytes) {
     __builtin_prefetch(upcoming, 0, 2);
-    multiply_turn(sums, inputs, k, weights + k * PANEL, panel_stride, rows, vectors);
+    multiply_turn(sums, inputs, k, weights + k * PANEL, panel_stride, steps, rows, vectors);
   }
   return k;
 }
