@@ -42,7 +42,7 @@ def test_ir3_weights_listed_as_inputs():
     case = scenario([node("MatMul", "x w", "y")], runs((2, 3)), lambda x: x @ w, {"w": w}, opset=8)
     case.model.graph.input.append(declare("w", ("float32", w.shape)))
     case.model.ir_version = 3
-    return case
+    case.check()
 
 
 def test_misaligned_and_read_only_inputs():

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import ms_dispatch as msd
+from ms_dispatch import operators
 from tests.support.cases import check_op
 from tests.support.models import assert_same, model, node, open_session, random
 
@@ -41,7 +42,7 @@ def test_true_elements_are_located(density, shape):
 
 def test_a_wrong_count_is_an_error():
     with pytest.raises(msd.Error, match="fewer"):
-        check_op("ms_dispatch::LocateTrue", np.array([True, False]), 2)
+        operators.load("ms_dispatch::LocateTrue").publish()(np.array([True, False]), 2)
 
 
 def test_selections_run_natively_whatever_their_size():
