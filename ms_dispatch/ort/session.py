@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ms_dispatch import dispatch, importer, plan, runtime
+from ms_dispatch import importer, plan, runtime
 from ms_dispatch.errors import Error
 from ms_dispatch.graph import Declaration, Value
 from ms_dispatch.ort import errors
@@ -71,23 +71,23 @@ class InferenceSession:
             )
             for value in model.graph.inputs:
                 value.declared = _with_sizes(value.declared, options._dimensions)
-            self._start(model, options, dict(kernels or {}))
+            self._start(model, options, plan.Snapshot(overrides=kernels))
 
-    def _start(self, model: importer.Model, options: SessionOptions, kernels: Kernels) -> None:
-        self._model, self._options, self._kernels = model, options, kernels
-        self._places = dispatch.current_places()
-        self._runners = Runners(model, plan.Snapshot(overrides=kernels), options)
+    def _start(
+        self, model: importer.Model, options: SessionOptions, snapshot: plan.Snapshot
+    ) -> None:
+        self._model, self._options, self._snapshot = model, options, snapshot
+        self._runners = Runners(model, snapshot, options)
         self._call_all = self._runners.call_for(())
         self._calls: dict[Names, Call] = {}
 
     def __getstate__(self) -> tuple[Any, ...]:
         """The model itself travels, so the receiver needs no file; it plans for its own CPU."""
-        return self._model, self._options, self._kernels, self._places
+        return self._model, self._options, self._snapshot
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        *arguments, places = state
-        with dispatch.use(*places), errors.translating():
-            self._start(*arguments)
+        with errors.translating():
+            self._start(*state)
 
     def run(
         self,

@@ -1,3 +1,6 @@
+import pickle
+import subprocess
+import sys
 import traceback
 
 import numpy as np
@@ -225,3 +228,34 @@ def test_the_kernels_parameters_decide_between_attribute_and_input(kernel):
 def test_an_override_runs_where_the_older_node_is_restated_as_other_ops():
     net = model([node("Upsample", "x", "y", scales=[1.0, 1.0, 1.0])], CUBE, opset=7)
     assert_same(run(net, CUBE, kernels={"Upsample": lambda x, **_: -x}), -CUBE["x"])
+
+
+def test_a_number_from_an_op_with_no_rule_is_a_tensor():
+    msd.op(name="Count", domain="test")(lambda x: x.size)
+    assert_same(
+        run(model([node("test::Count", "x", "n"), node("Neg", "n", "y")], FEEDS)), np.array(-6)
+    )
+
+
+def run_elsewhere(session):
+    script = (
+        "import pickle, sys; s, f = pickle.load(sys.stdin.buffer); print(s.run(None, f)[0].sum())"
+    )
+    payload = pickle.dumps((session, FEEDS))
+    return subprocess.run([sys.executable, "-c", script], input=payload, capture_output=True)
+
+
+def test_a_pickled_session_keeps_the_kernels_that_it_was_made_with():
+    plain = pickle.dumps(open_session(NET))
+    with msd.ops.relu.register()(np.abs), msd.ops.tanh.register()(lambda x: x):
+        session = open_session(NET)
+        assert not pickle.loads(plain).run(None, FEEDS)[0].any()
+    assert_same(pickle.loads(pickle.dumps(session)).run(None, FEEDS), [np.abs(X @ W)])
+    assert float(run_elsewhere(session).stdout) == pytest.approx(np.abs(X @ W).sum(), rel=1e-5)
+
+
+def test_a_lambda_kernel_survives_pickling_here_and_is_a_clear_error_elsewhere():
+    with msd.ops.relu.register()(lambda x: abs(x)):
+        session = open_session(NET)
+    assert_same(pickle.loads(pickle.dumps(session)).run(None, FEEDS), [np.abs(X @ W)])
+    assert b"cannot be sent to another process" in run_elsewhere(session).stderr
