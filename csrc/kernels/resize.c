@@ -1,4 +1,4 @@
-/* Nearest and linear resizing of the two middle axes of tensors (outer, H, W, inner).
+/* Nearest, linear and filtered resizing of the two middle axes of tensors (outer, H, W, inner).
  * The input is dense. The output is too, but for gaps between its pixels.
  * ms_dispatch/operators/_sampling.py computes the same float32 coordinates, step for step. */
 #include <math.h>
@@ -18,7 +18,16 @@ typedef enum Coordinates {
 typedef enum Rounding { ROUND_PREFER_FLOOR, ROUND_PREFER_CEIL, FLOOR, CEIL } Rounding;
 
 /* A scale of 0 stands for the ratio of the sizes. */
-enum { RESIZE_COORDINATES, RESIZE_ROUNDING, RESIZE_ROW_SCALE, RESIZE_COLUMN_SCALE };
+enum {
+  RESIZE_COORDINATES,
+  RESIZE_ROUNDING,
+  RESIZE_ROW_SCALE,
+  RESIZE_COLUMN_SCALE,
+  RESIZE_IS_CUBIC, /* this and the rest are read by resize_filtered_f32 alone */
+  RESIZE_CUBIC_A,
+  RESIZE_ANTIALIAS,
+  RESIZE_EXCLUDE_OUTSIDE,
+};
 
 #define JOB_COLUMNS 256
 #define JOB_ROWS 16
@@ -30,6 +39,7 @@ typedef struct ResizeAxis {
 } ResizeAxis;
 
 typedef struct Resize {
+  const MsdCall *call;
   const char *x;
   char *y;
   ResizeAxis rows, columns;
@@ -186,6 +196,73 @@ static void resize_linear_rows(void *context, int64_t item, int32_t thread) {
   }
 }
 
+/* The weights of the inputs round a coordinate: a triangle, or Keys' cubic of coefficient `a`. */
+typedef struct Filter {
+  int is_cubic, excludes_outside;
+  float a;
+  float width; /* above 1 where the filter is stretched against aliasing */
+  int64_t inputs;
+} Filter;
+
+MSD_INLINE float filter_weight(const Filter *filter, int64_t input, float at) {
+  if (filter->excludes_outside && (input < 0 || input >= filter->inputs)) return 0.0f;
+  const float distance = fabsf((float)input - at) / filter->width, a = filter->a;
+  if (distance >= (filter->is_cubic ? 2.0f : 1.0f)) return 0.0f;
+  if (!filter->is_cubic) return 1 - distance;
+  if (distance < 1) return (distance - 1) * (((a + 2) * distance - 1) * distance - 1);
+  return a * (distance - 1) * (distance - 2) * (distance - 2);
+}
+
+MSD_INLINE void add_weighted(float *to, const float *from, float weight, int64_t channels) {
+  if (channels == 1) {
+    *to += weight * *from;
+    return;
+  }
+  for (int64_t at = 0; at < channels; at += LANES) {
+    const int lanes = (int)min_i64(LANES, channels - at);
+    store_lanes(to + at, load_lanes(to + at, lanes) + weight * load_lanes(from + at, lanes), lanes);
+  }
+}
+
+/* Filters along the columns alone. The rows of a job share the work of finding each weight. */
+static void resize_filtered_rows(void *context, int64_t item, int32_t thread) {
+  const Resize *resize = context;
+  const ResizeAxis *axis = &resize->columns;
+  const int64_t *params = resize->call->params;
+  const Filter filter = {
+      .is_cubic = params[RESIZE_IS_CUBIC] != 0,
+      .excludes_outside = params[RESIZE_EXCLUDE_OUTSIDE] != 0,
+      .a = (float)real_param(resize->call, RESIZE_CUBIC_A),
+      .width = params[RESIZE_ANTIALIAS] && axis->scale < 1 ? 1 / axis->scale : 1.0f,
+      .inputs = axis->inputs,
+  };
+  const int64_t channels = resize->pixel_bytes / sizeof(float);
+  const int64_t step = resize->output_step / sizeof(float);
+  const int64_t reach = (int64_t)ceilf((filter.is_cubic ? 2 : 1) * filter.width);
+  const int64_t first = next_index(&item, resize->column_jobs) * JOB_COLUMNS;
+  const int64_t top = item * JOB_ROWS, rows = min_i64(JOB_ROWS, resize->all_rows - top);
+  const int64_t x_row = axis->inputs * channels, y_row = axis->outputs * step;
+  for (int64_t output = first; output < min_i64(axis->outputs, first + JOB_COLUMNS); output++) {
+    float at = source_coordinate(resize, axis, output);
+    if (reach == 1) at = fminf(fmaxf(at, 0.0f), (float)(axis->inputs - 1));
+    const int64_t low = (int64_t)floorf(at) + 1 - reach, end = low + 2 * reach;
+    float total = 0, *to = (float *)resize->y + top * y_row + output * step;
+    for (int64_t input = low; input < end; input++) total += filter_weight(&filter, input, at);
+    for (int64_t row = 0; row < rows; row++) {
+      if (channels == 1) to[row * y_row] = 0;
+      if (channels != 1) memset(to + row * y_row, 0, (size_t)resize->pixel_bytes);
+    }
+    for (int64_t input = low; input < end; input++) {
+      const float weight = filter_weight(&filter, input, at) / total;
+      const int64_t inside = input < 0 ? 0 : min_i64(input, axis->inputs - 1);
+      const float *from = (const float *)resize->x + top * x_row + inside * channels;
+      for (int64_t row = 0; row < rows && weight != 0; row++) {
+        add_weighted(to + row * y_row, from + row * x_row, weight, channels);
+      }
+    }
+  }
+}
+
 MSD_INLINE ResizeAxis read_resize_axis(const MsdCall *call, int32_t axis, int32_t param) {
   const int64_t inputs = call->inputs[0].shape[axis], outputs = call->outputs[0].shape[axis];
   const float scale = (float)real_param(call, param);
@@ -197,6 +274,7 @@ MSD_INLINE ResizeAxis read_resize_axis(const MsdCall *call, int32_t axis, int32_
 static int run_resize(MsdCall *call, MsdJob job) {
   const MsdTensor *y = &call->outputs[0];
   Resize resize = {
+      .call = call,
       .x = call->inputs[0].data,
       .y = y->data,
       .rows = read_resize_axis(call, 1, RESIZE_ROW_SCALE),
@@ -222,4 +300,10 @@ static int resize_linear_f32(void *state, MsdCall *call) {
   return run_resize(call, resize_linear_rows);
 }
 
-MSD_KERNELS(MSD_KERNEL(resize_nearest, NULL), MSD_KERNEL(resize_linear_f32, NULL))
+/* For an H of 1. */
+static int resize_filtered_f32(void *state, MsdCall *call) {
+  return run_resize(call, resize_filtered_rows);
+}
+
+MSD_KERNELS(MSD_KERNEL(resize_nearest, NULL), MSD_KERNEL(resize_linear_f32, NULL),
+            MSD_KERNEL(resize_filtered_f32, NULL))

@@ -171,14 +171,12 @@ def _resize_10(g: Builder, x: Value, scales: Any, *, mode: str = "nearest") -> A
 def _has_kernel(
     x: Any,
     *others: Any,
-    antialias: int = 0,
     coordinate_transformation_mode: str = "half_pixel",
     mode: str = "nearest",
     **attributes: Any,
 ) -> bool:
-    is_plain_linear = mode == "linear" and not antialias and x.dtype == np.float32
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
-    return not crops and (mode == "nearest" or is_plain_linear)
+    return not crops and (mode == "nearest" or x.dtype == np.float32)
 
 
 @resize.native("any", when=_has_kernel, layouts=ANY_LAYOUT)
@@ -189,21 +187,28 @@ def lower_resize(
     scales: Tensor | None = None,
     sizes: Tensor | None = None,
     *,
+    antialias: int = 0,
     coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
     **attributes: Any,
 ) -> Tensor:
-    """Resizes, in each pass, one axis or two that are neighbours in memory."""
+    """Resizes, in each pass, one axis or two that are neighbours in memory. A filter takes one."""
     stretches = stretches_of(x, scales, sizes, mode=mode, **attributes)
     kernel = "resize_nearest" if mode == "nearest" else "resize_linear_f32"
+    filtering: tuple[float, ...] = ()
+    if mode == "cubic" or (mode == "linear" and antialias):
+        kernel = "resize_filtered_f32"
+        filtering = (int(mode == "cubic"), float(cubic_coeff_a), antialias, exclude_outside)
     modes = _member(Coordinates, coordinate_transformation_mode), _member(Rounding, nearest_mode)
     order = x.order
     changing = {order.index(axis): s for axis, s in stretches.items() if not s.is_identity}
     stored = task.dense(x, order).transposed(order) if changing else x.transposed(order)
     while changing:
         last = max(changing)
-        columns, rows = changing.pop(last), changing.pop(last - 1, None)
+        columns, rows = changing.pop(last), None if filtering else changing.pop(last - 1, None)
         first = last if rows is None else last - 1
         outer, inner = stored.shape[:first], stored.shape[last + 1 :]
         changed = [columns.outputs] if rows is None else [rows.outputs, columns.outputs]
@@ -217,7 +222,7 @@ def lower_resize(
             kernel,
             [task.reshape(stored, (prod(outer), rows.inputs, columns.inputs, prod(inner)))],
             [result.view((*shape, prod(inner)), (*strides, 1))],
-            (*map(int, modes), rows.scale, columns.scale),
+            (*map(int, modes), rows.scale, columns.scale, *filtering),
         )
         stored = result
     return stored.transposed([order.index(axis) for axis in range(x.ndim)])

@@ -49,6 +49,23 @@ def test_scales_on_any_axes(coordinates, sampling, scales):
     check_op("Resize", random(2, 5, 7, 19), None, floats(*scales), constants=(2,), **attributes)
 
 
+@pytest.mark.parametrize("scales", [(1, 1, 1.7, 0.3), (1, 0.5, 0.15, 15)])
+@pytest.mark.parametrize("coordinates", COORDINATES)
+@pytest.mark.parametrize(
+    "filtering",
+    [
+        {"mode": "cubic"},
+        {"mode": "cubic", "exclude_outside": 1, "cubic_coeff_a": -0.5},
+        {"mode": "cubic", "antialias": 1},
+        {"mode": "linear", "antialias": 1, "exclude_outside": 1},
+    ],
+)
+def test_filters(filtering, coordinates, scales):
+    attributes = {"coordinate_transformation_mode": coordinates, **filtering}
+    x = random(2, 5, 7, 19)
+    check_op("Resize", x, None, floats(*scales), constants=(2,), atol=1e-5, **attributes)
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.int64, np.bool_, np.complex128])
 def test_nearest_takes_any_type(dtype):
     x = np.abs(random(1, 2, 5, 6) * 9).astype(int).astype(dtype)
@@ -56,7 +73,7 @@ def test_nearest_takes_any_type(dtype):
     np.testing.assert_array_equal(y, x.repeat(2, 2).repeat(3, 3))
 
 
-@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 def test_channels_stay_last_at_every_size(mode):
     nodes = [node("Conv", "x w", "c"), node("Resize", "c _ scales", "y", mode=mode)]
     constants = {"w": random(21, 3, 1, 1), "scales": floats(1, 1, 2, 1.5)}
