@@ -1,0 +1,239 @@
+"""The com.microsoft ops that onnxruntime's optimisers write into a transformer encoder.
+
+Each is taken apart into ONNX's own ops, which are then fused as in any other model.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.errors import ShapeError, UnsupportedError
+from ms_dispatch.graph.dtypes import number_of
+from ms_dispatch.operators._composite import Add, composite, described
+from ms_dispatch.operators.rules import describe
+
+_INT32 = number_of(np.dtype(np.int32))
+
+
+def _ints(*values: int) -> Any:
+    return np.array(values, np.int64)
+
+
+def _number(value: float, like: Any) -> Any:
+    return np.array(value, described(like).dtype)
+
+
+def _plus(add: Add, x: Any, addend: Any) -> Any:
+    return x if addend is None else add("Add", x, addend)
+
+
+def _refuse_any(**features: Any) -> None:
+    """Each feature is an input or an attribute, which must be left out or zero."""
+    for name, given in features.items():
+        if given is not None and not (isinstance(given, int) and given == 0):
+            raise UnsupportedError(f"its {name} is not supported")
+
+
+def _positions(add: Add, x: Any) -> Any:
+    """0, 1, 2 and so on, along axis 1 of `x`."""
+    if described(x).ndim < 2:
+        raise ShapeError(f"{describe(described(x).shape)} has no axis of positions")
+    return add("Range", np.array(0, np.int64), described(x).shape[1], np.array(1, np.int64))
+
+
+@composite("com.microsoft::Gelu")
+def gelu(add: Add, x: Any) -> Any:
+    """The exact GELU."""
+    return add("Gelu", x)
+
+
+@composite("com.microsoft::BiasGelu")
+def bias_gelu(add: Add, x: Any, bias: Any) -> Any:
+    """The exact GELU of `x + bias`."""
+    return add("Gelu", add("Add", x, bias))
+
+
+@composite("com.microsoft::FastGelu")
+def fast_gelu(add: Add, x: Any, bias: Any = None) -> Any:
+    """The GELU of `x + bias`, approximated with tanh."""
+    return add("Gelu", _plus(add, x, bias), approximate="tanh")
+
+
+@composite("com.microsoft::QuickGelu")
+def quick_gelu(add: Add, x: Any, *, alpha: float = 1.702) -> Any:
+    """`x * sigmoid(alpha * x)`."""
+    return add("Mul", x, add("Sigmoid", add("Mul", x, _number(alpha, x))))
+
+
+def _transposed(add: Add, x: Any, wanted: int) -> Any:
+    rank = described(x).ndim
+    if not wanted or rank < 2:
+        return x
+    return add("Transpose", x, perm=(*range(rank - 2), rank - 1, rank - 2))
+
+
+@composite("com.microsoft::FusedMatMul")
+def fused_matmul(add: Add, a: Any, b: Any, *, alpha: float = 1.0, **flags: int) -> Any:
+    """`alpha * a @ b`, after `transA` and `transB` have swapped their last two axes."""
+    a, b = _transposed(add, a, flags.pop("transA", 0)), _transposed(add, b, flags.pop("transB", 0))
+    _refuse_any(**flags)
+    return add("Mul", add("MatMul", a, b), _number(alpha, a))
+
+
+@composite("com.microsoft::MatMulIntegerToFloat")
+def matmul_integer_to_float(
+    add: Add,
+    a: Any,
+    b: Any,
+    a_scale: Any,
+    b_scale: Any,
+    a_zero: Any = None,
+    b_zero: Any = None,
+    bias: Any = None,
+) -> Any:
+    """The real product of two quantised matrices, plus a bias."""
+    return _plus(add, _integer_product(add, a, b, a_scale, b_scale, a_zero, b_zero), bias)
+
+
+def _integer_product(add: Add, a: Any, b: Any, a_scale: Any, b_scale: Any, *zeros: Any) -> Any:
+    sums = add("Cast", add("MatMulInteger", a, b, *zeros), to=number_of(described(a_scale).dtype))
+    return add("Mul", sums, add("Mul", a_scale, b_scale))
+
+
+@composite("com.microsoft::DynamicQuantizeMatMul")
+def dynamic_quantize_matmul(
+    add: Add, a: Any, b: Any, b_scale: Any, b_zero: Any = None, bias: Any = None
+) -> Any:
+    """Quantises `a` by its range, multiplies it by the quantised `b`, and adds a bias."""
+    a, a_scale, a_zero = add("DynamicQuantizeLinear", a)
+    return _plus(add, _integer_product(add, a, b, a_scale, b_scale, a_zero, b_zero), bias)
+
+
+@composite("com.microsoft::SkipLayerNormalization")
+def skip_layer_normalization(
+    add: Add,
+    x: Any,
+    skip: Any,
+    gamma: Any,
+    beta: Any = None,
+    bias: Any = None,
+    *,
+    epsilon: float = 1e-12,
+) -> Any:
+    """Normalises `x + bias + skip`. Further outputs: its mean, its inverse deviation, itself."""
+    total = add("Add", _plus(add, x, bias), skip)
+    # The statistics come from a node of their own, which is dead unless they are read.
+    _, *statistics = add("LayerNormalization", total, gamma, epsilon=epsilon, num_outputs=3)
+    return add("LayerNormalization", total, gamma, beta, epsilon=epsilon), *statistics, total
+
+
+@composite("com.microsoft::EmbedLayerNormalization")
+def embed_layer_normalization(
+    add: Add,
+    ids: Any,
+    segment_ids: Any,
+    words: Any,
+    positions: Any,
+    segments: Any = None,
+    gamma: Any = None,
+    beta: Any = None,
+    mask: Any = None,
+    position_ids: Any = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> Any:
+    """Normalises the sum of three embeddings. Further outputs: each mask's length, and the sum."""
+    places = _positions(add, ids) if position_ids is None else position_ids
+    total = add("Add", add("Gather", words, ids), add("Gather", positions, places))
+    if segment_ids is not None and segments is not None:
+        total = add("Add", total, add("Gather", segments, segment_ids))
+    present = add("Less", ids, ids) if mask is None else add("Equal", mask, _number(1, mask))
+    lengths = add("ReduceSum", add("Cast", present, to=_INT32), _ints(1), keepdims=0)
+    return add("LayerNormalization", total, gamma, beta, epsilon=epsilon), lengths, total
+
+
+def _seen_keys(add: Add, mask: Any, keys: Any) -> Any:
+    """[batch, 1, 1 or queries, keys] from each sequence's length, or from zeros and ones."""
+    shape, batch = described(mask).shape, described(keys).shape[0]
+    if len(shape) not in (1, 2, 3) or shape[0] != batch:
+        raise UnsupportedError(f"a mask of {describe(shape)} is not supported")
+    if len(shape) == 1:
+        lengths = add("Unsqueeze", mask, _ints(1, 2, 3))
+        return add("Less", add("Cast", _positions(add, keys), to=_INT32), lengths)
+    axes = _ints(1, 2) if len(shape) == 2 else _ints(1)
+    return add("Greater", add("Unsqueeze", mask, axes), _number(0, mask))
+
+
+def _attend(
+    add: Add,
+    parts: Sequence[Any],
+    mask: Any,
+    bias: Any,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+    **others: Any,
+) -> Any:
+    """Attention over queries, keys and values of [batch, positions, heads * width]."""
+    _refuse_any(**others)
+    q, k, v = parts
+    if any(described(x).ndim != 3 for x in parts):
+        raise UnsupportedError("queries, keys and values are supported with a rank of 3 only")
+    if mask is not None:
+        hidden = _number(mask_filter_value, q)
+        bias = _plus(add, add("Where", _seen_keys(add, mask, k), _number(0, q), hidden), bias)
+    options = {"q_num_heads": num_heads, "kv_num_heads": num_heads, "is_causal": unidirectional}
+    return add("Attention", q, k, v, bias, **options, **({"scale": scale} if scale else {}))
+
+
+def _thirds(add: Add, joined: Any, sizes: Sequence[int] | None = None) -> Any:
+    width = int(described(joined).shape[-1])
+    if not sizes and width % 3 != 0:
+        raise ShapeError(f"{width} columns do not split into queries, keys and values")
+    return add("Split", joined, _ints(*sizes or [width // 3] * 3), axis=-1, num_outputs=3)
+
+
+@composite("com.microsoft::Attention")
+def attention(
+    add: Add,
+    x: Any,
+    weights: Any,
+    bias: Any = None,
+    mask: Any = None,
+    past: Any = None,
+    attention_bias: Any = None,
+    past_sequence_length: Any = None,
+    *,
+    qkv_hidden_sizes: Sequence[int] | None = None,
+    **options: Any,
+) -> Any:
+    """Self-attention, with the projection to queries, keys and values. It takes no past."""
+    _refuse_any(past=past, past_sequence_length=past_sequence_length)
+    parts = _thirds(add, _plus(add, add("MatMul", x, weights), bias), qkv_hidden_sizes)
+    return _attend(add, parts, mask, attention_bias, **options)
+
+
+@composite("com.microsoft::QAttention")
+def quantized_attention(
+    add: Add,
+    x: Any,
+    weights: Any,
+    bias: Any,
+    x_scale: Any,
+    weights_scale: Any,
+    mask: Any = None,
+    x_zero: Any = None,
+    weights_zero: Any = None,
+    past: Any = None,
+    **options: Any,
+) -> Any:
+    """As Attention, with a projection of quantised matrices."""
+    _refuse_any(past=past)
+    product = _integer_product(add, x, weights, x_scale, weights_scale, x_zero, weights_zero)
+    return _attend(add, _thirds(add, add("Add", product, bias)), mask, None, **options)

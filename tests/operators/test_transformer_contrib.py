@@ -1,0 +1,95 @@
+"""onnxruntime's fused transformer ops, natively and by their references, against onnxruntime."""
+
+import numpy as np
+import pytest
+
+import ms_dispatch as msd
+from tests.support.models import assert_matches_onnxruntime, model, node, open_session, random
+
+WIDTH, HEADS = 24, 3
+SIZES = [(2, 7), (3, 18)]
+RNG = np.random.default_rng(0)
+CONSTANTS = {
+    "w": random(WIDTH, 3 * WIDTH) / 4,
+    "bias3": random(3 * WIDTH),
+    "bias": random(WIDTH),
+    "gamma": random(WIDTH, seed=1),
+    "beta": random(WIDTH, seed=2),
+    "table": random(40, WIDTH),
+    "places": random(20, WIDTH),
+    # Seven bits, as onnxruntime saturates the products of eight on some processors.
+    "qw": RNG.integers(-64, 64, (WIDTH, 3 * WIDTH)).astype(np.int8),
+    "scale": np.float32(0.01),
+    "scales": RNG.uniform(0.005, 0.01, 3 * WIDTH).astype(np.float32),
+    "zero": np.uint8(120),
+    "qw_zero": np.int8(0),
+}
+#: The op, its inputs, its outputs and its attributes.
+CASES = [
+    ("Gelu", "x", "y", {}),
+    ("BiasGelu", "x bias", "y", {}),
+    ("FastGelu", "x", "y", {}),
+    ("FastGelu", "x bias", "y", {}),
+    ("QuickGelu", "x", "y", {}),
+    ("FusedMatMul", "x skip", "y", {"transB": 1, "alpha": 0.25}),
+    ("FusedMatMul", "x skip", "y", {"transA": 1}),
+    ("MatMulIntegerToFloat", "qx qw scale scales zero _ bias3", "y", {}),
+    ("DynamicQuantizeMatMul", "x qw scale qw_zero bias3", "y", {}),
+    ("SkipLayerNormalization", "x skip gamma", "y", {}),
+    ("SkipLayerNormalization", "x skip gamma beta bias", "y _ _ sum", {"epsilon": 0.1}),
+    ("EmbedLayerNormalization", "ids mask table places table gamma beta mask", "y n sum", {}),
+    ("EmbedLayerNormalization", "ids _ table places _ gamma beta _ mask", "y n", {}),
+    ("Attention", "x w bias3", "y", {"unidirectional": 1, "scale": 0.2}),
+    ("Attention", "x w bias3 lengths", "y", {}),
+    ("Attention", "x w bias3 mask _ scores", "y", {"mask_filter_value": -2.0}),
+    ("Attention", "x w bias3 square", "y", {"qkv_hidden_sizes": [18, 18, 36]}),
+    ("QAttention", "qx qw bias3 scale scales mask zero", "y", {}),
+]
+
+
+def all_feeds(batch, length):
+    lengths = np.arange(length, length - batch, -1, dtype=np.int32)
+    return {
+        "x": random(batch, length, WIDTH),
+        "skip": random(batch, length, WIDTH, seed=1),
+        "qx": RNG.integers(0, 256, (batch, length, WIDTH)).astype(np.uint8),
+        "ids": RNG.integers(0, 40, (batch, length)).astype(np.int32),
+        "lengths": lengths,
+        "mask": (np.arange(length) < lengths[:, None]).astype(np.int32),
+        "square": np.tile(np.tri(length, dtype=np.int32), (batch, 1, 1)),
+        "scores": random(batch, HEADS, length, length),
+    }
+
+
+def one_node(op, inputs, outputs, attributes):
+    """The model, and feeds of several sizes."""
+    names = inputs.split()
+    feeds = [{k: x for k, x in all_feeds(*size).items() if k in names} for size in SIZES]
+    kinds = {name: (x.dtype, [None] * x.ndim) for name, x in feeds[0].items()}
+    constants = {name: x for name, x in CONSTANTS.items() if name in names}
+    heads = {"num_heads": HEADS} if "Attention" in op else {}
+    fused = node(f"com.microsoft::{op}", inputs, outputs, **attributes, **heads)
+    return model([fused], kinds, constants, outputs.replace("_ ", "")), feeds
+
+
+@pytest.mark.parametrize("target", ["cpu", "reference"])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case[0])
+def test_matches_onnxruntime(case, target):
+    net, feeds = one_node(*case)
+    with msd.use(target):
+        assert_matches_onnxruntime(net, *feeds, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        (("Attention", "x w bias3 _ skip", "y", {}), "past"),
+        (("Attention", "x w bias3", "y", {"do_rotary": 1}), "do_rotary"),
+        (("Attention", "x w bias3", "y present", {}), "outputs"),
+        (("FusedMatMul", "x skip", "y", {"transBatchA": 1}), "transBatchA"),
+    ],
+)
+def test_what_is_not_supported_is_refused(case, message):
+    net, feeds = one_node(*case)
+    with pytest.raises(msd.Error, match=message):
+        open_session(net).run(None, feeds[0])
