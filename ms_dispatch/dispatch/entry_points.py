@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 import warnings
 
+from ms_dispatch.dispatch.locks import ForkSafeLock
 from ms_dispatch.dispatch.registry import recording
 
 GROUP = "ms_dispatch.plugins"
 
-_lock = threading.RLock()
+_lock = ForkSafeLock()
 _has_started = _has_finished = False
 
 
@@ -20,7 +20,7 @@ def load_plugins() -> None:
     global _has_started, _has_finished
     if _has_finished:
         return
-    with _lock:
+    with _lock():
         if _has_started:
             return
         _has_started = True

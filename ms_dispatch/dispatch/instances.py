@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import importlib
-import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 
+from ms_dispatch.dispatch.locks import ForkSafeLock
 from ms_dispatch.dispatch.places import dtype_of
 from ms_dispatch.dispatch.signatures import Parameters
 from ms_dispatch.dispatch.traits import describe
@@ -30,11 +30,11 @@ class Prepared:
         self._instance = instance
         self._kinds: list[Any] | None = None
         self._constants: Constants = None
-        self._lock = threading.RLock()
+        self._lock = ForkSafeLock()
 
     def run(self, constants: Constants, /, *arrays: Any) -> Any:
         kinds = [(getattr(x, "dtype", None), getattr(x, "shape", None)) for x in arrays]
-        with self._lock:
+        with self._lock():
             if kinds != self._kinds or constants is not self._constants:
                 self._kinds = None
                 self._instance.prepare(*_specs(arrays, constants or {}))
@@ -61,7 +61,7 @@ class Instances:
     def __init__(self, cls: type, op_parameters: Parameters) -> None:
         self._cls, self._op_parameters = cls, op_parameters
         self._instances: dict[Hashable, Any] = {}
-        self._lock = threading.RLock()
+        self._lock = ForkSafeLock()
 
     def __call__(self, /, *arrays: Any, **attributes: Any) -> Any:
         instance = self._instance(attributes)
@@ -90,7 +90,7 @@ class Instances:
         )
 
     def _make(self, key: Hashable, attributes: Mapping[str, Any]) -> Any:
-        with self._lock:
+        with self._lock():
             if key not in self._instances:
                 if len(self._instances) >= _MOST_INSTANCES:
                     del self._instances[next(iter(self._instances))]

@@ -1,6 +1,7 @@
 import copy
 import gc
 import inspect
+import multiprocessing
 import pickle
 import sys
 import threading
@@ -179,3 +180,28 @@ def test_a_class_kernel_is_made_once_for_each_set_of_attributes():
     assert [result[0] for result in results] == [1, 1, 1, 2, 2]
     four, two = msd.Spec("float32", (4,)), msd.Spec("float32", (2,))
     assert log == [1, four, two, [2], four]
+
+
+def test_a_child_forked_while_a_thread_is_in_a_class_kernel_can_call_it():
+    op, inside, leave = msd.op(lambda x: x), threading.Event(), threading.Event()
+
+    @op.register()
+    class Waiting:
+        def prepare(self, x):
+            pass
+
+        def __call__(self, x):
+            if not inside.is_set():
+                inside.set()
+                leave.wait()
+
+    thread = threading.Thread(target=op, args=(F32,))
+    thread.start()
+    inside.wait()
+    child = multiprocessing.get_context("fork").Process(target=op, args=(F32,))
+    child.start()
+    leave.set()
+    thread.join()
+    child.join(20)
+    child.kill()
+    assert child.exitcode == 0
