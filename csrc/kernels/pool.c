@@ -82,6 +82,20 @@ MSD_INLINE void pool_square(Fold fold, const float *x, PoolTaps taps, float scal
   }
 }
 
+/* A long window over one dense channel, with the vectors along the window. */
+MSD_INLINE float pool_long_window(Fold fold, const float *x, PoolTaps taps) {
+  vf total = vf_splat(fold_identity(fold));
+  for (int64_t row = 0; row < taps.rows; row++, x += taps.row_step) {
+    int64_t at = 0;
+    for (; at + LANES < taps.columns; at += LANES) total = fold_join(fold, total, vf_load(x + at));
+    /* The last vector ends with the window, less the lanes that have been taken already. */
+    const vi is_fresh = vi_lane_numbers() >= (int32_t)(at + LANES - taps.columns);
+    const vf last = vf_load(x + taps.columns - LANES);
+    total = fold_join(fold, total, vf_select(is_fresh, last, vf_splat(fold_identity(fold))));
+  }
+  return fold_lanes(fold, total)[0];
+}
+
 MSD_INLINE int64_t taps_of_output(const Slide *slide, int64_t output) {
   const Span taps = taps_inside(slide, first_input(slide, output));
   return taps.end - taps.begin;
@@ -105,9 +119,20 @@ MSD_INLINE void pool_row(Fold fold, const Pool *pool, int64_t item) {
   float *out = pixel_at(&window->y, image, row, first);
   const int64_t side = taps.rows == columns.kernel ? taps.rows : 0;
   const int64_t out_stride = window->y.column_stride, channels = pool->channels;
+  /* Neighbouring pixels of few channels, a step apart, are pooled as one pixel of many. */
+  const bool joins_pixels =
+      channels < LANES && columns.stride == 1 && x_stride == channels && out_stride == channels;
   for (int64_t column = first; column < end; column++, out += out_stride) {
     int64_t left = first_input(&columns, column);
     const bool is_inside = left >= 0 && left <= last_left;
+    if (is_inside && joins_pixels) {
+      const int64_t further = min_i64(end - 1 - column, last_left - left);
+      taps.columns = columns.kernel;
+      pool_pixel(fold, x + left * x_stride, taps, inner_scale, out, (1 + further) * channels);
+      column += further;
+      out += further * out_stride;
+      continue;
+    }
     if (is_inside && side == 2) {
       pool_square(fold, x + left * x_stride, taps, inner_scale, out, channels, 2);
       continue;
@@ -125,7 +150,11 @@ MSD_INLINE void pool_row(Fold fold, const Pool *pool, int64_t item) {
       taps.columns = across.end - across.begin;
       scale = 1.0f / (float)max_i64(1, counted);
     }
-    pool_pixel(fold, x + left * x_stride, taps, scale, out, channels);
+    if (channels == 1 && taps.column_step == 1 && taps.columns >= LANES) {
+      *out = pool_long_window(fold, x + left, taps) * (fold == FOLD_SUM ? scale : 1.0f);
+    } else {
+      pool_pixel(fold, x + left * x_stride, taps, scale, out, channels);
+    }
   }
 }
 

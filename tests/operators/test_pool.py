@@ -59,6 +59,14 @@ def test_a_long_signal():
     check_op("AveragePool", random(1, 2, 5000), kernel_shape=[3], pads=[1, 1])
 
 
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize(("width", "stride"), [(3, 1), (16, 1), (16, 5), (37, 5)])
+def test_few_channels(op, channels, width, stride):
+    window = {"kernel_shape": [2, width], "strides": [1, stride], "pads": [1, 2, 0, width - 1]}
+    check_op(op, random(2, channels, 3, 1100) - 3, **window)
+
+
 def test_padding_takes_no_part_in_a_maximum_but_nan_does():
     x = -np.abs(random(1, 4, 6, 6)) - 1
     x[0, 1, 2, 2] = np.nan
