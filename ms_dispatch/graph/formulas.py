@@ -203,7 +203,7 @@ def cast(x: Element, dtype: DTypeLike) -> Element:
     if x.dtype.kind != "f" or dtype.kind not in "iu":
         return x.astype(dtype)
     through = np.dtype(np.int32 if np.can_cast(dtype, np.int32) else np.int64)
-    x, limit = x.astype(np.float64), -float(np.iinfo(through).min)
+    x, limit = x.astype(np.float64), 2.0 ** (8 * through.itemsize - 1)
     result = np.where(abs(x) < limit, x, -limit).astype(through).astype(dtype)
     if dtype == np.uint64:
         is_large = (x >= limit) & (x < 2 * limit)
@@ -223,7 +223,11 @@ def _divide(a: Any, b: Any) -> Any:
     if dtype.kind not in "iu":
         return a / b
     exact = a - _remainder(a, b)
-    if dtype.kind == "i" and dtype.itemsize >= 4 and np.any((a == np.iinfo(dtype).min) & (b == -1)):
+    if (
+        dtype.kind == "i"
+        and dtype.itemsize >= 4
+        and np.any((a == np.iinfo(dtype.name).min) & (b == -1))
+    ):
         raise KernelError("integer division overflows")
     return exact // b
 

@@ -45,8 +45,12 @@ def pointwise(
         @functools.wraps(written)
         def reference(*inputs: Array | None, **attributes: Any) -> Array:
             shape: Any = _result_shape(inputs, broadcasts)
-            with np.errstate(all="ignore"):
-                result = formula(*_promoted(inputs, kinds, operands), **attributes)
+            try:
+                with np.errstate(all="ignore"):
+                    result = formula(*_promoted(inputs, kinds, operands), **attributes)
+            except TypeError:
+                _check_types(inputs, kinds, operands)
+                raise
             return np.asarray(result) if result.shape == shape else np.broadcast_to(result, shape)
 
         def shape(*inputs: Spec | None, **attributes: Any) -> Spec:
@@ -146,8 +150,10 @@ def _result_shape(inputs: Sequence[Any], broadcasts: bool) -> Shape:
     return broadcast_shapes(*shapes)
 
 
-def _check_types(inputs: Sequence[Spec | None], kinds: str, operands: Sequence[int]) -> None:
-    first, *others = (x.dtype for at, x in enumerate(inputs) if x and at not in operands)
+def _check_types(inputs: Sequence[Any], kinds: str, operands: Sequence[int]) -> None:
+    first, *others = (
+        x.dtype for at, x in enumerate(inputs) if x is not None and at not in operands
+    )
     if kind_of(first) not in kinds:
         raise ShapeError(f"it takes no inputs of type {first}")
     for other in others:

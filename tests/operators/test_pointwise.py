@@ -181,3 +181,8 @@ def test_eager_calls_may_write_over_an_input(size):
         want = operators.load(op.title().replace("_", ""))(*inputs)
         assert getattr(msd.ops, op)(*inputs, out=inputs[-1]) is inputs[-1]
         assert_same(inputs[-1], want, 0, 0)
+
+
+def test_an_eager_call_on_the_wrong_kind_names_the_type():
+    with pytest.raises(msd.Error, match="takes no inputs of type float32"):
+        msd.ops.bitwise_and(random(3), random(3))
