@@ -17,6 +17,8 @@ from ms_dispatch.program import Tensor
 from ms_dispatch.storage.builtin import PANEL
 
 _SWAPPED = (0, 1, 3, 2)
+#: The sizes of group that leave at least half of a vector idle, at each level that can permute.
+_SMALL_GROUPS = {"avx2": (2, 4), "avx512": (2, 4, 8)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +43,12 @@ class Convolution:
         outputs, group_inputs = self.filters.shape[:2]
         if same(self.x.shape[3], 1) and same(self.y.shape[3], 1) and not same(self.y.shape[2], 1):
             self._with_axes_swapped().emit(task)
+        elif self._is_few_long_filters():
+            for channel in range(self.groups):
+                self._of_channel(channel).emit(task)
+        elif self._has_small_groups(task):
+            filters = packed(task, self.filters, "filter_panels")
+            self._call(task, "conv_groups_f32", with_adjacent_channels(task, self.x), filters)
         elif self.groups > 1 and group_inputs == 1 and outputs < self.groups * PANEL // 2:
             self._emit_depthwise(task)
         elif self._suits_dot_products():
@@ -77,6 +85,30 @@ class Convolution:
             columns=self.rows,
             residual=self.residual and self.residual.transposed(_SWAPPED),
         )
+
+    def _is_few_long_filters(self) -> bool:
+        """Whether a depthwise layer's taps fill a vector better than its channels do."""
+        is_depthwise = self.filters.shape[:2] == (self.groups, 1) and self.columns.dilation == 1
+        return is_depthwise and 1 < self.groups <= 4 and self.columns.kernel >= 2 * PANEL
+
+    def _of_channel(self, channel: int) -> Convolution:
+        """One channel of a depthwise layer, as a convolution of its own."""
+        return replace(
+            self,
+            x=self.x.sliced(1, channel, 1),
+            filters=self.filters.sliced(0, channel, 1),
+            y=self.y.sliced(1, channel, 1),
+            groups=1,
+            scale=self.scale and self.scale.sliced(0, channel, 1),
+            bias=self.bias and self.bias.sliced(0, channel, 1),
+            residual=self.residual and self.residual.sliced(1, channel, 1),
+        )
+
+    def _has_small_groups(self, task: Lowering) -> bool:
+        """Whether several groups, each of as many inputs as outputs, fit one vector."""
+        outputs, size = self.filters.shape[:2]
+        sizes = _SMALL_GROUPS.get(task.level.removesuffix("vnni"), ())
+        return self.groups > 1 and outputs == self.groups * size and size in sizes
 
     def _suits_dot_products(self) -> bool:
         """Whether a sum across lanes for each filter costs less than a panel's idle lanes."""
