@@ -5,46 +5,17 @@ Each is an ordinary op between a DequantizeLinear and a QuantizeLinear, and is r
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from ms_dispatch import operators
 from ms_dispatch.errors import UnsupportedError
-from ms_dispatch.operators.definition import operator
-
-#: `add(op, *inputs, **attributes)`, over arrays, Specs or the Values of a graph.
-Add = Callable[..., Any]
-
-
-def _apply(part: str, op: str, /, *inputs: Any, **attributes: Any) -> Any:
-    return getattr(operators.load(op), part)(*inputs, **attributes)
-
-
-def _composite(key: str) -> Callable[[Callable[..., Any]], None]:
-    """Defines an op's reference, shape rule and expansion from one function of `add`."""
-
-    def define(build: Callable[..., Any]) -> None:
-        def reference(*inputs: Any, **attributes: Any) -> Any:
-            return build(partial(_apply, "reference"), *inputs, **attributes)
-
-        reference.__name__ = reference.__qualname__ = build.__name__
-        reference.__doc__ = build.__doc__
-        op = operator(key, shape=partial(build, partial(_apply, "shape")))(reference)
-        op.expansion(lambda g, *inputs, **attributes: build(g.add, *inputs, **attributes))
-
-    return define
-
-
-def _described(x: Any) -> Any:
-    return getattr(x, "spec", x)
+from ms_dispatch.operators._composite import Add, composite, described
 
 
 def _quantized(add: Add, real: Any, like: Any, scale: Any, zero: Any = None) -> Any:
     """A result without a zero point has the type of the input `like`."""
     if zero is not None:
         return add("QuantizeLinear", real, scale, zero)
-    return add("QuantizeLinear", real, scale, output_dtype=2 + (_described(like).dtype.kind == "i"))
+    return add("QuantizeLinear", real, scale, output_dtype=2 + (described(like).dtype.kind == "i"))
 
 
 def _unary(add: Add, op: str, inputs: tuple[Any, ...], **attributes: Any) -> Any:
@@ -60,64 +31,64 @@ def _binary(add: Add, op: str, inputs: tuple[Any, ...]) -> Any:
 def _pool(add: Add, op: str, inputs: tuple[Any, ...], channels_last: int, **window: Any) -> Any:
     if not channels_last:
         return _unary(add, op, inputs, **window)
-    rank = _described(inputs[0]).ndim
+    rank = described(inputs[0]).ndim
     image = add("Transpose", inputs[0], perm=(0, rank - 1, *range(1, rank - 1)))
     pooled = _unary(add, op, (image, *inputs[1:]), **window)
     return add("Transpose", pooled, perm=(0, *range(2, rank), 1))
 
 
-@_composite("com.microsoft::QLinearAdd")
+@composite("com.microsoft::QLinearAdd")
 def qlinear_add(add: Add, *inputs: Any) -> Any:
     """The sum of two quantised tensors."""
     return _binary(add, "Add", inputs)
 
 
-@_composite("com.microsoft::QLinearMul")
+@composite("com.microsoft::QLinearMul")
 def qlinear_mul(add: Add, *inputs: Any) -> Any:
     """The product of two quantised tensors."""
     return _binary(add, "Mul", inputs)
 
 
-@_composite("com.microsoft::QLinearSigmoid")
+@composite("com.microsoft::QLinearSigmoid")
 def qlinear_sigmoid(add: Add, *inputs: Any) -> Any:
     """Sigmoid of a quantised tensor."""
     return _unary(add, "Sigmoid", inputs)
 
 
-@_composite("com.microsoft::QLinearLeakyRelu")
+@composite("com.microsoft::QLinearLeakyRelu")
 def qlinear_leaky_relu(add: Add, *inputs: Any, alpha: float = 0.01) -> Any:
     """LeakyRelu of a quantised tensor."""
     return _unary(add, "LeakyRelu", inputs, alpha=alpha)
 
 
-@_composite("com.microsoft::QLinearSoftmax")
+@composite("com.microsoft::QLinearSoftmax")
 def qlinear_softmax(add: Add, *inputs: Any, opset: int, axis: int = -1) -> Any:
     """Softmax of a quantised tensor, along one axis."""
-    if opset < 13 and axis not in (-1, _described(inputs[0]).ndim - 1):
+    if opset < 13 and axis not in (-1, described(inputs[0]).ndim - 1):
         raise UnsupportedError("as of an opset before 13, it is supported for the last axis only")
     return _unary(add, "Softmax", inputs, axis=axis)
 
 
-@_composite("com.microsoft::QLinearAveragePool")
+@composite("com.microsoft::QLinearAveragePool")
 def qlinear_average_pool(add: Add, *inputs: Any, channels_last: int = 0, **window: Any) -> Any:
     """AveragePool of a quantised tensor."""
     return _pool(add, "AveragePool", inputs, channels_last, **window)
 
 
-@_composite("com.microsoft::QLinearGlobalAveragePool")
+@composite("com.microsoft::QLinearGlobalAveragePool")
 def qlinear_global_average_pool(add: Add, *inputs: Any, channels_last: int = 0) -> Any:
     """GlobalAveragePool of a quantised tensor."""
     return _pool(add, "GlobalAveragePool", inputs, channels_last)
 
 
-@_composite("com.microsoft::QLinearConcat")
+@composite("com.microsoft::QLinearConcat")
 def qlinear_concat(add: Add, scale: Any, zero: Any, *inputs: Any, axis: int) -> Any:
     """Joins tensors that are each followed by their scale and zero point."""
     parts = [add("DequantizeLinear", *inputs[at : at + 3]) for at in range(0, len(inputs), 3)]
     return add("QuantizeLinear", add("Concat", *parts, axis=axis), scale, zero)
 
 
-@_composite("com.microsoft::QGemm")
+@composite("com.microsoft::QGemm")
 def qgemm(add: Add, *inputs: Any, **attributes: Any) -> Any:
     """Gemm of quantised matrices, with an int32 bias. Without a scale the result is float32."""
     a_scale, b_scale = inputs[1], inputs[4]

@@ -151,9 +151,36 @@ def embed_layer_normalization(
     total = add("Add", add("Gather", words, ids), add("Gather", positions, places))
     if segment_ids is not None and segments is not None:
         total = add("Add", total, add("Gather", segments, segment_ids))
+    y = add("LayerNormalization", total, gamma, beta, epsilon=epsilon)
+    return y, _mask_lengths(add, ids, mask), total
+
+
+@composite("com.microsoft::QEmbedLayerNormalization")
+def quantized_embed_layer_normalization(
+    add: Add, ids: Any, segment_ids: Any, *inputs: Any, epsilon: float = 1e-12
+) -> Any:
+    """As EmbedLayerNormalization. Five quantised weights, the mask, five scales, five zeros."""
+    if len(inputs) != 16:
+        raise ShapeError(f"it takes 18 inputs, not {2 + len(inputs)}")
+    words, positions, segments, gamma, beta = zip(
+        inputs[:5], inputs[6:11], inputs[11:], strict=True
+    )
+
+    def rows(table: tuple[Any, ...], indices: Any) -> Any:
+        return add("DequantizeLinear", add("Gather", table[0], indices), *table[1:])
+
+    total = add("Add", rows(words, ids), rows(positions, _positions(add, ids)))
+    if segment_ids is not None and segments[0] is not None:
+        total = add("Add", total, rows(segments, segment_ids))
+    affine = add("DequantizeLinear", *gamma), add("DequantizeLinear", *beta)
+    y = add("LayerNormalization", total, *affine, epsilon=epsilon)
+    return y, _mask_lengths(add, ids, inputs[5])
+
+
+def _mask_lengths(add: Add, ids: Any, mask: Any) -> Any:
+    """The number of ones in each row. Without a mask it is zero."""
     present = add("Less", ids, ids) if mask is None else add("Equal", mask, _number(1, mask))
-    lengths = add("ReduceSum", add("Cast", present, to=_INT32), _ints(1), keepdims=0)
-    return add("LayerNormalization", total, gamma, beta, epsilon=epsilon), lengths, total
+    return add("ReduceSum", add("Cast", present, to=_INT32), _ints(1), keepdims=0)
 
 
 def _seen_keys(add: Add, mask: Any, keys: Any) -> Any:
@@ -186,7 +213,8 @@ def _attend(
     if any(described(x).ndim != 3 for x in parts):
         raise UnsupportedError("queries, keys and values are supported with a rank of 3 only")
     if mask is not None:
-        hidden = _number(mask_filter_value, q)
+        lowest = float(np.finfo(np.float16).min) if described(q).dtype == np.float16 else -np.inf
+        hidden = _number(max(mask_filter_value, lowest), q)
         bias = _plus(add, add("Where", _seen_keys(add, mask, k), _number(0, q), hidden), bias)
     options = {"q_num_heads": num_heads, "kv_num_heads": num_heads, "is_causal": unidirectional}
     return add("Attention", q, k, v, bias, **options, **({"scale": scale} if scale else {}))

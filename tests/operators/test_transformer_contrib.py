@@ -19,6 +19,8 @@ CONSTANTS = {
     "places": random(20, WIDTH),
     # Seven bits, as onnxruntime saturates the products of eight on some processors.
     "qw": RNG.integers(-64, 64, (WIDTH, 3 * WIDTH)).astype(np.int8),
+    "qtable": RNG.integers(0, 256, (40, WIDTH)).astype(np.uint8),
+    "qgamma": RNG.integers(0, 256, WIDTH).astype(np.uint8),
     "scale": np.float32(0.01),
     "scales": RNG.uniform(0.005, 0.01, 3 * WIDTH).astype(np.float32),
     "zero": np.uint8(120),
@@ -39,6 +41,12 @@ CASES = [
     ("SkipLayerNormalization", "x skip gamma beta bias", "y _ _ sum", {"epsilon": 0.1}),
     ("EmbedLayerNormalization", "ids mask table places table gamma beta mask", "y n sum", {}),
     ("EmbedLayerNormalization", "ids _ table places _ gamma beta _ mask", "y n", {}),
+    (
+        "QEmbedLayerNormalization",
+        "ids mask qtable qtable qtable qgamma qgamma mask" + " scale" * 5 + " zero" * 5,
+        "y n",
+        {},
+    ),
     ("Attention", "x w bias3", "y", {"unidirectional": 1, "scale": 0.2}),
     ("Attention", "x w bias3 lengths", "y", {}),
     ("Attention", "x w bias3 mask _ scores", "y", {"mask_filter_value": -2.0}),
