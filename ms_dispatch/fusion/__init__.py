@@ -1,7 +1,7 @@
 """Fusion: rewrites, clustering, and the builders that turn a cluster into one kernel."""
 
 from ms_dispatch.fusion.compiled import CompilingBuilder, use_compiler
-from ms_dispatch.fusion.pipeline import fuse
+from ms_dispatch.fusion.pipeline import fuse as fuse
 from ms_dispatch.fusion.registry import GraphKernelBuilder, builder, builders, register
 from ms_dispatch.fusion.subgraph import Subgraph
 
@@ -11,7 +11,6 @@ __all__ = [
     "Subgraph",
     "builder",
     "builders",
-    "fuse",
     "register",
     "use_compiler",
 ]
