@@ -9,12 +9,12 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ms_dispatch.dispatch.locks import ForkSafeLock
 from ms_dispatch.errors import InputError
 from ms_dispatch.native import _native
 from ms_dispatch.program import Deferred, Program
 from ms_dispatch.program.tasks import Call
 from ms_dispatch.runtime.linker import Plan, link
-from ms_dispatch.runtime.locks import ForkSafeLock
 from ms_dispatch.runtime.threads import MOST_THREADS, default_threads
 
 Rewrite = Callable[[Program], Program]
