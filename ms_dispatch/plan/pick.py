@@ -42,6 +42,13 @@ class Picker:
         """Whether anything defines the node's op."""
         return bool(self.snapshot.find(node.op) or self._overrides.kernel_for(node))
 
+    def has_only_a_reference(self, node: Node) -> bool:
+        """Whether the node's op has no other kernel, and cannot turn into other ops."""
+        found, definition = self._candidates(node), operators.load(node.op)
+        if found is None or len(found.kernels) > 1 or self._overrides.kernel_for(node):
+            return False
+        return not (definition and (definition.expand or definition.upgrade_for(node.opset)))
+
     def rule(self, node: Node) -> Callable[..., Any] | None:
         """The shape rule of the node's op."""
         found = self._candidates(node)

@@ -77,6 +77,14 @@ class Planner:
 
         Raises UnsupportedError for nodes that no kernel in scope can run.
         """
+        program = self._plan_declared()
+        if self.is_strict:
+            if program is not None:
+                _draft_continuations(program)
+            self._refuse(self._certain_fallbacks())
+        return program
+
+    def _plan_declared(self) -> Program | None:
         arguments = []
         for value in self.graph.inputs:
             declared = value.declared
@@ -87,10 +95,7 @@ class Planner:
                 for axis, dim in enumerate(declared.shape)
             ]
             arguments.append(Spec(declared.dtype, sizes))
-        program = _plan_made_up(functools.partial(self.plan_stretch, self._whole), arguments)
-        if program is not None and self.is_strict:
-            _draft_continuations(program)
-        return program
+        return _plan_made_up(functools.partial(self.plan_stretch, self._whole), arguments)
 
     def plan_stretch(
         self, stretch: Stretch, arguments: Sequence[Any], inputs: Inputs | None = None
@@ -142,11 +147,29 @@ class Planner:
             fusion.fuse(editor, self.snapshot.builders)
         else:
             editor.fold()
-        refused = [node for node in editor.nodes if node.choice is None]
-        if refused:
-            scope = ", ".join(map(str, self.snapshot.places))
-            raise UnsupportedError(f"no kernel in the scope ({scope}) runs {_listing(refused)}")
+        self._refuse([node for node in editor.nodes if node.choice is None])
         return editor
+
+    def _certain_fallbacks(self) -> list[Node]:
+        """The needed nodes on the inputs' data that only NumPy runs, whatever their shapes."""
+        data = set(self.graph.inputs)
+        for node in self.graph.nodes:
+            if node.op not in ("Shape", "Size") and not data.isdisjoint(node.inputs):
+                data.update(node.writes())
+        needed, refused = set(self.graph.outputs), []
+        for node in reversed(self.graph.nodes):
+            if needed.isdisjoint(node.writes()):
+                continue
+            needed.update(node.reads())
+            is_data = not data.isdisjoint(node.inputs) and not control_flow.handles(node)
+            if is_data and self.picker.has_only_a_reference(node):
+                refused.append(node)
+        return refused[::-1]
+
+    def _refuse(self, nodes: Sequence[Node]) -> None:
+        if nodes:
+            scope = ", ".join(map(str, self.snapshot.places))
+            raise UnsupportedError(f"no kernel in the scope ({scope}) runs {_listing(nodes)}")
 
 
 def _plan_made_up(plan: Callable[..., Program], like: Sequence[Spec | Tensor]) -> Program | None:

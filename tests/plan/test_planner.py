@@ -145,8 +145,9 @@ def test_transposes_that_cancel_cost_nothing():
     assert len(net.run(random(2, 4, 5, 3)).tasks) == 1
 
 
-def test_the_cpu_scope_refuses_by_name_what_numpy_would_run():
-    source = model([node("Det", "x", "y", name="volume")], {"x": floats("n", 2, 2)})
+@pytest.mark.parametrize("declared", [floats("n", 2, 2), floats("a", "b"), (np.float32, None)])
+def test_the_cpu_scope_refuses_by_name_what_numpy_would_run(declared):
+    source = model([node("Det", "x", "y", name="volume")], {"x": declared})
     with msd.use("cpu"), pytest.raises(msd.Error, match=r"Det \('volume'\)"):
         msd.InferenceSession(source)
 
