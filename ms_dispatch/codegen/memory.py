@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from ms_dispatch.codegen.interface import Interface
 from ms_dispatch.program import Buffer, Home, NativeCall, Provenance, Task, Tensor
-from ms_dispatch.program.arena import ALIGNMENT, _lifetimes, _reuse_in_place, _rivals
+from ms_dispatch.program.arena import ALIGNMENT, find_lifetimes, find_rivals, reuse_in_place
 
 #: The search ends after so many stackings, or comparisons of two buffers.
 _MOST_ATTEMPTS, _MOST_PAIRS = 48, 1_000_000
@@ -38,9 +38,9 @@ def plan_memory(
     for x in (x for task in timeline for x in (*task.inputs, *task.outputs)):
         if isinstance(x, Tensor) and x.buffer.constant is None:
             x.buffer.home, x.buffer.overwrites = Home.ARENA, None
-    lifetimes = _lifetimes(timeline)
-    followers = _reuse_in_place(timeline, lifetimes)
-    size, offsets = _lowest_stacking(_rivals(lifetimes))
+    lifetimes = find_lifetimes(timeline)
+    followers = reuse_in_place(timeline, lifetimes)
+    size, offsets = _lowest_stacking(find_rivals(lifetimes))
     offsets |= {buffer: offsets[buffer.overwrites] for buffer in followers if buffer.overwrites}
     changes = [0] * (len(timeline) + 1)
     for buffer, (first, last) in lifetimes.items():

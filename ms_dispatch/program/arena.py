@@ -22,10 +22,10 @@ def lay_out(tasks: Sequence[Task]) -> list[Buffer]:
 
     The order is chosen at the sizes being planned for, and is safe at any other.
     """
-    lifetimes = _lifetimes(tasks)
-    followers = _reuse_in_place(tasks, lifetimes)
+    lifetimes = find_lifetimes(tasks)
+    followers = reuse_in_place(tasks, lifetimes)
     floor = _set_aside(lifetimes)
-    rivals = _rivals(lifetimes)
+    rivals = find_rivals(lifetimes)
     starts: dict[Buffer, int] = {}
     ends: dict[Buffer, int] = {}
     for buffer in sorted(lifetimes, key=_footprint, reverse=True):
@@ -71,7 +71,7 @@ def _arena_buffers(operands: Sequence[Operand]) -> Iterator[Buffer]:
     return (x.buffer for x in operands if isinstance(x, Tensor) and x.buffer.home is Home.ARENA)
 
 
-def _lifetimes(tasks: Sequence[Task]) -> dict[Buffer, Lifetime]:
+def find_lifetimes(tasks: Sequence[Task]) -> dict[Buffer, Lifetime]:
     lifetimes: dict[Buffer, Lifetime] = {}
     for index, task in enumerate(tasks):
         for buffer in _arena_buffers(task.inputs + task.outputs):
@@ -118,7 +118,7 @@ def _across_loops(first: int, last: int, loops: dict[int, list[Lifetime]]) -> Li
     return start, max((end for head, end in loops.get(last, ()) if head > first), default=last)
 
 
-def _reuse_in_place(tasks: Sequence[Task], lifetimes: dict[Buffer, Lifetime]) -> list[Buffer]:
+def reuse_in_place(tasks: Sequence[Task], lifetimes: dict[Buffer, Lifetime]) -> list[Buffer]:
     """Lets outputs take over dying inputs. Returns those outputs, taken out of `lifetimes`."""
     followers = []
     own_lifetimes = dict(lifetimes)
@@ -155,7 +155,7 @@ def _lines_up(task: Task, source: Tensor, result: Tensor) -> bool:
     )
 
 
-def _rivals(lifetimes: dict[Buffer, Lifetime]) -> dict[Buffer, list[Buffer]]:
+def find_rivals(lifetimes: dict[Buffer, Lifetime]) -> dict[Buffer, list[Buffer]]:
     """For each buffer, the others that are live with it at some time."""
     rivals: dict[Buffer, list[Buffer]] = {}
     live: list[tuple[int, int, Buffer]] = []
