@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,9 +26,6 @@ np.testing.assert_allclose(y, np.tanh(x @ np.load("w.npy")), atol=1e-5)
 for target in ("portable", "host"):
     msd.export_c("net.onnx", target, target=target)
     subprocess.run(["cc", "-c", *Path(target).resolve().glob("*.c")], cwd=target, check=True)
-flags = ["-shared", "-fPIC", "-I", msd.get_include()]
-subprocess.run(["c++", *flags, sys.argv[1], "-o", "plugin.so"], check=True)
-assert msd.load_plugin(Path("plugin.so").resolve())
 subprocess.run([Path(sys.prefix, "bin", "ms-dispatch"), "run", "net.onnx"], check=True)
 """
 
@@ -60,8 +56,9 @@ def install_and_use(python, requirement, folder):
     nodes = [node("MatMul", "x w", "m"), node("Tanh", "m", "y")]
     (folder / "net.onnx").write_bytes(model(nodes, {"x": random(2, 4)}, {"w": weights}))
     np.save(folder / "w.npy", weights)
-    (plugin,) = Path(ROOT, "examples").glob("*/*.cpp")
-    run(python, "-c", USE_IT, plugin, cwd=folder)
+    run(python, "-c", USE_IT, cwd=folder)
+    shutil.copytree(ROOT / "examples/cpp_plugin", folder / "plugin")
+    run(python, "plugin/run.py", cwd=folder)
 
 
 @pytest.fixture(scope="module")
