@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 import os
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ms_dispatch.errors import DispatchError, Error
 from ms_dispatch.native import _native
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 #: Builds that add dot-product instructions to a level, and exist for integer kernels only.
 _REFINEMENTS = {"avx512": "avx512vnni", "neon": "neondot"}
@@ -75,6 +78,8 @@ def kernel_source(name: str) -> str:
 
 def csrc_folder() -> Path:
     """The C sources: inside the package in a wheel, and beside it in a checkout."""
+    from pathlib import Path  # which no run needs, and start-up should not pay for
+
     package = Path(__file__).resolve().parent.parent
     shipped = package / "csrc"
     return shipped if shipped.is_dir() else package.parent / "csrc"

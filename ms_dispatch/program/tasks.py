@@ -1,4 +1,7 @@
-"""A Program: a list of tasks over buffers, valid wherever its guards hold."""
+"""A Program: a list of tasks over buffers, valid wherever its guards hold.
+
+Most classes here ask `dataclass` for `__init__` alone, as each method it writes slows start-up.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ class NativeCall:
     attributes: Mapping[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class PythonCall:
     """Runs `function(*inputs, **attributes)` on read-only views of its tensors.
 
@@ -35,7 +38,7 @@ class PythonCall:
     attributes: Mapping[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Deferred:
     """Ends the Program: what follows is planned from the real values of the task's inputs.
 
@@ -45,59 +48,59 @@ class Deferred:
     plan: Callable[[Sequence[Any]], Program]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Call:
     """Runs the Program that `plan` gives for the task's inputs, and takes its outputs."""
 
     plan: Callable[[Sequence[Any]], Program]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Label:
     """A place that jumps lead to. Labels are told apart by identity."""
 
     name: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Jump:
     """Goes on at a label."""
 
     label: Label
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Switch:
     """Goes on at the label that the task's input selects: one bool, int32 or int64."""
 
     labels: tuple[Label, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Assign:
     """Gives the task's output the value of its input, where either is a Box."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Store:
     """Makes the task's input the state called `name`, once the run has succeeded."""
 
     name: str
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Append:
     """Adds the task's C-contiguous input to a pile, which grows outside the arena."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Collect:
     """Empties a pile into a Box, as one array. The task's input gives the shape of an item."""
 
     pile: Append
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class ActivateStreams:
     """Waits for the active streams, and shares the tasks that follow among `count` of them.
 
@@ -107,28 +110,28 @@ class ActivateStreams:
     count: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class SwitchStream:
     """The tasks that follow belong to this stream."""
 
     stream: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Send:
     """Tells the other streams that this one has come so far."""
 
     event: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Receive:
     """Waits until another stream has sent the event."""
 
     event: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Mark:
     """Reads the clock: before a task, or after it with that task as `subject`."""
 
@@ -168,7 +171,7 @@ class Task:
     macs: Dim = 0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Binding:
     """Where a symbol gets its value: the size of an input's axis, or one of its elements.
 

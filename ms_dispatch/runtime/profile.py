@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -71,6 +70,8 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a trace that Perfetto and chrome://tracing open."""
+        import json  # which no run needs, and start-up should not pay for
+
         with open(path, "w", encoding="utf-8") as file:
             json.dump(self.trace_events(), file)
 
