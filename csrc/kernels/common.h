@@ -59,11 +59,20 @@ MSD_INLINE int fail(MsdCall *call, const char *message) {
 /* Below about this many multiply-adds, waking another thread costs more than it saves. */
 #define MSD_PARALLEL_WORK 200000
 /* Longer work goes to the pool even on one thread, as the pool can stop a run between items. */
-#define MSD_LONG_WORK 200000000
+#define MSD_LONG_WORK 20000000
 
 /* How many threads a kernel of `work` multiply-adds (or the like in time) should use. */
 MSD_INLINE int32_t useful_threads(const MsdCall *call, int64_t work) {
   return (int32_t)max_i64(1, min_i64(call->threads->count, work / MSD_PARALLEL_WORK));
+}
+
+/* How many equal items to cut `work` into: `per_thread` for each useful thread, and enough that
+ * a run can be stopped in time. 1 means that it is best done in one piece. */
+MSD_INLINE int64_t useful_items(const MsdCall *call, int64_t work, int64_t per_thread) {
+  if (work < 2 * MSD_PARALLEL_WORK) return 1;
+  const int64_t threads = useful_threads(call, work);
+  const int64_t stoppable = round_up(ceil_div(work, MSD_LONG_WORK), threads);
+  return threads > 1 ? max_i64(threads * per_thread, stoppable) : stoppable;
 }
 
 /* Runs `job` on every item: on the pool where `work` is worth it, and else right here. */

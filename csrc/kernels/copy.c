@@ -239,7 +239,7 @@ static int copy(void *state, MsdCall *call) {
   lengthen_plane(&job);
   job.planes = 1;
   for (int32_t axis = 0; axis < job.axis_count - 2; axis++) job.planes *= job.axes[axis].size;
-  job.items = useful_threads(call, work);
+  job.items = useful_items(call, work, 1);
   job.bands = job.planes < 4 * job.items ? job.items : 1;
   for_each_item(call, job.items, work, copy_item, &job);
   return MSD_OK;

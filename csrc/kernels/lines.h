@@ -42,14 +42,14 @@ static inline void run_range_part(void *context, int64_t part, int32_t thread) {
              split->count * (part + 1) / split->parts, thread);
 }
 
-/* Covers [0, count): in one direct call, unless `work` is worth sharing between threads. */
+/* Covers [0, count): in one direct call, unless `work` is long or worth sharing. */
 MSD_INLINE void for_each_range(const MsdCall *call, int64_t count, int64_t work, RangeJob job) {
   enum { PARTS_PER_THREAD = 4 };
-  if (count < 2 || work < 2 * MSD_PARALLEL_WORK || call->threads->count < 2) {
+  const int64_t parts = min_i64(count, useful_items(call, work, PARTS_PER_THREAD));
+  if (parts < 2) {
     job(call, 0, count, 0);
     return;
   }
-  const int64_t parts = min_i64(count, useful_threads(call, work) * PARTS_PER_THREAD);
   RangeSplit split = {.call = call, .job = job, .count = count, .parts = parts};
   for_each_item(call, parts, work, run_range_part, &split);
 }

@@ -256,10 +256,11 @@ static int compute_in_tiles(MsdCall *call, Compute *compute, int64_t block, char
   tiling.slot_bytes = bytes_in_slot(tiling.code.header, block);
 
   const int64_t work = planes * tiling.rows * tiling.columns * tiling.code.header->cost;
-  if (work < 2 * MSD_PARALLEL_WORK || call->threads->count == 1) {
+  const int64_t items = useful_items(call, work, 2);
+  if (items == 1) {
     run_tiles(&tiling, 0, 0);
   } else {
-    tiling.tiles_per_item = ceil_div(tiling.tile_count, 2 * useful_threads(call, work));
+    tiling.tiles_per_item = ceil_div(tiling.tile_count, items);
     for_each_item(call, ceil_div(tiling.tile_count, tiling.tiles_per_item), work, run_tiles,
                   &tiling);
   }

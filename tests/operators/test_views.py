@@ -45,6 +45,12 @@ def test_transposing_copies(dtype, shape, perm):
     check_op("Transpose", x, perm=perm, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("shape", [(1, 2051, 3001), (41, 301, 499)])
+def test_a_long_copy_is_made_in_pieces(shape):
+    x = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
+    check_op("Transpose", x, perm=(0, 2, 1))
+
+
 @pytest.mark.parametrize("place", ["cpu", "reference"])
 def test_an_eager_result_is_never_a_view_of_its_input(place):
     with msd.use(place):
