@@ -44,6 +44,8 @@ SANITIZERS = {
     ),
 }
 OPTIONS = {
+    # NumPy's BLAS is not instrumented, so the hand-overs between its threads look like races.
+    "OPENBLAS_NUM_THREADS": "1",
     # CPython frees little at exit, so leaks are left to the tests of long runs.
     "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
     "UBSAN_OPTIONS": "print_stacktrace=1",
