@@ -47,9 +47,9 @@ def peak_mebibytes(engine, path, feed):
 @pytest.mark.parametrize("title", TITLES)
 def test_peak_memory(benchmark, title):
     path, feed = MODELS[title].path(), MODELS[title].feed(1)
+    benchmark.group = "Peak memory"
     ours = benchmark.pedantic(peak_mebibytes, ("ms_dispatch.ort", path, feed))
     theirs = peak_mebibytes("onnxruntime", path, feed)
-    benchmark.group = "Peak memory"
     columns = {"ms_dispatch": f"{ours:.0f} MiB", "onnxruntime": f"{theirs:.0f} MiB"}
     benchmark.extra_info.update(title=title, columns=columns)
     assert ours <= theirs

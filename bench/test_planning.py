@@ -26,12 +26,17 @@ print(imported - start, time.perf_counter() - start)
 """
 
 LOAD = """
-import resource, sys, time
+import sys, time
 import numpy as np
 import ms_dispatch.ort
-before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+
+def peak_kilobytes():
+    with open("/proc/self/status") as lines:
+        return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
+
+before, start = peak_kilobytes(), time.perf_counter()
 ms_dispatch.ort.InferenceSession(sys.argv[1]).run(None, {"v0": np.ones((2, 8), "f4")})
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+print(time.perf_counter() - start, peak_kilobytes() - before)
 """
 
 
