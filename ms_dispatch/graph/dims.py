@@ -281,6 +281,8 @@ class Expr:
         return difference == 0
 
     def __ge__(self, other: Dim | float) -> bool:
+        if type(other) is int and bounds(self)[0] >= other:
+            return True
         return _is_not_negative(self - _plain(other, math.ceil))
 
     def __le__(self, other: Dim | float) -> bool:
@@ -344,10 +346,7 @@ def same(a: Dim, b: Dim) -> bool:
         return a == b
     if hint(a) != hint(b):
         return False
-    if isinstance(a, Expr) and isinstance(b, Expr) and a.terms == b.terms:
-        return True
-    difference = simplify(a - b)
-    return not isinstance(difference, Expr) and difference == 0
+    return bool(structure(simplify(a)) == structure(simplify(b)))
 
 
 def same_shape(a: Shape, b: Shape) -> bool:

@@ -34,6 +34,8 @@ class Picker:
         self.prefers_tuned = snapshot.places[0].target != "reference"
         self._overrides = Overrides(snapshot)
         self._matches: dict[Hashable, tuple[Any, list[ranking.Match]]] = {}
+        #: The verdicts that depend on types alone, as no predicate or pin has a say.
+        self._settled: dict[Hashable, Verdict | None] = {}
         self._instances: dict[Hashable, Instances] = {}
         if graph is not None:
             self._overrides.validate(graph.walk())
@@ -131,6 +133,8 @@ class Picker:
         types = tuple([spec and (spec.dtype, spec.ndim) for spec in specs])
         result_types = tuple([spec.dtype for spec in results or ()])
         key = (found.op, node.opset, allows_native, is_ours, types, result_types)
+        if key in self._settled:
+            return self._settled[key]
         if key not in self._matches:
             kernels = [
                 kernel
@@ -147,7 +151,9 @@ class Picker:
         pins = () if is_ours else found.pins
         verdict = ranking.first_choice(matches, pins, arrays, specs, node.attributes)
         if verdict and verdict.kernel is found.op.reference and self.prefers_tuned:
-            return verdict._replace(reason=_why_numpy(verdict, matches, arrays, allows_native))
+            verdict = verdict._replace(reason=_why_numpy(verdict, matches, arrays, allows_native))
+        if not pins and not any(m.kernel.when for m in matches if not m.objections):
+            self._settled[key] = verdict
         return verdict
 
     def _first_of(
