@@ -50,7 +50,7 @@ def table(group: str, results: list[Result]) -> str:
 
 def chart(results: list[Result]) -> str:
     """Horizontal bars of our speed-up over each peer, as SVG."""
-    left, width, top, pitch, longest = 190, 520, 56, 30, 6.0
+    left, width, top, pitch, longest = 190, 490, 56, 30, 6.0
     height = top + pitch * len(results) + 16
 
     def text(x: float, y: float, words: str, extra: str = "") -> str:
