@@ -43,15 +43,15 @@ class Prepared:
 
 
 def _specs(arrays: Sequence[Any], constants: Mapping[int, Any]) -> list[Any]:
-    spec = importlib.import_module("ms_dispatch.graph").Spec
+    graph = importlib.import_module("ms_dispatch.graph")
     specs = list(arrays)
     for position, array in enumerate(arrays):
         if position in constants:
-            specs[position] = spec.of(constants[position])
+            specs[position] = graph.constant_spec(constants[position])
         elif traits := describe(array):
             dtype = getattr(array, "dtype", None)
             dtype = dtype if isinstance(dtype, np.dtype) else dtype_of(traits.precision)
-            specs[position] = spec(dtype, array.shape)
+            specs[position] = graph.Spec(dtype, array.shape)
     return specs
 
 

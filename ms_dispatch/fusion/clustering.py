@@ -16,7 +16,7 @@ from dataclasses import replace
 from ms_dispatch import operators
 from ms_dispatch.fusion.rewriting import Editor, is_fusable
 from ms_dispatch.fusion.subgraph import ROW_REDUCTIONS, Member, Role, Subgraph, spec_of
-from ms_dispatch.graph import Node, Shape, Value, hint, same, same_shape
+from ms_dispatch.graph import Node, Shape, Value, constant_of, hint, same, same_shape
 from ms_dispatch.operators.reduce import reduced_axes
 
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -76,7 +76,7 @@ def _place(node: Node, members: dict[Value, Member]) -> Member | None:
     if definition is None or definition.formula is None:
         return None
     inputs = list(filter(None, node.inputs))
-    if all(spec_of(value).constant for value in inputs):
+    if all(constant_of(spec_of(value)) for value in inputs):
         return None
     axes, dims = _squeezed(node.outputs[0])
     for source in map(members.get, inputs):
@@ -88,7 +88,7 @@ def _place(node: Node, members: dict[Value, Member]) -> Member | None:
 def _place_reduction(node: Node) -> Member | None:
     data, listed = spec_of(node.inputs[0]), node.inputs[1] if len(node.inputs) > 1 else None
     input_axes, space = _squeezed(node.inputs[0])
-    if data.dtype.name not in ("float32", "float64") or data.constant or not space:
+    if data.dtype.name not in ("float32", "float64") or constant_of(data) or not space:
         return None
     keeps_all = node.attributes.get("noop_with_empty_axes", 0)
     named = reduced_axes(data.ndim, listed and listed.spec, keeps_all)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ms_dispatch.fusion.registry import GraphKernelBuilder, register
 from ms_dispatch.fusion.subgraph import Read, Subgraph, spec_of
-from ms_dispatch.graph import Value, hint
+from ms_dispatch.graph import Value, constant_of, hint
 from ms_dispatch.operators._interpreter import Loop, emit_interpreted, make_loop
 from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.program import Tensor
@@ -75,7 +75,7 @@ def _flat(task: Lowering, loop: Loop) -> Loop:
 
 
 def _in_space(task: Lowering, read: Read, given: dict[Value, Tensor]) -> Tensor:
-    constant = spec_of(read.value).constant
+    constant = constant_of(spec_of(read.value))
     x = (task.constant(constant) if constant else given[read.value]).broadcast_to(read.shape)
     shape, strides = [x.shape[axis] for axis in read.axes], [x.strides[axis] for axis in read.axes]
     return x.view([*shape, 1], [*strides, 0]) if read.per_row else x.view(shape, strides)

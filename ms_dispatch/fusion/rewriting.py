@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from numpy.typing import DTypeLike
 
-from ms_dispatch.graph import Node, Spec, Value, same_shape
+from ms_dispatch.graph import Node, Spec, Value, constant_of, same_shape
 from ms_dispatch.operators.definition import Builder
 from ms_dispatch.operators.rules import as_tuple
 
@@ -136,7 +136,7 @@ class Editor:
 
     def scalar(self, value: Value | None) -> Any:
         """The number in a constant of one element, of any rank, and else None."""
-        constant = value and value.spec and value.spec.constant
+        constant = value and constant_of(value.spec)
         return constant.array.item() if constant and all(d == 1 for d in constant.shape) else None
 
     def replace(self, old: Value, new: Value) -> None:

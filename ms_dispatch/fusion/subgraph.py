@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch import operators
-from ms_dispatch.graph import Expr, Node, Shape, Spec, Value, formulas
+from ms_dispatch.graph import Expr, Node, Shape, Spec, Value, constant_of, formulas
 from ms_dispatch.graph.dims import simplify
 from ms_dispatch.graph.formulas import Expression, Term
 from ms_dispatch.operators.definition import Operator
@@ -81,7 +81,7 @@ class Subgraph:
         self.inputs = tuple(
             value
             for value in dict.fromkeys(read)
-            if value not in inside and spec_of(value).constant is None
+            if value not in inside and constant_of(spec_of(value)) is None
         )
 
     @property
@@ -153,8 +153,8 @@ class _Tracer:
             read = Read(value, spec.shape, member.input_axes, False)
         else:
             read = Read(value, spec_of(member.result).shape, member.axes, member.per_row)
-        if spec.constant is not None and spec.size == 1:
-            return formulas.literal(spec.constant.array.flat[0], spec.dtype, read.per_row)
+        if (constant := constant_of(spec)) and spec.size == 1:
+            return formulas.literal(constant.array.flat[0], spec.dtype, read.per_row)
         key = (value, read.per_row, *(axis - len(read.shape) for axis in read.axes))
         if key not in self.reads:
             self.reads[key] = read, formulas.variable(spec.dtype, read.per_row)

@@ -16,7 +16,15 @@ from ms_dispatch.graph.dims import (
     scaled,
 )
 from ms_dispatch.graph.nodes import Choice, Declaration, Form, Graph, Node, Value
-from ms_dispatch.graph.spec import Constant, Spec
+from ms_dispatch.graph.spec import (
+    Constant,
+    Spec,
+    constant_of,
+    constant_spec,
+    items_of,
+    learn,
+    whole_of,
+)
 
 __all__ = [
     "Assumptions",
@@ -34,10 +42,15 @@ __all__ = [
     "Symbol",
     "Value",
     "ceil_div",
+    "constant_of",
+    "constant_spec",
     "hint",
+    "items_of",
+    "learn",
     "maximum",
     "minimum",
     "same",
     "same_shape",
     "scaled",
+    "whole_of",
 ]

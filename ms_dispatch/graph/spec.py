@@ -66,27 +66,18 @@ class Spec:
     A dim is an int, or an expression that can be used as one.
     """
 
-    __slots__ = ("constant", "dtype", "items", "shape", "whole")
+    __slots__ = ("_constant", "_items", "_whole", "dtype", "shape")
 
     def __init__(self, dtype: DTypeLike, shape: Iterable[Dim]) -> None:
         self.dtype: np.dtype[Any] = np.dtype(dtype)
         self.shape: Shape = tuple(d if isinstance(d, Expr) else int(d) for d in shape)
-        self.constant: Constant | None = None
-        #: The elements as an object array of dims, where they follow from the inputs' shapes.
-        self.items: np.ndarray[Any, Any] | None = None
-        #: The dim that a float of one element was cast from.
-        self.whole: Dim | None = None
-
-    @classmethod
-    def of(cls, content: np.ndarray[Any, Any] | Constant) -> Spec:
-        """The spec of a constant."""
-        spec = cls(content.dtype, content.shape)
-        spec.constant = content if isinstance(content, Constant) else Constant(content)
-        return spec
+        self._constant: Constant | None = None
+        self._items: np.ndarray[Any, Any] | None = None
+        self._whole: Dim | None = None
 
     @property
     def value(self) -> np.ndarray[Any, Any] | None:
-        return None if self.constant is None else self.constant.array
+        return None if self._constant is None else self._constant.array
 
     @property
     def ndim(self) -> int:
@@ -104,3 +95,44 @@ class Spec:
 
     def __repr__(self) -> str:
         return f"Spec({self.dtype}, {self.shape})"
+
+
+# What the planner knows of the elements. Users hold Specs, so these are not members.
+
+
+def constant_spec(content: np.ndarray[Any, Any] | Constant) -> Spec:
+    """The spec of a constant."""
+    spec = Spec(content.dtype, content.shape)
+    spec._constant = content if isinstance(content, Constant) else Constant(content)
+    return spec
+
+
+def constant_of(spec: Spec | None) -> Constant | None:
+    return None if spec is None else spec._constant
+
+
+def items_of(spec: Spec) -> np.ndarray[Any, Any] | None:
+    """The elements as an object array of dims, where they follow from the inputs' shapes."""
+    return spec._items
+
+
+def whole_of(spec: Spec) -> Dim | None:
+    """The dim that a float of one element was cast from."""
+    return spec._whole
+
+
+def learn(
+    spec: Spec,
+    *,
+    constant: Constant | None = None,
+    items: np.ndarray[Any, Any] | None = None,
+    whole: Dim | None = None,
+) -> Spec:
+    """Adds to what is known of the spec's elements, and returns it."""
+    if constant is not None:
+        spec._constant = constant
+    if items is not None:
+        spec._items = items
+    if whole is not None:
+        spec._whole = whole
+    return spec

@@ -12,7 +12,7 @@ import numpy as np
 
 from ms_dispatch.dispatch import find_op
 from ms_dispatch.errors import ModelError, UnsupportedError
-from ms_dispatch.graph import Graph, Node, Spec, Value
+from ms_dispatch.graph import Graph, Node, Value, constant_spec
 from ms_dispatch.graph.dtypes import dtype_of
 from ms_dispatch.importer.attributes import check_attributes
 from ms_dispatch.importer.files import ModelFile
@@ -244,7 +244,9 @@ class GraphReader:
         if attribute.type != kind:
             raise ModelError(f"{node}: attribute {name!r} does not hold a constant")
         for output in node.writes():
-            output.spec = Spec.of(np.asarray(self._attribute(node, attribute, home, 0), dtype))
+            output.spec = constant_spec(
+                np.asarray(self._attribute(node, attribute, home, 0), dtype)
+            )
 
     def _inline(
         self, call: Node, attributes: dict[str, tuple[Any, _Scope]], body: Body, outer: _Scope
@@ -275,7 +277,7 @@ class GraphReader:
 
 
 def _constant(name: str, array: Array) -> Value:
-    return Value(text(name), Spec.of(array))
+    return Value(text(name), constant_spec(array))
 
 
 def _deeper(depth: int, node: Node) -> int:

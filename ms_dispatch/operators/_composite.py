@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch import operators
-from ms_dispatch.graph import Expr, Spec
+from ms_dispatch.graph import Expr, Spec, constant_spec, learn
 from ms_dispatch.operators.definition import operator
 
 #: `add(op, *inputs, **attributes)`, over arrays, Specs or the Values of a graph.
@@ -64,7 +64,5 @@ def _alone_if_single(results: Any) -> Any:
 
 def _as_spec(x: Any) -> Any:
     if not isinstance(x, Expr):
-        return Spec.of(np.asarray(x)) if isinstance(x, np.ndarray | int) else x
-    size = Spec(np.int64, ())
-    size.items = np.asarray(x, object)
-    return size
+        return constant_spec(np.asarray(x)) if isinstance(x, np.ndarray | int) else x
+    return learn(Spec(np.int64, ()), items=np.asarray(x, object))

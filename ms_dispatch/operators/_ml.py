@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from ms_dispatch import operators
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Spec, Value
+from ms_dispatch.graph import Spec, Value, constant_spec
 from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.operators.definition import Array, Builder, Operator, operator
 from ms_dispatch.operators.rules import as_tuple
@@ -37,7 +37,7 @@ class _Evaluator:
             return self.constant(definition(*arguments, **attributes))
 
     def constant(self, content: Any, dtype: DTypeLike | None = None) -> Value:
-        return Value(spec=Spec.of(np.asarray(content, dtype)))
+        return Value(spec=constant_spec(np.asarray(content, dtype)))
 
 
 def _array(value: Value) -> Array:

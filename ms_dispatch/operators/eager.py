@@ -13,12 +13,13 @@ import numpy as np
 from ms_dispatch import native, runtime, storage
 from ms_dispatch.dispatch.out import copy_out
 from ms_dispatch.errors import InputError
-from ms_dispatch.graph import Constant, Node, Spec, Value
+from ms_dispatch.graph import Constant, Node, Spec, Value, constant_of, constant_spec, items_of
 from ms_dispatch.graph.limits import checked
 from ms_dispatch.operators.lowering import Assembly, Lowering
 from ms_dispatch.operators.rules import NeedsValue, as_tuple, errors_naming, frozen
 from ms_dispatch.program import Program, Provenance, Tensor
 from ms_dispatch.program.inputs import Inputs
+from ms_dispatch.storage.packed import as_constant
 
 if TYPE_CHECKING:
     from ms_dispatch.operators.definition import NativeVariants, Operator
@@ -67,7 +68,7 @@ class NativeKernel:
         It has the attributes and any packed inputs built in.
         """
         slots = tuple(
-            [x.constant if isinstance(x, storage.Packed) else x is not None for x in inputs]
+            [as_constant(x) if isinstance(x, storage.Packed) else x is not None for x in inputs]
         )
         key = (self, slots, frozen(attributes))
         weights = next((slot for slot in slots if isinstance(slot, Constant)), None)
@@ -113,7 +114,7 @@ class NativeKernel:
 
     def _spec(self, inputs: Inputs, slot: Slot, arguments: Iterator[Any]) -> Spec | None:
         if slot is not True:
-            return Spec.of(slot) if slot else None
+            return constant_spec(slot) if slot else None
         spec = inputs.add(next(arguments), f"x{len(inputs.operands)}")
         if spec is None:
             raise InputError(f"the native kernels of {self.operator.key} take numeric arrays only")
@@ -134,7 +135,7 @@ class NativeKernel:
 
 
 def _tensor(assembly: Assembly, spec: Spec, operand: Any) -> Tensor:
-    if spec.constant is not None:
-        return assembly.constant(spec.constant)
-    tensor: Tensor = replace(operand, items=spec.items)
+    if constant := constant_of(spec):
+        return assembly.constant(constant)
+    tensor: Tensor = replace(operand, items=items_of(spec))
     return tensor

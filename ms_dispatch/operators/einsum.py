@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Dim, Shape, Spec, same_shape
+from ms_dispatch.graph import Dim, Shape, Spec, constant_of, same_shape
 from ms_dispatch.operators._widening import at_least_float32, cast, is_float, is_half
 from ms_dispatch.operators.definition import Array, Builder, broadcast_shapes, operator
 
@@ -148,7 +148,7 @@ def _contract(a: _Factor, b: _Factor, wanted: Labels) -> _Factor:
     batch = [label for label in wanted if label in a.labels and label in b.labels]
     free = [label for label in wanted if label not in batch and label in (*a.labels, *b.labels)]
     # Weights are packed only on the right.
-    are_constant = [factor.value.spec.constant is not None for factor in (a, b)]
+    are_constant = [constant_of(factor.value.spec) is not None for factor in (a, b)]
     if are_constant[0] if any(are_constant) else free and free[0] in b.labels:
         a, b = b, a
     rows, columns = ([label for label in free if label in x.labels] for x in (a, b))

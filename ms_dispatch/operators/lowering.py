@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ms_dispatch import native
-from ms_dispatch.graph import Constant, Dim, Node, Spec, Value, same
+from ms_dispatch.graph import Constant, Dim, Node, Spec, Value, constant_of, items_of, same
 from ms_dispatch.graph.dims import structure
 from ms_dispatch.operators.rules import Array
 from ms_dispatch.program import (
@@ -67,11 +67,11 @@ class Assembly:
 
     def known(self, spec: Spec) -> Tensor | None:
         """The tensor for a spec whose elements are constant or symbolic."""
-        if spec.constant is not None:
-            return self.constant(spec.constant)
-        if spec.items is None:
+        if constant := constant_of(spec):
+            return self.constant(constant)
+        if items_of(spec) is None:
             return None
-        tensor = replace(self.allocate(spec.dtype, spec.shape), items=spec.items)
+        tensor = replace(self.allocate(spec.dtype, spec.shape), items=items_of(spec))
         self.unwritten[tensor.buffer] = tensor
         return tensor
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import KernelError, ShapeError
-from ms_dispatch.graph import Dim, Shape, Spec, Value, ceil_div, hint, same
+from ms_dispatch.graph import Dim, Shape, Spec, Value, ceil_div, hint, same, whole_of
 from ms_dispatch.operators.definition import (
     Array,
     Builder,
@@ -263,7 +263,7 @@ def _range_terms(start: Any, limit: Any, delta: Any) -> tuple[Any, Any, Dim]:
         (first,), (last,), (step,) = ints(start), ints(limit), ints(delta)
         return first, step, _steps_between(first, last, step)
     begin, stride = (float(constant(x).item()) for x in (start, delta))
-    length = getattr(limit, "whole", None)
+    length = whole_of(limit) if isinstance(limit, Spec) else None
     if length is not None and begin.is_integer() and stride.is_integer():
         return begin, stride, _steps_between(int(begin), length, int(stride))
     end = float(constant(limit).item())

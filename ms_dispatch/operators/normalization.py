@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError, UnsupportedError
-from ms_dispatch.graph import Dim, Spec, same
+from ms_dispatch.graph import Dim, Spec, constant_of, same
 from ms_dispatch.graph.dtypes import dtype_of
 from ms_dispatch.operators._lines import ANY_LAYOUT, split_around
 from ms_dispatch.operators._widening import at_least_float32, cast, require_float, widened
@@ -435,7 +435,7 @@ def _expand_batch_norm(
     require_float(x.spec)
     _check_per_channel(x.spec, *(each.spec for each in parameters))
     wide, spread = at_least_float32(g, x), _channel_shape(x.spec)
-    if all(each.spec.constant for each in parameters):
+    if all(constant_of(each.spec) for each in parameters):
         scale, bias, mean, var = (widened(each.spec.value).reshape(spread) for each in parameters)
         with np.errstate(all="ignore"):
             factor = scale / np.sqrt(var + epsilon)

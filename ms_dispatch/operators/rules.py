@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ms_dispatch.errors import Error, ShapeError
-from ms_dispatch.graph import Dim, Shape, hint, same
+from ms_dispatch.graph import Dim, Shape, Spec, hint, items_of, same
 from ms_dispatch.graph.dims import structure
+from ms_dispatch.program import Tensor
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -25,7 +26,8 @@ class NeedsValue(Error):
 def ints(source: Any) -> Shape:
     """The elements of an integer Spec, Tensor or array, flattened. They may be symbolic."""
     if not isinstance(source, np.ndarray):
-        known = source.value if source.items is None else source.items
+        items = _items(source)
+        known = source.value if items is None else items
         if known is None:
             raise NeedsValue(source)
         source = known
@@ -38,13 +40,16 @@ def constant(source: Any) -> Array:
     """The elements of a Spec, Tensor or array. The plan then serves those values alone."""
     if isinstance(source, np.ndarray):
         return source
-    if source.items is not None:
-        numbers = [int(item) for item in source.items.flat]
-        return np.array(numbers, source.dtype).reshape(source.items.shape)
+    if (items := _items(source)) is not None:
+        return np.array([int(item) for item in items.flat], source.dtype).reshape(items.shape)
     value: Array | None = source.value
     if value is None:
         raise NeedsValue(source)
     return value
+
+
+def _items(source: Spec | Tensor) -> Array | None:
+    return items_of(source) if isinstance(source, Spec) else source.items
 
 
 def normalize_axis(axis: Dim, rank: int) -> int:

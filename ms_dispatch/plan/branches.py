@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ms_dispatch.errors import Error, InputError, ModelError, UnsupportedError
-from ms_dispatch.graph import Graph, Node, Spec, Value
+from ms_dispatch.graph import Graph, Node, Value, constant_of, constant_spec, items_of
 from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.operators.rules import NeedsValue, constant
 from ms_dispatch.plan.lower import Lowerer
@@ -41,7 +41,7 @@ def specialize_if(specializer: ModelSpecializer, node: Node) -> tuple[Value, ...
     spec = condition.spec
     require_single(spec, np.dtype(bool), "condition")
     assert spec is not None
-    if spec.constant is not None or spec.items is not None:
+    if constant_of(spec) is not None or items_of(spec) is not None:
         return specializer.inline(graphs[bool(constant(spec).item())])
     specializer.await_unforeseen(node)
     bodies = None if _is_worth_deferring(specializer, graphs) else _type_both(specializer, graphs)
@@ -153,7 +153,7 @@ def defer_branches(
     labels = [Label(name) for name in _BRANCHES]
     emit("label_switch", "picks a branch, planned when first taken", [selector], labels=labels)
     for truth, label in enumerate(labels):
-        known = Value(condition.name, Spec.of(np.full([1] * selector.ndim, truth, bool)))
+        known = Value(condition.name, constant_spec(np.full([1] * selector.ndim, truth, bool)))
         emit("label_set", f"starts the {label.name}", label=label)
         with lowerer.assembly.branch():
             plan = functools.partial(planner.plan_stretch, rest.knowing(condition, known))

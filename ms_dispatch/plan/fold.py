@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.graph import Constant, Node, Spec
+from ms_dispatch.graph import Constant, Node, Spec, constant_of, constant_spec
 from ms_dispatch.operators.definition import Operator
 from ms_dispatch.operators.rules import as_tuple, frozen
 
@@ -23,7 +23,7 @@ def fold(definition: Operator, node: Node, results: Sequence[Spec] | None) -> li
     """The node's outputs as constants, or None where it must run. `results` are their specs."""
     constants: list[Constant | None] = []
     for value in node.inputs:
-        constant = value and value.spec and value.spec.constant
+        constant = value and constant_of(value.spec)
         if value is not None and constant is None:
             return None
         constants.append(constant)
@@ -43,7 +43,7 @@ def fold(definition: Operator, node: Node, results: Sequence[Spec] | None) -> li
     else:
         key = (node.op, frozen(node.attributes), *(_identity(c, largest) for c in constants))
         folded = largest.derive(key, compute)
-    return [Spec.of(constant) for constant in folded]
+    return [constant_spec(constant) for constant in folded]
 
 
 def _bytes(array: Constant | Spec) -> Any:

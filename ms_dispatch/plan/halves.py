@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ms_dispatch.graph import Node, Spec, Value
+from ms_dispatch.graph import Node, Spec, Value, constant_of
 from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.operators.definition import Builder, Operator
 from ms_dispatch.operators.rules import as_tuple
@@ -72,4 +72,4 @@ def _is_half(value: Value | None) -> bool:
 
 def _is_half_layer(node: Node) -> bool:
     weights = node.inputs[1] if node.op in _LAYERS else None
-    return bool(weights and weights.spec and weights.spec.constant and _is_half(weights))
+    return bool(weights and constant_of(weights.spec) and _is_half(weights))

@@ -14,7 +14,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ms_dispatch.errors import Error, ModelError, UnsupportedError
-from ms_dispatch.graph import Declaration, Dim, Form, Graph, Node, Spec, Value
+from ms_dispatch.graph import (
+    Declaration,
+    Dim,
+    Form,
+    Graph,
+    Node,
+    Spec,
+    Value,
+    constant_of,
+    constant_spec,
+)
 from ms_dispatch.graph.limits import checked
 from ms_dispatch.operators.control import Stacking
 from ms_dispatch.operators.lowering import Lowering
@@ -77,7 +87,9 @@ class _Loop:
 
     def truth(self) -> Value:
         """The body's condition input, which is true on every trip that is made."""
-        return Value(self.graph.inputs[1].name, Spec.of(np.ones(self.shape_of_input(1), bool)))
+        return Value(
+            self.graph.inputs[1].name, constant_spec(np.ones(self.shape_of_input(1), bool))
+        )
 
 
 def specialize_loop(specializer: ModelSpecializer, node: Node) -> tuple[Value, ...]:
@@ -109,7 +121,8 @@ def _type_first_trip(specializer: ModelSpecializer, loop: _Loop) -> Body | None:
 
 
 def _is_true(value: Value) -> bool:
-    return bool(value.spec and value.spec.constant and value.spec.constant.array.all())
+    constant = constant_of(value.spec)
+    return bool(constant and constant.array.all())
 
 
 class _LoopKernel(ControlKernel):
@@ -249,7 +262,7 @@ class _CallingLoop(_LoopKernel):
     def specialize(self, specializer: ModelSpecializer, first: Body | None) -> tuple[Value, ...]:
         loop, graph = self.loop, self.loop.graph
         going = Value(graph.outputs[0].name)
-        scalar = Value(spec=Spec.of(np.zeros(0, _INT64)))
+        scalar = Value(spec=constant_spec(np.zeros(0, _INT64)))
         reshape = Node("Reshape", [graph.outputs[0], scalar], [going], form=Form.SYNTHETIC)
         reshape.names = loop.node.names
         nodes, outputs = [*graph.nodes, reshape], [going, *graph.outputs[1:]]

@@ -10,7 +10,7 @@ from typing import Any
 from ms_dispatch import native
 from ms_dispatch.dispatch import Kernel, Place, ranking
 from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS, dtype_of, precision_of
-from ms_dispatch.graph import Node, Spec, Value
+from ms_dispatch.graph import Node, Spec, Value, constant_of, items_of
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.operators._joins import expect_concats
 from ms_dispatch.operators.lowering import Assembly, Lowering
@@ -53,12 +53,12 @@ class Lowerer:
             held = self._elsewhere[value]
             return self._converter.convert(value, held, wanted, self._reader).operand
         spec, operand = value.spec, self.operands.get(value)
-        if spec is not None and spec.constant is not None and not is_numeric(spec.dtype):
+        if spec is not None and constant_of(spec) is not None and not is_numeric(spec.dtype):
             return Box(spec.value)
-        if spec is not None and (operand is None or spec.constant is not None):
+        if spec is not None and (operand is None or constant_of(spec) is not None):
             operand = self.operands[value] = self.assembly.known(spec) or self.operands[value]
-        elif isinstance(operand, Tensor) and spec is not None and spec.items is not None:
-            operand = replace(operand, items=spec.items)
+        elif isinstance(operand, Tensor) and spec is not None and items_of(spec) is not None:
+            operand = replace(operand, items=items_of(spec))
         assert operand is not None, f"{value.name!r} is read before it is written"
         return operand
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ms_dispatch.errors import ModelError, ShapeError
-from ms_dispatch.graph import Form, Graph, Node, Spec, Value, hint
+from ms_dispatch.graph import Form, Graph, Node, Value, constant_spec, hint
 from ms_dispatch.operators.control import Stacking, per_scanned
 from ms_dispatch.operators.rules import normalize_axis
 
@@ -28,7 +28,7 @@ class _Sketch:
     def several(self, op: str, inputs: Sequence[Any], count: int, **attributes: Any) -> list[Value]:
         """An input that is not a Value or None becomes an int64 constant."""
         values = [
-            x if isinstance(x, Value | None) else Value(spec=Spec.of(np.array(x, np.int64)))
+            x if isinstance(x, Value | None) else Value(spec=constant_spec(np.array(x, np.int64)))
             for x in inputs
         ]
         outputs = [Value() for _ in range(count)]

@@ -10,7 +10,19 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Dim, Expr, Node, Spec, maximum, minimum
+from ms_dispatch.graph import (
+    Dim,
+    Expr,
+    Node,
+    Spec,
+    constant_of,
+    constant_spec,
+    items_of,
+    learn,
+    maximum,
+    minimum,
+    whole_of,
+)
 from ms_dispatch.operators.definition import Operator
 from ms_dispatch.operators.rules import Array, as_tuple, constant, ints, normalize_axes
 
@@ -33,10 +45,8 @@ def spec_of_dims(dims: Any, dtype: np.dtype[Any]) -> Spec:
     items = np.asarray(dims, object)
     symbolic = [item for item in items.flat if isinstance(item, Expr)]
     if not symbolic:
-        return Spec.of(items.astype(dtype))
-    spec = Spec(dtype, items.shape)
-    spec.items = items
-    return spec
+        return constant_spec(items.astype(dtype))
+    return learn(Spec(dtype, items.shape), items=items)
 
 
 def track(definition: Operator, node: Node, results: Sequence[Spec]) -> list[Spec] | None:
@@ -50,9 +60,11 @@ def track(definition: Operator, node: Node, results: Sequence[Spec]) -> list[Spe
     if node.op not in _MOVERS and node.op not in _ARITHMETIC:
         return None
     given = [spec for spec in inputs if spec is not None]
-    if not any(spec.items is not None for spec in given):
+    if not any(items_of(spec) is not None for spec in given):
         return None
-    if not all(_is_short(spec) and (spec.constant or spec.items is not None) for spec in given):
+    if not all(
+        _is_short(spec) and (constant_of(spec) or items_of(spec) is not None) for spec in given
+    ):
         return None
     if not all(map(_is_short, results)):
         return None
@@ -73,9 +85,10 @@ def whole_number(node: Node, result: Spec) -> Dim | None:
     source = node.inputs[0].spec if node.inputs and node.inputs[0] else None
     if source is None or node.op not in _NUMBER_KEEPERS or result.dtype.name not in _EXACT_FLOATS:
         return None
-    if source.items is None or source.items.size != 1:
-        return source.whole
-    dim: Dim = source.items.item()
+    items = items_of(source)
+    if items is None or items.size != 1:
+        return whole_of(source)
+    dim: Dim = items.item()
     return dim if -_MOST_EXACT <= dim <= _MOST_EXACT else None
 
 
@@ -85,7 +98,8 @@ def _is_short(spec: Spec) -> bool:
 
 
 def _items(spec: Spec) -> Array:
-    return constant(spec).astype(object) if spec.items is None else spec.items
+    items = items_of(spec)
+    return constant(spec).astype(object) if items is None else items
 
 
 def _fits(items: Array, dtype: np.dtype[Any]) -> bool:

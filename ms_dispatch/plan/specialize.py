@@ -12,7 +12,18 @@ from numpy.typing import DTypeLike
 
 from ms_dispatch import operators
 from ms_dispatch.errors import ModelError
-from ms_dispatch.graph import Constant, Expr, Form, Graph, Node, Spec, Value
+from ms_dispatch.graph import (
+    Constant,
+    Expr,
+    Form,
+    Graph,
+    Node,
+    Spec,
+    Value,
+    constant_of,
+    constant_spec,
+    learn,
+)
 from ms_dispatch.graph.dims import simplify
 from ms_dispatch.graph.dtypes import is_numeric, number_of
 from ms_dispatch.graph.limits import checked
@@ -103,12 +114,12 @@ class Specializer:
 
     def constant(self, content: Any, dtype: DTypeLike | None = None) -> Value:
         if isinstance(content, Constant):
-            return Value(spec=Spec.of(content))
+            return Value(spec=constant_spec(content))
         if not isinstance(content, (np.ndarray, np.generic)):
             items = np.asarray(content, object)
             if not items.size or any(isinstance(item, Expr) for item in items.flat):
                 return Value(spec=spec_of_dims(items, np.dtype(dtype or np.int64)))
-        return Value(spec=Spec.of(np.asarray(content, dtype)))
+        return Value(spec=constant_spec(np.asarray(content, dtype)))
 
     @contextlib.contextmanager
     def naming(self, name: str) -> Iterator[None]:
@@ -133,7 +144,7 @@ class Specializer:
 
     def fold(self, node: Node) -> Values | None:
         """The outputs of a typed node as constants, where its inputs have become constant."""
-        if not all(value is None or (value.spec and value.spec.constant) for value in node.inputs):
+        if not all(value is None or constant_of(value.spec) for value in node.inputs):
             return None
         definition = operators.load(node.op)
         specs = [value.spec for value in node.writes() if value.spec]
@@ -242,7 +253,7 @@ class Specializer:
             known = known or track(definition, node, specs)
             if known is not None:
                 return _values(known)
-            specs[0].whole = whole_number(node, specs[0])
+            learn(specs[0], whole=whole_number(node, specs[0]))
         arrays_only = all(value is None or value.spec for value in node.inputs)
         if not (arrays_only and self.picker.prefers_tuned):
             return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ms_dispatch.graph import Dim, Expr, Graph, Node, Value
+from ms_dispatch.graph import Dim, Expr, Graph, Node, Value, constant_of
 from ms_dispatch.graph.dims import simplify
 from ms_dispatch.plan.specialize import Specializer
 
@@ -34,7 +34,7 @@ class Stretch:
         inputs, shapes, constants = [], [], {}
         for value in reads:
             typed = specializer.lookup(value)
-            if typed.spec is not None and typed.spec.constant is not None:
+            if typed.spec is not None and constant_of(typed.spec) is not None:
                 constants[value] = typed
                 continue
             inputs.append(value)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import Error
-from ms_dispatch.graph import Assumptions, Dim, Spec
+from ms_dispatch.graph import Assumptions, Constant, Dim, Spec, learn
 from ms_dispatch.graph.dims import MAX_DIM, simplify
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.program.tasks import Binding
@@ -97,11 +97,11 @@ class Inputs:
             symbols.append(self.assumptions.integer(f"input{index}[{element}]", number))
             self.bindings.append(Binding(symbols[-1].symbol, index, element=element))
         if is_integer and symbols:
-            spec.items = np.array(symbols, object).reshape(array.shape)
+            learn(spec, items=np.array(symbols, object).reshape(array.shape))
         else:
             for symbol in symbols:
                 int(symbol)
-            spec.constant = Spec.of(array).constant
+            learn(spec, constant=Constant(array))
         return True
 
     def _dim(self, name: str, axis: int, size: int, label: int | str | None) -> Dim:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ms_dispatch import dispatch
-from ms_dispatch.graph import Node, Spec, hint
+from ms_dispatch.graph import Node, Spec, constant_of, hint
 from ms_dispatch.storage.blocked import BlockedLayout
 from ms_dispatch.storage.configs import register
 from ms_dispatch.storage.layout import layouts
@@ -37,11 +37,11 @@ def _filter_panels(node: Node, filters: Spec) -> str:
 
 
 def _panels_if_constant(node: Node, matrix: Spec) -> str | None:
-    return None if matrix.constant is None else "panels"
+    return None if constant_of(matrix) is None else "panels"
 
 
 def _byte_panels_if_constant(node: Node, weights: Spec) -> str | None:
-    return None if weights.constant is None else "byte_panels"
+    return None if constant_of(weights) is None else "byte_panels"
 
 
 def register_all() -> None:

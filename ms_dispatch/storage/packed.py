@@ -39,14 +39,6 @@ class Packed:
     def ndim(self) -> int:
         return len(self.shape)
 
-    @property
-    def constant(self) -> Constant:
-        """The unpacked array as a weight, which remembers the forms that kernels need it in."""
-        if self._constant is None:
-            self._constant = Constant(self._unpack())
-            self._constant.release(self._unpack)
-        return self._constant
-
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise InputError(f"an array packed as {self.layout} cannot be unpacked without a copy")
@@ -57,6 +49,14 @@ class Packed:
 
     def __repr__(self) -> str:
         return f"Packed({self.dtype}, {self.shape}, layout={self.layout!r})"
+
+
+def as_constant(packed: Packed) -> Constant:
+    """The unpacked array as a weight, which remembers the forms that kernels need it in."""
+    if packed._constant is None:
+        packed._constant = Constant(packed._unpack())
+        packed._constant.release(packed._unpack)
+    return packed._constant
 
 
 def pack(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch import dispatch, operators, storage
+from ms_dispatch.storage.packed import as_constant
 from ms_dispatch.tracing.sizes import Size, dims_of
 from ms_dispatch.tracing.trace import Interruption, current
 from ms_dispatch.tracing.tracer import Tracer, holds_tracers, lift, traces, write_out
@@ -54,7 +55,7 @@ def _user_node(op: dispatch.Op, arguments: Any, keywords: dict[str, Any]) -> Any
 
 def _operand(given: Any) -> Any:
     if isinstance(given, storage.Packed):
-        return current().builder.constant(given.constant)
+        return current().builder.constant(as_constant(given))
     if isinstance(given, (Tracer, np.ndarray)) or holds_tracers(given):
         return lift(given).value
     if isinstance(given, (list, tuple)) and any(isinstance(x, Size) for x in given):

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ms_dispatch.errors import CaptureError
-from ms_dispatch.graph import Spec, Value
+from ms_dispatch.graph import Value, constant_spec
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.plan.specialize import Specializer
 
@@ -68,7 +68,7 @@ class Trace:
             refuse(f"arrays of {array.dtype} cannot be captured")
         _, value = self._weights.get(id(array), (None, None))
         if value is None or not _is_unchanged(array, value.spec):
-            value = Value(spec=Spec.of(np.array(array, order="C")))
+            value = Value(spec=constant_spec(np.array(array, order="C")))
             self._weights[id(array)] = (array, value)
         return value
 

@@ -12,7 +12,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Shape, Spec, Value
+from ms_dispatch.graph import Shape, Spec, Value, constant_of, items_of
 from ms_dispatch.graph.dims import simplify
 from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.operators.rules import constant, describe
@@ -138,7 +138,7 @@ class Tracer(NDArrayOperatorsMixin):
         """A read-only array of the elements, where they do not depend on the arguments'."""
         spec = self.value.spec
         assert spec is not None
-        if spec.constant is None and spec.items is None and self.materialize is None:
+        if constant_of(spec) is None and items_of(spec) is None and self.materialize is None:
             return None
         array = self.materialize() if self.materialize else constant(spec)
         array.flags.writeable = False

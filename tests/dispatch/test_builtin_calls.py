@@ -8,6 +8,7 @@ import pytest
 
 import ms_dispatch as msd
 from ms_dispatch.errors import InputError, RegistrationError
+from ms_dispatch.storage.packed import as_constant
 from tests.support.models import assert_same, random
 
 add = msd.ops.add
@@ -226,7 +227,7 @@ def test_packed_weights_are_told_apart_and_let_go():
         packed = msd.pack(w, "fractal_nz")
         for _ in range(2):
             assert_same(msd.ops.matmul(x, packed), x @ w)
-        watched = weakref.ref(packed.constant)
+        watched = weakref.ref(as_constant(packed))
         del packed
     gc.collect()
     assert watched() is None

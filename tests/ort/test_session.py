@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import ms_dispatch as msd
+from ms_dispatch.graph import constant_of
 from tests.support.models import assert_same, model, model_proto, node, open_session, random
 
 X, W = random(2, 8), random(8, 8)
@@ -171,7 +172,7 @@ def test_eight_threads_give_the_serial_answers_from_the_first_run():
 def test_dropping_a_session_frees_its_weights():
     session = open_session(LAYER)
     assert_same(session.run(["y"], FEED), [Y])
-    weight = weakref.ref(session._model.graph.nodes[0].inputs[1].spec.constant)
+    weight = weakref.ref(constant_of(session._model.graph.nodes[0].inputs[1].spec))
     del session
     gc.collect()
     assert weight() is None

@@ -11,7 +11,7 @@ import pytest
 import ms_dispatch as msd
 from ms_dispatch import runtime
 from ms_dispatch.errors import KernelError, ShapeError
-from ms_dispatch.graph import maximum, minimum, scaled
+from ms_dispatch.graph import items_of, maximum, minimum, scaled
 from ms_dispatch.program import Box, Deferred, PythonCall
 from ms_dispatch.program.tasks import Call
 from tests.support.programs import function_of, planner
@@ -26,7 +26,7 @@ def echo_of(formula):
 
     def write(sketch, _):
         sketch.inputs.reveal(sketch.specs[0])
-        dims = formula(*sketch.specs[0].items)
+        dims = formula(*items_of(sketch.specs[0]))
         return [sketch.probe("echo", shape=[len(dims)], params=dims)]
 
     return function_of(write)
@@ -124,7 +124,7 @@ def test_float_params_are_the_bits_of_doubles():
 def test_an_impossible_size_names_its_node_and_the_function_lives_on(size):
     def write(sketch, _):
         sketch.inputs.reveal(sketch.specs[0])
-        (n,) = sketch.specs[0].items
+        (n,) = items_of(sketch.specs[0])
         sketch.probe("echo", params=[0])
         sketch.add(PythonCall(lambda: np.ones((2, 2))), [], [sketch.temporary("f8", (n, n))])
         return []

@@ -6,7 +6,7 @@ import numpy as np
 
 from ms_dispatch import native, operators, runtime
 from ms_dispatch.dispatch import Place, rank_kernels
-from ms_dispatch.graph import Constant, Spec
+from ms_dispatch.graph import Constant, constant_spec
 from ms_dispatch.operators.rules import as_tuple
 from tests.aarch64 import emulator
 
@@ -23,7 +23,7 @@ def assert_close(got, want, rtol=1e-5, atol=1e-6, label=""):
 def native_kernels(key, inputs, attributes):
     """The best native kernel of each ISA level for these inputs."""
     op = operators.load(key).publish()
-    specs = [None if x is None else Spec.of(x) for x in inputs]
+    specs = [None if x is None else constant_spec(x) for x in inputs]
     verdicts = rank_kernels(op, op.kernels, (Place("cpu"),), specs, attributes, planning=True)
     best = {}
     for verdict in verdicts:

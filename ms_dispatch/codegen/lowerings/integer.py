@@ -12,6 +12,7 @@ from ms_dispatch.codegen.lowerings._tasks import call, compute, kernel, loop, wi
 from ms_dispatch.codegen.lowerings.windows import pool_fields
 from ms_dispatch.codegen.registry import CORTEX_M
 from ms_dispatch.errors import ExportError
+from ms_dispatch.graph import constant_of
 from ms_dispatch.graph.formulas import Term, cast, maximum, minimum, rint
 from ms_dispatch.operators._integer import BYTE_TYPES, Product, as_int8, bounds_within
 from ms_dispatch.operators._weights import packed
@@ -174,7 +175,7 @@ def _lower_product(task: Lowering, product: Product, result: Tensor, has_weights
 def _has_fixed_weights(
     x: Any, w: Any, x_zero: Any = None, w_zero: Any = None, *_: Any, **__: Any
 ) -> bool:
-    return has_one_or_two_axes(x) and all(each is None or each.constant for each in (w, w_zero))
+    return has_one_or_two_axes(x) and all(each is None or constant_of(each) for each in (w, w_zero))
 
 
 @kernel(_CONV, *BYTE_TYPES, when=_has_fixed_weights)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ms_dispatch import operators
 from ms_dispatch.fusion.rewriting import Editor
-from ms_dispatch.graph import Node, Value
+from ms_dispatch.graph import Node, Value, constant_of
 from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.operators.rules import Array
 
@@ -92,10 +92,10 @@ def known_value(g: Editor, value: Value | None) -> Array | None:
     """The elements of a constant, or of a dequantised one."""
     if value is None or value.spec is None:
         return None
-    if value.spec.constant is not None:
+    if constant_of(value.spec) is not None:
         return value.spec.value
     node = g.producer(value, "DequantizeLinear")
-    if node is None or not all(each is None or g.spec(each).constant for each in node.inputs):
+    if node is None or not all(each is None or constant_of(g.spec(each)) for each in node.inputs):
         return None
     return evaluate(node, [each and g.spec(each).value for each in node.inputs])
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ms_dispatch.fusion.patterns._scalars import operand_orders
 from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
-from ms_dispatch.graph import Dim, Node, Shape, Value, same, same_shape
+from ms_dispatch.graph import Dim, Node, Shape, Value, constant_of, same, same_shape
 from ms_dispatch.operators._epilogue import RELU, UNCHANGED, Activation, Epilogue
 from ms_dispatch.operators.rules import Array
 
@@ -105,7 +105,7 @@ def _along_channels(fused: _Fused, value: Any, shape: Shape) -> Array | None:
     """A constant as one number, or as one for each channel, if it is either."""
     spec = value.spec
     wide = [axis for axis, dim in enumerate(spec.shape, len(shape) - spec.ndim) if not same(dim, 1)]
-    if spec.constant is None or wide not in ([], [fused.axis]):
+    if constant_of(spec) is None or wide not in ([], [fused.axis]):
         return None
     return np.asarray(spec.value, np.float64).reshape(-1 if wide else ())
 
@@ -122,7 +122,7 @@ def _with_affine(fused: _Fused, factor: Any, addend: Any) -> _Fused | None:
     channels = fused.channels
     vectors = [value and value.spec for value in (fused.scale, fused.bias)]
     is_open = epilogue == UNCHANGED and not (scales and fused.residual)
-    if is_open and isinstance(channels, int) and all(x is None or x.constant for x in vectors):
+    if is_open and isinstance(channels, int) and all(x is None or constant_of(x) for x in vectors):
         scale, bias = (
             np.full(channels, default) if spec is None else spec.value.astype(np.float64)
             for spec, default in zip(vectors, (1.0, 0.0), strict=True)

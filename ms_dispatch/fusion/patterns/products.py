@@ -12,7 +12,7 @@ import numpy as np
 from ms_dispatch.fusion.patterns._scalars import operand_orders
 from ms_dispatch.fusion.patterns.epilogue import GEMM
 from ms_dispatch.fusion.rewriting import Editor, Stage, is_fusable, rewrite
-from ms_dispatch.graph import Constant, Node, hint, same, same_shape
+from ms_dispatch.graph import Constant, Node, constant_of, hint, same, same_shape
 from ms_dispatch.operators._epilogue import UNCHANGED
 from ms_dispatch.operators.matmul import transpose_matrices
 from ms_dispatch.operators.rules import Array
@@ -48,7 +48,7 @@ def _compared_with_classes(g: Editor, hot: Any) -> Any:
     *leading, classes = hot.spec.shape
     for indices, numbers in operand_orders(equal) if equal else ():
         if (
-            numbers.spec.constant
+            constant_of(numbers.spec)
             and indices.spec.dtype in _INDEX_TYPES
             and same_shape(indices.spec.shape, (*leading, 1))
             and same(numbers.spec.shape[-1] if numbers.spec.ndim else 0, classes)
@@ -74,7 +74,7 @@ def _one_hot_indices(g: Editor, hot: Any) -> Any:
 @rewrite("MatMul", stage=Stage.STRUCTURE)
 def one_hot_product_as_gather(g: Editor, node: Node) -> Any:
     """An index that names no class picks an added row of zeros."""
-    hot, weights = node.inputs[0], g.spec(node.inputs[1]).constant
+    hot, weights = node.inputs[0], constant_of(g.spec(node.inputs[1]))
     if weights is None or len(weights.shape) != 2:
         return None
     indices = _compared_with_classes(g, hot) or _one_hot_indices(g, hot)
@@ -91,13 +91,13 @@ def one_hot_product_as_gather(g: Editor, node: Node) -> Any:
 @rewrite(*_ON_TABLES, stage=Stage.STRUCTURE)
 def compute_on_table(g: Editor, node: Node) -> Any:
     """`f(table[indices])` is `f(table)[indices]`, and that folds."""
-    variable = [value for value in node.inputs if not g.spec(value).constant]
+    variable = [value for value in node.inputs if not constant_of(g.spec(value))]
     gather = g.sole_producer(variable[0], "Gather") if len(variable) == 1 else None
     if gather is None or gather.attributes.get("axis", 0) != 0:
         return None
     (table, indices), picked = gather.inputs, g.spec(variable[0])
     rows = g.spec(table)
-    if not rows.constant or rows.ndim != 2 or hint(rows.size) > _MOST_TABLE_ELEMENTS:
+    if not constant_of(rows) or rows.ndim != 2 or hint(rows.size) > _MOST_TABLE_ELEMENTS:
         return None
     others = [g.spec(value) for value in node.inputs if value is not variable[0]]
     if rows.dtype.kind != "f" or any(dim != 1 for x in others for dim in x.shape[:-1]):
@@ -116,7 +116,7 @@ def _merge_key(g: Editor, node: Node) -> Hashable:
     matrix = g.spec(weights)
     if residual or matrix.ndim != 2 or matrix.dtype != np.float32:
         return None
-    if not all(g.spec(value).constant for value in (weights, scale, bias) if value):
+    if not all(constant_of(g.spec(value)) for value in (weights, scale, bias) if value):
         return None
     defaults = {"transB": 0, "epilogue": UNCHANGED, "origin": "MatMul"}
     return x, tuple((defaults | node.attributes).items())
@@ -162,7 +162,7 @@ def merge_products_of_one_input(g: Editor, node: Node) -> Any:
     x, attributes = key[0], dict(key[1])
     others = (each for each in g.consumers(x) if each is not node and _merge_key(g, each) == key)
     nodes = [node, *others]
-    weights: list[Any] = [g.spec(each.inputs[1]).constant for each in nodes]
+    weights: list[Any] = [constant_of(g.spec(each.inputs[1])) for each in nodes]
     if len(nodes) == 1 or len(set(weights)) < len(weights):
         return None
     widths = [int(g.spec(each.outputs[0]).shape[-1]) for each in nodes]

@@ -9,7 +9,7 @@ from typing import Any
 from ms_dispatch.fusion.patterns._pointwise import POINTWISE_OPS, RIGID_OPS
 from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
 from ms_dispatch.fusion.subgraph import ROW_REDUCTIONS
-from ms_dispatch.graph import Node, Value, same_shape
+from ms_dispatch.graph import Node, Value, constant_of, items_of, same_shape
 from ms_dispatch.operators.rules import frozen, ints
 
 #: The operand that leaves the other as it is. Adding +0.0 would turn -0.0 into +0.0.
@@ -92,8 +92,8 @@ def share_common_subexpression(g: Editor, node: Node) -> Value | None:
 
 def _identity(value: Value | None) -> Hashable:
     spec: Any = value and value.spec
-    if spec and spec.constant is not None and spec.size <= _MOST_COMPARED:
+    if spec and constant_of(spec) is not None and spec.size <= _MOST_COMPARED:
         return frozen(spec.value)
-    if spec and spec.items is not None:
-        return spec.dtype, spec.shape, frozen(spec.items.ravel().tolist())
+    if spec and (items := items_of(spec)) is not None:
+        return spec.dtype, spec.shape, frozen(items.ravel().tolist())
     return value

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
-from ms_dispatch.graph import Constant, Node, Value
+from ms_dispatch.graph import Constant, Node, Value, constant_of
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _AFFINE = ("Add", "Mul")
@@ -44,7 +44,7 @@ def _is_or_follows_convolution(g: Editor, node: Node, steps: int) -> bool:
 
 
 def _pruned(g: Editor, value: Value) -> Value:
-    weights = g.spec(value).constant
+    weights = constant_of(g.spec(value))
     if weights is None or weights.dtype != np.float32:
         return value
     pruned = weights.derive("without negligible weights", lambda: _without_negligible(weights))
