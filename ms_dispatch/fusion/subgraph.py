@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from ms_dispatch.graph import Expr, Node, Shape, Spec, Value, constant_of, formu
 from ms_dispatch.graph.dims import simplify
 from ms_dispatch.graph.formulas import Expression, Term
 from ms_dispatch.operators.definition import Operator
+from ms_dispatch.records import record
 
 #: The reductions that may join a cluster, and what `formulas.reduce_rows` calls them.
 ROW_REDUCTIONS = {"ReduceSum": "sum", "ReduceMean": "mean", "ReduceMax": "max", "ReduceMin": "min"}
@@ -28,7 +28,7 @@ class Role(enum.Enum):
     VIEW = enum.auto()
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Member:
     """A node, and how it lies in its cluster's space: the shape that the kernel loops over."""
 
@@ -52,7 +52,7 @@ class Member:
         return next(self.node.writes())
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Read:
     """A value from outside as one input of the Expression: broadcast to `shape`, these `axes`."""
 

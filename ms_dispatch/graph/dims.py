@@ -11,10 +11,11 @@ from __future__ import annotations
 import enum
 import itertools
 import math
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
+
+from ms_dispatch.records import record
 
 #: No dim is larger. Together with INT64's range this lets Slice's "to the end" fold away.
 MAX_DIM = 2**31 - 2
@@ -91,7 +92,7 @@ class Relation(enum.Enum):
     NOT_NEGATIVE = ">= 0"
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@record(eq=False)
 class Guard:
     """An assumption that a plan rests on."""
 

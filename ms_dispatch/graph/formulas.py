@@ -11,13 +11,13 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from ms_dispatch.errors import KernelError
+from ms_dispatch.records import record
 
 #: An array, a Term or a Python number.
 Element: TypeAlias = Any
@@ -105,7 +105,7 @@ class Term:
         raise TypeError("a formula cannot branch on an element; use `where`")
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@record(eq=False)
 class Expression:
     """What a pointwise kernel computes: a Term for each of its input and output tensors."""
 

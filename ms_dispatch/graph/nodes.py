@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, final
 
 import numpy as np
 
 from ms_dispatch.graph.spec import Spec
+from ms_dispatch.records import record
 
 
 @final
-@dataclass(frozen=True, slots=True)
+@record
 class Declaration:
     """What a model says about an input or an output. Any part may be missing, or false."""
 
@@ -26,7 +27,7 @@ class Declaration:
 
 
 @final
-@dataclass(eq=False, slots=True)
+@record(eq=False, frozen=False)
 class Value:
     """An edge of a graph. Values are told apart by identity; names are for messages."""
 
@@ -38,7 +39,7 @@ class Value:
 
 
 @final
-@dataclass(frozen=True, slots=True)
+@record
 class Choice:
     """The kernel that will run a node, and why."""
 
@@ -68,7 +69,7 @@ class Form(enum.Enum):
 
 
 @final
-@dataclass(eq=False, slots=True)
+@record(eq=False, frozen=False)
 class Node:
     """One use of an op. None stands for an optional input or output that was left out."""
 
@@ -106,7 +107,7 @@ class Node:
         return (value for value in self.outputs if value is not None)
 
 
-@dataclass(eq=False, slots=True)
+@record(eq=False, frozen=False)
 class Graph:
     """Nodes in an order in which they can run. A constant is a value that no node writes."""
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ms_dispatch.errors import UnsupportedError
 from ms_dispatch.graph.formulas import BOOL, Expression, Term
+from ms_dispatch.records import record
 
 # These follow the enums and limits of pointwise_program.h.
 DOMAINS = ("float32", "float64", "int32", "int64", "uint64", "narrow_types")
@@ -57,7 +57,7 @@ _CHEAP = _EXACT | {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Bytecode:
     params: tuple[int, ...]
     #: The inputs that are no longer read once the first output has been written.
@@ -65,7 +65,7 @@ class Bytecode:
     reduces_rows: bool
 
 
-@dataclass(eq=False, slots=True)
+@record(eq=False, frozen=False)
 class _Step:
     """A block of elements of `width` bytes: an instruction's result, an input or a literal."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from math import prod
 
@@ -14,6 +14,7 @@ from ms_dispatch.operators._window import Slide, window_params
 from ms_dispatch.operators._winograd import best_scheme, transformed_filters
 from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.program import Tensor
+from ms_dispatch.records import record
 from ms_dispatch.storage.builtin import PANEL
 
 _SWAPPED = (0, 1, 3, 2)
@@ -21,7 +22,7 @@ _SWAPPED = (0, 1, 3, 2)
 _SMALL_GROUPS = {"avx2": (2, 4), "avx512": (2, 4, 8)}
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Convolution:
     """Images (N, C, H, W) and filters (M, C / groups, H, W), and the output `y` to write.
 

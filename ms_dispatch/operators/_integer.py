@@ -13,7 +13,6 @@ The attributes `low` and `high` then bound the result.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import inf, prod
 from typing import Any
 
@@ -25,6 +24,7 @@ from ms_dispatch.operators._weights import stored
 from ms_dispatch.operators._window import Slide, window_params
 from ms_dispatch.operators.definition import Array, Lowering
 from ms_dispatch.program import Tensor, dense_strides
+from ms_dispatch.records import record
 
 BYTE_TYPES = ("int8", "uint8")
 #: The inputs that the precision of a kernel says nothing about: all but the first.
@@ -87,7 +87,7 @@ def finished(
     return rounded(total.astype(np.float32) * scale, y_zero, y_zero.dtype, low, high)
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Product:
     """An integer convolution as every target's kernels see it.
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass
 from math import ceil
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from ms_dispatch.graph import Dim, same
 from ms_dispatch.operators.rules import Array
+from ms_dispatch.records import record
 
 
 class Coordinates(enum.IntEnum):
@@ -35,7 +35,7 @@ class Rounding(enum.IntEnum):
     CEIL = 3
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Stretch:
     """What becomes of one axis. A scale of 0 stands for the ratio of the sizes."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Dim, ceil_div, hint, maximum, minimum
 from ms_dispatch.operators.rules import Array, describe
 from ms_dispatch.program import Tensor
+from ms_dispatch.records import record
 
 Ints = Sequence[int] | None
 
@@ -19,7 +19,7 @@ Ints = Sequence[int] | None
 _LARGEST_ATTRIBUTE = 2**30
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Slide:
     """One axis. Tap t of output o reads input `o * stride - before + t * dilation`."""
 

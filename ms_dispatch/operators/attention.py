@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,6 +23,7 @@ from ms_dispatch.operators._widening import (
 from ms_dispatch.operators.definition import Array, Builder, Lowering, broadcast_shapes, operator
 from ms_dispatch.operators.rules import describe
 from ms_dispatch.program import Tensor
+from ms_dispatch.records import record
 
 #: Swaps heads and positions.
 _HEADS_SECOND = (0, 2, 1, 3)
@@ -88,7 +88,7 @@ def _order_like(queries: Tensor) -> tuple[int, ...]:
     return (*(axis for axis in queries.order if axis != last), last)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@record(kw_only=True)
 class _Options:
     """The attributes of Attention."""
 

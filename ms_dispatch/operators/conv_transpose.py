@@ -6,7 +6,7 @@ filter. So each phase is an ordinary convolution, which writes a strided view of
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
 from math import gcd, prod
 from typing import Any
@@ -40,6 +40,7 @@ from ms_dispatch.operators._window import (
 from ms_dispatch.operators.definition import Array, Lowering, operator
 from ms_dispatch.operators.rules import describe
 from ms_dispatch.program import Tensor
+from ms_dispatch.records import record
 
 
 def spreads_of(
@@ -170,7 +171,7 @@ def fused_conv_transpose(
     return epilogue.apply(conv_transpose(x, w, **attributes), scale, bias, residual, axis=1)
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class _Phases:
     """`count` neighbouring phases of one axis that slide alike, from phase `first` on."""
 

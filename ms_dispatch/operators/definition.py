@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -25,6 +24,7 @@ from ms_dispatch.operators.rules import (
     normalize_axes,
     normalize_axis,
 )
+from ms_dispatch.records import record
 
 __all__ = [
     "Array",
@@ -60,7 +60,7 @@ class Builder(Protocol):
         """A Value for an array, a Constant, a number, or dims (which may be symbolic)."""
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class NativeVariants:
     """A lowering, and the kernels that are registered for it."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,12 @@ from ms_dispatch.graph import Shape, Spec
 from ms_dispatch.operators._widening import require_float, widened
 from ms_dispatch.operators.definition import Array, operator
 from ms_dispatch.operators.rules import describe
+from ms_dispatch.records import record
 
 _RULES = ("linear", "gated", "delta", "gated_delta")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@record(kw_only=True)
 class _Options:
     """The attributes of LinearAttention."""
 

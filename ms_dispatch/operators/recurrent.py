@@ -6,7 +6,6 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,6 +26,7 @@ from ms_dispatch.operators._widening import (
 from ms_dispatch.operators.definition import Array, Builder, Lowering, Operator, operator
 from ms_dispatch.operators.rules import describe
 from ms_dispatch.program import Tensor
+from ms_dispatch.records import record
 
 Function = Callable[[Array], Array]
 #: A direction's hidden state, and LSTM's cell.
@@ -65,7 +65,7 @@ _ACTIVATIONS: dict[str, tuple[tuple[float, ...], Callable[..., Epilogue | Functi
 }
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@record(kw_only=True)
 class _Layer:
     """The attributes of a node of one of the three ops."""
 
@@ -145,7 +145,7 @@ class _Layer:
         return tuple(pair[::-1] if self.layout else pair)
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class _Direction:
     """The reference of a step, with one direction's weights."""
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -42,6 +42,7 @@ from ms_dispatch.plan.subgraphs import (
 from ms_dispatch.program import Box, NativeCall, Operand, Task, Tensor
 from ms_dispatch.program.inputs import NeedsRealInputs
 from ms_dispatch.program.tasks import Append, Call, Label
+from ms_dispatch.records import record
 
 if TYPE_CHECKING:
     from ms_dispatch.plan.control_flow import ModelSpecializer
@@ -50,7 +51,7 @@ if TYPE_CHECKING:
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class _Loop:
     """The parts of a Loop node whose inputs are typed."""
 

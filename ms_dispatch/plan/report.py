@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from ms_dispatch import runtime
 from ms_dispatch.program import Deferred, Program, Provenance, Task
 from ms_dispatch.program.tasks import Call
+from ms_dispatch.records import record
 
 _MOST_NODES_SHOWN, _LONGEST_NAME = 3, 32
 
 
-@dataclass(frozen=True)
+@record
 class Report:
     """The tasks of a plan, in order. It prints as a table."""
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from ms_dispatch.graph import Dim, Expr, Graph, Node, Value, constant_of
 from ms_dispatch.graph.dims import simplify
 from ms_dispatch.plan.specialize import Specializer
+from ms_dispatch.records import record
 
 DeclaredShape = Sequence[int | str | None] | None
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Stretch:
     """A whole graph, the part that a deferred task left, or a loop's body."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ms_dispatch.dispatch import Place
@@ -14,6 +13,7 @@ from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.plan.lower import Lowerer
 from ms_dispatch.program import Box, Operand, Tensor
+from ms_dispatch.records import record
 from ms_dispatch.runtime.kernel import TaskMaker
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ms_dispatch.plan.planner import Planner
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Body:
     """A subgraph that has been typed and optimised."""
 

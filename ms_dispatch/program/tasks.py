@@ -1,19 +1,17 @@
-"""A Program: a list of tasks over buffers, valid wherever its guards hold.
-
-Most classes here ask `dataclass` for `__init__` alone, as each method it writes slows start-up.
-"""
+"""A Program: a list of tasks over buffers, valid wherever its guards hold."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from ms_dispatch.graph import Dim, Guard, Symbol
 from ms_dispatch.program.tensors import Box, Buffer, Operand, Tensor
+from ms_dispatch.records import record
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class NativeCall:
     """Runs a kernel through the C ABI."""
 
@@ -26,7 +24,7 @@ class NativeCall:
     attributes: Mapping[str, Any] = field(default_factory=dict)
 
 
-@dataclass(eq=False, repr=False)
+@record(eq=False)
 class PythonCall:
     """Runs `function(*inputs, **attributes)` on read-only views of its tensors.
 
@@ -38,7 +36,7 @@ class PythonCall:
     attributes: Mapping[str, Any] = field(default_factory=dict)
 
 
-@dataclass(eq=False, repr=False)
+@record(eq=False)
 class Deferred:
     """Ends the Program: what follows is planned from the real values of the task's inputs.
 
@@ -48,59 +46,59 @@ class Deferred:
     plan: Callable[[Sequence[Any]], Program]
 
 
-@dataclass(eq=False, repr=False)
+@record(eq=False)
 class Call:
     """Runs the Program that `plan` gives for the task's inputs, and takes its outputs."""
 
     plan: Callable[[Sequence[Any]], Program]
 
 
-@dataclass(eq=False, repr=False)
+@record(eq=False)
 class Label:
     """A place that jumps lead to. Labels are told apart by identity."""
 
     name: str = ""
 
 
-@dataclass(eq=False, repr=False)
+@record(eq=False)
 class Jump:
     """Goes on at a label."""
 
     label: Label
 
 
-@dataclass(eq=False, repr=False)
+@record(eq=False)
 class Switch:
     """Goes on at the label that the task's input selects: one bool, int32 or int64."""
 
     labels: tuple[Label, ...]
 
 
-@dataclass(eq=False, repr=False)
+@record(eq=False)
 class Assign:
     """Gives the task's output the value of its input, where either is a Box."""
 
 
-@dataclass(eq=False, repr=False)
+@record(eq=False)
 class Store:
     """Makes the task's input the state called `name`, once the run has succeeded."""
 
     name: str
 
 
-@dataclass(eq=False, repr=False)
+@record(eq=False)
 class Append:
     """Adds the task's C-contiguous input to a pile, which grows outside the arena."""
 
 
-@dataclass(eq=False, repr=False)
+@record(eq=False)
 class Collect:
     """Empties a pile into a Box, as one array. The task's input gives the shape of an item."""
 
     pile: Append
 
 
-@dataclass(eq=False, repr=False)
+@record(eq=False)
 class ActivateStreams:
     """Waits for the active streams, and shares the tasks that follow among `count` of them.
 
@@ -110,28 +108,28 @@ class ActivateStreams:
     count: int
 
 
-@dataclass(eq=False, repr=False)
+@record(eq=False)
 class SwitchStream:
     """The tasks that follow belong to this stream."""
 
     stream: int
 
 
-@dataclass(eq=False, repr=False)
+@record(eq=False)
 class Send:
     """Tells the other streams that this one has come so far."""
 
     event: int
 
 
-@dataclass(eq=False, repr=False)
+@record(eq=False)
 class Receive:
     """Waits until another stream has sent the event."""
 
     event: int
 
 
-@dataclass(eq=False, repr=False)
+@record(eq=False)
 class Mark:
     """Reads the clock: before a task, or after it with that task as `subject`."""
 
@@ -142,7 +140,7 @@ Control = Label | Jump | Switch | ActivateStreams | SwitchStream | Send | Receiv
 Action = NativeCall | PythonCall | Deferred | Call | Assign | Store | Append | Collect | Control
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Provenance:
     """Why a task exists, as `explain` tells it."""
 
@@ -157,7 +155,7 @@ class Provenance:
     source: str = ""
 
 
-@dataclass(eq=False, slots=True)
+@record(eq=False, frozen=False)
 class Task:
     """One step. A native task whose outputs are all empty is skipped."""
 
@@ -171,7 +169,7 @@ class Task:
     macs: Dim = 0
 
 
-@dataclass(eq=False, repr=False)
+@record(eq=False)
 class Binding:
     """Where a symbol gets its value: the size of an input's axis, or one of its elements.
 
@@ -184,7 +182,7 @@ class Binding:
     element: int | None = None
 
 
-@dataclass(eq=False, slots=True)
+@record(eq=False, frozen=False)
 class Program:
     """Serves a call whose arguments match `inputs` and for which every guard holds.
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 from typing import Any, final
 
 import numpy as np
 
 from ms_dispatch.graph import Constant, Dim, Shape, hint, same
+from ms_dispatch.records import record
 
 
 class Home(enum.Enum):
@@ -22,7 +23,7 @@ class Home(enum.Enum):
     CONSTANT = "constant"
 
 
-@dataclass(eq=False, slots=True)
+@record(eq=False, frozen=False)
 class Buffer:
     """A run of `size` bytes."""
 
@@ -37,7 +38,7 @@ class Buffer:
 
 
 @final
-@dataclass(eq=False, frozen=True, slots=True)
+@record(eq=False)
 class Tensor:
     """A strided view of a buffer. `strides` and `offset` count elements."""
 
@@ -141,7 +142,7 @@ class Tensor:
         return None if runs else self.view(shape, strides)
 
 
-@dataclass(eq=False, frozen=True, slots=True)
+@record(eq=False)
 class Box:
     """A slot for a Python object: a sequence, a map, strings, or an array of unforeseen shape."""
 

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ms_dispatch.program import Program
+from ms_dispatch.records import record
 from ms_dispatch.runtime.reporter import Reporter
 
 NONE = -1
@@ -118,7 +118,7 @@ class AttributeRow(NamedTuple):
     values: np.ndarray[Any, Any]
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Image:
     """The executor borrows the objects in these lists, so they must never change."""
 

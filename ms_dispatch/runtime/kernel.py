@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,11 +13,12 @@ from ms_dispatch.errors import RegistrationError
 from ms_dispatch.graph import Dim
 from ms_dispatch.program import Buffer, Home, Operand, Provenance, Task, Tensor
 from ms_dispatch.program.tasks import Action
+from ms_dispatch.records import record
 
 kernels = Registry("runtime kernels", ("name",))
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class RuntimeNode:
     """One use of a runtime kernel."""
 
@@ -83,7 +84,7 @@ def create(name: str) -> RuntimeKernel:
     return kernel
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class TaskMaker:
     """Makes tasks from the kernels of a registry, on behalf of one op."""
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ms_dispatch.program import Provenance, Task
+from ms_dispatch.records import record
 
 
 class Span(NamedTuple):
@@ -22,7 +22,7 @@ class Span(NamedTuple):
     traffic: int
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class TaskProfile:
     """All executions of one task."""
 

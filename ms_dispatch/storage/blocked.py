@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import product
 from math import prod
 
@@ -12,10 +11,11 @@ import numpy as np
 from ms_dispatch import native
 from ms_dispatch.errors import InputError
 from ms_dispatch.program import merge_axes
+from ms_dispatch.records import record
 from ms_dispatch.storage.layout import Array, aligned_zeros
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Piece:
     """A box of an array that is also a box of its split form, so one strided copy moves it."""
 
@@ -23,7 +23,7 @@ class Piece:
     in_split: tuple[slice, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Tiling:
     """A blocked layout at one shape.
 

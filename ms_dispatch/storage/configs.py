@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Self
 
 from ms_dispatch.dispatch import Registry
 from ms_dispatch.errors import RegistrationError
 from ms_dispatch.graph import Node, Spec
+from ms_dispatch.records import record
 from ms_dispatch.storage.layout import is_mask
 
 Choose = Callable[[Node, Spec], str | None]
@@ -17,7 +17,7 @@ Choose = Callable[[Node, Spec], str | None]
 formats = Registry("storage formats", ("op", "index"))
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class FormatInfo:
     """How one input is kept. `choose` names a layout, or gives None to leave it to older ones."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from math import inf
 from typing import Any
 
@@ -13,11 +12,12 @@ from ms_dispatch.fusion.rewriting import Editor
 from ms_dispatch.graph import Node, Value, constant_of
 from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.operators.rules import Array
+from ms_dispatch.records import record
 
 _BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Quantized:
     """8-bit data with constant, positive scales: one, or one for each index along `axis`."""
 

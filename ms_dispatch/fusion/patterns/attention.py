@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,12 @@ import numpy as np
 from ms_dispatch.fusion.patterns._scalars import operand_orders, unscaled
 from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
 from ms_dispatch.graph import Node, Shape, same, same_shape
+from ms_dispatch.records import record
 
 _MOST_AXES = 4
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class _Scores:
     """`where(keep, q @ k * scale, fill) + bias`."""
 

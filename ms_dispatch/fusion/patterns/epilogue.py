@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
 from ms_dispatch.graph import Dim, Node, Shape, Value, constant_of, same, same_shape
 from ms_dispatch.operators._epilogue import RELU, UNCHANGED, Activation, Epilogue
 from ms_dispatch.operators.rules import Array
+from ms_dispatch.records import record
 
 GEMM = "ms_dispatch::FusedGemm"
 #: The ops whose inputs are (x, weights, scale, bias, residual), and the axis of their channels.
@@ -22,7 +23,7 @@ _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 _MOST_VIEWS = 4
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class _Fused:
     """A node that has an epilogue, and the views between it and the value that was asked for."""
 

@@ -6,7 +6,7 @@ a bias, a clamp, and at last the QuantizeLinear. Dynamic quantisation joins this
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import inf
 from typing import Any
 
@@ -22,13 +22,14 @@ from ms_dispatch.fusion.patterns._quantization import (
 from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
 from ms_dispatch.graph import Node, Value, same
 from ms_dispatch.operators.rules import Array
+from ms_dispatch.records import record
 
 _CONV, _MATMUL = "ms_dispatch::IntegerConv", "ms_dispatch::IntegerMatMul"
 #: A longer sum of products could pass the range of int32.
 _MOST_TERMS = 2**31 // 255**2
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class _Product:
     """An integer product, with the inputs that follow its operands and their zero points."""
 
