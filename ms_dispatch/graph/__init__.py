@@ -1,12 +1,11 @@
 """Symbolic dims, specs, and graphs of nodes over values."""
 
+from ms_dispatch.graph.assumptions import Assumptions, Guard
+from ms_dispatch.graph.atoms import Symbol
 from ms_dispatch.graph.dims import (
-    Assumptions,
     Dim,
     Expr,
-    Guard,
     Shape,
-    Symbol,
     ceil_div,
     hint,
     maximum,

@@ -7,7 +7,9 @@ from typing import Any
 
 from ms_dispatch.errors import Error
 from ms_dispatch.graph import Dim, Expr, Guard
-from ms_dispatch.graph.dims import Application, Atom, Monomial, Operation, Relation
+from ms_dispatch.graph.assumptions import Relation
+from ms_dispatch.graph.atoms import Application, Atom, Operation
+from ms_dispatch.graph.dims import Monomial
 from ms_dispatch.runtime.image import Instruction, Opcode
 
 _OPERATIONS = {

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from ms_dispatch.graph import Assumptions, Expr, Symbol, hint, maximum, minimum, same, scaled
-from ms_dispatch.graph.dims import Relation, bounds
+from ms_dispatch.graph.assumptions import Relation
+from ms_dispatch.graph.dims import bounds
 
 
 def evaluate(dim, sizes):
