@@ -94,7 +94,7 @@ def test_lookup(race, entries):
     registry, table = msd.Registry("bench", ("op", "target", "precision", "layout")), {}
     for index in range(entries):
         key = (f"op{index // 2}", "cpu", ("float32", "int8")[index % 2], "contiguous")
-        registry.add(key, index, source="bench")
+        registry.add(key, index)
         table[key] = (index,)
     keys = random.Random(0).choices(list(table), k=50_000)
 

@@ -13,12 +13,10 @@ from ms_dispatch.dispatch import (
     Op,
     Place,
     Registry,
-    check,
     lookup,
     op,
     register_target,
     set_default_places,
-    tune,
     use,
 )
 from ms_dispatch.errors import DispatchError, Error
@@ -26,6 +24,8 @@ from ms_dispatch.errors import DispatchError, Error
 if _typing.TYPE_CHECKING:
     from ms_dispatch import codegen, fusion, ops, ort, runtime, storage
     from ms_dispatch.codegen import export_c
+    from ms_dispatch.dispatch.checking import check
+    from ms_dispatch.dispatch.tuning import tune
     from ms_dispatch.graph import Spec
     from ms_dispatch.ort import InferenceSession, compare, install
     from ms_dispatch.plan import conversions
@@ -74,6 +74,7 @@ _HOMES = {
     "Packed": "storage",
     "Spec": "graph",
     "capture": "tracing",
+    "check": "dispatch.checking",
     "compare": "ort",
     "conversions": "plan",
     "export_c": "codegen",
@@ -81,6 +82,7 @@ _HOMES = {
     "install": "ort",
     "load_plugin": "plugins",
     "pack": "storage",
+    "tune": "dispatch.tuning",
 }
 
 

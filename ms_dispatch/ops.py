@@ -33,7 +33,7 @@ def __getattr__(name: str) -> _Op:
             found = _operators.load(keys.get(name.replace("_", ""), name))
     if found is None:
         raise AttributeError(f"ms_dispatch.ops has no op {name!r}")
-    op = globals()[name] = found.publish()
+    op = globals()[name] = found.publish().public
     return op
 
 

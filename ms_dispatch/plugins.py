@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ms_dispatch import native
-from ms_dispatch.dispatch import Kernel, Op, Place, find_op
+from ms_dispatch.dispatch import Kernel, OpEntry, Place, find_op
+from ms_dispatch.dispatch.declarations import Declarations, checked_opsets
 from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS
 from ms_dispatch.dispatch.registry import Removable
 from ms_dispatch.errors import RegistrationError
@@ -26,20 +27,20 @@ class Plugin(Removable, Sequence[Kernel]):
     """The kernels of one library. Removing it removes them all; the library stays loaded."""
 
     def __init__(self, path: str, kernels: Sequence[Kernel]) -> None:
-        self.path, self.kernels = path, tuple(kernels)
+        self._path, self._kernels = path, tuple(kernels)
 
     def remove(self) -> None:
-        for kernel in self.kernels:
+        for kernel in self._kernels:
             kernel.remove()
 
     def __getitem__(self, index: Any) -> Any:
-        return self.kernels[index]
+        return self._kernels[index]
 
     def __len__(self) -> int:
-        return len(self.kernels)
+        return len(self._kernels)
 
     def __repr__(self) -> str:
-        return f"<Plugin {self.path}: {', '.join(kernel.name for kernel in self.kernels)}>"
+        return f"<Plugin {self._path}: {', '.join(kernel.name for kernel in self._kernels)}>"
 
 
 def get_include() -> str:
@@ -54,27 +55,15 @@ def load_plugin(path: str | os.PathLike[str]) -> Plugin:
     If any is not, none is registered.
     """
     path = os.path.abspath(path)
-    checked = [(entry, *_op_and_place(path, entry)) for entry in native.load_library(path)]
-    kernels: list[Kernel] = []
-    try:
-        for entry, op, place in checked:
-            register = op.register(
-                place,
-                name=entry.name,
-                priority=entry.priority,
-                opsets=entry.opsets,
-                native=True,
-                builtin=False,
-                source=path,
-            )
-            kernels.append(register(_as_function(entry, op, place)))
-    except RegistrationError:
-        Plugin(path, kernels).remove()
-        raise
+    checked = [(entry, *_op_and_declarations(path, entry)) for entry in native.load_library(path)]
+    kernels = [
+        op.add(_as_function(entry, op, declared.place), declared, path).public
+        for entry, op, declared in checked
+    ]
     return Plugin(path, kernels)
 
 
-def _op_and_place(path: str, entry: PluginKernel) -> tuple[Op, Place]:
+def _op_and_declarations(path: str, entry: PluginKernel) -> tuple[OpEntry, Declarations]:
     subject = f"kernel {entry.name} of the plugin {path}"
     op = find_op(entry.op)
     if op is None or op.shape is None:
@@ -84,16 +73,17 @@ def _op_and_place(path: str, entry: PluginKernel) -> tuple[Op, Place]:
         )
     try:
         place = Place(entry.target, entry.precision, entry.layout)
+        opsets = checked_opsets(entry.opsets)
     except RegistrationError as error:
         raise RegistrationError(f"{subject}: {error}") from None
     if place.layout not in (ANY, *ARRAY_LAYOUTS):
         raise RegistrationError(
             f"{subject} wants {place.layout}, but C kernels get strided tensors"
         )
-    return op, place
+    return op, Declarations(place, entry.name, entry.priority, opsets=opsets, native=True)
 
 
-def _as_function(entry: PluginKernel, op: Op, place: Place) -> NativeKernel:
+def _as_function(entry: PluginKernel, op: OpEntry, place: Place) -> NativeKernel:
     """The kernel as one of our own is: a lowering, which also serves eager calls."""
     parameters = op.parameters
     defaults = {

@@ -73,7 +73,7 @@ def test_a_plugin_that_does_not_fit_registers_nothing(example, tmp_path, old, ne
     source.write_text(SOURCE.read_text().replace(old, new))
     with pytest.raises(RegistrationError, match=message):
         msd.load_plugin(example.build(tmp_path, source))
-    assert msd.ops.relu.resolve(X).builtin
+    assert msd.ops.relu.resolve(X).priority < 0
 
 
 def test_a_file_that_is_no_library_is_a_clear_error():

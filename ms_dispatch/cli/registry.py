@@ -7,15 +7,16 @@ from argparse import Namespace
 from ms_dispatch import dispatch, operators
 from ms_dispatch.cli.output import Row, print_json, print_table, progress
 from ms_dispatch.dispatch.catalog import need_op
+from ms_dispatch.dispatch.checking import check as check_op
 from ms_dispatch.errors import CheckError, Error
 
 
-def _all_ops() -> list[dispatch.Op]:
+def _all_ops() -> list[dispatch.OpEntry]:
     operators.load_all()
     return sorted(dispatch.all_ops(), key=lambda op: ("::" in op.key, op.key))
 
 
-def _tuned(op: dispatch.Op) -> list[dispatch.Kernel]:
+def _tuned(op: dispatch.OpEntry) -> list[dispatch.KernelEntry]:
     return [kernel for kernel in op.kernels if kernel is not op.reference]
 
 
@@ -29,7 +30,7 @@ def list_kernels(options: Namespace) -> int:
     return 0
 
 
-def _op_row(op: dispatch.Op) -> Row:
+def _op_row(op: dispatch.OpEntry) -> Row:
     definition = operators.load(op.key) if op.builtin else None
     is_composite = definition is not None and definition.expand is not None
     return {
@@ -40,7 +41,7 @@ def _op_row(op: dispatch.Op) -> Row:
     }
 
 
-def _kernel_row(kernel: dispatch.Kernel) -> Row:
+def _kernel_row(kernel: dispatch.KernelEntry) -> Row:
     return {
         "kernel": kernel.name,
         **kernel.place._asdict(),
@@ -66,9 +67,9 @@ def check(options: Namespace) -> int:
     return 0
 
 
-def _check(op: dispatch.Op) -> Row:
+def _check(op: dispatch.OpEntry) -> Row:
     try:
-        passed, problem = len(dispatch.check(op)), None
+        passed, problem = len(check_op(op.public)), None
     except Error as error:
         passed, problem = 0, str(error).partition("\n")[0]
     return {"op": op.key, "kernels": len(_tuned(op)), "passed": passed, "problem": problem}

@@ -82,8 +82,7 @@ def _check_arguments(name: Any, target: Any, shapes: Any, state: Any, threads: A
         raise ExportError(f"name must be a C identifier that starts with a letter, not {name!r}")
     if name.lower() in _RESERVED_NAMES:
         raise ExportError(f"the name {name!r} is that of a header of the C library")
-    keys = coders.keys()
-    targets = sorted({str(key[0]) for key in keys})
+    targets = sorted({str(key[0]) for key in coders})
     if target not in targets:
         raise ExportError(f"there is no target {target!r}; the targets are {', '.join(targets)}")
     for argument, given in (("shapes", shapes), ("state", state)):

@@ -228,7 +228,7 @@ class TargetPlanner(Planner):
     def _reference(self, node: Node) -> Callable[..., Any]:
         found = None if node.form is Form.SYNTHETIC else self.snapshot.find(node.op)
         if found is not None and not found.op.builtin:
-            function: Callable[..., Any] = found.op.reference
+            function: Callable[..., Any] = found.op.reference.callable
             return function
         definition = operators.load(node.op)
         assert definition is not None

@@ -51,8 +51,7 @@ class Refusals:
 
     def _add_hopeless(self, nodes: Iterable[Node]) -> None:
         """Names the nodes that could not be exported, whatever their inputs."""
-        keys = coders.keys()
-        coded = {op for target, _, op in keys if target in (self._target, PORTABLE)}
+        coded = {op for target, _, op in coders if target in (self._target, PORTABLE)}
         for node in nodes:
             if control_flow.handles(node):
                 continue

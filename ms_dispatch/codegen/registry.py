@@ -74,7 +74,7 @@ def register(target: str, precision: Any, op: Any) -> Callable[[Coder], Coder]:
         raise RegistrationError(f"a coder's target is a name, not {target!r}")
     try:
         is_any = isinstance(precision, str) and precision == ANY
-        key = (target, ANY if is_any else np.dtype(precision).name, getattr(op, "key", op))
+        key = (target, ANY if is_any else np.dtype(precision).name, str(op))
     except TypeError:
         raise RegistrationError(f'a precision is a dtype or "any", not {precision!r}') from None
 

@@ -9,16 +9,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 from ms_dispatch.dispatch._core import make_lookup
+from ms_dispatch.dispatch.entries import Function, Normalize, OpEntry
 from ms_dispatch.dispatch.entry_points import load_plugins
 from ms_dispatch.dispatch.kernel import Kernel
-from ms_dispatch.dispatch.operation import Function, Normalize, Op
+from ms_dispatch.dispatch.operation import Op
 from ms_dispatch.dispatch.places import ANY, Place
-from ms_dispatch.dispatch.registry import Registry, write_lock
+from ms_dispatch.dispatch.registry import WatchedRegistry, write_lock
 from ms_dispatch.dispatch.traits import targets
 from ms_dispatch.errors import DispatchError, RegistrationError
 
-#: Under each key: a user's op, a built-in one, or the first in front of the second.
-ops = Registry("ops", ("op",))
+#: Under each key: a user's Op, a built-in one, or the first in front of the second.
+ops = WatchedRegistry("ops", ("op",))
 
 
 @overload
@@ -58,17 +59,19 @@ def op(
         raise RegistrationError(f"msd.op takes a function, not {function!r}; name it with name=")
     if shape is not None and not callable(shape):
         raise RegistrationError(f"shape= must be a function of Specs, not {shape!r}")
-    defined = Op(function, *_names(function, name, domain), shape)
+    defined = OpEntry(function, *_names(function, name, domain), shape)
     # Nothing but its owner can mean a local function that was given no name, so it may die.
     is_local = (
         name is None and domain is None and "<locals>" in getattr(function, "__qualname__", "")
     )
     with write_lock:
-        replaced = [h for h in ops.handles(defined.key) if not getattr(h.value, "builtin", False)]
-        defined._handle = ops.add(defined.key, weakref.ref(defined) if is_local else defined)
+        ours = [each.handle for each in _defined(defined.key) if each.builtin]
+        replaced = [handle for handle in ops.handles(defined.key) if handle not in ours]
+        public = defined.public
+        defined.handle = ops.add(defined.key, weakref.ref(public) if is_local else public)
         for handle in replaced:
             handle.remove()
-    return defined
+    return public
 
 
 def _names(function: Function, name: Any, domain: Any) -> tuple[str, str]:
@@ -90,32 +93,34 @@ def define_builtin(
     *,
     operands: Sequence[int] = (),
     normalize: Normalize | None = None,
-) -> Op:
+) -> OpEntry:
     """Makes one of our own ops, whose calls take `out=`.
 
     A kernel's precision says nothing about the inputs at `operands`. `normalize` turns the
     lists and numbers of a call into arrays, before a kernel is chosen.
     """
     domain, _, name = key.rpartition("::")
-    defined = Op(
+    defined = OpEntry(
         reference, name, domain, shape, builtin=True, operands=operands, normalize=normalize
     )
     with write_lock:
         in_front = [each for each in _defined(key) if not each.builtin]
-        defined._handle = ops.add(defined.key, defined, source=defined.reference.source)
+        (defined.handle,) = ops.add_all(
+            [((defined.key,), defined.public)], defined.reference.source
+        )
         for each in in_front:
-            older = each._handle
-            each._handle = ops.add(each.key, older.value, source=older.source)
+            older = each.handle
+            (each.handle,) = ops.add_all([(older.key, older.value)], older.source)
             older.remove()
     return defined
 
 
-def find_op(key: str, *, builtin: bool = False) -> Op | None:
+def find_op(key: str, *, builtin: bool = False) -> OpEntry | None:
     """The op of that name, loaded if need be. With `builtin`, ours even where a user has one."""
     load_plugins()
     key = key.removeprefix("ai.onnx::").removeprefix("::")
 
-    def newest() -> Op | None:
+    def newest() -> OpEntry | None:
         return next((each for each in _defined(key) if each.builtin or not builtin), None)
 
     if found := newest():
@@ -124,10 +129,10 @@ def find_op(key: str, *, builtin: bool = False) -> Op | None:
     return newest()
 
 
-def need_op(name: Op | str, builtin: bool = False) -> Op:
+def need_op(name: Op | str, builtin: bool = False) -> OpEntry:
     """As `find_op`, but a miss is an error that names the nearest ops."""
     if isinstance(name, Op):
-        return name
+        return name._entry
     if not isinstance(name, str):
         raise DispatchError(f"expected an op or its name, not {name!r}")
     if found := find_op(name, builtin=builtin):
@@ -140,18 +145,19 @@ def need_op(name: Op | str, builtin: bool = False) -> Op:
     raise DispatchError(f"no op is named {name!r}" + (f"; did you mean {nearest}?" * bool(nearest)))
 
 
-def all_ops() -> list[Op]:
+def all_ops() -> list[OpEntry]:
     """Every op that is loaded, newest first."""
     load_plugins()
     return [each for handle in ops.handles() if (each := _alive(handle.value))]
 
 
-def _defined(key: str) -> list[Op]:
+def _defined(key: str) -> list[OpEntry]:
     return [each for value in ops.lookup(key) if (each := _alive(value))]
 
 
-def _alive(value: Op | weakref.ref[Op]) -> Op | None:
-    return value if isinstance(value, Op) else value()
+def _alive(value: Op | weakref.ref[Op]) -> OpEntry | None:
+    public = value if isinstance(value, Op) else value()
+    return None if public is None else public._entry
 
 
 def _lookup(
@@ -160,12 +166,12 @@ def _lookup(
     if not isinstance(op, Op | str):
         raise DispatchError(f"expected an op or its name, not {op!r}")
     load_plugins()
-    found = op if isinstance(op, Op) else find_op(op)
+    found = op._entry if isinstance(op, Op) else find_op(op)
     try:
         place = target if isinstance(target, Place) else Place(target, precision, layout)
     except RegistrationError:
         return ()
-    return () if found is None else found._registry.lookup(*place)
+    return () if found is None else found.registry.lookup(*place)
 
 
 def _forget_routes() -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from ms_dispatch.dispatch import ranking
 from ms_dispatch.dispatch.catalog import need_op
 from ms_dispatch.dispatch.comparison import difference
+from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
 from ms_dispatch.dispatch.kernel import Kernel
 from ms_dispatch.dispatch.operation import Op
 from ms_dispatch.dispatch.places import ANY, Place
@@ -37,22 +38,22 @@ def check(
     With no arguments, a built-in op is checked on generated cases. The tolerances follow from
     the dtype unless given. Returns the kernels that were run.
     """
-    op = need_op(op)
+    entry = need_op(op)
     if args is not None:
         cases = [(as_arguments(args), {**(attributes or {}), **keywords})]
-    elif op.builtin:
-        cases = importlib.import_module("ms_dispatch.operators._samples").cases_for(op)
+    elif entry.builtin:
+        cases = importlib.import_module("ms_dispatch.operators._samples").cases_for(entry)
     else:
-        raise InputError(f"check({op.key}) needs arguments: cases are generated for built-in ops")
-    checked: dict[Kernel, None] = {}
-    failures: dict[Kernel, CheckError] = {}
+        raise InputError(f"check({op}) needs arguments: cases are generated for built-in ops")
+    checked: dict[KernelEntry, None] = {}
+    failures: dict[KernelEntry, CheckError] = {}
     for case in cases:
-        given, named = op.normalized(*case)
+        given, named = entry.normalized(*case)
         for arrangement, arranged in _arrangements(given):
-            kernels = [kernel for kernel in _fitting(op, arranged, named) if kernel not in failures]
+            kernels = [each for each in _fitting(entry, arranged, named) if each not in failures]
             if not kernels and arrangement:
                 continue
-            trial = Trial(op, arranged, named, arrangement, rtol, atol)
+            trial = Trial(entry, arranged, named, arrangement, rtol, atol)
             for kernel in kernels:
                 checked[kernel] = None
                 if failure := trial.failure(kernel):
@@ -60,7 +61,7 @@ def check(
     if failures:
         first = next(iter(failures.values()))
         raise CheckError("\n".join(map(str, failures.values()))) from first.__cause__
-    return tuple(checked)
+    return tuple(kernel.public for kernel in checked)
 
 
 class Trial:
@@ -68,7 +69,7 @@ class Trial:
 
     def __init__(
         self,
-        op: Op,
+        op: OpEntry,
         arguments: Sequence[Any],
         attributes: Mapping[str, Any],
         arrangement: str = "",
@@ -79,7 +80,7 @@ class Trial:
         self._arrangement, self._tolerances = arrangement, (rtol, atol)
         self._expected, self._left_by_reference = self._run(op.reference)
 
-    def failure(self, kernel: Kernel) -> CheckError | None:
+    def failure(self, kernel: KernelEntry) -> CheckError | None:
         """What is wrong with the kernel on this call, if anything."""
         cause = None
         try:
@@ -96,7 +97,7 @@ class Trial:
         failure.__cause__ = cause
         return failure
 
-    def _run(self, kernel: Kernel) -> tuple[Any, dict[int | str, Any]]:
+    def _run(self, kernel: KernelEntry) -> tuple[Any, dict[int | str, Any]]:
         """The result, and the arguments as the kernel left them."""
         arguments = [copy_of(argument) for argument in self._arguments]
         attributes = {name: copy_of(value) for name, value in self._attributes.items()}
@@ -104,7 +105,9 @@ class Trial:
             result = step_for(kernel, arguments, attributes).call(*arguments, **attributes)
         return result, _by_slot(arguments, attributes)
 
-    def _problem(self, kernel: Kernel, result: Any, left: Mapping[int | str, Any]) -> str | None:
+    def _problem(
+        self, kernel: KernelEntry, result: Any, left: Mapping[int | str, Any]
+    ) -> str | None:
         for slot, original in _by_slot(self._arguments, self._attributes).items():
             if not isinstance(original, np.ndarray):
                 continue
@@ -147,13 +150,15 @@ def copy_of(value: Any) -> Any:
     return copy
 
 
-def _fitting(op: Op, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> list[Kernel]:
+def _fitting(
+    op: OpEntry, arguments: Sequence[Any], attributes: Mapping[str, Any]
+) -> list[KernelEntry]:
     kernels = [kernel for kernel in op.kernels if kernel is not op.reference]
     verdicts = ranking.rank_kernels(op, kernels, [Place(ANY)], arguments, attributes, pins=())
     return [verdict.kernel for verdict in verdicts if verdict.accepted]
 
 
-def _broken_declaration(kernel: Kernel, result: Any) -> str | None:
+def _broken_declaration(kernel: KernelEntry, result: Any) -> str | None:
     results = result if isinstance(result, tuple) else (result,)
     for position, place in kernel.outputs.items():
         if position >= len(results):

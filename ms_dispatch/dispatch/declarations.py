@@ -11,7 +11,7 @@ from ms_dispatch.dispatch.places import Place, as_place
 from ms_dispatch.errors import RegistrationError
 
 if TYPE_CHECKING:
-    from ms_dispatch.dispatch.operation import Op
+    from ms_dispatch.dispatch.entries import OpEntry
 
 PlacesOf = Mapping[Any, Place | str] | Sequence[Place | str] | Place | None
 
@@ -27,7 +27,9 @@ class Declarations(NamedTuple):
     opsets: tuple[int, int | None] | None = None
     version: Any = None
     when: Callable[..., Any] | None = None
+    #: Whether it is compiled code behind the C ABI.
     native: bool = False
+    #: Whether it came with ms_dispatch.
     builtin: bool = False
 
 
@@ -55,7 +57,7 @@ def checked_opsets(opsets: Any) -> tuple[int, int | None] | None:
     raise RegistrationError(f"opsets= must be (first, last) with first <= last, not {opsets!r}")
 
 
-def checked_inputs(op: Op, inputs: PlacesOf) -> dict[int | str, Place]:
+def checked_inputs(op: OpEntry, inputs: PlacesOf) -> dict[int | str, Place]:
     """By position, but for keyword-only parameters, which keep their names."""
     result: dict[int | str, Place] = {}
     for key, place in _items("inputs", inputs):
@@ -66,7 +68,7 @@ def checked_inputs(op: Op, inputs: PlacesOf) -> dict[int | str, Place]:
     return result
 
 
-def checked_outputs(op: Op, outputs: PlacesOf) -> dict[int, Place]:
+def checked_outputs(op: OpEntry, outputs: PlacesOf) -> dict[int, Place]:
     """By position. A user's op has no names for its results, so names count in their order."""
     result: dict[int, Place] = {}
     for index, (key, place) in enumerate(_items("outputs", outputs)):
@@ -93,7 +95,7 @@ def _items(what: str, declared: PlacesOf) -> list[tuple[Any, Place]]:
     raise RegistrationError(f"{what}= maps names or positions to Places; it is not {declared!r}")
 
 
-def _input_slot(op: Op, key: Any) -> int | str:
+def _input_slot(op: OpEntry, key: Any) -> int | str:
     parameters = op.parameters
     if _is_integer(key):
         if 0 <= key < len(parameters.positional) or (key >= 0 and parameters.takes_any_count):
@@ -110,7 +112,7 @@ def _input_slot(op: Op, key: Any) -> int | str:
     raise RegistrationError(f"{op.key} has no input {key!r}; its inputs are {known}")
 
 
-def _schema_names(op: Op, which: str) -> list[str]:
+def _schema_names(op: OpEntry, which: str) -> list[str]:
     """What the standard calls a built-in op's inputs or outputs, in lower case."""
     if not op.builtin:
         return []

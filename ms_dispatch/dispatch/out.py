@@ -12,11 +12,11 @@ from ms_dispatch.dispatch.traits import Form, Traits, describe, host_view
 from ms_dispatch.errors import InputError
 
 if TYPE_CHECKING:
-    from ms_dispatch.dispatch.kernel import Kernel
+    from ms_dispatch.dispatch.entries import KernelEntry
 
 
 def with_out(
-    call: Callable[..., Any], kernel: Kernel, arrays: Mapping[int | str, Traits], out: Any
+    call: Callable[..., Any], kernel: KernelEntry, arrays: Mapping[int | str, Traits], out: Any
 ) -> Callable[..., Any]:
     """`call`, made to serve calls whose `out` is like this one."""
     key = kernel.op.key
@@ -45,7 +45,7 @@ def with_out(
     return direct if is_required or _suits(kernel, arrays, traits) else copying
 
 
-def _suits(kernel: Kernel, arrays: Mapping[int | str, Traits], out: Traits) -> bool:
+def _suits(kernel: KernelEntry, arrays: Mapping[int | str, Traits], out: Traits) -> bool:
     """Whether `out` has the Place that the kernel expects of its result."""
     place = kernel.outputs.get(0, kernel.place)
     if place.precision == ANY:

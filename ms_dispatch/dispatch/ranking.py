@@ -13,9 +13,8 @@ from ms_dispatch.dispatch.registry import Registry
 from ms_dispatch.dispatch.traits import Form, Traits, describe, describe_spec, host_view, targets
 
 if TYPE_CHECKING:
-    from ms_dispatch.dispatch.kernel import Kernel
-    from ms_dispatch.dispatch.operation import Op
-    from ms_dispatch.dispatch.tuning import Pin
+    from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
+    from ms_dispatch.dispatch.tuning import PinEntry
 
 #: The targets whose kernels take ndarrays and nothing else.
 HOST_TARGETS = ("cpu", "reference")
@@ -26,7 +25,7 @@ Slot = int | str
 class Verdict(NamedTuple):
     """Whether a kernel can serve a call, and why it came where it did."""
 
-    kernel: Kernel
+    kernel: KernelEntry
     accepted: bool
     reason: str
 
@@ -34,7 +33,7 @@ class Verdict(NamedTuple):
 class Match(NamedTuple):
     """How a kernel fits a kind of call, before `when` and pins have their say."""
 
-    kernel: Kernel
+    kernel: KernelEntry
     #: Its place's position in the scope, or the scope's length if it has none.
     position: int
     objections: tuple[str, ...]
@@ -45,7 +44,7 @@ class Match(NamedTuple):
 
 
 def arrays_of(
-    op: Op, arguments: Sequence[Any], attributes: Mapping[str, Any], planning: bool = False
+    op: OpEntry, arguments: Sequence[Any], attributes: Mapping[str, Any], planning: bool = False
 ) -> dict[Slot, Traits]:
     """The arguments that a kernel's place must hold for, by position or keyword."""
     found: list[tuple[Slot, Traits | None]]
@@ -56,8 +55,8 @@ def arrays_of(
 
 
 def match_kernels(
-    op: Op,
-    kernels: Iterable[Kernel],
+    op: OpEntry,
+    kernels: Iterable[KernelEntry],
     places: Sequence[Place],
     arrays: Mapping[Slot, Traits],
     opset: int | None = None,
@@ -78,15 +77,15 @@ def match_kernels(
 
 
 def rank_kernels(
-    op: Op,
-    kernels: Iterable[Kernel],
+    op: OpEntry,
+    kernels: Iterable[KernelEntry],
     places: Sequence[Place],
     arguments: Sequence[Any],
     attributes: Mapping[str, Any],
     *,
     opset: int | None = None,
     planning: bool = False,
-    pins: Sequence[Pin] | None = None,
+    pins: Sequence[PinEntry] | None = None,
 ) -> list[Verdict]:
     """A verdict on each kernel: those accepted, best first, and then the others, nearest first.
 
@@ -118,7 +117,7 @@ def distance(match: Match, arrays: Mapping[Slot, Traits]) -> tuple[int, int]:
 
 def first_choice(
     matches: Iterable[Match],
-    pins: Sequence[Pin],
+    pins: Sequence[PinEntry],
     arrays: Mapping[Slot, Traits],
     specs: Sequence[Any],
     attributes: Mapping[str, Any],
@@ -133,7 +132,7 @@ def first_choice(
     return next(iter(_justify(accepted, pins, arrays, specs)), None)
 
 
-def allows(kernel: Kernel, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> bool:
+def allows(kernel: KernelEntry, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> bool:
     """What the kernel's `when` says, if it has one."""
     if kernel.when is None:
         return True
@@ -145,7 +144,7 @@ def allows(kernel: Kernel, arguments: Sequence[Any], attributes: Mapping[str, An
     return bool(kernel.when(*arguments, *padding, **named, **attributes))
 
 
-def wanted_place(kernel: Kernel, slot: Slot) -> Place:
+def wanted_place(kernel: KernelEntry, slot: Slot) -> Place:
     """The Place that a kernel asks of one of its arguments."""
     declared = kernel.inputs.get(slot)
     if declared is not None:
@@ -160,7 +159,7 @@ def takes_ndarrays(target: str, registered: Registry) -> bool:
     return any(each.array_type is np.ndarray for each in registered.lookup(target)[:1])
 
 
-def needs_view(kernel: Kernel, slot: Slot, traits: Traits) -> bool:
+def needs_view(kernel: KernelEntry, slot: Slot, traits: Traits) -> bool:
     """Whether the kernel gets this argument as an ndarray, though it came as something else."""
     wanted = wanted_place(kernel, slot)
     if traits.form is Form.PACKED:
@@ -172,7 +171,7 @@ def as_ndarray(array: Any) -> np.ndarray[Any, Any]:
     return host_view(array) if hasattr(array, "__dlpack__") else np.asarray(array)
 
 
-def as_seen_by(kernel: Kernel, arguments: Sequence[Any]) -> list[Any]:
+def as_seen_by(kernel: KernelEntry, arguments: Sequence[Any]) -> list[Any]:
     described = enumerate(map(describe, arguments))
     return [
         as_ndarray(arguments[at]) if traits and needs_view(kernel, at, traits) else arguments[at]
@@ -181,7 +180,7 @@ def as_seen_by(kernel: Kernel, arguments: Sequence[Any]) -> list[Any]:
 
 
 def _best_position(
-    op: Op, kernel: Kernel, places: Sequence[Place], arrays: Mapping[Slot, Traits]
+    op: OpEntry, kernel: KernelEntry, places: Sequence[Place], arrays: Mapping[Slot, Traits]
 ) -> tuple[int, list[str]]:
     """The first entry of the scope under which the kernel fits, or else why none does."""
     nearest: tuple[int, list[str]] | None = None
@@ -198,7 +197,11 @@ def _best_position(
 
 
 def _objections(
-    op: Op, kernel: Kernel, entry: Place, places: Sequence[Place], arrays: Mapping[Slot, Traits]
+    op: OpEntry,
+    kernel: KernelEntry,
+    entry: Place,
+    places: Sequence[Place],
+    arrays: Mapping[Slot, Traits],
 ) -> Iterator[str]:
     """What keeps the kernel from these arrays, where the scope's `entry` narrows its place."""
     own = kernel.place
@@ -220,7 +223,7 @@ def _objections(
 
 
 def _objection(
-    kernel: Kernel, wanted: tuple[str, str, str], traits: Traits, can_convert: bool
+    kernel: KernelEntry, wanted: tuple[str, str, str], traits: Traits, can_convert: bool
 ) -> str | None:
     target, precision, layout = wanted
     if precision not in (ANY, traits.precision):
@@ -241,7 +244,7 @@ def _objection(
     return None
 
 
-def _has_layout(kernel: Kernel, layout: str, traits: Traits) -> bool:
+def _has_layout(kernel: KernelEntry, layout: str, traits: Traits) -> bool:
     if layout == ANY or layout in traits.layouts:
         return True
     if traits.form is Form.PACKED:
@@ -250,7 +253,7 @@ def _has_layout(kernel: Kernel, layout: str, traits: Traits) -> bool:
     return rank_of_layout(layout) not in (None, traits.ndim) and "contiguous" in traits.layouts
 
 
-def _opset_objection(op: Op, opsets: tuple[int, int | None], opset: int | None) -> str | None:
+def _opset_objection(op: OpEntry, opsets: tuple[int, int | None], opset: int | None) -> str | None:
     first, last = opsets
     span = f"opsets {first} to {last}" if last is not None else f"opsets from {first}"
     if opset is not None:
@@ -266,7 +269,7 @@ def _opset_objection(op: Op, opsets: tuple[int, int | None], opset: int | None) 
 
 def _justify(
     accepted: list[Match],
-    pins: Sequence[Pin],
+    pins: Sequence[PinEntry],
     arrays: Mapping[Slot, Traits],
     arguments: Sequence[Any],
 ) -> list[Verdict]:

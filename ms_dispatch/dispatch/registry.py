@@ -7,7 +7,7 @@ import itertools
 import os
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, Self
 
@@ -64,14 +64,14 @@ class Removable:
 
 
 class Handle(Removable):
-    """One entry of a registry."""
+    """One registration: its `key`, its `value`, and the "file:line" of its `source`."""
 
-    __slots__ = ("_registry", "key", "serial", "source", "value")
+    __slots__ = ("_registry", "_serial", "key", "source", "value")
 
     def __init__(self, registry: Registry | None, key: Key, value: Any, source: str) -> None:
         self._registry, self.key, self.value, self.source = registry, key, value, source
         #: Higher for later registrations.
-        self.serial = next(_serials)
+        self._serial = next(_serials)
 
     def remove(self) -> None:
         """Takes the entry out for good. Doing so twice is harmless."""
@@ -79,7 +79,7 @@ class Handle(Removable):
             registry, self._registry = self._registry, None
             if registry is not None:
                 kept = [other for other in registry._handles.get(self.key, ()) if other is not self]
-                registry._set(self.key, kept)
+                registry._update({self.key: kept})
 
     def __repr__(self) -> str:
         return f"<registration of {self.value!r} under {self.key} at {self.source}>"
@@ -95,10 +95,12 @@ class Cleared:
         """Puts the entries back, behind any that were added since."""
         with write_lock:
             cleared, self._handles = self._handles, {}
+            restored = {}
             for key, handles in cleared.items():
                 merged = [*self._registry._handles.get(key, ())]
                 merged += [handle for handle in handles if handle._registry is not None]
-                self._registry._set(key, sorted(merged, key=lambda handle: -handle.serial))
+                restored[key] = sorted(merged, key=lambda handle: -handle._serial)
+            self._registry._update(restored)
 
     def __enter__(self) -> Self:
         return self
@@ -116,26 +118,17 @@ class Registry(Index):
     def __init__(self, name: str, key_names: Iterable[str]) -> None:
         super().__init__(name, (key_names,) if isinstance(key_names, str) else tuple(key_names))
         self._handles: dict[Key, tuple[Handle, ...]] = {}
-        self._is_frozen = False
-        #: Called after each change, with the writers' lock held.
-        self.on_change: Callable[[], None] | None = None
 
-    def add(self, key: Hashable, value: Any, *, source: str | None = None) -> Handle:
+    def add(self, key: Hashable, value: Any) -> Handle:
         """Registers `value` under a tuple, or under a bare part where keys have only one."""
         parts = key if isinstance(key, tuple) else (key,)
         if len(parts) != len(self.key_names):
             raise RegistrationError(f"{self._spell_key()}, so {key!r} does not fit")
-        source = source or caller_source()
-        with write_lock:
-            try:
-                older = self._handles.get(parts, ())
-            except TypeError as error:
-                raise RegistrationError(f"{key!r} cannot be a key: {error}") from None
-            handle = Handle(self, parts, value, source)
-            self._set(parts, (handle, *older))
-        if _recordings and not source.startswith(_PACKAGE_FOLDER):
-            _recordings.get(threading.get_ident(), []).append(handle)
-        return handle
+        try:
+            hash(parts)
+        except TypeError as error:
+            raise RegistrationError(f"{key!r} cannot be a key: {error}") from None
+        return self._add_all([(parts, value)], caller_source())[0]
 
     def need(self, *key: Hashable) -> Any:
         """The newest value under `key`; a miss raises DispatchError and names the nearest keys."""
@@ -159,27 +152,14 @@ class Registry(Index):
         if key:
             return self._handles.get(key, ())
         every = itertools.chain.from_iterable(self._handles.copy().values())
-        return tuple(sorted(every, key=lambda handle: -handle.serial))
-
-    def keys(self) -> tuple[Key, ...]:
-        return tuple(self._handles.copy())
+        return tuple(sorted(every, key=lambda handle: -handle._serial))
 
     def clear(self) -> Cleared:
         """Empties the registry, until `restore` is called on the result."""
         with write_lock:
             handles = self._handles.copy()
-            for key in handles:
-                self._set(key, ())
+            self._update(dict.fromkeys(handles, ()))
         return Cleared(self, handles)
-
-    def snapshot(self) -> Registry:
-        """A copy that cannot be changed, and that later changes here do not reach."""
-        copy = Registry(self.name, self.key_names)
-        with write_lock:
-            for key, handles in self._handles.copy().items():
-                copy._set(key, handles)
-        copy._is_frozen = True
-        return copy
 
     def __len__(self) -> int:
         return len(self._handles)
@@ -188,7 +168,7 @@ class Registry(Index):
         return True
 
     def __iter__(self) -> Iterator[Key]:
-        return iter(self.keys())
+        return iter(self._handles.copy())
 
     def __contains__(self, key: object) -> bool:
         return (key if isinstance(key, tuple) else (key,)) in self._handles
@@ -198,19 +178,28 @@ class Registry(Index):
 
     def __reduce__(self) -> tuple[Any, ...]:
         entries = [(h.key, h.value, h.source) for h in reversed(self.handles())]
-        return _rebuild, (self.name, self.key_names, entries, self._is_frozen)
+        return _rebuild, (self.name, self.key_names, entries)
 
-    def _set(self, key: Key, handles: Iterable[Handle]) -> None:
-        if self._is_frozen:
-            raise RegistrationError(f"this snapshot of registry {self.name!r} cannot be changed")
-        handles = tuple(handles)
-        self._store(key, tuple([handle.value for handle in handles]))
-        if handles:
-            self._handles[key] = handles
-        else:
-            self._handles.pop(key, None)
-        if self.on_change is not None:
-            self.on_change()
+    def _add_all(self, items: Iterable[tuple[Key, Any]], source: str) -> list[Handle]:
+        with write_lock:
+            handles = [Handle(self, key, value, source) for key, value in items]
+            changes: dict[Key, Sequence[Handle]] = {}
+            for handle in handles:
+                older = changes.get(handle.key) or self._handles.get(handle.key, ())
+                changes[handle.key] = (handle, *older)
+            self._update(changes)
+        if _recordings and not source.startswith(_PACKAGE_FOLDER):
+            _recordings.get(threading.get_ident(), []).extend(handles)
+        return handles
+
+    def _update(self, changes: Mapping[Key, Sequence[Handle]]) -> None:
+        """Gives each key those registrations. The caller holds the writers' lock."""
+        for key, handles in changes.items():
+            self._store(key, tuple([handle.value for handle in handles]))
+            if handles:
+                self._handles[key] = tuple(handles)
+            else:
+                self._handles.pop(key, None)
 
     def _spell_key(self) -> str:
         return f"a key of registry {self.name!r} is ({', '.join(self.key_names)})"
@@ -227,15 +216,42 @@ class Registry(Index):
             return shared_parts(other), difflib.SequenceMatcher(None, str(key), str(other)).ratio()
 
         # Comparing spellings is slow, so a large registry is narrowed first.
-        shortlist = heapq.nlargest(1000, self.keys(), key=shared_parts)
+        shortlist = heapq.nlargest(1000, self, key=shared_parts)
         return heapq.nlargest(count, shortlist, key=likeness)
 
 
+class WatchedRegistry(Registry):
+    """One that no user holds, and that something is derived from."""
+
+    def __init__(
+        self, name: str, key_names: Iterable[str], on_change: Callable[[], None] | None = None
+    ) -> None:
+        super().__init__(name, key_names)
+        #: Called after each change, with the writers' lock held.
+        self.on_change = on_change
+
+    def add_all(self, items: Iterable[tuple[Key, Any]], source: str) -> list[Handle]:
+        """Registers values under well-formed keys, as one change made at `source`."""
+        return self._add_all(items, source)
+
+    def _update(self, changes: Mapping[Key, Sequence[Handle]]) -> None:
+        super()._update(changes)
+        if self.on_change is not None:
+            self.on_change()
+
+
+def snapshot_of(registry: Registry) -> Registry:
+    """A copy that later changes to the registry, removals included, do not reach."""
+    copy = Registry(registry.name, registry.key_names)
+    with write_lock:
+        copy._update(registry._handles.copy())
+    return copy
+
+
 def _rebuild(
-    name: str, key_names: tuple[str, ...], entries: list[tuple[Key, Any, str]], is_frozen: bool
+    name: str, key_names: tuple[str, ...], entries: list[tuple[Key, Any, str]]
 ) -> Registry:
     registry = Registry(name, key_names)
     for key, value, source in entries:
-        registry.add(key, value, source=source)
-    registry._is_frozen = is_frozen
+        registry._add_all([(key, value)], source)
     return registry

@@ -11,7 +11,7 @@ from ms_dispatch.dispatch.traits import describe
 from ms_dispatch.errors import DispatchError
 
 if TYPE_CHECKING:
-    from ms_dispatch.dispatch.operation import Op
+    from ms_dispatch.dispatch.entries import OpEntry
 
 _NEAREST_KERNELS = 6
 
@@ -27,7 +27,7 @@ def spell_scope(places: Sequence[Place]) -> str:
     return ", ".join(p.target if p == Place(p.target) else str(p) for p in places)
 
 
-def spell_call(op: Op, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> str:
+def spell_call(op: OpEntry, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> str:
     parts = [_spell_value(argument) for argument in arguments]
     parts += [f"{name}={_spell_value(value)}" for name, value in attributes.items()]
     return f"{op.key}({', '.join(parts)})"

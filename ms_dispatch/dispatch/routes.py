@@ -18,9 +18,8 @@ from ms_dispatch.dispatch.signatures import Parameters
 from ms_dispatch.dispatch.traits import Form, Traits, describe
 
 if TYPE_CHECKING:
-    from ms_dispatch.dispatch.kernel import Kernel
-    from ms_dispatch.dispatch.operation import Op
-    from ms_dispatch.dispatch.tuning import Pin
+    from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
+    from ms_dispatch.dispatch.tuning import PinEntry
 
 Function = Callable[..., Any]
 
@@ -33,21 +32,23 @@ class Step(NamedTuple):
 
     when: Function | None
     call: Function
-    kernel: Kernel | None = None
+    kernel: KernelEntry | None = None
 
 
 class Router(Dispatcher):
     """Dispatches among some of an op's kernels."""
 
-    def __init__(self, op: Op, *table: Index) -> None:
+    def __init__(self, op: OpEntry, *table: Index) -> None:
         super().__init__(op.keywords, *table)
-        self._op = op
+        self._entry = op
         self._forget()
 
-    def _kernels(self, places: Sequence[Place], arrays: Mapping[Slot, Traits]) -> Sequence[Kernel]:
+    def _kernels(
+        self, places: Sequence[Place], arrays: Mapping[Slot, Traits]
+    ) -> Sequence[KernelEntry]:
         raise NotImplementedError
 
-    def _pins(self) -> Sequence[Pin]:
+    def _pins(self) -> Sequence[PinEntry]:
         return ()
 
     @staticmethod
@@ -58,7 +59,7 @@ class Router(Dispatcher):
         self, places: tuple[Place, ...], arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> Route:
         load_plugins()
-        op = self._op
+        op = self._entry
         if any(hasattr(type(x), INTERCEPT) for x in (*arguments, *keywords.values())):
             return Route(self._intercepted)
         if len(op.parameters.by_position(arguments, keywords)[0]) != len(arguments):
@@ -85,7 +86,7 @@ class Router(Dispatcher):
         arrays = [x for x in arguments if type(x) not in (int, float)]
         if not arrays or not all(_is_plain(x) and x.dtype.kind == "f" for x in arrays):
             return
-        inputs = self._op.converted([1.0 if type(x) in (int, float) else x for x in arguments])
+        inputs = self._entry.converted([1.0 if type(x) in (int, float) else x for x in arguments])
         when, _, kernel = self._steps(places, tuple(inputs), keywords)[0]
         if when is None and kernel is not None and kernel.native:
             _bind_elementwise(route, kernel, inputs, keywords)
@@ -96,7 +97,7 @@ class Router(Dispatcher):
         """Goes straight to the compiled function, if native kernels alone are in the running."""
         if not all(map(shortcuts.is_known, (*arguments, *keywords.values()))):
             return None
-        call = shortcuts.Call(self._op, arguments, keywords, self._forget)
+        call = shortcuts.Call(self._entry, arguments, keywords, self._forget)
         kind = (places, *map(describe, call.inputs), *call.attributes)
         known = self._steps_by_kind
         if kind not in known:
@@ -117,8 +118,8 @@ class Router(Dispatcher):
         self, places: tuple[Place, ...], arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> list[Step]:
         """The kernels that may run, in order; the last step has no condition."""
-        arrays = ranking.arrays_of(self._op, arguments, keywords)
-        matches = ranking.match_kernels(self._op, self._kernels(places, arrays), places, arrays)
+        arrays = ranking.arrays_of(self._entry, arguments, keywords)
+        matches = ranking.match_kernels(self._entry, self._kernels(places, arrays), places, arrays)
         fitting = [match.kernel for match in matches if not match.objections]
         steps = []
         pins = [pin for pin in self._pins() if pin.kernel in fitting and pin.is_for(arrays)]
@@ -134,21 +135,21 @@ class Router(Dispatcher):
         return [*steps, Step(None, functools.partial(self._miss, places))]
 
     def _miss(self, places: tuple[Place, ...], /, *arguments: Any, **keywords: Any) -> NoReturn:
-        op = self._op
+        op = self._entry
         arguments, attributes = op.normalized(arguments, keywords)
         kernels = self._kernels(places, ranking.arrays_of(op, arguments, attributes))
         verdicts = ranking.rank_kernels(op, kernels, places, arguments, attributes)
         raise reports.miss(self._spell_call(arguments, attributes), places, verdicts)
 
     def _spell_call(self, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> str:
-        return reports.spell_call(self._op, arguments, attributes)
+        return reports.spell_call(self._entry, arguments, attributes)
 
     def _intercepted(self, /, *arguments: Any, **keywords: Any) -> Any:
         taker = next(x for x in (*arguments, *keywords.values()) if hasattr(type(x), INTERCEPT))
-        return getattr(taker, INTERCEPT)(self._op, arguments, keywords)
+        return getattr(taker, INTERCEPT)(self._entry.public, arguments, keywords)
 
     def _by_position(self, /, *arguments: Any, **keywords: Any) -> Any:
-        arguments, keywords = self._op.parameters.by_position(arguments, keywords)
+        arguments, keywords = self._entry.parameters.by_position(arguments, keywords)
         return self(*arguments, **keywords)
 
     def _with_literals(self, steps: list[Step], /, *arguments: Any, **keywords: Any) -> Any:
@@ -159,8 +160,8 @@ class Router(Dispatcher):
                 and argument
                 and hasattr(type(argument[0]), INTERCEPT)
             ):
-                return getattr(argument[0], INTERCEPT)(self._op, arguments, keywords)
-        converted = self._op.converted(arguments)
+                return getattr(argument[0], INTERCEPT)(self._entry.public, arguments, keywords)
+        converted = self._entry.converted(arguments)
         if any(new is not old for new, old in zip(converted, arguments, strict=True)):
             return self(*converted, **keywords)
         step = next(s for s in steps if s.when is None or s.when(*arguments, **keywords))
@@ -171,20 +172,22 @@ class Router(Dispatcher):
 class Shadowed(Router):
     """`Kernel.next`: dispatches among the kernels that come after one."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: KernelEntry) -> None:
         super().__init__(kernel.op)
         self._kernel = kernel
         kernel.op.watchers.add(self)
 
-    def _kernels(self, places: Sequence[Place], arrays: Mapping[Slot, Traits]) -> Sequence[Kernel]:
-        others = [kernel for kernel in self._op.kernels if kernel is not self._kernel]
-        (own,) = ranking.match_kernels(self._op, [self._kernel], places, arrays)
+    def _kernels(
+        self, places: Sequence[Place], arrays: Mapping[Slot, Traits]
+    ) -> Sequence[KernelEntry]:
+        others = [kernel for kernel in self._entry.kernels if kernel is not self._kernel]
+        (own,) = ranking.match_kernels(self._entry, [self._kernel], places, arrays)
         # A session runs its kernels in any scope. One that is outside it must still not reach
         # those of its own target that beat it, as they may be what called it.
         if own.position == len(places):
             target, precedence = self._kernel.place.target, self._kernel.precedence
             return [k for k in others if k.place.target != target or k.precedence > precedence]
-        matches = ranking.match_kernels(self._op, others, places, arrays)
+        matches = ranking.match_kernels(self._entry, others, places, arrays)
         return [match.kernel for match in matches if match.order > own.order]
 
     def _spell_call(self, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> str:
@@ -196,15 +199,21 @@ class Frozen(Router):
     """Dispatches among the kernels, places and pins that a session saw when it was made."""
 
     def __init__(
-        self, op: Op, kernels: Sequence[Kernel], places: tuple[Place, ...], pins: Sequence[Pin]
+        self,
+        op: OpEntry,
+        kernels: Sequence[KernelEntry],
+        places: tuple[Place, ...],
+        pins: Sequence[PinEntry],
     ) -> None:
         super().__init__(op)
         self._frozen_kernels, self._places, self._frozen_pins = kernels, places, pins
 
-    def _kernels(self, places: Sequence[Place], arrays: Mapping[Slot, Traits]) -> Sequence[Kernel]:
+    def _kernels(
+        self, places: Sequence[Place], arrays: Mapping[Slot, Traits]
+    ) -> Sequence[KernelEntry]:
         return self._frozen_kernels
 
-    def _pins(self) -> Sequence[Pin]:
+    def _pins(self) -> Sequence[PinEntry]:
         return self._frozen_pins
 
     def _route(
@@ -232,7 +241,7 @@ def _chain(steps: Sequence[Step], arguments: Sequence[Any], keywords: Mapping[st
     return route
 
 
-def step_for(kernel: Kernel, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Step:
+def step_for(kernel: KernelEntry, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Step:
     """The kernel and its predicate, as functions of calls that look like this one."""
     op = kernel.op
     has_out = op.builtin and "out" in keywords
@@ -255,7 +264,7 @@ def step_for(kernel: Kernel, arguments: Sequence[Any], keywords: Mapping[str, An
 
 
 def with_defaults(
-    function: Function, op: Op, callee: Parameters, count: int, attributes: Mapping[str, Any]
+    function: Function, op: OpEntry, callee: Parameters, count: int, attributes: Mapping[str, Any]
 ) -> Function:
     """`function`, given those of the op's defaults that it needs and such a call leaves out."""
     padding, named = op.parameters.defaults_needed_by(callee, count, attributes)
@@ -293,7 +302,7 @@ def _on_ndarrays(function: Function, slots: Sequence[Slot]) -> Function:
 
 
 def _bind_elementwise(
-    route: Route, kernel: Kernel, arguments: Sequence[Any], keywords: Mapping[str, Any]
+    route: Route, kernel: KernelEntry, arguments: Sequence[Any], keywords: Mapping[str, Any]
 ) -> None:
     """Lets the route call a pointwise kernel's C code itself, where this kind of call allows."""
     out = keywords.get("out")

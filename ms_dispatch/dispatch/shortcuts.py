@@ -18,8 +18,7 @@ from ms_dispatch.dispatch.out import copy_out
 from ms_dispatch.dispatch.traits import is_packed
 
 if TYPE_CHECKING:
-    from ms_dispatch.dispatch.kernel import Kernel
-    from ms_dispatch.dispatch.operation import Op
+    from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
 
 _NUMBERS = (int, float)
 _LITERALS = (bool, int, float, str, list, tuple)
@@ -38,7 +37,7 @@ class Call:
 
     def __init__(
         self,
-        op: Op,
+        op: OpEntry,
         arguments: Sequence[Any],
         keywords: Mapping[str, Any],
         forget: Callable[[], None],
@@ -50,7 +49,7 @@ class Call:
         typical = [type(x)(1) if type(x) in _NUMBERS else x for x in arguments]
         self.inputs, self.attributes = op.normalized(typical, keywords)
 
-    def shortcut_to(self, kernel: Kernel | None, depends_on_shapes: bool) -> Shortcut:
+    def shortcut_to(self, kernel: KernelEntry | None, depends_on_shapes: bool) -> Shortcut:
         """With no kernel, or one that cannot be reached so, it says to take the route."""
         kept = [tuple(self._positions), *map(self._keep, self._given)]
         compiled = getattr(kernel and kernel.function, "compiled", None)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ms_dispatch.dispatch.places import dtype_of, precision_of
-from ms_dispatch.dispatch.registry import Handle, Registry
+from ms_dispatch.dispatch.registry import Handle, WatchedRegistry
 from ms_dispatch.errors import InputError, RegistrationError
 
 _DLPACK_HOST_DEVICES = (1, 3)  # plain and pinned memory
@@ -52,7 +52,7 @@ class Target(NamedTuple):
     describe: Callable[[Any], tuple[Any, str]] | None
 
 
-targets = Registry("targets", ("name",))
+targets = WatchedRegistry("targets", ("name",))
 
 
 def register_target(

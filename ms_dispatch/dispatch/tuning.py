@@ -10,6 +10,7 @@ from typing import Any
 from ms_dispatch.dispatch import ranking
 from ms_dispatch.dispatch.catalog import need_op
 from ms_dispatch.dispatch.checking import Trial, as_arguments, copy_of
+from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
 from ms_dispatch.dispatch.kernel import Kernel
 from ms_dispatch.dispatch.operation import Op
 from ms_dispatch.dispatch.ranking import Slot
@@ -25,41 +26,50 @@ _SECONDS_A_ROUND = 0.002
 
 
 class Pin(Removable):
+    """What `tune` gives: the `kernel` that it made the winner, until this is removed."""
+
+    def __init__(self, entry: PinEntry, /) -> None:
+        self._entry = entry
+        self.kernel: Kernel = entry.kernel.public
+        #: Seconds a call, for each kernel that gave the right answer.
+        self.timings = {kernel.public: seconds for kernel, seconds in entry.timings.items()}
+
+    def remove(self) -> None:
+        self._entry.remove()
+
+    def __repr__(self) -> str:
+        return repr(self._entry)
+
+
+class PinEntry:
     """Makes a kernel win for some dtypes, layouts and shapes, wherever it fits the scope."""
 
     def __init__(
         self,
-        kernel: Kernel,
+        kernel: KernelEntry,
         arrays: Mapping[Slot, Traits],
         arguments: Sequence[Any],
-        timings: Mapping[Kernel, float],
+        timings: Mapping[KernelEntry, float],
     ) -> None:
         self.kernel = kernel
-        #: The kernel's version when it was timed.
-        self.version = kernel.version
-        #: Seconds a call, for each kernel that gave the right answer.
-        self.timings = dict(timings)
+        self.timings = timings
         self.source = caller_source()
         self._arrays = {slot: traits for slot, traits in arrays.items() if isinstance(slot, int)}
         self._shapes = [(slot, tuple(arguments[slot].shape)) for slot in self._arrays]
 
     @property
     def reason(self) -> str:
-        version = "" if self.version is None else f", version {self.version}"
+        version = "" if self.kernel.version is None else f", version {self.kernel.version}"
         took = f"{self.timings[self.kernel] * 1e6:.3g} us{version}"
         return f"pinned by tune at {self.source} as the fastest for these shapes ({took})"
 
     def is_for(self, arrays: Mapping[Slot, Traits]) -> bool:
         """Whether the precisions and layouts are those that were timed."""
         given = {slot: traits for slot, traits in arrays.items() if isinstance(slot, int)}
-        return (
-            self.version == self.kernel.version
-            and given.keys() == self._arrays.keys()
-            and all(
-                traits.precision == self._arrays[slot].precision
-                and (traits.form is Form.SPEC or traits.layouts == self._arrays[slot].layouts)
-                for slot, traits in given.items()
-            )
+        return given.keys() == self._arrays.keys() and all(
+            traits.precision == self._arrays[slot].precision
+            and (traits.form is Form.SPEC or traits.layouts == self._arrays[slot].layouts)
+            for slot, traits in given.items()
         )
 
     def has_shapes(self, /, *arguments: Any, **attributes: Any) -> bool:
@@ -88,8 +98,16 @@ def tune(
 
     The op's attributes are given as a mapping or as keywords.
     """
-    op = need_op(op)
-    arguments, attributes = op.normalized(as_arguments(args), {**(attributes or {}), **keywords})
+    entry = need_op(op)
+    call = entry.normalized(as_arguments(args), {**(attributes or {}), **keywords})
+    pin = _fastest(entry, *call)
+    with write_lock:
+        entry.pins = (pin, *entry.pins)
+        entry.changed()
+    return Pin(pin)
+
+
+def _fastest(op: OpEntry, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> PinEntry:
     places = current_places()
     verdicts = ranking.rank_kernels(op, op.kernels, places, arguments, attributes)
     kernels = [verdict.kernel for verdict in verdicts if verdict.accepted]
@@ -108,14 +126,10 @@ def tune(
         raise CheckError("\n".join(map(str, failures.values())))
     timings = _time(calls)
     fastest = min(timings, key=timings.__getitem__)
-    pin = Pin(fastest, ranking.arrays_of(op, arguments, attributes), arguments, timings)
-    with write_lock:
-        op.pins = (pin, *op.pins)
-        op.changed()
-    return pin
+    return PinEntry(fastest, ranking.arrays_of(op, arguments, attributes), arguments, timings)
 
 
-def _time(calls: Mapping[Kernel, Callable[[], Any]]) -> dict[Kernel, float]:
+def _time(calls: Mapping[KernelEntry, Callable[[], Any]]) -> dict[KernelEntry, float]:
     """The least time of each. Rounds are interleaved, so that a busy spell slows all alike."""
     for call in calls.values():
         call()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 
-from ms_dispatch.dispatch import Op
+from ms_dispatch.dispatch import OpEntry
 from ms_dispatch.errors import ModelError
 from ms_dispatch.graph import Node
 
@@ -20,7 +20,7 @@ _EXPECTED: dict[str, tuple[str, bool, tuple[type, ...]]] = {
 }
 
 
-def check_attributes(node: Node, op: Op | None) -> None:
+def check_attributes(node: Node, op: OpEntry | None) -> None:
     """Raises for a value of the wrong type, which NumPy might broadcast into a wrong answer."""
     if op is None or not op.builtin or not node.attributes:
         return

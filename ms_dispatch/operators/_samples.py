@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch import operators
-from ms_dispatch.dispatch import Op
+from ms_dispatch.dispatch import OpEntry
 from ms_dispatch.dispatch.places import ANY, dtype_of
 from ms_dispatch.errors import InputError
 from ms_dispatch.graph.dtypes import number_of
@@ -27,7 +27,7 @@ _WIDTHS = ("float32", "int64", "float16", "uint8")
 _RECIPES: dict[str, Recipe] = {}
 
 
-def cases_for(op: Op) -> list[Case]:
+def cases_for(op: OpEntry) -> list[Case]:
     """Arguments and attributes that the reference accepts, in each precision that has a kernel."""
     definition = operators.load(op.key)
     if definition is None or not definition.pure:
@@ -46,10 +46,10 @@ def cases_for(op: Op) -> list[Case]:
     return cases
 
 
-def _is_valid(op: Op, case: Case) -> bool:
+def _is_valid(op: OpEntry, case: Case) -> bool:
     try:
         with np.errstate(all="ignore"):
-            op.reference(*case[0], **case[1])
+            op.reference.callable(*case[0], **case[1])
     except Exception:
         return False
     return True
@@ -94,7 +94,7 @@ def recipe(*keys: str) -> Callable[[Recipe], Recipe]:
     return register
 
 
-def _general_recipe(op: Op) -> Recipe:
+def _general_recipe(op: OpEntry) -> Recipe:
     """For an op whose inputs broadcast, or that works along the axes of one input."""
     parameters = op.parameters
     required = [name for name in parameters.positional if name not in parameters.defaults]

@@ -10,6 +10,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ms_dispatch import dispatch, native
+from ms_dispatch.dispatch.declarations import Declarations
+from ms_dispatch.dispatch.entries import definition_source
+from ms_dispatch.dispatch.places import ANY
 from ms_dispatch.graph import Value
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.operators._signature import Signature
@@ -92,7 +95,7 @@ class Operator:
         self.formula: Any = None
         self._upgrades: dict[int, Callable[..., Any]] = {}
         self._variants: list[NativeVariants] = []
-        self._op: dispatch.Op | None = None
+        self._op: dispatch.OpEntry | None = None
 
     def __call__(self, *inputs: Any, **attributes: Any) -> Any:
         return self.reference(*inputs, **attributes)
@@ -159,7 +162,7 @@ class Operator:
 
         return register
 
-    def publish(self) -> dispatch.Op:
+    def publish(self) -> dispatch.OpEntry:
         """The op as the dispatcher knows it. The first call registers its kernels."""
         if self._op is None:
             self._op = dispatch.define_builtin(
@@ -173,28 +176,24 @@ class Operator:
                 self._register(self._op, variants)
         return self._op
 
-    def _register(self, op: dispatch.Op, variants: NativeVariants) -> None:
-        code = getattr(variants.lower, "__code__", None)
-        source = f"{code.co_filename}:{code.co_firstlineno}" if code else None
+    def _register(self, op: dispatch.OpEntry, variants: NativeVariants) -> None:
         stem = variants.lower.__name__.lstrip("_").removeprefix("lower_")
+        kernels = []
         for precision in variants.precisions:
             when = variants.when
-            if precision == "any":
+            if precision == ANY:
                 when = functools.partial(_numbers_only, when)
+            # Among equals the newest wins, which should be the first layout listed.
+            places = [_cpu_place(precision, layout) for layout in reversed(variants.layouts)]
             for rank, level in enumerate(native.levels()):
                 kernel = NativeKernel(self, variants, precision, level)
-                # Among equals the newest wins, which should be the first layout listed.
-                for layout in reversed(variants.layouts):
-                    op.register(
-                        "cpu",
-                        precision,
-                        layout,
-                        name=f"{stem}[{level}]",
-                        priority=-100 + 10 * variants.priority + rank,
-                        when=when,
-                        native=True,
-                        source=source,
-                    )(kernel)
+                name, priority = f"{stem}[{level}]", -100 + 10 * variants.priority + rank
+                for place in places:
+                    declared = Declarations(
+                        place, name, priority, when=when, native=True, builtin=True
+                    )
+                    kernels.append((kernel, declared))
+        op.add_all(kernels, definition_source(variants.lower))
 
 
 def operator(
@@ -218,6 +217,11 @@ def operator(
         return DEFINED[key]
 
     return define
+
+
+@functools.cache
+def _cpu_place(precision: str, layout: str) -> dispatch.Place:
+    return dispatch.Place("cpu", precision, layout)
 
 
 def _numbers_only(when: Callable[..., bool] | None, *inputs: Any, **attributes: Any) -> bool:

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch import storage
-from ms_dispatch.dispatch import Op, Place, define_builtin
+from ms_dispatch.dispatch import KernelEntry, Op, Place, define_builtin, entry_of
+from ms_dispatch.dispatch.declarations import Declarations
 from ms_dispatch.dispatch.places import ARRAY_LAYOUTS, dtype_of, is_floating
 
 __all__ = ["calib", "io_copy", "layout"]
@@ -22,7 +23,7 @@ NHWC = (0, 2, 3, 1)
 
 
 def _conversion(reference: Callable[..., Any]) -> Op:
-    return define_builtin(f"ms_dispatch::{reference.__name__}", reference, None)
+    return define_builtin(f"ms_dispatch::{reference.__name__}", reference, None).public
 
 
 @_conversion
@@ -53,8 +54,12 @@ def _between_floats(x: Any, *, to: Place) -> bool:
     return is_floating(x.dtype.name) and is_floating(to.precision)
 
 
+def _builtin_kernel(op: Op, name: str, when: Callable[..., bool] | None = None) -> KernelEntry:
+    entry = entry_of(op)
+    declared = Declarations(Place("cpu"), name, priority=-100, when=when, builtin=True)
+    return entry.add(entry.function, declared, entry.reference.source)
+
+
 # In a Program these two are native tasks wherever they can be: a Cast, and a strided copy.
-cast = calib.register(name="cast", priority=-100, when=_between_floats, builtin=True)(
-    calib.reference.function
-)
-copy = layout.register(name="copy", priority=-100, builtin=True)(layout.reference.function)
+cast = _builtin_kernel(calib, "cast", when=_between_floats)
+copy = _builtin_kernel(layout, "copy")

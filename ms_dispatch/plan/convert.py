@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ms_dispatch.dispatch import Kernel, Op, Place, rank_kernels, ranking
+from ms_dispatch.dispatch import KernelEntry, OpEntry, Place, entry_of, rank_kernels, ranking
 from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS, dtype_of, precision_of, rank_of_layout
 from ms_dispatch.errors import DispatchError
 from ms_dispatch.graph import Constant, Node, Spec, Value
@@ -18,6 +18,9 @@ from ms_dispatch.plan import conversions
 from ms_dispatch.plan.conversions import NHWC
 from ms_dispatch.plan.snapshot import Snapshot
 from ms_dispatch.program import Box, Provenance, Tensor, dense_strides
+
+_IO_COPY = entry_of(conversions.io_copy)
+_CALIB, _LAYOUT = entry_of(conversions.calib), entry_of(conversions.layout)
 
 HOST = "cpu"
 
@@ -72,7 +75,7 @@ class Converter:
         #: For each box of a converted constant, the Constant that remembers what follows from it.
         self._origins: dict[Box, tuple[Constant, Hashable]] = {}
 
-    def target_of(self, target: str, kernel: Kernel | None = None) -> str:
+    def target_of(self, target: str, kernel: KernelEntry | None = None) -> str:
         """All the targets that work on the host's arrays count as one."""
         is_ours = kernel is not None and (kernel.builtin or kernel.native)
         return HOST if is_ours or ranking.takes_ndarrays(target, self._snapshot.targets) else target
@@ -87,18 +90,18 @@ class Converter:
                     return there
             elif wanted.target != HOST and self._fits(held, wanted):
                 moved = held.place._replace(target=wanted.target)
-                if self._find(conversions.io_copy, held, moved):
-                    return step(conversions.io_copy, held, moved)
-            held = step(conversions.io_copy, held, Place(HOST, held.place.precision))
+                if self._find(_IO_COPY, held, moved):
+                    return step(_IO_COPY, held, moved)
+            held = step(_IO_COPY, held, Place(HOST, held.place.precision))
         if wanted.precision not in (ANY, held.place.precision) and held.place.precision != ANY:
             if not held.has_layout(ANY):
-                held = step(conversions.layout, held, held.place._replace(layout="contiguous"))
-            held = step(conversions.calib, held, held.place._replace(precision=wanted.precision))
+                held = step(_LAYOUT, held, held.place._replace(layout="contiguous"))
+            held = step(_CALIB, held, held.place._replace(precision=wanted.precision))
         if not held.has_layout(wanted.layout) and held.place.layout != ANY:
             layout = "contiguous" if wanted.layout in (ANY, "strided") else wanted.layout
-            held = step(conversions.layout, held, held.place._replace(layout=layout))
+            held = step(_LAYOUT, held, held.place._replace(layout=layout))
         if wanted.target != HOST:
-            held = step(conversions.io_copy, held, held.place._replace(target=wanted.target))
+            held = step(_IO_COPY, held, held.place._replace(target=wanted.target))
         return held
 
     def restore(
@@ -111,7 +114,7 @@ class Converter:
         ways_back = {}
         for dtype, precision in changed.items():
             held, to = Held(box, Place(HOST, precision), None), Place(HOST, dtype)
-            kernel = self._need(conversions.calib, held, to, value, (held.place, to))
+            kernel = self._need(_CALIB, held, to, value, (held.place, to))
             ways_back[dtype_of(precision)] = _as_function(kernel, held, to)
 
         def convert(x: Any) -> tuple[Any]:
@@ -127,14 +130,14 @@ class Converter:
 
     def relayout(self, source: Tensor, order: tuple[int, ...], node: Node) -> Tensor | None:
         """`source` in that order by a user's kernel, or None where there is none for this."""
-        found = self._snapshot.builtin(conversions.layout.key)
+        found = self._snapshot.builtin(_LAYOUT.key)
         if found is None or all(kernel.builtin for kernel in found.kernels):
             return None
         if order not in (NHWC, tuple(range(source.ndim))):
             return None
         held = Held.on_host(source)
         to = held.place._replace(layout="nhwc" if order == NHWC else "contiguous")
-        kernel = self._find(conversions.layout, held, to)
+        kernel = self._find(_LAYOUT, held, to)
         if kernel is None or kernel.builtin:
             return None
         result = self._emit(kernel, held, to, f"an input of {node.op}", node.names).operand
@@ -147,7 +150,7 @@ class Converter:
     def _on_target(self, step: Callable[..., Held], held: Held, wanted: Place) -> Held | None:
         """Converts without leaving a target, if it has the kernels for that."""
         steps, planned = [], held
-        for op, field in ((conversions.calib, "precision"), (conversions.layout, "layout")):
+        for op, field in ((_CALIB, "precision"), (_LAYOUT, "layout")):
             part = getattr(wanted, field)
             if part not in (ANY, "strided", getattr(planned.place, field)):
                 to = planned.place._replace(**{field: part})
@@ -164,7 +167,7 @@ class Converter:
         value: Value,
         names: tuple[str, ...],
         ends: tuple[Place, Place],
-        op: Op,
+        op: OpEntry,
         held: Held,
         to: Place,
     ) -> Held:
@@ -177,8 +180,8 @@ class Converter:
         return result
 
     def _need(
-        self, op: Op, held: Held, to: Place, value: Value, ends: tuple[Place, Place]
-    ) -> Kernel:
+        self, op: OpEntry, held: Held, to: Place, value: Value, ends: tuple[Place, Place]
+    ) -> KernelEntry:
         kernel = self._find(op, held, to)
         if kernel is None:
             raise DispatchError(
@@ -188,7 +191,7 @@ class Converter:
             )
         return kernel
 
-    def _find(self, op: Op, held: Held, to: Place) -> Kernel | None:
+    def _find(self, op: OpEntry, held: Held, to: Place) -> KernelEntry | None:
         found = self._snapshot.builtin(op.key)
         assert found is not None
         described = held.spec or Spec(_dtype(held.place, np.dtype(object)), ())
@@ -214,7 +217,7 @@ class Converter:
         )
 
     def _emit(
-        self, kernel: Kernel, held: Held, to: Place, subject: str, names: tuple[str, ...]
+        self, kernel: KernelEntry, held: Held, to: Place, subject: str, names: tuple[str, ...]
     ) -> Held:
         spec = held.spec and Spec(_dtype(to, held.spec.dtype), held.spec.shape)
         function = _as_function(kernel, held, to)
@@ -238,7 +241,7 @@ class Converter:
         return Held(box, to, spec)
 
     def _lower_natively(
-        self, task: Lowering, kernel: Kernel, source: Tensor, to: Place
+        self, task: Lowering, kernel: KernelEntry, source: Tensor, to: Place
     ) -> Tensor | None:
         if kernel is conversions.copy:
             result = task.output(0, order_of(to.layout))
@@ -262,7 +265,7 @@ class Converter:
 
     def _once(
         self,
-        kernel: Kernel,
+        kernel: KernelEntry,
         function: Callable[[Any], Any],
         held: Held,
         to: Place,
@@ -309,7 +312,7 @@ def _aimed(function: Callable[..., Any], parameters: Any, to: Place) -> Callable
     return functools.partial(function, to=to) if "to" in parameters.names else function
 
 
-def _as_function(kernel: Kernel, held: Held, to: Place) -> Callable[[Any], Any]:
+def _as_function(kernel: KernelEntry, held: Held, to: Place) -> Callable[[Any], Any]:
     function = _aimed(kernel.callable, kernel.parameters, to)
     if held.place.target == HOST != to.target:
         # The result may well alias its argument, and the arena is about to reuse that memory.

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ms_dispatch import native
-from ms_dispatch.dispatch import Kernel, Place, ranking
+from ms_dispatch.dispatch import KernelEntry, Place, ranking
 from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS, dtype_of, precision_of
 from ms_dispatch.graph import Node, Spec, Value, constant_of, items_of
 from ms_dispatch.graph.dtypes import is_numeric
@@ -86,7 +86,7 @@ class Lowerer:
             self._lower_at_place(node, kernel)
         self._reader = ()
 
-    def _lower_at_place(self, node: Node, kernel: Kernel) -> None:
+    def _lower_at_place(self, node: Node, kernel: KernelEntry) -> None:
         """Brings the inputs to the Places that the kernel asks for, and notes the results'."""
         held = [value and self._fetch(value, kernel, at) for at, value in enumerate(node.inputs)]
         changed = {
@@ -122,7 +122,7 @@ class Lowerer:
             else:
                 self.operands[value] = result
 
-    def _fetch(self, value: Value, kernel: Kernel, position: int) -> Held:
+    def _fetch(self, value: Value, kernel: KernelEntry, position: int) -> Held:
         wanted = ranking.wanted_place(kernel, position)
         if wanted.precision == ANY and value.spec:
             wanted = Place(wanted.target, value.spec.dtype, wanted.layout)
@@ -133,7 +133,7 @@ class Lowerer:
         return self._converter.convert(value, held, wanted, self._reader)
 
     def _result_place(
-        self, kernel: Kernel, position: int, spec: Spec | None, changed: Mapping[Any, str]
+        self, kernel: KernelEntry, position: int, spec: Spec | None, changed: Mapping[Any, str]
     ) -> Place:
         """By default a result has its kernel's target and layout, and its data's precision."""
         place = kernel.outputs.get(position, kernel.place._replace(precision=ANY))

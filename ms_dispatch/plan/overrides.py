@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ms_dispatch.dispatch import Kernel, Op, Place
+from ms_dispatch.dispatch import Kernel, KernelEntry, OpEntry, Place, entry_of
 from ms_dispatch.dispatch.declarations import Declarations
 from ms_dispatch.errors import RegistrationError, UnsupportedError
 from ms_dispatch.graph import Node
@@ -17,7 +17,7 @@ class Overrides:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot, self._functions = snapshot, snapshot.overrides
-        self._kernels: dict[tuple[str, str], Kernel] = {}
+        self._kernels: dict[tuple[str, str], KernelEntry] = {}
 
     def validate(self, nodes: Iterable[Node]) -> None:
         """Raises for a name that matches none of the model's nodes, or one that holds a graph."""
@@ -43,24 +43,24 @@ class Overrides:
             return None
         return next((name for name in _names(node) if name in self._functions), None)
 
-    def kernel_for(self, node: Node) -> Kernel | None:
+    def kernel_for(self, node: Node) -> KernelEntry | None:
         name = self.name_for(node)
         if name is None:
             return None
         function = self._functions[name]
-        if isinstance(function, Kernel) and function.op.key == node.op:
-            return function
+        if isinstance(function, Kernel) and entry_of(function).op.key == node.op:
+            return entry_of(function)
         if (name, node.op) not in self._kernels:
             self._kernels[name, node.op] = self._as_kernel(node.op, function)
         return self._kernels[name, node.op]
 
-    def _as_kernel(self, key: str, function: Any) -> Kernel:
+    def _as_kernel(self, key: str, function: Any) -> KernelEntry:
         found = self._snapshot.find(key)
         domain, _, name = key.rpartition("::")
         # For an op that nobody defined, the function is all there is to know.
-        op = found.op if found else Op(function, name, domain, None)
+        op = found.op if found else OpEntry(function, name, domain, None)
         declared = Declarations(Place("cpu", layout="contiguous"))
-        return Kernel(op, function, declared, self._snapshot.source)
+        return KernelEntry(op, function, declared, self._snapshot.source)
 
 
 def _names(node: Node) -> Sequence[str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ms_dispatch import operators
-from ms_dispatch.dispatch import Kernel, Place, Verdict, ranking
+from ms_dispatch.dispatch import KernelEntry, Place, Verdict, ranking
 from ms_dispatch.dispatch.instances import Instances
 from ms_dispatch.dispatch.places import ANY
 from ms_dispatch.dispatch.routes import Frozen
@@ -157,7 +157,7 @@ class Picker:
         return verdict
 
     def _first_of(
-        self, kernels: Sequence[Kernel], found: Candidates, node: Node, specs: Specs
+        self, kernels: Sequence[KernelEntry], found: Candidates, node: Node, specs: Specs
     ) -> Verdict | None:
         """Predicates written for the newest form are not asked about an older one."""
         arrays = ranking.arrays_of(found.op, specs, {}, planning=True)
@@ -174,7 +174,7 @@ class Picker:
                 )
         return None
 
-    def _can_give(self, kernel: Kernel, results: Sequence[Spec] | None) -> bool:
+    def _can_give(self, kernel: KernelEntry, results: Sequence[Spec] | None) -> bool:
         """A result declared in another precision than the model's needs the scope's consent."""
         named = {ANY, *(place.precision for place in self.snapshot.places)}
         return all(
@@ -205,7 +205,9 @@ class Picker:
             overrides=True,
         )
 
-    def _choice(self, node: Node, kernel: Kernel, reason: str, overrides: bool = False) -> Choice:
+    def _choice(
+        self, node: Node, kernel: KernelEntry, reason: str, overrides: bool = False
+    ) -> Choice:
         function = kernel.function
         if kernel.builtin and kernel is kernel.op.reference:
             definition = operators.load(node.op)
@@ -222,7 +224,7 @@ class Picker:
             function, kernel.name, kernel.place, reason, kernel.source, fusable, kernel, overrides
         )
 
-    def _changes_precision(self, kernel: Kernel, node: Node) -> bool:
+    def _changes_precision(self, kernel: KernelEntry, node: Node) -> bool:
         if all(place.precision == ANY for place in self.snapshot.places):
             return False
         return any(
@@ -240,7 +242,7 @@ def _has_users_kernels(found: Candidates, with_reference: bool = False) -> bool:
     return any(not kernel.builtin and kernel is not skipped for kernel in found.kernels)
 
 
-def _wants_model_form(kernel: Kernel, node: Node) -> bool:
+def _wants_model_form(kernel: KernelEntry, node: Node) -> bool:
     if not kernel.op.builtin:
         return True
     if kernel.opsets is not None and kernel.opsets[1] is not None:

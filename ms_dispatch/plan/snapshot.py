@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ms_dispatch import dispatch, fusion, runtime, storage
-from ms_dispatch.dispatch import Kernel, Op, Pin, Place, Registry
+from ms_dispatch.dispatch import KernelEntry, Op, OpEntry, Place, Registry, snapshot_of
 from ms_dispatch.dispatch.registry import caller_source
 from ms_dispatch.dispatch.traits import targets
 from ms_dispatch.errors import RegistrationError
 from ms_dispatch.graph import Node
 from ms_dispatch.plan import conversions
+
+if TYPE_CHECKING:
+    from ms_dispatch.dispatch.tuning import PinEntry
 
 _CONVERSIONS = (conversions.io_copy, conversions.calib, conversions.layout)
 
@@ -19,9 +22,9 @@ _CONVERSIONS = (conversions.io_copy, conversions.calib, conversions.layout)
 class Candidates(NamedTuple):
     """An op, with the kernels and pins that it had."""
 
-    op: Op
-    kernels: Sequence[Kernel]
-    pins: Sequence[Pin] = ()
+    op: OpEntry
+    kernels: Sequence[KernelEntry]
+    pins: Sequence[PinEntry] = ()
 
 
 class Snapshot:
@@ -37,10 +40,10 @@ class Snapshot:
         self.observer: Callable[[Node, str, Any], None] | None = None
         ops = dispatch.all_ops()
         self.places = dispatch.current_places()
-        self.targets = targets.snapshot()
-        self.formats = storage.formats.snapshot()
-        self.builders = fusion.builders.snapshot()
-        self.runtime_kernels = runtime.kernels.snapshot()
+        self.targets = snapshot_of(targets)
+        self.formats = snapshot_of(storage.formats)
+        self.builders = snapshot_of(fusion.builders)
+        self.runtime_kernels = snapshot_of(runtime.kernels)
         self._builtin: dict[str, Candidates | None] = {}
         self._used: set[str] = set()
         self._custom: dict[str, Candidates] = {}
@@ -66,7 +69,7 @@ class Snapshot:
 
         All that only decides the speed is the receiver's own.
         """
-        keys = self._used | {op.key for op in _CONVERSIONS}
+        keys = self._used | set(map(str, _CONVERSIONS))
         kernels = {
             found.op: sorted(
                 (kernel for kernel in found.kernels if not kernel.builtin),
@@ -84,7 +87,7 @@ class Snapshot:
 def _revive(
     overrides: dict[str, Callable[..., Any]],
     places: tuple[Place, ...],
-    kernels: Mapping[Op, Sequence[Kernel]],
+    kernels: Mapping[OpEntry, Sequence[KernelEntry]],
     own_arrays: Mapping[str, Any],
 ) -> Snapshot:
     with dispatch.use(*places):

@@ -18,11 +18,12 @@ from ms_dispatch.tracing.tracer import Tracer, holds_tracers, lift, traces, writ
 def _call_op(op: dispatch.Op, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """A node where the op's shape rule can tell its outputs, and else a call between Programs."""
     keywords = dict(keywords or {})
-    definition = operators.load(op.key)
-    is_builtin = definition is not None and definition.publish() is op
+    entry = dispatch.entry_of(op)
+    definition = operators.load(entry.key)
+    is_builtin = definition is not None and definition.publish() is entry
     out = keywords.pop("out", None) if is_builtin else None
     result = None
-    if op.shape is not None and dispatch.find_op(op.key) is op:
+    if entry.shape is not None and dispatch.find_op(entry.key) is entry:
         if definition is not None and is_builtin:
             result = _builtin_node(definition, arguments, keywords)
         else:
@@ -50,7 +51,7 @@ def _user_node(op: dispatch.Op, arguments: Any, keywords: dict[str, Any]) -> Any
     bound = inspect.signature(op).bind(*arguments, **keywords)
     if not all(x is None or isinstance(x, (Tracer, np.ndarray)) for x in bound.args):
         return None
-    return _add(op.key, [_operand(x) for x in bound.args], bound.kwargs)
+    return _add(str(op), [_operand(x) for x in bound.args], bound.kwargs)
 
 
 def _operand(given: Any) -> Any:

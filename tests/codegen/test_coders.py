@@ -14,7 +14,7 @@ FEED = {"x": random(3, 4)}
 
 
 def registrations():
-    return [handle for key in list(coders.keys()) for handle in coders.handles(*key)]
+    return [handle for key in coders for handle in coders.handles(*key)]
 
 
 @pytest.fixture(autouse=True)

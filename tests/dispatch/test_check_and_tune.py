@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ms_dispatch as msd
+from ms_dispatch.dispatch import entry_of
 from ms_dispatch.errors import CheckError, InputError
 from tests.support.models import random
 
@@ -111,7 +112,7 @@ def race():
 def test_tune_pins_the_fastest_correct_kernel_for_those_arguments_only(race):
     op, fast, slow = race
     ran = []
-    fast.callable = lambda x: ran.append(x.shape) or x + x
+    entry_of(fast).callable = lambda x: ran.append(x.shape) or x + x
     pin = msd.tune(op, (X,))
     assert op.resolve(X) is pin.kernel is fast
     assert "pinned" in op.explain(X) and "version 3" in op.explain(X)
@@ -131,7 +132,7 @@ def test_a_pin_goes_with_its_kernel(race):
     op, fast, slow = race
     msd.tune(op, (X,))
     fast.remove()
-    assert op.resolve(X) is slow and not op.pins
+    assert op.resolve(X) is slow and not entry_of(op).pins
 
 
 def ops_with_native_kernels():
@@ -150,5 +151,5 @@ def test_every_op_with_a_native_kernel_has_generated_cases():
 @pytest.mark.slow
 def test_every_native_kernel_passes_its_generated_cases():
     for op in ops_with_native_kernels():
-        checked = {(kernel.name, kernel.place.precision) for kernel in msd.check(op)}
+        checked = {(kernel.name, kernel.place.precision) for kernel in msd.check(op.key)}
         assert checked == {(k.name, k.place.precision) for k in op.kernels if k.native}, op

@@ -86,7 +86,7 @@ def test_defining_it_again_replaces_it_and_frees_the_old_one():
     old = msd.op(name="Redefined", domain="test")(lambda x: "old")
     old.register()(lambda x, op=old: "kernel").next(F32)
     new = msd.op(name="Redefined", domain="test")(lambda x: "new")
-    assert (old(F32), new(F32), find_op("test::Redefined")) == ("kernel", "new", new)
+    assert (old(F32), new(F32), find_op("test::Redefined").public) == ("kernel", "new", new)
     assert msd.lookup("test::Redefined", "cpu", "any", "any") == ()
     watched = weakref.ref(old)
     del old

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 import ms_dispatch as msd
+from ms_dispatch.dispatch import snapshot_of
 from ms_dispatch.errors import InputError, RegistrationError
 
 
@@ -63,15 +64,13 @@ def test_restore_keeps_the_order_and_what_was_removed_stays_out(builders):
     assert builders.lookup(*key) == ("new", "old")
 
 
-def test_a_snapshot_is_frozen(builders):
+def test_later_changes_do_not_reach_a_snapshot(builders):
     handle = builders.add(("cpu", True), list)
-    snapshot = builders.snapshot()
+    snapshot = snapshot_of(builders)
     handle.remove()
     builders.add(("npu", True), dict)
     for copy in (snapshot, pickle.loads(pickle.dumps(snapshot))):
         assert (copy.need("cpu", True), copy.lookup("npu", True)) == (list, ())
-        with pytest.raises(RegistrationError, match="snapshot"):
-            copy.add(("cpu", False), list)
 
 
 class Colliding(int):

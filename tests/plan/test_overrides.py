@@ -177,13 +177,13 @@ def test_a_pin_steers_the_planner_for_its_shapes():
     ran = []
     first = op.register()(lambda x: ran.append("pinned") or x)
     with msd.use("cpu"):
-        msd.tune(op, (X,))
+        pin = msd.tune(op, (X,))
     op.register()(lambda x: ran.append("newest") or x)
     session = open_session(model([node("test::Tuned", "x", "y")], {"x": (np.float32, ["n", 3])}))
     ran.clear()
     for x in (X[:1], X):
         session.run(None, {"x": x})
-    assert ran == ["newest", "pinned"] and op.pins[0].kernel is first
+    assert ran == ["newest", "pinned"] and pin.kernel is first
 
 
 CUBE = {"x": random(2, 3, 4)}

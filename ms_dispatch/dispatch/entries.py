@@ -1,0 +1,239 @@
+"""All that is known of an op and of a kernel. Users hold an `Op` or a `Kernel` in front of each."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+
+from ms_dispatch.dispatch import ranking
+from ms_dispatch.dispatch._core import Dispatcher
+from ms_dispatch.dispatch.declarations import Declarations
+from ms_dispatch.dispatch.entry_points import load_plugins
+from ms_dispatch.dispatch.instances import Instances
+from ms_dispatch.dispatch.kernel import Kernel
+from ms_dispatch.dispatch.operation import Op
+from ms_dispatch.dispatch.places import ANY, Place
+from ms_dispatch.dispatch.registry import Handle, WatchedRegistry, caller_source
+from ms_dispatch.dispatch.signatures import Parameters
+from ms_dispatch.errors import RegistrationError
+
+if TYPE_CHECKING:
+    from ms_dispatch.dispatch.tuning import PinEntry
+
+Function = Callable[..., Any]
+#: Turns a built-in op's lists and numbers into arrays: (arguments, keywords) to the same.
+Normalize = Callable[[Sequence[Any], dict[str, Any]], tuple[Sequence[Any], dict[str, Any]]]
+
+_REFERENCE_PLACE, _REFERENCE_PRIORITY = Place("reference"), -1_000_000
+_LITERALS = (bool, int, float, list, tuple)
+_serials = itertools.count()
+
+
+class KernelEntry:
+    """One implementation of an op, with what was declared about it."""
+
+    #: Its registration, unless it serves one session only.
+    handle: Handle | None = None
+
+    def __init__(
+        self, op: OpEntry, function: Function, declared: Declarations, source: str
+    ) -> None:
+        self.op, self.declared = op, declared
+        #: The function or class that was registered, and the "file:line" where that was done.
+        self.function, self.source = function, source
+        self.name: str = declared.name or getattr(function, "__name__", type(function).__name__)
+        self.place, self.priority = declared.place, declared.priority
+        self.inputs, self.outputs = declared.inputs, declared.outputs
+        self.opsets, self.version, self.when = declared.opsets, declared.version, declared.when
+        self.native, self.builtin = declared.native, declared.builtin
+        #: Sorts the kernels of one position in the scope, best first.
+        self.precedence = -self.priority, self.place.count(ANY), -next(_serials)
+        self.public = Kernel(self)
+
+    @functools.cached_property
+    def callable(self) -> Function:
+        """The kernel as a function of arrays and attributes, even where it is a class."""
+        if isinstance(self.function, type):
+            return Instances(self.function, self.op.parameters)
+        return self.function
+
+    @functools.cached_property
+    def parameters(self) -> Parameters:
+        return Parameters(self.function)
+
+    @functools.cached_property
+    def when_parameters(self) -> Parameters:
+        assert self.when is not None
+        return Parameters(self.when)
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.name} of {self.op.key} at {self.place}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return entry_of, (self.public,)
+
+
+class OpEntry:
+    """An op's definition, its kernels and its pins."""
+
+    #: Its registration under its name.
+    handle: Handle
+
+    def __init__(
+        self,
+        function: Function,
+        name: str,
+        domain: str,
+        shape: Function | None,
+        *,
+        builtin: bool = False,
+        operands: Sequence[int] = (),
+        normalize: Normalize | None = None,
+    ) -> None:
+        self.function, self._normalize = function, normalize
+        self.name, self.domain, self.builtin = name, domain, builtin
+        #: "Relu" for ONNX's default domain, and else "domain::name".
+        self.key = sys.intern(f"{domain}::{name}" if domain else name)
+        #: The rule that gives the Specs of the results, if there is one.
+        self.shape = shape
+        #: The inputs of another type than the data, which a precision says nothing about.
+        self.operands = frozenset(operands)
+        #: The keywords that a call is expected to use.
+        self.keywords = _keywords_of(function, builtin)
+        #: What `tune` decided, newest first.
+        self.pins: tuple[PinEntry, ...] = ()
+        #: The dispatchers besides `public` whose routes depend on this op's kernels.
+        self.watchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+        #: Each Kernel, under its place.
+        self.registry = WatchedRegistry(f"kernels of {self.key}", Place._fields, self.changed)
+        self._listed: dict[None, tuple[KernelEntry, ...]] = {}
+        self.public = Op(self)
+        declared = Declarations(_REFERENCE_PLACE, "reference", _REFERENCE_PRIORITY, builtin=builtin)
+        source = definition_source(function) if builtin else caller_source()
+        self.reference = self.add(function, declared, source)
+
+    @property
+    def kernels(self) -> tuple[KernelEntry, ...]:
+        """Every kernel, the reference included, newest first."""
+        load_plugins()
+        # A change replaces the dict, so a list that it overtakes is not kept.
+        listed = self._listed
+        if not listed:
+            listed[None] = tuple([handle.value._entry for handle in self.registry.handles()])
+        return listed[None]
+
+    @functools.cached_property
+    def parameters(self) -> Parameters:
+        return Parameters(self.function, positional_are_inputs=self.builtin)
+
+    def add(self, function: Function, declared: Declarations, source: str) -> KernelEntry:
+        """Registers a function or a class as a kernel."""
+        if isinstance(function, Kernel):
+            function = function._entry.function
+        if not callable(function):
+            raise RegistrationError(f"a kernel is a function or a class, not {function!r}")
+        return self.add_all([(function, declared)], source)[0]
+
+    def add_all(
+        self, functions: Iterable[tuple[Function, Declarations]], source: str
+    ) -> list[KernelEntry]:
+        """Registers many kernels as one change; the last is the newest."""
+        kernels = [KernelEntry(self, *each, source) for each in functions]
+        items = [(tuple(kernel.place), kernel.public) for kernel in kernels]
+        for kernel, handle in zip(kernels, self.registry.add_all(items, source), strict=True):
+            kernel.handle = handle
+        return kernels
+
+    def changed(self) -> None:
+        """Drops all that was derived from the kernels and pins."""
+        self._listed = {}
+        self.public._forget()
+        if self.watchers:
+            for watcher in list(self.watchers):
+                watcher._forget()
+
+    def has_literals(self, arguments: Sequence[Any]) -> bool:
+        """Whether arguments of these kinds may need `converted`."""
+        if self._normalize is None:
+            return False
+        return not all(x is None or hasattr(x, "shape") for x in arguments)
+
+    def converted(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        """The arguments with lists and numbers as arrays, where this is a built-in op."""
+        if self._normalize is None or not any(isinstance(x, _LITERALS) for x in arguments):
+            return arguments
+        viewed = [
+            ranking.as_ndarray(x)
+            if hasattr(x, "__dlpack__") and not isinstance(x, np.ndarray)
+            else x
+            for x in arguments
+        ]
+        return self._normalize(viewed, {})[0]
+
+    def normalized(
+        self, arguments: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A call as the rules see it: arrays by position, and attributes by keyword."""
+        arguments, attributes = self.parameters.by_position(arguments, keywords)
+        if self.builtin:
+            attributes.pop("out", None)
+        return tuple(self.converted(arguments)), attributes
+
+    def apply_rule(self, specs: Sequence[Any], attributes: Mapping[str, Any]) -> tuple[Any, ...]:
+        """What the shape rule gives, as a tuple. It need not repeat the op's defaults."""
+        assert self.shape is not None
+        padding, named = self.parameters.defaults_needed_by(
+            self._rule_parameters, len(specs), attributes
+        )
+        results = self.shape(*specs, *padding, **named, **attributes)
+        return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+    @functools.cached_property
+    def _rule_parameters(self) -> Parameters:
+        assert self.shape is not None
+        return Parameters(self.shape)
+
+    def spell_argument(self, slot: ranking.Slot) -> str:
+        names = self.parameters.positional
+        if isinstance(slot, str) or slot < len(names):
+            return f"argument {slot if isinstance(slot, str) else names[slot]}"
+        return f"argument {slot}"
+
+    def __repr__(self) -> str:
+        return f"<Op {self.key}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return entry_of, (self.public,)
+
+
+@overload
+def entry_of(public: Op) -> OpEntry: ...
+
+
+@overload
+def entry_of(public: Kernel) -> KernelEntry: ...
+
+
+def entry_of(public: Op | Kernel) -> OpEntry | KernelEntry:
+    """What stands behind an object that a user handed in."""
+    return public._entry
+
+
+def definition_source(function: Function) -> str:
+    """The "file:line" where a function of ours is defined."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else caller_source()
+
+
+def _keywords_of(function: Function, builtin: bool) -> tuple[str, ...]:
+    """The interned names of the parameters, keyword-only ones first."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ()
+    return (*(["out"] if builtin else []), *reversed(names))
