@@ -216,6 +216,7 @@ def lower_stft(
     frames = signal.view(
         (batch, count, length, parts), (per_item, per_sample * step, per_sample, per_part)
     )
-    y, roots = task.output(0), task.constant(_roots_of_unity(int(length)))
+    # A frame's real parts lie together, and then its imaginary parts: most models take them apart.
+    y, roots = task.output(0, order=(0, 1, 3, 2)), task.constant(_roots_of_unity(int(length)))
     task.call("fourier_f32", [frames, roots, window and task.dense(window)], [y], (0, 0))
     return y

@@ -7,7 +7,7 @@ from tests.support.layouts import check_strided
 from tests.support.models import random
 
 
-@pytest.mark.parametrize("length", [1, 2, 3, 8, 10, 49, 97, 400, 512])
+@pytest.mark.parametrize("length", [1, 2, 3, 4, 8, 10, 49, 97, 400, 512])
 def test_transforms_of_every_radix(length):
     close = {"atol": 2e-6 * length**0.5, "threads": (1,)}
     check_op("DFT", random(19, length, 2), **close)
