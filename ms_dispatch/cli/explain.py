@@ -11,7 +11,7 @@ from ms_dispatch import runtime
 from ms_dispatch.cli import page
 from ms_dispatch.cli.models import load
 from ms_dispatch.cli.output import Row, print_json, print_table, printable
-from ms_dispatch.plan.report import Report, abridged, latest_tasks
+from ms_dispatch.plan.report import abridged, latest_tasks, report_of
 from ms_dispatch.program import Task
 
 #: A task's time is its median over this many runs, or over as many as fit in these seconds.
@@ -25,7 +25,7 @@ def explain(options: Namespace) -> int:
         page.Step(program, task, microseconds.get(task, 0.0))
         for program, task in latest_tasks(runner.function)
     ]
-    fallbacks = Report.of(runner.function).fallbacks
+    fallbacks = report_of(runner.function).fallbacks
     rows = [step.row(index) for index, step in enumerate(steps)]
     path = None
     if options.html is not None:

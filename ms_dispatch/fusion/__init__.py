@@ -1,9 +1,15 @@
 """Fusion: rewrites, clustering, and the builders that turn a cluster into one kernel."""
 
-from ms_dispatch.fusion.compiled import CompilingBuilder, use_compiler
+import typing as _typing
+
+from ms_dispatch.fusion import interpreted as _interpreted  # noqa: F401
 from ms_dispatch.fusion.pipeline import fuse as fuse
 from ms_dispatch.fusion.registry import GraphKernelBuilder, builder, builders, register
 from ms_dispatch.fusion.subgraph import Subgraph
+from ms_dispatch.lazy import lazy_exports as _lazy_exports
+
+if _typing.TYPE_CHECKING:
+    from ms_dispatch.fusion.compiled import CompilingBuilder, use_compiler
 
 __all__ = [
     "CompilingBuilder",
@@ -14,3 +20,4 @@ __all__ = [
     "register",
     "use_compiler",
 ]
+__getattr__ = _lazy_exports(__name__, CompilingBuilder="compiled", use_compiler="compiled")

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Sequence
 
 from ms_dispatch import native
+from ms_dispatch.fusion import c_source, compiler
 from ms_dispatch.fusion.interpreted import LoopKernel
 from ms_dispatch.fusion.registry import GraphKernelBuilder, builders
 from ms_dispatch.fusion.subgraph import Subgraph
@@ -28,8 +29,6 @@ class CompilingBuilder(GraphKernelBuilder):
         self._level = ""
 
     def build(self, subgraph: Subgraph) -> LoopKernel | None:
-        from ms_dispatch.fusion import c_source
-
         expression, _ = subgraph.traced
         kernel = LoopKernel(subgraph, lambda task, loop: self._emit(index, task, loop))
         if kernel.level not in native.levels() or not c_source.can_spell(expression):
@@ -39,8 +38,6 @@ class CompilingBuilder(GraphKernelBuilder):
         return kernel
 
     def finish(self) -> None:
-        from ms_dispatch.fusion import c_source, compiler
-
         kernels = compiler.load(c_source.library(list(self._bodies)), self._level)
         self._addresses = [kernel.address for kernel in kernels]
 

@@ -8,13 +8,15 @@ import importlib
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from numpy.typing import DTypeLike
-
+from ms_dispatch.fusion import patterns
 from ms_dispatch.graph import Node, Spec, Value, constant_of, same_shape
 from ms_dispatch.operators.definition import Builder
 from ms_dispatch.operators.rules import as_tuple
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 
 class Stage(enum.Enum):
@@ -39,7 +41,8 @@ class Source(Builder, Protocol):
 
 
 Rewrite = Callable[["Editor", Node], Any]
-_REWRITES: dict[Stage, dict[str, list[Rewrite]]] = {stage: defaultdict(list) for stage in Stage}
+#: By the module that declares them: each rewrite with its stage and its ops.
+_DECLARED: dict[str, list[tuple[Rewrite, Stage, Sequence[str]]]] = defaultdict(list)
 
 
 def rewrite(*ops: str, stage: Stage) -> Callable[[Rewrite], Rewrite]:
@@ -50,19 +53,35 @@ def rewrite(*ops: str, stage: Stage) -> Callable[[Rewrite], Rewrite]:
     """
 
     def declare(function: Rewrite) -> Rewrite:
-        for op in ops:
-            _REWRITES[stage][op].append(function)
+        _DECLARED[function.__module__].append((function, stage, ops))
         return function
 
     return declare
 
 
 @functools.cache
-def _load_patterns() -> None:
-    package = importlib.import_module("ms_dispatch.fusion.patterns")
-    for name in sorted(os.listdir(package.__path__[0])):
-        if name.endswith(".py") and not name.startswith("_"):
-            importlib.import_module(f"{package.__name__}.{name.removesuffix('.py')}")
+def _pattern_modules() -> list[str]:
+    names = sorted(os.listdir(patterns.__path__[0]))
+    return [name.removesuffix(".py") for name in names if name.endswith(".py") and name[0] != "_"]
+
+
+def _modules_for(ops: set[str]) -> tuple[str, ...]:
+    needed = patterns.NEEDED_OPS
+    return tuple(
+        name for name in _pattern_modules() if name not in needed or ops.intersection(needed[name])
+    )
+
+
+@functools.cache
+def _rewrites(modules: tuple[str, ...], stage: Stage) -> dict[str, list[Rewrite]]:
+    """The stage's rewrites of each op, in the order of the modules and then of their lines."""
+    found: dict[str, list[Rewrite]] = {}
+    for name in modules:
+        module = importlib.import_module(f"{patterns.__name__}.{name}")
+        for function, own_stage, ops in _DECLARED[module.__name__]:
+            for op in ops if own_stage is stage else ():
+                found.setdefault(op, []).append(function)
+    return found
 
 
 def is_fusable(node: Node) -> bool:
@@ -82,6 +101,8 @@ class Editor:
         self._readers: dict[Value, dict[Node, None]] = defaultdict(dict)
         self._wanted = set(outputs)
         self._live: set[Node] = set()
+        #: The ops of all the nodes that the graph has held.
+        self._ops: set[str] = set()
         self._also: list[tuple[Value, Value]] = []
         self.set_nodes(nodes)
 
@@ -116,7 +137,10 @@ class Editor:
         node = self.producer(value, *ops)
         if node is None:
             return None
-        return node if all(self.uses(x) == (x is value) for x in node.writes()) else None
+        for output in node.writes():
+            if self.uses(output) != (output is value):
+                return None
+        return node
 
     def consumers(self, value: Value) -> list[Node]:
         """The nodes that read `value`, fusable or not."""
@@ -145,37 +169,28 @@ class Editor:
 
     def run(self, stage: Stage) -> None:
         """Offers each fusable node, in order, to the stage's rewrites until one takes it."""
-        _load_patterns()
         self.memo.clear()
-        rewrites = _REWRITES[stage]
-
-        def attempt(node: Node) -> list[Node] | None:
+        rewrites = _rewrites(_modules_for(self._ops), stage)
+        done: list[Node] = []
+        for node in self._nodes:
+            if node not in self._live:
+                continue
             for function in rewrites.get(node.op, ()) if is_fusable(node) else ():
                 added = self._commit(node, function(self, node))
                 if added is not None:
-                    return added
-            return None
-
-        self._sweep(attempt)
+                    done += added
+                    break
+            done.append(node)
+        self._nodes = done
 
     def fold(self) -> None:
         """Folds the nodes of constants that were kept for the rewrites to see."""
-
-        def attempt(node: Node) -> list[Node] | None:
-            values = self.source.fold(node)
-            return self._commit(node, values and tuple(values))
-
-        self._sweep(attempt)
-
-    def _sweep(self, attempt: Callable[[Node], list[Node] | None]) -> None:
-        done: list[Node] = []
         for node in self._nodes:
-            if node in self._live:
-                done += attempt(node) or ()
-                done.append(node)
-        self._nodes = done
+            if node in self._live and (values := self.source.fold(node)):
+                self._commit(node, tuple(values))
 
     def _commit(self, node: Node, result: Any) -> list[Node] | None:
+        """Puts a rewrite's result in the place of the node's outputs. Gives the nodes it added."""
         added, also, self._also = self.source.take_nodes(), self._also, []
         if result is None or not all(map(is_fusable, added)):
             return None
@@ -212,6 +227,7 @@ class Editor:
 
     def _link(self, node: Node) -> None:
         self._live.add(node)
+        self._ops.add(node.op)
         for value in node.writes():
             self._writers[value] = node
         for value in filter(None, node.inputs):

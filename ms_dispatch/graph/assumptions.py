@@ -46,7 +46,7 @@ class Assumptions:
         self._guard(symbol - 1, Relation.NOT_NEGATIVE)
         self._guard(MAX_DIM - symbol, Relation.NOT_NEGATIVE)
         symbol.symbol.low, symbol.symbol.high = 1, MAX_DIM
-        return symbol
+        return Expr(symbol.terms, self)
 
     def integer(self, name: str, hint: int) -> Expr:
         """A new symbol for any int64."""

@@ -31,7 +31,7 @@ Terms: TypeAlias = dict[Monomial, int]
 class Expr:
     """A polynomial in atoms that is not a constant."""
 
-    __slots__ = ("_hint", "_key", "assumptions", "terms")
+    __slots__ = ("_bounds", "_hint", "_key", "assumptions", "terms")
     # Makes NumPy's scalars hand arithmetic over to our reflected operators.
     __array_priority__ = 100
 
@@ -39,6 +39,7 @@ class Expr:
         self.terms, self.assumptions = terms, assumptions
         self._key: frozenset[tuple[Monomial, int]] | None = None
         self._hint: int | None = None
+        self._bounds: Bounds | None = None
 
     @property
     def key(self) -> frozenset[tuple[Monomial, int]]:
@@ -53,6 +54,19 @@ class Expr:
             products = (c * math.prod([atom.hint for atom in m]) for m, c in self.terms.items())
             self._hint = sum(products)
         return self._hint
+
+    @property
+    def bounds(self) -> Bounds:
+        if self._bounds is None:
+            low = high = 0
+            for monomial, coefficient in self.terms.items():
+                least = most = coefficient
+                for atom in monomial:
+                    ends = (least * atom.low, least * atom.high, most * atom.low, most * atom.high)
+                    least, most = min(ends), max(ends)
+                low, high = low + least, high + most
+            self._bounds = low, high
+        return self._bounds
 
     @property
     def symbol(self) -> Symbol:
@@ -123,7 +137,7 @@ class Expr:
         return difference == 0
 
     def __ge__(self, other: Dim | float) -> bool:
-        if type(other) is int and bounds(self)[0] >= other:
+        if type(other) is int and self.bounds[0] >= other:
             return True
         return _is_not_negative(self - _plain(other, math.ceil))
 
@@ -190,9 +204,9 @@ def same(a: Dim, b: Dim) -> bool:
     """Whether two dims are known to be equal at every size that the plan serves."""
     if a is b:
         return True
-    if not isinstance(a, Expr) and not isinstance(b, Expr):
+    if type(a) is not Expr and type(b) is not Expr:
         return a == b
-    if hint(a) != hint(b):
+    if (a.hint if type(a) is Expr else a) != (b.hint if type(b) is Expr else b):
         return False
     return bool(structure(simplify(a)) == structure(simplify(b)))
 
@@ -203,16 +217,7 @@ def same_shape(a: Shape, b: Shape) -> bool:
 
 def bounds(dim: Dim) -> Bounds:
     """A range that holds every value which `dim` can take."""
-    if not isinstance(dim, Expr):
-        return dim, dim
-    low = high = 0
-    for monomial, coefficient in dim.terms.items():
-        least = most = coefficient
-        for atom in monomial:
-            corners = (least * atom.low, least * atom.high, most * atom.low, most * atom.high)
-            least, most = min(corners), max(corners)
-        low, high = low + least, high + most
-    return low, high
+    return dim.bounds if isinstance(dim, Expr) else (dim, dim)
 
 
 def minimum(a: Dim, b: Dim) -> Dim:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from ms_dispatch.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 #: ONNX's number for a type: its name there, and its name in NumPy or ml_dtypes.
 _TYPES = {

@@ -11,13 +11,15 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from ms_dispatch.errors import KernelError
 from ms_dispatch.records import record
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 #: An array, a Term or a Python number.
 Element: TypeAlias = Any

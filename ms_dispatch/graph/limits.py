@@ -16,11 +16,11 @@ def checked(spec: object) -> Spec:
     """A fresh copy of what a shape rule gave. Refuses a tensor that cannot exist."""
     if not isinstance(spec, Spec):
         raise ShapeError(f"its shape rule gave {spec!r}, not a Spec")
-    shape = tuple(map(simplify, spec.shape))
-    sizes = tuple(map(hint, shape))
+    shape = [dim if type(dim) is int else simplify(dim) for dim in spec.shape]
+    sizes = tuple([dim if type(dim) is int else hint(dim) for dim in shape])
     if len(shape) > MAX_RANK:
         raise ShapeError(f"a tensor of rank {len(shape)} is beyond the limit of {MAX_RANK}")
-    if any(dim < 0 for dim in shape):
+    if not all(dim >= 0 for dim in shape):
         raise ShapeError(f"an output would have the shape {sizes}")
     if prod(filter(None, sizes)) * spec.dtype.itemsize > MAX_TENSOR_BYTES:
         raise ShapeError(f"a {spec.dtype} tensor of shape {sizes} is beyond the limit of 1 TiB")

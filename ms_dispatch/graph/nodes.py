@@ -94,17 +94,32 @@ class Node:
     def __str__(self) -> str:
         return f"node {self.name!r} ({self.op})" if self.name else f"a {self.op} node"
 
-    def subgraphs(self) -> Iterator[Graph]:
-        return (value for value in self.attributes.values() if isinstance(value, Graph))
+    @property
+    def input_specs(self) -> list[Spec | None]:
+        return [value and value.spec for value in self.inputs]
+
+    @property
+    def reads_only_arrays(self) -> bool:
+        """Whether every input that is present has a spec."""
+        return all(value.spec for value in self.inputs if value)
+
+    def reading(self, inputs: list[Value | None]) -> Node:
+        """A copy with other inputs."""
+        return Node(
+            self.op, inputs, self.outputs, self.attributes, self.names, self.opset, None, self.form
+        )
+
+    def subgraphs(self) -> list[Graph]:
+        return [value for value in self.attributes.values() if isinstance(value, Graph)]
 
     def reads(self) -> Iterator[Value]:
         """The inputs that are present, then the outer values that its subgraphs use."""
-        yield from (value for value in self.inputs if value is not None)
-        for graph in self.subgraphs():
+        yield from filter(None, self.inputs)
+        for graph in self.subgraphs() if self.attributes else ():
             yield from graph.captures
 
     def writes(self) -> Iterator[Value]:
-        return (value for value in self.outputs if value is not None)
+        return filter(None, self.outputs)
 
 
 @record(eq=False, frozen=False)

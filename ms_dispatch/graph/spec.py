@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
 from math import prod
-from typing import Any, TypeVar, final
+from typing import TYPE_CHECKING, Any, TypeVar, final
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from ms_dispatch.graph.dims import Dim, Expr, Shape
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 Derived = TypeVar("Derived")
 
@@ -24,7 +26,10 @@ class Constant:
     __slots__ = ("__weakref__", "_array", "_derived", "_restore", "dtype", "shape")
 
     def __init__(self, array: np.ndarray[Any, Any]) -> None:
-        array = np.require(array, array.dtype.newbyteorder("="), ["C", "A", "E"]).view()
+        array = np.asarray(array, order="C")
+        if not (array.dtype.isnative and array.flags.aligned):
+            array = array.astype(array.dtype.newbyteorder("="))
+        array = array.view()
         array.flags.writeable = False
         self.dtype, self.shape = array.dtype, array.shape
         self._array: np.ndarray[Any, Any] | None = array
@@ -70,7 +75,9 @@ class Spec:
 
     def __init__(self, dtype: DTypeLike, shape: Iterable[Dim]) -> None:
         self.dtype: np.dtype[Any] = np.dtype(dtype)
-        self.shape: Shape = tuple(d if isinstance(d, Expr) else int(d) for d in shape)
+        self.shape: Shape = tuple(
+            [d if type(d) is int or type(d) is Expr else int(d) for d in shape]
+        )
         self._constant: Constant | None = None
         self._items: np.ndarray[Any, Any] | None = None
         self._whole: Dim | None = None

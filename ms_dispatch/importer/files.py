@@ -7,13 +7,14 @@ import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ms_dispatch.errors import ModelError
 from ms_dispatch.importer import protobuf
 from ms_dispatch.importer.limits import MAX_NESTING
+from ms_dispatch.records import record
 
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_DIAGNOSIS = "a Git LFS pointer, not the file itself: run `git lfs pull`"
@@ -40,7 +41,8 @@ class UnreadableModelError(ModelError):
     """A file is not an ONNX model, or not a whole one."""
 
 
-class ModelFile(NamedTuple):
+@record
+class ModelFile:
     """An open model."""
 
     #: How messages refer to it.

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from ms_dispatch.errors import ModelError
 from ms_dispatch.importer.limits import MAX_NESTING, MAX_NODES
 from ms_dispatch.importer.protobuf import messages, text
+from ms_dispatch.records import record
 
 _Key = tuple[str, str, str]
 
@@ -17,7 +18,8 @@ def domain_of(proto: Any) -> str:
     return "" if proto.domain == "ai.onnx" else text(proto.domain)
 
 
-class Body(NamedTuple):
+@record
+class Body:
     """A FunctionProto, and the AttributeProtos that apply where a call gives none."""
 
     function: Any

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import field, replace
 from enum import IntEnum
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from ms_dispatch.importer.limits import MAX_NESTING, NEWEST_OPSETS
 from ms_dispatch.importer.ordering import arrange
 from ms_dispatch.importer.protobuf import text
 from ms_dispatch.importer.tensors import Array, read_sparse_tensor, read_tensor, read_type
+from ms_dispatch.records import record
 
 
 class _Kind(IntEnum):
@@ -61,7 +62,8 @@ _CONSTANT_FORMS = {
 }
 
 
-class _Scope(NamedTuple):
+@record
+class _Scope:
     """What the names in one graph or function body mean."""
 
     opsets: Mapping[str, int]
@@ -70,7 +72,7 @@ class _Scope(NamedTuple):
     outer: _Scope | None = None
     depth: int = 0
     #: In a function: its attributes, each with the scope in which it was written.
-    arguments: Mapping[str, tuple[Any, _Scope]] = MappingProxyType({})
+    arguments: Mapping[str, tuple[Any, _Scope]] = field(default_factory=dict)
     #: In a function: the calling node's name, and whether inner nodes add their own to it.
     caller: str = ""
     names_nodes: bool = True
@@ -230,7 +232,7 @@ class GraphReader:
         if kind == _Kind.SPARSE_TENSOR:
             return read_sparse_tensor(attribute.sparse_tensor, self._file)
         if kind == _Kind.GRAPH:
-            inner = home._replace(values={}, outer=home, depth=_deeper(depth, node))
+            inner = replace(home, values={}, outer=home, depth=_deeper(depth, node))
             return self._graph(attribute.g, inner)
         raise UnsupportedError(
             f"{node}: attribute {text(attribute.name)!r} is of type {kind}, which is not supported"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from ms_dispatch.errors import ModelError
 from ms_dispatch.graph import Graph, Value
@@ -14,6 +14,7 @@ from ms_dispatch.importer.graphs import GraphReader
 from ms_dispatch.importer.ordering import arrange
 from ms_dispatch.importer.protobuf import text
 from ms_dispatch.importer.tensors import Array
+from ms_dispatch.records import record
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes"
 
@@ -21,7 +22,8 @@ Source: TypeAlias = "str | os.PathLike[str] | bytes"
 _FIRST_IR_WITH_DEFAULTS = 4
 
 
-class Metadata(NamedTuple):
+@record
+class Metadata:
     """What a model says about itself, under onnxruntime's names."""
 
     producer_name: str
@@ -33,7 +35,8 @@ class Metadata(NamedTuple):
     custom_metadata_map: dict[str, str]
 
 
-class Model(NamedTuple):
+@record
+class Model:
     """Plain data that holds no protobuf and needs no file. It pickles, weights and all."""
 
     #: Its inputs are those that must be fed.

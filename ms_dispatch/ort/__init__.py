@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import typing as _typing
+
 from ms_dispatch.importer import Metadata as ModelMetadata
-from ms_dispatch.ort.binding import IOBinding
-from ms_dispatch.ort.comparison import compare
+from ms_dispatch.lazy import lazy_exports as _lazy_exports
 from ms_dispatch.ort.environment import (
     API_VERSION,
     disable_telemetry_events,
@@ -18,7 +19,6 @@ from ms_dispatch.ort.environment import (
     set_default_logger_severity,
     set_default_logger_verbosity,
 )
-from ms_dispatch.ort.installation import install
 from ms_dispatch.ort.options import (
     ExecutionMode,
     ExecutionOrder,
@@ -28,6 +28,11 @@ from ms_dispatch.ort.options import (
 )
 from ms_dispatch.ort.session import InferenceSession, NodeArg
 from ms_dispatch.ort.values import OrtValue
+
+if _typing.TYPE_CHECKING:
+    from ms_dispatch.ort.binding import IOBinding
+    from ms_dispatch.ort.comparison import compare
+    from ms_dispatch.ort.installation import install
 
 __all__ = [
     "ExecutionMode",
@@ -54,3 +59,10 @@ __all__ = [
     "set_default_logger_verbosity",
 ]
 __version__ = API_VERSION
+__getattr__ = _lazy_exports(
+    __name__, IOBinding="binding", compare="comparison", install="installation"
+)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

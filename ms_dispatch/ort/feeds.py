@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import array as packed
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -122,7 +121,9 @@ def _tensor(value: Any, dtype: np.dtype[Any] | None) -> Array:
 
 def _integer_rows(value: list[Any], dtype: np.dtype[Any]) -> Array | None:
     """Equally long lists of integers that fit, such as a batch of tokens, faster than by NumPy."""
-    items = packed.array(dtype.char)
+    import array
+
+    items = array.array(dtype.char)
     try:
         for row in value:
             items.fromlist(row)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import IntEnum
 from typing import Any
 
 from ms_dispatch import runtime
 from ms_dispatch.ort import errors
 from ms_dispatch.ort.values import OrtValue
+from ms_dispatch.records import record
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -35,7 +36,7 @@ class ExecutionOrder(IntEnum):
     MEMORY_EFFICIENT = 2
 
 
-@dataclass(slots=True, eq=False)
+@record(eq=False, frozen=False)
 class SessionOptions:
     """Settings that a session reads once, when it is created."""
 
@@ -56,9 +57,9 @@ class SessionOptions:
     optimized_model_filepath: str = ""
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
-    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
-    _dimensions: dict[str, int] = field(default_factory=dict, init=False, repr=False)
-    _initializers: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
+    _entries: dict[str, str] = field(default_factory=dict, repr=False)
+    _dimensions: dict[str, int] = field(default_factory=dict, repr=False)
+    _initializers: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value

@@ -14,7 +14,6 @@ from ms_dispatch.importer import Model
 from ms_dispatch.ort import feeds
 from ms_dispatch.ort.errors import InvalidArgument
 from ms_dispatch.ort.options import ExecutionMode, GraphOptimizationLevel, SessionOptions
-from ms_dispatch.ort.profiling import Recording
 from ms_dispatch.runtime.threads import default_threads
 
 Names = tuple[str, ...]
@@ -66,9 +65,11 @@ class Runners:
         self._outputs = {value.name: value for value in model.graph.outputs}
         self._all: Names = tuple(value.name for value in model.graph.outputs)
         self.main = Runner(model.graph, snapshot, options)
-        self.recording = (
-            Recording(options.profile_file_prefix) if options.enable_profiling else None
-        )
+        self.recording = None
+        if options.enable_profiling:
+            from ms_dispatch.ort.profiling import Recording
+
+            self.recording = Recording(options.profile_file_prefix)
         self._variants: dict[tuple[Names, Names], Runner] = {}
         draft = self.main.planner.draft()
         if draft is not None:

@@ -8,18 +8,21 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from ms_dispatch import importer, plan, runtime
 from ms_dispatch.errors import Error
 from ms_dispatch.graph import Declaration, Value
 from ms_dispatch.ort import errors
-from ms_dispatch.ort.binding import IOBinding
 from ms_dispatch.ort.environment import CPU_PROVIDER, Providers, check_providers
 from ms_dispatch.ort.options import RunOptions, SessionOptions
 from ms_dispatch.ort.runners import Call, Feeds, Names, Runners, remember
 from ms_dispatch.ort.values import OrtValue
-from ms_dispatch.plan.report import Report
+from ms_dispatch.records import record
+
+if TYPE_CHECKING:
+    from ms_dispatch.ort.binding import IOBinding
+    from ms_dispatch.plan.report import Report
 
 Kernels = Mapping[str, Callable[..., Any]]
 
@@ -27,7 +30,8 @@ _DATA_FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
 _KEYWORDS_WITHOUT_EFFECT = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 
 
-class NodeArg(NamedTuple):
+@record
+class NodeArg:
     """An input or an output, as the model declares it. A dim is a size, a name or None."""
 
     name: str
@@ -144,6 +148,8 @@ class InferenceSession:
         return list(map(OrtValue, self.run(output_names, input_dict_ort_values, run_options)))
 
     def io_binding(self) -> IOBinding:
+        from ms_dispatch.ort.binding import IOBinding
+
         return IOBinding(self)
 
     def run_with_iobinding(
@@ -157,12 +163,14 @@ class InferenceSession:
         It tells of the plan that ran last; with a feed, the model is run on that first. Before any
         run it ends where planning needs real values.
         """
+        from ms_dispatch.plan.report import report_of
+
         runner = self._runners.runner_for(input_feed or {})
         if input_feed is not None:
             self.run(None, input_feed)
         elif not runner.function.programs:
             raise errors.InvalidArgument("this model's plan depends on its inputs: give a feed")
-        return Report.of(runner.function)
+        return report_of(runner.function)
 
     def stream(self, state: Mapping[str, str], initial: Feeds | None = None) -> runtime.Stream:
         """A function that runs one step, and keeps each output in `state` as the input it maps to.

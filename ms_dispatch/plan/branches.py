@@ -30,7 +30,7 @@ _BRANCHES = ("else_branch", "then_branch")
 _FEW_NODES = 40
 
 
-def specialize_if(specializer: ModelSpecializer, node: Node) -> tuple[Value, ...]:
+def specialize(specializer: ModelSpecializer, node: Node) -> tuple[Value, ...]:
     """Inlines a known branch, or types both. Else `defer_branches` plans the one that is taken."""
     graphs = _graphs_of(node)
     condition = node.inputs[0] if len(node.inputs) == 1 else None

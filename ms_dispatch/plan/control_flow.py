@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from typing import TYPE_CHECKING
 
 from ms_dispatch.graph import Graph, Node, Value
 from ms_dispatch.operators.rules import NeedsValue
-from ms_dispatch.plan.branches import specialize_if
-from ms_dispatch.plan.loops import specialize_loop
-from ms_dispatch.plan.scans import specialize_scan
 from ms_dispatch.plan.specialize import Specializer
 
 if TYPE_CHECKING:
     from ms_dispatch.plan.planner import Planner
     from ms_dispatch.program.inputs import Inputs
 
-_PLANNERS = {"If": specialize_if, "Loop": specialize_loop, "Scan": specialize_scan}
+#: The module whose `specialize` plans each op. Most models need none, so they load on first use.
+_PLANNERS = {"If": "branches", "Loop": "loops", "Scan": "scans"}
 
 
 def handles(node: Node) -> bool:
@@ -55,4 +54,7 @@ class ModelSpecializer(Specializer):
             self._postpone(source)
 
     def _specialize(self, node: Node) -> tuple[Value, ...]:
-        return _PLANNERS[node.op](self, node) if handles(node) else super()._specialize(node)
+        if node.op not in _PLANNERS:
+            return super()._specialize(node)
+        module = importlib.import_module(f"{__package__}.{_PLANNERS[node.op]}")
+        return tuple(module.specialize(self, node))

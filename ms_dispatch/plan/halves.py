@@ -35,11 +35,14 @@ class Unrounded:
     def __init__(self) -> None:
         self._sources: dict[Value | None, Value] = {}
 
+    def forget(self) -> None:
+        self._sources.clear()
+
     def restate(
         self, g: Builder, definition: Operator, node: Node, specs: Sequence[Spec]
     ) -> tuple[Value, ...] | None:
         """The outputs of the node done in float32, or None where it stays as it is."""
-        follows = any(value in self._sources for value in node.inputs)
+        follows = not self._sources.keys().isdisjoint(node.inputs)
         if follows and node.op == "Cast":
             (x,) = node.inputs
             if specs[0].dtype == _HALF:

@@ -93,7 +93,7 @@ class _Loop:
         )
 
 
-def specialize_loop(specializer: ModelSpecializer, node: Node) -> tuple[Value, ...]:
+def specialize(specializer: ModelSpecializer, node: Node) -> tuple[Value, ...]:
     specializer.await_unforeseen(node)
     loop = _Loop.of(node)
     body = _type_first_trip(specializer, loop)

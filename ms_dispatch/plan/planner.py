@@ -15,11 +15,10 @@ from ms_dispatch.errors import InputError, UnsupportedError
 from ms_dispatch.fusion.rewriting import Editor
 from ms_dispatch.graph import Graph, Node, Spec, Value, hint
 from ms_dispatch.operators.lowering import Assembly
-from ms_dispatch.plan import branches, control_flow
+from ms_dispatch.plan import control_flow
 from ms_dispatch.plan.lower import Lowerer
 from ms_dispatch.plan.pick import Picker, Snapshot
 from ms_dispatch.plan.specialize import Specializer
-from ms_dispatch.plan.streams import parallelize
 from ms_dispatch.plan.stretch import Stretch, remainder
 from ms_dispatch.program import Box, Deferred, Program, Tensor
 from ms_dispatch.program.inputs import Inputs, NeedsRealInputs
@@ -124,6 +123,8 @@ class Planner:
         lowerer.lower_all(editor.nodes)
         if rest is None:
             return self._assembled(lowerer.assembly, lowerer.hand_over(editor.outputs))
+        from ms_dispatch.plan import branches
+
         condition = branches.deciding_condition(specializer, rest)
         if condition is None:
             plan = functools.partial(self.plan_stretch, rest)
@@ -134,6 +135,8 @@ class Planner:
 
     def _assembled(self, assembly: Assembly, outputs: Sequence[Tensor | Box]) -> Program:
         if self.streams > 1:
+            from ms_dispatch.plan.streams import parallelize
+
             make = TaskMaker(self.runtime_kernels, "Stream")
             assembly.tasks = parallelize(assembly.tasks, self.streams, make)
         return assembly.finish(outputs)

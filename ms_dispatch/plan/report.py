@@ -19,10 +19,6 @@ class Report:
     #: Each has `.kernel`, `.place`, `.op`, `.nodes`, `.reason` and `.source`.
     tasks: tuple[Provenance, ...]
 
-    @classmethod
-    def of(cls, function: runtime.Function) -> Report:
-        return cls(tuple(task.provenance for _, task in latest_tasks(function)))
-
     @property
     def fallbacks(self) -> tuple[str, ...]:
         """The nodes that run on their NumPy reference."""
@@ -41,6 +37,10 @@ class Report:
         return "\n".join(lines)
 
     __repr__ = __str__
+
+
+def report_of(function: runtime.Function) -> Report:
+    return Report(tuple(task.provenance for _, task in latest_tasks(function)))
 
 
 def abridged(names: Sequence[str]) -> str:

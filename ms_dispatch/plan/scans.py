@@ -40,7 +40,7 @@ class _Sketch:
         return self.several(op, inputs, 1, **attributes)[0]
 
 
-def specialize_scan(specializer: ModelSpecializer, node: Node) -> tuple[Value, ...]:
+def specialize(specializer: ModelSpecializer, node: Node) -> tuple[Value, ...]:
     specializer.await_unforeseen(node)
     is_batched = node.opset is not None and node.opset < 9
     inputs = [value for value in node.inputs[is_batched:] if value is not None]

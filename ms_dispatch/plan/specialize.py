@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from ms_dispatch import operators
 from ms_dispatch.errors import ModelError
@@ -34,6 +33,8 @@ from ms_dispatch.plan.halves import Unrounded
 from ms_dispatch.plan.shape_values import spec_of_dims, track, whole_number
 
 if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
     from ms_dispatch.plan.pick import Picker
     from ms_dispatch.program.inputs import Inputs
 
@@ -77,9 +78,9 @@ class Specializer:
 
     def visit(self, source: Node) -> None:
         """Types one node of the source graph, or leaves it pending."""
-        node = replace(source, inputs=[value and self.lookup(value) for value in source.inputs])
-        captured = [self.lookup(value) for graph in source.subgraphs() for value in graph.captures]
-        results = self._attempt(node, captured)
+        inputs = [value and self.lookup(value) for value in source.inputs]
+        node = source.reading(inputs)
+        results = None if self._must_wait(node) else self._attempt(node)
         if results is None:
             self._postpone(source)
             return
@@ -106,9 +107,9 @@ class Specializer:
             node.names = self._source.names
             if self._restating and op == self._source.op:
                 node.form, node.opset = Form.UPGRADED, self._source.opset
-        results = self._attempt(node, ())
+        results = None if self._must_wait(node) else self._attempt(node)
         if results is None:
-            results = tuple(Value() for _ in range(self._count_outputs(node)))
+            results = tuple(Value() for _ in range(_count_outputs(node)))
             self._postpone(replace(node, outputs=list(results)))
         return results[0] if len(results) == 1 else results
 
@@ -139,13 +140,15 @@ class Specializer:
 
     def take_nodes(self) -> list[Node]:
         # Whoever takes the nodes may remove those that write the unrounded values.
-        nodes, self.nodes, self._unrounded = self.nodes, [], Unrounded()
+        self._unrounded.forget()
+        nodes, self.nodes = self.nodes, []
         return nodes
 
     def fold(self, node: Node) -> Values | None:
         """The outputs of a typed node as constants, where its inputs have become constant."""
-        if not all(value is None or constant_of(value.spec) for value in node.inputs):
-            return None
+        for value in node.inputs:
+            if value is not None and constant_of(value.spec) is None:
+                return None
         definition = operators.load(node.op)
         specs = [value.spec for value in node.writes() if value.spec]
         if definition is None or (node.choice and node.choice.overrides) or not specs:
@@ -156,27 +159,31 @@ class Specializer:
 
     def emit(self, node: Node, specs: Sequence[Spec | None]) -> Values:
         """Appends a typed node with outputs of these specs. None stands for a Python object."""
-        results = tuple(
-            Value(spec=spec if spec and is_numeric(spec.dtype) else None) for spec in specs
-        )
-        for result, spec in zip(results, specs, strict=True):
+        results = []
+        for spec in specs:
+            results.append(Value("", spec if spec and is_numeric(spec.dtype) else None))
             if spec is None:
-                self.unforeseen.add(result)
+                self.unforeseen.add(results[-1])
         node.outputs = list(results)
         self.nodes.append(node)
-        return results
+        return tuple(results)
 
     def _postpone(self, node: Node) -> None:
         self.pending.append(node)
         self.late.update(node.writes())
 
-    def _attempt(self, node: Node, captured: Sequence[Value]) -> Values | None:
+    def _must_wait(self, node: Node) -> bool:
+        """Whether it reads what a pending node writes, or has a rule and reads an unseen box."""
+        if not (self.late or self.unforeseen):
+            return False
+        captured = [self.lookup(value) for graph in node.subgraphs() for value in graph.captures]
+        reads = [*node.inputs, *captured]
+        if not self.late.isdisjoint(reads):
+            return True
+        return not self.unforeseen.isdisjoint(reads) and self.picker.rule(node) is not None
+
+    def _attempt(self, node: Node) -> Values | None:
         """The typed outputs, or None where they must wait for run-time values."""
-        reads = [*filter(None, node.inputs), *captured]
-        if self.late and any(value in self.late for value in reads):
-            return None
-        if any(value in self.unforeseen for value in reads) and self.picker.rule(node):
-            return None
         marks, outer = (len(self.nodes), len(self.pending)), (self._source, self._restating)
         while True:
             try:
@@ -197,31 +204,23 @@ class Specializer:
         upgrade = definition and node.form is Form.MODEL and definition.upgrade_for(node.opset)
         if upgrade:
             return self._upgrade(node, upgrade)
-        if (
-            definition
-            and len(node.outputs) > 1
-            and "num_outputs" in definition.signature.attributes
-        ):
-            node.attributes = {"num_outputs": len(node.outputs), **node.attributes}
-        if node.outputs and node.attributes.get("num_outputs", len(node.outputs)) != len(
-            node.outputs
-        ):
-            raise ModelError(f"num_outputs differs from its {len(node.outputs)} outputs")
+        count = len(node.outputs)
+        if count > 1 and definition and "num_outputs" in definition.signature.attributes:
+            node.attributes = {"num_outputs": count, **node.attributes}
+        if count and node.attributes.get("num_outputs", count) != count:
+            raise ModelError(f"num_outputs differs from its {count} outputs")
         specs = self._infer(node)
         node.choice = self.picker.choose(node, specs)
         if definition and not (node.choice and node.choice.overrides):
             simpler = self._simplify(definition, node, specs)
             if simpler is not None:
                 return simpler
-        return self.emit(node, specs or [None] * self._count_outputs(node))
+        return self.emit(node, specs or [None] * _count_outputs(node))
 
     def _upgrade(self, node: Node, upgrade: Callable[..., Any]) -> Values:
-        attributes = dict(node.attributes)
-        code = upgrade.__code__
-        if (
-            len(node.outputs) > 1
-            and "num_outputs" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        ):
+        attributes, code = dict(node.attributes), upgrade.__code__
+        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        if len(node.outputs) > 1 and "num_outputs" in parameters:
             attributes["num_outputs"] = len(node.outputs)
         self._source, self._restating = node, True
         nodes, pending = len(self.nodes), len(self.pending)
@@ -237,10 +236,9 @@ class Specializer:
 
     def _infer(self, node: Node) -> Sequence[Spec] | None:
         rule = self.picker.rule(node)
-        specs = [value and value.spec for value in node.inputs]
-        if rule is None or any(value and value.spec is None for value in node.inputs):
+        if rule is None or not node.reads_only_arrays:
             return None
-        results = rule(*specs, **node.attributes)
+        results = rule(*node.input_specs, **node.attributes)
         results = tuple(results) if isinstance(results, list) else as_tuple(results)
         return [checked(spec) for spec in results[: len(node.outputs) or None]]
 
@@ -254,8 +252,7 @@ class Specializer:
             if known is not None:
                 return _values(known)
             learn(specs[0], whole=whole_number(node, specs[0]))
-        arrays_only = all(value is None or value.spec for value in node.inputs)
-        if not (arrays_only and self.picker.prefers_tuned):
+        if not (self.picker.prefers_tuned and (specs is not None or node.reads_only_arrays)):
             return None
         self._source, self._restating = node, False
         results = specs and self._unrounded.restate(self, definition, node, specs)
@@ -265,12 +262,7 @@ class Specializer:
 
     def _run_untyped(self, node: Node) -> Values:
         node.choice = self.picker.choose(node, None)
-        return self.emit(node, [None] * self._count_outputs(node))
-
-    def _count_outputs(self, node: Node) -> int:
-        """How many outputs a node has that no rule has seen."""
-        count: int = len(node.outputs) or node.attributes.get("num_outputs", 1)
-        return count
+        return self.emit(node, [None] * _count_outputs(node))
 
     def _as_values(self, op: str, inputs: Sequence[Any]) -> list[Value | None]:
         values: list[Value | None] = []
@@ -288,6 +280,12 @@ class Specializer:
             else:
                 values.append(self.constant(given, dtype))
         return values
+
+
+def _count_outputs(node: Node) -> int:
+    """How many outputs a node has that no rule has seen."""
+    count: int = len(node.outputs) or node.attributes.get("num_outputs", 1)
+    return count
 
 
 def _values(specs: Iterable[Spec]) -> Values:

@@ -17,7 +17,7 @@ from ms_dispatch import dispatch, runtime
 from ms_dispatch.errors import CaptureError
 from ms_dispatch.graph import Graph, Value
 from ms_dispatch.plan import Planner, Snapshot
-from ms_dispatch.plan.report import Report
+from ms_dispatch.plan.report import Report, report_of
 from ms_dispatch.plan.specialize import Specializer
 from ms_dispatch.program import Box, Program
 from ms_dispatch.program.inputs import Inputs
@@ -154,7 +154,7 @@ class Captured:
             raise CaptureError(
                 "there is nothing to explain yet: call the function, or pass arguments"
             )
-        return Report.of(leg.run)
+        return report_of(leg.run)
 
     def _first_leg(self, arguments: Any, keywords: Any) -> tuple[Leg, list[Any]]:
         arrays: list[Any] = []

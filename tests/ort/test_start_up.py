@@ -1,0 +1,36 @@
+"""A session imports only what its model needs."""
+
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+
+from ms_dispatch import operators
+from ms_dispatch.fusion.patterns import NEEDED_OPS
+from tests.support.models import model, node, random
+
+SCRIPT = """
+import sys, numpy, ms_dispatch
+ms_dispatch.InferenceSession(sys.argv[1]).run(None, {"x": numpy.ones((2, 8), "f4")})
+print(*sys.modules)
+"""
+UNUSED = """
+    codegen tracing fusion.compiled fusion.patterns.quantized fusion.patterns.convolution
+    operators.conv ort.binding ort.comparison plan.branches plan.loops plan.report plan.streams
+"""
+
+
+def test_a_dense_layer_loads_no_part_that_it_does_not_use(tmp_path):
+    nodes = [node("MatMul", "x w", "m"), node("Relu", "m", "y")]
+    path = tmp_path / "layer.onnx"
+    path.write_bytes(model(nodes, {"x": random(2, 8)}, {"w": random(8, 8)}))
+    loaded = set(subprocess.check_output([sys.executable, "-c", SCRIPT, path], text=True).split())
+    assert "ms_dispatch.fusion.patterns.epilogue" in loaded
+    assert not loaded & {"onnx", *(f"ms_dispatch.{name}" for name in UNUSED.split())}
+
+
+@pytest.mark.parametrize("name", NEEDED_OPS)
+def test_patterns_wait_for_ops_that_exist(name):
+    assert importlib.util.find_spec(f"ms_dispatch.fusion.patterns.{name}")
+    assert all(map(operators.load, NEEDED_OPS[name]))
