@@ -1,6 +1,18 @@
 """The exceptions that ms_dispatch raises."""
 
-from __future__ import annotations
+__all__ = [
+    "CaptureError",
+    "CheckError",
+    "DispatchError",
+    "Error",
+    "ExportError",
+    "InputError",
+    "KernelError",
+    "ModelError",
+    "RegistrationError",
+    "ShapeError",
+    "UnsupportedError",
+]
 
 
 class Error(Exception):

@@ -51,9 +51,8 @@ def _time_tasks(profiler: runtime.Profiler, arguments: list[object]) -> dict[Tas
     """Microseconds in one run. A task in a loop counts all its trips."""
     runs, seconds = list[Counter[Task]](), 0.0
     while len(runs) < _MOST_RUNS and seconds < _MOST_SECONDS:
-        profile = profiler.measure(arguments)
-        seconds += profile.seconds
         runs.append(Counter())
-        for span in profile.spans:
+        for span in profiler.measure(arguments):
             runs[-1][span.task] += span.end - span.begin
+        seconds += runs[-1].total() / 1e9
     return {task: median(run[task] for run in runs) / 1e3 for task in runs[-1]}

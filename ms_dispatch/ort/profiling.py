@@ -33,8 +33,8 @@ class Recording:
     def end(self) -> str:
         """Writes a Chrome trace, once, and gives its path."""
         if not self._has_ended:
-            profiles = [each.take() for each in list(self._profilers.values())]
-            runtime.Profile.merged(profiles).save(self._path)
+            spans = [span for each in list(self._profilers.values()) for span in each.take()]
+            runtime.Profile(spans).save(self._path)
             self._has_ended = True
             self._profilers.clear()
         return self._path

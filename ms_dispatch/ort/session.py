@@ -190,7 +190,7 @@ class InferenceSession:
         """The time of each task in one run. It prints as a table, and `.save` writes a trace."""
         with errors.translating():
             runner = self._runners.runner_for(input_feed)
-            return runner.profiler().measure(runner.prepare(input_feed))
+            return runtime.Profile(runner.profiler().measure(runner.prepare(input_feed)))
 
     def end_profiling(self) -> str:
         """Writes the runs so far as a Chrome trace, if profiling was enabled; gives its path."""

@@ -3,16 +3,27 @@
 The names outside `__all__` are for the packages built on this one.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from ms_dispatch.native._native import NamedCall as NamedCall
 from ms_dispatch.native._native import RunControl as RunControl
 from ms_dispatch.runtime import builtin as _builtin  # noqa: F401
 from ms_dispatch.runtime.function import Function as Function
 from ms_dispatch.runtime.kernel import RuntimeKernel, RuntimeNode, create, kernels, register
-from ms_dispatch.runtime.profile import Profile
-from ms_dispatch.runtime.profiler import Profiler as Profiler
 from ms_dispatch.runtime.reporter import OutOfMemory as OutOfMemory
 from ms_dispatch.runtime.reporter import Terminated as Terminated
-from ms_dispatch.runtime.stream import Stream
-from ms_dispatch.runtime.threads import default_threads as default_threads
 
-__all__ = ["Profile", "RuntimeKernel", "RuntimeNode", "Stream", "create", "kernels", "register"]
+if TYPE_CHECKING:
+    from ms_dispatch.runtime.profile import Profile as Profile
+    from ms_dispatch.runtime.profiler import Profiler as Profiler
+    from ms_dispatch.runtime.stream import Stream as Stream
+
+__all__ = ["RuntimeKernel", "RuntimeNode", "create", "kernels", "register"]
+
+
+def __getattr__(name: str) -> Any:
+    """Loads what a plain run does not need, from the module of the same name."""
+    if name not in ("Profile", "Profiler", "Stream"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{name.lower()}"), name)

@@ -11,7 +11,7 @@ import numpy as np
 from ms_dispatch.dispatch import Place, Registry
 from ms_dispatch.errors import RegistrationError
 from ms_dispatch.graph import Dim
-from ms_dispatch.program import Buffer, Home, Operand, Provenance, Task, Tensor
+from ms_dispatch.program import Buffer, Home, Operand, Provenance, PythonCall, Task, Tensor
 from ms_dispatch.program.tasks import Action
 from ms_dispatch.records import record
 
@@ -51,9 +51,17 @@ class RuntimeKernel:
         raise NotImplementedError
 
     def task(
-        self, action: Action, inputs: Sequence[Operand] = (), outputs: Sequence[Operand] = ()
+        self,
+        action: Action | Callable[..., Any],
+        inputs: Sequence[Operand] = (),
+        outputs: Sequence[Operand] = (),
     ) -> Task:
-        """A task that `explain` attributes to this kernel's node."""
+        """A task of this kernel's node, which calls a function on the arrays of `inputs`.
+
+        What that returns is copied to `outputs`. The built-in kernels give native actions.
+        """
+        if callable(action):
+            action = PythonCall(action)
         return Task(action, tuple(inputs), tuple(outputs), self.node.provenance)
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ms_dispatch.program import Provenance, Task
+from ms_dispatch.program import Task
 from ms_dispatch.records import record
 
 
@@ -33,7 +34,6 @@ class TaskProfile:
     seconds: float
     flops: int
     traffic: int
-    provenance: Provenance
 
     @property
     def gflops_per_second(self) -> float:
@@ -47,33 +47,23 @@ class TaskProfile:
 class Profile:
     """The time of each task, in the order in which they first ran. It prints as a table."""
 
-    def __init__(self, spans: Iterable[Span]) -> None:
-        self.spans = sorted(spans, key=lambda span: span.begin)
+    def __init__(self, spans: Iterable[Span], /) -> None:
+        self._spans = sorted(spans, key=lambda span: span.begin)
         by_task: dict[Task, list[Span]] = {}
-        for span in self.spans:
+        for span in self._spans:
             by_task.setdefault(span.task, []).append(span)
         self.tasks = tuple(_summary(task, own) for task, own in by_task.items())
-
-    @classmethod
-    def merged(cls, profiles: Iterable[Profile]) -> Profile:
-        return cls(span for profile in profiles for span in profile.spans)
 
     @property
     def seconds(self) -> float:
         """The sum over all tasks."""
         return sum(task.seconds for task in self.tasks)
 
-    def trace_events(self) -> list[dict[str, Any]]:
-        """The spans in Chrome's trace format, with a track for each stream."""
-        start = self.spans[0].begin if self.spans else 0
-        return [_trace_event(span, start) for span in self.spans]
-
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a trace that Perfetto and chrome://tracing open."""
-        import json  # which no run needs, and start-up should not pay for
-
+        """Writes a trace, with a track for each stream, that Perfetto and chrome://tracing open."""
+        start = self._spans[0].begin if self._spans else 0
         with open(path, "w", encoding="utf-8") as file:
-            json.dump(self.trace_events(), file)
+            json.dump([_trace_event(span, start) for span in self._spans], file)
 
     def __str__(self) -> str:
         total = self.seconds
@@ -98,7 +88,6 @@ def _summary(task: Task, spans: Sequence[Span]) -> TaskProfile:
         seconds=sum(span.end - span.begin for span in spans) / 1e9,
         flops=2 * sum(span.macs for span in spans),
         traffic=sum(span.traffic for span in spans),
-        provenance=origin,
     )
 
 

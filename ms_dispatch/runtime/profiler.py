@@ -13,7 +13,7 @@ from ms_dispatch.native._native import RunControl
 from ms_dispatch.program import Program, Task, tasks
 from ms_dispatch.runtime.function import Function
 from ms_dispatch.runtime.kernel import TaskMaker, kernels
-from ms_dispatch.runtime.profile import Profile, Span
+from ms_dispatch.runtime.profile import Span
 
 #: A profiler that is never emptied stops recording here.
 MOST_SPANS = 1_000_000
@@ -36,17 +36,17 @@ class Profiler:
             spans = [Span(*row) for row in _drain(control.spans)]
             self._spans += spans[: max(0, MOST_SPANS - len(self._spans))]
 
-    def take(self) -> Profile:
-        """The runs since the last call."""
-        return Profile(_drain(self._spans))
+    def take(self) -> list[Span]:
+        """The spans of the runs since the last call."""
+        return _drain(self._spans)
 
-    def measure(self, arguments: Sequence[Any]) -> Profile:
-        """One run. If it is the first, another comes before it to warm the memory."""
+    def measure(self, arguments: Sequence[Any]) -> list[Span]:
+        """The spans of one run. If it is the first, another comes before it to warm the memory."""
         if not self._function.programs:
             self._function.run(arguments)
         control = RunControl()
         self._function.run(arguments, control)
-        return Profile(Span(*row) for row in control.spans)
+        return [Span(*row) for row in control.spans]
 
 
 def _drain(shared: list[Any]) -> list[Any]:

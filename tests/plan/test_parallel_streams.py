@@ -1,3 +1,4 @@
+import json
 import random as seeded
 import threading
 import time
@@ -54,7 +55,7 @@ def test_random_graphs_give_the_serial_answer(seed):
     assert not any(kernel.startswith("stream_") for kernel in kernels_of(serial))
 
 
-def test_independent_branches_run_at_once_and_the_profile_shows_it():
+def test_independent_branches_run_at_once_and_the_profile_shows_it(tmp_path):
     meeting = threading.Barrier(2, timeout=10)
 
     def meet(x):
@@ -62,7 +63,8 @@ def test_independent_branches_run_at_once_and_the_profile_shows_it():
         return x
 
     session = parallel_session(diamond(), kernels={"left": meet, "right": meet})
-    events = {event["name"]: event for event in session.profile({"x": random(4)}).trace_events()}
+    session.profile({"x": random(4)}).save(tmp_path / "trace.json")
+    events = {event["name"]: event for event in json.loads((tmp_path / "trace.json").read_text())}
     left, right = events["left"], events["right"]
     assert left["tid"] != right["tid"]
     assert max(left["ts"], right["ts"]) < min(e["ts"] + e["dur"] for e in (left, right))

@@ -8,7 +8,6 @@ import pytest
 
 import ms_dispatch as msd
 from ms_dispatch import runtime
-from ms_dispatch.program import PythonCall
 from tests.plan.test_parallel_streams import parallel_session, random_graph
 from tests.runtime.test_function import python_calls
 from tests.runtime.test_threads import counting_loop
@@ -68,7 +67,7 @@ def test_each_feature_is_built_from_the_registry(name, feature):
 def test_a_users_kernel_runs_in_the_sessions_made_while_it_was_registered():
     class Doubling(runtime.RuntimeKernel):
         def tasks(self):
-            return [self.task(PythonCall(lambda x: 2 * x), self.node.inputs, self.node.outputs)]
+            return [self.task(lambda x: 2 * x, self.node.inputs, self.node.outputs)]
 
     with registered("memcpy", Doubling):
         session = open_session(chooser())
