@@ -16,7 +16,7 @@ from ms_dispatch.native.plugins import PluginKernel
 from ms_dispatch.operators.definition import NativeVariants, Operator
 from ms_dispatch.operators.eager import NativeKernel
 from ms_dispatch.operators.lowering import Lowering
-from ms_dispatch.plan.convert import layout_for, order_of
+from ms_dispatch.plan.held import layout_for, order_of
 from ms_dispatch.program import NativeCall, Task, Tensor
 
 #: The attributes that the C ABI can carry.

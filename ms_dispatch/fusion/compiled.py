@@ -29,8 +29,8 @@ class CompilingBuilder(GraphKernelBuilder):
         self._level = ""
 
     def build(self, subgraph: Subgraph) -> LoopKernel | None:
-        expression, _ = subgraph.traced
         kernel = LoopKernel(subgraph, lambda task, loop: self._emit(index, task, loop))
+        expression = kernel.traced.expression
         if kernel.level not in native.levels() or not c_source.can_spell(expression):
             return None
         index = self._bodies.setdefault(c_source.body(expression), len(self._bodies))

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from ms_dispatch.fusion.registry import GraphKernelBuilder, register
-from ms_dispatch.fusion.subgraph import Read, Subgraph, spec_of
+from ms_dispatch.fusion.subgraph import Read, Subgraph, spec_of, trace
 from ms_dispatch.graph import Value, constant_of, hint
 from ms_dispatch.operators._interpreter import Loop, emit_interpreted, make_loop
 from ms_dispatch.operators.lowering import Lowering
@@ -23,22 +23,18 @@ class LoopKernel:
 
     def __init__(self, subgraph: Subgraph, emit: Callable[[Lowering, Loop], None]) -> None:
         self._subgraph, self._emit = subgraph, emit
-        self._expression, self._reads = subgraph.traced
+        self.traced = trace(subgraph)
         choice = subgraph.nodes[0].choice
         assert choice is not None
         self.level: str = choice.implementation.level  # type: ignore[attr-defined]
 
     def lower(self, task: Lowering, *tensors: Tensor) -> tuple[Tensor, ...]:
-        subgraph = self._subgraph
+        subgraph, traced = self._subgraph, self.traced
         given = dict(zip(subgraph.inputs, tensors, strict=True))
-        inputs = [_in_space(task, read, given) for read in self._reads]
-        loop, outputs = make_loop(task, self._expression, inputs, subgraph.members[0].space)
+        inputs = [_in_space(task, read, given) for read in traced.reads]
+        loop, outputs = make_loop(task, traced.expression, inputs, traced.space)
         self._emit(task, loop)
-        axes = {member.result: member.axes for member in subgraph.members}
-        return tuple(
-            _as_value(output, value, axes[value])
-            for output, value in zip(outputs, subgraph.outputs, strict=True)
-        )
+        return tuple(map(_as_value, outputs, subgraph.outputs, traced.output_axes))
 
 
 @register("cpu", dynamic=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -70,7 +69,7 @@ class Subgraph:
     """
 
     def __init__(self, members: Sequence[Member], outputs: Sequence[Value]) -> None:
-        self.members = tuple(members)
+        self._members = tuple(members)
         #: In an order in which they can run.
         self.nodes = tuple(member.node for member in members)
         #: The results that something outside needs, in the order of their nodes.
@@ -101,7 +100,7 @@ class Subgraph:
         def array_of(value: Value | None) -> Any:
             return value and values.get(value, spec_of(value).value)
 
-        for member in self.members:
+        for member in self._members:
             x = array_of(member.data[0])
             if member.role is Role.POINTWISE:
                 inputs = map(array_of, member.data)
@@ -116,18 +115,30 @@ class Subgraph:
         results = tuple(values[value] for value in self.outputs)
         return results[0] if len(results) == 1 else results
 
-    @functools.cached_property
-    def traced(self) -> tuple[Expression, tuple[Read, ...]]:
-        """The nodes as one Expression, with what each of its inputs reads."""
-        tracer = _Tracer()
-        for member in self.members:
-            tracer.visit(member)
-        outputs = tuple(tracer.terms[value] for value in self.outputs)
-        reads, inputs = zip(*tracer.reads.values(), strict=True)
-        return Expression(inputs, outputs), reads
-
     def __repr__(self) -> str:
         return f"<Subgraph of {', '.join(self.ops)}>"
+
+
+@record
+class Traced:
+    """A subgraph as one Expression over `space`."""
+
+    expression: Expression
+    #: What each input of the expression reads.
+    reads: tuple[Read, ...]
+    space: Shape
+    #: For each output, its axes that are not of size 1.
+    output_axes: tuple[tuple[int, ...], ...]
+
+
+def trace(subgraph: Subgraph) -> Traced:
+    tracer, members = _Tracer(), subgraph._members
+    for member in members:
+        tracer.visit(member)
+    reads, inputs = zip(*tracer.reads.values(), strict=True)
+    expression = Expression(inputs, tuple(tracer.terms[value] for value in subgraph.outputs))
+    axes = {member.result: member.axes for member in members}
+    return Traced(expression, reads, members[0].space, tuple(axes[x] for x in subgraph.outputs))
 
 
 class _Tracer:

@@ -18,6 +18,7 @@ from ms_dispatch.ort.environment import CPU_PROVIDER, Providers, check_providers
 from ms_dispatch.ort.options import RunOptions, SessionOptions
 from ms_dispatch.ort.runners import Call, Feeds, Names, Runners, remember
 from ms_dispatch.ort.values import OrtValue
+from ms_dispatch.plan.collector import collector_paused
 from ms_dispatch.records import record
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ class InferenceSession:
         check_providers(providers, provider_options)
         options = copy.copy(sess_options) or SessionOptions()
         weights, options._initializers = options._initializers, {}
-        with errors.translating():
+        with errors.translating(), collector_paused():
             model = importer.load(
                 path_or_bytes,
                 keep=kernels or (),
@@ -90,7 +91,7 @@ class InferenceSession:
         return self._model, self._options, self._snapshot
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        with errors.translating():
+        with errors.translating(), collector_paused():
             self._start(*state)
 
     def run(

@@ -4,67 +4,24 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ms_dispatch.dispatch import KernelEntry, OpEntry, Place, entry_of, rank_kernels, ranking
-from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS, dtype_of, precision_of, rank_of_layout
+from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS, dtype_of
 from ms_dispatch.errors import DispatchError
 from ms_dispatch.graph import Constant, Node, Spec, Value
 from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.operators.lowering import Assembly, Lowering
 from ms_dispatch.plan import conversions
 from ms_dispatch.plan.conversions import NHWC
+from ms_dispatch.plan.held import HOST, Held, layout_for, order_of
 from ms_dispatch.plan.snapshot import Snapshot
 from ms_dispatch.program import Box, Provenance, Tensor, dense_strides
 
 _IO_COPY = entry_of(conversions.io_copy)
 _CALIB, _LAYOUT = entry_of(conversions.calib), entry_of(conversions.layout)
-
-HOST = "cpu"
-
-
-class Held(NamedTuple):
-    """A value as it is kept somewhere. On the host, in a layout of ndarrays, it is a Tensor."""
-
-    operand: Tensor | Box
-    place: Place
-    #: Its dtype there and its logical shape, where those are known.
-    spec: Spec | None
-
-    @classmethod
-    def on_host(cls, operand: Tensor | Box) -> Held:
-        if isinstance(operand, Box):
-            return cls(operand, Place(HOST), None)
-        is_nhwc = operand.ndim == len(NHWC) and operand.is_dense(NHWC)
-        layout = "contiguous" if operand.is_dense() else "nhwc" if is_nhwc else "strided"
-        place = Place(HOST, precision_of(operand.dtype), layout)
-        return cls(operand, place, Spec(operand.dtype, operand.shape))
-
-    @property
-    def is_constant(self) -> bool:
-        operand = self.operand
-        return operand.is_constant if isinstance(operand, Tensor) else operand.content is not None
-
-    def has_layout(self, layout: str) -> bool:
-        if layout in (ANY, "strided"):
-            return self.place.target != HOST or self.place.layout in (ANY, *ARRAY_LAYOUTS)
-        if isinstance(self.operand, Tensor) and layout in ARRAY_LAYOUTS:
-            return self.operand.is_dense(order_of(layout))
-        return self.place.layout == layout
-
-
-def order_of(layout: str) -> tuple[int, ...] | None:
-    return NHWC if layout == "nhwc" else None
-
-
-def layout_for(layout: str, spec: Spec | None) -> str:
-    """A layout of one rank asks only contiguity of the others."""
-    if spec is None or layout in (ANY, "contiguous", "strided"):
-        return layout
-    rank = rank_of_layout(layout)
-    return layout if spec.ndim == rank or (rank is None and spec.ndim > 1) else "contiguous"
 
 
 class Converter:
@@ -130,9 +87,6 @@ class Converter:
 
     def relayout(self, source: Tensor, order: tuple[int, ...], node: Node) -> Tensor | None:
         """`source` in that order by a user's kernel, or None where there is none for this."""
-        found = self._snapshot.builtin(_LAYOUT.key)
-        if found is None or all(kernel.builtin for kernel in found.kernels):
-            return None
         if order not in (NHWC, tuple(range(source.ndim))):
             return None
         held = Held.on_host(source)
@@ -157,7 +111,7 @@ class Converter:
                 if self._find(op, planned, to) is None:
                     return None
                 steps.append((op, to))
-                planned = planned._replace(place=to)
+                planned = Held(planned.operand, to, planned.spec)
         for op, to in steps:
             held = step(op, held, to)
         return held

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ms_dispatch import native
 from ms_dispatch.dispatch import KernelEntry, Place, ranking
@@ -16,12 +16,15 @@ from ms_dispatch.operators._joins import expect_concats
 from ms_dispatch.operators.lowering import Assembly, Lowering
 from ms_dispatch.operators.rules import as_tuple, errors_naming
 from ms_dispatch.plan import callbacks
-from ms_dispatch.plan.convert import HOST, Converter, Held, layout_for, order_of
+from ms_dispatch.plan.held import HOST, Held, layout_for, order_of
 from ms_dispatch.plan.snapshot import Snapshot
 from ms_dispatch.program import Box, Deferred, Operand, Program, Provenance, Task, Tensor
 
+if TYPE_CHECKING:
+    from ms_dispatch.plan.convert import Converter
 
-class PlannedLowering(Lowering):
+
+class _ConvertingLowering(Lowering):
     """Lets a user's layout kernel make the copies that our kernels ask for."""
 
     converter: Converter
@@ -41,9 +44,12 @@ class Lowerer:
         #: The values that their kernels left on another target, or in another precision or packed.
         self._elsewhere: dict[Value, Held] = {}
         self._reader: tuple[str, ...] = ()
+        self._lowering = _ConvertingLowering if snapshot.has_users_layout_kernel else Lowering
 
     @functools.cached_property
     def _converter(self) -> Converter:
+        from ms_dispatch.plan.convert import Converter
+
         return Converter(self.assembly, self.snapshot, self.level)
 
     def operand(self, value: Value) -> Tensor | Box:
@@ -153,8 +159,9 @@ class Lowerer:
             choice.name, choice.place, node.op, node.names, choice.reason, choice.source
         )
         level = getattr(choice.implementation, "level", self.level)
-        task = PlannedLowering(self.assembly, node, level, provenance)
-        task.converter = self._converter
+        task = self._lowering(self.assembly, node, level, provenance)
+        if isinstance(task, _ConvertingLowering):
+            task.converter = self._converter
         if hasattr(choice.implementation, "lower"):
             return as_tuple(choice.implementation.lower(task, *inputs, **node.attributes))
         outputs: list[Operand] = []

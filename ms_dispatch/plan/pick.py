@@ -17,8 +17,27 @@ from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.operators.rules import frozen
 from ms_dispatch.plan.overrides import Overrides
 from ms_dispatch.plan.snapshot import Candidates, Snapshot
+from ms_dispatch.records import record
 
 Specs = Sequence[Spec | None]
+
+
+@record(eq=False, frozen=False)
+class _Contest:
+    """An op's kernels, matched against the types of a node."""
+
+    arrays: Any
+    matches: list[ranking.Match]
+    pins: Sequence[Any]
+    allows_native: bool
+    #: The choice for every node of these types, once it is made, if it `is_on_types_alone`.
+    settled: Choice | None = None
+
+    @property
+    def is_on_types_alone(self) -> bool:
+        """Whether no predicate or pin has a say."""
+        fitting = (match for match in self.matches if not match.objections)
+        return not self.pins and not any(match.kernel.when for match in fitting)
 
 
 class Picker:
@@ -33,9 +52,7 @@ class Picker:
         #: Whether composites should be taken apart, to reach native kernels.
         self.prefers_tuned = snapshot.places[0].target != "reference"
         self._overrides = Overrides(snapshot)
-        self._matches: dict[Hashable, tuple[Any, list[ranking.Match]]] = {}
-        #: The verdicts that depend on types alone, as no predicate or pin has a say.
-        self._settled: dict[Hashable, Verdict | None] = {}
+        self._contests: dict[Hashable, _Contest] = {}
         self._instances: dict[Hashable, Instances] = {}
         if graph is not None:
             self._overrides.validate(graph.walk())
@@ -63,20 +80,32 @@ class Picker:
 
     def choose(self, node: Node, results: Sequence[Spec] | None) -> Choice | None:
         """The best kernel for a node in its op's newest form, whose outputs are `results`."""
-        specs = _specs(node)
+        specs = node.input_specs
         if node.form is not Form.SYNTHETIC and (choice := self._override(node, specs)):
             return choice
         found = self._candidates(node)
         if found is None:
             return None
-        is_typed = all(value is None or value.spec for value in node.inputs)
-        if not is_typed and node.form is not Form.SYNTHETIC and _has_users_kernels(found):
+        if results is None and node.form is not Form.SYNTHETIC and _is_for_run_time(node, found):
             return self._choose_at_run_time(node, found)
-        allows_native = results is not None and all(
-            is_numeric(spec.dtype) for spec in (*specs, *results) if spec
-        )
-        verdict = self._best(found, node, specs, results, allows_native)
-        return verdict and self._choice(node, verdict.kernel, verdict.reason)
+        # What speaks against each kernel depends on types alone, so that is worked out once.
+        types = tuple([spec and (spec.dtype, len(spec.shape)) for spec in specs])
+        result_types = None if results is None else tuple([spec.dtype for spec in results])
+        key = (found.op, node.opset, node.form is Form.SYNTHETIC, types, result_types)
+        if key not in self._contests:
+            self._contests[key] = self._contest(found, node, results)
+        contest = self._contests[key]
+        if contest.settled is not None:
+            return contest.settled
+        verdict = self._winner(contest, node)
+        choice = verdict and self._choice(node, verdict.kernel, verdict.reason)
+        if (
+            choice
+            and contest.is_on_types_alone
+            and not isinstance(choice.implementation, Instances)
+        ):
+            contest.settled = choice
+        return choice
 
     def choose_for_model_form(self, node: Node, restated: bool = True) -> Choice | None:
         """A user's kernel that takes a node of an older opset just as the model wrote it.
@@ -84,7 +113,7 @@ class Picker:
         That is one which declares the opset, or whose parameters fit the older form only; or
         any at all, where the node is not `restated` as a newer one of the same op.
         """
-        found, specs = self._candidates(node), _specs(node)
+        found, specs = self._candidates(node), node.input_specs
         if choice := self._override(node, specs, strict=False):
             kernel = choice.kernel
         elif found is None or not _has_users_kernels(found, with_reference=True):
@@ -120,40 +149,28 @@ class Picker:
             raise DispatchError(f"{given} cannot run it: {verdict.reason}")
         return None
 
-    def _best(
-        self,
-        found: Candidates,
-        node: Node,
-        specs: Specs,
-        results: Sequence[Spec] | None,
-        allows_native: bool,
-    ) -> Verdict | None:
-        """What speaks against each kernel depends on types alone, so that is worked out once."""
-        is_ours = node.form is Form.SYNTHETIC
-        types = tuple([spec and (spec.dtype, spec.ndim) for spec in specs])
-        result_types = tuple([spec.dtype for spec in results or ()])
-        key = (found.op, node.opset, allows_native, is_ours, types, result_types)
-        if key in self._settled:
-            return self._settled[key]
-        if key not in self._matches:
-            kernels = [
-                kernel
-                for kernel in found.kernels
-                if (allows_native or not kernel.native) and self._can_give(kernel, results)
-            ]
-            arrays = ranking.arrays_of(found.op, specs, {}, planning=True)
-            places = self.snapshot.places
-            matches = ranking.match_kernels(found.op, kernels, places, arrays, node.opset)
-            if is_ours:
-                matches.sort(key=lambda match: not match.kernel.builtin)
-            self._matches[key] = arrays, matches
-        arrays, matches = self._matches[key]
-        pins = () if is_ours else found.pins
-        verdict = ranking.first_choice(matches, pins, arrays, specs, node.attributes)
-        if verdict and verdict.kernel is found.op.reference and self.prefers_tuned:
-            verdict = verdict._replace(reason=_why_numpy(verdict, matches, arrays, allows_native))
-        if not pins and not any(m.kernel.when for m in matches if not m.objections):
-            self._settled[key] = verdict
+    def _contest(self, found: Candidates, node: Node, results: Sequence[Spec] | None) -> _Contest:
+        specs, is_ours = node.input_specs, node.form is Form.SYNTHETIC
+        allows_native = results is not None and all(
+            is_numeric(spec.dtype) for spec in (*specs, *results) if spec
+        )
+        kernels = [
+            kernel
+            for kernel in found.kernels
+            if (allows_native or not kernel.native) and self._can_give(kernel, results)
+        ]
+        arrays = ranking.arrays_of(found.op, specs, {}, planning=True)
+        matches = ranking.match_kernels(found.op, kernels, self.snapshot.places, arrays, node.opset)
+        if is_ours:
+            matches.sort(key=lambda match: not match.kernel.builtin)
+        return _Contest(arrays, matches, () if is_ours else found.pins, allows_native)
+
+    def _winner(self, contest: _Contest, node: Node) -> Verdict | None:
+        verdict = ranking.first_choice(
+            contest.matches, contest.pins, contest.arrays, node.input_specs, node.attributes
+        )
+        if verdict and verdict.kernel is verdict.kernel.op.reference and self.prefers_tuned:
+            return Verdict(verdict.kernel, True, _why_numpy(verdict, contest))
         return verdict
 
     def _first_of(
@@ -229,12 +246,12 @@ class Picker:
             return False
         return any(
             spec and ranking.wanted_place(kernel, at).precision not in (ANY, str(spec.dtype))
-            for at, spec in enumerate(_specs(node))
+            for at, spec in enumerate(node.input_specs)
         )
 
 
-def _specs(node: Node) -> Specs:
-    return [value and value.spec for value in node.inputs]
+def _is_for_run_time(node: Node, found: Candidates) -> bool:
+    return not node.reads_only_arrays and _has_users_kernels(found)
 
 
 def _has_users_kernels(found: Candidates, with_reference: bool = False) -> bool:
@@ -275,17 +292,14 @@ def _apply_users_rule(found: Candidates, /, *specs: Any, **attributes: Any) -> t
     return tuple(Spec(result.dtype, result.shape) for result in results)
 
 
-def _why_numpy(
-    verdict: Verdict, matches: Sequence[ranking.Match], arrays: Any, allows_native: bool
-) -> str:
-    others = [match for match in matches if match.kernel is not verdict.kernel]
+def _why_numpy(verdict: Verdict, contest: _Contest) -> str:
+    others = [match for match in contest.matches if match.kernel is not verdict.kernel]
     if verdict.reason.startswith("pinned") or not (others or verdict.kernel.builtin):
         return f"its NumPy reference: {verdict.reason}"
+    if not others and contest.allows_native:
+        return "fell back to NumPy: the op has no other kernel"
     if not others:
-        cause = (
-            "the op has no other kernel" if allows_native else "no native kernel takes its types"
-        )
-        return f"fell back to NumPy: {cause}"
-    nearest = min(others, key=lambda match: ranking.distance(match, arrays))
+        return "fell back to NumPy: no native kernel takes its types"
+    nearest = min(others, key=lambda match: ranking.distance(match, contest.arrays))
     cause = "; ".join(nearest.objections) or "its when= predicate is false"
     return f"fell back to NumPy: the nearest kernel is {nearest.kernel.name}, but {cause}"

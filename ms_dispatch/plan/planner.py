@@ -16,8 +16,10 @@ from ms_dispatch.fusion.rewriting import Editor
 from ms_dispatch.graph import Graph, Node, Spec, Value, hint
 from ms_dispatch.operators.lowering import Assembly
 from ms_dispatch.plan import control_flow
+from ms_dispatch.plan.collector import collector_paused
 from ms_dispatch.plan.lower import Lowerer
-from ms_dispatch.plan.pick import Picker, Snapshot
+from ms_dispatch.plan.pick import Picker
+from ms_dispatch.plan.snapshot import Snapshot
 from ms_dispatch.plan.specialize import Specializer
 from ms_dispatch.plan.stretch import Stretch, remainder
 from ms_dispatch.program import Box, Deferred, Program, Tensor
@@ -96,6 +98,7 @@ class Planner:
             arguments.append(Spec(declared.dtype, sizes))
         return _plan_made_up(functools.partial(self.plan_stretch, self._whole), arguments)
 
+    @collector_paused()
     def plan_stretch(
         self, stretch: Stretch, arguments: Sequence[Any], inputs: Inputs | None = None
     ) -> Program:

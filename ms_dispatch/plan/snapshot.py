@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, final
 
 from ms_dispatch import dispatch, fusion, runtime, storage
 from ms_dispatch.dispatch import KernelEntry, Op, OpEntry, Place, Registry, snapshot_of
@@ -12,6 +12,7 @@ from ms_dispatch.dispatch.traits import targets
 from ms_dispatch.errors import RegistrationError
 from ms_dispatch.graph import Node
 from ms_dispatch.plan import conversions
+from ms_dispatch.records import record
 
 if TYPE_CHECKING:
     from ms_dispatch.dispatch.tuning import PinEntry
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
 _CONVERSIONS = (conversions.io_copy, conversions.calib, conversions.layout)
 
 
-class Candidates(NamedTuple):
+@final
+@record
+class Candidates:
     """An op, with the kernels and pins that it had."""
 
     op: OpEntry
@@ -63,6 +66,11 @@ class Snapshot:
         """The op that a model's nodes of that name run: a user's, and else ours."""
         self._used.add(key)
         return self._custom.get(key) or self.builtin(key)
+
+    @property
+    def has_users_layout_kernel(self) -> bool:
+        found = self.builtin(str(conversions.layout))
+        return found is not None and not all(kernel.builtin for kernel in found.kernels)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The scope and the users' kernels of the ops in use travel, as they decide the answers.

@@ -16,6 +16,7 @@ NEEDED_OPS = {
     "activations": ("Clip", "Div", "Max", "Min", "Mul", "Reciprocal"),
     "attention": ("Softmax",),
     "convolution": _CONVOLUTIONS,
+    "fourier": ("Conv",),
     "normalization": ("ReduceMean", "ReduceSum", *_NORMS),
     "phase": ("Atan",),
     "products": (*_PRODUCTS, "Gather"),
