@@ -44,31 +44,49 @@ VECTOR_INLINE vf vf_reduce_by_log2(vf x, vf *shifted) {
   return vf_fma(count, vf_splat(2.12194440e-4f), vf_fma(count, vf_splat(-0.693359375f), x));
 }
 
-/* exp(x) for x up to 89. */
+/* Below this, exp gives a plain zero: masked softmax scores land there, and a multiplication that
+ * underflows is very slow on some processors. */
+#define VANISHING_EXPONENT -104.0f
+
+/* exp(x) is the result, divided by `scale`, times 2^n; `shifted` gets n + ROUNDING_SHIFT. */
+VECTOR_INLINE vf vf_exp_fraction(vf x, float scale, vf *shifted) {
+  const float series[] = {scale,                0.999999702f * scale,  0.499991506f * scale,
+                          0.166676372f * scale, 0.0418979637f * scale, 0.00829030573f * scale};
+  const vf rest = vf_reduce_by_log2(vf_at_least(x, vf_splat(VANISHING_EXPONENT)), shifted);
+  return vf_polynomial(rest, series, 6);
+}
+
+/* As vf_exp, and quicker, for x up to 40. */
 VECTOR_INLINE vf vf_exp_bounded(vf x) {
-  static const float series[] = {1.0f,         0.999999702f,  0.499991506f,
-                                 0.166676372f, 0.0418979637f, 0.00829030573f};
-  /* Masked softmax scores land here. They get a plain zero, as a multiplication that underflows
-   * is very slow on some processors. */
-  const vf vanishing = vf_splat(-104.0f);
   vf shifted;
-  const vf rest = vf_reduce_by_log2(vf_at_least(x, vanishing), &shifted);
-  const vf fraction = vf_polynomial(rest, series, 6);
 #if defined(MSD_AVX512)
-  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, vanishing, _CMP_NLT_UQ), fraction,
-                                shifted - ROUNDING_SHIFT);
+  const vf fraction = vf_exp_fraction(x, 1.0f, &shifted);
+  const __mmask16 remains = _mm512_cmp_ps_mask(x, vf_splat(VANISHING_EXPONENT), _CMP_NLT_UQ);
+  return _mm512_maskz_scalef_ps(remains, fraction, shifted - ROUNDING_SHIFT);
 #else
-  /* Two factors, so that each is a normal number even where the result is not. */
-  const vi exponent = (vi)((vu)shifted - (vu)vf_splat(ROUNDING_SHIFT));
-  const vi half = exponent >> 1;
-  const vf first = (vf)((vu)(half + 127) << 23);
-  const vf second = (vf)((vu)(exponent - half + 127) << 23);
-  return (vf)((vi)fraction & ~(x < vanishing)) * first * second;
+  /* The fraction lends 2^64 to the power, which is then normal even where the result is not. */
+  const vf fraction = vf_exp_fraction(x, 0x1p-64f, &shifted);
+  const vu power = ((vu)shifted + 127 + 64) << 23;
+  return fraction * (vf)(power & ~(vu)(x < VANISHING_EXPONENT));
 #endif
 }
 
 /* Within 3 ulp. */
-VECTOR_INLINE vf vf_exp(vf x) { return vf_exp_bounded(vf_at_most(x, vf_splat(89.0f))); }
+VECTOR_INLINE vf vf_exp(vf x) {
+  x = vf_at_most(x, vf_splat(89.0f));
+#if defined(MSD_AVX512)
+  return vf_exp_bounded(x);
+#else
+  /* Two factors, so that each is a normal number even where the result is not. */
+  vf shifted;
+  const vf fraction = vf_exp_fraction(x, 1.0f, &shifted);
+  const vi exponent = (vi)((vu)shifted - (vu)vf_splat(ROUNDING_SHIFT));
+  const vi half = exponent >> 1;
+  const vf first = (vf)((vu)(half + 127) << 23);
+  const vf second = (vf)((vu)(exponent - half + 127) << 23);
+  return (vf)((vi)fraction & ~(x < VANISHING_EXPONENT)) * first * second;
+#endif
+}
 
 /* Within 2 ulp. */
 VECTOR_INLINE vf vf_log(vf x) {
@@ -159,7 +177,7 @@ VECTOR_INLINE vf vf_exp2_in_range(vf x) {
 /* Both GELUs work from the tail of their distribution, as 1 + erf and 1 + tanh cancel there.
  * They are within 6 ulp above -1, and within 1e-4 of the result, or 1e-8, below. */
 VECTOR_INLINE vf vf_gelu(vf x) {
-#if defined(MSD_AVX512)
+#if defined(MSD_AVX512) || defined(MSD_AVX2)
   return vf_gelu_by_table(x);
 #else
   static const float log2_of_tail[] = {-1.0f,
