@@ -54,7 +54,7 @@ MSD_INLINE int64_t block_with_extreme(Fold fold, const float *x, int64_t length,
 MSD_INLINE vf match_extreme(const float *x, int64_t length, float extreme, float sign) {
   vf found = vf_splat(ARG_BLOCK), indices = __builtin_convertvector(vi_lane_numbers(), vf);
   for (int64_t i = 0; i < length; i += LANES, indices += LANES) {
-    const vf value = vf_load_lanes(x + i, (int)min_i64(LANES, length - i));
+    const vf value = load_lanes(x + i, (int)min_i64(LANES, length - i));
     const vi matches = ((value == extreme) | (value != value)) & (indices < (float)length);
     found = vf_at_most(found, vf_select(matches, indices * sign, vf_splat(ARG_BLOCK)));
   }
@@ -106,7 +106,7 @@ static void arg_extreme_strips(const MsdCall *call, int64_t begin, int64_t end, 
     vf best = vf_splat(-INFINITY);
     vi best_index = {0};
     for (int32_t i = 0; i < lines.length; i++) {
-      const vf value = vf_load_lanes(x + i * lines.step, lanes) * sign;
+      const vf value = load_lanes(x + i * lines.step, lanes) * sign;
       const vi wins =
           wants_last ? (value >= best) | (value != value) : ~(value <= best) & (best == best);
       best = vf_select(wins, value, best);

@@ -10,6 +10,7 @@
 
 #include "kernels/common.h"
 #include "kernels/gemm_shared.h"
+#include "kernels/lanes.h"
 #include "simd/math.h"
 #include "simd/vector.h"
 
@@ -72,28 +73,6 @@ MSD_INLINE Epilogue read_epilogue(const MsdCall *call, int32_t first_input, int3
   epilogue.scale = optional_floats(call, first_input + EPILOGUE_SCALE);
   epilogue.bias = optional_floats(call, first_input + EPILOGUE_BIAS);
   return epilogue;
-}
-
-/* Whether to branch round a mask: only AVX-512 masks for free. */
-MSD_INLINE bool skips_mask(int count) {
-#if defined(MSD_AVX512)
-  return __builtin_constant_p(count) && count == LANES;
-#else
-  return __builtin_expect(count == LANES, 1);
-#endif
-}
-
-/* The first `count` lanes, where `count` is most often LANES. */
-MSD_INLINE vf load_lanes(const float *from, int count) {
-  return skips_mask(count) ? vf_load(from) : vf_load_partial(from, count);
-}
-
-MSD_INLINE void store_lanes(float *to, vf x, int count) {
-  if (skips_mask(count)) {
-    vf_store(to, x);
-  } else {
-    vf_store_partial(to, x, count);
-  }
 }
 
 MSD_INLINE vf clip_vector(vf x, vf low, vf high) { return vf_at_most(vf_at_least(x, low), high); }

@@ -8,6 +8,7 @@
 #include <math.h>
 
 #include "kernels/common.h"
+#include "kernels/lanes.h"
 #include "simd/math.h"
 
 typedef enum Fold {
@@ -112,19 +113,6 @@ MSD_INLINE vf vf_load_filled(const float *from, int count, float filler) {
   return vf_select(vi_first_lanes(count), vf_load_partial(from, count), vf_splat(filler));
 }
 
-/* A whole vector where `lanes` is LANES, which a caller passes as a constant. */
-MSD_INLINE vf vf_load_lanes(const float *from, int lanes) {
-  return lanes == LANES ? vf_load(from) : vf_load_partial(from, lanes);
-}
-
-MSD_INLINE void vf_store_lanes(float *to, vf x, int lanes) {
-  if (lanes == LANES) {
-    vf_store(to, x);
-  } else {
-    vf_store_partial(to, x, lanes);
-  }
-}
-
 /* Folds `count` vectors of `lanes` floats, lying `step` floats apart, lane by lane. */
 MSD_INLINE vf fold_strip(Fold fold, const float *x, int64_t count, int64_t step, int lanes) {
   vf total = vf_splat(fold_identity(fold));
@@ -133,14 +121,14 @@ MSD_INLINE vf fold_strip(Fold fold, const float *x, int64_t count, int64_t step,
     vf chains[FOLD_CHAINS] = {total, total, total, total};
     for (; done + FOLD_CHAINS <= count; done += FOLD_CHAINS) {
       for (int i = 0; i < FOLD_CHAINS; i++) {
-        chains[i] = fold_take(fold, chains[i], vf_load_lanes(x + (done + i) * step, lanes));
+        chains[i] = fold_take(fold, chains[i], load_lanes(x + (done + i) * step, lanes));
       }
     }
     total = fold_join(fold, fold_join(fold, chains[0], chains[1]),
                       fold_join(fold, chains[2], chains[3]));
   }
   for (; done < count; done++) {
-    total = fold_take(fold, total, vf_load_lanes(x + done * step, lanes));
+    total = fold_take(fold, total, load_lanes(x + done * step, lanes));
   }
   return total;
 }

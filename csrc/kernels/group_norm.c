@@ -61,9 +61,9 @@ static int64_t channel_table_bytes(void *state, const MsdCall *call) {
 MSD_INLINE void measure_strip(const float *x, int64_t pixels, int64_t channels, int lanes,
                               ChannelTable table, int64_t channel) {
   const Moments moments = strip_moments(x, pixels, channels, lanes);
-  vf_store_lanes(table.centre + channel, moments.centre, lanes);
-  vf_store_lanes(table.residue + channel, moments.residue, lanes);
-  vf_store_lanes(table.variance + channel, moments.variance, lanes);
+  store_lanes(table.centre + channel, moments.centre, lanes);
+  store_lanes(table.residue + channel, moments.residue, lanes);
+  store_lanes(table.variance + channel, moments.variance, lanes);
 }
 
 static void measure_strips(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {
@@ -103,9 +103,9 @@ static void settle_group(const MsdCall *call, ChannelTable table, int64_t first,
 }
 
 MSD_INLINE void map_channels(ChannelTable table, const float *x, float *y, int64_t at, int lanes) {
-  const vf deviation = vf_load_lanes(x + at, lanes) - vf_load_lanes(table.centre + at, lanes);
-  const vf factor = vf_load_lanes(table.factor + at, lanes);
-  vf_store_lanes(y + at, vf_fma(deviation, factor, vf_load_lanes(table.shift + at, lanes)), lanes);
+  const vf deviation = load_lanes(x + at, lanes) - load_lanes(table.centre + at, lanes);
+  const vf factor = load_lanes(table.factor + at, lanes);
+  store_lanes(y + at, vf_fma(deviation, factor, load_lanes(table.shift + at, lanes)), lanes);
 }
 
 static void map_pixels(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {

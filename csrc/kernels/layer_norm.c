@@ -27,8 +27,8 @@ MSD_INLINE void normalize_rows(const MsdCall *call, int64_t begin, int64_t end, 
     if (call->output_count > NORM_INVERSE_DEVIATION) {
       float *means = call->outputs[NORM_MEAN].data;
       float *inverses = call->outputs[NORM_INVERSE_DEVIATION].data;
-      vf_store_lanes(means + first, moments.centre + moments.residue, rows);
-      vf_store_lanes(inverses + first, factors, rows);
+      store_lanes(means + first, moments.centre + moments.residue, rows);
+      store_lanes(inverses + first, factors, rows);
     }
   }
 }
@@ -66,9 +66,9 @@ MSD_INLINE void normalize_strip(const MsdCall *call, const float *x, float *y, i
   const vf factor = inverse_deviation(call, moments);
   const vf shift = -moments.residue * factor;
   for (int64_t i = 0; i < length; i++) {
-    const vf unit = vf_fma(vf_load_lanes(x + i * step, lanes) - moments.centre, factor, shift);
+    const vf unit = vf_fma(load_lanes(x + i * step, lanes) - moments.centre, factor, shift);
     const vf value = vf_fma(unit, vf_splat(scale ? scale[i] : 1), vf_splat(bias ? bias[i] : 0));
-    vf_store_lanes(y + i * step, value, lanes);
+    store_lanes(y + i * step, value, lanes);
   }
 }
 

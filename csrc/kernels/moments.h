@@ -37,10 +37,10 @@ MSD_INLINE Deviations strip_deviations(const float *x, int64_t count, int64_t st
   Deviations even = {0}, odd = {0};
   int64_t done = 0;
   for (; done + 2 <= count; done += 2) {
-    take_deviation(&even, vf_load_lanes(x + done * step, lanes) - centre);
-    take_deviation(&odd, vf_load_lanes(x + (done + 1) * step, lanes) - centre);
+    take_deviation(&even, load_lanes(x + done * step, lanes) - centre);
+    take_deviation(&odd, load_lanes(x + (done + 1) * step, lanes) - centre);
   }
-  if (done < count) take_deviation(&even, vf_load_lanes(x + done * step, lanes) - centre);
+  if (done < count) take_deviation(&even, load_lanes(x + done * step, lanes) - centre);
   return (Deviations){even.sum + odd.sum, even.squares + odd.squares};
 }
 
@@ -118,16 +118,15 @@ MSD_INLINE RowMap standardizing_map(Moments moments, int row, float factor) {
 }
 
 MSD_INLINE void map_lanes(const RowMap *map, const float *x, float *y, int64_t at, int lanes) {
-  vf value = vf_fma(vf_load_lanes(x + at, lanes) - map->centre, map->factor, map->shift);
+  vf value = vf_fma(load_lanes(x + at, lanes) - map->centre, map->factor, map->shift);
   if (map->scale && map->bias) {
-    value =
-        vf_fma(value, vf_load_lanes(map->scale + at, lanes), vf_load_lanes(map->bias + at, lanes));
+    value = vf_fma(value, load_lanes(map->scale + at, lanes), load_lanes(map->bias + at, lanes));
   } else if (map->scale) {
-    value *= vf_load_lanes(map->scale + at, lanes);
+    value *= load_lanes(map->scale + at, lanes);
   } else if (map->bias) {
-    value += vf_load_lanes(map->bias + at, lanes);
+    value += load_lanes(map->bias + at, lanes);
   }
-  vf_store_lanes(y + at, value, lanes);
+  store_lanes(y + at, value, lanes);
 }
 
 MSD_INLINE void map_row(const RowMap *map, const float *x, float *y, int64_t length) {

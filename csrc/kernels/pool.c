@@ -33,14 +33,14 @@ MSD_INLINE void pool_channels(Fold fold, const float *x, PoolTaps taps, float sc
     const float *from = x;
     for (int64_t column = 0; column < taps.columns; column++, from += taps.column_step) {
       for (int v = 0; v < vectors; v++) {
-        const vf input = vf_load_lanes(from + v * LANES, v < vectors - 1 ? LANES : lanes);
+        const vf input = load_lanes(from + v * LANES, v < vectors - 1 ? LANES : lanes);
         totals[v] = fold_join(fold, totals[v], input);
       }
     }
   }
   for (int v = 0; v < vectors; v++) {
     const vf result = fold == FOLD_SUM ? totals[v] * scale : totals[v];
-    vf_store_lanes(out + v * LANES, result, v < vectors - 1 ? LANES : lanes);
+    store_lanes(out + v * LANES, result, v < vectors - 1 ? LANES : lanes);
   }
 }
 

@@ -116,7 +116,7 @@ static void reduce_rows(const MsdCall *call, int64_t begin, int64_t end, int32_t
                          .rows = (int)min_i64(LANES, end - row)};
     Partials result;
     fold_patch((Fold)call->params[REDUCE_FOLD], &patch, &result);
-    vf_store_lanes(y + row, result.vectors[0], patch.rows);
+    store_lanes(y + row, result.vectors[0], patch.rows);
   }
   finish_floats(call, y + begin, end - begin);
 }
@@ -136,7 +136,7 @@ static void reduce_tiles(const MsdCall *call, int64_t begin, int64_t end, int32_
     float *y = (float *)call->outputs[0].data + outer * lines.inner + first;
     for (int done = 0; done < patch.columns; done += LANES) {
       const int lanes = (int)min_i64(LANES, patch.columns - done);
-      vf_store_lanes(y + done, result.vectors[done / LANES], lanes);
+      store_lanes(y + done, result.vectors[done / LANES], lanes);
     }
     finish_floats(call, y, patch.columns);
     first += REDUCE_TILE;

@@ -19,13 +19,13 @@ typedef struct Taps {
 typedef enum Blend { BLEND_REPLACE, BLEND_ADD, BLEND_MAXIMUM } Blend;
 
 MSD_INLINE void blend_lanes(Blend blend, const Taps *taps, const float *x, float *y, int lanes) {
-  vf total = blend == BLEND_REPLACE ? vf_zero() : vf_load_lanes(y, lanes);
+  vf total = blend == BLEND_REPLACE ? vf_zero() : load_lanes(y, lanes);
   for (int i = 0; i < taps->count; i++) {
-    const vf pixel = vf_load_lanes(x + taps->offsets[i], lanes);
+    const vf pixel = load_lanes(x + taps->offsets[i], lanes);
     const vf weight = vf_splat(taps->weights[i]);
     total = blend == BLEND_MAXIMUM ? vf_max(total, pixel * weight) : vf_fma(pixel, weight, total);
   }
-  vf_store_lanes(y, total, lanes);
+  store_lanes(y, total, lanes);
 }
 
 MSD_INLINE void blend_pixels(Blend blend, const Taps *taps, const float *x, float *y,
@@ -149,10 +149,10 @@ static void sample_bilinearly(const MsdCall *call, const float *image, const flo
       const int lanes = (int)min_i64(LANES, channels - c);
       vf total = vf_zero();
       for (int corner = 0; corner < 4; corner++) {
-        const vf pixel = vf_load_lanes(image + pixels[corner][i] * channels + c, lanes);
+        const vf pixel = load_lanes(image + pixels[corner][i] * channels + c, lanes);
         total = vf_fma((vf)((vi)pixel & is_read[corner][i]), vf_splat(weights[corner][i]), total);
       }
-      vf_store_lanes(y + c, total, lanes);
+      store_lanes(y + c, total, lanes);
     }
   }
 }

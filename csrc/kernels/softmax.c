@@ -34,8 +34,8 @@ MSD_INLINE vf correction_of(Powers total, int wants_log) {
 }
 
 MSD_INLINE void correct_lanes(float *y, vf correction, int lanes, int wants_log) {
-  const vf value = vf_load_lanes(y, lanes);
-  vf_store_lanes(y, wants_log ? value - correction : value * correction, lanes);
+  const vf value = load_lanes(y, lanes);
+  store_lanes(y, wants_log ? value - correction : value * correction, lanes);
 }
 
 MSD_INLINE Powers exponentiate_row(const float *x, float *y, int64_t length, float peak,
@@ -103,8 +103,8 @@ MSD_INLINE void softmax_strip(const float *x, float *y, int64_t length, int64_t 
   for (int64_t first = 0; first < length; first += FOLD_DEPTH) {
     Powers part = {.ones = total.ones};
     for (int64_t i = first; i < min_i64(first + FOLD_DEPTH, length); i++) {
-      const vf shifted = vf_load_lanes(x + i * step, lanes) - peak;
-      vf_store_lanes(y + i * step, take_power(&part, shifted, ~(vi){0}, wants_log), lanes);
+      const vf shifted = load_lanes(x + i * step, lanes) - peak;
+      store_lanes(y + i * step, take_power(&part, shifted, ~(vi){0}, wants_log), lanes);
     }
     total = (Powers){total.sum + part.sum, part.ones};
   }

@@ -1,0 +1,32 @@
+/* Loads and stores of the first lanes of a vector, for the ends of rows. */
+#ifndef MSD_KERNELS_LANES_H
+#define MSD_KERNELS_LANES_H
+
+#include <stdbool.h>
+
+#include "kernels/common.h"
+#include "simd/vector.h"
+
+/* Whether to branch round a mask: only AVX-512 masks for free. */
+MSD_INLINE bool skips_mask(int count) {
+#if defined(MSD_AVX512)
+  return __builtin_constant_p(count) && count == LANES;
+#else
+  return __builtin_expect(count == LANES, 1);
+#endif
+}
+
+/* The first `count` lanes, where `count` is most often LANES. */
+MSD_INLINE vf load_lanes(const float *from, int count) {
+  return skips_mask(count) ? vf_load(from) : vf_load_partial(from, count);
+}
+
+MSD_INLINE void store_lanes(float *to, vf x, int count) {
+  if (skips_mask(count)) {
+    vf_store(to, x);
+  } else {
+    vf_store_partial(to, x, count);
+  }
+}
+
+#endif
