@@ -7,7 +7,8 @@
 #include <stdio.h>
 #include <string.h>
 
-typedef enum { FLOATS, DOUBLES, HALVES, SIGNED, UNSIGNED, BYTES } ElementKind;
+/* Wider integers are compared as bytes. */
+typedef enum { FLOAT16, FLOAT32, FLOAT64, INT8, UINT8, INT16, UINT16 } ElementKind;
 
 /* The layer of the checks that are made after the run. */
 enum { OUTPUTS = -1 };
@@ -36,14 +37,18 @@ static double half_value(uint16_t bits) {
 
 static double element_at(const void *data, ElementKind kind, size_t index) {
   switch (kind) {
-    case FLOATS:
+    case FLOAT32:
       return ((const float *)data)[index];
-    case DOUBLES:
+    case FLOAT64:
       return ((const double *)data)[index];
-    case HALVES:
+    case FLOAT16:
       return half_value(((const uint16_t *)data)[index]);
-    case SIGNED:
+    case INT8:
       return ((const int8_t *)data)[index];
+    case INT16:
+      return ((const int16_t *)data)[index];
+    case UINT16:
+      return ((const uint16_t *)data)[index];
     default:
       return ((const uint8_t *)data)[index];
   }
@@ -67,8 +72,8 @@ static void run_checks(Progress *progress, void *arena, int layer) {
     unsigned char *data = (unsigned char *)arena + check->offset;
     if (check->layer != layer) return;
     if (!passes(check, data)) progress->failed = check;
-    if (check->kind == SIGNED || check->kind == UNSIGNED) {
-      memcpy(data, check->expected, check->count);
+    if (check->kind >= INT8) {
+      memcpy(data, check->expected, check->count * (check->kind >= INT16 ? 2 : 1));
     }
   }
 }

@@ -1,7 +1,8 @@
 """Operator coders, which print a model as standalone C."""
 
+from ms_dispatch.codegen.coder import OperatorCoder
 from ms_dispatch.codegen.context import Context
 from ms_dispatch.codegen.export import export_c
-from ms_dispatch.codegen.registry import OperatorCoder, coders, register
+from ms_dispatch.codegen.registry import coders, register
 
 __all__ = ["Context", "OperatorCoder", "coders", "export_c", "register"]

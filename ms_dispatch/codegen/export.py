@@ -4,43 +4,34 @@ from __future__ import annotations
 
 import os
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ms_dispatch import importer
-from ms_dispatch.codegen.context import Context, Printout
+from ms_dispatch.codegen.context import Printout
 from ms_dispatch.codegen.folder import write_files
 from ms_dispatch.codegen.interface import Interface, check_state, interface_of, stand_ins
-from ms_dispatch.codegen.memory import Memory, plan_memory
-from ms_dispatch.codegen.planning import Step, TargetPlanner
-from ms_dispatch.codegen.project import Block, Project
-from ms_dispatch.codegen.refusals import refusal
-from ms_dispatch.codegen.registry import (
-    HOST,
-    OperatorCoder,
-    candidates,
-    coders,
-    onnx_name,
-    precision_of,
-)
-from ms_dispatch.codegen.report import Layer, Report
+from ms_dispatch.codegen.layers import Layer, layers_of, print_layers
+from ms_dispatch.codegen.planning import TargetPlanner
+from ms_dispatch.codegen.project import Project
+from ms_dispatch.codegen.registry import coders
+from ms_dispatch.codegen.report import LayerFigures, Report
 from ms_dispatch.codegen.selftest import companion_files
+from ms_dispatch.dispatch.entry_points import load_plugins
 from ms_dispatch.errors import ExportError
-from ms_dispatch.graph import Node
-from ms_dispatch.program import NativeCall, Provenance, Task, Tensor
+from ms_dispatch.program import NativeCall, Provenance, Task
 
-#: A header of one of these names would hide the C library's.
+#: A header of one of these names would hide the C library's or the compiler's.
 _RESERVED_NAMES = (
-    *("assert", "ctype", "endian", "errno", "features", "float", "limits", "math", "pthread"),
-    *("sched", "stdarg", "stdatomic", "stddef", "stdint", "stdio", "stdlib", "string", "strings"),
-    "time",
+    *("alloca", "arm_acle", "arm_neon", "assert", "complex", "ctype", "endian", "errno"),
+    *("features", "fenv", "float", "immintrin", "inttypes", "limits", "locale", "malloc", "math"),
+    *("memory", "newlib", "pthread", "sched", "setjmp", "signal", "stdalign", "stdarg"),
+    *("stdatomic", "stdbool", "stddef", "stdint", "stdio", "stdlib", "string", "strings"),
+    *("threads", "time", "unistd", "wchar"),
 )
 _MOST_THREADS = 256
-#: The embedded kernels index with 32 bits.
-_MOST_BYTES = 2**31 - 1
 
 
 def export_c(
@@ -58,21 +49,22 @@ def export_c(
     the shapes of inputs. `state` maps outputs to the inputs that they become in the next run.
     Raises ExportError, with the folder as it was, if the model cannot be exported.
     """
+    load_plugins()
     _check_arguments(name, target, shapes, state, threads)
     source = model.SerializeToString() if hasattr(model, "SerializeToString") else model
     graph = importer.load(source).graph
     check_state(graph, state or {})
-    arguments = stand_ins(graph, shapes or {}, target)
-    planner = TargetPlanner(graph, target)
+    arguments, unfit_inputs = stand_ins(graph, shapes or {})
+    planner = TargetPlanner(graph, target, unfit_inputs)
     program = planner.plan(arguments)
     interface = interface_of(graph, program, state or {})
 
     printout = Printout(name, target, threads)
-    tasks = [*program.tasks, *_state_updates(interface)]
-    blocks, memory = _print(_coders_of(tasks, planner.steps, target), interface, printout)
-    report = Report(name, target, memory.size, tuple(map(_layer, blocks, memory.live_bytes)))
-    project = Project(printout, interface, blocks, memory.size)
-    texts = project.files(graph, planner.steps) | companion_files(project, graph, planner.steps)
+    layers = layers_of([*program.tasks, *_state_updates(interface)], planner.steps, printout)
+    memory = print_layers(layers, interface, printout)
+    report = Report(name, target, memory.size, tuple(map(_figures, layers, memory.live_bytes)))
+    project = Project(graph, planner.steps, printout, interface, layers, memory.size)
+    texts = project.files() | companion_files(project)
     texts[f"{name}_report.txt"] = f"{report}\n"
     return replace(report, files=write_files(Path(folder), name, texts))
 
@@ -105,68 +97,9 @@ def _state_updates(interface: Interface) -> list[Task]:
     ]
 
 
-def _coders_of(tasks: Sequence[Task], steps: Sequence[Step], target: str) -> list[OperatorCoder]:
-    nodes = {task: step.node for step in steps for task in step.tasks}
-    made: list[OperatorCoder] = []
-    writers: dict[object, list[OperatorCoder]] = defaultdict(list)
-    for task in tasks:
-        node = nodes.get(task) or Node(task.provenance.op, [], [], names=task.provenance.nodes)
-        coder = _coder_class(task, node, target)(task, node)
-        read = (x.buffer for x in task.inputs if isinstance(x, Tensor))
-        coder.producers = list(dict.fromkeys(each for buffer in read for each in writers[buffer]))
-        for producer in coder.producers:
-            producer.consumers.append(coder)
-        for y in task.outputs:
-            if isinstance(y, Tensor):
-                writers[y.buffer].append(coder)
-        made.append(coder)
-    return made
-
-
-def _coder_class(task: Task, node: Node, target: str) -> type[OperatorCoder]:
-    chosen: type[OperatorCoder] | None = getattr(task.action, "attributes", {}).get("coder")
-    found = candidates(target, precision_of(node), task.provenance.op)
-    chosen = chosen or next((c for c in found if c.prints_lowered_tasks and c.accepts(node)), None)
-    if chosen is None:
-        raise refusal(target, [f"{node}: no coder is registered for its tasks"])
-    return chosen
-
-
-def _print(
-    made: Sequence[OperatorCoder], interface: Interface, printout: Printout
-) -> tuple[list[Block], Memory]:
-    blocks = [Block(coder, Context(printout)) for coder in made]
-    _for_each(blocks, "prepare", printout.target)
-    scratch = [block.context.scratch for block in blocks]
-    memory = plan_memory([coder.task for coder in made], scratch, interface)
-    if memory.size > _MOST_BYTES and printout.target != HOST:
-        raise refusal(printout.target, [f"it needs an arena of {memory.size:,} bytes"])
-    printout.offsets = memory.offsets
-    _for_each(blocks, "emit", printout.target)
-    return blocks, memory
-
-
-def _for_each(blocks: Sequence[Block], method: str, target: str) -> None:
-    """Calls a method of each coder, and raises for all that refuse."""
-    obstacles: dict[str, None] = {}
-    for coder, context in blocks:
-        outputs = coder.task.outputs
-        if outputs and all(isinstance(y, Tensor) and y.size == 0 for y in outputs):
-            continue
-        try:
-            getattr(coder, method)(context)
-        except ExportError as error:
-            obstacles[f"{coder.node}: {error}"] = None
-        except Exception as error:
-            error.add_note(f"in {type(coder).__name__}.{method}, for {coder.node}")
-            raise
-    if obstacles:
-        raise refusal(target, obstacles)
-
-
-def _layer(block: Block, ram_bytes: int) -> Layer:
-    task = block.coder.task
-    op, coder = onnx_name(task.provenance.op), type(block.coder).__name__
-    return Layer(
-        op, task.provenance.nodes, coder, ram_bytes, block.context.flash_bytes, int(task.macs)
+def _figures(layer: Layer, ram_bytes: int) -> LayerFigures:
+    task, coder = layer.task, type(layer.coder).__name__
+    flash_bytes = layer.block.flash_bytes
+    return LayerFigures(
+        layer.op, task.provenance.nodes, coder, ram_bytes, flash_bytes, int(task.macs)
     )

@@ -10,10 +10,11 @@ import numpy as np
 
 from ms_dispatch import native
 from ms_dispatch.codegen import spelling
-from ms_dispatch.codegen.context import Context, Printout
+from ms_dispatch.codegen.context import CodedTensor, Context, Printout, TaskContext
 from ms_dispatch.codegen.portable import MOVEMENTS, PortableCoder
-from ms_dispatch.codegen.registry import ANY, HOST, OperatorCoder, register
+from ms_dispatch.codegen.registry import ANY, register
 from ms_dispatch.codegen.sources import read_source
+from ms_dispatch.codegen.targets import HOST
 from ms_dispatch.program import NativeCall, Tensor
 
 _TYPE_CODES = {0: "MSD_INT", 1: "MSD_UINT", 2: "MSD_FLOAT", 6: "MSD_BOOL"}
@@ -21,44 +22,58 @@ _TYPE_CODES = {0: "MSD_INT", 1: "MSD_UINT", 2: "MSD_FLOAT", 6: "MSD_BOOL"}
 _INLINE_ON_HOST = frozenset(MOVEMENTS) - {"copy", "gather"}
 
 
+_UNIT_PREAMBLE = """\
+/* The compiler drops the kernels of this file that the model does not call. */
+#pragma GCC diagnostic ignored "-Wunused-function"
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+
+"""
+
+
 @register(HOST, ANY, ANY)
 class HostCoder(PortableCoder):
-    """Prints a task as a call of the SIMD kernel that a session would run."""
+    """Prints a task as a call of the SIMD kernel that a session would run, where it has one."""
 
-    def prepare(self, context: Context) -> None:
-        action = self.task.action
-        self._workspace: Tensor | None = None
-        if isinstance(action, NativeCall) and action.name not in _INLINE_ON_HOST:
-            size = max(_workspace_at(level, self, context.threads) for level in native.levels())
+    _workspace: CodedTensor | None = None
+
+    def prepare(self, context: Any) -> None:
+        if _calls_a_kernel(context.action):
+            size = max(_workspace_at(level, context) for level in native.levels())
             self._workspace = context.workspace(size) if size else None
 
-    def emit_call(self, context: Context, action: NativeCall) -> None:
-        if action.name in _INLINE_ON_HOST:
-            super().emit_call(context, action)
-            return
-        context.printout.kernels[action.name] = None
-        params = np.array([native.param_bits(param) for param in action.params], np.int64)
-        items = [
-            str(n) if abs(n) < 2**31 else spelling.literal(np.int64(n)) for n in params.tolist()
-        ]
-        context.emit("static const int64_t params[] = {", *spelling.wrapped(items or ["0"]), "};")
-        tensors = [
-            _tensor(context, f"dims{at}", x) for at, x in enumerate((*self.inputs, *self.outputs))
-        ]
-        context.emit("const MsdTensor tensors[] = {", *(f"    {each}," for each in tensors), "};")
-        count, room = len(self.inputs), self._workspace.size if self._workspace else 0
-        fields = ["tensors", f"tensors + {count}", str(count), str(len(self.outputs))]
-        fields += ["params", str(len(params)), context.pointer(self._workspace), "threads", "NULL"]
-        context.emit(
-            f"MsdCall call = {{{', '.join(fields)}}};",
-            f"if ({context.name}_kernel_{action.name}(&call, {room})) return 1;",
-        )
+    def emit(self, context: Any) -> None:
+        if _calls_a_kernel(context.action):
+            _kernel_call(context, self._workspace)
+        else:
+            super().emit(context)
 
 
-def _workspace_at(level: str, coder: OperatorCoder, threads: int) -> int:
-    action: Any = coder.task.action
-    action = replace(action, address=native.kernel_address(action.name, level))
-    return native.workspace_bytes(replace(coder.task, action=action), threads)
+def _calls_a_kernel(action: object) -> bool:
+    """The tasks of the portable lowerings have no address."""
+    if not isinstance(action, NativeCall):
+        return False
+    return action.address != 0 and action.name not in _INLINE_ON_HOST
+
+
+def _workspace_at(level: str, context: TaskContext) -> int:
+    action = replace(context.action, address=native.kernel_address(context.action.name, level))
+    return native.workspace_bytes(replace(context.task, action=action), context.threads)
+
+
+def _kernel_call(context: TaskContext, workspace: CodedTensor | None) -> None:
+    params = [native.param_bits(param) for param in context.action.params]
+    items = [str(n) if abs(n) < 2**31 else spelling.literal(np.int64(n)) for n in params]
+    context.emit("static const int64_t params[] = {", *spelling.wrapped(items or ["0"]), "};")
+    operands = (*context.inputs, *context.outputs)
+    tensors = [_tensor(context, f"dims{at}", x) for at, x in enumerate(operands)]
+    context.emit("const MsdTensor tensors[] = {", *(f"    {each}," for each in tensors), "};")
+    count, room = len(context.inputs), workspace.size if workspace else 0
+    fields = ["tensors", f"tensors + {count}", str(count), str(len(context.outputs))]
+    fields += ["params", str(len(params)), context.pointer(workspace), "threads", "NULL"]
+    context.emit(
+        f"MsdCall call = {{{', '.join(fields)}}};",
+        f"if ({context.kernel(context.action.name)}(&call, {room})) return 1;",
+    )
 
 
 def _tensor(context: Context, dims: str, x: Tensor | None) -> str:
@@ -84,7 +99,7 @@ def kernel_units(printout: Printout) -> dict[str, str]:
             if workspace == "NULL"
             else f"if ({workspace}(NULL, call) > room) return MSD_FAILED;"
         )
-        units[unit] = units.get(unit) or printout.sources.text(path)
+        units[unit] = units.get(unit) or _UNIT_PREAMBLE + printout.sources.text(path)
         units[unit] += (
             f'\n__attribute__((visibility("hidden")))\n'
             f"int {printout.name}_kernel_{kernel}(MsdCall *call, int64_t room) {{\n"

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.codegen.refusals import refusal
 from ms_dispatch.codegen.spelling import has_c_type
 from ms_dispatch.errors import ExportError
 from ms_dispatch.graph import Graph, Value
+from ms_dispatch.operators.rules import Array
 from ms_dispatch.program import Program, Tensor
 
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity")
@@ -37,26 +37,24 @@ class Interface:
     states: Sequence[tuple[Port, Port]]
 
 
-def stand_ins(graph: Graph, shapes: Mapping[str, Any], target: str) -> list[np.ndarray[Any, Any]]:
-    """An array of each input's type and fixed shape."""
+def stand_ins(graph: Graph, shapes: Mapping[str, Any]) -> tuple[list[Array], dict[str, str]]:
+    """An array of each input's type and fixed shape, and why the other inputs have none."""
     _require_names("shapes", shapes, "input", graph.inputs)
-    arrays, obstacles = [], []
+    arrays, unfit = [], {}
     for value in graph.inputs:
-        declared = value.declared
+        declared, subject = value.declared, f"input {value.name!r}"
         if declared is None or declared.dtype is None or not has_c_type(declared.dtype):
-            obstacles.append(f"input {value.name!r}: it is no tensor of a type that C has")
+            unfit[subject] = "it is no tensor of a type that C has"
             continue
         shape: Any = declared.shape
         if value.name in shapes:
             shape = _given_shape(value.name, shapes[value.name], declared.shape)
         if shape is None or not all(isinstance(dim, int) for dim in shape):
             known = "unknown" if shape is None else list(shape)
-            obstacles.append(f"input {value.name!r}: its shape is {known}; fix it with shapes=")
-            continue
-        arrays.append(np.broadcast_to(np.zeros((), declared.dtype), shape))
-    if obstacles:
-        raise refusal(target, obstacles)
-    return arrays
+            unfit[subject] = f"its shape is {known}; fix it with shapes="
+        else:
+            arrays.append(np.broadcast_to(np.zeros((), declared.dtype), shape))
+    return arrays, unfit
 
 
 def _given_shape(name: str, given: Any, declared: Sequence[Any] | None) -> tuple[int, ...]:

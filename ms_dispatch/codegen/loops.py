@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.codegen import spelling
-from ms_dispatch.codegen.context import Context
+from ms_dispatch.codegen.context import Context, TaskContext
 from ms_dispatch.graph.formulas import Expression, Term, variable
 from ms_dispatch.graph.formulas_c import spell, spell_read, spell_value
 from ms_dispatch.program import Tensor
@@ -53,13 +53,8 @@ def nested(shape: Sequence[Any], body: Sequence[str], first_axis: int = 0) -> li
 class ExpressionPrinter:
     """Prints a pointwise task. Each row reduction is a pass over the row, as is the last store."""
 
-    def __init__(
-        self,
-        context: Context,
-        expression: Expression,
-        inputs: Sequence[Tensor],
-        outputs: Sequence[Tensor],
-    ) -> None:
+    def __init__(self, context: TaskContext, expression: Expression) -> None:
+        inputs, outputs = context.inputs, context.outputs
         self._context, self._expression, self._terms = context, expression, expression.terms()
         self._names = {term.serial: f"v{index}" for index, term in enumerate(self._terms)}
         used = [
@@ -82,7 +77,7 @@ class ExpressionPrinter:
 
     def print(self) -> None:
         if any(term.dtype == np.float16 for term in self._terms):
-            self._context.include(self._context.printout.sources.header("simd/half.h"))
+            self._context.include_source("simd/half.h")
         stores = list(zip(self._expression.outputs, self._writes, strict=True))
         columns = [(term, write) for term, write in stores if not term.per_row]
         last_pass = self._statements(term for term, _ in columns) + self._stores(columns)

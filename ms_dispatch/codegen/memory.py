@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
+from ms_dispatch.codegen.context import Block
 from ms_dispatch.codegen.interface import Interface
 from ms_dispatch.program import Buffer, Home, NativeCall, Provenance, Task, Tensor
 from ms_dispatch.program.arena import ALIGNMENT, find_lifetimes, find_rivals, reuse_in_place
@@ -23,16 +24,14 @@ class Memory:
     live_bytes: list[int]
 
 
-def plan_memory(
-    tasks: Sequence[Task], scratch: Sequence[Sequence[Tensor]], interface: Interface
-) -> Memory:
+def plan_memory(blocks: Sequence[Block], interface: Interface) -> Memory:
     """Inputs are live from the start, outputs to the end, and state throughout."""
     state = tuple(port.tensor for port, _ in interface.states)
     inputs = (*(port.tensor for port in interface.inputs), *state)
     outputs = (*(port.tensor for port in interface.outputs), *state)
     timeline = [
         Task(NativeCall("write", 0), (), inputs, _CALLER),
-        *(replace(t, outputs=(*t.outputs, *own)) for t, own in zip(tasks, scratch, strict=True)),
+        *(replace(each.task, outputs=(*each.task.outputs, *each.scratch)) for each in blocks),
         Task(NativeCall("read", 0), outputs, (), _CALLER),
     ]
     for x in (x for task in timeline for x in (*task.inputs, *task.outputs)):

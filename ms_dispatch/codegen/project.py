@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from ms_dispatch.codegen import spelling
-from ms_dispatch.codegen.context import Context, Printout
+from ms_dispatch.codegen.context import Printout
 from ms_dispatch.codegen.host import kernel_units
 from ms_dispatch.codegen.interface import Interface, Port
+from ms_dispatch.codegen.layers import Layer
 from ms_dispatch.codegen.planning import Step
-from ms_dispatch.codegen.registry import OperatorCoder, onnx_name
 from ms_dispatch.codegen.spelling import comment, indented
 from ms_dispatch.graph import Graph
+from ms_dispatch.program import Buffer
 from ms_dispatch.program.tasks import Label
 
 _HEADER = """\
@@ -79,41 +79,32 @@ _RUN_WITH_CREW = """\
   return status;"""
 
 
-class Block(NamedTuple):
-    """A coder, and what it printed."""
-
-    coder: OperatorCoder
-    context: Context
-
-    @property
-    def title(self) -> str:
-        provenance = self.coder.task.provenance
-        op = onnx_name(provenance.op)
-        return f"{op} ({', '.join(provenance.nodes)})" if provenance.nodes else op
-
-
 @dataclass(frozen=True, slots=True)
 class Project:
+    """An exported model, printed but not yet put together."""
+
+    graph: Graph
+    steps: Sequence[Step]
     printout: Printout
     interface: Interface
-    blocks: Sequence[Block]
+    layers: Sequence[Layer]
     arena_bytes: int
 
-    def files(self, graph: Graph, steps: Sequence[Step]) -> dict[str, str]:
+    def files(self) -> dict[str, str]:
         """Every .c and .h file of the model itself."""
         printout = self.printout
         files = {
             f"{printout.name}.h": self._header(),
-            f"{printout.name}.c": self._source(graph, steps),
+            f"{printout.name}.c": self._source(),
             **kernel_units(printout),
         }
         if printout.constants:
             files[f"{printout.name}_weights.h"] = "\n".join(printout.constants) + "\n"
         return files | printout.sources.files
 
-    def offset(self, port: Port) -> int:
+    def offset(self, buffer: Buffer) -> int:
         assert self.printout.offsets is not None
-        return self.printout.offsets[port.tensor.buffer]
+        return self.printout.offsets[buffer]
 
     def _header(self) -> str:
         name, macros = self.printout.name, []
@@ -129,7 +120,7 @@ class Project:
             macros="\n".join(macros).strip(),
         )
 
-    def _source(self, graph: Graph, steps: Sequence[Step]) -> str:
+    def _source(self) -> str:
         printout, name = self.printout, self.printout.name
         parts = [
             f'#include "{name}.h"',
@@ -138,7 +129,7 @@ class Project:
         includes = [*printout.includes, *([f'"{name}_weights.h"'] if printout.constants else [])]
         parts += ["\n".join(f"#include {each}" for each in includes)]
         parts += [_PREAMBLE.format(NAME=name.upper()), *printout.declarations]
-        body = "\n".join(self._layers(graph, steps))
+        body = "\n".join(self._layers())
         if printout.kernels:
             parts += self._run_on_kernels(body)
         else:
@@ -170,37 +161,38 @@ class Project:
             f"int {name}_run(void *arena) {{\n{run}\n}}",
         ]
 
-    def _layers(self, graph: Graph, steps: Sequence[Step]) -> list[str]:
+    def _layers(self) -> list[str]:
         views: dict[int, list[str]] = defaultdict(list)
-        for step in steps:
+        for step in self.steps:
             if not step.tasks:
                 text = f"{step.node.op} ({', '.join(step.node.names)}) moves no data."
                 views[step.position] += comment(text)
         lines = ["(void)arena;"]
-        for index, block in enumerate(self.blocks):
-            lines += ["", *views.pop(index, ()), *self._layer(index, block)]
+        for index, layer in enumerate(self.layers):
+            lines += ["", *views.pop(index, ()), *self._layer(index, layer)]
         lines += [line for rest in views.values() for line in rest]
-        named = {name for step in steps for name in step.node.names}
-        named.update(name for block in self.blocks for name in block.coder.task.provenance.nodes)
-        if folded := [node.name for node in graph.walk() if node.name and node.name not in named]:
+        named = {name for step in self.steps for name in step.node.names}
+        named.update(name for layer in self.layers for name in layer.task.provenance.nodes)
+        names = (node.name for node in self.graph.walk() if node.name)
+        if folded := [name for name in names if name not in named]:
             lines += ["", *comment(f"Computed at export, or not needed: {', '.join(folded)}")]
         return indented([*lines, "return 0;"])
 
-    def _layer(self, index: int, block: Block) -> list[str]:
-        action = block.coder.task.action
+    def _layer(self, index: int, layer: Layer) -> list[str]:
+        action = layer.task.action
         if isinstance(action, Label):
             return [f"{self.printout.labels[action]}:;"] if action in self.printout.labels else []
-        results = [value.spec for value in block.coder.node.writes() if value.spec]
+        results = [value.spec for value in layer.node.writes() if value.spec]
         shapes = "".join(f" -> {spec.dtype}{list(spec.shape)}" for spec in results[:1])
-        lines = comment(f"Layer {index}: {block.title}{shapes}")
-        lines += ["{", *indented(block.context.lines), "}"]
-        if block.coder.task.outputs:
+        lines = comment(f"Layer {index}: {layer.title}{shapes}")
+        lines += ["{", *indented(layer.block.lines), "}"]
+        if layer.task.outputs:
             lines.append(f"{self.printout.name.upper()}_AFTER_LAYER(arena, {index});")
         return lines
 
     def _locator(self, head: str, ports: Sequence[Port]) -> str:
         cases = [
-            f"  if (index == {index}) return AT(void, {self.offset(port)});"
+            f"  if (index == {index}) return AT(void, {self.offset(port.tensor.buffer)});"
             for index, port in enumerate(ports)
         ]
         body = "\n".join(cases or ["  (void)arena;", "  (void)index;"])
@@ -209,8 +201,9 @@ class Project:
     def _reset(self) -> str:
         lines = []
         for port, _ in self.interface.states:
+            buffer = port.tensor.buffer
             lines += comment(port.name)
-            lines += [f"memset(AT(void, {self.offset(port)}), 0, {port.tensor.buffer.size});"]
+            lines += [f"memset(AT(void, {self.offset(buffer)}), 0, {buffer.size});"]
         body = "\n".join(indented(lines or ["(void)arena;"]))
         return f"void {self.printout.name}_reset(void *arena) {{\n{body}\n}}"
 

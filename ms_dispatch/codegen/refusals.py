@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from ms_dispatch.codegen.registry import PORTABLE, coders
+from ms_dispatch.codegen.registry import coders
+from ms_dispatch.codegen.targets import PORTABLE
 from ms_dispatch.errors import ExportError
 from ms_dispatch.graph import Graph, Node
 from ms_dispatch.plan import Snapshot, control_flow
@@ -27,10 +28,11 @@ class Refusals:
         if self._reasons:
             raise refusal(self._target, map(": ".join, self._reasons.items()))
 
-    def check_definitions(self) -> None:
-        """Raises if an op is unknown, as nothing can then be planned."""
+    def check_plannable(self, unfit_inputs: Mapping[str, str]) -> None:
+        """Raises if an input is unfit or an op unknown, as nothing can then be planned."""
+        self._reasons.update(unfit_inputs)
         nodes = [node for node in self._graph.walk() if not control_flow.handles(node)]
-        if any(self._snapshot.find(node.op) is None for node in nodes):
+        if unfit_inputs or any(self._snapshot.find(node.op) is None for node in nodes):
             self._add_hopeless(nodes)
             self.raise_any()
 

@@ -1,21 +1,18 @@
-"""The registry of coders, and the class that they derive from."""
+"""The registry of coders."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from ms_dispatch.codegen.coder import OperatorCoder
+from ms_dispatch.codegen.targets import PORTABLE
 from ms_dispatch.dispatch import Registry
 from ms_dispatch.errors import RegistrationError
 from ms_dispatch.graph import Node
-from ms_dispatch.program import Task
 
-if TYPE_CHECKING:
-    from ms_dispatch.codegen.context import Context
-
-PORTABLE, HOST, CORTEX_M = "portable", "host", "cortex-m"
 ANY = "any"
 
 #: The ONNX ops under which a coder for one of our integer ops is registered.
@@ -30,39 +27,6 @@ _ONNX_NAMES = {
 }
 
 coders = Registry("coders", ("target", "precision", "op"))
-
-
-class OperatorCoder:
-    """Prints one task as C. Every coder is prepared before the first one emits.
-
-    Its tensors are the node's own inputs and outputs, dense and in its `layout`, with None for
-    those left out.
-    """
-
-    #: "contiguous", or "nhwc" to have the tensors of rank 3 and above with their channels last.
-    layout: ClassVar[str] = "contiguous"
-    #: Whether it prints the tasks that a built-in kernel makes of a node, and not the node itself.
-    prints_lowered_tasks: ClassVar[bool] = False
-
-    def __init__(self, task: Task, node: Node) -> None:
-        self.task, self.node = task, node
-        self.inputs: tuple[Any, ...] = task.inputs
-        self.outputs: tuple[Any, ...] = task.outputs
-        #: The coders that write what this one reads, and those that read what it writes.
-        self.producers: list[OperatorCoder] = []
-        self.consumers: list[OperatorCoder] = []
-
-    @classmethod
-    def accepts(cls, node: Node) -> bool:
-        """Whether it can print this node; if not, the next coder is asked."""
-        return True
-
-    def prepare(self, context: Context) -> None:
-        """Asks for workspace, and may declare constants and includes."""
-
-    def emit(self, context: Context) -> None:
-        """Prints the task's statements with `context.emit`."""
-        raise NotImplementedError(f"{type(self).__name__} has no emit method")
 
 
 Coder = TypeVar("Coder", bound=type[OperatorCoder])

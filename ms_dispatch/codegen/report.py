@@ -9,7 +9,7 @@ _WIDEST_NAME = 40
 
 
 @dataclass(frozen=True, slots=True)
-class Layer:
+class LayerFigures:
     """One task of the exported program."""
 
     op: str
@@ -31,7 +31,7 @@ class Report:
     target: str
     #: The size of the arena.
     ram_bytes: int
-    layers: tuple[Layer, ...]
+    layers: tuple[LayerFigures, ...]
     files: tuple[Path, ...] = ()
 
     @property
@@ -59,7 +59,7 @@ class Report:
         return "\n".join([f"{self.name} for {self.target}", *lines])
 
 
-def _figures(part: Layer | Report) -> tuple[str, str, str]:
+def _figures(part: LayerFigures | Report) -> tuple[str, str, str]:
     return f"{part.ram_bytes:,}", f"{part.flash_bytes:,}", f"{part.macs:,}"
 
 

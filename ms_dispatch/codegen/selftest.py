@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from ms_dispatch.codegen import spelling
 from ms_dispatch.codegen.host import kernel_units
 from ms_dispatch.codegen.known_answers import KnownAnswers, known_answers
-from ms_dispatch.codegen.planning import Step
 from ms_dispatch.codegen.project import Project
-from ms_dispatch.codegen.registry import HOST
 from ms_dispatch.codegen.sources import read_source
-from ms_dispatch.graph import Graph
+from ms_dispatch.codegen.targets import HOST
 from ms_dispatch.operators.rules import Array
+from ms_dispatch.program import Buffer
 
 #: Of a longer layer of floats, this many evenly spaced elements are checked.
 _MOST_SAMPLED = 256
 #: How far a float may be off, as a share of its layer's largest magnitude.
-_TOLERANCE = 1e-3
-_KINDS = {"float32": "FLOATS", "float64": "DOUBLES", "int8": "SIGNED", "uint8": "UNSIGNED"}
+_TOLERANCE, _HALF_TOLERANCE = 1e-3, 1e-2
 
 _CMAKE = """\
 cmake_minimum_required(VERSION 3.13)
@@ -112,9 +110,9 @@ int main(void) {{
 """
 
 
-def companion_files(project: Project, graph: Graph, steps: Sequence[Step]) -> dict[str, str]:
-    name, tasks = project.printout.name, [block.coder.task for block in project.blocks]
-    answers = known_answers(graph, tasks, steps, project.interface)
+def companion_files(project: Project) -> dict[str, str]:
+    name, tasks = project.printout.name, [layer.task for layer in project.layers]
+    answers = known_answers(project.graph, tasks, project.steps, project.interface)
     files = {
         f"{name}_example/CMakeLists.txt": _cmake(project, has_selftest=answers is not None),
         f"{name}_example/main.c": _main(project, answers),
@@ -151,59 +149,55 @@ def _main(project: Project, answers: KnownAnswers | None) -> str:
 
 
 def _selftest(project: Project, answers: KnownAnswers) -> str:
-    name, offsets = project.printout.name, project.printout.offsets
-    assert offsets is not None
+    name = project.printout.name
     arrays: list[str] = []
     fill: list[str] = []
     checks: list[str] = []
     for at, x in enumerate(answers.inputs):
         arrays += spelling.array_definition(f"sample_{at}", x)
         fill.append(f"  memcpy({name}_input(arena, {at}), sample_{at}, {x.nbytes});")
-    subjects = [
-        (
-            str(a.layer),
-            f"layer {a.layer}: {project.blocks[a.layer].title}",
-            offsets[a.buffer],
-            a.values,
-        )
-        for a in answers.layers
-    ]
-    subjects += [
-        ("OUTPUTS", f"output {port.name}", project.offset(port), values.ravel())
-        for port, values in zip(project.interface.outputs, answers.outputs, strict=True)
-    ]
-    for layer, title, offset, values in subjects:
-        kind, step, tolerance, expected = _comparison(values, is_output=layer == "OUTPUTS")
-        array = f"expected_{len(checks)}"
+    for layer, title, buffer, values in _subjects(project, answers):
+        expected, step, tolerance = _comparison(values, is_output=layer == "OUTPUTS")
+        array, kind = f"expected_{len(checks)}", expected.dtype.name.upper()
         arrays += spelling.array_definition(array, expected)
-        fields = f"{offset}, {kind}, {expected.size}, {step}, {tolerance:.3g}, {array}"
-        checks.append(f"    {{{layer}, {fields},\n     {_string(title)}}},")
+        fields = [
+            layer,
+            project.offset(buffer),
+            kind,
+            expected.size,
+            step,
+            f"{tolerance:.3g}",
+            array,
+        ]
+        checks.append(f"    {{{', '.join(map(str, fields))},\n     {_string(title)}}},")
     return _SELFTEST.format(
         name=name,
         NAME=name.upper(),
         arrays="\n".join(arrays),
-        checks="\n".join(checks) or '    {OUTPUTS, 0, BYTES, 0, 1, 0, NULL, ""},',
+        checks="\n".join(checks) or '    {OUTPUTS, 0, UINT8, 0, 1, 0, NULL, ""},',
         fill="\n".join(fill),
     )
 
 
-def _comparison(values: Array, is_output: bool) -> tuple[str, int, float, Array]:
-    """How a buffer is read, the step between checked elements, the tolerance, and what is due."""
-    if values.dtype == np.float16:
-        return (
-            "HALVES",
-            1,
-            10 * _TOLERANCE * float(abs(values[np.isfinite(values)]).max(initial=1)),
-            values,
-        )
-    if values.dtype.name not in _KINDS:
-        return "BYTES", 1, 0, values.view(np.uint8)
+def _subjects(project: Project, answers: KnownAnswers) -> Iterator[tuple[str, str, Buffer, Array]]:
+    """When each buffer is checked, what the failure is called, and what the buffer should hold."""
+    for answer in answers.layers:
+        title = f"layer {answer.layer}: {project.layers[answer.layer].title}"
+        yield str(answer.layer), title, answer.buffer, answer.values
+    for port, values in zip(project.interface.outputs, answers.outputs, strict=True):
+        yield "OUTPUTS", f"output {port.name}", port.tensor.buffer, values.ravel()
+
+
+def _comparison(values: Array, is_output: bool) -> tuple[Array, int, float]:
+    """The elements that are checked, the step between them, and the tolerance."""
     if values.dtype.kind != "f":
-        return _KINDS[values.dtype.name], 1, 1, values
+        may_be_quantised = values.dtype.kind in "iu" and values.itemsize <= 2
+        return (values, 1, 1) if may_be_quantised else (values.view(np.uint8), 1, 0)
     # An odd step does not keep to the same few channels.
     step = 1 if is_output else values.size // _MOST_SAMPLED | 1
     largest = float(abs(values[np.isfinite(values)]).max(initial=1e-3))
-    return _KINDS[values.dtype.name], step, _TOLERANCE * largest, values[::step]
+    share = _HALF_TOLERANCE if values.dtype == np.float16 else _TOLERANCE
+    return values[::step], step, share * largest
 
 
 def _string(text: str) -> str:

@@ -22,18 +22,28 @@ def has_c_type(dtype: np.dtype[Any]) -> bool:
 
 def literal(value: Any) -> str:
     """A NumPy scalar as an exact C constant. A float gets the fewest digits that do."""
-    if value.dtype in (np.float32, np.float64) and np.isfinite(value):
-        digits = np.format_float_scientific(value, trim="-")
-        if value == 0 or 1e-4 <= abs(value) < 1e7:
-            digits = np.format_float_positional(value, trim="0")
-        return digits + ("f" if value.dtype == np.float32 else "")
-    return spell_literal(value)
+    (text,) = literals(np.asarray(value))
+    return text
 
 
-def literals(array: np.ndarray[Any, Any]) -> Iterable[str]:
-    if array.dtype.kind in "iu" and array.itemsize < 4:
-        return map(str, array.ravel().tolist())
-    return map(literal, array.ravel())
+def operand(value: Any) -> str:
+    """A literal that may follow any operator, even a minus."""
+    text = literal(value)
+    return f"({text})" if text.startswith("-") else text
+
+
+def literals(array: np.ndarray[Any, Any]) -> list[str]:
+    flat = array.ravel()
+    if flat.dtype.kind in "iu" and flat.itemsize < 4:
+        return list(map(str, flat.tolist()))
+    if flat.dtype not in (np.float32, np.float64):
+        return list(map(spell_literal, flat))
+    suffix = "f" if flat.dtype == np.float32 else ""
+    with np.printoptions(legacy=False):
+        texts = [f"{x!s}{suffix}" for x in flat]
+    for at in np.flatnonzero(~np.isfinite(flat)):
+        texts[at] = spell_literal(flat[at])
+    return texts
 
 
 def wrapped(items: Iterable[str], indent: int = 4) -> list[str]:
@@ -72,9 +82,18 @@ def initializer(fields: Mapping[str, Any]) -> list[str]:
 
 
 def _field(name: str, value: Any) -> str:
-    if isinstance(value, (float, np.floating)):
-        return f".{name} = {literal(np.float32(value))}"
-    return f".{name} = {value if isinstance(value, str) else int(value)}"
+    return f".{name} = {_initial_value(value)}"
+
+
+def _initial_value(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if np.ndim(value):
+        return f"{{{', '.join(map(_initial_value, value))}}}"
+    number = np.asarray(value)[()]
+    if number.dtype.kind != "f":
+        return str(int(number))
+    return literal(np.float32(number) if np.float32(number) == number else number)
 
 
 def comment(text: str) -> list[str]:

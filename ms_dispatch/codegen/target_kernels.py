@@ -11,7 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ms_dispatch.codegen.registry import ANY, PORTABLE, precision_of
+from ms_dispatch.codegen.registry import ANY, precision_of
+from ms_dispatch.codegen.targets import PORTABLE
 from ms_dispatch.dispatch import Place, Registry
 from ms_dispatch.graph import Choice, Node
 

@@ -6,8 +6,8 @@ import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from ms_dispatch.codegen.registry import PORTABLE
 from ms_dispatch.codegen.target_kernels import TargetKernel, target_kernels
+from ms_dispatch.codegen.targets import PORTABLE
 from ms_dispatch.graph import Dim
 from ms_dispatch.graph.formulas import Expression, Term, literal, variable
 from ms_dispatch.operators._interpreter import make_loop, overwritable

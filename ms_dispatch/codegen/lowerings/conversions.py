@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.codegen.lowerings._tasks import compute, kernel, loop
+from ms_dispatch.graph.dtypes import dtype_of
 from ms_dispatch.graph.formulas import Term, cast, divide, minimum, rint, where
 from ms_dispatch.operators._integer import BYTE_TYPES
 from ms_dispatch.operators.lowering import Lowering
-from ms_dispatch.operators.quantize import dequantizes_to_float32, quantizes_to_bytes
+from ms_dispatch.operators.quantize import dequantizes_to_float32
 from ms_dispatch.operators.rules import normalize_axis
 from ms_dispatch.program import Tensor
 
@@ -22,7 +23,14 @@ def _spread(task: Lowering, parameter: Tensor | None, x: Tensor, axis: int) -> T
     return task.reshape(parameter, (parameter.size, *[1] * (x.ndim - axis - 1)))
 
 
-@kernel("QuantizeLinear", "float32", when=quantizes_to_bytes)
+def _has_exact_steps(x: Any, scale: Any, zero: Any = None, **attributes: int) -> bool:
+    """Whether float32 holds every value of the quantised type."""
+    kind = dtype_of(attributes.get("output_dtype") or 2) if zero is None else zero.dtype
+    is_plain = attributes.get("precision", 0) in (0, 1) and not attributes.get("block_size")
+    return is_plain and scale.dtype == np.float32 and kind.name in (*BYTE_TYPES, "int16", "uint16")
+
+
+@kernel("QuantizeLinear", "float32", when=_has_exact_steps)
 def lower_quantize(
     task: Lowering, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, **_: int
 ) -> Tensor:

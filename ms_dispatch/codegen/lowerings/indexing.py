@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.codegen.lowerings._tasks import NUMBERS, REALS, kernel, loop
+from ms_dispatch.codegen.lowerings._tasks import NUMBERS, REALS, compute, kernel, loop
 from ms_dispatch.codegen.spelling import c_type
+from ms_dispatch.graph.formulas import Term, cast
 from ms_dispatch.operators import _sampling
+from ms_dispatch.operators._integer import BYTE_TYPES
 from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.operators.resize import stretches_of
 from ms_dispatch.operators.rules import Array, ints, normalize_axis
@@ -145,7 +147,8 @@ def lower_trilu(task: Lowering, x: Tensor, k: Tensor | None = None, *, upper: in
 
 def _is_separable(x: Any, *others: Any, mode: str = "nearest", **attributes: Any) -> bool:
     crops = attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-    return not crops and (mode == "nearest" or x.dtype.name in REALS)
+    blends = x.dtype.name in REALS or (mode == "linear" and x.dtype.name in BYTE_TYPES)
+    return not crops and (mode == "nearest" or blends)
 
 
 @kernel("Resize", "any", when=_is_separable)
@@ -163,11 +166,13 @@ def lower_resize(
 ) -> Tensor:
     """Resizes an axis at a time, from tables of the inputs that each output reads."""
     coordinates = _sampling.Coordinates[coordinate_transformation_mode.upper()]
+    dtype = x.dtype
+    working = dtype if mode == "nearest" or dtype.kind == "f" else np.dtype(np.float32)
     for axis, stretch in stretches_of(x, scales, sizes, mode=mode, **attributes).items():
         if stretch.is_identity:
             continue
         y = task.allocate(
-            x.dtype, (*x.shape[:axis], stretch.outputs, *x.shape[axis + 1 :]), x.order
+            working, (*x.shape[:axis], stretch.outputs, *x.shape[axis + 1 :]), x.order
         )
         at, size = _sampling.source_coordinates(stretch, coordinates, 0, 1), int(stretch.inputs)
         if y.size and mode == "nearest":
@@ -177,7 +182,12 @@ def lower_resize(
         elif y.size:
             _blend(task, x, y, axis, _blending_matrix(at, stretch, mode, **attributes))
         x = y
-    return x
+    return x if x.dtype == dtype else compute(task, partial(_truncated, dtype), x)[0]
+
+
+def _truncated(dtype: np.dtype[Any], blend: Term) -> Any:
+    """A blend of equal integers must not fall a rounding error short of them."""
+    return cast(blend * (1 + 2**-20), dtype)
 
 
 def _blending_matrix(
@@ -202,10 +212,10 @@ def _blending_matrix(
 def _blend(task: Lowering, x: Tensor, y: Tensor, axis: int, matrix: Array) -> None:
     taps = int((matrix != 0).sum(1).max())
     places = np.argsort(matrix == 0, axis=1, kind="stable")[:, :taps]
-    weights = np.take_along_axis(matrix, places, 1).astype(x.dtype)
+    weights = np.take_along_axis(matrix, places, 1).astype(y.dtype)
     tables = (places * int(x.strides[axis])).astype(np.int32), weights
     body = f"""
-        {c_type(x.dtype)} sum = 0;
+        {c_type(y.dtype)} sum = 0;
         for (int32_t k = 0; k < {taps}; k++) {{
           if ((&$2)[k] != 0) sum += (&$2)[k] * (&$0)[(&$1)[k]];
         }}

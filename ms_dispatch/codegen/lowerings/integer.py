@@ -10,7 +10,7 @@ import numpy as np
 
 from ms_dispatch.codegen.lowerings._tasks import call, compute, kernel, loop, window_fields
 from ms_dispatch.codegen.lowerings.windows import pool_fields
-from ms_dispatch.codegen.registry import CORTEX_M
+from ms_dispatch.codegen.targets import CORTEX_M
 from ms_dispatch.errors import ExportError
 from ms_dispatch.graph import constant_of
 from ms_dispatch.graph.formulas import Term, cast, maximum, minimum, rint

@@ -48,7 +48,7 @@ def lower_recurrent(task: Lowering, *inputs: Any, **attributes: Any) -> tuple[Te
             "backwards": at == 1 or attributes.get("direction") == "reverse",
             "linear_before_reset": attributes.get("linear_before_reset", 0),
             "input_forget": attributes.get("input_forget", 0),
-            "clip": float(attributes.get("clip") or inf),
+            "clip": np.float32(attributes.get("clip") or inf),
         }
         chosen = names[at * count : (at + 1) * count]
         fields |= {
