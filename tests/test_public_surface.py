@@ -96,7 +96,7 @@ OBJECTS = {
     """,
     "RuntimeNode": "attributes inputs outputs provenance",
     "GraphKernelBuilder": "build(subgraph) finish()",
-    "Subgraph": "dynamic inputs members nodes ops outputs traced reference(*arrays)",
+    "Subgraph": "dynamic inputs nodes ops outputs reference(*arrays)",
     "capture()": "explain(*arguments, **keywords)",
     "compare()": "detail kernel node nodes op value",
     "export_c()": "files flash_bytes layers macs name ram_bytes target",
@@ -154,11 +154,11 @@ OBJECTS = {
         register_custom_ops_library(path)
     """,
     "OperatorCoder": """
-        consumers inputs layout node outputs prints_lowered_tasks producers task
+        consumers inputs layout node outputs producers
         accepts(node) emit(context) prepare(context)
     """,
     "Context": """
-        flash_bytes lines name printout scratch target threads
+        name target threads
         c_type(tensor) constant(content) declare(text) emit(*lines) include(header)
         literal(value, dtype=) parameters(struct, fields) pointer(tensor) workspace(size)
     """,

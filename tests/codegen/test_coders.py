@@ -87,7 +87,7 @@ def test_a_vendors_coder_gets_the_integer_convolutions_that_it_accepts(tmp_path)
 
         @classmethod
         def accepts(cls, node):
-            return node.attributes.get("group", 1) == 1
+            return node.inputs[0].shape[1] == node.inputs[1].shape[1]
 
         def emit(self, context):
             x, w, *_ = self.inputs
@@ -99,6 +99,37 @@ def test_a_vendors_coder_gets_the_integer_convolutions_that_it_accepts(tmp_path)
             msd.export_c(layer_model(name, np.int8)[0], tmp_path / name / target, target=target)
     assert seen == [(np.int8, 1, (19, 8, 3, 3), np.int8)]
     assert '#include "vendor.h"' in (tmp_path / "conv" / "cortex-m" / "net.c").read_text()
+
+
+def test_a_coded_product_keeps_its_count_of_work(tmp_path):
+    nodes = [node("Conv", "x w", "c"), node("Flatten", "c", "f"), node("Gemm", "f m", "y")]
+    source = model(nodes, {"x": random(1, 2, 4, 4)}, {"w": random(3, 2, 3, 3), "m": random(12, 5)})
+
+    @register("board", "any", "Conv")
+    @register("board", "any", "Gemm")
+    class Vendor(OperatorCoder):
+        def __init__(self):
+            self.function = "vendor"
+
+        def emit(self, context):
+            context.emit(f"{self.function}();")
+
+    report = msd.export_c(source, tmp_path, target="board")
+    assert [(each.coder, each.macs) for each in report.layers] == [("Vendor", 216), ("Vendor", 60)]
+
+
+def test_parameters_and_literals_are_exact(tmp_path):
+    @register("portable", "float64", "Abs")
+    class Constants(OperatorCoder):
+        def emit(self, context):
+            context.declare("typedef struct { double gain; int pads[2]; } Settings;")
+            given = context.parameters("Settings", {"gain": 0.1, "pads": (3, -4)})
+            y, least = context.pointer(self.outputs[0]), context.literal(-1e-45)
+            context.emit(f"{y}[0] = {given}.gain * {given}.pads[1];", f"{y}[1] = -{least};")
+
+    feed = {"x": np.zeros(2)}
+    msd.export_c(model([node("Abs", "x", "y")], feed), tmp_path)
+    assert run_exported(tmp_path, [feed], [feed["x"]])[0][0].tolist() == [0.1 * -4, 2.0**-149]
 
 
 def test_a_target_of_a_users_own_falls_back_to_portable(tmp_path):

@@ -11,6 +11,7 @@ from ms_dispatch.errors import ExportError
 from tests.support.exported import (
     SANITIZED,
     STRICT,
+    WARNINGS,
     run_exported,
     run_program,
     run_selftest,
@@ -126,8 +127,8 @@ def test_the_host_target_runs_the_simd_kernels_on_threads(tmp_path):
     feed = {"x": codes(64, 200)}
     source = model([node("MatMulInteger", "x w", "y")], feed, {"w": codes(200, 90)})
     msd.export_c(source, tmp_path, target="host", threads=2)
-    want = [feed["x"].astype(np.int32) @ codes(200, 90)]
-    assert_same(run_exported(tmp_path, [feed, feed], want, flags=SANITIZED), [want, want])
+    want, flags = [feed["x"].astype(np.int32) @ codes(200, 90)], [*WARNINGS, *SANITIZED]
+    assert_same(run_exported(tmp_path, [feed, feed], want, flags=flags), [want, want])
 
 
 @pytest.mark.slow
@@ -156,6 +157,12 @@ def test_a_refusal_names_every_node_and_writes_nothing(tmp_path):
     named = set(re.findall(r"node '(.*?)'", str(refusal.value)))
     assert named == {"custom", "first search", "second search", "determinant", "reshape"}
     assert contents(tmp_path) == {}
+
+
+def test_an_open_dim_does_not_hide_the_other_obstacles(tmp_path):
+    source = model([node("Unique", "x", "y", "search")], {"x": (np.float32, ["n"])})
+    with pytest.raises(ExportError, match=r"input 'x'.*\n.*'search'"):
+        msd.export_c(source, tmp_path)
 
 
 def test_random_numbers_are_refused_even_for_the_host(tmp_path):

@@ -76,6 +76,21 @@ def test_products_whose_results_are_not_bytes(tmp_path, target):
     assert_same(run_exported(tmp_path, [feed], want)[0], want)
 
 
+@pytest.mark.parametrize("target", ["portable", "host"])
+def test_layers_that_only_the_portable_kernels_have(tmp_path, target):
+    nodes = [
+        node("Resize", "codes _ growth", "wide", mode="linear"),
+        node("QuantizeLinear", "x step zero", "fine"),
+    ]
+    feed = {"codes": codes(1, 2, 3, 4), "x": random(50)}
+    constants = {"growth": np.float32([1, 1, 2, 2]), "step": np.float32(5e-5), "zero": np.int16(9)}
+    source = model(nodes, feed, constants, "wide fine")
+    msd.export_c(source, tmp_path, target=target)
+    want, how = run_onnxruntime(source, feed), {"flags": ["-O0"]} if target == "host" else {}
+    assert_same(run_exported(tmp_path, [feed], want, **how)[0], want)
+    assert "passed" in run_selftest(tmp_path, **how).stdout
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["armv8-a", "armv8.2-a+dotprod"])
 def test_the_host_kernels_on_aarch64(tmp_path, architecture):

@@ -9,7 +9,8 @@ import onnx
 
 from tests.support.needs import ROOT, require
 
-STRICT = ["-std=c99", "-pedantic-errors", "-Wall", "-Wextra", "-Werror"]
+WARNINGS = ["-Wall", "-Wextra", "-Werror"]
+STRICT = ["-std=c99", "-pedantic-errors", *WARNINGS]
 SANITIZED = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 _BOARD = ROOT / "examples" / "firmware"
 _M4 = [
