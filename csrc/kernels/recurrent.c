@@ -1,5 +1,5 @@
-/* The steps of LSTM, GRU and RNN. One matrix product has projected every step's input already. */
-#include "kernels/gemm_product.h"
+/* The loop of LSTM, GRU and RNN. One matrix product has projected every step's input already. */
+#include "kernels/recurrent_cells.h"
 #include "kernels/stopping.h"
 
 /* H is the hidden size, and G the number of gates. Every tensor has contiguous rows. */
@@ -27,15 +27,6 @@ enum {
   RECURRENT_ACTIVATIONS,    /* an epilogue's params for each activation of each direction */
 };
 
-typedef enum Cell {
-  CELL_RNN,
-  CELL_GRU,
-  CELL_GRU_LINEAR_BEFORE_RESET,
-  CELL_LSTM,
-  CELL_LSTM_COUPLED, /* the forget gate is one minus the input gate */
-} Cell;
-
-#define CELL_ACTIVATIONS 3
 /* The rows that step together: their gates stay in cache, and amortise a read of the weights. */
 #define RECURRENT_BLOCK_ROWS 48
 
@@ -44,174 +35,9 @@ typedef struct RecurrentJob {
   int64_t parts, part_size; /* of the batch */
 } RecurrentJob;
 
-/* A block of the batch, going through the steps in one direction. */
-typedef struct Recurrence {
-  Cell cell;
-  int64_t rows, hidden;
-  float clip;
-  Epilogue activations[CELL_ACTIVATIONS];
-  RightMatrix weights, candidate_weights;
-  const float *bias, *peepholes;
-  /* Dense rows of H floats: the state, and what a step makes of it. */
-  float *h, *c, *next_h, *next_c;
-  float *gates; /* rows of G * H floats */
-  const float *projected;
-  int64_t projected_stride;
-  bool is_odd_step;
-} Recurrence;
-
 MSD_INLINE int64_t recurrent_scratch_floats(const MsdCall *call) {
   const int64_t *shape = call->outputs[RECURRENT_LAST_H].shape;
   return 8 * round_up(min_i64(shape[1], RECURRENT_BLOCK_ROWS) * shape[2], PANEL);
-}
-
-/* Activation number `which`, in place, on `columns` floats of each row. */
-static void activate_gates(const Recurrence *r, int which, float *gates, int64_t stride,
-                           int64_t columns) {
-  if (r->clip < INFINITY) {
-    const Epilogue clip = {.activation = ACTIVATION_CLIP, .alpha = -r->clip, .beta = r->clip};
-    activate_rows(&clip, gates, stride, r->rows, columns);
-  }
-  activate_rows(&r->activations[which], gates, stride, r->rows, columns);
-}
-
-/* out = left @ weights + bias + addend, where `left` has dense rows of H floats. */
-static void multiply_state(const Recurrence *r, const float *left, RightMatrix weights,
-                           int64_t columns, float *out, int64_t out_stride, const float *bias,
-                           const float *addend) {
-  const Epilogue epilogue = {.bias = bias};
-  const Product product = {
-      .rows = r->rows,
-      .columns = columns,
-      .depth = r->hidden,
-      .left = left,
-      .left_stride = r->hidden,
-      .right = weights,
-      .out = out,
-      .out_stride = out_stride,
-      .epilogue = &epilogue,
-      .residual = addend,
-      .residual_stride = r->projected_stride,
-  };
-  if (!r->is_odd_step || r->rows > tile_rows(TILE_COLUMNS)) {
-    multiply(&product);
-    return;
-  }
-  /* Every other step goes through the weights backwards, and so starts with those that are still
-   * in cache. Where the weights overflow a cache, one order alone would never hit it. */
-  for (int64_t first = (columns - 1) / ROW_COLUMNS * ROW_COLUMNS; first >= 0;
-       first -= ROW_COLUMNS) {
-    Product part = product;
-    keep_columns(&part, first, min_i64(ROW_COLUMNS, columns - first));
-    multiply(&part);
-  }
-}
-
-/* sums += a * b */
-static void add_products(float *sums, const float *a, const float *b, int64_t length) {
-  for (int64_t i = 0; i < length; i += LANES) {
-    const int count = (int)min_i64(LANES, length - i);
-    const vf sum =
-        vf_fma(load_lanes(a + i, count), load_lanes(b + i, count), load_lanes(sums + i, count));
-    store_lanes(sums + i, sum, count);
-  }
-}
-
-/* out = a * b */
-static void store_products(float *out, const float *a, const float *b, int64_t length) {
-  for (int64_t i = 0; i < length; i += LANES) {
-    const int count = (int)min_i64(LANES, length - i);
-    store_lanes(out + i, load_lanes(a + i, count) * load_lanes(b + i, count), count);
-  }
-}
-
-static void step_rnn(const Recurrence *r) {
-  multiply_state(r, r->h, r->weights, r->hidden, r->next_h, r->hidden, r->bias, r->projected);
-  activate_gates(r, 0, r->next_h, r->hidden, r->hidden);
-}
-
-/* The gates are update, reset and candidate. The candidate is built in `next_h`. */
-static void step_gru(const Recurrence *r) {
-  const int64_t hidden = r->hidden, stride = 2 * hidden;
-  const float *projected_candidate = r->projected + 2 * hidden;
-  const float *candidate_bias = r->bias ? r->bias + 2 * hidden : NULL;
-  multiply_state(r, r->h, r->weights, stride, r->gates, stride, r->bias, r->projected);
-  activate_gates(r, 0, r->gates, stride, stride);
-  if (r->cell == CELL_GRU_LINEAR_BEFORE_RESET) {
-    multiply_state(r, r->h, r->candidate_weights, hidden, r->next_c, hidden, candidate_bias, NULL);
-    for (int64_t row = 0; row < r->rows; row++) {
-      float *candidate = r->next_h + row * hidden;
-      memcpy(candidate, projected_candidate + row * r->projected_stride, hidden * sizeof(float));
-      add_products(candidate, r->gates + row * stride + hidden, r->next_c + row * hidden, hidden);
-    }
-  } else {
-    for (int64_t row = 0; row < r->rows; row++) {
-      store_products(r->next_c + row * hidden, r->gates + row * stride + hidden,
-                     r->h + row * hidden, hidden);
-    }
-    multiply_state(r, r->next_c, r->candidate_weights, hidden, r->next_h, hidden, candidate_bias,
-                   projected_candidate);
-  }
-  activate_gates(r, 1, r->next_h, hidden, hidden);
-  for (int64_t row = 0; row < r->rows; row++) {
-    for (int64_t i = 0; i < hidden; i += LANES) {
-      const int count = (int)min_i64(LANES, hidden - i);
-      const int64_t at = row * hidden + i;
-      const vf update = load_lanes(r->gates + row * stride + i, count);
-      const vf fresh = (1.0f - update) * load_lanes(r->next_h + at, count);
-      store_lanes(r->next_h + at, vf_fma(update, load_lanes(r->h + at, count), fresh), count);
-    }
-  }
-}
-
-static void update_lstm_cells(const Recurrence *r) {
-  const int64_t hidden = r->hidden;
-  const bool is_coupled = r->cell == CELL_LSTM_COUPLED;
-  for (int64_t row = 0; row < r->rows; row++) {
-    const float *gates = r->gates + row * 4 * hidden, *c = r->c + row * hidden;
-    float *next_c = r->next_c + row * hidden, *next_h = r->next_h + row * hidden;
-    for (int64_t i = 0; i < hidden; i += LANES) {
-      const int count = (int)min_i64(LANES, hidden - i);
-      const vf input = load_lanes(gates + i, count);
-      const vf forget = is_coupled ? 1.0f - input : load_lanes(gates + 2 * hidden + i, count);
-      const vf fresh = input * load_lanes(gates + 3 * hidden + i, count);
-      const vf cell = vf_fma(forget, load_lanes(c + i, count), fresh);
-      store_lanes(next_c + i, cell, count);
-      store_lanes(next_h + i, cell, count);
-    }
-  }
-}
-
-/* The gates are input, output, forget and candidate; so are the peepholes, less the last. */
-static void step_lstm(const Recurrence *r) {
-  const int64_t hidden = r->hidden, stride = 4 * hidden;
-  float *output_gates = r->gates + hidden, *forget_gates = r->gates + 2 * hidden;
-  multiply_state(r, r->h, r->weights, stride, r->gates, stride, r->bias, r->projected);
-  if (r->peepholes) {
-    for (int64_t row = 0; row < r->rows; row++) {
-      const float *c = r->c + row * hidden;
-      add_products(r->gates + row * stride, r->peepholes, c, hidden);
-      add_products(forget_gates + row * stride, r->peepholes + 2 * hidden, c, hidden);
-    }
-    activate_gates(r, 0, r->gates, stride, hidden);
-    activate_gates(r, 0, forget_gates, stride, hidden);
-  } else {
-    activate_gates(r, 0, r->gates, stride, 3 * hidden);
-  }
-  activate_gates(r, 1, r->gates + 3 * hidden, stride, hidden);
-  update_lstm_cells(r);
-  if (r->peepholes) {
-    for (int64_t row = 0; row < r->rows; row++) {
-      add_products(output_gates + row * stride, r->peepholes + hidden, r->next_c + row * hidden,
-                   hidden);
-    }
-    activate_gates(r, 0, output_gates, stride, hidden);
-  }
-  activate_rows(&r->activations[2], r->next_h, hidden, r->rows, hidden);
-  for (int64_t row = 0; row < r->rows; row++) {
-    float *h = r->next_h + row * hidden;
-    store_products(h, h, output_gates + row * stride, hidden);
-  }
 }
 
 MSD_INLINE const float *of_direction(const MsdCall *call, int32_t input, int64_t direction) {
@@ -261,6 +87,7 @@ static Recurrence start_recurrence(const MsdCall *call, int64_t direction, int64
     const int64_t index = direction * CELL_ACTIVATIONS + which;
     r.activations[which] = read_activation(call, RECURRENT_ACTIVATIONS + index * EPILOGUE_PARAMS);
   }
+  r.is_usual = has_usual_gates(&r);
   const MsdTensor *h = optional_input(call, RECURRENT_INITIAL_H);
   const MsdTensor *c = optional_input(call, RECURRENT_INITIAL_C);
   for (int64_t row = 0; row < rows; row++) {
@@ -305,16 +132,12 @@ static void run_recurrence(void *context, int64_t item, int32_t thread) {
   const float *inputs = (const float *)projected->data + first * projected->strides[1] +
                         direction * projected->strides[2];
   Recurrence r = start_recurrence(call, direction, first, rows, scratch);
+  r.to_next_step = is_reversed ? -projected->strides[0] : projected->strides[0];
   for (int64_t taken = 0; taken < steps; taken++) {
     const int64_t step = is_reversed ? steps - 1 - taken : taken;
     r.projected = inputs + step * projected->strides[0];
-    if (r.cell == CELL_RNN) {
-      step_rnn(&r);
-    } else if (r.cell < CELL_LSTM) {
-      step_gru(&r);
-    } else {
-      step_lstm(&r);
-    }
+    if (taken + 1 == steps) r.to_next_step = 0;
+    take_step(&r);
     commit_step(&r, call, direction, first, step);
     if (taken % 16 == 15) allow_stop(call);
   }

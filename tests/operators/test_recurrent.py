@@ -73,6 +73,14 @@ def test_sizes_without_optional_inputs(op, attributes, batch, hidden):
     check_op(op, x, w, r, constants=(1, 2), **attributes, **CLOSE)
 
 
+@pytest.mark.parametrize(("batch", "hidden"), [(1, 32), (1, 19), (4, 32)])
+@pytest.mark.parametrize(("op", "attributes"), CELLS[2:4], ids=str)
+def test_the_usual_cells_with_a_bias_and_a_state(op, attributes, batch, hidden):
+    inputs = layer_inputs(op, 4, batch, hidden, "bidirectional")
+    inputs.pop("p", None)
+    check_op(op, *inputs.values(), direction="bidirectional", **attributes, **CLOSE)
+
+
 @pytest.mark.parametrize("op", GATES)
 def test_batch_first_is_the_transpose(op):
     inputs = layer_inputs(op, direction="bidirectional")
