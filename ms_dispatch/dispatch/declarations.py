@@ -31,6 +31,8 @@ class Declarations(NamedTuple):
     native: bool = False
     #: Whether it came with ms_dispatch.
     builtin: bool = False
+    #: The ISA level that a built-in native kernel was compiled for.
+    level: str = ""
 
 
 def checked_scalars(name: Any, priority: Any, version: Any, when: Any) -> None:

@@ -52,7 +52,7 @@ class KernelEntry:
         self.place, self.priority = declared.place, declared.priority
         self.inputs, self.outputs = declared.inputs, declared.outputs
         self.opsets, self.version, self.when = declared.opsets, declared.version, declared.when
-        self.native, self.builtin = declared.native, declared.builtin
+        self.native, self.builtin, self.level = declared.native, declared.builtin, declared.level
         #: Sorts the kernels of one position in the scope, best first.
         self.precedence = -self.priority, self.place.count(ANY), -next(_serials)
         self.public = Kernel(self)

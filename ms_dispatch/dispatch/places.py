@@ -113,6 +113,12 @@ class Place(_Fields):
         return "/".join(self)
 
 
+@functools.lru_cache(maxsize=1024)
+def overlap(a: Place, b: Place) -> bool:
+    """Whether something can be at both places."""
+    return all(x == y or ANY in (x, y) for x, y in zip(a, b, strict=True))
+
+
 def as_place(place: Place | str) -> Place:
     """A Place, or the Place of everything on a target."""
     if isinstance(place, Place):

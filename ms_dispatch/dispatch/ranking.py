@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS, Place, is_floating, rank_of_layout
+from ms_dispatch.dispatch.places import (
+    ANY,
+    ARRAY_LAYOUTS,
+    Place,
+    is_floating,
+    overlap,
+    rank_of_layout,
+)
+from ms_dispatch.dispatch.reasons import why_ahead, why_behind
 from ms_dispatch.dispatch.registry import Registry
 from ms_dispatch.dispatch.traits import Form, Traits, describe, describe_spec, host_view, targets
 
@@ -123,12 +131,16 @@ def first_choice(
     attributes: Mapping[str, Any],
 ) -> Verdict | None:
     """The planner's short cut to the first of `rank_kernels`, which asks few predicates."""
-    fitting = (m for m in matches if not m.objections and allows(m.kernel, specs, attributes))
+    fitting = [match for match in matches if not match.objections]
+    only_ours = all(match.kernel.builtin for match in fitting)
     accepted: list[Match] = []
     for match in fitting:
-        accepted.append(match)
-        if not pins and match.kernel.name != accepted[0].kernel.name:
-            break
+        if allows(match.kernel, specs, attributes):
+            accepted.append(match)
+            best = accepted[0].kernel
+            # The reason names a rival, unless that is one of ours too.
+            if not pins and ((only_ours and best.level) or match.kernel.name != best.name):
+                break
     return next(iter(_justify(accepted, pins, arrays, specs)), None)
 
 
@@ -185,7 +197,7 @@ def _best_position(
     """The first entry of the scope under which the kernel fits, or else why none does."""
     nearest: tuple[int, list[str]] | None = None
     for position, entry in enumerate(places):
-        if all(a == b or ANY in (a, b) for a, b in zip(entry, kernel.place, strict=True)):
+        if overlap(entry, kernel.place):
             objections = list(_objections(op, kernel, entry, places, arrays))
             if not objections:
                 return position, objections
@@ -281,37 +293,7 @@ def _justify(
     if not accepted:
         return []
     best, *rest = accepted
-    losers = [Verdict(match.kernel, True, _why_behind(match, best)) for match in rest]
+    losers = [Verdict(match.kernel, True, why_behind(match, best)) for match in rest]
     # One kernel is often registered at several places, and says little as its own rival.
     rival = next((match for match in rest if match.kernel.name != best.kernel.name), None)
-    return [Verdict(best.kernel, True, _why_ahead(best, rival or next(iter(rest), None))), *losers]
-
-
-def _deciding_rule(a: Match, b: Match) -> int:
-    return next(rule for rule, (x, y) in enumerate(zip(a.order, b.order, strict=True)) if x != y)
-
-
-def _why_ahead(best: Match, second: Match | None) -> str:
-    if second is None:
-        return "the only kernel that fits"
-    ours = best.kernel
-    if ours.builtin and ours.native and second.kernel.builtin and second.position >= best.position:
-        precision = "" if ours.place.precision == ANY else f" for {ours.place.precision}"
-        return f"the best built-in kernel{precision} on this machine"
-    other = second.kernel.name
-    return (
-        f"its place is earlier in the scope than that of {other}",
-        f"higher priority than {other}",
-        f"a more specific place than {other}",
-        f"newer than {other}",
-    )[_deciding_rule(best, second)]
-
-
-def _why_behind(match: Match, best: Match) -> str:
-    other = best.kernel.name
-    return (
-        f"its place is later in the scope than that of {other}",
-        f"lower priority than {other}",
-        f"a less specific place than {other}",
-        f"older than {other}",
-    )[_deciding_rule(best, match)]
+    return [Verdict(best.kernel, True, why_ahead(best, rival or next(iter(rest), None))), *losers]

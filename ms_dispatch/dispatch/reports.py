@@ -11,9 +11,12 @@ from ms_dispatch.dispatch.traits import describe
 from ms_dispatch.errors import DispatchError
 
 if TYPE_CHECKING:
-    from ms_dispatch.dispatch.entries import OpEntry
+    from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
 
 _NEAREST_KERNELS = 6
+
+#: Outcome, name, place, priority, reason and source.
+Row = tuple[str, ...]
 
 
 class Explanation(str):
@@ -34,30 +37,46 @@ def spell_call(op: OpEntry, arguments: Sequence[Any], attributes: Mapping[str, A
 
 
 def explanation(call: str, places: Sequence[Place], verdicts: Sequence[Verdict]) -> Explanation:
-    lines = [f"{call} in the scope {spell_scope(places)}"]
-    if not any(verdict.accepted for verdict in verdicts):
-        lines.append("  no kernel fits")
-    return Explanation("\n".join(lines + table(verdicts)))
+    outcome = f"runs {verdicts[0].kernel.name}" if verdicts[0].accepted else "has no kernel"
+    lines = [f"{call} {outcome} in the scope {spell_scope(places)}", *_table(_rows(verdicts))]
+    return Explanation("\n".join(lines))
 
 
 def miss(call: str, places: Sequence[Place], verdicts: Sequence[Verdict]) -> DispatchError:
+    rows = _rows(verdicts)
     lines = [f"no kernel for {call} in the scope {spell_scope(places)}"]
-    if verdicts:
-        lines += ["The nearest kernels:", *table(verdicts[:_NEAREST_KERNELS])]
-    if len(verdicts) > _NEAREST_KERNELS:
-        lines.append(f"  and {len(verdicts) - _NEAREST_KERNELS} more, which explain() lists")
+    if rows:
+        lines += ["The nearest kernels:", *_table(rows[:_NEAREST_KERNELS])]
+    if len(rows) > _NEAREST_KERNELS:
+        lines.append(f"  and {len(rows) - _NEAREST_KERNELS} more, which explain() lists")
     return DispatchError("\n".join(lines))
 
 
-def table(verdicts: Sequence[Verdict]) -> list[str]:
-    rows = []
-    for index, (kernel, accepted, reason) in enumerate(verdicts):
-        outcome = "rejected" if not accepted else "shadowed" if index else "chosen"
-        name = (
-            kernel.name if kernel.version is None else f"{kernel.name} (version {kernel.version})"
-        )
+def _rows(verdicts: Sequence[Verdict]) -> list[Row]:
+    """A row for each kernel, but one for all the rejected places of a built-in one."""
+    groups: dict[object, list[Verdict]] = {}
+    for verdict in verdicts:
+        is_shared = verdict.kernel.level and not verdict.accepted
+        groups.setdefault(verdict.kernel.name if is_shared else verdict.kernel, []).append(verdict)
+    rows: list[Row] = []
+    for (kernel, accepted, reason), *others in groups.values():
+        outcome = "rejected" if not accepted else "shadowed" if rows else "chosen"
+        version = "" if kernel.version is None else f" (version {kernel.version})"
         priority = "" if kernel is kernel.op.reference else f"priority {kernel.priority}"
-        rows.append((outcome, name, str(kernel.place), priority, reason, f"[{kernel.source}]"))
+        if others:
+            reason += f"; nor does it fit at {_spell_places([each.kernel for each in others])}"
+        source = f"[{kernel.source}]"
+        rows.append((outcome, kernel.name + version, str(kernel.place), priority, reason, source))
+    return rows
+
+
+def _spell_places(kernels: Sequence[KernelEntry]) -> str:
+    """Such as "cpu/{float32,float64}/any"."""
+    parts = [sorted(set(names)) for names in zip(*(each.place for each in kernels), strict=True)]
+    return "/".join(names[0] if len(names) == 1 else f"{{{','.join(names)}}}" for names in parts)
+
+
+def _table(rows: Sequence[Row]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     widths[-2:] = 0, 0
     return ["  " + "  ".join(map(str.ljust, row, widths)) for row in rows]

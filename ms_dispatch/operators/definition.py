@@ -190,7 +190,7 @@ class Operator:
                 name, priority = f"{stem}[{level}]", -100 + 10 * variants.priority + rank
                 for place in places:
                     declared = Declarations(
-                        place, name, priority, when=when, native=True, builtin=True
+                        place, name, priority, when=when, native=True, builtin=True, level=level
                     )
                     kernels.append((kernel, declared))
         op.add_all(kernels, definition_source(variants.lower))
