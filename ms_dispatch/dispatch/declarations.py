@@ -33,6 +33,8 @@ class Declarations(NamedTuple):
     builtin: bool = False
     #: The ISA level that a built-in native kernel was compiled for.
     level: str = ""
+    #: Whether the planner must pass it over.
+    eager_only: bool = False
 
 
 def checked_scalars(name: Any, priority: Any, version: Any, when: Any) -> None:

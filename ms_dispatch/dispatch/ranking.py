@@ -80,6 +80,8 @@ def match_kernels(
         position, objections = judged[alike]
         if kernel.opsets and (objection := _opset_objection(op, kernel.opsets, opset)):
             objections = [*objections, objection]
+        if kernel.declared.eager_only and any(x.form is Form.SPEC for x in arrays.values()):
+            objections = [*objections, "it serves eager calls only"]
         matches.append(Match(kernel, position, tuple(objections)))
     return sorted(matches, key=lambda match: match.order)
 

@@ -20,6 +20,8 @@ def why_ahead(best: Match, rival: Match | None) -> str:
     if kernel.level and (rival is None or rival.kernel.builtin):
         precision = "" if kernel.place.precision == ANY else f" for {kernel.place.precision}"
         return f"the best built-in kernel{precision}, compiled for {kernel.level}"
+    if kernel.declared.eager_only:
+        return "built in: it runs the native kernels of the ops that this one is made of"
     if rival is None:
         return "the only kernel that fits"
     other, rule = rival.kernel, _deciding_rule(best, rival)

@@ -38,6 +38,11 @@ def caller_source() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
+def is_ours(handle: Handle) -> bool:
+    """Whether ms_dispatch itself made the registration."""
+    return handle.source.startswith(_PACKAGE_FOLDER)
+
+
 @contextlib.contextmanager
 def recording() -> Iterator[list[Handle]]:
     """Lists what this thread registers within the block, but for our own lazy registrations."""
@@ -188,8 +193,9 @@ class Registry(Index):
                 older = changes.get(handle.key) or self._handles.get(handle.key, ())
                 changes[handle.key] = (handle, *older)
             self._update(changes)
-        if _recordings and not source.startswith(_PACKAGE_FOLDER):
-            _recordings.get(threading.get_ident(), []).extend(handles)
+        if _recordings:
+            recorded = _recordings.get(threading.get_ident(), [])
+            recorded += [handle for handle in handles if not is_ours(handle)]
         return handles
 
     def _update(self, changes: Mapping[Key, Sequence[Handle]]) -> None:
@@ -240,11 +246,11 @@ class WatchedRegistry(Registry):
             self.on_change()
 
 
-def snapshot_of(registry: Registry) -> Registry:
+def snapshot_of(registry: Registry, only: Callable[[Handle], bool] | None = None) -> Registry:
     """A copy that later changes to the registry, removals included, do not reach."""
     copy = Registry(registry.name, registry.key_names)
     with write_lock:
-        copy._update(registry._handles.copy())
+        copy._update({key: [*filter(only, kept)] for key, kept in registry._handles.items()})
     return copy
 
 

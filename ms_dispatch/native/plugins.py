@@ -21,7 +21,7 @@ class PluginKernel(NamedTuple):
     layout: str
     priority: int
     #: The first and last op version that it implements; None for all.
-    opsets: tuple[int, int] | None
+    opsets: tuple[int, int | None] | None
 
 
 def load_library(path: str | os.PathLike[str]) -> tuple[PluginKernel, ...]:
@@ -33,7 +33,7 @@ def load_library(path: str | os.PathLike[str]) -> tuple[PluginKernel, ...]:
     return tuple(PluginKernel(*fields[:7], _opsets(*fields[7:])) for fields in found)
 
 
-def _opsets(first: int, last: int) -> tuple[int, int] | None:
+def _opsets(first: int, last: int) -> tuple[int, int | None] | None:
     if not first and not last:
         return None
-    return first or 1, last or 2**31 - 1
+    return first or 1, last or None

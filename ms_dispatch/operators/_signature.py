@@ -14,6 +14,10 @@ from ms_dispatch.errors import InputError
 _NUMBERS = (bool, int, float)
 
 
+class CallError(InputError, TypeError):
+    """A call does not fit an op's parameters, for which a function would raise TypeError."""
+
+
 class Signature:
     """Puts a call's arguments in the one form that rules, references and lowerings take."""
 
@@ -31,13 +35,20 @@ class Signature:
     def attributes(self) -> tuple[str, ...]:
         return self._names(inspect.Parameter.KEYWORD_ONLY)
 
+    def check(self, count: int, attributes: Mapping[str, Any]) -> None:
+        """Raises unless the reference takes that many inputs and these attributes."""
+        try:
+            inspect.signature(self._reference).bind(*range(count), **attributes)
+        except TypeError as error:
+            raise CallError(f"{self.key}: {error}") from None
+
     def by_position(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         """`inputs` with the named ones in their places, and None in any gap."""
         result = list(inputs)
         for name, value in named.items():
             position = self.inputs.index(name)
             if position < len(inputs) and inputs[position] is not None:
-                raise InputError(f"{self.key} got its input {name!r} twice")
+                raise CallError(f"{self.key} got its input {name!r} twice")
             result += [None] * (position + 1 - len(result))
             result[position] = value
         return result

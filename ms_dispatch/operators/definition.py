@@ -15,6 +15,7 @@ from ms_dispatch.dispatch.entries import definition_source
 from ms_dispatch.dispatch.places import ANY
 from ms_dispatch.graph import Value
 from ms_dispatch.graph.dtypes import is_numeric
+from ms_dispatch.operators._expanded import ExpandedKernel
 from ms_dispatch.operators._signature import Signature
 from ms_dispatch.operators.eager import NativeKernel
 from ms_dispatch.operators.lowering import Lowering
@@ -44,6 +45,9 @@ __all__ = [
 ]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+#: Where the priorities of built-in kernels start.
+_PRIORITY = -100
 
 #: The ops of every family that has been imported.
 DEFINED: dict[str, Operator] = {}
@@ -95,6 +99,7 @@ class Operator:
         self.formula: Any = None
         self._upgrades: dict[int, Callable[..., Any]] = {}
         self._variants: list[NativeVariants] = []
+        self._eager_expansions: list[tuple[str, Callable[..., bool] | None]] = []
         self._op: dispatch.OpEntry | None = None
 
     def __call__(self, *inputs: Any, **attributes: Any) -> Any:
@@ -136,6 +141,10 @@ class Operator:
         self.expand = function
         return function
 
+    def expand_eagerly(self, *precisions: str, when: Callable[..., bool] | None = None) -> None:
+        """Has eager calls run the expansion too. It must give one result, by native kernels."""
+        self._eager_expansions += [(precision, when) for precision in precisions]
+
     def native(
         self,
         *precisions: str,
@@ -174,7 +183,19 @@ class Operator:
             )
             for variants in self._variants:
                 self._register(self._op, variants)
+            for precision, when in self._eager_expansions:
+                self._register_expansion(self._op, precision, when)
         return self._op
+
+    def _register_expansion(
+        self, op: dispatch.OpEntry, precision: str, when: Callable[..., bool] | None
+    ) -> None:
+        assert self.expand is not None
+        place = _cpu_place(precision, ANY)
+        declared = Declarations(
+            place, "expansion", _PRIORITY, when=when, native=True, builtin=True, eager_only=True
+        )
+        op.add(ExpandedKernel(self), declared, definition_source(self.expand))
 
     def _register(self, op: dispatch.OpEntry, variants: NativeVariants) -> None:
         stem = variants.lower.__name__.lstrip("_").removeprefix("lower_")
@@ -187,7 +208,7 @@ class Operator:
             places = [_cpu_place(precision, layout) for layout in reversed(variants.layouts)]
             for rank, level in enumerate(native.levels()):
                 kernel = NativeKernel(self, variants, precision, level)
-                name, priority = f"{stem}[{level}]", -100 + 10 * variants.priority + rank
+                name, priority = f"{stem}[{level}]", _PRIORITY + 10 * variants.priority + rank
                 for place in places:
                     declared = Declarations(
                         place, name, priority, when=when, native=True, builtin=True, level=level

@@ -31,25 +31,12 @@ _MOST_FUNCTIONS = 256
 Slot = bool | Constant
 
 
-class NativeKernel:
-    """What is registered for a lowering at one precision and ISA level."""
+class EagerKernel:
+    """Runs the Programs that `plan` gives, and keeps them for each set of attributes."""
 
-    def __init__(
-        self, operator: Operator, variants: NativeVariants, precision: str, level: str
-    ) -> None:
-        self.operator, self.lower, self.level = operator, variants.lower, level
-        self._variants, self._precision = variants, precision
+    def __init__(self, operator: Operator) -> None:
+        self.operator = operator
         self._functions: dict[Hashable, runtime.Function] = {}
-
-    @functools.cached_property
-    def elementwise(self) -> tuple[int, tuple[int, ...], np.dtype[Any], int] | None:
-        """How the dispatcher may call the C kernel itself, on arrays of one shape."""
-        describe = self._variants.elementwise
-        direct = describe and self._precision != "any" and describe(np.dtype(self._precision))
-        if not direct:
-            return None
-        name, params, dtype, arity = direct
-        return native.kernel_address(name, self.level), tuple(params), np.dtype(dtype), arity
 
     def __call__(self, *arguments: Any, out: Any = None, **keywords: Any) -> Any:
         inputs, attributes = self.operator.signature.normalized(arguments, keywords)
@@ -83,6 +70,44 @@ class NativeKernel:
         self, slots: Sequence[Slot], attributes: dict[str, Any], arguments: Sequence[Any]
     ) -> Program:
         """The Program of a call whose `arguments` fill the slots that are True."""
+        raise NotImplementedError
+
+    def _remember(
+        self, key: Hashable, slots: Sequence[Slot], attributes: dict[str, Any]
+    ) -> runtime.Function:
+        if len(self._functions) >= _MOST_FUNCTIONS:
+            self._functions.clear()
+        function = self._functions[key] = self._function(slots, attributes)
+        return function
+
+    def _function(self, slots: Sequence[Slot], attributes: dict[str, Any]) -> runtime.Function:
+        self.operator.signature.check(len(slots), attributes)
+        return runtime.Function(functools.partial(self.plan, slots, copy.deepcopy(attributes)))
+
+
+class NativeKernel(EagerKernel):
+    """What is registered for a lowering at one precision and ISA level."""
+
+    def __init__(
+        self, operator: Operator, variants: NativeVariants, precision: str, level: str
+    ) -> None:
+        super().__init__(operator)
+        self.lower, self.level = variants.lower, level
+        self._variants, self._precision = variants, precision
+
+    @functools.cached_property
+    def elementwise(self) -> tuple[int, tuple[int, ...], np.dtype[Any], int] | None:
+        """How the dispatcher may call the C kernel itself, on arrays of one shape."""
+        describe = self._variants.elementwise
+        direct = describe and self._precision != "any" and describe(np.dtype(self._precision))
+        if not direct:
+            return None
+        name, params, dtype, arity = direct
+        return native.kernel_address(name, self.level), tuple(params), np.dtype(dtype), arity
+
+    def plan(
+        self, slots: Sequence[Slot], attributes: dict[str, Any], arguments: Sequence[Any]
+    ) -> Program:
         key, inputs = self.operator.key, Inputs()
         given = iter(arguments)
         specs = [self._spec(inputs, slot, given) for slot in slots]
@@ -100,17 +125,6 @@ class NativeKernel:
             ]
             outputs = as_tuple(self.lower(task, *tensors, **attributes))[: len(results)]
         return assembly.finish([task.hand_over(tensor) for tensor in outputs])
-
-    def _remember(
-        self, key: Hashable, slots: Sequence[Slot], attributes: dict[str, Any]
-    ) -> runtime.Function:
-        if len(self._functions) >= _MOST_FUNCTIONS:
-            self._functions.clear()
-        function = self._functions[key] = self._function(slots, attributes)
-        return function
-
-    def _function(self, slots: Sequence[Slot], attributes: dict[str, Any]) -> runtime.Function:
-        return runtime.Function(functools.partial(self.plan, slots, copy.deepcopy(attributes)))
 
     def _spec(self, inputs: Inputs, slot: Slot, arguments: Iterator[Any]) -> Spec | None:
         if slot is not True:

@@ -130,6 +130,9 @@ def _expand_non_zero(g: Builder, x: Any) -> Any:
     return g.add("ms_dispatch::LocateTrue", mask, g.add("ms_dispatch::CountTrue", mask))
 
 
+non_zero.expand_eagerly("bool", "int32", "int64", "float32", "float64")
+
+
 @operator("ms_dispatch::CountTrue", shape=lambda mask: Spec(np.int64, ()))
 def count_true(mask: Array) -> Array:
     """The number of true elements."""

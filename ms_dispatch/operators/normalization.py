@@ -448,3 +448,8 @@ def _expand_batch_norm(
         factor = g.add("Div", scale, g.add("Sqrt", g.add("Add", var, epsilon)))
         y = _build_affine(g, g.add("Sub", wide, mean), factor, bias)
     return cast(g, y, x.spec.dtype)
+
+
+batch_normalization.expand_eagerly(
+    "float32", "float64", when=lambda *inputs, training_mode=0, **_: not training_mode
+)

@@ -133,6 +133,9 @@ def _expand_non_max_suppression(g: Builder, *inputs: Any, center_point_box: int 
     return g.add("Slice", padded, [0], count, [0])
 
 
+non_max_suppression.expand_eagerly("float32")
+
+
 def _select_boxes_shape(
     boxes: Any, scores: Any, limit: Any = None, *thresholds: Any, center_point_box: int = 0
 ) -> tuple[Spec, Spec]:

@@ -3,9 +3,9 @@
 The names outside `__all__` are for the packages built on this one.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from ms_dispatch.lazy import lazy_exports
 from ms_dispatch.native._native import NamedCall as NamedCall
 from ms_dispatch.native._native import RunControl as RunControl
 from ms_dispatch.runtime import builtin as _builtin  # noqa: F401
@@ -21,9 +21,4 @@ if TYPE_CHECKING:
 
 __all__ = ["RuntimeKernel", "RuntimeNode", "create", "kernels", "register"]
 
-
-def __getattr__(name: str) -> Any:
-    """Loads what a plain run does not need, from the module of the same name."""
-    if name not in ("Profile", "Profiler", "Stream"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{name.lower()}"), name)
+__getattr__ = lazy_exports(__name__, Profile="profile", Profiler="profiler", Stream="stream")

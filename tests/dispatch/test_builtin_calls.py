@@ -9,6 +9,7 @@ import pytest
 import ms_dispatch as msd
 from ms_dispatch.errors import InputError, RegistrationError
 from ms_dispatch.storage.packed import as_constant
+from tests.runtime.test_function import python_calls
 from tests.support.models import assert_same, random
 
 add = msd.ops.add
@@ -254,3 +255,39 @@ def test_a_small_result_is_an_ordinary_array(shape):
     assert (result.flags, result.strides, result.base) == (ordinary.flags, ordinary.strides, None)
     result.resize(100, refcheck=False)
     assert not result[50:].any()
+
+
+def composite_calls():
+    channels = [abs(random(6)) for _ in range(4)]
+    return [
+        (msd.ops.batch_normalization, (random(2, 5, 6).swapaxes(1, 2), *channels)),
+        (msd.ops.non_zero, (random(7, 9) > 0,)),
+        (msd.ops.non_max_suppression, (random(1, 40, 4), random(1, 2, 40), [9], [0.3])),
+    ]
+
+
+@pytest.mark.parametrize(("op", "arguments"), composite_calls())
+def test_a_composite_runs_the_native_kernels_of_its_parts(op, arguments):
+    expected = op.reference(*arguments)
+    with msd.use("cpu"):
+        assert op.resolve(*arguments).native
+        np.testing.assert_allclose(op(*arguments), expected, 1e-5, 1e-6, strict=True)
+        assert python_calls(lambda: op(*arguments)) == 0
+
+
+def test_a_composite_keeps_nothing_of_a_users_graph_builder():
+    class Zeros(msd.fusion.GraphKernelBuilder):
+        def build(self, subgraph):
+            return lambda *arrays: subgraph.reference(*arrays) * 0
+
+    op, arguments = composite_calls()[0]
+    with msd.fusion.builders.add(("cpu", True), Zeros):
+        got = op(*arguments, epsilon=0.125)
+    np.testing.assert_allclose(got, op.reference(*arguments, epsilon=0.125), 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("target", ["cpu", "reference"])
+def test_a_misspelt_attribute_is_a_type_error(target):
+    op, arguments = composite_calls()[0]
+    with msd.use(target), pytest.raises(TypeError, match="eps"):
+        op(*arguments, eps=0.1)
