@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-NATIVE_SOURCES := $(shell find csrc -type f) $(wildcard ms_dispatch/dispatch/*.pyx) setup.py
+NATIVE_SOURCES := $(shell find csrc -type f) $(wildcard ms_dispatch/dispatch/*.pyx ms_dispatch/dispatch/*.px[di]) setup.py
 C_FILES := $(shell find csrc examples tests -name '*.[ch]' -o -name '*.cpp')
 
 export ORT_DISABLE_TELEMETRY := 1
@@ -35,7 +35,7 @@ lint: build $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/cython-lint ms_dispatch/dispatch/*.pyx
+	$(BIN)/cython-lint ms_dispatch/dispatch/*.pyx ms_dispatch/dispatch/*.pxi
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 
 bench: build $(VENV)/.bench $(VENV)/.test

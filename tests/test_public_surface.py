@@ -139,7 +139,7 @@ OBJECTS = {
         shape() tensor_size_in_bytes() update_inplace(data)
     """,
     "RunOptions": """
-        log_severity_level log_verbosity_level logid only_execute_path_to_fetches spans terminate
+        log_severity_level log_verbosity_level logid only_execute_path_to_fetches terminate
         add_run_config_entry(key, value) get_run_config_entry(key)
     """,
     "SessionOptions": """

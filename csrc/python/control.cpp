@@ -39,7 +39,7 @@ PyObject *get_spans(PyObject *self, void *) { return Py_NewRef(control_of(self).
 
 PyGetSetDef attributes[] = {
     {"terminate", get_terminate, set_terminate, "While true, runs with this control stop."},
-    {"spans", get_spans, nullptr, "What the profiling marks of runs have recorded."},
+    {"_spans", get_spans, nullptr, "What the profiling marks of runs have recorded."},
     {},
 };
 

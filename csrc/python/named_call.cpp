@@ -104,8 +104,6 @@ int traverse(PyObject *self, visitproc visit, void *arg) {
 }
 
 PyGetSetDef attributes[] = {
-    {"function", [](PyObject *self, void *) { return Py_NewRef(named_call_of(self).function); }},
-    {"input_names", [](PyObject *self, void *) { return Py_NewRef(named_call_of(self).names); }},
     {"prepare", [](PyObject *self, void *) { return Py_NewRef(named_call_of(self).prepare); }},
     {},
 };

@@ -1,4 +1,4 @@
-"""What _core.pyx uses of CPython and of csrc/registry."""
+"""What _core.pyx and its parts use of CPython and of csrc/registry."""
 
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint64_t
@@ -43,6 +43,7 @@ cdef extern from "registry/flat_map.h" namespace "msd":
         size_t size()
 
 cdef extern from "registry/arguments.h" namespace "msd":
+    const Py_ssize_t kMaxPackedArguments
     unsigned argument_code(PyObject *)
     bint pack_call(Arguments, Py_ssize_t, PyObject *, PyObject *, Key *)
 

@@ -24,7 +24,7 @@ class RunControl:
 
     terminate: bool
     @property
-    def spans(self) -> list[tuple[Any, int, int, int, int, int]]:
+    def _spans(self) -> list[tuple[Any, int, int, int, int, int]]:
         """For each marked task: it, its stream, its start and end in ns, its macs and bytes."""
 
 class Executable:
@@ -64,9 +64,5 @@ class NamedCall:
     def __call__(
         self, feeds: Mapping[str, Any], control: RunControl | None = None, /
     ) -> list[Any]: ...
-    @property
-    def function(self) -> Any: ...
-    @property
-    def input_names(self) -> tuple[str, ...]: ...
     @property
     def prepare(self) -> Callable[[Any], Sequence[Any]]: ...

@@ -33,7 +33,7 @@ class Profiler:
         try:
             return self._function.run(arguments, control)
         finally:
-            spans = [Span(*row) for row in _drain(control.spans)]
+            spans = [Span(*row) for row in _drain(control._spans)]
             self._spans += spans[: max(0, MOST_SPANS - len(self._spans))]
 
     def take(self) -> list[Span]:
@@ -46,7 +46,7 @@ class Profiler:
             self._function.run(arguments)
         control = RunControl()
         self._function.run(arguments, control)
-        return [Span(*row) for row in control.spans]
+        return [Span(*row) for row in control._spans]
 
 
 def _drain(shared: list[Any]) -> list[Any]:

@@ -42,7 +42,7 @@ def test_true_elements_are_located(density, shape):
 
 def test_a_wrong_count_is_an_error():
     with pytest.raises(msd.Error, match="fewer"):
-        operators.load("ms_dispatch::LocateTrue").publish()(np.array([True, False]), 2)
+        operators.load("ms_dispatch::LocateTrue").publish().public(np.array([True, False]), 2)
 
 
 def test_selections_run_natively_whatever_their_size():

@@ -1,0 +1,186 @@
+# An op's call.
+
+cimport cython
+cimport numpy as cnp
+from cpython.object cimport PyObject
+from libc.stdint cimport uint64_t
+
+from ms_dispatch.dispatch._cxx cimport (
+    Arguments, Fingerprint, FlatMap, Key, PyVectorcall_NARGS, argument_code, pack_call, quick_call,
+    set_vectorcall, vectorcallfunc,
+)
+
+
+cdef enum:
+    # A dispatcher that has met this many kinds of call starts afresh.
+    MAX_ROUTES = 4096
+    MAX_SHORTCUTS = 1024
+
+
+cdef tuple as_tuple(Arguments items, Py_ssize_t count):
+    return tuple([<object>items[index] for index in range(count)])
+
+
+cdef Index no_kernels = Index("no kernels", ("target", "precision", "layout"))
+
+
+@cython.no_gc_clear
+cdef class Dispatcher:
+    """A callable that remembers a Route for each kind of call.
+
+    A subclass gives `_route(places, arguments, keywords)`, whose answer may depend only on the
+    places, the keywords' names and `_describe(argument)`. It must pass itself to
+    `enable_vectorcall`, and call `_forget` when its answers change. For a route that allows
+    them, `_shortcut` takes the same and gives a Shortcut, or None to be asked again.
+    """
+
+    cdef vectorcallfunc vectorcall
+    cdef FlatMap table
+    cdef dict routes  # owns what the table points to, and serves the calls that fit no Key
+    cdef FlatMap shortcut_table
+    cdef list shortcuts  # owns what that table points to
+    cdef tuple keywords
+    cdef uint64_t generation
+    cdef Index kernels
+
+    def __cinit__(self):
+        self.vectorcall = dispatch
+        self.routes, self.shortcuts = {}, []
+        self.keywords = ()
+        self.kernels = no_kernels
+
+    def __init__(self, tuple keywords not None, Index kernels not None=no_kernels):
+        """Calls that use only `keywords` are the quickest; `lookup` reads `kernels`."""
+        if kernels.length != 3:
+            raise TypeError("kernels are kept by target, precision and layout")
+        self.keywords, self.kernels = keywords, kernels
+        self.forget()
+
+    def _forget(self):
+        self.forget()
+
+    cdef forget(self):
+        # Freeing the old ones can run any code, so that comes last.
+        fresh, old = ({}, []), (self.routes, self.shortcuts)
+        self.generation += 1
+        self.table.clear()
+        self.shortcut_table.clear()
+        self.routes, self.shortcuts = fresh
+        del old
+
+    cdef dispatch_slowly(self, Route route, Arguments arguments, size_t flags, PyObject *names):
+        """Serves a call by its shortcut, or else by `route`, which is None until it is found."""
+        cdef Py_ssize_t count = PyVectorcall_NARGS(flags)
+        cdef tuple keywords = () if names == NULL else <tuple>names
+        cdef Shortcut shortcut = None
+        if self.shortcuts:
+            shortcut = self.find_shortcut(arguments, count, names)
+        if shortcut is None:
+            if route is None:
+                route = self.find_route(arguments, count, keywords)
+            if route.may_shortcut and route.elementwise.accept(arguments) == NULL:
+                shortcut = self.make_shortcut(arguments, count, keywords)
+        if shortcut is not None and shortcut.function is not None:
+            try:
+                inputs = shortcut.gather(arguments)
+            except OverflowError:
+                pass  # The route has the words for a number that does not fit.
+            else:
+                return shortcut.call(inputs, arguments)
+        if route is None:
+            route = self.find_route(arguments, count, keywords)
+        return follow_conditions(route, arguments, flags, names)
+
+    cdef Shortcut find_shortcut(self, Arguments arguments, Py_ssize_t count, PyObject *names):
+        cdef Fingerprint fingerprint
+        if not fingerprint.take(arguments, count, names, current_scope_number()):
+            return None
+        cdef void *found = self.shortcut_table.find(fingerprint.key())
+        if found == NULL and fingerprint.add_shapes():
+            found = self.shortcut_table.find(fingerprint.key())
+        if found != NULL and fingerprint.equals((<Shortcut>found).words):
+            return <Shortcut>found
+        return None
+
+    cdef Shortcut make_shortcut(self, Arguments arguments, Py_ssize_t count, tuple names):
+        cdef Scope scope = current_scope()
+        cdef Fingerprint fingerprint
+        if not fingerprint.take(arguments, count, <PyObject *>names, scope.number):
+            return None
+        if len(self.shortcuts) >= MAX_SHORTCUTS:
+            self.forget()
+        cdef uint64_t generation = self.generation
+        keywords = dict(zip(names, as_tuple(arguments + count, len(names))))
+        cdef Shortcut shortcut = self._shortcut(scope.places, as_tuple(arguments, count), keywords)
+        if shortcut is None or (shortcut.depends_on_shapes and not fingerprint.add_shapes()):
+            return shortcut
+        if generation == self.generation:
+            shortcut.words = fingerprint.words()
+            self.shortcuts.append(shortcut)
+            self.shortcut_table.set(fingerprint.key(), <void *>shortcut)
+        return shortcut
+
+    cdef Route find_route(self, Arguments arguments, Py_ssize_t count, tuple names):
+        cdef Py_ssize_t index, total = count + len(names)
+        cdef Scope scope = current_scope()
+        cdef Key key
+        cdef PyObject *known = <PyObject *>self.keywords
+        cdef bint fits = pack_call(arguments, count, <PyObject *>names, known, &key)
+        cdef list kinds = [scope, names]
+        for index in range(total):
+            # Among unusual arguments the others' ranks matter too, so codes alone will not do.
+            code = argument_code(arguments[index])
+            if not code:
+                kinds.append(self._describe(<object>arguments[index]))
+            elif not fits and cnp.PyArray_CheckExact(<object>arguments[index]):
+                kinds.append((code, cnp.PyArray_NDIM(<cnp.ndarray>arguments[index])))
+            else:
+                kinds.append(code)
+        kind = tuple(kinds)
+        cdef uint64_t generation = self.generation
+        cdef Route route = self.routes.get(kind)
+        if route is None:
+            keywords = dict(zip(names, as_tuple(arguments + count, len(names))))
+            route = self._route(scope.places, as_tuple(arguments, count), keywords)
+            if route is None:
+                raise TypeError("_route must give a Route")
+            # An answer from before a registration is good for this call, but for no later one.
+            route = self.remember(kind, route, generation)
+        if fits and generation == self.generation:
+            key.second |= scope.number << 32
+            self.table.set(key, <void *>route)
+        return route
+
+    cdef Route remember(self, tuple kind, Route route, uint64_t generation):
+        if len(self.routes) >= MAX_ROUTES:
+            self.forget()
+        routes = self.routes
+        return routes.setdefault(kind, route) if generation == self.generation else route
+
+
+cdef object dispatch(PyObject *self, Arguments arguments, size_t flags, PyObject *names):
+    cdef PyObject *known = <PyObject *>(<Dispatcher>self).keywords
+    cdef Key key
+    cdef void *found = NULL
+    if pack_call(arguments, PyVectorcall_NARGS(flags), names, known, &key):
+        key.second |= current_scope_number() << 32
+        found = (<Dispatcher>self).table.find(key)
+    if found == NULL:
+        return (<Dispatcher>self).dispatch_slowly(None, arguments, flags, names)
+    # The kernel may remove itself, and with it the table's reference to this route.
+    cdef Route route = <Route>found
+    if route.is_plain:
+        return quick_call(<PyObject *>route.call, arguments, flags, names)
+    cdef PyObject *model = route.elementwise.accept(arguments) if route.when is None else NULL
+    if model != NULL:
+        return route.elementwise.run(arguments, model)
+    return (<Dispatcher>self).dispatch_slowly(route, arguments, flags, names)
+
+
+def enable_vectorcall(type cls not None):
+    """Makes instances of a Dispatcher subclass callable. Python 3.11 does not pass this on."""
+    if not issubclass(cls, Dispatcher):
+        raise TypeError("only a Dispatcher has a vectorcall slot")
+    cdef Dispatcher sample = Dispatcher.__new__(Dispatcher)
+    set_vectorcall(cls, <char *>&sample.vectorcall - <char *><PyObject *>sample)
+    return cls
