@@ -8,6 +8,7 @@ from ms_dispatch.native.tables import (
     kernel_names,
     kernel_source,
     levels,
+    sums_byte_products,
 )
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "levels",
     "load_library",
     "param_bits",
+    "sums_byte_products",
     "type_code",
     "workspace_bytes",
 ]

@@ -35,6 +35,11 @@ def levels() -> tuple[str, ...]:
     return tuple(name for name in _allowed_builds() if name not in _REFINEMENTS.values())
 
 
+def sums_byte_products(level: str) -> bool:
+    """Whether the integer kernels of `level` have exact products of any two bytes."""
+    return level == "neon" or _REFINEMENTS.get(level) in _allowed_builds()
+
+
 @functools.cache
 def _catalogue() -> dict[str, tuple[str, dict[str, int]]]:
     """Each kernel's source file, and its address in every build."""
