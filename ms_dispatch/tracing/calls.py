@@ -11,7 +11,7 @@ from ms_dispatch import dispatch, operators, storage
 from ms_dispatch.storage.packed import as_constant
 from ms_dispatch.tracing.sizes import Size, dims_of
 from ms_dispatch.tracing.trace import Interruption, current
-from ms_dispatch.tracing.tracer import Tracer, holds_tracers, lift, traces, write_out
+from ms_dispatch.tracing.tracer import Tracer, lift, tracers_in, traces, write_out
 
 
 @traces("op")
@@ -57,7 +57,7 @@ def _user_node(op: dispatch.Op, arguments: Any, keywords: dict[str, Any]) -> Any
 def _operand(given: Any) -> Any:
     if isinstance(given, storage.Packed):
         return current().builder.constant(as_constant(given))
-    if isinstance(given, (Tracer, np.ndarray)) or holds_tracers(given):
+    if isinstance(given, (Tracer, np.ndarray)) or tracers_in(given):
         return lift(given).value
     if isinstance(given, (list, tuple)) and any(isinstance(x, Size) for x in given):
         return dims_of(given)
@@ -65,7 +65,7 @@ def _operand(given: Any) -> Any:
 
 
 def _add(key: str, inputs: list[Any], attributes: dict[str, Any]) -> Any:
-    if holds_tracers(attributes):
+    if tracers_in(attributes):
         return None
     plain = {name: int(x) if isinstance(x, Size) else x for name, x in attributes.items()}
     result = current().add(key, *inputs, **plain)

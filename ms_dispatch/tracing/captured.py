@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import functools
-import operator
 import sys
 import types
 from collections.abc import Callable, Hashable, Sequence
@@ -23,16 +22,16 @@ from ms_dispatch.program import Box, Program
 from ms_dispatch.program.inputs import Inputs
 
 # Importing these fills the table of traced functions.
-from ms_dispatch.tracing import calls, reductions, ufuncs  # noqa: F401
+from ms_dispatch.tracing import calls, derived, reductions, ufuncs  # noqa: F401
 from ms_dispatch.tracing.sizes import Size
 from ms_dispatch.tracing.surroundings import stand_ins
 from ms_dispatch.tracing.trace import Interruption, Trace, active, refuse
-from ms_dispatch.tracing.tracer import Memory, Tracer, lift
-from ms_dispatch.tracing.trees import ARRAY, Branch, Fixed, Leaf, Tree, flatten, real_array
+from ms_dispatch.tracing.tracer import Memory, Tracer, lift, tracers_in
+from ms_dispatch.tracing.trees import ARRAY, SCALAR, Branch, Fixed, Leaf, Tree, flatten, real_array
 
 #: How many sets of non-array arguments a function keeps Programs for.
 _MOST_SIGNATURES = 128
-_SCALAR, _INTEGER = Leaf(operator.itemgetter(())), Leaf(int)
+_INTEGER = Leaf(int)
 
 
 @dataclass(eq=False, slots=True)
@@ -80,23 +79,29 @@ class Leg:
         return program
 
     def _trace(self, trace: Trace, parameters: Sequence[Value]) -> tuple[Any, Any]:
+        """The call that interrupted the function and its arguments, or None and the result."""
+        outcome: tuple[Any, Any]
         values = iter(parameters)
         own, *answered = self.trees
         arguments, keywords = own.build(Tracer(x, Memory(is_argument=True)) for x in values)
         trace.answers = [tree.build(map(Tracer, values)) for tree in answered]
-        try:
-            with stand_ins(self.function, arguments, keywords):
-                return None, self.function(*arguments, **keywords)
-        except Interruption as interruption:
-            return interruption.function, interruption.arguments
+        given = tracers_in((arguments, keywords))
+        with stand_ins(self.function, arguments, keywords):
+            try:
+                outcome = None, self.function(*arguments, **keywords)
+            except Interruption as interruption:
+                outcome = interruption.function, interruption.arguments
+        if [*map(id, tracers_in((arguments, keywords)))] != [*map(id, given)]:
+            refuse("a captured function must not change a list or dict among its arguments")
+        return outcome
 
 
 def _traced_array(candidate: Any) -> tuple[Value, Leaf] | None:
     if isinstance(candidate, Size):
         return lift(candidate).value, _INTEGER
     if isinstance(candidate, (Tracer, np.ndarray)):
-        is_scalar = candidate.ndim == 0 and isinstance(candidate, Tracer)
-        return lift(candidate).value, _SCALAR if is_scalar else ARRAY
+        is_scalar = isinstance(candidate, Tracer) and candidate.is_scalar
+        return lift(candidate).value, SCALAR if is_scalar else ARRAY
     return None
 
 
@@ -159,7 +164,7 @@ class Captured:
     def _first_leg(self, arguments: Any, keywords: Any) -> tuple[Leg, list[Any]]:
         arrays: list[Any] = []
         tree = flatten((arguments, keywords), real_array, arrays)
-        only_arrays = not keywords and all(real_array(x) for x in arguments)
+        only_arrays = not keywords and all(isinstance(x, np.ndarray) for x in arguments)
         key = (len(arguments) if only_arrays else tree, dispatch.current_places())
         leg = self._legs.get(key)
         if leg is None:

@@ -9,8 +9,8 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from ms_dispatch.graph import Dim, hint
 from ms_dispatch.operators.rules import broadcast_shapes
-from ms_dispatch.tracing.shaping import moveaxis, reshaped
-from ms_dispatch.tracing.sizes import Size, dim_of
+from ms_dispatch.tracing.shaping import counting, moveaxis, reshaped
+from ms_dispatch.tracing.sizes import dim_of
 from ms_dispatch.tracing.trace import refuse
 from ms_dispatch.tracing.tracer import Tracer, broadcast, lift, node, traces
 
@@ -18,17 +18,25 @@ _FAR = 2**63 - 1
 
 
 def _is_integer(item: Any) -> bool:
-    return isinstance(item, (int, np.integer, Size)) and not isinstance(item, bool)
+    return isinstance(item, (int, np.integer)) and not isinstance(item, (bool, Tracer))
 
 
 def _is_basic(item: Any) -> bool:
     return item is None or item is ... or isinstance(item, slice) or _is_integer(item)
 
 
+def _is_traced_integer(item: Any) -> bool:
+    return isinstance(item, Tracer) and item.is_scalar and item.dtype.kind in "iu"
+
+
+def _as_tuple(key: Any) -> tuple[Any, ...]:
+    return key if isinstance(key, tuple) else (key,)
+
+
 def _items(x: Tracer, key: Any) -> list[Any]:
     """The key as None, Ellipsis, slices, integers and integer Tracers, with masks spelled out."""
     items: list[Any] = []
-    for item in key if isinstance(key, tuple) else (key,):
+    for item in _as_tuple(key):
         index = item if _is_basic(item) else lift(item)
         if not isinstance(index, Tracer):
             items.append(item)
@@ -36,7 +44,7 @@ def _items(x: Tracer, key: Any) -> list[Any]:
             items.append(lift(index, None if index.dtype == np.int32 else np.int64))
         elif index.dtype != bool:
             raise IndexError("arrays used as indices must be of integer or boolean type")
-        elif index.ndim == 0 or (mask := index.real()) is None:
+        elif index.ndim == 0 or (mask := index.known()) is None:
             refuse("a mask gives a shape that depends on the data; use np.where")
         else:
             items += map(lift, np.nonzero(mask))
@@ -115,8 +123,7 @@ def _read(x: Tracer, items: list[Any]) -> Tracer:
 
 def _written(x: Tracer, items: list[Any], content: Tracer) -> Tracer:
     """`x` after a write, found by reading the same key from the numbers of its elements."""
-    numbers = node("Range", lift(0), lift(x.size), lift(1))
-    positions = _read(reshaped(numbers, x.dims), items)
+    positions = _read(reshaped(counting(x.size), x.dims), items)
     content = _fitted(lift(content, x.dtype), positions.dims)
     flat = [reshaped(each, each.size) for each in (x, positions, content)]
     return reshaped(node("ScatterElements", *flat), x.dims)
@@ -130,8 +137,10 @@ def _fitted(content: Tracer, shape: Any) -> Tracer:
 @traces("getitem")
 def _getitem(x: Tracer, key: Any) -> Tracer:
     items = _items(x, key)
-    is_scalar = len(items) == x.ndim and all(map(_is_integer, items))
-    if is_scalar or not all(map(_is_basic, items)):
+    # A computed scalar picks a view, as any other integer does.
+    given = [0 if _is_traced_integer(item) else item for item in _as_tuple(key)]
+    is_scalar = len(given) == x.ndim and all(map(_is_integer, given))
+    if is_scalar or not all(map(_is_basic, given)):
         return _read(x, items).copy()
     return x.viewed(
         lambda whole: _read(whole, items), lambda whole, part: _written(whole, items, part)
@@ -156,7 +165,7 @@ def _setitem(x: Tracer, key: Any, content: Any) -> None:
 def take(a: Any, indices: Any, axis: int | None = None) -> Any:
     a = lift(a)
     a, axis = (a.reshape(-1), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
-    return _getitem(a, (*[slice(None)] * axis, lift(indices)))
+    return _getitem(a, (*[slice(None)] * axis, lift(indices))).copy()
 
 
 @traces(np.take_along_axis)

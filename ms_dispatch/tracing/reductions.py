@@ -57,7 +57,8 @@ def _position(op: str) -> Any:
         a = lift(a, np.int32 if a.dtype == bool else None)
         if axis is not None:
             return node(op, a, axis=normalize_axis_index(axis, a.ndim), keepdims=int(keepdims))
-        return node(op, a.reshape(-1), axis=0, keepdims=0).reshape([1] * a.ndim if keepdims else [])
+        position = node(op, a.reshape(-1), axis=0, keepdims=0)
+        return position.reshape([1] * a.ndim) if keepdims else position
 
     return find
 
@@ -192,4 +193,16 @@ def _vdot(a: Any, b: Any) -> Any:
 def _einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
     if not isinstance(subscripts, str):
         refuse("einsum is captured with a string of subscripts only")
-    return node("Einsum", *promoted(*map(lift, operands)), equation=subscripts)
+    first, *others = promoted(*map(lift, operands))
+
+    def compute(x: Tracer) -> Any:
+        return node("Einsum", x, *others, equation=subscripts)
+
+    return compute(first) if others or _sums(subscripts) else first.viewed(compute)
+
+
+def _sums(subscripts: str) -> bool:
+    """An einsum of one operand that sums over nothing gives a view."""
+    given, arrow, kept = subscripts.partition("->")
+    letters = list(filter(str.isalpha, given))
+    return bool(set(letters) - set(kept)) if arrow else len(set(letters)) < len(letters)

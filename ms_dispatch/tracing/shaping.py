@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.tracing.sizes import Size, dim_of, dims_of
+from ms_dispatch.tracing.sizes import dim_of, dims_of
 from ms_dispatch.tracing.trace import refuse
 from ms_dispatch.tracing.tracer import TRACED, Tracer, broadcast, lift, node, promoted, traces
 
@@ -30,13 +30,17 @@ def _reshaped_view(a: Tracer, shape: Any) -> Tracer:
 
 
 @traces(np.reshape)
-def _reshape(a: Tracer, shape: Any) -> Tracer:
+def _reshape(a: Tracer, shape: Any, order: str = "C") -> Tracer:
+    if order == "F":
+        return _transpose(_reshape(_transpose(a), dims_of(shape)[::-1]))
+    if order != "C":
+        refuse(f"the order {order!r} depends on strides, which a trace does not know")
     return a.viewed(lambda x: reshaped(x, shape))
 
 
 @traces(np.ravel)
-def _ravel(a: Tracer) -> Tracer:
-    return _reshape(a, a.size)
+def _ravel(a: Tracer, order: str = "C") -> Tracer:
+    return _reshape(a, a.size, order)
 
 
 @traces(np.expand_dims)
@@ -56,13 +60,13 @@ def _squeeze(a: Tracer, axis: Any = None) -> Tracer:
     return _reshaped_view(a, [dim for each, dim in enumerate(a.dims) if each not in dropped])
 
 
-def _at_least(rank: int, a: Any) -> Tracer:
+def at_least(rank: int, a: Any) -> Tracer:
     a = lift(a)
     return _reshaped_view(a, [1] * (rank - a.ndim) + list(a.dims))
 
 
-TRACED[np.atleast_1d] = functools.partial(_at_least, 1)
-TRACED[np.atleast_2d] = functools.partial(_at_least, 2)
+TRACED[np.atleast_1d] = functools.partial(at_least, 1)
+TRACED[np.atleast_2d] = functools.partial(at_least, 2)
 
 
 @traces(np.transpose)
@@ -95,11 +99,11 @@ def moveaxis(a: Tracer, source: Any, destination: Any) -> Tracer:
 
 @traces(np.broadcast_to)
 def _broadcast_to(array: Tracer, shape: Any) -> Tracer:
-    return array.viewed(lambda x: broadcast(x, shape), _refuse_write)
+    return array.viewed(lambda x: broadcast(x, shape), read_only)
 
 
-def _refuse_write(parent: Tracer, view: Tracer) -> Tracer:
-    refuse("a broadcast array is read-only")
+def read_only(parent: Tracer, view: Tracer) -> Tracer:
+    refuse("this view is read-only, as it is in NumPy")
 
 
 @traces(np.flip)
@@ -127,13 +131,13 @@ def _stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Any:
 
 @traces(np.hstack)
 def _hstack(tup: Any, *, dtype: Any = None) -> Any:
-    parts = [_at_least(1, x) for x in tup]
+    parts = [at_least(1, x) for x in tup]
     return _concatenate(parts, int(parts[0].ndim > 1), dtype=dtype)
 
 
 @traces(np.vstack)
 def _vstack(tup: Any, *, dtype: Any = None) -> Any:
-    return _concatenate([_at_least(2, x) for x in tup], dtype=dtype)
+    return _concatenate([at_least(2, x) for x in tup], dtype=dtype)
 
 
 @traces(np.column_stack)
@@ -149,7 +153,7 @@ def _append(arr: Any, values: Any, axis: int | None = None) -> Any:
 @traces(np.array_split)
 def _array_split(ary: Tracer, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     cuts: Sequence[Any] = indices_or_sections
-    if isinstance(cuts, (Size, int, np.integer)):
+    if isinstance(cuts, (int, np.integer)):
         count, size = int(cuts), ary.shape[axis]
         longer = 0 if size % count == 0 else size % count
         cuts = [size // count * part + min(part, longer) for part in range(1, count)]
@@ -161,7 +165,7 @@ def _array_split(ary: Tracer, indices_or_sections: Any, axis: int = 0) -> list[A
 
 @traces(np.split)
 def _split(ary: Tracer, indices_or_sections: Any, axis: int = 0) -> list[Any]:
-    is_count = isinstance(indices_or_sections, (Size, int, np.integer))
+    is_count = isinstance(indices_or_sections, (int, np.integer))
     if is_count and ary.shape[axis] % indices_or_sections != 0:
         raise ShapeError("array split does not result in an equal division")
     return _array_split(ary, indices_or_sections, axis)
@@ -193,13 +197,13 @@ def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
 @traces(np.tile)
 def _tile(A: Tracer, reps: Any) -> Any:
     counts = dims_of(reps)
-    return node("Tile", _at_least(len(counts), A), [1] * (A.ndim - len(counts)) + counts)
+    return node("Tile", at_least(len(counts), A), [1] * (A.ndim - len(counts)) + counts)
 
 
 @traces(np.repeat)
 def _repeat(a: Tracer, repeats: Any, axis: int | None = None) -> Any:
     a, axis = (_ravel(a), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
-    if not isinstance(repeats, (Size, int, np.integer)):
+    if not isinstance(repeats, (int, np.integer)):
         return np.take(a, np.repeat(np.arange(int(a.dims[axis])), np.asarray(repeats)), axis)
     before, size, after, count = a.dims[:axis], a.dims[axis], a.dims[axis + 1 :], dim_of(repeats)
     spread = broadcast(_expand_dims(a, axis + 1), [*before, size, count, *after])
@@ -231,10 +235,15 @@ TRACED[np.triu] = functools.partial(_triangle, 1)
 TRACED[np.tril] = functools.partial(_triangle, 0)
 
 
+def counting(stop: Any) -> Any:
+    """np.arange for a size that may be symbolic."""
+    return node("Range", lift(0), lift(stop), lift(1))
+
+
 def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tracer:
     """np.full for sizes that may be symbolic."""
     filler = lift(lift(fill_value), dtype)
-    result, real = broadcast(filler, shape), filler.real()
+    result, real = broadcast(filler, shape), filler.known()
     if real is not None:
         result.materialize = lambda: np.full([int(dim) for dim in dims_of(shape)], real)
     return result

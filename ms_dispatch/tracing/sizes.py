@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ms_dispatch.dispatch.routes import INTERCEPT
 from ms_dispatch.graph import Dim, Expr
 from ms_dispatch.graph.dims import simplify
 
@@ -16,10 +17,10 @@ def _method(
     function: Callable[[Any, Any], Any], reflected: bool = False, exact: bool = True
 ) -> Any:
     def method(self: Size, other: Any) -> Any:
-        if not isinstance(other, (Size, int, float, np.number)):
+        if not isinstance(other, (int, float, np.number)) or hasattr(other, INTERCEPT):
             return NotImplemented
         operands: tuple[Any, Any]
-        if exact and isinstance(other, (Size, int)):
+        if exact and isinstance(other, int):
             operands = (self.dim, dim_of(other))
         else:
             operands = (int(self), int(other) if isinstance(other, Size) else other)
@@ -49,9 +50,33 @@ class Size:
     __rtruediv__ = _method(operator.truediv, reflected=True, exact=False)
     __pow__ = _method(operator.pow, exact=False)
     __rpow__ = _method(operator.pow, reflected=True, exact=False)
+    __divmod__, __rdivmod__ = _method(divmod, exact=False), _method(divmod, True, exact=False)
+    __and__ = __rand__ = _method(operator.and_, exact=False)
+    __or__ = __ror__ = _method(operator.or_, exact=False)
+    __xor__ = __rxor__ = _method(operator.xor, exact=False)
+    __lshift__ = _method(operator.lshift, exact=False)
+    __rlshift__ = _method(operator.lshift, reflected=True, exact=False)
+    __rshift__ = _method(operator.rshift, exact=False)
+    __rrshift__ = _method(operator.rshift, reflected=True, exact=False)
     __eq__, __ne__ = _method(operator.eq), _method(operator.ne)
     __lt__, __le__ = _method(operator.lt), _method(operator.le)
     __gt__, __ge__ = _method(operator.gt), _method(operator.ge)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """Makes `isinstance` take the branch that it would for the real thing."""
+        return int
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(int, name):
+            raise AttributeError(f"an int has no attribute {name!r}")
+        return getattr(int(self), name)
+
+    def __round__(self, digits: int = 0) -> int:
+        return round(int(self), digits)
+
+    def __pos__(self) -> Size:
+        return self
 
     def __neg__(self) -> Any:
         return size_of(-self.dim)
@@ -79,7 +104,7 @@ class Size:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         """Beside real arrays a size is a Python int, and so leaves their dtype alone."""
-        if any(hasattr(x, "__msd_trace__") for x in inputs):
+        if any(hasattr(x, INTERCEPT) for x in inputs):
             return NotImplemented
         return getattr(ufunc, method)(
             *(int(x) if isinstance(x, Size) else x for x in inputs), **options
@@ -93,16 +118,12 @@ def size_of(dim: Any) -> Any:
 
 
 def dim_of(size: Any) -> Dim:
-    return (
-        size.dim
-        if isinstance(size, Size)
-        else size
-        if isinstance(size, Expr)
-        else operator.index(size)
-    )
+    if isinstance(size, Size):
+        return size.dim
+    return size if isinstance(size, Expr) else operator.index(size)
 
 
 def dims_of(shape: Any) -> list[Dim]:
     """A shape argument, which may be one size or several."""
-    is_one = isinstance(shape, (Size, int, np.integer))
+    is_one = isinstance(shape, (int, np.integer))
     return [dim_of(size) for size in ([shape] if is_one else shape)]

@@ -9,19 +9,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import sysconfig
 import threading
 import types
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ms_dispatch.tracing.indexing import take
-from ms_dispatch.tracing.shaping import full
+from ms_dispatch.tracing.shaping import at_least, full
 from ms_dispatch.tracing.sizes import Size
-from ms_dispatch.tracing.trace import active, is_library_file
-from ms_dispatch.tracing.tracer import Tracer, holds_tracers, lift, node
+from ms_dispatch.tracing.trace import PASS_STATE, active, current, is_library_file, refuse
+from ms_dispatch.tracing.tracer import Tracer, lift, node, tracers_in
 
 #: The search for arrays gives up after this many objects.
 _MOST_OBJECTS = 20_000
@@ -48,6 +49,9 @@ class Weights(np.ndarray[Any, Any]):
             return take(self, indices, axis)
         return super().take(indices, axis, out, mode)
 
+    def dot(self, b: Any, out: Any = None) -> Any:
+        return np.dot(self, b, out=out)
+
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return array[()] if return_scalar else array.view(Weights if active() else np.ndarray)
 
@@ -57,7 +61,7 @@ def _filled(number: int, shape: Any, dtype: Any = None) -> Tracer:
 
 
 def _as_array(a: Any, dtype: Any = None) -> Any:
-    return lift(a, dtype) if holds_tracers(a) else NotImplemented
+    return lift(a, dtype) if tracers_in(a) else NotImplemented
 
 
 def _array(object: Any, dtype: Any = None, *, copy: bool | None = True) -> Any:
@@ -65,8 +69,27 @@ def _array(object: Any, dtype: Any = None, *, copy: bool | None = True) -> Any:
     return result.copy() if copy and isinstance(result, Tracer) else result
 
 
+def _contiguous(a: Any, dtype: Any = None) -> Any:
+    """Only the strides would tell whether this is `a` itself or a copy."""
+    return at_least(1, lift(a, dtype)).viewed(Tracer.copy) if tracers_in(a) else NotImplemented
+
+
+def _like(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The result can be written to, even where it is modelled on a real array."""
+    return lambda a, *arguments, **keywords: function(lift(a), *arguments, **keywords)
+
+
+def _of_a_list(function: Callable[..., Any]) -> Callable[..., Any]:
+    """NumPy does not look for traced arrays inside the list of `np.mean([a, b], 0)`."""
+
+    def call(a: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        return function(lift(a) if tracers_in(a) else a, *arguments, **keywords)
+
+    return call
+
+
 def _arange(*terms: Any, dtype: Any = None) -> Any:
-    if not _is_traced(terms) or not all(isinstance(term, (int, Size)) for term in terms):
+    if not _is_traced(terms) or not all(isinstance(term, int) for term in terms):
         return np.arange(*(int(x) if isinstance(x, Size) else x for x in terms), dtype=dtype)
     start, limit, step = (0, *terms, 1) if len(terms) == 1 else (*terms, 1)[:3]
     result = lift(node("Range", lift(start), lift(limit), lift(step)), dtype)
@@ -87,16 +110,31 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "array": _array,
     "asanyarray": _as_array,
     "asarray": _as_array,
-    "ascontiguousarray": lambda a, dtype=None: (
-        _as_array(a, dtype) if np.ndim(a) else NotImplemented
-    ),
+    "ascontiguousarray": _contiguous,
     "empty": functools.partial(_filled, 0),
     "eye": _eye,
     "full": full,
     "ones": functools.partial(_filled, 1),
     "tri": _tri,
     "zeros": functools.partial(_filled, 0),
+    **{
+        f"{name}_like": _like(getattr(np, f"{name}_like"))
+        for name in ("empty", "full", "ones", "zeros")
+    },
 }
+_REDUCTIONS = (
+    "argmax",
+    "argmin",
+    "average",
+    "max",
+    "mean",
+    "median",
+    "min",
+    "prod",
+    "std",
+    "sum",
+    "var",
+)
 
 
 class _NumPy(types.ModuleType):
@@ -104,6 +142,8 @@ class _NumPy(types.ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         original = getattr(np, name)
+        if name in _REDUCTIONS and active() is not None:
+            return _of_a_list(original)
         if name not in _MAKERS or active() is None:
             return original
 
@@ -112,7 +152,9 @@ class _NumPy(types.ModuleType):
             if keywords.keys() <= {"dtype", "copy", "k", "fill_value"}:
                 result = _MAKERS[name](*arguments, **keywords)
             result = original(*arguments, **keywords) if result is NotImplemented else result
-            return _stand_in(result) if type(result) is np.ndarray else result
+            if isinstance(result, Tracer) and result.is_scalar:
+                return result[...]
+            return _stand_in(result)
 
         return make
 
@@ -121,7 +163,13 @@ _NUMPY = _NumPy("numpy")
 
 
 def _stand_in(content: Any) -> Any:
-    return _NUMPY if content is np else content.view(Weights)
+    """Anything that needs none stands for itself."""
+    kind = type(content)
+    if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make")):
+        items = list(map(_stand_in, content))
+        is_same = all(map(operator.is_, items, content))
+        return content if is_same else getattr(kind, "_make", tuple)(items)
+    return _NUMPY if content is np else content.view(Weights) if kind is np.ndarray else content
 
 
 class _Cell:
@@ -164,7 +212,7 @@ def _slots(holder: Any) -> list[tuple[Any, Any]]:
         return _slots((holder.func, holder.args, holder.keywords))
     if isinstance(holder, dict):
         return [(holder, key) for key in list(holder)[:_MOST_OBJECTS]]
-    if type(holder) in (list, tuple):
+    if isinstance(holder, tuple) or type(holder) is list:
         return [(holder, index) for index in range(min(len(holder), _MOST_OBJECTS))]
     if isinstance(holder, (types.ModuleType, type)) or not hasattr(holder, "__dict__"):
         return []
@@ -172,28 +220,62 @@ def _slots(holder: Any) -> list[tuple[Any, Any]]:
     return _slots((vars(holder), *(x for x in methods if isinstance(x, types.FunctionType))))
 
 
+class _Slot(NamedTuple):
+    """A variable, attribute or item; what it held, and what it holds while tracing."""
+
+    container: Any
+    key: Any
+    original: Any
+    placed: Any
+
+    def content(self) -> Any:
+        try:
+            return self.container[self.key]
+        except LookupError:
+            return None
+
+
+def _swap(roots: Sequence[Any], slots: list[_Slot]) -> None:
+    queue, seen = list(roots), set(map(id, roots))
+    for holder in queue:
+        if type(holder) is list and not any(isinstance(x, Tracer) for x in holder):
+            current().outer_lists.add(id(holder))
+        for container, key in _slots(holder) if len(queue) < _MOST_OBJECTS else ():
+            content = container[key]
+            if not isinstance(container, tuple):
+                slots.append(_Slot(container, key, content, _stand_in(content)))
+                if slots[-1].placed is not content:
+                    container[key] = slots[-1].placed
+            if id(content) not in seen and not isinstance(content, (Tracer, Size)):
+                seen.add(id(content))
+                queue.append(content)
+
+
+def _refuse_kept_arrays(slots: Sequence[_Slot]) -> None:
+    """A constant that the function has stored, a cached mask say, becomes a real array."""
+    for slot in slots:
+        content = slot.content()
+        if content is slot.placed or not tracers_in(content):
+            continue
+        array = content.known() if isinstance(content, Tracer) else None
+        if array is None:
+            place = "a variable" if slot.key is None else repr(slot.key)
+            refuse(f"the function keeps an array in {place} for the next call; {PASS_STATE}")
+        slot.container[slot.key] = array.copy()
+
+
 @contextlib.contextmanager
 def stand_ins(*roots: Any) -> Iterator[None]:
     """Swaps what `roots` can reach, and swaps it back."""
-    swapped = []
+    slots: list[_Slot] = []
     with _swapping:
         try:
-            queue: list[Any] = list(roots)
-            seen = set(map(id, queue))
-            for holder in queue:
-                for container, key in _slots(holder) if len(queue) < _MOST_OBJECTS else ():
-                    content = container[key]
-                    if type(container) is not tuple and (
-                        content is np or type(content) is np.ndarray
-                    ):
-                        container[key] = _stand_in(content)
-                        swapped.append((container, key, content, container[key]))
-                    elif id(content) not in seen:
-                        seen.add(id(content))
-                        queue.append(content)
+            _swap(roots, slots)
             yield
+            _refuse_kept_arrays(slots)
         finally:
-            for container, key, original, stand_in in swapped:
-                with contextlib.suppress(LookupError):
-                    if container[key] is stand_in:
-                        container[key] = original
+            for slot in reversed(slots):
+                content = slot.content()
+                is_ours = content is slot.placed or tracers_in(content)
+                if content is not slot.original and is_ours:
+                    slot.container[slot.key] = slot.original

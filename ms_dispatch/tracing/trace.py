@@ -7,19 +7,22 @@ import contextvars
 import linecache
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
 
+from ms_dispatch.dispatch.routes import INTERCEPT
 from ms_dispatch.errors import CaptureError
 from ms_dispatch.graph import Value, constant_spec
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.plan.specialize import Specializer
 
-_LIBRARY_FOLDERS = tuple(
-    os.path.dirname(path) + os.sep for path in (np.__file__, os.path.dirname(__file__))
+PASS_STATE = "pass state as an argument, and return it"
+_LIBRARY_PATHS = (
+    *(os.path.dirname(path) + os.sep for path in (np.__file__, os.path.dirname(__file__))),
+    contextlib.__file__,
 )
 _active: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("trace", default=None)
 
@@ -39,6 +42,8 @@ class Trace:
         self.answers: list[Any] = []
         #: The first refusal, which counts even if NumPy or the function swallows it.
         self.refusal: CaptureError | None = None
+        #: The identities of the lists that outlive a call.
+        self.outer_lists: set[int] = set()
         self._weights: dict[int, tuple[Any, Value]] = {}
 
     @contextlib.contextmanager
@@ -61,6 +66,12 @@ class Trace:
         name = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
         with self.builder.naming(name):
             return self.builder.add(op, *inputs, **attributes)
+
+    def refuse_kept_lists(self, operands: Iterable[Any]) -> None:
+        """Later calls would not add to such a list, as the function's body does not run again."""
+        for operand in operands:
+            if id(operand) in self.outer_lists and any(hasattr(x, INTERCEPT) for x in operand):
+                refuse(f"this list keeps arrays from one call to the next; {PASS_STATE}")
 
     def weight(self, array: np.ndarray[Any, Any]) -> Value:
         """A copy of an array that the function brought along. Each is copied once."""
@@ -89,8 +100,8 @@ def current() -> Trace:
 
 
 def is_library_file(path: str) -> bool:
-    """Whether it is our own source, or NumPy's."""
-    return path.startswith(_LIBRARY_FOLDERS)
+    """Whether it is our own source, NumPy's, or that of our context managers."""
+    return path.startswith(_LIBRARY_PATHS)
 
 
 def user_frame() -> FrameType:

@@ -18,7 +18,7 @@ from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.operators.rules import constant, describe
 from ms_dispatch.tracing.sizes import Size, dims_of, size_of
 from ms_dispatch.tracing.trace import current, refuse
-from ms_dispatch.tracing.trees import ARRAY, flatten
+from ms_dispatch.tracing.trees import ARRAY, Leaf, flatten
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -59,6 +59,11 @@ def _forward(function: Callable[..., Any]) -> Any:
     return lambda self, *arguments, **keywords: function(self, *arguments, **keywords)
 
 
+def _augmented(ufunc: np.ufunc) -> Any:
+    """NumPy's scalars cannot change, so for them `+=` and the like make another."""
+    return lambda self, other: ufunc(self, other, **{} if self.is_scalar else {"out": (self,)})
+
+
 class Tracer(NDArrayOperatorsMixin):
     """Records what is done to it. Like an array it can be written to, and its views follow."""
 
@@ -83,6 +88,16 @@ class Tracer(NDArrayOperatorsMixin):
         return self._value
 
     @property
+    def is_scalar(self) -> bool:
+        """Of rank 0, only views and arguments are arrays."""
+        return self.ndim == 0 and self._window is None and not self.memory.is_argument
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """Makes `isinstance` take the branch that it would for the real thing."""
+        return self.dtype.type if self.is_scalar else np.ndarray
+
+    @property
     def spec(self) -> Spec:
         assert self._value.spec is not None
         return self._value.spec
@@ -95,6 +110,10 @@ class Tracer(NDArrayOperatorsMixin):
     def shape(self) -> tuple[Any, ...]:
         return tuple(map(size_of, self.spec.shape))
 
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        refuse("setting the shape cannot be captured; use reshape")
+
     @property
     def dtype(self) -> np.dtype[Any]:
         return self.spec.dtype
@@ -106,6 +125,14 @@ class Tracer(NDArrayOperatorsMixin):
     @property
     def size(self) -> Any:
         return size_of(self.spec.size)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def real(self) -> Tracer:
+        return self
 
     @property
     def T(self) -> Any:
@@ -134,7 +161,7 @@ class Tracer(NDArrayOperatorsMixin):
             self.memory.version += 1
         self._value, self._version, self.materialize = value, self.memory.version, None
 
-    def real(self) -> np.ndarray[Any, Any] | None:
+    def known(self) -> np.ndarray[Any, Any] | None:
         """A read-only array of the elements, where they do not depend on the arguments'."""
         spec = self.value.spec
         assert spec is not None
@@ -144,7 +171,11 @@ class Tracer(NDArrayOperatorsMixin):
         array.flags.writeable = False
         return array
 
-    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Tracer:
+    def astype(
+        self, dtype: DTypeLike, order: str = "K", casting: Any = "unsafe", *, copy: bool = True
+    ) -> Tracer:
+        if not np.can_cast(self.dtype, np.dtype(dtype), casting):
+            refuse(f"{self.dtype} cannot be cast to {np.dtype(dtype)} under the rule {casting!r}")
         if np.dtype(dtype) == self.dtype:
             return self.copy() if copy else self
         return lift(self, dtype)
@@ -152,15 +183,20 @@ class Tracer(NDArrayOperatorsMixin):
     def copy(self, order: str = "C") -> Tracer:
         return Tracer(self.value)
 
-    def reshape(self, *shape: Any) -> Any:
-        return np.reshape(self, shape[0] if len(shape) == 1 else shape)
+    def __copy__(self, memo: Any = None) -> Tracer:
+        return self.copy()
+
+    __deepcopy__ = __copy__
+
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        return np.reshape(self, shape[0] if len(shape) == 1 else shape, **options)
 
     def transpose(self, *axes: Any) -> Any:
         is_one = len(axes) == 1 and not isinstance(axes[0], (int, np.integer))
         return np.transpose(self, axes[0] if is_one else axes or None)
 
-    def flatten(self) -> Any:
-        return np.ravel(self.copy())
+    def flatten(self, order: Any = "C") -> Any:
+        return np.ravel(self.copy(), order)
 
     def fill(self, value: Any) -> None:
         self[...] = value
@@ -175,6 +211,14 @@ class Tracer(NDArrayOperatorsMixin):
     prod, std, sum, var = _forward(np.prod), _forward(np.std), _forward(np.sum), _forward(np.var)
     ravel, repeat, round = _forward(np.ravel), _forward(np.repeat), _forward(np.round)
     squeeze, swapaxes, take = _forward(np.squeeze), _forward(np.swapaxes), _forward(np.take)
+    conj, diagonal, trace = _forward(np.conj), _forward(np.diagonal), _forward(np.trace)
+
+    __iadd__, __isub__ = _augmented(np.add), _augmented(np.subtract)
+    __imul__, __itruediv__ = _augmented(np.multiply), _augmented(np.divide)
+    __ifloordiv__, __imod__ = _augmented(np.floor_divide), _augmented(np.remainder)
+    __ilshift__, __irshift__ = _augmented(np.left_shift), _augmented(np.right_shift)
+    __iand__, __ior__ = _augmented(np.bitwise_and), _augmented(np.bitwise_or)
+    __ipow__, __ixor__ = _augmented(np.power), _augmented(np.bitwise_xor)
 
     def __getitem__(self, key: Any) -> Any:
         return TRACED["getitem"](self, key)
@@ -191,7 +235,7 @@ class Tracer(NDArrayOperatorsMixin):
         return iter([self[index] for index in range(len(self))])
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray[Any, Any]:
-        array = self.real()
+        array = self.known()
         if array is None:
             refuse(
                 "the values of an array are needed, which are not known while tracing "
@@ -211,15 +255,24 @@ class Tracer(NDArrayOperatorsMixin):
     def __index__(self) -> int:
         return self.__array__().__index__()
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(float(self)) if digits is None else np.round(self, digits)
+
+    def __format__(self, specification: str) -> str:
+        return format(self.__array__(), specification) if specification else repr(self)
+
     def __repr__(self) -> str:
         return f"<traced array: {self.dtype}, shape {self.spec.shape}>"
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"an array has no attribute {name!r}")
-        array = self.real()
-        if array is None:
-            refuse(f"ndarray.{name} cannot be captured")
+        member, complaint = getattr(np.ndarray, name), f"ndarray.{name} cannot be captured"
+        if callable(member):
+            return lambda *given, **named: on_real_arrays(member, (self, *given), named, complaint)
+        array = self.known()
+        if array is None or name == "flat":
+            refuse(complaint)
         return getattr(array, name)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -230,6 +283,7 @@ class Tracer(NDArrayOperatorsMixin):
         name = f"{function.__module__}.{function.__name__}"
         if implementation is None:
             return on_real_arrays(function, arguments, keywords, f"{name} cannot be captured")
+        current().refuse_kept_lists(arguments)
         keywords = dict(keywords)
         out = keywords.pop("out", None)
         try:
@@ -255,12 +309,12 @@ def lift(operand: Any, dtype: DTypeLike | None = None) -> Tracer:
     trace = current()
     if isinstance(operand, Size):
         operand = Tracer(trace.builder.constant(operand.dim))
-    elif isinstance(operand, (list, tuple)) and holds_tracers(operand):
+    elif isinstance(operand, (list, tuple)) and tracers_in(operand):
+        trace.refuse_kept_lists([operand])
         operand = TRACED[np.stack](operand)
-    elif isinstance(operand, np.ndarray):
-        operand = Tracer(trace.weight(operand))
     elif not isinstance(operand, Tracer):
-        operand = Tracer(trace.weight(np.array(operand, dtype)))
+        is_array = isinstance(operand, np.ndarray)
+        operand = Tracer(trace.weight(operand if is_array else np.array(operand, dtype)))
     if dtype is not None and np.dtype(dtype) != operand.dtype:
         operand = node("Cast", operand, to=number_of(dtype))
     tracer: Tracer = operand
@@ -288,20 +342,31 @@ def broadcast(x: Tracer, shape: Any) -> Tracer:
     return result
 
 
-def write_out(result: Tracer, out: Any) -> Tracer:
-    """Does what `out=` asks, as in an augmented assignment."""
+def write_out(result: Tracer, out: Any, where: Any = True) -> Tracer:
+    """Does what `out=` and `where=` ask, as in an augmented assignment."""
     if not isinstance(out, Tracer):
-        refuse("a captured function must not write to an array that it closes over")
+        refuse(
+            "a captured function can write only to arrays that it has computed from its arguments "
+            "or made with np.zeros and the like"
+        )
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):
         refuse(f"a result of {result.dtype} cannot be written to an array of {out.dtype}")
-    out.assign(broadcast(lift(result, out.dtype), out.dims))
+    result = lift(result, out.dtype)
+    if where is not True:
+        result = node("Where", lift(where, bool), result, out)
+    out.assign(broadcast(result, out.dims))
     return out
 
 
-def holds_tracers(root: Any) -> bool:
-    leaves: list[Any] = []
-    flatten(root, lambda x: (x, ARRAY) if isinstance(x, Tracer) else None, leaves)
-    return bool(leaves)
+def _a_tracer(candidate: Any) -> tuple[Tracer, Leaf] | None:
+    return (candidate, ARRAY) if isinstance(candidate, Tracer) else None
+
+
+def tracers_in(root: Any) -> list[Tracer]:
+    """Those in nested tuples, lists and dicts."""
+    found: list[Tracer] = []
+    flatten(root, _a_tracer, found)
+    return found
 
 
 def on_real_arrays(
@@ -309,11 +374,18 @@ def on_real_arrays(
 ) -> Any:
     """Calls a function that cannot be traced, provided that its arrays are constants."""
     tracers: list[Tracer] = []
-    tree = flatten(
-        (arguments, keywords), lambda x: (x, ARRAY) if isinstance(x, Tracer) else None, tracers
-    )
-    arrays = [tracer.real() for tracer in tracers]
-    if any(array is None for array in arrays):
+    tree = flatten((arguments, keywords), _a_tracer, tracers)
+    originals: list[Any] = [tracer.known() for tracer in tracers]
+    if any(array is None for array in originals):
         refuse(complaint)
+    arrays = [array.copy() for array in originals]
     arguments, keywords = tree.build(iter(arrays))
-    return function(*arguments, **keywords)
+    result = function(*arguments, **keywords)
+    for tracer, array, original in zip(tracers, arrays, originals, strict=True):
+        if array.tobytes() != original.tobytes():
+            tracer.assign(lift(array))
+        for part in result if isinstance(result, (list, tuple)) else [result]:
+            # A write to a view of the copy would be lost.
+            if isinstance(part, np.ndarray) and np.may_share_memory(part, array):
+                part.flags.writeable = False
+    return result

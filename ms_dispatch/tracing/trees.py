@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import operator
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -60,6 +61,8 @@ Tree = Leaf | Branch | Fixed
 #: Takes an array out of a tree: gives what stands for it and its Leaf, or None for other objects.
 Extractor = Callable[[Any], tuple[Any, Leaf] | None]
 ARRAY = Leaf()
+#: Of an array of rank 0, indexing with () gives the scalar.
+SCALAR = Leaf(operator.itemgetter(()))
 
 
 def flatten(root: Any, extract: Extractor, leaves: list[Any]) -> Tree:
@@ -80,5 +83,5 @@ def flatten(root: Any, extract: Extractor, leaves: list[Any]) -> Tree:
 def real_array(candidate: Any) -> tuple[Any, Leaf] | None:
     """The extractor for arguments, where NumPy's scalars count as arrays."""
     if isinstance(candidate, (np.ndarray, np.generic)):
-        return np.asarray(candidate), ARRAY
+        return np.asarray(candidate), ARRAY if isinstance(candidate, np.ndarray) else SCALAR
     return None

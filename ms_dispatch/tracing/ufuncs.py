@@ -42,6 +42,8 @@ _BOOLEAN_OPS = {
     "logical_not": "Not", "logical_or": "Or", "logical_xor": "Xor", "maximum": "Or",
     "minimum": "And", "multiply": "And", "not_equal": "Xor",
 }  # fmt: skip
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_SCANS: dict[str, Callable[..., Any]] = {"add": np.cumsum, "multiply": np.cumprod}
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "add": np.sum, "logical_and": np.all, "logical_or": np.any, "maximum": np.max,
     "minimum": np.min, "multiply": np.prod,
@@ -95,6 +97,7 @@ def _logaddexp(a: Any, b: Any) -> Any:
 
 _FORMULAS: dict[str, Callable[..., Any]] = {
     "arctan2": _arctan2,
+    "conjugate": np.copy,
     "copysign": lambda a, b: np.where(_is_negative(b), -abs(a), abs(a)),
     "deg2rad": lambda x: x * (math.pi / 180),
     "degrees": lambda x: x * (180 / math.pi),
@@ -109,12 +112,15 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "log10": lambda x: np.log(x) / math.log(10),
     "log2": lambda x: np.log(x) / math.log(2),
     "logaddexp": _logaddexp,
+    "matvec": lambda a, b: (a @ b[..., None])[..., 0].copy(),
     "not_equal": lambda a, b: ~(a == b),
     "rad2deg": lambda x: x * (180 / math.pi),
     "radians": lambda x: x * (math.pi / 180),
     "remainder": _float_remainder,
     "square": lambda x: x * x,
     "trunc": lambda x: np.where(x < 0, np.ceil(x), np.floor(x)),
+    "vecdot": lambda a, b: np.einsum("...i,...i->...", a, b),
+    "vecmat": lambda a, b: (a[..., None, :] @ b)[..., 0, :].copy(),
 }
 _INTEGER_FORMULAS: dict[str, Callable[..., Any] | None] = {
     "ceil": np.copy,
@@ -150,9 +156,23 @@ def _loop_dtypes(ufunc: np.ufunc, operands: list[Any], dtype: Any) -> tuple[np.d
     return ufunc.resolve_dtypes((*given, None), signature=signature)
 
 
+def _comparable(a: Any, b: Any) -> list[Any]:
+    """NumPy compares a Python int exactly, even one that the array's type cannot hold."""
+    array, number = (b, a) if is_weak(a) else (a, b)
+    if not is_weak(array) and array.dtype.kind in "iu":
+        limits = np.iinfo(array.dtype)
+        if isinstance(number, Size) and array.dtype != np.uint64:
+            number = lift(number)
+        elif type(number) is int and not limits.min <= number <= limits.max:
+            number = math.inf if number > 0 else -math.inf
+    return [number, array] if is_weak(a) else [array, number]
+
+
 def _call(ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: Any) -> Any:
     """The result, or None where the ufunc is unknown for these types."""
     operands = [x if is_weak(x) else lift(x) for x in inputs]
+    if ufunc.__name__ in _COMPARISONS:
+        operands = _comparable(*operands)
     *dtypes, result = _loop_dtypes(ufunc, operands, dtype)
     if len(set(dtypes)) > 1 or dtypes[0].kind not in "biuf":
         return None
@@ -168,21 +188,25 @@ def _call(ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: Any) -> Any:
 @traces("ufunc")
 def _ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
     name, result = ufunc.__name__, None
-    rest = {key: value for key, value in options.items() if key != "out"}
+    rest = dict(options)
+    (out, *_), where = rest.pop("out", [None]), True
+    if method == "__call__" and out is not None:
+        where = rest.pop("where", True)
     if method == "__call__" and ufunc.nout == 1 and rest.keys() <= {"dtype"}:
         result = _call(ufunc, inputs, rest.get("dtype"))
     elif method == "reduce" and name in _REDUCTIONS:
         result = _REDUCTIONS[name](*inputs, **{"axis": 0, **rest})
+    elif method == "accumulate" and name in _SCANS:
+        result = _SCANS[name](*inputs, **{"axis": 0, **rest})
     elif method == "outer" and not rest:
         left, right = map(lift, inputs)
         result = ufunc(left[(..., *[None] * right.ndim)], right)
     if result is None:
         called = name if method == "__call__" else f"{name}.{method}"
         how = f" with {', '.join(rest)}=" if rest else ""
-        result = on_real_arrays(
-            getattr(ufunc, method), inputs, rest, f"{called}{how} cannot be captured"
-        )
-    return write_out(lift(result), options["out"][0]) if "out" in options else result
+        complaint = f"{called}{how} cannot be captured"
+        return on_real_arrays(getattr(ufunc, method), inputs, options, complaint)
+    return result if out is None else write_out(result, out, where)
 
 
 @traces(np.where)
@@ -203,7 +227,7 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
         result = result if low is None else np.maximum(result, low)
         return result if high is None else np.minimum(result, high)
     x, *bounds = promoted(result, low, high)
-    numbers = [bound.real() if bound.ndim == 0 else None for bound in bounds]
+    numbers = [bound.known() if bound.ndim == 0 else None for bound in bounds]
     if x.dtype.kind == "f" and all(n is not None and not np.isnan(n) for n in numbers):
         return node("Clip", x, *bounds)
     return np.minimum(np.maximum(x, bounds[0]), bounds[1])

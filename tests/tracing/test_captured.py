@@ -8,6 +8,7 @@ import ms_dispatch as msd
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 STATE = np.zeros(3, np.float32)
+HISTORY = []
 
 
 @msd.capture
@@ -155,6 +156,27 @@ def reads_what_a_reshape_may_have_changed(x):
     return y * 2  # refused
 
 
+def reads_what_einsum_may_have_changed(x):
+    y = x + 1
+    np.einsum("ij->ji", y)[0] = 0
+    return y * 2  # refused
+
+
+def reads_what_a_contiguous_form_may_have_changed(x):
+    y = x + 1
+    np.ascontiguousarray(y.T)[0] = 0
+    return y * 2  # refused
+
+
+def keeps_a_history(x):
+    HISTORY.append(x)
+    return np.stack(HISTORY)  # refused
+
+
+def formats_a_value(x):
+    return f"{x.sum():.2f}"  # refused
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -167,12 +189,61 @@ def reads_what_a_reshape_may_have_changed(x):
         masks,
         swallows_the_error,
         reads_what_a_reshape_may_have_changed,
+        reads_what_einsum_may_have_changed,
+        reads_what_a_contiguous_form_may_have_changed,
+        keeps_a_history,
+        formats_a_value,
     ],
 )
 def test_a_refusal_names_its_line(function):
     with pytest.raises(msd.Error, match=r"test_captured.py:\d+: .*\n.*# refused"):
         msd.capture(function)(X.copy())
     assert not STATE.any()
+
+
+@pytest.mark.parametrize("first", [STATE, None])
+def test_state_in_an_attribute_is_refused_and_left_as_it_was(first):
+    class Cell:
+        def step(self, x):
+            self.h = x[0] if self.h is None else self.h + x[0]
+            return self.h
+
+    cell = Cell()
+    cell.h = first
+    with pytest.raises(msd.Error, match=r"test_captured.py:\d+: .*keeps an array in 'h'"):
+        msd.capture(cell.step)(X)
+    assert cell.h is first
+
+
+@pytest.mark.parametrize("change", [lambda s: s.append(s[0] * 2), lambda s: s.reverse(), list.pop])
+def test_changing_a_list_among_the_arguments_is_refused(change):
+    with pytest.raises(msd.Error, match=r"keeps an array|must not change"):
+        msd.capture(lambda state: change(state))([X, X])
+
+
+def test_a_constant_may_be_cached():
+    cache = {"mask": None}
+
+    @msd.capture
+    def masked(x):
+        if cache["mask"] is None:
+            cache["mask"] = np.triu(np.ones((2, 3)))
+        return x * cache["mask"]
+
+    for x in (X, X.astype(np.int32)):
+        np.testing.assert_array_equal(masked(x), np.triu(x))
+    assert type(cache["mask"]) is np.ndarray
+
+
+def test_only_a_scalar_argument_may_be_added_to():
+    @msd.capture
+    def tick(time):
+        time += 1
+        return time
+
+    assert [tick(np.float32(n)) for n in (1, 5)] == [2, 6]
+    with pytest.raises(msd.Error, match="must not write to an argument"):
+        tick(np.zeros((), np.float32))
 
 
 def test_a_traced_array_cannot_be_kept():

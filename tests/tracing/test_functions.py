@@ -4,26 +4,19 @@ import math
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import ms_dispatch as msd
+from tests.support import models
 
 RNG = np.random.default_rng(0)
 W = RNG.standard_normal((6, 4)).astype(np.float32)
 TABLE = RNG.standard_normal((20, 3)).astype(np.float32)
+LAYERS = [(TABLE, W)]
 
 
 def assert_same(got, want):
-    assert type(got) is type(want) or (np.ndim(want) == 0 and np.ndim(got) == 0)
-    if isinstance(want, dict):
-        assert list(got) == list(want)
-        got, want = list(got.values()), list(want.values())
-    if isinstance(want, (tuple, list)):
-        for each, expected in zip(got, want, strict=True):
-            assert_same(each, expected)
-    elif np.asarray(want).dtype.kind == "f":
-        np.testing.assert_allclose(got, want, rtol=2e-5, atol=2e-6, strict=True)
-    else:
-        np.testing.assert_array_equal(got, want, strict=True)
+    models.assert_same(got, want, rtol=2e-5, atol=2e-6)
 
 
 def accumulate(x):
@@ -48,6 +41,46 @@ def write_through_views(x):
 def causal_mask(x):
     scores = x @ x.T
     return scores + np.triu(np.full(scores.shape, -1e9, np.float32), 1)
+
+
+def scalars_do_not_change(x):
+    total = before = x.sum()
+    total += np.float64(1)
+    box = alias = np.zeros(())
+    box += total
+    return total, before, alias
+
+
+def write_to_a_computed_row(x):
+    y = x + 1
+    row = y[x[:, 0].argmax()]
+    row *= 2
+    return y
+
+
+def write_where(x):
+    y = np.zeros_like(W[:, 0])
+    y += x[0]
+    np.copyto(y, 7, where=y > 0)
+    return y, np.divide(1, x, out=np.zeros_like(x), where=x > 0)
+
+
+def change_a_constant_in_place(x):
+    matrix = np.ones((6, 6))
+    np.fill_diagonal(matrix, 3)
+    np.add.at(matrix, ([0, 0], [1, 1]), 1)
+    matrix.sort()
+    return x @ matrix
+
+
+def kinds(x):
+    answers = isinstance(x, np.ndarray), np.isscalar(x.sum()), isinstance(x.shape[0], int)
+    return [x * answer for answer in answers]
+
+
+def narrow_comparisons(x):
+    codes = (abs(x) * 40).astype(np.uint8)
+    return codes > 300, codes != -1, codes < x.shape[0] * 100
 
 
 MATRIX_FUNCTIONS = {
@@ -92,6 +125,24 @@ MATRIX_FUNCTIONS = {
     "accumulate": accumulate,
     "write through views": write_through_views,
     "causal mask": causal_mask,
+    "scalars do not change": scalars_do_not_change,
+    "write to a computed row": write_to_a_computed_row,
+    "write where": write_where,
+    "change a constant in place": change_a_constant_in_place,
+    "kinds": kinds,
+    "narrow comparisons": narrow_comparisons,
+    "methods of weights": lambda x: W.T.dot(x.T),
+    "table in a tuple": lambda x: LAYERS[0][0][x.argmax(1)],
+    "lists of arrays": lambda x: (np.mean([x, 2 * x], axis=0), np.max([x[0], x[1]])),
+    "column order": lambda x: (x.reshape(6, -1, order="F"), x.flatten("F")),
+    "bits of a size": lambda x: (x * (x.shape[1] >> 1 & 1), x * divmod(x.shape[1], 4)[1]),
+    "averages": lambda x: (np.average(x, 1, abs(W[:, 0])), np.median(x, 1), np.median(x[:2])),
+    "without NaN": lambda x: [f(np.where(x > 1, np.nan, x), 1) for f in (np.nansum, np.nanmean)],
+    "choices": lambda x: (np.select([x > 1, x > 0], [x, -x], 2), np.isclose(x, 0.5, atol=0.3)),
+    "diagonals": lambda x: (np.trace(x), np.diag(x[0]), x.diagonal(2), np.diag(x @ x.T)),
+    "vectors": lambda x: (np.vecdot(x, x), np.matvec(x, W[:, 0]), np.linalg.multi_dot([x, W, W.T])),
+    "windows": lambda x: (sliding_window_view(x, (2, 3)), sliding_window_view(x, 4, axis=-1)),
+    "filters": lambda x: [np.convolve(x[0], W[0], mode) for mode in ("full", "same", "valid")],
 }
 
 
