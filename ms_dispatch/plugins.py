@@ -108,6 +108,7 @@ def _as_function(entry: PluginKernel, op: OpEntry, place: Place) -> NativeKernel
         return op.apply_rule(specs, attributes)
 
     operator = Operator(op.key, op.reference.function, rule, sorted(op.operands), True, False)
+    lower.__name__ = entry.name
     variants = NativeVariants(
         lower, (place.precision,), (place.layout,), priority=0, when=None, elementwise=None
     )

@@ -131,7 +131,7 @@ class OpEntry:
 
     @functools.cached_property
     def parameters(self) -> Parameters:
-        return Parameters(self.function, positional_are_inputs=self.builtin)
+        return Parameters(self.function, of_builtin_op=self.builtin)
 
     def add(self, function: Function, declared: Declarations, source: str) -> KernelEntry:
         """Registers a function or a class as a kernel."""

@@ -22,6 +22,8 @@ class Kernel(Removable):
         self._entry = entry
         self.__name__, self.__wrapped__ = entry.name, entry.function
         self.__doc__ = getattr(entry.function, "__doc__", None)
+        if not entry.builtin:
+            self.__qualname__ = getattr(entry.function, "__qualname__", entry.name)
 
     def __call__(self, /, *arguments: Any, **attributes: Any) -> Any:
         return self._entry.callable(*arguments, **attributes)

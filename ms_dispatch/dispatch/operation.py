@@ -8,6 +8,8 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
+import numpy as np
+
 from ms_dispatch.dispatch import declarations, ranking, reports
 from ms_dispatch.dispatch._core import enable_vectorcall
 from ms_dispatch.dispatch.declarations import Declarations, PlacesOf
@@ -86,6 +88,8 @@ class Op(Router):
         declarations.checked_scalars(name, priority, version, when)
         if isinstance(target, Place) and (precision, layout) != (ANY, ANY):
             raise RegistrationError("give register() a Place, or a precision and layout; not both")
+        if isinstance(target, type) and issubclass(target, np.generic | float | int):
+            raise RegistrationError(f"give register() a dtype as precision={target.__name__}")
         place = (
             target
             if isinstance(target, Place)

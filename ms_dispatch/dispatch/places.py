@@ -15,6 +15,11 @@ ANY = "any"
 #: The layouts that an ndarray can have. Any other is that of a `Packed`.
 ARRAY_LAYOUTS = ("contiguous", "nhwc", "strided")
 
+#: What is given for a target when the target has been forgotten.
+_NOT_TARGETS = {*ARRAY_LAYOUTS, "nchw", "bool", "bfloat16"} | {
+    f"{kind}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)
+}
+
 #: Each layout, with the rank that it is for, or None where it is for several.
 _layout_ranks: dict[str, int | None] = {
     ANY: None,
@@ -69,9 +74,14 @@ def _precision_name(precision: Any) -> str:
     if precision is None:
         raise RegistrationError(problem)
     try:
-        return precision_of(dtype_of(precision))
+        dtype = dtype_of(precision)
     except (TypeError, ValueError, SyntaxError, ImportError):
         raise RegistrationError(problem) from None
+    if dtype.kind in "SU" and not dtype.itemsize:
+        raise RegistrationError(
+            f"no array has the precision {precision!r}: give a length, as in U8"
+        )
+    return precision_of(dtype)
 
 
 def _layout_name(layout: Any) -> str:
@@ -83,7 +93,7 @@ def _layout_name(layout: Any) -> str:
         # The kernels' own layouts are registered when this is imported.
         importlib.import_module("ms_dispatch.storage")
     if layout not in _layout_ranks:
-        known = ", ".join(sorted([*_layout_ranks, "nchw"]))
+        known = ", ".join(sorted({*_layout_ranks, "nchw"}))
         raise RegistrationError(f"unknown layout {layout!r}; the layouts are {known}")
     return layout
 
@@ -102,6 +112,8 @@ class Place(_Fields):
     def __new__(cls, target: str, precision: Any = ANY, layout: str = ANY) -> Self:
         if not isinstance(target, str) or not target:
             raise RegistrationError(f"a target is a name such as 'cpu', not {target!r}")
+        if target in _NOT_TARGETS:
+            raise RegistrationError(f"a place starts with a target such as 'cpu', not {target!r}")
         # Interned names let a lookup compare by identity.
         parts = target, _precision_name(precision), _layout_name(layout)
         return super().__new__(cls, *[sys.intern(str(part)) for part in parts])

@@ -121,7 +121,11 @@ class Registry(Index):
     """
 
     def __init__(self, name: str, key_names: Iterable[str]) -> None:
-        super().__init__(name, (key_names,) if isinstance(key_names, str) else tuple(key_names))
+        is_several = isinstance(key_names, Iterable) and not isinstance(key_names, str)
+        names: tuple[Any, ...] = tuple(key_names) if is_several else (key_names,)
+        if not all(isinstance(each, str) for each in (name, *names)):
+            raise RegistrationError(f"a registry's names are strings, not {name!r} and {names!r}")
+        super().__init__(name, names)
         self._handles: dict[Key, tuple[Handle, ...]] = {}
 
     def add(self, key: Hashable, value: Any) -> Handle:

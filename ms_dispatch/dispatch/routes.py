@@ -190,6 +190,9 @@ class Shadowed(Router):
         matches = ranking.match_kernels(self._entry, others, places, arrays)
         return [match.kernel for match in matches if match.order > own.order]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._kernel.public, "next")
+
     def _spell_call(self, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> str:
         return f"{super()._spell_call(arguments, attributes)} after {self._kernel.name}"
 
@@ -269,7 +272,7 @@ def with_defaults(
     """`function`, given those of the op's defaults that it needs and such a call leaves out."""
     padding, named = op.parameters.defaults_needed_by(callee, count, attributes)
     if padding:
-        return lambda *arguments, **keywords: function(*arguments, *padding, **named, **keywords)
+        return lambda *arguments, **keywords: function(*arguments, *padding, **named | keywords)
     return functools.partial(function, **named) if named else function
 
 

@@ -15,8 +15,8 @@ _POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
 class Parameters:
     """A function's parameters. One that cannot be inspected is taken to accept anything."""
 
-    def __init__(self, function: Callable[..., Any], positional_are_inputs: bool = False) -> None:
-        self._positional_are_inputs = positional_are_inputs
+    def __init__(self, function: Callable[..., Any], of_builtin_op: bool = False) -> None:
+        self._positional_are_inputs = of_builtin_op
         try:
             found = list(inspect.signature(function).parameters.values())
         except (TypeError, ValueError):
@@ -28,6 +28,8 @@ class Parameters:
         self.names = self.positional + self.keyword_only
         self.positional_only = {p.name for p in found if p.kind is _Parameter.POSITIONAL_ONLY}
         self.defaults = {p.name: p.default for p in found if p.default is not _Parameter.empty}
+        if of_builtin_op:
+            self.defaults["out"] = None
         self.takes_any_count = _Parameter.VAR_POSITIONAL in kinds
         self.takes_any_keyword = _Parameter.VAR_KEYWORD in kinds
 

@@ -68,6 +68,8 @@ def register_target(
         raise RegistrationError(f"{name!r} cannot name a target with its own array type")
     if not isinstance(array_type, type):
         raise RegistrationError(f"the arrays of target {name!r} need a class, not {array_type!r}")
+    if describe is not None and not callable(describe):
+        raise RegistrationError(f"describe= must be a function of an array, not {describe!r}")
     return targets.add(name, Target(array_type, describe))
 
 

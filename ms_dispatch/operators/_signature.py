@@ -28,6 +28,10 @@ class Signature:
         self._reference = reference
 
     @functools.cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self._reference)
+
+    @functools.cached_property
     def inputs(self) -> tuple[str, ...]:
         return self._names(inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -38,7 +42,7 @@ class Signature:
     def check(self, count: int, attributes: Mapping[str, Any]) -> None:
         """Raises unless the reference takes that many inputs and these attributes."""
         try:
-            inspect.signature(self._reference).bind(*range(count), **attributes)
+            self._signature.bind(*range(count), **attributes)
         except TypeError as error:
             raise CallError(f"{self.key}: {error}") from None
 
@@ -80,30 +84,52 @@ class Signature:
         def call(*arguments: Any, **keywords: Any) -> Any:
             inputs, attributes = self.normalized(arguments, keywords)
             inputs = [np.asarray(x) if hasattr(x, "__array__") else x for x in inputs]
-            result = reference(*inputs, **attributes)
+            try:
+                result = reference(*inputs, **attributes)
+            except Exception:
+                self.check(len(inputs), attributes)
+                raise
             if isinstance(result, tuple):
                 return tuple(_owned(each, inputs) for each in result)
             return _owned(result, inputs)
 
+        call.__doc__ = reference.__doc__ or f"ONNX's {self.key}."
         return call
 
     def _names(self, kind: Any) -> tuple[str, ...]:
-        parameters = inspect.signature(self._reference).parameters.values()
+        parameters = self._signature.parameters.values()
         return tuple(parameter.name for parameter in parameters if parameter.kind is kind)
+
+    def _needs_array(self, position: int) -> bool:
+        """Whether the reference's annotations rule out None there."""
+        if position >= len(self.inputs):
+            return False
+        return self._signature.parameters[self.inputs[position]].annotation in ("Array", "Element")
 
     def _as_array(self, arguments: Sequence[Any], position: int) -> Any:
         argument = arguments[position]
+        if argument is None and self._needs_array(position):
+            raise InputError(f"input {position} of {self.key} must be an array, not None")
         if isinstance(argument, np.generic):
             return np.asarray(argument)
-        if not isinstance(argument, (*_NUMBERS, list, tuple)):
+        if isinstance(argument, _NUMBERS):
+            return self._from_literal(arguments, position)
+        if not isinstance(argument, list | tuple):
             return argument
-        if (
-            not isinstance(argument, _NUMBERS)
-            and self._takes_lists
-            and all(hasattr(x, "keys") or hasattr(x, "ndim") for x in argument)
-        ):
+        holds_arrays = all(hasattr(x, "keys") or hasattr(x, "ndim") for x in argument)
+        if holds_arrays and self._takes_lists:
             return argument
-        array = np.asarray(argument)
+        if not self.inputs and argument and all(getattr(x, "ndim", 0) for x in argument):
+            raise InputError(f"{self.key} takes its arrays as separate arguments, not as a list")
+        return self._from_literal(arguments, position)
+
+    def _from_literal(self, arguments: Sequence[Any], position: int) -> Any:
+        """A number or a list as an array, of the data's dtype where it is data."""
+        argument = arguments[position]
+        try:
+            array = np.asarray(argument)
+        except ValueError:
+            raise InputError(f"input {position} of {self.key} is a ragged list") from None
         dtype = self.data_dtype([getattr(x, "dtype", None) for x in arguments], position)
         if dtype is None or (array.dtype.kind not in "biuf" and not isinstance(argument, int)):
             return array.astype(np.int64) if array.size == 0 else array

@@ -78,6 +78,11 @@ class NativeVariants:
     when: Callable[..., bool] | None
     elementwise: Callable[[np.dtype[Any]], Any] | None
 
+    @property
+    def stem(self) -> str:
+        """What the names of the kernels start with."""
+        return self.lower.__name__.lstrip("_").removeprefix("lower_")
+
 
 class Operator:
     """Everything that is known of one built-in op. Calling it calls its NumPy reference."""
@@ -198,7 +203,6 @@ class Operator:
         op.add(ExpandedKernel(self), declared, definition_source(self.expand))
 
     def _register(self, op: dispatch.OpEntry, variants: NativeVariants) -> None:
-        stem = variants.lower.__name__.lstrip("_").removeprefix("lower_")
         kernels = []
         for precision in variants.precisions:
             when = variants.when
@@ -208,7 +212,7 @@ class Operator:
             places = [_cpu_place(precision, layout) for layout in reversed(variants.layouts)]
             for rank, level in enumerate(native.levels()):
                 kernel = NativeKernel(self, variants, precision, level)
-                name, priority = f"{stem}[{level}]", _PRIORITY + 10 * variants.priority + rank
+                name, priority = kernel.name, _PRIORITY + 10 * variants.priority + rank
                 for place in places:
                     declared = Declarations(
                         place, name, priority, when=when, native=True, builtin=True, level=level

@@ -92,7 +92,7 @@ class NativeKernel(EagerKernel):
         self, operator: Operator, variants: NativeVariants, precision: str, level: str
     ) -> None:
         super().__init__(operator)
-        self.lower, self.level = variants.lower, level
+        self.lower, self.level, self.name = variants.lower, level, f"{variants.stem}[{level}]"
         self._variants, self._precision = variants, precision
 
     @functools.cached_property
@@ -116,7 +116,7 @@ class NativeKernel(EagerKernel):
             results = self._infer(inputs, specs, attributes)
             values = [spec and Value(spec=spec) for spec in specs]
             node = Node(key, values, [Value(spec=spec) for spec in results], attributes)
-            provenance = Provenance(f"{key}[{self.level}]", None, key, (), "called eagerly")
+            provenance = Provenance(self.name, None, key, (), "called eagerly")
             task = Lowering(assembly, node, self.level, provenance)
             operands = iter(inputs.operands)
             tensors = [

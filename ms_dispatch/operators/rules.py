@@ -54,6 +54,8 @@ def _items(source: Spec | Tensor) -> Array | None:
 
 def normalize_axis(axis: Dim, rank: int) -> int:
     """`axis` counted from the front."""
+    if isinstance(axis, float):
+        raise ShapeError(f"an axis is an integer, not {axis}")
     axis = int(axis)
     if not -rank <= axis < rank:
         raise ShapeError(f"axis {axis} is out of range for rank {rank}")

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
-from ms_dispatch.dispatch import Registry
+import numpy as np
+
+from ms_dispatch.dispatch import Op, Registry
+from ms_dispatch.dispatch.registry import Removable
 from ms_dispatch.errors import RegistrationError
 from ms_dispatch.graph import Node, Spec
 from ms_dispatch.records import record
 from ms_dispatch.storage.layout import is_mask
 
 Choose = Callable[[Node, Spec], str | None]
+
+_ONNX = "ai.onnx::"
 
 #: A FormatInfo under each (op, index), and each StorageConfig itself under (op, None).
 formats = Registry("storage formats", ("op", "index"))
@@ -25,7 +30,7 @@ class FormatInfo:
     expand_dims: str = ""
 
 
-class StorageConfig:
+class StorageConfig(Removable):
     """The formats that one `register` call adds to an op. As a context manager it removes them."""
 
     def __init__(self, op: str) -> None:
@@ -36,7 +41,7 @@ class StorageConfig:
         """Has `choose(node, spec)` pick the layout of that input, before any older choice."""
         if not self._registrations:
             raise RegistrationError(f"this storage config of {self.op} has been removed")
-        if not isinstance(index, int) or index < 0:
+        if not isinstance(index, int | np.integer) or index < 0:
             raise RegistrationError(f"an input index of {self.op} is 0 or more, not {index!r}")
         if not callable(choose):
             raise RegistrationError(f"choose is a function of (node, spec), not {choose!r}")
@@ -53,21 +58,17 @@ class StorageConfig:
         while self._registrations:
             self._registrations.pop().remove()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.remove()
-
     def __repr__(self) -> str:
         return f"StorageConfig({self.op!r})"
 
 
-def register(op: Any) -> StorageConfig:
+def register(op: Op | str) -> StorageConfig:
     """A fresh config for an op or an op's name. It adds to the formats that the op has."""
-    return StorageConfig(str(op))
+    if not op or not isinstance(op, Op | str):
+        raise RegistrationError(f"a storage config is for an op or an op's name, not {op!r}")
+    return StorageConfig(str(op).removeprefix(_ONNX))
 
 
-def config(op: Any) -> StorageConfig | None:
+def config(op: Op | str) -> StorageConfig | None:
     """The op's newest config, or None."""
-    return next(iter(formats.lookup(str(op), None)), None)
+    return next(iter(formats.lookup(str(op).removeprefix(_ONNX), None)), None)

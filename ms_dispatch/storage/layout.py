@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from math import prod
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -53,6 +54,8 @@ def register_layout(
     """
     if not (isinstance(name, str) and name and callable(pack) and callable(unpack)):
         raise RegistrationError("a layout needs a name, a pack function and an unpack function")
+    if name in ("any", "strided"):
+        raise RegistrationError(f"{name!r} means something else in a Place, so it names no layout")
     dispatch.register_layout(name)
     return layouts.add(name, _FunctionLayout(pack, unpack))
 
@@ -89,7 +92,7 @@ def aligned_zeros(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     """Zeros that start on a cache line, so that no vector load straddles two."""
     if dtype.hasobject or not dtype.itemsize:
         return np.zeros(shape, dtype)
-    size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
+    size = prod(shape) * dtype.itemsize
     memory = np.zeros(size + _ALIGNMENT, np.uint8)
     start = -memory.__array_interface__["data"][0] % _ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)

@@ -13,6 +13,8 @@ from ms_dispatch.errors import InputError
 from ms_dispatch.graph import Constant
 from ms_dispatch.storage.layout import DEFAULT_BLOCK, Array, expanded_shape, find_layout
 
+_LARGEST_BLOCK = 65536
+
 
 class Packed:
     """`data` holds the elements of an array of `shape` in `layout`; `np.asarray` undoes that.
@@ -64,8 +66,8 @@ def pack(
 ) -> Packed:
     """A copy of `array` in `layout`, after `expand_dims` has given it the layout's rank."""
     arrangement = find_layout(layout)
-    if not isinstance(block, Integral) or block < 1:
-        raise InputError(f"a block is a positive integer, not {block!r}")
+    if not isinstance(block, Integral) or not 1 <= int(block) <= _LARGEST_BLOCK:
+        raise InputError(f"a block is an integer from 1 to {_LARGEST_BLOCK}, not {block!r}")
     plain = np.asarray(array)
     plain = plain.reshape(expanded_shape(plain.shape, expand_dims))
     try:

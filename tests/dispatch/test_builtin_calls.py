@@ -291,3 +291,27 @@ def test_a_misspelt_attribute_is_a_type_error(target):
     op, arguments = composite_calls()[0]
     with msd.use(target), pytest.raises(TypeError, match="eps"):
         op(*arguments, eps=0.1)
+
+
+@pytest.mark.parametrize("target", ["cpu", "reference"])
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: add(x, None), "not None"),
+        (lambda x: add(x, [[1], [2, 3]]), "ragged"),
+        (lambda x: msd.ops.concat([x, x], axis=0), "separate arguments"),
+        (lambda x: msd.ops.softmax(x, axis=0.5), "an axis is an integer"),
+        (lambda x: add(x), "missing a required argument"),
+    ],
+)
+def test_a_slip_that_numpy_would_turn_into_an_answer_is_an_error(target, call, message):
+    with msd.use(target), pytest.raises(InputError, match=message):
+        call(random(2, 3))
+
+
+def test_a_kernel_need_not_give_out_a_default():
+    x, out = random(3), np.empty(3, np.float32)
+    with msd.ops.relu.register()(lambda x, out: np.negative(x, out=out)):
+        assert_same(msd.ops.relu(x), -x)
+        assert msd.ops.relu(x, out=out) is out
+    assert_same(out, -x)

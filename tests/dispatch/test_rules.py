@@ -228,6 +228,9 @@ def test_explain_gives_each_kernel_its_reason_version_and_source(op):
     "declared",
     [
         {"target": ""},
+        {"target": "float32"},
+        {"target": np.float32},
+        {"precision": str},
         {"precision": "float33"},
         {"precision": None},
         {"layout": "contigous"},
