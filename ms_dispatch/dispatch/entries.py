@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import itertools
 import sys
@@ -18,6 +17,7 @@ from ms_dispatch.dispatch.declarations import Declarations
 from ms_dispatch.dispatch.entry_points import load_plugins
 from ms_dispatch.dispatch.instances import Instances
 from ms_dispatch.dispatch.kernel import Kernel
+from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.dispatch.operation import Op
 from ms_dispatch.dispatch.places import ANY, Place
 from ms_dispatch.dispatch.registry import Handle, WatchedRegistry, caller_source
@@ -57,18 +57,18 @@ class KernelEntry:
         self.precedence = -self.priority, self.place.count(ANY), -next(_serials)
         self.public = Kernel(self)
 
-    @functools.cached_property
+    @cached_property
     def callable(self) -> Function:
         """The kernel as a function of arrays and attributes, even where it is a class."""
         if isinstance(self.function, type):
             return Instances(self.function, self.op.parameters)
         return self.function
 
-    @functools.cached_property
+    @cached_property
     def parameters(self) -> Parameters:
         return Parameters(self.function)
 
-    @functools.cached_property
+    @cached_property
     def when_parameters(self) -> Parameters:
         assert self.when is not None
         return Parameters(self.when)
@@ -129,7 +129,7 @@ class OpEntry:
             listed[None] = tuple([handle.value._entry for handle in self.registry.handles()])
         return listed[None]
 
-    @functools.cached_property
+    @cached_property
     def parameters(self) -> Parameters:
         return Parameters(self.function, of_builtin_op=self.builtin)
 
@@ -195,7 +195,7 @@ class OpEntry:
         results = self.shape(*specs, *padding, **named, **attributes)
         return tuple(results) if isinstance(results, tuple | list) else (results,)
 
-    @functools.cached_property
+    @cached_property
     def _rule_parameters(self) -> Parameters:
         assert self.shape is not None
         return Parameters(self.shape)

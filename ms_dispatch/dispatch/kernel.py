@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.dispatch.places import Place
 from ms_dispatch.dispatch.registry import Removable
 from ms_dispatch.dispatch.routes import Shadowed
@@ -68,7 +68,7 @@ class Kernel(Removable):
     def version(self) -> Any:
         return self._entry.version
 
-    @functools.cached_property
+    @cached_property
     def next(self) -> Callable[..., Any]:
         """Calls the kernel that would be chosen if this one, and all that beat it, were gone."""
         return Shadowed(self._entry)

@@ -41,9 +41,11 @@ class Use:
         _entered.set((_core.enter_scope(self._scope), _entered.get()))
 
     def __exit__(self, *exception: object) -> None:
-        token, outer = _entered.get()
-        _entered.set(outer)
-        _core.leave_scope(token)
+        # A generator may be finished by another thread than entered the block.
+        if entered := _entered.get():
+            token, outer = entered
+            _entered.set(outer)
+            _core.leave_scope(token)
 
 
 def use(*places: Places) -> Use:

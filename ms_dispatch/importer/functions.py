@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
+from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.errors import ModelError
 from ms_dispatch.importer.limits import MAX_NESTING, MAX_NODES
 from ms_dispatch.importer.protobuf import messages, text

@@ -9,9 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.errors import InputError
 
 _NUMBERS = (bool, int, float)
+#: How a reference annotates an input that cannot be left out.
+_ARRAYS = ("Array", "Element")
 
 
 class CallError(InputError, TypeError):
@@ -27,24 +30,25 @@ class Signature:
         self.key, self.operands, self._takes_lists = key, operands, takes_lists
         self._reference = reference
 
-    @functools.cached_property
+    @cached_property
     def _signature(self) -> inspect.Signature:
         return inspect.signature(self._reference)
 
-    @functools.cached_property
+    @cached_property
     def inputs(self) -> tuple[str, ...]:
         return self._names(inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
-    @functools.cached_property
+    @cached_property
     def attributes(self) -> tuple[str, ...]:
         return self._names(inspect.Parameter.KEYWORD_ONLY)
 
-    def check(self, count: int, attributes: Mapping[str, Any]) -> None:
-        """Raises unless the reference takes that many inputs and these attributes."""
+    def check(self, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> None:
+        """Raises unless the reference takes these attributes and inputs, None where it is."""
         try:
-            self._signature.bind(*range(count), **attributes)
+            self._signature.bind(*inputs, **attributes)
         except TypeError as error:
             raise CallError(f"{self.key}: {error}") from None
+        self._check_present(inputs)
 
     def by_position(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         """`inputs` with the named ones in their places, and None in any gap."""
@@ -84,10 +88,11 @@ class Signature:
         def call(*arguments: Any, **keywords: Any) -> Any:
             inputs, attributes = self.normalized(arguments, keywords)
             inputs = [np.asarray(x) if hasattr(x, "__array__") else x for x in inputs]
+            self._check_present(inputs)
             try:
                 result = reference(*inputs, **attributes)
             except Exception:
-                self.check(len(inputs), attributes)
+                self.check(inputs, attributes)
                 raise
             if isinstance(result, tuple):
                 return tuple(_owned(each, inputs) for each in result)
@@ -100,16 +105,15 @@ class Signature:
         parameters = self._signature.parameters.values()
         return tuple(parameter.name for parameter in parameters if parameter.kind is kind)
 
-    def _needs_array(self, position: int) -> bool:
-        """Whether the reference's annotations rule out None there."""
-        if position >= len(self.inputs):
-            return False
-        return self._signature.parameters[self.inputs[position]].annotation in ("Array", "Element")
+    def _check_present(self, inputs: Sequence[Any]) -> None:
+        """NumPy would take a None for NaN."""
+        for name, given in zip(self.inputs, inputs, strict=False):
+            parameter = self._signature.parameters[name]
+            if given is None and parameter.default is not None and parameter.annotation in _ARRAYS:
+                raise CallError(f"input {name} of {self.key} must be an array, not None")
 
     def _as_array(self, arguments: Sequence[Any], position: int) -> Any:
         argument = arguments[position]
-        if argument is None and self._needs_array(position):
-            raise InputError(f"input {position} of {self.key} must be an array, not None")
         if isinstance(argument, np.generic):
             return np.asarray(argument)
         if isinstance(argument, _NUMBERS):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ms_dispatch import native, runtime, storage
+from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.dispatch.out import copy_out
 from ms_dispatch.errors import InputError
 from ms_dispatch.graph import Constant, Node, Spec, Value, constant_of, constant_spec, items_of
@@ -81,7 +82,7 @@ class EagerKernel:
         return function
 
     def _function(self, slots: Sequence[Slot], attributes: dict[str, Any]) -> runtime.Function:
-        self.operator.signature.check(len(slots), attributes)
+        self.operator.signature.check([slot or None for slot in slots], attributes)
         return runtime.Function(functools.partial(self.plan, slots, copy.deepcopy(attributes)))
 
 
@@ -95,7 +96,7 @@ class NativeKernel(EagerKernel):
         self.lower, self.level, self.name = variants.lower, level, f"{variants.stem}[{level}]"
         self._variants, self._precision = variants, precision
 
-    @functools.cached_property
+    @cached_property
     def elementwise(self) -> tuple[int, tuple[int, ...], np.dtype[Any], int] | None:
         """How the dispatcher may call the C kernel itself, on arrays of one shape."""
         describe = self._variants.elementwise

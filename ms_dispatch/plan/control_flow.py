@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 from typing import TYPE_CHECKING
 
+from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.graph import Graph, Node, Value
 from ms_dispatch.operators.rules import NeedsValue
 from ms_dispatch.plan.specialize import Specializer
@@ -33,7 +33,7 @@ class ModelSpecializer(Specializer):
     def is_nested(self) -> bool:
         return self._graph is None
 
-    @functools.cached_property
+    @cached_property
     def node_count(self) -> int:
         return sum(1 for _ in self._graph.walk()) if self._graph else 0
 

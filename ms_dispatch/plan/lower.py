@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ms_dispatch import native
 from ms_dispatch.dispatch import KernelEntry, Place, ranking
+from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS, dtype_of, precision_of
 from ms_dispatch.graph import Node, Spec, Value, constant_of, items_of
 from ms_dispatch.graph.dtypes import is_numeric
@@ -46,7 +47,7 @@ class Lowerer:
         self._reader: tuple[str, ...] = ()
         self._lowering = _ConvertingLowering if snapshot.has_users_layout_kernel else Lowering
 
-    @functools.cached_property
+    @cached_property
     def _converter(self) -> Converter:
         from ms_dispatch.plan.convert import Converter
 

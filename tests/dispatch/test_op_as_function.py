@@ -205,3 +205,43 @@ def test_a_child_forked_while_a_thread_is_in_a_class_kernel_can_call_it():
     child.join(20)
     child.kill()
     assert child.exitcode == 0
+
+
+def test_a_child_forked_while_a_thread_inspects_a_kernel_can_call_other_ops():
+    is_inspecting, may_go_on = threading.Event(), threading.Event()
+
+    class Slow:
+        def __call__(self, x):
+            return x
+
+        @property
+        def __signature__(self):
+            is_inspecting.set()
+            may_go_on.wait()
+
+    stalled, other = msd.op(lambda x: x), msd.op(lambda x: x)
+    stalled.register()(Slow())
+    other.register()(lambda x: x)
+    thread = threading.Thread(target=stalled, args=(F32,))
+    thread.start()
+    is_inspecting.wait()
+    child = multiprocessing.get_context("fork").Process(target=other, args=(F32,))
+    child.start()
+    may_go_on.set()
+    thread.join()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def test_a_block_of_use_can_be_left_by_another_thread():
+    def steps():
+        with msd.use("reference"):
+            yield
+
+    started = steps()
+    thread = threading.Thread(target=next, args=(started,))
+    thread.start()
+    thread.join()
+    started.close()
+    assert msd.ops.relu.resolve(F32).native

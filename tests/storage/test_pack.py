@@ -130,7 +130,7 @@ def test_pickling():
         ({"layout": "fractal_nz"}, "rank 2 or more"),
         ({"layout": "nhwc", "expand_dims": "1001"}, "one 0 for each axis"),
         ({"layout": "nhwc", "expand_dims": "NCHW"}, "0s and 1s"),
-        ({"layout": "nc1hwc0", "block": 0}, "positive integer"),
+        ({"layout": "nc1hwc0", "block": 0}, "an integer from 1"),
     ],
 )
 def test_what_cannot_be_packed_is_refused(arguments, message):
