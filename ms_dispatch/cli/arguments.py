@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import math
 import os
 from collections.abc import Sequence
 from typing import NoReturn
@@ -19,6 +21,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     name, _, sizes = text.rpartition("=")
+    sizes = sizes.strip("[]() ").removesuffix(",")
     parts = sizes.replace("x", ",").split(",") if sizes else []
     if not all(part.strip().isdecimal() for part in parts):
         raise argparse.ArgumentTypeError(f"{text!r} is not like NAME=1,3,224,224 or DIM=8")
@@ -36,6 +39,13 @@ def _count(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
+
+
+def _amount(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a finite number of at least 0")
 
 
 def _script(text: str) -> str:
@@ -90,7 +100,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command.add_argument("ops", nargs="*", metavar="OP", help="only these ops")
 
     command = add("run", "models.run", "run a model and summarise its outputs", fed)
-    command.add_argument("-o", "--output", metavar="FILE.npz", help="save the outputs")
+    command.add_argument(
+        "-o", "--output", metavar="FILE", help="save the outputs as .npz, or one as .npy"
+    )
 
     command = add("explain", "explain.explain", "show each task's kernel, reason and time", fed)
     command.add_argument(
@@ -102,10 +114,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
 
     command = add("bench", "bench.bench", "time a model, beside onnxruntime if installed", fed)
-    command.add_argument("--seconds", type=float, default=2.0, help="for each engine; default: 2")
+    command.add_argument("--seconds", type=_amount, default=2.0, help="for each engine; default: 2")
 
     command = add("compare", "models.compare", "find where tuned and reference results part", fed)
-    command.add_argument("--tolerance", type=float, help="as a share of a tensor's largest element")
+    command.add_argument(
+        "--tolerance", type=_amount, help="as a share of a tensor's largest element"
+    )
 
     command = add("export", "models.export", "write a model as C source", model)
     command.add_argument("-o", "--output", required=True, metavar="DIR")

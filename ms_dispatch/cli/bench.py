@@ -84,5 +84,5 @@ def _nanoseconds(call: Callable[[], object], seconds: float) -> list[int]:
         call()
         end = clock()
         times.append(end - start)
-        if not end < deadline:
+        if end >= deadline:
             return times

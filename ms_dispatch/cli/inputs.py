@@ -67,7 +67,11 @@ def _read(source: str, unfed: Sequence[str]) -> dict[str, Any]:
         with content:
             if name and name not in content:
                 raise InputError(f"{place!r} holds {list(content)}, not {name!r}")
-            return {key: content[key] for key in ([name] if name else content)}
+            # np.savez numbers the arrays that it is given no name for.
+            numbered = {
+                f"arr_{at}": each for at, each in enumerate(unfed) if f"arr_{at}" not in unfed
+            }
+            return {numbered.get(key, key): content[key] for key in ([name] if name else content)}
     if not name and not unfed:
         raise InputError(f"no input is left for {source!r}")
     return {name or unfed[0]: content}

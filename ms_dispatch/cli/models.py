@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import io
 import zipfile
 from argparse import Namespace
 from typing import Any
@@ -56,15 +55,20 @@ def _summary(name: str, content: Any) -> Row:
 
 
 def _save(outputs: dict[str, Any], path: str) -> None:
-    """Writes a .npz by hand, as `np.savez` would take some names for its own keywords."""
     for name, content in outputs.items():
         if not isinstance(content, np.ndarray):
             raise InputError(f"output {name!r} is no tensor, and cannot be saved in {path!r}")
+    arrays = {name: x.astype(str) if x.dtype.hasobject else x for name, x in outputs.items()}
+    if path.endswith(".npy"):
+        if len(arrays) != 1:
+            raise InputError(f"{len(arrays)} outputs need a .npz file, not {path!r}")
+        np.save(path, *arrays.values())
+        return
+    # np.savez would take some names for its own keywords.
     with zipfile.ZipFile(path, "w") as archive:
-        for name, array in outputs.items():
-            member = io.BytesIO()
-            np.save(member, array.astype(str) if array.dtype.hasobject else array)
-            archive.writestr(f"{name}.npy", member.getbuffer())
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
 
 
 def compare(options: Namespace) -> int:

@@ -40,9 +40,13 @@ def print_table(rows: Sequence[Row]) -> None:
     for row in rows:
         table.add_row(*(Text(printable(_spell(row[key]))) for key in rows[0]))
     console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = _UNBOUNDED_WIDTH
-    console.print(table)
+    if console.is_terminal:
+        console.print(table)
+        return
+    console.width = _UNBOUNDED_WIDTH
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
 def printable(text: str) -> str:

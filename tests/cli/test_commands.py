@@ -72,10 +72,13 @@ def test_check_passes_sound_kernels_and_names_a_wrong_one(command):
         assert "unbent" in command("check Relu Neg", status=1)
 
 
-@pytest.mark.parametrize("inputs", ["-i x.npy -i gain=2", "-i gain=2 -i x=x.npy", "-i all.npz"])
+@pytest.mark.parametrize(
+    "inputs", ["-i x.npy -i gain=2", "-i gain=2 -i x=x.npy", "-i all.npz", "-i unnamed.npz"]
+)
 def test_run_takes_files_and_saves_outputs(command, inputs):
     np.save("x.npy", X)
     np.savez("all.npz", x=X, gain=np.float32(2))
+    np.savez("unnamed.npz", X, np.float32(2))
     (row,) = command(f"run net.onnx {inputs} -o out.npz --json")
     want = 2 * msd.ops.softmax(X @ W)
     assert_same(np.load("out.npz")["y"], want)
@@ -84,7 +87,22 @@ def test_run_takes_files_and_saves_outputs(command, inputs):
     )
 
 
-@pytest.mark.parametrize(("shape", "rows"), [("", 1), ("--shape x=5,8", 5), ("--shape batch=7", 7)])
+def test_a_lone_output_can_be_saved_as_an_array(command):
+    command("run net.onnx -i gain=1 -o out.npy")
+    assert np.load("out.npy").sum() == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    "line", ["bench net.onnx --seconds inf", "compare net.onnx --tolerance nan"]
+)
+def test_amounts_must_be_finite(command, line):
+    assert "not a finite number" in command(line, status=2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "rows"),
+    [("", 1), ("--shape x=5,8", 5), ("--shape x=[4,8]", 4), ("--shape batch=7", 7)],
+)
 def test_generated_inputs_have_the_shape_asked_for(command, shape, rows):
     assert f"[{rows}, 8]" in command(f"run net.onnx {shape}")
 
