@@ -60,6 +60,11 @@ def dtype_of(number: int) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, name))
 
 
+def dtype_named(name: str) -> np.dtype[Any]:
+    """The dtype for one of ONNX's names, such as "float"."""
+    return dtype_of(next(number for number, names in _TYPES.items() if names[0] == name))
+
+
 def number_of(dtype: DTypeLike) -> int:
     """TensorProto's type number for a dtype."""
     dtype = np.dtype(dtype)

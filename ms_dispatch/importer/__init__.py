@@ -2,7 +2,6 @@
 
 from ms_dispatch.importer.files import MissingFileError, UnreadableModelError
 from ms_dispatch.importer.model import Metadata, Model, Source, load
-from ms_dispatch.importer.tensors import element_dtype
 
 __all__ = [
     "Metadata",
@@ -10,6 +9,5 @@ __all__ = [
     "Model",
     "Source",
     "UnreadableModelError",
-    "element_dtype",
     "load",
 ]

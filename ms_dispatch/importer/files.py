@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ModelError
-from ms_dispatch.importer import protobuf
 from ms_dispatch.importer.limits import MAX_NESTING
+from ms_dispatch.importer.messages import NO_GRAPH, ModelProto
+from ms_dispatch.importer.wire import Span, decode
 from ms_dispatch.records import record
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -31,6 +32,7 @@ _SIGNATURES = (
 )
 _HTML_MARKS = (b"<!doctype", b"<html", b"<head", b"<body", b"<!--", b"<?xml")
 _HEAD_BYTES = 512
+_LEAST_BYTES_READ = 1 << 16
 
 
 class MissingFileError(ModelError):
@@ -52,22 +54,18 @@ class ModelFile:
     content: bytes | mmap.mmap
     stream: io.BufferedIOBase
 
-    def parse(self) -> Any:
-        """The ModelProto, whose large tensors stay in the file until `read_embedded`."""
-        from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
-
+    def parse(self) -> ModelProto:
+        """The model, whose raw data stays in the file until `read_embedded`."""
         mistake = _recognise(self.content[:_HEAD_BYTES])
         if mistake:
             raise UnreadableModelError(f"{self.label} is {mistake}")
-        too_deep = ModelError(f"{self.label} nests subgraphs beyond the limit of {MAX_NESTING}")
         try:
-            stripped = protobuf.without_weights(self.content)
-            model = protobuf.messages().ModelProto.FromString(stripped)
+            model = decode(ModelProto, self.content)
         except RecursionError:
-            raise too_deep from None
-        except (EOFError, ValueError, DecodeError) as error:
-            if "depth" in str(error).lower():
-                raise too_deep from None
+            raise ModelError(
+                f"{self.label} nests subgraphs beyond the limit of {MAX_NESTING}"
+            ) from None
+        except (EOFError, ValueError) as error:
             # Every writer starts a model with its IR version, field 1.
             if self.content[:1] != b"\x08":
                 raise UnreadableModelError(f"{self.label} is not an ONNX model") from None
@@ -75,7 +73,7 @@ class ModelFile:
             raise UnreadableModelError(
                 f"{self.label} is {state}: its {len(self.content):,} bytes are not a whole model"
             ) from None
-        if not model.HasField("graph"):
+        if model.graph is NO_GRAPH:
             raise UnreadableModelError(
                 f"{self.label} holds no graph: it is truncated, or not an ONNX model"
             )
@@ -83,8 +81,12 @@ class ModelFile:
             raise UnreadableModelError(f"{self.label} imports no opset: it may be truncated")
         return model
 
-    def read_embedded(self, offset: int, size: int) -> np.ndarray[Any, Any]:
-        return _read(self.stream, offset, size, len(self.content), self.label)
+    def read_embedded(self, span: Span) -> np.ndarray[Any, Any]:
+        """A copy of these bytes. Many are read past the mapping, which would keep their pages."""
+        size = span.end - span.start
+        if size < _LEAST_BYTES_READ or span.content is not self.content:
+            return np.frombuffer(span.copy(), np.uint8)
+        return _read(self.stream, span.start, size, len(self.content), self.label)
 
     def read_external(self, location: str, offset: int, size: int) -> np.ndarray[Any, Any]:
         """Bytes of a file that lies in the model's folder or below it."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import field, replace
 from enum import IntEnum
 from typing import Any
@@ -16,11 +16,20 @@ from ms_dispatch.graph import Graph, Node, Value, constant_spec
 from ms_dispatch.graph.dtypes import dtype_of
 from ms_dispatch.importer.attributes import check_attributes
 from ms_dispatch.importer.files import ModelFile
-from ms_dispatch.importer.functions import Body, Functions, domain_of
+from ms_dispatch.importer.functions import Body, Functions
 from ms_dispatch.importer.limits import MAX_NESTING, NEWEST_OPSETS
+from ms_dispatch.importer.messages import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    OpsetProto,
+    TensorProto,
+    domain_of,
+)
 from ms_dispatch.importer.ordering import arrange
-from ms_dispatch.importer.protobuf import text
 from ms_dispatch.importer.tensors import Array, read_sparse_tensor, read_tensor, read_type
+from ms_dispatch.importer.wire import integers
 from ms_dispatch.records import record
 
 
@@ -40,13 +49,13 @@ class _Kind(IntEnum):
     TYPE = 13
 
 
-_PLAIN_ATTRIBUTES: dict[int, Callable[[Any], Any]] = {
+_PLAIN_ATTRIBUTES: dict[int, Callable[[AttributeProto], Any]] = {
     _Kind.FLOAT: lambda attribute: attribute.f,
     _Kind.INT: lambda attribute: attribute.i,
-    _Kind.STRING: lambda attribute: text(attribute.s),
-    _Kind.FLOATS: lambda attribute: tuple(attribute.floats),
-    _Kind.INTS: lambda attribute: tuple(attribute.ints),
-    _Kind.STRINGS: lambda attribute: tuple(map(text, attribute.strings)),
+    _Kind.STRING: lambda attribute: attribute.s,
+    _Kind.FLOATS: lambda attribute: tuple(np.frombuffer(attribute.floats, "<f4").tolist()),
+    _Kind.INTS: lambda attribute: integers(attribute.ints),
+    _Kind.STRINGS: lambda attribute: tuple(attribute.strings),
     _Kind.TYPE: lambda attribute: read_type(attribute.tp),
 }
 #: The attributes that may hold a Constant node's value: their types, and the dtype if implied.
@@ -72,21 +81,21 @@ class _Scope:
     outer: _Scope | None = None
     depth: int = 0
     #: In a function: its attributes, each with the scope in which it was written.
-    arguments: Mapping[str, tuple[Any, _Scope]] = field(default_factory=dict)
+    arguments: Mapping[str, tuple[AttributeProto, _Scope]] = field(default_factory=dict)
     #: In a function: the calling node's name, and whether inner nodes add their own to it.
     caller: str = ""
     names_nodes: bool = True
 
-    def find(self, name: str, reader: str) -> Value | None:
+    def find(self, name: str, reader: Node | str) -> Value | None:
         scope: _Scope | None = self
         while scope is not None:
             if name in scope.values:
                 return scope.values[name]
             scope = scope.outer
-        raise ModelError(f"{reader} reads {text(name)!r}, which nothing in the model defines")
+        raise ModelError(f"{reader} reads {name!r}, which nothing in the model defines")
 
 
-def _opsets(imports: Any) -> dict[str, int]:
+def _opsets(imports: Sequence[OpsetProto]) -> dict[str, int]:
     opsets = {domain_of(entry): entry.version for entry in imports}
     for domain, newest in NEWEST_OPSETS.items():
         if opsets.get(domain, 1) > newest:
@@ -105,7 +114,11 @@ class GraphReader:
     """
 
     def __init__(
-        self, model: Any, file: ModelFile, keep: Collection[str], weights: Mapping[str, Array]
+        self,
+        model: ModelProto,
+        file: ModelFile,
+        keep: Collection[str],
+        weights: Mapping[str, Array],
     ) -> None:
         self._model, self._file, self._keep, self._weights = model, file, keep, weights
         self._functions = Functions(model)
@@ -120,7 +133,7 @@ class GraphReader:
         arrange(graph)
         return graph
 
-    def _graph(self, proto: Any, scope: _Scope) -> Graph:
+    def _graph(self, proto: GraphProto, scope: _Scope) -> Graph:
         values = scope.values
         for tensor in proto.initializer:
             values[tensor.name] = _constant(tensor.name, self._initializer(tensor))
@@ -130,8 +143,8 @@ class GraphReader:
         inputs: dict[str, Value] = {}
         for info in proto.input:
             if info.name in inputs:
-                raise ModelError(f"the input {text(info.name)!r} is listed twice")
-            value = values.get(info.name) or Value(text(info.name))
+                raise ModelError(f"the input {info.name!r} is listed twice")
+            value = values.get(info.name) or Value(info.name)
             value.declared = read_type(info.type)
             values[info.name] = inputs[info.name] = value
         nodes = self._nodes(proto.node, scope, {})
@@ -139,20 +152,20 @@ class GraphReader:
         for info in proto.output:
             output = scope.find(info.name, "a graph's output")
             if output is None:
-                raise ModelError(f"the output {text(info.name)!r} is an input that was left out")
+                raise ModelError(f"the output {info.name!r} is an input that was left out")
             # A subgraph may return an outer value, of which the main graph has the last word.
             if output.declared is None or (scope.outer is None and info.name not in inputs):
                 output.declared = read_type(info.type)
             outputs.append(output)
         # A subgraph's inputs are fed by position, and old exporters list its weights among them.
         fed = [value for value in inputs.values() if value.spec is None or scope.outer is None]
-        return Graph(fed, outputs, nodes, name=text(proto.name))
+        return Graph(fed, outputs, nodes, name=proto.name)
 
-    def _initializer(self, tensor: Any) -> Array:
+    def _initializer(self, tensor: TensorProto) -> Array:
         given = self._weights.get(tensor.name)
         if given is None:
             return read_tensor(tensor, self._file)
-        dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
+        dtype, shape = dtype_of(tensor.data_type), integers(tensor.dims)
         if (given.dtype, given.shape) != (dtype, shape):
             raise ModelError(
                 f"the initializer {tensor.name!r} is {dtype}{list(shape)}, "
@@ -160,28 +173,29 @@ class GraphReader:
             )
         return given.copy()
 
-    def _nodes(self, protos: Any, scope: _Scope, results: Mapping[str, Value]) -> list[Node]:
+    def _nodes(
+        self, protos: Sequence[NodeProto], scope: _Scope, results: Mapping[str, Value]
+    ) -> list[Node]:
         """Reads nodes in any order. The names in `results` stand for Values that already exist."""
-        protos = list(protos)
         for proto in protos:
             self._node_names.add(proto.name)
             for name in filter(None, proto.output):
                 if name in scope.values:
-                    raise ModelError(f"{text(name)!r} is defined twice in one graph")
-                scope.values[name] = results.get(name) or Value(text(name))
+                    raise ModelError(f"{name!r} is defined twice in one graph")
+                scope.values[name] = results.get(name) or Value(name)
         nodes: list[Node] = []
         for proto in protos:
             nodes += self._node(proto, scope)
         return nodes
 
-    def _node(self, proto: Any, scope: _Scope) -> list[Node]:
-        domain, op_type = domain_of(proto), text(proto.op_type)
+    def _node(self, proto: NodeProto, scope: _Scope) -> list[Node]:
+        domain, op_type = domain_of(proto), proto.op_type
         op = f"{domain}::{op_type}" if domain else op_type
         node = Node(op, [], [], {}, (self._name(proto, scope),), scope.opsets.get(domain))
         node.outputs = [scope.values[name] if name else None for name in proto.output]
         attributes = {}
         for attribute in proto.attribute:
-            name = text(attribute.name)
+            name = attribute.name
             if name in attributes:
                 raise ModelError(f"{node} has the attribute {name!r} twice")
             if not attribute.ref_attr_name:
@@ -192,8 +206,7 @@ class GraphReader:
             self._define_constant(node, attributes)
             return []
 
-        reader = str(node)
-        node.inputs = [scope.find(name, reader) if name else None for name in proto.input]
+        node.inputs = [scope.find(name, node) if name else None for name in proto.input]
         while node.inputs and node.inputs[-1] is None:
             node.inputs.pop()
         if self._find(op) is None and not any(n in self._keep for n in (op, op_type, node.name)):
@@ -209,19 +222,19 @@ class GraphReader:
         check_attributes(node, self._find(op))
         return [node]
 
-    def _name(self, proto: Any, scope: _Scope) -> str:
+    def _name(self, proto: NodeProto, scope: _Scope) -> str:
         """The node's name; one without gets its op type and its position in the model."""
         self._node_count += 1
         if not scope.names_nodes:
             return scope.caller
-        name = text(proto.name)
+        name = proto.name
         if not name:
-            name = f"{text(proto.op_type)}_{self._node_count - 1}"
+            name = f"{proto.op_type}_{self._node_count - 1}"
             while name in self._node_names:
                 name += "_"
         return f"{scope.caller}/{name}" if scope.caller else name
 
-    def _attribute(self, node: Node, attribute: Any, home: _Scope, depth: int) -> Any:
+    def _attribute(self, node: Node, attribute: AttributeProto, home: _Scope, depth: int) -> Any:
         kind = attribute.type
         if kind in _PLAIN_ATTRIBUTES:
             return _PLAIN_ATTRIBUTES[kind](attribute)
@@ -235,10 +248,12 @@ class GraphReader:
             inner = replace(home, values={}, outer=home, depth=_deeper(depth, node))
             return self._graph(attribute.g, inner)
         raise UnsupportedError(
-            f"{node}: attribute {text(attribute.name)!r} is of type {kind}, which is not supported"
+            f"{node}: attribute {attribute.name!r} is of type {kind}, which is not supported"
         )
 
-    def _define_constant(self, node: Node, attributes: dict[str, tuple[Any, _Scope]]) -> None:
+    def _define_constant(
+        self, node: Node, attributes: dict[str, tuple[AttributeProto, _Scope]]
+    ) -> None:
         if len(attributes) != 1 or len(node.outputs) != 1:
             raise ModelError(f"{node} must have one attribute and one output")
         ((name, (attribute, home)),) = attributes.items()
@@ -251,7 +266,11 @@ class GraphReader:
             )
 
     def _inline(
-        self, call: Node, attributes: dict[str, tuple[Any, _Scope]], body: Body, outer: _Scope
+        self,
+        call: Node,
+        attributes: dict[str, tuple[AttributeProto, _Scope]],
+        body: Body,
+        outer: _Scope,
     ) -> list[Node]:
         function = body.function
         if len(call.inputs) > len(function.input) or len(call.outputs) > len(function.output):
@@ -272,14 +291,14 @@ class GraphReader:
         nodes = self._nodes(function.node, scope, dict(results))
         # A function may return one of its inputs, or one value twice.
         for name, value in results:
-            source = scope.find(name, str(call))
+            source = scope.find(name, call)
             if source is not value:
                 nodes.append(Node("Identity", [source], [value], names=call.names))
         return nodes
 
 
 def _constant(name: str, array: Array) -> Value:
-    return Value(text(name), constant_spec(array))
+    return Value(name, constant_spec(array))
 
 
 def _deeper(depth: int, node: Node) -> int:

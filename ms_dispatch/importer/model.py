@@ -12,7 +12,6 @@ from ms_dispatch.graph import Graph, Value
 from ms_dispatch.importer.files import open_model
 from ms_dispatch.importer.graphs import GraphReader
 from ms_dispatch.importer.ordering import arrange
-from ms_dispatch.importer.protobuf import text
 from ms_dispatch.importer.tensors import Array
 from ms_dispatch.records import record
 
@@ -80,13 +79,13 @@ def load(
     listed = {value.name: value for value in graph.inputs if value.spec is not None}
     graph.inputs = [value for value in graph.inputs if value.spec is None]
     metadata = Metadata(
-        producer_name=text(proto.producer_name),
+        producer_name=proto.producer_name,
         graph_name=graph.name,
-        graph_description=text(proto.graph.doc_string),
-        domain=text(proto.domain),
-        description=text(proto.doc_string),
-        version=proto.model_version if proto.HasField("model_version") else 2**63 - 1,
-        custom_metadata_map={text(entry.key): text(entry.value) for entry in proto.metadata_props},
+        graph_description=proto.graph.doc_string,
+        domain=proto.domain,
+        description=proto.doc_string,
+        version=2**63 - 1 if proto.model_version is None else proto.model_version,
+        custom_metadata_map={entry.key: entry.value for entry in proto.metadata_props},
     )
     return Model(graph, listed if proto.ir_version >= _FIRST_IR_WITH_DEFAULTS else {}, metadata)
 

@@ -15,7 +15,8 @@ from ms_dispatch.graph.dtypes import dtype_of, onnx_name
 from ms_dispatch.graph.limits import MAX_RANK
 from ms_dispatch.importer.files import ModelFile
 from ms_dispatch.importer.limits import MAX_SPARSE_BYTES
-from ms_dispatch.importer.protobuf import EMBEDDED, messages, text
+from ms_dispatch.importer.messages import DimensionProto, SparseTensorProto, TensorProto, TypeProto
+from ms_dispatch.importer.wire import integer_array, integers
 
 Array = np.ndarray[Any, Any]
 
@@ -29,16 +30,6 @@ _PACKED_BITS = {
     "float6e2m3": 6,
     "float6e3m2": 6,
 }
-#: Where the elements are without `raw_data`. Other types have their bits in `int32_data`.
-_TYPED_FIELDS = {
-    "float": ("float_data", "f4"),
-    "complex64": ("float_data", "f4"),
-    "double": ("double_data", "f8"),
-    "complex128": ("double_data", "f8"),
-    "int64": ("int64_data", "i8"),
-    "uint32": ("uint64_data", "u8"),
-    "uint64": ("uint64_data", "u8"),
-}
 
 
 @cache
@@ -46,36 +37,32 @@ def _element_name(number: int) -> str:
     return onnx_name(dtype_of(number))
 
 
-def read_tensor(tensor: Any, file: ModelFile) -> Array:
+def read_tensor(tensor: TensorProto, file: ModelFile) -> Array:
     """The elements of a TensorProto, in memory of their own."""
     try:
         return _elements(tensor, file)
     except (ModelError, UnsupportedError) as error:
-        raise type(error)(f"tensor {text(tensor.name)!r}: {error}") from None
+        raise type(error)(f"tensor {tensor.name!r}: {error}") from None
 
 
-def _elements(tensor: Any, file: ModelFile) -> Array:
+def _elements(tensor: TensorProto, file: ModelFile) -> Array:
     if not tensor.data_type:
         raise ModelError("it has no element type")
-    if tensor.HasField("segment"):
+    if tensor.segment is not None:
         raise UnsupportedError("tensors in segments are not supported")
     name, shape = _element_name(tensor.data_type), _checked_shape(tensor.dims)
     dtype, count = dtype_of(tensor.data_type), prod(shape)
     if name == "string":
         _require_length(len(tensor.string_data), count, "strings", shape)
-        return np.array([text(item) for item in tensor.string_data], object).reshape(shape)
+        return np.array(tensor.string_data, object).reshape(shape)
 
     bits = _PACKED_BITS.get(name, 8 * dtype.itemsize)
-    if tensor.external_data and not tensor.HasField("raw_data"):
-        data = _stored_bytes(tensor, file, -(-count * bits // 8))
-    elif tensor.HasField("raw_data"):
-        data = np.frombuffer(tensor.raw_data, np.uint8)
-    elif name in _TYPED_FIELDS:
-        field, storage = _TYPED_FIELDS[name]
-        data = np.array(getattr(tensor, field)[:], storage)
-        data = (data.astype(dtype) if name == "uint32" else data).view(np.uint8)
+    if tensor.raw_data is not None:
+        data = file.read_embedded(tensor.raw_data)
+    elif tensor.external_data:
+        data = _external_bytes(tensor, file, -(-count * bits // 8))
     else:
-        data = np.array(tensor.int32_data[:], np.int32).astype(f"u{dtype.itemsize}").view(np.uint8)
+        data = _typed_bytes(tensor, name, dtype.itemsize)
         if bits == 6:  # Here these come one to an entry, where 2 and 4 bits are packed in bytes.
             data, bits = data & 0x3F, 8
     _require_length(data.size, -(-count * bits // 8), "bytes", shape)
@@ -87,8 +74,8 @@ def _elements(tensor: Any, file: ModelFile) -> Array:
     return data.view(dtype).reshape(shape)
 
 
-def _checked_shape(dims: Any) -> tuple[int, ...]:
-    shape = tuple(dims)
+def _checked_shape(dims: bytes) -> tuple[int, ...]:
+    shape = integers(dims)
     if len(shape) > MAX_RANK:
         raise ModelError(f"its rank of {len(shape)} is beyond the limit of {MAX_RANK}")
     if shape and min(shape) < 0:
@@ -103,24 +90,32 @@ def _require_length(found: int, needed: int, unit: str, shape: tuple[int, ...]) 
         raise ModelError(f"it holds {found:,} {unit}, and its shape {shape} needs {needed:,}")
 
 
-def _stored_bytes(tensor: Any, file: ModelFile, size: int) -> Array:
-    entries = {entry.key: text(entry.value) for entry in tensor.external_data}
-    if EMBEDDED in entries:
-        offset, _, length = entries[EMBEDDED].partition(":")
+def _typed_bytes(tensor: TensorProto, name: str, width: int) -> Array:
+    """The elements from their type's own field. Types without one have their bits in int32s."""
+    if name in ("float", "complex64"):
+        return np.frombuffer(tensor.float_data, np.uint8)
+    if name in ("double", "complex128"):
+        return np.frombuffer(tensor.double_data, np.uint8)
+    if name in ("uint32", "uint64"):
+        packed = tensor.uint64_data
     else:
-        offset, length = entries.get("offset", "0"), entries.get("length", str(size))
+        packed = tensor.int64_data if name == "int64" else tensor.int32_data
+    return integer_array(packed).astype(f"u{width}").view(np.uint8)
+
+
+def _external_bytes(tensor: TensorProto, file: ModelFile, size: int) -> Array:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    offset, length = entries.get("offset", "0"), entries.get("length", str(size))
     if not all(number.isdecimal() and len(number) < 20 for number in (offset, length)):
         raise ModelError(f"its data has the offset {offset!r} and the length {length!r}")
-    _require_length(int(length), size, "bytes", tuple(tensor.dims))
-    if EMBEDDED in entries:
-        return file.read_embedded(int(offset), size)
+    _require_length(int(length), size, "bytes", integers(tensor.dims))
     return file.read_external(entries.get("location", ""), int(offset), size)
 
 
-def read_sparse_tensor(sparse: Any, file: ModelFile) -> Array:
+def read_sparse_tensor(sparse: SparseTensorProto, file: ModelFile) -> Array:
     """The dense form of a SparseTensorProto."""
     values, indices = read_tensor(sparse.values, file), read_tensor(sparse.indices, file)
-    label = f"sparse tensor {text(sparse.values.name)!r}"
+    label = f"sparse tensor {sparse.values.name!r}"
     shape = _checked_shape(sparse.dims)
     if prod(shape) * values.itemsize > MAX_SPARSE_BYTES:
         raise ModelError(
@@ -136,37 +131,31 @@ def read_sparse_tensor(sparse: Any, file: ModelFile) -> Array:
     return dense
 
 
-def read_type(kind: Any) -> Declaration:
+def read_type(kind: TypeProto) -> Declaration:
     """What a TypeProto declares. An optional tensor keeps its shape, but has no dtype."""
-    case = kind.WhichOneof("value")
-    if case == "tensor_type":
-        tensor = kind.tensor_type
-        shape = tuple(map(_read_dim, tensor.shape.dim)) if tensor.HasField("shape") else None
+    if tensor := kind.tensor_type:
+        shape = None if tensor.shape is None else tuple(map(_read_dim, tensor.shape.dim))
         if shape and len(shape) > MAX_RANK:
             raise ModelError(f"a declared rank of {len(shape)} is beyond the limit of {MAX_RANK}")
         if not tensor.elem_type:
             return Declaration(shape=shape)
         name = _element_name(tensor.elem_type)
         return Declaration(f"tensor({name})", dtype_of(tensor.elem_type), shape)
-    if case == "sequence_type":
+    if kind.sequence_type:
         return Declaration(f"seq({read_type(kind.sequence_type.elem_type).type_name})")
-    if case == "optional_type":
+    if kind.optional_type:
         inner = read_type(kind.optional_type.elem_type)
         return Declaration(f"optional({inner.type_name})", None, inner.shape)
-    if case == "map_type":
+    if kind.map_type:
         key, value = _element_name(kind.map_type.key_type), read_type(kind.map_type.value_type)
         return Declaration(f"map({key},{value.type_name})")
-    if case is None:
-        return Declaration()
-    raise UnsupportedError(f"inputs and outputs of {case.replace('_', ' ')} are not supported")
+    if kind.sparse_tensor_type or kind.opaque_type:
+        case = "sparse tensor" if kind.sparse_tensor_type else "opaque"
+        raise UnsupportedError(f"inputs and outputs of {case} type are not supported")
+    return Declaration()
 
 
-def _read_dim(dim: Any) -> int | str | None:
-    if dim.HasField("dim_value"):
-        return dim.dim_value if dim.dim_value >= 0 else None
-    return text(dim.dim_param) or None
-
-
-def element_dtype(name: str) -> np.dtype[Any]:
-    """The dtype for the element name in a Declaration's `type_name`."""
-    return dtype_of(messages().TensorProto.DataType.Value(name.upper()))
+def _read_dim(dim: DimensionProto) -> int | str | None:
+    if dim.dim_value is None:
+        return dim.dim_param or None
+    return dim.dim_value if dim.dim_value >= 0 else None

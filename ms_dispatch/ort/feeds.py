@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.graph import Declaration, Value
-from ms_dispatch.graph.dtypes import is_numeric
+from ms_dispatch.graph.dtypes import dtype_named, is_numeric
 from ms_dispatch.graph.limits import MAX_RANK
-from ms_dispatch.importer import element_dtype
 from ms_dispatch.ort.errors import InvalidArgument
 from ms_dispatch.ort.values import Array, unwrap
 
@@ -78,7 +77,7 @@ def _convert(value: Any, type_name: str) -> Any:
     value = unwrap(value)
     kind, _, inner = type_name.removesuffix(")").partition("(")
     if kind == "tensor":
-        return _tensor(value, element_dtype(inner))
+        return _tensor(value, dtype_named(inner))
     if kind == "optional":
         return None if value is None else _convert(value, inner)
     if kind == "seq" and isinstance(value, list | tuple):
@@ -87,7 +86,7 @@ def _convert(value: Any, type_name: str) -> Any:
         value = value[0]
     if kind == "map" and isinstance(value, Mapping):
         key_name, _, item_name = inner.partition(",")
-        keys = _tensor(list(value), element_dtype(key_name)).tolist()
+        keys = _tensor(list(value), dtype_named(key_name)).tolist()
         return dict(zip(keys, _convert(list(value.values()), item_name), strict=True))
     if not kind:
         return _tensor(value, None)

@@ -1,6 +1,5 @@
 """Model files as people have them, and the files that they mistake for models."""
 
-import gc
 import gzip
 import io
 import tracemalloc
@@ -98,31 +97,25 @@ def test_large_weights_are_read_wherever_they_stand(tmp_path):
             np.testing.assert_array_equal(value.spec.value, factor * WEIGHT)
 
 
-def test_weights_are_not_held_twice_and_no_protobuf_stays(tmp_path):
+def test_weights_are_not_held_twice(tmp_path):
     weight, path = random(1024, 1024), tmp_path / "net.onnx"
     onnx.save(adder(weight), path)
     importer.load(path)
-    gc.collect()
-    before = sum(isinstance(x, onnx.ModelProto) for x in gc.get_objects())
     tracemalloc.start()
     loaded = importer.load(path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert weight.nbytes <= peak < 1.2 * weight.nbytes
-    assert sum(isinstance(x, onnx.ModelProto) for x in gc.get_objects()) == before
     assert loaded.graph.nodes
 
 
-def test_loading_does_not_import_onnx_and_leaves_it_importable(tmp_path):
+def test_loading_imports_neither_onnx_nor_protobuf(tmp_path):
     path = str(tmp_path / "net.onnx")
     onnx.save(adder(), path)
     run_script(f"""
         from ms_dispatch import importer
         importer.load({path!r})
-        assert "onnx" not in sys.modules
-        import onnx
-        onnx.checker.check_model(onnx.load({path!r}))
-        assert importer.protobuf.messages().ModelProto is onnx.onnx_ml_pb2.ModelProto
+        assert "onnx" not in sys.modules and "google.protobuf" not in sys.modules
     """)
 
 
