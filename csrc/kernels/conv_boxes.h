@@ -1,72 +1,59 @@
-/* How a direct convolution is cut into boxes of output pixels, and where each box finds its input.
- *
- * Channels-last data is read in place. Images of few channels, whose taps would be too short to be
- * checked against the border one by one, are staged: copied, with their padding, to the workspace.
- */
+/* How a convolution is cut into boxes of output pixels, and where each box finds its input:
+ * in place, or staged in the workspace. */
 #ifndef MSD_KERNELS_CONV_BOXES_H
 #define MSD_KERNELS_CONV_BOXES_H
 
 #include "kernels/conv_fetch.h"
-#include "kernels/conv_window.h"
-#include "kernels/gemm_tile.h"
+#include "kernels/conv_staging.h"
 
-#define BOX_PIXELS 240
+#define MOST_BOX_PIXELS 480
+#define FEWEST_BOX_PIXELS 5
 #define STAGED_FLOATS 49152 /* a box shrinks until its staged input is this small */
-#define TAP_BLOCK_DEPTH 768 /* the depth whose weights stay cached while a box's tiles pass */
-#define BLOCK_TAPS 32
-#define SHALLOW_FLOATS 8192
-#define SHALLOW_BOX_PIXELS 24
-
-typedef struct Extent {
-  int64_t images, rows, columns;
-} Extent;
+#define SPARE_ORIGINS 8
 
 typedef struct Convolution {
   Window window;
   Images residual;
   Epilogue epilogue;
   const float *filters;
-  bool has_dot_filters; /* whether the filters are "nhwc" and not "filter_panels" */
   int64_t groups, channels, group_inputs, group_outputs;
-
-  bool stages;
-  bool streams_filters, streams_images; /* whether these lie beyond the cache */
-  bool activates_boxes; /* whether rows are too short for an activation pass after each tile */
-  Epilogue tile_epilogue;
+  int64_t depth;       /* the weights of one filter */
+  bool streams_images; /* whether they lie beyond the cache */
+  /* Whether every box is staged, and whether those are that would read padding. */
+  bool stages_always, stages_padding;
   Extent box, boxes;
-  int64_t column_tiles; /* per group */
-  int64_t parts;        /* the jobs that share a box's column tiles */
-  int64_t work;
-  char *workspace;
-  int64_t thread_bytes;
 } Convolution;
 
 /* The pixels of one box, in the order of the output, and the data that they read. */
 typedef struct BoxPixels {
-  Images source;
-  bool pads; /* whether any tap falls outside `source` */
+  Images source; /* gives the strides between taps */
+  bool pads;     /* whether any tap falls outside the data */
   int64_t count;
   float *out;
   const float *residual;
-  int64_t origins[BOX_PIXELS]; /* the offset in `source` of each pixel's first tap */
-  int32_t tops[BOX_PIXELS], lefts[BOX_PIXELS];
+  const float *origins[MOST_BOX_PIXELS + SPARE_ORIGINS]; /* of each pixel's first tap */
+  int32_t tops[MOST_BOX_PIXELS], lefts[MOST_BOX_PIXELS]; /* listed only if the box pads */
 } BoxPixels;
 
-/* Taps that are summed in one pass over a box. Each is a run of `depth` floats. */
-typedef struct TapBlock {
-  Span rows, columns; /* of the filter */
-  int64_t count, depth;
-  GemmTap taps[BLOCK_TAPS];
-} TapBlock;
+/* All but the boxes, and `stages_padding`. */
+MSD_INLINE void read_convolution(Convolution *conv, const MsdCall *call) {
+  conv->window = read_window(call);
+  conv->residual = read_images(optional_input(call, CONV_EPILOGUE_INPUTS + EPILOGUE_RESIDUAL));
+  conv->epilogue = read_epilogue(call, CONV_EPILOGUE_INPUTS, CONV_EPILOGUE_PARAMS);
+  conv->filters = call->inputs[CONV_FILTERS].data;
+  conv->groups = call->params[CONV_GROUPS];
+  conv->channels = call->inputs[CONV_X].shape[1];
+  conv->group_inputs = parts_of(conv->channels, conv->groups);
+  conv->group_outputs = parts_of(call->outputs[0].shape[1], conv->groups);
+  conv->depth = conv->window.rows.kernel * conv->window.columns.kernel * conv->group_inputs;
+  conv->stages_always = conv->window.x.channel_stride != 1 && conv->channels > 1 && conv->depth;
+  conv->streams_images =
+      element_count(&call->inputs[CONV_X]) + element_count(&call->outputs[0]) > RESIDENT_FLOATS;
+}
 
-/* The start of each thread's workspace. Zeros or the staged input follow it. */
-typedef struct __attribute__((aligned(64))) ConvScratch {
-  BoxPixels pixels;
-  TapBlock block;
-  Fetches fetches;
-  GemmTap border_taps[BLOCK_TAPS];
-  const float *rows[BLOCK_TAPS * MAX_TILE_ROWS];
-} ConvScratch;
+MSD_INLINE int64_t output_pixels(const Window *window) {
+  return window->batch * window->rows.outputs * window->columns.outputs;
+}
 
 /* Whether the pixels of consecutive rows, or of consecutive images, are evenly spaced.
  * That holds for images that were left out, whose strides are all zero. */
@@ -80,177 +67,203 @@ MSD_INLINE bool joins_images(const Images *images, const Window *window) {
   return images->image_stride == pixels * images->column_stride;
 }
 
-MSD_INLINE int64_t staged_floats(const Convolution *conv, Extent box) {
-  return box.images * footprint(&conv->window.rows, box.rows) *
-         footprint(&conv->window.columns, box.columns) * conv->channels;
+/* Whether a window is so dilated that staging would mostly copy what its box never reads. */
+MSD_INLINE bool is_sparse(const Window *window) {
+  return window->rows.kernel > 1 && window->rows.dilation * window->columns.dilation > 4;
 }
 
-/* Part of a row, whole rows or whole images, so that a box's outputs are evenly spaced. */
+/* Whether the taps of one filter row read one unbroken run. */
+MSD_INLINE bool joins_taps(const Convolution *conv, int64_t column_stride) {
+  return column_stride * conv->window.columns.dilation == conv->group_inputs;
+}
+
+MSD_INLINE int64_t tap_offset(const Window *window, const Images *source, int64_t row,
+                              int64_t column) {
+  return pixel_offset(source, 0, row * window->rows.dilation, column * window->columns.dilation);
+}
+
+/* Part of a row, whole rows or whole images, so that a box's outputs are evenly spaced.
+ * No side shrinks as `pixels` grows. */
 static inline Extent box_of(const Convolution *conv, int64_t pixels) {
   const Window *window = &conv->window;
   const int64_t width = window->columns.outputs, height = window->rows.outputs;
   Extent box = {1, 1, even_share(width, pixels)};
   if (box.columns < width || !joins_rows(&window->y, window)) return box;
   if (!joins_rows(&conv->residual, window)) return box;
-  box.rows = height * width <= pixels ? height : even_share(height, pixels / width);
+  box.rows =
+      height * width <= pixels ? height : even_share(height, parts_of(pixels + 1, width) - 1);
   if (box.rows < height || window->batch == 1 || !joins_images(&window->y, window)) return box;
   if (!joins_images(&conv->residual, window)) return box;
   box.images = even_share(window->batch, pixels / (height * width));
   return box;
 }
 
-MSD_INLINE bool is_worth_staging(const Convolution *conv) {
+MSD_INLINE bool has_dense_rows(const Convolution *conv) {
   const Window *window = &conv->window;
-  if (window->rows.kernel == 0 || window->columns.kernel == 0) return false;
-  if (window->x.channel_stride != 1 && conv->channels > 1) return true;
-  if (conv->group_inputs >= 32) return false;
-  if (window->x.column_stride != conv->channels && window->columns.kernel > 1) return true;
-  if (!reads_padding(&window->rows) && !reads_padding(&window->columns)) return false;
-  const bool is_mostly_border = window->columns.outputs < 64 || window->rows.outputs < 8;
-  const bool is_dilated = window->rows.dilation > 1 || window->columns.dilation > 1;
-  return !is_dilated && (conv->channels <= 4 || is_mostly_border);
+  return window->x.column_stride == conv->channels &&
+         (window->rows.inputs == 1 ||
+          window->x.row_stride == window->columns.inputs * conv->channels);
 }
 
-static inline void split_into_jobs(Convolution *conv, const MsdCall *call) {
+/* Picks the largest box of up to `pixels` whose staging is small, and gives the floats for that. */
+MSD_INLINE int64_t fit_box(Convolution *conv, int64_t pixels) {
   const Window *window = &conv->window;
-  const int64_t pixels = window->batch * window->rows.outputs * window->columns.outputs;
-  const int64_t taps = window->rows.kernel * window->columns.kernel;
-  const int64_t tiles = conv->groups * conv->column_tiles;
-  conv->work =
-      pixels * taps * conv->group_inputs * conv->groups * max_i64(LANES, conv->group_outputs);
-  const int64_t threads = call->threads->count == 1 ? 1 : useful_threads(call, conv->work);
-  /* Where there are several passes, each writes a slice of every pixel. If their weights are few,
-   * a small box keeps those slices together in the cache. */
-  const int64_t depth = taps * conv->group_inputs;
-  const bool is_shallow = conv->column_tiles > 1 && depth * conv->group_outputs <= SHALLOW_FLOATS;
-  int64_t box_pixels = is_shallow ? SHALLOW_BOX_PIXELS : BOX_PIXELS;
-  conv->parts = 1;
-  if (threads > 1 && pixels < 4 * threads * BOX_PIXELS) {
-    /* With few pixels the weights are the larger operand, so each thread takes some of them. */
-    conv->parts = min_i64(tiles, 2 * threads);
-    if (conv->parts < threads) box_pixels = min_i64(box_pixels, ceil_div(pixels, 2 * threads));
+  conv->box = box_of(conv, pixels);
+  conv->stages_padding &=
+      conv->depth && (reads_padding(&window->rows) || reads_padding(&window->columns));
+  if (!conv->stages_always && !conv->stages_padding) return 0;
+  int64_t floats = staged_floats(window, conv->channels, conv->box);
+  for (pixels /= 2; pixels >= FEWEST_BOX_PIXELS && floats > STAGED_FLOATS; pixels /= 2) {
+    conv->box = box_of(conv, pixels);
+    floats = staged_floats(window, conv->channels, conv->box);
   }
-  conv->box = box_of(conv, box_pixels);
-  while (conv->stages && box_pixels > MAX_TILE_ROWS &&
-         staged_floats(conv, conv->box) > STAGED_FLOATS) {
-    box_pixels /= 2;
-    conv->box = box_of(conv, box_pixels);
+  /* Staged sides are as far apart as the rows of the input. */
+  const int64_t height = min_i64(window->rows.inputs, footprint(&window->rows, conv->box.rows));
+  if (height > 1 && !conv->stages_always && has_dense_rows(conv)) {
+    floats = max_i64(floats, height * window->x.row_stride);
+  }
+  return round_up(floats + STAGING_SLACK, PANEL);
+}
+
+/* Shrinks the box to at most `pixels`, and gives the number of boxes. */
+MSD_INLINE int64_t count_boxes(Convolution *conv, int64_t pixels) {
+  const Window *window = &conv->window;
+  if (conv->box.images * conv->box.rows * conv->box.columns > pixels) {
+    conv->box = box_of(conv, pixels);
   }
   conv->boxes = (Extent){parts_of(window->batch, conv->box.images),
                          parts_of(window->rows.outputs, conv->box.rows),
                          parts_of(window->columns.outputs, conv->box.columns)};
+  return conv->boxes.images * conv->boxes.rows * conv->boxes.columns;
 }
 
-static inline void read_convolution(Convolution *conv, const MsdCall *call, bool has_dot_filters) {
-  conv->window = read_window(call);
-  conv->residual = read_images(optional_input(call, CONV_EPILOGUE_INPUTS + EPILOGUE_RESIDUAL));
-  conv->epilogue = read_epilogue(call, CONV_EPILOGUE_INPUTS, CONV_EPILOGUE_PARAMS);
-  conv->filters = call->inputs[CONV_FILTERS].data;
-  conv->has_dot_filters = has_dot_filters;
-  conv->groups = call->params[CONV_GROUPS];
-  conv->channels = call->inputs[CONV_X].shape[1];
-  conv->group_inputs = parts_of(conv->channels, conv->groups);
-  conv->group_outputs = parts_of(call->outputs[0].shape[1], conv->groups);
-  conv->column_tiles = ceil_div(conv->group_outputs, TILE_COLUMNS);
-  conv->stages = is_worth_staging(conv);
-  split_into_jobs(conv, call);
-  conv->streams_filters =
-      !has_dot_filters && element_count(&call->inputs[CONV_FILTERS]) > RESIDENT_FLOATS;
-  const int64_t image_floats =
-      element_count(&call->inputs[CONV_X]) + element_count(&call->outputs[0]);
-  conv->streams_images =
-      !conv->streams_filters && conv->parts == 1 && image_floats > RESIDENT_FLOATS;
-  conv->tile_epilogue = conv->epilogue;
-  conv->activates_boxes =
-      needs_activation_pass(&conv->epilogue) && conv->groups == 1 && conv->group_outputs < PANEL;
-  if (conv->activates_boxes) {
-    conv->tile_epilogue.activation = ACTIVATION_NONE;
-    conv->tile_epilogue.rescales = false;
-  }
-  const int64_t floats = conv->stages ? staged_floats(conv, conv->box) : conv->group_inputs;
-  conv->workspace = call->workspace;
-  conv->thread_bytes = sizeof(ConvScratch) + round_up(floats * sizeof(float), 64);
-}
-
-/* Copies `count` pixels, channels last. */
-MSD_INLINE void stage_pixels(const Images *x, const float *from, float *to, int64_t count,
-                             int64_t channels) {
-  const int64_t column_stride = x->column_stride, channel_stride = x->channel_stride;
-  if (column_stride == channels && (channel_stride == 1 || channels == 1)) {
-    memcpy(to, from, count * channels * sizeof(float));
-  } else if (column_stride == 1 && channels == 3) {
-    /* Colour planes: with constant strides the compiler interleaves whole vectors. */
-    float *restrict pixels = to;
-    for (int64_t at = 0; at < count; at++) {
-      for (int c = 0; c < 3; c++) pixels[at * 3 + c] = from[c * channel_stride + at];
-    }
-  } else {
-    for (int64_t c = 0; c < channels; c++) {
-      for (int64_t at = 0; at < count; at++) {
-        to[at * channels + c] = from[c * channel_stride + at * column_stride];
-      }
-    }
-  }
-}
-
-/* Copies what a box reads to `to`, padding included, and describes the copy. */
-static inline Images stage_box(const Convolution *conv, Extent first, Extent size, float *to) {
+/* Takes a box's number off `*item`. */
+MSD_INLINE Box next_box(const Convolution *conv, int64_t *item) {
   const Window *window = &conv->window;
-  const int64_t height = footprint(&window->rows, size.rows);
-  const int64_t width = footprint(&window->columns, size.columns), channels = conv->channels;
-  const int64_t top = first_input(&window->rows, first.rows);
-  const int64_t left = first_input(&window->columns, first.columns);
-  const int64_t begin = max_i64(0, -left), end = min_i64(width, window->columns.inputs - left);
-  const Images staged = {to, height * width * channels, 1, width * channels, channels};
+  Extent first;
+  first.columns = next_index(item, conv->boxes.columns) * conv->box.columns;
+  first.rows = next_index(item, conv->boxes.rows) * conv->box.rows;
+  first.images = next_index(item, conv->boxes.images) * conv->box.images;
+  return (Box){first,
+               {min_i64(conv->box.images, window->batch - first.images),
+                min_i64(conv->box.rows, window->rows.outputs - first.rows),
+                min_i64(conv->box.columns, window->columns.outputs - first.columns)}};
+}
+
+MSD_INLINE bool pads_outputs(const Slide *slide, int64_t first, int64_t count) {
+  const int64_t start = first_input(slide, first);
+  return start < 0 || start + footprint(slide, count) > slide->inputs;
+}
+
+/* Lists the origins of a box of `size`, whose first pixel's is `corner`, `pitch` to a row. */
+MSD_INLINE void list_origins(const Window *window, const Images *source, const float *corner,
+                             Extent size, const float **origins, int64_t pitch) {
+  const int64_t step = window->columns.stride * source->column_stride;
+  const int64_t row_step = window->rows.stride * source->row_stride;
+  if (pitch == size.columns && row_step == pitch * step) {
+    pitch = size.columns *= size.rows;
+    size.rows = 1;
+  }
   for (int64_t image = 0; image < size.images; image++) {
-    for (int64_t row = top; row < top + height; row++, to += width * channels) {
-      if (row < 0 || row >= window->rows.inputs || end <= begin) {
-        memset(to, 0, width * channels * sizeof(float));
-        continue;
-      }
-      const float *from = pixel_at(&window->x, first.images + image, row, left + begin);
-      if (begin > 0) memset(to, 0, begin * channels * sizeof(float));
-      stage_pixels(&window->x, from, to + begin * channels, end - begin, channels);
-      if (end < width) memset(to + end * channels, 0, (width - end) * channels * sizeof(float));
+    for (int64_t row = 0; row < size.rows; row++, origins += pitch) {
+      const float *first = corner + image * source->image_stride + row * row_step;
+      for (int64_t at = 0; at < size.columns; at++) origins[at] = first + at * step;
     }
   }
-  return staged;
 }
 
-static inline void list_pixels(const Convolution *conv, Extent first, Extent size,
-                               BoxPixels *pixels, float *spare) {
-  const Window *window = &conv->window;
-  int64_t image = 0, top = 0, left = 0;
-  if (conv->stages) {
-    pixels->source = stage_box(conv, first, size, spare);
-    pixels->pads = false;
-  } else {
-    image = first.images;
-    top = first_input(&window->rows, first.rows);
-    left = first_input(&window->columns, first.columns);
-    pixels->source = window->x;
-    pixels->pads = top < 0 || top + footprint(&window->rows, size.rows) > window->rows.inputs ||
-                   left < 0 ||
-                   left + footprint(&window->columns, size.columns) > window->columns.inputs;
-    if (pixels->pads) memset(spare, 0, conv->group_inputs * sizeof(float));
-  }
-  pixels->out = pixel_at(&window->y, first.images, first.rows, first.columns);
-  pixels->residual = pixel_at(&conv->residual, first.images, first.rows, first.columns);
-  const int64_t stride = window->columns.stride, step = stride * pixels->source.column_stride;
-  int64_t count = 0;
-  for (int64_t n = 0; n < size.images; n++) {
-    for (int64_t row = 0; row < size.rows; row++, count += size.columns) {
-      const int64_t y = top + row * window->rows.stride;
-      const int64_t origin = pixel_offset(&pixels->source, image + n, y, left);
-      for (int64_t at = 0; at < size.columns; at++)
-        pixels->origins[count + at] = origin + at * step;
-      for (int64_t at = 0; pixels->pads && at < size.columns; at++) {
-        pixels->tops[count + at] = (int32_t)y;
+static inline void list_corners(const Window *window, const Box *box, BoxPixels *pixels) {
+  const int64_t left = first_input(&window->columns, box->first.columns);
+  const int64_t stride = window->columns.stride, columns = box->size.columns;
+  for (int64_t image = 0, count = 0; image < box->size.images; image++) {
+    for (int64_t row = 0; row < box->size.rows; row++, count += columns) {
+      const int64_t top = first_input(&window->rows, box->first.rows + row);
+      for (int64_t at = 0; at < columns; at++) {
+        pixels->tops[count + at] = (int32_t)top;
         pixels->lefts[count + at] = (int32_t)(left + at * stride);
       }
     }
   }
-  pixels->count = count;
+}
+
+/* The columns of a box that read the padding at its left and right, if they are few of many. */
+static inline bool find_sides(const Convolution *conv, const Box *box, Box sides[2]) {
+  const Slide *columns = &conv->window.columns;
+  if (box->size.images > 1 || !has_dense_rows(conv)) return false;
+  const int64_t left = first_input(columns, box->first.columns);
+  const int64_t width = footprint(columns, box->size.columns);
+  sides[0] = sides[1] = *box;
+  sides[0].size.columns = parts_of(max_i64(0, -left), columns->stride);
+  sides[1].size.columns = parts_of(max_i64(0, left + width - columns->inputs), columns->stride);
+  sides[1].first.columns += box->size.columns - sides[1].size.columns;
+  const int64_t staged =
+      footprint(columns, sides[0].size.columns + 1) + footprint(columns, sides[1].size.columns + 1);
+  return 2 * (staged * conv->channels + STAGING_SLACK) <=
+         min_i64(width, columns->inputs) * conv->channels;
+}
+
+/* Aims the pixels of the sides at copies that have the strides of the input. */
+static inline void stage_sides(const Convolution *conv, const Box *box, const Box sides[2],
+                               BoxPixels *pixels, float *stage) {
+  const Window *window = &conv->window;
+  for (const Box *side = sides; side < sides + 2; side++) {
+    if (side->size.columns == 0) continue;
+    stage_inputs(window, conv->channels, side, stage, window->x.row_stride);
+    const float **origins = pixels->origins + (side->first.columns - box->first.columns);
+    list_origins(window, &window->x, stage, side->size, origins, box->size.columns);
+    stage += footprint(&window->columns, side->size.columns) * conv->channels + STAGING_SLACK;
+  }
+}
+
+/* `stage` has the room that `fit_box` gave. */
+static inline void list_pixels(const Convolution *conv, const Box *box, BoxPixels *pixels,
+                               float *stage) {
+  const Window *window = &conv->window;
+  const Extent first = box->first, size = box->size;
+  const bool pads_rows = pads_outputs(&window->rows, first.rows, size.rows);
+  const bool pads =
+      conv->depth && (pads_rows || pads_outputs(&window->columns, first.columns, size.columns));
+  const bool stages = conv->stages_always || (pads && conv->stages_padding);
+  Box sides[2];
+  const bool stages_sides =
+      stages && !conv->stages_always && !pads_rows && find_sides(conv, box, sides);
+  if (stages && !stages_sides) {
+    const int64_t pitch = footprint(&window->columns, size.columns) * conv->channels;
+    pixels->source = stage_inputs(window, conv->channels, box, stage, pitch);
+  } else {
+    pixels->source = window->x;
+    pixels->source.data = pixel_at(&window->x, first.images, first_input(&window->rows, first.rows),
+                                   first_input(&window->columns, first.columns));
+  }
+  list_origins(window, &pixels->source, pixels->source.data, size, pixels->origins, size.columns);
+  if (stages_sides) stage_sides(conv, box, sides, pixels, stage);
+  pixels->pads = pads && !stages;
+  if (pixels->pads) list_corners(window, box, pixels);
+  pixels->count = size.images * size.rows * size.columns;
+  pixels->out = pixel_at(&window->y, first.images, first.rows, first.columns);
+  pixels->residual = pixel_at(&conv->residual, first.images, first.rows, first.columns);
+}
+
+/* Has a box fetch the outputs that follow its own, and as large a share of the inputs. Those lie
+ * one row of boxes on, and are taken in the order of memory, whichever box will need them. */
+MSD_INLINE void fetch_next_box(const Convolution *conv, const Box *box, const BoxPixels *pixels,
+                               Fetches *fetches) {
+  const Window *window = &conv->window;
+  const Slide *rows = &window->rows, *columns = &window->columns;
+  const Extent first = box->first, size = box->size;
+  const int64_t out_floats = pixels->count * window->y.column_stride;
+  add_fetch(fetches, pixels->out + out_floats, out_floats);
+  if (pixels->residual) {
+    const int64_t floats = pixels->count * conv->residual.column_stride;
+    add_fetch(fetches, pixels->residual + floats, floats);
+  }
+  if (window->x.channel_stride != 1) return;
+  const bool is_signal = rows->inputs == 1;
+  const int64_t row = is_signal ? 0 : first_input(rows, first.rows) + footprint(rows, size.rows);
+  const int64_t column = first.columns * columns->stride * rows->stride +
+                         (is_signal ? footprint(columns, size.columns) - columns->pad : 0);
+  add_fetch(fetches, pixel_at(&window->x, first.images, row, column),
+            pixels->count * rows->stride * columns->stride * window->x.column_stride);
 }
 
 #endif

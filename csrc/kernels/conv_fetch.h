@@ -16,7 +16,9 @@ typedef struct Fetches {
   int64_t step;  /* the bytes to fetch in each step of a tile */
 } Fetches;
 
-MSD_INLINE void clear_fetches(Fetches *fetches) { fetches->bytes = fetches->count = 0; }
+MSD_INLINE void clear_fetches(Fetches *fetches) {
+  fetches->step = fetches->bytes = fetches->count = 0;
+}
 
 /* Fetching never faults, so a run may reach beyond its tensor. */
 MSD_INLINE void add_fetch(Fetches *fetches, const float *start, int64_t floats) {
@@ -32,14 +34,19 @@ MSD_INLINE void pace_fetches(Fetches *fetches, int64_t steps) {
   fetches->step = min_i64(cache_line, parts_of(fetches->bytes, steps * 3 / 4 + 1));
 }
 
-/* Gives a tile its share. The run that was added last goes first. */
-MSD_INLINE void deal_fetches(Fetches *fetches, GemmTile *tile) {
+/* Where the share of so many steps starts, or NULL. The run that was added last goes first. */
+MSD_INLINE const char *take_fetches(Fetches *fetches, int64_t steps) {
   const int last = fetches->count - 1;
-  tile->upcoming = last < 0 ? NULL : fetches->starts[last];
-  if (last < 0) return;
-  tile->upcoming_step = fetches->step;
-  fetches->starts[last] += fetches->step * tile->tap_count * tile->depth;
+  if (last < 0) return NULL;
+  const char *start = fetches->starts[last];
+  fetches->starts[last] += fetches->step * steps;
   if (fetches->starts[last] >= fetches->ends[last]) fetches->count = last;
+  return start;
+}
+
+MSD_INLINE void deal_fetches(Fetches *fetches, GemmTile *tile) {
+  tile->upcoming = take_fetches(fetches, tile->tap_count * tile->depth);
+  if (tile->upcoming) tile->upcoming_step = fetches->step;
 }
 
 #endif

@@ -1,5 +1,6 @@
 /* Kernels that move elements of any type without looking at them. */
 #include "kernels/common.h"
+#include "kernels/transpose.h"
 
 /* A transposing copy works on squares of this side, so that both sides stay in L1. */
 #define SQUARE 16
@@ -53,39 +54,17 @@ MSD_INLINE void copy_elements(char *restrict to, const char *restrict from, cons
   }
 }
 
-typedef uint32_t Quad __attribute__((vector_size(16), aligned(4), may_alias));
-
-/* Reads four runs of four words, and writes the first words of each as one run, and so on. */
-MSD_INLINE void transpose_quads(char *to, int64_t to_step, const char *from, int64_t from_step) {
-  const Quad a = *(const Quad *)from, b = *(const Quad *)(from + from_step);
-  const Quad c = *(const Quad *)(from + 2 * from_step), d = *(const Quad *)(from + 3 * from_step);
-  const Quad ab_low = {a[0], b[0], a[1], b[1]}, ab_high = {a[2], b[2], a[3], b[3]};
-  const Quad cd_low = {c[0], d[0], c[1], d[1]}, cd_high = {c[2], d[2], c[3], d[3]};
-  *(Quad *)to = (Quad){ab_low[0], ab_low[1], cd_low[0], cd_low[1]};
-  *(Quad *)(to + to_step) = (Quad){ab_low[2], ab_low[3], cd_low[2], cd_low[3]};
-  *(Quad *)(to + 2 * to_step) = (Quad){ab_high[0], ab_high[1], cd_high[0], cd_high[1]};
-  *(Quad *)(to + 3 * to_step) = (Quad){ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
-}
-
 /* A plane of 4-byte elements that is contiguous along rows in `from`, and along columns in `to`. */
 static void transpose_words(char *restrict to, const char *restrict from, const Plane *plane) {
   const Plane p = *plane;
-  const int64_t rows = p.rows / 4 * 4, columns = p.columns / 4 * 4;
-  for (int64_t top = 0; top < rows; top += SQUARE) {
-    const int64_t bottom = min_i64(top + SQUARE, rows);
-    for (int64_t column = 0; column < columns; column += 4) {
-      for (int64_t row = top; row < bottom; row += 4) {
-        transpose_quads(to + row * p.to_row + column * 4, p.to_row,
-                        from + column * p.from_column + row * 4, p.from_column);
-      }
-    }
+  if (p.rows < 4) {
+    copy_elements(to, from, &p, 4);
+  } else if (p.columns >= 4) {
+    transpose_matrix(to, p.to_row, from, p.from_column, p.rows, p.columns);
+  } else {
+    /* So few columns are walked downwards, which keeps the inner loop long. */
+    copy_elements(to, from, &(Plane){p.columns, p.rows, p.from_column, 4, 4, p.to_row}, 4);
   }
-  /* The last few columns are walked downwards, which keeps the inner loop long. */
-  const Plane side = {p.columns - columns, rows, p.from_column, 4, 4, p.to_row};
-  copy_elements(to + columns * 4, from + columns * p.from_column, &side, 4);
-  Plane below = p;
-  below.rows -= rows;
-  copy_elements(to + rows * p.to_row, from + rows * 4, &below, 4);
 }
 
 /* Short runs are common (a pixel's channels), and cost less inline than a call of memcpy. */

@@ -14,9 +14,6 @@
 #define ROLLING_FLOATS 100000 /* the largest image that may be read once for each vector */
 #define WIDEST_SLIDING_FILTER 7
 
-/* Keeps a stepped pointer in one register, where the optimiser would spill one for each step. */
-#define HIDE_FROM_OPTIMIZER(pointer) __asm__("" : "+r"(pointer))
-
 typedef struct Depthwise Depthwise;
 
 /* Up to STRIP columns of some rows of one output image. */

@@ -16,11 +16,13 @@ enum { WINOGRAD_FILTERS = CONV_EPILOGUE_INPUTS + EPILOGUE_INPUTS };
 
 #define MOST_PATCH_POINTS 36
 /* Each block reads all the filters, so it grows with them. A small one stays in the cache. */
-#define SMALL_BLOCK_PATCHES 18
+#define SMALL_BLOCK_PATCHES 16
 #define LARGE_BLOCK_PATCHES 66
+#define MOST_BLOCK_PATCHES 72 /* a large block in whole tiles of any height */
 #define RESIDENT_FILTER_FLOATS 120000
 #define BLOCK_FLOATS 500000 /* the most transformed inputs and products in a block */
-#define SUM_COLUMNS 64      /* the output channels whose products are held at once */
+#define SWEPT_DEPTH 128
+#define SUM_COLUMNS 64 /* the output channels whose products are held at once */
 
 typedef struct Winograd Winograd;
 
@@ -46,25 +48,34 @@ struct Winograd {
   int64_t patch_rows, patch_columns, patches_down, patches_across, patches;
   int64_t block_patches, blocks, column_blocks, parts, work;
   /* Floats between patches and between points, in the transformed inputs and in the products. */
-  int64_t value_patch_stride, value_point_stride, product_point_stride;
+  int64_t value_patch_stride, value_point_stride, product_patch_stride, product_point_stride;
+  /* How far each column of a patch's inputs is from the first: in pixels, and in memory. */
+  int64_t column_gaps[MOST_POINTS], column_bytes[MOST_POINTS];
   float *workspace;
   int64_t thread_floats;
-  bool streams_filters, met_special_value;
+  /* Whether a point's products take the place of the values of the point before it. */
+  bool overlays;
+  bool streams_filters, streams_images, sweeps, met_special_value;
 };
 
 MSD_INLINE void gather_as(const Winograd *conv, Patch patch, const float *zeros, float *values,
                           int down, int across) {
   const Window *window = &conv->window;
   const int64_t top = patch.row - window->rows.pad, left = patch.column - window->columns.pad;
-  const int64_t gap = window->columns.dilation;
-  const float *pixels[MOST_PATCH_POINTS];
+  /* Rows of a fixed length, and no branches, let the compiler work out the addresses as vectors. */
+  uintptr_t pixels[MOST_POINTS][MOST_POINTS], has_columns[MOST_POINTS];
+  _Pragma("GCC unroll 1") for (int j = 0; j < MOST_POINTS; j++) {
+    has_columns[j] =
+        -(uintptr_t)((uint64_t)(left + conv->column_gaps[j]) < (uint64_t)window->columns.inputs);
+  }
   UNROLLED for (int i = 0; i < down; i++) {
     const int64_t row = top + i * window->rows.dilation;
-    const bool has_row = (uint64_t)row < (uint64_t)window->rows.inputs;
-    int64_t offset = pixel_offset(&window->x, patch.image, row, left);
-    UNROLLED for (int j = 0; j < across; j++, offset += gap * window->x.column_stride) {
-      const bool has_column = (uint64_t)(left + j * gap) < (uint64_t)window->columns.inputs;
-      pixels[i * across + j] = has_row & has_column ? window->x.data + offset : zeros;
+    const uintptr_t has_row = -(uintptr_t)((uint64_t)row < (uint64_t)window->rows.inputs);
+    const uintptr_t start = (uintptr_t)window->x.data - (uintptr_t)zeros +
+                            pixel_offset(&window->x, patch.image, row, left) * sizeof(float);
+    _Pragma("GCC unroll 1") for (int j = 0; j < MOST_POINTS; j++) {
+      pixels[i][j] =
+          (uintptr_t)zeros + ((start + conv->column_bytes[j]) & has_row & has_columns[j]);
     }
   }
   const int64_t channels = conv->inputs, point_stride = conv->value_point_stride;
@@ -73,7 +84,7 @@ MSD_INLINE void gather_as(const Winograd *conv, Patch patch, const float *zeros,
     vf halfway[MOST_POINTS][MOST_POINTS], line[MOST_POINTS], result[MOST_POINTS];
     UNROLLED for (int i = 0; i < down; i++) {
       UNROLLED for (int j = 0; j < across; j++) {
-        line[j] = load_lanes(pixels[i * across + j] + channel, lanes);
+        line[j] = load_lanes((const float *)pixels[i][j] + channel, lanes);
       }
       transform_inputs(line, halfway[i], across);
     }
@@ -81,7 +92,10 @@ MSD_INLINE void gather_as(const Winograd *conv, Patch patch, const float *zeros,
     UNROLLED for (int j = 0; j < across; j++) {
       UNROLLED for (int i = 0; i < down; i++) line[i] = halfway[i][j];
       transform_inputs(line, result, down);
-      UNROLLED for (int i = 0; i < down; i++, to += point_stride) vf_store(to, result[i]);
+      UNROLLED for (int i = 0; i < down; i++, to += point_stride) {
+        vf_store(to, result[i]);
+        HIDE_FROM_OPTIMIZER(to);
+      }
     }
   }
 }
@@ -115,8 +129,10 @@ MSD_INLINE bool scatter_as(const Winograd *conv, Patch patch, const float *produ
     vf halfway[MOST_POINTS][MOST_POINTS], line[MOST_POINTS], sums[MOST_POINTS];
     const float *from = products;
     UNROLLED for (int j = 0; j < across; j++) {
-      UNROLLED for (int i = 0; i < down; i++, from += point_stride) line[i] =
-          load_lanes(from, lanes);
+      UNROLLED for (int i = 0; i < down; i++, from += point_stride) {
+        line[i] = load_lanes(from, lanes);
+        HIDE_FROM_OPTIMIZER(from);
+      }
       transform_products(line, halfway[j], down, rows);
     }
     const vf scale = epilogue.scale ? load_lanes(epilogue.scale + channel, lanes) : vf_splat(1.0f);
@@ -146,7 +162,8 @@ MSD_INLINE bool scatter_as(const Winograd *conv, Patch patch, const float *produ
 }
 
 /* Points down and across, then the rows and columns of a chunk of the filter. */
-#define EACH_SCHEME(X) X(6, 6, 3, 3) X(4, 4, 3, 3) X(1, 6, 1, 3) X(1, 8, 1, 4) X(1, 8, 1, 5)
+#define EACH_SCHEME(X) \
+  X(6, 6, 3, 3) X(4, 4, 3, 3) X(6, 6, 2, 2) X(1, 6, 1, 3) X(1, 8, 1, 4) X(1, 8, 1, 5)
 
 #define DEFINE_SCHEME(down, across, rows, columns)                                              \
   static void gather_##down##across##columns(const Winograd *conv, Patch patch,                 \
@@ -186,11 +203,18 @@ MSD_INLINE int64_t patch_start(const Slide *slide, int64_t size, int64_t index) 
   return index * size * slide->dilation + phase;
 }
 
-MSD_INLINE Patch patch_number(const Winograd *conv, int64_t number) {
-  const int64_t across = next_index(&number, conv->patches_across);
-  const int64_t down = next_index(&number, conv->patches_down);
-  return (Patch){number, patch_start(&conv->window.rows, conv->patch_rows, down),
-                 patch_start(&conv->window.columns, conv->patch_columns, across)};
+static void list_patches(const Winograd *conv, int64_t start, int64_t count, Patch *patches) {
+  int64_t image = start, across = next_index(&image, conv->patches_across);
+  int64_t down = next_index(&image, conv->patches_down);
+  for (int64_t at = 0; at < count; at++) {
+    patches[at] = (Patch){image, patch_start(&conv->window.rows, conv->patch_rows, down),
+                          patch_start(&conv->window.columns, conv->patch_columns, across)};
+    if (++across < conv->patches_across) continue;
+    across = 0;
+    if (++down < conv->patches_down) continue;
+    down = 0;
+    image++;
+  }
 }
 
 /* The products of `patches` patches at every point, for `count` output channels from `first`. */
@@ -206,7 +230,7 @@ static void multiply_points(const Winograd *conv, const float *values, int64_t p
       .depth = conv->depth,
       .panel_stride = conv->depth * PANEL,
       .depth_stride = PANEL,
-      .out_stride = SUM_COLUMNS,
+      .out_stride = conv->product_patch_stride,
   };
   const int64_t height = even_share(patches, tile_rows(count));
   const int64_t steps = parts_of(patches, height) * conv->depth;
@@ -227,7 +251,7 @@ static void multiply_points(const Winograd *conv, const float *values, int64_t p
       for (int64_t patch = 0; patch < patches; patch += height) {
         tile.row_count = (int32_t)min_i64(height, patches - patch);
         for (int i = 0; i < tile.row_count; i++, row += conv->value_patch_stride) rows[i] = row;
-        tile.out = products + point * conv->product_point_stride + patch * SUM_COLUMNS + column;
+        tile.out = products + point * conv->product_point_stride + patch * tile.out_stride + column;
         deal_fetches(fetches, &tile);
         run_tile(&tile);
       }
@@ -235,13 +259,38 @@ static void multiply_points(const Winograd *conv, const float *values, int64_t p
   }
 }
 
+/* The same for a short depth and filters that stay in the cache. */
+static void sweep_points(const Winograd *conv, const float *values, int64_t patches, int64_t first,
+                         int64_t count, float *products, Fetches *fetches) {
+  const float *origins[MOST_BLOCK_PATCHES];
+  int64_t offsets[SWEPT_DEPTH];
+  for (int64_t i = 0; i < patches; i++) origins[i] = values + i * conv->value_patch_stride;
+  for (int64_t k = 0; k < conv->depth; k++) offsets[k] = k;
+  for (int64_t column = 0; column < count; column += TILE_COLUMNS) {
+    run_sweep(&(Sweep){
+        .origins = origins,
+        .offsets = offsets,
+        .pixels = patches,
+        .depth = conv->depth,
+        .run = conv->depth,
+        .weights = conv->filters + (first + column) * conv->depth,
+        .columns = round_up(min_i64(TILE_COLUMNS, count - column), LANES),
+        .out = products + column,
+        .out_stride = conv->product_patch_stride,
+        .fetches = fetches,
+        .repeats = conv->points - 1,
+        .shift_step = conv->value_point_stride,
+        .weights_step = round_up(conv->outputs, PANEL) * conv->depth,
+        .out_step = conv->product_point_stride,
+    });
+  }
+}
+
 /* Has a block fetch as much of the images as it covers itself: what follows it in a signal, and
  * in an image its share of the next row of patches, taken in the order of memory. */
-static void fetch_next_patches(const Winograd *conv, int64_t start, int64_t count,
-                               Fetches *fetches) {
+static void fetch_next_patches(const Winograd *conv, Patch first, int64_t count, Fetches *fetches) {
   const Window *window = &conv->window;
   const int64_t height = conv->patch_rows, pixels = count * height * conv->patch_columns;
-  const Patch first = patch_number(conv, start);
   const bool is_signal = height == 1;
   const int64_t row = first.row + (is_signal ? 0 : height);
   const int64_t column = is_signal ? first.column + pixels : first.column * height;
@@ -259,13 +308,15 @@ static void fetch_next_patches(const Winograd *conv, int64_t start, int64_t coun
 static void convolve_block(void *context, int64_t item, int32_t thread) {
   Winograd *conv = context;
   float *zeros = conv->workspace + thread * conv->thread_floats;
-  float *values = zeros + conv->value_patch_stride;
-  float *products = values + conv->points * conv->value_point_stride;
+  float *products = zeros + conv->value_patch_stride;
+  float *values = products + (conv->overlays ? 1 : conv->points) * conv->product_point_stride;
   const int64_t start = next_index(&item, conv->blocks) * conv->block_patches;
   const int64_t count = min_i64(conv->block_patches, conv->patches - start);
   memset(zeros, 0, conv->inputs * sizeof(float));
+  Patch patches[MOST_BLOCK_PATCHES];
+  list_patches(conv, start, count, patches);
   for (int64_t at = 0; at < count; at++) {
-    Patch patch = patch_number(conv, start + at);
+    Patch patch = patches[at];
     float *to = values + at * conv->value_patch_stride;
     for (int64_t chunk = 0; chunk < conv->chunks; chunk++, to += conv->inputs) {
       conv->scheme->gather(conv, patch, zeros, to);
@@ -273,15 +324,16 @@ static void convolve_block(void *context, int64_t item, int32_t thread) {
     }
   }
   Fetches fetches = {0};
-  if (!conv->streams_filters) fetch_next_patches(conv, start, count, &fetches);
+  if (conv->streams_images) fetch_next_patches(conv, patches[0], count, &fetches);
   bool is_finite = true;
   const int64_t end = conv->column_blocks * (item + 1) / conv->parts;
   for (int64_t block = conv->column_blocks * item / conv->parts; block < end; block++) {
     const int64_t first = block * SUM_COLUMNS, width = min_i64(SUM_COLUMNS, conv->outputs - first);
-    multiply_points(conv, values, count, first, width, products, &fetches);
+    (conv->sweeps ? sweep_points : multiply_points)(conv, values, count, first, width, products,
+                                                    &fetches);
     for (int64_t at = 0; at < count; at++) {
-      const Patch patch = patch_number(conv, start + at);
-      is_finite &= conv->scheme->scatter(conv, patch, products + at * SUM_COLUMNS, first, width);
+      const float *sums = products + at * conv->product_patch_stride;
+      is_finite &= conv->scheme->scatter(conv, patches[at], sums, first, width);
     }
   }
   if (!is_finite) __atomic_store_n(&conv->met_special_value, true, __ATOMIC_RELAXED);
@@ -293,6 +345,10 @@ static void split_into_blocks(Winograd *conv, const MsdCall *call) {
   const int64_t fitting = BLOCK_FLOATS / (conv->points * (conv->depth + SUM_COLUMNS));
   const int64_t filter_floats = conv->points * conv->depth * round_up(conv->outputs, PANEL);
   conv->streams_filters = filter_floats > RESIDENT_FILTER_FLOATS;
+  const int64_t image_floats =
+      element_count(&call->inputs[CONV_X]) + element_count(&call->outputs[0]);
+  conv->streams_images = !conv->streams_filters && image_floats > RESIDENT_FLOATS;
+  conv->sweeps = !conv->streams_filters && conv->depth <= SWEPT_DEPTH;
   const int64_t growth = max_i64(1, conv->depth * conv->outputs / (SUM_COLUMNS * SUM_COLUMNS));
   const int64_t wanted =
       min_i64(LARGE_BLOCK_PATCHES, growth * SMALL_BLOCK_PATCHES * MOST_PATCH_POINTS / conv->points);
@@ -302,15 +358,23 @@ static void split_into_blocks(Winograd *conv, const MsdCall *call) {
   conv->parts = blocks < threads ? min_i64(threads, conv->column_blocks) : 1;
   blocks = round_up(blocks, ceil_div(threads, conv->parts));
   conv->block_patches = ceil_div(conv->patches, blocks);
+  /* Whole tiles, and the same on each ISA level. */
+  if (conv->sweeps) conv->block_patches = round_up(conv->block_patches, conv->outputs > 48 ? 6 : 8);
   conv->blocks = ceil_div(conv->patches, conv->block_patches);
   /* The last chunk of a patch, too, is stored in whole vectors. */
   conv->value_patch_stride =
       round_up(conv->depth - conv->inputs + round_up(conv->inputs, PANEL), PANEL);
   /* A further cache line between points spreads them over the cache's sets. */
   conv->value_point_stride = (conv->block_patches * conv->value_patch_stride) | PANEL;
-  conv->product_point_stride = conv->block_patches * SUM_COLUMNS + PANEL;
+  conv->product_patch_stride = min_i64(SUM_COLUMNS, round_up(conv->outputs, PANEL));
+  conv->product_point_stride = (conv->block_patches * conv->product_patch_stride) | PANEL;
+  if (conv->column_blocks == 1) {
+    conv->value_point_stride = conv->product_point_stride =
+        max_i64(conv->value_point_stride, conv->product_point_stride);
+  }
   conv->thread_floats = conv->value_patch_stride +
                         conv->points * (conv->value_point_stride + conv->product_point_stride);
+  conv->overlays = conv->column_blocks == 1 && (!conv->sweeps || conv->outputs <= TILE_COLUMNS);
 }
 
 /* False where the call is better off, or only possible, as a direct convolution. */
@@ -344,20 +408,28 @@ static bool read_winograd(Winograd *conv, const MsdCall *call) {
   return true;
 }
 
+static void space_columns(Winograd *conv) {
+  const Window *window = &conv->window;
+  for (int j = 0; j < MOST_POINTS; j++) {
+    conv->column_gaps[j] = j * window->columns.dilation;
+    conv->column_bytes[j] = conv->column_gaps[j] * window->x.column_stride * sizeof(float);
+  }
+}
+
 static int winograd_f32(void *state, MsdCall *call) {
   Winograd conv;
   if (read_winograd(&conv, call)) {
+    space_columns(&conv);
     for_each_item(call, conv.blocks * conv.parts, conv.work, convolve_block, &conv);
     if (!conv.met_special_value) return MSD_OK;
   }
-  return convolve_directly(call, false);
+  return convolve_directly(call);
 }
 
 static int64_t winograd_f32_workspace(void *state, const MsdCall *call) {
   Winograd conv;
   const int64_t floats = read_winograd(&conv, call) ? conv.thread_floats : 0;
-  return max_i64(call->threads->count * floats * (int64_t)sizeof(float),
-                 direct_workspace(call, false));
+  return max_i64(call->threads->count * floats * (int64_t)sizeof(float), direct_workspace(call));
 }
 
 MSD_KERNELS(MSD_KERNEL(winograd_f32, winograd_f32_workspace))

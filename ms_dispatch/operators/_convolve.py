@@ -7,7 +7,7 @@ from functools import partial
 from math import prod
 
 from ms_dispatch import native
-from ms_dispatch.graph import Dim, ceil_div, hint, same
+from ms_dispatch.graph import Dim, hint, same
 from ms_dispatch.operators._epilogue import Epilogue
 from ms_dispatch.operators._weights import channels_last, packed, with_adjacent_channels
 from ms_dispatch.operators._window import Slide, window_params
@@ -17,6 +17,11 @@ from ms_dispatch.program import Tensor
 from ms_dispatch.records import record
 from ms_dispatch.storage.builtin import PANEL
 
+_FEWEST_SWEPT_PIXELS = 24
+_MOST_SWEPT_INPUTS = 64
+_FEW_WEIGHTS = 8192
+_LANES = {"avx2": 8, "avx512": 16}
+_SHORTEST_SPLIT_RUN = 12
 _SWAPPED = (0, 1, 3, 2)
 #: The sizes of group that leave at least half of a vector idle, at each level that can permute.
 _SMALL_GROUPS = {"avx2": (2, 4), "avx512": (2, 4, 8)}
@@ -52,13 +57,12 @@ class Convolution:
             self._call(task, "conv_groups_f32", with_adjacent_channels(task, self.x), filters)
         elif self.groups > 1 and group_inputs == 1 and outputs < self.groups * PANEL // 2:
             self._emit_depthwise(task)
-        elif self._suits_dot_products():
-            task.note("few filters, as dot products")
-            self._call(task, "conv_dots_f32", self.x, packed(task, self.filters, "nhwc"))
-        elif self._suits_planes(task):
-            task.note("few channels, with vectors along the pixels")
-            self._call(task, "conv_planes_f32", self.x, self._panels(task))
-        elif not self._emit_as_product(task) and not self._emit_winograd(task):
+        elif self._emit_winograd(task):
+            pass
+        elif self._is_narrow(task):
+            task.note("few filters, with lanes along their depth")
+            self._call(task, "conv_narrow_f32", self.x, packed(task, self.filters, "nhwc"))
+        elif not self._emit_as_product(task):
             self._call(task, "conv_f32", self.x, self._panels(task))
 
     @property
@@ -111,27 +115,17 @@ class Convolution:
         sizes = _SMALL_GROUPS.get(task.level.removesuffix("vnni"), ())
         return self.groups > 1 and outputs == self.groups * size and size in sizes
 
-    def _suits_dot_products(self) -> bool:
-        """Whether a sum across lanes for each filter costs less than a panel's idle lanes."""
-        outputs, inputs, height, width = map(int, self.filters.shape)
+    def _is_narrow(self, task: Lowering) -> bool:
+        """Whether filters leave lanes idle, in a layer that repays arranging them on each run."""
+        filters, inputs, _, width = map(int, self.filters.shape)
+        outputs, pixels = filters // self.groups, hint(self.y.size) // max(filters, 1)
         run = inputs * (width if self.groups == 1 and self.columns.dilation == 1 else 1)
-        depth, pixels = inputs * height * width, hint(self.y.size) // max(outputs, 1)
-        vectors = depth // max(run, 1) * int(ceil_div(run, PANEL))
-        return pixels > 1 and outputs // self.groups * (2 * vectors + PANEL) < depth
-
-    def _suits_planes(self, task: Lowering) -> bool:
-        """Whether a vector of channels would be half empty, in a layer with little to stage."""
-        outputs, inputs, height, width = map(int, self.filters.shape)
-        slides = (self.rows, self.columns)
-        return (
-            task.level.startswith("avx512")
-            and self.groups == 1
-            and outputs <= PANEL // 2
-            and height * width > 1
-            and inputs <= PANEL
-            and all(s.stride <= min(s.kernel, 4) and s.span <= 4 * s.kernel for s in slides)
-            and not (isinstance(self.columns.outputs, int) and self.columns.outputs < 2 * width)
-        )
+        is_sparse = self.rows.kernel > 1 and self.rows.dilation * self.columns.dilation > 4
+        if is_sparse or run < 2 or pixels <= outputs * (1 if outputs <= 4 else 8):
+            return False
+        lanes = _LANES.get(task.level.removesuffix("vnni"), 4)
+        leaves_half_a_vector = lanes < outputs <= lanes * 3 // 2 and run >= _SHORTEST_SPLIT_RUN
+        return outputs <= lanes * 3 // 4 or leaves_half_a_vector
 
     def _emit_depthwise(self, task: Lowering) -> None:
         x, multiplier = self.x, self.filters.shape[0] // self.groups
@@ -145,10 +139,18 @@ class Convolution:
         filters = packed(task, self.filters, "filter_panels")
         self._call(task, "depthwise_f32", with_adjacent_channels(task, x), filters)
 
+    def _suits_sweeps(self) -> bool:
+        """Whether there are many pixels, and too few inputs to pay for a product's tiles."""
+        outputs, inputs = map(int, self.filters.shape[:2])
+        has_many_pixels = hint(self.y.size) >= _FEWEST_SWEPT_PIXELS * outputs
+        return has_many_pixels and (
+            inputs <= _MOST_SWEPT_INPUTS or inputs * outputs <= _FEW_WEIGHTS
+        )
+
     def _emit_as_product(self, task: Lowering) -> bool:
         """Emits a 1x1 convolution as a matrix product, if its pixels are evenly spaced rows."""
         slides = (self.rows, self.columns)
-        if self.groups > 1 or not same(self.x.strides[1], 1):
+        if self.groups > 1 or not same(self.x.strides[1], 1) or self._suits_sweeps():
             return False
         for slide, size in zip(slides, self.x.shape[2:], strict=True):
             is_identity = slide.kernel == slide.stride == 1 and same(slide.before, 0)

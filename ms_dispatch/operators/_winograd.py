@@ -24,7 +24,7 @@ _FEWEST_PATCHES = 12
 #: Costs in multiply-adds: of fetching a weight from memory, transforming a value, placing a patch.
 _WEIGHT_COST = 36
 _TRANSFORM_COST = 14
-_PATCH_COST = 5000
+_PATCH_COST = 2000
 _CACHED_WEIGHTS = 300_000
 #: What Winograd may cost, as a share of the direct method, to be worth its memory.
 _WORTHWHILE = 0.8
@@ -41,6 +41,8 @@ class Scheme(NamedTuple):
 def _schemes(height: int, width: int) -> list[Scheme]:
     if (height, width) == (3, 3):
         return [Scheme(6, 6), Scheme(4, 4)]
+    if (height, width) == (2, 2):
+        return [Scheme(6, 6)]
     if height != 1 or width < 3:
         return []
     cuts = sorted({-(-width // taps) for taps in _POINTS_FOR_TAPS})

@@ -77,6 +77,11 @@ CASES = {
     "few filters, long signal": ((1, 2, 2500), (8, 2, 9), {"pads": [4, 4]}),
     "large image": ((1, 20, 90, 70), (10, 20, 2, 2), {"pads": [0, 0, 1, 1]}),
     "large depthwise": ((1, 70, 60, 50), (70, 1, 5, 5), {"group": 70, "pads": [2] * 4}),
+    "wide image": ((1, 8, 9, 150), (16, 8, 3, 5), {"strides": [1, 2], "pads": [1, 3, 1, 4]}),
+    "wide image, one filter": ((2, 5, 9, 700), (1, 5, 3, 5), {"pads": [1, 2, 0, 3]}),
+    "wide image, sparse": ((1, 8, 9, 90), (3, 8, 3, 3), {"dilations": [3, 3], "pads": [3] * 4}),
+    "a vector and a half": ((1, 15, 17, 19), (24, 15, 1, 3), {"strides": [1, 2], **PADDED}),
+    "winograd, 2x2 filters": ((1, 48, 23, 41), (24, 48, 2, 2), {"pads": [0, 0, 1, 1]}),
     "winograd 2x2": ((1, 200, 13, 13), (136, 200, 3, 3), PADDED),
     "winograd, batch": ((9, 48, 12, 11), (45, 48, 3, 3), {"pads": [0, 2, 2, 0]}),
     "winograd 3 taps": ((2, 150, 301), (130, 150, 3), {"pads": [1, 1]}),
@@ -119,6 +124,15 @@ def test_winograd_is_used_where_it_wins(name):
     x_shape, w_shape, attributes = CASES[name]
     reasons = reasons_for(random(*x_shape), filters(*w_shape), **attributes)
     assert ("Winograd" in reasons) == name.startswith("winograd")
+
+
+@pytest.mark.parametrize("inputs", [1, 3, 8, 21])
+@pytest.mark.parametrize("outputs", [1, 2, 3, 4, 6, 8, 12])
+def test_few_filters(outputs, inputs):
+    x, w = random(1, inputs, 11, 47), filters(outputs, inputs, 2, 3)
+    x[0, -1, 5, 20] = np.inf
+    finishers = random(outputs), random(outputs, seed=1), random(1, outputs, 12, 47)
+    check_op("ms_dispatch::FusedConv", x, w, *finishers, epilogue=RELU, **TOLERANCE, **PADDED)
 
 
 @pytest.mark.parametrize("stride", [1, 2, 3])
@@ -190,7 +204,9 @@ def test_a_first_layer_reads_interleaved_colours(strides):
 
 
 @pytest.mark.parametrize("special", [np.nan, np.inf])
-@pytest.mark.parametrize("name", ["winograd 4x4", "winograd 5 taps", "first layer", "multiplier"])
+@pytest.mark.parametrize(
+    "name", ["winograd 4x4", "winograd 5 taps", "first layer", "multiplier", "few filters"]
+)
 def test_a_special_value_reaches_only_its_own_windows(name, special):
     x_shape, w_shape, attributes = CASES[name]
     x = random(*x_shape)
