@@ -1,5 +1,7 @@
 """One case for each pointwise op, and inputs with every awkward value of a dtype."""
 
+from collections.abc import Callable
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +19,8 @@ class Case(NamedTuple):
     arity: int = 1
     dtypes: tuple = FLOATS
     attributes: dict | None = None
+    #: The op written independently, where onnxruntime does not have it.
+    oracle: Callable | None = None
 
     def __str__(self):
         return "-".join([self.op, *map(str, (self.attributes or {}).values())])
@@ -26,17 +30,29 @@ def _each(ops, *rest):
     return [Case(op, *rest) for op in ops.split()]
 
 
+def _swish(x, alpha=1):
+    return x / (1 + np.exp(-alpha * x))
+
+
+def _gelu(x):
+    return np.array([each * NormalDist().cdf(each) for each in x.tolist()], x.dtype)
+
+
 CASES = [
-    *_each("Floor Ceil Round Sqrt Reciprocal Exp Expm1 Log Log1p Erf IsNaN IsInf"),
+    *_each("Floor Ceil Round Sqrt Reciprocal Exp Log Erf IsNaN IsInf"),
     *_each("Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh"),
-    *_each("Sigmoid HardSigmoid HardSwish Swish Gelu Softplus Softsign Mish"),
+    *_each("Sigmoid HardSigmoid HardSwish Gelu Softplus Softsign Mish"),
     *_each("LeakyRelu ThresholdedRelu Elu Selu Celu"),
     *_each("Neg Abs Sign Relu", 1, NUMBERS),
     *_each("Add Sub Mul Div Mod Pow PRelu Less LessOrEqual Greater GreaterOrEqual", 2, NUMBERS),
     *_each("Max Min Sum Clip", 3, NUMBERS),
     *_each("And Or Xor", 2, ("bool",)),
     *_each("BitwiseAnd BitwiseOr BitwiseXor", 2, INTEGERS),
-    *_each("SwiGLU GeGLU", 2),
+    Case("Expm1", oracle=np.expm1),
+    Case("Log1p", oracle=np.log1p),
+    Case("Swish", oracle=_swish),
+    Case("SwiGLU", 2, oracle=lambda gate, x: _swish(gate) * x),
+    Case("GeGLU", 2, oracle=lambda gate, x: _gelu(gate) * x),
     Case("Mean", 3),
     Case("Equal", 2, DTYPES),
     Case("Where", 3, DTYPES),
@@ -48,7 +64,7 @@ CASES = [
     Case("IsInf", attributes={"detect_negative": 0}),
     Case("IsInf", attributes={"detect_positive": 0}),
     Case("Gelu", attributes={"approximate": "tanh"}),
-    Case("Swish", attributes={"alpha": 1.702}),
+    Case("Swish", attributes={"alpha": 1.702}, oracle=_swish),
     Case("HardSigmoid", attributes={"alpha": 0.25, "beta": 0.375}),
     Case("Shrink", 1, NUMBERS, {"bias": 1.5, "lambd": 2.5}),
     *(Case("Cast", 1, DTYPES, {"to": to}) for to in (1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13)),

@@ -4,24 +4,8 @@ They call the functions of csrc/embedded or describe plain loops, keep their wei
 ask for next to no scratch.
 """
 
-from ms_dispatch.codegen.lowerings import (
-    attention,
-    conversions,
-    indexing,
-    integer,
-    products,
-    recurrent,
-    rows,
-    windows,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "attention",
-    "conversions",
-    "indexing",
-    "integer",
-    "products",
-    "recurrent",
-    "rows",
-    "windows",
-]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

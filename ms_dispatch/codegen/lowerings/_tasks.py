@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
+from math import prod
 from typing import Any, TypeVar
 
 from ms_dispatch.codegen.target_kernels import TargetKernel, target_kernels
@@ -13,7 +14,7 @@ from ms_dispatch.graph.formulas import Expression, Term, literal, variable
 from ms_dispatch.operators._interpreter import make_loop, overwritable
 from ms_dispatch.operators._window import Slide
 from ms_dispatch.operators.lowering import Lowering
-from ms_dispatch.operators.rules import as_tuple, broadcast_shapes
+from ms_dispatch.operators.rules import Array, as_tuple, broadcast_shapes
 from ms_dispatch.program import NativeCall, Task, Tensor, merge_axes
 
 Lower = TypeVar("Lower", bound=Callable[..., Any])
@@ -117,3 +118,14 @@ def window_fields(
 
     counts = {"images": x.shape[0], "groups": groups, "channels": channels, "filters": filters}
     return counts | {"rows": axis(rows, 1), "columns": axis(columns, 2)}
+
+
+def starts(x: Tensor, axis: int) -> Tensor:
+    """The first element of each line along `axis`."""
+    return x.sliced(axis, 0, 1)
+
+
+def along(task: Lowering, table: Array, axis: int, rank: int) -> Tensor:
+    """A constant that has a row for each index along `axis`, as the first elements of those."""
+    shape = (len(table), *[1] * (rank - axis - 1))
+    return task.constant(table).view(shape, (prod(table.shape[1:]), *[0] * (rank - axis - 1)))

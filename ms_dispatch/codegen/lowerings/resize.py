@@ -1,0 +1,104 @@
+"""Resize, an axis at a time."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.codegen.lowerings._tasks import (
+    REALS,
+    along,
+    compute,
+    kernel,
+    loop,
+    starts,
+)
+from ms_dispatch.codegen.spelling import c_type
+from ms_dispatch.graph.formulas import Term, cast
+from ms_dispatch.operators import _sampling
+from ms_dispatch.operators._integer import BYTE_TYPES
+from ms_dispatch.operators.lowering import Lowering
+from ms_dispatch.operators.resize import stretches_of
+from ms_dispatch.operators.rules import Array
+from ms_dispatch.program import Tensor
+
+
+def _is_separable(x: Any, *others: Any, mode: str = "nearest", **attributes: Any) -> bool:
+    crops = attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    blends = x.dtype.name in REALS or (mode == "linear" and x.dtype.name in BYTE_TYPES)
+    return not crops and (mode == "nearest" or blends)
+
+
+@kernel("Resize", "any", when=_is_separable)
+def lower_resize(
+    task: Lowering,
+    x: Tensor,
+    roi: Tensor | None = None,
+    scales: Tensor | None = None,
+    sizes: Tensor | None = None,
+    *,
+    coordinate_transformation_mode: str = "half_pixel",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+    **attributes: Any,
+) -> Tensor:
+    """Resizes an axis at a time, from tables of the inputs that each output reads."""
+    coordinates = _sampling.Coordinates[coordinate_transformation_mode.upper()]
+    dtype = x.dtype
+    working = dtype if mode == "nearest" or dtype.kind == "f" else np.dtype(np.float32)
+    for axis, stretch in stretches_of(x, scales, sizes, mode=mode, **attributes).items():
+        if stretch.is_identity:
+            continue
+        y = task.allocate(
+            working, (*x.shape[:axis], stretch.outputs, *x.shape[axis + 1 :]), x.order
+        )
+        at, size = _sampling.source_coordinates(stretch, coordinates, 0, 1), int(stretch.inputs)
+        if y.size and mode == "nearest":
+            nearest = _sampling.nearest_inputs(at, _sampling.Rounding[nearest_mode.upper()], size)
+            offsets = along(task, (nearest * x.strides[axis]).astype(np.int32), axis, x.ndim)
+            loop(task, "$2 = (&$0)[$1];", [starts(x, axis), offsets], [y])
+        elif y.size:
+            _blend(task, x, y, axis, _blending_matrix(at, stretch, mode, **attributes))
+        x = y
+    return x if x.dtype == dtype else compute(task, partial(_truncated, dtype), x)[0]
+
+
+def _truncated(dtype: np.dtype[Any], blend: Term) -> Any:
+    """A blend of equal integers must not fall a rounding error short of them."""
+    return cast(blend * (1 + 2**-20), dtype)
+
+
+def _blending_matrix(
+    at: Array,
+    stretch: _sampling.Stretch,
+    mode: str,
+    *,
+    antialias: int = 0,
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    **others: Any,
+) -> Array:
+    """The weight of each input in each output, as [output, input]."""
+    weigh: Any = (
+        partial(_sampling.cubic, a=cubic_coeff_a) if mode == "cubic" else _sampling.triangle
+    )
+    width = max(1.0, 1 / float(stretch.ratio)) if antialias else 1.0
+    units, radius = np.eye(int(stretch.inputs)), 2 if mode == "cubic" else 1
+    return _sampling.filtered(units, at, weigh, radius, width, bool(exclude_outside)).T
+
+
+def _blend(task: Lowering, x: Tensor, y: Tensor, axis: int, matrix: Array) -> None:
+    taps = int((matrix != 0).sum(1).max())
+    places = np.argsort(matrix == 0, axis=1, kind="stable")[:, :taps]
+    weights = np.take_along_axis(matrix, places, 1).astype(y.dtype)
+    tables = (places * int(x.strides[axis])).astype(np.int32), weights
+    body = f"""
+        {c_type(y.dtype)} sum = 0;
+        for (int32_t k = 0; k < {taps}; k++) {{
+          if ((&$2)[k] != 0) sum += (&$2)[k] * (&$0)[(&$1)[k]];
+        }}
+        $3 = sum;"""
+    inputs = [starts(x, axis), *(along(task, table, axis, x.ndim) for table in tables)]
+    loop(task, body, inputs, [y], macs=y.size * taps)
