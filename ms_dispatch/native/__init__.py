@@ -1,7 +1,9 @@
 """The compiled kernels: which ISA levels run here, where each kernel is, and plugins."""
 
+from typing import TYPE_CHECKING
+
+from ms_dispatch.lazy import lazy_exports
 from ms_dispatch.native.abi import call, param_bits, type_code, workspace_bytes
-from ms_dispatch.native.plugins import PluginKernel, load_library
 from ms_dispatch.native.tables import (
     csrc_folder,
     kernel_address,
@@ -11,8 +13,12 @@ from ms_dispatch.native.tables import (
     sums_byte_products,
 )
 
+if TYPE_CHECKING:
+    from ms_dispatch.native.plugins import load_library
+
+__getattr__ = lazy_exports(__name__, load_library="plugins")
+
 __all__ = [
-    "PluginKernel",
     "call",
     "csrc_folder",
     "kernel_address",

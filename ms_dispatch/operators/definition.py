@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from ms_dispatch import dispatch, native
 from ms_dispatch.dispatch.declarations import Declarations
@@ -29,6 +28,9 @@ from ms_dispatch.operators.rules import (
     normalize_axis,
 )
 from ms_dispatch.records import record
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 __all__ = [
     "Array",

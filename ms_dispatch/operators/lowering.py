@@ -6,10 +6,9 @@ import contextlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from ms_dispatch import native
 from ms_dispatch.graph import Constant, Dim, Node, Spec, Value, constant_of, items_of, same
@@ -31,6 +30,9 @@ from ms_dispatch.program import (
 )
 from ms_dispatch.program.arena import lay_out
 from ms_dispatch.program.inputs import Inputs
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 
 class Assembly:

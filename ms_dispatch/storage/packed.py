@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
 
 from ms_dispatch.errors import InputError
 from ms_dispatch.graph import Constant
 from ms_dispatch.storage.layout import DEFAULT_BLOCK, Array, expanded_shape, find_layout
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
 
 _LARGEST_BLOCK = 65536
 

@@ -315,3 +315,15 @@ def test_a_kernel_need_not_give_out_a_default():
         assert_same(msd.ops.relu(x), -x)
         assert msd.ops.relu(x, out=out) is out
     assert_same(out, -x)
+
+
+def test_explain_says_what_runs_and_lists_each_builtin_kernel_at_most_twice():
+    x = random(3)
+    chosen = add.resolve(x, x)
+    heading, *rows = add.explain(x, x).splitlines()
+    assert f"runs {chosen.name}" in heading
+    assert "the best built-in kernel for float32, compiled for" in rows[0]
+    assert sum(f" {chosen.name}  " in row[:30] for row in rows) == 2
+    assert all(kernel.place.precision in "".join(rows) for kernel in add.kernels)
+    with add.register(name="mine")(np.add):
+        assert f"higher priority than the built-in {chosen.name}" in add.explain(x, x)
