@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ms_dispatch.dispatch import Place, Registry
-from ms_dispatch.errors import RegistrationError
+from ms_dispatch.errors import KernelError, RegistrationError
 from ms_dispatch.graph import Dim
 from ms_dispatch.program import Buffer, Home, Operand, Provenance, PythonCall, Task, Tensor
 from ms_dispatch.program.tasks import Action
@@ -48,7 +48,7 @@ class RuntimeKernel:
         self.workspace_sizes = []
 
     def tasks(self) -> list[Task]:
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} defines no tasks")
 
     def task(
         self,
@@ -112,9 +112,20 @@ class TaskMaker:
         kernel = self.registry.create(name)
         source = self.registry.handles(name)[0].source
         provenance = Provenance(name, Place("cpu"), self.op, self.nodes, reason, source)
-        kernel.init(RuntimeNode(tuple(inputs), tuple(outputs), attributes, provenance))
+        kernel.node = RuntimeNode(tuple(inputs), tuple(outputs), attributes, provenance)
+        kernel.init(kernel.node)
         kernel.workspaces = [
             Tensor(Buffer(Home.ARENA, size), np.dtype(np.uint8), (size,), (1,))
             for size in kernel.workspace_sizes
         ]
-        return list(kernel.tasks())
+        tasks = kernel.tasks()
+        if not isinstance(tasks, list | tuple) or not all(map(_is_task, tasks)):
+            raise KernelError(
+                f"the runtime kernel {name} ({source}) must give a list of what self.task() makes "
+                f"of functions, not {tasks!r}"
+            )
+        return list(tasks)
+
+
+def _is_task(task: object) -> bool:
+    return isinstance(task, Task) and isinstance(task.action, Action)

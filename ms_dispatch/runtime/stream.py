@@ -39,6 +39,8 @@ class Stream:
         initial: Feeds | None = None,
         runtime_kernels: Registry = kernels,
     ) -> None:
+        if not isinstance(state, Mapping):
+            raise InputError(f"state maps outputs to the inputs that they become; it is {state!r}")
         by_name, initial = {value.name: value for value in inputs}, initial or {}
         _require_among(list(state), output_names, "state", "an output")
         _require_among(list(state.values()), list(by_name), "state", "an input")
@@ -49,17 +51,16 @@ class Stream:
             name: copy.deepcopy(initial[name]) if name in initial else _zeros(by_name[name])
             for name in state.values()
         }
-        self._state = dict(self._initial)
         fed_back = tuple((list(output_names).index(output), name) for output, name in state.items())
         rewrite = functools.partial(
             _keep_state, TaskMaker(runtime_kernels, "State"), dict(fed_back)
         )
-        stepping = function.variant(("state", fed_back), rewrite, calls_too=False)
-        with_state = functools.partial(_prepare_with_state, prepare, self._state)
-        self._call = NamedCall(stepping, list(by_name), with_state, self._state)
+        self._function = function.variant(("state", fed_back), rewrite, calls_too=False)
+        self._input_names, self._prepare = list(by_name), prepare
+        self._start_from(self._initial)
 
-    def __call__(self, feeds: Feeds, control: RunControl | None = None) -> list[Any]:
-        return self._call(feeds, control)
+    def __call__(self, feeds: Feeds, run_options: RunControl | None = None) -> list[Any]:
+        return self._call(feeds, run_options)
 
     @property
     def state(self) -> dict[str, Any]:
@@ -69,6 +70,22 @@ class Stream:
     def reset(self) -> None:
         """Goes back to the initial state."""
         self._state.update(self._initial)
+
+    def __copy__(self) -> Stream:
+        """An independent stream that goes on from the same state."""
+        twin = object.__new__(Stream)
+        vars(twin).update(vars(self))
+        twin._start_from(self._state)
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Stream:
+        return self.__copy__()
+
+    def _start_from(self, state: Feeds) -> None:
+        # A step replaces the arrays of the state and never writes to them, so they can be shared.
+        self._state = dict(state)
+        with_state = functools.partial(_prepare_with_state, self._prepare, self._state)
+        self._call = NamedCall(self._function, self._input_names, with_state, self._state)
 
 
 def _require_among(names: Sequence[str], known: Sequence[str], argument: str, kind: str) -> None:

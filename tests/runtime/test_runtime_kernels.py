@@ -1,6 +1,7 @@
 """The registry of runtime kernels, and the features that are built from it."""
 
 import contextlib
+import copy
 import json
 
 import numpy as np
@@ -174,3 +175,31 @@ def test_a_profile_counts_calls_arithmetic_and_traffic(tmp_path):
 def test_a_profile_reaches_into_loops(grows):
     profile = open_session(counting_loop(grows)).profile({"trips": 7})
     assert sum(task.calls for task in profile.tasks if "top" in task.nodes) == 7
+
+
+def test_a_copy_of_a_stream_goes_its_own_way():
+    step = open_session(accumulator()).stream(state={"sum": "total"})
+    step(ONES)
+    twin = copy.copy(step)
+    assert [each(ONES)[0][0] for each in (twin, twin, step)] == [-2, -3, -2]
+    twin.reset()
+    assert (twin.state["total"][0], step.state["total"][0]) == (0, 2)
+
+
+def test_a_users_init_need_not_call_ours():
+    class Copying(runtime.RuntimeKernel):
+        def init(self, node):
+            self.operands = node.inputs, node.outputs
+
+        def tasks(self):
+            return [self.task(np.copy, *self.operands)]
+
+    with registered("memcpy", Copying):
+        assert open_session(chooser()).run(None, {"flag": True, **ONES})[0].tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize("give", [lambda _: None, lambda _: [abs], lambda kernel: [kernel.task(3)]])
+def test_what_is_no_list_of_tasks_is_refused(give):
+    wrong = type("Wrong", (runtime.RuntimeKernel,), {"tasks": give})
+    with registered("memcpy", wrong), pytest.raises(msd.Error, match="runtime kernel memcpy"):
+        open_session(chooser()).run(None, {"flag": True, **ONES})
