@@ -225,7 +225,7 @@ def _channel_norms(x: Draw) -> Iterator[Case]:
     yield call(data, scale, bias, x(6), x.positive(6))
 
 
-@recipe("GRU", "LSTM", "RNN")
+@recipe("GRU", "LSTM", "RNN", "ms_dispatch::QuantizedStateLSTM")
 def _recurrences(x: Draw) -> Iterator[Case]:
     hidden = 19
     for gates in (1, 3, 4):
