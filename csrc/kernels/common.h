@@ -31,6 +31,19 @@ MSD_INLINE int64_t round_up(int64_t a, int64_t multiple) {
   return ceil_div(a, multiple) * multiple;
 }
 
+/* ceil_div for counts. A 64-bit division costs as much as a small tile, so easy cases skip it. */
+MSD_INLINE int64_t parts_of(int64_t count, int64_t part) {
+  if (count <= part) return count > 0;
+  if (part == 1) return count;
+  if (count + part > UINT32_MAX) return ceil_div(count, part);
+  return (uint32_t)(count + part - 1) / (uint32_t)part;
+}
+
+/* The size of the fewest, most even parts of at most `most` that `count` splits into. */
+MSD_INLINE int64_t even_share(int64_t count, int64_t most) {
+  return count <= most ? count : parts_of(count, parts_of(count, max_i64(1, most)));
+}
+
 MSD_INLINE int64_t item_size(const MsdTensor *tensor) { return tensor->dtype.bits / 8; }
 
 MSD_INLINE int64_t element_count(const MsdTensor *tensor) {

@@ -3,8 +3,8 @@
 #ifndef MSD_KERNELS_CONV_BOXES_H
 #define MSD_KERNELS_CONV_BOXES_H
 
-#include "kernels/conv_fetch.h"
 #include "kernels/conv_staging.h"
+#include "kernels/gemm_fetch.h"
 
 #define MOST_BOX_PIXELS 480
 #define FEWEST_BOX_PIXELS 5

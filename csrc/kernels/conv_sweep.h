@@ -4,7 +4,7 @@
 #ifndef MSD_KERNELS_CONV_SWEEP_H
 #define MSD_KERNELS_CONV_SWEEP_H
 
-#include "kernels/conv_fetch.h"
+#include "kernels/gemm_fetch.h"
 
 #define MOST_SWEPT_DEPTH 512
 

@@ -42,11 +42,6 @@ MSD_INLINE int64_t product_scratch_floats(int64_t depth) {
   return min_i64(depth, BLOCK_DEPTH) * TILE_COLUMNS;
 }
 
-/* The size of the equal parts, none above `most`, that `total` splits into. */
-MSD_INLINE int64_t even_part(int64_t total, int64_t most) {
-  return total <= most ? total : ceil_div(total, ceil_div(total, most));
-}
-
 /* Narrows a product to `count` rows from `first` on. */
 MSD_INLINE void keep_rows(Product *product, int64_t first, int64_t count) {
   product->rows = count;
@@ -372,10 +367,10 @@ static inline void multiply_by_tiles(const Product *p) {
   const bool reads_in_place = !p->right.packed && p->right.column_stride == 1 &&
                               (is_small || p->rows <= tile_rows(TILE_COLUMNS));
   const int64_t depth =
-      even_part(p->depth, reads_in_place && !is_small ? STREAMED_DEPTH : BLOCK_DEPTH);
+      even_share(p->depth, reads_in_place && !is_small ? STREAMED_DEPTH : BLOCK_DEPTH);
   const bool fetches_rows = p->right.packed && p->depth * p->columns <= CACHED_FLOATS;
   const int64_t most_rows = fetches_rows ? FETCHED_BLOCK_ROWS : BLOCK_ROWS;
-  const int64_t rows = round_up(even_part(p->rows, most_rows), BLOCK_ROW_UNIT);
+  const int64_t rows = round_up(even_share(p->rows, most_rows), BLOCK_ROW_UNIT);
   for (int64_t row = 0; row < p->rows; row += rows) {
     Product block = *p;
     keep_rows(&block, row, min_i64(rows, p->rows - row));

@@ -6,6 +6,7 @@
 #define MSD_KERNELS_INTEGER_H
 
 #include "kernels/common.h"
+#include "kernels/lanes.h"
 #include "simd/vector.h"
 
 MSD_INLINE vi splat_i32(int32_t x) { return x - (vi){0}; }
@@ -59,21 +60,6 @@ MSD_INLINE void store_bytes(uint8_t *to, vi lanes, int count) {
   }
 #endif
 }
-
-/* 32-bit elements move as floats, whose partial loads and stores keep every bit. */
-MSD_INLINE vf load_words(const void *from, int count) {
-  return count == LANES ? vf_load(from) : vf_load_partial(from, count);
-}
-
-MSD_INLINE void store_words(void *to, vf lanes, int count) {
-  if (count == LANES) {
-    vf_store(to, lanes);
-  } else {
-    vf_store_partial(to, lanes, count);
-  }
-}
-
-MSD_INLINE int lanes_left(int64_t index, int64_t size) { return (int)min_i64(LANES, size - index); }
 
 /* Turns a number of steps into a quantised value. The bounds are steps from the zero point. */
 typedef struct Quantizer {

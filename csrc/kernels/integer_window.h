@@ -102,7 +102,7 @@ typedef struct Rescaler {
 
 MSD_INLINE vf load_per_filter(const MsdTensor *tensor, int64_t group, int64_t filter, int count) {
   const int32_t *from = (const int32_t *)tensor->data + group * tensor->strides[0];
-  if (tensor->strides[1] != 0) return load_words(from + filter, count);
+  if (tensor->strides[1] != 0) return load_lanes(from + filter, count);
   int32_t bits;
   memcpy(&bits, from, sizeof bits);
   return (vf)splat_i32(bits);
@@ -134,9 +134,9 @@ MSD_INLINE void store_results(const Rescaler *rescaler, vu sums, uint8_t *to) {
     store_bytes(to, quantize_steps(&rescaler->bounds, scaled), rescaler->count);
   } else if (rescaler->kind == RESULT_FLOATS) {
     const vf raised = vf_at_least(scaled + rescaler->bias, rescaler->bounds.low);
-    store_words(to, vf_at_most(raised, rescaler->bounds.high), rescaler->count);
+    store_lanes(to, vf_at_most(raised, rescaler->bounds.high), rescaler->count);
   } else {
-    store_words(to, (vf)total, rescaler->count);
+    store_lanes(to, (vf)total, rescaler->count);
   }
 }
 

@@ -6,7 +6,7 @@
 /* A NaN becomes the lowest value. */
 MSD_INLINE void quantize_lanes(const Quantizer *quantizer, const float *from, vf scale, uint8_t *to,
                                int count) {
-  const vf steps = load_words(from, count) / scale;
+  const vf steps = load_lanes(from, count) / scale;
   const vf ordered = vf_select(steps == steps, steps, quantizer->low);
   store_bytes(to, quantize_steps(quantizer, ordered), count);
 }

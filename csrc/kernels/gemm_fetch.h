@@ -1,8 +1,8 @@
-/* Runs of memory that the tiles of a convolution fetch between them, while they compute. */
-#ifndef MSD_KERNELS_CONV_FETCH_H
-#define MSD_KERNELS_CONV_FETCH_H
+/* Runs of memory that the tiles of a product or convolution fetch between them, while they compute.
+ */
+#ifndef MSD_KERNELS_GEMM_FETCH_H
+#define MSD_KERNELS_GEMM_FETCH_H
 
-#include "kernels/conv_window.h"
 #include "kernels/gemm_tile.h"
 
 #define MOST_FETCH_RUNS 4
