@@ -134,28 +134,42 @@ SHARED void finish_rows(const Epilogue *epilogue, float *out, int64_t stride, in
 /* An activation is a long chain of dependent steps, so several vectors go through it abreast. */
 #define ACTIVATED_ABREAST (LANES == 4 ? 2 : 4)
 
-MSD_INLINE void activate_rows_as(Activation activation, const Epilogue *epilogue, float *out,
-                                 int64_t stride, int64_t rows, int64_t columns) {
+/* Activates `vectors` vectors of `count` lanes, which lie `step` floats apart. */
+MSD_INLINE void activate_abreast(Activation activation, const Epilogue *epilogue, float *first,
+                                 int64_t step, int vectors, int count) {
   const vf alpha = vf_splat(epilogue->alpha), beta = vf_splat(epilogue->beta);
-  const vf gain = vf_splat(epilogue->gain), offset = vf_splat(epilogue->offset);
-  const bool rescales = epilogue->rescales;
-  for (int64_t row = 0; row < rows; row++, out += stride) {
-    int64_t column = 0;
-    for (; column + ACTIVATED_ABREAST * LANES <= columns; column += ACTIVATED_ABREAST * LANES) {
-      vf y[ACTIVATED_ABREAST];
+  vf y[ACTIVATED_ABREAST];
 #pragma GCC unroll 4
-      for (int v = 0; v < ACTIVATED_ABREAST; v++) {
-        y[v] = activate_vector(activation, vf_load(out + column + v * LANES), alpha, beta);
-      }
-      if (__builtin_expect(rescales, 0)) {
-        for (int v = 0; v < ACTIVATED_ABREAST; v++) y[v] = vf_fma(y[v], gain, offset);
-      }
-      for (int v = 0; v < ACTIVATED_ABREAST; v++) vf_store(out + column + v * LANES, y[v]);
+  for (int v = 0; v < vectors; v++) {
+    y[v] = activate_vector(activation, load_lanes(first + v * step, count), alpha, beta);
+  }
+  if (__builtin_expect(epilogue->rescales, 0)) {
+    const vf gain = vf_splat(epilogue->gain), offset = vf_splat(epilogue->offset);
+    for (int v = 0; v < vectors; v++) y[v] = vf_fma(y[v], gain, offset);
+  }
+  for (int v = 0; v < vectors; v++) store_lanes(first + v * step, y[v], count);
+}
+
+/* Vectors go abreast along the rows, and down them in the columns that this leaves over. */
+MSD_INLINE void activate_rows_as(Activation activation, const Epilogue *shared, float *out,
+                                 int64_t stride, int64_t rows, int64_t columns) {
+  const Epilogue epilogue = *shared; /* stores to `out` cannot alias a copy */
+  const int64_t run = ACTIVATED_ABREAST * LANES, in_runs = columns / run * run;
+  for (int64_t row = 0; in_runs && row < rows; row++) {
+    for (int64_t column = 0; column < in_runs; column += run) {
+      activate_abreast(activation, &epilogue, out + row * stride + column, LANES, ACTIVATED_ABREAST,
+                       LANES);
     }
-    for (; column < columns; column += LANES) {
-      const int count = (int)min_i64(LANES, columns - column);
-      const vf y = activate_vector(activation, load_lanes(out + column, count), alpha, beta);
-      store_lanes(out + column, rescales ? vf_fma(y, gain, offset) : y, count);
+  }
+  for (int64_t column = in_runs; column < columns; column += LANES) {
+    const int count = lanes_left(column, columns);
+    int64_t row = 0;
+    for (; row + ACTIVATED_ABREAST <= rows; row += ACTIVATED_ABREAST) {
+      activate_abreast(activation, &epilogue, out + row * stride + column, stride,
+                       ACTIVATED_ABREAST, count);
+    }
+    for (; row < rows; row++) {
+      activate_abreast(activation, &epilogue, out + row * stride + column, 0, 1, count);
     }
   }
 }

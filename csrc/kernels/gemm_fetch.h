@@ -30,8 +30,7 @@ MSD_INLINE void add_fetch(Fetches *fetches, const float *start, int64_t floats) 
 
 /* Spreads the runs over that many steps: a little too fast, as each run wastes part of a tile. */
 MSD_INLINE void pace_fetches(Fetches *fetches, int64_t steps) {
-  const int64_t cache_line = 64;
-  fetches->step = min_i64(cache_line, parts_of(fetches->bytes, steps * 3 / 4 + 1));
+  fetches->step = min_i64(CACHE_LINE, parts_of(fetches->bytes, steps * 3 / 4 + 1));
 }
 
 /* Where the share of so many steps starts, or NULL. The run that was added last goes first. */

@@ -2,6 +2,7 @@
 #ifndef MSD_KERNELS_GEMM_PRODUCT_H
 #define MSD_KERNELS_GEMM_PRODUCT_H
 
+#include "kernels/gemm_fetch.h"
 #include "kernels/gemm_pack.h"
 
 /* A block of the left operand, and two strips of the right one, share the second-level cache. */
@@ -66,7 +67,8 @@ SHARED void multiply(const Product *p) SHARED_AS(multiply);
 /* Whole tiles of either wide shape. */
 #define BLOCK_ROW_UNIT 24
 /* Up to this many rows, the number of passes over large weights decides the time. */
-#define FEW_PASSES_ROWS 80
+#define FEW_PASSES_ROWS 32
+#define PAGE_FLOATS 1024
 /* A tile of less depth is over before its destination could arrive. */
 #define FETCHING_DEPTH 64
 
@@ -200,95 +202,63 @@ static inline void multiply_row_by_rows(const Product *p) {
   finish_rows(p->epilogue, p->out, 0, 1, p->first_column, p->columns, p->residual, 0);
 }
 
-/* Runs of memory that will be needed soon, and that the tiles before then fetch between them. */
-typedef struct Upcoming {
-  const char *starts[4], *ends[4];
-  int count;
-  int64_t step;
-} Upcoming;
-
-MSD_INLINE void add_upcoming(Upcoming *upcoming, const float *first, int64_t stride, int64_t rows,
-                             int64_t width) {
-  if (!first || stride < width || stride > 2 * width) return;
-  upcoming->starts[upcoming->count] = (const char *)first;
-  upcoming->ends[upcoming->count++] = (const char *)(first + (rows - 1) * stride + width);
-  upcoming->step += rows * stride * (int64_t)sizeof(float);
+/* Rows that lie far apart are left out, as most of what would be fetched is not theirs. */
+MSD_INLINE void add_rows_to_fetch(Fetches *fetches, const float *first, int64_t stride,
+                                  int64_t rows, int64_t width) {
+  if (first && stride >= width && stride <= 2 * width) {
+    add_fetch(fetches, first, (rows - 1) * stride + width);
+  }
 }
 
-/* What to fetch for `next`, spread over the steps of a block of as many rows. */
-static inline Upcoming upcoming_rows(const Product *next) {
-  Upcoming upcoming = {0};
-  add_upcoming(&upcoming, next->out, next->out_stride, next->rows, next->columns);
-  add_upcoming(&upcoming, next->residual, next->residual_stride, next->rows, next->columns);
-  add_upcoming(&upcoming, next->left, next->left_stride, next->rows, next->depth);
+/* Has a block fetch what `next`, a block of as many rows, reads and writes. */
+static inline void fetch_next_block(Fetches *fetches, const Product *next) {
+  add_rows_to_fetch(fetches, next->out, next->out_stride, next->rows, next->columns);
+  add_rows_to_fetch(fetches, next->residual, next->residual_stride, next->rows, next->columns);
+  add_rows_to_fetch(fetches, next->left, next->left_stride, next->rows, next->depth);
   const int64_t tiles =
-      ceil_div(next->rows, tile_rows(next->columns)) * ceil_div(next->columns, TILE_COLUMNS);
-  /* A little too fast, as the last tile of each run has steps to spare. */
-  const int64_t steps = max_i64(1, tiles * next->depth * 3 / 4);
-  upcoming.step = min_i64(ceil_div(upcoming.step, steps), CACHE_LINE);
-  return upcoming;
+      parts_of(next->rows, tile_rows(next->columns)) * parts_of(next->columns, TILE_COLUMNS);
+  pace_fetches(fetches, tiles * next->depth);
 }
 
-/* The panels of the next strip, each to be fetched by `tiles` tiles. */
-MSD_INLINE Upcoming upcoming_panels(const GemmTile *tile, const float *strip, int panels,
-                                    int tiles) {
-  Upcoming upcoming = {.count = panels, .step = CACHE_LINE / tiles};
-  for (int panel = 0; panel < panels; panel++, strip += tile->panel_stride) {
-    upcoming.starts[panel] = (const char *)strip;
-    upcoming.ends[panel] = (const char *)(strip + tile->depth * PANEL);
+/* Has a strip fetch the panels of the next, each in the course of `tiles` tiles. */
+MSD_INLINE void fetch_next_strip(Fetches *fetches, const GemmTile *tile, const float *strip,
+                                 int panels, int tiles) {
+  clear_fetches(fetches);
+  for (int panel = 0; panel < panels; panel++) {
+    add_fetch(fetches, strip + panel * tile->panel_stride, tile->depth * PANEL);
   }
-  return upcoming;
-}
-
-MSD_INLINE void deal_upcoming(Upcoming *upcoming, GemmTile *tile) {
-  const int last = upcoming->count - 1;
-  tile->upcoming = last < 0 ? NULL : upcoming->starts[last];
-  tile->upcoming_step = last < 0 ? 0 : upcoming->step;
-  if (last < 0) return;
-  upcoming->starts[last] += upcoming->step * tile->depth;
-  if (upcoming->starts[last] >= upcoming->ends[last]) upcoming->count = last;
-}
-
-/* Fetches what a tile will write and add, to arrive while it multiplies. */
-MSD_INLINE void fetch_destination(const GemmTile *tile) {
-  for (int64_t row = 0; row < tile->row_count; row++) {
-    for (int64_t column = 0; column < tile->column_count; column += PANEL) {
-      __builtin_prefetch(tile->out + row * tile->out_stride + column, 0, 2);
-      if (tile->residual && tile->epilogue) {
-        __builtin_prefetch(tile->residual + row * tile->residual_stride + column, 0, 2);
-      }
-    }
-  }
+  fetches->step = CACHE_LINE / tiles;
 }
 
 /* Large weights are best read few times. With AVX-512, three panels make a taller tile than four,
- * and so fewer passes for some numbers of rows. */
-MSD_INLINE int32_t next_streamed_columns(int64_t rows, int64_t remaining) {
+ * and so fewer passes for most numbers of rows. But rows that lie a multiple of a page apart
+ * compete for one set of the first cache, where those of the taller tile leave no room. */
+MSD_INLINE int32_t next_streamed_columns(const Product *p, int64_t remaining) {
   const int32_t narrower = TILE_COLUMNS > PANEL ? TILE_COLUMNS - PANEL : TILE_COLUMNS;
   const bool saves_passes =
-      ceil_div(rows, tile_rows(narrower)) < ceil_div(rows, tile_rows(TILE_COLUMNS));
-  return rows <= FEW_PASSES_ROWS && saves_passes && remaining > TILE_COLUMNS
-             ? narrower
-             : next_tile_columns(remaining);
+      parts_of(p->rows, tile_rows(narrower)) < parts_of(p->rows, tile_rows(TILE_COLUMNS));
+  const bool crowds_cache = p->rows > FEW_PASSES_ROWS && p->left_stride % PAGE_FLOATS == 0;
+  return saves_passes && !crowds_cache && remaining > TILE_COLUMNS ? narrower
+                                                                   : next_tile_columns(remaining);
 }
 
 /* Runs the tiles of one strip of columns down all the rows. Between them, they fetch the strip
  * at `ahead` (unless that is NULL), so that memory and arithmetic overlap. */
 MSD_INLINE void multiply_strip(const Product *p, GemmTile *tile, const float *left,
-                               const float *ahead, Upcoming *upcoming) {
+                               const float *ahead, Fetches *fetches) {
   const float *rows[MAX_TILE_ROWS];
   const int64_t left_stride = p->left_stride;
   const int most = tile_rows(tile->column_count);
   const int64_t sums = p->rows * p->columns;
   const bool may_be_cold =
       ahead ? sums > CACHED_FLOATS / 2
-            : tile->residual && !upcoming->count && sums > SMALL_MATRIX_FLOATS / 2;
-  const bool fetches_destination = may_be_cold && tile->depth >= FETCHING_DEPTH;
+            : tile->residual && !fetches->count && sums > SMALL_MATRIX_FLOATS / 2;
+  tile->fetches_destination = may_be_cold && tile->depth >= FETCHING_DEPTH;
   const int panels = (tile->column_count + PANEL - 1) / PANEL;
   const int64_t pace = ahead ? (uint32_t)(p->rows + most - 1) / (uint32_t)most : 0;
   if (pace >= 2 * panels) {
     /* With this many tiles, one panel each asks less often for the same line. */
-    *upcoming = upcoming_panels(tile, ahead, panels, pace >= 4 * panels ? 4 : 2);
+    fetch_next_strip(fetches, tile, ahead, panels, pace >= 4 * panels ? 4 : 2);
     ahead = NULL;
   }
   const int64_t share = ahead ? (uint32_t)(tile->depth + pace - 1) / (uint32_t)pace * PANEL : 0;
@@ -302,8 +272,7 @@ MSD_INLINE void multiply_strip(const Product *p, GemmTile *tile, const float *le
     left += count * left_stride;
     tile->row_count = count;
     tile->ahead = ahead ? ahead + index * share : NULL;
-    deal_upcoming(upcoming, tile);
-    if (fetches_destination) fetch_destination(tile);
+    deal_fetches(fetches, tile);
     run_tile(tile);
     tile->out += count * tile->out_stride;
     if (tile->residual) tile->residual += count * tile->residual_stride;
@@ -314,7 +283,7 @@ MSD_INLINE void multiply_strip(const Product *p, GemmTile *tile, const float *le
 
 /* Adds `depth` steps, from step `k` on, to every sum. */
 static inline void multiply_block(const Product *p, int64_t k, int64_t depth, bool reads_in_place,
-                                  Upcoming *upcoming) {
+                                  Fetches *fetches) {
   static const GemmTap whole_depth = {0, 0};
   const bool streams = p->right.packed && p->depth * p->columns > CACHED_FLOATS;
   const bool is_last = k + depth == p->depth;
@@ -334,7 +303,7 @@ static inline void multiply_block(const Product *p, int64_t k, int64_t depth, bo
   for (int64_t column = 0, activated = 0; column < p->columns; column += tile.column_count) {
     const int64_t remaining = p->columns - column;
     tile.column_count =
-        streams ? next_streamed_columns(p->rows, remaining) : next_tile_columns(remaining);
+        streams ? next_streamed_columns(p, remaining) : next_tile_columns(remaining);
     RightMatrix strip = matrix_from(p->right, k, column);
     if (!strip.packed && !(reads_in_place && tile.column_count % LANES == 0)) {
       strip = pack_matrix(p->scratch, &strip, depth, tile.column_count);
@@ -352,7 +321,7 @@ static inline void multiply_block(const Product *p, int64_t k, int64_t depth, bo
     } else if (streams && k + depth < p->depth) {
       ahead = matrix_from(p->right, k + depth, 0).data;
     }
-    multiply_strip(p, &tile, p->left + k, ahead, upcoming);
+    multiply_strip(p, &tile, p->left + k, ahead, fetches);
 
     const int64_t end = column + tile.column_count;
     if (activates && (end - activated >= ACTIVATED_COLUMNS || end == p->columns)) {
@@ -374,15 +343,16 @@ static inline void multiply_by_tiles(const Product *p) {
   for (int64_t row = 0; row < p->rows; row += rows) {
     Product block = *p;
     keep_rows(&block, row, min_i64(rows, p->rows - row));
-    Upcoming upcoming = {0};
+    Fetches fetches;
+    clear_fetches(&fetches);
     if (fetches_rows && row + rows < p->rows) {
       Product next = *p;
       keep_rows(&next, row + rows, min_i64(rows, p->rows - row - rows));
-      upcoming = upcoming_rows(&next);
+      fetch_next_block(&fetches, &next);
     }
     int64_t k = 0;
     do { /* a depth of 0 still has zeros to store */
-      multiply_block(&block, k, min_i64(depth, p->depth - k), reads_in_place, &upcoming);
+      multiply_block(&block, k, min_i64(depth, p->depth - k), reads_in_place, &fetches);
       k += depth;
     } while (k < p->depth);
   }

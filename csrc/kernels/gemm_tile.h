@@ -14,6 +14,8 @@
 #define TILE_COLUMNS (TILE_VECTORS * LANES) /* a whole number of panels */
 #define MAX_TILE_ROWS 10 /* more row pointers would not fit the integer registers */
 
+#define CACHE_LINE 64
+
 #define UNROLLED _Pragma("GCC unroll 32")
 
 /* A run of `depth` consecutive floats in each input row, and the weight rows that they meet. */
@@ -40,7 +42,8 @@ typedef struct GemmTile {
   int32_t column_count; /* 1 to TILE_COLUMNS */
   float *out;           /* the tile's first element */
   int64_t out_stride;
-  bool accumulates; /* whether `out` holds the sums of earlier blocks of the depth */
+  bool accumulates;         /* whether `out` holds the sums of earlier blocks of the depth */
+  bool fetches_destination; /* whether `out` and `residual` may lie beyond the cache */
 
   const Epilogue *epilogue; /* NULL stores bare sums, as all blocks but the last must */
   int64_t first_column;     /* where the tile starts in the epilogue's scale and bias */

@@ -4,7 +4,8 @@
 
 /* How many rows of weights ahead of their use they are fetched into the first cache. */
 #define NEAR_ROWS 8
-#define CACHE_LINE 64
+/* The steps of the depth in one turn of a loop over packed weights. */
+#define TURN_STEPS (LANES >= 8 ? 4 : 1)
 
 typedef vf TileSums[MAX_TILE_ROWS][TILE_VECTORS];
 
@@ -35,98 +36,141 @@ MSD_INLINE vf accumulated(vf sum, vf x, vf column, int vectors) {
   return vf_fma(x, column, sum);
 }
 
-MSD_INLINE void multiply_step(TileSums sums, const float *const *inputs, int64_t k,
-                              const float *weights, int64_t panel_stride, int rows, int vectors) {
+/* Hides where a pointer came from. GCC otherwise derives another for every prefetch, which
+ * overflows the registers. A core that runs two threads is bound by the count of instructions. */
+#define OPAQUE(pointer) __asm__("" : "+r"(pointer))
+
+/* Where a tile has got to in a tap. Its rows share one index, and each panel has a pointer. */
+typedef struct TileCursor {
+  const float *inputs[MAX_TILE_ROWS];
+  const float *panels[TILE_COLUMNS / PANEL];
+  int64_t k;
+} TileCursor;
+
+MSD_INLINE int panels_of(int vectors) { return (vectors + PANEL_VECTORS - 1) / PANEL_VECTORS; }
+
+MSD_INLINE void advance(TileCursor *at, int steps, int64_t depth_stride, int vectors) {
+  at->k += steps;
+  UNROLLED for (int panel = 0; panel < panels_of(vectors); panel++) {
+    at->panels[panel] += steps * depth_stride;
+    OPAQUE(at->panels[panel]);
+  }
+}
+
+/* The step that lies `step` beyond the cursor, which is 0 unless the weights are packed. */
+MSD_INLINE void multiply_step(TileSums sums, const TileCursor *at, int step, int rows,
+                              int vectors) {
   vf columns[TILE_VECTORS];
   UNROLLED for (int v = 0; v < vectors; v++) {
-    columns[v] = load_panel_vector(weights, panel_stride, v);
+    columns[v] = vf_load(at->panels[v / PANEL_VECTORS] + step * PANEL + v % PANEL_VECTORS * LANES);
   }
   UNROLLED for (int row = 0; row < rows; row++) {
-    const vf x = vf_splat(inputs[row][k]);
+    const vf x = vf_splat(at->inputs[row][at->k + step]);
     UNROLLED for (int v = 0; v < vectors; v++) {
       sums[row][v] = accumulated(sums[row][v], x, columns[v], vectors);
     }
   }
 }
 
-/* One turn of a loop over packed weights, of `steps` steps from step `k` on. */
-MSD_INLINE void multiply_turn(TileSums sums, const float *const *inputs, int64_t k,
-                              const float *weights, int64_t panel_stride, int steps, int rows,
-                              int vectors) {
-  UNROLLED for (int step = 0; step < steps; step++, weights += PANEL) {
-    /* Three lines a step are more than the processor fetches into its first cache by itself. */
-    if (vectors * LANES >= 3 * PANEL) {
-      UNROLLED for (int panel = 0; panel < vectors / PANEL_VECTORS; panel++) {
-        __builtin_prefetch(weights + panel * panel_stride + NEAR_ROWS * PANEL);
-      }
-    }
-    multiply_step(sums, inputs, k + step, weights, panel_stride, rows, vectors);
+/* Three lines a step are more than the processor fetches into its first cache by itself. */
+MSD_INLINE void fetch_near(const TileCursor *at, int step, int vectors) {
+  if (panels_of(vectors) < 3) return;
+  UNROLLED for (int panel = 0; panel < panels_of(vectors); panel++) {
+    __builtin_prefetch(at->panels[panel] + (step + NEAR_ROWS) * PANEL);
   }
 }
 
-/* The loop of a wide tile, which may fetch weights ahead. Gives the steps that it took. */
-MSD_INLINE int64_t multiply_fetching_weights(TileSums sums, const GemmTile *tile,
-                                             const float *const *inputs, const float *weights,
-                                             int rows, int vectors) {
-  const int steps = LANES >= 8 ? 4 : 1;
-  const uint32_t turn_bytes = steps * PANEL * sizeof(float);
-  const int64_t panel_stride = tile->panel_stride;
-  /* With nothing ahead, the tile asks for its own weights, which is cheaper than a branch. Asking
-   * for every other line is enough, as the processor then brings its neighbour. */
-  const char *ahead = (const char *)(tile->ahead ? tile->ahead : weights);
-  /* In memory, as registers are short. */
-  const volatile int64_t last = tile->depth - steps;
-  const volatile int64_t bytes = tile->ahead ? turn_bytes / (uint32_t)tile->ahead_pace : turn_bytes;
-  int64_t k = 0;
-  for (; k <= last; k += steps, ahead += bytes, weights += steps * PANEL) {
-    UNROLLED for (int panel = 0; panel < vectors / PANEL_VECTORS; panel++) {
-      __builtin_prefetch(ahead + panel * panel_stride * (int64_t)sizeof(float), 0, 2);
-    }
-    /* A lone tile passes four lines a turn, and a lone panel gets less help from the processor. */
-    if (LANES == 8) __builtin_prefetch(ahead + 2 * CACHE_LINE, 0, 2);
-    multiply_turn(sums, inputs, k, weights, panel_stride, steps, rows, vectors);
-  }
-  return k;
+/* Into the second-level cache. Asking for every other line is enough, as the processor then
+ * brings its neighbour. */
+MSD_INLINE void fetch_far(const void *from, intptr_t bytes) {
+  __builtin_prefetch((const void *)((intptr_t)from + bytes), 0, 2);
 }
 
-/* The loop of a tile that fetches upcoming memory. Gives the steps that it took. */
-MSD_INLINE int64_t multiply_fetching_upcoming(TileSums sums, const GemmTile *tile, int64_t tap,
-                                              const float *const *inputs, const float *weights,
-                                              int rows, int vectors) {
-  /* A step of AVX2's tile is so short that the loop's own instructions would hold it back. */
-  const int steps = LANES == 8 ? 4 : 1;
-  const int64_t panel_stride = tile->panel_stride;
-  /* In memory, as registers are short. */
-  const volatile int64_t last = tile->depth - steps, bytes = tile->upcoming_step * steps;
+/* Whole turns over packed weights, which fetch the weights ahead, if there are any. */
+MSD_INLINE void multiply_fetching_weights(TileSums sums, const GemmTile *tile, TileCursor *at,
+                                          int rows, int vectors) {
+  const uint32_t turn_bytes = TURN_STEPS * CACHE_LINE;
+  /* With nothing ahead, the tile asks for its own weights, which is cheaper than a branch. */
+  intptr_t lead = tile->ahead ? (intptr_t)tile->ahead - (intptr_t)at->panels[0] : 0;
+  const int64_t lag = tile->ahead ? turn_bytes - turn_bytes / (uint32_t)tile->ahead_pace : 0;
+  const int64_t last = tile->depth - TURN_STEPS;
+  for (; at->k <= last; advance(at, TURN_STEPS, PANEL, vectors), lead -= lag) {
+    UNROLLED for (int step = 0; step < TURN_STEPS; step++) {
+      if (step < panels_of(vectors)) fetch_far(at->panels[step], lead);
+      /* A lone tile passes four lines a turn, and a lone panel gets less help from the processor.
+       */
+      if (LANES == 8 && step == 2) fetch_far(at->panels[0], lead + 2 * CACHE_LINE);
+      fetch_near(at, step, vectors);
+      multiply_step(sums, at, step, rows, vectors);
+    }
+  }
+}
+
+/* Whole turns over packed weights, which fetch the upcoming memory. */
+MSD_INLINE void multiply_fetching_upcoming(TileSums sums, const GemmTile *tile, int64_t tap,
+                                           TileCursor *at, int rows, int vectors) {
+  const int64_t last = tile->depth - TURN_STEPS;
+  const int64_t bytes = tile->upcoming_step * (TURN_STEPS > 1 ? 2 : 1);
   const char *upcoming = tile->upcoming + tap * tile->depth * tile->upcoming_step;
-  int64_t k = 0;
-  for (; k <= last; k += steps, upcoming += bytes) {
-    __builtin_prefetch(upcoming, 0, 2);
-    multiply_turn(sums, inputs, k, weights + k * PANEL, panel_stride, steps, rows, vectors);
+  for (; at->k <= last; advance(at, TURN_STEPS, PANEL, vectors)) {
+    UNROLLED for (int step = 0; step < TURN_STEPS; step++) {
+      if (step % 2 == 0) {
+        fetch_far(upcoming, 0);
+        upcoming += bytes;
+        OPAQUE(upcoming);
+      }
+      fetch_near(at, step, vectors);
+      multiply_step(sums, at, step, rows, vectors);
+    }
   }
-  return k;
+}
+
+/* Whole turns over packed weights that are in the cache. */
+MSD_INLINE void multiply_turns(TileSums sums, const GemmTile *tile, TileCursor *at, int rows,
+                               int vectors) {
+  const int64_t last = tile->depth - TURN_STEPS;
+  for (; at->k <= last; advance(at, TURN_STEPS, PANEL, vectors)) {
+    UNROLLED for (int step = 0; step < TURN_STEPS; step++) {
+      multiply_step(sums, at, step, rows, vectors);
+    }
+  }
 }
 
 MSD_INLINE void multiply_tap(TileSums sums, const GemmTile *tile, int64_t tap, int rows,
                              int vectors) {
-  const float *weights = tile->weights + tile->taps[tap].weight_row * tile->depth_stride;
-  const float *inputs[MAX_TILE_ROWS];
+  const int64_t depth = tile->depth, depth_stride = tile->depth_stride;
+  const float *weights = tile->weights + tile->taps[tap].weight_row * depth_stride;
+  TileCursor at = {.k = 0};
   UNROLLED for (int row = 0; row < rows; row++) {
-    inputs[row] = tile->rows[tap * tile->rows_per_tap + row] + tile->taps[tap].input;
+    at.inputs[row] = tile->rows[tap * tile->rows_per_tap + row] + tile->taps[tap].input;
+  }
+  UNROLLED for (int panel = 0; panel < panels_of(vectors); panel++) {
+    at.panels[panel] = weights + panel * tile->panel_stride;
   }
   /* Low tiles are the leftovers of a strip, and not worth the code. */
-  const bool may_fetch = 2 * rows > rows_for_vectors(vectors);
-  const bool is_wide = vectors == TILE_VECTORS || (may_fetch && vectors * LANES >= 3 * PANEL);
-  int64_t k = 0;
-  if (may_fetch && tile->upcoming && tile->depth_stride == PANEL) {
-    k = multiply_fetching_upcoming(sums, tile, tap, inputs, weights, rows, vectors);
-  } else if (is_wide && tile->depth_stride == PANEL) {
-    k = multiply_fetching_weights(sums, tile, inputs, weights, rows, vectors);
+  const bool is_tall = 2 * rows > rows_for_vectors(vectors);
+  const bool is_wide = vectors == TILE_VECTORS || (is_tall && panels_of(vectors) >= 3);
+  if (depth_stride == PANEL) {
+    if (is_tall && tile->upcoming) {
+      multiply_fetching_upcoming(sums, tile, tap, &at, rows, vectors);
+    } else if (is_wide) {
+      multiply_fetching_weights(sums, tile, &at, rows, vectors);
+    } else if (is_tall) {
+      multiply_turns(sums, tile, &at, rows, vectors);
+    }
   }
-  const int64_t depth = tile->depth, depth_stride = tile->depth_stride;
-  const int64_t panel_stride = tile->panel_stride;
-  for (weights += k * depth_stride; k < depth; k++, weights += depth_stride) {
-    multiply_step(sums, inputs, k, weights, panel_stride, rows, vectors);
+  for (; at.k < depth; advance(&at, 1, depth_stride, vectors)) {
+    multiply_step(sums, &at, 0, rows, vectors);
+  }
+}
+
+/* Has rows that the tile will write or add arrive while it multiplies. */
+MSD_INLINE void fetch_rows(const float *first, int64_t stride, int rows, int vectors) {
+  UNROLLED for (int row = 0; row < rows; row++, first += stride) {
+    OPAQUE(first);
+    UNROLLED for (int panel = 0; panel < panels_of(vectors); panel++) {
+      fetch_far(first, panel * CACHE_LINE);
+    }
   }
 }
 
@@ -171,6 +215,12 @@ MSD_INLINE void store_sums(TileSums sums, const GemmTile *tile, int rows, int ve
 
 MSD_INLINE void run_tile_of(const GemmTile *tile, int rows, int vectors) {
   if (vectors > TILE_VECTORS || rows > rows_for_vectors(vectors)) return;
+  if (tile->fetches_destination) {
+    fetch_rows(tile->out, tile->out_stride, rows, vectors);
+    if (tile->residual && tile->epilogue) {
+      fetch_rows(tile->residual, tile->residual_stride, rows, vectors);
+    }
+  }
   TileSums sums;
   UNROLLED for (int row = 0; row < rows; row++) {
     UNROLLED for (int v = 0; v < vectors; v++) sums[row][v] = vf_zero();
