@@ -9,6 +9,10 @@
 #include "ms_dispatch/kernel.h"
 
 #define MSD_INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 32")
+/* Hides where a pointer or an index came from. GCC otherwise derives a pointer from it for each of
+ * its uses in an unrolled loop, which overflows the registers. */
+#define OPAQUE(variable) __asm__("" : "+r"(variable))
 
 /* A source file ends with MSD_KERNELS(...), which lists its kernels. The build names the table
  * after the file and the ISA level; where it names none, the kernels are called directly. */

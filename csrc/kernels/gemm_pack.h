@@ -3,6 +3,7 @@
 #define MSD_KERNELS_GEMM_PACK_H
 
 #include "kernels/gemm_tile.h"
+#include "simd/transpose.h"
 
 /* The right operand of a product. Plain, its element (k, n) is at k * depth_stride +
  * n * column_stride. Packed, it is at n / PANEL * panel_stride + k * PANEL + n % PANEL. */
@@ -39,29 +40,6 @@ SHARED RightMatrix pack_matrix(float *panels, const RightMatrix *matrix, int64_t
 
 #ifdef DEFINES_SHARED_FUNCTIONS
 
-/* Interleaving the two halves log2(LANES) times transposes a square. */
-MSD_INLINE void transpose_square(vf square[LANES]) {
-  UNROLLED for (int round = 1; round < LANES; round *= 2) {
-    vf zipped[LANES];
-    UNROLLED for (int i = 0; i < LANES / 2; i++) {
-      const vf a = square[i], b = square[i + LANES / 2];
-#if LANES == 16
-      zipped[2 * i] =
-          __builtin_shufflevector(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-      zipped[2 * i + 1] = __builtin_shufflevector(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13,
-                                                  29, 14, 30, 15, 31);
-#elif LANES == 8
-      zipped[2 * i] = __builtin_shufflevector(a, b, 0, 8, 1, 9, 2, 10, 3, 11);
-      zipped[2 * i + 1] = __builtin_shufflevector(a, b, 4, 12, 5, 13, 6, 14, 7, 15);
-#else
-      zipped[2 * i] = __builtin_shufflevector(a, b, 0, 4, 1, 5);
-      zipped[2 * i + 1] = __builtin_shufflevector(a, b, 2, 6, 3, 7);
-#endif
-    }
-    UNROLLED for (int i = 0; i < LANES; i++) square[i] = zipped[i];
-  }
-}
-
 /* Each of these fills LANES columns of a panel from `count` (1 to LANES) columns of a matrix. */
 
 MSD_INLINE void pack_from_rows(float *to, const float *from, int64_t depth_stride, int64_t depth,
@@ -79,7 +57,7 @@ static inline void pack_from_columns(float *to, const float *from, int64_t colum
     UNROLLED for (int i = 0; i < LANES; i++) {
       square[i] = i < count ? load_lanes(from + i * column_stride + k, run) : vf_zero();
     }
-    transpose_square(square);
+    vf_transpose(square);
     UNROLLED for (int i = 0; i < LANES; i++) {
       if (i < run) vf_store(to + (k + i) * PANEL, square[i]);
     }

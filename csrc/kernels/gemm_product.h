@@ -343,8 +343,7 @@ static inline void multiply_by_tiles(const Product *p) {
   for (int64_t row = 0; row < p->rows; row += rows) {
     Product block = *p;
     keep_rows(&block, row, min_i64(rows, p->rows - row));
-    Fetches fetches;
-    clear_fetches(&fetches);
+    Fetches fetches = {0};
     if (fetches_rows && row + rows < p->rows) {
       Product next = *p;
       keep_rows(&next, row + rows, min_i64(rows, p->rows - row - rows));

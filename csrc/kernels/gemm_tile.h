@@ -16,8 +16,6 @@
 
 #define CACHE_LINE 64
 
-#define UNROLLED _Pragma("GCC unroll 32")
-
 /* A run of `depth` consecutive floats in each input row, and the weight rows that they meet. */
 typedef struct GemmTap {
   int64_t input;      /* floats from a row's pointer to the run */

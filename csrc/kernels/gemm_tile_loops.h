@@ -36,10 +36,6 @@ MSD_INLINE vf accumulated(vf sum, vf x, vf column, int vectors) {
   return vf_fma(x, column, sum);
 }
 
-/* Hides where a pointer came from. GCC otherwise derives another for every prefetch, which
- * overflows the registers. A core that runs two threads is bound by the count of instructions. */
-#define OPAQUE(pointer) __asm__("" : "+r"(pointer))
-
 /* Where a tile has got to in a tap. Its rows share one index, and each panel has a pointer. */
 typedef struct TileCursor {
   const float *inputs[MAX_TILE_ROWS];
