@@ -4,6 +4,14 @@
 
 #define INTEGER_BAND_BYTES (128 * 1024)
 
+/* The terms of one output's sum: a grid of runs that are each contiguous in the staged input. */
+typedef struct Runs {
+  int64_t rows, row_bytes;
+  int64_t columns, column_bytes;
+  int64_t terms, quads; /* in one run; the weights of its last quad are padded with zeros */
+  int64_t panel_bytes;
+} Runs;
+
 typedef struct IntegerConv {
   const MsdCall *call;
   Bands bands;
@@ -79,14 +87,30 @@ static inline void stage_band(const IntegerConv *conv, const uint8_t *image, int
   }
 }
 
-MSD_INLINE void multiply_rows(const int vectors, const int bytes, int rows, const Runs *runs,
+MSD_INLINE void multiply_tile(TileShape shape, const Runs *runs, const uint8_t *const *starts,
+                              const int8_t *weights, TileSums result) {
+  TileSums sums = {{{0}}};
+  const uint8_t *pixels[INTEGER_TILE_ROWS];
+  for (int row = 0; row < shape.rows; row++) pixels[row] = starts[row];
+  for (int64_t run_row = 0; run_row < runs->rows; run_row++) {
+    for (int64_t run_column = 0; run_column < runs->columns; run_column++) {
+      const int64_t at = run_row * runs->row_bytes + run_column * runs->column_bytes;
+      add_run(shape, sums, pixels, at, runs->quads, weights, runs->panel_bytes);
+      weights += runs->quads * QUAD_BYTES;
+    }
+  }
+  copy_sums(shape, result, sums);
+}
+
+MSD_INLINE void multiply_rows(int vectors, Factors factors, int rows, const Runs *runs,
                               const uint8_t *const *pixels, const int8_t *weights, TileSums sums) {
+  const int most = INTEGER_TILE_ROWS;
   if (rows == 1) {
-    multiply_tile(1, vectors, bytes, runs, pixels, weights, sums);
-  } else if (rows <= INTEGER_TILE_ROWS / 2) {
-    multiply_tile(INTEGER_TILE_ROWS / 2, vectors, bytes, runs, pixels, weights, sums);
+    multiply_tile((TileShape){1, vectors, factors}, runs, pixels, weights, sums);
+  } else if (rows <= most / 2) {
+    multiply_tile((TileShape){most / 2, vectors, factors}, runs, pixels, weights, sums);
   } else {
-    multiply_tile(INTEGER_TILE_ROWS, vectors, bytes, runs, pixels, weights, sums);
+    multiply_tile((TileShape){most, vectors, factors}, runs, pixels, weights, sums);
   }
 }
 
@@ -94,17 +118,51 @@ MSD_INLINE void multiply_rows(const int vectors, const int bytes, int rows, cons
 static __attribute__((noinline)) void multiply_pixels(const IntegerConv *conv, int rows,
                                                       int64_t filters, const uint8_t *const *pixels,
                                                       const int8_t *weights, TileSums sums) {
-  const int one_panel = INTEGER_TILE_FILTERS > PANEL_FILTERS && filters <= PANEL_FILTERS;
-  const int bytes = multiplies_bytes(conv->bytes);
+  const bool one_panel = fits_one_vector(filters), bytes = multiplies_bytes(conv->bytes);
   if (one_panel && bytes) {
-    multiply_rows(1, 1, rows, &conv->runs, pixels, weights, sums);
+    multiply_rows(1, BYTES_BY_BYTES, rows, &conv->runs, pixels, weights, sums);
   } else if (one_panel) {
-    multiply_rows(1, 0, rows, &conv->runs, pixels, weights, sums);
+    multiply_rows(1, WORDS_BY_BYTES, rows, &conv->runs, pixels, weights, sums);
   } else if (bytes) {
-    multiply_rows(INTEGER_TILE_VECTORS, 1, rows, &conv->runs, pixels, weights, sums);
+    multiply_rows(INTEGER_TILE_VECTORS, BYTES_BY_BYTES, rows, &conv->runs, pixels, weights, sums);
   } else {
-    multiply_rows(INTEGER_TILE_VECTORS, 0, rows, &conv->runs, pixels, weights, sums);
+    multiply_rows(INTEGER_TILE_VECTORS, WORDS_BY_BYTES, rows, &conv->runs, pixels, weights, sums);
   }
+}
+
+/* A quad of weights to add to its place in a panel. Between them they hold pairs too large for
+ * byte products, and most panels have so few of those that this costs less than words would. */
+typedef struct Spill {
+  int8_t weights[QUAD_BYTES];
+  int32_t run, quad;
+} Spill;
+
+MSD_INLINE void add_spills_as(Factors factors, const Runs *runs, const Spill *spill,
+                              const Spill *end, int64_t lane, const uint8_t *const *pixels,
+                              TileSums sums, int vector) {
+  const TileShape shape = {INTEGER_TILE_ROWS, 1, factors};
+  TileSums added = {{{0}}};
+  for (; spill < end; spill++) {
+    const uint32_t run = (uint32_t)spill->run, columns = (uint32_t)runs->columns;
+    const int64_t at = run / columns * runs->row_bytes + run % columns * runs->column_bytes +
+                       spill->quad * staged_quad_bytes(factors);
+    add_quad(shape, added, pixels, at, spill->weights + 4 * lane, 0);
+  }
+  UNROLLED for (int row = 0; row < shape.rows; row++) sums[row][vector] += added[row][0];
+}
+
+/* Completes the sums of a tile's vector number `vector`, whose first filter is `filter`. */
+static inline void add_spills(const IntegerConv *conv, int64_t group, int64_t filter,
+                              const uint8_t *const *pixels, TileSums sums, int vector) {
+  const MsdTensor *inputs = conv->call->inputs;
+  const int64_t panel = group * inputs[INTEGER_WEIGHTS].shape[1] + filter / PANEL_FILTERS;
+  const int32_t *starts = (const int32_t *)inputs[INTEGER_SPILL_STARTS].data + panel;
+  const Spill *spills = inputs[INTEGER_SPILLS].data;
+  if (starts[0] == starts[1]) return;
+  /* Weights with spills are narrow. */
+  add_spills_as(multiplies_bytes(1) ? BYTES_BY_BYTES : WORDS_BY_BYTES, &conv->runs,
+                spills + starts[0], spills + starts[1], filter % PANEL_FILTERS, pixels, sums,
+                vector);
 }
 
 /* The sum of a pixel's terms, each less the zero point: what a weight's zero point multiplies. */
@@ -169,12 +227,20 @@ MSD_INLINE vu signed_weight_zeros(const MsdTensor *zeros, int64_t group, int64_t
   return (vu)((bytes ^ sign_flip(zeros)) - 128);
 }
 
+MSD_INLINE void store_rows(ResultKind kind, Rescaler rescaler, TileSums sums, int vector, int rows,
+                           uint8_t *to, int64_t stride) {
+  rescaler.kind = kind;
+  for (int row = 0; row < rows; row++)
+    store_results(&rescaler, sums[row][vector], to + row * stride);
+}
+
 /* All `count` pixels of a band, for one tile of filters. */
 static inline void convolve_filters(const IntegerConv *conv, const Staged *staged, int64_t count,
                                     int64_t group, int64_t filter, uint8_t *to) {
   const MsdCall *call = conv->call;
   const MsdTensor *y = &call->outputs[0], *weights = &call->inputs[INTEGER_WEIGHTS];
   const MsdTensor *weight_zero = optional_input(call, INTEGER_WEIGHT_ZERO);
+  const bool has_spills = optional_input(call, INTEGER_SPILLS);
   const int64_t filters = min_i64(INTEGER_TILE_FILTERS, y->shape[AXIS_CHANNEL] - filter);
   const int64_t width = item_size(y), pixel_bytes = y->strides[AXIS_COLUMN] * width;
   const int vectors = (int)ceil_div(filters, LANES);
@@ -198,15 +264,17 @@ static inline void convolve_filters(const IntegerConv *conv, const Staged *stage
     TileSums sums;
     multiply_pixels(conv, rows, filters, staged->pixels + pixel, panel, sums);
     for (int v = 0; v < vectors; v++) {
-      const Rescaler rescaler = rescalers[v];
       uint8_t *first = to + pixel * pixel_bytes + (filter + v * LANES) * width;
+      if (has_spills) add_spills(conv, group, filter + v * LANES, staged->pixels + pixel, sums, v);
       if (weight_zero) {
         for (int row = 0; row < rows; row++) {
           sums[row][v] -= weight_zeros[v] * staged->term_sums[pixel + row];
         }
       }
-      for (int row = 0; row < rows; row++) {
-        store_results(&rescaler, sums[row][v], first + row * pixel_bytes);
+      if (rows == INTEGER_TILE_ROWS && rescalers[v].kind == RESULT_BYTES) {
+        store_rows(RESULT_BYTES, rescalers[v], sums, v, INTEGER_TILE_ROWS, first, pixel_bytes);
+      } else {
+        store_rows(rescalers[v].kind, rescalers[v], sums, v, rows, first, pixel_bytes);
       }
     }
   }

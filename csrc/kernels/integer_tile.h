@@ -1,8 +1,8 @@
 /* A register tile of exact 8-bit products.
  *
  * Weights are int8 in panels of 16 filters: [panel][quad][16][4], a quad being four consecutive
- * terms of a sum. Activations are staged either as bytes, where the ISA can multiply bytes without
- * saturating, or as 16-bit words. */
+ * terms of a sum. Weights that need 16 bits are [panel][quad][2][16][2] instead. Activations are
+ * staged either as bytes, where the ISA can multiply bytes without saturating, or as words. */
 #ifndef MSD_KERNELS_INTEGER_TILE_H
 #define MSD_KERNELS_INTEGER_TILE_H
 
@@ -26,6 +26,11 @@
 #endif
 #define INTEGER_TILE_FILTERS (INTEGER_TILE_VECTORS * LANES)
 
+/* Whether a tile of one vector will do. Where that is less than a panel, it saves too little. */
+MSD_INLINE bool fits_one_vector(int64_t filters) {
+  return LANES == PANEL_FILTERS && filters <= LANES;
+}
+
 /* Arm multiplies signed bytes by signed ones, and x86 unsigned by signed. */
 #if defined(MSD_NEON)
 #define STAGED_FLIP 0x80
@@ -34,8 +39,8 @@
 #endif
 
 /* Whether activations are staged as bytes. x86 without VNNI adds two byte products in 16 bits,
- * which is exact only for `narrow` weights: those whose pairs have magnitudes summing to 128 at
- * most, as 7-bit weights do. */
+ * which is exact only for `narrow` weights: those whose pairs sum to at most 128 in magnitude, as
+ * 7-bit weights do. */
 MSD_INLINE int multiplies_bytes(int narrow) {
 #if defined(MSD_NEON) || (defined(MSD_AVX512) && defined(__AVX512VNNI__))
   return narrow || 1;
@@ -109,37 +114,51 @@ MSD_INLINE vi splat_four_bytes(const uint8_t *from) {
   return splat_i32(bytes);
 }
 
-/* The terms of one output's sum: a grid of runs that are each contiguous in the staged input. */
-typedef struct Runs {
-  int64_t rows, row_bytes;
-  int64_t columns, column_bytes;
-  int64_t terms, quads; /* in one run; the weights of its last quad are padded with zeros */
-  int64_t panel_bytes;
-} Runs;
+/* The types of the staged activations and of the weights. */
+typedef enum Factors { BYTES_BY_BYTES, WORDS_BY_BYTES, WORDS_BY_WORDS } Factors;
+
+/* A compile-time constant wherever it is passed, so that the sums live in registers. */
+typedef struct TileShape {
+  int rows, vectors;
+  Factors factors;
+} TileShape;
 
 typedef vu TileSums[INTEGER_TILE_ROWS][INTEGER_TILE_VECTORS];
 
-MSD_INLINE void add_quad(const int rows, const int vectors, const int bytes, TileSums sums,
-                         const uint8_t *const *pixels, int64_t at, const int8_t *quad,
-                         int64_t panel_bytes) {
+MSD_INLINE int64_t quad_bytes(Factors factors) {
+  return factors == WORDS_BY_WORDS ? 2 * QUAD_BYTES : QUAD_BYTES;
+}
+
+MSD_INLINE int64_t staged_quad_bytes(Factors factors) { return factors == BYTES_BY_BYTES ? 4 : 8; }
+
+/* Vector number `vector` of a quad that goes on through the panels. */
+MSD_INLINE vi load_quad_vector(const int8_t *quad, int64_t panel_bytes, int vector) {
+  const int filter = vector * LANES;
+  vi weights;
+  memcpy(&weights, quad + filter / PANEL_FILTERS * panel_bytes + filter % PANEL_FILTERS * 4,
+         sizeof weights);
+  return weights;
+}
+
+/* Adds the products of one quad of weights and the terms that lie `at` bytes into each pixel. */
+MSD_INLINE void add_quad(TileShape shape, TileSums sums, const uint8_t *const *pixels, int64_t at,
+                         const int8_t *quad, int64_t panel_bytes) {
+  const bool bytes = shape.factors == BYTES_BY_BYTES;
   const int halves = bytes ? 1 : 2;
-  vi weights[INTEGER_TILE_VECTORS], pairs[INTEGER_TILE_VECTORS][2];
-#pragma GCC unroll 4
-  for (int v = 0; v < vectors; v++) {
-    const int filter = v * LANES;
-    memcpy(&weights[v], quad + filter / PANEL_FILTERS * panel_bytes + filter % PANEL_FILTERS * 4,
-           sizeof(vi));
-    if (!bytes) widen_weights(weights[v], pairs[v]);
+  vi weights[INTEGER_TILE_VECTORS][2];
+  UNROLLED for (int v = 0; v < shape.vectors; v++) {
+    weights[v][0] = load_quad_vector(quad, panel_bytes, v);
+    if (shape.factors == WORDS_BY_BYTES) widen_weights(weights[v][0], weights[v]);
+    if (shape.factors == WORDS_BY_WORDS) {
+      weights[v][1] = load_quad_vector(quad + QUAD_BYTES, panel_bytes, v);
+    }
   }
-#pragma GCC unroll 8
-  for (int row = 0; row < rows; row++) {
-#pragma GCC unroll 2
-    for (int half = 0; half < halves; half++) {
+  UNROLLED for (int half = 0; half < halves; half++) {
+    UNROLLED for (int row = 0; row < shape.rows; row++) {
       const vi staged = splat_four_bytes(pixels[row] + at + 4 * half);
-#pragma GCC unroll 4
-      for (int v = 0; v < vectors; v++) {
-        vu sum = bytes ? add_byte_products(sums[row][v], staged, weights[v])
-                       : sums[row][v] + dot_words(staged, pairs[v][half]);
+      UNROLLED for (int v = 0; v < shape.vectors; v++) {
+        vu sum = bytes ? add_byte_products(sums[row][v], staged, weights[v][0])
+                       : sums[row][v] + dot_words(staged, weights[v][half]);
 #if defined(MSD_AVX512) || defined(MSD_AVX2)
         /* Keeps the compiler from regrouping the additions, which spills registers. */
         __asm__("" : "+v"(sum));
@@ -150,28 +169,20 @@ MSD_INLINE void add_quad(const int rows, const int vectors, const int bytes, Til
   }
 }
 
-/* Sums for `rows` pixels and `vectors` vectors of filters. The first three are constants. */
-MSD_INLINE void multiply_tile(const int rows, const int vectors, const int bytes, const Runs *runs,
-                              const uint8_t *const *starts, const int8_t *weights,
-                              TileSums result) {
-  TileSums sums = {{{0}}};
-  const uint8_t *pixels[INTEGER_TILE_ROWS];
-  const int64_t step = bytes ? 4 : 8, panel_bytes = runs->panel_bytes;
-  for (int row = 0; row < rows; row++) pixels[row] = starts[row];
-  for (int64_t run_row = 0; run_row < runs->rows; run_row++) {
-    for (int64_t run_column = 0; run_column < runs->columns; run_column++) {
-      int64_t at = run_row * runs->row_bytes + run_column * runs->column_bytes;
-      for (const int64_t end = at + runs->quads * step; at < end; at += step) {
-        __asm__("" : "+r"(at)); /* one index for all rows, in place of a pointer each */
-        add_quad(rows, vectors, bytes, sums, pixels, at, weights, panel_bytes);
-        weights += QUAD_BYTES;
-      }
-    }
+/* Adds a run of `quads` quads, from `at` bytes into each pixel on. */
+MSD_INLINE void add_run(TileShape shape, TileSums sums, const uint8_t *const *pixels, int64_t at,
+                        int64_t quads, const int8_t *weights, int64_t panel_bytes) {
+  const int64_t step = staged_quad_bytes(shape.factors);
+  for (const int64_t end = at + quads * step; at < end; at += step) {
+    OPAQUE(at); /* one index for all rows, in place of a pointer each */
+    add_quad(shape, sums, pixels, at, weights, panel_bytes);
+    weights += quad_bytes(shape.factors);
   }
-#pragma GCC unroll 8
-  for (int row = 0; row < rows; row++) {
-#pragma GCC unroll 4
-    for (int v = 0; v < vectors; v++) result[row][v] = sums[row][v];
+}
+
+MSD_INLINE void copy_sums(TileShape shape, TileSums to, TileSums from) {
+  UNROLLED for (int row = 0; row < shape.rows; row++) {
+    UNROLLED for (int v = 0; v < shape.vectors; v++) to[row][v] = from[row][v];
   }
 }
 

@@ -19,7 +19,9 @@ enum {
   INTEGER_WEIGHT_ZERO,
   INTEGER_SCALE,
   INTEGER_BIAS,
-  INTEGER_Y_ZERO
+  INTEGER_Y_ZERO,
+  INTEGER_SPILLS,      /* what was taken out of the panels to make them narrow; see `Spill` */
+  INTEGER_SPILL_STARTS /* int32: the first spill of each panel, and then their number */
 };
 
 enum {

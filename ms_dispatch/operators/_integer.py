@@ -12,7 +12,6 @@ The attributes `low` and `high` then bound the result.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from math import inf, prod
 from typing import Any
 
@@ -20,20 +19,16 @@ import numpy as np
 
 from ms_dispatch.errors import InputError
 from ms_dispatch.graph import Dim, same
-from ms_dispatch.operators._weights import stored
-from ms_dispatch.operators._window import Slide, window_params
+from ms_dispatch.operators._window import Slide
 from ms_dispatch.operators.definition import Array, Lowering
-from ms_dispatch.program import Tensor, dense_strides
+from ms_dispatch.program import Tensor
 from ms_dispatch.records import record
 
 BYTE_TYPES = ("int8", "uint8")
 #: The inputs that the precision of a kernel says nothing about: all but the first.
 PARAMETERS = (1, 2, 3, 4, 5, 6)
 
-_PANEL, _QUAD = 16, 4
 _POINT = Slide(1)
-#: The most taps whose products of 9-bit numbers always sum exactly in float32.
-_MOST_EXACT_TAPS = 2**24 // 255**2
 
 
 def require_bytes(x: Any, zero: Any) -> None:
@@ -116,12 +111,15 @@ class Product:
         return self.y.size * prod(self.w.shape[2:])
 
     @property
+    def has_fixed_weights(self) -> bool:
+        return self.w.is_constant and (self.w_zero is None or self.w_zero.is_constant)
+
+    @property
     def is_depthwise(self) -> bool:
         """Whether each group has one channel and one filter, known before the run."""
         groups, filters, _, _, channels = self.w.shape
-        is_fixed = self.w.is_constant and (self.w_zero is None or self.w_zero.is_constant)
         adjacent = same(self.x.strides[1], 1) and same(self.y.strides[1], 1)
-        return is_fixed and adjacent and groups > 1 and filters == channels == 1
+        return self.has_fixed_weights and adjacent and groups > 1 and filters == channels == 1
 
     def centred_taps(self, w: Array) -> Array:
         """The weights of a depthwise convolution, less their zero points, as [tap, channel]."""
@@ -143,70 +141,3 @@ def per_filter(
 def as_int8(w: Array) -> Array:
     """uint8 weights lowered by 128, and int8 ones as they are."""
     return w if w.dtype == np.int8 else (w ^ 0x80).view(np.int8)
-
-
-def lower_product(task: Lowering, product: Product) -> None:
-    """Emits the host's kernel for a product."""
-    rows, columns = product.rows, product.columns
-    params = window_params(rows, columns)
-    bounds = bounds_within(product.y.dtype, product.low, product.high)
-    if product.is_depthwise and rows.kernel * columns.kernel <= _MOST_EXACT_TAPS:
-        _lower_depthwise(task, product, [*params, *bounds])
-        return
-    panels, sums, is_narrow = _panels(task, product)
-    inputs = [product.x, panels, sums, product.x_zero, _weight_zero(task, product)]
-    inputs += [product.scale, product.bias, product.y_zero]
-    task.call("integer_conv", inputs, [product.y], [*params, *bounds, is_narrow], macs=product.macs)
-
-
-def _lower_depthwise(task: Lowering, product: Product, params: Sequence[Dim | float]) -> None:
-    def pack(w: Array) -> Array:
-        taps = product.centred_taps(w).astype(np.float32)
-        return np.pad(taps, [(0, 0), (0, -taps.shape[1] % _PANEL)])
-
-    zero = product.w_zero and product.w_zero.value
-    taps = task.derive(product.w, ("taps", None if zero is None else zero.tobytes()), pack)
-    x, y = (each.transposed((0, 4, 2, 3, 1)) for each in (product.x, product.y))
-    scale, bias = (each and each.transposed((1, 0)) for each in (product.scale, product.bias))
-    inputs = [x, taps, None, product.x_zero, None, scale, bias, product.y_zero]
-    task.call("integer_depthwise", inputs, [y], params, macs=product.macs)
-
-
-def _weight_zero(task: Lowering, product: Product) -> Tensor | None:
-    """The weights' zero points, or None where the packed weights are centred as they are."""
-    centre = 0 if product.w.dtype == np.int8 else 128
-    zero = product.w_zero or task.constant(np.zeros((), product.w.dtype)).view((1, 1), (0, 0))
-    known = zero.value
-    return None if known is not None and (known == centre).all() else zero
-
-
-def _panels(task: Lowering, product: Product) -> tuple[Tensor, Tensor, bool]:
-    """The packed weights, each filter's sum, and whether pairs of them multiply in 16 bits."""
-    w, is_dilated = product.w, product.columns.dilation > 1
-    groups, filters, rows, columns, channels = w.shape
-    runs = (rows * columns, channels) if is_dilated else (rows, columns * channels)
-    if not w.is_constant:
-        quads = runs[0] * ((runs[1] + _QUAD - 1) // _QUAD)
-        shape = (groups, (filters + _PANEL - 1) // _PANEL, quads, _PANEL, _QUAD)
-        panels, sums = task.allocate(np.int8, shape), task.allocate(np.int32, (groups, filters))
-        task.call("pack_integer_weights", [w], [panels, sums], [is_dilated])
-        return panels, sums, False
-    if w.dtype == np.uint8:
-        w = task.derive(w, "int8", as_int8)
-    panels = stored(
-        task, w, 1, "byte_panels", arrange=lambda x: task.reshape(x, (groups, filters, *runs)),
-        op=product.op,
-    )  # fmt: skip
-    if not panels.is_constant:
-        return panels, task.derive(w, "sums", lambda x: x.sum((2, 3, 4), np.int32)), False
-    sums = task.derive(panels, "sums", lambda data: data.sum(2, np.int32).sum(3, np.int32))
-    padded = (groups, sums.shape[1] * _PANEL)
-    is_narrow = bool(task.derive(panels, "narrow", _is_narrow).value)
-    return panels, sums.view(padded, dense_strides(padded)), is_narrow
-
-
-def _is_narrow(panels: Array) -> Array:
-    magnitudes = np.abs(panels.reshape(-1, 2)).view(np.uint8)
-    return np.array(
-        np.add(magnitudes[:, 0], magnitudes[:, 1], dtype=np.uint16).max(initial=0) <= 128
-    )

@@ -15,11 +15,11 @@ from ms_dispatch.operators._integer import (
     Product,
     centred,
     finished,
-    lower_product,
     per_filter,
     require_bytes,
     result_dtype,
 )
+from ms_dispatch.operators._integer_kernels import lower_product
 from ms_dispatch.operators._weights import channels_last, kept
 from ms_dispatch.operators._window import Slide, has_one_or_two_axes
 from ms_dispatch.operators.conv import conv, conv_slides

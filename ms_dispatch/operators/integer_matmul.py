@@ -15,11 +15,11 @@ from ms_dispatch.operators._integer import (
     Product,
     centred,
     finished,
-    lower_product,
     per_filter,
     require_bytes,
     result_dtype,
 )
+from ms_dispatch.operators._integer_kernels import lower_product
 from ms_dispatch.operators.definition import Array, Builder, Lowering, broadcast_shapes, operator
 from ms_dispatch.operators.quantize import is_per_tensor, saturated
 from ms_dispatch.operators.rules import describe

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from ms_dispatch import errors, operators
-from tests.support.cases import check_op
+from ms_dispatch import errors, native, operators
+from ms_dispatch.graph import Constant
+from tests.support.cases import check_op, native_kernels
 from tests.support.models import assert_matches_onnxruntime, model, node, open_session
 from tests.support.quantized import BYTES, codes
 
@@ -128,3 +129,56 @@ def test_inputs_that_do_not_fit_are_refused(op, feeds, message):
     feeds = {f"x{at}": x for at, x in enumerate(feeds)}
     with pytest.raises(errors.Error, match=message):
         open_session(model([node(op, list(feeds), "y")], feeds)).run(None, feeds)
+
+
+def kernel_calls(key, *inputs, **attributes):
+    """The product's task on each level without exact byte products. Only `x` is fed."""
+    slots = [True, *(x is not None and Constant(x) for x in inputs[1:])]
+    kernels = native_kernels(key, inputs, attributes)
+    return [
+        next(task for task in kernel.plan(slots, attributes, inputs[:1]).tasks if task.macs)
+        for kernel in kernels
+        if not native.sums_byte_products(kernel.level)
+    ]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_winograd_is_exact(seed):
+    rng = np.random.default_rng(seed)
+    channels, filters = rng.integers(16, 50), rng.choice([1, 16, 23, 40, 70])
+    x_type, w_type = rng.choice(BYTES, 2)
+    x = codes(rng.integers(1, 3), channels, *rng.integers(6, 21, 2), dtype=x_type)
+    w = codes(filters, channels, 3, 3, dtype=w_type)
+    zeros = codes(dtype=x_type, seed=seed), codes(filters, dtype=w_type) if seed % 2 else None
+    scale = rng.uniform(1e-5, 1e-4, filters).astype(np.float32)
+    finish = [(), (scale, scale * 99), (scale, codes(filters).astype(np.int32), codes())][seed % 3]
+    pads = tuple(rng.integers(0, 4, 4).tolist())
+    check_op(CONV, x, w, *zeros, *finish, constants=WEIGHTS, pads=pads)
+    for task in kernel_calls(CONV, x, w, *zeros, *finish, pads=pads):
+        assert task.action.name == "integer_winograd"
+
+
+@pytest.mark.parametrize(("channels", "kernel"), [(917, "integer_winograd"), (918, "integer_conv")])
+def test_winograd_stops_short_of_overflow(channels, kernel):
+    x, w = np.full((1, channels, 6, 6), 255, np.uint8), np.full((2, channels, 3, 3), 255, np.uint8)
+    assert (check_op(CONV, x, w, constants=(1,)) == 9 * channels * 255**2).all()
+    assert {task.action.name for task in kernel_calls(CONV, x, w)} <= {kernel}
+
+
+@pytest.mark.parametrize("window", [{"strides": (1, 2)}, {"dilations": (2, 1)}, {"group": 2}])
+def test_other_windows_are_convolved_directly(window):
+    x, w = codes(1, 32, 12, 12), codes(16, 32 // window.get("group", 1), 3, 3)
+    check_op(CONV, x, w, constants=(1,), **window)
+    assert {task.action.name for task in kernel_calls(CONV, x, w, **window)} <= {"integer_conv"}
+
+
+@pytest.mark.parametrize("window", [{}, {"dilations": (1, 2)}, {"group": 2, "strides": (2, 1)}])
+@pytest.mark.parametrize("large", [-128, 127])
+def test_a_few_large_weights_are_spilled_and_stay_exact(large, window):
+    w = codes(42, 21, 2, 3) // 4
+    w[::5, 4:7, 1, 1] = w[-1, -2:, -1, -1] = w[0, :2, 0, 0] = large
+    x = np.maximum(codes(2, 21 * window.get("group", 1), 7, 9, dtype=np.uint8), 200)
+    check_op(CONV, x, w, np.uint8(3), constants=(1, 2), **window)
+    for task in kernel_calls(CONV, x, w, **window):
+        is_narrow, has_spills = task.action.params[-1], len(task.inputs) == 10
+        assert is_narrow and has_spills
