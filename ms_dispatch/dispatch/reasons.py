@@ -10,8 +10,19 @@ if TYPE_CHECKING:
     from ms_dispatch.dispatch.entries import KernelEntry
     from ms_dispatch.dispatch.ranking import Match
 
-#: The rules of the order of choice, as positions in `Match.order`.
-_SCOPE, _PRIORITY, _SPECIFICITY = range(3)
+#: How a kernel wins, and loses, by each rule of the order of choice, as in `Match.order`.
+_AHEAD = (
+    "the scope puts its place before that of",
+    "has a higher priority than",
+    "its place is more specific than that of",
+    "is newer than",
+)
+_BEHIND = (
+    "the scope puts its place after that of",
+    "lower priority than",
+    "its place is less specific than that of",
+    "older than",
+)
 
 
 def why_ahead(best: Match, rival: Match | None) -> str:
@@ -24,30 +35,17 @@ def why_ahead(best: Match, rival: Match | None) -> str:
         return "built in: it runs the native kernels of the ops that this one is made of"
     if rival is None:
         return "the only kernel that fits"
-    other, rule = rival.kernel, _deciding_rule(best, rival)
-    if rule == _SCOPE:
-        return f"it fits, and the scope puts its place before that of {_called(other)}"
-    if rule == _PRIORITY:
-        return f"it fits, and has a higher priority than {_called(other)}"
-    if rule == _SPECIFICITY:
-        return f"it fits, and its place is more specific than that of {_called(other)}"
-    return f"it fits, and is newer than {_called(other)}"
+    return f"it fits, and {_AHEAD[_deciding_rule(best, rival)]} {_called(rival.kernel)}"
 
 
 def why_behind(match: Match, best: Match) -> str:
     """Why a kernel that fits lost to `best`."""
-    kernel, winner, rule = match.kernel, best.kernel, _deciding_rule(best, match)
-    if rule == _SCOPE:
-        return f"the scope puts its place after that of {_called(winner)}"
+    kernel, winner = match.kernel, best.kernel
     if kernel.level and _stem(kernel) == _stem(winner):
         if kernel.level == winner.level:
-            return "the chosen kernel again, registered for other layouts"
+            return "the chosen kernel again, registered at another place"
         return "the chosen kernel again, compiled for an older instruction set"
-    if rule == _PRIORITY:
-        return f"lower priority than {_called(winner)}"
-    if rule == _SPECIFICITY:
-        return f"its place is less specific than that of {_called(winner)}"
-    return f"older than {_called(winner)}"
+    return f"{_BEHIND[_deciding_rule(best, match)]} {_called(winner)}"
 
 
 def _deciding_rule(a: Match, b: Match) -> int:

@@ -182,6 +182,19 @@ def test_a_class_kernel_is_made_once_for_each_set_of_attributes():
     assert log == [1, four, two, [2], four]
 
 
+def assert_a_child_can_call(op, stalling_op, has_stalled, may_go_on):
+    thread = threading.Thread(target=stalling_op, args=(F32,))
+    thread.start()
+    has_stalled.wait()
+    child = multiprocessing.get_context("fork").Process(target=op, args=(F32,))
+    child.start()
+    may_go_on.set()
+    thread.join()
+    child.join(20)
+    child.kill()
+    assert child.exitcode == 0
+
+
 def test_a_child_forked_while_a_thread_is_in_a_class_kernel_can_call_it():
     op, inside, leave = msd.op(lambda x: x), threading.Event(), threading.Event()
 
@@ -195,16 +208,7 @@ def test_a_child_forked_while_a_thread_is_in_a_class_kernel_can_call_it():
                 inside.set()
                 leave.wait()
 
-    thread = threading.Thread(target=op, args=(F32,))
-    thread.start()
-    inside.wait()
-    child = multiprocessing.get_context("fork").Process(target=op, args=(F32,))
-    child.start()
-    leave.set()
-    thread.join()
-    child.join(20)
-    child.kill()
-    assert child.exitcode == 0
+    assert_a_child_can_call(op, op, inside, leave)
 
 
 def test_a_child_forked_while_a_thread_inspects_a_kernel_can_call_other_ops():
@@ -222,16 +226,7 @@ def test_a_child_forked_while_a_thread_inspects_a_kernel_can_call_other_ops():
     stalled, other = msd.op(lambda x: x), msd.op(lambda x: x)
     stalled.register()(Slow())
     other.register()(lambda x: x)
-    thread = threading.Thread(target=stalled, args=(F32,))
-    thread.start()
-    is_inspecting.wait()
-    child = multiprocessing.get_context("fork").Process(target=other, args=(F32,))
-    child.start()
-    may_go_on.set()
-    thread.join()
-    child.join(30)
-    child.kill()
-    assert child.exitcode == 0
+    assert_a_child_can_call(other, stalled, is_inspecting, may_go_on)
 
 
 def test_a_block_of_use_can_be_left_by_another_thread():
