@@ -27,6 +27,15 @@ bool has_negative_dim(const MsdTensor &tensor) {
 
 bool has_no_elements(const MsdTensor &tensor) { return dense_bytes(tensor) == 0; }
 
+// A broadcast axis counts once.
+double distinct_bytes(const MsdTensor &tensor) {
+  double bytes = tensor.dtype.bits / 8 * tensor.dtype.lanes;
+  for (int32_t axis = 0; axis < tensor.ndim; axis++) {
+    if (tensor.strides[axis] != 0 || tensor.shape[axis] == 0) bytes *= tensor.shape[axis];
+  }
+  return bytes;
+}
+
 }  // namespace
 
 Frame::Frame(const Program &source)
@@ -159,15 +168,13 @@ void Frame::estimate_work() {
 }
 
 int64_t Frame::traffic(int32_t index) const {
+  const Step &step = program.steps[index];
   const MsdCall &call = steps[index].call;
+  const bool looks_up = step.kind == StepKind::Kernel && step.argument;
   double total = 0;
   for (int32_t operand = 0; operand < call.input_count + call.output_count; operand++) {
-    const MsdTensor &tensor = call.inputs[operand];
-    double bytes = tensor.dtype.bits / 8 * tensor.dtype.lanes;
-    for (int32_t axis = 0; axis < tensor.ndim; axis++) {
-      if (tensor.strides[axis] != 0 || tensor.shape[axis] == 0) bytes *= tensor.shape[axis];
-    }
-    total += bytes;
+    const double bytes = distinct_bytes(call.inputs[operand]);
+    total += operand == 0 && looks_up ? std::min(bytes, distinct_bytes(call.outputs[0])) : bytes;
   }
   return total < kMostBytes ? static_cast<int64_t>(total) : kMostBytes;
 }

@@ -37,7 +37,7 @@ struct Operand {
 };
 
 enum class StepKind : int32_t {
-  Kernel,
+  Kernel,  // `argument` is 1 where it reads no more of input 0 than it writes to output 0
   Label,
   Jump,       // to targets[0]; `argument` is 1 where that closes a loop of native steps
   Switch,     // to the target that input 0 selects

@@ -104,7 +104,9 @@ def lower_gather_elements(
     task: Lowering, data: Tensor, indices: Tensor, *, axis: int = 0
 ) -> Tensor:
     y = task.output(0)
-    task.call("gather_elements", [data, indices], [y], (normalize_axis(axis, data.ndim),))
+    task.call(
+        "gather_elements", [data, indices], [y], (normalize_axis(axis, data.ndim),), looks_up=True
+    )
     return y
 
 
@@ -212,7 +214,7 @@ def lower_gather_nd(
     task: Lowering, data: Tensor, indices: Tensor, *, batch_dims: int = 0
 ) -> Tensor:
     y, slices = task.output(0), _as_slices(task, data, batch_dims, int(indices.shape[-1]))
-    task.call("gather_nd", [slices, _as_tuples(task, indices, batch_dims)], [y])
+    task.call("gather_nd", [slices, _as_tuples(task, indices, batch_dims)], [y], looks_up=True)
     return y
 
 

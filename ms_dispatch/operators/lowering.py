@@ -153,14 +153,14 @@ class Lowering:
         *,
         in_place: Sequence[int] = (),
         macs: Dim = 0,
+        looks_up: bool = False,
         attributes: Mapping[str, Any] | None = None,
     ) -> None:
         """Emits a call of a C kernel. One for an export target has a name, but no address."""
         address = native.kernel_address(kernel, self.level) if self.level in native.levels() else 0
         action = NativeCall(kernel, address, tuple(params), attributes or {})
-        self.emit(
-            Task(action, tuple(inputs), tuple(outputs), self.provenance, tuple(in_place), macs)
-        )
+        operands = tuple(inputs), tuple(outputs)
+        self.emit(Task(action, *operands, self.provenance, tuple(in_place), macs, looks_up))
 
     def python(
         self, function: Callable[..., Any], inputs: Sequence[Operand], outputs: Sequence[Operand]
@@ -174,7 +174,8 @@ class Lowering:
             if isinstance(operand, Tensor) and operand.buffer in self.assembly.unwritten:
                 whole = self.assembly.unwritten[operand.buffer]
                 assert whole.items is not None
-                self.call("store_params", [], [whole], whole.items.ravel().tolist())
+                with self._acting_as("store_params", "Shape", f"writes sizes for {self.node.op}"):
+                    self.call("store_params", [], [whole], whole.items.ravel().tolist())
         self.assembly.tasks.append(task)
 
     def copy(self, source: Tensor, into: Tensor) -> None:
@@ -211,14 +212,23 @@ class Lowering:
 
     def relayout(self, source: Tensor, order: tuple[int, ...]) -> Tensor:
         """Emits the conversion behind `dense`."""
-        result, provenance = self.allocate(source.dtype, source.shape, order), self.provenance
-        reason = f"converts an input of {self.node.op} to the axis order {order}"
-        self.provenance = replace(
-            provenance, kernel=f"copy[{self.level}]", op="Copy", reason=reason
-        )
-        self.copy(source, result)
-        self.provenance = provenance
+        result = self.allocate(source.dtype, source.shape, order)
+        with self.converting(f"converts an input of {self.node.op} to the axis order {order}"):
+            self.copy(source, result)
         return result
+
+    def converting(self, reason: str) -> contextlib.AbstractContextManager[None]:
+        """Within the block, `explain` shows the tasks as copies rather than as the node's op."""
+        return self._acting_as("copy", "Copy", reason)
+
+    @contextlib.contextmanager
+    def _acting_as(self, kernel: str, op: str, reason: str) -> Iterator[None]:
+        own = self.provenance
+        self.provenance = replace(own, kernel=f"{kernel}[{self.level}]", op=op, reason=reason)
+        try:
+            yield
+        finally:
+            self.provenance = own
 
     def reshape(self, source: Tensor, shape: Sequence[Dim]) -> Tensor:
         """`source` in another shape: a view, unless its strides forbid that."""

@@ -98,7 +98,12 @@ def lower_gather(task: Lowering, data: Tensor, indices: Tensor, *, axis: int = 0
     if table is None or not (same(shape[2], 1) or same(table.strides[2], 1)):
         table = task.reshape(task.dense(data), shape)
     result = task.output()
-    task.call("gather", [table, task.reshape(task.dense(indices), [indices.size])], [result])
+    task.call(
+        "gather",
+        [table, task.reshape(task.dense(indices), [indices.size])],
+        [result],
+        looks_up=True,
+    )
     return result
 
 

@@ -167,6 +167,8 @@ class Task:
     in_place: tuple[int, ...] = ()
     #: Multiply-accumulates, where the task is bound by arithmetic.
     macs: Dim = 0
+    #: Whether input 0 is a table, of which it reads no more than it writes to output 0.
+    looks_up: bool = False
 
 
 @record(eq=False)

@@ -253,7 +253,11 @@ class _Steps:
                 if any(isinstance(operand, Box) for operand in (*task.inputs, *task.outputs)):
                     raise Error(f"{describe(task)}: a native kernel is given a Python object")
                 attributes = functools.partial(attribute_rows, action)
-                return {"kernel_address": action.address, "subject": attributes}
+                return {
+                    "kernel_address": action.address,
+                    "subject": attributes,
+                    "argument": task.looks_up,
+                }
             case tasks.PythonCall():
                 return {"subject": python_callee(action)}
             case tasks.Deferred(plan) | tasks.Call(plan):

@@ -203,3 +203,9 @@ def test_what_is_no_list_of_tasks_is_refused(give):
     wrong = type("Wrong", (runtime.RuntimeKernel,), {"tasks": give})
     with registered("memcpy", wrong), pytest.raises(msd.Error, match="runtime kernel memcpy"):
         open_session(chooser()).run(None, {"flag": True, **ONES})
+
+
+def test_a_profile_counts_no_more_of_a_table_than_is_looked_up():
+    feeds = {"table": random(1000, 8), "rows": np.array([3, 5])}
+    (task,) = open_session(model([node("Gather", "table rows", "y")], feeds)).profile(feeds).tasks
+    assert task.traffic == 2 * (2 * 8 * 4) + feeds["rows"].nbytes
