@@ -37,8 +37,10 @@ class Elementwise {
   }
 
   // Comes after the params and the operands; the object must not move from then on. With
-  // `has_out`, the argument after the inputs takes the result. Both objects are borrowed.
-  void bind(const MsdKernel *kernel, PyObject *result_type, bool has_out, PyObject *error_class) {
+  // `has_out`, the argument after the inputs takes the result. The objects are borrowed; a failure
+  // raises `error_class`, and names the string `subject`.
+  void bind(const MsdKernel *kernel, PyObject *result_type, bool has_out, PyObject *error_class,
+            PyObject *subject) {
     static const MsdThreads one_thread = {1, nullptr, run_in_turn};
     call_.inputs = tensors_.data();
     call_.input_count = input_count();
@@ -51,6 +53,7 @@ class Elementwise {
     result_type_ = reinterpret_cast<PyArray_Descr *>(result_type);
     has_out_ = has_out;
     error_class_ = error_class;
+    subject_ = subject;
   }
 
   bool is_bound() const { return kernel_ != nullptr; }
@@ -92,7 +95,7 @@ class Elementwise {
     const char *error = size < kWorthReleasingTheGil ? outcome(call_) : run_without_gil();
     if (!error) return result;
     Py_DECREF(result);
-    return PyErr_Format(error_class_, "kernel %s failed: %s", kernel_->name, error);
+    return PyErr_Format(error_class_, "%U failed: %s", subject_, error);
   }
 
  private:
@@ -229,6 +232,7 @@ class Elementwise {
   const MsdKernel *kernel_ = nullptr;
   PyArray_Descr *result_type_ = nullptr;
   PyObject *error_class_ = nullptr;
+  PyObject *subject_ = nullptr;
   bool has_out_ = false;
   int count_ = 0;
   int64_t size_ = 0;

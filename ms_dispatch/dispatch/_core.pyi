@@ -34,6 +34,7 @@ class Route:
     def allow_shortcuts(self) -> None: ...
     def bind_elementwise(
         self,
+        name: str,
         address: int,
         params: Sequence[int],
         input_types: Sequence[np.dtype[Any]],

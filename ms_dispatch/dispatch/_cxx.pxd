@@ -49,7 +49,7 @@ cdef extern from "registry/arguments.h" namespace "msd":
 
 cdef extern from "registry/elementwise.h" namespace "msd":
     cdef cppclass Elementwise:
-        void bind(const MsdKernel *, object, bint, object)
+        void bind(const MsdKernel *, object, bint, object, object)
         void add_param(int64_t) except +
         void add_operand(char, int) except +
         bint is_bound()

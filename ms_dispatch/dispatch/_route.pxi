@@ -25,7 +25,7 @@ cdef class Route:
     cdef object when
     cdef Route otherwise
     cdef Elementwise elementwise
-    cdef object result_type  # keeps alive what `elementwise` borrows
+    cdef tuple borrowed  # keeps alive what `elementwise` borrows
 
     def __cinit__(self, call, when=None, Route otherwise=None):
         if when is not None and otherwise is None:
@@ -37,11 +37,13 @@ cdef class Route:
         """Has the dispatcher ask its `_shortcut` about each call, and remember the answers."""
         self.may_shortcut, self.is_plain = True, False
 
-    def bind_elementwise(self, uintptr_t address, params, input_types, result_type, bint has_out):
+    def bind_elementwise(
+        self, str name not None, uintptr_t address, params, input_types, result_type, bint has_out
+    ):
         """Runs the MsdKernel at `address` in place of `call` where the shapes allow.
 
         The arrays that the route serves must be contiguous, aligned and of `input_types`,
-        followed, with `has_out`, by one of `result_type`.
+        followed, with `has_out`, by one of `result_type`. A failure is reported under `name`.
         """
         cdef cnp.dtype dtype
         if self.elementwise.is_bound() or not 0 < len(input_types) <= kMaxPackedArguments:
@@ -50,8 +52,8 @@ cdef class Route:
             self.elementwise.add_param(param)
         for dtype in (*input_types, result_type):
             self.elementwise.add_operand(dtype.kind, dtype.itemsize)
-        self.result_type, self.is_plain = result_type, False
-        self.elementwise.bind(<const MsdKernel *>address, result_type, has_out, KernelError)
+        self.borrowed, self.is_plain = (result_type, name), False
+        self.elementwise.bind(<const MsdKernel *>address, result_type, has_out, KernelError, name)
 
 
 cdef object follow_conditions(Route route, Arguments arguments, size_t flags, PyObject *names):

@@ -317,7 +317,8 @@ def _bind_elementwise(
     address, params, result_type, arity = direct
     if len(arguments) == arity and (out is None or (_is_plain(out) and out.dtype == result_type)):
         input_types = [argument.dtype for argument in arguments]
-        route.bind_elementwise(address, params, input_types, result_type, out is not None)
+        name = f"{kernel.op.key}: the kernel {kernel.name}"
+        route.bind_elementwise(name, address, params, input_types, result_type, out is not None)
 
 
 def _is_plain(array: Any) -> bool:

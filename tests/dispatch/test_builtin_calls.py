@@ -327,3 +327,12 @@ def test_explain_says_what_runs_and_lists_each_builtin_kernel_at_most_twice():
     assert all(kernel.place.precision in "".join(rows) for kernel in add.kernels)
     with add.register(name="mine")(np.add):
         assert f"higher priority than the built-in {chosen.name}" in add.explain(x, x)
+
+
+@pytest.mark.parametrize("divisor", [np.zeros(3, np.int64), np.zeros((2, 1), np.int64), 0])
+def test_a_failing_kernel_is_named_with_its_op_on_every_route(divisor):
+    x = np.arange(3)
+    with pytest.raises(msd.Error) as caught:
+        msd.ops.div(x, divisor)
+    name = msd.ops.div.resolve(x, divisor).name
+    assert str(caught.value) == f"Div: the kernel {name} failed: integer division by zero"
