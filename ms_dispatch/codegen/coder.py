@@ -1,32 +1,11 @@
-"""The class that coders derive from, and what they see of a model."""
+"""The class that coders derive from."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from types import MappingProxyType
 from typing import Any, ClassVar
 
 from ms_dispatch.codegen.context import Context
-from ms_dispatch.graph import Node, Spec
-
-
-@dataclass(frozen=True, slots=True)
-class CodedNode:
-    """A node as a coder sees it. None stands for an input or output that was left out."""
-
-    op: str
-    #: The model's names for the nodes that it stands for.
-    names: tuple[str, ...]
-    attributes: Mapping[str, Any]
-    inputs: tuple[Spec | None, ...]
-    outputs: tuple[Spec | None, ...]
-
-
-def coded_node(node: Node) -> CodedNode:
-    inputs = tuple(value.spec if value else None for value in node.inputs)
-    outputs = tuple(value.spec if value else None for value in node.outputs)
-    return CodedNode(node.op, node.names, MappingProxyType(node.attributes), inputs, outputs)
+from ms_dispatch.codegen.nodes import CodedNode
 
 
 class OperatorCoder:

@@ -38,6 +38,7 @@ class HostCoder(PortableCoder):
 
     def prepare(self, context: Any) -> None:
         if _calls_a_kernel(context.action):
+            # Built-in kernels ask for the same on every level, those that this CPU lacks included.
             size = max(_workspace_at(level, context) for level in native.levels())
             self._workspace = context.workspace(size) if size else None
 

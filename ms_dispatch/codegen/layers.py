@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ms_dispatch.codegen.coder import OperatorCoder, TaskCoder, coded_node
+from ms_dispatch.codegen.coder import OperatorCoder, TaskCoder
 from ms_dispatch.codegen.context import Block, CodedTensor, Context, Printout, TaskContext
 from ms_dispatch.codegen.interface import Interface
 from ms_dispatch.codegen.memory import Memory, plan_memory
+from ms_dispatch.codegen.nodes import coded_node, onnx_name
 from ms_dispatch.codegen.planning import Step
 from ms_dispatch.codegen.refusals import refusal
-from ms_dispatch.codegen.registry import candidates, onnx_name, precision_of
+from ms_dispatch.codegen.registry import candidates, precision_of
 from ms_dispatch.codegen.targets import HOST
 from ms_dispatch.errors import ExportError
 from ms_dispatch.graph import Node
@@ -65,7 +66,7 @@ def _coder_class(task: Task, node: Node, target: str) -> type[OperatorCoder]:
     if users is not None:
         return users
     for coder in candidates(target, precision_of(node), task.provenance.op):
-        if issubclass(coder, TaskCoder) and coder.accepts(coded_node(node)):
+        if issubclass(coder, TaskCoder):
             return coder
     raise refusal(target, [f"{node}: no coder is registered for its tasks"])
 

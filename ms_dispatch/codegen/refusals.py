@@ -63,8 +63,9 @@ class Refusals:
             elif found.op.builtin and found.op.shape is None:
                 self._add(node, _DATA_DEPENDENT)
             elif not found.op.builtin and not (found.op.shape and node.op in coded):
-                needs = "a coder" if found.op.shape else "a shape rule and a coder"
-                self._add(node, f"its kernels are not ours to print, so it needs {needs}")
+                has = {"a shape rule": found.op.shape, "a coder": node.op in coded}
+                needs = " and ".join(part for part, present in has.items() if not present)
+                self._add(node, f"a custom op needs {needs} to be exported")
 
     def _add(self, node: Node, reason: str) -> None:
         for name in node.names or ("",):

@@ -8,23 +8,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ms_dispatch.codegen.coder import OperatorCoder
+from ms_dispatch.codegen.nodes import ONNX_NAMES
 from ms_dispatch.codegen.targets import PORTABLE
 from ms_dispatch.dispatch import Registry
 from ms_dispatch.errors import RegistrationError
 from ms_dispatch.graph import Node
 
 ANY = "any"
-
-#: The ONNX ops under which a coder for one of our integer ops is registered.
-_ONNX_NAMES = {
-    "ms_dispatch::IntegerConv": ("Conv", "QLinearConv"),
-    "ms_dispatch::IntegerMatMul": ("MatMul", "Gemm", "QLinearMatMul"),
-    "ms_dispatch::IntegerAdd": ("Add",),
-    "ms_dispatch::IntegerMul": ("Mul",),
-    "ms_dispatch::IntegerAveragePool": ("AveragePool",),
-    "ms_dispatch::IntegerMaxPool": ("MaxPool",),
-    "ms_dispatch::IntegerSoftmax": ("Softmax",),
-}
 
 coders = Registry("coders", ("target", "precision", "op"))
 
@@ -61,13 +51,9 @@ def precision_of(node: Node) -> str:
     return next((spec.dtype.name for spec in specs), ANY)
 
 
-def onnx_name(op: str) -> str:
-    return _ONNX_NAMES.get(op, (op.removeprefix("ms_dispatch::"),))[0]
-
-
 def candidates(target: str, precision: str, op: str) -> Iterator[type[OperatorCoder]]:
     """The coders for a key, best first: the target's own, then the portable ones."""
     for each_target in dict.fromkeys((target, PORTABLE)):
-        for each_op in (op, *_ONNX_NAMES.get(op, ()), ANY):
+        for each_op in (op, *ONNX_NAMES.get(op, ()), ANY):
             for each_precision in dict.fromkeys((precision, ANY)):
                 yield from coders.lookup(each_target, each_precision, each_op)

@@ -118,6 +118,25 @@ def test_a_coded_product_keeps_its_count_of_work(tmp_path):
     assert [(each.coder, each.macs) for each in report.layers] == [("Vendor", 216), ("Vendor", 60)]
 
 
+def test_a_coder_gets_default_attributes_and_explicit_padding(tmp_path):
+    seen = {}
+
+    @register("board", "any", "Conv")
+    @register("board", "any", "LeakyRelu")
+    class Watcher(OperatorCoder):
+        @classmethod
+        def accepts(cls, node):
+            seen[node.op] = dict(node.attributes, shape=node.outputs[0].shape)
+            return False
+
+    nodes = [node("Conv", "x w", "c", auto_pad="SAME_LOWER"), node("LeakyRelu", "c", "y")]
+    source = model(nodes, {"x": random(1, 2, 5)}, {"w": random(3, 2, 4)})
+    msd.export_c(source, tmp_path, target="board")
+    window = {"kernel_shape": (4,), "strides": (1,), "dilations": (1,), "pads": (2, 1)}
+    assert seen["Conv"] == {"auto_pad": "NOTSET", "group": 1, "shape": (1, 3, 5), **window}
+    assert seen["LeakyRelu"] == {"alpha": 0.01, "shape": (1, 3, 5)}
+
+
 def test_parameters_and_literals_are_exact(tmp_path):
     @register("portable", "float64", "Abs")
     class Constants(OperatorCoder):

@@ -2,11 +2,15 @@
 
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import ms_dispatch as msd
+from ms_dispatch import importer, native
+from ms_dispatch.codegen.interface import stand_ins
+from ms_dispatch.codegen.planning import TargetPlanner
 from ms_dispatch.errors import ExportError
 from tests.support.exported import (
     SANITIZED,
@@ -18,7 +22,7 @@ from tests.support.exported import (
     shell,
 )
 from tests.support.models import assert_same, model, node, random, run_onnxruntime
-from tests.support.needs import require
+from tests.support.needs import require, shared
 from tests.support.quantized import codes, layer_model
 
 FEED = {"x": random(1, 3, 8, 8)}
@@ -129,6 +133,17 @@ def test_the_host_target_runs_the_simd_kernels_on_threads(tmp_path):
     msd.export_c(source, tmp_path, target="host", threads=2)
     want, flags = [feed["x"].astype(np.int32) @ codes(200, 90)], [*WARNINGS, *SANITIZED]
     assert_same(run_exported(tmp_path, [feed, feed], want, flags=flags), [want, want])
+
+
+@pytest.mark.parametrize("name", ["kws_f32", "resnet8_f32", "kws_int8", "resnet8_int8", "mnist8"])
+def test_host_kernels_need_the_same_scratch_on_every_level(name):
+    """The C may be compiled for a level that the exporting machine does not have."""
+    graph = importer.load(shared("models", f"{name}.onnx")).graph
+    program = TargetPlanner(graph, "host", {}).plan(stand_ins(graph, {})[0])
+    for task in program.tasks:
+        addresses = [native.kernel_address(task.action.name, each) for each in native.levels()]
+        tasks = [replace(task, action=replace(task.action, address=each)) for each in addresses]
+        assert len({native.workspace_bytes(each, 2) for each in tasks}) == 1, task.action.name
 
 
 @pytest.mark.slow

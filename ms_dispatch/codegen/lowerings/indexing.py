@@ -40,7 +40,7 @@ def _offset(index: str, x: Tensor, axis: int) -> str:
 
 
 def _by_element(x: Tensor, indices: Tensor, axis: int) -> tuple[str, Tensor, Tensor]:
-    """Statements that find `at`, a view of indices to be `$0`, and the view that `at` counts from."""
+    """Statements that find `at`, the view of indices that is `$0`, and where `at` counts from."""
     axis = normalize_axis(axis, x.ndim)
     strides = [0 if each == axis else stride for each, stride in enumerate(x.strides)]
     return f"int64_t at = 0;\n{_offset('$0', x, axis)}", indices, x.view(indices.shape, strides)
