@@ -25,8 +25,15 @@ inline PyObject *assemble_array(PyArrayObject *like, PyArray_Descr *dtype, size_
     Py_DECREF(policy);
     return PyErr_NoMemory();
   }
-  *array = {};
   PyObject_Init(reinterpret_cast<PyObject *>(array), &PyArray_Type);
+  // Field by field, as clearing the whole struct compiles to a slow string instruction.
+  array->data = nullptr;
+  array->nd = 0;
+  array->strides = nullptr;
+  array->base = nullptr;
+  array->flags = 0;
+  array->weakreflist = nullptr;
+  array->_buffer_info = nullptr;
   Py_INCREF(dtype);
   array->descr = dtype;
   array->mem_handler = policy;
