@@ -16,7 +16,7 @@ from ms_dispatch.operators._window import window_params
 from ms_dispatch.operators.definition import Array, Lowering
 from ms_dispatch.program import Tensor, dense_strides
 from ms_dispatch.storage.builtin import PANEL
-from ms_dispatch.storage.layout import aligned_zeros
+from ms_dispatch.storage.memory import aligned_zeros
 
 _QUAD = 4
 #: The most taps whose products of 9-bit numbers always sum exactly in float32.

@@ -14,7 +14,7 @@ import numpy as np
 from ms_dispatch.graph import Constant
 from ms_dispatch.operators.definition import Array, Lowering
 from ms_dispatch.program import Tensor
-from ms_dispatch.storage.layout import aligned_zeros
+from ms_dispatch.storage.memory import aligned_zeros
 
 _QUAD_BYTES = 64
 _LARGEST_PAIR = 128

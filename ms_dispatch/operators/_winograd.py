@@ -12,7 +12,7 @@ from ms_dispatch.operators._window import Slide
 from ms_dispatch.operators.rules import Array
 from ms_dispatch.storage import pack
 from ms_dispatch.storage.builtin import PANEL
-from ms_dispatch.storage.layout import aligned_zeros
+from ms_dispatch.storage.memory import aligned_zeros
 
 #: The positive roots for each number of points, as in kernels/winograd_transforms.h.
 _ROOTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}

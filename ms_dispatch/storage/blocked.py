@@ -12,7 +12,8 @@ from ms_dispatch import native
 from ms_dispatch.errors import InputError
 from ms_dispatch.program import merge_axes
 from ms_dispatch.records import record
-from ms_dispatch.storage.layout import Array, aligned_zeros
+from ms_dispatch.storage.layout import Array
+from ms_dispatch.storage.memory import aligned_zeros
 
 
 @record

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from math import prod
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -16,7 +15,6 @@ Array = np.ndarray[Any, Any]
 Size = TypeVar("Size")
 
 DEFAULT_BLOCK = 16
-_ALIGNMENT = 64
 
 layouts = dispatch.Registry("layouts", ("name",))
 
@@ -86,13 +84,3 @@ def expanded_shape(shape: Sequence[Size], mask: str) -> tuple[Size | int, ...]:
         )
     sizes = iter(shape)
     return tuple(1 if digit == "1" else next(sizes) for digit in mask)
-
-
-def aligned_zeros(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
-    """Zeros that start on a cache line, so that no vector load straddles two."""
-    if dtype.hasobject or not dtype.itemsize:
-        return np.zeros(shape, dtype)
-    size = prod(shape) * dtype.itemsize
-    memory = np.zeros(size + _ALIGNMENT, np.uint8)
-    start = -memory.__array_interface__["data"][0] % _ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)
