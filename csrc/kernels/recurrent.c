@@ -22,9 +22,10 @@ enum {
 
 enum {
   RECURRENT_CELL,
-  RECURRENT_FIRST_REVERSED, /* the directions from this one on run backwards */
-  RECURRENT_CLIP,           /* infinity for none */
-  RECURRENT_ACTIVATIONS,    /* an epilogue's params for each activation of each direction */
+  RECURRENT_FIRST_REVERSED,  /* the directions from this one on run backwards */
+  RECURRENT_CLIP,            /* infinity for none */
+  RECURRENT_QUANTIZES_STATE, /* for LSTM; the range is that of the whole batch */
+  RECURRENT_ACTIVATIONS,     /* an epilogue's params for each activation of each direction */
 };
 
 /* The rows that step together: their gates stay in cache, and amortise a read of the weights. */
@@ -37,7 +38,9 @@ typedef struct RecurrentJob {
 
 MSD_INLINE int64_t recurrent_scratch_floats(const MsdCall *call) {
   const int64_t *shape = call->outputs[RECURRENT_LAST_H].shape;
-  return 8 * round_up(min_i64(shape[1], RECURRENT_BLOCK_ROWS) * shape[2], PANEL);
+  const bool is_whole = call->params[RECURRENT_QUANTIZES_STATE];
+  const int64_t rows = is_whole ? shape[1] : min_i64(shape[1], RECURRENT_BLOCK_ROWS);
+  return 9 * round_up(rows * shape[2], PANEL);
 }
 
 MSD_INLINE const float *of_direction(const MsdCall *call, int32_t input, int64_t direction) {
@@ -80,7 +83,8 @@ static Recurrence start_recurrence(const MsdCall *call, int64_t direction, int64
       .c = scratch + state_floats,
       .next_h = scratch + 2 * state_floats,
       .next_c = scratch + 3 * state_floats,
-      .gates = scratch + 4 * state_floats,
+      .quantized_h = call->params[RECURRENT_QUANTIZES_STATE] ? scratch + 4 * state_floats : NULL,
+      .gates = scratch + 5 * state_floats,
       .projected_stride = call->inputs[RECURRENT_PROJECTED].strides[1],
   };
   for (int which = 0; which < CELL_ACTIVATIONS; which++) {
@@ -164,7 +168,8 @@ static int recurrent_f32(void *state, MsdCall *call) {
   }
   const int64_t work = element_count(projected) * call->outputs[RECURRENT_LAST_H].shape[2];
   const int64_t shares = ceil_div(useful_threads(call, work), directions);
-  const int64_t parts = round_up(ceil_div(batch, RECURRENT_BLOCK_ROWS), shares);
+  const int64_t blocks = round_up(ceil_div(batch, RECURRENT_BLOCK_ROWS), shares);
+  const int64_t parts = call->params[RECURRENT_QUANTIZES_STATE] ? 1 : blocks;
   RecurrentJob job = {.call = call, .part_size = ceil_div(batch, parts)};
   job.parts = ceil_div(batch, job.part_size);
   for_each_item(call, directions * job.parts, work, run_recurrence, &job);

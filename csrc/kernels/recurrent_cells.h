@@ -24,7 +24,8 @@ typedef struct Recurrence {
   const float *bias, *peepholes;
   /* Dense rows of H floats: the state, and what a step makes of it. */
   float *h, *c, *next_h, *next_c;
-  float *gates; /* rows of G * H floats */
+  float *quantized_h; /* NULL, or where the state is rounded for its product */
+  float *gates;       /* rows of G * H floats */
   const float *projected;
   int64_t projected_stride, to_next_step;
   bool is_usual; /* as has_usual_gates says */
@@ -149,10 +150,10 @@ static void update_lstm_cells(const Recurrence *r) {
 }
 
 /* The gates are input, output, forget and candidate; so are the peepholes, less the last. */
-static void step_lstm(const Recurrence *r) {
+static void step_lstm(const Recurrence *r, const float *h) {
   const int64_t hidden = r->hidden, stride = 4 * hidden;
   float *output_gates = r->gates + hidden, *forget_gates = r->gates + 2 * hidden;
-  multiply_state(r, r->h, r->weights, stride, r->gates, stride, r->bias, r->projected);
+  multiply_state(r, h, r->weights, stride, r->gates, stride, r->bias, r->projected);
   if (r->peepholes) {
     for (int64_t row = 0; row < r->rows; row++) {
       const float *c = r->c + row * hidden;
@@ -175,8 +176,8 @@ static void step_lstm(const Recurrence *r) {
   }
   activate_rows(&r->activations[2], r->next_h, hidden, r->rows, hidden);
   for (int64_t row = 0; row < r->rows; row++) {
-    float *h = r->next_h + row * hidden;
-    store_products(h, h, output_gates + row * stride, hidden);
+    float *next_h = r->next_h + row * hidden;
+    store_products(next_h, next_h, output_gates + row * stride, hidden);
   }
 }
 
@@ -215,18 +216,18 @@ MSD_INLINE void finish_lstm_units(const Recurrence *r, int64_t row, int64_t at, 
 }
 
 /* With one row, a panel of each gate is summed in registers, and finished from there. */
-MSD_INLINE void step_lstm_panel(const Recurrence *r, int64_t first) {
+MSD_INLINE void step_lstm_panel(const Recurrence *r, const float *h, int64_t first) {
   enum { PHASES = PANEL_VECTORS == 1 ? 2 : 1 };
   const int64_t hidden = r->hidden, gate_stride = hidden * hidden;
   const float *weights = matrix_from(r->weights, 0, first).data;
   vf sums[PHASES][PANEL_VECTORS][4] = {0};
   for (int64_t k = 0; k < hidden; k += PHASES) {
     UNROLLED for (int phase = 0; phase < PHASES; phase++) {
-      const vf h = vf_splat(r->h[k + phase]);
+      const vf factor = vf_splat(h[k + phase]);
       UNROLLED for (int gate = 0; gate < 4; gate++) {
         const float *row = weights + gate * gate_stride + (k + phase) * PANEL;
         UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
-          sums[phase][v][gate] = vf_fma(h, vf_load(row + v * LANES), sums[phase][v][gate]);
+          sums[phase][v][gate] = vf_fma(factor, vf_load(row + v * LANES), sums[phase][v][gate]);
         }
       }
     }
@@ -239,15 +240,15 @@ MSD_INLINE void step_lstm_panel(const Recurrence *r, int64_t first) {
   }
 }
 
-static void step_usual_lstm(const Recurrence *shared) {
+static void step_usual_lstm(const Recurrence *shared, const float *h) {
   const Recurrence local = *shared, *r = &local; /* stores cannot alias a copy */
   const int64_t hidden = r->hidden, stride = 4 * hidden;
   if (r->rows == 1 && hidden % PANEL == 0 && LANES > 4) {
     for (int64_t done = 0; done < hidden; done += PANEL) {
-      step_lstm_panel(r, r->is_odd_step ? hidden - PANEL - done : done);
+      step_lstm_panel(r, h, r->is_odd_step ? hidden - PANEL - done : done);
     }
   } else {
-    multiply_state(shared, r->h, r->weights, stride, r->gates, stride, NULL, NULL);
+    multiply_state(shared, h, r->weights, stride, r->gates, stride, NULL, NULL);
     for (int64_t row = 0; row < r->rows; row++) {
       for (int64_t at = 0; at < hidden; at += LANES) {
         const int count = (int)min_i64(LANES, hidden - at);
@@ -297,13 +298,31 @@ static void step_usual_gru(const Recurrence *shared) {
   }
 }
 
+/* Rounds to the 256 levels that span the floats and zero, as DynamicQuantizeLinear does. */
+static void round_to_bytes(float *to, const float *from, int64_t length) {
+  vf highs = vf_zero(), lows = vf_zero();
+  for (int64_t i = 0; i < length; i += LANES) {
+    const vf x = load_lanes(from + i, (int)min_i64(LANES, length - i));
+    highs = vf_select(x > highs, x, highs);
+    lows = vf_select(x < lows, x, lows);
+  }
+  const float below = vf_max_lanes(-lows), range = vf_max_lanes(highs) + below;
+  const float scale = range / 255 > 0 ? range / 255 : 1, zero = rintf(below / scale);
+  for (int64_t i = 0; i < length; i += LANES) {
+    const int count = (int)min_i64(LANES, length - i);
+    const vf level = (load_lanes(from + i, count) / scale + ROUNDING_SHIFT) - ROUNDING_SHIFT;
+    store_lanes(to + i, vf_clamp(level, -zero, 255 - zero) * scale, count);
+  }
+}
+
 static void take_step(const Recurrence *r) {
   if (r->cell == CELL_RNN) {
     step_rnn(r);
   } else if (r->cell < CELL_LSTM) {
-    r->is_usual ? step_usual_gru(r) : step_gru(r);
+    (r->is_usual ? step_usual_gru : step_gru)(r);
   } else {
-    r->is_usual ? step_usual_lstm(r) : step_lstm(r);
+    if (r->quantized_h) round_to_bytes(r->quantized_h, r->h, r->rows * r->hidden);
+    (r->is_usual ? step_usual_lstm : step_lstm)(r, r->quantized_h ? r->quantized_h : r->h);
   }
 }
 

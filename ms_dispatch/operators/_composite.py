@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch import operators
+from ms_dispatch.errors import UnsupportedError
 from ms_dispatch.graph import Expr, Spec, constant_spec, learn
-from ms_dispatch.operators.definition import operator
+from ms_dispatch.operators.definition import Array, operator
 
 #: `add(op, *inputs, **attributes)`, over arrays, Specs or the Values of a graph.
 #: A constant input is given as an array, and a size as an int or an Expr.
@@ -39,6 +40,26 @@ def composite(key: str) -> Callable[[Callable[..., Any]], None]:
 def described(x: Any) -> Any:
     """What has the dtype and shape of an array, a Spec or a Value."""
     return getattr(x, "spec", x)
+
+
+def int64s(*values: int) -> Array:
+    return np.array(values, np.int64)
+
+
+def number_like(x: Any, value: float) -> Array:
+    return np.array(value, described(x).dtype)
+
+
+def plus(add: Add, x: Any, addend: Any) -> Any:
+    """The sum, where the addend may have been left out."""
+    return x if addend is None else add("Add", x, addend)
+
+
+def refuse_any(**features: Any) -> None:
+    """Each feature is an input or an attribute, which must be left out or zero."""
+    for name, given in features.items():
+        if given is not None and not (isinstance(given, int) and given == 0):
+            raise UnsupportedError(f"its {name} is not supported")
 
 
 def _first(count: int, results: Any) -> Any:

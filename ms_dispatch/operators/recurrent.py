@@ -46,6 +46,7 @@ class _Cell(enum.IntEnum):
 #: Each op's number of gates, and its default activations.
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _DEFAULTS = {"RNN": ("Tanh",), "GRU": ("Sigmoid", "Tanh"), "LSTM": ("Sigmoid", "Tanh", "Tanh")}
+_QUANTIZED_STATE_LSTM = "ms_dispatch::QuantizedStateLSTM"
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
 #: Each activation's default alpha and beta, as far as it takes them. What they give is an
@@ -79,6 +80,8 @@ class _Layer:
     layout: int = 0
     linear_before_reset: int = 0
     input_forget: int = 0
+    #: Whether each step rounds the batch's state to 256 levels before it multiplies it.
+    quantizes_state: bool = False
 
     @property
     def cell(self) -> _Cell:
@@ -145,6 +148,19 @@ class _Layer:
         return tuple(pair[::-1] if self.layout else pair)
 
 
+def _layer(key: str, attributes: dict[str, Any]) -> _Layer:
+    is_quantized = key == _QUANTIZED_STATE_LSTM
+    return _Layer(op="LSTM" if is_quantized else key, quantizes_state=is_quantized, **attributes)
+
+
+def _rounded_to_bytes(h: Array) -> Array:
+    """As DynamicQuantizeLinear and then DequantizeLinear."""
+    least, most = np.fmin.reduce(h, None, initial=0), np.fmax.reduce(h, None, initial=0)
+    scale = (most - least) / 255 or 1
+    zero = np.rint(-least / scale)
+    return np.asarray(np.rint(h / scale).clip(-zero, 255 - zero) * scale)
+
+
 @record
 class _Direction:
     """The reference of a step, with one direction's weights."""
@@ -156,7 +172,8 @@ class _Direction:
     functions: list[Function]
 
     def step(self, projected: Array, h: Array, c: Array) -> State:
-        recurrent = h @ self.weights.T + self.bias
+        remembered = _rounded_to_bytes(h) if self.layer.quantizes_state else h
+        recurrent = remembered @ self.weights.T + self.bias
         if self.layer.op == "RNN":
             return self._gate(0, projected + recurrent), c
         if self.layer.op == "GRU":
@@ -193,7 +210,7 @@ def _run(layer: _Layer, *inputs: Any) -> tuple[Array, ...]:
     """The reference of all three ops."""
     specs = layer.shapes(*inputs)
     wide = [None if each is None else widened(each) for each in inputs]
-    x, w, r, b, lengths, initial_h, initial_c, p = (*wide, None, None)[:8]
+    x, w, r, b, lengths, initial_h, initial_c, p = (*wide, *[None] * 5)[:8]
     assert x is not None and w is not None and r is not None
     x = x.swapaxes(0, layer.layout)
     (steps, batch, _), (directions, width, hidden) = x.shape, r.shape
@@ -225,7 +242,7 @@ def _run(layer: _Layer, *inputs: Any) -> tuple[Array, ...]:
 
 
 def _rule(op: str) -> Callable[..., tuple[Spec, ...]]:
-    return lambda *inputs, **attributes: _Layer(op=op, **attributes).shapes(*inputs)
+    return lambda *inputs, **attributes: _layer(op, attributes).shapes(*inputs)
 
 
 @operator("RNN", shape=_rule("RNN"), operands=(4,))
@@ -239,7 +256,7 @@ def rnn(
     **attributes: Any,
 ) -> tuple[Array, ...]:
     """A plain recurrent layer: every step's state, and the last."""
-    return _run(_Layer(op="RNN", **attributes), x, w, r, b, sequence_lens, initial_h)
+    return _run(_layer("RNN", attributes), x, w, r, b, sequence_lens, initial_h)
 
 
 @operator("GRU", shape=_rule("GRU"), operands=(4,))
@@ -253,7 +270,7 @@ def gru(
     **attributes: Any,
 ) -> tuple[Array, ...]:
     """A layer of gated recurrent units: every step's state, and the last."""
-    return _run(_Layer(op="GRU", **attributes), x, w, r, b, sequence_lens, initial_h)
+    return _run(_layer("GRU", attributes), x, w, r, b, sequence_lens, initial_h)
 
 
 @operator("LSTM", shape=_rule("LSTM"), operands=(4,))
@@ -269,12 +286,18 @@ def lstm(
     **attributes: Any,
 ) -> tuple[Array, ...]:
     """A long short-term memory: every step's state, the last, and the last cell."""
-    layer = _Layer(op="LSTM", **attributes)
+    layer = _layer("LSTM", attributes)
     return _run(layer, x, w, r, b, sequence_lens, initial_h, initial_c, p)
 
 
+@operator("ms_dispatch::QuantizedStateLSTM", shape=_rule(_QUANTIZED_STATE_LSTM), operands=(4,))
+def quantized_state_lstm(*inputs: Array | None, **attributes: Any) -> tuple[Array, ...]:
+    """An LSTM that quantises the state of its whole batch afresh for each step's product."""
+    return _run(_layer(_QUANTIZED_STATE_LSTM, attributes), *inputs)
+
+
 def _has_native_activations(op: str, *inputs: Any, **attributes: Any) -> bool:
-    functions = _Layer(op=op, **attributes).functions()
+    functions = _layer(op, attributes).functions()
     return all(isinstance(f, Epilogue) for direction in functions for f in direction)
 
 
@@ -296,7 +319,7 @@ def _project(task: Lowering, x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
 
 
 def lower_recurrent(task: Lowering, *inputs: Any, **attributes: Any) -> tuple[Tensor, ...]:
-    layer = _Layer(op=task.node.op, **attributes)
+    layer = _layer(task.node.op, attributes)
     x, w, r, *optional = inputs
     b, lengths, initial_h, initial_c, p = (*optional, *[None] * 5)[:5]
     outputs = layer.shapes(*inputs)
@@ -314,6 +337,7 @@ def lower_recurrent(task: Lowering, *inputs: Any, **attributes: Any) -> tuple[Te
     y = task.allocate(x.dtype, outputs[0].shape, None if layer.layout else (0, 2, 1, 3))
     states = [task.allocate(x.dtype, spec.shape) for spec in outputs[1:]]
     params = [int(layer.cell), layer.reversals.count(False), layer.bound]
+    params.append(int(layer.quantizes_state))
     for functions in layer.functions():
         for function in [*functions, UNCHANGED, UNCHANGED][:3]:
             assert isinstance(function, Epilogue)
@@ -353,3 +377,4 @@ def _register(op: Operator) -> None:
 _register(rnn)
 _register(gru)
 _register(lstm)
+_register(quantized_state_lstm)

@@ -1,4 +1,4 @@
-"""The com.microsoft ops that onnxruntime's optimisers write into a transformer encoder.
+"""The com.microsoft ops that onnxruntime's optimisers write into a transformer.
 
 Each is taken apart into ONNX's own ops, which are then fused as in any other model.
 """
@@ -12,29 +12,18 @@ import numpy as np
 
 from ms_dispatch.errors import ShapeError, UnsupportedError
 from ms_dispatch.graph.dtypes import number_of
-from ms_dispatch.operators._composite import Add, composite, described
+from ms_dispatch.operators._composite import (
+    Add,
+    composite,
+    described,
+    int64s,
+    number_like,
+    plus,
+    refuse_any,
+)
 from ms_dispatch.operators.rules import describe
 
-_INT32 = number_of(np.dtype(np.int32))
-
-
-def _ints(*values: int) -> Any:
-    return np.array(values, np.int64)
-
-
-def _number(value: float, like: Any) -> Any:
-    return np.array(value, described(like).dtype)
-
-
-def _plus(add: Add, x: Any, addend: Any) -> Any:
-    return x if addend is None else add("Add", x, addend)
-
-
-def _refuse_any(**features: Any) -> None:
-    """Each feature is an input or an attribute, which must be left out or zero."""
-    for name, given in features.items():
-        if given is not None and not (isinstance(given, int) and given == 0):
-            raise UnsupportedError(f"its {name} is not supported")
+_INT32, _FLOAT32 = number_of(np.dtype(np.int32)), number_of(np.dtype(np.float32))
 
 
 def _positions(add: Add, x: Any) -> Any:
@@ -59,13 +48,13 @@ def bias_gelu(add: Add, x: Any, bias: Any) -> Any:
 @composite("com.microsoft::FastGelu")
 def fast_gelu(add: Add, x: Any, bias: Any = None) -> Any:
     """The GELU of `x + bias`, approximated with tanh."""
-    return add("Gelu", _plus(add, x, bias), approximate="tanh")
+    return add("Gelu", plus(add, x, bias), approximate="tanh")
 
 
 @composite("com.microsoft::QuickGelu")
 def quick_gelu(add: Add, x: Any, *, alpha: float = 1.702) -> Any:
     """`x * sigmoid(alpha * x)`."""
-    return add("Mul", x, add("Sigmoid", add("Mul", x, _number(alpha, x))))
+    return add("Mul", x, add("Sigmoid", add("Mul", x, number_like(x, alpha))))
 
 
 def _transposed(add: Add, x: Any, wanted: int) -> Any:
@@ -79,8 +68,8 @@ def _transposed(add: Add, x: Any, wanted: int) -> Any:
 def fused_matmul(add: Add, a: Any, b: Any, *, alpha: float = 1.0, **flags: int) -> Any:
     """`alpha * a @ b`, after `transA` and `transB` have swapped their last two axes."""
     a, b = _transposed(add, a, flags.pop("transA", 0)), _transposed(add, b, flags.pop("transB", 0))
-    _refuse_any(**flags)
-    return add("Mul", add("MatMul", a, b), _number(alpha, a))
+    refuse_any(**flags)
+    return add("Mul", add("MatMul", a, b), number_like(a, alpha))
 
 
 @composite("com.microsoft::MatMulIntegerToFloat")
@@ -95,7 +84,7 @@ def matmul_integer_to_float(
     bias: Any = None,
 ) -> Any:
     """The real product of two quantised matrices, plus a bias."""
-    return _plus(add, _integer_product(add, a, b, a_scale, b_scale, a_zero, b_zero), bias)
+    return plus(add, _integer_product(add, a, b, a_scale, b_scale, a_zero, b_zero), bias)
 
 
 def _integer_product(add: Add, a: Any, b: Any, a_scale: Any, b_scale: Any, *zeros: Any) -> Any:
@@ -109,7 +98,7 @@ def dynamic_quantize_matmul(
 ) -> Any:
     """Quantises `a` by its range, multiplies it by the quantised `b`, and adds a bias."""
     a, a_scale, a_zero = add("DynamicQuantizeLinear", a)
-    return _plus(add, _integer_product(add, a, b, a_scale, b_scale, a_zero, b_zero), bias)
+    return plus(add, _integer_product(add, a, b, a_scale, b_scale, a_zero, b_zero), bias)
 
 
 @composite("com.microsoft::SkipLayerNormalization")
@@ -124,10 +113,29 @@ def skip_layer_normalization(
     epsilon: float = 1e-12,
 ) -> Any:
     """Normalises `x + bias + skip`. Further outputs: its mean, its inverse deviation, itself."""
-    total = add("Add", _plus(add, x, bias), skip)
+    total = add("Add", plus(add, x, bias), skip)
     # The statistics come from a node of their own, which is dead unless they are read.
     _, *statistics = add("LayerNormalization", total, gamma, epsilon=epsilon, num_outputs=3)
     return add("LayerNormalization", total, gamma, beta, epsilon=epsilon), *statistics, total
+
+
+@composite("SimplifiedLayerNormalization")
+def simplified_layer_normalization(add: Add, x: Any, scale: Any, **attributes: Any) -> Any:
+    """onnxruntime's name for RMSNormalization, which it writes into ONNX's own domain."""
+    return add("RMSNormalization", x, scale, **attributes)
+
+
+@composite("com.microsoft::SkipSimplifiedLayerNormalization")
+def skip_simplified_layer_normalization(
+    add: Add, x: Any, skip: Any, gamma: Any, bias: Any = None, *, epsilon: float = 1e-12
+) -> Any:
+    """The RMS norm of `x + bias + skip`. Further outputs: zeros, the norm's factor, the sum."""
+    total = add("Add", plus(add, x, bias), skip)
+    wide = add("Cast", total, to=_FLOAT32)
+    mean_square = add("ReduceMean", add("Mul", wide, wide), int64s(-1))
+    factor = add("Reciprocal", add("Sqrt", add("Add", mean_square, number_like(wide, epsilon))))
+    zeros = add("Cast", add("Less", factor, factor), to=_FLOAT32)
+    return add("RMSNormalization", total, gamma, epsilon=epsilon), zeros, factor, total
 
 
 @composite("com.microsoft::EmbedLayerNormalization")
@@ -179,8 +187,8 @@ def quantized_embed_layer_normalization(
 
 def _mask_lengths(add: Add, ids: Any, mask: Any) -> Any:
     """The number of ones in each row. Without a mask it is zero."""
-    present = add("Less", ids, ids) if mask is None else add("Equal", mask, _number(1, mask))
-    return add("ReduceSum", add("Cast", present, to=_INT32), _ints(1), keepdims=0)
+    present = add("Less", ids, ids) if mask is None else add("Equal", mask, number_like(mask, 1))
+    return add("ReduceSum", add("Cast", present, to=_INT32), int64s(1), keepdims=0)
 
 
 def _seen_keys(add: Add, mask: Any, keys: Any) -> Any:
@@ -189,10 +197,10 @@ def _seen_keys(add: Add, mask: Any, keys: Any) -> Any:
     if len(shape) not in (1, 2, 3) or shape[0] != batch:
         raise UnsupportedError(f"a mask of {describe(shape)} is not supported")
     if len(shape) == 1:
-        lengths = add("Unsqueeze", mask, _ints(1, 2, 3))
+        lengths = add("Unsqueeze", mask, int64s(1, 2, 3))
         return add("Less", add("Cast", _positions(add, keys), to=_INT32), lengths)
-    axes = _ints(1, 2) if len(shape) == 2 else _ints(1)
-    return add("Greater", add("Unsqueeze", mask, axes), _number(0, mask))
+    axes = int64s(1, 2) if len(shape) == 2 else int64s(1)
+    return add("Greater", add("Unsqueeze", mask, axes), number_like(mask, 0))
 
 
 def _attend(
@@ -208,14 +216,14 @@ def _attend(
     **others: Any,
 ) -> Any:
     """Attention over queries, keys and values of [batch, positions, heads * width]."""
-    _refuse_any(**others)
+    refuse_any(**others)
     q, k, v = parts
     if any(described(x).ndim != 3 for x in parts):
         raise UnsupportedError("queries, keys and values are supported with a rank of 3 only")
     if mask is not None:
         lowest = float(np.finfo(np.float16).min) if described(q).dtype == np.float16 else -np.inf
-        hidden = _number(max(mask_filter_value, lowest), q)
-        bias = _plus(add, add("Where", _seen_keys(add, mask, k), _number(0, q), hidden), bias)
+        hidden = number_like(q, max(mask_filter_value, lowest))
+        bias = plus(add, add("Where", _seen_keys(add, mask, k), number_like(q, 0), hidden), bias)
     options = {"q_num_heads": num_heads, "kv_num_heads": num_heads, "is_causal": unidirectional}
     return add("Attention", q, k, v, bias, **options, **({"scale": scale} if scale else {}))
 
@@ -224,7 +232,7 @@ def _thirds(add: Add, joined: Any, sizes: Sequence[int] | None = None) -> Any:
     width = int(described(joined).shape[-1])
     if not sizes and width % 3 != 0:
         raise ShapeError(f"{width} columns do not split into queries, keys and values")
-    return add("Split", joined, _ints(*sizes or [width // 3] * 3), axis=-1, num_outputs=3)
+    return add("Split", joined, int64s(*sizes or [width // 3] * 3), axis=-1, num_outputs=3)
 
 
 @composite("com.microsoft::Attention")
@@ -242,8 +250,8 @@ def attention(
     **options: Any,
 ) -> Any:
     """Self-attention, with the projection to queries, keys and values. It takes no past."""
-    _refuse_any(past=past, past_sequence_length=past_sequence_length)
-    parts = _thirds(add, _plus(add, add("MatMul", x, weights), bias), qkv_hidden_sizes)
+    refuse_any(past=past, past_sequence_length=past_sequence_length)
+    parts = _thirds(add, plus(add, add("MatMul", x, weights), bias), qkv_hidden_sizes)
     return _attend(add, parts, mask, attention_bias, **options)
 
 
@@ -262,6 +270,31 @@ def quantized_attention(
     **options: Any,
 ) -> Any:
     """As Attention, with a projection of quantised matrices."""
-    _refuse_any(past=past)
+    refuse_any(past=past)
     product = _integer_product(add, x, weights, x_scale, weights_scale, x_zero, weights_zero)
     return _attend(add, _thirds(add, add("Add", product, bias)), mask, None, **options)
+
+
+@composite("com.microsoft::MultiHeadAttention")
+def multi_head_attention(
+    add: Add,
+    q: Any,
+    k: Any = None,
+    v: Any = None,
+    bias: Any = None,
+    mask: Any = None,
+    attention_bias: Any = None,
+    *cache: Any,
+    **options: Any,
+) -> Any:
+    """Attention over separate queries, keys and values, each with its part of the bias."""
+    refuse_any(past=next((each for each in cache if each is not None), None))
+    if k is None or v is None:
+        raise UnsupportedError("packed queries, keys and values are not supported")
+    if options.get("unidirectional") and described(q).shape[1] != described(k).shape[1]:
+        raise UnsupportedError("it is unidirectional for as many queries as keys only")
+    parts = [q, k, v]
+    if bias is not None:
+        shares = _thirds(add, bias, [int(described(x).shape[-1]) for x in parts])
+        parts = [add("Add", x, share) for x, share in zip(parts, shares, strict=True)]
+    return _attend(add, parts, mask, attention_bias, **options)

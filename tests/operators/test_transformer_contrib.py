@@ -39,6 +39,9 @@ CASES = [
     ("DynamicQuantizeMatMul", "x qw scale qw_zero bias3", "y", {}),
     ("SkipLayerNormalization", "x skip gamma", "y", {}),
     ("SkipLayerNormalization", "x skip gamma beta bias", "y _ _ sum", {"epsilon": 0.1}),
+    ("SimplifiedLayerNormalization", "x gamma", "y", {"epsilon": 0.1, "axis": -1}),
+    ("SkipSimplifiedLayerNormalization", "x skip gamma", "y", {}),
+    ("SkipSimplifiedLayerNormalization", "x skip gamma bias", "y _ _ sum", {"epsilon": 0.1}),
     ("EmbedLayerNormalization", "ids mask table places table gamma beta mask", "y n sum", {}),
     ("EmbedLayerNormalization", "ids _ table places _ gamma beta _ mask", "y n", {}),
     (
@@ -52,6 +55,9 @@ CASES = [
     ("Attention", "x w bias3 mask _ scores", "y", {"mask_filter_value": -2.0}),
     ("Attention", "x w bias3 square", "y", {"qkv_hidden_sizes": [18, 18, 36]}),
     ("QAttention", "qx qw bias3 scale scales mask zero", "y", {}),
+    ("MultiHeadAttention", "x skip skip", "y", {"unidirectional": 1}),
+    ("MultiHeadAttention", "x skip x bias3 mask scores", "y", {"scale": 0.2}),
+    ("MultiHeadAttention", "x skip x _ lengths", "y", {}),
 ]
 
 
@@ -76,7 +82,8 @@ def one_node(op, inputs, outputs, attributes):
     kinds = {name: (x.dtype, [None] * x.ndim) for name, x in feeds[0].items()}
     constants = {name: x for name, x in CONSTANTS.items() if name in names}
     heads = {"num_heads": HEADS} if "Attention" in op else {}
-    fused = node(f"com.microsoft::{op}", inputs, outputs, **attributes, **heads)
+    domain = "" if op == "SimplifiedLayerNormalization" else "com.microsoft::"
+    fused = node(domain + op, inputs, outputs, **attributes, **heads)
     return model([fused], kinds, constants, outputs.replace("_ ", "")), feeds
 
 
@@ -94,6 +101,8 @@ def test_matches_onnxruntime(case, target):
         (("Attention", "x w bias3 _ skip", "y", {}), "past"),
         (("Attention", "x w bias3", "y", {"do_rotary": 1}), "do_rotary"),
         (("Attention", "x w bias3", "y present", {}), "outputs"),
+        (("MultiHeadAttention", "x", "y", {}), "packed"),
+        (("MultiHeadAttention", "x x x _ _ _ skip skip", "y", {}), "past"),
         (("FusedMatMul", "x skip", "y", {"transBatchA": 1}), "transBatchA"),
     ],
 )

@@ -1,0 +1,143 @@
+"""The com.microsoft layers that come with an activation, or with compressed weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.errors import ShapeError, UnsupportedError
+from ms_dispatch.graph.dtypes import number_of
+from ms_dispatch.operators._composite import (
+    Add,
+    composite,
+    described,
+    int64s,
+    number_like,
+    plus,
+    refuse_any,
+)
+from ms_dispatch.operators.rules import describe
+
+#: The attributes that each activation takes its parameters as.
+_ACTIVATIONS = {
+    "Relu": (),
+    "Sigmoid": (),
+    "Tanh": (),
+    "Softplus": (),
+    "Softsign": (),
+    "Elu": ("alpha",),
+    "LeakyRelu": ("alpha",),
+    "ThresholdedRelu": ("alpha",),
+    "HardSigmoid": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+}
+
+
+def _activated(add: Add, x: Any, activation: str, **attributes: float) -> Any:
+    if activation and activation not in _ACTIVATIONS:
+        raise UnsupportedError(f"the activation {activation!r} is not supported")
+    return add(activation, x, **attributes) if activation else x
+
+
+@composite("com.microsoft::FusedConv")
+def fused_conv(
+    add: Add,
+    x: Any,
+    w: Any,
+    b: Any = None,
+    z: Any = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    **attributes: Any,
+) -> Any:
+    """The activation of a Conv plus `z`."""
+    y = plus(add, add("Conv", x, w, b, **attributes), z)
+    if activation == "Clip":
+        return add("Clip", y, *(number_like(x, bound) for bound in activation_params[:2]))
+    named = zip(_ACTIVATIONS.get(activation, ()), activation_params, strict=False)
+    return _activated(add, y, activation, **dict(named))
+
+
+@composite("com.microsoft::FusedGemm")
+def fused_gemm(
+    add: Add, a: Any, b: Any, c: Any = None, *, activation: str = "", **attributes: Any
+) -> Any:
+    """The activation of a Gemm. Its own attributes have the prefix `activation_`."""
+    own = [name for name in attributes if name.startswith("activation_")]
+    parameters = {name.removeprefix("activation_"): attributes.pop(name) for name in own}
+    return _activated(add, add("Gemm", a, b, c, **attributes), activation, **parameters)
+
+
+def _as_type_of(add: Add, x: Any, like: Any) -> Any:
+    return add("Cast", x, to=number_of(described(like).dtype))
+
+
+def _first_columns(add: Add, x: Any, count: int) -> Any:
+    return add("Slice", x, int64s(0), int64s(count), int64s(1))
+
+
+def _unpacked(add: Add, packed: Any, bits: int, rows: int, columns: int) -> Any:
+    """The numbers in rows of bytes, which hold the first in their lowest bits."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    each = add("BitShift", add("Reshape", packed, int64s(-1, 1)), shifts, direction="RIGHT")
+    numbers = add("BitwiseAnd", each, np.array(2**bits - 1, np.uint8))
+    return _first_columns(add, add("Reshape", numbers, int64s(rows, -1)), columns)
+
+
+@composite("com.microsoft::MatMulNBits")
+def matmul_n_bits(
+    add: Add,
+    a: Any,
+    b: Any,
+    scales: Any,
+    zero_points: Any = None,
+    g_idx: Any = None,
+    bias: Any = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+    **others: Any,
+) -> Any:
+    """A product with weights of a few bits, scaled in blocks. They are expanded to floats."""
+    refuse_any(g_idx=g_idx, **others)
+    if bits not in (2, 4, 8) or block_size < 1:
+        raise UnsupportedError(f"blocks of {block_size} numbers of {bits} bits are not supported")
+    blocks = -(-K // block_size)
+    by_block, per_block = int64s(N, blocks, block_size), int64s(N, blocks, 1)
+    if zero_points is None:
+        zeros = number_like(scales, 2 ** (bits - 1))
+    else:
+        if described(zero_points).dtype == np.uint8:
+            zero_points = _unpacked(add, zero_points, bits, N, blocks)
+        zeros = add("Reshape", _as_type_of(add, zero_points, scales), per_block)
+    levels = add("Reshape", _unpacked(add, b, bits, N, blocks * block_size), by_block)
+    steps = add("Sub", _as_type_of(add, levels, scales), zeros)
+    weights = add("Reshape", add("Mul", steps, add("Reshape", scales, per_block)), int64s(N, -1))
+    return plus(add, add("MatMul", a, add("Transpose", _first_columns(add, weights, K))), bias)
+
+
+def _recurrent_weights(add: Add, levels: Any, scale: Any, zero: Any) -> Any:
+    """As LSTM takes them. Each direction, or each of its columns, has a scale and a zero point."""
+    shape = described(levels).shape
+    if len(shape) != 3 or scale is None or zero is None:
+        raise ShapeError(f"weights of {describe(shape)} need a rank of 3, scales and zero points")
+    scale, zero = (add("Reshape", x, int64s(int(shape[0]), 1, -1)) for x in (scale, zero))
+    steps = add("Sub", _as_type_of(add, levels, scale), _as_type_of(add, zero, scale))
+    return add("Transpose", add("Mul", steps, scale), perm=(0, 2, 1))
+
+
+@composite("com.microsoft::DynamicQuantizeLSTM")
+def dynamic_quantize_lstm(add: Add, x: Any, *inputs: Any, **attributes: Any) -> Any:
+    """An LSTM with quantised weights, which quantises its input and each state by their ranges."""
+    if len(inputs) != 11:
+        raise ShapeError(f"it takes 12 inputs, not {1 + len(inputs)}")
+    w, r, *optional, w_scale, w_zero, r_scale, r_zero = inputs
+    x = add("DequantizeLinear", *add("DynamicQuantizeLinear", x))
+    w, r = _recurrent_weights(add, w, w_scale, w_zero), _recurrent_weights(add, r, r_scale, r_zero)
+    return add("ms_dispatch::QuantizedStateLSTM", x, w, r, *optional, **attributes)
