@@ -109,6 +109,8 @@ MSD_INLINE void move_tile_of(const Cursor *cursor, char *tile, char *slot, int64
       copy_run(is_output ? tile : slot, is_output ? slot : tile, columns * width, width);
     } else if (is_output) {
       for (int64_t i = 0; i < columns; i++) memcpy(tile + i * stride, slot + i * width, width);
+    } else if (width == 4 && stride == 8) { /* a part of complex numbers, and worth vectors */
+      for (int64_t i = 0; i < columns; i++) memcpy(slot + i * 4, tile + i * 8, 4);
     } else if (stride == 0) {
       fill(slot, pattern_of(tile, width), columns * width);
     } else {

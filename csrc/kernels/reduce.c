@@ -36,8 +36,26 @@ MSD_INLINE void fold_full_tile(Fold fold, Patch patch, Partials *result) {
   for (int i = 0; i < FOLD_CHAINS; i++) result->vectors[i] = chains[i];
 }
 
+/* LANES gapless rows of a few floats. `length` is a constant, so the gathering becomes shuffles. */
+MSD_INLINE vf fold_tiny_rows(Fold fold, const float *x, int length) {
+  float columns[4][LANES];
+#pragma GCC unroll 1
+  for (int row = 0; row < LANES; row++) {
+    for (int i = 0; i < length; i++) columns[i][row] = x[row * length + i];
+  }
+  vf total = vf_splat(fold_identity(fold));
+  for (int i = 0; i < length; i++) total = fold_take(fold, total, vf_load(columns[i]));
+  return total;
+}
+
 MSD_INLINE void fold_short_patch(Fold fold, Patch patch, Partials *result) {
-  if (patch.rows) {
+  const int64_t gapless =
+      patch.rows == LANES && patch.row_stride == patch.length ? patch.length : 0;
+  if (gapless >= 2 && gapless <= 4) {
+    result->vectors[0] = gapless == 2   ? fold_tiny_rows(fold, patch.x, 2)
+                         : gapless == 3 ? fold_tiny_rows(fold, patch.x, 3)
+                                        : fold_tiny_rows(fold, patch.x, 4);
+  } else if (patch.rows) {
     vf rows[LANES];
     for (int row = 0; row < patch.rows; row++) {
       rows[row] = fold_run(fold, patch.x + row * patch.row_stride, patch.length);

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.fusing import assert_routes_agree, kernels
+from tests.support.fusing import assert_routes_agree, kernels, model_of
 from tests.support.models import assert_same, model, node, open_session, random
 
 LAST_AXIS = {"last": [-1]}
@@ -138,3 +138,14 @@ def test_a_value_cut_into_many_slices_is_left_whole():
     nodes.append(node("Max", [f"s{i}" for i in range(count)], "y"))
     constants = {f"at{i}": [2 * i] for i in range(count + 1)}
     assert fused_kernels(nodes, {"x": random(2 * count)}, constants)[0] == "exp"
+
+
+@pytest.mark.parametrize("keepdims", [0, 1])
+@pytest.mark.parametrize("op", ["ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin"])
+def test_many_short_rows_are_reduced_column_by_column(op, keepdims):
+    x = random(5, 30, 3)
+    x[0, 0, 0] = x[1, 1, 2] = np.nan
+    text = f"{op}((x * gain + bias) ** 2, axes, keepdims={keepdims})"
+    net = model_of(text, {"x": x}, gain=random(30, 1), bias=random(3), axes=[-1])
+    (task,) = assert_routes_agree(net, {"x": x}).explain().tasks
+    assert task.kernel.startswith("fused") and "Reduce" not in task.reason

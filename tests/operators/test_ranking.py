@@ -12,7 +12,7 @@ from tests.support.models import assert_same, model, node, open_session, random,
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "int64", "uint64"])
 def test_top_k_puts_the_lower_index_first_among_equals(largest, dtype):
     x = np.random.default_rng(0).integers(-20, 20, (5, 301)).astype(dtype)
-    for k, axis in ((0, 1), (1, 1), (17, 1), (301, 1), (3, 0)):
+    for k, axis in ((0, 1), (1, 1), (17, 1), (130, 1), (301, 1), (3, 0)):
         check_op("TopK", x, [k], axis=axis, largest=largest, threads=(1,))
 
 
@@ -22,6 +22,16 @@ def test_top_k_ranks_nan_above_everything(largest):
     x[0, [0, 150]], x[1, 100:], x[2, :195] = np.nan, np.inf, np.nan
     _, indices = check_op("TopK", x, [7], largest=largest)
     assert ({0, 150} <= set(indices[0])) == bool(largest)
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+def test_top_k_of_many_from_rows_in_any_order(largest):
+    x = random(4, 3001)
+    x[1].sort()
+    x[2] = -x[1]
+    x[3, ::7], x[3, 1::7], x[3, 2::7] = np.nan, 0.0, -0.0
+    check_op("TopK", x, [500], largest=largest)
+    check_op("TopK", x.T.copy(), [128], axis=0, largest=largest, threads=(1,))
 
 
 def test_top_k_on_threads_and_any_strides():

@@ -22,7 +22,17 @@ def near_one(*shape, dtype=np.float32):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_rows_and_columns_of_every_tail(kind, dtype):
     rtol = 2e-5 if dtype == np.float32 else 1e-12
-    for shape in [(3, 1), (2, 15), (5, 67), (131, 17), (70, 64), (1, 4099)]:
+    for shape in [
+        (3, 1),
+        (17, 2),
+        (33, 3),
+        (16, 4),
+        (2, 15),
+        (5, 67),
+        (131, 17),
+        (70, 64),
+        (1, 4099),
+    ]:
         for axis in (0, 1):
             check_op(
                 f"Reduce{kind}", near_one(*shape, dtype=dtype), [axis], rtol=rtol, threads=(1,)

@@ -22,7 +22,7 @@ NEEDED_OPS = {
     "products": (*_PRODUCTS, "Gather"),
     "quantized": (*_QUANTIZED, "ms_dispatch::IntegerConv", "ms_dispatch::IntegerMatMul"),
     "quantized_layers": (*_QUANTIZED, "MaxPool"),
-    "slices": ("Slice", "Split"),
+    "slices": ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Slice", "Split"),
     "softmax": ("ReduceMax",),
     "subnormals": _CONVOLUTIONS,
 }

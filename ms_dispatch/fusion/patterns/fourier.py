@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.fusion.rewriting import Editor, Stage, is_fusable, rewrite
-from ms_dispatch.graph import Node, Value
-from ms_dispatch.operators.rules import Array, frozen
+from ms_dispatch.graph import Node
+from ms_dispatch.operators.rules import Array, constant, frozen
 
 #: Shorter filters, and lengths with other prime factors, are as fast as a matrix product.
 _SHORTEST, _FACTORS = 64, (2, 3, 5, 7)
@@ -20,13 +20,14 @@ _ROUNDING = 2 * float(np.finfo(np.float32).eps)
 
 
 @rewrite("Conv", stage=Stage.NAMED)
-def convolution_with_waves(g: Editor, node: Node) -> Value | None:
+def convolution_with_waves(g: Editor, node: Node) -> Any:
     """The cosines and the sines are the two halves of its filters, or it and another's."""
-    if not _has_a_wave_per_bin(g, node):
+    x = node.inputs[0]
+    if x is None or not _has_a_wave_per_bin(g, node):
         return None
-    twins = [other for other in g.consumers(node.inputs[0]) if _is_twin(g, node, other)]
+    twins = [other for other in g.consumers(x) if _is_twin(g, node, other)]
     for convs in ([node], *([node, twin] for twin in twins), *([twin, node] for twin in twins)):
-        filters = np.concatenate([g.spec(conv.inputs[1]).value[:, 0] for conv in convs])
+        filters = np.concatenate([constant(g.spec(conv.inputs[1]))[:, 0] for conv in convs])
         sign = _sign_of_sines(filters)
         if sign and not _takes_a_phase(g):
             return _replace(g, node, convs, filters[0], sign)
