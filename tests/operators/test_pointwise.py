@@ -28,9 +28,6 @@ from tests.support.models import (
     run_onnxruntime,
 )
 
-#: onnxruntime does not implement these; ONNX's node tests are their outside oracle.
-UNKNOWN_TO_ONNXRUNTIME = ("Expm1", "Log1p", "Swish", "SwiGLU", "GeGLU")
-
 
 def test_every_formula_has_a_case():
     with_formula = {operator.key for operator in operators.load_all() if operator.formula}
@@ -50,8 +47,8 @@ def test_native_matches_reference(case):
         check_op(case.op, *inputs, rtol=rtol, atol=atol, threads=(1,), **case.attributes or {})
 
 
-@pytest.mark.parametrize("case", [c for c in CASES if c.op not in UNKNOWN_TO_ONNXRUNTIME], ids=str)
-def test_reference_matches_onnxruntime(case):
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_reference_matches_an_outside_oracle(case):
     dtype = "uint32" if case.op == "BitShift" else case.dtypes[0]
     attributes = case.attributes or {}
     if case.op == "Mod" and not attributes:
@@ -63,7 +60,9 @@ def test_reference_matches_onnxruntime(case):
         inputs = [abs(inputs[0])]
     feeds = dict(zip("abc", inputs, strict=False))
     net = model([node(case.op, list(feeds), "y", **attributes)], feeds)
-    assert_same([expected(case, inputs)], run_onnxruntime(net, feeds), 1e-5, 1e-6)
+    with np.errstate(all="ignore"):
+        want = [case.oracle(*inputs, **attributes)] if case.oracle else run_onnxruntime(net, feeds)
+    assert_same([expected(case, inputs)], want, 1e-5, 1e-6)
 
 
 @pytest.mark.parametrize(
