@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
 from typing import Any
 
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Spec
+from ms_dispatch.operators._normalizing import mean_over
 from ms_dispatch.operators._widening import at_least_float32, cast, require_float, widened
 from ms_dispatch.operators.definition import (
     Array,
@@ -57,10 +57,9 @@ def mean_variance_normalization(
     """Standardises over `axes`. `epsilon` is added to the deviation, not to the variance."""
     require_float(x)
     axes = normalize_axes(axes, x.ndim) or tuple(range(x.ndim))
-    wide, count = widened(x), prod(x.shape[axis] for axis in axes)
     with np.errstate(all="ignore"):
-        deviation = wide - wide.sum(axes, keepdims=True) / count
-        variance = (deviation * deviation).sum(axes, keepdims=True) / count
+        deviation = widened(x) - mean_over(widened(x), axes)
+        variance = mean_over(deviation * deviation, axes)
         return np.asarray(deviation / (np.sqrt(variance) + epsilon)).astype(x.dtype)
 
 

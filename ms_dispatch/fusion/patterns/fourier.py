@@ -106,7 +106,7 @@ def _replace(g: Editor, node: Node, convs: list[Node], window: Array, sign: int)
         x = g.add("Pad", x, [0, 0, before, 0, 0, after])
     spectra = g.add("STFT", g.add("Squeeze", x, [1]), g.constant(step, np.int64), window.copy())
     if sign > 0:
-        spectra = g.add("Mul", spectra, np.float32([1, -1]))
+        spectra = g.add("Mul", spectra, np.array([1, -1], np.float32))
     parts = g.add("Transpose", spectra, perm=(0, 3, 2, 1))
     if len(convs) == 1:
         return g.add("Reshape", parts, list(g.spec(node.outputs[0]).shape))

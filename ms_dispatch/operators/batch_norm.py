@@ -1,0 +1,107 @@
+"""BatchNormalization, by stored statistics."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.errors import UnsupportedError
+from ms_dispatch.graph import Spec, constant_of
+from ms_dispatch.operators._normalizing import (
+    affine,
+    build_affine,
+    channel_shape,
+    check_per_channel,
+    mean_over,
+)
+from ms_dispatch.operators._widening import at_least_float32, cast, require_float, widened
+from ms_dispatch.operators.definition import Array, Builder, operator
+
+
+def _batch_norm_shape(
+    x: Spec, scale: Spec, bias: Spec, mean: Spec, var: Spec, *, training_mode: int = 0, **_: Any
+) -> tuple[Spec, ...]:
+    check_per_channel(x, scale, bias, mean, var)
+    return tuple(
+        Spec(each.dtype, each.shape) for each in (x, mean, var)[: 3 if training_mode else 1]
+    )
+
+
+@operator("BatchNormalization", shape=_batch_norm_shape)
+def batch_normalization(
+    x: Array,
+    scale: Array,
+    bias: Array,
+    mean: Array,
+    var: Array,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> Any:
+    """Standardises each channel. In training mode, also gives the updated `mean` and `var`."""
+    require_float(x)
+    check_per_channel(x, scale, bias, mean, var)
+    spread, wide = (-1, *[1] * (x.ndim - 2)), widened(x)
+    centre, variance = widened(mean).reshape(spread), widened(var).reshape(spread)
+    with np.errstate(all="ignore"):
+        if training_mode:
+            axes = [axis for axis in range(x.ndim) if axis != 1]
+            centre = mean_over(wide, axes)
+            variance = mean_over((wide - centre) ** 2, axes)
+        unit = (wide - centre) / np.sqrt(variance + epsilon)
+    y = affine(unit, scale.reshape(spread), bias.reshape(spread), x.dtype)
+    if not training_mode:
+        return y
+    return y, *(
+        (widened(stored) * momentum + current.ravel() * (1 - momentum)).astype(stored.dtype)
+        for stored, current in ((mean, centre), (var, variance))
+    )
+
+
+@batch_normalization.upgrade(before=14)
+def _batch_norm_7(
+    g: Builder, x: Any, *parameters: Any, epsilon: float = 1e-5, num_outputs: int = 1, **old: Any
+) -> Any:
+    """Further outputs meant training. With `spatial=0`, each position has its own statistics."""
+    if num_outputs > 1:
+        raise UnsupportedError("the training outputs of opsets before 14 are not supported")
+    shape = x.spec.shape
+    if old.get("spatial", 1) or parameters[0].spec.ndim == 1:
+        return g.add("BatchNormalization", x, *parameters, epsilon=epsilon)
+    flat = g.add("Reshape", x, [shape[0], prod(shape[1:])], allowzero=1)
+    vectors = (g.add("Reshape", each, [-1]) for each in parameters)
+    y = g.add("BatchNormalization", flat, *vectors, epsilon=epsilon)
+    return g.add("Reshape", y, list(shape), allowzero=1)
+
+
+@batch_normalization.expansion
+def _expand_batch_norm(
+    g: Builder, x: Any, *parameters: Any, epsilon: float = 1e-5, training_mode: int = 0, **_: Any
+) -> Any:
+    """A product and a sum, which a convolution's weights or a fused kernel can absorb."""
+    if training_mode:
+        return None
+    require_float(x.spec)
+    check_per_channel(x.spec, *(each.spec for each in parameters))
+    wide, spread = at_least_float32(g, x), channel_shape(x.spec)
+    if all(constant_of(each.spec) for each in parameters):
+        scale, bias, mean, var = (widened(each.spec.value).reshape(spread) for each in parameters)
+        with np.errstate(all="ignore"):
+            factor = scale / np.sqrt(var + epsilon)
+            terms = [each.astype(wide.spec.dtype) for each in (factor, bias - mean * factor)]
+        y = build_affine(g, wide, *map(g.constant, terms))
+    else:
+        scale, bias, mean, var = (
+            g.add("Reshape", cast(g, each, wide.spec.dtype), spread) for each in parameters
+        )
+        factor = g.add("Div", scale, g.add("Sqrt", g.add("Add", var, epsilon)))
+        y = build_affine(g, g.add("Sub", wide, mean), factor, bias)
+    return cast(g, y, x.spec.dtype)
+
+
+batch_normalization.expand_eagerly(
+    "float32", "float64", when=lambda *inputs, training_mode=0, **_: not training_mode
+)
