@@ -12,11 +12,12 @@ from ms_dispatch.graph import Dim, Spec
 from ms_dispatch.graph.dtypes import dtype_of, is_numeric
 from ms_dispatch.operators._lines import ANY_LAYOUT, INTEGERS, split_around
 from ms_dispatch.operators._scalars import scalar
-from ms_dispatch.operators._widening import cast, widened
+from ms_dispatch.operators._widening import cast, is_float, widened
 from ms_dispatch.operators.definition import (
     Array,
     Builder,
     Lowering,
+    constant,
     ints,
     normalize_axis,
     operator,
@@ -75,6 +76,8 @@ def _expand_eye_like(g: Builder, x: Any, *, dtype: int | None = None, k: int = 0
 
 
 def _one_hot_shape(indices: Any, depth: Any, values: Any, *, axis: int = -1) -> Spec:
+    if is_float(depth.dtype):
+        depth = constant(depth).astype(np.int64)
     axis, classes = normalize_axis(axis, indices.ndim + 1), scalar(depth, "depth")
     if classes < 1 or values.size != 2:
         raise ShapeError("depth must be positive, and values must be the pair (off, on)")

@@ -96,16 +96,17 @@ def lower_gather(task: Lowering, data: Tensor, indices: Tensor, *, axis: int = 0
     return result
 
 
-def _tile_shape(input: Spec, repeats: Spec) -> Spec:
+def _tile_shape(input: Any, repeats: Any) -> Spec:
     counts = ints(repeats)
-    if len(counts) != input.ndim:
-        raise ShapeError(f"{len(counts)} repeats do not fit rank {input.ndim}")
+    if len(counts) != input.ndim or any(count < 0 for count in counts):
+        raise ShapeError(f"the repeats {describe(counts)} do not fit rank {input.ndim}")
     return Spec(input.dtype, [dim * count for dim, count in zip(input.shape, counts, strict=True)])
 
 
 @operator("Tile", shape=_tile_shape, operands=(1,))
 def tile(input: Array, repeats: Array) -> Array:
     """The whole input, repeated along each axis."""
+    _tile_shape(input, repeats)
     return np.tile(input, repeats)
 
 

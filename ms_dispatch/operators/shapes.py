@@ -27,7 +27,7 @@ def _constant_of_shape_shape(input: Spec, *, value: Array | None = None) -> Spec
 @operator("ConstantOfShape", shape=_constant_of_shape_shape, operands=(0,))
 def constant_of_shape(input: Array, *, value: Array | None = None) -> Array:
     """An array of the shape `input`, filled with `value`: by default a float32 zero."""
-    return np.broadcast_to(_filler(value), input.ravel().tolist())
+    return np.broadcast_to(_filler(value), [int(dim) for dim in ints(input)])
 
 
 @constant_of_shape.native("any")

@@ -86,3 +86,21 @@ def test_copy_between_any_two_orders(seed):
 def test_copy_interleaves_two_runs(length):
     halves = np.arange(3 * 2 * length, dtype=np.float32).reshape(3, 2, length)
     check_op("Reshape", halves.transpose(0, 2, 1), [3, 2 * length])
+
+
+@pytest.mark.parametrize("places", [("cpu", "reference"), ("reference",)])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: msd.ops.gather(x, np.float32([0.5])),
+        lambda x: msd.ops.tile(x, np.float32([1.5, 1])),
+        lambda x: msd.ops.tile(x, [2]),
+        lambda x: msd.ops.tile(x, [-1, 1]),
+        lambda x: msd.ops.constant_of_shape(np.float32([2.5])),
+        lambda x: msd.ops.top_k(x, np.float32([1.5])),
+        lambda x: msd.ops.cum_sum(x, np.float32(0.5)),
+    ],
+)
+def test_an_index_or_a_count_is_never_rounded_or_guessed(call, places):
+    with msd.use(*places), pytest.raises(msd.Error, match=r"integers|repeats"):
+        call(np.ones((2, 2), np.float32))
