@@ -111,7 +111,8 @@ def test_a_session_keeps_the_formats_that_it_was_made_with():
 
 
 def test_the_originals_of_packed_weights_are_released():
-    w, feed = random(512, 512, 2, 2), {"x": random(1, 512, 2, 2)}
+    # Too small for huge pages, which tracemalloc does not see.
+    w, feed = random(288, 288, 2, 2), {"x": random(1, 288, 2, 2)}
     net = model([node("Conv", "x w", "y")], feed, {"w": w})
     open_session(net).run(None, feed)
     tracemalloc.start()
