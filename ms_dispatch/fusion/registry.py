@@ -28,6 +28,8 @@ BuilderClass = TypeVar("BuilderClass", bound=type[GraphKernelBuilder])
 
 def register(device: str = "cpu", dynamic: bool = True) -> Callable[[BuilderClass], BuilderClass]:
     """Registers a builder for subgraphs whose sizes vary (`dynamic`), or are all fixed."""
+    if not isinstance(device, str):
+        raise RegistrationError(f'a device is a name, as in @register("cpu"), not {device!r}')
 
     def add(builder_class: BuilderClass) -> BuilderClass:
         if not (isinstance(builder_class, type) and hasattr(builder_class, "build")):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, final
 
 import numpy as np
 
+from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph.dims import Dim, Expr, Shape
 
 if TYPE_CHECKING:
@@ -74,10 +75,13 @@ class Spec:
     __slots__ = ("_constant", "_items", "_whole", "dtype", "shape")
 
     def __init__(self, dtype: DTypeLike, shape: Iterable[Dim]) -> None:
-        self.dtype: np.dtype[Any] = np.dtype(dtype)
-        self.shape: Shape = tuple(
-            [d if type(d) is int or type(d) is Expr else int(d) for d in shape]
-        )
+        try:
+            self.dtype: np.dtype[Any] = np.dtype(dtype)
+            self.shape: Shape = tuple([d if type(d) is int else _as_dim(d) for d in shape])
+        except (TypeError, ValueError, OverflowError):
+            raise ShapeError(
+                f"a Spec is a dtype and a sequence of integers, not {dtype!r} and {shape!r}"
+            ) from None
         self._constant: Constant | None = None
         self._items: np.ndarray[Any, Any] | None = None
         self._whole: Dim | None = None
@@ -102,6 +106,14 @@ class Spec:
 
     def __repr__(self) -> str:
         return f"Spec({self.dtype}, {self.shape})"
+
+
+def _as_dim(size: Any) -> Dim:
+    if isinstance(size, Expr):
+        return size
+    if int(size) != size:
+        raise ValueError
+    return int(size)
 
 
 # What the planner knows of the elements. Users hold Specs, so these are not members.

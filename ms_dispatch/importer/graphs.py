@@ -196,6 +196,8 @@ class GraphReader:
         attributes = {}
         for attribute in proto.attribute:
             name = attribute.name
+            if name.startswith("__"):  # ONNX leaves such names to tools, for their own notes.
+                continue
             if name in attributes:
                 raise ModelError(f"{node} has the attribute {name!r} twice")
             if not attribute.ref_attr_name:

@@ -66,6 +66,7 @@ def compare(
     task's results are copied as they appear. An element may be off by `tolerance` times the
     largest in its tensor; by default 0.001 for float32.
     """
+    errors.require_model(model)
     with errors.translating():
         loaded = importer.load(model, keep=kernels or ())
         graph = loaded.overriding([name for name in loaded.defaults if name in input_feed])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 from ms_dispatch import errors, runtime
@@ -95,6 +96,11 @@ _COUNTERPARTS: dict[type[errors.Error], type[errors.Error]] = {
     MissingFileError: NoSuchFile,
     UnreadableModelError: InvalidProtobuf,
 }
+
+
+def require_model(source: object) -> None:
+    if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
+        raise WrongType(f"a model is a path or bytes, not {type(source)}")
 
 
 def translate(error: errors.Error) -> None:

@@ -7,10 +7,19 @@ from dataclasses import field
 from enum import IntEnum
 from typing import Any
 
+import numpy as np
+
 from ms_dispatch import runtime
 from ms_dispatch.ort import errors
 from ms_dispatch.ort.values import OrtValue
 from ms_dispatch.records import record
+
+_INTEGER_OPTIONS = (
+    "intra_op_num_threads",
+    "inter_op_num_threads",
+    "execution_mode",
+    "graph_optimization_level",
+)
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -40,7 +49,7 @@ class ExecutionOrder(IntEnum):
 class SessionOptions:
     """Settings that a session reads once, when it is created."""
 
-    #: 0 means as many as the CPU affinity mask and the cgroup quota allow.
+    #: 0 or less means as many as the CPU affinity mask and the cgroup quota allow.
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
@@ -60,6 +69,11 @@ class SessionOptions:
     _entries: dict[str, str] = field(default_factory=dict, repr=False)
     _dimensions: dict[str, int] = field(default_factory=dict, repr=False)
     _initializers: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    def _check(self) -> None:
+        for name in _INTEGER_OPTIONS:
+            if not isinstance(getattr(self, name), int | np.integer):
+                raise errors.WrongType(f"{name} is an integer, not {getattr(self, name)!r}")
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value

@@ -32,9 +32,9 @@ class Runner:
         optimize = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
         streams = 1
         if options.execution_mode == ExecutionMode.ORT_PARALLEL:
-            streams = options.inter_op_num_threads or max(2, default_threads())
+            streams = max(options.inter_op_num_threads, 0) or max(2, default_threads())
         self.planner = plan.Planner(graph, snapshot, optimize=optimize, streams=streams)
-        self.function = runtime.Function(self.planner.plan, threads=options.intra_op_num_threads)
+        self.function = runtime.Function(self.planner.plan, max(options.intra_op_num_threads, 0))
         self.prepare = functools.partial(feeds.prepare, graph.inputs)
         names = [value.name for value in graph.inputs]
         self.call = runtime.NamedCall(self.function, names, self.prepare)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -60,12 +59,12 @@ class InferenceSession:
         # onnxruntime takes any keyword, so programs with a misspelt one must go on working.
         if unknown := sorted(ignored.keys() - _KEYWORDS_WITHOUT_EFFECT):
             warnings.warn(f"InferenceSession ignores the keywords {unknown}", stacklevel=2)
-        if not isinstance(path_or_bytes, str | os.PathLike | bytes | bytearray | memoryview):
-            raise errors.WrongType(f"a model is a path or bytes, not {type(path_or_bytes)}")
+        errors.require_model(path_or_bytes)
         if not isinstance(sess_options, SessionOptions | None):
             raise errors.WrongType(f"sess_options is a SessionOptions, not {type(sess_options)}")
         check_providers(providers, provider_options)
         options = copy.copy(sess_options) or SessionOptions()
+        options._check()
         weights, options._initializers = options._initializers, {}
         with errors.translating(), collector_paused():
             model = importer.load(
@@ -88,11 +87,15 @@ class InferenceSession:
 
     def __getstate__(self) -> tuple[Any, ...]:
         """The model itself travels, so the receiver needs no file; it plans for its own CPU."""
-        return self._model, self._options, self._snapshot
+        rebuilt = ("_model", "_options", "_snapshot", "_runners", "_call_all", "_calls")
+        others = {name: value for name, value in vars(self).items() if name not in rebuilt}
+        return self._model, self._options, self._snapshot, others
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
+        *parts, others = state
+        vars(self).update(others)
         with errors.translating(), collector_paused():
-            self._start(*state)
+            self._start(*parts)
 
     def run(
         self,
@@ -104,17 +107,20 @@ class InferenceSession:
         try:
             if output_names is None:
                 return self._call_all(input_feed, run_options)
-            call = self._calls.get(tuple(output_names)) or self._new_call(output_names)
+            if type(output_names) is str:
+                raise errors.WrongType(
+                    f"output_names is a list, such as [{output_names!r}], or None"
+                )
+            names = tuple(output_names)
+            call = self._calls.get(names) or self._new_call(names)
             return call(input_feed, run_options)
         except Error as error:
             errors.translate(error)
             raise
 
-    def _new_call(self, output_names: Sequence[str]) -> Call:
-        if isinstance(output_names, str):
-            raise errors.WrongType(f"output_names is a list, such as [{output_names!r}], or None")
-        call = self._runners.call_for(output_names)
-        remember(self._calls, tuple(output_names), call)
+    def _new_call(self, names: Names) -> Call:
+        call = self._runners.call_for(names)
+        remember(self._calls, names, call)
         return call
 
     def run_async(
@@ -161,8 +167,8 @@ class InferenceSession:
     def explain(self, input_feed: Feeds | None = None) -> Report:
         """Which kernel runs each task, and why. It prints as a table.
 
-        It tells of the plan that ran last; with a feed, the model is run on that first. Before any
-        run it ends where planning needs real values.
+        It tells of the plan that last gave all outputs; with a feed, the model is run on that
+        first. Before any run it ends where planning needs real values.
         """
         from ms_dispatch.plan.report import report_of
 
@@ -179,6 +185,8 @@ class InferenceSession:
         `step(feeds)` gives the other outputs, and `step.reset()` goes back to `initial`, where
         an input that is left out starts as its initializer, or as zeros.
         """
+        if not isinstance(state, Mapping) or not isinstance(initial, Mapping | None):
+            raise errors.WrongType("state maps outputs to inputs, and initial inputs to arrays")
         defaults = {
             name: value.spec.value
             for name, value in self._model.defaults.items()

@@ -83,13 +83,15 @@ def _type_both(specializer: ModelSpecializer, graphs: Sequence[Graph]) -> list[B
                 raise
             if specializer.planner.lazy_branches or not isinstance(error, InputError):
                 return None
+            if bodies == [None]:
+                raise
             bodies.append(None)
             continue
         if body is None:
             return None
         bodies.append(body)
     specs = [body.specs for body in bodies if body is not None]
-    return bodies if specs and specs[0] == specs[-1] else None
+    return bodies if specs[0] == specs[-1] else None
 
 
 class _InlineIf(ControlKernel):

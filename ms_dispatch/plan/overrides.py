@@ -74,4 +74,4 @@ def _with_suggestions(name: str, known: set[str]) -> str:
     nearest = [by_spelling[each] for each in difflib.get_close_matches(name.lower(), by_spelling)]
     if nearest:
         return f"{name!r} (did you mean {' or '.join(map(repr, nearest))}?)"
-    return f"{name!r} (it has {', '.join(map(repr, sorted(known, key=len)[:8]))}, ...)"
+    return f"{name!r} (among those that compute are {sorted(known, key=len)[:8]})"

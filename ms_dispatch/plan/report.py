@@ -56,8 +56,17 @@ def abridged(names: Sequence[str]) -> str:
 
 def latest_tasks(function: runtime.Function | None) -> Iterator[tuple[Program, Task]]:
     """The tasks of the Program that ran last, and of those that it went on to, in order."""
-    for program in function.programs[:1] if function else ():
-        for task in program.tasks:
-            yield program, task
-            if function and isinstance(task.action, Deferred | Call):
-                yield from latest_tasks(function.continuation(task.action))
+    # Deferred tasks may lead to one another more deeply than Python recurses.
+    waiting = _own_tasks(function)
+    while waiting:
+        owner, program, task = waiting.pop()
+        yield program, task
+        if isinstance(task.action, Deferred | Call):
+            waiting += _own_tasks(owner.continuation(task.action))
+
+
+def _own_tasks(function: runtime.Function | None) -> list[tuple[runtime.Function, Program, Task]]:
+    """Those of the Program that ran last, from its end to its start."""
+    if function is None:
+        return []
+    return [(function, each, task) for each in function.programs[:1] for task in each.tasks[::-1]]

@@ -126,3 +126,8 @@ def test_a_failing_builder_leaves_the_nodes_unfused(build, methods, why):
 def test_with_no_builder_the_nodes_run_unfused():
     with msd.fusion.builders.clear():
         assert_unfused_with_one_warning("no builder")
+
+
+def test_register_without_its_parentheses_is_an_error():
+    with pytest.raises(msd.Error, match="a device is a name"):
+        msd.fusion.register(msd.fusion.GraphKernelBuilder)

@@ -171,6 +171,17 @@ def test_options_have_their_defaults_and_take_settings(ort, content):
     assert_same(session.run(["y"], FEED, ort.RunOptions()), [X + W])
 
 
+def test_a_negative_number_of_threads_means_the_default(ort, content):
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = -1
+    assert_same(ort.InferenceSession(content, options).run(["y"], FEED), [X + W])
+
+
+def test_an_attribute_that_a_tool_left_for_itself_is_ignored(ort):
+    content = model([node("Neg", "x", "y", __origin="line 3")], FEED)
+    assert_same(ort.InferenceSession(content).run(None, FEED), [-X])
+
+
 def test_options_may_replace_an_initializer(ort):
     options, value = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(3 * W)
     options.add_initializer("w", value)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import json
 import multiprocessing
 import pickle
@@ -176,3 +177,52 @@ def test_dropping_a_session_frees_its_weights():
     del session
     gc.collect()
     assert weight() is None
+
+
+class Labelled(msd.InferenceSession):
+    def __init__(self, label):
+        super().__init__(LAYER)
+        self.label = label
+
+
+def test_a_pickled_session_keeps_its_class_and_the_attributes_that_it_was_given():
+    twin = pickle.loads(pickle.dumps(Labelled("first")))
+    assert (type(twin), twin.label) == (Labelled, "first")
+    assert_same(twin.run(None, FEED), [Y])
+
+
+def test_output_names_may_be_any_iterable_but_a_string():
+    nodes = [node("Neg", "x", "y"), node("Abs", "x", "z")]
+    session = open_session(model(nodes, FEED, outputs="y z"))
+    assert_same(session.run(iter(["z"]), FEED), [abs(X)])
+    with pytest.raises(TypeError, match="is a list"):
+        session.run("z", FEED)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: open_session(LAYER, threads="2"),
+        lambda: msd.compare(open_session(LAYER), FEED),
+        lambda: open_session(LAYER).stream({"y": "x"}, [X]),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_our_error_and_a_type_error(call):
+    with pytest.raises(TypeError) as caught:
+        call()
+    assert isinstance(caught.value, msd.Error)
+
+
+def test_explain_follows_more_deferred_tasks_than_python_recurses():
+    count = 60
+    nodes = [node("Compress", f"v{at} v{at}", f"v{at + 1}") for at in range(count)]
+    feed = {"v0": np.ones(3, bool)}
+    session = open_session(model(nodes, feed, outputs=f"v{count}"))
+    session.run(None, feed)
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(len(inspect.stack(0)) + count // 2)
+    try:
+        tasks = session.explain().tasks
+    finally:
+        sys.setrecursionlimit(limit)
+    assert [task.op for task in tasks].count("Deferred") == count

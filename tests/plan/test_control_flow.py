@@ -123,6 +123,13 @@ def test_without_lazy_branches_an_ill_formed_one_is_a_failing_task():
     assert is_native({type(task.action) for task in function.programs[0].tasks})
 
 
+def test_without_lazy_branches_two_ill_formed_ones_give_their_error():
+    pairs = branch(node("Reshape", "e shape", "a"), constants={"shape": [2]})
+    function = function_for(if_model(pairs, pairs), lazy_branches=False)
+    with pytest.raises(msd.Error, match="Reshape"):
+        function.plan([np.array(True), np.zeros(3, "f4")])
+
+
 def test_of_two_large_branches_only_the_taken_one_is_planned():
     def chain(op):
         names = ["e", *(f"{op}{index}" for index in range(30))]
