@@ -24,7 +24,7 @@ from ms_dispatch.program.inputs import Inputs
 # Importing these fills the table of traced functions.
 from ms_dispatch.tracing import calls, derived, reductions, ufuncs  # noqa: F401
 from ms_dispatch.tracing.sizes import Size
-from ms_dispatch.tracing.surroundings import stand_ins
+from ms_dispatch.tracing.surroundings import swapped
 from ms_dispatch.tracing.trace import Interruption, Trace, active, refuse
 from ms_dispatch.tracing.tracer import Memory, Tracer, lift, tracers_in
 from ms_dispatch.tracing.trees import ARRAY, SCALAR, Branch, Fixed, Leaf, Tree, flatten, real_array
@@ -86,7 +86,7 @@ class Leg:
         arguments, keywords = own.build(Tracer(x, Memory(is_argument=True)) for x in values)
         trace.answers = [tree.build(map(Tracer, values)) for tree in answered]
         given = tracers_in((arguments, keywords))
-        with stand_ins(self.function, arguments, keywords):
+        with swapped(self.function, arguments, keywords):
             try:
                 outcome = None, self.function(*arguments, **keywords)
             except Interruption as interruption:

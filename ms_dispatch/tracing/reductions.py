@@ -15,7 +15,8 @@ from ms_dispatch.tracing.tracer import TRACED, Tracer, lift, node, promoted, tra
 
 
 def _axes(a: Tracer, axis: Any) -> list[int]:
-    return list(range(a.ndim) if axis is None else normalize_axis_tuple(axis, a.ndim))
+    is_whole = axis is None or (a.ndim == 0 and axis in (0, -1))
+    return list(range(a.ndim) if is_whole else normalize_axis_tuple(axis, a.ndim))
 
 
 def _count(a: Tracer, axis: Any) -> Any:

@@ -148,7 +148,8 @@ class Tracer(NDArrayOperatorsMixin):
         write: Callable[[Tracer, Tracer], Tracer] | None = None,
     ) -> Tracer:
         """`read(self)` as a view. `write(parent, view)` gives the parent after a write to it."""
-        return Tracer(read(Tracer(self.value)).value, self.memory, Window(self, read, write))
+        parent = self.copy() if self.is_scalar else self
+        return Tracer(read(self.copy()).value, parent.memory, Window(parent, read, write))
 
     def assign(self, content: Tracer) -> None:
         """Overwrites every element. `content` has this array's dtype and shape."""
@@ -198,8 +199,12 @@ class Tracer(NDArrayOperatorsMixin):
     def flatten(self, order: Any = "C") -> Any:
         return np.ravel(self.copy(), order)
 
+    def conj(self) -> Tracer:
+        return self
+
     def fill(self, value: Any) -> None:
-        self[...] = value
+        if not self.is_scalar:
+            self[...] = value
 
     def clip(self, min: Any = None, max: Any = None, **options: Any) -> Any:
         return np.clip(self, min, max, **options)
@@ -211,7 +216,7 @@ class Tracer(NDArrayOperatorsMixin):
     prod, std, sum, var = _forward(np.prod), _forward(np.std), _forward(np.sum), _forward(np.var)
     ravel, repeat, round = _forward(np.ravel), _forward(np.repeat), _forward(np.round)
     squeeze, swapaxes, take = _forward(np.squeeze), _forward(np.swapaxes), _forward(np.take)
-    conj, diagonal, trace = _forward(np.conj), _forward(np.diagonal), _forward(np.trace)
+    diagonal, trace = _forward(np.diagonal), _forward(np.trace)
 
     __iadd__, __isub__ = _augmented(np.add), _augmented(np.subtract)
     __imul__, __itruediv__ = _augmented(np.multiply), _augmented(np.divide)

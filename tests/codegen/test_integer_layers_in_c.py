@@ -12,7 +12,15 @@ from tests.support.models import assert_same, model, node, random, run_onnxrunti
 from tests.support.needs import require
 from tests.support.quantized import BYTES, LAYERS, Layer, codes, layer_model, steps_apart
 
+
+def saturated():
+    """A quantiser gives such a scale to a layer that it only saw giving zeros."""
+    net = Layer(np.int8)
+    return net.finish(net.add("Conv", net.input(1, 8, 4, 4), net.weights(3, 8, 3, 3)), 4e-9)
+
+
 CASES = {f"{name}_{kind.__name__}": layer_model(name, kind) for name in LAYERS for kind in BYTES}
+CASES["saturated"] = saturated()
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import ms_dispatch as msd
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 STATE = np.zeros(3, np.float32)
 HISTORY = []
+GENERATOR = np.random.default_rng(0)
 
 
 @msd.capture
@@ -173,6 +174,14 @@ def keeps_a_history(x):
     return np.stack(HISTORY)  # refused
 
 
+def draws(x):
+    return x + np.random.rand(3)  # refused
+
+
+def draws_from_a_generator(x):
+    return x + GENERATOR.random(3)  # refused
+
+
 def formats_a_value(x):
     return f"{x.sum():.2f}"  # refused
 
@@ -192,6 +201,8 @@ def formats_a_value(x):
         reads_what_einsum_may_have_changed,
         reads_what_a_contiguous_form_may_have_changed,
         keeps_a_history,
+        draws,
+        draws_from_a_generator,
         formats_a_value,
     ],
 )

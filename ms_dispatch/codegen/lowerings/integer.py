@@ -35,20 +35,26 @@ _CONV, _MATMUL = "ms_dispatch::IntegerConv", "ms_dispatch::IntegerMatMul"
 _ADDEND_BITS, _POOLED_BITS, _SHARE_BITS, _POWER_BITS = 21, 12, 24, 30
 
 
-def fixed_point(scale: Any, largest: Any) -> tuple[Array, Array]:
-    """The multipliers and shifts of rescale.h, for values of at most the `largest` magnitude."""
+def _fixed_point(scale: Any) -> tuple[Array, Array]:
+    """The multipliers and shifts of rescale.h."""
     fraction, exponent = np.frexp(np.asarray(scale, np.float64))
     right = -2 - exponent
     multiplier = np.rint(np.ldexp(fraction, 31 - np.maximum(right - 31, 0)))
     left = np.where(fraction == 0, 0, np.maximum(-right, 0))
-    if (np.ldexp(np.asarray(largest, np.float64), left) >= 2**31)[left > 0].any():
-        raise ExportError("its output's scale is too fine for the range of its sums")
     shifts = np.clip(right, 0, 31) | left << 8
     return multiplier.clip(-(2**31), 2**31 - 1).astype(np.int32), shifts.astype(np.int32)
 
 
+def _fits_fixed_point(scale: Any, largest: Any) -> bool:
+    """Whether values of at most the `largest` magnitude survive the scale's left shift."""
+    left = _fixed_point(scale)[1] >> 8
+    return bool(((left == 0) | (np.ldexp(np.maximum(largest, 1.0), left) < 2**31)).all())
+
+
 def _rescaling(scale: float, largest: int, target: Target) -> dict[str, Any]:
-    multiplier, shifts = fixed_point(scale, largest)
+    if not _fits_fixed_point(scale, largest):
+        raise ExportError("its output's scale is too fine for the range of its inputs")
+    multiplier, shifts = _fixed_point(scale)
     y_range = dict(zip(("zero", "low", "high"), target.params, strict=True))
     return {"multiplier": multiplier, "shifts": shifts, "y_range": y_range}
 
@@ -57,28 +63,36 @@ def _flip(x: Tensor) -> int:
     return 0x80 if x.dtype == np.int8 else 0
 
 
-def _known(tensor: Tensor | None, shape: Any, default: int = 0) -> Array:
+def _known(tensor: Tensor | None, shape: Any) -> Array:
+    """A constant's elements in this shape, or zeros where it was left out."""
     value = tensor and tensor.value
-    return np.broadcast_to(default if value is None else value, shape)
+    return np.broadcast_to(0 if value is None else value, shape)
 
 
 def _is_fixed(*tensors: Tensor | None) -> bool:
     return all(x is None or x.is_constant for x in tensors)
 
 
+def _can_rescale(product: Product) -> bool:
+    """Whether fixed point turns every sum of these constant weights into its byte."""
+    if product.y_zero is None or not _is_fixed(product.scale, product.bias, product.y_zero):
+        return False
+    w, filters = _known(product.w, product.w.shape), product.w.shape[:2]
+    zeros = _known(product.w_zero, filters).astype(np.int32)
+    reach = 255 * abs(w - zeros[..., None, None, None]).sum((2, 3, 4), np.int64)
+    bias = _known(product.bias, filters).astype(np.int64)
+    return _fits_fixed_point(_known(product.scale, filters), reach + abs(bias))
+
+
 def _filter_words(product: Product, rescales: bool) -> Array:
     """What rescale.h needs of each filter."""
-    w, shape = product.w.value, product.w.shape[:2]
-    assert w is not None
-    zeros = _known(product.w_zero, shape).astype(np.int32)
-    words = np.zeros((*shape, 3), np.int32)
+    filters = product.w.shape[:2]
+    zeros = _known(product.w_zero, filters).astype(np.int32)
+    words = np.zeros((*filters, 3), np.int32)
     if rescales:
-        words[..., 0] = _known(product.bias, shape)
-        reach = 255 * abs(w - zeros[..., None, None, None]).sum((2, 3, 4), np.int64)
-        words[..., 1], words[..., 2] = fixed_point(
-            _known(product.scale, shape), reach + abs(words[..., 0].astype(np.int64))
-        )
-    words[..., 2] |= zeros - (128 if w.dtype == np.uint8 else 0) << 16
+        words[..., 0] = _known(product.bias, filters)
+        words[..., 1], words[..., 2] = _fixed_point(_known(product.scale, filters))
+    words[..., 2] |= (zeros - (128 if product.w.dtype == np.uint8 else 0)) << 16
     return words
 
 
@@ -155,8 +169,7 @@ def _finish_sums(product: Product, sums: Term, scale: Term, bias: Any, y_zero: A
 
 def _lower_product(task: Lowering, product: Product, result: Tensor, has_weights: bool) -> Tensor:
     """The kernel rescales where it can; else it leaves its sums to a loop in float32."""
-    parameters = product.scale, product.bias, product.y_zero
-    rescales = has_weights and product.y_zero is not None and _is_fixed(*parameters)
+    rescales = has_weights and _can_rescale(product)
     y = product.y
     if product.scale is not None and not rescales:
         y = task.allocate(np.int32, (y.size,)).view(y.shape, y.strides)
@@ -166,7 +179,7 @@ def _lower_product(task: Lowering, product: Product, result: Tensor, has_weights
         _emit_stacked_sums(task, product, y)
     if y is product.y:
         return result
-    scale, bias = (x and _across(x) for x in parameters[:2])
+    scale, bias = (x and _across(x) for x in (product.scale, product.bias))
     y_zero = product.y_zero and product.y_zero.view((), ())
     (finished,) = compute(task, partial(_finish_sums, product), y, scale, bias, y_zero)
     return task.dense(finished, y.order).view(result.shape, result.strides)
