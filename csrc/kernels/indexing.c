@@ -172,8 +172,9 @@ static int gather_nd(void *state, MsdCall *call) {
   for (int64_t batch = 0; batch < indices.shape[0]; batch++) {
     for (int64_t tuple = 0; tuple < indices.shape[1]; tuple++, y += slice_bytes) {
       int64_t from;
-      if (!locate_slice(&data, &indices, batch, tuple, &from))
+      if (!locate_slice(&data, &indices, batch, tuple, &from)) {
         return fail(call, INDEX_OUT_OF_RANGE);
+      }
       copy_element(y, (const char *)data.data + from * size, slice_bytes);
     }
   }

@@ -96,8 +96,8 @@ MSD_INLINE void copy_run(char *to, const char *from, int64_t bytes, int64_t widt
     vf_store((float *)(to + i), vf_load((const float *)(from + i)));
   }
   const int rest = (bytes - i) / 4;
-  if (rest)
-    vf_store_partial((float *)(to + i), vf_load_partial((const float *)(from + i), rest), rest);
+  if (rest == 0) return;
+  vf_store_partial((float *)(to + i), vf_load_partial((const float *)(from + i), rest), rest);
 }
 
 /* Copies a tile from the tensor to the slot or, for an output, back. `width` is a constant. */

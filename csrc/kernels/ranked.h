@@ -4,7 +4,7 @@
 
 #include "kernels/common.h"
 #include "kernels/elements.h"
-#include "simd/vector.h"
+#include "simd/math.h"
 
 typedef struct Ranked {
   int64_t key, index;
@@ -50,7 +50,7 @@ MSD_INLINE int may_beat(const float *block, float worst, int wants_largest) {
   const vf first = vf_load(block), second = vf_load(block + LANES);
   const vi loses =
       wants_largest ? (first <= worst) & (second <= worst) : (first >= worst) & (second >= worst);
-  return vf_sum_lanes(vf_select(loses, vf_zero(), vf_splat(1))) != 0;
+  return vi_any(~loses);
 }
 
 #endif

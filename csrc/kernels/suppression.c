@@ -34,7 +34,7 @@ MSD_INLINE int is_suppressed(Rectangle box, const Rectangles *kept, int64_t coun
     }
     const vf shared = sides[0] * sides[1], covered = kept[block].area + box.area - shared;
     const vi hits = (sides[0] > 0) & (sides[1] > 0) & (shared / covered > limit);
-    if (vf_sum_lanes(vf_select(hits, vf_splat(1), vf_zero())) != 0) return 1;
+    if (vi_any(hits)) return 1;
   }
   return 0;
 }

@@ -27,6 +27,17 @@ VECTOR_INLINE vf vf_select_below(vf x, float limit, vf if_below, vf otherwise) {
 #endif
 }
 
+/* Whether a comparison held in any lane. */
+VECTOR_INLINE int vi_any(vi mask) {
+#if defined(MSD_AVX512)
+  return _mm512_movepi32_mask((__m512i)mask) != 0;
+#elif defined(MSD_AVX2)
+  return _mm256_movemask_ps((vf)mask) != 0;
+#else
+  return (mask[0] | mask[1] | mask[2] | mask[3]) != 0;
+#endif
+}
+
 /* The polynomial whose `count` coefficients start at the constant term. */
 VECTOR_INLINE vf vf_polynomial(vf x, const float *coefficients, int count) {
   vf sum = vf_splat(coefficients[count - 1]);
@@ -219,7 +230,7 @@ VECTOR_INLINE vf vf_turned_sine(vf x, uint32_t quarter_turns) {
   y = (vf)((vu)y ^ (quadrant & 2) << 30);
 
   const vi far = vf_abs(x) > 12000.0f;
-  if (vf_sum_lanes(vf_select(far, vf_splat(1.0f), vf_zero())) != 0) {
+  if (vi_any(far)) {
     for (int lane = 0; lane < LANES; lane++) {
       if (far[lane]) y[lane] = quarter_turns ? cosf(x[lane]) : sinf(x[lane]);
     }

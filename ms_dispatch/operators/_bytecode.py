@@ -48,13 +48,9 @@ _OPCODE = {operation: number for number, operation in enumerate(OPERATIONS)}
 #: Their results fit the type of their arguments, however narrow that is.
 _EXACT = frozenset(("where", "maximum", "minimum", "and", "or", "xor", "shift_right", "spread"))
 #: These take about a cycle for a vector; the others, ten or more.
-_CHEAP = _EXACT | {
-    *OPERATIONS[: _OPCODE["divide"]],
-    "negative",
-    "absolute",
-    "multiply_add",
-    "clamp",
-}
+_CHEAP = _EXACT.union(
+    OPERATIONS[: _OPCODE["divide"]], ("negative", "absolute", "multiply_add", "clamp")
+)
 
 
 @record

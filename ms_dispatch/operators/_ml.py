@@ -46,7 +46,7 @@ def _array(value: Value) -> Array:
     return array
 
 
-def composite(key: str) -> Callable[[Callable[..., Any]], Operator]:
+def ml_op(key: str) -> Callable[[Callable[..., Any]], Operator]:
     """Defines an op from `formula(g, x, **attributes)`, its expansion and its reference in one."""
 
     def define(formula: Callable[..., Any]) -> Operator:

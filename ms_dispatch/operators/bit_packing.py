@@ -29,15 +29,9 @@ class Code:
     ) -> Code:
         if bits is not None and radix is None and group_size is None and 1 <= bits <= 8:
             return cls(2**bits, 1)
-        is_grouped = bits is None and radix is not None and 2 <= radix <= 256
-        if (
-            is_grouped
-            and radix
-            and group_size
-            and 0 < group_size < 64
-            and radix**group_size < 2**63
-        ):
-            return cls(radix, group_size)
+        base, digits = radix or 0, group_size or 0
+        if bits is None and 2 <= base <= 256 and 0 < digits < 64 and base**digits < 2**63:
+            return cls(base, digits)
         raise ShapeError("either bits from 1 to 8, or a radix and a group_size that fit int64")
 
     @property

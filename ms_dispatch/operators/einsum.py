@@ -121,20 +121,17 @@ class _Factor:
         size, squares = self.size(repeated), self._add("Transpose", perm=(*others, *pair))
         flat = _reshaped(self.g, squares, [*squares.spec.shape[:-2], size * size])
         value = self.g.add("Slice", flat, [0], [size * size], [-1], [size + 1])
-        return _Factor(
-            self.g, value, (*(self.labels[axis] for axis in others), repeated)
-        ).diagonal()
+        labels = (*(self.labels[axis] for axis in others), repeated)
+        return _Factor(self.g, value, labels).diagonal()
 
     def _add(self, op: str, *inputs: Any, **attributes: Any) -> Any:
         return self.g.add(op, self.value, *inputs, **attributes)
 
 
 def _reshaped(g: Builder, x: Any, shape: Sequence[Dim]) -> Any:
-    return (
-        x
-        if same_shape(x.spec.shape, tuple(shape))
-        else g.add("Reshape", x, list(shape), allowzero=1)
-    )
+    if same_shape(x.spec.shape, tuple(shape)):
+        return x
+    return g.add("Reshape", x, list(shape), allowzero=1)
 
 
 def _contract(a: _Factor, b: _Factor, wanted: Labels) -> _Factor:

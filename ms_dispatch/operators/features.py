@@ -10,7 +10,7 @@ import numpy as np
 from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Value
 from ms_dispatch.operators import _ml as ml
-from ms_dispatch.operators._ml import composite
+from ms_dispatch.operators._ml import ml_op
 from ms_dispatch.operators._vocabulary import positions
 from ms_dispatch.operators.definition import Array, Builder, operator
 
@@ -26,7 +26,7 @@ def _per_feature(x: Value, values: Sequence[float], dtype: Any) -> Array:
     return np.array(values[0] if len(values) == 1 else values, dtype)
 
 
-@composite("ai.onnx.ml::Scaler")
+@ml_op("ai.onnx.ml::Scaler")
 def scaler(
     g: Builder, x: Value, *, offset: Sequence[float] = (0.0,), scale: Sequence[float] = (1.0,)
 ) -> Value:
@@ -35,7 +35,7 @@ def scaler(
     return ml.cast(g, g.add("Mul", centred, _per_feature(x, scale, dtype)), np.float32)
 
 
-@composite("ai.onnx.ml::Normalizer")
+@ml_op("ai.onnx.ml::Normalizer")
 def normalizer(g: Builder, x: Value, *, norm: str = "MAX") -> Value:
     """A row whose norm is 0 stays as it is."""
     if norm not in _NORMS:
@@ -45,14 +45,14 @@ def normalizer(g: Builder, x: Value, *, norm: str = "MAX") -> Value:
     return g.add("Where", g.add("Equal", size, 0.0), x, g.add("Div", x, size))
 
 
-@composite("ai.onnx.ml::Binarizer")
+@ml_op("ai.onnx.ml::Binarizer")
 def binarizer(g: Builder, x: Value, *, threshold: float = 0.0) -> Value:
     dtype = ml.spec_of(x).dtype
     real = x if dtype.kind == "f" else ml.cast(g, x, np.float64)
     return ml.cast(g, g.add("Greater", real, float(threshold)), dtype)
 
 
-@composite("ai.onnx.ml::Imputer")
+@ml_op("ai.onnx.ml::Imputer")
 def imputer(
     g: Builder,
     x: Value,

@@ -10,7 +10,7 @@ import numpy as np
 from ms_dispatch.errors import InputError
 from ms_dispatch.graph import Spec, Value
 from ms_dispatch.operators import _ml as ml
-from ms_dispatch.operators._ml import composite
+from ms_dispatch.operators._ml import ml_op
 from ms_dispatch.operators.definition import Array, Builder, operator
 
 #: libsvm's constants, on which its probabilities depend.
@@ -31,7 +31,7 @@ def _affine(
     return g.add("Gemm", ml.rows(g, x, np.float32), weights, offsets, transB=1)
 
 
-@composite("ai.onnx.ml::LinearRegressor")
+@ml_op("ai.onnx.ml::LinearRegressor")
 def linear_regressor(
     g: Builder,
     x: Value,
@@ -44,7 +44,7 @@ def linear_regressor(
     return ml.transform(g, _affine(g, x, coefficients, targets, intercepts), post_transform)
 
 
-@composite("ai.onnx.ml::LinearClassifier")
+@ml_op("ai.onnx.ml::LinearClassifier")
 def linear_classifier(
     g: Builder,
     x: Value,
@@ -93,7 +93,7 @@ def _decisions(
     return ml.cast(g, g.add("Gemm", similarity, weights, np.array(bias, np.float64)), np.float32)
 
 
-@composite("ai.onnx.ml::SVMRegressor")
+@ml_op("ai.onnx.ml::SVMRegressor")
 def svm_regressor(
     g: Builder,
     x: Value,
@@ -118,7 +118,7 @@ def svm_regressor(
     return ml.transform(g, scores, post_transform)
 
 
-@composite("ai.onnx.ml::SVMClassifier")
+@ml_op("ai.onnx.ml::SVMClassifier")
 def svm_classifier(
     g: Builder,
     x: Value,

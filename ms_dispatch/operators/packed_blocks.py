@@ -11,6 +11,7 @@ import numpy as np
 from ms_dispatch.errors import InputError, ShapeError, UnsupportedError
 from ms_dispatch.graph import Spec
 from ms_dispatch.graph.dtypes import dtype_of
+from ms_dispatch.operators._widening import is_float
 from ms_dispatch.operators.definition import Array, operator
 
 #: The values that the 4-bit codes of two non-linear formats stand for.
@@ -187,7 +188,7 @@ def _unpacked_shape(x: Any, *, format: str, shape: Sequence[int], output_dtype: 
     if format not in FORMATS:
         raise UnsupportedError(f"the format {format!r} is not among {', '.join(FORMATS)}")
     elements, fields, _ = FORMATS[format]
-    if x.dtype != np.uint8 or dtype_of(output_dtype).name.find("float") < 0:
+    if x.dtype != np.uint8 or not is_float(dtype_of(output_dtype)):
         raise InputError(f"it turns uint8 into floats, not {x.dtype} into {dtype_of(output_dtype)}")
     if not len(shape) or min(shape) < 0 or shape[-1] % elements:
         raise ShapeError(f"the shape {tuple(shape)} must end in a multiple of {elements}")
@@ -207,6 +208,5 @@ def dequantize_packed(
     _, fields, decode = FORMATS[format]
     blocks = np.ascontiguousarray(x).reshape(-1, sum(fields))
     with np.errstate(all="ignore"):
-        return (
-            decode(*np.split(blocks, np.cumsum(fields[:-1]), axis=1)).reshape(shape).astype(dtype)
-        )
+        values = decode(*np.split(blocks, np.cumsum(fields[:-1]), axis=1))
+        return values.reshape(shape).astype(dtype)

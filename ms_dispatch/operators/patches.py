@@ -11,6 +11,7 @@ import numpy as np
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Dim, Spec, maximum
 from ms_dispatch.operators._widening import widened
+from ms_dispatch.operators._window import slides_of
 from ms_dispatch.operators.definition import Array, Builder, ints, normalize_axes, operator
 from ms_dispatch.operators.rules import describe
 
@@ -52,30 +53,15 @@ def _expand_center_crop_pad(g: Builder, x: Any, shape: Any, **attributes: Any) -
     return g.add("Pad", middle, [*before, *after])
 
 
-def _block_counts(
-    image: Sequence[Dim],
-    block: Sequence[Dim],
-    dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
-) -> list[Dim]:
+def _block_counts(image: Sequence[Dim], block: Sequence[Dim], **geometry: Any) -> list[Dim]:
     """How many blocks fit along each axis."""
-    rank = len(image)
-    dilations, strides, pads = (
-        dilations or [1] * rank,
-        strides or [1] * rank,
-        pads or [0] * 2 * rank,
-    )
-    if min(*dilations, *strides) < 1 or min(pads) < 0 or any(size < 1 for size in block):
-        raise ShapeError("the block, dilations and strides must be positive, and no pad negative")
-    sizes = zip(image, block, dilations, pads[:rank], pads[rank:], strides, strict=True)
-    return [(n + a + b - d * (k - 1) - 1) // step + 1 for n, k, d, a, b, step in sizes]
+    return [slide.outputs for slide in slides_of((1, 1, *image), block, **geometry)]
 
 
 def _col2im_shape(x: Any, image_shape: Any, block_shape: Any, **geometry: Any) -> Spec:
     image, block = ints(image_shape), ints(block_shape)
     counts = _block_counts(image, block, **geometry)
-    if x.ndim != 3 or x.shape[1] % prod(block) or min(counts) < 1 or x.shape[2] != prod(counts):
+    if x.ndim != 3 or x.shape[1] % prod(block) or x.shape[2] != prod(counts):
         raise ShapeError(f"the input, image and block, {describe(x.shape, image, block)}, clash")
     return Spec(x.dtype, (x.shape[0], x.shape[1] // prod(block), *image))
 
@@ -91,12 +77,11 @@ def col2im(
     strides: Sequence[int] = (),
 ) -> Array:
     """Adds up blocks, given as (batch, channels * block size, blocks), in their places."""
-    spec = _col2im_shape(
-        x, image_shape, block_shape, dilations=dilations, pads=pads, strides=strides
-    )
+    geometry = {"dilations": dilations, "pads": pads, "strides": strides}
+    spec = _col2im_shape(x, image_shape, block_shape, **geometry)
     batch, channels, *image = map(int, spec.shape)
     block, rank = block_shape.tolist(), len(image)
-    counts = np.array(_block_counts(image, block, dilations, pads, strides))
+    counts = np.array(_block_counts(image, block, **geometry))
     blocks = widened(x).reshape(batch, channels, *block, *counts)
     before, after = np.reshape(pads or [0] * 2 * rank, (2, rank))
     padded = np.zeros((batch, channels, *(before + image + after)), blocks.dtype)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from ms_dispatch.errors import UnsupportedError
+from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.operators._composite import Add, composite, described
 
 
@@ -15,7 +16,7 @@ def _quantized(add: Add, real: Any, like: Any, scale: Any, zero: Any = None) -> 
     """A result without a zero point has the type of the input `like`."""
     if zero is not None:
         return add("QuantizeLinear", real, scale, zero)
-    return add("QuantizeLinear", real, scale, output_dtype=2 + (described(like).dtype.kind == "i"))
+    return add("QuantizeLinear", real, scale, output_dtype=number_of(described(like).dtype))
 
 
 def _unary(add: Add, op: str, inputs: tuple[Any, ...], **attributes: Any) -> Any:
@@ -96,6 +97,10 @@ def qgemm(add: Add, *inputs: Any, **attributes: Any) -> Any:
     a = add("DequantizeLinear", *inputs[:3])
     b = add("DequantizeLinear", *inputs[3:6], axis=0 if attributes.get("transB") else 1)
     if bias is not None:
-        bias = add("Mul", add("Cast", bias, to=1), add("Mul", a_scale, b_scale))
+        bias = add(
+            "Mul",
+            add("Cast", bias, to=number_of(described(a_scale).dtype)),
+            add("Mul", a_scale, b_scale),
+        )
     y = add("Gemm", a, b, bias, **attributes | {"beta": attributes.get("alpha", 1.0)})
     return y if y_scale is None else _quantized(add, y, inputs[0], y_scale, y_zero)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,8 @@ from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Dim, Spec, same
 from ms_dispatch.graph.dtypes import dtype_of, onnx_name
 from ms_dispatch.operators._integer import BYTE_TYPES
+from ms_dispatch.operators._lines import split_around
+from ms_dispatch.operators._widening import cast
 from ms_dispatch.operators.definition import Array, Builder, Lowering, normalize_axis, operator
 from ms_dispatch.program import Tensor
 
@@ -165,10 +166,10 @@ def _expand_wide_integers(
     if not is_per_tensor(scale.spec):
         rank = x.spec.ndim
         shape = [-1, *[1] * (rank - 1 - normalize_axis(axis if rank > 1 else 0, rank))]
-    steps = g.add("Cast", x, to=7)
+    steps = cast(g, x, np.int64)
     if zero is not None:
-        steps = g.add("Sub", steps, g.add("Reshape", g.add("Cast", zero, to=7), shape))
-    return g.add("Mul", g.add("Cast", steps, to=1), g.add("Reshape", scale, shape))
+        steps = g.add("Sub", steps, g.add("Reshape", cast(g, zero, np.int64), shape))
+    return g.add("Mul", cast(g, steps, np.float32), g.add("Reshape", scale, shape))
 
 
 def quantizes_to_bytes(x: Any, scale: Any, zero: Any = None, **attributes: int) -> bool:
@@ -193,7 +194,7 @@ def _convert(
         shape: tuple[Dim, ...] = (1, 1, x.size)
     else:
         order, axis = tuple(range(x.ndim)), normalize_axis(axis if x.ndim > 1 else 0, x.ndim)
-        shape = (prod(x.shape[:axis]), x.shape[axis], prod(x.shape[axis + 1 :]))
+        shape = split_around(x.shape, axis, axis)
     x, y = task.dense(x, order), task.output(0, order)
     strides = (shape[1] * shape[2], shape[2], 1)
     parameters = [

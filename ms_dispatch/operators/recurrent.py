@@ -218,10 +218,8 @@ def _run(layer: _Layer, *inputs: Any) -> tuple[Array, ...]:
     if ((lengths < 0) | (lengths > steps)).any():
         raise InputError("sequence_lens must lie between 0 and the number of steps")
     b = np.zeros((directions, 2 * width)) if b is None else b
-    y, states = (
-        np.zeros((steps, directions, batch, hidden)),
-        np.zeros((2, directions, batch, hidden)),
-    )
+    y = np.zeros((steps, directions, batch, hidden))
+    states = np.zeros((2, directions, batch, hidden))
     for state, initial in zip(states, (initial_h, initial_c), strict=True):
         state[...] = 0 if initial is None else initial.swapaxes(0, layer.layout)
     with np.errstate(all="ignore"):

@@ -125,10 +125,8 @@ def lower_roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Tensor:
-    y, is_half_pixel = (
-        task.output(0, _CHANNELS_LAST),
-        coordinate_transformation_mode == "half_pixel",
-    )
+    y = task.output(0, _CHANNELS_LAST)
+    is_half_pixel = coordinate_transformation_mode == "half_pixel"
     images = task.dense(x, _CHANNELS_LAST).transposed(_CHANNELS_LAST)
     task.call(
         "roi_align_f32",

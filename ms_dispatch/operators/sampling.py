@@ -1,4 +1,4 @@
-"""Ops that read an image at computed positions: GridSample, its grids, and DeformConv."""
+"""GridSample, which reads an image at computed positions, and the grids for it."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Spec
 from ms_dispatch.operators._interpolation import Tap, bounded, interpolate, linear_taps
 from ms_dispatch.operators._lines import ANY_LAYOUT
+from ms_dispatch.operators._sampling import cubic
 from ms_dispatch.operators._widening import cast, is_half, widened
 from ms_dispatch.operators.definition import Array, Builder, Lowering, ints, operator
 from ms_dispatch.operators.rules import describe
@@ -41,12 +42,6 @@ def _reflected(at: Array, low: float, high: float) -> Array:
     return np.where((at >= low) & (at <= high), at, low + np.minimum(phase, 2 * span - phase))
 
 
-def _cubic_weight(distance: Array) -> Array:
-    """The cubic convolution kernel with a = -3/4."""
-    near = (1.25 * distance - 2.25) * distance**2 + 1
-    return np.where(distance <= 1, near, ((-0.75 * distance + 3.75) * distance - 6) * distance + 3)
-
-
 def _axis_taps(coordinate: Array, size: int, width: int, padding: str, aligns: int) -> list[Tap]:
     """The position is worked out in the grid's precision, which decides ties."""
     at = bounded((coordinate + 1) / 2 * (size - 1) if aligns else ((coordinate + 1) * size - 1) / 2)
@@ -58,7 +53,7 @@ def _axis_taps(coordinate: Array, size: int, width: int, padding: str, aligns: i
         taps = linear_taps(at)
     else:
         pixels = [np.floor(at).astype(np.int64) + shift for shift in range(-1, 3)]
-        taps = [(pixel, _cubic_weight(np.abs(at - pixel))) for pixel in pixels]
+        taps = [(pixel, cubic(np.abs(at - pixel), -0.75)) for pixel in pixels]
     if padding == "reflection":
         taps = [(_reflected(pixel, *mirrors).astype(np.int64), weight) for pixel, weight in taps]
     return taps if padding == "zeros" else [(pixel.clip(0, size - 1), w) for pixel, w in taps]
@@ -150,91 +145,3 @@ def _expand_affine_grid(g: Builder, theta: Any, size: Any, *, align_corners: int
     centres = _pixel_centres([int(dim) for dim in spec.shape[1:-1]], align_corners)
     points = g.add("MatMul", centres.astype(spec.dtype), g.add("Transpose", theta, perm=(0, 2, 1)))
     return g.add("Reshape", points, list(spec.shape), allowzero=1)
-
-
-def _deform_conv_shape(
-    x: Any,
-    w: Any,
-    offset: Any,
-    bias: Any = None,
-    mask: Any = None,
-    *,
-    dilations: Sequence[int] = (),
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
-    offset_group: int = 1,
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
-) -> Spec:
-    rank, window = x.ndim - 2, tuple(w.shape[2:])
-    dilations, strides, pads = (
-        dilations or [1] * rank,
-        strides or [1] * rank,
-        pads or [0] * 2 * rank,
-    )
-    extents = [
-        (x.shape[2 + at] + pads[at] + pads[rank + at] - dilations[at] * (window[at] - 1) - 1)
-        // strides[at]
-        + 1
-        for at in range(rank)
-    ]
-    taps = offset_group * prod(window)
-    fits = (
-        tuple(kernel_shape or window) == window
-        and x.shape[1] == w.shape[1] * group
-        and w.shape[0] % group == 0 == x.shape[1] % offset_group
-        and tuple(offset.shape) == (x.shape[0], taps * rank, *extents)
-        and (bias is None or tuple(bias.shape) == (w.shape[0],))
-        and (mask is None or tuple(mask.shape) == (x.shape[0], taps, *extents))
-    )
-    if not fits:
-        shapes = describe(*(each.shape for each in (x, w, offset, bias, mask) if each is not None))
-        raise ShapeError(f"the inputs, {shapes}, do not fit each other and the attributes")
-    return Spec(x.dtype, (x.shape[0], w.shape[0], *extents))
-
-
-@operator("DeformConv", shape=_deform_conv_shape)
-def deform_conv(
-    x: Array,
-    w: Array,
-    offset: Array,
-    bias: Array | None = None,
-    mask: Array | None = None,
-    *,
-    dilations: Sequence[int] = (),
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
-    offset_group: int = 1,
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
-) -> Array:
-    """A convolution each of whose taps is moved by `offset` and weighted by `mask`."""
-    geometry = {
-        "dilations": dilations,
-        "kernel_shape": kernel_shape,
-        "pads": pads,
-        "strides": strides,
-    }
-    spec = _deform_conv_shape(
-        x, w, offset, bias, mask, group=group, offset_group=offset_group, **geometry
-    )
-    batch, filters, *extents = map(int, spec.shape)
-    rank, taps, points = len(extents), prod(w.shape[2:]), prod(extents)
-    # The undeformed position of each tap of each output pixel, as (taps, rank, points).
-    within = np.indices(w.shape[2:]).reshape(rank, taps).T * (dilations or 1) - (pads[:rank] or 0)
-    corners = np.indices(extents).reshape(rank, points).T * (strides or 1)
-    moves = widened(offset).reshape(batch, offset_group, taps, rank, points)
-    positions = bounded(within[:, :, None] + corners.T + moves)
-    images = widened(x).reshape(batch, offset_group, x.shape[1] // offset_group, *x.shape[2:])
-    columns = np.empty((*images.shape[:3], taps, points))
-    for part in np.ndindex(batch, offset_group):
-        along_axes = [linear_taps(at) for at in positions[part].swapaxes(0, 1)]
-        columns[part] = interpolate(images[part], along_axes)
-    if mask is not None:
-        columns *= widened(mask).reshape(batch, offset_group, 1, taps, points)
-    depth = w.shape[1] * taps
-    y = widened(w).reshape(group, filters // group, depth) @ columns.reshape(
-        batch, group, depth, points
-    )
-    y = y.reshape(batch, filters, points) + (0 if bias is None else widened(bias)[:, None])
-    return np.asarray(y.reshape(batch, filters, *extents), x.dtype)

@@ -11,7 +11,7 @@ from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Dim, Spec, Value
 from ms_dispatch.operators import _ml as ml
 from ms_dispatch.operators._forest import Column, Tables, Test, Trees
-from ms_dispatch.operators._ml import composite
+from ms_dispatch.operators._ml import ml_op
 from ms_dispatch.operators.definition import Array, Builder, Lowering, constant, operator
 from ms_dispatch.program import Tensor
 
@@ -121,7 +121,7 @@ def _trees_by_id(lists: dict[str, Any], vote: str) -> Trees:
     )
 
 
-@composite("ai.onnx.ml::TreeEnsembleRegressor")
+@ml_op("ai.onnx.ml::TreeEnsembleRegressor")
 def tree_ensemble_regressor(
     g: Builder,
     x: Value,
@@ -136,7 +136,7 @@ def tree_ensemble_regressor(
     return ml.transform(g, ml.cast(g, scores, np.float32), post_transform)
 
 
-@composite("ai.onnx.ml::TreeEnsembleClassifier")
+@ml_op("ai.onnx.ml::TreeEnsembleClassifier")
 def tree_ensemble_classifier(
     g: Builder,
     x: Value,
@@ -159,7 +159,7 @@ def tree_ensemble_classifier(
     return ml.best_label(g, scores, labels), ml.transform(g, scores, post_transform)
 
 
-@composite("ai.onnx.ml::TreeEnsemble")
+@ml_op("ai.onnx.ml::TreeEnsemble")
 def tree_ensemble(
     g: Builder,
     x: Value,
