@@ -68,7 +68,8 @@ SHARED void multiply(const Product *p) SHARED_AS(multiply);
 #define BLOCK_ROW_UNIT 24
 /* Up to this many rows, the number of passes over large weights decides the time. */
 #define FEW_PASSES_ROWS 32
-#define PAGE_FLOATS 1024
+/* One row is quick enough that fetching ahead slows it, unless the weights are well beyond. */
+#define STREAMED_ROW_FLOATS (6 * CACHED_FLOATS)
 /* A tile of less depth is over before its destination could arrive. */
 #define FETCHING_DEPTH 64
 
@@ -123,8 +124,9 @@ static inline void multiply_by_dots(const Product *p) {
 }
 
 /* `vectors` vectors of one row, from `column` on. A narrower run keeps as many sums in flight by
- * taking several steps of the depth at once. Whole panels are read. */
-MSD_INLINE void multiply_row_run(const Product *p, int64_t column, int vectors) {
+ * taking several steps of the depth at once. Whole panels are read. Weights that stream
+ * from memory are fetched ahead, each panel by a different distance, as in `fetch_ahead`. */
+MSD_INLINE void multiply_row_run(const Product *p, int64_t column, int vectors, bool streams) {
   const int phases = ROW_VECTORS / vectors;
   const int64_t depth = p->depth, panel_stride = p->right.panel_stride;
   const float *x = p->left, *weights = matrix_from(p->right, 0, column).data;
@@ -134,6 +136,10 @@ MSD_INLINE void multiply_row_run(const Product *p, int64_t column, int vectors) 
   for (; k + phases <= depth; k += phases) {
     UNROLLED for (int i = 0; i < ROW_VECTORS; i++) {
       const int64_t step = k + i / vectors;
+      if (streams && i % PANEL_VECTORS == 0) {
+        const float *line = weights + step * PANEL + i / PANEL_VECTORS * panel_stride;
+        __builtin_prefetch((const char *)line + (i + 1) * PAGE_BYTES / ROW_VECTORS);
+      }
       const vf part = load_panel_vector(weights + step * PANEL, panel_stride, i % vectors);
       sums[i] = vf_fma(vf_splat(x[step]), part, sums[i]);
     }
@@ -166,11 +172,15 @@ static inline void multiply_row(const Product *p) {
   const int64_t padded = round_up(p->columns, PANEL);
   int64_t column = 0;
   for (; column + ROW_COLUMNS <= padded; column += ROW_COLUMNS) {
-    multiply_row_run(p, column, ROW_VECTORS);
+    if (p->depth * p->columns > STREAMED_ROW_FLOATS) {
+      multiply_row_run(p, column, ROW_VECTORS, true);
+    } else {
+      multiply_row_run(p, column, ROW_VECTORS, false);
+    }
   }
   UNROLLED for (int vectors = ROW_VECTORS / 2; vectors >= PANEL_VECTORS; vectors /= 2) {
     if (column + vectors * LANES <= padded) {
-      multiply_row_run(p, column, vectors);
+      multiply_row_run(p, column, vectors, false);
       column += vectors * LANES;
     }
   }
@@ -237,7 +247,8 @@ MSD_INLINE int32_t next_streamed_columns(const Product *p, int64_t remaining) {
   const int32_t narrower = TILE_COLUMNS > PANEL ? TILE_COLUMNS - PANEL : TILE_COLUMNS;
   const bool saves_passes =
       parts_of(p->rows, tile_rows(narrower)) < parts_of(p->rows, tile_rows(TILE_COLUMNS));
-  const bool crowds_cache = p->rows > FEW_PASSES_ROWS && p->left_stride % PAGE_FLOATS == 0;
+  const bool crowds_cache =
+      p->rows > FEW_PASSES_ROWS && p->left_stride * sizeof(float) % PAGE_BYTES == 0;
   return saves_passes && !crowds_cache && remaining > TILE_COLUMNS ? narrower
                                                                    : next_tile_columns(remaining);
 }

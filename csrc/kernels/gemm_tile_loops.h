@@ -4,6 +4,7 @@
 
 /* How many rows of weights ahead of their use they are fetched into the first cache. */
 #define NEAR_ROWS 8
+#define PAGE_BYTES 4096
 /* The steps of the depth in one turn of a loop over packed weights. */
 #define TURN_STEPS (LANES >= 8 ? 4 : 1)
 
@@ -76,10 +77,21 @@ MSD_INLINE void fetch_near(const TileCursor *at, int step, int vectors) {
   }
 }
 
-/* Into the second-level cache. Asking for every other line is enough, as the processor then
- * brings its neighbour. */
+/* Into the second-level cache. The processor then brings the line's neighbour too. */
 MSD_INLINE void fetch_far(const void *from, intptr_t bytes) {
   __builtin_prefetch((const void *)((intptr_t)from + bytes), 0, 2);
+}
+
+/* A turn fetches two lines of each panel, `lead` bytes on. Panels often lie whole pages apart, and
+ * the processor's own prefetcher stops at the end of a page. So each panel is fetched a different
+ * part of a page further on, and memory is never idle for all of them at once. */
+MSD_INLINE void fetch_ahead(const TileCursor *at, intptr_t lead, int step, int vectors) {
+  const int panels = panels_of(vectors), stagger = PAGE_BYTES / CACHE_LINE / panels;
+  /* A lone panel gets less help from the processor, so its lines are spread wider. */
+  const int line = panels == 1 ? step : step / 2;
+  UNROLLED for (int panel = step % 2; panel < panels; panel += 2) {
+    fetch_far(at->panels[panel], lead + (panel * stagger + line) * CACHE_LINE);
+  }
 }
 
 /* Whole turns over packed weights, which fetch the weights ahead, if there are any. */
@@ -92,10 +104,7 @@ MSD_INLINE void multiply_fetching_weights(TileSums sums, const GemmTile *tile, T
   const int64_t last = tile->depth - TURN_STEPS;
   for (; at->k <= last; advance(at, TURN_STEPS, PANEL, vectors), lead -= lag) {
     UNROLLED for (int step = 0; step < TURN_STEPS; step++) {
-      if (step < panels_of(vectors)) fetch_far(at->panels[step], lead);
-      /* A lone tile passes four lines a turn, and a lone panel gets less help from the processor.
-       */
-      if (LANES == 8 && step == 2) fetch_far(at->panels[0], lead + 2 * CACHE_LINE);
+      fetch_ahead(at, lead, step, vectors);
       fetch_near(at, step, vectors);
       multiply_step(sums, at, step, rows, vectors);
     }
