@@ -32,9 +32,10 @@ typedef enum Undefined {
 
 /* A multiple of the height of every tile that is often used. */
 #define QUERY_BLOCK 30
-/* A weight below the exponential of this is dropped. It is 2^-115 of the largest, and its products
- * would be subnormal, which is very slow on some processors. */
-#define NEGLIGIBLE_SCORE (-80.0f)
+/* A weight below 2 to this power of the largest is dropped. Its products would be subnormal, which
+ * is very slow on some processors. */
+#define NEGLIGIBLE_POWER (-115.0f)
+#define LOG2_OF_E 1.44269504f
 
 typedef struct AttentionJob {
   const MsdCall *call;
@@ -133,35 +134,56 @@ typedef struct ScoreBlock {
   float factors[QUERY_BLOCK]; /* what normalises each row's weights */
 } ScoreBlock;
 
+/* What is done to a row's scores. Each pointer is NULL where there is no such mask. */
+typedef struct RowMasks {
+  float scale, softcap, fill;
+  const uint8_t *keep;
+  const float *bias;
+} RowMasks;
+
+MSD_INLINE vf masked_scores(const RowMasks *masks, const float *scores, int64_t key, int count) {
+  vf x = vf_load(scores + key) * masks->scale;
+  if (masks->softcap != 0) x = vf_tanh(x / masks->softcap) * masks->softcap;
+  if (masks->keep) x = vf_select(load_booleans(masks->keep + key, count), x, vf_splat(masks->fill));
+  return masks->bias ? x + load_lanes(masks->bias + key, count) : x;
+}
+
 /* Scales and masks the scores, and finds each row's peak. A NaN may be missing from that, but it
  * reaches the total. A row's last vector is filled up with minus infinity. */
 MSD_INLINE void mask_scores(const AttentionJob *job, ScoreBlock *block, bool is_capped,
                             bool has_keep, bool has_bias) {
-  const vf lowest = vf_splat(-INFINITY), fill = vf_splat(job->fill);
-  const float scale = job->scale, softcap = job->softcap;
+  const vf lowest = vf_splat(-INFINITY);
+  RowMasks masks = {
+      .scale = job->scale, .softcap = is_capped ? job->softcap : 0, .fill = job->fill};
   for (int64_t row = 0; row < block->rows; row++) {
     float *scores = block->scores + row * block->stride;
-    const uint8_t *keep = has_keep ? block->keep + row * block->keep_stride : NULL;
-    const float *bias = has_bias ? block->bias + row * block->bias_stride : NULL;
+    if (has_keep) masks.keep = block->keep + row * block->keep_stride;
+    if (has_bias) masks.bias = block->bias + row * block->bias_stride;
     const KeyRange range = block->ranges[row];
     vf peaks = lowest;
-    for (int64_t key = range.first; key < range.end; key += LANES) {
-      const bool is_whole = key + LANES <= range.end;
-      const int count = is_whole ? LANES : (int)(range.end - key);
-      vf x = vf_load(scores + key) * scale;
-      if (is_capped) x = vf_tanh(x / softcap) * softcap;
-      if (has_keep) x = vf_select(load_booleans(keep + key, count), x, fill);
-      if (__builtin_expect(is_whole, 1)) {
-        if (has_bias) x += vf_load(bias + key);
-      } else {
-        if (has_bias) x += vf_load_partial(bias + key, count);
-        x = vf_select(vi_first_lanes(count), x, lowest);
-      }
+    int64_t key = range.first;
+    for (; key + LANES <= range.end; key += LANES) {
+      const vf x = masked_scores(&masks, scores, key, LANES);
+      vf_store(scores + key, x);
+      peaks = vf_at_least(peaks, x);
+    }
+    if (key < range.end) {
+      const int count = (int)(range.end - key);
+      const vf x =
+          vf_select(vi_first_lanes(count), masked_scores(&masks, scores, key, count), lowest);
       vf_store(scores + key, x);
       peaks = vf_at_least(peaks, x);
     }
     block->peaks[row] = largest_lane(peaks);
   }
+}
+
+/* exp(below_peak), or 0 where that is negligible. Rounding the power costs a weight one ulp for
+ * each factor of 2 by which it is smaller than the largest. */
+MSD_INLINE vf weight_of(vf below_peak) {
+  const vf power = below_peak * LOG2_OF_E;
+  const vf weight = vf_exp2_in_range(vf_at_least(power, vf_splat(NEGLIGIBLE_POWER)));
+  return vf_select_below(power, NEGLIGIBLE_POWER, vf_zero(), weight);
 }
 
 /* Turns scores into weights that are not yet normalised, and finds the factors that will be. */
@@ -181,8 +203,7 @@ static void weigh_scores(const AttentionJob *job, ScoreBlock *block) {
     const vf shift = vf_splat(may_be_blind ? 0.0f : block->peaks[row]);
     vf totals = vf_zero();
     for (int64_t key = range.first; key < range.end; key += LANES) {
-      const vf x = vf_load(scores + key) - shift;
-      const vf weight = vf_exp(vf_select(x < NEGLIGIBLE_SCORE, vf_splat(-INFINITY), x));
+      const vf weight = weight_of(vf_load(scores + key) - shift);
       vf_store(scores + key, weight);
       totals += weight;
     }

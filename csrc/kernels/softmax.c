@@ -21,7 +21,7 @@ typedef struct Powers {
 
 /* Takes in the lanes of `shifted` that are `present`. Gives what the output holds meanwhile. */
 MSD_INLINE vf take_power(Powers *powers, vf shifted, vi present, int wants_log) {
-  const vf power = vf_exp(shifted);
+  const vf power = vf_exp_bounded(shifted);
   const vi is_peak = wants_log ? present & (shifted == 0) : (vi){0};
   powers->sum += vf_select(present & ~is_peak, power, vf_zero());
   if (wants_log) powers->ones += vf_select(is_peak, vf_splat(1), vf_zero());
