@@ -141,14 +141,14 @@ MSD_INLINE void add_spills_as(Factors factors, const Runs *runs, const Spill *sp
                               const Spill *end, int64_t lane, const uint8_t *const *pixels,
                               TileSums sums, int vector) {
   const TileShape shape = {INTEGER_TILE_ROWS, 1, factors};
-  TileSums added = {{{0}}};
+  TileSums spilled = {{{0}}};
   for (; spill < end; spill++) {
     const uint32_t run = (uint32_t)spill->run, columns = (uint32_t)runs->columns;
     const int64_t at = run / columns * runs->row_bytes + run % columns * runs->column_bytes +
                        spill->quad * staged_quad_bytes(factors);
-    add_quad(shape, added, pixels, at, spill->weights + 4 * lane, 0);
+    add_quad(shape, spilled, pixels, at, spill->weights + 4 * lane, 0);
   }
-  UNROLLED for (int row = 0; row < shape.rows; row++) sums[row][vector] += added[row][0];
+  UNROLLED for (int row = 0; row < shape.rows; row++) sums[row][vector] += spilled[row][0];
 }
 
 /* Completes the sums of a tile's vector number `vector`, whose first filter is `filter`. */

@@ -64,16 +64,28 @@ MSD_INLINE vu dot_words(vi a, vi b) {
 #endif
 }
 
+/* sums + terms. GCC regroups a tile's additions and moves its sums about until they spill, unless
+ * the instruction is spelled out. */
+MSD_INLINE vu added(vu sums, vu terms) {
+#if defined(MSD_AVX512) || defined(MSD_AVX2)
+  __asm__ volatile("vpaddd %1, %0, %0" : "+v"(sums) : "v"(terms));
+  return sums;
+#else
+  return sums + terms;
+#endif
+}
+
 /* Adds, in each lane, the products of four staged bytes and four weights. */
 MSD_INLINE vu add_byte_products(vu sums, vi staged, vi weights) {
 #if defined(MSD_AVX512) && defined(__AVX512VNNI__)
-  return (vu)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)staged, (__m512i)weights);
+  __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(staged), "v"(weights));
+  return sums;
 #elif defined(MSD_AVX512)
   const vi pairs = (vi)_mm512_maddubs_epi16((__m512i)staged, (__m512i)weights);
-  return sums + dot_words(pairs, splat_i32(0x00010001));
+  return added(sums, dot_words(pairs, splat_i32(0x00010001)));
 #elif defined(MSD_AVX2)
   const vi pairs = (vi)_mm256_maddubs_epi16((__m256i)staged, (__m256i)weights);
-  return sums + dot_words(pairs, splat_i32(0x00010001));
+  return added(sums, dot_words(pairs, splat_i32(0x00010001)));
 #elif defined(MSD_NEON) && defined(__ARM_FEATURE_DOTPROD)
   return (vu)vdotq_s32((int32x4_t)sums, (int8x16_t)staged, (int8x16_t)weights);
 #elif defined(MSD_NEON)
@@ -157,13 +169,8 @@ MSD_INLINE void add_quad(TileShape shape, TileSums sums, const uint8_t *const *p
     UNROLLED for (int row = 0; row < shape.rows; row++) {
       const vi staged = splat_four_bytes(pixels[row] + at + 4 * half);
       UNROLLED for (int v = 0; v < shape.vectors; v++) {
-        vu sum = bytes ? add_byte_products(sums[row][v], staged, weights[v][0])
-                       : sums[row][v] + dot_words(staged, weights[v][half]);
-#if defined(MSD_AVX512) || defined(MSD_AVX2)
-        /* Keeps the compiler from regrouping the additions, which spills registers. */
-        __asm__("" : "+v"(sum));
-#endif
-        sums[row][v] = sum;
+        sums[row][v] = bytes ? add_byte_products(sums[row][v], staged, weights[v][0])
+                             : added(sums[row][v], dot_words(staged, weights[v][half]));
       }
     }
   }

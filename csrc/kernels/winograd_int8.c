@@ -129,6 +129,7 @@ MSD_INLINE void multiply_points_as(TileShape shape, const IntegerWinograd *conv,
   const uint8_t *patches[INTEGER_TILE_ROWS];
   UNROLLED for (int row = 0; row < shape.rows; row++) {
     patches[row] = (const uint8_t *)(values + row * conv->channels);
+    OPAQUE(patches[row]);
   }
   for (int point = 0; point < POINTS; point++, weights += step) {
     TileSums sums = {{{0}}};
