@@ -182,9 +182,11 @@ class Project:
         action = layer.task.action
         if isinstance(action, Label):
             return [f"{self.printout.labels[action]}:;"] if action in self.printout.labels else []
-        results = [value.spec for value in layer.node.writes() if value.spec]
-        shapes = "".join(f" -> {spec.dtype}{list(spec.shape)}" for spec in results[:1])
-        lines = comment(f"Layer {index}: {layer.title}{shapes}")
+        # A copy that prepares an input does not make the node's result.
+        result = next(layer.node.writes(), None) if layer.op != "Copy" else None
+        spec = result and result.spec
+        shape = f" -> {spec.dtype}{list(spec.shape)}" if spec else ""
+        lines = comment(f"Layer {index}: {layer.title}{shape}")
         lines += ["{", *indented(layer.block.lines), "}"]
         if layer.task.outputs:
             lines.append(f"{self.printout.name.upper()}_AFTER_LAYER(arena, {index});")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Iterator
 
@@ -193,8 +194,10 @@ def _comparison(values: Array, is_output: bool) -> tuple[Array, int, float]:
     if values.dtype.kind != "f":
         may_be_quantised = values.dtype.kind in "iu" and values.itemsize <= 2
         return (values, 1, 1) if may_be_quantised else (values.view(np.uint8), 1, 0)
-    # An odd step does not keep to the same few channels.
-    step = 1 if is_output else values.size // _MOST_SAMPLED | 1
+    step = 1 if is_output else max(1, values.size // _MOST_SAMPLED)
+    # A step that shares a factor with the size would keep to the same few channels.
+    while math.gcd(step, values.size) > 1:
+        step += 1
     largest = float(abs(values[np.isfinite(values)]).max(initial=1e-3))
     share = _HALF_TOLERANCE if values.dtype == np.float16 else _TOLERANCE
     return values[::step], step, share * largest

@@ -113,9 +113,17 @@ def test_state_stays_in_the_arena(tmp_path):
 def test_the_selftest_names_the_first_layer_that_differs(tmp_path):
     msd.export_c(network(), tmp_path)
     kernel = tmp_path / "net_embedded_conv_f32.h"
-    kernel.write_text(kernel.read_text().replace("float sum = 0;", "float sum = 0.5f;"))
+    kernel.write_text(kernel.read_text().replace("y[i] = sums[i];", "y[i] = sums[i] + 1;"))
     done = run_selftest(tmp_path, check=False)
     assert done.returncode == 1 and re.match(r"FAILED at layer \d+: Conv \(conv\)", done.stdout)
+
+
+def test_the_selftest_looks_at_every_channel_of_a_long_layer(tmp_path):
+    nodes = [node("Mul", "x gains", "m", "scale"), node("ReduceSum", "m", "y")]
+    msd.export_c(model(nodes, {"x": random(256, 3)}, {"gains": np.float32([1, 2, 3])}), tmp_path)
+    weights = tmp_path / "net_weights.h"
+    weights.write_text(weights.read_text().replace("2.0f", "2.5f"))
+    assert "Mul (scale)" in run_selftest(tmp_path, check=False).stdout
 
 
 def test_the_cmake_example_builds_and_passes(tmp_path):
