@@ -2,6 +2,7 @@
 #include "kernels/common.h"
 
 enum { FOREST_X, FOREST_NODES, FOREST_THRESHOLDS, FOREST_ROOTS, FOREST_VOTES, FOREST_WEIGHTS };
+enum { FOREST_AGGREGATE };
 enum { FOREST_SUM, FOREST_MIN, FOREST_MAX };
 
 /* Trees that are walked side by side, so that their loads overlap and no branch is mispredicted;
@@ -42,7 +43,7 @@ MSD_INLINE void forest_vote(const MsdCall *call, int32_t leaf, double *scores) {
   const ForestNode *node = (const ForestNode *)call->inputs[FOREST_NODES].data + leaf;
   const int32_t *targets = call->inputs[FOREST_VOTES].data;
   const double *weights = call->inputs[FOREST_WEIGHTS].data;
-  const int64_t aggregate = call->params[0];
+  const int64_t aggregate = call->params[FOREST_AGGREGATE];
   for (int32_t vote = node->first_vote; vote < node->first_vote + node->vote_count; vote++) {
     double *score = &scores[targets[vote]];
     const double weight = weights[vote];
@@ -55,7 +56,6 @@ MSD_INLINE void forest_vote(const MsdCall *call, int32_t leaf, double *scores) {
 }
 
 static void forest_rows(void *context, int64_t block, int32_t thread) {
-  (void)thread;
   const MsdCall *call = context;
   const int32_t *roots = call->inputs[FOREST_ROOTS].data;
   const int64_t trees = call->inputs[FOREST_ROOTS].shape[0];
@@ -65,15 +65,17 @@ static void forest_rows(void *context, int64_t block, int32_t thread) {
   double *scores = call->outputs[0].data;
 
   /* A minimum or a maximum is NaN until its first vote, and 0 if none comes. */
-  const int sums = call->params[0] == FOREST_SUM;
-  for (int64_t i = first * targets; i < end * targets; i++)
+  const int sums = call->params[FOREST_AGGREGATE] == FOREST_SUM;
+  for (int64_t i = first * targets; i < end * targets; i++) {
     scores[i] = sums ? 0 : __builtin_nan("");
+  }
   for (int64_t tree = 0; tree < trees; tree += FOREST_LANES) {
     const int64_t lanes = min_i64(FOREST_LANES, trees - tree);
     for (int64_t row = first; row < end; row++) {
       int32_t at[FOREST_LANES];
-      for (int lane = 0; lane < FOREST_LANES; lane++)
+      for (int lane = 0; lane < FOREST_LANES; lane++) {
         at[lane] = roots[tree + min_i64(lane, lanes - 1)];
+      }
       if (item_size(&call->inputs[FOREST_X]) == sizeof(double)) {
         forest_descend(call, row, at, 1);
       } else {
@@ -87,9 +89,8 @@ static void forest_rows(void *context, int64_t block, int32_t thread) {
   }
 }
 
-/* Dense float32 or float64 rows in, float64 scores out. The one param is the aggregate. */
+/* Dense float32 or float64 rows in, float64 scores out. */
 static int forest(void *state, MsdCall *call) {
-  (void)state;
   const int64_t rows = call->outputs[0].shape[0];
   const int64_t work = rows * call->inputs[FOREST_ROOTS].shape[0] * FOREST_WALK_WORK;
   for_each_item(call, ceil_div(rows, FOREST_ROWS), work, forest_rows, call);

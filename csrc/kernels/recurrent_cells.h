@@ -200,7 +200,8 @@ MSD_INLINE vf take_projected(const Recurrence *r, const float *from, int count) 
   return load_lanes(from, count);
 }
 
-/* From the products of `count` units, the first of which is unit `at` of that row. */
+/* Gives `count` units of a row, from unit `at` on, their next cell from their gates' products.
+ * The sum of the output gate waits in `next_h`. */
 MSD_INLINE void finish_lstm_units(const Recurrence *r, int64_t row, int64_t at, int count,
                                   vf gates[4]) {
   const float *projected = r->projected + row * r->projected_stride + at;
@@ -217,6 +218,7 @@ MSD_INLINE void finish_lstm_units(const Recurrence *r, int64_t row, int64_t at, 
 
 /* With one row, a panel of each gate is summed in registers, and finished from there. */
 MSD_INLINE void step_lstm_panel(const Recurrence *r, const float *h, int64_t first) {
+  /* Enough sums in flight to hide the latency of a multiply-add. */
   enum { PHASES = PANEL_VECTORS == 1 ? 2 : 1 };
   const int64_t hidden = r->hidden, gate_stride = hidden * hidden;
   const float *weights = matrix_from(r->weights, 0, first).data;
@@ -243,7 +245,8 @@ MSD_INLINE void step_lstm_panel(const Recurrence *r, const float *h, int64_t fir
 static void step_usual_lstm(const Recurrence *shared, const float *h) {
   const Recurrence local = *shared, *r = &local; /* stores cannot alias a copy */
   const int64_t hidden = r->hidden, stride = 4 * hidden;
-  if (r->rows == 1 && hidden % PANEL == 0 && LANES > 4) {
+  const bool sums_fit_registers = 4 * PANEL_VECTORS <= ROW_VECTORS;
+  if (r->rows == 1 && hidden % PANEL == 0 && sums_fit_registers) {
     for (int64_t done = 0; done < hidden; done += PANEL) {
       step_lstm_panel(r, h, r->is_odd_step ? hidden - PANEL - done : done);
     }
@@ -270,6 +273,7 @@ static void step_usual_lstm(const Recurrence *shared, const float *h) {
 static void step_usual_gru(const Recurrence *shared) {
   const Recurrence local = *shared, *r = &local;
   const int64_t hidden = r->hidden, stride = 2 * hidden;
+  /* The weights that the last step ended with come first, as in multiply_state. */
   for (int turn = 0; turn < 2; turn++) {
     if (turn == r->is_odd_step) {
       multiply_state(shared, r->h, r->weights, stride, r->gates, stride, r->bias, NULL);

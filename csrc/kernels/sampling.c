@@ -31,8 +31,9 @@ MSD_INLINE void blend_lanes(Blend blend, const Taps *taps, const float *x, float
 MSD_INLINE void blend_pixels(Blend blend, const Taps *taps, const float *x, float *y,
                              int64_t channels) {
   const int tail = channels % LANES;
-  for (int64_t c = 0; c < channels - tail; c += LANES)
+  for (int64_t c = 0; c < channels - tail; c += LANES) {
     blend_lanes(blend, taps, x + c, y + c, LANES);
+  }
   if (tail) blend_lanes(blend, taps, x + channels - tail, y + channels - tail, tail);
 }
 

@@ -15,7 +15,7 @@ def waves(length, sign=-1):
 
 def kernels_of(nodes, constants, outputs="y"):
     source = model(nodes, {"x": (np.float32, ["batch", 1, "samples"])}, constants, outputs)
-    feeds = [{"x": random(2, 1, 2000)}, {"x": random(1, 1, 777)}]
+    feeds = [{"x": random(2, 1, 2000)}, {"x": random(1, 1, 777)}, {"x": random(0, 1, 900)}]
     return kernels(assert_routes_agree(source, *feeds, atol=2e-5), feeds[0])
 
 

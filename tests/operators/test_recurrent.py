@@ -124,6 +124,11 @@ def test_no_steps():
     assert y.shape == (0, 1, 3, 19) and not last.any()
 
 
+def test_no_batch():
+    x, w, r, *_ = layer_inputs("LSTM", batch=0).values()
+    assert check_op("LSTM", x, w, r)[0].shape == (5, 1, 0, 19)
+
+
 def test_halves_run_natively():
     inputs = dict(list(layer_inputs("GRU").items())[:4])
     halves = {name: x.astype(np.float16) for name, x in inputs.items()}

@@ -109,7 +109,7 @@ def _replace(g: Editor, node: Node, convs: list[Node], window: Array, sign: int)
         spectra = g.add("Mul", spectra, np.array([1, -1], np.float32))
     parts = g.add("Transpose", spectra, perm=(0, 3, 2, 1))
     if len(convs) == 1:
-        return g.add("Reshape", parts, list(g.spec(node.outputs[0]).shape))
+        return g.add("Reshape", parts, list(g.spec(node.outputs[0]).shape), allowzero=1)
     results = {
         conv: g.add("Squeeze", g.add("Slice", parts, [at], [at + 1], [1]), [1])
         for at, conv in enumerate(convs)
