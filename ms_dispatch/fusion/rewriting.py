@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from ms_dispatch.fusion import patterns
 from ms_dispatch.graph import Node, Spec, Value, constant_of, same_shape
 from ms_dispatch.operators.definition import Builder
-from ms_dispatch.operators.rules import as_tuple
+from ms_dispatch.operators.rules import NeedsValue, as_tuple
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -49,7 +49,8 @@ def rewrite(*ops: str, stage: Stage) -> Callable[[Rewrite], Rewrite]:
     """Declares `f(editor, node)` for nodes of these ops.
 
     It looks backwards from the node, and returns the value (or tuple) that replaces the node's
-    outputs, or None. The replacement is dropped if a node of it has no native kernel.
+    outputs, or None. The replacement is dropped if a node of it has no native kernel, and the
+    rewrite does not apply if it asks for a value that only a run knows.
     """
 
     def declare(function: Rewrite) -> Rewrite:
@@ -176,7 +177,7 @@ class Editor:
             if node not in self._live:
                 continue
             for function in rewrites.get(node.op, ()) if is_fusable(node) else ():
-                added = self._commit(node, function(self, node))
+                added = self._commit(node, self._try(function, node))
                 if added is not None:
                     done += added
                     break
@@ -188,6 +189,12 @@ class Editor:
         for node in self._nodes:
             if node in self._live and (values := self.source.fold(node)):
                 self._commit(node, tuple(values))
+
+    def _try(self, function: Rewrite, node: Node) -> Any:
+        try:
+            return function(self, node)
+        except NeedsValue:
+            return None
 
     def _commit(self, node: Node, result: Any) -> list[Node] | None:
         """Puts a rewrite's result in the place of the node's outputs. Gives the nodes it added."""

@@ -189,3 +189,9 @@ def test_random_chains_of_views_at_changing_sizes(seed):
     net = Counted(model(nodes, {"v0": floats("a", "b", "c")}, constants, outputs="v7 v3"))
     for shape in [(5, 1, 1), *rng.integers([5, 1, 1], 9, (4, 3))]:
         net.run(random(*shape))
+
+
+def test_a_rewrite_that_asks_for_a_fed_value_does_not_apply():
+    feed = {"x": random(3, 2), "axes": np.zeros(0, np.int64)}
+    nodes = [node("Abs", "x", "a"), node("ReduceSum", "a axes", "y")]
+    assert_matches_onnxruntime(model(nodes, feed), feed)
