@@ -7,7 +7,14 @@ import ms_dispatch as msd
 from ms_dispatch import importer, runtime
 from ms_dispatch.plan import Planner, Snapshot
 from ms_dispatch.program import Deferred, Home
-from tests.support.models import assert_same, model, node, random, run_onnxruntime
+from tests.support.models import (
+    assert_matches_onnxruntime,
+    assert_same,
+    model,
+    node,
+    random,
+    run_onnxruntime,
+)
 
 
 class Counted:
