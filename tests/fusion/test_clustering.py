@@ -149,3 +149,8 @@ def test_many_short_rows_are_reduced_column_by_column(op, keepdims):
     net = model_of(text, {"x": x}, gain=random(30, 1), bias=random(3), axes=[-1])
     (task,) = assert_routes_agree(net, {"x": x}).explain().tasks
     assert task.kernel.startswith("fused") and "Reduce" not in task.reason
+
+
+def test_no_axes_fed_as_an_input_reduce_everything():
+    feeds = {"x": random(70, 2), "axes": np.zeros(0, np.int64)}
+    assert_routes_agree(model_of("ReduceSum(x * x, axes)", feeds), feeds)

@@ -21,7 +21,8 @@ from ms_dispatch.fusion.patterns._quantization import (
 from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
 from ms_dispatch.graph import Node, Value, same, same_shape
 from ms_dispatch.operators._integer import BYTE_TYPES
-from ms_dispatch.operators.rules import Array, ints, normalize_axes
+from ms_dispatch.operators.reduce import reduced_axes
+from ms_dispatch.operators.rules import Array, normalize_axes
 
 _MOVEMENTS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Gather", "Expand", "Tile")
 #: How many nodes deep a function of one element may be, to be tabulated.
@@ -188,7 +189,7 @@ def _mean(g: Editor, node: Node, y: Quantized, bounds: Bounds) -> Any:
     if x is None or axes is None:
         return None
     rank = g.spec(x.data).ndim
-    pooled = sorted(normalize_axes(ints(g.spec(axes)), rank))
+    pooled = reduced_axes(rank, g.spec(axes))
     kept = [axis for axis in range(rank) if axis not in pooled]
     if len(kept) != 2 or not pooled:
         return None

@@ -14,7 +14,8 @@ from typing import Any
 from ms_dispatch.fusion.patterns._pointwise import POINTWISE_OPS
 from ms_dispatch.fusion.rewriting import Editor, Stage, is_fusable, rewrite
 from ms_dispatch.graph import Node, Value, hint, same_shape
-from ms_dispatch.operators.rules import as_tuple, ints
+from ms_dispatch.operators.reduce import reduced_axes
+from ms_dispatch.operators.rules import as_tuple
 
 #: The gain is that of fewer tasks, which larger tensors would not notice.
 _MOST_ELEMENTS = 16384
@@ -62,7 +63,7 @@ def join_the_columns_of_short_rows(g: Editor, node: Node) -> Any:
     x = g.spec(whole)
     if axes is None or x.dtype.kind != "f" or not g.sole_producer(whole, *POINTWISE_OPS):
         return None
-    if x.ndim < 2 or ints(g.spec(axes)) not in ((-1,), (x.ndim - 1,)):
+    if x.ndim < 2 or reduced_axes(x.ndim, g.spec(axes)) != (x.ndim - 1,):
         return None
     length = x.shape[-1]
     if not isinstance(length, int) or not 2 <= length <= _LONGEST_ROW:
