@@ -162,6 +162,8 @@ OBJECTS = {
         c_type(tensor) constant(content) declare(text) emit(*lines) include(header)
         literal(value, dtype=) parameters(struct, fields) pointer(tensor) workspace(size)
     """,
+    "OperatorCoder.node": "attributes inputs names op outputs",
+    "OperatorCoder.inputs": "dtype ndim shape size strides value",
 }
 
 #: The planner's own records, which callbacks are lent. Only these of their members are public.
@@ -271,6 +273,7 @@ def objects_given_to_a_coder(source, folder):
     class Watcher(msd.codegen.OperatorCoder):
         def emit(self, context):
             seen.update(OperatorCoder=self, Context=context)
+            seen.update({"OperatorCoder.node": self.node, "OperatorCoder.inputs": self.inputs[0]})
 
     with msd.codegen.coders.add(("portable", "float32", "Relu"), Watcher):
         msd.export_c(source, folder)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import math
 import os
+import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -137,4 +139,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command = add("exec", "scripts.execute", "run a Python program with onnxruntime swapped out")
     command.add_argument("script", type=_script, metavar="SCRIPT")
     command.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARG").required = False
-    return parser.parse_args(argv)
+    return parser.parse_args(_keeping_the_model(sys.argv[1:] if argv is None else argv))
+
+
+def _keeping_the_model(words: Sequence[str]) -> list[str]:
+    """In `explain --html net.onnx`, the option's optional value must not swallow the model."""
+    pairs = itertools.zip_longest(words, words[1:], fillvalue="")
+    is_explain = list(words[:1]) == ["explain"]
+    return [
+        "--html=" if is_explain and word == "--html" and following.endswith(".onnx") else word
+        for word, following in pairs
+    ]

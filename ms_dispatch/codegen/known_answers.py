@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -41,9 +42,9 @@ def known_answers(
     graph: Graph, tasks: Sequence[Task], steps: Sequence[Step], interface: Interface
 ) -> KnownAnswers | None:
     """For the first made-up inputs that the model takes, or None if it takes none of them."""
-    for integer in _integers_to_try(graph):
+    for integer, varies in itertools.product(_integers_to_try(graph), (True, False)):
         rng = np.random.default_rng(0)
-        inputs = [_sample(rng, port.tensor, integer) for port in interface.inputs]
+        inputs = [_sample(rng, port.tensor, integer, varies) for port in interface.inputs]
         machine = _Machine(tasks, steps)
         for port, array in zip(interface.inputs, inputs, strict=True):
             machine.view(port.tensor)[...] = array
@@ -69,12 +70,18 @@ def _integers_to_try(graph: Graph) -> Iterator[int]:
     yield from (1, 0)
 
 
-def _sample(rng: np.random.Generator, tensor: Tensor, integer: int) -> Array:
+def _sample(rng: np.random.Generator, tensor: Tensor, integer: int, varies: bool) -> Array:
+    """Wide integers that vary are 0 or 1, which suits both masks and indices.
+
+    All alike, they would give rows without variance, whose normalisation is rounding noise.
+    """
     shape: Any = tensor.shape
     if tensor.dtype.kind == "f":
         return np.asarray(rng.uniform(-1, 1, shape), tensor.dtype)
     if tensor.dtype.kind == "b" or tensor.dtype.itemsize > 1:
-        return np.full(shape, integer).astype(tensor.dtype)
+        is_mixed = varies and tensor.size > 1
+        values = rng.integers(0, 2, shape) if is_mixed else np.full(shape, integer)
+        return np.asarray(values).astype(tensor.dtype)
     return np.asarray(rng.integers(0, 256, shape)).astype(tensor.dtype)
 
 

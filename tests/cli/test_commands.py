@@ -128,7 +128,7 @@ def test_explain_shows_names_as_text(command):
 
 @pytest.mark.parametrize(("option", "name"), [("--html", "net.html"), ("--html a.html", "a.html")])
 def test_the_page_is_self_contained_and_shows_names_as_text(command, folder, option, name):
-    assert name in command(f"explain net.onnx --shape batch=64 {option}")
+    assert name in command(f"explain {option} net.onnx --shape batch=64")
     page = Page((folder / name).read_text("utf-8"))
     assert "script" not in page.tags and HOSTILE.partition("\x1b")[0] in page.text
     assert "rect" in page.tags and "2.0 KiB" in page.text

@@ -126,6 +126,16 @@ def test_the_selftest_looks_at_every_channel_of_a_long_layer(tmp_path):
     assert "Mul (scale)" in run_selftest(tmp_path, check=False).stdout
 
 
+def test_the_selftest_passes_where_tokens_are_normalised_along_their_sequence(tmp_path):
+    nodes = [
+        node("Gather", "table ids", "rows", axis=1),
+        node("LayerNormalization", "rows gains", "y", epsilon=1e-12),
+    ]
+    constants = {"table": random(8, 4), "gains": random(500)}
+    msd.export_c(model(nodes, {"ids": np.zeros(500, np.int32)}, constants), tmp_path)
+    assert "passed" in run_selftest(tmp_path).stdout
+
+
 def test_the_cmake_example_builds_and_passes(tmp_path):
     require(shutil.which("cmake"), "no cmake")
     msd.export_c(network(), tmp_path)
