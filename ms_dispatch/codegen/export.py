@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,14 +12,16 @@ from typing import Any
 
 from ms_dispatch import importer
 from ms_dispatch.codegen.context import Printout
+from ms_dispatch.codegen.example import example_files
 from ms_dispatch.codegen.folder import write_files
 from ms_dispatch.codegen.interface import Interface, check_state, interface_of, stand_ins
+from ms_dispatch.codegen.known_answers import known_answers
 from ms_dispatch.codegen.layers import Layer, layers_of, print_layers
 from ms_dispatch.codegen.planning import TargetPlanner
 from ms_dispatch.codegen.project import Project
 from ms_dispatch.codegen.registry import coders
 from ms_dispatch.codegen.report import LayerFigures, Report
-from ms_dispatch.codegen.selftest import companion_files
+from ms_dispatch.codegen.selftest import selftest_files
 from ms_dispatch.dispatch.entry_points import load_plugins
 from ms_dispatch.errors import ExportError
 from ms_dispatch.program import NativeCall, Provenance, Task
@@ -64,7 +67,7 @@ def export_c(
     memory = print_layers(layers, interface, printout)
     report = Report(name, target, memory.size, tuple(map(_figures, layers, memory.live_bytes)))
     project = Project(graph, planner.steps, printout, interface, layers, memory.size)
-    texts = project.files() | companion_files(project)
+    texts = project.files() | _companion_files(project)
     texts[f"{name}_report.txt"] = f"{report}\n"
     return replace(report, files=write_files(Path(folder), name, texts))
 
@@ -95,6 +98,15 @@ def _state_updates(interface: Interface) -> list[Task]:
         )
         for x, y in interface.states
     ]
+
+
+def _companion_files(project: Project) -> dict[str, str]:
+    tasks = [layer.task for layer in project.layers]
+    answers = known_answers(project.graph, tasks, project.steps, project.interface)
+    if answers is None:
+        warnings.warn("the model runs on no made-up input, so it gets no self-test", stacklevel=3)
+        return example_files(project, None)
+    return example_files(project, answers) | selftest_files(project, answers)
 
 
 def _figures(layer: Layer, ram_bytes: int) -> LayerFigures:

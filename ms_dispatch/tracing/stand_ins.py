@@ -115,17 +115,8 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     },
 }
 _REDUCTIONS = (
-    "argmax",
-    "argmin",
-    "average",
-    "max",
-    "mean",
-    "median",
-    "min",
-    "prod",
-    "std",
-    "sum",
-    "var",
+    *("argmax", "argmin", "average", "max", "mean", "median"),
+    *("min", "prod", "std", "sum", "var"),
 )
 
 

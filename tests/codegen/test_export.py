@@ -198,6 +198,14 @@ def test_an_open_dim_does_not_hide_the_other_obstacles(tmp_path):
         msd.export_c(source, tmp_path)
 
 
+@pytest.mark.parametrize("target", ["portable", "host"])
+def test_users_kernels_and_the_scope_play_no_part(tmp_path, target):
+    msd.export_c(network(), tmp_path / "plain", target=target)
+    with msd.ops.relu.register()(np.abs), msd.use("reference"):
+        msd.export_c(network(), tmp_path / "changed", target=target)
+    assert contents(tmp_path / "changed") == contents(tmp_path / "plain")
+
+
 def test_random_numbers_are_refused_even_for_the_host(tmp_path):
     source = model([node("RandomNormalLike", "x", "y", "noise")], FEED)
     with pytest.raises(ExportError, match="'noise'"):
