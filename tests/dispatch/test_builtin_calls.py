@@ -9,16 +9,10 @@ import pytest
 import ms_dispatch as msd
 from ms_dispatch.errors import InputError, RegistrationError
 from ms_dispatch.storage.packed import as_constant
-from tests.runtime.test_function import python_calls
+from tests.support.calls import misaligned, python_calls
 from tests.support.models import assert_same, random
 
 add = msd.ops.add
-
-
-def misaligned(array):
-    result = np.zeros(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
-    result[...] = array
-    return result
 
 
 FORMS = {
@@ -272,7 +266,7 @@ def test_a_composite_runs_the_native_kernels_of_its_parts(op, arguments):
     with msd.use("cpu"):
         assert op.resolve(*arguments).native
         np.testing.assert_allclose(op(*arguments), expected, 1e-5, 1e-6, strict=True)
-        assert python_calls(lambda: op(*arguments)) == 0
+        assert python_calls(op, *arguments) == 0
 
 
 def test_a_composite_keeps_nothing_of_a_users_graph_builder():

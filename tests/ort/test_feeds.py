@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import ms_dispatch as msd
+from tests.support.calls import misaligned
 from tests.support.models import assert_same, model, node, open_session, random
 
 X = random(2, 3)
@@ -19,10 +20,6 @@ class Foreign:
 
 def identity(kind):
     return open_session(model([node("Identity", "x", "y")], {"x": kind}))
-
-
-def misaligned(array):
-    return np.frombuffer(b"\0" + array.tobytes(), array.dtype, offset=1).reshape(array.shape)
 
 
 @pytest.mark.parametrize(

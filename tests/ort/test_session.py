@@ -15,6 +15,7 @@ import pytest
 
 import ms_dispatch as msd
 from ms_dispatch.graph import constant_of
+from tests.support.calls import python_calls
 from tests.support.models import assert_same, model, model_proto, node, open_session, random
 
 X, W = random(2, 8), random(8, 8)
@@ -30,16 +31,6 @@ LAYER = model(
 
 def halve(x):
     return x / 2
-
-
-def python_calls(function, *arguments):
-    events = []
-    sys.setprofile(lambda frame, event, argument: events.append(event))
-    try:
-        function(*arguments)
-    finally:
-        sys.setprofile(None)
-    return events.count("call")
 
 
 @pytest.mark.parametrize("names", [None, ["y", "z"], ["z"]])

@@ -14,6 +14,7 @@ from ms_dispatch.errors import KernelError, ShapeError
 from ms_dispatch.graph import items_of, maximum, minimum, scaled
 from ms_dispatch.program import Box, Deferred, PythonCall
 from ms_dispatch.program.tasks import Call
+from tests.support.calls import python_calls
 from tests.support.programs import function_of, planner
 
 
@@ -30,16 +31,6 @@ def echo_of(formula):
         return [sketch.probe("echo", shape=[len(dims)], params=dims)]
 
     return function_of(write)
-
-
-def python_calls(call):
-    events = []
-    sys.setprofile(lambda frame, event, argument: events.append(event))
-    try:
-        call()
-    finally:
-        sys.setprofile(None)
-    return events.count("call") - 1
 
 
 def test_one_program_serves_every_size_but_not_another_dtype_or_rank():
@@ -226,7 +217,7 @@ def test_a_cached_deferred_task_resumes_without_python():
 
     function, x = function_of(write), np.ones(3)
     assert function(x)[0] == 0
-    assert python_calls(lambda: function(x)) == 0
+    assert python_calls(function, x) == 0
     assert rest.calls == 1
     assert len(function.continuation(function.programs[0].tasks[-1].action).programs) == 1
 

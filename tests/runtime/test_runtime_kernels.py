@@ -10,8 +10,8 @@ import pytest
 import ms_dispatch as msd
 from ms_dispatch import runtime
 from tests.plan.test_parallel_streams import parallel_session, random_graph
-from tests.runtime.test_function import python_calls
 from tests.runtime.test_threads import counting_loop
+from tests.support.calls import python_calls
 from tests.support.models import assert_same, graph, model, node, open_session, random
 from tests.support.programs import Sketch
 
@@ -104,7 +104,7 @@ def test_streams_keep_their_own_state_until_reset():
     second.reset()
     assert [step(ONES)[0][0] for step in (first, second)] == [-3, -11]
     assert first.state["total"].tolist() == [3, 3]
-    assert python_calls(lambda: first(ONES)) <= 2
+    assert python_calls(first, ONES) <= 2
 
 
 def test_a_streams_cache_may_grow_through_a_deferred_task():
