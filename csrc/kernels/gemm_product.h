@@ -240,6 +240,16 @@ MSD_INLINE void fetch_next_strip(Fetches *fetches, const GemmTile *tile, const f
   fetches->step = CACHE_LINE / tiles;
 }
 
+/* Has a strip fetch the next one of a plain matrix with contiguous rows, before that is packed.
+ * Each run goes down the rows, and takes the two lines that the processor fetches together. */
+MSD_INLINE void fetch_next_columns(Fetches *fetches, const RightMatrix *strip, int64_t depth) {
+  clear_fetches(fetches);
+  for (int column = 0; column <= TILE_COLUMNS; column += 2 * PANEL) {
+    add_fetch(fetches, strip->data + column, depth * strip->depth_stride);
+  }
+  fetches->step = strip->depth_stride * (int64_t)sizeof(float) / UPCOMING_STEPS;
+}
+
 /* Large weights are best read few times. With AVX-512, three panels make a taller tile than four,
  * and so fewer passes for most numbers of rows. But rows that lie a multiple of a page apart
  * compete for one set of the first cache, where those of the taller tile leave no room. */
@@ -262,8 +272,9 @@ MSD_INLINE void multiply_strip(const Product *p, GemmTile *tile, const float *le
   const int most = tile_rows(tile->column_count);
   const int64_t sums = p->rows * p->columns;
   const bool may_be_cold =
-      ahead ? sums > CACHED_FLOATS / 2
-            : tile->residual && !fetches->count && sums > SMALL_MATRIX_FLOATS / 2;
+      p->depth * p->columns > CACHED_FLOATS
+          ? sums > CACHED_FLOATS / 2
+          : tile->residual && !fetches->count && sums > SMALL_MATRIX_FLOATS / 2;
   tile->fetches_destination = may_be_cold && tile->depth >= FETCHING_DEPTH;
   const int panels = (tile->column_count + PANEL - 1) / PANEL;
   const int64_t pace = ahead ? (uint32_t)(p->rows + most - 1) / (uint32_t)most : 0;
@@ -296,7 +307,7 @@ MSD_INLINE void multiply_strip(const Product *p, GemmTile *tile, const float *le
 static inline void multiply_block(const Product *p, int64_t k, int64_t depth, bool reads_in_place,
                                   Fetches *fetches) {
   static const GemmTap whole_depth = {0, 0};
-  const bool streams = p->right.packed && p->depth * p->columns > CACHED_FLOATS;
+  const bool streams = !reads_in_place && p->depth * p->columns > CACHED_FLOATS;
   const bool is_last = k + depth == p->depth;
   const bool activates = is_last && needs_activation_pass(p->epilogue);
   const Epilogue linear = {.scale = p->epilogue->scale, .bias = p->epilogue->bias};
@@ -326,15 +337,16 @@ static inline void multiply_block(const Product *p, int64_t k, int64_t depth, bo
     tile.first_column = p->first_column + column;
     tile.residual = p->residual ? p->residual + column : NULL;
 
+    const int64_t end = column + tile.column_count;
     const float *ahead = NULL;
-    if (streams && column + tile.column_count < p->columns) {
-      ahead = matrix_from(p->right, k, column + tile.column_count).data;
-    } else if (streams && k + depth < p->depth) {
-      ahead = matrix_from(p->right, k + depth, 0).data;
+    if (streams && (end < p->columns || !is_last)) {
+      const RightMatrix next =
+          end < p->columns ? matrix_from(p->right, k, end) : matrix_from(p->right, k + depth, 0);
+      if (next.packed) ahead = next.data;
+      if (!next.packed && next.column_stride == 1) fetch_next_columns(fetches, &next, depth);
     }
     multiply_strip(p, &tile, p->left + k, ahead, fetches);
 
-    const int64_t end = column + tile.column_count;
     if (activates && (end - activated >= ACTIVATED_COLUMNS || end == p->columns)) {
       activate_rows(p->epilogue, p->out + activated, p->out_stride, p->rows, end - activated);
       activated = end;

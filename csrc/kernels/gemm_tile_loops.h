@@ -4,6 +4,8 @@
 
 /* How many rows of weights ahead of their use they are fetched into the first cache. */
 #define NEAR_ROWS 8
+/* The steps between two fetches of upcoming memory. */
+#define UPCOMING_STEPS (LANES >= 8 ? 2 : 1)
 #define PAGE_BYTES 4096
 /* The steps of the depth in one turn of a loop over packed weights. */
 #define TURN_STEPS (LANES >= 8 ? 4 : 1)
@@ -115,11 +117,11 @@ MSD_INLINE void multiply_fetching_weights(TileSums sums, const GemmTile *tile, T
 MSD_INLINE void multiply_fetching_upcoming(TileSums sums, const GemmTile *tile, int64_t tap,
                                            TileCursor *at, int rows, int vectors) {
   const int64_t last = tile->depth - TURN_STEPS;
-  const int64_t bytes = tile->upcoming_step * (TURN_STEPS > 1 ? 2 : 1);
+  const int64_t bytes = tile->upcoming_step * UPCOMING_STEPS;
   const char *upcoming = tile->upcoming + tap * tile->depth * tile->upcoming_step;
   for (; at->k <= last; advance(at, TURN_STEPS, PANEL, vectors)) {
     UNROLLED for (int step = 0; step < TURN_STEPS; step++) {
-      if (step % 2 == 0) {
+      if (step % UPCOMING_STEPS == 0) {
         fetch_far(upcoming, 0);
         upcoming += bytes;
         OPAQUE(upcoming);
