@@ -20,6 +20,14 @@ static inline IntegerDepthwise plan_integer_depthwise(const MsdCall *call) {
   return (IntegerDepthwise){call, plan_bands(call, pixel_bytes, budget, 1)};
 }
 
+MSD_INLINE vf *stage_zeros(vf *to, int64_t pixels) {
+  for (; pixels > 0; pixels--) {
+    OPAQUE(to); /* or the few stores become a call of memset */
+    *to++ = vf_zero();
+  }
+  return to;
+}
+
 /* Stages one vector of channels, less the zero point, as one vector a pixel. */
 static inline void stage_channels(const IntegerDepthwise *plan, const uint8_t *image, int count,
                                   int64_t first_row, int64_t rows, vf *to) {
@@ -31,14 +39,13 @@ static inline void stage_channels(const IntegerDepthwise *plan, const uint8_t *i
   /* A byte in the low bits of 2^23 is that much above it, which converts it with no instruction. */
   const int32_t flip = 0x4B000000 | sign_flip(x);
   const float zero = 8388608.0f + (float)unsigned_x_zero(call);
-  for (int64_t row = top; row < bottom; row++, to += columns) {
+  for (int64_t row = top; row < bottom; row++) {
     const RowSpan span = row_span(call, &plan->bands, image, row);
-    for (int64_t pixel = 0; pixel < columns; pixel++) {
-      const int64_t inside = pixel - span.before;
-      to[pixel] = (uint64_t)inside < (uint64_t)span.count
-                      ? (vf)(load_bytes(span.from + inside * step, count) ^ flip) - zero
-                      : vf_zero();
+    to = stage_zeros(to, span.before);
+    for (int64_t pixel = 0; pixel < span.count; pixel++) {
+      *to++ = (vf)(load_bytes(span.from + pixel * step, count) ^ flip) - zero;
     }
+    to = stage_zeros(to, columns - span.before - span.count);
   }
 }
 
@@ -52,8 +59,8 @@ MSD_INLINE void sum_windows(const IntegerDepthwise *plan, const vf *const *start
     int64_t at = row * params[INTEGER_ROW_DILATION] * plan->bands.staged_columns;
     for (int64_t column = 0; column < params[INTEGER_KERNEL_COLUMNS]; column++) {
       const vf weight = vf_load(weights);
-#pragma GCC unroll 8
-      for (int i = 0; i < DEPTHWISE_PIXELS; i++) sums[i] = vf_fma(starts[i][at], weight, sums[i]);
+      UNROLLED for (int i = 0; i < DEPTHWISE_PIXELS; i++) sums[i] =
+          vf_fma(starts[i][at], weight, sums[i]);
       weights += tap_step;
       at += params[INTEGER_COLUMN_DILATION];
     }
@@ -75,8 +82,7 @@ static inline void convolve_channels(const IntegerDepthwise *plan, const vf *sta
   for (int64_t pixel = 0; pixel < count; pixel += DEPTHWISE_PIXELS) {
     const vf *starts[DEPTHWISE_PIXELS];
     vf sums[DEPTHWISE_PIXELS];
-#pragma GCC unroll 8
-    for (int i = 0; i < DEPTHWISE_PIXELS; i++) {
+    UNROLLED for (int i = 0; i < DEPTHWISE_PIXELS; i++) {
       starts[i] = staged + (pixel + i < count ? at : 0);
       at += column_step;
       if (++column == columns) {
@@ -85,13 +91,48 @@ static inline void convolve_channels(const IntegerDepthwise *plan, const vf *sta
       }
     }
     sum_windows(plan, starts, weights, sums);
-#pragma GCC unroll 8
-    for (int i = 0; i < DEPTHWISE_PIXELS; i++) {
+    UNROLLED for (int i = 0; i < DEPTHWISE_PIXELS; i++) {
       if (pixel + i >= count) break;
       store_results(&rescaler, (vu) __builtin_convertvector(sums[i], vi),
                     to + (pixel + i) * pixel_bytes);
     }
   }
+}
+
+/* The commonest window, with its weights in registers, for a result of bytes. */
+static inline void convolve_channels_3x3(const IntegerDepthwise *plan, const vf *staged,
+                                         int64_t channel, int64_t rows, uint8_t *to) {
+  const MsdCall *call = plan->call;
+  const MsdTensor *y = &call->outputs[0], *taps = &call->inputs[INTEGER_WEIGHTS];
+  Rescaler rescaler = make_rescaler(call, 0, channel);
+  rescaler.kind = RESULT_BYTES;
+  vf weights[9];
+  UNROLLED for (int tap = 0; tap < 9; tap++) {
+    weights[tap] = vf_load((const float *)taps->data + tap * taps->strides[0] + channel);
+  }
+  const int64_t columns = y->shape[AXIS_COLUMN], pixel_bytes = y->strides[AXIS_COLUMN];
+  const int64_t width = plan->bands.staged_columns, step = call->params[INTEGER_COLUMN_STRIDE];
+  const int64_t row_step = call->params[INTEGER_ROW_STRIDE] * width;
+  for (int64_t row = 0; row < rows; row++, staged += row_step) {
+    const vf *lines[3] = {staged, staged + width, staged + 2 * width};
+    for (int64_t column = 0; column < columns; column++, to += pixel_bytes) {
+      vf sums[3];
+      UNROLLED for (int line = 0; line < 3; line++) {
+        const vf *x = lines[line], *w = weights + 3 * line;
+        sums[line] = vf_fma(x[2], w[2], vf_fma(x[1], w[1], x[0] * w[0]));
+        lines[line] += step;
+        OPAQUE(lines[line]);
+      }
+      store_results(&rescaler, (vu) __builtin_convertvector(sums[0] + sums[1] + sums[2], vi), to);
+    }
+  }
+}
+
+MSD_INLINE bool is_3x3_to_bytes(const MsdCall *call) {
+  const int64_t *params = call->params;
+  return params[INTEGER_KERNEL_ROWS] == 3 && params[INTEGER_KERNEL_COLUMNS] == 3 &&
+         params[INTEGER_ROW_DILATION] == 1 && params[INTEGER_COLUMN_DILATION] == 1 &&
+         item_size(&call->outputs[0]) == 1;
 }
 
 static void convolve_depthwise_band(void *context, int64_t item, int32_t thread) {
@@ -106,7 +147,11 @@ static void convolve_depthwise_band(void *context, int64_t item, int32_t thread)
   vf *staged = (vf *)((uint8_t *)call->workspace + thread * plan->bands.bytes);
   for (int64_t channel = 0; channel < channels; channel += LANES) {
     stage_channels(plan, from + channel, lanes_left(channel, channels), first_row, rows, staged);
-    convolve_channels(plan, staged, channel, rows, to + channel * item_size(y));
+    if (is_3x3_to_bytes(call)) {
+      convolve_channels_3x3(plan, staged, channel, rows, to + channel);
+    } else {
+      convolve_channels(plan, staged, channel, rows, to + channel * item_size(y));
+    }
   }
 }
 

@@ -81,6 +81,14 @@ def test_images_of_several_bands(groups):
     check_op(CONV, x, w, np.int8(9), constants=(1,), group=groups, pads=(1, 1, 1, 1))
 
 
+@pytest.mark.parametrize("strides", [(1, 1), (2, 2), (1, 3)])
+@pytest.mark.parametrize("channels", [3, 16, 37])
+def test_depthwise_3x3_to_bytes(channels, strides):
+    x, w, scale = codes(2, channels, 9, 11), codes(channels, 1, 3, 3), np.float32([3e-3])
+    inputs = x, w, np.int8(9), None, scale, codes(channels).astype(np.int32), np.uint8(120)
+    check_op(CONV, *inputs, constants=WEIGHTS, group=channels, strides=strides, pads=(1, 0, 2, 1))
+
+
 def test_a_depthwise_window_too_large_for_float32_stays_exact():
     x, w = np.full((1, 2, 23, 23), 255, np.uint8), np.full((2, 1, 23, 23), 255, np.uint8)
     assert (check_op(CONV, x, w, constants=(1,), group=2) == 529 * 255**2).all()
