@@ -132,7 +132,7 @@ MSD_INLINE void multiply_batch_as(const Chunks *chunks, const Batch *batch, int 
     vf sums[MOST_NARROW_ROWS * MOST_NARROW_VECTORS];
     UNROLLED for (int row = 0; row < rows; row++) {
       inputs[row] = batch->origins[first + row] + batch->shift;
-      HIDE_FROM_OPTIMIZER(inputs[row]);
+      OPAQUE(inputs[row]);
     }
     UNROLLED for (int i = 0; i < rows * vectors; i++) sums[i] = vf_zero();
     const int64_t *offset = batch->offsets;

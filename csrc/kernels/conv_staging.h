@@ -27,14 +27,14 @@ MSD_INLINE int64_t staged_floats(const Window *window, int64_t channels, Extent 
 MSD_INLINE void stage_zeros(float *to, int64_t count) {
   for (; count > 0; count -= LANES, to += LANES) {
     vf_store(to, vf_zero());
-    HIDE_FROM_OPTIMIZER(to);
+    OPAQUE(to);
   }
 }
 
 MSD_INLINE void stage_floats(float *to, const float *from, int64_t count) {
   for (; count > LANES; count -= LANES, to += LANES, from += LANES) {
     vf_store(to, vf_load(from));
-    HIDE_FROM_OPTIMIZER(to);
+    OPAQUE(to);
   }
   vf_store(to, load_lanes(from, (int)count));
 }

@@ -7,9 +7,6 @@
 
 #include "kernels/common.h"
 
-/* Keeps a stepped pointer in one register, where the optimiser would spill one for each step. */
-#define HIDE_FROM_OPTIMIZER(pointer) __asm__("" : "+r"(pointer))
-
 /* The params of one axis. A kernel's params start with those of the rows, then of the columns. */
 enum { SLIDE_KERNEL, SLIDE_STRIDE, SLIDE_DILATION, SLIDE_PAD, SLIDE_PARAMS };
 enum { WINDOW_PARAMS = 2 * SLIDE_PARAMS };

@@ -1,256 +1,209 @@
 /* Depthwise convolution of float32 images whose channels are adjacent.
  *
- * The arguments are those of conv.c, with the filters (C, 1, H, W) packed as "filter_panels".
- * A vector holds channels, and a tile is a few neighbouring pixels of one row. For the usual
- * filter widths and strides each input is loaded once and serves every pixel that reads it. */
-#include "kernels/conv_window.h"
+ * The arguments are those of conv.c, with the filters (C, 1, H, W) packed as "filter_panels". */
+#include "kernels/conv_sweep.h"
 #include "kernels/depthwise_rolling.h"
-#include "kernels/gemm_tile.h"
+#include "kernels/depthwise_strips.h"
 
-#define STRIP 8     /* the pixels in a tile */
 #define BAND_ROWS 8 /* the rows that a job covers, strip by strip */
-#define JOB_STRIPS 32
-#define STRIP_FLOATS 5000     /* the inputs under one row of a strip, kept in L1 for the next row */
-#define ROLLING_FLOATS 100000 /* the largest image that may be read once for each vector */
-#define WIDEST_SLIDING_FILTER 7
+#define JOB_STRIPS 64
+#define ROLLED_FLOATS 120000
+#define STREAMED_FLOATS 1500000
 
-typedef struct Depthwise Depthwise;
+typedef struct DepthwiseJobs {
+  Depthwise conv;
+  int64_t band_rows, bands, job_columns, column_jobs;
+  bool rolls;
+} DepthwiseJobs;
 
-/* Up to STRIP columns of some rows of one output image. */
-typedef struct Strip {
-  int64_t image, column, width;
-  Span rows, channels;
-} Strip;
-
-typedef void (*StripFunction)(const Depthwise *, const Strip *);
-
-struct Depthwise {
-  Window window;
-  Images residual;
-  Epilogue epilogue;
-  const float *filters;
-  int64_t channels;
-  int64_t band_rows, bands, job_columns, column_jobs, strip_channels;
-  bool fetches; /* whether to fetch the next strip but one, as the images lie beyond the cache */
-  StripFunction convolve_strip;
-};
-
-/* One filter row over a strip, where `width` and `stride` are compile-time constants. Bit i of
- * `inside` says whether the strip's input column i exists. */
-MSD_INLINE void slide_filter_row(vf sums[STRIP], const float *x, int64_t x_stride,
-                                 const float *filter, uint32_t inside, int lanes, int width,
-                                 int stride) {
-  vf weights[WIDEST_SLIDING_FILTER];
-  UNROLLED for (int tap = 0; tap < width; tap++) weights[tap] = vf_load(filter + tap * PANEL);
-  _Pragma("GCC unroll 32") for (int column = 0; column < (STRIP - 1) * stride + width; column++) {
-    if (inside >> column & 1) {
-      vf input = load_lanes(x, lanes);
-      UNROLLED for (int tap = 0; tap < width; tap++) {
-        const int offset = column - tap, pixel = offset / stride;
-        if (offset < 0 || offset % stride || pixel >= STRIP) continue;
-        sums[pixel] = vf_fma(input, weights[tap], sums[pixel]);
-      }
-    }
-    x += x_stride;
-    HIDE_FROM_OPTIMIZER(x);
-  }
-}
-
-/* The same for any filter, loading each input for every tap that meets it. */
-MSD_INLINE void apply_filter_row(vf sums[STRIP], const float *x, int64_t x_stride,
-                                 const float *filter, const Slide *columns, const Strip *strip,
-                                 bool is_interior, int lanes) {
-  const int64_t left = first_input(columns, strip->column), step = columns->stride * x_stride;
-  for (int64_t tap = 0; tap < columns->kernel; tap++) {
-    const vf weight = vf_load(filter + tap * PANEL);
-    const float *from = x + tap * columns->dilation * x_stride;
-    uint64_t column = left + tap * columns->dilation;
-    UNROLLED for (int pixel = 0; pixel < STRIP; pixel++, column += columns->stride, from += step) {
-      if (is_interior || column < (uint64_t)columns->inputs) {
-        sums[pixel] = vf_fma(load_lanes(from, lanes), weight, sums[pixel]);
-      }
-    }
-  }
-}
-
-MSD_INLINE void finish_strip(vf sums[STRIP], const Depthwise *conv, float *out,
-                             const float *residual, int64_t channel, int64_t pixels, int lanes) {
-  const Epilogue *epilogue = &conv->epilogue;
-  const vf scale = epilogue->scale ? load_lanes(epilogue->scale + channel, lanes) : vf_splat(1.0f);
-  const vf bias = epilogue->bias ? load_lanes(epilogue->bias + channel, lanes) : vf_zero();
-  UNROLLED for (int pixel = 0; pixel < STRIP; pixel++) sums[pixel] =
-      vf_fma(sums[pixel], scale, bias);
-  if (residual) {
-    residual += channel;
-    UNROLLED for (int pixel = 0; pixel < STRIP; pixel++, residual += conv->residual.column_stride) {
-      if (pixel < pixels) sums[pixel] += load_lanes(residual, lanes);
-    }
-  }
-  if (epilogue->activation == ACTIVATION_CLIP) {
-    const vf low = vf_splat(epilogue->alpha), high = vf_splat(epilogue->beta);
-    UNROLLED for (int pixel = 0; pixel < STRIP; pixel++) {
-      sums[pixel] = clip_vector(sums[pixel], low, high);
-    }
-  }
-  const int64_t stride = conv->window.y.column_stride;
-  out += channel;
-  UNROLLED for (int pixel = 0; pixel < STRIP; pixel++, out += stride) {
-    if (pixel < pixels) store_lanes(out, sums[pixel], lanes);
-    HIDE_FROM_OPTIMIZER(out);
-  }
-}
-
-MSD_INLINE void fetch_pixels(const float *first, int64_t stride, int count) {
-  UNROLLED for (int pixel = 0; pixel < count; pixel++, first += stride) {
-    __builtin_prefetch(first, 0, 2);
-    HIDE_FROM_OPTIMIZER(first);
-  }
-}
-
-/* A `width` of 0 stands for any filter. An interior strip is whole, and reads no side padding. */
-MSD_INLINE void convolve_strip_as(const Depthwise *conv, const Strip *strip, int width, int stride,
-                                  bool is_interior) {
-  const Window *window = &conv->window;
-  const int64_t left = first_input(&window->columns, strip->column);
-  const int64_t filter_row = (width ? width : window->columns.kernel) * PANEL;
-  const int64_t x_stride = window->x.column_stride, channels = strip->channels.end;
-  const int64_t x_row_step = window->rows.dilation * window->x.row_stride;
-  uint32_t inside = UINT32_MAX;
-  if (width && !is_interior) {
-    const int64_t begin = min_i64(31, max_i64(0, -left));
-    const int64_t end = min_i64(31, max_i64(begin, window->columns.inputs - left));
-    inside = (1u << end) - (1u << begin);
-  }
-  for (int64_t row = strip->rows.begin; row < strip->rows.end; row++) {
-    const int64_t top = first_input(&window->rows, row);
-    const Span taps = taps_inside(&window->rows, top);
-    const float *corner = pixel_at(&window->x, strip->image, top, left) + taps.begin * x_row_step;
-    const float *residual = pixel_at(&conv->residual, strip->image, row, strip->column);
-    float *out = pixel_at(&window->y, strip->image, row, strip->column);
-    for (int64_t channel = strip->channels.begin; channel < channels; channel += LANES) {
-      /* Without free masks, only the strips that test their columns take part of a vector. */
-      const int lanes = is_interior && LANES < 16 ? LANES : (int)min_i64(LANES, channels - channel);
-      const float *filter =
-          conv->filters + (uint64_t)channel % PANEL +
-          ((uint64_t)channel / PANEL * window->rows.kernel + taps.begin) * filter_row;
-      const float *x = corner + channel;
-      vf sums[STRIP];
-      UNROLLED for (int pixel = 0; pixel < STRIP; pixel++) sums[pixel] = vf_zero();
-      for (int64_t tap = taps.begin; tap < taps.end; tap++, filter += filter_row, x += x_row_step) {
-        if (width) {
-          slide_filter_row(sums, x, x_stride, filter, inside, lanes, width, stride);
-        } else {
-          apply_filter_row(sums, x, x_stride, filter, &window->columns, strip, is_interior, lanes);
-        }
-      }
-      if (is_interior && conv->fetches && channel % PANEL == 0) {
-        fetch_pixels(x - x_row_step + 2 * STRIP * window->columns.stride * x_stride, x_stride,
-                     STRIP * (stride ? stride : 1));
-        fetch_pixels(out + channel + 2 * STRIP * window->y.column_stride, window->y.column_stride,
-                     STRIP);
-      }
-      finish_strip(sums, conv, out, residual, channel, is_interior ? STRIP : strip->width, lanes);
-    }
-  }
-}
-
-MSD_INLINE bool is_interior_strip(const Depthwise *conv, const Strip *strip) {
-  const Slide *columns = &conv->window.columns;
-  const int64_t left = first_input(columns, strip->column);
-  return strip->width == STRIP && left >= 0 &&
-         left + footprint(columns, STRIP) <= columns->inputs &&
-         (LANES == 16 || conv->channels % LANES == 0);
-}
-
-#define DEFINE_STRIP(name, width, stride)                       \
-  static void name(const Depthwise *conv, const Strip *strip) { \
-    if (is_interior_strip(conv, strip)) {                       \
-      convolve_strip_as(conv, strip, width, stride, true);      \
-    } else {                                                    \
-      convolve_strip_as(conv, strip, width, stride, false);     \
-    }                                                           \
-  }
-
-DEFINE_STRIP(strip_of_any_filter, 0, 0)
-DEFINE_STRIP(strip_of_3, 3, 1)
-DEFINE_STRIP(strip_of_5, 5, 1)
-DEFINE_STRIP(strip_of_7, 7, 1)
-DEFINE_STRIP(strip_of_3_by_2, 3, 2)
-DEFINE_STRIP(strip_of_5_by_2, 5, 2)
-
-static StripFunction strip_function(const Slide *columns) {
-  if (columns->dilation != 1 || columns->stride > 2) return strip_of_any_filter;
-  if (columns->kernel == 3) return columns->stride == 1 ? strip_of_3 : strip_of_3_by_2;
-  if (columns->kernel == 5) return columns->stride == 1 ? strip_of_5 : strip_of_5_by_2;
-  return columns->kernel == 7 && columns->stride == 1 ? strip_of_7 : strip_of_any_filter;
-}
-
-MSD_INLINE void activate_strip(const Depthwise *conv, const Strip *strip) {
-  if (!needs_activation_pass(&conv->epilogue)) return;
-  const Images *y = &conv->window.y;
-  for (int64_t row = strip->rows.begin; row < strip->rows.end; row++) {
-    float *out = pixel_at(y, strip->image, row, strip->column);
-    activate_rows(&conv->epilogue, out, y->column_stride, strip->width, conv->channels);
-  }
-}
-
-static void convolve_band(void *context, int64_t item, int32_t thread) {
-  const Depthwise *conv = context;
-  const int64_t first = next_index(&item, conv->column_jobs) * conv->job_columns;
-  const int64_t end = min_i64(conv->window.columns.outputs, first + conv->job_columns);
-  const int64_t row = next_index(&item, conv->bands) * conv->band_rows;
-  Strip strip = {.image = item,
-                 .rows = {row, min_i64(conv->window.rows.outputs, row + conv->band_rows)}};
-  for (strip.column = first; strip.column < end; strip.column += STRIP) {
-    strip.width = min_i64(STRIP, end - strip.column);
-    for (int64_t channel = 0; channel < conv->channels; channel += conv->strip_channels) {
-      strip.channels = (Span){channel, min_i64(conv->channels, channel + conv->strip_channels)};
-      conv->convolve_strip(conv, &strip);
-    }
-    activate_strip(conv, &strip);
-  }
-}
-
-/* The rolling kernel takes a small image whose epilogue is no more than a scale, bias and clip. */
-MSD_INLINE bool suits_rolling(const Depthwise *conv) {
-  const Window *window = &conv->window;
-  const int64_t floats = window->rows.inputs * window->columns.inputs * conv->channels;
-  return can_roll(window) && floats <= ROLLING_FLOATS && !conv->residual.data &&
-         !needs_activation_pass(&conv->epilogue);
-}
-
-static int depthwise_f32(void *state, MsdCall *call) {
-  Depthwise conv = {
+MSD_INLINE Depthwise read_depthwise(const MsdCall *call) {
+  return (Depthwise){
       .window = read_window(call),
       .residual = read_images(optional_input(call, CONV_EPILOGUE_INPUTS + EPILOGUE_RESIDUAL)),
       .epilogue = read_epilogue(call, CONV_EPILOGUE_INPUTS, CONV_EPILOGUE_PARAMS),
       .filters = call->inputs[CONV_FILTERS].data,
       .channels = call->outputs[0].shape[1],
+      .streams_images = element_count(&call->inputs[CONV_X]) > STREAMED_FLOATS,
   };
-  const Slide *rows = &conv.window.rows, *columns = &conv.window.columns;
-  /* A tap costs about two of a matrix product's multiply-adds. */
-  const int64_t work = 2 * element_count(&call->outputs[0]) * rows->kernel * columns->kernel;
-  if (suits_rolling(&conv)) {
-    Rolling rolling = {conv.window, conv.epilogue, conv.filters, conv.channels};
-    const int64_t panels = conv.window.batch * ceil_div(conv.channels, PANEL);
-    for_each_item(call, panels, work, roll_panel, &rolling);
-    return MSD_OK;
+}
+
+/* A tap costs about two of a matrix product's multiply-adds. */
+MSD_INLINE int64_t depthwise_work(const MsdCall *call, const Window *window) {
+  return 2 * element_count(&call->outputs[0]) * window->rows.kernel * window->columns.kernel;
+}
+
+/* Rolling skips from pixel to pixel. Over many channels the processor cannot fetch ahead of that.
+ */
+MSD_INLINE bool suits_rolling(const Depthwise *conv, int64_t floats) {
+  return can_roll(conv) &&
+         (floats <= ROLLED_FLOATS || conv->channels <= 4 * PANEL || conv->streams_images);
+}
+
+MSD_INLINE void convolve_region(const Depthwise *conv, const Region *region, bool rolls) {
+  if (rolls) {
+    roll_region(conv, region);
+  } else {
+    convolve_by_strips(conv, region);
   }
-  const int64_t fitting =
-      parts_of(STRIP_FLOATS / PANEL, rows->kernel * (STRIP + columns->kernel) + 1);
-  conv.strip_channels = PANEL * even_share(ceil_div(conv.channels, PANEL), fitting);
-  const int64_t threads = useful_threads(call, work);
-  const int64_t most_rows =
-      min_i64(BAND_ROWS, parts_of(conv.window.batch * rows->outputs, threads));
-  conv.band_rows = even_share(rows->outputs, most_rows);
-  conv.bands = parts_of(rows->outputs, conv.band_rows);
-  conv.job_columns = STRIP * even_share(ceil_div(columns->outputs, STRIP), JOB_STRIPS);
-  conv.column_jobs = parts_of(columns->outputs, conv.job_columns);
-  conv.fetches = element_count(&call->inputs[CONV_X]) > 2 * ROLLING_FLOATS;
-  conv.convolve_strip = strip_function(columns);
-  for_each_item(call, conv.window.batch * conv.bands * conv.column_jobs, work, convolve_band,
-                &conv);
+}
+
+static void convolve_band(void *context, int64_t item, int32_t thread) {
+  const DepthwiseJobs *jobs = context;
+  const Window *window = &jobs->conv.window;
+  const int64_t column = next_index(&item, jobs->column_jobs) * jobs->job_columns;
+  const int64_t row = next_index(&item, jobs->bands) * jobs->band_rows;
+  const Region region = {item,
+                         {row, min_i64(window->rows.outputs, row + jobs->band_rows)},
+                         {column, min_i64(window->columns.outputs, column + jobs->job_columns)},
+                         {0, jobs->conv.channels}};
+  convolve_region(&jobs->conv, &region, jobs->rolls);
+}
+
+static int depthwise_f32(void *state, MsdCall *call) {
+  DepthwiseJobs jobs = {.conv = read_depthwise(call)};
+  const Window *window = &jobs.conv.window;
+  const Slide *rows = &window->rows, *columns = &window->columns;
+  const int64_t work = depthwise_work(call, window);
+  const int64_t share = parts_of(window->batch * rows->outputs, useful_threads(call, work));
+  const int64_t floats = element_count(&call->inputs[CONV_X]);
+  const int64_t most_rows = floats > ROLLED_FLOATS ? BAND_ROWS : 4 * BAND_ROWS;
+  jobs.band_rows = round_up(even_share(rows->outputs, min_i64(most_rows, share)), STRIP_ROWS);
+  jobs.bands = parts_of(rows->outputs, jobs.band_rows);
+  jobs.job_columns = STRIP * even_share(ceil_div(columns->outputs, STRIP), JOB_STRIPS);
+  jobs.column_jobs = parts_of(columns->outputs, jobs.job_columns);
+  jobs.rolls = jobs.column_jobs == 1 && suits_rolling(&jobs.conv, floats);
+  for_each_item(call, window->batch * jobs.bands * jobs.column_jobs, work, convolve_band, &jobs);
   return MSD_OK;
 }
 
-MSD_KERNELS(MSD_KERNEL(depthwise_f32, NULL))
+/* A 1x1 convolution and then a depthwise one, a band of rows at a time, so that the image between
+ * them stays in the cache. x is dense. After the arguments of the depthwise convolution come the
+ * other's filters, as "filter_panels", and its epilogue, which has no residual. */
+enum { EXPANSION_FILTERS = CONV_EPILOGUE_INPUTS + EPILOGUE_INPUTS, EXPANSION_EPILOGUE_INPUTS };
+enum { EXPANSION_EPILOGUE_PARAMS = CONV_EPILOGUE_PARAMS + EPILOGUE_PARAMS };
+
+#define BAND_FLOATS 40000
+#define EXPANDED_PIXELS 48 /* that pass through all the filters together */
+
+typedef struct Expansion {
+  Depthwise conv;
+  Epilogue epilogue;
+  const float *filters;
+  int64_t inputs;
+  int64_t row_floats, band_rows, job_rows, row_jobs;
+  float *workspace;
+  int64_t thread_floats;
+} Expansion;
+
+/* The rows of the input that these rows of the output read. */
+MSD_INLINE Span rows_under(const Slide *slide, Span outputs) {
+  const int64_t first = first_input(slide, outputs.begin);
+  const int64_t end = first + footprint(slide, outputs.end - outputs.begin);
+  const int64_t begin = min_i64(slide->inputs, max_i64(0, first));
+  return (Span){begin, max_i64(begin, min_i64(slide->inputs, end))};
+}
+
+/* Expands `rows` of an image to `out`. Meanwhile it fetches where the depthwise outputs of `band`
+ * go, and the inputs of the next. */
+static void expand_rows(const Expansion *expansion, Span rows, const Region *band, float *out) {
+  const Window *window = &expansion->conv.window;
+  const int64_t inputs = expansion->inputs, channels = expansion->conv.channels;
+  const int64_t pixels = (rows.end - rows.begin) * window->columns.inputs;
+  const float *x = pixel_at(&window->x, band->image, rows.begin, 0), *origins[EXPANDED_PIXELS];
+  int64_t offsets[MOST_SWEPT_DEPTH];
+  for (int64_t k = 0; k < inputs; k++) offsets[k] = k;
+  Fetches fetches;
+  clear_fetches(&fetches);
+  add_fetch(&fetches, x + pixels * inputs, pixels * inputs);
+  add_fetch(&fetches, pixel_at(&window->y, band->image, band->rows.begin, 0),
+            (band->rows.end - band->rows.begin) * window->y.row_stride);
+  const int64_t tiles = parts_of(pixels, tile_rows(channels)) * ceil_div(channels, TILE_COLUMNS);
+  pace_fetches(&fetches, tiles * inputs);
+  Sweep sweep = {.origins = origins,
+                 .offsets = offsets,
+                 .depth = inputs,
+                 .run = inputs,
+                 .out_stride = channels,
+                 .fetches = &fetches,
+                 .epilogue = &expansion->epilogue};
+  for (int64_t i = 0; i < EXPANDED_PIXELS; i++) origins[i] = x + i * inputs;
+  for (int64_t pixel = 0; pixel < pixels; pixel += EXPANDED_PIXELS) {
+    sweep.shift = pixel * inputs;
+    sweep.pixels = min_i64(EXPANDED_PIXELS, pixels - pixel);
+    for (int64_t column = 0; column < channels; column += sweep.columns) {
+      sweep.first_column = column;
+      sweep.columns = next_tile_columns(channels - column);
+      sweep.weights = expansion->filters + column * inputs;
+      sweep.out = out + pixel * channels + column;
+      run_sweep(&sweep);
+    }
+  }
+}
+
+static void expand_and_convolve(void *context, int64_t item, int32_t thread) {
+  const Expansion *expansion = context;
+  const int64_t row_floats = expansion->row_floats;
+  float *held = expansion->workspace + thread * expansion->thread_floats;
+  Depthwise conv = expansion->conv;
+  const Slide *rows = &conv.window.rows;
+  const int64_t first = next_index(&item, expansion->row_jobs) * expansion->job_rows;
+  const int64_t end = min_i64(rows->outputs, first + expansion->job_rows);
+  Region band = {item, {first, first}, {0, conv.window.columns.outputs}, {0, conv.channels}};
+  for (Span before = {0, 0}; band.rows.end < end;) {
+    band.rows = (Span){band.rows.end, min_i64(end, band.rows.end + expansion->band_rows)};
+    const Span needed = rows_under(rows, band.rows);
+    const int64_t kept = max_i64(0, before.end - needed.begin);
+    if (kept > 0) {
+      const float *shared = held + (needed.begin - before.begin) * row_floats;
+      memmove(held, shared, kept * row_floats * sizeof(float));
+    }
+    expand_rows(expansion, (Span){needed.begin + kept, needed.end}, &band,
+                held + kept * row_floats);
+    conv.window.x = (Images){held - needed.begin * row_floats, 0, 1, row_floats, conv.channels};
+    convolve_region(&conv, &band, suits_rolling(&conv, expansion->thread_floats));
+    before = needed;
+  }
+}
+
+static Expansion read_expansion(const MsdCall *call) {
+  Expansion expansion = {
+      .conv = read_depthwise(call),
+      .epilogue = read_epilogue(call, EXPANSION_EPILOGUE_INPUTS, EXPANSION_EPILOGUE_PARAMS),
+      .filters = call->inputs[EXPANSION_FILTERS].data,
+      .inputs = call->inputs[CONV_X].shape[1],
+      .workspace = call->workspace,
+  };
+  const Window *window = &expansion.conv.window;
+  const Slide *rows = &window->rows;
+  expansion.row_floats = window->columns.inputs * expansion.conv.channels;
+  const int64_t fitting = BAND_FLOATS / max_i64(1, expansion.row_floats * rows->stride);
+  /* The rows that two bands share are moved, which should be the smaller part of the work. */
+  const int64_t fewest = 2 * parts_of(footprint(rows, 1) - 1, rows->stride * rows->stride);
+  expansion.band_rows = round_up(even_share(rows->outputs, max_i64(fitting, fewest)), 2);
+  const int64_t held_rows = min_i64(rows->inputs, footprint(rows, expansion.band_rows));
+  expansion.thread_floats = round_up(held_rows * expansion.row_floats, PANEL);
+  expansion.conv.streams_images = false;
+  return expansion;
+}
+
+static int expanded_depthwise_f32(void *state, MsdCall *call) {
+  Expansion expansion = read_expansion(call);
+  if (expansion.inputs > MOST_SWEPT_DEPTH) return fail(call, "there are too many input channels");
+  const Window *window = &expansion.conv.window;
+  const int64_t work =
+      depthwise_work(call, window) + element_count(&call->inputs[CONV_X]) * expansion.conv.channels;
+  /* Neighbouring jobs both expand the rows that they share, so there are few. */
+  const int64_t jobs = parts_of(useful_items(call, work, 1), window->batch);
+  expansion.job_rows = parts_of(window->rows.outputs, jobs);
+  expansion.row_jobs = parts_of(window->rows.outputs, expansion.job_rows);
+  for_each_item(call, window->batch * expansion.row_jobs, work, expand_and_convolve, &expansion);
+  return MSD_OK;
+}
+
+static int64_t expanded_depthwise_f32_workspace(void *state, const MsdCall *call) {
+  if (element_count(&call->outputs[0]) == 0) return 0;
+  return call->threads->count * read_expansion(call).thread_floats * (int64_t)sizeof(float);
+}
+
+MSD_KERNELS(MSD_KERNEL(depthwise_f32, NULL),
+            MSD_KERNEL(expanded_depthwise_f32, expanded_depthwise_f32_workspace))

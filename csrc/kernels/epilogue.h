@@ -93,7 +93,7 @@ MSD_INLINE vf activate_vector(Activation activation, vf x, vf alpha, vf beta) {
     case ACTIVATION_GELU_TANH:
       return vf_gelu_tanh(x);
     case ACTIVATION_SILU:
-      return x * vf_sigmoid(x * alpha);
+      return x / (1.0f + vf_exp2_in_range(vf_clamp(x * (alpha * -1.44269504f), -30.0f, 128.25f)));
     case ACTIVATION_HARD_SIGMOID:
       return clip_vector(vf_fma(x, alpha, beta), vf_zero(), one);
     case ACTIVATION_HARD_SWISH:

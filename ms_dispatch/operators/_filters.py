@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Dim, Value, hint
+from ms_dispatch.graph import Dim, Spec, Value, hint
+from ms_dispatch.operators._epilogue import UNCHANGED, Epilogue
 from ms_dispatch.operators._widening import at_least_float32, cast, is_half
 from ms_dispatch.operators._window import Ints
 from ms_dispatch.operators.definition import Builder, Operator
@@ -30,6 +32,17 @@ def check_bias(bias: Any, channels: Dim) -> None:
 def fixed_filters(w: Tensor) -> Tensor:
     """`w` with plain sizes. The choice of kernel rests on them, so a plan serves no others."""
     return w.view([int(size) for size in w.shape], w.strides)
+
+
+def fused_shape(rule: Callable[..., Spec]) -> Callable[..., Spec]:
+    """The shape rule of an op's form with an epilogue."""
+
+    def shape(
+        x: Spec, w: Spec, *finishers: Spec | None, epilogue: Epilogue = UNCHANGED, **attributes: Any
+    ) -> Spec:
+        return rule(x, w, **attributes)
+
+    return shape
 
 
 def widen_half_inputs(op: Operator) -> None:

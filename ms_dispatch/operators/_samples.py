@@ -192,6 +192,11 @@ def _convolutions(x: Draw) -> Iterator[Case]:
     yield call(x(2, 6, 23), x(4, 3, 3), group=2, dilations=(2,))
 
 
+@recipe("ms_dispatch::ExpandedDepthwise")
+def _expanded_depthwise(x: Draw) -> Iterator[Case]:
+    yield call(x(2, 5, 9, 11), x(19, 1, 3, 3), x(19), x(19), x(19, 5, 1, 1), pads=(1, 1, 1, 1))
+
+
 @recipe("ConvTranspose", "ms_dispatch::FusedConvTranspose")
 def _transposed_convolutions(x: Draw) -> Iterator[Case]:
     yield call(x(2, 5, 4, 7), x(5, 19, 2, 2), strides=(2, 2))

@@ -93,6 +93,11 @@ def packed(task: Lowering, tensor: Tensor, layout: str) -> Tensor:
     """The data of `tensor` in `layout`: a constant where it can be, and else made by tasks."""
     if tensor.is_constant:
         return _packed_constant(task, tensor, layout)
+    with task.converting(f"packs an input of {task.node.op} as {layout}"):
+        return _packed_on_each_run(task, tensor, layout)
+
+
+def _packed_on_each_run(task: Lowering, tensor: Tensor, layout: str) -> Tensor:
     shape = tuple(map(int, tensor.shape))
     arrangement = find_layout(layout)
     if not isinstance(arrangement, BlockedLayout):
@@ -133,13 +138,14 @@ def _by_way_of(task: Lowering, tensor: Tensor, layout: str, mask: str) -> Tensor
     except InputError as error:
         raise InputError(f"an input of {task.node} cannot be kept as {layout!r}: {error}") from None
     result = task.allocate(tensor.dtype, shape)
-    if isinstance(arrangement, BlockedLayout):
-        tiling = arrangement.tiling(shape, DEFAULT_BLOCK)
-        for plain, blocked in _matching_views(tiling, result, data):
-            task.copy(blocked, plain)
-    else:
-        unpack = partial(arrangement.unpack, shape=shape, block=DEFAULT_BLOCK)
-        task.python(unpack, [data], [result])
+    with task.converting(f"unpacks an input of {task.node.op} from {layout}"):
+        if isinstance(arrangement, BlockedLayout):
+            tiling = arrangement.tiling(shape, DEFAULT_BLOCK)
+            for plain, blocked in _matching_views(tiling, result, data):
+                task.copy(blocked, plain)
+        else:
+            unpack = partial(arrangement.unpack, shape=shape, block=DEFAULT_BLOCK)
+            task.python(unpack, [data], [result])
     return result.view(tensor.shape, dense_strides(tensor.shape))
 
 

@@ -134,16 +134,21 @@ def as_image(tensor: Tensor) -> Tensor:
     return tensor.view((batch, channels, 1, length), (outer, channel_stride, length * step, step))
 
 
-def rows_and_columns(slides: Sequence[Slide]) -> tuple[Slide, Slide]:
-    """The slides of `as_image`."""
-    return slides[0] if len(slides) == 2 else Slide(1), slides[-1]
-
-
 def window_params(rows: Slide, columns: Slide) -> tuple[Dim, ...]:
     """As `read_window` takes them."""
     return tuple(p for s in (rows, columns) for p in (s.kernel, s.stride, s.dilation, s.before))
 
 
+def likely_size(size: Dim) -> int:
+    """A plan is first made for small inputs, so an open size is taken to grow."""
+    return size if isinstance(size, int) else 4 * hint(size)
+
+
 def has_one_or_two_axes(x: Any, *others: Any, **attributes: Any) -> bool:
-    """The `when` of the native kernels, which leave volumes to the reference."""
+    """The `when` of kernels for signals and images."""
     return x.ndim in (3, 4)
+
+
+def has_up_to_three_axes(x: Any, *others: Any, **attributes: Any) -> bool:
+    """The `when` of those that take volumes too."""
+    return x.ndim in (3, 4, 5)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
 import numpy as np
 
-from ms_dispatch.graph import Dim, hint
-from ms_dispatch.operators._window import Slide
+from ms_dispatch.graph import Dim
+from ms_dispatch.operators._window import Slide, likely_size
 from ms_dispatch.operators.rules import Array
 from ms_dispatch.storage import pack
 from ms_dispatch.storage.builtin import PANEL
@@ -23,11 +23,14 @@ _FEWEST_CHANNELS = 16
 _FEWEST_PATCHES = 12
 #: Costs in multiply-adds: of fetching a weight from memory, transforming a value, placing a patch.
 _WEIGHT_COST = 36
+
 _TRANSFORM_COST = 14
 _PATCH_COST = 2000
 _CACHED_WEIGHTS = 300_000
 #: What Winograd may cost, as a share of the direct method, to be worth its memory.
 _WORTHWHILE = 0.8
+#: The same for few weights, where the direct method has overheads too.
+_WORTHWHILE_IF_CACHED = 1.04
 
 
 class Scheme(NamedTuple):
@@ -55,12 +58,14 @@ def best_scheme(
     """The cheapest scheme, or None if a direct convolution is about as cheap."""
     if rows.stride * columns.stride > 1 or min(inputs, outputs) < _FEWEST_CHANNELS:
         return None
+    # The direct method can fill a vector and a half.
+    direct_outputs = outputs + -outputs % (PANEL // 2 if outputs < 2 * PANEL else PANEL)
     outputs += -outputs % PANEL
     # The kernel convolves directly where a size that was left open turns out to be small.
     images = batch if isinstance(batch, int) else 1
-    height, width = (_likely_size(slide.outputs) for slide in (rows, columns))
-    direct = images * height * width * rows.kernel * columns.kernel * inputs * outputs
-    best, lowest = None, _WORTHWHILE * direct
+    height, width = (likely_size(slide.outputs) for slide in (rows, columns))
+    direct = images * height * width * rows.kernel * columns.kernel * inputs * direct_outputs
+    best, lowest = None, inf
     for scheme in _schemes(rows.kernel, columns.kernel):
         taps, depth = -(-columns.kernel // scheme.chunks), scheme.chunks * inputs
         down = _patches(height, scheme.down - rows.kernel + 1, rows.dilation)
@@ -68,16 +73,13 @@ def best_scheme(
         transforms = _TRANSFORM_COST * (depth + outputs) * patches
         points = scheme.down * scheme.across
         weights = points * depth * outputs
-        per_weight = max(patches, _WEIGHT_COST) if weights > _CACHED_WEIGHTS else patches
+        is_cached = weights <= _CACHED_WEIGHTS
+        per_weight = patches if is_cached else max(patches, _WEIGHT_COST)
         cost = weights * per_weight + points * transforms + patches * _PATCH_COST
-        if patches >= _FEWEST_PATCHES and cost < lowest:
+        limit = direct * (_WORTHWHILE_IF_CACHED if is_cached else _WORTHWHILE)
+        if patches >= _FEWEST_PATCHES and cost < min(lowest, limit):
             best, lowest = scheme, cost
     return best
-
-
-def _likely_size(size: Dim) -> int:
-    """A plan is first made for small inputs, so an open size is taken to grow."""
-    return size if isinstance(size, int) else 4 * hint(size)
 
 
 def _patches(outputs: int, size: int, dilation: int) -> int:

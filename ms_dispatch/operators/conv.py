@@ -15,6 +15,7 @@ from ms_dispatch.operators._filters import (
     check_bias,
     check_filters,
     fixed_filters,
+    fused_shape,
     widen_half_inputs,
 )
 from ms_dispatch.operators._joins import image_output
@@ -24,11 +25,9 @@ from ms_dispatch.operators._widening import widened
 from ms_dispatch.operators._window import (
     Ints,
     Slide,
-    as_image,
     at_spatial,
     each_tap,
-    has_one_or_two_axes,
-    rows_and_columns,
+    has_up_to_three_axes,
     slides_of,
 )
 from ms_dispatch.operators.definition import Array, Lowering, operator
@@ -48,13 +47,13 @@ def conv_slides(
     return slides_of(x.shape, w.shape[2:], **window)
 
 
-def _conv_shape(x: Spec, w: Spec, b: Spec | None = None, **attributes: Any) -> Spec:
+def conv_shape(x: Spec, w: Spec, b: Spec | None = None, **attributes: Any) -> Spec:
     slides = conv_slides(x, w, **attributes)
     check_bias(b, w.shape[0])
     return Spec(x.dtype, (x.shape[0], w.shape[0], *(slide.outputs for slide in slides)))
 
 
-@operator("Conv", shape=_conv_shape)
+@operator("Conv", shape=conv_shape)
 def conv(
     x: Array,
     w: Array,
@@ -85,20 +84,14 @@ def conv(
 widen_half_inputs(conv)
 
 
-@conv.native("float32", when=has_one_or_two_axes, layouts=ANY_LAYOUT)
+@conv.native("float32", when=has_up_to_three_axes, layouts=ANY_LAYOUT)
 def lower_conv(
     task: Lowering, x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any
 ) -> Tensor:
     return lower_fused_conv(task, x, w, None, b, **attributes)
 
 
-def _fused_conv_shape(
-    x: Spec, w: Spec, *finishers: Spec | None, epilogue: Epilogue = UNCHANGED, **attributes: Any
-) -> Spec:
-    return _conv_shape(x, w, **attributes)
-
-
-@operator("ms_dispatch::FusedConv", shape=_fused_conv_shape)
+@operator("ms_dispatch::FusedConv", shape=fused_shape(conv_shape))
 def fused_conv(
     x: Array,
     w: Array,
@@ -113,7 +106,7 @@ def fused_conv(
     return epilogue.apply(conv(x, w, **attributes), scale, bias, residual, axis=1)
 
 
-@fused_conv.native("float32", when=has_one_or_two_axes, layouts=ANY_LAYOUT)
+@fused_conv.native("float32", when=has_up_to_three_axes, layouts=ANY_LAYOUT)
 def lower_fused_conv(
     task: Lowering,
     x: Tensor,
@@ -125,20 +118,19 @@ def lower_fused_conv(
     epilogue: Epilogue = UNCHANGED,
     **attributes: Any,
 ) -> Tensor:
-    rows, columns = rows_and_columns(conv_slides(x, w, **attributes))
+    slides = conv_slides(x, w, **attributes)
     x = stored_image(task, x)
     w = kept(task, fixed_filters(w), 1, "filter_panels")
     y = image_output(task)
     Convolution(
-        x=as_image(x),
-        filters=as_image(w),
-        y=as_image(y),
-        rows=rows,
-        columns=columns,
+        x=x,
+        filters=w,
+        y=y,
+        slides=slides,
         groups=attributes.get("group", 1),
         scale=scale and task.dense(scale),
         bias=stored_bias(task, bias),
-        residual=residual and as_image(with_adjacent_channels(task, residual)),
+        residual=residual and with_adjacent_channels(task, residual),
         epilogue=epilogue,
     ).emit(task)
     return y

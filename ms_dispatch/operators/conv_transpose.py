@@ -6,6 +6,7 @@ filter. So each phase is an ordinary convolution, which writes a strided view of
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from math import gcd, prod
@@ -21,6 +22,7 @@ from ms_dispatch.operators._filters import (
     check_bias,
     check_filters,
     fixed_filters,
+    fused_shape,
     widen_half_inputs,
 )
 from ms_dispatch.operators._lines import ANY_LAYOUT
@@ -29,12 +31,10 @@ from ms_dispatch.operators._widening import widened
 from ms_dispatch.operators._window import (
     Ints,
     Slide,
-    as_image,
     at_spatial,
-    has_one_or_two_axes,
+    has_up_to_three_axes,
     is_same_padding,
     per_axis,
-    rows_and_columns,
     split_padding,
 )
 from ms_dispatch.operators.definition import Array, Lowering, operator
@@ -143,20 +143,14 @@ def conv_transpose(
 widen_half_inputs(conv_transpose)
 
 
-@conv_transpose.native("float32", when=has_one_or_two_axes, layouts=ANY_LAYOUT)
+@conv_transpose.native("float32", when=has_up_to_three_axes, layouts=ANY_LAYOUT)
 def lower_conv_transpose(
     task: Lowering, x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any
 ) -> Tensor:
     return lower_fused_conv_transpose(task, x, w, None, b, **attributes)
 
 
-def _fused_shape(
-    x: Spec, w: Spec, *finishers: Spec | None, epilogue: Epilogue = UNCHANGED, **attributes: Any
-) -> Spec:
-    return _conv_transpose_shape(x, w, **attributes)
-
-
-@operator("ms_dispatch::FusedConvTranspose", shape=_fused_shape)
+@operator("ms_dispatch::FusedConvTranspose", shape=fused_shape(_conv_transpose_shape))
 def fused_conv_transpose(
     x: Array,
     w: Array,
@@ -210,26 +204,24 @@ def _continues(run: _Phases, slide: Slide, taps: range) -> bool:
     )
 
 
-def _phase_filters(
-    task: Lowering, w: Tensor, groups: int, down: _Phases, across: _Phases
-) -> Tensor:
-    """The filters of a convolution whose output channels are (phase across, channel)."""
-    inputs, outputs = w.shape[0] // groups, w.shape[1]
-    for axis, taps in ((2, down.taps), (3, across.taps)):
-        w = w.sliced(axis, taps.start, len(taps), taps.step)
-    column_step = w.strides[3] // across.taps.step
+def _phase_filters(task: Lowering, w: Tensor, groups: int, phases: Sequence[_Phases]) -> Tensor:
+    """The filters of a convolution whose output channels are (phase of the last axis, channel)."""
+    inputs, outputs, count = w.shape[0] // groups, w.shape[1], phases[-1].count
+    column_step = w.strides[-1]
+    for axis, each in enumerate(phases, 2):
+        w = w.sliced(axis, each.taps.start, len(each.taps), each.taps.step)
     parts = w.view(
-        (across.count, groups, outputs, inputs, *w.shape[2:]),
+        (count, groups, outputs, inputs, *w.shape[2:]),
         (column_step, inputs * w.strides[0], w.strides[1], w.strides[0], *w.strides[2:]),
     )
-    return task.reshape(parts, (across.count * groups * outputs, inputs, *w.shape[2:]))
+    return task.reshape(parts, (count * groups * outputs, inputs, *w.shape[2:]))
 
 
-def _phase_view(y: Tensor, steps: tuple[int, int], down: _Phases, across: _Phases) -> Tensor:
-    """The outputs of these phases. In dense channels-last `y`, those across are more channels."""
-    y = y.sliced(2, down.first, down.slide.outputs, steps[0])
-    y = y.sliced(3, across.first, across.slide.outputs, steps[1])
-    return y.view((y.shape[0], across.count * y.shape[1], *y.shape[2:]), y.strides)
+def _phase_view(y: Tensor, spreads: Sequence[Slide], phases: Sequence[_Phases]) -> Tensor:
+    """The outputs of these phases. In dense channels-last `y`, joined ones are more channels."""
+    for axis, (spread, each) in enumerate(zip(spreads, phases, strict=True), 2):
+        y = y.sliced(axis, each.first, each.slide.outputs, spread.stride)
+    return y.view((y.shape[0], phases[-1].count * y.shape[1], *y.shape[2:]), y.strides)
 
 
 def _repeated(task: Lowering, vector: Tensor, count: int) -> Tensor:
@@ -238,7 +230,7 @@ def _repeated(task: Lowering, vector: Tensor, count: int) -> Tensor:
     )
 
 
-@fused_conv_transpose.native("float32", when=has_one_or_two_axes, layouts=ANY_LAYOUT)
+@fused_conv_transpose.native("float32", when=has_up_to_three_axes, layouts=ANY_LAYOUT)
 def lower_fused_conv_transpose(
     task: Lowering,
     x: Tensor,
@@ -250,24 +242,23 @@ def lower_fused_conv_transpose(
     epilogue: Epilogue = UNCHANGED,
     **attributes: Any,
 ) -> Tensor:
-    rows, columns = rows_and_columns(spreads_of(x, w, **attributes))
+    spreads = spreads_of(x, w, **attributes)
     groups, order = attributes.get("group", 1), channels_last(x.ndim)
-    x = as_image(stored_image(task, x))
-    w = as_image(kept(task, fixed_filters(w), 1, "filter_panels"))
-    y, steps = task.output(order=order), (rows.stride, columns.stride)
+    x, y = stored_image(task, x), task.output(order=order)
+    w = kept(task, fixed_filters(w), 1, "filter_panels")
     bias = stored_bias(task, bias)
-    residual = residual and as_image(task.dense(residual, order))
-    for down, across in product(_phases(rows, joins=False), _phases(columns, joins=groups == 1)):
+    residual = residual and task.dense(residual, order)
+    outer_phases = [_phases(spread, joins=False) for spread in spreads[:-1]]
+    for phases in product(*outer_phases, _phases(spreads[-1], joins=groups == 1)):
         Convolution(
             x=x,
-            filters=_phase_filters(task, w, groups, down, across),
-            y=_phase_view(as_image(y), steps, down, across),
-            rows=down.slide,
-            columns=across.slide,
+            filters=_phase_filters(task, w, groups, phases),
+            y=_phase_view(y, spreads, phases),
+            slides=tuple(each.slide for each in phases),
             groups=groups,
-            scale=scale and _repeated(task, scale, across.count),
-            bias=bias and _repeated(task, bias, across.count),
-            residual=residual and _phase_view(residual, steps, down, across),
+            scale=scale and _repeated(task, scale, phases[-1].count),
+            bias=bias and _repeated(task, bias, phases[-1].count),
+            residual=residual and _phase_view(residual, spreads, phases),
             epilogue=epilogue,
         ).emit(task)
     return y

@@ -14,6 +14,7 @@ from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Dim, Spec, Value, maximum, same
 from ms_dispatch.operators._joins import image_output
 from ms_dispatch.operators._lines import ANY_LAYOUT, as_lines
+from ms_dispatch.operators._volumes import columns, planes
 from ms_dispatch.operators._weights import channels_last, with_adjacent_channels
 from ms_dispatch.operators._widening import at_least_float32, cast, widen_halves, widened
 from ms_dispatch.operators._window import (
@@ -21,9 +22,8 @@ from ms_dispatch.operators._window import (
     Slide,
     as_image,
     each_tap,
-    has_one_or_two_axes,
+    has_up_to_three_axes,
     per_axis,
-    rows_and_columns,
     slides_of,
     window_params,
 )
@@ -114,7 +114,7 @@ def _max_pool_of_narrow_type(g: Builder, x: Any, **attributes: Any) -> Value | N
 
 
 def _has_no_indices(x: Any, *, num_outputs: int = 1, **attributes: Any) -> bool:
-    return num_outputs == 1 and has_one_or_two_axes(x)
+    return num_outputs == 1 and has_up_to_three_axes(x)
 
 
 def _window_sums(x: Array, slides: Sequence[Slide]) -> Array:
@@ -171,17 +171,26 @@ def lower_max_pool(task: Lowering, x: Tensor, **attributes: Any) -> Tensor:
     return _lower_pool(task, "max_pool_f32", x, **attributes)
 
 
-@average_pool.native("float32", when=has_one_or_two_axes, layouts=ANY_LAYOUT)
+@average_pool.native("float32", when=has_up_to_three_axes, layouts=ANY_LAYOUT)
 def lower_average_pool(task: Lowering, x: Tensor, **attributes: Any) -> Tensor:
     return _lower_pool(task, "average_pool_f32", x, **attributes)
 
 
 def _lower_pool(task: Lowering, kernel: str, x: Tensor, **attributes: Any) -> Tensor:
-    rows, columns = rows_and_columns(pool_slides(x, **attributes))
-    y = image_output(task)
-    counting = (attributes.get("count_include_pad", 0), rows.after, columns.after)
-    image = as_image(with_adjacent_channels(task, x))
-    task.call(kernel, [image], [as_image(y)], (*window_params(rows, columns), *counting))
+    def pool(image: Tensor, into: Tensor, rows: Slide, across: Slide) -> None:
+        counting = (attributes.get("count_include_pad", 0), rows.after, across.after)
+        task.call(kernel, [image], [into], (*window_params(rows, across), *counting))
+
+    slides, y = pool_slides(x, **attributes), image_output(task)
+    x = with_adjacent_channels(task, x)
+    if len(slides) == 1:
+        pool(as_image(x), as_image(y), Slide(1), *slides)
+    elif len(slides) == 2:
+        pool(x, y, *slides)
+    else:  # The maximum or mean over a box is that, along the depth, of those over its planes.
+        flat = task.allocate(x.dtype, (*x.shape[:3], *y.shape[3:]), channels_last(5))
+        pool(planes(task, x), planes(task, flat), *slides[1:])
+        pool(columns(task, flat), columns(task, y), slides[0], Slide(prod(y.shape[3:])))
     return y
 
 

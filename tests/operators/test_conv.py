@@ -71,6 +71,14 @@ CASES = {
     "signal, one output": ((1, 64, 1), (128, 64, 3), {"pads": [1, 1]}),
     "filter bank": ((2, 1, 3000), (130, 1, 1024), {"strides": [256], "pads": [512, 512]}),
     "one long filter": ((1, 1, 900), (1, 1, 101), {"pads": [50, 50]}),
+    "volume": ((2, 4, 5, 6, 7), (6, 2, 2, 3, 3), {"group": 2, "pads": [1, 0, 1, 0, 1, 2]}),
+    "volume, strided": (
+        (2, 3, 9, 8, 7),
+        (20, 3, 3, 2, 3),
+        {"strides": [2, 1, 2], "dilations": [2, 1, 1]},
+    ),
+    "volume, depthwise": ((1, 19, 4, 5, 6), (19, 1, 3, 3, 3), {"group": 19, "pads": [1] * 6}),
+    "winograd, volume": ((1, 32, 3, 12, 12), (32, 32, 3, 3, 3), {"pads": [1] * 6}),
     "winograd 4x4": ((1, 40, 26, 31), (72, 40, 3, 3), PADDED),
     "winograd, few channels": ((1, 16, 36, 36), (27, 16, 3, 3), PADDED),
     "few filters, stride": ((2, 6, 21, 50), (5, 6, 3, 4), {"strides": [3, 2], "dilations": [2, 1]}),
@@ -117,6 +125,14 @@ def test_kernels_match_the_reference(name):
 def test_filters_may_be_fed(name):
     x_shape, w_shape, attributes = CASES[name]
     check_op("Conv", random(*x_shape), filters(*w_shape), **TOLERANCE, **attributes)
+
+
+def test_explain_tells_packing_from_convolving():
+    feed = {"x": random(1, 4, 5, 5), "w": filters(32, 4, 3, 3)}
+    session = open_session(model([node("Conv", "x w", "y")], feed))
+    session.run(None, feed)
+    packing = [task for task in session.explain().tasks if task.reason.startswith("packs an input")]
+    assert packing and all("conv" not in task.kernel for task in packing)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -244,11 +260,66 @@ def test_an_empty_batch():
     assert check_op("Conv", random(0, 8, 5, 5), filters(4, 8, 3, 3)).shape == (0, 4, 3, 3)
 
 
-def test_volumes_use_the_reference():
-    x, w = random(1, 4, 5, 6, 7), filters(6, 2, 2, 3, 3)
-    attributes = {"group": 2, "strides": [1, 2, 1], "pads": [1, 0, 1, 0, 1, 2]}
-    net = model([node("Conv", "x w", "y", **attributes)], {"x": x}, {"w": w})
-    assert_matches_onnxruntime(net, {"x": x})
+@pytest.mark.parametrize("auto_pad", ["VALID", "SAME_LOWER"])
+def test_one_session_serves_every_depth(auto_pad):
+    layer = node("Conv", "x w", "y", auto_pad=auto_pad, strides=[2, 1, 1])
+    net = model([layer], {"x": (np.float32, ["n", 4, "d", 5, 6])}, {"w": filters(6, 4, 3, 2, 2)})
+    feeds = [{"x": random(1 + depth % 2, 4, depth, 5, 6)} for depth in (8, 3, 4, 7)]
+    assert_matches_onnxruntime(net, *feeds, **TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "window"),
+    [
+        ((2, 9, 7, 10), 3, PADDED),
+        ((1, 16, 37, 150), 3, {"strides": [2, 2], "pads": [0, 0, 1, 1]}),
+        ((1, 5, 41, 130), 5, {"pads": [2] * 4}),
+        ((1, 3, 30, 200), 2, {"strides": [3, 1], "pads": [9, 0, 9, 1]}),
+        ((1, 4, 25, 160), 3, {"dilations": [2, 2], "auto_pad": "VALID"}),
+    ],
+)
+def test_an_expanded_depthwise_layer(shape, size, window):
+    channels = 83
+    depthwise = filters(channels, 1, size, size), random(channels), random(channels, seed=1)
+    expansion = (
+        filters(channels, shape[1], 1, 1),
+        random(channels, seed=2),
+        random(channels, seed=3),
+    )
+    check_op(
+        "ms_dispatch::ExpandedDepthwise",
+        *(random(*shape), *depthwise, *expansion),
+        expansion_epilogue=RELU if size == 3 else HARD_SWISH,
+        epilogue=HARD_SWISH if size == 3 else RELU,
+        rtol=2e-4,
+        atol=1e-4,
+        **window,
+    )
+
+
+@pytest.mark.parametrize(
+    ("side", "first", "outputs", "joins"),
+    [
+        (64, {}, ["y"], True),
+        (16, {}, ["y"], False),
+        (64, {}, ["y", "r"], False),
+        (64, PADDED, ["y"], False),
+        (128, {"strides": [2, 2]}, ["y"], False),
+    ],
+)
+def test_a_large_expansion_joins_its_depthwise_layer(side, first, outputs, joins):
+    nodes = [
+        node("Conv", "x e b", "c", **first),
+        node("Relu", "c", "r"),
+        node("Conv", "r w", "y", group=48, **PADDED),
+    ]
+    feed = {"x": random(1, 8, side, side)}
+    weights = {"e": filters(48, 8, 1, 1), "b": random(48), "w": filters(48, 1, 3, 3)}
+    net = model(nodes, feed, weights, outputs=outputs)
+    session = open_session(net)
+    assert_same(session.run(None, feed), run_onnxruntime(net, feed), **TOLERANCE)
+    kernels = [task.kernel for task in session.explain().tasks]
+    assert any("expanded_depthwise" in kernel for kernel in kernels) == joins
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,18 @@ def test_one_session_serves_every_length():
     assert_matches_onnxruntime(net, *({"x": random(1, 8, length)} for length in (9, 1, 2, 300)))
 
 
-def test_volumes_use_the_reference():
-    x, w = random(1, 4, 2, 3, 4), random(4, 3, 2, 3, 3)
-    net = model([node("ConvTranspose", "x w", "y", strides=[1, 2, 3])], {"x": x}, {"w": w})
-    assert_matches_onnxruntime(net, {"x": x})
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"strides": [1, 2, 3]},
+        {"strides": [2, 2, 2], "pads": [1, 0, 1, 0, 2, 1], "group": 2},
+        {"strides": [4, 1, 1], "output_padding": [1, 0, 0]},
+        {"strides": [2, 1, 4], "dilations": [2, 1, 1]},
+    ],
+)
+def test_volumes(window):
+    x, w = random(2, 4, 3, 3, 4), random(4, 3, 3, 2, 3)
+    b = random(3 * window.get("group", 1))
+    y = check_op("ConvTranspose", x, w, b, constants=(1,), rtol=1e-4, atol=1e-5, **window)
+    net = model([node("ConvTranspose", "x w b", "y", **window)], {"x": x}, {"w": w, "b": b})
+    assert_same([y], run_onnxruntime(net, {"x": x}), rtol=1e-4, atol=1e-5)

@@ -103,6 +103,15 @@ def test_volumes(op):
     assert_matches_onnxruntime(model([node(op, "x", "y", **window)], {"x": x}), {"x": x})
 
 
+@pytest.mark.parametrize(
+    ("op", "counting"),
+    [("MaxPool", {}), ("AveragePool", {}), ("AveragePool", {"count_include_pad": 1})],
+)
+def test_volumes_are_native(op, counting):
+    window = {"kernel_shape": [3, 2, 3], "strides": [2, 2, 1], "pads": [1, 0, 1, 0, 1, 2]}
+    check_op(op, random(2, 19, 7, 6, 5), ceil_mode=1, **window, **counting)
+
+
 @pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
 def test_a_window_may_overhang_by_less_than_a_stride(op):
     x = random(1, 3, 2, 8)

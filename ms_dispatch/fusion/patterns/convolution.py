@@ -7,8 +7,19 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
-from ms_dispatch.graph import Node
+from ms_dispatch.graph import Node, Shape, hint, same_shape
+from ms_dispatch.operators._epilogue import UNCHANGED
+from ms_dispatch.operators._window import likely_size
 from ms_dispatch.operators.rules import normalize_axes
+
+_FUSED_CONV = "ms_dispatch::FusedConv"
+#: An image of more floats than this leaves the second-level cache between two layers.
+_CACHED_FLOATS = 100_000
+#: Threads share an image by its rows.
+_FEWEST_ROWS = 12
+#: A layer that is deeper, or that widens its image less, is bound by arithmetic anyway.
+_MOST_EXPANDED_INPUTS = 64
+_LEAST_EXPANSION = 3
 
 
 @rewrite("Conv", "ConvTranspose", stage=Stage.STRUCTURE)
@@ -39,3 +50,47 @@ def _without_pad(g: Editor, conv: Node) -> tuple[Any, tuple[int, ...]] | None:
         return None
     own = conv.attributes.get("pads") if auto_pad != "VALID" else None
     return x, tuple((added[:, 2:].ravel() + (own or 0)).tolist())
+
+
+@rewrite(_FUSED_CONV, stage=Stage.MERGE)
+def expand_in_bands(g: Editor, node: Node) -> Any:
+    """Joins a depthwise layer to the 1x1 layer before it, where the image between them is large."""
+    expanded, w, scale, bias, residual = _fused_inputs(node)
+    first, shape = g.sole_producer(expanded, _FUSED_CONV), g.spec(expanded).shape
+    if first is None or residual or not _is_large_image(shape) or not _is_expansion(g, first):
+        return None
+    window = dict(node.attributes)
+    if not same_shape((window.pop("group", 1), g.spec(w).shape[0]), (shape[1], shape[1])):
+        return None
+    x, *expansion, _ = _fused_inputs(first)
+    return g.add(
+        "ms_dispatch::ExpandedDepthwise",
+        *(x, w, scale, bias, *expansion),
+        expansion_epilogue=first.attributes.get("epilogue", UNCHANGED),
+        **window,
+    )
+
+
+def _fused_inputs(node: Node) -> list[Any]:
+    """The image, the filters, the scale, the bias and the residual."""
+    return [*node.inputs, None, None, None][:5]
+
+
+def _is_large_image(shape: Shape) -> bool:
+    if len(shape) != 4:
+        return False
+    rows = hint(shape[0]) * likely_size(shape[2])
+    return rows >= _FEWEST_ROWS and rows * hint(shape[1]) * likely_size(shape[3]) > _CACHED_FLOATS
+
+
+def _is_expansion(g: Editor, node: Node) -> bool:
+    """Whether a fused convolution is a plain 1x1 one, from few channels to many."""
+    x, w, *_, residual = _fused_inputs(node)
+    (outputs, *filter_shape), inputs = g.spec(w).shape, g.spec(x).shape[1]
+    return (
+        residual is None
+        and same_shape(tuple(filter_shape), (inputs, 1, 1))
+        and max(node.attributes.get("strides") or [1]) == 1
+        and not any(node.attributes.get("pads") or ())
+        and hint(inputs) <= min(_MOST_EXPANDED_INPUTS, hint(outputs) // _LEAST_EXPANSION)
+    )
