@@ -36,6 +36,13 @@ def _call_op(op: dispatch.Op, arguments: tuple[Any, ...], keywords: dict[str, An
     return result if out is None else write_out(result, out)
 
 
+def call_builtin(key: str, *arguments: Any) -> Any:
+    """Unlike `node`, this also serves where only a run can tell the result's shape."""
+    definition = operators.load(key)
+    assert definition is not None
+    return _call_op(definition.publish().public, arguments, {})
+
+
 def _builtin_node(definition: operators.Operator, arguments: Any, keywords: dict[str, Any]) -> Any:
     # A later trace repeats this one's nodes, so a random draw must not be one of them.
     if not definition.pure:

@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from ms_dispatch.graph import Dim, hint
 from ms_dispatch.operators.rules import broadcast_shapes
+from ms_dispatch.tracing.calls import call_builtin
 from ms_dispatch.tracing.shaping import counting, moveaxis, reshaped
 from ms_dispatch.tracing.sizes import dim_of
 from ms_dispatch.tracing.trace import refuse
@@ -27,6 +28,15 @@ def _is_basic(item: Any) -> bool:
 
 def _is_traced_integer(item: Any) -> bool:
     return isinstance(item, Tracer) and item.is_scalar and item.dtype.kind in "iu"
+
+
+def _is_whole(item: Any) -> bool:
+    return isinstance(item, slice) and item.start is item.stop is item.step is None
+
+
+def _is_computed_slice(item: Any) -> bool:
+    bounds = (item.start, item.stop) if isinstance(item, slice) else ()
+    return any(isinstance(bound, Tracer) for bound in bounds)
 
 
 def _as_tuple(key: Any) -> tuple[Any, ...]:
@@ -76,7 +86,7 @@ def _basic(x: Tracer, items: list[Any]) -> Tracer:
     cuts: dict[int, tuple[Dim, Dim, int]] = {}
     for axis, item in enumerate(item for item in items if item is not None):
         size = x.dims[axis]
-        if isinstance(item, slice) and (item.start, item.stop, item.step) != (None,) * 3:
+        if isinstance(item, slice) and not _is_whole(item):
             cuts[axis] = _bounds(item, size)
         elif _is_integer(item):
             index = dim_of(item)
@@ -134,9 +144,27 @@ def _fitted(content: Tracer, shape: Any) -> Tracer:
     return broadcast(reshaped(content, content.dims[extra:]) if extra else content, shape)
 
 
+def _cut_at_computed_bounds(x: Tracer, items: list[Any]) -> Tracer:
+    """Applies the slices whose bounds are data. Their sizes may be known only in a run."""
+    picking = [item for item in _spelled_out(x, items) if item is not None]
+    cuts = {axis: item for axis, item in enumerate(picking) if _is_computed_slice(item)}
+    if any(item.step is not None for item in cuts.values()):
+        refuse("a slice with a computed bound cannot have a step")
+    starts = [lift(0 if item.start is None else item.start) for item in cuts.values()]
+    ends = [lift(_FAR if item.stop is None else item.stop) for item in cuts.values()]
+    if any(bound.ndim or bound.dtype.kind not in "iu" for bound in (*starts, *ends)):
+        raise TypeError("slice indices must be integers")
+    bounds = (np.stack(each, dtype=np.int64) for each in (starts, ends))
+    part = call_builtin("Slice", x, *bounds, list(cuts))
+    return x.viewed(lambda whole: part)
+
+
 @traces("getitem")
 def _getitem(x: Tracer, key: Any) -> Tracer:
     items = _items(x, key)
+    if any(map(_is_computed_slice, items)):
+        rest = tuple(slice(None) if _is_computed_slice(item) else item for item in _as_tuple(key))
+        return _getitem(_cut_at_computed_bounds(x, items), rest)
     # A computed scalar picks a view, as any other integer does.
     given = [0 if _is_traced_integer(item) else item for item in _as_tuple(key)]
     is_scalar = len(given) == x.ndim and all(map(_is_integer, given))
@@ -149,8 +177,10 @@ def _getitem(x: Tracer, key: Any) -> Tracer:
 
 @traces("setitem")
 def _setitem(x: Tracer, key: Any, content: Any) -> None:
+    if any(map(_is_computed_slice, _as_tuple(key))):
+        refuse("a slice with a computed bound cannot be written to; use start + np.arange(count)")
     content = lift(content, x.dtype)
-    if key is ... or (isinstance(key, slice) and key == slice(None) and x.ndim):
+    if key is ... or (_is_whole(key) and x.ndim):
         x.assign(_fitted(content, x.dims))
     elif isinstance(key, Tracer) and key.dtype == bool and content.ndim == 0:
         if key.dims != x.dims[: key.ndim]:

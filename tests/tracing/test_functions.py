@@ -170,6 +170,20 @@ def test_a_table_can_be_indexed_by_an_argument():
     assert embed.tables["words"] is TABLE and type(TABLE) is np.ndarray
 
 
+def test_slices_may_have_computed_bounds():
+    def window(x, at):
+        return TABLE[at : at + x.shape[0]] * x[: at + 1, None, -1].sum(), x[:, at:]
+
+    traces = []
+    fast = msd.capture(lambda *arguments: traces.append(1) or window(*arguments))
+    x = RNG.standard_normal((4, 6)).astype(np.float32)
+    for at in np.int32([2, 3, 4, 5]):
+        assert_same(fast(x, at), window(x, at))
+    assert len(traces) <= 4, "one for each stretch, and none for each position"
+    for at in np.int32([18, 0, -3, 30]):
+        assert_same(fast(x, at), window(x, at))
+
+
 SPECIAL = [0.0, -0.0, 0.5, -1.5, 2.5, 1, -1, 3, -7, 100, np.inf, -np.inf, np.nan]
 WHOLE = [0, 1, -1, 2, -3, 7, 100, -128, 127]
 UFUNCS = [
