@@ -3,6 +3,7 @@
 #include "kernels/integer_window.h"
 
 #define INTEGER_BAND_BYTES (128 * 1024)
+#define TILE_PANELS (INTEGER_TILE_FILTERS / PANEL_FILTERS)
 
 /* The terms of one output's sum: a grid of runs that are each contiguous in the staged input. */
 typedef struct Runs {
@@ -16,7 +17,8 @@ typedef struct IntegerConv {
   const MsdCall *call;
   Bands bands;
   Runs runs;
-  int bytes;           /* whether activations are staged as bytes, or else as words */
+  Factors factors;
+  bool bytes;          /* whether activations are staged as bytes, or else as words */
   int64_t pixel_bytes; /* when staged */
   int64_t parts;       /* into which a band's filters are split among threads */
   int64_t work;
@@ -26,7 +28,8 @@ static inline IntegerConv plan_integer_conv(const MsdCall *call) {
   const int64_t *params = call->params, *y_shape = call->outputs[0].shape;
   const int64_t channels = call->inputs[INTEGER_X].shape[AXIS_CHANNEL];
   const int64_t taps = params[INTEGER_KERNEL_ROWS] * params[INTEGER_KERNEL_COLUMNS];
-  IntegerConv conv = {.call = call, .bytes = multiplies_bytes(params[INTEGER_NARROW_WEIGHTS] != 0)};
+  IntegerConv conv = {.call = call, .factors = factors_for(params[INTEGER_NARROW_QUADS])};
+  conv.bytes = stages_bytes(conv.factors);
   conv.pixel_bytes = conv.bytes ? channels : 2 * channels;
   conv.work = element_count(&call->outputs[0]) * taps * channels;
 
@@ -88,50 +91,57 @@ static inline void stage_band(const IntegerConv *conv, const uint8_t *image, int
 }
 
 MSD_INLINE void multiply_tile(TileShape shape, const Runs *runs, const uint8_t *const *starts,
-                              const int8_t *weights, TileSums result) {
+                              Panels panels, TileSums result) {
   TileSums sums = {{{0}}};
   const uint8_t *pixels[INTEGER_TILE_ROWS];
   for (int row = 0; row < shape.rows; row++) pixels[row] = starts[row];
   for (int64_t run_row = 0; run_row < runs->rows; run_row++) {
     for (int64_t run_column = 0; run_column < runs->columns; run_column++) {
       const int64_t at = run_row * runs->row_bytes + run_column * runs->column_bytes;
-      add_run(shape, sums, pixels, at, runs->quads, weights, runs->panel_bytes);
-      weights += runs->quads * QUAD_BYTES;
+      add_run(shape, sums, pixels, at, runs->quads, &panels);
     }
   }
   copy_sums(shape, result, sums);
 }
 
-MSD_INLINE void multiply_rows(int vectors, Factors factors, int rows, const Runs *runs,
-                              const uint8_t *const *pixels, const int8_t *weights, TileSums sums) {
+/* What one tile multiplies. */
+typedef struct IntegerTile {
+  int rows;
+  int64_t filters;
+  const uint8_t *const *pixels;
+  Panels panels;
+} IntegerTile;
+
+MSD_INLINE void multiply_rows(int vectors, Factors factors, const Runs *runs,
+                              const IntegerTile *tile, TileSums sums) {
   const int most = INTEGER_TILE_ROWS;
-  if (rows == 1) {
-    multiply_tile((TileShape){1, vectors, factors}, runs, pixels, weights, sums);
-  } else if (rows <= most / 2) {
-    multiply_tile((TileShape){most / 2, vectors, factors}, runs, pixels, weights, sums);
+  if (tile->rows == 1) {
+    multiply_tile((TileShape){1, vectors, factors}, runs, tile->pixels, tile->panels, sums);
+  } else if (tile->rows <= most / 2) {
+    multiply_tile((TileShape){most / 2, vectors, factors}, runs, tile->pixels, tile->panels, sums);
   } else {
-    multiply_tile((TileShape){most, vectors, factors}, runs, pixels, weights, sums);
+    multiply_tile((TileShape){most, vectors, factors}, runs, tile->pixels, tile->panels, sums);
   }
 }
 
-/* Picks the smallest tile that covers `rows` pixels and `filters` filters. */
-static __attribute__((noinline)) void multiply_pixels(const IntegerConv *conv, int rows,
-                                                      int64_t filters, const uint8_t *const *pixels,
-                                                      const int8_t *weights, TileSums sums) {
-  const bool one_panel = fits_one_vector(filters), bytes = multiplies_bytes(conv->bytes);
-  if (one_panel && bytes) {
-    multiply_rows(1, BYTES_BY_BYTES, rows, &conv->runs, pixels, weights, sums);
-  } else if (one_panel) {
-    multiply_rows(1, WORDS_BY_BYTES, rows, &conv->runs, pixels, weights, sums);
-  } else if (bytes) {
-    multiply_rows(INTEGER_TILE_VECTORS, BYTES_BY_BYTES, rows, &conv->runs, pixels, weights, sums);
-  } else {
-    multiply_rows(INTEGER_TILE_VECTORS, WORDS_BY_BYTES, rows, &conv->runs, pixels, weights, sums);
+/* Picks the smallest shape that covers a tile. */
+static __attribute__((noinline)) void multiply_pixels(const IntegerConv *conv,
+                                                      const IntegerTile *tile, TileSums sums) {
+  /* Unrolled, so that each of the ISA's kinds of factors is a constant. */
+  UNROLLED for (int narrow_quads = 0; narrow_quads <= 2; narrow_quads++) {
+    const Factors factors = factors_for(narrow_quads);
+    if (factors != conv->factors) continue;
+    if (fits_one_vector(tile->filters)) {
+      multiply_rows(1, factors, &conv->runs, tile, sums);
+    } else {
+      multiply_rows(INTEGER_TILE_VECTORS, factors, &conv->runs, tile, sums);
+    }
+    return;
   }
 }
 
-/* A quad of weights to add to its place in a panel. Between them they hold pairs too large for
- * byte products, and most panels have so few of those that this costs less than words would. */
+/* A quad of weights to add to its place in a panel. Together they are too large to be summed
+ * in words; see ms_dispatch/operators/_spills.py. */
 typedef struct Spill {
   int8_t weights[QUAD_BYTES];
   int32_t run, quad;
@@ -159,10 +169,8 @@ static inline void add_spills(const IntegerConv *conv, int64_t group, int64_t fi
   const int32_t *starts = (const int32_t *)inputs[INTEGER_SPILL_STARTS].data + panel;
   const Spill *spills = inputs[INTEGER_SPILLS].data;
   if (starts[0] == starts[1]) return;
-  /* Weights with spills are narrow. */
-  add_spills_as(multiplies_bytes(1) ? BYTES_BY_BYTES : WORDS_BY_BYTES, &conv->runs,
-                spills + starts[0], spills + starts[1], filter % PANEL_FILTERS, pixels, sums,
-                vector);
+  add_spills_as(factors_for(1), &conv->runs, spills + starts[0], spills + starts[1],
+                filter % PANEL_FILTERS, pixels, sums, vector);
 }
 
 /* The sum of a pixel's terms, each less the zero point: what a weight's zero point multiplies. */
@@ -261,8 +269,12 @@ static inline void convolve_filters(const IntegerConv *conv, const Staged *stage
 
   for (int64_t pixel = 0; pixel < count; pixel += INTEGER_TILE_ROWS) {
     const int rows = (int)min_i64(INTEGER_TILE_ROWS, count - pixel);
+    /* The first tiles each fetch one panel of the next filters. */
+    const int64_t number = pixel / INTEGER_TILE_ROWS, panel_bytes = conv->runs.panel_bytes;
+    const int64_t lead = number < TILE_PANELS ? (TILE_PANELS + number) * panel_bytes : 0;
+    const IntegerTile tile = {rows, filters, staged->pixels + pixel, {panel, panel_bytes, lead}};
     TileSums sums;
-    multiply_pixels(conv, rows, filters, staged->pixels + pixel, panel, sums);
+    multiply_pixels(conv, &tile, sums);
     for (int v = 0; v < vectors; v++) {
       uint8_t *first = to + pixel * pixel_bytes + (filter + v * LANES) * width;
       if (has_spills) add_spills(conv, group, filter + v * LANES, staged->pixels + pixel, sums, v);

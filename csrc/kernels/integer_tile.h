@@ -26,6 +26,8 @@
 #endif
 #define INTEGER_TILE_FILTERS (INTEGER_TILE_VECTORS * LANES)
 
+typedef int16_t vw __attribute__((vector_size(VECTOR_BYTES), aligned(2), may_alias));
+
 /* Whether a tile of one vector will do. Where that is less than a panel, it saves too little. */
 MSD_INLINE bool fits_one_vector(int64_t filters) {
   return LANES == PANEL_FILTERS && filters <= LANES;
@@ -38,17 +40,35 @@ MSD_INLINE bool fits_one_vector(int64_t filters) {
 #define STAGED_FLIP 0
 #endif
 
-/* Whether activations are staged as bytes. x86 without VNNI adds two byte products in 16 bits,
- * which is exact only for `narrow` weights: those whose pairs sum to at most 128 in magnitude, as
- * 7-bit weights do. */
-MSD_INLINE int multiplies_bytes(int narrow) {
-#if defined(MSD_NEON) || (defined(MSD_AVX512) && defined(__AVX512VNNI__))
-  return narrow || 1;
-#elif defined(MSD_AVX512) || defined(MSD_AVX2)
-  return narrow;
-#else
-  return narrow && 0;
+/* The types of the staged activations and of the weights. With BYTES_BY_QUAD_PAIRS, the products
+ * of two quads are added in 16 bits before they are widened. */
+typedef enum Factors {
+  BYTES_BY_BYTES,
+  BYTES_BY_QUAD_PAIRS,
+  WORDS_BY_BYTES,
+  WORDS_BY_WORDS
+} Factors;
+
+#if defined(MSD_AVX2) || (defined(MSD_AVX512) && !defined(__AVX512VNNI__))
+#define SUMS_BYTE_PRODUCTS_IN_WORDS 1
 #endif
+
+/* How int8 weights are multiplied, given `narrow_quads` as ms_dispatch/operators/_spills.py
+ * defines it: of how many quads in a row the products can be added in 16 bits. */
+MSD_INLINE Factors factors_for(int64_t narrow_quads) {
+#if defined(SUMS_BYTE_PRODUCTS_IN_WORDS)
+  return narrow_quads == 2 ? BYTES_BY_QUAD_PAIRS : narrow_quads ? BYTES_BY_BYTES : WORDS_BY_BYTES;
+#elif defined(MSD_NEON) || defined(MSD_AVX512)
+  (void)narrow_quads;
+  return BYTES_BY_BYTES;
+#else
+  (void)narrow_quads;
+  return WORDS_BY_BYTES;
+#endif
+}
+
+MSD_INLINE bool stages_bytes(Factors factors) {
+  return factors == BYTES_BY_BYTES || factors == BYTES_BY_QUAD_PAIRS;
 }
 
 /* In each lane, the sum of the products of two pairs of int16. */
@@ -75,17 +95,28 @@ MSD_INLINE vu added(vu sums, vu terms) {
 #endif
 }
 
+#if defined(SUMS_BYTE_PRODUCTS_IN_WORDS)
+/* In each word, the saturated sum of the products of two staged bytes and two weights. */
+MSD_INLINE vw dot_bytes(vi staged, vi weights) {
+#if defined(MSD_AVX512)
+  return (vw)_mm512_maddubs_epi16((__m512i)staged, (__m512i)weights);
+#else
+  return (vw)_mm256_maddubs_epi16((__m256i)staged, (__m256i)weights);
+#endif
+}
+
+MSD_INLINE vu add_word_pairs(vu sums, vw words) {
+  return added(sums, dot_words((vi)words, splat_i32(0x00010001)));
+}
+#endif
+
 /* Adds, in each lane, the products of four staged bytes and four weights. */
 MSD_INLINE vu add_byte_products(vu sums, vi staged, vi weights) {
-#if defined(MSD_AVX512) && defined(__AVX512VNNI__)
+#if defined(SUMS_BYTE_PRODUCTS_IN_WORDS)
+  return add_word_pairs(sums, dot_bytes(staged, weights));
+#elif defined(MSD_AVX512)
   __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(staged), "v"(weights));
   return sums;
-#elif defined(MSD_AVX512)
-  const vi pairs = (vi)_mm512_maddubs_epi16((__m512i)staged, (__m512i)weights);
-  return added(sums, dot_words(pairs, splat_i32(0x00010001)));
-#elif defined(MSD_AVX2)
-  const vi pairs = (vi)_mm256_maddubs_epi16((__m256i)staged, (__m256i)weights);
-  return added(sums, dot_words(pairs, splat_i32(0x00010001)));
 #elif defined(MSD_NEON) && defined(__ARM_FEATURE_DOTPROD)
   return (vu)vdotq_s32((int32x4_t)sums, (int8x16_t)staged, (int8x16_t)weights);
 #elif defined(MSD_NEON)
@@ -113,8 +144,7 @@ MSD_INLINE void widen_weights(vi weights, vi pairs[2]) {
   pairs[0] = (vi)_mm256_maddubs_epi16(_mm256_set1_epi16(1), crossed);
   pairs[1] = (vi)_mm256_srai_epi16(crossed, 8);
 #else
-  typedef int16_t words __attribute__((vector_size(VECTOR_BYTES)));
-  const vu even = (vu)((words)((vu)weights << 8) >> 8), odd = (vu)((words)weights >> 8);
+  const vu even = (vu)((vw)((vu)weights << 8) >> 8), odd = (vu)((vw)weights >> 8);
   pairs[0] = (vi)((even & 0xFFFF) | (odd << 16));
   pairs[1] = (vi)((even >> 16) | (odd & 0xFFFF0000));
 #endif
@@ -125,9 +155,6 @@ MSD_INLINE vi splat_four_bytes(const uint8_t *from) {
   memcpy(&bytes, from, sizeof bytes);
   return splat_i32(bytes);
 }
-
-/* The types of the staged activations and of the weights. */
-typedef enum Factors { BYTES_BY_BYTES, WORDS_BY_BYTES, WORDS_BY_WORDS } Factors;
 
 /* A compile-time constant wherever it is passed, so that the sums live in registers. */
 typedef struct TileShape {
@@ -141,7 +168,7 @@ MSD_INLINE int64_t quad_bytes(Factors factors) {
   return factors == WORDS_BY_WORDS ? 2 * QUAD_BYTES : QUAD_BYTES;
 }
 
-MSD_INLINE int64_t staged_quad_bytes(Factors factors) { return factors == BYTES_BY_BYTES ? 4 : 8; }
+MSD_INLINE int64_t staged_quad_bytes(Factors factors) { return stages_bytes(factors) ? 4 : 8; }
 
 /* Vector number `vector` of a quad that goes on through the panels. */
 MSD_INLINE vi load_quad_vector(const int8_t *quad, int64_t panel_bytes, int vector) {
@@ -155,7 +182,7 @@ MSD_INLINE vi load_quad_vector(const int8_t *quad, int64_t panel_bytes, int vect
 /* Adds the products of one quad of weights and the terms that lie `at` bytes into each pixel. */
 MSD_INLINE void add_quad(TileShape shape, TileSums sums, const uint8_t *const *pixels, int64_t at,
                          const int8_t *quad, int64_t panel_bytes) {
-  const bool bytes = shape.factors == BYTES_BY_BYTES;
+  const bool bytes = stages_bytes(shape.factors);
   const int halves = bytes ? 1 : 2;
   vi weights[INTEGER_TILE_VECTORS][2];
   UNROLLED for (int v = 0; v < shape.vectors; v++) {
@@ -176,14 +203,51 @@ MSD_INLINE void add_quad(TileShape shape, TileSums sums, const uint8_t *const *p
   }
 }
 
-/* Adds a run of `quads` quads, from `at` bytes into each pixel on. */
+/* As two calls of `add_quad` would, and in fewer steps where products are summed in words. */
+MSD_INLINE void add_two_quads(TileShape shape, TileSums sums, const uint8_t *const *pixels,
+                              int64_t at, const int8_t *quad, int64_t panel_bytes) {
+#if defined(SUMS_BYTE_PRODUCTS_IN_WORDS)
+  vi weights[INTEGER_TILE_VECTORS][2];
+  UNROLLED for (int v = 0; v < shape.vectors; v++) {
+    weights[v][0] = load_quad_vector(quad, panel_bytes, v);
+    weights[v][1] = load_quad_vector(quad + QUAD_BYTES, panel_bytes, v);
+  }
+  UNROLLED for (int row = 0; row < shape.rows; row++) {
+    const vi first = splat_four_bytes(pixels[row] + at);
+    const vi second = splat_four_bytes(pixels[row] + at + 4);
+    UNROLLED for (int v = 0; v < shape.vectors; v++) {
+      const vw words = dot_bytes(first, weights[v][0]) + dot_bytes(second, weights[v][1]);
+      sums[row][v] = add_word_pairs(sums[row][v], words);
+    }
+  }
+#else
+  add_quad(shape, sums, pixels, at, quad, panel_bytes);
+  add_quad(shape, sums, pixels, at + 4, quad + QUAD_BYTES, panel_bytes);
+#endif
+}
+
+/* The panels of a tile's filters. */
+typedef struct Panels {
+  const int8_t *first;
+  int64_t bytes; /* of each */
+  int64_t lead;  /* the tile fetches what lies this many bytes beyond the weights that it reads */
+} Panels;
+
+/* Adds a run of `quads` quads, from `at` bytes into each pixel on, and moves the panels on. */
 MSD_INLINE void add_run(TileShape shape, TileSums sums, const uint8_t *const *pixels, int64_t at,
-                        int64_t quads, const int8_t *weights, int64_t panel_bytes) {
+                        int64_t quads, Panels *panels) {
+  const int turn = shape.factors == BYTES_BY_QUAD_PAIRS ? 2 : 1;
   const int64_t step = staged_quad_bytes(shape.factors);
-  for (const int64_t end = at + quads * step; at < end; at += step) {
+  for (const int64_t end = at + quads * step; at < end; at += turn * step) {
     OPAQUE(at); /* one index for all rows, in place of a pointer each */
-    add_quad(shape, sums, pixels, at, weights, panel_bytes);
-    weights += quad_bytes(shape.factors);
+    OPAQUE(panels->first);
+    if (shape.factors != WORDS_BY_WORDS) __builtin_prefetch(panels->first + panels->lead, 0, 2);
+    if (turn == 2) {
+      add_two_quads(shape, sums, pixels, at, panels->first, panels->bytes);
+    } else {
+      add_quad(shape, sums, pixels, at, panels->first, panels->bytes);
+    }
+    panels->first += turn * quad_bytes(shape.factors);
   }
 }
 

@@ -18,8 +18,6 @@
 #define STREAMING_BAND_PATCHES 128
 #define CACHED_WEIGHTS 200000
 
-typedef int16_t vw __attribute__((vector_size(VECTOR_BYTES), aligned(2), may_alias));
-
 typedef struct IntegerWinograd {
   const MsdCall *call;
   int64_t channels;
@@ -125,15 +123,15 @@ MSD_INLINE void multiply_points_as(TileShape shape, const IntegerWinograd *conv,
                                    const int16_t *values, const int8_t *weights,
                                    TileSums products[POINTS]) {
   const int64_t quads = ceil_div(conv->channels, 4), point_bytes = 2 * conv->point;
-  const int64_t step = quads * quad_bytes(shape.factors);
+  Panels panels = {weights, POINTS * quads * quad_bytes(shape.factors), 0};
   const uint8_t *patches[INTEGER_TILE_ROWS];
   UNROLLED for (int row = 0; row < shape.rows; row++) {
     patches[row] = (const uint8_t *)(values + row * conv->channels);
     OPAQUE(patches[row]);
   }
-  for (int point = 0; point < POINTS; point++, weights += step) {
+  for (int point = 0; point < POINTS; point++) {
     TileSums sums = {{{0}}};
-    add_run(shape, sums, patches, point * point_bytes, quads, weights, POINTS * step);
+    add_run(shape, sums, patches, point * point_bytes, quads, &panels);
     copy_sums(shape, products[point], sums);
   }
 }

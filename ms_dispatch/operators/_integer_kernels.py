@@ -110,13 +110,14 @@ def _at_points(filters: Array) -> Array:
 
 def _emit_direct(task: Lowering, product: Product, params: Sequence[Dim | float]) -> None:
     panels, sums = _panels(task, product)
-    narrow = None
-    if panels.is_constant and not native.sums_byte_products(task.level):
-        narrow = narrowed(task, panels, int(_runs(product)[0]))
-    weights, *spills = narrow or [panels]
-    inputs = [product.x, weights, sums, product.x_zero, _weight_zero(task, product)]
+    narrow_quads, spills = 0, []
+    if panels.buffer.constant is not None and not native.sums_byte_products(task.level):
+        narrow = narrowed(panels.buffer.constant, int(_runs(product)[0]))
+        narrow_quads, panels = narrow.quads, task.constant(narrow.panels)
+        spills = [task.constant(table) for table in narrow.spills]
+    inputs = [product.x, panels, sums, product.x_zero, _weight_zero(task, product)]
     inputs += [product.scale, product.bias, product.y_zero, *spills]
-    task.call("integer_conv", inputs, [product.y], [*params, bool(narrow)], macs=product.macs)
+    task.call("integer_conv", inputs, [product.y], [*params, narrow_quads], macs=product.macs)
 
 
 def _weight_zero(task: Lowering, product: Product) -> Tensor | None:

@@ -1,8 +1,11 @@
 """Makes int8 panels narrow, so that x86 without VNNI can multiply them as bytes, exactly.
 
-Its byte product adds two products in 16 bits, which saturates unless the two weights sum to at
-most 128 in magnitude. Trained weights have few larger pairs. A quad that holds one is halved: one
-half stays in its panel, and the other is a spill, which the kernel adds afterwards.
+Its byte product adds two products in 16 bits, which saturates unless the positive weights among
+them sum to at most 128, and so do the magnitudes of the negative ones. Where that holds for the
+pairs of two quads together, their results can be added in 16 bits too, which saves a sixth more.
+
+Trained weights break these bounds in few places. There, part of a quad is taken out of its panel
+as a spill, which the kernel adds afterwards.
 """
 
 from __future__ import annotations
@@ -12,56 +15,74 @@ from functools import partial
 import numpy as np
 
 from ms_dispatch.graph import Constant
-from ms_dispatch.operators.definition import Array, Lowering
-from ms_dispatch.program import Tensor
+from ms_dispatch.operators.rules import Array
+from ms_dispatch.records import record
 from ms_dispatch.storage.memory import aligned_zeros
 
 _QUAD_BYTES = 64
-_LARGEST_PAIR = 128
-#: With more spills than this share of the quads, multiplying words is as fast.
-_MOST_SPILLS = 0.3
+_LARGEST_SUM = 128
+#: The spills, as a share of all quads, at which words and single quads are as fast.
+_MOST_SPILLS, _MOST_SPILLS_FOR_PAIRS = 0.3, 0.08
 #: `Spill` in csrc/kernels/conv_int8.c.
 _SPILL = np.dtype([("weights", np.int8, _QUAD_BYTES), ("run", np.int32), ("quad", np.int32)])
 
 
-def narrowed(task: Lowering, panels: Tensor, runs: int) -> list[Tensor] | None:
-    """Narrow panels, and then, if there are spills, those and where each panel's start.
-
-    `panels` is a whole constant, [group, panel, quad, 16, 4], whose quads form `runs` equal runs.
-    None means that it has too many large pairs.
-    """
-    original = panels.buffer.constant
-    assert original is not None
-    forms = original.derive("narrow", partial(_narrow_forms, original, runs))
-    return None if forms is None else [task.constant(form) for form in forms]
+@record
+class Narrowed:
+    #: Of how many quads in a row the products can be added in 16 bits: 0, 1 or 2.
+    quads: int
+    panels: Constant
+    #: The spills and where those of each panel start, or nothing.
+    spills: tuple[Constant, ...] = ()
 
 
-def _narrow_forms(panels: Constant, runs: int) -> list[Constant] | None:
+def narrowed(panels: Constant, runs: int) -> Narrowed:
+    """The best form of `panels`, [group, panel, quad, 16, 4], with quads in `runs` equal runs."""
+    return panels.derive("narrow", partial(_narrow, panels, runs))
+
+
+def _narrow(panels: Constant, runs: int) -> Narrowed:
     quads = panels.array.reshape(-1, _QUAD_BYTES)
-    large = _quads_with_large_pairs(quads)
-    if not len(large):
-        return [panels]
-    if len(large) > _MOST_SPILLS * len(quads):
-        return None
     groups, count, depth = panels.shape[:3]
-    spills = np.empty(len(large), _SPILL)
-    spills["weights"] = quads[large] // 2
-    spills["run"], spills["quad"] = np.divmod(large % depth, depth // runs)
-    starts = np.searchsorted(large, np.arange(groups * count + 1) * depth).astype(np.int32)
+    places = _too_large(quads, 1)
+    if len(places) > _MOST_SPILLS * len(quads):
+        return Narrowed(0, panels)
     narrow = aligned_zeros(quads.shape, quads.dtype)
     narrow[...] = quads
-    narrow[large] -= spills["weights"]
-    panels.release(partial(_with_spills, narrow, large, spills["weights"]))
-    return [Constant(x) for x in (narrow.reshape(panels.shape), spills.view(np.int32), starts)]
+    weights = quads[places] // 2
+    narrow[places] -= weights
+
+    together = 1
+    if depth // runs % 2 == 0:
+        seconds = 2 * _too_large(narrow, 2) + 1
+        if len(seconds) <= _MOST_SPILLS_FOR_PAIRS * len(quads):
+            together = 2
+            places, weights = np.append(places, seconds), np.vstack([weights, narrow[seconds]])
+            narrow[seconds] = 0
+    if not len(places):
+        return Narrowed(together, panels)
+
+    order = np.argsort(places)
+    places, spills = places[order], np.empty(len(places), _SPILL)
+    spills["weights"] = weights[order]
+    spills["run"], spills["quad"] = np.divmod(places % depth, depth // runs)
+    starts = np.searchsorted(places, np.arange(groups * count + 1) * depth).astype(np.int32)
+    panels.release(partial(_with_spills, narrow, places, spills["weights"]))
+    tables = Constant(spills.view(np.int32)), Constant(starts)
+    return Narrowed(together, Constant(narrow.reshape(panels.shape)), tables)
 
 
-def _quads_with_large_pairs(quads: Array) -> Array:
-    pairs = quads.view(np.int16)
-    sums = (pairs << 8 >> 8) + (pairs >> 8)
-    return np.flatnonzero((np.abs(sums) > _LARGEST_PAIR).any(1))
+def _too_large(quads: Array, together: int) -> Array:
+    """The numbers of the groups of `together` quads whose products cannot be added in words."""
+    pairs = quads.view(np.int16).reshape(-1, together, _QUAD_BYTES // 2)
+    first, second = pairs << 8 >> 8, pairs >> 8
+    totals = (first + second).sum(1, np.int16)
+    magnitudes = (np.abs(first) + np.abs(second)).sum(1, np.int16)
+    # Their sum is twice that of the weights of the prevailing sign.
+    return np.flatnonzero((magnitudes + np.abs(totals)).max(1, initial=0) > 2 * _LARGEST_SUM)
 
 
 def _with_spills(narrow: Array, places: Array, spills: Array) -> Array:
     whole = narrow.copy()
-    whole[places] += spills
+    np.add.at(whole, places, spills)
     return whole

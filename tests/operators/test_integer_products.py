@@ -5,6 +5,7 @@ import pytest
 
 from ms_dispatch import errors, native, operators
 from ms_dispatch.graph import Constant
+from ms_dispatch.operators._spills import narrowed
 from tests.support.cases import check_op, native_kernels
 from tests.support.models import assert_matches_onnxruntime, model, node, open_session
 from tests.support.quantized import BYTES, codes
@@ -24,10 +25,10 @@ def test_matmul_takes_each_pair_of_types(a_type, b_type, constants):
     check_op("MatMulInteger", a, b, constants=constants)
 
 
-@pytest.mark.parametrize("weight", [-128, -65, -64, 64, 65, 127])
+@pytest.mark.parametrize("weight", [-128, -65, -64, -33, -32, 32, 33, 64, 65, 127])
 def test_extreme_products_do_not_saturate(weight):
-    a, b = np.full((9, 300), 255, np.uint8), np.full((300, 33), weight, np.int8)
-    assert (check_op("MatMulInteger", a, b, constants=(1,)) == 300 * 255 * weight).all()
+    a, b = np.full((9, 304), 255, np.uint8), np.full((304, 33), weight, np.int8)
+    assert (check_op("MatMulInteger", a, b, constants=(1,)) == 304 * 255 * weight).all()
 
 
 @pytest.mark.parametrize(
@@ -182,11 +183,20 @@ def test_other_windows_are_convolved_directly(window):
 
 @pytest.mark.parametrize("window", [{}, {"dilations": (1, 2)}, {"group": 2, "strides": (2, 1)}])
 @pytest.mark.parametrize("large", [-128, 127])
-def test_a_few_large_weights_are_spilled_and_stay_exact(large, window):
-    w = codes(42, 21, 2, 3) // 4
-    w[::5, 4:7, 1, 1] = w[-1, -2:, -1, -1] = w[0, :2, 0, 0] = large
-    x = np.maximum(codes(2, 21 * window.get("group", 1), 7, 9, dtype=np.uint8), 200)
+@pytest.mark.parametrize(("channels", "narrow_quads"), [(19, 1), (24, 2)])
+def test_a_few_large_weights_are_spilled_and_stay_exact(channels, narrow_quads, large, window):
+    w = codes(42, channels, 2, 3) // 4
+    w[::9, 4:7, 1, 1] = w[-1, -2:, -1, -1] = w[0, :8, 0, 0] = large
+    x = np.maximum(codes(2, channels * window.get("group", 1), 7, 9, dtype=np.uint8), 200)
     check_op(CONV, x, w, np.uint8(3), constants=(1, 2), **window)
     for task in kernel_calls(CONV, x, w, **window):
-        is_narrow, has_spills = task.action.params[-1], len(task.inputs) == 10
-        assert is_narrow and has_spills
+        has_spills = len(task.inputs) == 10
+        assert has_spills and task.action.params[-1] == narrow_quads
+
+
+def test_spilled_weights_can_be_rebuilt():
+    whole = codes(1, 3, 40, 16, 4) // 4
+    whole[0, 1, 6:8] = 127
+    panels = Constant(whole.copy())
+    assert narrowed(panels, runs=2).spills
+    np.testing.assert_array_equal(panels.array, whole)
