@@ -56,7 +56,7 @@ def _suits_kernel(length: Dim) -> bool:
 
 
 @functools.lru_cache(maxsize=32)
-def _roots_of_unity(length: int) -> Constant:
+def roots_of_unity(length: int) -> Constant:
     return Constant(_as_pairs(np.exp(-2j * np.pi * np.arange(length) / length), np.float32))
 
 
@@ -134,7 +134,7 @@ def lower_dft(
         )
         for t in (x, y)
     )
-    roots = task.constant(_roots_of_unity(int(length)))
+    roots = task.constant(roots_of_unity(int(length)))
     task.call("fourier_f32", [signals, roots], [spectra], (int(inverse), int(inverse and onesided)))
     return y
 
@@ -142,7 +142,7 @@ def lower_dft(
 widen_halves(dft)
 
 
-def _framing(signal: Any, frame_step: Any, window: Any, frame_length: Any) -> tuple[Dim, Dim, Dim]:
+def framing(signal: Any, frame_step: Any, window: Any, frame_length: Any) -> tuple[Dim, Dim, Dim]:
     """The number of frames, their length, and the step from one to the next."""
     if signal.ndim != 2:
         _check_signal(signal)
@@ -167,7 +167,7 @@ def _stft_shape(
     *,
     onesided: int = 1,
 ) -> Spec:
-    frames, length, _ = _framing(signal, frame_step, window, frame_length)
+    frames, length, _ = framing(signal, frame_step, window, frame_length)
     return Spec(signal.dtype, (signal.shape[0], frames, length // 2 + 1 if onesided else length, 2))
 
 
@@ -184,7 +184,7 @@ def stft(
 
     A real signal may lack its last axis, as in PyTorch's exports.
     """
-    _, length, step = map(int, _framing(signal, frame_step, window, frame_length))
+    _, length, step = map(int, framing(signal, frame_step, window, frame_length))
     numbers = _as_complex(signal[..., None] if signal.ndim == 2 else signal)
     frames = np.lib.stride_tricks.sliding_window_view(numbers, length, 1)[:, ::step]
     spectra = np.fft.fft(frames if window is None else frames * widened(window))
@@ -195,7 +195,7 @@ def _stft_suits_kernel(
     signal: Any, frame_step: Any, window: Any = None, frame_length: Any = None, **_: Any
 ) -> bool:
     try:
-        return _suits_kernel(_framing(signal, frame_step, window, frame_length)[1])
+        return _suits_kernel(framing(signal, frame_step, window, frame_length)[1])
     except (NeedsValue, ShapeError):
         return False
 
@@ -210,13 +210,13 @@ def lower_stft(
     *,
     onesided: int = 1,
 ) -> Tensor:
-    count, length, step = _framing(signal, frame_step, window, frame_length)
+    count, length, step = framing(signal, frame_step, window, frame_length)
     signal = task.reshape(signal, (*signal.shape, 1)) if signal.ndim == 2 else signal
     (batch, _, parts), (per_item, per_sample, per_part) = signal.shape, signal.strides
     frames = signal.view(
         (batch, count, length, parts), (per_item, per_sample * step, per_sample, per_part)
     )
     # A frame's real parts lie together, and then its imaginary parts: most models take them apart.
-    y, roots = task.output(0, order=(0, 1, 3, 2)), task.constant(_roots_of_unity(int(length)))
+    y, roots = task.output(0, order=(0, 1, 3, 2)), task.constant(roots_of_unity(int(length)))
     task.call("fourier_f32", [frames, roots, window and task.dense(window)], [y], (0, 0))
     return y
