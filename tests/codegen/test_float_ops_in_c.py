@@ -72,6 +72,8 @@ CASES = {
     "scatter_sum": one("ScatterND", WHOLE, [[1], [1]], WHOLE[:2], reduction="add"),
     "one_hot": one("OneHot", WHOLE[0] // 2, 6, np.float32([-1, 3]), axis=1),
     "trilu": one("Trilu", ROWS, 1, upper=0),
+    "stft": one("STFT", random(2, 40, 1), 7, random(16) / 4, 16),
+    "stft_of_odd_factors": one("STFT", random(1, 50, 2) / 4, 9, None, 20, onesided=0),
     "nearest": one("Resize", IMAGE, None, GROWTH),
     "linear": one("Resize", IMAGE, None, GROWTH, mode="linear"),
     "cubic": one("Resize", IMAGE, None, None, [2, 6, 4, 9], mode="cubic"),
