@@ -24,6 +24,7 @@ _LIBRARY_PATHS = (
     *(os.path.dirname(path) + os.sep for path in (np.__file__, os.path.dirname(__file__))),
     contextlib.__file__,
 )
+_ARITHMETIC = ("__mul__", "__array_ufunc__")
 _active: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("trace", default=None)
 
 
@@ -75,6 +76,7 @@ class Trace:
 
     def weight(self, array: np.ndarray[Any, Any]) -> Value:
         """A copy of an array that the function brought along. Each is copied once."""
+        require_plain(array)
         if not is_numeric(array.dtype):
             refuse(f"arrays of {array.dtype} cannot be captured")
         _, value = self._weights.get(id(array), (None, None))
@@ -82,6 +84,13 @@ class Trace:
             value = Value(spec=constant_spec(np.array(array, order="C")))
             self._weights[id(array)] = (array, value)
         return value
+
+
+def require_plain(array: np.ndarray[Any, Any]) -> None:
+    """Refuses a subclass with arithmetic of its own, such as a masked array or a matrix."""
+    kind = type(array)
+    if any(getattr(kind, name) is not getattr(np.ndarray, name) for name in _ARITHMETIC):
+        refuse(f"a {kind.__name__} cannot be captured, as it does not compute like an ndarray")
 
 
 def _is_unchanged(array: np.ndarray[Any, Any], spec: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.operators.rules import frozen
+from ms_dispatch.tracing.trace import require_plain
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +83,7 @@ def flatten(root: Any, extract: Extractor, leaves: list[Any]) -> Tree:
 
 def real_array(candidate: Any) -> tuple[Any, Leaf] | None:
     """The extractor for arguments, where NumPy's scalars count as arrays."""
-    if isinstance(candidate, (np.ndarray, np.generic)):
-        return np.asarray(candidate), ARRAY if isinstance(candidate, np.ndarray) else SCALAR
-    return None
+    if isinstance(candidate, np.ndarray):
+        require_plain(candidate)
+        return np.asarray(candidate), ARRAY
+    return (np.asarray(candidate), SCALAR) if isinstance(candidate, np.generic) else None

@@ -257,6 +257,15 @@ def test_only_a_scalar_argument_may_be_added_to():
         tick(np.zeros((), np.float32))
 
 
+@pytest.mark.parametrize(
+    "odd", [np.ma.masked_less(X, 2), X.view(np.matrix)], ids=["mask", "matrix"]
+)
+def test_arrays_with_arithmetic_of_their_own_are_refused(odd):
+    for function, argument in ((halved, odd), (lambda x: x * odd, X)):
+        with pytest.raises(msd.Error, match=type(odd).__name__):
+            msd.capture(function)(argument)
+
+
 def test_a_traced_array_cannot_be_kept():
     kept = []
     msd.capture(lambda x: kept.append(x) or x + 1)(X)
