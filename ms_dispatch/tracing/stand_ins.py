@@ -48,8 +48,15 @@ class Weights(np.ndarray[Any, Any]):
         return array[()] if return_scalar else array.view(Weights if active() else np.ndarray)
 
 
-def _filled(number: int, shape: Any, dtype: Any = None) -> Tracer:
-    return full(shape, number, float if dtype is None else dtype)
+def _full(shape: Any, fill_value: Any, dtype: Any = None) -> Any:
+    """Arrays of types that cannot be traced are left to NumPy."""
+    if dtype is None and not _is_traced(fill_value) and not tracers_in(fill_value):
+        dtype = np.asarray(fill_value).dtype
+    return full(shape, fill_value, dtype) if np.dtype(dtype).kind in "biuf" else NotImplemented
+
+
+def _filled(number: int, shape: Any, dtype: Any = None) -> Any:
+    return _full(shape, number, float if dtype is None else dtype)
 
 
 def _as_array(a: Any, dtype: Any = None) -> Any:
@@ -68,13 +75,18 @@ def _contiguous(a: Any, dtype: Any = None) -> Any:
 
 def _like(function: Callable[..., Any]) -> Callable[..., Any]:
     """The result can be written to, even where it is modelled on a real array."""
-    return lambda a, *arguments, **keywords: function(lift(a), *arguments, **keywords)
+
+    def make(a: Any, *arguments: Any, **keywords: Any) -> Any:
+        is_numeric = isinstance(a, np.ndarray) and a.dtype.kind in "biuf"
+        return function(lift(a) if is_numeric else a, *arguments, **keywords)
+
+    return make
 
 
 def _of_a_list(function: Callable[..., Any]) -> Callable[..., Any]:
     """NumPy does not look for traced arrays inside the list of `np.mean([a, b], 0)`."""
 
-    def call(a: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    def call(a: Any, *arguments: Any, **keywords: Any) -> Any:
         return function(lift(a) if tracers_in(a) else a, *arguments, **keywords)
 
     return call
@@ -105,7 +117,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "ascontiguousarray": _contiguous,
     "empty": functools.partial(_filled, 0),
     "eye": _eye,
-    "full": full,
+    "full": _full,
     "ones": functools.partial(_filled, 1),
     "tri": _tri,
     "zeros": functools.partial(_filled, 0),

@@ -134,6 +134,7 @@ MATRIX_FUNCTIONS = {
     "methods of weights": lambda x: W.T.dot(x.T),
     "table in a tuple": lambda x: LAYERS[0][0][x.argmax(1)],
     "lists of arrays": lambda x: (np.mean([x, 2 * x], axis=0), np.max([x[0], x[1]])),
+    "constants of other types": lambda x: x * abs(np.ones(6, complex) + np.full(6, 1j)),
     "column order": lambda x: (x.reshape(6, -1, order="F"), x.flatten("F")),
     "bits of a size": lambda x: (x * (x.shape[1] >> 1 & 1), x * divmod(x.shape[1], 4)[1]),
     "averages": lambda x: (np.average(x, 1, abs(W[:, 0])), np.median(x, 1), np.median(x[:2])),
