@@ -87,6 +87,20 @@ MSD_INLINE FilterStrip strip_number(const Direct *direct, int64_t number) {
   };
 }
 
+/* Large filters would push the next box's inputs out of the cache before it starts. */
+MSD_INLINE void plan_fetches(const Direct *direct, const Box *box, DirectScratch *scratch) {
+  const Convolution *conv = &direct->conv;
+  clear_fetches(&scratch->fetches);
+  if (!conv->streams_images) return;
+  if (direct->streams_filters) {
+    fetch_own_inputs(conv, box, &scratch->fetches);
+  } else if (direct->parts == 1) {
+    fetch_next_box(conv, box, &scratch->pixels, &scratch->fetches);
+    const int64_t tiles = parts_of(scratch->pixels.count, tile_rows(conv->group_outputs));
+    pace_fetches(&scratch->fetches, tiles * direct->strips * conv->groups * conv->depth);
+  }
+}
+
 static void convolve_box(void *context, int64_t item, int32_t thread) {
   const Direct *direct = context;
   const Convolution *conv = &direct->conv;
@@ -95,12 +109,7 @@ static void convolve_box(void *context, int64_t item, int32_t thread) {
   float *spare = (float *)(scratch + 1);
   const Box box = next_box(conv, &item);
   list_pixels(conv, &box, pixels, spare);
-  clear_fetches(&scratch->fetches);
-  if (conv->streams_images && !direct->streams_filters && direct->parts == 1) {
-    fetch_next_box(conv, &box, pixels, &scratch->fetches);
-    const int64_t tiles = parts_of(pixels->count, tile_rows(conv->group_outputs)) * direct->strips;
-    pace_fetches(&scratch->fetches, tiles * conv->groups * conv->depth);
-  }
+  plan_fetches(direct, &box, scratch);
   const bool sweeps = direct->sweeps && !pixels->pads;
   if (sweeps) list_offsets(conv, &pixels->source, scratch->offsets);
   if (pixels->pads) memset(spare, 0, conv->group_inputs * sizeof(float));

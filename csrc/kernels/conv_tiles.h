@@ -26,7 +26,8 @@ typedef struct TapBlock {
 typedef struct TileScratch {
   const BoxPixels *pixels;
   const float *zeros; /* one for each of a group's inputs, if the box pads */
-  Fetches *fetches;
+  Fetches *fetches; /* for the images, which go before the filters */
+  Fetches filter_fetches;
   TapBlock block;
   GemmTap border_taps[BLOCK_TAPS];
   const float *rows[BLOCK_TAPS * MAX_TILE_ROWS];
@@ -118,7 +119,7 @@ static inline void pass_over_box(const Convolution *conv, TileScratch *scratch, 
       tile->tap_count = scratch->block.count;
       tile->depth = scratch->block.depth;
     }
-    deal_fetches(scratch->fetches, tile);
+    deal_fetches(scratch->fetches->count ? scratch->fetches : &scratch->filter_fetches, tile);
     run_tile(tile);
   }
 }
@@ -129,12 +130,15 @@ MSD_INLINE void fetch_next_filters(TileScratch *scratch, const GemmTile *tile) {
   const int64_t panels = ceil_div(tile->column_count, PANEL), depth = block->count * block->depth;
   const int64_t next =
       tile->epilogue ? panels * tile->panel_stride : (block->taps[0].weight_row + depth) * PANEL;
-  clear_fetches(scratch->fetches);
+  Fetches *fetches = &scratch->filter_fetches;
+  clear_fetches(fetches);
   for (int64_t panel = 0; panel < panels; panel++) {
-    add_fetch(scratch->fetches, tile->weights + next + panel * tile->panel_stride, depth * PANEL);
+    add_fetch(fetches, tile->weights + next + panel * tile->panel_stride, depth * PANEL);
   }
   const int64_t tiles = parts_of(scratch->pixels->count, tile_rows(tile->column_count));
-  pace_fetches(scratch->fetches, tiles * depth);
+  const bool shares_pass = scratch->fetches->count > 0;
+  if (shares_pass) pace_fetches(scratch->fetches, tiles * depth / 2);
+  pace_fetches(fetches, shares_pass ? tiles * depth / 2 : tiles * depth);
 }
 
 static inline void convolve_by_tiles(const Convolution *conv, TileScratch *scratch,
@@ -158,6 +162,7 @@ static inline void convolve_by_tiles(const Convolution *conv, TileScratch *scrat
   const int64_t columns_step = even_share(width, taps);
   const int64_t rows_step = taps >= height * width ? height : even_share(height, taps / width);
   TapBlock *block = &scratch->block;
+  clear_fetches(&scratch->filter_fetches);
   int64_t row = 0, column = 0;
   /* A filter without taps still takes one pass, for its epilogue. */
   while (!tile.epilogue) {
@@ -168,6 +173,7 @@ static inline void convolve_by_tiles(const Convolution *conv, TileScratch *scrat
     if (column == 0) row = block->rows.end;
     if (row == height) tile.epilogue = strip->epilogue;
     if (strip->streams) fetch_next_filters(scratch, &tile);
+    tile.fetches_destination = strip->streams && conv->streams_images && (!tile.accumulates || scratch->pixels->residual);
     pass_over_box(conv, scratch, strip->first_input, &tile);
     tile.accumulates = true;
   }
