@@ -247,12 +247,14 @@ static inline void list_pixels(const Convolution *conv, const Box *box, BoxPixel
 /* Has a box fetch the rows that it reads itself, where they are whole. */
 MSD_INLINE void fetch_own_inputs(const Convolution *conv, const Box *box, Fetches *fetches) {
   const Window *window = &conv->window;
-  if (conv->stages_always || !has_dense_rows(conv) || window->rows.stride > window->rows.kernel) return;
+  if (conv->stages_always || !has_dense_rows(conv) || window->rows.stride > window->rows.kernel)
+    return;
   const int64_t top = max_i64(0, first_input(&window->rows, box->first.rows));
   const int64_t left = max_i64(0, first_input(&window->columns, box->first.columns));
   const int64_t rows = min_i64(window->rows.inputs - top, footprint(&window->rows, box->size.rows));
   if (rows > 1 && box->size.columns < window->columns.outputs) return;
-  const int64_t columns = min_i64(window->columns.inputs, footprint(&window->columns, box->size.columns));
+  const int64_t columns =
+      min_i64(window->columns.inputs, footprint(&window->columns, box->size.columns));
   add_fetch(fetches, pixel_at(&window->x, box->first.images, top, left),
             pixel_offset(&window->x, box->size.images - 1, rows - 1, columns));
 }

@@ -8,9 +8,10 @@
 
 #define DEEP_BOX_PIXELS 240
 /* Where there are several strips, each writes a slice of every pixel. If their weights are few,
- * a small box keeps those slices together in the cache. */
+ * a box of about so many outputs keeps those slices together in the cache. */
 #define FEW_WEIGHTS 8192
-#define SLICED_BOX_PIXELS 48
+#define SLICED_BOX_FLOATS 4608
+#define SLICED_BOX_UNIT 48 /* pixels: whole tiles of any height */
 /* Tiles test the border tap by tap, which takes so many channels to be worth it. */
 #define FEWEST_UNSTAGED_INPUTS 32
 
@@ -162,7 +163,11 @@ static inline int convolve_directly(MsdCall *call) {
   const int64_t threads = call->threads->count == 1 ? 1 : useful_threads(call, work);
   direct.strips = ceil_div(conv->group_outputs, TILE_COLUMNS);
   const bool is_sliced = direct.strips > 1 && conv->depth * conv->group_outputs <= FEW_WEIGHTS;
-  int64_t box_pixels = is_sliced ? SLICED_BOX_PIXELS : MOST_BOX_PIXELS;
+  int64_t box_pixels = MOST_BOX_PIXELS;
+  if (is_sliced) {
+    box_pixels =
+        SLICED_BOX_UNIT * parts_of(SLICED_BOX_FLOATS / SLICED_BOX_UNIT, conv->group_outputs);
+  }
   direct.parts = 1;
   if (threads > 1 && pixels < 4 * threads * DEEP_BOX_PIXELS) {
     /* With few pixels deep weights are the larger operand, so each thread takes some of them. */

@@ -5,7 +5,7 @@
 #include "kernels/conv_sweep.h"
 
 #define MOST_SWEPT_ROWS 8
-#define TURN_STEPS 8
+#define SWEPT_TURN 8 /* steps */
 
 typedef vf SweptSums[MOST_SWEPT_ROWS][TILE_VECTORS];
 
@@ -72,17 +72,19 @@ MSD_INLINE void multiply_in_steps(SweptSums sums, const Sweep *sweep, const floa
  * move, once for each turn of consecutive inputs. The first offset is 0. */
 MSD_INLINE void multiply_in_turns(SweptSums sums, const Sweep *sweep, const float **inputs,
                                   const float *weights, const char *upcoming, SweptShape shape) {
-  const int64_t *offset = sweep->offsets, *const last = offset + sweep->depth - TURN_STEPS;
+  const int64_t *offset = sweep->offsets, *const last = offset + sweep->depth - SWEPT_TURN;
   const volatile int64_t bytes = 2 * sweep->fetches->step;
-  for (;; offset += TURN_STEPS) {
-    UNROLLED for (int step = 0; step < TURN_STEPS; step++, weights += PANEL) {
+  for (;; offset += SWEPT_TURN) {
+    UNROLLED for (int step = 0; step < SWEPT_TURN; step++, weights += PANEL) {
       sweep_step(sums, inputs, step, weights, 0, shape);
     }
-    UNROLLED for (int step = 0; upcoming && step < TURN_STEPS; step += 2, upcoming += bytes) {
-      __builtin_prefetch(upcoming, 0, 2);
+    if (upcoming) {
+      UNROLLED for (int step = 0; step < SWEPT_TURN; step += 2, upcoming += bytes) {
+        __builtin_prefetch(upcoming, 0, 2);
+      }
     }
     if (offset == last) return;
-    const int64_t distance = offset[TURN_STEPS] - offset[0];
+    const int64_t distance = offset[SWEPT_TURN] - offset[0];
     UNROLLED for (int row = 0; row < shape.rows; row++) inputs[row] += distance;
   }
 }
@@ -200,7 +202,7 @@ __attribute__((weak))
 #endif
 SHARED void run_sweep(const Sweep *sweep) {
   static void (*const widths[])(const Sweep *) = {sweep_of_1, sweep_of_2, sweep_of_3, sweep_of_4};
-  if (LANES == 16 && sweep->columns <= LANES && sweep->depth && sweep->run % TURN_STEPS == 0) {
+  if (LANES == 16 && sweep->columns <= LANES && sweep->depth && sweep->run % SWEPT_TURN == 0) {
     sweep_in_turns(sweep);
   } else {
     widths[(uint64_t)(sweep->columns - 1) / LANES](sweep);

@@ -26,7 +26,7 @@ typedef struct TapBlock {
 typedef struct TileScratch {
   const BoxPixels *pixels;
   const float *zeros; /* one for each of a group's inputs, if the box pads */
-  Fetches *fetches; /* for the images, which go before the filters */
+  Fetches *fetches;   /* for the images, which go before the filters */
   Fetches filter_fetches;
   TapBlock block;
   GemmTap border_taps[BLOCK_TAPS];
@@ -173,7 +173,8 @@ static inline void convolve_by_tiles(const Convolution *conv, TileScratch *scrat
     if (column == 0) row = block->rows.end;
     if (row == height) tile.epilogue = strip->epilogue;
     if (strip->streams) fetch_next_filters(scratch, &tile);
-    tile.fetches_destination = strip->streams && conv->streams_images && (!tile.accumulates || scratch->pixels->residual);
+    tile.fetches_destination =
+        strip->streams && conv->streams_images && (!tile.accumulates || scratch->pixels->residual);
     pass_over_box(conv, scratch, strip->first_input, &tile);
     tile.accumulates = true;
   }

@@ -67,7 +67,7 @@ static int depthwise_f32(void *state, MsdCall *call) {
   const int64_t share = parts_of(window->batch * rows->outputs, useful_threads(call, work));
   const int64_t floats = element_count(&call->inputs[CONV_X]);
   const int64_t most_rows = floats > ROLLED_FLOATS ? BAND_ROWS : 4 * BAND_ROWS;
-  jobs.band_rows = round_up(even_share(rows->outputs, min_i64(most_rows, share)), STRIP_ROWS);
+  jobs.band_rows = round_up(even_share(rows->outputs, min_i64(most_rows, share)), DEPTHWISE_ROWS);
   jobs.bands = parts_of(rows->outputs, jobs.band_rows);
   jobs.job_columns = STRIP * even_share(ceil_div(columns->outputs, STRIP), JOB_STRIPS);
   jobs.column_jobs = parts_of(columns->outputs, jobs.job_columns);

@@ -5,6 +5,9 @@
 #include "kernels/conv_window.h"
 #include "kernels/gemm_tile.h"
 
+/* The rows of outputs whose sums the registers hold at once. */
+#define DEPTHWISE_ROWS (VECTOR_REGISTERS / 16)
+
 typedef struct Depthwise {
   Window window;
   Images residual;

@@ -7,20 +7,31 @@
 
 #include "kernels/depthwise.h"
 
+/* A band has at least so many outputs, to repay loading the weights. */
+#define ROLLED_BAND_PIXELS 48
+#define ROLLED_BAND_FLOATS 2048
+
 /* All but `lanes` are compile-time constants. A masked load takes the turn of a multiply-add, so
- * `lanes` is one too where it is LANES. */
+ * `lanes` is one too where it is LANES. Two `rows` take a stride and dilation of 1 down the image.
+ */
 typedef struct RollKind {
-  int stride, lanes;
+  int stride, lanes, rows;
   bool fetches; /* whether to fetch the same pixels of the next band */
 } RollKind;
 
-/* The three input rows under an output row. One in the padding stays at a vector of zeros. */
+/* The input rows under the output rows. One in the padding stays at a vector of zeros. */
 typedef struct RollingRows {
-  const float *at[3];
-  int64_t steps[3];
+  const float *at[4];
+  int64_t steps[4];
   float *out;
   int64_t inputs_ahead, outputs_ahead; /* from one band to the next */
 } RollingRows;
+
+typedef struct RollingFilter {
+  vf weights[3][3]; /* by column, then by row */
+  vf biases[2];     /* the same for each row */
+  vf low, high;
+} RollingFilter;
 
 MSD_INLINE bool can_roll(const Depthwise *conv) {
   const Slide *rows = &conv->window.rows, *columns = &conv->window.columns;
@@ -30,98 +41,124 @@ MSD_INLINE bool can_roll(const Depthwise *conv) {
          beyond <= 1 && !conv->residual.data;
 }
 
-MSD_INLINE void next_column(RollingRows *rows, vf column[3], RollKind kind) {
-  UNROLLED for (int i = 0; i < 3; i++) {
+MSD_INLINE void next_column(RollingRows *rows, vf *column, RollKind kind) {
+  UNROLLED for (int i = 0; i < kind.rows + 2; i++) {
     column[i] = load_lanes(rows->at[i], kind.lanes);
-    if (kind.fetches && i > 2 - kind.stride)
+    if (kind.fetches && i > 2 - kind.stride) {
       __builtin_prefetch(rows->at[i] + rows->inputs_ahead, 0, 2);
+    }
     rows->at[i] += rows->steps[i];
   }
 }
 
-MSD_INLINE vf add_column(vf sum, const vf column[3], const vf weights[3]) {
-  UNROLLED for (int i = 0; i < 3; i++) sum = vf_fma(column[i], weights[i], sum);
-  return sum;
+/* For each row, `to` gets `from` plus the column of inputs times a column of weights. */
+MSD_INLINE void add_column(vf *to, const vf *from, const vf *column, const vf weights[3],
+                           RollKind kind) {
+  UNROLLED for (int row = 0; row < kind.rows; row++) {
+    vf sum = from[row];
+    UNROLLED for (int i = 0; i < 3; i++) sum = vf_fma(column[row + i], weights[i], sum);
+    to[row] = sum;
+  }
 }
 
-/* `weights` are by column, then by row. */
-MSD_INLINE void roll_row(const Depthwise *conv, RollingRows rows, const vf weights[3][3], vf bias,
-                         RollKind kind) {
-  const Slide *columns = &conv->window.columns;
-  const bool clips = conv->epilogue.activation == ACTIVATION_CLIP;
-  const vf low = vf_splat(clips ? conv->epilogue.alpha : -INFINITY);
-  const vf high = vf_splat(clips ? conv->epilogue.beta : INFINITY);
+MSD_INLINE void store_column(RollingRows *rows, const vf *sums, const RollingFilter *filter,
+                             const Images *y, RollKind kind) {
+  UNROLLED for (int row = 0; row < kind.rows; row++) {
+    const vf clipped = clip_vector(sums[row], filter->low, filter->high);
+    store_lanes(rows->out + row * y->row_stride, clipped, kind.lanes);
+  }
+  if (kind.fetches) __builtin_prefetch(rows->out + rows->outputs_ahead, 0, 2);
+  rows->out += y->column_stride;
+}
+
+MSD_INLINE void roll_rows(const Window *window, RollingRows rows, const RollingFilter *filter,
+                          RollKind kind) {
+  const Slide *columns = &window->columns;
   const bool ends_in_padding =
       footprint(columns, columns->outputs) - columns->pad > columns->inputs;
-  vf column[3], begun = bias, nearly = bias;
+  /* The sums of the outputs that have met one column of the filter, two, and all three. */
+  vf column[4], begun[2] = {filter->biases[0], filter->biases[1]}, nearly[2], done[2];
   if (columns->pad == 0) {
     next_column(&rows, column, kind);
-    begun = add_column(bias, column, weights[0]);
+    add_column(begun, filter->biases, column, filter->weights[0], kind);
   }
   if (kind.stride == 1) {
     next_column(&rows, column, kind);
-    nearly = add_column(begun, column, weights[1]);
-    begun = add_column(bias, column, weights[0]);
+    add_column(nearly, begun, column, filter->weights[1], kind);
+    add_column(begun, filter->biases, column, filter->weights[0], kind);
   }
   for (int64_t left = columns->outputs - ends_in_padding; left > 0; left--) {
     if (kind.stride == 2) {
       next_column(&rows, column, kind);
-      nearly = add_column(begun, column, weights[1]);
+      add_column(nearly, begun, column, filter->weights[1], kind);
     }
     next_column(&rows, column, kind);
-    store_lanes(rows.out, clip_vector(add_column(nearly, column, weights[2]), low, high),
-                kind.lanes);
-    if (kind.fetches) __builtin_prefetch(rows.out + rows.outputs_ahead, 0, 2);
-    rows.out += conv->window.y.column_stride;
-    if (kind.stride == 1) nearly = add_column(begun, column, weights[1]);
-    begun = add_column(bias, column, weights[0]);
+    add_column(done, nearly, column, filter->weights[2], kind);
+    store_column(&rows, done, filter, &window->y, kind);
+    if (kind.stride == 1) add_column(nearly, begun, column, filter->weights[1], kind);
+    add_column(begun, filter->biases, column, filter->weights[0], kind);
   }
   if (!ends_in_padding) return;
   if (kind.stride == 2) {
     next_column(&rows, column, kind);
-    nearly = add_column(begun, column, weights[1]);
+    add_column(nearly, begun, column, filter->weights[1], kind);
   }
-  store_lanes(rows.out, clip_vector(nearly, low, high), kind.lanes);
+  store_column(&rows, nearly, filter, &window->y, kind);
 }
 
-MSD_INLINE void roll_vector(const Depthwise *conv, const Region *band, int64_t channel,
-                            RollKind kind) {
+/* Rolls the band's rows from `row` on, `kind.rows` at a time. Gives the first that it left. */
+MSD_INLINE int64_t roll_from(const Window *window, const Region *band, int64_t row, int64_t channel,
+                             const RollingFilter *filter, RollKind kind) {
   static const float zeros[LANES] = {0};
-  const Window *window = &conv->window;
-  const Epilogue *epilogue = &conv->epilogue;
-  const vf scale =
-      epilogue->scale ? load_lanes(epilogue->scale + channel, kind.lanes) : vf_splat(1.0f);
-  const vf bias = epilogue->bias ? load_lanes(epilogue->bias + channel, kind.lanes) : vf_zero();
-  const float *filter = conv->filters + channel / PANEL * 9 * PANEL + channel % PANEL;
-  vf weights[3][3];
-  UNROLLED for (int tap = 0; tap < 9; tap++) {
-    weights[tap % 3][tap / 3] = vf_load(filter + tap * PANEL) * scale;
-  }
   const float *x = pixel_at(&window->x, band->image, 0, 0) + channel;
   const int64_t end = band->rows.end, height = end - band->rows.begin;
-  RollingRows rows = {.out = pixel_at(&window->y, band->image, band->rows.begin, 0) + channel,
+  RollingRows rows = {.out = pixel_at(&window->y, band->image, row, 0) + channel,
                       .inputs_ahead = height * window->rows.stride * window->x.row_stride,
                       .outputs_ahead = height * window->y.row_stride};
-  for (int64_t row = band->rows.begin; row < end; row++, rows.out += window->y.row_stride) {
-    UNROLLED for (int i = 0; i < 3; i++) {
+  for (; row + kind.rows <= end; row += kind.rows, rows.out += kind.rows * window->y.row_stride) {
+    UNROLLED for (int i = 0; i < kind.rows + 2; i++) {
       const int64_t input = first_input(&window->rows, row) + i * window->rows.dilation;
       const bool is_inside = (uint64_t)input < (uint64_t)window->rows.inputs;
       rows.at[i] = is_inside ? x + input * window->x.row_stride : zeros;
       rows.steps[i] = is_inside ? window->x.column_stride : 0;
     }
-    roll_row(conv, rows, weights, bias, kind);
+    roll_rows(window, rows, filter, kind);
   }
+  return row;
+}
+
+MSD_INLINE void roll_vector(const Depthwise *conv, const Region *band, int64_t channel, int stride,
+                            int lanes, bool fetches) {
+  const Epilogue *epilogue = &conv->epilogue;
+  const bool clips = epilogue->activation == ACTIVATION_CLIP;
+  const vf scale = epilogue->scale ? load_lanes(epilogue->scale + channel, lanes) : vf_splat(1.0f);
+  const vf bias = epilogue->bias ? load_lanes(epilogue->bias + channel, lanes) : vf_zero();
+  const float *weights = conv->filters + channel / PANEL * 9 * PANEL + channel % PANEL;
+  RollingFilter filter;
+  UNROLLED for (int tap = 0; tap < 9; tap++) {
+    filter.weights[tap % 3][tap / 3] = vf_load(weights + tap * PANEL) * scale;
+  }
+  filter.biases[0] = filter.biases[1] = bias;
+  filter.low = vf_splat(clips ? epilogue->alpha : -INFINITY);
+  filter.high = vf_splat(clips ? epilogue->beta : INFINITY);
+  const Window *window = &conv->window;
+  int64_t row = band->rows.begin;
+  const bool has_pairs = DEPTHWISE_ROWS == 2 && stride == 1 && !fetches;
+  if (has_pairs && window->rows.stride == 1 && window->rows.dilation == 1) {
+    row = roll_from(window, band, row, channel, &filter, (RollKind){stride, lanes, .rows = 2});
+  }
+  roll_from(window, band, row, channel, &filter, (RollKind){stride, lanes, 1, fetches});
 }
 
 MSD_INLINE void roll_channels(const Depthwise *conv, const Region *band, int stride) {
   for (int64_t channel = band->channels.begin; channel < band->channels.end; channel += LANES) {
     const int lanes = lanes_left(channel, band->channels.end);
     if (conv->streams_images && channel % PANEL == 0) {
-      roll_vector(conv, band, channel, (RollKind){stride, lanes, .fetches = true});
+      roll_vector(conv, band, channel, stride, lanes, true);
     } else if (lanes == LANES) {
-      roll_vector(conv, band, channel, (RollKind){stride, LANES});
+      roll_vector(conv, band, channel, stride, LANES, false);
     } else {
-      roll_vector(conv, band, channel, (RollKind){stride, lanes});
+      roll_vector(conv, band, channel, stride, lanes, false);
     }
   }
 }
@@ -150,8 +187,8 @@ static void roll_band(const Depthwise *shared, const Region *band) {
 
 /* The same in bands that are low enough for their inputs to stay cached from vector to vector. */
 static void roll_region(const Depthwise *conv, const Region *region) {
-  const int64_t fewest_pixels = 48;
-  const int64_t rows = parts_of(fewest_pixels, conv->window.columns.outputs);
+  const int64_t pixels = max_i64(ROLLED_BAND_PIXELS, parts_of(ROLLED_BAND_FLOATS, conv->channels));
+  const int64_t rows = round_up(parts_of(pixels, conv->window.columns.outputs), DEPTHWISE_ROWS);
   Region band = *region;
   for (int64_t row = region->rows.begin; row < region->rows.end; row += rows) {
     band.rows = (Span){row, min_i64(region->rows.end, row + rows)};

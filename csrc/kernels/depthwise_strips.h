@@ -7,8 +7,7 @@
 #include "kernels/conv_sweep.h"
 #include "kernels/depthwise.h"
 
-#define STRIP 8 /* the pixels in a row of a tile */
-#define STRIP_ROWS (VECTOR_REGISTERS / 16)
+#define STRIP 8           /* the pixels in a row of a tile */
 #define STRIP_FLOATS 5000 /* the inputs under one row of a strip, kept in L1 for the next row */
 #define WIDEST_SLIDING_FILTER 7
 
@@ -180,7 +179,8 @@ MSD_INLINE void convolve_strip_rows(const Depthwise *conv, const Region *strip, 
     int to_fetch = channel % PANEL == 0 ? strips_ahead : 0;
     if (rows == 2 && tap == 0 && tap < taps.end) {
       slide_filter_rows(sums, 1, filters, input, kind);
-      tap++, input.x += x_row_step;
+      tap++;
+      input.x += x_row_step;
     }
     for (const float *filter = filters + tap * filter_row; tap < taps.end; tap++) {
       if (kind.width) {
@@ -188,7 +188,8 @@ MSD_INLINE void convolve_strip_rows(const Depthwise *conv, const Region *strip, 
       } else {
         apply_filter_row(sums[0], filter, input, &window->columns, left, kind.is_interior);
       }
-      filter += filter_row, input.x += x_row_step;
+      filter += filter_row;
+      input.x += x_row_step;
       if (to_fetch > 0) fetch_strip(&ahead[--to_fetch], channel);
     }
     if (has_last_row) {
@@ -211,8 +212,9 @@ MSD_INLINE void convolve_strip_rows(const Depthwise *conv, const Region *strip, 
 MSD_INLINE void convolve_strip_as(const Depthwise *conv, const Region *strip, StripKind kind) {
   const Slide *rows = &conv->window.rows;
   int64_t row = strip->rows.begin;
-  /* A narrower filter has too few multiplications to gain, and rolling takes most of those. */
-  const bool has_pairs = STRIP_ROWS == 2 && kind.width >= 5 && kind.stride == 1 && !kind.is_masked;
+  /* A narrower filter has too few multiplications to gain by two rows. */
+  const bool has_pairs =
+      DEPTHWISE_ROWS == 2 && kind.width >= 5 && kind.stride == 1 && !kind.is_masked;
   if (has_pairs && rows->stride == 1 && rows->dilation == 1 && rows->kernel > 1) {
     for (; row + 2 <= strip->rows.end; row += 2) convolve_strip_rows(conv, strip, row, 2, kind);
   }
@@ -226,15 +228,15 @@ MSD_INLINE bool is_interior_strip(const Depthwise *conv, const Region *strip) {
          left + footprint(columns, STRIP) <= columns->inputs;
 }
 
-#define DEFINE_STRIP(name, width, stride)                                              \
-  static void name(const Depthwise *conv, const Region *strip) {                       \
-    if (strip->channels.end % LANES) {                                                 \
-      convolve_strip_as(conv, strip, (StripKind){width, stride, .is_masked = true});   \
-    } else if (is_interior_strip(conv, strip)) {                                       \
-      convolve_strip_as(conv, strip, (StripKind){width, stride, .is_interior = true}); \
-    } else {                                                                           \
-      convolve_strip_as(conv, strip, (StripKind){width, stride});                      \
-    }                                                                                  \
+#define DEFINE_STRIP(name, width, stride)                                               \
+  static void name(const Depthwise *conv, const Region *strip) {                        \
+    if (strip->channels.end % LANES) {                                                  \
+      convolve_strip_as(conv, strip, (StripKind){width, stride, .is_masked = true});    \
+    } else if (is_interior_strip(conv, strip)) {                                        \
+      convolve_strip_as(conv, strip, (StripKind){width, stride, .is_interior = true});  \
+    } else {                                                                            \
+      convolve_strip_as(conv, strip, (StripKind){width, stride, .is_interior = false}); \
+    }                                                                                   \
   }
 
 DEFINE_STRIP(strip_of_any_filter, 0, 0)

@@ -99,7 +99,7 @@ MSD_INLINE int64_t nearest_input(const Resize *resize, const ResizeAxis *axis, i
   }
 }
 
-MSD_INLINE void copy_bytes(char *to, const char *from, int64_t bytes) {
+MSD_INLINE void copy_pixel(char *to, const char *from, int64_t bytes) {
   if (bytes < VECTOR_BYTES) {
     memcpy(to, from, bytes);
     return;
@@ -114,7 +114,7 @@ MSD_INLINE void copy_bytes(char *to, const char *from, int64_t bytes) {
 
 MSD_INLINE void pick_pixels(char *to, int64_t step, const char *row, const int64_t *offsets,
                             int64_t count, int64_t bytes) {
-  for (int64_t at = 0; at < count; at++) copy_bytes(to + at * step, row + offsets[at], bytes);
+  for (int64_t at = 0; at < count; at++) copy_pixel(to + at * step, row + offsets[at], bytes);
 }
 
 static void resize_nearest_rows(void *context, int64_t item, int32_t thread) {
@@ -161,7 +161,7 @@ MSD_INLINE void blend_pixel(float *to, const float *above, const float *below, N
     return;
   }
   for (int64_t at = 0; at < channels; at += LANES) {
-    const int lanes = (int)min_i64(LANES, channels - at);
+    const int lanes = lanes_left(at, channels);
     const int64_t low = across.low * channels + at, high = across.high * channels + at;
     const vf upper =
         BLEND(load_lanes(above + low, lanes), load_lanes(above + high, lanes), across.weight);
@@ -219,7 +219,7 @@ MSD_INLINE void add_weighted(float *to, const float *from, float weight, int64_t
     return;
   }
   for (int64_t at = 0; at < channels; at += LANES) {
-    const int lanes = (int)min_i64(LANES, channels - at);
+    const int lanes = lanes_left(at, channels);
     store_lanes(to + at, load_lanes(to + at, lanes) + weight * load_lanes(from + at, lanes), lanes);
   }
 }

@@ -26,6 +26,8 @@ _SWAPPED = (0, 1, 3, 2)
 _LANES = {"avx2": 8, "avx512": 16}
 #: The sizes of group that leave at least half of a vector idle, at each level that can permute.
 _SMALL_GROUPS = {"avx2": (2, 4), "avx512": (2, 4, 8)}
+#: The pixels in a tile of the depthwise kernel, for filters other than 3x3.
+_STRIP = 8
 #: Over fewer consecutive inputs, adding up lanes costs more than half an idle vector.
 _SHORTEST_SPLIT_RUN = 12
 #: A 1x1 convolution is swept where it has so many pixels, and so few inputs or weights.
@@ -56,7 +58,7 @@ class Convolution:
             self._as_one_row().emit(task)
         elif len(self.slides) == 3:
             self._emit_by_planes(task)
-        elif self._runs_down_one_column():
+        elif self._runs_down_one_column() or self._is_tall_depthwise():
             self._with_axes_swapped().emit(task)
         elif self._is_few_long_filters():
             for channel in range(self.groups):
@@ -105,8 +107,14 @@ class Convolution:
             same(self.x.shape[3], 1) and same(self.y.shape[3], 1) and not same(self.y.shape[2], 1)
         )
 
+    def _is_tall_depthwise(self) -> bool:
+        height, width = self.y.shape[2:]
+        has_strips = self._is_depthwise() and self.filters.shape[2:] != (3, 3)
+        is_fixed = isinstance(height, int) and isinstance(width, int)
+        return is_fixed and has_strips and width < _STRIP <= height // 2
+
     def _with_axes_swapped(self) -> Convolution:
-        """The signal laid along a row, where the kernels are fastest."""
+        """The same, with its long axis along the rows, where the kernels are fastest."""
         return self._viewed(lambda image: image.transposed(_SWAPPED), self.slides[::-1])
 
     def _emit_by_planes(self, task: Lowering) -> None:

@@ -66,6 +66,8 @@ CASES = {
     "multiplier": ((2, 5, 6, 9), (15, 1, 3, 3), {"group": 5, **PADDED}),
     "large multiplier": ((1, 2, 6, 9), (40, 1, 3, 3), {"group": 2, **PADDED}),
     "depthwise, dilated": ((1, 21, 9, 30), (21, 1, 3, 3), {"group": 21, "dilations": [2, 2]}),
+    "depthwise, tall": ((2, 20, 25, 5), (20, 1, 3, 2), {"group": 20, "pads": [1, 0, 2, 1]}),
+    "large filters and images": ((3, 100, 20, 21), (120, 100, 3, 3), {"strides": [2, 2], **PADDED}),
     "depthwise, long": ((1, 16, 700), (16, 1, 31), {"group": 16, "pads": [15, 15]}),
     "signal": ((2, 129, 4), (128, 129, 3), {"pads": [1, 1]}),
     "signal, one output": ((1, 64, 1), (128, 64, 3), {"pads": [1, 1]}),
@@ -177,7 +179,16 @@ def test_depthwise_3x3_without_a_residual(shape, pads, stride):
     channels = shape[1]
     inputs = random(*shape), filters(channels, 1, 3, 3), random(channels), random(channels, seed=1)
     window = {"group": channels, "pads": pads, "strides": [stride] * 2}
-    check_op("ms_dispatch::FusedConv", *inputs, epilogue=RELU, **TOLERANCE, **window)
+    epilogue = RELU if any(pads) else HARD_SWISH
+    check_op("ms_dispatch::FusedConv", *inputs, epilogue=epilogue, **TOLERANCE, **window)
+
+
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (5, 1)])
+def test_a_depthwise_layer_beyond_the_cache(size, stride):
+    feed, w = {"x": random(1, 41, 190, 195)}, filters(41, 1, size, size)
+    window = {"group": 41, "strides": [stride] * 2, **PADDED}
+    layer = model([node("Conv", "x w", "y", **window)], feed, {"w": w})
+    assert_matches_onnxruntime(layer, feed, **TOLERANCE)
 
 
 @pytest.mark.parametrize(("channels", "group"), [(3, 1), (33, 1), (20, 20)])
@@ -207,6 +218,31 @@ def test_random_geometries(seed):
         pads=rng.integers(0, 4, 2 * rank).tolist(),
         **TOLERANCE,
     )
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_wide_images(seed):
+    """These are cut into several boxes, some of which stage only their sides."""
+    rng = np.random.default_rng(seed)
+    kernel, dilations = rng.integers(1, 6, 2), rng.choice([1, 1, 2], 2)
+    height, width = (kernel - 1) * dilations + rng.integers((1, 40), (14, 600))
+    group, inputs, outputs = rng.choice([1, 1, 1, 3]), *rng.choice([1, 2, 3, 8, 12, 16, 24], 2)
+    nodes = [
+        node("Transpose", "x", "t", perm=[0, 3, 1, 2]),
+        node(
+            "Conv",
+            "t w",
+            "y",
+            group=int(group),
+            dilations=dilations.tolist(),
+            strides=rng.choice([1, 1, 2, 3], 2).tolist(),
+            pads=rng.integers(0, 7, 4).tolist(),
+        ),
+    ]
+    feed = {"x": random(rng.integers(1, 3), height, width, group * inputs)}
+    net = model(nodes, feed, {"w": filters(group * outputs, inputs, *kernel)})
+    got = open_session(net, threads=1 + seed % 3).run(None, feed)
+    assert_same(got, run_onnxruntime(net, feed), **TOLERANCE)
 
 
 @pytest.mark.parametrize("strides", [[1, 1], [2, 2]])

@@ -16,7 +16,7 @@ _FUSED_CONV = "ms_dispatch::FusedConv"
 #: An image of more floats than this leaves the second-level cache between two layers.
 _CACHED_FLOATS = 100_000
 #: Threads share an image by its rows.
-_FEWEST_ROWS = 12
+_FEWEST_ROWS = 28
 #: A layer that is deeper, or that widens its image less, is bound by arithmetic anyway.
 _MOST_EXPANDED_INPUTS = 64
 _LEAST_EXPANSION = 3
