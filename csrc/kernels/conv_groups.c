@@ -2,7 +2,8 @@
  *
  * The arguments are those of conv.c, with adjacent channels in x and all the filters packed
  * together as "filter_panels". For each input of a group in turn, every lane is given that input
- * of its own group. A group must not be wider than a vector. */
+ * of its own group. Exported C may meet groups that are wider than its vectors, and takes those a
+ * vector of inputs at a time. */
 #include "kernels/conv_window.h"
 #include "kernels/gemm_tile.h"
 
@@ -39,7 +40,7 @@ MSD_INLINE void add_tap(vf sums[STRIP], const SmallGroups *conv, const float *ro
         is_inside ? load_lanes(row + left * conv->window.x.column_stride, lanes) : vf_zero();
   }
   vi source = conv->first_lanes;
-  for (int64_t input = 0; input < conv->group_size; input++, source += 1) {
+  for (int64_t input = 0; input < min_i64(LANES, conv->group_size); input++, source += 1) {
     const vf weight = vf_load(weights + input * PANEL);
     UNROLLED for (int pixel = 0; pixel < STRIP; pixel++) {
       sums[pixel] = vf_fma(permuted(inputs[pixel], source), weight, sums[pixel]);
@@ -58,12 +59,16 @@ MSD_INLINE void convolve_strip(const SmallGroups *conv, int64_t image, int64_t r
       conv->filters + channel / PANEL * rows->kernel * row_floats + channel % PANEL;
   const int64_t top = first_input(rows, row), left = first_input(columns, column);
   const Span taps = taps_inside(rows, top);
+  const int64_t first_input_channel = channel & -conv->group_size;
   vf sums[STRIP] = {{0}};
   for (int64_t i = taps.begin; i < taps.end; i++) {
-    const float *x = pixel_at(&window->x, image, top + i * rows->dilation, 0) + channel;
+    const float *x = pixel_at(&window->x, image, top + i * rows->dilation, 0) + first_input_channel;
     for (int64_t j = 0; j < columns->kernel; j++) {
       const float *weights = filters + i * row_floats + j * tap_floats;
-      add_tap(sums, conv, x, left + j * columns->dilation, weights, lanes);
+      for (int64_t input = 0; input < conv->group_size; input += LANES) {
+        add_tap(sums, conv, x + input, left + j * columns->dilation, weights + input * PANEL,
+                lanes);
+      }
     }
   }
   float *out = pixel_at(&window->y, image, row, column) + channel;
@@ -99,7 +104,7 @@ static int conv_groups_f32(void *state, MsdCall *call) {
       .group_size = call->outputs[0].shape[1] / call->params[CONV_GROUPS],
       .column_jobs = ceil_div(call->outputs[0].shape[3], JOB_COLUMNS),
   };
-  if (LANES % conv.group_size != 0) return fail(call, "the groups do not divide a vector");
+  if (PANEL % conv.group_size != 0) return fail(call, "the groups do not divide a panel");
   for (int lane = 0; lane < LANES; lane++) conv.first_lanes[lane] = lane & -(int)conv.group_size;
   const Window *window = &conv.window;
   const int64_t depth = conv.group_size * window->rows.kernel * window->columns.kernel;

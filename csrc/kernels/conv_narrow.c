@@ -7,6 +7,9 @@
 #include "kernels/conv_sweep.h"
 
 #define MOST_NARROW_VECTORS 3
+/* Exported C may run a plan for AVX-512 on any level, so each has a tile for this many filters. */
+#define MOST_NARROW_FILTERS 24
+#define WIDEST_TILE (LANES == 4 ? MOST_NARROW_FILTERS / LANES : MOST_NARROW_VECTORS)
 #define MOST_NARROW_ROWS 8
 /* The sums that are finished together, for each vector of a tile: whole tiles of any height. */
 #define BATCH_VECTORS 24
@@ -96,7 +99,7 @@ MSD_INLINE vf add_neighbours(vf a, vf b) {
 MSD_INLINE void narrow_step(vf *sums, const float *const *inputs, int64_t offset,
                             const float *weights, const vi *mask, int length, int rows,
                             int vectors) {
-  vf columns[MOST_NARROW_VECTORS];
+  vf columns[WIDEST_TILE];
   UNROLLED for (int v = 0; v < vectors; v++) columns[v] = vf_load(weights + v * LANES);
   UNROLLED for (int row = 0; row < rows; row++, sums += vectors) {
     const vf x = load_chunk(inputs[row] + offset, length);
@@ -122,7 +125,7 @@ MSD_INLINE void store_totals(float *to, vf *sums, int count, int length) {
 /* The last tile computes pixels beyond the batch, whose origins must be valid. */
 MSD_INLINE void multiply_batch_as(const Chunks *chunks, const Batch *batch, int length,
                                   int vectors) {
-  if (length > LANES) return;
+  if (length > LANES || vectors > WIDEST_TILE) return;
   const int rows = swept_rows(vectors), step_floats = vectors * LANES;
   const vi is_fresh = chunks->is_fresh;
   const int64_t *const whole_end = batch->offsets + chunks->whole_steps;
@@ -165,10 +168,12 @@ MSD_INLINE void multiply_batch_as(const Chunks *chunks, const Batch *batch, int 
 EACH_LENGTH(DEFINE_BATCH, 1)
 EACH_LENGTH(DEFINE_BATCH, 2)
 EACH_LENGTH(DEFINE_BATCH, 3)
+DEFINE_BATCH(1, 6)
 
 static BatchFunction batch_function(const Chunks *chunks) {
   static const BatchFunction functions[MOST_NARROW_VECTORS][5] = {
       {EACH_LENGTH(NAME_BATCH, 1)}, {EACH_LENGTH(NAME_BATCH, 2)}, {EACH_LENGTH(NAME_BATCH, 3)}};
+  if (chunks->vectors > MOST_NARROW_VECTORS) return multiply_1_in_6;
   return functions[chunks->vectors - 1][__builtin_ctz(chunks->length)];
 }
 
@@ -180,8 +185,7 @@ MSD_INLINE int64_t chunk_cost(const Chunks *chunks, int64_t outputs) {
   return chunks->steps * (chunks->vectors + 1) + folds + copies;
 }
 
-/* The cheapest chunks. They have no vectors if there are too many filters. */
-static Chunks choose_chunks(const Convolution *conv, bool joins) {
+static Chunks cheapest_chunks(const Convolution *conv, bool joins) {
   const int64_t width = conv->window.columns.kernel;
   Chunks chunks = {.runs = conv->window.rows.kernel * (joins ? 1 : width),
                    .run = conv->group_inputs * (joins ? width : 1)};
@@ -189,7 +193,10 @@ static Chunks choose_chunks(const Convolution *conv, bool joins) {
   for (int shift = 0; 1 << shift <= min_i64(LANES, max_i64(1, chunks.run)); shift++) {
     chunks.length = 1 << shift;
     chunks.vectors = (int)ceil_div(conv->group_outputs << shift, LANES);
-    if (chunks.vectors > MOST_NARROW_VECTORS) break;
+    if (chunks.vectors > MOST_NARROW_VECTORS) {
+      if (shift > 0) break;
+      chunks.vectors = WIDEST_TILE;
+    }
     chunks.filters = chunks.vectors * LANES >> shift;
     chunks.whole_steps = chunks.runs * (chunks.run >> shift);
     chunks.steps = chunks.runs * ((chunks.run + chunks.length - 1) >> shift);
@@ -248,7 +255,7 @@ static void list_chunks(const Narrow *narrow, const Images *source, int64_t *off
 static void repeat_for_sums(const Narrow *narrow, const float *values, int64_t group,
                             float fallback, float *to) {
   const int64_t outputs = narrow->conv.group_outputs, filters = narrow->chunks.filters;
-  for (int v = 0; v < MOST_NARROW_VECTORS; v++) vf_store(to + v * LANES, vf_splat(fallback));
+  for (int v = 0; v < WIDEST_TILE; v++) vf_store(to + v * LANES, vf_splat(fallback));
   for (int64_t at = 0; values && at < narrow->chunks.vectors * LANES; at += filters) {
     for (int64_t i = 0; i < outputs; i++) to[at + i] = values[group * outputs + i];
   }
@@ -256,7 +263,7 @@ static void repeat_for_sums(const Narrow *narrow, const float *values, int64_t g
 
 /* Scale and bias as `repeat_for_sums` gives them. */
 typedef struct Affine {
-  float scales[MOST_NARROW_VECTORS * LANES], biases[MOST_NARROW_VECTORS * LANES];
+  float scales[WIDEST_TILE * LANES], biases[WIDEST_TILE * LANES];
 } Affine;
 
 /* The epilogue of `count` sums that follow each other, as their addends and results do. */
@@ -374,8 +381,8 @@ static int conv_narrow_f32(void *state, MsdCall *call) {
   Narrow narrow;
   read_narrow(&narrow, call);
   Convolution *conv = &narrow.conv;
-  narrow.chunks = choose_chunks(conv, narrow.joins);
-  if (!narrow.chunks.vectors) return fail(call, "a group has too many filters");
+  if (conv->group_outputs > MOST_NARROW_FILTERS) return fail(call, "a group has too many filters");
+  narrow.chunks = cheapest_chunks(conv, narrow.joins);
   narrow.multiply = batch_function(&narrow.chunks);
   arrange_filters(&narrow, call->workspace);
   narrow.weights = call->workspace;

@@ -3,14 +3,16 @@
 import ctypes
 import math
 import mmap
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from ms_dispatch import operators
+from ms_dispatch import native, operators, runtime
 from ms_dispatch.errors import ShapeError
+from ms_dispatch.graph import Constant
 from ms_dispatch.operators._epilogue import RELU, Activation, Epilogue
-from tests.support.cases import check_op
+from tests.support.cases import check_op, native_kernels
 from tests.support.models import (
     assert_matches_onnxruntime,
     assert_same,
@@ -127,6 +129,25 @@ def test_kernels_match_the_reference(name):
 def test_filters_may_be_fed(name):
     x_shape, w_shape, attributes = CASES[name]
     check_op("Conv", random(*x_shape), filters(*w_shape), **TOLERANCE, **attributes)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_plan_runs_on_the_kernels_of_any_level(name):
+    """Exported C is planned for the best level of one machine, and compiled for any other."""
+    x_shape, w_shape, attributes = CASES[name]
+    x, w = random(*x_shape), filters(*w_shape)
+    kernels = {each.level: each for each in native_kernels("Conv", (x, w), attributes)}
+    program = kernels[native.levels()[-1]].plan([True, Constant(w)], attributes, [x])
+    want = runtime.Function(lambda _: program)(x)
+    for level in native.levels()[:-1]:
+        tasks = [
+            replace(task, action=replace(task.action, address=address))
+            for task in program.tasks
+            for address in [native.kernel_address(task.action.name, level)]
+        ]
+        moved = replace(program, tasks=tasks)
+        got = runtime.Function(lambda _, moved=moved: moved, guard_bytes=True)(x)
+        assert_same(got, want, **TOLERANCE)
 
 
 def test_explain_tells_packing_from_convolving():
