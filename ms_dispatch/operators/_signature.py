@@ -114,6 +114,8 @@ class Signature:
 
     def _as_array(self, arguments: Sequence[Any], position: int) -> Any:
         argument = arguments[position]
+        if hasattr(argument, "mask") and np.ma.is_masked(argument):
+            raise InputError(f"input {position} of {self.key} has masked elements: fill them first")
         if isinstance(argument, np.generic):
             return np.asarray(argument)
         if isinstance(argument, _NUMBERS):

@@ -83,6 +83,14 @@ def test_native_kernels_never_see_irregular_arrays():
         assert not add.resolve(odd, a).native
 
 
+def test_masked_elements_are_refused_rather_than_used():
+    a = random(3)
+    for function in (add, add.reference, add.resolve(a, a)):
+        with pytest.raises(msd.Error, match="input 1 of Add has masked elements"):
+            function(a, np.ma.masked_array(a, [False, True, False]))
+    assert_same(add(a, np.ma.masked_array(a)), a + a)
+
+
 def test_numbers_and_lists_are_arrays_by_the_time_a_kernel_is_chosen():
     a = random(3)
     assert_same(add(a, 2), a + 2)
