@@ -25,6 +25,7 @@ _ACTIVATIONS = {
     "Relu": (),
     "Sigmoid": (),
     "Tanh": (),
+    "HardSwish": (),
     "Softplus": (),
     "Softsign": (),
     "Elu": ("alpha",),
@@ -33,6 +34,7 @@ _ACTIVATIONS = {
     "HardSigmoid": ("alpha", "beta"),
     "Selu": ("alpha", "gamma"),
 }
+_PARAMETERS = ("alpha", "beta", "gamma")
 
 
 def _activated(add: Add, x: Any, activation: str, **attributes: float) -> Any:
@@ -66,8 +68,9 @@ def fused_gemm(
     add: Add, a: Any, b: Any, c: Any = None, *, activation: str = "", **attributes: Any
 ) -> Any:
     """The activation of a Gemm. Its own attributes have the prefix `activation_`."""
-    own = [name for name in attributes if name.startswith("activation_")]
-    parameters = {name.removeprefix("activation_"): attributes.pop(name) for name in own}
+    given = {name: attributes.pop(f"activation_{name}", None) for name in _PARAMETERS}
+    taken = _ACTIVATIONS.get(activation, ())
+    parameters = {name: given[name] for name in taken if given[name] is not None}
     return _activated(add, add("Gemm", a, b, c, **attributes), activation, **parameters)
 
 

@@ -32,6 +32,7 @@ def kernels_that_match(op, x, *others, **attributes):
     "activation",
     [
         {"activation": "Relu"},
+        {"activation": "HardSwish"},
         {"activation": "LeakyRelu", "activation_params": [0.2]},
         {"activation": "HardSigmoid", "activation_params": [0.3, 0.4]},
         {"activation": "Clip", "activation_params": [-1.0, 2.0]},
@@ -43,7 +44,10 @@ def test_fused_conv(activation):
 
 
 def test_fused_gemm():
-    inputs, leaky = {"w": random(5, 7), "b": random(5)}, {"activation_alpha": 0.3}
+    inputs, leaky = (
+        {"w": random(5, 7), "b": random(5)},
+        {"activation_alpha": 0.3, "activation_beta": 9.0},
+    )
     attributes = {"activation": "LeakyRelu", "transB": 1, "alpha": 0.5, **leaky}
     assert kernels_that_match("FusedGemm", random(3, 7), inputs, **attributes) == ["fused_gemm"]
 
@@ -84,7 +88,10 @@ def test_dynamically_quantized_lstm(direction, batch, per_column):
         "h": random(directions, batch, hidden),
         "c": random(directions, batch, hidden, seed=1),
         "p": None,
-        "w_scale": scale, "w_zero": zero, "r_scale": scale, "r_zero": zero,
+        "w_scale": scale,
+        "w_zero": zero,
+        "r_scale": scale,
+        "r_zero": zero,
     }
     attributes = {"direction": direction, "hidden_size": hidden}
     x = random(5, batch, 7)
