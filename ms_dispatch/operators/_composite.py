@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch import operators
-from ms_dispatch.errors import UnsupportedError
-from ms_dispatch.graph import Expr, Spec, constant_spec, learn
+from ms_dispatch.errors import ShapeError, UnsupportedError
+from ms_dispatch.graph import Dim, Expr, Spec, constant_spec, learn
 from ms_dispatch.operators.definition import Array, operator
+from ms_dispatch.operators.rules import describe
 
 #: `add(op, *inputs, **attributes)`, over arrays, Specs or the Values of a graph.
-#: A constant input is given as an array, and a size as an int or an Expr.
+#: A constant input is given as an array, and sizes as an int, an Expr or a list of those.
 Add = Callable[..., Any]
 
 
@@ -55,6 +56,26 @@ def plus(add: Add, x: Any, addend: Any) -> Any:
     return x if addend is None else add("Add", x, addend)
 
 
+def positions_up_to(add: Add, count: Dim) -> Any:
+    return add("Range", np.array(0, np.int64), count, np.array(1, np.int64))
+
+
+def by_head(add: Add, x: Any, heads: int) -> Any:
+    """[batch, positions, heads * width] as [batch, heads, positions, width]."""
+    shape = described(x).shape
+    if len(shape) != 3 or heads < 1 or shape[2] % heads != 0:
+        raise ShapeError(f"the shape {describe(shape)} does not split into {heads} heads")
+    split = add("Reshape", x, [*shape[:2], heads, shape[2] // heads], allowzero=1)
+    return add("Transpose", split, perm=(0, 2, 1, 3))
+
+
+def heads_joined(add: Add, x: Any) -> Any:
+    """Undoes `by_head`."""
+    batch, heads, count, width = described(x).shape
+    swapped = add("Transpose", x, perm=(0, 2, 1, 3))
+    return add("Reshape", swapped, [batch, count, heads * width], allowzero=1)
+
+
 def refuse_any(**features: Any) -> None:
     """Each feature is an input or an attribute, which must be left out or zero."""
     for name, given in features.items():
@@ -84,6 +105,7 @@ def _alone_if_single(results: Any) -> Any:
 
 
 def _as_spec(x: Any) -> Any:
-    if not isinstance(x, Expr):
-        return constant_spec(np.asarray(x)) if isinstance(x, np.ndarray | int) else x
-    return learn(Spec(np.int64, ()), items=np.asarray(x, object))
+    if isinstance(x, Expr | list):
+        items = np.asarray(x, object)
+        return learn(Spec(np.int64, items.shape), items=items)
+    return constant_spec(np.asarray(x)) if isinstance(x, np.ndarray | int) else x

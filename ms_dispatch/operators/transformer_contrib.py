@@ -11,17 +11,21 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError, UnsupportedError
+from ms_dispatch.graph import Dim
 from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.operators._composite import (
     Add,
+    by_head,
     composite,
     described,
+    heads_joined,
     int64s,
     number_like,
     plus,
+    positions_up_to,
     refuse_any,
 )
-from ms_dispatch.operators.rules import describe
+from ms_dispatch.operators.rules import describe, normalize_axis
 
 _INT32, _FLOAT32 = number_of(np.dtype(np.int32)), number_of(np.dtype(np.float32))
 
@@ -30,7 +34,7 @@ def _positions(add: Add, x: Any) -> Any:
     """0, 1, 2 and so on, along axis 1 of `x`."""
     if described(x).ndim < 2:
         raise ShapeError(f"{describe(described(x).shape)} has no axis of positions")
-    return add("Range", np.array(0, np.int64), described(x).shape[1], np.array(1, np.int64))
+    return positions_up_to(add, described(x).shape[1])
 
 
 @composite("com.microsoft::Gelu")
@@ -119,10 +123,21 @@ def skip_layer_normalization(
     return add("LayerNormalization", total, gamma, beta, epsilon=epsilon), *statistics, total
 
 
+def _rms_factor(add: Add, x: Any, axis: int, epsilon: float) -> Any:
+    """What an RMS norm over the axes from `axis` on multiplies by, in float32."""
+    wide, rank = add("Cast", x, to=_FLOAT32), described(x).ndim
+    axes = int64s(*range(normalize_axis(axis, rank), rank))
+    mean_square = add("ReduceMean", add("Mul", wide, wide), axes)
+    return add("Reciprocal", add("Sqrt", add("Add", mean_square, number_like(wide, epsilon))))
+
+
 @composite("SimplifiedLayerNormalization")
-def simplified_layer_normalization(add: Add, x: Any, scale: Any, **attributes: Any) -> Any:
-    """onnxruntime's name for RMSNormalization, which it writes into ONNX's own domain."""
-    return add("RMSNormalization", x, scale, **attributes)
+def simplified_layer_normalization(
+    add: Add, x: Any, scale: Any, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Any:
+    """RMSNormalization and its factor. onnxruntime writes it into ONNX's own domain."""
+    y = add("RMSNormalization", x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)
+    return y, _rms_factor(add, x, axis, epsilon)
 
 
 @composite("com.microsoft::SkipSimplifiedLayerNormalization")
@@ -131,9 +146,7 @@ def skip_simplified_layer_normalization(
 ) -> Any:
     """The RMS norm of `x + bias + skip`. Further outputs: zeros, the norm's factor, the sum."""
     total = add("Add", plus(add, x, bias), skip)
-    wide = add("Cast", total, to=_FLOAT32)
-    mean_square = add("ReduceMean", add("Mul", wide, wide), int64s(-1))
-    factor = add("Reciprocal", add("Sqrt", add("Add", mean_square, number_like(wide, epsilon))))
+    factor = _rms_factor(add, total, -1, epsilon)
     zeros = add("Cast", add("Less", factor, factor), to=_FLOAT32)
     return add("RMSNormalization", total, gamma, epsilon=epsilon), zeros, factor, total
 
@@ -191,14 +204,14 @@ def _mask_lengths(add: Add, ids: Any, mask: Any) -> Any:
     return add("ReduceSum", add("Cast", present, to=_INT32), int64s(1), keepdims=0)
 
 
-def _seen_keys(add: Add, mask: Any, keys: Any) -> Any:
+def _seen_keys(add: Add, mask: Any, batch: Dim, keys: Dim) -> Any:
     """[batch, 1, 1 or queries, keys] from each sequence's length, or from zeros and ones."""
-    shape, batch = described(mask).shape, described(keys).shape[0]
-    if len(shape) not in (1, 2, 3) or shape[0] != batch:
+    shape = described(mask).shape
+    if len(shape) not in (1, 2, 3) or shape[0] != batch or (shape[1:] and shape[-1] != keys):
         raise UnsupportedError(f"a mask of {describe(shape)} is not supported")
     if len(shape) == 1:
         lengths = add("Unsqueeze", mask, int64s(1, 2, 3))
-        return add("Less", add("Cast", _positions(add, keys), to=_INT32), lengths)
+        return add("Less", add("Cast", positions_up_to(add, keys), to=_INT32), lengths)
     axes = int64s(1, 2) if len(shape) == 2 else int64s(1)
     return add("Greater", add("Unsqueeze", mask, axes), number_like(mask, 0))
 
@@ -208,6 +221,7 @@ def _attend(
     parts: Sequence[Any],
     mask: Any,
     bias: Any,
+    past: Sequence[Any] = (None, None),
     *,
     num_heads: int,
     mask_filter_value: float = -10000.0,
@@ -215,17 +229,25 @@ def _attend(
     unidirectional: int = 0,
     **others: Any,
 ) -> Any:
-    """Attention over queries, keys and values of [batch, positions, heads * width]."""
+    """Attention, and all keys and values by head. The parts may come by head already."""
     refuse_any(**others)
-    q, k, v = parts
-    if any(described(x).ndim != 3 for x in parts):
-        raise UnsupportedError("queries, keys and values are supported with a rank of 3 only")
+    q, k, v = (x if described(x).ndim == 4 else by_head(add, x, num_heads) for x in parts)
+    batch, _, keys, _ = described(k).shape
+    if unidirectional and described(q).shape[2] != keys:
+        raise UnsupportedError("it is unidirectional for as many queries as keys only")
+    if past[0] is not None and described(past[0]).ndim == 4:
+        keys = keys + described(past[0]).shape[2]
     if mask is not None:
         lowest = float(np.finfo(np.float16).min) if described(q).dtype == np.float16 else -np.inf
         hidden = number_like(q, max(mask_filter_value, lowest))
-        bias = plus(add, add("Where", _seen_keys(add, mask, k), number_like(q, 0), hidden), bias)
-    options = {"q_num_heads": num_heads, "kv_num_heads": num_heads, "is_causal": unidirectional}
-    return add("Attention", q, k, v, bias, **options, **({"scale": scale} if scale else {}))
+        seen = _seen_keys(add, mask, batch, keys)
+        bias = plus(add, add("Where", seen, number_like(q, 0), hidden), bias)
+    options = {"is_causal": unidirectional, **({"scale": scale} if scale else {})}
+    if any(x is not None for x in past):
+        y, k, v = add("Attention", q, k, v, bias, *past, num_outputs=3, **options)
+    else:
+        y = add("Attention", q, k, v, bias, **options)
+    return heads_joined(add, y), k, v
 
 
 def _thirds(add: Add, joined: Any, sizes: Sequence[int] | None = None) -> Any:
@@ -252,7 +274,7 @@ def attention(
     """Self-attention, with the projection to queries, keys and values. It takes no past."""
     refuse_any(past=past, past_sequence_length=past_sequence_length)
     parts = _thirds(add, plus(add, add("MatMul", x, weights), bias), qkv_hidden_sizes)
-    return _attend(add, parts, mask, attention_bias, **options)
+    return _attend(add, parts, mask, attention_bias, **options)[0]
 
 
 @composite("com.microsoft::QAttention")
@@ -272,7 +294,7 @@ def quantized_attention(
     """As Attention, with a projection of quantised matrices."""
     refuse_any(past=past)
     product = _integer_product(add, x, weights, x_scale, weights_scale, x_zero, weights_zero)
-    return _attend(add, _thirds(add, add("Add", product, bias)), mask, None, **options)
+    return _attend(add, _thirds(add, add("Add", product, bias)), mask, None, **options)[0]
 
 
 @composite("com.microsoft::MultiHeadAttention")
@@ -284,17 +306,23 @@ def multi_head_attention(
     bias: Any = None,
     mask: Any = None,
     attention_bias: Any = None,
-    *cache: Any,
+    past_key: Any = None,
+    past_value: Any = None,
+    past_sequence_length: Any = None,
+    cache_indirection: Any = None,
     **options: Any,
 ) -> Any:
     """Attention over separate queries, keys and values, each with its part of the bias."""
-    refuse_any(past=next((each for each in cache if each is not None), None))
-    if k is None or v is None:
+    refuse_any(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
+    if k is None or v is None or described(q).ndim != 3:
         raise UnsupportedError("packed queries, keys and values are not supported")
-    if options.get("unidirectional") and described(q).shape[1] != described(k).shape[1]:
-        raise UnsupportedError("it is unidirectional for as many queries as keys only")
     parts = [q, k, v]
     if bias is not None:
-        shares = _thirds(add, bias, [int(described(x).shape[-1]) for x in parts])
-        parts = [add("Add", x, share) for x, share in zip(parts, shares, strict=True)]
-    return _attend(add, parts, mask, attention_bias, **options)
+        width, length = int(described(q).shape[2]), int(described(bias).size)
+        shares = _thirds(add, bias, [width, width, length - 2 * width])
+        # Keys and values that come by head are from an earlier run, which has added theirs.
+        parts = [
+            x if described(x).ndim == 4 else add("Add", x, share)
+            for x, share in zip(parts, shares, strict=True)
+        ]
+    return _attend(add, parts, mask, attention_bias, (past_key, past_value), **options)

@@ -40,6 +40,7 @@ CASES = [
     ("SkipLayerNormalization", "x skip gamma", "y", {}),
     ("SkipLayerNormalization", "x skip gamma beta bias", "y _ _ sum", {"epsilon": 0.1}),
     ("SimplifiedLayerNormalization", "x gamma", "y", {"epsilon": 0.1, "axis": -1}),
+    ("SimplifiedLayerNormalization", "x gamma", "y factor", {}),
     ("SkipSimplifiedLayerNormalization", "x skip gamma", "y", {}),
     ("SkipSimplifiedLayerNormalization", "x skip gamma bias", "y _ _ sum", {"epsilon": 0.1}),
     ("EmbedLayerNormalization", "ids mask table places table gamma beta mask", "y n sum", {}),
@@ -58,6 +59,10 @@ CASES = [
     ("MultiHeadAttention", "x skip skip", "y", {"unidirectional": 1}),
     ("MultiHeadAttention", "x skip x bias3 mask scores", "y", {"scale": 0.2}),
     ("MultiHeadAttention", "x skip x _ lengths", "y", {}),
+    ("MultiHeadAttention", "x skip x bias3", "y k v", {}),
+    ("MultiHeadAttention", "x skip x bias3 _ _ past past", "y k v", {"unidirectional": 1}),
+    ("MultiHeadAttention", "x skip x _ long_mask _ past past", "y k v", {}),
+    ("MultiHeadAttention", "x past past bias3", "y", {}),
 ]
 
 
@@ -71,6 +76,8 @@ def all_feeds(batch, length):
         "lengths": lengths,
         "mask": (np.arange(length) < lengths[:, None]).astype(np.int32),
         "square": np.tile(np.tri(length, dtype=np.int32), (batch, 1, 1)),
+        "past": random(batch, HEADS, 5, WIDTH // HEADS),
+        "long_mask": RNG.integers(0, 2, (batch, 5 + length)).astype(np.int32),
         "scores": random(batch, HEADS, length, length),
     }
 
@@ -102,7 +109,7 @@ def test_matches_onnxruntime(case, target):
         (("Attention", "x w bias3", "y", {"do_rotary": 1}), "do_rotary"),
         (("Attention", "x w bias3", "y present", {}), "outputs"),
         (("MultiHeadAttention", "x", "y", {}), "packed"),
-        (("MultiHeadAttention", "x x x _ _ _ skip skip", "y", {}), "past"),
+        (("MultiHeadAttention", "x x x _ _ _ past past lengths", "y", {}), "past_sequence_length"),
         (("FusedMatMul", "x skip", "y", {"transBatchA": 1}), "transBatchA"),
     ],
 )

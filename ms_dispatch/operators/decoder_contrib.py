@@ -1,0 +1,157 @@
+"""The com.microsoft ops that onnxruntime's tools write into a language model's decoder."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.errors import ShapeError, UnsupportedError
+from ms_dispatch.graph import Dim
+from ms_dispatch.graph.dtypes import number_of
+from ms_dispatch.operators._composite import (
+    Add,
+    by_head,
+    composite,
+    described,
+    heads_joined,
+    int64s,
+    number_like,
+    positions_up_to,
+    refuse_any,
+)
+from ms_dispatch.operators.rules import describe, ints
+
+_INT64 = number_of(np.dtype(np.int64))
+#: The inputs of GroupQueryAttention after `attention_bias`, none of which is supported.
+_EXTRAS = ("head_sink", "k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens")
+
+
+def _rotated(add: Add, x: Any, cos: Any, sin: Any, positions: Any, **attributes: Any) -> Any:
+    """Turns as many of each head's features as the caches have angles for."""
+    if cos is None or sin is None or described(cos).ndim != 2:
+        raise ShapeError("cos_cache and sin_cache must be matrices")
+    width = 2 * int(described(cos).shape[1])
+    return add("RotaryEmbedding", x, cos, sin, positions, rotary_embedding_dim=width, **attributes)
+
+
+def _counted_from(add: Add, starts: Any, count: Dim) -> Any:
+    """A row of `count` successive positions for each of the starts."""
+    return add("Add", add("Reshape", starts, int64s(-1, 1)), positions_up_to(add, count))
+
+
+@composite("com.microsoft::RotaryEmbedding")
+def rotary_embedding(
+    add: Add,
+    x: Any,
+    position_ids: Any,
+    cos_cache: Any,
+    sin_cache: Any,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+    is_packed_batching: int = 0,
+) -> Any:
+    """As ONNX's own op, but a single position may stand for the first of each sequence."""
+    refuse_any(is_packed_batching=is_packed_batching, scale=int(scale != 1))
+    shape, cache = described(x).shape, described(cos_cache).shape
+    if len(shape) not in (3, 4) or len(cache) != 2 or cache[1] == 0:
+        raise ShapeError(f"the input and the cache cannot have the shapes {describe(shape, cache)}")
+    if described(position_ids).ndim < 2:
+        position_ids = _counted_from(add, add("Reshape", position_ids, int64s(1)), shape[-2])
+    return add(
+        "RotaryEmbedding",
+        *(x, cos_cache, sin_cache, position_ids),
+        interleaved=interleaved,
+        num_heads=num_heads or int(shape[-1]) // (2 * int(cache[1])),
+        rotary_embedding_dim=rotary_embedding_dim,
+    )
+
+
+def _unpacked(add: Add, packed: Any, heads: int, kv_heads: int) -> Any:
+    """The queries, keys and values that lie side by side in each row."""
+    joined = by_head(add, packed, heads + 2 * kv_heads)
+    return add("Split", joined, int64s(heads, kv_heads, kv_heads), axis=1, num_outputs=3)
+
+
+def _cache_with(add: Add, past: Any, x: Any, starts: Any, total: Dim) -> Any:
+    """Each sequence's past up to its start, then `x`, then zeros up to at least `total`."""
+    if past is None:
+        past = add("Slice", x, int64s(0), int64s(0), int64s(2))
+    if described(past).ndim != 4:
+        raise ShapeError(f"a past cannot have the shape {describe(described(past).shape)}")
+    capacity = described(past).shape[2]
+    places = add("Unsqueeze", positions_up_to(add, capacity), int64s(1))
+    is_kept = add("Less", places, add("Unsqueeze", starts, int64s(1, 2, 3)))
+    cache = add("Where", is_kept, past, number_like(past, 0))
+    if total > capacity:
+        cache = add("Pad", cache, [0, total - capacity], None, int64s(2))
+    return add("TensorScatter", cache, x, starts)
+
+
+def _hiding_padding(add: Add, bias: Any, lengths: Any, total: Dim) -> Any:
+    """The mask that adds the bias, if there is one, to the keys within each sequence's length."""
+    is_seen = add("Less", positions_up_to(add, total), add("Unsqueeze", lengths, int64s(1, 2, 3)))
+    return is_seen if bias is None else add("Where", is_seen, bias, number_like(bias, -np.inf))
+
+
+@composite("com.microsoft::GroupQueryAttention")
+def group_query_attention(
+    add: Add,
+    q: Any,
+    k: Any,
+    v: Any,
+    past_key: Any,
+    past_value: Any,
+    seqlens_k: Any,
+    total_sequence_length: Any,
+    cos_cache: Any = None,
+    sin_cache: Any = None,
+    position_ids: Any = None,
+    attention_bias: Any = None,
+    *extras: Any,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0.0,
+    softcap: float = 0.0,
+    local_window_size: int = -1,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    smooth_softmax: int = 0,
+    causal: int = 1,
+    **others: Any,
+) -> Any:
+    """Causal attention over a cache, in which `seqlens_k` is each sequence's last position."""
+    refuse_any(**dict(zip(_EXTRAS, extras, strict=False)), **others)
+    refuse_any(position_ids=position_ids, smooth_softmax=int(smooth_softmax == 1))
+    if not causal or local_window_size == 0:
+        raise UnsupportedError("neither causal nor local_window_size may be 0")
+    if k is None or v is None:
+        q, k, v = _unpacked(add, q, num_heads, kv_num_heads)
+    else:
+        q = by_head(add, q, num_heads)
+        k, v = by_head(add, k, kv_num_heads), by_head(add, v, kv_num_heads)
+    count, (total,) = described(q).shape[2], ints(described(total_sequence_length))
+
+    # A prompt that is padded on the right has fewer tokens than there are queries.
+    lengths = add("Add", add("Cast", add("Reshape", seqlens_k, int64s(-1)), to=_INT64), int64s(1))
+    ends = add("Max", lengths, [count])
+    starts = add("Sub", ends, [count])
+    if do_rotary:
+        angles = cos_cache, sin_cache, _counted_from(add, starts, count)
+        q, k = (_rotated(add, x, *angles, interleaved=rotary_interleaved) for x in (q, k))
+    k, v = (
+        _cache_with(add, past_key, k, starts, total),
+        _cache_with(add, past_value, v, starts, total),
+    )
+    y = add(
+        "Attention",
+        *(q, k, v, _hiding_padding(add, attention_bias, lengths, total), None, None, ends),
+        is_causal=1,
+        left_window_size=max(local_window_size - 1, -1),
+        softcap=softcap,
+        **({"scale": scale} if scale else {}),
+    )
+    return heads_joined(add, y), k, v
