@@ -167,7 +167,7 @@ def test_host_kernels_need_the_same_scratch_on_every_level(name):
 @pytest.mark.slow
 def test_the_host_target_on_a_float_network(tmp_path):
     msd.export_c(network(), tmp_path, target="host")
-    want, flags = run_onnxruntime(network(), FEED), ["-O3", "-march=native"]
+    want, flags = run_onnxruntime(network(), FEED), [*WARNINGS, "-O3", "-march=native"]
     assert_same(run_exported(tmp_path, [FEED], want, flags=flags), [want])
 
 
