@@ -11,7 +11,7 @@
 /* Fields that are left zero are off. */
 typedef struct Sweep {
   const float *const *origins;
-  const int64_t *offsets;
+  const int64_t *offsets; /* the first is 0 */
   int64_t shift, pixels, depth;
   int64_t run; /* the offsets come in runs of so many consecutive ones */
   const float *weights;

@@ -69,7 +69,7 @@ MSD_INLINE void multiply_in_steps(SweptSums sums, const Sweep *sweep, const floa
 
 /* A tile of one vector is bound by its number of instructions. AVX-512 can broadcast an input in
  * the one that multiplies it, but only from a constant distance to a pointer. So here the pointers
- * move, once for each turn of consecutive inputs. The first offset is 0. */
+ * move, once for each turn of consecutive inputs. */
 MSD_INLINE void multiply_in_turns(SweptSums sums, const Sweep *sweep, const float **inputs,
                                   const float *weights, const char *upcoming, SweptShape shape) {
   const int64_t *offset = sweep->offsets, *const last = offset + sweep->depth - SWEPT_TURN;
@@ -98,8 +98,9 @@ MSD_INLINE void finish_swept(SweptSums sums, const Sweep *sweep, SweptTile tile,
                              const SweptColumns *columns, SweptShape shape) {
   const Epilogue *epilogue = sweep->epilogue;
   if (epilogue->scale) {
-    EACH_SUM(row, v, shape)
-    sums[row][v] = vf_fma(sums[row][v], columns->scales[v], columns->biases[v]);
+    EACH_SUM(row, v, shape) {
+      sums[row][v] = vf_fma(sums[row][v], columns->scales[v], columns->biases[v]);
+    }
   }
   if (sweep->residual) {
     const float *residual = sweep->residual + tile.first * sweep->residual_stride;

@@ -1,4 +1,4 @@
-/* Transposes matrices of 4-byte elements, a square of whole vectors at a time. */
+/* Transposes matrices of 4-byte elements, four whole vectors at a time. */
 #ifndef MSD_KERNELS_TRANSPOSE_H
 #define MSD_KERNELS_TRANSPOSE_H
 
@@ -6,11 +6,15 @@
 #include "simd/vector.h"
 
 #define QUADS (LANES / 4)
+/* The rows that read whole cache lines, and the columns whose lines stay cached from band to band.
+ */
+#define TRANSPOSED_BAND 16
+#define TRANSPOSED_SLAB 256
 
 typedef float Quad __attribute__((vector_size(16), aligned(1), may_alias));
 typedef float AnyVector __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
 
-/* A vector of quads that lie `step` bytes apart. The loads do half of a square's shuffling. */
+/* A vector of quads that lie `step` bytes apart. The loads do half of the shuffling. */
 MSD_INLINE vf load_quads(const char *from, int64_t step) {
 #if defined(MSD_AVX512)
   __m512 x = _mm512_broadcast_f32x4(*(const Quad *)from);
@@ -70,22 +74,24 @@ MSD_INLINE void transpose_four(char *to, int64_t to_step, const char *from, int6
   *(Quad *)(to + 3 * to_step) = (Quad){ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
 }
 
-MSD_INLINE void transpose_in_blocks(char *restrict to, int64_t to_step, const char *restrict from,
-                                    int64_t from_step, int64_t rows, int64_t columns, int width) {
-  /* A band reads whole cache lines, and writes few enough runs for the processor to follow. */
-  const int64_t band = 16;
-  for (int64_t top = 0; top < rows; top += band) {
-    const int64_t bottom = min_i64(top + band, rows);
-    for (int64_t left = 0; left < columns; left += width) {
-      const int64_t column = min_i64(left, columns - width);
-      for (int64_t next = top; next < bottom; next += 4) {
-        const int64_t row = min_i64(next, rows - 4);
-        char *corner = to + row * to_step + column * 4;
-        if (width == LANES) {
-          transpose_quads(corner, to_step, from + column * from_step + row * 4, from_step);
-        } else {
-          transpose_four(corner, to_step, from + column * from_step + row * 4, from_step);
-        }
+/* The blocks of four rows and `width` columns, from row `top` and column `left` on, that make up
+ * one band of one slab. */
+MSD_INLINE void transpose_band(char *restrict to, int64_t to_step, const char *restrict from,
+                               int64_t from_step, int64_t rows, int64_t columns, int64_t top,
+                               int64_t left, int width) {
+  const int64_t bottom = min_i64(top + TRANSPOSED_BAND, rows);
+  for (const int64_t right = min_i64(left + TRANSPOSED_SLAB, columns); left < right;
+       left += width) {
+    const int64_t column = min_i64(left, columns - width);
+    for (int64_t next = top; next < bottom; next += 4) {
+      const int64_t row = min_i64(next, rows - 4);
+      char *corner = to + row * to_step + column * 4;
+      /* Stores to so many runs in turn would each wait for their cache lines. */
+      for (int i = 0; i < 4 && width > 4; i++) __builtin_prefetch(corner + i * to_step + 128);
+      if (width == LANES) {
+        transpose_quads(corner, to_step, from + column * from_step + row * 4, from_step);
+      } else {
+        transpose_four(corner, to_step, from + column * from_step + row * 4, from_step);
       }
     }
   }
@@ -95,10 +101,14 @@ MSD_INLINE void transpose_in_blocks(char *restrict to, int64_t to_step, const ch
  * There are at least four of each, as the last block overlaps the one before it. */
 static inline void transpose_matrix(char *to, int64_t to_step, const char *from, int64_t from_step,
                                     int64_t rows, int64_t columns) {
-  if (columns >= LANES) {
-    transpose_in_blocks(to, to_step, from, from_step, rows, columns, LANES);
-  } else {
-    transpose_in_blocks(to, to_step, from, from_step, rows, columns, 4);
+  for (int64_t left = 0; left < columns; left += TRANSPOSED_SLAB) {
+    for (int64_t top = 0; top < rows; top += TRANSPOSED_BAND) {
+      if (columns >= LANES) {
+        transpose_band(to, to_step, from, from_step, rows, columns, top, left, LANES);
+      } else {
+        transpose_band(to, to_step, from, from_step, rows, columns, top, left, 4);
+      }
+    }
   }
 }
 

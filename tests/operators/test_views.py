@@ -74,3 +74,10 @@ def test_an_eager_result_is_never_a_view_of_its_input(place):
 def test_bad_arguments_are_named(call, words):
     with pytest.raises(msd.Error, match=words):
         call()
+
+
+@pytest.mark.parametrize("rows", [3, 4, 7, 16, 37, 259])
+@pytest.mark.parametrize("columns", [3, 4, 7, 16, 37, 259])
+def test_words_are_transposed_in_blocks_of_every_size(rows, columns):
+    words = np.arange(rows * columns, dtype=np.float32).reshape(rows, columns)
+    check_op("Transpose", words, perm=(1, 0), rtol=0, atol=0)
