@@ -59,20 +59,32 @@ static void convolve_band(void *context, int64_t item, int32_t thread) {
   convolve_region(&jobs->conv, &region, jobs->rolls);
 }
 
+static void split_image(DepthwiseJobs *jobs, int64_t floats, int64_t threads) {
+  const Window *window = &jobs->conv.window;
+  const int64_t height = window->rows.outputs, all_rows = window->batch * height;
+  const int64_t strips = ceil_div(window->columns.outputs, STRIP);
+  int64_t share = parts_of(all_rows, threads), job_strips = JOB_STRIPS;
+  /* A few long rows that the threads cannot share evenly are each cut among them. */
+  if (share < 4 && share * threads != all_rows && strips >= 4 * threads) {
+    share = 1;
+    job_strips = min_i64(JOB_STRIPS, parts_of(strips, threads));
+  }
+  const int64_t most_rows = floats > ROLLED_FLOATS ? BAND_ROWS : 4 * BAND_ROWS;
+  const int64_t rows = even_share(height, min_i64(most_rows, share));
+  jobs->band_rows = min_i64(share, round_up(rows, DEPTHWISE_ROWS));
+  jobs->bands = parts_of(height, jobs->band_rows);
+  jobs->job_columns = STRIP * even_share(strips, job_strips);
+  jobs->column_jobs = parts_of(window->columns.outputs, jobs->job_columns);
+}
+
 static int depthwise_f32(void *state, MsdCall *call) {
   DepthwiseJobs jobs = {.conv = read_depthwise(call)};
-  const Window *window = &jobs.conv.window;
-  const Slide *rows = &window->rows, *columns = &window->columns;
-  const int64_t work = depthwise_work(call, window);
-  const int64_t share = parts_of(window->batch * rows->outputs, useful_threads(call, work));
+  const int64_t work = depthwise_work(call, &jobs.conv.window);
   const int64_t floats = element_count(&call->inputs[CONV_X]);
-  const int64_t most_rows = floats > ROLLED_FLOATS ? BAND_ROWS : 4 * BAND_ROWS;
-  jobs.band_rows = round_up(even_share(rows->outputs, min_i64(most_rows, share)), DEPTHWISE_ROWS);
-  jobs.bands = parts_of(rows->outputs, jobs.band_rows);
-  jobs.job_columns = STRIP * even_share(ceil_div(columns->outputs, STRIP), JOB_STRIPS);
-  jobs.column_jobs = parts_of(columns->outputs, jobs.job_columns);
+  split_image(&jobs, floats, useful_threads(call, work));
   jobs.rolls = jobs.column_jobs == 1 && suits_rolling(&jobs.conv, floats);
-  for_each_item(call, window->batch * jobs.bands * jobs.column_jobs, work, convolve_band, &jobs);
+  const int64_t items = jobs.conv.window.batch * jobs.bands * jobs.column_jobs;
+  for_each_item(call, items, work, convolve_band, &jobs);
   return MSD_OK;
 }
 

@@ -70,6 +70,7 @@ CASES = {
     "depthwise, dilated": ((1, 21, 9, 30), (21, 1, 3, 3), {"group": 21, "dilations": [2, 2]}),
     "depthwise, tall": ((2, 20, 25, 5), (20, 1, 3, 2), {"group": 20, "pads": [1, 0, 2, 1]}),
     "large filters and images": ((3, 100, 20, 21), (120, 100, 3, 3), {"strides": [2, 2], **PADDED}),
+    "depthwise, low": ((1, 100, 3, 99), (100, 1, 3, 3), {"group": 100, **PADDED}),
     "depthwise, long": ((1, 16, 700), (16, 1, 31), {"group": 16, "pads": [15, 15]}),
     "signal": ((2, 129, 4), (128, 129, 3), {"pads": [1, 1]}),
     "signal, one output": ((1, 64, 1), (128, 64, 3), {"pads": [1, 1]}),
