@@ -18,7 +18,7 @@ from ms_dispatch.operators.rules import describe
 Add = Callable[..., Any]
 
 
-def composite(key: str) -> Callable[[Callable[..., Any]], None]:
+def composite(key: str, *, fold_late: bool = False) -> Callable[[Callable[..., Any]], None]:
     """Defines an op's reference, shape rule and expansion from one function of `add`."""
 
     def define(build: Callable[..., Any]) -> None:
@@ -33,7 +33,7 @@ def composite(key: str) -> Callable[[Callable[..., Any]], None]:
 
         reference.__name__ = reference.__qualname__ = build.__name__
         reference.__doc__ = build.__doc__
-        operator(key, shape=shape)(reference).expansion(expand)
+        operator(key, shape=shape, fold_late=fold_late)(reference).expansion(expand)
 
     return define
 

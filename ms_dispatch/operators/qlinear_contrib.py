@@ -7,9 +7,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ms_dispatch.errors import UnsupportedError
 from ms_dispatch.graph.dtypes import number_of
-from ms_dispatch.operators._composite import Add, composite, described
+from ms_dispatch.operators._composite import Add, composite, described, number_like
 
 
 def _quantized(add: Add, real: Any, like: Any, scale: Any, zero: Any = None) -> Any:
@@ -24,11 +23,6 @@ def _unary(add: Add, op: str, inputs: tuple[Any, ...], **attributes: Any) -> Any
     return _quantized(add, result, inputs[0], *inputs[3:])
 
 
-def _binary(add: Add, op: str, inputs: tuple[Any, ...]) -> Any:
-    a, b = add("DequantizeLinear", *inputs[:3]), add("DequantizeLinear", *inputs[3:6])
-    return _quantized(add, add(op, a, b), inputs[0], *inputs[6:])
-
-
 def _pool(add: Add, op: str, inputs: tuple[Any, ...], channels_last: int, **window: Any) -> Any:
     if not channels_last:
         return _unary(add, op, inputs, **window)
@@ -38,16 +32,49 @@ def _pool(add: Add, op: str, inputs: tuple[Any, ...], channels_last: int, **wind
     return add("Transpose", pooled, perm=(0, *range(2, rank), 1))
 
 
+@composite("com.microsoft::QuantizeLinear")
+def quantize_linear(add: Add, x: Any, scale: Any, zero: Any = None, *, axis: int = 1) -> Any:
+    """Brings the 4-bit and 16-bit types to the opsets in which ONNX's own op lacks them."""
+    return add("QuantizeLinear", x, scale, zero, axis=axis)
+
+
+@composite("com.microsoft::DequantizeLinear", fold_late=True)
+def dequantize_linear(add: Add, x: Any, scale: Any, zero: Any = None, *, axis: int = 1) -> Any:
+    """As ONNX's own op, for the same types."""
+    return add("DequantizeLinear", x, scale, zero, axis=axis)
+
+
 @composite("com.microsoft::QLinearAdd")
 def qlinear_add(add: Add, *inputs: Any) -> Any:
     """The sum of two quantised tensors."""
-    return _binary(add, "Add", inputs)
+    a, b = add("DequantizeLinear", *inputs[:3]), add("DequantizeLinear", *inputs[3:6])
+    return _quantized(add, add("Add", a, b), inputs[0], *inputs[6:])
 
 
 @composite("com.microsoft::QLinearMul")
-def qlinear_mul(add: Add, *inputs: Any) -> Any:
+def qlinear_mul(
+    add: Add,
+    a: Any,
+    a_scale: Any,
+    a_zero: Any,
+    b: Any,
+    b_scale: Any,
+    b_zero: Any,
+    y_scale: Any,
+    y_zero: Any = None,
+) -> Any:
     """The product of two quantised tensors."""
-    return _binary(add, "Mul", inputs)
+    # The scales are joined first: an attention mask's, taken alone, overflows its operand.
+    scale, one = add("Div", add("Mul", a_scale, b_scale), y_scale), number_like(y_scale, 1)
+    factors = add("DequantizeLinear", a, scale, a_zero), add("DequantizeLinear", b, one, b_zero)
+    return _quantized(add, add("Mul", *factors), a, one, y_zero)
+
+
+@composite("com.microsoft::QLinearWhere")
+def qlinear_where(add: Add, condition: Any, *inputs: Any) -> Any:
+    """Chooses between two quantised tensors."""
+    a, b = add("DequantizeLinear", *inputs[:3]), add("DequantizeLinear", *inputs[3:6])
+    return _quantized(add, add("Where", condition, a, b), inputs[0], *inputs[6:])
 
 
 @composite("com.microsoft::QLinearSigmoid")
@@ -64,10 +91,11 @@ def qlinear_leaky_relu(add: Add, *inputs: Any, alpha: float = 0.01) -> Any:
 
 @composite("com.microsoft::QLinearSoftmax")
 def qlinear_softmax(add: Add, *inputs: Any, opset: int, axis: int = -1) -> Any:
-    """Softmax of a quantised tensor, along one axis."""
-    if opset < 13 and axis not in (-1, described(inputs[0]).ndim - 1):
-        raise UnsupportedError("as of an opset before 13, it is supported for the last axis only")
-    return _unary(add, "Softmax", inputs, axis=axis)
+    """Softmax of a quantised tensor: along one axis, or before opset 13 all from that one on."""
+    if opset >= 13:
+        return _unary(add, "Softmax", inputs, axis=axis)
+    rows = _unary(add, "Softmax", (add("Flatten", inputs[0], axis=axis), *inputs[1:]))
+    return add("Reshape", rows, list(described(inputs[0]).shape), allowzero=1)
 
 
 @composite("com.microsoft::QLinearAveragePool")
