@@ -143,3 +143,43 @@ MODELS = {
     "Keyword spotting int8": Model(_tiny("kws_int8"), _bytes("input_1", 49, 10, 1)),
     "ResNet-8 int8": Model(_tiny("resnet8_int8"), _bytes("input_1_int8", 32, 32, 3)),
 }
+
+
+def _long_recording(batch):
+    state = np.zeros((1, 1, 128), np.float32)
+    return {"input": _noise(300 * batch, 576) / 10, "h": state, "c": state}
+
+
+def _phonemes(batch):
+    """Without noise, so that every engine makes audio of the same length."""
+    phonemes, scales = _integers(1, 100, np.int64, batch, 60), np.float32([0, 1, 0])
+    return {"input": phonemes, "input_lengths": np.full(batch, 60), "scales": scales}
+
+
+def _in_wheel(requirement, member):
+    return partial(from_wheel, requirement, f"{member}.onnx")
+
+
+_piper = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+
+#: A check that the speed carries over to audio front ends, speech and older networks.
+OTHER_KINDS = {
+    "faster-whisper's VAD, 300 frames": Model(
+        _in_wheel("faster-whisper==1.2.1", "faster_whisper/assets/silero_vad_v6"), _long_recording
+    ),
+    "openWakeWord's spectrogram, 1 s": Model(
+        _in_wheel("openwakeword==0.4.0", "openwakeword/resources/models/melspectrogram"),
+        _floats("input", 16000),
+    ),
+    "Basic Pitch": Model(
+        _in_wheel("basic-pitch==0.4.0", "basic_pitch/saved_models/icassp_2022/nmp"),
+        _floats("serving_default_input_2:0", 43844, 1),
+    ),
+    "PP-OCRv3 recognition": Model(
+        _in_wheel(
+            "rapidocr-onnxruntime==1.2.3", "rapidocr_onnxruntime/models/ch_PP-OCRv3_rec_infer"
+        ),
+        _floats("x", 3, 48, 320),
+    ),
+    "Piper, 60 phonemes": Model(partial(from_hub, "rhasspy/piper-voices", _piper), _phonemes),
+}

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 import ms_dispatch.ort
-from bench.corpus import MODELS
+from bench.corpus import MODELS, OTHER_KINDS
 
 LARGE = ["Magika", "MiniLM, 128 tokens", "OCR detection", "OCR recognition", "ResNet-18"]
 BATCHED = ["Policy network", "Silero VAD", "MiniLM, 16 tokens", "OCR classifier", "ResNet-18"]
@@ -38,7 +38,8 @@ def openvino_call(path, feed, threads):
 
 
 def contenders(name, batch=1, threads=1):
-    path, feed = MODELS[name].path(), MODELS[name].feed(batch)
+    model = (MODELS | OTHER_KINDS)[name]
+    path, feed = model.path(), model.feed(batch)
     calls = {
         "ours": session_call(ms_dispatch.ort, path, feed, threads),
         "onnxruntime": session_call(onnxruntime, path, feed, threads),
@@ -63,3 +64,8 @@ def test_two_threads(race, name):
 @pytest.mark.parametrize("name", BATCHED)
 def test_batch_of_32(race, name):
     race("Models, batch of 32", name, **contenders(name, batch=32))
+
+
+@pytest.mark.parametrize("name", OTHER_KINDS)
+def test_other_kinds(race, name):
+    race("Models of other kinds, one thread", name, **contenders(name))
