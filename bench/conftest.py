@@ -34,10 +34,10 @@ def race(benchmark, request):
 
     A contender is a function or a `timeit.Timer`. Absolute times drift on a shared machine, so a
     speed-up is the median of the ratios within rounds. `pause` lets spinning threads fall asleep
-    between turns. `flops` is the arithmetic in one call.
+    between turns. `flops` is the arithmetic in one call. It returns each one's time in each round.
     """
 
-    def run(group, title, *, pause=0.0, flops=None, **contenders):
+    def run(group, title, *, pause=0.0, flops=None, rounds=ROUNDS, **contenders):
         timers = {
             name: call if isinstance(call, timeit.Timer) else timeit.Timer(call)
             for name, call in contenders.items()
@@ -45,18 +45,20 @@ def race(benchmark, request):
         benchmark.group = group
         benchmark.pedantic(timers["ours"].timeit, (1,), rounds=5, warmup_rounds=1)
         times = {name: [] for name in timers}
-        for _ in range(ROUNDS):
+        for _ in range(rounds):
             for name, timer in timers.items():
                 time.sleep(pause)
                 times[name].append(seconds_per_call(timer))
-        ours = times.pop("ours")
+        ours = times["ours"]
         speedups = {
             name: statistics.median(theirs / mine for mine, theirs in zip(ours, each, strict=True))
             for name, each in times.items()
+            if name != "ours"
         }
         result = {"title": title, "seconds": statistics.median(ours), "speedups": speedups}
         benchmark.extra_info.update(result, flops=flops)
         request.config.stash.setdefault(RESULTS, []).append((group, result))
+        return times
 
     return run
 

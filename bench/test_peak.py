@@ -76,8 +76,12 @@ def test_share_of_peak(race, benchmark, peak, title):
     kernel = next(each for each in native_kernels(op, [x, w], attributes) if each.level == level)
     ours = ProductTimer(kernel.plan([True, Constant(w)], attributes, [x]), x)
     flops = 2 * sum(span.macs for span in ours.spans())
-    title = f"{title}, {level}"
-    race("Share of the multiply-add peak", title, ours=ours, peak=partial(multiply_adds, flops))
-    result = benchmark.extra_info
-    rate, share = flops / result["seconds"] / 1e9, result["speedups"]["peak"]
-    result["columns"] = {"GFLOP/s": f"{rate:.0f}", "Of the peak": f"{share:.0%}"}
+    group, bare = "Share of the multiply-add peak", partial(multiply_adds, flops)
+    times = race(group, f"{title}, {level}", rounds=25, ours=ours, peak=bare)
+    # Whatever shares the core slows a real kernel more than the bare loop, so the best counts too.
+    best = min(times["ours"])
+    benchmark.extra_info["columns"] = {
+        "Best GFLOP/s": f"{flops / best / 1e9:.0f}",
+        "Best, of the best peak": f"{min(times['peak']) / best:.0%}",
+        "Median, of the peak": f"{benchmark.extra_info['speedups']['peak']:.0%}",
+    }
