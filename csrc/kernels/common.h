@@ -61,6 +61,11 @@ MSD_INLINE const MsdTensor *optional_input(const MsdCall *call, int32_t index) {
   return index < call->input_count && call->inputs[index].ndim >= 0 ? &call->inputs[index] : NULL;
 }
 
+MSD_INLINE const float *optional_floats(const MsdCall *call, int32_t index) {
+  const MsdTensor *tensor = optional_input(call, index);
+  return tensor ? tensor->data : NULL;
+}
+
 /* A Python float travels as the bits of a double. */
 MSD_INLINE double real_param(const MsdCall *call, int32_t index) {
   double value;

@@ -29,17 +29,6 @@ typedef struct Sweep {
   int64_t repeats, shift_step, weights_step, out_step;
 } Sweep;
 
-/* sum + x * weights. In an unrolled loop, GCC interleaves the steps and moves the sums about until
- * they spill, unless the instruction is spelled out. */
-MSD_INLINE vf add_product(vf sum, vf x, vf weights) {
-#if defined(MSD_AVX2) || defined(MSD_AVX512)
-  __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(weights));
-  return sum;
-#else
-  return vf_fma(x, weights, sum);
-#endif
-}
-
 /* The height of a sweep's tiles. More row pointers would not fit the integer registers. */
 MSD_INLINE int swept_rows(int vectors) {
   const int fitting = VECTOR_REGISTERS * 3 / 4 / vectors;

@@ -48,11 +48,6 @@ typedef struct Epilogue {
   float gain, offset;
 } Epilogue;
 
-MSD_INLINE const float *optional_floats(const MsdCall *call, int32_t index) {
-  const MsdTensor *tensor = optional_input(call, index);
-  return tensor ? tensor->data : NULL;
-}
-
 /* An epilogue without scale and bias. */
 MSD_INLINE Epilogue read_activation(const MsdCall *call, int32_t first_param) {
   const float gain = (float)real_param(call, first_param + EPILOGUE_GAIN);

@@ -53,7 +53,7 @@ typedef struct GemmTile {
   const float *ahead;
   int64_t ahead_pace;
   /* Or any other memory that will be needed soon. A tile of any width fetches `upcoming_step` more
-   * bytes of it, up to a cache line, for every step of its depth, and goes on across its taps. */
+   * bytes of it for every step of its depth, across its taps, but asks for a line at most. */
   const char *upcoming;
   int64_t upcoming_step;
 } GemmTile;
@@ -83,6 +83,17 @@ MSD_INLINE int32_t next_tile_columns(int64_t remaining) {
 /* Vector number `vector` of a row of weights that goes on through the panels. */
 MSD_INLINE vf load_panel_vector(const float *row, int64_t panel_stride, int vector) {
   return vf_load(row + vector / PANEL_VECTORS * panel_stride + vector % PANEL_VECTORS * LANES);
+}
+
+/* sum + x * weights. In an unrolled loop, GCC interleaves the steps and moves the sums about until
+ * they spill, unless the instruction is spelled out. */
+MSD_INLINE vf add_product(vf sum, vf x, vf weights) {
+#if defined(MSD_AVX2) || defined(MSD_AVX512)
+  __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(weights));
+  return sum;
+#else
+  return vf_fma(x, weights, sum);
+#endif
 }
 
 /* Computes one tile, and its epilogue if it has one. */

@@ -27,18 +27,6 @@ MSD_INLINE void add_rows_to_sums(TileSums sums, const GemmTile *tile, const floa
   }
 }
 
-/* sum + x * column. In an unrolled loop with few registers to spare, GCC interleaves the steps and
- * moves the sums about until they spill, unless the instruction is spelled out. */
-MSD_INLINE vf accumulated(vf sum, vf x, vf column, int vectors) {
-#if defined(MSD_AVX2) || defined(MSD_AVX512)
-  if (vectors >= TILE_VECTORS - 1) {
-    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(column));
-    return sum;
-  }
-#endif
-  return vf_fma(x, column, sum);
-}
-
 /* Where a tile has got to in a tap. Its rows share one index, and each panel has a pointer. */
 typedef struct TileCursor {
   const float *inputs[MAX_TILE_ROWS];
@@ -66,7 +54,9 @@ MSD_INLINE void multiply_step(TileSums sums, const TileCursor *at, int step, int
   UNROLLED for (int row = 0; row < rows; row++) {
     const vf x = vf_splat(at->inputs[row][at->k + step]);
     UNROLLED for (int v = 0; v < vectors; v++) {
-      sums[row][v] = accumulated(sums[row][v], x, columns[v], vectors);
+      /* A narrow tile has registers to spare, and gains from GCC folding its loads. */
+      sums[row][v] = vectors >= TILE_VECTORS - 1 ? add_product(sums[row][v], x, columns[v])
+                                                 : vf_fma(x, columns[v], sums[row][v]);
     }
   }
 }

@@ -5,11 +5,6 @@
 
 enum { NORM_IS_CENTRED = NORM_FIRST_OWN_PARAM };
 
-MSD_INLINE const float *optional_floats(const MsdCall *call, int32_t index) {
-  const MsdTensor *tensor = optional_input(call, index);
-  return tensor ? tensor->data : NULL;
-}
-
 MSD_INLINE void normalize_rows(const MsdCall *call, int64_t begin, int64_t end, int is_centred) {
   const int64_t length = call->inputs[NORM_X].shape[1], group = rows_in_group(length);
   const float *scale = optional_floats(call, NORM_SCALE), *bias = optional_floats(call, NORM_BIAS);
