@@ -61,8 +61,12 @@ VECTOR_INLINE vf vf_reduce_by_log2(vf x, vf *shifted) {
 
 /* exp(x) is the result, divided by `scale`, times 2^n; `shifted` gets n + ROUNDING_SHIFT. */
 VECTOR_INLINE vf vf_exp_fraction(vf x, float scale, vf *shifted) {
-  const float series[] = {scale,                0.999999702f * scale,  0.499991506f * scale,
-                          0.166676372f * scale, 0.0418979637f * scale, 0.00829030573f * scale};
+  const float series[] = {scale,
+                          0.999999702f * scale,
+                          0.499991506f * scale,
+                          0.166676372f * scale,
+                          0.0418979637f * scale,
+                          0.00829030573f * scale};
   const vf rest = vf_reduce_by_log2(vf_at_least(x, vf_splat(VANISHING_EXPONENT)), shifted);
   return vf_polynomial(rest, series, 6);
 }
