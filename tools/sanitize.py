@@ -37,11 +37,7 @@ SANITIZERS = {
         ("libasan.so", "libubsan.so"),
         (*EXECUTOR_TESTS, "tests/native", "tests/dispatch", "tests/operators", "tests/fusion"),
     ),
-    "thread": Sanitizer(
-        "-fsanitize=thread",
-        ("libtsan.so",),
-        (*EXECUTOR_TESTS, "tests/operators/test_conv.py", "tests/operators/test_matmul.py"),
-    ),
+    "thread": Sanitizer("-fsanitize=thread", ("libtsan.so",), EXECUTOR_TESTS),
 }
 OPTIONS = {
     # NumPy's BLAS is not instrumented, so the hand-overs between its threads look like races.
