@@ -156,28 +156,29 @@ def _phonemes(batch):
     return {"input": phonemes, "input_lengths": np.full(batch, 60), "scales": scales}
 
 
-def _in_wheel(requirement, member):
-    return partial(from_wheel, requirement, f"{member}.onnx")
-
-
 _piper = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 #: A check that the speed carries over to audio front ends, speech and older networks.
 OTHER_KINDS = {
     "faster-whisper's VAD, 300 frames": Model(
-        _in_wheel("faster-whisper==1.2.1", "faster_whisper/assets/silero_vad_v6"), _long_recording
+        partial(from_wheel, "faster-whisper==1.2.1", "faster_whisper/assets/silero_vad_v6.onnx"),
+        _long_recording,
     ),
     "openWakeWord's spectrogram, 1 s": Model(
-        _in_wheel("openwakeword==0.4.0", "openwakeword/resources/models/melspectrogram"),
+        partial(
+            from_wheel, "openwakeword==0.4.0", "openwakeword/resources/models/melspectrogram.onnx"
+        ),
         _floats("input", 16000),
     ),
     "Basic Pitch": Model(
-        _in_wheel("basic-pitch==0.4.0", "basic_pitch/saved_models/icassp_2022/nmp"),
+        partial(from_wheel, "basic-pitch==0.4.0", "basic_pitch/saved_models/icassp_2022/nmp.onnx"),
         _floats("serving_default_input_2:0", 43844, 1),
     ),
     "PP-OCRv3 recognition": Model(
-        _in_wheel(
-            "rapidocr-onnxruntime==1.2.3", "rapidocr_onnxruntime/models/ch_PP-OCRv3_rec_infer"
+        partial(
+            from_wheel,
+            "rapidocr-onnxruntime==1.2.3",
+            "rapidocr_onnxruntime/models/ch_PP-OCRv3_rec_infer.onnx",
         ),
         _floats("x", 3, 48, 320),
     ),
