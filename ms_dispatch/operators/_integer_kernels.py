@@ -9,8 +9,8 @@ import numpy as np
 
 from ms_dispatch import native
 from ms_dispatch.graph import Dim, hint
-from ms_dispatch.operators._integer import Product, as_int8, bounds_within
-from ms_dispatch.operators._spills import narrowed
+from ms_dispatch.operators._integer import Product, as_int8, bounds_within, centred
+from ms_dispatch.operators._spills import Narrowed, narrowed
 from ms_dispatch.operators._weights import kept, packed
 from ms_dispatch.operators._window import window_params
 from ms_dispatch.operators.definition import Array, Lowering
@@ -75,7 +75,7 @@ def _suits_winograd(task: Lowering, product: Product) -> bool:
         return False
 
     def fits(w: Array) -> Array:
-        magnitudes = np.abs(_centred_filters(product, w)).sum((1, 2, 3), np.int64)
+        magnitudes = np.abs(_centred_filters(product, w)).sum((1, 2, 3))
         return np.array((magnitudes < _LARGEST_WINOGRAD_FILTER).all())
 
     return bool(task.derive(product.w, ("fits Winograd", _zero_key(product)), fits).value)
@@ -84,7 +84,7 @@ def _suits_winograd(task: Lowering, product: Product) -> bool:
 def _centred_filters(product: Product, w: Array) -> Array:
     """The filters of the one group, less their zero points."""
     zero = product.w_zero and product.w_zero.value
-    return np.subtract(w[0], 0 if zero is None else zero.reshape(-1, 1, 1, 1), dtype=np.int16)
+    return centred(w[0], None if zero is None else zero.reshape(-1, 1, 1, 1))
 
 
 def _emit_winograd(task: Lowering, product: Product, params: Sequence[Dim | float]) -> None:
@@ -110,14 +110,13 @@ def _at_points(filters: Array) -> Array:
 
 def _emit_direct(task: Lowering, product: Product, params: Sequence[Dim | float]) -> None:
     panels, sums = _panels(task, product)
-    narrow_quads, spills = 0, []
+    narrow = Narrowed(0)
     if panels.buffer.constant is not None and not native.sums_byte_products(task.level):
         narrow = narrowed(panels.buffer.constant, int(_runs(product)[0]))
-        narrow_quads, panels = narrow.quads, task.constant(narrow.panels)
-        spills = [task.constant(table) for table in narrow.spills]
+    panels, *spills = [task.constant(table) for table in narrow.tables] or [panels]
     inputs = [product.x, panels, sums, product.x_zero, _weight_zero(task, product)]
     inputs += [product.scale, product.bias, product.y_zero, *spills]
-    task.call("integer_conv", inputs, [product.y], [*params, narrow_quads], macs=product.macs)
+    task.call("integer_conv", inputs, [product.y], [*params, narrow.quads], macs=product.macs)
 
 
 def _weight_zero(task: Lowering, product: Product) -> Tensor | None:

@@ -31,9 +31,9 @@ _SPILL = np.dtype([("weights", np.int8, _QUAD_BYTES), ("run", np.int32), ("quad"
 class Narrowed:
     #: Of how many quads in a row the products can be added in 16 bits: 0, 1 or 2.
     quads: int
-    panels: Constant
-    #: The spills and where those of each panel start, or nothing.
-    spills: tuple[Constant, ...] = ()
+    #: The panels without their spills, the spills, and where those of each panel start. Empty
+    #: where the panels serve as they are: they cache this, and naming them would make a cycle.
+    tables: tuple[Constant, ...] = ()
 
 
 def narrowed(panels: Constant, runs: int) -> Narrowed:
@@ -46,7 +46,7 @@ def _narrow(panels: Constant, runs: int) -> Narrowed:
     groups, count, depth = panels.shape[:3]
     places = _too_large(quads, 1)
     if len(places) > _MOST_SPILLS * len(quads):
-        return Narrowed(0, panels)
+        return Narrowed(0)
     narrow = aligned_zeros(quads.shape, quads.dtype)
     narrow[...] = quads
     weights = quads[places] // 2
@@ -60,7 +60,7 @@ def _narrow(panels: Constant, runs: int) -> Narrowed:
             places, weights = np.append(places, seconds), np.vstack([weights, narrow[seconds]])
             narrow[seconds] = 0
     if not len(places):
-        return Narrowed(together, panels)
+        return Narrowed(together)
 
     order = np.argsort(places)
     places, spills = places[order], np.empty(len(places), _SPILL)
@@ -68,8 +68,8 @@ def _narrow(panels: Constant, runs: int) -> Narrowed:
     spills["run"], spills["quad"] = np.divmod(places % depth, depth // runs)
     starts = np.searchsorted(places, np.arange(groups * count + 1) * depth).astype(np.int32)
     panels.release(partial(_with_spills, narrow, places, spills["weights"]))
-    tables = Constant(spills.view(np.int32)), Constant(starts)
-    return Narrowed(together, Constant(narrow.reshape(panels.shape)), tables)
+    tables = narrow.reshape(panels.shape), spills.view(np.int32), starts
+    return Narrowed(together, tuple(map(Constant, tables)))
 
 
 def _too_large(quads: Array, together: int) -> Array:

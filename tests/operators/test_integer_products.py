@@ -26,9 +26,10 @@ def test_matmul_takes_each_pair_of_types(a_type, b_type, constants):
 
 
 @pytest.mark.parametrize("weight", [-128, -65, -64, -33, -32, 32, 33, 64, 65, 127])
-def test_extreme_products_do_not_saturate(weight):
-    a, b = np.full((9, 304), 255, np.uint8), np.full((304, 33), weight, np.int8)
-    assert (check_op("MatMulInteger", a, b, constants=(1,)) == 304 * 255 * weight).all()
+@pytest.mark.parametrize("depth", [300, 304])
+def test_extreme_products_do_not_saturate(weight, depth):
+    a, b = np.full((9, depth), 255, np.uint8), np.full((depth, 33), weight, np.int8)
+    assert (check_op("MatMulInteger", a, b, constants=(1,)) == depth * 255 * weight).all()
 
 
 @pytest.mark.parametrize(
@@ -198,5 +199,5 @@ def test_spilled_weights_can_be_rebuilt():
     whole = codes(1, 3, 40, 16, 4) // 4
     whole[0, 1, 6:8] = 127
     panels = Constant(whole.copy())
-    assert narrowed(panels, runs=2).spills
+    assert narrowed(panels, runs=2).tables
     np.testing.assert_array_equal(panels.array, whole)
