@@ -17,7 +17,7 @@ from ms_dispatch.operators.definition import NativeVariants, Operator
 from ms_dispatch.operators.eager import NativeKernel
 from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.plan.held import layout_for, order_of
-from ms_dispatch.program import NativeCall, Task, Tensor
+from ms_dispatch.program import KernelRef, NativeCall, Provider, Task, Tensor
 
 #: The attributes that the C ABI can carry.
 _ATTRIBUTE_TYPES = (int, float, str, tuple, list)
@@ -57,7 +57,7 @@ def load_plugin(path: str | os.PathLike[str]) -> Plugin:
     path = os.path.abspath(path)
     checked = [(entry, *_op_and_declarations(path, entry)) for entry in native.load_library(path)]
     kernels = [
-        op.add(_as_function(entry, op, declared.place), declared, path).public
+        op.add(_as_function(path, entry, op, declared.place), declared, path).public
         for entry, op, declared in checked
     ]
     return Plugin(path, kernels)
@@ -83,8 +83,9 @@ def _op_and_declarations(path: str, entry: PluginKernel) -> tuple[OpEntry, Decla
     return op, Declarations(place, entry.name, entry.priority, opsets=opsets, native=True)
 
 
-def _as_function(entry: PluginKernel, op: OpEntry, place: Place) -> NativeKernel:
+def _as_function(path: str, entry: PluginKernel, op: OpEntry, place: Place) -> NativeKernel:
     """The kernel as one of our own is: a lowering, which also serves eager calls."""
+    kernel = KernelRef(Provider.PLUGIN, entry.unique_name, library=path)
     parameters = op.parameters
     defaults = {
         name: parameters.defaults[name]
@@ -100,7 +101,7 @@ def _as_function(entry: PluginKernel, op: OpEntry, place: Place) -> NativeKernel
             inputs = tuple(x and task.dense(x, order_for(x)) for x in inputs)
         outputs = tuple(task.output(at, order_for(spec)) for at, spec in enumerate(task.specs))
         given = {name: value for name, value in attributes.items() if value is not None}
-        action = NativeCall(entry.name, entry.address, attributes={**defaults, **given})
+        action = NativeCall(kernel, attributes={**defaults, **given})
         task.emit(Task(action, inputs, outputs, task.provenance))
         return outputs
 

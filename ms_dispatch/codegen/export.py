@@ -24,7 +24,7 @@ from ms_dispatch.codegen.report import LayerFigures, Report
 from ms_dispatch.codegen.selftest import selftest_files
 from ms_dispatch.dispatch.entry_points import load_plugins
 from ms_dispatch.errors import ExportError
-from ms_dispatch.program import NativeCall, Provenance, Task
+from ms_dispatch.program import KernelRef, NativeCall, Provenance, Provider, Task
 
 #: A header of one of these names would hide the C library's or the compiler's.
 _RESERVED_NAMES = (
@@ -91,7 +91,7 @@ def _state_updates(interface: Interface) -> list[Task]:
     """These come last, so a run that fails leaves the state as it was."""
     return [
         Task(
-            NativeCall("copy_memory", 0),
+            NativeCall(KernelRef(Provider.TARGET, "copy_memory")),
             (y.tensor,),
             (x.tensor,),
             Provenance("assign", None, "Assign", (), f"keeps {y.name} as the next {x.name}"),

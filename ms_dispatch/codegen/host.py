@@ -15,7 +15,7 @@ from ms_dispatch.codegen.portable import MOVEMENTS, PortableCoder
 from ms_dispatch.codegen.registry import ANY, register
 from ms_dispatch.codegen.sources import read_source
 from ms_dispatch.codegen.targets import HOST
-from ms_dispatch.program import NativeCall, Tensor
+from ms_dispatch.program import NativeCall, Provider, Tensor
 
 _TYPE_CODES = {0: "MSD_INT", 1: "MSD_UINT", 2: "MSD_FLOAT", 6: "MSD_BOOL"}
 #: Those that take less time as plain statements than a call through the kernel ABI does.
@@ -50,14 +50,13 @@ class HostCoder(PortableCoder):
 
 
 def _calls_a_kernel(action: object) -> bool:
-    """The tasks of the portable lowerings have no address."""
     if not isinstance(action, NativeCall):
         return False
-    return action.address != 0 and action.name not in _INLINE_ON_HOST
+    return action.kernel.provider is Provider.BUILT_IN and action.name not in _INLINE_ON_HOST
 
 
 def _workspace_at(level: str, context: TaskContext) -> int:
-    action = replace(context.action, address=native.kernel_address(context.action.name, level))
+    action = replace(context.action, kernel=native.builtin_kernel(context.action.name, level))
     return native.workspace_bytes(replace(context.task, action=action), context.threads)
 
 

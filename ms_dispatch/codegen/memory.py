@@ -8,7 +8,16 @@ from itertools import accumulate
 
 from ms_dispatch.codegen.context import Block
 from ms_dispatch.codegen.interface import Interface
-from ms_dispatch.program import Buffer, Home, NativeCall, Provenance, Task, Tensor
+from ms_dispatch.program import (
+    Buffer,
+    Home,
+    KernelRef,
+    NativeCall,
+    Provenance,
+    Provider,
+    Task,
+    Tensor,
+)
 from ms_dispatch.program.arena import ALIGNMENT, find_lifetimes, find_rivals, reuse_in_place
 
 #: The search ends after so many stackings, or comparisons of two buffers.
@@ -30,9 +39,9 @@ def plan_memory(blocks: Sequence[Block], interface: Interface) -> Memory:
     inputs = (*(port.tensor for port in interface.inputs), *state)
     outputs = (*(port.tensor for port in interface.outputs), *state)
     timeline = [
-        Task(NativeCall("write", 0), (), inputs, _CALLER),
+        Task(NativeCall(KernelRef(Provider.TARGET, "write")), (), inputs, _CALLER),
         *(replace(each.task, outputs=(*each.task.outputs, *each.scratch)) for each in blocks),
-        Task(NativeCall("read", 0), outputs, (), _CALLER),
+        Task(NativeCall(KernelRef(Provider.TARGET, "read")), outputs, (), _CALLER),
     ]
     for x in (x for task in timeline for x in (*task.inputs, *task.outputs)):
         if isinstance(x, Tensor) and x.buffer.constant is None:

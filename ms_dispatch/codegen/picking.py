@@ -19,7 +19,7 @@ from ms_dispatch.operators._weights import channels_last
 from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.plan import Snapshot
 from ms_dispatch.plan.pick import Picker
-from ms_dispatch.program import NativeCall, Task, Tensor
+from ms_dispatch.program import KernelRef, NativeCall, Provider, Task, Tensor
 
 #: Besides the pointwise ones, the ops whose host kernels make only tasks that every target prints.
 _TARGET_NEUTRAL = (
@@ -63,7 +63,9 @@ class _WholeNode:
 
         dense = tuple(x and task.dense(x, order(x)) for x in inputs)
         outputs = tuple(spec and task.output(at, order(spec)) for at, spec in enumerate(task.specs))
-        action = NativeCall(task.node.op, 0, attributes={"coder": self.coder})
+        action = NativeCall(
+            KernelRef(Provider.TARGET, task.node.op), attributes={"coder": self.coder}
+        )
         task.emit(
             Task(action, dense, outputs, task.provenance, macs=_macs(task.node, dense, outputs[0]))
         )

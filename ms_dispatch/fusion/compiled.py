@@ -13,7 +13,7 @@ from ms_dispatch.fusion.subgraph import Subgraph
 from ms_dispatch.operators._bytecode import header
 from ms_dispatch.operators._interpreter import Loop, overwritable
 from ms_dispatch.operators.lowering import Lowering
-from ms_dispatch.program import NativeCall, Task
+from ms_dispatch.program import KernelRef, NativeCall, Task
 
 
 class CompilingBuilder(GraphKernelBuilder):
@@ -25,7 +25,7 @@ class CompilingBuilder(GraphKernelBuilder):
     def __init__(self) -> None:
         #: Each distinct kernel's C, and its position in the library.
         self._bodies: dict[str, int] = {}
-        self._addresses: Sequence[int] = ()
+        self._kernels: Sequence[KernelRef] = ()
         self._level = ""
 
     def build(self, subgraph: Subgraph) -> LoopKernel | None:
@@ -38,15 +38,14 @@ class CompilingBuilder(GraphKernelBuilder):
         return kernel
 
     def finish(self) -> None:
-        kernels = compiler.load(c_source.library(list(self._bodies)), self._level)
-        self._addresses = [kernel.address for kernel in kernels]
+        self._kernels = compiler.load(c_source.library(list(self._bodies)), self._level)
 
     def _emit(self, index: int, task: Lowering, loop: Loop) -> None:
         tensors = (*loop.inputs, *loop.outputs)
         cost = 2 * len(tensors) + 2 * len(loop.expression.terms())
         params = header(len(tensors), max(x.dtype.itemsize for x in tensors), cost)
         per_row = [0] * len(tensors)
-        action = NativeCall("compiled_pointwise", self._addresses[index], (*params, *per_row))
+        action = NativeCall(self._kernels[index], (*params, *per_row))
         in_place = overwritable(loop, range(len(loop.inputs)))
         task.emit(Task(action, loop.inputs, loop.outputs, task.provenance, in_place))
 

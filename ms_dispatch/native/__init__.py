@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING
 from ms_dispatch.lazy import lazy_exports
 from ms_dispatch.native.abi import call, param_bits, type_code, workspace_bytes
 from ms_dispatch.native.tables import (
+    builtin_address,
+    builtin_kernel,
+    cpu_features,
     csrc_folder,
     kernel_address,
     kernel_names,
@@ -19,7 +22,10 @@ if TYPE_CHECKING:
 __getattr__ = lazy_exports(__name__, load_library="plugins")
 
 __all__ = [
+    "builtin_address",
+    "builtin_kernel",
     "call",
+    "cpu_features",
     "csrc_folder",
     "kernel_address",
     "kernel_names",

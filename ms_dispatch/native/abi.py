@@ -10,7 +10,7 @@ import numpy as np
 
 from ms_dispatch.errors import KernelError
 from ms_dispatch.native import _native
-from ms_dispatch.native.tables import kernel_address, levels
+from ms_dispatch.native.tables import builtin_address, kernel_address, levels
 from ms_dispatch.program import NativeCall, Operand, Task, Tensor
 
 Array = np.ndarray[Any, Any]
@@ -40,8 +40,7 @@ def workspace_bytes(task: Task, threads: int = 1) -> int:
     assert isinstance(action, NativeCall)
     inputs, outputs = ([*map(_tensor_fields, side)] for side in (task.inputs, task.outputs))
     params = [*map(param_bits, action.params)]
-    address = action.address or kernel_address(action.name, levels()[-1])
-    return _native.workspace_bytes(address, inputs, outputs, params, threads)
+    return _native.workspace_bytes(builtin_address(action.kernel), inputs, outputs, params, threads)
 
 
 def call(

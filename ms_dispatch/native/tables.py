@@ -8,12 +8,17 @@ from typing import TYPE_CHECKING
 
 from ms_dispatch.errors import DispatchError, Error
 from ms_dispatch.native import _native
+from ms_dispatch.program import KernelRef, Provider
 
 if TYPE_CHECKING:
     from pathlib import Path
 
 #: Builds that add dot-product instructions to a level, and exist for integer kernels only.
 _REFINEMENTS = {"avx512": "avx512vnni", "neon": "neondot"}
+_EXTENDED = {"avx512vnni": ("avx512", "vnni"), "neondot": ("neon", "dotprod")}
+
+#: A kernel's source file, and its address in every build, by the CPU features that the build needs.
+_Entry = tuple[str, dict[tuple[str, ...], int]]
 
 
 @functools.cache
@@ -41,18 +46,17 @@ def sums_byte_products(level: str) -> bool:
 
 
 @functools.cache
-def _catalogue() -> dict[str, tuple[str, dict[str, int]]]:
-    """Each kernel's source file, and its address in every build."""
-    catalogue: dict[str, tuple[str, dict[str, int]]] = {}
+def _catalogue() -> dict[str, _Entry]:
+    catalogue: dict[str, _Entry] = {}
     for name, source, build, address in _native.builtin_kernels():
         first_source, addresses = catalogue.setdefault(name, (source, {}))
         if first_source != source:
             raise Error(f"{first_source}.c and {source}.c both list a kernel {name!r}")
-        addresses[build] = address
+        addresses[_features_of(build)] = address
     return catalogue
 
 
-def _entry(name: str) -> tuple[str, dict[str, int]]:
+def _entry(name: str) -> _Entry:
     entry = _catalogue().get(name)
     if entry is None:
         raise DispatchError(f"no built-in native kernel is called {name!r}")
@@ -63,17 +67,39 @@ def kernel_names() -> tuple[str, ...]:
     return tuple(_catalogue())
 
 
-def kernel_address(name: str, level: str) -> int:
-    """The address of a built-in MsdKernel. Its dot-product build wins where that can run."""
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    """The ISA levels and their extensions that this CPU has and MS_DISPATCH_ISA allows."""
+    return frozenset(feature for build in _allowed_builds() for feature in _features_of(build))
+
+
+def _features_of(build: str) -> tuple[str, ...]:
+    return _EXTENDED.get(build, (build,))
+
+
+@functools.cache
+def builtin_kernel(name: str, level: str) -> KernelRef:
+    """A built-in kernel at an ISA level. Its dot-product build wins where that can run."""
     _, addresses = _entry(name)
     if level not in levels():
         raise DispatchError(f"the ISA level {level!r} is not among {', '.join(levels())}")
-    refined = _REFINEMENTS.get(level, level)
-    if refined in addresses and refined in _allowed_builds():
-        return addresses[refined]
-    if level not in addresses:
-        raise DispatchError(f"the native kernel {name!r} is not built for {level}")
-    return addresses[level]
+    refined = _features_of(_REFINEMENTS.get(level, level))
+    can_refine = refined in addresses and cpu_features().issuperset(refined)
+    return KernelRef(Provider.BUILT_IN, name, refined if can_refine else (level,))
+
+
+def builtin_address(kernel: KernelRef) -> int:
+    """The address of a built-in kernel's MsdKernel."""
+    _, addresses = _entry(kernel.name)
+    if kernel.cpu_features not in addresses:
+        features = " with ".join(kernel.cpu_features)
+        raise DispatchError(f"the native kernel {kernel.name!r} is not built for {features}")
+    return addresses[kernel.cpu_features]
+
+
+def kernel_address(name: str, level: str) -> int:
+    """The address of `builtin_kernel(name, level)`, for a call outside any Program."""
+    return builtin_address(builtin_kernel(name, level))
 
 
 def kernel_source(name: str) -> str:

@@ -18,10 +18,12 @@ from ms_dispatch.program import (
     Box,
     Buffer,
     Home,
+    KernelRef,
     NativeCall,
     Operand,
     Program,
     Provenance,
+    Provider,
     PythonCall,
     Task,
     Tensor,
@@ -156,9 +158,12 @@ class Lowering:
         looks_up: bool = False,
         attributes: Mapping[str, Any] | None = None,
     ) -> None:
-        """Emits a call of a C kernel. One for an export target has a name, but no address."""
-        address = native.kernel_address(kernel, self.level) if self.level in native.levels() else 0
-        action = NativeCall(kernel, address, tuple(params), attributes or {})
+        """Emits a call of a C kernel: a built-in one at this level, or this export target's."""
+        if self.level in native.levels():
+            named = native.builtin_kernel(kernel, self.level)
+        else:
+            named = KernelRef(Provider.TARGET, kernel, library=self.level)
+        action = NativeCall(named, tuple(params), attributes or {})
         operands = tuple(inputs), tuple(outputs)
         self.emit(Task(action, *operands, self.provenance, tuple(in_place), macs, looks_up))
 

@@ -1,5 +1,6 @@
 """Programs: plain data that the executor, the coders, `explain` and the profiler read."""
 
+from ms_dispatch.program.kernels import KernelRef, Provider
 from ms_dispatch.program.tasks import (
     Binding,
     Deferred,
@@ -25,10 +26,12 @@ __all__ = [
     "Buffer",
     "Deferred",
     "Home",
+    "KernelRef",
     "NativeCall",
     "Operand",
     "Program",
     "Provenance",
+    "Provider",
     "PythonCall",
     "Task",
     "Tensor",

@@ -7,6 +7,7 @@ from dataclasses import field
 from typing import Any
 
 from ms_dispatch.graph import Dim, Guard, Symbol
+from ms_dispatch.program.kernels import KernelRef
 from ms_dispatch.program.tensors import Box, Buffer, Operand, Tensor
 from ms_dispatch.records import record
 
@@ -15,13 +16,15 @@ from ms_dispatch.records import record
 class NativeCall:
     """Runs a kernel through the C ABI."""
 
-    name: str
-    #: The address of its MsdKernel, which lives as long as the process.
-    address: int
+    kernel: KernelRef
     #: A float reaches the kernel as the bits of a double.
     params: tuple[Dim | float, ...] = ()
     #: Given to the kernel's `create`, where it has one.
     attributes: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.kernel.name
 
 
 @record(eq=False)

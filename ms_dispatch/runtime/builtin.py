@@ -12,7 +12,7 @@ from ms_dispatch.runtime.kernel import RuntimeKernel, RuntimeNode, register, siz
 
 
 def _native(name: str) -> NativeCall:
-    return NativeCall(name, native.kernel_address(name, native.levels()[-1]))
+    return NativeCall(native.builtin_kernel(name, native.levels()[-1]))
 
 
 class _Mover(RuntimeKernel):

@@ -1,4 +1,4 @@
-"""What the executor needs in order to call the kernels of users and plugins."""
+"""Finds the code that a Program names, for the linker."""
 
 from __future__ import annotations
 
@@ -8,12 +8,34 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.errors import UnsupportedError
-from ms_dispatch.program import NativeCall, PythonCall
+from ms_dispatch import native
+from ms_dispatch.errors import DispatchError, UnsupportedError
+from ms_dispatch.program import KernelRef, NativeCall, Provider, PythonCall
 from ms_dispatch.runtime.image import AttributeRow
 
 # MsdAttributeKind.
 _INTS, _FLOATS, _STRING = range(3)
+
+
+def kernel_address(kernel: KernelRef) -> int:
+    """The address of the kernel's MsdKernel, which lives as long as the process."""
+    if not native.cpu_features().issuperset(kernel.cpu_features):
+        needed = " with ".join(kernel.cpu_features)
+        raise DispatchError(f"the kernel {kernel.name} needs {needed}, which is not available here")
+    if kernel.provider is Provider.BUILT_IN:
+        return native.builtin_address(kernel)
+    if kernel.provider is Provider.PLUGIN:
+        library = native.load_library(kernel.library)
+    elif kernel.provider is Provider.COMPILED:
+        from ms_dispatch.native.compiled import load_entry
+
+        library = load_entry(kernel.library)
+    else:
+        raise DispatchError(f"the {kernel.provider.value} kernel {kernel.name} cannot run here")
+    for each in library:
+        if each.unique_name == kernel.name:
+            return each.address
+    raise DispatchError(f"the library {kernel.library} has no kernel {kernel.name}")
 
 
 def python_callee(call: PythonCall) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ from ms_dispatch import native
 from ms_dispatch.errors import Error, UnsupportedError
 from ms_dispatch.graph import Dim, Expr, same, same_shape
 from ms_dispatch.program import Box, Buffer, Home, Operand, Program, Task, Tensor, tasks
-from ms_dispatch.runtime.callees import attribute_rows, python_callee
+from ms_dispatch.runtime.callees import attribute_rows, kernel_address, python_callee
 from ms_dispatch.runtime.image import (
     NONE,
     BufferRow,
@@ -254,7 +254,7 @@ class _Steps:
                     raise Error(f"{describe(task)}: a native kernel is given a Python object")
                 attributes = functools.partial(attribute_rows, action)
                 return {
-                    "kernel_address": action.address,
+                    "kernel_address": kernel_address(action.kernel),
                     "subject": attributes,
                     "argument": task.looks_up,
                 }

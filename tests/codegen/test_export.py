@@ -159,8 +159,8 @@ def test_host_kernels_need_the_same_scratch_on_every_level(name):
     graph = importer.load(shared("models", f"{name}.onnx")).graph
     program = TargetPlanner(graph, "host", {}).plan(stand_ins(graph, {})[0])
     for task in program.tasks:
-        addresses = [native.kernel_address(task.action.name, each) for each in native.levels()]
-        tasks = [replace(task, action=replace(task.action, address=each)) for each in addresses]
+        kernels = [native.builtin_kernel(task.action.name, each) for each in native.levels()]
+        tasks = [replace(task, action=replace(task.action, kernel=each)) for each in kernels]
         assert len({native.workspace_bytes(each, 2) for each in tasks}) == 1, task.action.name
 
 

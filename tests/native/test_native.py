@@ -55,8 +55,8 @@ def test_a_lone_call_takes_strides_and_reports_failure():
 
 
 def test_a_plugin_describes_its_kernels():
-    assert probes()["echo"][2:] == ("probe::Echo", "cpu", "int64", "contiguous", 3, (7, None))
-    assert probes()["locate"][2:] == ("probe::Locate", "cpu", "any", "contiguous", 0, None)
+    assert probes()["echo"][2:8] == ("probe::Echo", "cpu", "int64", "contiguous", 3, (7, None))
+    assert probes()["locate"][2:8] == ("probe::Locate", "cpu", "any", "contiguous", 0, None)
 
 
 @pytest.mark.parametrize(

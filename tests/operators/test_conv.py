@@ -142,9 +142,9 @@ def test_a_plan_runs_on_the_kernels_of_any_level(name):
     want = runtime.Function(lambda _: program)(x)
     for level in native.levels()[:-1]:
         tasks = [
-            replace(task, action=replace(task.action, address=address))
+            replace(task, action=replace(task.action, kernel=kernel))
             for task in program.tasks
-            for address in [native.kernel_address(task.action.name, level)]
+            for kernel in [native.builtin_kernel(task.action.name, level)]
         ]
         moved = replace(program, tasks=tasks)
         got = runtime.Function(lambda _, moved=moved: moved, guard_bytes=True)(x)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ms_dispatch import native, runtime
 from ms_dispatch.operators.lowering import Assembly
-from ms_dispatch.program import Home, NativeCall, Provenance, PythonCall, Task
+from ms_dispatch.program import Home, KernelRef, NativeCall, Provenance, Provider, PythonCall, Task
 from ms_dispatch.program.inputs import Inputs
 from tests.support.needs import ROOT
 
@@ -24,9 +24,16 @@ def build_probes(folder, *flags):
 
 
 @functools.cache
-def probes():
+def probe_library():
+    """The path that the probes were loaded from. Its file is gone."""
     with tempfile.TemporaryDirectory() as folder:
-        return {kernel.name: kernel for kernel in native.load_library(build_probes(folder))}
+        library = build_probes(folder)
+        native.load_library(library)
+    return library
+
+
+def probes():
+    return {kernel.name: kernel for kernel in native.load_library(probe_library())}
 
 
 class Sketch:
@@ -51,7 +58,8 @@ class Sketch:
         return outputs[0] if outputs else None
 
     def probe(self, name, inputs=(), shape=(1,), params=(), macs=0, **attributes):
-        call = NativeCall(name, probes()[name].address, tuple(params), attributes)
+        kernel = KernelRef(Provider.PLUGIN, name, library=probe_library())
+        call = NativeCall(kernel, tuple(params), attributes)
         return self.add(call, inputs, [self.output(np.int64, shape)], macs)
 
     def map(self, function, x, last=False):

@@ -15,7 +15,7 @@ from ms_dispatch.operators._interpreter import make_loop, overwritable
 from ms_dispatch.operators._window import Slide
 from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.operators.rules import Array, as_tuple, broadcast_shapes
-from ms_dispatch.program import NativeCall, Task, Tensor, merge_axes
+from ms_dispatch.program import KernelRef, NativeCall, Provider, Task, Tensor, merge_axes
 
 Lower = TypeVar("Lower", bound=Callable[..., Any])
 
@@ -46,7 +46,7 @@ def _emit(
     macs: Dim,
     **attributes: Any,
 ) -> None:
-    action = NativeCall(name, 0, attributes=attributes)
+    action = NativeCall(KernelRef(Provider.TARGET, name), attributes=attributes)
     task.emit(Task(action, tuple(inputs), tuple(outputs), task.provenance, tuple(in_place), macs))
 
 

@@ -1,0 +1,32 @@
+"""How a Program names the code that it runs. Only the linker turns a name into an address."""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+
+class Provider(enum.Enum):
+    """Where a kernel comes from, and so what a KernelRef's `library` means."""
+
+    BUILT_IN = "built in"
+    #: `library` is the absolute path of a shared library.
+    PLUGIN = "plugin"
+    #: `library` is the key of an entry in the cache of compiled kernels.
+    COMPILED = "compiled"
+    #: An MsdKernel that this process made, and no other can find.
+    POINTER = "function pointer"
+    #: A function of this process; or one of the runtime's own, if `library` says so.
+    PYTHON = "Python"
+    #: It exists only as the C that a coder prints, for the export target that `library` names.
+    TARGET = "export target"
+
+
+class KernelRef(NamedTuple):
+    """A kernel, by name."""
+
+    provider: Provider
+    name: str
+    #: What the CPU must have: an ISA level, and then any extensions of it.
+    cpu_features: tuple[str, ...] = ()
+    library: str = ""
