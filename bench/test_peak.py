@@ -42,9 +42,9 @@ LAYERS = {
 class ProductTimer(timeit.Timer):
     """Times the tasks that multiply, without the conversions from and to NCHW around them."""
 
-    def __init__(self, program, x):
+    def __init__(self, plan, x):
         super().__init__()
-        self.profiler, self.x = Profiler(runtime.Function(lambda _: program, threads=1)), x
+        self.profiler, self.x = Profiler(runtime.Function(lambda _: plan, threads=1)), x
 
     def spans(self):
         self.profiler.run([self.x])

@@ -159,7 +159,7 @@ def _table_row(index: int, step: Step, longest: float) -> str:
     nodes = _text(", ".join(shown))
     if rest:
         nodes += f"<details><summary>{len(rest)} more</summary>{_text(', '.join(rest))}</details>"
-    kind = "slow" if origin.place.target == "reference" else "tuned"
+    kind = "slow" if origin.place and origin.place.target == "reference" else "tuned"
     source = "/".join(origin.source.split("/")[-2:])
     return (
         f'<tr id="task-{index}" class="{kind}"><td class="number">{index}</td>'

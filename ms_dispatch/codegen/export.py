@@ -59,7 +59,8 @@ def export_c(
     check_state(graph, state or {})
     arguments, unfit_inputs = stand_ins(graph, shapes or {})
     planner = TargetPlanner(graph, target, unfit_inputs)
-    program = planner.plan(arguments)
+    program, externals = planner.plan(arguments)
+    externals.weights.show_values()
     interface = interface_of(graph, program, state or {})
 
     printout = Printout(name, target, threads)

@@ -21,8 +21,9 @@ from ms_dispatch.plan import Planner, Snapshot, control_flow
 from ms_dispatch.plan.snapshot import Candidates
 from ms_dispatch.plan.specialize import Specializer
 from ms_dispatch.plan.stretch import remainder
-from ms_dispatch.program import Program, Task
+from ms_dispatch.program import Task
 from ms_dispatch.program.inputs import Inputs
+from ms_dispatch.runtime import Plan
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,13 +115,13 @@ class TargetPlanner(Planner):
         super().__init__(graph, snapshot, lazy_branches=False)
         self.picker: TargetPicker = TargetPicker(snapshot, target)
 
-    def plan(self, arguments: Sequence[Any]) -> Program:
+    def plan(self, arguments: Sequence[Any]) -> Plan:
         shapes = [argument.shape for argument in arguments]
         return self.plan_stretch(replace(self._whole, shapes=shapes), arguments, _HiddenInputs())
 
     def finish(
         self, specializer: Specializer, parameters: Sequence[Value], outputs: Sequence[Value]
-    ) -> Program:
+    ) -> Plan:
         rest = remainder(specializer, outputs)
         if rest is not None:
             self._refusals.add_waiting(specializer, rest.graph.nodes)

@@ -10,7 +10,7 @@ from ms_dispatch import dispatch
 from ms_dispatch.dispatch.registry import is_ours
 from ms_dispatch.graph import Form, Graph, Node, Value, constant_spec
 from ms_dispatch.operators.eager import EagerKernel, Slot
-from ms_dispatch.program import Program
+from ms_dispatch.runtime import Plan
 
 
 class ExpandedKernel(EagerKernel):
@@ -18,13 +18,13 @@ class ExpandedKernel(EagerKernel):
 
     def plan(
         self, slots: Sequence[Slot], attributes: dict[str, Any], arguments: Sequence[Any]
-    ) -> Program:
+    ) -> Plan:
         inputs = [_value(position, slot) for position, slot in enumerate(slots)]
         given = [value for value in inputs if value and value.spec is None]
         result = Value("result")
         node = Node(self.operator.key, inputs, [result], dict(attributes), form=Form.SYNTHETIC)
-        program: Program = _planner(Graph(given, [result], [node])).plan(arguments)
-        return program
+        plan: Plan = _planner(Graph(given, [result], [node])).plan(arguments)
+        return plan
 
 
 def _value(position: int, slot: Slot) -> Value | None:

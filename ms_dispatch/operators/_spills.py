@@ -18,6 +18,7 @@ from ms_dispatch.graph import Constant
 from ms_dispatch.operators.rules import Array
 from ms_dispatch.records import record
 from ms_dispatch.storage.memory import aligned_zeros
+from ms_dispatch.storage.weights import in_layout
 
 _QUAD_BYTES = 64
 _LARGEST_SUM = 128
@@ -38,15 +39,16 @@ class Narrowed:
 
 def narrowed(panels: Constant, runs: int) -> Narrowed:
     """The best form of `panels`, [group, panel, quad, 16, 4], with quads in `runs` equal runs."""
-    return panels.derive("narrow", partial(_narrow, panels, runs))
+    quads, *tables = in_layout(panels, "narrow", partial(_narrow, panels, runs)).values()
+    return Narrowed(int(quads.array), tuple(tables))
 
 
-def _narrow(panels: Constant, runs: int) -> Narrowed:
+def _narrow(panels: Constant, runs: int) -> dict[str, Array]:
     quads = panels.array.reshape(-1, _QUAD_BYTES)
     groups, count, depth = panels.shape[:3]
     places = _too_large(quads, 1)
     if len(places) > _MOST_SPILLS * len(quads):
-        return Narrowed(0)
+        return {"quads": np.array(0)}
     narrow = aligned_zeros(quads.shape, quads.dtype)
     narrow[...] = quads
     weights = quads[places] // 2
@@ -60,7 +62,7 @@ def _narrow(panels: Constant, runs: int) -> Narrowed:
             places, weights = np.append(places, seconds), np.vstack([weights, narrow[seconds]])
             narrow[seconds] = 0
     if not len(places):
-        return Narrowed(together)
+        return {"quads": np.array(together)}
 
     order = np.argsort(places)
     places, spills = places[order], np.empty(len(places), _SPILL)
@@ -68,8 +70,8 @@ def _narrow(panels: Constant, runs: int) -> Narrowed:
     spills["run"], spills["quad"] = np.divmod(places % depth, depth // runs)
     starts = np.searchsorted(places, np.arange(groups * count + 1) * depth).astype(np.int32)
     panels.release(partial(_with_spills, narrow, places, spills["weights"]))
-    tables = narrow.reshape(panels.shape), spills.view(np.int32), starts
-    return Narrowed(together, tuple(map(Constant, tables)))
+    tables = {"panels": narrow.reshape(panels.shape), "spills": spills.view(np.int32)}
+    return {"quads": np.array(together), **tables, "starts": starts}
 
 
 def _too_large(quads: Array, together: int) -> Array:

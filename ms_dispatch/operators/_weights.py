@@ -152,7 +152,7 @@ def _by_way_of(task: Lowering, tensor: Tensor, layout: str, mask: str) -> Tensor
 def _packed_constant(task: Lowering, tensor: Tensor, layout: str) -> Tensor:
     arrangement, original = find_layout(layout), tensor.buffer.constant
     assert original is not None
-    data = task.derive(tensor, arrangement, lambda array: pack(array, layout).data)
+    data = task.derive(tensor, arrangement, lambda array: pack(array, layout).data, layout)
     covers_original = (
         tensor.is_dense(tensor.order) and tensor.size * tensor.dtype.itemsize == tensor.buffer.size
     )

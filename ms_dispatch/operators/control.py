@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Spec
 from ms_dispatch.operators.definition import Array, normalize_axis, operator
 from ms_dispatch.operators.rules import as_tuple
+from ms_dispatch.runtime.python_kernels import stack_items
 
 Subgraph = Callable[..., Any]
 Item = TypeVar("Item")
@@ -30,16 +30,8 @@ class Stacking(NamedTuple):
         shape.insert(normalize_axis(self.axis, len(shape) + 1), trips)
         return tuple(shape)
 
-    def stack(self, items: Sequence[Array], expected: Spec | None = None) -> Array:
-        """`expected` describes an item, for when there is none."""
-        if not items:
-            expected = expected or Spec(np.float32, ())
-            return np.empty(self.shape(0, map(int, expected.shape)), expected.dtype)
-        kinds = list(dict.fromkeys(f"{item.dtype}{list(item.shape)}" for item in items))
-        if len(kinds) > 1:
-            raise ShapeError(f"the items of a scan output differ: {kinds[0]}, then {kinds[1]}")
-        axis = normalize_axis(self.axis, items[0].ndim + 1)
-        return np.stack(items[::-1] if self.reverse else items, axis)
+    def stack(self, items: Sequence[Array]) -> Array:
+        return stack_items(items, (), dtype="float32", axis=self.axis, reverse=self.reverse)
 
 
 def per_scanned(given: Sequence[int] | None, count: int, name: str) -> Sequence[int]:

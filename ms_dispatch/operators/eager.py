@@ -18,7 +18,7 @@ from ms_dispatch.graph import Constant, Node, Spec, Value, constant_of, constant
 from ms_dispatch.graph.limits import checked
 from ms_dispatch.operators.lowering import Assembly, Lowering
 from ms_dispatch.operators.rules import NeedsValue, as_tuple, errors_naming, frozen
-from ms_dispatch.program import Program, Provenance, Tensor
+from ms_dispatch.program import Provenance, Tensor
 from ms_dispatch.program.inputs import Inputs
 from ms_dispatch.storage.packed import as_constant
 
@@ -69,7 +69,7 @@ class EagerKernel:
 
     def plan(
         self, slots: Sequence[Slot], attributes: dict[str, Any], arguments: Sequence[Any]
-    ) -> Program:
+    ) -> runtime.Plan:
         """The Program of a call whose `arguments` fill the slots that are True."""
         raise NotImplementedError
 
@@ -108,7 +108,7 @@ class NativeKernel(EagerKernel):
 
     def plan(
         self, slots: Sequence[Slot], attributes: dict[str, Any], arguments: Sequence[Any]
-    ) -> Program:
+    ) -> runtime.Plan:
         key, inputs = self.operator.key, Inputs()
         given = iter(arguments)
         specs = [self._spec(inputs, slot, given) for slot in slots]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ms_dispatch import native
+from ms_dispatch.dispatch import Registry
 from ms_dispatch.graph import Constant, Dim, Node, Spec, Value, constant_of, items_of, same
 from ms_dispatch.graph.dims import structure
 from ms_dispatch.operators.rules import Array
@@ -24,7 +25,6 @@ from ms_dispatch.program import (
     Program,
     Provenance,
     Provider,
-    PythonCall,
     Task,
     Tensor,
     dense_strides,
@@ -32,6 +32,8 @@ from ms_dispatch.program import (
 )
 from ms_dispatch.program.arena import lay_out
 from ms_dispatch.program.inputs import Inputs
+from ms_dispatch.runtime import Externals, Plan
+from ms_dispatch.storage.weights import in_layout
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -40,8 +42,8 @@ if TYPE_CHECKING:
 class Assembly:
     """A Program under construction, shared by the lowerings of its nodes."""
 
-    def __init__(self, inputs: Inputs, formats: Any) -> None:
-        self.inputs = inputs
+    def __init__(self, inputs: Inputs, formats: Registry) -> None:
+        self.inputs, self.externals = inputs, Externals()
         #: The storage-format registry, or a session's snapshot of it.
         self.formats = formats
         self.tasks: list[Task] = []
@@ -52,14 +54,10 @@ class Assembly:
         #: The Concat that reads each value, and the results that have been allocated for them.
         self.concats: dict[Value, Node] = {}
         self.joined: dict[Node, Tensor] = {}
-        self._constants: dict[Constant, Buffer] = {}
 
     def constant(self, content: Array | Constant) -> Tensor:
         constant = content if isinstance(content, Constant) else Constant(content)
-        if constant not in self._constants:
-            size = prod(constant.shape) * constant.dtype.itemsize
-            self._constants[constant] = Buffer(Home.CONSTANT, size, constant)
-        buffer = self._constants[constant]
+        buffer = self.externals.weights.buffer(constant)
         return Tensor(buffer, constant.dtype, constant.shape, dense_strides(constant.shape))
 
     def allocate(
@@ -88,9 +86,10 @@ class Assembly:
         finally:
             self.copies = copies
 
-    def finish(self, outputs: Sequence[Tensor | Box]) -> Program:
+    def finish(self, outputs: Sequence[Tensor | Box]) -> Plan:
         """The Program. Each tensor among `outputs` comes from `Lowering.hand_over`."""
-        return Program(
+        self.externals.weights.hide_values()
+        program = Program(
             tuple(self.inputs.operands),
             tuple(self.inputs.bindings),
             tuple(self.inputs.assumptions.guards),
@@ -98,6 +97,7 @@ class Assembly:
             tuple(outputs),
             lay_out(self.tasks),
         )
+        return Plan(program, self.externals)
 
 
 class Lowering:
@@ -114,7 +114,7 @@ class Lowering:
         return [value and value.spec for value in self.node.outputs]
 
     @property
-    def formats(self) -> Any:
+    def formats(self) -> Registry:
         return self.assembly.formats
 
     def note(self, text: str) -> None:
@@ -133,18 +133,25 @@ class Lowering:
     def constant(self, content: Array | Constant) -> Tensor:
         return self.assembly.constant(content)
 
-    def derive(self, source: Tensor, key: Hashable, compute: Callable[[Array], Array]) -> Tensor:
-        """`compute(source.value)` as a constant, worked out once for all plans that share `key`."""
-        constant = source.buffer.constant
+    def derive(
+        self, source: Tensor, key: Hashable, compute: Callable[[Array], Array], layout: str = ""
+    ) -> Tensor:
+        """`compute(source.value)` as a constant, worked out once for all plans that share `key`.
+
+        Its WeightKey calls the step `layout`, or else spells out `key`.
+        """
+        constant, layout = source.buffer.constant, layout or str(key)
         assert constant is not None and source.is_constant
         view = (source.dtype, source.offset, source.shape, source.strides)
+        if view != (constant.dtype, 0, constant.shape, dense_strides(constant.shape)):
+            layout = f"view{(source.dtype.type.__name__, *view[1:])}/{layout}"
 
-        def make() -> Constant:
+        def arrange() -> dict[str, Array]:
             value = source.value
             assert value is not None
-            return Constant(compute(value))
+            return {"": compute(value)}
 
-        return self.constant(constant.derive((key, view), make))
+        return self.constant(in_layout(constant, layout, arrange, key)[""])
 
     def call(
         self,
@@ -156,7 +163,7 @@ class Lowering:
         in_place: Sequence[int] = (),
         macs: Dim = 0,
         looks_up: bool = False,
-        attributes: Mapping[str, Any] | None = None,
+        attributes: Mapping[str, object] | None = None,
     ) -> None:
         """Emits a call of a C kernel: a built-in one at this level, or this export target's."""
         if self.level in native.levels():
@@ -168,10 +175,11 @@ class Lowering:
         self.emit(Task(action, *operands, self.provenance, tuple(in_place), macs, looks_up))
 
     def python(
-        self, function: Callable[..., Any], inputs: Sequence[Operand], outputs: Sequence[Operand]
+        self, function: Callable[..., object], inputs: Sequence[Operand], outputs: Sequence[Operand]
     ) -> None:
         """Emits a call of a Python function, whose results are copied to `outputs`."""
-        self.emit(Task(PythonCall(function), tuple(inputs), tuple(outputs), self.provenance))
+        call = self.assembly.externals.python(function)
+        self.emit(Task(call, tuple(inputs), tuple(outputs), self.provenance))
 
     def emit(self, task: Task) -> None:
         """Appends any task, after those that write the symbolic integers which it reads."""

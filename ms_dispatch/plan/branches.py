@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,17 +11,14 @@ from ms_dispatch.errors import Error, InputError, ModelError, UnsupportedError
 from ms_dispatch.graph import Graph, Node, Value, constant_of, constant_spec, items_of
 from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.operators.rules import NeedsValue, constant
-from ms_dispatch.plan.lower import Lowerer
+from ms_dispatch.plan.control_flow import ModelSpecializer, SubgraphPlanner
+from ms_dispatch.plan.lower import Emitter, Lowerer
 from ms_dispatch.plan.specialize import Specializer
 from ms_dispatch.plan.stretch import Stretch
-from ms_dispatch.plan.subgraphs import Body, ControlKernel, Emitter, require_single, type_body
+from ms_dispatch.plan.subgraphs import Body, ControlKernel, require_single, type_body
 from ms_dispatch.program import Box, Operand, Tensor
 from ms_dispatch.program.inputs import NeedsRealInputs
 from ms_dispatch.program.tasks import Label
-
-if TYPE_CHECKING:
-    from ms_dispatch.plan.control_flow import ModelSpecializer
-    from ms_dispatch.plan.planner import Planner
 
 #: In the order in which a condition selects them.
 _BRANCHES = ("else_branch", "then_branch")
@@ -99,22 +95,22 @@ class _InlineIf(ControlKernel):
 
     name = "if"
 
-    def __init__(self, planner: Planner, bodies: Sequence[Body | None]) -> None:
+    def __init__(self, planner: SubgraphPlanner, bodies: Sequence[Body | None]) -> None:
         super().__init__(planner)
         self._bodies = bodies
 
     def lower(self, task: Lowering, condition: Tensor, *captured: Operand) -> tuple[Operand, ...]:
-        emit, arguments = Emitter(self.planner, task), iter(captured)
+        emit, arguments = Emitter(self.planner.snapshot, task), iter(captured)
         labels, end = [Label(name) for name in _BRANCHES], Label("end_if")
         outputs: list[Operand] = []
         emit("label_switch", "picks a branch", [condition], labels=labels)
         for label, body in zip(labels, self._bodies, strict=True):
             emit("label_set", f"starts the {label.name}", label=label)
             if body is None:
-                task.call("refuse_branch", [], [])
+                emit("fail", f"the {label.name} is ill-formed at these shapes")
                 continue
             with task.assembly.branch():
-                results = emit.inline(body, [next(arguments) for _ in body.captured])
+                results = self.inline(emit, body, [next(arguments) for _ in body.captured])
                 outputs = outputs or [
                     task.output(at, result.order) if isinstance(result, Tensor) else Box()
                     for at, result in enumerate(results)
@@ -139,7 +135,11 @@ def deciding_condition(specializer: Specializer, rest: Stretch) -> Value | None:
 
 
 def defer_branches(
-    planner: Planner, lowerer: Lowerer, rest: Stretch, condition: Value, values: Sequence[Value]
+    planner: SubgraphPlanner,
+    lowerer: Lowerer,
+    rest: Stretch,
+    condition: Value,
+    values: Sequence[Value],
 ) -> None:
     """Ends a Program with a deferred task for each branch, which plans it with all that follows.
 
@@ -151,7 +151,7 @@ def defer_branches(
         [*values[:position], *values[position + 1 :]],
     )
     assert isinstance(selector, Tensor)
-    emit = Emitter(planner, lowerer.helper("If", "", node.names))
+    emit = Emitter(planner.snapshot, lowerer.helper("If", "", node.names))
     labels = [Label(name) for name in _BRANCHES]
     emit("label_switch", "picks a branch, planned when first taken", [selector], labels=labels)
     for truth, label in enumerate(labels):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,9 +13,9 @@ from ms_dispatch.dispatch.routes import with_defaults
 from ms_dispatch.errors import Error, KernelError
 from ms_dispatch.graph import Choice
 from ms_dispatch.operators.lowering import Lowering
-from ms_dispatch.program import Operand, PythonCall, Task, Tensor
+from ms_dispatch.program import Operand, Tensor
 
-Function = Callable[..., Any]
+Function = Callable[..., object]
 
 _NUMBERS = (bool, int, float)
 
@@ -37,14 +36,14 @@ def lower_callback(
         function = functools.partial(_run_untyped, function)
     if packed:
         function = functools.partial(_run_packing, function, packed)
-    task.emit(
-        Task(PythonCall(function, attributes), tuple(inputs), tuple(outputs), task.provenance)
-    )
+    if attributes:
+        function = functools.partial(function, **attributes)
+    task.python(function, inputs, outputs)
 
 
 def _bound(
-    choice: Choice, inputs: Sequence[Operand], attributes: Mapping[str, Any]
-) -> tuple[Function, Mapping[str, Any]]:
+    choice: Choice, inputs: Sequence[Operand], attributes: Mapping[str, object]
+) -> tuple[Function, Mapping[str, object]]:
     """What to call, and with which keywords. A user's function is called with nothing between."""
     function, kernel = choice.implementation, choice.kernel
     if kernel is None or kernel.builtin:
@@ -67,7 +66,7 @@ def _bound(
         raise KernelError(f"cannot make an instance of {kernel.name}: {problem}") from error
 
 
-def _run_reference(reference: Function, /, *inputs: Any, **attributes: Any) -> Any:
+def _run_reference(reference: Function, /, *inputs: object, **attributes: object) -> object:
     try:
         with np.errstate(all="ignore"):
             return reference(*inputs, **attributes)
@@ -77,7 +76,7 @@ def _run_reference(reference: Function, /, *inputs: Any, **attributes: Any) -> A
         raise KernelError(f"{type(error).__name__}: {error}") from error
 
 
-def _run_untyped(function: Function, /, *inputs: Any, **attributes: Any) -> Any:
+def _run_untyped(function: Function, /, *inputs: object, **attributes: object) -> object:
     """With no shape rule to say otherwise, a Python number is a tensor of no axes."""
     result = function(*inputs, **attributes)
     results = result if isinstance(result, tuple) else (result,)
@@ -87,8 +86,8 @@ def _run_untyped(function: Function, /, *inputs: Any, **attributes: Any) -> Any:
 
 
 def _run_packing(
-    function: Function, packed: Mapping[int, str], /, *inputs: Any, **attributes: Any
-) -> tuple[Any, ...]:
+    function: Function, packed: Mapping[int, str], /, *inputs: object, **attributes: object
+) -> tuple[object, ...]:
     result = function(*inputs, **attributes)
     results = list(result) if isinstance(result, tuple) else [result]
     for position, layout in packed.items():

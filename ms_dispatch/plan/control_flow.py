@@ -2,30 +2,48 @@
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import Protocol
 
 from ms_dispatch.dispatch.locks import cached_property
+from ms_dispatch.fusion.rewriting import Editor
 from ms_dispatch.graph import Graph, Node, Value
 from ms_dispatch.operators.rules import NeedsValue
+from ms_dispatch.plan.pick import Picker
+from ms_dispatch.plan.snapshot import Snapshot
 from ms_dispatch.plan.specialize import Specializer
-
-if TYPE_CHECKING:
-    from ms_dispatch.plan.planner import Planner
-    from ms_dispatch.program.inputs import Inputs
-
-#: The module whose `specialize` plans each op. Most models need none, so they load on first use.
-_PLANNERS = {"If": "branches", "Loop": "loops", "Scan": "scans"}
+from ms_dispatch.plan.stretch import Stretch
+from ms_dispatch.program.inputs import Inputs
+from ms_dispatch.runtime import Plan
 
 
 def handles(node: Node) -> bool:
-    return node.op in _PLANNERS
+    return node.op in ("If", "Loop", "Scan")
+
+
+class SubgraphPlanner(Protocol):
+    """What the planning of If, Loop and Scan needs of the Planner."""
+
+    snapshot: Snapshot
+    picker: Picker
+    is_strict: bool
+    lazy_branches: bool
+
+    def specialize_control(self, specializer: ModelSpecializer, node: Node) -> Sequence[Value]: ...
+
+    def plan_stretch(self, stretch: Stretch, arguments: Sequence[object]) -> Plan: ...
+
+    def optimized(
+        self, specializer: Specializer, nodes: Sequence[Node], outputs: Sequence[Value]
+    ) -> Editor: ...
 
 
 class ModelSpecializer(Specializer):
     """Types a graph that may have control flow. `graph` is None for a subgraph."""
 
-    def __init__(self, planner: Planner, inputs: Inputs, graph: Graph | None = None) -> None:
+    def __init__(
+        self, planner: SubgraphPlanner, inputs: Inputs, graph: Graph | None = None
+    ) -> None:
         super().__init__(planner.picker, inputs)
         self.planner, self._graph = planner, graph
 
@@ -54,7 +72,6 @@ class ModelSpecializer(Specializer):
             self._postpone(source)
 
     def _specialize(self, node: Node) -> tuple[Value, ...]:
-        if node.op not in _PLANNERS:
+        if not handles(node):
             return super()._specialize(node)
-        module = importlib.import_module(f"{__package__}.{_PLANNERS[node.op]}")
-        return tuple(module.specialize(self, node))
+        return tuple(self.planner.specialize_control(self, node))

@@ -238,7 +238,11 @@ class Converter:
         order = order_of(to.layout) or tuple(range(spec.ndim))
 
         def compute() -> Any:
-            result = function(source.value if isinstance(source, Tensor) else source.content)
+            if isinstance(source, Tensor):
+                result = function(source.value)
+            else:
+                assert source.constant is not None
+                result = function(self._assembly.externals.objects[source.constant])
             if not is_tensor:
                 return result
             array = ranking.as_ndarray(result)
@@ -253,7 +257,7 @@ class Converter:
         if is_tensor:
             stored = self._assembly.constant(converted)
             return Held.on_host(stored.view(spec.shape, dense_strides(spec.shape, order)))
-        box = Box(converted)
+        box = self._assembly.externals.box(converted)
         self._origins[box] = origin, path
         return Held(box, to, spec)
 

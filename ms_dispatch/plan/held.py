@@ -36,7 +36,7 @@ class Held:
     @property
     def is_constant(self) -> bool:
         operand = self.operand
-        return operand.is_constant if isinstance(operand, Tensor) else operand.content is not None
+        return operand.is_constant if isinstance(operand, Tensor) else operand.constant is not None
 
     def has_layout(self, layout: str) -> bool:
         if layout in (ANY, "strided"):

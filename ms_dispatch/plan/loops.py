@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -29,24 +28,21 @@ from ms_dispatch.graph.limits import checked
 from ms_dispatch.operators.control import Stacking
 from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.operators.rules import ints
+from ms_dispatch.plan.control_flow import ModelSpecializer, SubgraphPlanner
+from ms_dispatch.plan.lower import Emitter
 from ms_dispatch.plan.shape_values import spec_of_dims
 from ms_dispatch.plan.stretch import Stretch
 from ms_dispatch.plan.subgraphs import (
     Body,
     ControlKernel,
-    Emitter,
     plain,
     require_single,
     type_body,
 )
 from ms_dispatch.program import Box, NativeCall, Operand, Task, Tensor
 from ms_dispatch.program.inputs import NeedsRealInputs
-from ms_dispatch.program.tasks import Append, Call, Label
+from ms_dispatch.program.tasks import Append, Label
 from ms_dispatch.records import record
-
-if TYPE_CHECKING:
-    from ms_dispatch.plan.control_flow import ModelSpecializer
-    from ms_dispatch.plan.planner import Planner
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
 
@@ -131,14 +127,14 @@ class _LoopKernel(ControlKernel):
 
     name = "loop"
 
-    def __init__(self, planner: Planner, loop: _Loop) -> None:
+    def __init__(self, planner: SubgraphPlanner, loop: _Loop) -> None:
         super().__init__(planner)
         self.loop = loop
 
     def lower(
         self, task: Lowering, limit: Operand, condition: Operand, *others: Operand
     ) -> tuple[Operand, ...]:
-        emit, count = Emitter(self.planner, task), len(self.loop.initial)
+        emit, count = Emitter(self.planner.snapshot, task), len(self.loop.initial)
         initial, captured = others[:count], others[count:]
         counter, going = task.allocate(_INT64, ()), task.allocate(_BOOL, ())
         carried = self.allocate_carried(task, initial)
@@ -150,7 +146,7 @@ class _LoopKernel(ControlKernel):
         head, body, end = Label("loop"), Label("trip"), Label("end_loop")
         start, goes_on = len(task.assembly.tasks), task.allocate(_BOOL, ())
         emit("label_set", "starts a trip", label=head)
-        task.call("next_trip", [counter, limit, going], [counter, goes_on])
+        emit("next_trip", "counts the trip", [counter, limit, going], [counter, goes_on])
         emit("label_switch", "makes the trip or leaves", [goes_on], labels=[end, body])
         emit("label_set", "starts the body", label=body)
         trip = counter.broadcast_to(self.loop.shape_of_input(0))
@@ -187,7 +183,7 @@ class _LoopKernel(ControlKernel):
 class _InlineLoop(_LoopKernel):
     """Scan outputs go to tables where the number of trips is known, and else to piles."""
 
-    def __init__(self, planner: Planner, loop: _Loop, body: Body) -> None:
+    def __init__(self, planner: SubgraphPlanner, loop: _Loop, body: Body) -> None:
         super().__init__(planner, loop)
         self._body = body
         self._items = [spec for spec in body.specs[1 + len(loop.initial) :] if spec]
@@ -228,7 +224,7 @@ class _InlineLoop(_LoopKernel):
         carried: Sequence[Operand],
         captured: Sequence[Operand],
     ) -> None:
-        outputs = emit.inline(self._body, [trip, None, *carried, *captured])
+        outputs = self.inline(emit, self._body, [trip, None, *carried, *captured])
         results = [emit.dense(output) for output in outputs]
         updated = 1 + len(carried)
         for position, item in enumerate(results[updated:]):
@@ -287,7 +283,7 @@ class _CallingLoop(_LoopKernel):
 
     def before(self, emit: Emitter) -> None:
         for items in self._lists:
-            emit.task.python(list, [], [items])
+            emit("scan_list", "starts a scan output", [], [items], step="new_list")
 
     def make_trip(
         self,
@@ -297,36 +293,33 @@ class _CallingLoop(_LoopKernel):
         carried: Sequence[Operand],
         captured: Sequence[Operand],
     ) -> None:
-        task, items = emit.task, [Box() for _ in self._lists]
-        task.note("the body is a Program of its own, as its shapes depend on the trip")
-        call = Call(functools.partial(self.planner.plan_stretch, self._stretch))
+        items = [Box() for _ in self._lists]
+        reason = "the body is a Program of its own, as its shapes depend on the trip"
+        plan = functools.partial(self.planner.plan_stretch, self._stretch)
+        index = emit.task.assembly.externals.continuation(plan)
         inputs = (trip, *carried, *map(emit.dense, captured))
-        task.emit(Task(call, inputs, (going, *carried, *items), task.provenance))
+        emit("call", reason, inputs, (going, *carried, *items), continuation=index)
         for collected, item in zip(self._lists, items, strict=True):
-            task.python(list.append, [collected, item], [])
+            emit("scan_list", "appends to a scan output", [collected, item], step="append_item")
 
     def after(self, emit: Emitter) -> list[Operand]:
         boxes: list[Operand] = []
-        for items, stacking, (empty, shape) in zip(
+        for items, stacking, (dtype, shape) in zip(
             self._lists, self.loop.stackings, self._empties, strict=True
         ):
             boxes.append(Box())
-            stack = functools.partial(_stack, stacking, empty)
-            sizes = emit.task.assembly.known(shape)
-            emit.task.python(stack, [items, sizes], [boxes[-1]])
+            inputs = [items, emit.task.assembly.known(shape)]
+            how = {"step": "stack_items", "dtype": dtype, **stacking._asdict()}
+            emit("scan_list", "gathers a scan output", inputs, boxes[-1:], **how)
         return boxes
 
 
-def _without_items(declared: Declaration | None, typed: Spec | None) -> tuple[Any, Spec]:
+def _without_items(declared: Declaration | None, typed: Spec | None) -> tuple[str, Spec]:
     """The dtype of a scan output's items and their shape as a value, for when there are none."""
     declared = declared or Declaration()
     dims = typed.shape if typed else [d if isinstance(d, int) else 0 for d in declared.shape or ()]
     dtype = typed.dtype if typed else declared.dtype or np.dtype(np.float32)
-    return dtype, spec_of_dims(np.array(dims, object), _INT64)
-
-
-def _stack(stacking: Stacking, dtype: Any, items: list[Any], item_shape: Any) -> Any:
-    return stacking.stack(items, Spec(dtype, item_shape))
+    return str(dtype), spec_of_dims(np.array(dims, object), _INT64)
 
 
 def _with_copies_hoisted(tasks: Sequence[Task]) -> list[Task]:

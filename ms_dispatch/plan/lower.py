@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ms_dispatch import native
 from ms_dispatch.dispatch import KernelEntry, Place, ranking
 from ms_dispatch.dispatch.locks import cached_property
@@ -19,7 +21,9 @@ from ms_dispatch.operators.rules import as_tuple, errors_naming
 from ms_dispatch.plan import callbacks
 from ms_dispatch.plan.held import HOST, Held, layout_for, order_of
 from ms_dispatch.plan.snapshot import Snapshot
-from ms_dispatch.program import Box, Deferred, Operand, Program, Provenance, Task, Tensor
+from ms_dispatch.program import Box, Operand, Provenance, Tensor
+from ms_dispatch.runtime.externals import PlanFunction
+from ms_dispatch.runtime.kernel import TaskMaker
 
 if TYPE_CHECKING:
     from ms_dispatch.plan.convert import Converter
@@ -61,7 +65,7 @@ class Lowerer:
             return self._converter.convert(value, held, wanted, self._reader).operand
         spec, operand = value.spec, self.operands.get(value)
         if spec is not None and constant_of(spec) is not None and not is_numeric(spec.dtype):
-            return Box(spec.value)
+            return self.assembly.externals.box(spec.value)
         if spec is not None and (operand is None or constant_of(spec) is not None):
             operand = self.operands[value] = self.assembly.known(spec) or self.operands[value]
         elif isinstance(operand, Tensor) and spec is not None and items_of(spec) is not None:
@@ -140,7 +144,11 @@ class Lowerer:
         return self._converter.convert(value, held, wanted, self._reader)
 
     def _result_place(
-        self, kernel: KernelEntry, position: int, spec: Spec | None, changed: Mapping[Any, str]
+        self,
+        kernel: KernelEntry,
+        position: int,
+        spec: Spec | None,
+        changed: Mapping[np.dtype[Any], str],
     ) -> Place:
         """By default a result has its kernel's target and layout, and its data's precision."""
         place = kernel.outputs.get(position, kernel.place._replace(precision=ANY))
@@ -176,7 +184,7 @@ class Lowerer:
         callbacks.lower_callback(task, inputs, outputs, packed)
         return outputs
 
-    def _observe(self, node: Node, observer: Callable[[Node, str, Any], None]) -> None:
+    def _observe(self, node: Node, observer: Callable[[Node, str, object], None]) -> None:
         for value in node.writes():
             if value.name:
                 task = self.helper("Observe", "shows a result to msd.compare", node.names)
@@ -198,13 +206,27 @@ class Lowerer:
             results.append(operand if isinstance(operand, Box) else task.hand_over(operand))
         return results
 
-    def defer(
-        self, values: Sequence[Value], plan: Callable[[Sequence[Any]], Program], cause: Node
-    ) -> None:
+    def defer(self, values: Sequence[Value], plan: PlanFunction, cause: Node) -> None:
         """Ends the Program with a task that plans the rest from these values."""
-        task = self.helper("Deferred", f"{cause} is planned from run-time values", cause.names)
-        task.provenance = replace(task.provenance, kernel="deferred")
-        inputs: list[Operand] = []
-        for operand in map(self.operand, values):
-            inputs.append(task.dense(operand) if isinstance(operand, Tensor) else operand)
-        task.emit(Task(Deferred(plan), tuple(inputs), (), task.provenance))
+        reason = f"{cause} is planned from run-time values"
+        emit = Emitter(self.snapshot, self.helper("Deferred", reason, cause.names))
+        inputs = [emit.dense(self.operand(value)) for value in values]
+        emit("deferred", reason, inputs, continuation=self.assembly.externals.continuation(plan))
+
+
+class Emitter:
+    """Emits the runtime kernels of one node."""
+
+    def __init__(self, snapshot: Snapshot, task: Lowering) -> None:
+        self.task, externals = task, task.assembly.externals
+        self._make = TaskMaker(snapshot.runtime_kernels, externals, task.node.op, task.node.names)
+
+    def __call__(
+        self, kernel: str, reason: str, /, *operands: Sequence[Operand], **attributes: object
+    ) -> None:
+        """Emits a runtime kernel, given its inputs and its outputs."""
+        for made in self._make(kernel, reason, *operands, **attributes):
+            self.task.emit(made)
+
+    def dense(self, operand: Operand, order: Sequence[int] | None = None) -> Operand:
+        return self.task.dense(operand, order) if isinstance(operand, Tensor) else operand

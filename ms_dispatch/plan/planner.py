@@ -6,7 +6,6 @@ import collections
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -22,9 +21,9 @@ from ms_dispatch.plan.pick import Picker
 from ms_dispatch.plan.snapshot import Snapshot
 from ms_dispatch.plan.specialize import Specializer
 from ms_dispatch.plan.stretch import Stretch, remainder
-from ms_dispatch.program import Box, Deferred, Program, Tensor
+from ms_dispatch.program import Box, Call, Deferred, Tensor
 from ms_dispatch.program.inputs import Inputs, NeedsRealInputs
-from ms_dispatch.program.tasks import Call
+from ms_dispatch.runtime import Plan
 from ms_dispatch.runtime.kernel import TaskMaker
 from ms_dispatch.runtime.threads import MOST_THREADS
 
@@ -69,23 +68,23 @@ class Planner:
                 f"the model uses ops that are not supported: {_listing(unknown)}"
             )
 
-    def plan(self, arguments: Sequence[Any]) -> Program:
+    def plan(self, arguments: Sequence[object]) -> Plan:
         """A Program for these inputs, and for all others that pass its guards."""
         return self.plan_stretch(self._whole, arguments)
 
-    def draft(self) -> Program | None:
+    def draft(self) -> Plan | None:
         """A Program for made-up inputs, or None where it takes real ones.
 
         Raises UnsupportedError for nodes that no kernel in scope can run.
         """
-        program = self._plan_declared()
+        plan = self._plan_declared()
         if self.is_strict:
-            if program is not None:
-                _draft_continuations(program)
+            if plan is not None:
+                _draft_continuations(plan)
             self._refuse(self._certain_fallbacks())
-        return program
+        return plan
 
-    def _plan_declared(self) -> Program | None:
+    def _plan_declared(self) -> Plan | None:
         arguments = []
         for value in self.graph.inputs:
             declared = value.declared
@@ -100,8 +99,8 @@ class Planner:
 
     @collector_paused()
     def plan_stretch(
-        self, stretch: Stretch, arguments: Sequence[Any], inputs: Inputs | None = None
-    ) -> Program:
+        self, stretch: Stretch, arguments: Sequence[object], inputs: Inputs | None = None
+    ) -> Plan:
         inputs = inputs or Inputs()
         specializer = control_flow.ModelSpecializer(self, inputs, stretch.graph)
         specializer.typed.update(stretch.constants)
@@ -116,7 +115,7 @@ class Planner:
 
     def finish(
         self, specializer: Specializer, parameters: Sequence[Value], outputs: Sequence[Value]
-    ) -> Program:
+    ) -> Plan:
         """The Program of a typed graph whose inputs are `parameters`."""
         rest = remainder(specializer, outputs)
         wanted = [specializer.lookup(value) for value in (rest.graph.inputs if rest else outputs)]
@@ -136,11 +135,23 @@ class Planner:
             branches.defer_branches(self, lowerer, rest, condition, editor.outputs)
         return self._assembled(lowerer.assembly, ())
 
-    def _assembled(self, assembly: Assembly, outputs: Sequence[Tensor | Box]) -> Program:
+    def specialize_control(
+        self, specializer: control_flow.ModelSpecializer, node: Node
+    ) -> Sequence[Value]:
+        """Types an If, a Loop or a Scan. Most models have none, so their modules load late."""
+        if node.op == "If":
+            from ms_dispatch.plan.branches import specialize
+        elif node.op == "Loop":
+            from ms_dispatch.plan.loops import specialize
+        else:
+            from ms_dispatch.plan.scans import specialize
+        return specialize(specializer, node)
+
+    def _assembled(self, assembly: Assembly, outputs: Sequence[Tensor | Box]) -> Plan:
         if self.streams > 1:
             from ms_dispatch.plan.streams import parallelize
 
-            make = TaskMaker(self.runtime_kernels, "Stream")
+            make = TaskMaker(self.runtime_kernels, assembly.externals, "Stream")
             assembly.tasks = parallelize(assembly.tasks, self.streams, make)
         return assembly.finish(outputs)
 
@@ -178,7 +189,7 @@ class Planner:
             raise UnsupportedError(f"no kernel in the scope ({scope}) runs {_listing(nodes)}")
 
 
-def _plan_made_up(plan: Callable[..., Program], like: Sequence[Spec | Tensor]) -> Program | None:
+def _plan_made_up(plan: Callable[..., Plan], like: Sequence[Spec | Tensor]) -> Plan | None:
     try:
         arguments = [np.broadcast_to(np.zeros((), x.dtype), [*map(hint, x.shape)]) for x in like]
     except ValueError:
@@ -189,14 +200,15 @@ def _plan_made_up(plan: Callable[..., Program], like: Sequence[Spec | Tensor]) -
         return None
 
 
-def _draft_continuations(program: Program) -> None:
+def _draft_continuations(first: Plan) -> None:
     """Plans what deferred and calling tasks lead to, so that a refusal comes before any run."""
-    programs = [program]
-    for each in itertools.islice(programs, _MOST_DRAFTS):
-        for task in each.tasks:
+    plans = [first]
+    for program, externals in itertools.islice(plans, _MOST_DRAFTS):
+        for task in program.tasks:
             tensors = [operand for operand in task.inputs if isinstance(operand, Tensor)]
             if isinstance(task.action, Deferred | Call) and len(tensors) == len(task.inputs):
-                programs += filter(None, [_plan_made_up(task.action.plan, tensors)])
+                plan = externals.continuations[task.action.continuation]
+                plans += filter(None, [_plan_made_up(plan, tensors)])
 
 
 def _listing(nodes: Sequence[Node]) -> str:

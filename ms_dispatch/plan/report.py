@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ms_dispatch import runtime
-from ms_dispatch.program import Deferred, Program, Provenance, Task
-from ms_dispatch.program.tasks import Call
+from ms_dispatch.program import Call, Deferred, Program, Provenance, Task
 from ms_dispatch.records import record
 
 _MOST_NODES_SHOWN, _LONGEST_NAME = 3, 32
@@ -22,7 +21,7 @@ class Report:
     @property
     def fallbacks(self) -> tuple[str, ...]:
         """The nodes that run on their NumPy reference."""
-        slow = (task for task in self.tasks if task.place.target == "reference")
+        slow = (task for task in self.tasks if task.place and task.place.target == "reference")
         return tuple(dict.fromkeys(name for task in slow for name in task.nodes))
 
     def __str__(self) -> str:
@@ -54,19 +53,23 @@ def abridged(names: Sequence[str]) -> str:
     return ", ".join(shown) + more
 
 
-def latest_tasks(function: runtime.Function | None) -> Iterator[tuple[Program, Task]]:
+def latest_tasks(function: runtime.Function) -> Iterator[tuple[Program, Task]]:
     """The tasks of the Program that ran last, and of those that it went on to, in order."""
     # Deferred tasks may lead to one another more deeply than Python recurses.
     waiting = _own_tasks(function)
     while waiting:
-        owner, program, task = waiting.pop()
+        continuations, program, task = waiting.pop()
         yield program, task
         if isinstance(task.action, Deferred | Call):
-            waiting += _own_tasks(owner.continuation(task.action))
+            waiting += _own_tasks(continuations[task.action.continuation])
 
 
-def _own_tasks(function: runtime.Function | None) -> list[tuple[runtime.Function, Program, Task]]:
+def _own_tasks(
+    function: runtime.Function,
+) -> list[tuple[Sequence[runtime.Function], Program, Task]]:
     """Those of the Program that ran last, from its end to its start."""
-    if function is None:
-        return []
-    return [(function, each, task) for each in function.programs[:1] for task in each.tasks[::-1]]
+    return [
+        (continuations, program, task)
+        for (program, _), continuations in function.linked[:1]
+        for task in program.tasks[::-1]
+    ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +11,7 @@ from ms_dispatch.errors import ModelError, ShapeError
 from ms_dispatch.graph import Form, Graph, Node, Value, constant_spec, hint
 from ms_dispatch.operators.control import Stacking, per_scanned
 from ms_dispatch.operators.rules import normalize_axis
-
-if TYPE_CHECKING:
-    from ms_dispatch.plan.control_flow import ModelSpecializer
+from ms_dispatch.plan.control_flow import ModelSpecializer
 
 _BEFORE_THE_START = np.iinfo(np.int64).min
 

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
 
 from ms_dispatch.dispatch import Place
 from ms_dispatch.errors import InputError, KernelError, ShapeError
 from ms_dispatch.graph import Choice, Graph, Node, Spec, Value
 from ms_dispatch.graph.dtypes import is_numeric
-from ms_dispatch.operators.lowering import Lowering
-from ms_dispatch.plan.lower import Lowerer
+from ms_dispatch.plan.control_flow import ModelSpecializer, SubgraphPlanner
+from ms_dispatch.plan.lower import Emitter, Lowerer
 from ms_dispatch.program import Box, Operand, Tensor
 from ms_dispatch.records import record
-from ms_dispatch.runtime.kernel import TaskMaker
-
-if TYPE_CHECKING:
-    from ms_dispatch.plan.control_flow import ModelSpecializer
-    from ms_dispatch.plan.planner import Planner
 
 
 @record
@@ -63,7 +59,7 @@ def type_body(outer: ModelSpecializer, graph: Graph, inputs: Sequence[Value] = (
     return Body(parameters, captured, editor.nodes, editor.outputs, unforeseen)
 
 
-def require_single(spec: Spec | None, dtype: Any, role: str) -> None:
+def require_single(spec: Spec | None, dtype: np.dtype[Any], role: str) -> None:
     """Checks a condition or a trip count."""
     if spec is None or spec.dtype != dtype or any(dim != 1 for dim in spec.shape):
         raise ShapeError(f"its {role} must be a single {dtype}, not {spec or 'a Python object'}")
@@ -74,7 +70,7 @@ class ControlKernel:
 
     name: str
 
-    def __init__(self, planner: Planner) -> None:
+    def __init__(self, planner: SubgraphPlanner) -> None:
         self.planner = planner
 
     def __call__(self) -> None:
@@ -97,35 +93,15 @@ class ControlKernel:
                 specializer.unforeseen.discard(result)
         return results
 
-
-class Emitter:
-    """Emits the tasks of one control-flow node."""
-
-    def __init__(self, planner: Planner, task: Lowering) -> None:
-        self.task = task
-        self._snapshot = planner.snapshot
-        self._make = TaskMaker(planner.runtime_kernels, task.node.op, task.node.names)
-
-    def __call__(self, kernel: str, reason: str, /, *operands: Any, **attributes: Any) -> None:
-        """Emits a runtime kernel, given its inputs and its outputs."""
-        for made in self._make(kernel, reason, *operands, **attributes):
-            self.task.emit(made)
-
-    def inline(self, body: Body, arguments: Sequence[Any]) -> list[Tensor | Box]:
+    def inline(self, emit: Emitter, body: Body, arguments: Sequence[Operand]) -> list[Tensor | Box]:
         """Emits a body's tasks, and gives its outputs. An ill-formed one fails when it runs."""
-        lowerer = Lowerer(self.task.assembly, self._snapshot)
-        lowerer.operands.update(zip(body.parameters, arguments, strict=True))
+        lowerer = Lowerer(emit.task.assembly, self.planner.snapshot)
+        given = zip(body.parameters, arguments, strict=True)
+        lowerer.operands.update((value, operand) for value, operand in given if operand)
         try:
             lowerer.lower_all(body.nodes)
         except (InputError, KernelError) as error:
-            outputs = [self.task.allocate(s.dtype, s.shape) if s else Box() for s in body.specs]
-            self.task.python(functools.partial(_fail, type(error), str(error)), [], outputs)
+            outputs = [emit.task.allocate(s.dtype, s.shape) if s else Box() for s in body.specs]
+            emit("fail", "stands for a subgraph that cannot run", [], outputs, error=error)
             return outputs
         return [lowerer.operand(output) for output in body.outputs]
-
-    def dense(self, operand: Operand, order: Sequence[int] | None = None) -> Operand:
-        return self.task.dense(operand, order) if isinstance(operand, Tensor) else operand
-
-
-def _fail(kind: type[Exception], message: str) -> None:
-    raise kind(message)

@@ -3,6 +3,7 @@
 from ms_dispatch.program.kernels import KernelRef, Provider
 from ms_dispatch.program.tasks import (
     Binding,
+    Call,
     Deferred,
     NativeCall,
     Program,
@@ -16,6 +17,7 @@ from ms_dispatch.program.tensors import (
     Home,
     Operand,
     Tensor,
+    WeightKey,
     dense_strides,
     merge_axes,
 )
@@ -24,6 +26,7 @@ __all__ = [
     "Binding",
     "Box",
     "Buffer",
+    "Call",
     "Deferred",
     "Home",
     "KernelRef",
@@ -35,6 +38,7 @@ __all__ = [
     "PythonCall",
     "Task",
     "Tensor",
+    "WeightKey",
     "dense_strides",
     "merge_axes",
 ]

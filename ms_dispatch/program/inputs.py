@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from ms_dispatch.program.tensors import Box, Buffer, Home, Tensor, dense_strides
 MOST_REVEALED = 256
 
 
-def is_numeric_array(argument: object) -> bool:
+def is_numeric_array(argument: object) -> TypeGuard[np.ndarray[Any, Any]]:
     return isinstance(argument, np.ndarray) and is_numeric(argument.dtype)
 
 
@@ -39,7 +39,7 @@ class Inputs:
         self._hidden: dict[int, tuple[Spec, int, np.ndarray[Any, Any]]] = {}
 
     def add(
-        self, argument: Any, name: str = "", declared: Sequence[int | str | None] | None = None
+        self, argument: object, name: str = "", declared: Sequence[int | str | None] | None = None
     ) -> Spec | None:
         """Appends an input and returns its spec, or None for anything but a numeric array.
 

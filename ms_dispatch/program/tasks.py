@@ -1,11 +1,15 @@
-"""A Program: a list of tasks over buffers, valid wherever its guards hold."""
+"""A Program: a list of tasks over buffers, valid wherever its guards hold.
+
+It is all numbers and names. Kernels, weights, Python objects and continuations lie outside it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import field
 from typing import Any
 
+from ms_dispatch.dispatch import Place
 from ms_dispatch.graph import Dim, Guard, Symbol
 from ms_dispatch.program.kernels import KernelRef
 from ms_dispatch.program.tensors import Box, Buffer, Operand, Tensor
@@ -29,31 +33,32 @@ class NativeCall:
 
 @record(eq=False)
 class PythonCall:
-    """Runs `function(*inputs, **attributes)` on read-only views of its tensors.
+    """Runs `kernel(*inputs, **attributes)` on read-only views of its tensors.
 
     A result for a Tensor is checked and copied there, one for a Box is kept as it is, and
     results beyond the task's outputs are dropped.
     """
 
-    function: Callable[..., Any]
-    attributes: Mapping[str, Any] = field(default_factory=dict)
+    kernel: KernelRef
+    attributes: Mapping[str, object] = field(default_factory=dict)
 
 
 @record(eq=False)
 class Deferred:
     """Ends the Program: what follows is planned from the real values of the task's inputs.
 
-    The outputs of the Program that `plan` gives for them are the outputs of the run.
+    Programs lie under `continuation` by their guards. The one that serves those values gives the
+    outputs of the run.
     """
 
-    plan: Callable[[Sequence[Any]], Program]
+    continuation: int
 
 
 @record(eq=False)
 class Call:
-    """Runs the Program that `plan` gives for the task's inputs, and takes its outputs."""
+    """Runs the Program under `continuation` that serves the task's inputs, for its outputs."""
 
-    plan: Callable[[Sequence[Any]], Program]
+    continuation: int
 
 
 @record(eq=False)
@@ -149,7 +154,7 @@ class Provenance:
 
     #: The name of the registered kernel that made the task, and its Place.
     kernel: str
-    place: Any
+    place: Place | None
     #: The op that the task computes, and the model's names for the nodes that it stands for.
     op: str
     nodes: tuple[str, ...]

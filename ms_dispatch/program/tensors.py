@@ -6,7 +6,7 @@ import enum
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
@@ -23,14 +23,27 @@ class Home(enum.Enum):
     CONSTANT = "constant"
 
 
+class WeightKey(NamedTuple):
+    """Names an array in a weight store."""
+
+    #: The number of the constant that it was made from.
+    source: int
+    #: The steps that made it, with slashes between; none for the constant as it came.
+    layout: str = ""
+    #: Which of the last step's arrays it is, where that gives several: codes and scales, say.
+    part: str = ""
+
+
 @record(eq=False, frozen=False)
 class Buffer:
     """A run of `size` bytes."""
 
     home: Home
     size: Dim
-    #: A constant buffer's contents, C-contiguous.
+    #: A constant buffer's contents, C-contiguous, while nodes are lowered.
     constant: Constant | None = None
+    #: Where those are kept. A finished Program has only this.
+    weight: WeightKey | None = None
     #: An arena buffer starts at the highest end among these, rounded up to the alignment.
     below: tuple[Buffer, ...] = ()
     #: An arena buffer that takes over this one's memory, and so starts where it does.
@@ -146,8 +159,8 @@ class Tensor:
 class Box:
     """A slot for a Python object: a sequence, a map, strings, or an array of unforeseen shape."""
 
-    #: What the slot holds from the start, for a constant.
-    content: object = None
+    #: For a constant, the number of the object that the slot holds from the start.
+    constant: int | None = None
 
 
 #: What a task reads or writes. None stands for an optional argument that was left out.

@@ -9,6 +9,8 @@ from ms_dispatch.lazy import lazy_exports
 from ms_dispatch.native._native import NamedCall as NamedCall
 from ms_dispatch.native._native import RunControl as RunControl
 from ms_dispatch.runtime import builtin as _builtin  # noqa: F401
+from ms_dispatch.runtime.externals import Externals as Externals
+from ms_dispatch.runtime.externals import Plan as Plan
 from ms_dispatch.runtime.function import Function as Function
 from ms_dispatch.runtime.kernel import RuntimeKernel, RuntimeNode, create, kernels, register
 from ms_dispatch.runtime.reporter import OutOfMemory as OutOfMemory

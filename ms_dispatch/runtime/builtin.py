@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ms_dispatch import native
+from ms_dispatch import errors, native
 from ms_dispatch.graph import same
-from ms_dispatch.program import NativeCall, Operand, Task, Tensor, tasks
+from ms_dispatch.program import Box, NativeCall, Operand, Task, Tensor, tasks
 from ms_dispatch.runtime.kernel import RuntimeKernel, RuntimeNode, register, size_of
 
 
@@ -83,7 +83,7 @@ def _is_at(source: Operand, target: Operand) -> bool:
 def _spare_for(source: Operand, workspace: Tensor) -> Operand:
     if isinstance(source, Tensor):
         return replace(source, buffer=workspace.buffer, offset=0)
-    return source and replace(source, content=None)
+    return source and Box()
 
 
 @register("label_set")
@@ -108,6 +108,65 @@ class LabelSwitch(RuntimeKernel):
 
     def tasks(self) -> list[Task]:
         return [self.task(tasks.Switch(tuple(self.node.attributes["labels"])), self.node.inputs)]
+
+
+@register("next_trip")
+class NextTrip(RuntimeKernel):
+    """Adds 1 to a loop's counter, and tells whether that trip is made.
+
+    Its inputs are the counter, the limit or None, and the condition. Its outputs are the counter
+    and a bool.
+    """
+
+    def tasks(self) -> list[Task]:
+        return [self.task(_native("next_trip"), self.node.inputs, self.node.outputs)]
+
+
+@register("call")
+class CallBody(RuntimeKernel):
+    """Runs a Program under the attribute `continuation` on its inputs, for its outputs."""
+
+    def tasks(self) -> list[Task]:
+        call = tasks.Call(self.node.attributes["continuation"])
+        return [self.task(call, self.node.inputs, self.node.outputs)]
+
+
+@register("deferred")
+class Defer(RuntimeKernel):
+    """Leaves the rest of the run to a Program under the attribute `continuation`."""
+
+    def tasks(self) -> list[Task]:
+        return [self.task(tasks.Deferred(self.node.attributes["continuation"]), self.node.inputs)]
+
+
+@register("scan_list")
+class ScanList(RuntimeKernel):
+    """Gathers a scan output of a called body, as the attribute `step` says.
+
+    That is "new_list", "append_item" or "stack_items"; the last takes the other attributes.
+    """
+
+    def tasks(self) -> list[Task]:
+        from ms_dispatch.runtime.python_kernels import call_of
+
+        attributes = dict(self.node.attributes)
+        call = call_of(attributes.pop("step"), **attributes)
+        return [self.task(call, self.node.inputs, self.node.outputs)]
+
+
+@register("fail")
+class Fail(RuntimeKernel):
+    """Stands for an ill-formed branch or body, and raises the attribute `error` if it has one."""
+
+    def tasks(self) -> list[Task]:
+        from ms_dispatch.runtime.python_kernels import call_of
+
+        error = self.node.attributes.get("error")
+        if error is None:
+            return [self.task(_native("refuse_branch"))]
+        kind = next(each for each in type(error).__mro__ if each.__module__ == errors.__name__)
+        call = call_of("fail", error=kind.__name__, message=str(error))
+        return [self.task(call, (), self.node.outputs)]
 
 
 @register("stream_active")

@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from ms_dispatch import native
 from ms_dispatch.errors import DispatchError, UnsupportedError
 from ms_dispatch.program import KernelRef, NativeCall, Provider, PythonCall
+from ms_dispatch.runtime.externals import Externals
 from ms_dispatch.runtime.image import AttributeRow
 
 # MsdAttributeKind.
 _INTS, _FLOATS, _STRING = range(3)
 
 
-def kernel_address(kernel: KernelRef) -> int:
+def kernel_address(kernel: KernelRef, externals: Externals) -> int:
     """The address of the kernel's MsdKernel, which lives as long as the process."""
     if not native.cpu_features().issuperset(kernel.cpu_features):
         needed = " with ".join(kernel.cpu_features)
         raise DispatchError(f"the kernel {kernel.name} needs {needed}, which is not available here")
     if kernel.provider is Provider.BUILT_IN:
         return native.builtin_address(kernel)
+    if kernel in externals.addresses:
+        return externals.addresses[kernel]
     if kernel.provider is Provider.PLUGIN:
         library = native.load_library(kernel.library)
     elif kernel.provider is Provider.COMPILED:
@@ -38,9 +40,15 @@ def kernel_address(kernel: KernelRef) -> int:
     raise DispatchError(f"the library {kernel.library} has no kernel {kernel.name}")
 
 
-def python_callee(call: PythonCall) -> Callable[..., Any]:
+def python_callee(call: PythonCall, externals: Externals) -> Callable[..., object]:
     """A callable that takes nothing but the task's inputs."""
-    return functools.partial(call.function, **call.attributes) if call.attributes else call.function
+    if call.kernel in externals.functions:
+        function = externals.functions[call.kernel]
+    else:
+        from ms_dispatch.runtime.python_kernels import FUNCTIONS
+
+        function = FUNCTIONS[call.kernel]
+    return functools.partial(function, **call.attributes) if call.attributes else function
 
 
 def attribute_rows(call: NativeCall) -> list[AttributeRow]:
@@ -49,7 +57,7 @@ def attribute_rows(call: NativeCall) -> list[AttributeRow]:
     return [_attribute_row(call, name, value) for name, value in present.items()]
 
 
-def _attribute_row(call: NativeCall, name: str, value: Any) -> AttributeRow:
+def _attribute_row(call: NativeCall, name: str, value: object) -> AttributeRow:
     if isinstance(value, (str, bytes)):
         text = value.encode() if isinstance(value, str) else value
         return AttributeRow(name, _STRING, len(text), np.frombuffer(text + b"\0", np.uint8))

@@ -7,17 +7,17 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from ms_dispatch.dispatch.locks import ForkSafeLock
 from ms_dispatch.errors import InputError
 from ms_dispatch.native import _native
-from ms_dispatch.program import Deferred, Program
-from ms_dispatch.program.tasks import Call
-from ms_dispatch.runtime.linker import Plan, link
+from ms_dispatch.program import Call, Program
+from ms_dispatch.runtime.externals import Externals, Plan, PlanFunction
+from ms_dispatch.runtime.linker import link
 from ms_dispatch.runtime.threads import MOST_THREADS, default_threads
 
-Rewrite = Callable[[Program], Program]
+#: Gives a changed Program, and adds to the externals any Python functions that it brings in.
+Rewrite = Callable[[Program, Externals], Program]
 
 _native.set_main_thread(threading.main_thread().ident or 0)
 os.register_at_fork(after_in_child=lambda: _native.set_main_thread(threading.get_ident()))
@@ -32,7 +32,7 @@ class Function(_native.Function):
     outside its buffers.
     """
 
-    def __init__(self, plan: Plan, threads: int = 0, *, guard_bytes: bool = False) -> None:
+    def __init__(self, plan: PlanFunction, threads: int = 0, *, guard_bytes: bool = False) -> None:
         if threads < 0:
             raise InputError(f"the number of threads is {threads}; it must be 0 or more")
         self.plan = plan
@@ -42,23 +42,26 @@ class Function(_native.Function):
         self._variants: dict[Hashable, Function] = {}
 
     @property
+    def linked(self) -> list[tuple[Plan, Sequence[Function]]]:
+        """The cached plans, the most recently used first, each with its continuations."""
+        return [(each.image.plan, each.image.continuations) for each in self._executables]
+
+    @property
     def programs(self) -> tuple[Program, ...]:
-        """The cached Programs, the most recently used first."""
-        return tuple(executable.image.program for executable in self._executables)
+        return tuple(plan.program for plan, _ in self.linked)
 
-    def add(self, program: Program) -> None:
-        """Caches a Program that was planned ahead of its first call."""
-        self._load(program)
+    def add(self, plan: Plan, continuations: Sequence[Function] = ()) -> _native.Executable:
+        """Links and caches a plan. Unless they are given, its continuations start empty."""
+        continuations = continuations or [*map(self.nest, plan.externals.continuations)]
+        executable = _native.Executable(link(plan, continuations, self.threads, self.guard_bytes))
+        self._insert(executable)
+        return executable
 
-    def continuation(self, action: Deferred | Call) -> Function | None:
-        """The Function behind a deferred or calling task of a cached Program."""
-        for executable in self._executables:
-            image = executable.image
-            for task, step in zip(image.program.tasks, image.steps, strict=True):
-                if task.action is action:
-                    nested: Function = step.subject
-                    return nested
-        return None
+    def nest(self, plan: PlanFunction) -> Function:
+        """Another Function with this one's settings, which never plans while this one does."""
+        nested = Function(plan, self.threads, guard_bytes=self.guard_bytes)
+        nested._planning = self._planning
+        return nested
 
     def variant(self, key: Hashable, rewrite: Rewrite, *, calls_too: bool) -> Function:
         """A Function that runs this one's Programs as `rewrite` changes them, without replanning.
@@ -66,35 +69,24 @@ class Function(_native.Function):
         The rewrite also reaches what deferred tasks lead to, and with `calls_too` what calling
         tasks do. Asking again with the same key gives the same Function.
         """
-        followed = (Deferred, Call) if calls_too else (Deferred,)
-        plan = functools.partial(self._rewritten, rewrite, followed)
-        return self._variants.setdefault(key, self._nest(plan))
+        plan = functools.partial(self._rewritten, rewrite, rewrite if calls_too else None)
+        return self._variants.setdefault(key, self.nest(plan))
 
     def _rewritten(
-        self,
-        rewrite: Rewrite,
-        followed: tuple[type[Deferred | Call], ...],
-        arguments: Sequence[Any],
-    ) -> Program:
+        self, rewrite: Rewrite | None, of_calls: Rewrite | None, arguments: Sequence[object]
+    ) -> Plan:
         image = self._miss(arguments).image
-        tasks = list(image.program.tasks)
-        for index, (task, step) in enumerate(zip(tasks, image.steps, strict=True)):
-            if isinstance(task.action, followed):
-                plan = functools.partial(step.subject._rewritten, rewrite, followed)
-                tasks[index] = replace(task, action=type(task.action)(plan))
-        return rewrite(replace(image.program, tasks=tasks))
+        program, externals = image.plan
+        called = {x.action.continuation for x in program.tasks if isinstance(x.action, Call)}
+        continuations = [
+            functools.partial(each._rewritten, of_calls if index in called else rewrite, of_calls)
+            for index, each in enumerate(image.continuations)
+        ]
+        functions = dict(externals.functions)
+        externals = replace(externals, functions=functions, continuations=continuations)
+        return Plan(rewrite(program, externals) if rewrite else program, externals)
 
-    def _load(self, program: Program) -> _native.Executable:
-        executable = _native.Executable(link(program, self.threads, self.guard_bytes, self._nest))
-        self._insert(executable)
-        return executable
-
-    def _nest(self, plan: Plan) -> Function:
-        nested = Function(plan, self.threads, guard_bytes=self.guard_bytes)
-        nested._planning = self._planning
-        return nested
-
-    def _miss(self, arguments: Sequence[Any]) -> _native.Executable:
+    def _miss(self, arguments: Sequence[object]) -> _native.Executable:
         with self._planning():
             # Another thread may have planned for the same arguments while this one waited.
-            return self._find(arguments) or self._load(self.plan(arguments))
+            return self._find(arguments) or self.add(self.plan(arguments))

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ms_dispatch.program import Program
+from ms_dispatch.native._native import Function
 from ms_dispatch.records import record
+from ms_dispatch.runtime.externals import Plan
 from ms_dispatch.runtime.reporter import Reporter
 
 NONE = -1
@@ -108,7 +109,7 @@ class StepRow(NamedTuple):
     targets: Sequence[int] = ()
     kernel_address: int = 0
     #: What the step calls or refers to. For a kernel, it gives the rows of its attributes.
-    subject: Any = None
+    subject: object = None
 
 
 class AttributeRow(NamedTuple):
@@ -122,7 +123,9 @@ class AttributeRow(NamedTuple):
 class Image:
     """The executor borrows the objects in these lists, so they must never change."""
 
-    program: Program
+    plan: Plan
+    #: The Function under each index that a deferred task or a body call holds.
+    continuations: Sequence[Function]
     reporter: Reporter
     parameters: list[ParameterRow]
     probes: list[ProbeRow]

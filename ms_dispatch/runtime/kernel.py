@@ -10,10 +10,11 @@ import numpy as np
 
 from ms_dispatch.dispatch import Place, Registry
 from ms_dispatch.errors import KernelError, RegistrationError
-from ms_dispatch.graph import Dim
-from ms_dispatch.program import Buffer, Home, Operand, Provenance, PythonCall, Task, Tensor
+from ms_dispatch.graph import Dim, same
+from ms_dispatch.program import Buffer, Home, Operand, Provenance, Task, Tensor
 from ms_dispatch.program.tasks import Action
 from ms_dispatch.records import record
+from ms_dispatch.runtime.externals import Externals
 
 kernels = Registry("runtime kernels", ("name",))
 
@@ -31,7 +32,8 @@ class RuntimeNode:
 class RuntimeKernel:
     """Turns a RuntimeNode into tasks. Sizes are in bytes and may be symbolic; a Box has size 0.
 
-    The planner calls `init`, fills `workspaces` with a tensor of bytes for each of
+    The planner calls `init`, and refuses a kernel that would read more than an input holds or
+    write other than its outputs' sizes. It fills `workspaces` with a tensor of bytes for each of
     `workspace_sizes`, and then asks for `tasks`.
     """
 
@@ -40,6 +42,7 @@ class RuntimeKernel:
     output_sizes: Sequence[Dim] = ()
     workspace_sizes: Sequence[Dim] = ()
     workspaces: Sequence[Tensor] = ()
+    _externals: Externals | None = None
 
     def init(self, node: RuntimeNode) -> None:
         self.node = node
@@ -52,7 +55,7 @@ class RuntimeKernel:
 
     def task(
         self,
-        action: Action | Callable[..., Any],
+        action: Action | Callable[..., object],
         inputs: Sequence[Operand] = (),
         outputs: Sequence[Operand] = (),
     ) -> Task:
@@ -61,7 +64,7 @@ class RuntimeKernel:
         What that returns is copied to `outputs`. The built-in kernels give native actions.
         """
         if callable(action):
-            action = PythonCall(action)
+            action = (self._externals or Externals()).python(action)
         return Task(action, tuple(inputs), tuple(outputs), self.node.provenance)
 
 
@@ -94,9 +97,10 @@ def create(name: str) -> RuntimeKernel:
 
 @record
 class TaskMaker:
-    """Makes tasks from the kernels of a registry, on behalf of one op."""
+    """Makes tasks from the kernels of a registry, on behalf of one op in one Program."""
 
     registry: Registry
+    externals: Externals
     op: str
     nodes: tuple[str, ...] = ()
 
@@ -107,13 +111,17 @@ class TaskMaker:
         inputs: Sequence[Operand] = (),
         outputs: Sequence[Operand] = (),
         /,
-        **attributes: Any,
+        **attributes: object,
     ) -> list[Task]:
         kernel = self.registry.create(name)
         source = self.registry.handles(name)[0].source
         provenance = Provenance(name, Place("cpu"), self.op, self.nodes, reason, source)
         kernel.node = RuntimeNode(tuple(inputs), tuple(outputs), attributes, provenance)
+        kernel._externals = self.externals
         kernel.init(kernel.node)
+        misfit = _misfit("input", kernel.input_sizes, inputs)
+        if misfit := misfit or _misfit("output", kernel.output_sizes, outputs):
+            raise KernelError(f"the runtime kernel {name} ({source}) declares {misfit}")
         kernel.workspaces = [
             Tensor(Buffer(Home.ARENA, size), np.dtype(np.uint8), (size,), (1,))
             for size in kernel.workspace_sizes
@@ -125,6 +133,16 @@ class TaskMaker:
                 f"of functions, not {tasks!r}"
             )
         return list(tasks)
+
+
+def _misfit(side: str, sizes: Sequence[Dim], operands: Sequence[Operand]) -> str | None:
+    """What is wrong with declared sizes. A kernel that declares none takes operands as they are."""
+    if len(sizes) not in (0, len(operands)):
+        return f"{len(sizes)} {side} sizes for {len(operands)} {side}s"
+    for position, (size, held) in enumerate(zip(sizes, map(size_of, operands), strict=False)):
+        if not (same(size, held) or (0 <= size <= held if side == "input" else size == held)):
+            return f"{size} bytes for {side} {position}, which has {held}"
+    return None
 
 
 def _is_task(task: object) -> bool:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypedDict
 
 from ms_dispatch import native
 from ms_dispatch.errors import Error, UnsupportedError
 from ms_dispatch.graph import Dim, Expr, same, same_shape
+from ms_dispatch.native._native import Function
 from ms_dispatch.program import Box, Buffer, Home, Operand, Program, Task, Tensor, tasks
 from ms_dispatch.runtime.callees import attribute_rows, kernel_address, python_callee
+from ms_dispatch.runtime.externals import Externals, Plan
 from ms_dispatch.runtime.image import (
     NONE,
     BufferRow,
@@ -25,6 +28,7 @@ from ms_dispatch.runtime.image import (
 )
 from ms_dispatch.runtime.reporter import Reporter, describe
 from ms_dispatch.runtime.shape_code import ShapeCode
+from ms_dispatch.storage.weights import WeightStore
 
 #: MSD_MAX_RANK.
 _MAX_RANK = 32
@@ -48,24 +52,25 @@ _KINDS: dict[type, StepKind] = {
     tasks.Deferred: StepKind.DEFERRED,
 }
 
-Plan = Callable[[Sequence[Any]], Program]
 
-
-def link(program: Program, threads: int, guard_bytes: bool, nest: Callable[[Plan], Any]) -> Image:
-    """`nest` makes the Function that serves a deferred or calling task."""
+def link(plan: Plan, continuations: Sequence[Function], threads: int, guard_bytes: bool) -> Image:
+    """The one place where a Program's names become addresses, arrays and callables."""
+    program, externals = plan
     probes, parameter_dims, code = _signature(program)
-    memory = _Memory(program, code, guard_bytes)
+    memory = _Memory(plan, code, guard_bytes)
     parameters = [
         ParameterRow(given.dtype, memory.buffer(given.buffer), dims)
         if isinstance(given, Tensor)
         else ParameterRow(None, memory.box(given), ())
         for given, dims in zip(program.inputs, parameter_dims, strict=True)
     ]
-    steps = _Steps(program.tasks, code, memory, nest)
+    steps = _Steps(program.tasks, code, memory, externals, continuations)
     allocated = [memory.add([tensor]) for tensor in memory.allocated.values()]
     results = [memory.add([output]) for output in program.outputs]
     return Image(
-        program=program,
+        # Lowerings meet more constants than tasks read, and the others need not be kept.
+        plan=Plan(program, replace(externals, weights=memory.weights)),
+        continuations=continuations,
         reporter=Reporter(program.tasks),
         parameters=parameters,
         probes=probes,
@@ -75,7 +80,7 @@ def link(program: Program, threads: int, guard_bytes: bool, nest: Callable[[Plan
         words=code.words,
         buffers=memory.buffers,
         operands=memory.operands,
-        boxes=[box.content for box in memory.boxes],
+        boxes=[None if x.constant is None else externals.objects[x.constant] for x in memory.boxes],
         steps=steps.rows,
         allocated=allocated,
         results=results,
@@ -118,7 +123,8 @@ def _signature(program: Program) -> tuple[list[ProbeRow], list[list[int]], Shape
 class _Memory:
     """Numbers a Program's buffers and boxes, and describes its operands."""
 
-    def __init__(self, program: Program, code: ShapeCode, guard_bytes: bool) -> None:
+    def __init__(self, plan: Plan, code: ShapeCode, guard_bytes: bool) -> None:
+        program, self._store, self.weights = plan.program, plan.externals.weights, WeightStore()
         self.buffers: list[BufferRow] = []
         self.operands: list[OperandRow] = []
         self.boxes: dict[Box, int] = {}
@@ -165,8 +171,9 @@ class _Memory:
         if buffer in self._owners:
             home = HomeCode.OUTPUT if buffer in self.allocated else HomeCode.INPUT
             return BufferRow(home, size, step, NONE, (), None)
-        if buffer.constant is not None:
-            return BufferRow(HomeCode.CONSTANT, size, step, NONE, (), buffer.constant.array)
+        if buffer.weight is not None:
+            constant = self.weights[buffer.weight] = self._store[buffer.weight]
+            return BufferRow(HomeCode.CONSTANT, size, step, NONE, (), constant.array)
         if buffer.home is Home.INPUT:
             raise Error("a Program reads an input buffer that is not among its inputs")
         below, self._top = self._top, [len(self.buffers)]
@@ -212,15 +219,30 @@ class _Memory:
         )
 
 
+class _Details(TypedDict, total=False):
+    """The fields of a StepRow that depend on the action."""
+
+    argument: int
+    targets: Sequence[int]
+    kernel_address: int
+    subject: object
+
+
 class _Steps:
     """Describes each task, with its labels, events and piles turned into numbers."""
 
     def __init__(
-        self, listed: list[Task], code: ShapeCode, memory: _Memory, nest: Callable[[Plan], Any]
+        self,
+        listed: list[Task],
+        code: ShapeCode,
+        memory: _Memory,
+        externals: Externals,
+        continuations: Sequence[Function],
     ) -> None:
         self.stream_count, self.event_count = 1, 0
         self.piles: dict[tasks.Append, int] = {}
-        self._code, self._memory, self._nest = code, memory, nest
+        self._code, self._memory = code, memory
+        self._externals, self._continuations = externals, continuations
         self._stream = 0
         self._kinds = [_KINDS[type(task.action)] for task in listed]
         self._positions: dict[object, int] = {}
@@ -245,8 +267,7 @@ class _Steps:
             **self._details(step, task),
         )
 
-    def _details(self, step: int, task: Task) -> dict[str, Any]:
-        """The fields of a StepRow that depend on the action."""
+    def _details(self, step: int, task: Task) -> _Details:
         action = task.action
         match action:
             case tasks.NativeCall():
@@ -254,14 +275,14 @@ class _Steps:
                     raise Error(f"{describe(task)}: a native kernel is given a Python object")
                 attributes = functools.partial(attribute_rows, action)
                 return {
-                    "kernel_address": kernel_address(action.kernel),
+                    "kernel_address": kernel_address(action.kernel, self._externals),
                     "subject": attributes,
                     "argument": task.looks_up,
                 }
             case tasks.PythonCall():
-                return {"subject": python_callee(action)}
-            case tasks.Deferred(plan) | tasks.Call(plan):
-                return {"subject": self._nest(plan)}
+                return {"subject": python_callee(action, self._externals)}
+            case tasks.Deferred(index) | tasks.Call(index):
+                return {"subject": self._continuations[index]}
             case tasks.Store(name):
                 return {"subject": name}
             case tasks.Jump(label):

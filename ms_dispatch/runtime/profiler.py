@@ -6,11 +6,12 @@ import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from ms_dispatch.dispatch import Registry
 from ms_dispatch.native._native import RunControl
 from ms_dispatch.program import Program, Task, tasks
+from ms_dispatch.runtime.externals import Externals
 from ms_dispatch.runtime.function import Function
 from ms_dispatch.runtime.kernel import TaskMaker, kernels
 from ms_dispatch.runtime.profile import Span
@@ -18,16 +19,18 @@ from ms_dispatch.runtime.profile import Span
 #: A profiler that is never emptied stops recording here.
 MOST_SPANS = 1_000_000
 
+_Item = TypeVar("_Item")
+
 
 class Profiler:
     """The marks are in Programs of its own, so the Function's runs pay nothing for them."""
 
     def __init__(self, function: Function, runtime_kernels: Registry = kernels) -> None:
-        rewrite = functools.partial(_marked, TaskMaker(runtime_kernels, "Profile"))
+        rewrite = functools.partial(_marked, runtime_kernels)
         self._function = function.variant("profile", rewrite, calls_too=True)
         self._spans: list[Span] = []
 
-    def run(self, arguments: Sequence[Any], control: RunControl | None = None) -> list[Any]:
+    def run(self, arguments: Sequence[object], control: RunControl | None = None) -> list[Any]:
         """The Function's outputs. The run is recorded for `take`, even if it fails."""
         control = RunControl() if control is None else control
         try:
@@ -40,7 +43,7 @@ class Profiler:
         """The spans of the runs since the last call."""
         return _drain(self._spans)
 
-    def measure(self, arguments: Sequence[Any]) -> list[Span]:
+    def measure(self, arguments: Sequence[object]) -> list[Span]:
         """The spans of one run. If it is the first, another comes before it to warm the memory."""
         if not self._function.programs:
             self._function.run(arguments)
@@ -49,7 +52,7 @@ class Profiler:
         return [Span(*row) for row in control._spans]
 
 
-def _drain(shared: list[Any]) -> list[Any]:
+def _drain(shared: list[_Item]) -> list[_Item]:
     """Empties a list that other threads may be filling or draining."""
     taken = []
     with contextlib.suppress(IndexError):
@@ -58,7 +61,8 @@ def _drain(shared: list[Any]) -> list[Any]:
     return taken
 
 
-def _marked(make: TaskMaker, program: Program) -> Program:
+def _marked(registry: Registry, program: Program, externals: Externals) -> Program:
+    make = TaskMaker(registry, externals, "Profile")
     marked: list[Task] = []
     for task in program.tasks:
         does_work = not isinstance(task.action, tasks.Control | tasks.Deferred | tasks.Call)

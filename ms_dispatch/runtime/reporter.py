@@ -72,7 +72,7 @@ class Reporter:
         return KernelError(f"{self._kernel(step)} gave {count} of the node's {wanted} results")
 
     def convert_result(
-        self, step: int, output: int, result: Any, target: np.ndarray[Any, Any]
+        self, step: int, output: int, result: object, target: np.ndarray[Any, Any]
     ) -> None:
         """Writes a result that is not simply an array like `target`, or says why it won't do."""
         array = _as_array(result)
@@ -88,7 +88,7 @@ class Reporter:
             f"where dtype {target.dtype} and shape {target.shape} are expected"
         )
 
-    def unshared(self, value: Any) -> Any:
+    def unshared(self, value: object) -> object:
         """A boxed result for the caller, which may have been an input or a constant."""
         if isinstance(value, np.ndarray):
             return value.copy()

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable
 
 from ms_dispatch.errors import Error
 from ms_dispatch.graph import Dim, Expr, Guard
@@ -41,7 +40,7 @@ class ShapeCode:
         self._code = self.guard_code
         self._atoms: dict[Atom, int] = {}
         self._constants: dict[int, int] = {}
-        self._expressions: dict[Any, int] = {}
+        self._expressions: dict[Hashable, int] = {}
         self._computed: dict[tuple[Opcode, int, int], int] = {}
         self._runs: dict[tuple[int, ...], int] = {}
 

@@ -15,6 +15,7 @@ from ms_dispatch.errors import InputError
 from ms_dispatch.graph import Value
 from ms_dispatch.native._native import NamedCall, RunControl
 from ms_dispatch.program import Program
+from ms_dispatch.runtime.externals import Externals
 from ms_dispatch.runtime.function import Function
 from ms_dispatch.runtime.kernel import TaskMaker, kernels
 
@@ -52,9 +53,7 @@ class Stream:
             for name in state.values()
         }
         fed_back = tuple((list(output_names).index(output), name) for output, name in state.items())
-        rewrite = functools.partial(
-            _keep_state, TaskMaker(runtime_kernels, "State"), dict(fed_back)
-        )
+        rewrite = functools.partial(_keep_state, runtime_kernels, dict(fed_back))
         self._function = function.variant(("state", fed_back), rewrite, calls_too=False)
         self._input_names, self._prepare = list(by_name), prepare
         self._start_from(self._initial)
@@ -114,9 +113,12 @@ def _prepare_with_state(
     return prepare({**feeds, **state})
 
 
-def _keep_state(make: TaskMaker, fed_back: Mapping[int, str], program: Program) -> Program:
+def _keep_state(
+    registry: Registry, fed_back: Mapping[int, str], program: Program, externals: Externals
+) -> Program:
     if not program.outputs:
         return program
+    make = TaskMaker(registry, externals, "State")
     kept = [program.outputs[position] for position in fed_back]
     stores = make("assign", "keeps the state for the next step", kept, names=[*fed_back.values()])
     others = [output for at, output in enumerate(program.outputs) if at not in fed_back]

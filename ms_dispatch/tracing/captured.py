@@ -18,7 +18,6 @@ from ms_dispatch.graph import Graph, Value
 from ms_dispatch.plan import Planner, Snapshot
 from ms_dispatch.plan.report import Report, report_of
 from ms_dispatch.plan.specialize import Specializer
-from ms_dispatch.program import Box, Program
 from ms_dispatch.program.inputs import Inputs
 
 # Importing these fills the table of traced functions.
@@ -61,7 +60,7 @@ class Leg:
             ending.following[tree] = Leg(self.function, (*self.trees, tree))
         return ending.following[tree]
 
-    def _plan(self, arrays: Sequence[Any]) -> Program:
+    def _plan(self, arrays: Sequence[Any]) -> runtime.Plan:
         planner, inputs = Planner(Graph([], [], []), Snapshot()), Inputs()
         trace = Trace(Specializer(planner.picker, inputs))
         parameters = [Value(f"x{at}", inputs.add(x, f"x{at}")) for at, x in enumerate(arrays)]
@@ -74,9 +73,9 @@ class Leg:
             tree = flatten(result, _traced_array, outputs)
             _refuse_hidden_arrays(tree)
         trace.builder.settle(parameters)
-        program = planner.finish(trace.builder, parameters, outputs)
-        program.outputs += (Box(Ending(tree, call)),)
-        return program
+        plan = planner.finish(trace.builder, parameters, outputs)
+        plan.program.outputs += (plan.externals.box(Ending(tree, call)),)
+        return plan
 
     def _trace(self, trace: Trace, parameters: Sequence[Value]) -> tuple[Any, Any]:
         """The call that interrupted the function and its arguments, or None and the result."""

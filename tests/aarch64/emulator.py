@@ -114,14 +114,15 @@ def levels_for(program):
     return list(LEVELS) if has_int8 else ["neon"]
 
 
-def run(program, arrays, level):
-    """The outputs for the very arrays that `program` was planned for."""
+def run(plan, arrays, level):
+    """The outputs for the very arrays that `plan` was made for."""
+    program, externals = plan
     given = {x.buffer: array for x, array in zip(program.inputs, arrays, strict=True)}
 
     @functools.cache
     def memory(buffer):
         if buffer.home is Home.CONSTANT:
-            return bytearray(buffer.constant.array.tobytes())
+            return bytearray(externals.weights[buffer.weight].array.tobytes())
         if buffer.home is Home.INPUT:
             return bytearray(given[buffer].tobytes())
         return bytearray(b"\xff" * hint(buffer.size))

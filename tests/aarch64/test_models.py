@@ -18,11 +18,11 @@ def test_a_model_gives_this_machines_answers(name):
     declared = graph.inputs[0].declared
     shape = [dim if isinstance(dim, int) else 1 for dim in declared.shape]
     x = np.random.default_rng(0).uniform(-20, 20, shape).astype(declared.dtype)
-    program = Planner(graph, Snapshot()).plan([x])
-    (want,) = runtime.Function(lambda _: program)(x)
-    assert emulator.levels_for(program)
-    for level in emulator.levels_for(program):
-        (got,) = emulator.run(program, [x], level)
+    plan = Planner(graph, Snapshot()).plan([x])
+    (want,) = runtime.Function(lambda _: plan)(x)
+    assert emulator.levels_for(plan.program)
+    for level in emulator.levels_for(plan.program):
+        (got,) = emulator.run(plan, [x], level)
         assert_close(got, want, rtol=1e-3, atol=1e-5 * np.abs(want).max())
 
 

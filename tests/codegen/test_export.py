@@ -157,7 +157,7 @@ def test_the_host_target_runs_the_simd_kernels_on_threads(tmp_path):
 def test_host_kernels_need_the_same_scratch_on_every_level(name):
     """The C may be compiled for a level that the exporting machine does not have."""
     graph = importer.load(shared("models", f"{name}.onnx")).graph
-    program = TargetPlanner(graph, "host", {}).plan(stand_ins(graph, {})[0])
+    program, _ = TargetPlanner(graph, "host", {}).plan(stand_ins(graph, {})[0])
     for task in program.tasks:
         kernels = [native.builtin_kernel(task.action.name, each) for each in native.levels()]
         tasks = [replace(task, action=replace(task.action, kernel=each)) for each in kernels]

@@ -138,15 +138,15 @@ def test_a_plan_runs_on_the_kernels_of_any_level(name):
     x_shape, w_shape, attributes = CASES[name]
     x, w = random(*x_shape), filters(*w_shape)
     kernels = {each.level: each for each in native_kernels("Conv", (x, w), attributes)}
-    program = kernels[native.levels()[-1]].plan([True, Constant(w)], attributes, [x])
-    want = runtime.Function(lambda _: program)(x)
+    plan = kernels[native.levels()[-1]].plan([True, Constant(w)], attributes, [x])
+    want = runtime.Function(lambda _: plan)(x)
     for level in native.levels()[:-1]:
         tasks = [
             replace(task, action=replace(task.action, kernel=kernel))
-            for task in program.tasks
+            for task in plan.program.tasks
             for kernel in [native.builtin_kernel(task.action.name, level)]
         ]
-        moved = replace(program, tasks=tasks)
+        moved = plan._replace(program=replace(plan.program, tasks=tasks))
         got = runtime.Function(lambda _, moved=moved: moved, guard_bytes=True)(x)
         assert_same(got, want, **TOLERANCE)
 

@@ -146,7 +146,7 @@ def kernel_calls(key, *inputs, **attributes):
     slots = [True, *(x is not None and Constant(x) for x in inputs[1:])]
     kernels = native_kernels(key, inputs, attributes)
     return [
-        next(task for task in kernel.plan(slots, attributes, inputs[:1]).tasks if task.macs)
+        next(task for task in kernel.plan(slots, attributes, inputs[:1]).program.tasks if task.macs)
         for kernel in kernels
         if not native.sums_byte_products(kernel.level)
     ]

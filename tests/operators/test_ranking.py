@@ -62,8 +62,8 @@ def test_suppression_on_every_level(centres, limits):
     inputs, _ = operators.load(key).signature.normalized((*detections(99), *limits), {})
     want = operators.load("NonMaxSuppression")(*inputs, **attributes)
     for kernel in native_kernels(key, inputs, attributes):
-        program = kernel.plan([True] * len(inputs), attributes, inputs)
-        padded, (count,) = runtime.Function(lambda _, p=program: p, guard_bytes=True)(*inputs)
+        plan = kernel.plan([True] * len(inputs), attributes, inputs)
+        padded, (count,) = runtime.Function(lambda _, p=plan: p, guard_bytes=True)(*inputs)
         np.testing.assert_array_equal(padded[:count], want)
 
 

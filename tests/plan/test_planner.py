@@ -128,7 +128,7 @@ def test_all_plans_share_one_packed_copy_of_folded_weights():
 
     def weights(program):
         buffers = (x.buffer for task in program.tasks for x in task.inputs if x)
-        return {b.constant for b in buffers if b.home is Home.CONSTANT and b.size >= 48 * 40 * 4}
+        return {b.weight for b in buffers if b.home is Home.CONSTANT and b.size >= 48 * 40 * 4}
 
     first, second = net.run(random(3, 40), random(3, 1)), net.run(random(3, 40), random(1, 1))
     assert first is not second

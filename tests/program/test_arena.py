@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from ms_dispatch.program import Buffer, Home, PythonCall, Task, Tensor
+from ms_dispatch.program import Buffer, Home, KernelRef, Provider, PythonCall, Task, Tensor
 from ms_dispatch.program.arena import lay_out
 from ms_dispatch.program.tasks import ActivateStreams, Jump, Label
 
@@ -13,7 +13,9 @@ def tensor(size=64):
 
 
 def step(inputs, output, in_place=()):
-    return Task(PythonCall(print), tuple(inputs), (output,), None, in_place)
+    return Task(
+        PythonCall(KernelRef(Provider.PYTHON, "step")), tuple(inputs), (output,), None, in_place
+    )
 
 
 def control(action):

@@ -12,7 +12,7 @@ import ms_dispatch as msd
 from ms_dispatch import runtime
 from ms_dispatch.errors import KernelError, ShapeError
 from ms_dispatch.graph import items_of, maximum, minimum, scaled
-from ms_dispatch.program import Box, Deferred, PythonCall
+from ms_dispatch.program import Box, Deferred
 from ms_dispatch.program.tasks import Call
 from tests.support.calls import python_calls
 from tests.support.programs import function_of, planner
@@ -117,7 +117,9 @@ def test_an_impossible_size_names_its_node_and_the_function_lives_on(size):
         sketch.inputs.reveal(sketch.specs[0])
         (n,) = items_of(sketch.specs[0])
         sketch.probe("echo", params=[0])
-        sketch.add(PythonCall(lambda: np.ones((2, 2))), [], [sketch.temporary("f8", (n, n))])
+        sketch.add(
+            sketch.externals.python(lambda: np.ones((2, 2))), [], [sketch.temporary("f8", (n, n))]
+        )
         return []
 
     function = function_of(write)
@@ -212,14 +214,18 @@ def test_a_cached_deferred_task_resumes_without_python():
     rest = planner(lambda sketch, x: [sketch.probe("fail_if", [x])])
 
     def write(sketch, x):
-        sketch.add(Deferred(rest), [sketch.probe("echo", params=[x.shape[0] - 3])])
+        sketch.add(
+            Deferred(sketch.externals.continuation(rest)),
+            [sketch.probe("echo", params=[x.shape[0] - 3])],
+        )
         return []
 
     function, x = function_of(write), np.ones(3)
     assert function(x)[0] == 0
     assert python_calls(function, x) == 0
     assert rest.calls == 1
-    assert len(function.continuation(function.programs[0].tasks[-1].action).programs) == 1
+    ((_, (continuation,)),) = function.linked
+    assert len(continuation.programs) == 1
 
 
 def test_a_long_chain_of_deferred_tasks_takes_neither_stack_nor_arenas():
@@ -227,7 +233,10 @@ def test_a_long_chain_of_deferred_tasks_takes_neither_stack_nor_arenas():
         def write(sketch, x):
             if not left:
                 return negation(sketch, x)
-            sketch.add(Deferred(step(left - 1)), [sketch.map(np.negative, x)])
+            sketch.add(
+                Deferred(sketch.externals.continuation(step(left - 1))),
+                [sketch.map(np.negative, x)],
+            )
             return []
 
         return planner(write)
@@ -239,8 +248,9 @@ def test_a_long_chain_of_deferred_tasks_takes_neither_stack_nor_arenas():
 
 def test_a_calling_task_takes_its_callees_outputs_and_goes_on():
     def write(sketch, x):
-        box = sketch.add(Call(planner(negation)), [x], [Box()])
-        again = sketch.add(Call(planner(negation)), [box], [sketch.temporary(x.dtype, x.shape)])
+        call = Call(sketch.externals.continuation(planner(negation)))
+        box = sketch.add(call, [x], [Box()])
+        again = sketch.add(call, [box], [sketch.temporary(x.dtype, x.shape)])
         return [box, sketch.map(np.sqrt, again, last=True)]
 
     assert [y.tolist() for y in function_of(write)(np.array([4.0, 9.0]))] == [[-4, -9], [2, 3]]

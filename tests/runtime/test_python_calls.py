@@ -1,10 +1,11 @@
 import traceback
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from ms_dispatch.errors import InputError, KernelError
-from ms_dispatch.program import Box, PythonCall
+from ms_dispatch.program import Box
 from tests.support.programs import function_of
 
 
@@ -25,7 +26,10 @@ def test_a_kernel_gets_read_only_views_of_the_callers_memory():
 
     def write(sketch, x):
         sketch.add(
-            PythonCall(lambda *a, **k: seen.append((*a, k)), {"k": 1}), [x.transposed([1, 0]), None]
+            replace(
+                sketch.externals.python(lambda *a, **k: seen.append((*a, k))), attributes={"k": 1}
+            ),
+            [x.transposed([1, 0]), None],
         )
         return []
 
@@ -51,7 +55,7 @@ def test_a_boxed_result_does_not_change_with_the_arena():
     def write(sketch, x):
         negated = sketch.map(np.negative, x)
         boxes = [Box(), Box(), Box()]
-        sketch.add(PythonCall(lambda y: (y, [y[:1]], {"y": y})), [negated], boxes)
+        sketch.add(sketch.externals.python(lambda y: (y, [y[:1]], {"y": y})), [negated], boxes)
         sketch.map(np.zeros_like, x)
         return boxes
 

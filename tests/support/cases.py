@@ -49,8 +49,8 @@ def check_op(key, *inputs, constants=(), rtol=1e-5, atol=1e-6, threads=(1, 2), *
     ]
     arrays = [x for x, slot in zip(inputs, slots, strict=True) if slot is True]
     for kernel in native_kernels(key, inputs, attributes):
-        program = kernel.plan(slots, attributes, arrays)
-        for route, got in _runs(program, arrays, kernel.level, threads):
+        plan = kernel.plan(slots, attributes, arrays)
+        for route, got in _runs(plan, arrays, kernel.level, threads):
             assert got, f"{key} gave no output"
             for result, expected in zip(got, as_tuple(want), strict=False):
                 assert_close(result, expected, rtol, atol, f"{key} on {route}")
@@ -59,12 +59,12 @@ def check_op(key, *inputs, constants=(), rtol=1e-5, atol=1e-6, threads=(1, 2), *
     return want
 
 
-def _runs(program, arrays, level, threads):
+def _runs(plan, arrays, level, threads):
     """Each way to run a Program, with its outputs. MSD_TEST_AARCH64 asks for the emulated ones."""
     if not os.environ.get("MSD_TEST_AARCH64"):
         for count in threads:
-            function = runtime.Function(lambda _: program, threads=count, guard_bytes=True)
+            function = runtime.Function(lambda _: plan, threads=count, guard_bytes=True)
             yield f"{level}, {count} threads", function(*arrays)
     elif level == native.levels()[0]:
-        for emulated in emulator.levels_for(program):
-            yield emulated, emulator.run(program, arrays, emulated)
+        for emulated in emulator.levels_for(plan.program):
+            yield emulated, emulator.run(plan, arrays, emulated)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ms_dispatch import native, runtime
 from ms_dispatch.operators.lowering import Assembly
-from ms_dispatch.program import Home, KernelRef, NativeCall, Provenance, Provider, PythonCall, Task
+from ms_dispatch.program import Home, KernelRef, NativeCall, Provenance, Provider, Task
 from ms_dispatch.program.inputs import Inputs
 from tests.support.needs import ROOT
 
@@ -43,6 +43,7 @@ class Sketch:
         self.inputs = Inputs()
         self.specs = [self.inputs.add(argument) for argument in arguments]
         self.assembly = Assembly(self.inputs, None)
+        self.externals = self.assembly.externals
         self.temporary = self.assembly.allocate
 
     def output(self, dtype, shape):
@@ -65,7 +66,7 @@ class Sketch:
     def map(self, function, x, last=False):
         """A Python task whose result is like `x`: an output if it is the `last`."""
         result = (self.output if last else self.temporary)(x.dtype, x.shape)
-        return self.add(PythonCall(function), [x], [result])
+        return self.add(self.externals.python(function), [x], [result])
 
 
 def planner(write):
