@@ -26,13 +26,21 @@ Wide floor_divide(Wide left, Wide right) {
   return quotient - rounded_up;
 }
 
-Wide scale(Wide size, Wide factor_bits) {
-  const auto bits = static_cast<uint32_t>(factor_bits);
-  float factor;
-  std::memcpy(&factor, &bits, sizeof factor);
-  const float product = std::floor(static_cast<float>(saturated(size)) * factor);
-  if (std::fabs(product) < static_cast<float>(kLimit)) return static_cast<Wide>(product);
-  return product < 0 ? -kLimit : kLimit;
+template <typename To, typename From>
+To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+double real_of(Wide bits) { return bit_cast<double>(static_cast<int64_t>(bits)); }
+
+Wide bits_of(double real) { return bit_cast<int64_t>(real); }
+
+Wide saturated_floor(double real) {
+  if (std::fabs(real) < 0x1p63) return static_cast<int64_t>(std::floor(real));
+  return real < 0 ? INT64_MIN : INT64_MAX;
 }
 
 }  // namespace
@@ -60,8 +68,26 @@ bool evaluate(const std::vector<Instruction> &code, Wide *registers) {
       case Opcode::Maximum:
         target = std::max(left, right);
         break;
-      case Opcode::Scale:
-        target = scale(left, right);
+      case Opcode::RealOfInteger:
+        target = bits_of(static_cast<double>(saturated(left)));
+        break;
+      case Opcode::RealOfFloat32:
+        target = bits_of(bit_cast<float>(static_cast<uint32_t>(left)));
+        break;
+      case Opcode::RealAdd:
+        target = bits_of(real_of(left) + real_of(right));
+        break;
+      case Opcode::RealMultiply:
+        target = bits_of(real_of(left) * real_of(right));
+        break;
+      case Opcode::RealDivide:
+        target = bits_of(real_of(left) / real_of(right));
+        break;
+      case Opcode::RoundToFloat32:
+        target = bits_of(static_cast<float>(real_of(left)));
+        break;
+      case Opcode::Floor:
+        target = saturated_floor(real_of(left));
         break;
       case Opcode::RequireEqual:
         if (left != right) return false;

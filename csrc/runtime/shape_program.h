@@ -17,7 +17,14 @@ enum class Opcode : int32_t {
   Modulo,
   Minimum,
   Maximum,
-  Scale,  // floor(left * right) in float32, where `right` holds the bits of a float32
+  // These hold a double as the int64 of its bits. Those of one operand ignore `right`.
+  RealOfInteger,
+  RealOfFloat32,
+  RealAdd,
+  RealMultiply,
+  RealDivide,
+  RoundToFloat32,
+  Floor,  // to an int64; NaN gives the largest
   RequireEqual,
   RequireNotEqual,
   RequireAtLeast,

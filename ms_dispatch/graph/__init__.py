@@ -12,9 +12,9 @@ from ms_dispatch.graph.dims import (
     minimum,
     same,
     same_shape,
-    scaled,
 )
 from ms_dispatch.graph.nodes import Choice, Declaration, Form, Graph, Node, Value
+from ms_dispatch.graph.reals import Real, scaled
 from ms_dispatch.graph.spec import (
     Constant,
     Spec,
@@ -22,6 +22,7 @@ from ms_dispatch.graph.spec import (
     constant_spec,
     items_of,
     learn,
+    reals_of,
     whole_of,
 )
 
@@ -36,6 +37,7 @@ __all__ = [
     "Graph",
     "Guard",
     "Node",
+    "Real",
     "Shape",
     "Spec",
     "Symbol",
@@ -48,6 +50,7 @@ __all__ = [
     "learn",
     "maximum",
     "minimum",
+    "reals_of",
     "same",
     "same_shape",
     "scaled",

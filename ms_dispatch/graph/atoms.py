@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import itertools
 import math
+import struct
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -51,8 +52,14 @@ class Operation(enum.Enum):
     MODULO = "mod"
     MINIMUM = "min"
     MAXIMUM = "max"
-    #: floor(float32(left) * scale) in float32; `right` holds the bits of the float32 scale.
-    SCALE = "scale"
+    #: These hold a float64 as the int64 of its bits. Those of one operand ignore `right`.
+    REAL_OF_INTEGER = "real"
+    REAL_OF_FLOAT32 = "widen"
+    REAL_ADD = "fadd"
+    REAL_MULTIPLY = "fmul"
+    REAL_DIVIDE = "fdiv"
+    ROUND_TO_FLOAT32 = "narrow"
+    FLOOR = "floor"
 
     def apply(self, left: int, right: int) -> int:
         match self:
@@ -64,20 +71,51 @@ class Operation(enum.Enum):
                 return min(left, right)
             case Operation.MAXIMUM:
                 return max(left, right)
-            case Operation.SCALE:
-                return math.floor(np.float32(left) * np.uint32(right).view(np.float32))
+            case Operation.REAL_OF_INTEGER:
+                return bits_of(float(_saturated(left)))
+            case Operation.REAL_OF_FLOAT32:
+                return bits_of(struct.unpack("f", struct.pack("I", left))[0])
+            case Operation.REAL_ADD:
+                return bits_of(real_of(left) + real_of(right))
+            case Operation.REAL_MULTIPLY:
+                return bits_of(real_of(left) * real_of(right))
+            case Operation.REAL_DIVIDE:
+                with np.errstate(all="ignore"):
+                    return bits_of(np.float64(real_of(left)) / real_of(right))
+            case Operation.ROUND_TO_FLOAT32:
+                with np.errstate(all="ignore"):
+                    return bits_of(float(np.float32(real_of(left))))
+            case Operation.FLOOR:
+                real = real_of(left)
+                if math.isfinite(real):
+                    return _saturated(math.floor(real))
+                return INT64_BOUNDS[0] if real < 0 else INT64_BOUNDS[1]
 
     def bounds(self, left: Bounds, right: Bounds) -> Bounds:
         """A range that holds the result for all operands in these ranges."""
         if self is Operation.MODULO:
             return min(0, right[0] + 1), max(0, right[1] - 1)
-        if self is Operation.SCALE:
-            return (0, INT64_BOUNDS[1]) if left[0] >= 0 and right[1] < 2**31 else INT64_BOUNDS
+        if self not in (Operation.FLOOR_DIVIDE, Operation.MINIMUM, Operation.MAXIMUM):
+            return INT64_BOUNDS
         if self is Operation.FLOOR_DIVIDE and right[0] <= 0 <= right[1]:
             largest = max(map(abs, left))
             return (0 if min(left[0], right[0]) >= 0 else -largest), largest
         corners = [self.apply(a, b) for a in left for b in right]
         return min(corners), max(corners)
+
+
+def bits_of(real: float) -> int:
+    bits: int = struct.unpack("q", struct.pack("d", real))[0]
+    return bits
+
+
+def real_of(bits: int) -> float:
+    real: float = struct.unpack("d", struct.pack("q", bits))[0]
+    return real
+
+
+def _saturated(value: int) -> int:
+    return min(max(value, INT64_BOUNDS[0]), INT64_BOUNDS[1])
 
 
 class Application(Atom):

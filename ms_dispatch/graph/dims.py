@@ -235,18 +235,6 @@ def ceil_div(a: Dim, b: Dim) -> Dim:
     return (a + b - 1) // b
 
 
-def scaled(dim: Dim, scale: float) -> Dim:
-    """floor(dim * scale), computed in float32 as Resize asks."""
-    bits = int(np.float32(scale).view(np.uint32))
-    if not isinstance(dim, Expr):
-        return Operation.SCALE.apply(dim, bits)
-    numerator, denominator = float(np.float32(scale)).as_integer_ratio()
-    if numerator < 2**8 and dim * numerator < 2**24:
-        # The float32 product is exact, and this form cancels against other dims.
-        return dim * numerator // denominator
-    return dim.assumptions.apply(Operation.SCALE, dim, bits)
-
-
 def _plain(value: Any, round_float: Any = None) -> Dim:
     if isinstance(value, Expr):
         return value

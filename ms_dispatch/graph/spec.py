@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from math import prod
 from typing import TYPE_CHECKING, Any, TypeVar, final
 
@@ -10,6 +10,8 @@ import numpy as np
 
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph.dims import Dim, Expr, Shape
+from ms_dispatch.graph.elements import Elements, frozen_array
+from ms_dispatch.graph.reals import Real
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -24,34 +26,31 @@ class Constant:
     Every plan of a session shares its constants, so weights are packed once.
     """
 
-    __slots__ = ("__weakref__", "_array", "_derived", "_restore", "dtype", "shape")
+    __slots__ = ("__weakref__", "_derived", "dtype", "elements", "shape")
 
-    def __init__(self, array: np.ndarray[Any, Any]) -> None:
-        array = np.asarray(array, order="C")
-        if not (array.dtype.isnative and array.flags.aligned):
-            array = array.astype(array.dtype.newbyteorder("="))
-        array = array.view()
-        array.flags.writeable = False
+    def __init__(
+        self,
+        array: np.ndarray[Any, Any],
+        compute: Callable[..., np.ndarray[Any, Any]] | None = None,
+        sources: Sequence[Constant] = (),
+    ) -> None:
+        """`compute` gives the same array again from the arrays of `sources`."""
+        array = frozen_array(array)
         self.dtype, self.shape = array.dtype, array.shape
-        self._array: np.ndarray[Any, Any] | None = array
-        self._restore: Callable[[], np.ndarray[Any, Any]] | None = None
+        self.elements = Elements(array, compute, [source.elements for source in sources])
         self._derived: dict[Hashable, Any] = {}
 
     @property
     def array(self) -> np.ndarray[Any, Any]:
         """The elements, C-contiguous and read-only. After `release`, each read rebuilds them."""
-        array = self._array
-        if array is None:
-            assert self._restore is not None
-            return np.ascontiguousarray(self._restore()).reshape(self.shape)
-        return array
+        return self.elements.read()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Constant, (self.array,)
 
     def holds(self, array: np.ndarray[Any, Any]) -> bool:
         """Whether `array` is this constant's own."""
-        return array is self._array
+        return array is self.elements.at_hand
 
     def derive(self, key: Hashable, compute: Callable[[], Derived]) -> Derived:
         """What `compute` gave the first time that `key` was asked for."""
@@ -62,7 +61,8 @@ class Constant:
 
     def release(self, restore: Callable[[], np.ndarray[Any, Any]]) -> None:
         """Lets go of the elements; `restore` rebuilds them exactly, from a packed copy say."""
-        self._restore, self._array = restore, None
+        shape = self.shape
+        self.elements.release(lambda: restore().reshape(shape))
 
 
 @final
@@ -72,7 +72,7 @@ class Spec:
     A dim is an int, or an expression that can be used as one.
     """
 
-    __slots__ = ("_constant", "_items", "_whole", "dtype", "shape")
+    __slots__ = ("_constant", "_items", "_reals", "_whole", "dtype", "shape")
 
     def __init__(self, dtype: DTypeLike, shape: Iterable[Dim]) -> None:
         try:
@@ -84,6 +84,7 @@ class Spec:
             ) from None
         self._constant: Constant | None = None
         self._items: np.ndarray[Any, Any] | None = None
+        self._reals: tuple[Real, ...] | None = None
         self._whole: Dim | None = None
 
     @property
@@ -135,6 +136,11 @@ def items_of(spec: Spec) -> np.ndarray[Any, Any] | None:
     return spec._items
 
 
+def reals_of(spec: Spec) -> tuple[Real, ...] | None:
+    """The elements of a float input as symbols, where a shape follows from them."""
+    return spec._reals
+
+
 def whole_of(spec: Spec) -> Dim | None:
     """The dim that a float of one element was cast from."""
     return spec._whole
@@ -145,6 +151,7 @@ def learn(
     *,
     constant: Constant | None = None,
     items: np.ndarray[Any, Any] | None = None,
+    reals: tuple[Real, ...] | None = None,
     whole: Dim | None = None,
 ) -> Spec:
     """Adds to what is known of the spec's elements, and returns it."""
@@ -152,6 +159,8 @@ def learn(
         spec._constant = constant
     if items is not None:
         spec._items = items
+    if reals is not None:
+        spec._reals = reals
     if whole is not None:
         spec._whole = whole
     return spec

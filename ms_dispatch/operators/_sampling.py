@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.graph import Dim, same
+from ms_dispatch.graph import Dim, Real, same
 from ms_dispatch.operators.rules import Array
 from ms_dispatch.records import record
 
@@ -37,21 +37,32 @@ class Rounding(enum.IntEnum):
 
 @record
 class Stretch:
-    """What becomes of one axis. A scale of 0 stands for the ratio of the sizes."""
+    """What becomes of one axis. With no scale, that is the ratio of the sizes."""
 
     inputs: Dim
     outputs: Dim
-    scale: float = 0.0
+    scale: Real | None = None
 
     @property
     def is_identity(self) -> bool:
-        return self.scale in (0, 1) and same(self.inputs, self.outputs)
+        return (self.scale is None or self.scale.equals(1)) and same(self.inputs, self.outputs)
+
+    @property
+    def factor(self) -> Real:
+        """The scale in force, as a float32."""
+        if self.scale is not None:
+            return self.scale
+        inputs, outputs = Real.of(self.inputs).as_float32(), Real.of(self.outputs).as_float32()
+        return (outputs / inputs).as_float32()
 
     @property
     def ratio(self) -> np.float32:
-        return np.float32(self.scale) or np.float32(int(self.outputs)) / np.float32(
-            int(self.inputs)
-        )
+        return np.float32(float(self.factor))
+
+    @property
+    def scale_param(self) -> Dim:
+        """The scale as kernels/resize.c takes it."""
+        return 0 if self.scale is None else self.scale.bits
 
 
 def source_coordinates(stretch: Stretch, mode: Coordinates, start: float, end: float) -> Array:

@@ -143,7 +143,7 @@ class NativeKernel(EagerKernel):
             try:
                 results = as_tuple(self.operator.shape(*specs, **attributes))
             except NeedsValue as need:
-                if inputs.reveal(need.spec):
+                if inputs.reveal(need.spec, need.as_symbols):
                     continue
                 raise InputError("an input that decides the result's shape is too long") from None
             return tuple(map(checked, results))

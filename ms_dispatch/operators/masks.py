@@ -17,11 +17,11 @@ from ms_dispatch.operators.definition import (
     Array,
     Builder,
     Lowering,
-    constant,
     ints,
     normalize_axis,
     operator,
 )
+from ms_dispatch.operators.rules import reals
 from ms_dispatch.program import Tensor
 
 
@@ -75,10 +75,15 @@ def _expand_eye_like(g: Builder, x: Any, *, dtype: int | None = None, k: int = 0
     return g.add("Trilu", g.add("Trilu", ones, diagonal, upper=1), diagonal, upper=0)
 
 
+def _class_count(depth: Any) -> Dim:
+    if not is_float(depth.dtype) or depth.size != 1:
+        return scalar(depth, "depth")
+    (real,) = reals(depth)
+    return real.floor() if real.is_finite() else 0
+
+
 def _one_hot_shape(indices: Any, depth: Any, values: Any, *, axis: int = -1) -> Spec:
-    if is_float(depth.dtype):
-        depth = constant(depth).astype(np.int64)
-    axis, classes = normalize_axis(axis, indices.ndim + 1), scalar(depth, "depth")
+    axis, classes = normalize_axis(axis, indices.ndim + 1), _class_count(depth)
     if classes < 1 or values.size != 2:
         raise ShapeError("depth must be positive, and values must be the pair (off, on)")
     return Spec(values.dtype, (*indices.shape[:axis], classes, *indices.shape[axis:]))

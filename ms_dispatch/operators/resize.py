@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from math import prod
 from typing import Any, TypeVar
 
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Spec, Value, scaled
+from ms_dispatch.graph import Real, Spec, Value, maximum, minimum, scaled
 from ms_dispatch.operators._joins import image_output
 from ms_dispatch.operators._lines import ANY_LAYOUT
 from ms_dispatch.operators._sampling import (
@@ -30,17 +30,16 @@ from ms_dispatch.operators.definition import (
     Array,
     Builder,
     Lowering,
-    constant,
     ints,
     normalize_axes,
     operator,
 )
-from ms_dispatch.operators.rules import describe
+from ms_dispatch.operators.rules import describe, reals
 from ms_dispatch.program import Tensor, dense_strides
 
 Member = TypeVar("Member", bound=enum.Enum)
 
-_POLICIES = {"stretch": None, "not_larger": min, "not_smaller": max}
+_POLICIES = {"stretch": None, "not_larger": minimum, "not_smaller": maximum}
 _LIKE_UPSAMPLE: dict[str, Any] = {"coordinate_transformation_mode": "asymmetric"}
 
 
@@ -74,8 +73,8 @@ def stretches_of(
         raise ShapeError(f"{len(listed)} axes need as many scales or sizes")
     inputs = [x.shape[axis] for axis in listed]
     if scales is not None:
-        factors = constant(scales).astype(np.float32).ravel().tolist()
-        if not all(0 < factor < 2**31 for factor in factors):
+        factors = [_float32_factor(scale) for scale in reals(scales)]
+        if not all(factor.is_between(0, 2**31) for factor in factors):
             raise ShapeError(f"scales must be positive and finite, not {factors}")
         result = [Stretch(n, scaled(n, f), f) for n, f in zip(inputs, factors, strict=True)]
     else:
@@ -83,9 +82,18 @@ def stretches_of(
         if any(s.outputs < 0 or (s.inputs == 0 and s.outputs > 0) for s in result):
             raise ShapeError(f"{describe(x.shape)} cannot be resized to {describe(ints(sizes))}")
         if (pick := _POLICIES[keep_aspect_ratio_policy]) is not None:
-            factor = pick(stretch.ratio for stretch in result)
-            result = [Stretch(n, int(factor * int(n) + 0.5), float(factor)) for n in inputs]
+            # Floats that are not negative sort as their bits.
+            factor = Real(reduce(pick, (stretch.factor.bits for stretch in result)))
+            lengths = [(Real.of(n).as_float32() * factor).as_float32() for n in inputs]
+            rounded = [(length + 0.5).as_float32().floor() for length in lengths]
+            result = [Stretch(n, size, factor) for n, size in zip(inputs, rounded, strict=True)]
     return dict(zip(listed, result, strict=True))
+
+
+def _float32_factor(scale: Real) -> Real:
+    """An axis that is left alone keeps its very dim, and costs no pass."""
+    factor = scale.as_float32()
+    return Real.of(1) if factor.equals(1) else factor
 
 
 def _resize_shape(
@@ -160,11 +168,9 @@ widen_halves(resize)
 @resize.upgrade(before=11)
 def _resize_10(g: Builder, x: Value, scales: Any, *, mode: str = "nearest") -> Any:
     """Samples at index / scale. The nearest input lies below that, or above on a shrinking axis."""
-    if mode == "nearest":
-        factors = constant(scales.spec)
-        if (factors < 1).any():
-            shrinking, scales = np.minimum(factors, 1), np.maximum(factors, 1)
-            x = g.add("Resize", x, None, shrinking, nearest_mode="ceil", **_LIKE_UPSAMPLE)
+    if mode == "nearest" and any(factor.is_between(0, 1) for factor in reals(scales.spec)):
+        shrinking, scales = g.add("Min", scales, 1.0), g.add("Max", scales, 1.0)
+        x = g.add("Resize", x, None, shrinking, nearest_mode="ceil", **_LIKE_UPSAMPLE)
     return g.add("Resize", x, None, scales, mode=mode, nearest_mode="floor", **_LIKE_UPSAMPLE)
 
 
@@ -196,7 +202,8 @@ def lower_resize(
     **attributes: Any,
 ) -> Tensor:
     """Resizes, in each pass, one axis or two that are neighbours in memory. A filter takes one."""
-    stretches = stretches_of(x, scales, sizes, mode=mode, **attributes)
+    scales_spec = None if scales is None else task.node.input_specs[2]
+    stretches = stretches_of(x, scales_spec, sizes, mode=mode, **attributes)
     kernel = "resize_nearest" if mode == "nearest" else "resize_linear_f32"
     filtering: tuple[float, ...] = ()
     if mode == "cubic" or (mode == "linear" and antialias):
@@ -222,7 +229,7 @@ def lower_resize(
             kernel,
             [task.reshape(stored, (prod(outer), rows.inputs, columns.inputs, prod(inner)))],
             [result.view((*shape, prod(inner)), (*strides, 1))],
-            (*map(int, modes), rows.scale, columns.scale, *filtering),
+            (*map(int, modes), rows.scale_param, columns.scale_param, *filtering),
         )
         stored = result
     return stored.transposed([order.index(axis) for axis in range(x.ndim)])

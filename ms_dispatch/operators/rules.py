@@ -8,19 +8,23 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ms_dispatch.errors import Error, ShapeError
-from ms_dispatch.graph import Dim, Shape, Spec, hint, items_of, same
+from ms_dispatch.graph import Dim, Real, Shape, Spec, hint, items_of, reals_of, same
 from ms_dispatch.graph.dims import structure
 from ms_dispatch.program import Tensor
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
+_SYMBOLIC_FLOATS = ("float32", "float64")
+
 
 class NeedsValue(Error):
     """A rule needs the elements of an input that is known only at run time."""
 
-    def __init__(self, spec: Any) -> None:
+    def __init__(self, spec: Any, *, as_symbols: bool = False) -> None:
         super().__init__("the value of an input is needed before it exists")
         self.spec = spec
+        #: Whether symbolic floats will do, so that one plan serves other values too.
+        self.as_symbols = as_symbols
 
 
 def ints(source: Any) -> Shape:
@@ -34,6 +38,16 @@ def ints(source: Any) -> Shape:
     if source.dtype.kind not in "iubO" and source.size:
         raise ShapeError(f"integers are needed, not {source.dtype}")
     return tuple(source.ravel().tolist())
+
+
+def reals(source: Spec | Array) -> tuple[Real, ...]:
+    """The elements of a Spec or array, flattened, as floats that may be symbolic."""
+    if isinstance(source, Spec) and source.value is None and source.dtype.name in _SYMBOLIC_FLOATS:
+        symbols = reals_of(source)
+        if symbols is None:
+            raise NeedsValue(source, as_symbols=True)
+        return symbols
+    return tuple(map(Real.of, constant(source).astype(np.float64).ravel().tolist()))
 
 
 def constant(source: Any) -> Array:

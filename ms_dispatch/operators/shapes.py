@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Dim, Spec, ceil_div, whole_of
+from ms_dispatch.graph import Dim, Real, Spec, ceil_div, whole_of
 from ms_dispatch.operators._lines import ANY_LAYOUT
-from ms_dispatch.operators.definition import Array, Lowering, constant, ints, operator
+from ms_dispatch.operators.definition import Array, Lowering, ints, operator
+from ms_dispatch.operators.rules import reals
 from ms_dispatch.program import Tensor
 
 
@@ -78,14 +78,22 @@ def _range_terms(start: Any, limit: Any, delta: Any) -> tuple[Any, Any, Dim]:
     if start.dtype.kind in "iu":
         (first,), (last,), (step,) = ints(start), ints(limit), ints(delta)
         return first, step, _steps_between(first, last, step)
-    begin, stride = (float(constant(x).item()) for x in (start, delta))
+    (begin,), (stride,) = reals(start), reals(delta)
     length = whole_of(limit) if isinstance(limit, Spec) else None
-    if length is not None and begin.is_integer() and stride.is_integer():
-        return begin, stride, _steps_between(int(begin), length, int(stride))
-    end = float(constant(limit).item())
-    if stride == 0 or not math.isfinite((end - begin) / stride):
+    if length is not None and _is_whole_constant(begin) and _is_whole_constant(stride):
+        return begin, stride, _steps_between(begin.floor(), length, stride.floor())
+    if length is None:
+        (end,) = reals(limit)
+    else:
+        end = Real.of(length)
+    steps = (end - begin) / stride
+    if not steps.is_finite():
         raise ShapeError(f"there is no range from {begin} to {end} by {stride}")
-    return begin, stride, max(math.ceil((end - begin) / stride), 0)
+    return begin, stride, max(steps.ceil(), 0)
+
+
+def _is_whole_constant(number: Real) -> bool:
+    return isinstance(number.bits, int) and float(number).is_integer()
 
 
 def _range_shape(start: Spec, limit: Spec, delta: Spec, *, stash_type: int = 1) -> Spec:
@@ -98,6 +106,8 @@ def range_(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
     first, step, count = _range_terms(start, limit, delta)
     is_narrow_float = start.dtype.kind not in "iu" and start.dtype.itemsize < 4
     working = np.dtype(np.float32) if is_narrow_float else start.dtype
+    if isinstance(first, Real):
+        first, step = float(first), float(step)
     steps = np.arange(int(count)).astype(working)
     return (working.type(first) + steps * working.type(step)).astype(start.dtype)
 
@@ -108,5 +118,7 @@ def lower_range(
 ) -> Tensor:
     result = task.output()
     first, step, _ = _range_terms(*(value and value.spec for value in task.node.inputs))
+    if isinstance(first, Real):
+        first, step = first.bits, step.bits
     task.call("range", [], [result], (first, step))
     return result

@@ -28,7 +28,7 @@ from ms_dispatch.graph.dtypes import is_numeric, number_of
 from ms_dispatch.graph.limits import checked
 from ms_dispatch.operators.definition import Operator
 from ms_dispatch.operators.rules import NeedsValue, as_tuple, errors_naming
-from ms_dispatch.plan.fold import fold
+from ms_dispatch.plan.fold import Folder
 from ms_dispatch.plan.halves import Unrounded
 from ms_dispatch.plan.shape_values import spec_of_dims, track, whole_number
 
@@ -61,6 +61,7 @@ class Specializer:
         self._source: Node | None = None
         self._restating = False
         self._unrounded = Unrounded()
+        self._folder = Folder()
 
     def lookup(self, value: Value) -> Value:
         return self.typed.get(value, value)
@@ -154,7 +155,7 @@ class Specializer:
         if definition is None or (node.choice and node.choice.overrides) or not specs:
             return None
         with errors_naming(node):
-            folded = fold(definition, node, specs)
+            folded = self._folder.fold(definition, node, specs)
         return None if folded is None else _values(folded)
 
     def emit(self, node: Node, specs: Sequence[Spec | None]) -> Values:
@@ -191,7 +192,7 @@ class Specializer:
                     return self._specialize(node)
             except NeedsValue as need:
                 del self.nodes[marks[0] :], self.pending[marks[1] :]
-                if self.inputs.reveal(need.spec):
+                if self.inputs.reveal(need.spec, need.as_symbols):
                     continue
                 # An input too long to reveal would be no better known to a deferred task.
                 is_too_long = self.inputs.holds(need.spec)
@@ -247,7 +248,7 @@ class Specializer:
     ) -> Values | None:
         """What replaces a built-in node: constants, symbolic integers, or a composite's parts."""
         if specs is not None:
-            known = None if definition.fold_late else fold(definition, node, specs)
+            known = None if definition.fold_late else self._folder.fold(definition, node, specs)
             known = known or track(definition, node, specs)
             if known is not None:
                 return _values(known)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import Error
-from ms_dispatch.graph import Assumptions, Constant, Dim, Spec, learn
+from ms_dispatch.graph import Assumptions, Constant, Dim, Real, Spec, learn
 from ms_dispatch.graph.dims import MAX_DIM, simplify
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.program.tasks import Binding
@@ -71,10 +71,11 @@ class Inputs:
         """Whether `spec` is that of an input whose elements are not known."""
         return id(spec) in self._hidden
 
-    def reveal(self, spec: Spec) -> bool:
+    def reveal(self, spec: Spec, as_symbols: bool = False) -> bool:
         """Makes the elements of a small input known in its spec. Tells whether that worked.
 
-        Integers become symbols. Other types become constants, under a guard on their bits.
+        Integers become symbols, and so do float32 and float64 with `as_symbols`. Anything else
+        becomes a constant, under a guard on its bits.
         """
         if not self.holds(spec):
             return False
@@ -83,7 +84,6 @@ class Inputs:
         _, index, array = self._hidden[id(spec)]
         if array.size > MOST_REVEALED or array.itemsize > 8:
             return False
-        del self._hidden[id(spec)]
         spec.shape = tuple(map(int, spec.shape))
         array = np.array(array, spec.dtype, order="C")
         is_integer = array.dtype.kind in "iu" and array.dtype != np.uint64
@@ -96,6 +96,12 @@ class Inputs:
         for element, number in enumerate(numbers.ravel().tolist()):
             symbols.append(self.assumptions.integer(f"input{index}[{element}]", number))
             self.bindings.append(Binding(symbols[-1].symbol, index, element=element))
+        if as_symbols:
+            real = Real.of_float32_bits if array.itemsize == 4 else Real
+            learn(spec, reals=tuple(map(real, symbols)))
+            # It stays hidden, as another rule may yet ask for the numbers themselves.
+            return True
+        del self._hidden[id(spec)]
         if is_integer and symbols:
             learn(spec, items=np.array(symbols, object).reshape(array.shape))
         else:

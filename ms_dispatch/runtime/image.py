@@ -25,10 +25,16 @@ class Opcode(enum.IntEnum):
     MODULO = 3
     MINIMUM = 4
     MAXIMUM = 5
-    SCALE = 6
-    REQUIRE_EQUAL = 7
-    REQUIRE_NOT_EQUAL = 8
-    REQUIRE_AT_LEAST = 9
+    REAL_OF_INTEGER = 6
+    REAL_OF_FLOAT32 = 7
+    REAL_ADD = 8
+    REAL_MULTIPLY = 9
+    REAL_DIVIDE = 10
+    ROUND_TO_FLOAT32 = 11
+    FLOOR = 12
+    REQUIRE_EQUAL = 13
+    REQUIRE_NOT_EQUAL = 14
+    REQUIRE_AT_LEAST = 15
 
 
 class HomeCode(enum.IntEnum):

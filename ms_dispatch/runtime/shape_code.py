@@ -8,17 +8,10 @@ from typing import Any
 from ms_dispatch.errors import Error
 from ms_dispatch.graph import Dim, Expr, Guard
 from ms_dispatch.graph.assumptions import Relation
-from ms_dispatch.graph.atoms import Application, Atom, Operation
+from ms_dispatch.graph.atoms import Application, Atom
 from ms_dispatch.graph.dims import Monomial
 from ms_dispatch.runtime.image import Instruction, Opcode
 
-_OPERATIONS = {
-    Operation.FLOOR_DIVIDE: Opcode.FLOOR_DIVIDE,
-    Operation.MODULO: Opcode.MODULO,
-    Operation.MINIMUM: Opcode.MINIMUM,
-    Operation.MAXIMUM: Opcode.MAXIMUM,
-    Operation.SCALE: Opcode.SCALE,
-}
 _REQUIREMENTS = {
     Relation.ZERO: Opcode.REQUIRE_EQUAL,
     Relation.NOT_ZERO: Opcode.REQUIRE_NOT_EQUAL,
@@ -105,7 +98,7 @@ class ShapeCode:
                 pending += missing
             else:
                 left, right = self._register(top.left), self._register(top.right)
-                self._atoms[top] = self._emit(_OPERATIONS[top.operation], left, right)
+                self._atoms[top] = self._emit(Opcode[top.operation.name], left, right)
         return self._atoms[atom]
 
     def _constant(self, value: int) -> int:

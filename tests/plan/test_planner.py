@@ -82,6 +82,79 @@ def test_a_float_range_up_to_a_size_has_one_plan():
     assert net.plans == 1
 
 
+def resizer(opset=21, **attributes):
+    inputs = {"x": floats(1, 2, "h", "w"), "s": floats(4)}
+    resize = node("Resize", "x s" if opset < 11 else "x _ s", "r", **attributes)
+    return Counted(model([resize, node("Sin", "r", "y")], inputs, opset=opset))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+def test_new_resize_scales_need_no_new_plan(mode):
+    counted = resizer(mode=mode)
+    for at, scale in enumerate(np.linspace(0.63, 3.3, 9)):
+        counted.run(random(1, 2, 9 + at, 11), np.float32([1, 1, scale, 4.1 - scale]))
+    assert counted.plans == 1
+
+
+def test_new_scales_of_the_first_resize_need_no_new_plan():
+    counted = resizer(opset=10)
+    for scale in np.linspace(0.41, 0.93, 6):
+        counted.run(random(1, 2, 19, 11), np.float32([1, 1, scale, 1 + scale]))
+    assert counted.plans == 2, "one for each side of the deferred task"
+
+
+@pytest.mark.parametrize("bad", [0, -2, np.nan, -np.nan, np.inf])
+def test_a_plan_for_any_scale_still_refuses_a_bad_one(bad):
+    counted = resizer()
+    counted.run(random(1, 2, 5, 5), np.float32([1, 1, 1.7, 1.7]))
+    with pytest.raises(msd.Error, match="scales must be positive"):
+        counted.function(random(1, 2, 5, 5), np.float32([1, 1, bad, 1.7]))
+
+
+def test_scales_worked_out_from_sizes_need_no_new_plan():
+    nodes = [
+        node("Shape", "x", "shape"),
+        node("Cast", "shape", "sizes", to=1),
+        node("Div", "wanted sizes", "s"),
+        node("Resize", "x _ s", "y", mode="linear"),
+    ]
+    wanted = {"wanted": np.float32([1, 2, 16.5, 16.5])}
+    counted = Counted(model(nodes, {"x": floats(1, 2, "h", "w")}, wanted))
+    for size in range(5, 14):
+        counted.run(random(1, 2, size, size + 2))
+    assert counted.plans == 2
+
+
+@pytest.mark.parametrize("policy", ["not_larger", "not_smaller"])
+def test_a_kept_aspect_ratio_needs_no_new_plan(policy):
+    resize = node("Resize", "x _ _ n", "y", axes=[2, 3], keep_aspect_ratio_policy=policy)
+    counted = Counted(model([resize], {"x": floats(1, 2, "h", "w")}, {"n": np.int64([32, 32])}))
+    for height, width in [(7, 9), (13, 5), (11, 11), (50, 41), (23, 29)]:
+        counted.run(random(1, 2, height, width))
+    assert counted.plans == 1
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_float_range_has_one_plan_for_all_its_terms(dtype):
+    terms = dict.fromkeys(["start", "limit", "delta"], (dtype, []))
+    counted = Counted(model([node("Range", "start limit delta", "y")], terms))
+    for values in [(0, 7.5, 1), (0.25, 9, 0.5), (3, -4, -0.75), (-2, 0.3, 0.1), (1, 5, 2)]:
+        counted.run(*(np.array(value, dtype) for value in values))
+    assert counted.plans == 1
+    counted.run(*(np.array(value, dtype) for value in (5, 1, 1)))
+    for values in [(0, 1, 0), (0, np.nan, 1), (0, -np.inf, 1), (1, 1, 0)]:
+        with pytest.raises(msd.Error, match="no range"):
+            counted.function(*(np.array(value, dtype) for value in values))
+
+
+def test_a_float_depth_needs_no_new_plan():
+    inputs = {"x": (np.int64, [3]), "depth": floats()}
+    counted = Counted(model([node("OneHot", "x depth v", "y")], inputs, {"v": np.float32([0, 1])}))
+    for depth in (3, 4.5, 9):
+        counted.run(np.int64([0, 2, 1]), np.array(depth, np.float32))
+    assert counted.plans == 1
+
+
 def test_each_way_of_broadcasting_gets_one_plan():
     net = Counted(model([node("Sub", "a b", "y")], {"a": floats(None), "b": floats(None)}))
     for sizes in [(3, 3), (4, 1), (1, 5), (7, 7), (9, 1), (1, 2), (1, 1)]:
