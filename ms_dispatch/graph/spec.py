@@ -37,7 +37,7 @@ class Constant:
         """`compute` gives the same array again from the arrays of `sources`."""
         array = frozen_array(array)
         self.dtype, self.shape = array.dtype, array.shape
-        self.elements = Elements(array, compute, [source.elements for source in sources])
+        self.elements: Elements = Elements(array, compute, [each.elements for each in sources])
         self._derived: dict[Hashable, Any] = {}
 
     @property
