@@ -9,6 +9,7 @@ from typing import Any
 
 from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.operators._composite import Add, composite, described, number_like
+from ms_dispatch.operators._window import is_same_padding, per_axis
 
 
 def _quantized(add: Add, real: Any, like: Any, scale: Any, zero: Any = None) -> Any:
@@ -98,9 +99,27 @@ def qlinear_softmax(add: Add, *inputs: Any, opset: int, axis: int = -1) -> Any:
     return add("Reshape", rows, list(described(inputs[0]).shape), allowzero=1)
 
 
+def _with_overhang_as_padding(*, auto_pad: str = "NOTSET", **window: Any) -> dict[str, Any]:
+    """The windows that `ceil_mode` gives, at any size, by more padding at the end."""
+    if is_same_padding(auto_pad):
+        return window | {"auto_pad": auto_pad}
+    kernel = window.get("kernel_shape", ())
+    rank = len(kernel)
+    strides = per_axis("strides", window.get("strides"), rank, 1)
+    pads = per_axis("pads", None if auto_pad == "VALID" else window.get("pads"), 2 * rank, 0)
+    # Padding that is shorter than the window lets none start in it.
+    after = [
+        max(pad, min(pad + stride - 1, size - 1))
+        for pad, stride, size in zip(pads[rank:], strides, kernel, strict=True)
+    ]
+    return window | {"ceil_mode": 0, "pads": (*pads[:rank], *after)}
+
+
 @composite("com.microsoft::QLinearAveragePool")
 def qlinear_average_pool(add: Add, *inputs: Any, channels_last: int = 0, **window: Any) -> Any:
-    """AveragePool of a quantised tensor."""
+    """AveragePool of a quantised tensor, in which `count_include_pad` counts the whole window."""
+    if window.get("ceil_mode") and window.get("count_include_pad"):
+        window = _with_overhang_as_padding(**window)
     return _pool(add, "AveragePool", inputs, channels_last, **window)
 
 

@@ -1,9 +1,12 @@
 """The ops of onnxruntime's quantiser, natively and by their references, against onnxruntime."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import ms_dispatch as msd
+from tests.support.exported import run_exported
 from tests.support.fusing import kernels
 from tests.support.models import model, node, open_session, random, run_onnxruntime
 
@@ -86,3 +89,31 @@ def test_a_product_between_onnxruntimes_own_conversions_stays_in_integers():
         node("com.microsoft::QuantizeLinear", "m ys yz", "y"),
     ]
     assert kernels(open_session(model(nodes, {"x": X[..., :4]}, CONSTANTS))) == ["integer_matmul"]
+
+
+@pytest.mark.parametrize("counts_padding", [0, 1])
+@pytest.mark.parametrize(
+    "padding",
+    [{}, {"pads": [1, 0, 0, 1]}, {"auto_pad": "VALID"}, {"auto_pad": "SAME_UPPER"}],
+    ids=str,
+)
+def test_a_pool_with_ceil_mode_counts_as_onnxruntime_does(padding, counts_padding):
+    for kernel, strides in itertools.product([[3, 2], [4, 3]], [[2, 2], [3, 1], [1, 2]]):
+        window = {"kernel_shape": kernel, "strides": strides, "ceil_mode": 1, **padding}
+        window |= {"count_include_pad": counts_padding, "channels_last": strides[0] % 2}
+        *ours, want = outputs("QLinearAveragePool", "x s z s yz", X.reshape(1, 6, 4, 5), **window)
+        for got in ours:
+            assert got.shape == want.shape, window
+            assert np.abs(got.astype(int) - want).max() <= 1, window
+
+
+@pytest.mark.parametrize("target", ["portable", "host"])
+def test_an_exported_pool_counts_the_whole_window(tmp_path, target):
+    feeds = {"x": np.full((1, 1, 6), 97, np.int8)}
+    window = {"kernel_shape": [3], "strides": [2], "ceil_mode": 1, "count_include_pad": 1}
+    pool = node("com.microsoft::QLinearAveragePool", "x s z s z", "y", **window)
+    net = model([pool], feeds, CONSTANTS)
+    msd.export_c(net, tmp_path, target=target)
+    flags = {"flags": ["-O0"]} if target == "host" else {}
+    ((got,),) = run_exported(tmp_path, [feeds], run_onnxruntime(net, feeds), **flags)
+    assert got.ravel().tolist() == [97, 97, 67]
