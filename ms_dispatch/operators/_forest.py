@@ -104,13 +104,22 @@ class Trees:
     targets: Array
     weights: Array
 
+    def drop_repeated_votes(self) -> None:
+        """Keeps one of the votes that agree in leaf, target and weight."""
+        self._check_votes()
+        if len(np.unique(self.voters)) == len(self.voters):
+            return
+        votes = np.stack([self.voters, self.targets, self.weights.view(np.int64)], axis=1)
+        kept = np.sort(np.unique(votes, axis=0, return_index=True)[1])
+        self.voters, self.targets = self.voters[kept], self.targets[kept]
+        self.weights = self.weights[kept]
+
     def tables(self) -> Tables:
         count, tests = len(self.tests), self.tests
         per_node = (self.features, self.thresholds, self.if_true, self.if_false, self.nan_is_true)
         if any(len(column) != count for column in per_node):
             raise InputError("the lists that describe the trees' nodes differ in length")
-        if not len(self.voters) == len(self.targets) == len(self.weights):
-            raise InputError("the lists that describe the trees' leaves differ in length")
+        self._check_votes()
         _require_below(tests, len(Test), "mode")
         is_leaf = tests == Test.LEAF
         features = np.where(is_leaf, 0, self.features)
@@ -146,3 +155,7 @@ class Trees:
             self.targets[order].astype(np.int32),
             self.weights[order].astype(np.float64),
         )
+
+    def _check_votes(self) -> None:
+        if not len(self.voters) == len(self.targets) == len(self.weights):
+            raise InputError("the lists that describe the trees' leaves differ in length")

@@ -132,6 +132,9 @@ def tree_ensemble_regressor(
     **lists: Any,
 ) -> Value:
     trees, base = _trees_by_id(lists, "target"), _reals(lists, "base_values")
+    if n_targets == 1:
+        # To report a classifier's leaves, sklearn-onnx repeats each one's number for every class.
+        trees.drop_repeated_votes()
     scores = _scores(g, x, trees, n_targets, aggregate_function, base)
     return ml.transform(g, ml.cast(g, scores, np.float32), post_transform)
 

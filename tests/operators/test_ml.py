@@ -209,3 +209,25 @@ def test_ops_on_maps(op, attributes):
     real = onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [])
     kind = onnx.helper.make_map_type_proto(onnx.TensorProto.INT64, real)
     assert_op_matches(op, {3: 1.5, 0: -2.25}, kind=kind, **attributes)
+
+
+@pytest.mark.parametrize("target", ["binary", "three classes"])
+@pytest.mark.parametrize(
+    "estimator",
+    [tree.DecisionTreeClassifier(max_depth=4), ensemble.RandomForestClassifier(**FEW)],
+    ids=["tree", "forest"],
+)
+def test_leaves_and_paths_are_scikit_learns(estimator, target):
+    options = {"decision_leaf": True, "decision_path": True, "zipmap": False}
+    fitted = estimator.fit(FEATURES, TARGETS[target])
+    content = to_onnx(fitted, FEATURES[:1], options=options).SerializeToString()
+    *_, leaves = assert_matches_onnxruntime(content, {"X": UNSEEN}).run(None, {"X": UNSEEN})
+    np.testing.assert_array_equal(leaves.ravel(), fitted.apply(UNSEEN).ravel())
+
+
+def test_different_votes_of_one_leaf_add_up():
+    votes = {"target_treeids": [0] * 3, "target_nodeids": [1, 1, 2], "target_ids": [0] * 3}
+    trees = stumps(MODES[:1], target_weights=[1.0, 2.0, 4.0], **votes)
+    op = node("ai.onnx.ml::TreeEnsembleRegressor", "x", "y", n_targets=1, **trees)
+    feeds = {"x": np.float32([[0], [2]])}
+    assert open_session(model([op], feeds)).run(None, feeds)[0].tolist() == [[3], [4]]
