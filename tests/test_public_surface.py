@@ -64,7 +64,7 @@ MODULES = {
         disable_telemetry_events() enable_telemetry_events() get_all_providers()
         get_available_providers() get_build_info() get_device() get_version_string() install()
         preload_dlls(cuda=, cudnn=, msvc=, directory=) set_default_logger_severity(severity)
-        set_default_logger_verbosity(verbosity)
+        set_default_logger_verbosity(verbosity) set_seed(seed)
     """,
 }
 OBJECTS = {

@@ -1,12 +1,12 @@
 /* Uniform and normal random floats. A number is a hash of a key and a running count, so any
  * thread can make any part of a tensor, and runs that overlap draw different numbers. */
 #include <math.h>
-#include <stdlib.h>
 
 #include "kernels/common.h"
 #include "simd/math.h"
 
-enum { RANDOM_IS_NORMAL, RANDOM_KEY, RANDOM_ADVANCES, RANDOM_OFFSET, RANDOM_SCALE };
+enum { RANDOM_IS_NORMAL, RANDOM_ADVANCES, RANDOM_OFFSET, RANDOM_SCALE };
+enum { STREAM_KEY, STREAM_DRAWN };
 
 /* The SplitMix64 generator's number `count` after the seed `key`. */
 MSD_INLINE uint64_t random_bits(uint64_t key, uint64_t count) {
@@ -33,16 +33,17 @@ MSD_INLINE vf random_vector(uint64_t key, uint64_t first, int is_normal) {
   return radius * vf_cos(__builtin_convertvector(whole[1], vf) * (6.28318531f * 0x1p-24f));
 }
 
-/* The state is how many numbers have been drawn. Without one, every run gives the same. */
+/* The input is a stream, which all the plans of a node share, and which the kernel moves on. */
 static int random_f32(void *state, MsdCall *call) {
   const int64_t count = element_count(&call->outputs[0]);
-  const uint64_t key = (uint64_t)call->params[RANDOM_KEY];
+  uint64_t *stream = call->inputs[0].data;
+  const uint64_t key = stream[STREAM_KEY];
   const int is_normal = call->params[RANDOM_IS_NORMAL] != 0;
   const float offset = (float)real_param(call, RANDOM_OFFSET);
   const float scale = (float)real_param(call, RANDOM_SCALE);
   uint64_t drawn = 0;
-  if (state && call->params[RANDOM_ADVANCES]) {
-    drawn = __atomic_fetch_add((uint64_t *)state, (uint64_t)count, __ATOMIC_RELAXED);
+  if (call->params[RANDOM_ADVANCES]) {
+    drawn = __atomic_fetch_add(&stream[STREAM_DRAWN], (uint64_t)count, __ATOMIC_RELAXED);
   }
   float *y = call->outputs[0].data;
   for (int64_t i = 0; i < count; i += LANES) {
@@ -52,16 +53,4 @@ static int random_f32(void *state, MsdCall *call) {
   return MSD_OK;
 }
 
-#ifdef MSD_TABLE
-static int create_draw_count(const MsdAttribute *attributes, int32_t count, void **state) {
-  *state = calloc(1, sizeof(uint64_t));
-  return *state ? MSD_OK : MSD_FAILED;
-}
-#endif
-
-MSD_KERNELS({.abi_version = MSD_ABI_VERSION,
-             .size = sizeof(MsdKernel),
-             .name = "random_f32",
-             .run = random_f32,
-             .create = create_draw_count,
-             .destroy = free})
+MSD_KERNELS(MSD_KERNEL(random_f32, NULL))

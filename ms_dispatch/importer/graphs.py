@@ -14,6 +14,7 @@ from ms_dispatch.dispatch import find_op
 from ms_dispatch.errors import ModelError, UnsupportedError
 from ms_dispatch.graph import Graph, Node, Value, constant_spec
 from ms_dispatch.graph.dtypes import dtype_of
+from ms_dispatch.graph.seeds import RANDOM_OPS, give_stream
 from ms_dispatch.importer.attributes import check_attributes
 from ms_dispatch.importer.files import ModelFile
 from ms_dispatch.importer.functions import Body, Functions
@@ -222,6 +223,8 @@ class GraphReader:
         for name, (attribute, home) in attributes.items():
             node.attributes[name] = self._attribute(node, attribute, home, scope.depth)
         check_attributes(node, self._find(op))
+        if op in RANDOM_OPS:
+            give_stream(node, self._node_count)
         return [node]
 
     def _name(self, proto: NodeProto, scope: _Scope) -> str:

@@ -6,8 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from ms_dispatch.errors import InputError
 from ms_dispatch.graph import Spec, Value
+from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.operators.definition import Array, Builder, constant, operator
+from ms_dispatch.operators.random import random_uniform_like
+
+_FLOAT = number_of(np.dtype(np.float32))
 
 
 def _dropout_shape(
@@ -16,9 +21,13 @@ def _dropout_shape(
     return (Spec(data.dtype, data.shape), Spec(np.bool_, data.shape))[:num_outputs]
 
 
-def _drops(ratio: Any, training_mode: Any) -> bool:
-    training = training_mode is not None and bool(constant(training_mode).item())
-    return training and (ratio is None or constant(ratio).item() != 0)
+def _dropped_share(ratio: Any, training_mode: Any) -> float:
+    if training_mode is None or not constant(training_mode).item():
+        return 0.0
+    share = 0.5 if ratio is None else float(constant(ratio).item())
+    if not 0 <= share < 1:
+        raise InputError(f"the ratio must be at least 0 and below 1, not {share}")
+    return share
 
 
 @operator("Dropout", shape=_dropout_shape, operands=(1, 2), pure=False)
@@ -32,9 +41,8 @@ def dropout(
 ) -> Array | tuple[Array, Array]:
     """The data unchanged and a mask of ones; in training mode, a random share is zeroed."""
     mask = np.ones(data.shape, np.bool_)
-    if _drops(ratio, training_mode):
-        share = 0.5 if ratio is None else ratio.item()
-        mask = np.asarray(np.random.default_rng(seed).random(data.shape) >= share)
+    if share := _dropped_share(ratio, training_mode):
+        mask = np.asarray(random_uniform_like(data, dtype=_FLOAT, seed=seed) >= share)
         data = np.asarray(data * mask / (1 - share)).astype(data.dtype)
     return (data, mask) if num_outputs > 1 else data
 
@@ -54,7 +62,7 @@ def _dropout_10(g: Builder, data: Value, *, ratio: float = 0.5, num_outputs: int
 
 
 @dropout.expansion
-def _skip_dropout(
+def _expand_dropout(
     g: Builder,
     data: Value,
     ratio: Value | None = None,
@@ -63,8 +71,13 @@ def _skip_dropout(
     seed: int | None = None,
     num_outputs: int = 1,
 ) -> Value | tuple[Value, Value] | None:
-    if _drops(ratio and ratio.spec, training_mode and training_mode.spec):
-        return None
+    if share := _dropped_share(ratio and ratio.spec, training_mode and training_mode.spec):
+        if data.spec is None or data.spec.dtype not in (np.float32, np.float64):
+            return None
+        draws = g.add("RandomUniformLike", data, dtype=_FLOAT, seed=seed)
+        mask = g.add("GreaterOrEqual", draws, share)
+        kept = g.add("Div", g.add("Mul", data, g.add("CastLike", mask, data)), 1 - share)
+        return (kept, mask) if num_outputs > 1 else kept
     if num_outputs == 1:
         return data
     return data, g.add("Expand", np.array(True), g.add("Shape", data))

@@ -1,13 +1,11 @@
 """Ops that draw random numbers.
 
-A `seed` fixes the sequence. An eager call and a reference give its start; a native node of a
-session goes on from where its last run stopped.
+A `seed` fixes the sequence. An eager call gives its start; a node of a session goes on from where
+its last run stopped.
 """
 
 from __future__ import annotations
 
-import os
-import struct
 from collections.abc import Sequence
 from math import prod
 from typing import Any
@@ -17,6 +15,7 @@ import numpy as np
 from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Dim, Spec
 from ms_dispatch.graph.dtypes import dtype_of
+from ms_dispatch.graph.seeds import Seed, stream_of
 from ms_dispatch.operators._lines import ANY_LAYOUT
 from ms_dispatch.operators._widening import at_least_float32, cast, is_float, widened
 from ms_dispatch.operators.definition import Array, Builder, Lowering, operator
@@ -25,15 +24,11 @@ from ms_dispatch.program import Tensor
 _FLOAT, _INT32 = 1, 6
 
 
-def _key(seed: float | None) -> int:
-    bits = os.urandom(8) if seed is None else struct.pack("<d", seed)
-    return int.from_bytes(bits, "little", signed=True)
-
-
 def _bits(shape: Sequence[Dim], seed: float | None) -> Array:
     """SplitMix64's numbers, as kernels/random.c makes them."""
-    counts = np.arange(1, int(prod(shape)) + 1, dtype=np.uint64)
-    bits = counts * 0x9E3779B97F4A7C15 + _key(seed) % 2**64
+    count = int(prod(shape))
+    key, first = stream_of(seed, native=False).take(count)
+    bits = np.arange(first + 1, first + count + 1, dtype=np.uint64) * 0x9E3779B97F4A7C15 + key
     bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
     bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
     return np.asarray(bits ^ (bits >> 31)).reshape([int(dim) for dim in shape])
@@ -119,9 +114,11 @@ def _draws_float32(x: Any = None, *, dtype: int | None = None, **_: Any) -> bool
 def _emit_draw(
     task: Lowering, is_normal: bool, offset: float, scale: float, seed: float | None
 ) -> Tensor:
-    y, advances = task.output(0), seed is None or task.node.choice is not None
-    params = (int(is_normal), _key(seed), int(advances), float(offset), float(scale))
-    task.call("random_f32", [], [y], params)
+    y, advances = task.output(0), seed is None or isinstance(seed, Seed)
+    # The kernel counts in the stream's own memory, which a constant lets it reach without a copy.
+    stream = task.constant(stream_of(seed, native=True).state)
+    params = (int(is_normal), int(advances), float(offset), float(scale))
+    task.call("random_f32", [stream], [y], params)
     return y
 
 

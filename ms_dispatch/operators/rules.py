@@ -10,6 +10,7 @@ import numpy as np
 from ms_dispatch.errors import Error, ShapeError
 from ms_dispatch.graph import Dim, Real, Shape, Spec, hint, items_of, reals_of, same
 from ms_dispatch.graph.dims import structure
+from ms_dispatch.graph.seeds import Seed
 from ms_dispatch.program import Tensor
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -125,8 +126,8 @@ def frozen(value: Any) -> Any:
         content = tuple(value.flat) if value.dtype.hasobject else value.tobytes()
         return value.dtype, value.shape, content
     if isinstance(value, (float, np.floating)):
-        return float, float(value).hex()
-    return type(value), structure(value)
+        return value.stream if isinstance(value, Seed) else (float, float(value).hex())
+    return value.stream if isinstance(value, Seed) else (type(value), structure(value))
 
 
 class errors_naming:

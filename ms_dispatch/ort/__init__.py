@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import typing as _typing
 
+from ms_dispatch.graph.seeds import set_seed
 from ms_dispatch.importer import Metadata as ModelMetadata
 from ms_dispatch.lazy import lazy_exports as _lazy_exports
 from ms_dispatch.ort.environment import (
@@ -57,6 +58,7 @@ __all__ = [
     "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_seed",
 ]
 __version__ = API_VERSION
 __getattr__ = _lazy_exports(

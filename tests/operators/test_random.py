@@ -1,9 +1,14 @@
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 import ms_dispatch as msd
+from ms_dispatch import ort
+from ms_dispatch.graph import seeds
 from tests.support.cases import check_op
-from tests.support.models import model, node, open_session
+from tests.support.models import graph, model, node, open_session
 
 COUNT = 100_003
 
@@ -67,3 +72,100 @@ def test_multinomial_follows_the_softmax(place):
     (y,) = session_of("Multinomial", feeds, place, sample_size=COUNT, seed=1.0).run(None, feeds)
     assert (y.dtype, set(y[0])) == (np.int32, {1, 2})
     assert (y == 2).mean() == pytest.approx(0.75, abs=0.005)
+
+
+TRAINING = {"half": np.float32(0.5), "on": np.array(True)}
+#: Each op's inputs and attributes, for an `x` of halves.
+DRAWS = {
+    "RandomNormal": ("", {"shape": [1, 64]}),
+    "RandomUniform": ("", {"shape": [1, 64], "dtype": 11}),
+    "RandomNormalLike": ("x", {"dtype": 10}),
+    "RandomUniformLike": ("x", {}),
+    "Bernoulli": ("x", {}),
+    "Multinomial": ("x", {"sample_size": 64}),
+    "Dropout": ("x half on", {}),
+}
+HALVES = np.full((1, 64), 0.5, np.float32)
+
+
+def drawing(op, output="y", seeded=True):
+    inputs, attributes = DRAWS[op]
+    seed = {"seed": 3 if op == "Dropout" else 3.0} if seeded else {}
+    return node(op, inputs, output, **attributes, **seed)
+
+
+@pytest.fixture
+def forgets_the_seed():
+    yield
+    seeds._process.restart(None)
+
+
+@pytest.mark.parametrize("place", ["any", "reference"])
+@pytest.mark.parametrize("op", DRAWS)
+def test_a_stream_moves_on_across_plans_and_a_new_session_starts_over(op, place):
+    def draws(session):
+        calls = [(None, 1), (["y"], 1), (None, 2), (None, 1), (["y"], 3)]
+        feeds = [(names, {"x": HALVES.repeat(rows, 0)}) for names, rows in calls]
+        return [session.run(names, feed)[0][0].tobytes() for names, feed in feeds]
+
+    net = model([drawing(op), node("Neg", "x", "n")], {"x": (np.float32, None)}, TRAINING, "y n")
+    with msd.use(*(["cpu", "reference"] if place == "any" else [place])):
+        session, other = open_session(net), open_session(net)
+    first = draws(session)
+    assert len(set(first)) == len(first)
+    assert draws(other) == draws(pickle.loads(pickle.dumps(session))) == first
+
+
+@pytest.mark.parametrize("op", DRAWS)
+def test_a_stream_moves_on_across_loop_trips(op):
+    nodes = [drawing(op, "drawn"), node("Identity", "go", "again")]
+    body = graph(nodes, {"i": np.array(0), "go": np.array(True)}, outputs="again drawn")
+    constants = TRAINING | {"x": HALVES, "trips": np.array(4)}
+    session = open_session(model([node("Loop", "trips on", "y", body=body)], None, constants))
+    assert len({row.tobytes() for _ in range(2) for row in session.run(None, {})[0]}) == 8
+
+
+@pytest.mark.parametrize("op", ["RandomNormal", "RandomUniform", "Dropout"])
+def test_threads_share_one_stream(op):
+    def draw(session):
+        return session.run(None, {"x": HALVES})[0].tobytes()
+
+    net = model([drawing(op)], {"x": HALVES}, TRAINING)
+    with ThreadPoolExecutor(4) as pool:
+        shared = set(pool.map(draw, [open_session(net)] * 100))
+    assert len(shared) == 100
+    assert shared == set(map(draw, [open_session(net)] * 100))
+
+
+@pytest.mark.parametrize("op", DRAWS)
+def test_set_seed_repeats_what_has_no_seed(op, forgets_the_seed):
+    def draws(seed):
+        ort.set_seed(seed)
+        nodes = [drawing(op, name, seeded=False) for name in "ab"]
+        session = open_session(model(nodes, {"x": HALVES}, TRAINING, "a b"))
+        return [y.tobytes() for _ in range(2) for y in session.run(None, {"x": HALVES})]
+
+    assert draws(7) == draws(7)
+    assert len({*draws(7), *draws(8)}) == 8
+
+
+def test_a_kernel_that_passes_the_seed_on_keeps_the_nodes_stream():
+    def passing_on(x, *, seed):
+        assert seed == 3.0
+        return msd.ops.random_uniform_like(x, seed=seed)
+
+    net = model([drawing("RandomUniformLike")], {"x": HALVES})
+    whole = msd.ops.random_uniform(shape=(2, 1, 64), seed=3.0)
+    for _ in range(2):
+        session = open_session(net, kernels={"RandomUniformLike": passing_on})
+        np.testing.assert_array_equal([session.run(None, {"x": HALVES})[0] for _ in whole], whole)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_dropout_scales_what_it_keeps(dtype):
+    feeds, constants = {"x": np.full(COUNT, 3, dtype)}, TRAINING | {"ratio": np.float32(0.25)}
+    net = model([node("Dropout", "x ratio on", "y mask", seed=1)], feeds, constants, "y mask")
+    y, mask = open_session(net).run(None, feeds)
+    np.testing.assert_array_equal(y, (4 * mask).astype(dtype), strict=True)
+    np.testing.assert_array_equal(y, msd.ops.dropout(feeds["x"], 0.25, True, seed=1))
+    assert mask.mean() == pytest.approx(0.75, abs=0.005)
