@@ -56,7 +56,11 @@ MODULES = {
     "ms_dispatch.plan.conversions": "calib io_copy layout",
     "ms_dispatch.ort": """
         ExecutionMode ExecutionOrder GraphOptimizationLevel ModelMetadata NodeArg OrtValue
-        SessionOptions
+        OrtAllocatorType OrtDevice OrtMemType SessionOptions package_name version
+        OrtArenaCfg(*settings) OrtMemoryInfo(name, allocator_type, device_id, mem_type)
+        copy_tensors(src, dst, stream=) create_and_register_allocator(memory_info, arena)
+        print_debug_info() set_default_logger_callback(callback, severity=)
+        set_global_thread_pool_sizes(intra_op_num_threads=, inter_op_num_threads=)
         IOBinding(session)
         InferenceSession(path_or_bytes, sess_options=, providers=, provider_options=, *, kernels=,
             **ignored)
@@ -102,6 +106,9 @@ OBJECTS = {
     "export_c()": "files flash_bytes layers macs name ram_bytes target",
     "export_c().layers": "coder flash_bytes macs nodes op ram_bytes",
     "InferenceSession": """
+        create_ortvalue_from_shape_and_type(shape, element_type, device_type, device_id=,
+            vendor_id=)
+        get_input_memory_infos() get_output_memory_infos()
         disable_fallback() enable_fallback() end_profiling() explain(input_feed=) get_inputs()
         get_modelmeta() get_outputs() get_overridable_initializers() get_profiling_start_time_ns()
         get_provider_options() get_providers() get_session_options() io_binding()
@@ -130,13 +137,20 @@ OBJECTS = {
         custom_metadata_map description domain graph_description graph_name producer_name version
     """,
     "NodeArg": "name shape type",
+    "OrtArenaCfg": """
+        arena_extend_strategy initial_chunk_size_bytes initial_growth_chunk_size_bytes
+        max_dead_bytes_per_chunk max_mem max_power_of_two_extend_bytes
+    """,
+    "OrtDevice": "device_id() device_type() make(ort_device_name, device_id, vendor_id=)",
+    "OrtMemoryInfo": "allocator_type device_id mem_type name",
     "OrtValue": """
         data_ptr() data_type() device_name() element_type() from_dlpack(data) has_value()
         is_sparse_tensor() is_tensor() is_tensor_sequence() numpy()
         ortvalue_from_numpy(numpy_obj, device_type=, device_id=, vendor_id=)
         ortvalue_from_numpy_with_onnx_type(data, onnx_element_type)
-        ortvalue_from_shape_and_type(shape, element_type, device_type=, device_id=, vendor_id=)
-        shape() tensor_size_in_bytes() update_inplace(data)
+        ortvalue_from_shape_and_type(shape, element_type, device_type=, device_id=, vendor_id=,
+            memory_info=)
+        shape() tensor_size_in_bytes() to_dlpack() update_inplace(data)
     """,
     "RunOptions": """
         log_severity_level log_verbosity_level logid only_execute_path_to_fetches terminate
@@ -151,7 +165,9 @@ OBJECTS = {
         add_free_dimension_override_by_denotation(denotation, size)
         add_free_dimension_override_by_name(name, size) add_initializer(name, value)
         add_session_config_entry(key, value) get_session_config_entry(key) has_providers()
-        register_custom_ops_library(path)
+        add_external_initializers_from_files_in_memory(names, buffers, lengths)
+        add_provider(provider_name, provider_options) register_custom_ops_library(path)
+        set_load_cancellation_flag(cancel)
     """,
     "OperatorCoder": """
         consumers inputs layout node outputs producers
@@ -174,8 +190,8 @@ LENT = {
 }
 #: Classes whose parameters are not public: ms_dispatch makes them, or users do with no arguments.
 OPAQUE = """
-    Context Kernel ModelMetadata NodeArg Op OperatorCoder OrtValue RuntimeNode SessionOptions
-    Subgraph
+    Context Kernel ModelMetadata NodeArg Op OperatorCoder OrtDevice OrtValue RuntimeNode
+    SessionOptions Subgraph
 """
 
 
@@ -247,6 +263,9 @@ def instances(tmp_path_factory):
         "IOBinding": session.io_binding(),
         "ModelMetadata": session.get_modelmeta(),
         "NodeArg": session.get_inputs()[0],
+        "OrtArenaCfg": msd.ort.OrtArenaCfg({}),
+        "OrtDevice": msd.ort.OrtDevice.make("cpu", 0),
+        "OrtMemoryInfo": session.get_input_memory_infos()[0],
         "OrtValue": msd.ort.OrtValue.ortvalue_from_numpy(np.ones(2)),
         "RunOptions": msd.ort.RunOptions(),
         "SessionOptions": msd.ort.SessionOptions(),

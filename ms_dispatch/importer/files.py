@@ -1,27 +1,35 @@
-"""A model's file and its external data, and what to say when they are something else."""
+"""A model's file, and what to say when it is something else."""
 
 from __future__ import annotations
 
 import io
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ms_dispatch.errors import ModelError
+from ms_dispatch.importer.external import ExternalData
 from ms_dispatch.importer.limits import MAX_NESTING
 from ms_dispatch.importer.messages import NO_GRAPH, ModelProto
+from ms_dispatch.importer.reading import (
+    LFS_DIAGNOSIS,
+    LFS_POINTER,
+    UnreadableModelError,
+    open_file,
+    read_bytes,
+)
 from ms_dispatch.importer.wire import Span, decode
 from ms_dispatch.records import record
 
-_LFS_POINTER = b"version https://git-lfs"
-_LFS_DIAGNOSIS = "a Git LFS pointer, not the file itself: run `git lfs pull`"
+Source: TypeAlias = "str | os.PathLike[str] | bytes"
+
 #: Files that get mistaken for models: where their mark is, the mark, and what they are.
 _SIGNATURES = (
-    (0, _LFS_POINTER, _LFS_DIAGNOSIS),
+    (0, LFS_POINTER, LFS_DIAGNOSIS),
     (0, b"PK\x03\x04", "a zip archive (a PyTorch or Keras checkpoint is one), not an ONNX model"),
     (0, b"\x1f\x8b", "a gzip archive, not an ONNX model"),
     (0, b"GGUF", "a GGUF file, not an ONNX model"),
@@ -35,22 +43,13 @@ _HEAD_BYTES = 512
 _LEAST_BYTES_READ = 1 << 16
 
 
-class MissingFileError(ModelError):
-    """A model, or its external data, is not where it should be."""
-
-
-class UnreadableModelError(ModelError):
-    """A file is not an ONNX model, or not a whole one."""
-
-
 @record
 class ModelFile:
     """An open model."""
 
     #: How messages refer to it.
     label: str
-    #: Where external data is looked for; None for a model given as bytes.
-    folder: str | None
+    external: ExternalData
     content: bytes | mmap.mmap
     stream: io.BufferedIOBase
 
@@ -86,65 +85,31 @@ class ModelFile:
         size = span.end - span.start
         if size < _LEAST_BYTES_READ or span.content is not self.content:
             return np.frombuffer(span.copy(), np.uint8)
-        return _read(self.stream, span.start, size, len(self.content), self.label)
-
-    def read_external(self, location: str, offset: int, size: int) -> np.ndarray[Any, Any]:
-        """Bytes of a file that lies in the model's folder or below it."""
-        label = f"the external data file {location!r}"
-        if self.folder is None:
-            raise ModelError(f"{label} cannot be found from bytes: load the model from its path")
-        # The check is on the name, so that links which the user's own cache made are followed.
-        relative = os.path.normpath(location.replace("\\", "/"))
-        if os.path.isabs(relative) or relative.split(os.sep)[0] == os.pardir or "\0" in relative:
-            raise ModelError(f"{label} is outside the model's folder")
-        path = os.path.join(self.folder, relative)
-        if not os.path.isfile(path):
-            raise MissingFileError(f"{label} is missing from {self.folder!r}")
-        with _open(path, label) as stream:
-            if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise UnreadableModelError(f"{label} is {_LFS_DIAGNOSIS}")
-            return _read(stream, offset, size, os.fstat(stream.fileno()).st_size, label)
+        return read_bytes(self.stream, span.start, size, len(self.content), self.label)
 
 
 @contextmanager
-def open_model(source: str | bytes, data_folder: str | None) -> Iterator[ModelFile]:
-    """Opens a path, or wraps a serialized model."""
-    if isinstance(source, bytes):
-        yield ModelFile("the model", data_folder, source, io.BytesIO(source))
+def open_model(
+    source: Source,
+    data_folder: str | None = None,
+    data_files: Mapping[str, np.ndarray[Any, Any]] | None = None,
+) -> Iterator[ModelFile]:
+    """Opens a path, or wraps a serialized model. `ExternalData` explains the other arguments."""
+    if not isinstance(source, str | os.PathLike):
+        content, external = bytes(source), ExternalData(None, data_folder, data_files)
+        yield ModelFile("the model", external, content, io.BytesIO(content))
         return
-    label, folder = repr(source), data_folder or os.path.dirname(os.path.abspath(source))
-    with _open(source, label) as stream:
+    path = os.fsdecode(source)
+    label, external = repr(path), ExternalData(path, data_folder, data_files)
+    with open_file(path, label) as stream:
         try:
             mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
         except (ValueError, OSError):  # An empty file, or a pipe.
             content = stream.read()
-            yield ModelFile(label, folder, content, io.BytesIO(content))
+            yield ModelFile(label, external, content, io.BytesIO(content))
         else:
             with mapping:
-                yield ModelFile(label, folder, mapping, stream)
-
-
-def _open(path: str, label: str) -> io.BufferedReader:
-    try:
-        return open(path, "rb")
-    except FileNotFoundError:
-        raise MissingFileError(f"{label} does not exist") from None
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", error)
-        raise UnreadableModelError(f"{label} cannot be read: {reason}") from None
-
-
-def _read(
-    stream: io.BufferedIOBase, offset: int, size: int, available: int, label: str
-) -> np.ndarray[Any, Any]:
-    if offset + size <= available:
-        data = np.empty(size, np.uint8)
-        stream.seek(offset)
-        if stream.readinto(data.data) == size:
-            return data
-    raise UnreadableModelError(
-        f"{label} is too short: it has {available:,} bytes, and {offset + size:,} are needed"
-    )
+                yield ModelFile(label, external, mapping, stream)
 
 
 def _recognise(head: bytes) -> str | None:

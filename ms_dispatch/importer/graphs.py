@@ -25,7 +25,6 @@ from ms_dispatch.importer.messages import (
     ModelProto,
     NodeProto,
     OpsetProto,
-    TensorProto,
     domain_of,
 )
 from ms_dispatch.importer.ordering import arrange
@@ -70,6 +69,8 @@ _CONSTANT_FORMS = {
     "value_string": (_Kind.STRING, object),
     "value_strings": (_Kind.STRINGS, object),
 }
+#: onnxruntime's optimizer writes these for the CPU or the device that it runs on.
+_MACHINE_SPECIFIC_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
 
 
 @record
@@ -122,6 +123,8 @@ class GraphReader:
         weights: Mapping[str, Array],
     ) -> None:
         self._model, self._file, self._keep, self._weights = model, file, keep, weights
+        #: The names in `weights` that the model has.
+        self.replaced: set[str] = set()
         self._functions = Functions(model)
         self._node_names: set[str] = set()
         self._node_count = 0
@@ -137,10 +140,14 @@ class GraphReader:
     def _graph(self, proto: GraphProto, scope: _Scope) -> Graph:
         values = scope.values
         for tensor in proto.initializer:
-            values[tensor.name] = _constant(tensor.name, self._initializer(tensor))
+            given = self._given(tensor.name, tensor.data_type, tensor.dims)
+            array = read_tensor(tensor, self._file) if given is None else given
+            values[tensor.name] = _constant(tensor.name, array)
         for sparse in proto.sparse_initializer:
             name = sparse.values.name
-            values[name] = _constant(name, read_sparse_tensor(sparse, self._file))
+            given = self._given(name, sparse.values.data_type, sparse.dims)
+            array = read_sparse_tensor(sparse, self._file) if given is None else given
+            values[name] = _constant(name, array)
         inputs: dict[str, Value] = {}
         for info in proto.input:
             if info.name in inputs:
@@ -162,16 +169,18 @@ class GraphReader:
         fed = [value for value in inputs.values() if value.spec is None or scope.outer is None]
         return Graph(fed, outputs, nodes, name=proto.name)
 
-    def _initializer(self, tensor: TensorProto) -> Array:
-        given = self._weights.get(tensor.name)
+    def _given(self, name: str, data_type: int, dims: bytes) -> Array | None:
+        """A copy of the weight that replaces an initializer, if there is one."""
+        given = self._weights.get(name)
         if given is None:
-            return read_tensor(tensor, self._file)
-        dtype, shape = dtype_of(tensor.data_type), integers(tensor.dims)
+            return None
+        dtype, shape = dtype_of(data_type), integers(dims)
         if (given.dtype, given.shape) != (dtype, shape):
             raise ModelError(
-                f"the initializer {tensor.name!r} is {dtype}{list(shape)}, "
+                f"the initializer {name!r} is {dtype}{list(shape)}, "
                 f"and {given.dtype}{list(given.shape)} was given for it"
             )
+        self.replaced.add(name)
         return given.copy()
 
     def _nodes(
@@ -206,7 +215,7 @@ class GraphReader:
             elif attribute.ref_attr_name in scope.arguments:
                 attributes[name] = scope.arguments[attribute.ref_attr_name]
         if op == "Constant":
-            self._define_constant(node, attributes)
+            self._define_constant(node, attributes, is_replaceable=not scope.caller)
             return []
 
         node.inputs = [scope.find(name, node) if name else None for name in proto.input]
@@ -216,6 +225,11 @@ class GraphReader:
             body = self._functions.body(proto, node.opset or 0)
             if body is not None:
                 return self._inline(node, attributes, body, scope)
+            if domain in _MACHINE_SPECIFIC_DOMAINS:
+                raise UnsupportedError(
+                    f"{node} shows that onnxruntime optimized this file for one machine: load the "
+                    "original model, or one saved at ORT_ENABLE_EXTENDED or a lower level"
+                )
         if not domain and (node.opset or 0) < 1:
             raise ModelError(f"{node} needs an opset of ONNX, and the model imports none")
         while node.outputs and node.outputs[-1] is None:
@@ -257,8 +271,9 @@ class GraphReader:
         )
 
     def _define_constant(
-        self, node: Node, attributes: dict[str, tuple[AttributeProto, _Scope]]
+        self, node: Node, attributes: dict[str, tuple[AttributeProto, _Scope]], is_replaceable: bool
     ) -> None:
+        """Outside functions, a Constant's tensor counts as an initializer of its output's name."""
         if len(attributes) != 1 or len(node.outputs) != 1:
             raise ModelError(f"{node} must have one attribute and one output")
         ((name, (attribute, home)),) = attributes.items()
@@ -266,9 +281,12 @@ class GraphReader:
         if attribute.type != kind:
             raise ModelError(f"{node}: attribute {name!r} does not hold a constant")
         for output in node.writes():
-            output.spec = constant_spec(
-                np.asarray(self._attribute(node, attribute, home, 0), dtype)
-            )
+            array = None
+            if is_replaceable and kind == _Kind.TENSOR:
+                array = self._given(output.name, attribute.t.data_type, attribute.t.dims)
+            if array is None:
+                array = np.asarray(self._attribute(node, attribute, home, 0), dtype)
+            output.spec = constant_spec(array)
 
     def _inline(
         self,

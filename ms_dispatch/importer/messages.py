@@ -25,6 +25,7 @@ class TensorProto(Message):
     double_data: bytes = many(10, Kind.DOUBLES)
     uint64_data: bytes = many(11, Kind.INTEGERS)
     external_data: Sequence[EntryProto] = many(13, "EntryProto")
+    data_location: int = one(14, Kind.INTEGER, 0)
 
 
 class SparseTensorProto(Message):
@@ -36,6 +37,7 @@ class SparseTensorProto(Message):
 class DimensionProto(Message):
     dim_value: int | None = one(1, Kind.INTEGER)
     dim_param: str = one(2, Kind.TEXT, "")
+    denotation: str = one(3, Kind.TEXT, "")
 
 
 class ShapeProto(Message):

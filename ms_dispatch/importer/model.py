@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import TypeAlias
 
 from ms_dispatch.errors import ModelError
 from ms_dispatch.graph import Graph, Value
-from ms_dispatch.importer.files import open_model
+from ms_dispatch.importer.files import ModelFile, Source, open_model
 from ms_dispatch.importer.graphs import GraphReader
 from ms_dispatch.importer.ordering import arrange
 from ms_dispatch.importer.tensors import Array
 from ms_dispatch.records import record
-
-Source: TypeAlias = "str | os.PathLike[str] | bytes"
 
 #: Before this IR version every initializer had to be listed as an input, so that means nothing.
 _FIRST_IR_WITH_DEFAULTS = 4
@@ -43,6 +39,10 @@ class Model:
     #: The initializers that are also listed as inputs. In `graph` they are constants.
     defaults: dict[str, Value]
     metadata: Metadata
+    #: For each input that is a tensor, what its axes stand for, such as "DATA_BATCH", or "".
+    denotations: dict[str, tuple[str, ...]]
+    #: The names of the initializers that were replaced by given weights.
+    replaced: frozenset[str]
 
     def overriding(self, names: Collection[str]) -> Graph:
         """The graph with these defaults as further inputs. The weights are shared."""
@@ -56,24 +56,24 @@ class Model:
         return graph
 
 
-def load(
-    source: Source,
-    *,
-    keep: Collection[str] = (),
-    data_folder: str | None = None,
-    weights: Mapping[str, Array] | None = None,
+def load(source: Source, *, keep: Collection[str] = ()) -> Model:
+    """Reads a model from a path, or from its serialized bytes."""
+    with open_model(source) as file:
+        return read(file, keep=keep)
+
+
+def read(
+    file: ModelFile, *, keep: Collection[str] = (), weights: Mapping[str, Array] | None = None
 ) -> Model:
-    """Reads a model from a path, or from its serialized bytes.
+    """Reads an open model. `weights` replace the initializers of their names.
 
     A node whose op is not registered is replaced by the body of the model's function of that
-    name, or of ONNX's, unless its op type or name is in `keep`. External data is looked for in
-    `data_folder`, by default the model's own. `weights` replace the initializers of their names.
+    name, or of ONNX's, unless its op type or name is in `keep`.
     """
-    source = os.fsdecode(source) if isinstance(source, str | os.PathLike) else bytes(source)
     try:
-        with open_model(source, data_folder) as file:
-            proto = file.parse()
-            graph = GraphReader(proto, file, keep, weights or {}).read()
+        proto = file.parse()
+        reader = GraphReader(proto, file, keep, weights or {})
+        graph = reader.read()
     except MemoryError:
         raise ModelError("there is not enough memory for the model's tensors") from None
     listed = {value.name: value for value in graph.inputs if value.spec is not None}
@@ -87,7 +87,13 @@ def load(
         version=2**63 - 1 if proto.model_version is None else proto.model_version,
         custom_metadata_map={entry.key: entry.value for entry in proto.metadata_props},
     )
-    return Model(graph, listed if proto.ir_version >= _FIRST_IR_WITH_DEFAULTS else {}, metadata)
+    defaults = listed if proto.ir_version >= _FIRST_IR_WITH_DEFAULTS else {}
+    denotations = {
+        info.name: tuple(dim.denotation for dim in tensor.shape.dim)
+        for info in proto.graph.input
+        if (tensor := info.type.tensor_type) and tensor.shape
+    }
+    return Model(graph, defaults, metadata, denotations, frozenset(reader.replaced))
 
 
 def _substituted(graph: Graph, values: Mapping[Value, Value]) -> Graph:

@@ -13,6 +13,7 @@ from ms_dispatch.errors import ModelError, UnsupportedError
 from ms_dispatch.graph import Declaration
 from ms_dispatch.graph.dtypes import dtype_of, onnx_name
 from ms_dispatch.graph.limits import MAX_RANK
+from ms_dispatch.importer.bits import bits_of, stored_size, unpack_bits
 from ms_dispatch.importer.files import ModelFile
 from ms_dispatch.importer.limits import MAX_SPARSE_BYTES
 from ms_dispatch.importer.messages import DimensionProto, SparseTensorProto, TensorProto, TypeProto
@@ -20,16 +21,8 @@ from ms_dispatch.importer.wire import integer_array, integers
 
 Array = np.ndarray[Any, Any]
 
-#: Types narrower than a byte, whose bits a file packs end to end, lowest first.
-_PACKED_BITS = {
-    "uint4": 4,
-    "int4": 4,
-    "float4e2m1": 4,
-    "uint2": 2,
-    "int2": 2,
-    "float6e2m3": 6,
-    "float6e3m2": 6,
-}
+#: TensorProto's `data_location` for data in another file. Without it, `external_data` is void.
+_EXTERNAL = 1
 
 
 @cache
@@ -53,22 +46,23 @@ def _elements(tensor: TensorProto, file: ModelFile) -> Array:
     name, shape = _element_name(tensor.data_type), _checked_shape(tensor.dims)
     dtype, count = dtype_of(tensor.data_type), prod(shape)
     if name == "string":
+        if tensor.data_location == _EXTERNAL:
+            raise ModelError("strings cannot be kept in external data")
         _require_length(len(tensor.string_data), count, "strings", shape)
         return np.array(tensor.string_data, object).reshape(shape)
 
-    bits = _PACKED_BITS.get(name, 8 * dtype.itemsize)
-    if tensor.raw_data is not None:
+    bits, size = bits_of(dtype), stored_size(dtype, count)
+    if tensor.data_location == _EXTERNAL:
+        data = file.external.read({entry.key: entry.value for entry in tensor.external_data}, size)
+    elif tensor.raw_data is not None:
         data = file.read_embedded(tensor.raw_data)
-    elif tensor.external_data:
-        data = _external_bytes(tensor, file, -(-count * bits // 8))
     else:
         data = _typed_bytes(tensor, name, dtype.itemsize)
         if bits == 6:  # Here these come one to an entry, where 2 and 4 bits are packed in bytes.
-            data, bits = data & 0x3F, 8
-    _require_length(data.size, -(-count * bits // 8), "bytes", shape)
+            data, bits, size = data & 0x3F, 8, count
+    _require_length(data.size, size, "bytes", shape)
     if bits < 8:
-        stream = np.unpackbits(data, count=count * bits, bitorder="little")
-        data = np.packbits(stream.reshape(count, bits), axis=1, bitorder="little")
+        data = unpack_bits(data, dtype, count)
     if name == "bool":
         data = data != 0
     return data.view(dtype).reshape(shape)
@@ -101,15 +95,6 @@ def _typed_bytes(tensor: TensorProto, name: str, width: int) -> Array:
     else:
         packed = tensor.int64_data if name == "int64" else tensor.int32_data
     return integer_array(packed).astype(f"u{width}").view(np.uint8)
-
-
-def _external_bytes(tensor: TensorProto, file: ModelFile, size: int) -> Array:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    offset, length = entries.get("offset", "0"), entries.get("length", str(size))
-    if not all(number.isdecimal() and len(number) < 20 for number in (offset, length)):
-        raise ModelError(f"its data has the offset {offset!r} and the length {length!r}")
-    _require_length(int(length), size, "bytes", integers(tensor.dims))
-    return file.read_external(entries.get("location", ""), int(offset), size)
 
 
 def read_sparse_tensor(sparse: SparseTensorProto, file: ModelFile) -> Array:

@@ -22,7 +22,7 @@ from ms_dispatch.records import record
 Content = bytes | mmap
 AnyMessage = TypeVar("AnyMessage", bound="Message")
 
-_VARINT, _FIXED_64, _DELIMITED, _FIXED_32 = 0, 1, 2, 5
+_VARINT, _FIXED_64, _DELIMITED, _GROUP_START, _GROUP_END, _FIXED_32 = range(6)
 _WIDTHS = {_FIXED_64: 8, _FIXED_32: 4}
 #: A subgraph lies in an attribute, in a node, in a graph; and the deepest holds types and tensors.
 _DEEPEST = 3 * (MAX_NESTING + 3)
@@ -135,6 +135,8 @@ def _fill(message: AnyMessage, content: Content, position: int, end: int, depth:
                 start, position = position, position + number
         elif wire_type in _WIDTHS:
             position = start + _WIDTHS[wire_type]
+        elif wire_type == _GROUP_START:
+            position = _after_group(content, start, tag >> 3)
         else:
             raise ValueError("a field is of no known type")
         if position > end:
@@ -166,6 +168,26 @@ def _fill(message: AnyMessage, content: Content, position: int, end: int, depth:
         else:
             values[name] = value
     return message
+
+
+def _after_group(content: Content, position: int, number: int) -> int:
+    """Where the group of this field number ends. ONNX has none, but a writer may add its own."""
+    open_groups = [number]
+    while open_groups:
+        tag, position = _varint(content, position)
+        number, wire_type = divmod(tag, 8)
+        if not number or len(open_groups) > _DEEPEST:
+            raise ValueError("a group is malformed")
+        if wire_type in (_DELIMITED, _VARINT):
+            length, position = _varint(content, position)
+            position += length if wire_type == _DELIMITED else 0
+        elif wire_type in _WIDTHS:
+            position += _WIDTHS[wire_type]
+        elif wire_type == _GROUP_START:
+            open_groups.append(number)
+        elif wire_type != _GROUP_END or number != open_groups.pop():
+            raise ValueError("a group is malformed")
+    return position
 
 
 def _whole_numbers(kind: Kind, packed: bytes) -> bytes:

@@ -17,9 +17,13 @@ from ms_dispatch.ort.environment import (
     get_device,
     get_version_string,
     preload_dlls,
+    print_debug_info,
+    set_default_logger_callback,
     set_default_logger_severity,
     set_default_logger_verbosity,
+    set_global_thread_pool_sizes,
 )
+from ms_dispatch.ort.loaded import NodeArg
 from ms_dispatch.ort.options import (
     ExecutionMode,
     ExecutionOrder,
@@ -27,13 +31,21 @@ from ms_dispatch.ort.options import (
     RunOptions,
     SessionOptions,
 )
-from ms_dispatch.ort.session import InferenceSession, NodeArg
-from ms_dispatch.ort.values import OrtValue
+from ms_dispatch.ort.session import InferenceSession
+from ms_dispatch.ort.values import OrtValue, copy_tensors
 
 if _typing.TYPE_CHECKING:
     from ms_dispatch.ort.binding import IOBinding
     from ms_dispatch.ort.comparison import compare
     from ms_dispatch.ort.installation import install
+    from ms_dispatch.ort.memory import (
+        OrtAllocatorType,
+        OrtArenaCfg,
+        OrtDevice,
+        OrtMemoryInfo,
+        OrtMemType,
+        create_and_register_allocator,
+    )
 
 __all__ = [
     "ExecutionMode",
@@ -43,10 +55,17 @@ __all__ = [
     "InferenceSession",
     "ModelMetadata",
     "NodeArg",
+    "OrtAllocatorType",
+    "OrtArenaCfg",
+    "OrtDevice",
+    "OrtMemType",
+    "OrtMemoryInfo",
     "OrtValue",
     "RunOptions",
     "SessionOptions",
     "compare",
+    "copy_tensors",
+    "create_and_register_allocator",
     "disable_telemetry_events",
     "enable_telemetry_events",
     "get_all_providers",
@@ -55,14 +74,29 @@ __all__ = [
     "get_device",
     "get_version_string",
     "install",
+    "package_name",
     "preload_dlls",
+    "print_debug_info",
+    "set_default_logger_callback",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_global_thread_pool_sizes",
     "set_seed",
+    "version",
 ]
-__version__ = API_VERSION
+__version__ = version = API_VERSION
+package_name = "onnxruntime"
 __getattr__ = _lazy_exports(
-    __name__, IOBinding="binding", compare="comparison", install="installation"
+    __name__,
+    IOBinding="binding",
+    compare="comparison",
+    install="installation",
+    OrtAllocatorType="memory",
+    OrtArenaCfg="memory",
+    OrtDevice="memory",
+    OrtMemType="memory",
+    OrtMemoryInfo="memory",
+    create_and_register_allocator="memory",
 )
 
 

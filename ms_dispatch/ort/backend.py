@@ -11,7 +11,8 @@ from onnx.backend import base
 
 from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.importer.limits import NEWEST_OPSETS
-from ms_dispatch.ort.errors import InvalidArgument
+from ms_dispatch.ort.errors import InvalidArgument, WrongValue
+from ms_dispatch.ort.options import SessionOptions
 from ms_dispatch.ort.session import InferenceSession
 
 
@@ -29,7 +30,7 @@ class BackendRep(base.BackendRep):
             if len(values) != len(names):
                 raise InvalidArgument(f"got {len(values)} inputs for {names}")
             inputs = dict(zip(names, values, strict=True))
-        names = [argument.name for argument in self.session.get_outputs()]
+        names = [argument.name for argument in self.session._sess.model.graph.outputs]
         return base.namedtupledict("Outputs", names)(*self.session.run(None, inputs))
 
 
@@ -39,26 +40,37 @@ class Backend(base.Backend):
         return device.partition(":")[0] == "CPU"
 
     @classmethod
-    def prepare(cls, model: Any, device: str = "CPU", **kwargs: Any) -> BackendRep:
-        """`model` is a ModelProto, its bytes, a path or a session."""
-        if not cls.supports_device(device):
-            raise InvalidArgument(f"the only device is 'CPU', not {device!r}")
+    def prepare(cls, model: Any, device: str | None = None, **kwargs: Any) -> BackendRep:
+        """`model` is a ModelProto, its bytes, a path, a session or a prepared model.
+
+        Keywords that are attributes of SessionOptions are set there.
+        """
+        if device is not None and not cls.supports_device(device):
+            raise WrongValue(f"the only device is 'CPU', not {device!r}")
+        if isinstance(model, BackendRep):
+            return model
+        if isinstance(model, InferenceSession):
+            return BackendRep(model)
         if isinstance(model, onnx.ModelProto):
             model = model.SerializeToString()
-        return BackendRep(model if isinstance(model, InferenceSession) else InferenceSession(model))
+        options = SessionOptions()
+        for name, value in kwargs.items():
+            if hasattr(options, name):
+                setattr(options, name, value)
+        return BackendRep(InferenceSession(model, options))
 
     @classmethod
     def run_model(
-        cls, model: Any, inputs: Any, device: str = "CPU", **kwargs: Any
+        cls, model: Any, inputs: Any, device: str | None = None, **kwargs: Any
     ) -> tuple[Any, ...]:
-        return cls.prepare(model, device).run(inputs)
+        return cls.prepare(model, device, **kwargs).run(inputs)
 
     @classmethod
     def run_node(
         cls,
         node: onnx.NodeProto,
         inputs: Any,
-        device: str = "CPU",
+        device: str | None = None,
         outputs_info: Sequence[tuple[np.dtype[Any], tuple[int, ...]]] | None = None,
         **kwargs: Any,
     ) -> tuple[Any, ...]:

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
 from collections.abc import Iterator
+from typing import Any
 
 from ms_dispatch import errors, runtime
-from ms_dispatch.importer import MissingFileError, UnreadableModelError
+from ms_dispatch.importer import (
+    MissingDataError,
+    MissingFileError,
+    UnreadableDataError,
+    UnreadableModelError,
+)
 
 
 class Fail(errors.Error):
@@ -42,6 +49,10 @@ class RuntimeException(errors.KernelError):
     """A kernel failed."""
 
 
+class ModelLoadCanceled(errors.Error):
+    """`set_load_cancellation_flag` stopped a load."""
+
+
 class DeviceReset(errors.Error):
     """Never raised; clients may still name it in an `except`. So it is with those below."""
 
@@ -50,9 +61,6 @@ class EPFail(errors.Error): ...
 
 
 class EngineError(errors.Error): ...
-
-
-class ModelLoadCanceled(errors.Error): ...
 
 
 class ModelLoaded(errors.Error): ...
@@ -80,8 +88,40 @@ class DispatchError(errors.DispatchError, NotImplemented):
     """No kernel in the scope serves a node."""
 
 
-class Terminated(runtime.Terminated, Fail):
+class Terminated(runtime.Terminated, Fail, RuntimeError):
     """`RunOptions.terminate` stopped the run."""
+
+
+class UnknownOp(NotImplemented, InvalidGraph):
+    """A model has an op that nothing defines."""
+
+
+class MissingData(MissingDataError, NoSuchFile, Fail):
+    """A model's external data does not exist."""
+
+
+class UnreadableData(UnreadableDataError, InvalidProtobuf, Fail):
+    """A model's external data is too short, or is something else."""
+
+
+class MissingInput(InvalidArgument, Fail):
+    """None is fed for an input that is not optional."""
+
+
+class WrongValue(InvalidArgument, RuntimeException):
+    """An argument for which onnxruntime raises ValueError in one place, RuntimeError in another."""
+
+
+class NotAnOrtValue(WrongType, RuntimeException, AttributeError):
+    """Something else was given for an OrtValue. onnxruntime's class depends on the method."""
+
+
+class NotExportable(RuntimeException, BufferError):
+    """DLPack cannot carry a tensor."""
+
+
+class BoundRunError(RuntimeException, InvalidArgument, Fail):
+    """A run with an IOBinding failed, which in onnxruntime is always a RuntimeError."""
 
 
 _COUNTERPARTS: dict[type[errors.Error], type[errors.Error]] = {
@@ -94,13 +134,22 @@ _COUNTERPARTS: dict[type[errors.Error], type[errors.Error]] = {
     errors.UnsupportedError: NotImplemented,
     runtime.Terminated: Terminated,
     MissingFileError: NoSuchFile,
+    MissingDataError: MissingData,
     UnreadableModelError: InvalidProtobuf,
+    UnreadableDataError: UnreadableData,
 }
 
 
 def require_model(source: object) -> None:
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
         raise WrongType(f"a model is a path or bytes, not {type(source)}")
+
+
+def require_integer(what: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise WrongType(f"{what} is an integer, not {value!r}") from None
 
 
 def translate(error: errors.Error) -> None:

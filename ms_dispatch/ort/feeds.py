@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,11 @@ import numpy as np
 from ms_dispatch.graph import Declaration, Value
 from ms_dispatch.graph.dtypes import dtype_named, is_numeric
 from ms_dispatch.graph.limits import MAX_RANK
-from ms_dispatch.ort.errors import InvalidArgument
+from ms_dispatch.ort.errors import InvalidArgument, MissingInput
 from ms_dispatch.ort.values import Array, unwrap
 
 _STRING_KINDS = "OUST"
+_NUMPYS_OWN = 1
 _MOST_NAMES_LISTED = 12
 
 
@@ -33,19 +34,29 @@ def prepare(inputs: Sequence[Value], feeds: Mapping[str, Any]) -> list[Any]:
     if not isinstance(feeds, Mapping):
         raise InvalidArgument(f"feeds are a dict of names to arrays, not a {type(feeds).__name__}")
     declarations = {value.name: value.declared or Declaration() for value in inputs}
-    for name in feeds:
-        if name not in declarations:
+    for name, value in feeds.items():
+        if name not in declarations and value is not None:
             raise InvalidArgument(unknown_name("input", name, declarations))
-    required = (n for n, d in declarations.items() if not d.type_name.startswith("optional("))
-    missing = [name for name in required if name not in feeds]
-    if missing:
-        raise InvalidArgument(
-            f"Required inputs ({missing}) are missing from the feed {list(feeds)}"
-        )
+    require_all(inputs, feeds)
     return [_argument(name, feeds.get(name), declared) for name, declared in declarations.items()]
 
 
+def require_all(inputs: Sequence[Value], fed: Collection[str]) -> None:
+    """Raises unless each input is fed or is optional."""
+    missing = [
+        value.name for value in inputs if value.name not in fed and not _is_optional(value.declared)
+    ]
+    if missing:
+        raise InvalidArgument(f"Required inputs ({missing}) are missing from the feed {list(fed)}")
+
+
+def _is_optional(declared: Declaration | None) -> bool:
+    return declared is not None and declared.type_name.startswith("optional(")
+
+
 def _argument(name: str, value: Any, declared: Declaration) -> Any:
+    if value is None and not _is_optional(declared):
+        raise MissingInput(f"input {name!r}: got None, and it is not optional")
     try:
         if declared.dtype is None:
             argument = _convert(value, declared.type_name)
@@ -136,7 +147,11 @@ def _integer_rows(value: list[Any], dtype: np.dtype[Any]) -> Array | None:
 def _as_array(value: Any, dtype: np.dtype[Any] | None) -> Array:
     try:
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-            return np.from_dlpack(value)
+            if dtype is not None and dtype.isbuiltin == _NUMPYS_OWN:
+                return np.from_dlpack(value)
+            from ms_dispatch.ort.dlpack import import_array
+
+            return import_array(value)
         # NumPy's own string types would drop trailing NULs, and turn numbers into text.
         keeps_objects = dtype is not None and dtype.hasobject and not isinstance(value, np.ndarray)
         return np.asarray(value, object if keeps_objects else None)
@@ -145,14 +160,19 @@ def _as_array(value: Any, dtype: np.dtype[Any] | None) -> Array:
 
 
 def _strings(array: Array) -> Array:
+    """Other scalars among strings, such as the NaN in a gap of a column, are spelled out."""
     if array.dtype.kind not in _STRING_KINDS:
         raise InvalidArgument(f"got {array.dtype} where strings are expected")
     items = array.ravel().tolist()
     for at, item in enumerate(items):
         if isinstance(item, bytes):
             items[at] = item.decode(errors="surrogateescape")
-        elif not isinstance(item, str):
+        elif isinstance(item, str):
+            continue
+        elif isinstance(item, Collection):
             raise InvalidArgument(f"got {type(item).__name__} where strings are expected")
+        else:
+            items[at] = str(item)
     return np.array(items, object).reshape(array.shape)
 
 

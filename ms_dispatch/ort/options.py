@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import field
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import field, fields
 from enum import IntEnum
 from typing import Any
 
 import numpy as np
 
 from ms_dispatch import runtime
-from ms_dispatch.ort import errors
-from ms_dispatch.ort.values import OrtValue
+from ms_dispatch.ort import environment, errors
+from ms_dispatch.ort.values import Array, OrtValue, require_ortvalue
 from ms_dispatch.records import record
 
 _INTEGER_OPTIONS = (
@@ -20,6 +22,7 @@ _INTEGER_OPTIONS = (
     "execution_mode",
     "graph_optimization_level",
 )
+_PATH_OPTIONS = ("optimized_model_filepath", "profile_file_prefix")
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -67,37 +70,88 @@ class SessionOptions:
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
     _entries: dict[str, str] = field(default_factory=dict, repr=False)
-    _dimensions: dict[str, int] = field(default_factory=dict, repr=False)
-    _initializers: dict[str, Any] = field(default_factory=dict, repr=False)
+    _sizes_by_name: dict[str, int] = field(default_factory=dict, repr=False)
+    _sizes_by_denotation: dict[str, int] = field(default_factory=dict, repr=False)
+    _initializers: dict[str, OrtValue] = field(default_factory=dict, repr=False)
+    #: Those of the initializers that a model must have.
+    _required_initializers: frozenset[str] = field(default=frozenset(), repr=False)
+    _data_files: dict[str, Array] = field(default_factory=dict, repr=False)
+    _has_providers: bool = field(default=False, repr=False)
+    _is_cancelled: bool = field(default=False, repr=False)
 
-    def _check(self) -> None:
+    def _copy(self) -> SessionOptions:
+        """Options that change apart from these, and share their weights."""
+        return SessionOptions(
+            **{each.name: copy.copy(getattr(self, each.name)) for each in fields(SessionOptions)}
+        )
+
+    def _for_session(self) -> SessionOptions:
+        """A checked copy, with the numbers of threads that apply."""
         for name in _INTEGER_OPTIONS:
-            if not isinstance(getattr(self, name), int | np.integer):
-                raise errors.WrongType(f"{name} is an integer, not {getattr(self, name)!r}")
+            errors.require_integer(name, getattr(self, name))
+        for name in _PATH_OPTIONS:
+            if not isinstance(getattr(self, name), str | os.PathLike):
+                raise errors.WrongType(f"{name} is a path, not {getattr(self, name)!r}")
+        options = self._copy()
+        if not self.use_per_session_threads and (sizes := environment.global_thread_pool_sizes()):
+            options.intra_op_num_threads, options.inter_op_num_threads = sizes
+        return options
 
     def add_session_config_entry(self, key: str, value: str) -> None:
-        self._entries[key] = value
+        _add_entry(self._entries, key, value)
 
     def get_session_config_entry(self, key: str) -> str:
         return _entry(self._entries, key, "SessionOptions")
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
         """Fixes the inputs' dims of that name."""
-        self._dimensions[name] = size
+        self._sizes_by_name[name] = _size(name, size)
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
-        """Has no effect: the dim stays free, and so takes this size too."""
+        """Fixes the inputs' dims of that denotation, in whichever case it is written."""
+        size = _size(denotation, size)
+        self._sizes_by_denotation[denotation.lower()] = size
 
     def add_initializer(self, name: str, value: OrtValue) -> None:
-        """Replaces the model's initializer of that name."""
-        self._initializers[name] = value.numpy()
+        """Replaces the model's initializer of that name. A session warns if there is none."""
+        self._initializers[name] = require_ortvalue(value)
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
+        """Replaces the model's initializers of these names, which it must have."""
+        if len(names) != len(values):
+            raise errors.WrongValue(f"got {len(names)} names and {len(values)} values")
         for name, value in zip(names, values, strict=True):
             self.add_initializer(name, value)
+        self._required_initializers |= set(names)
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        """Gives the contents of the model's external data files, and then no file is read."""
+        if not len(names) == len(buffers) == len(lengths):
+            raise errors.WrongValue("names, buffers and lengths must be equally long")
+        for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            try:
+                content = np.frombuffer(buffer, np.uint8)
+            except (TypeError, ValueError, BufferError) as error:
+                raise errors.WrongType(f"the content of {name!r} is no buffer: {error}") from None
+            if _size(name, length) > content.size:
+                raise errors.WrongValue(f"{name!r} has {content.size:,} bytes, not {length:,}")
+            self._data_files[name] = content[:length]
+
+    def add_provider(self, provider_name: str, provider_options: Mapping[str, str]) -> None:
+        """Any provider but the CPU's is not available: that warns, and sessions fall back."""
+        if not isinstance(provider_name, str) or not provider_name.endswith("ExecutionProvider"):
+            raise errors.RuntimeException(f"{provider_name!r} is not the name of a provider")
+        environment.check_providers([(provider_name, provider_options)], None)
+        self._has_providers = True
 
     def has_providers(self) -> bool:
-        return False
+        return self._has_providers
+
+    def set_load_cancellation_flag(self, cancel: bool) -> None:
+        """While it is set, a load with these options stops at the end of its present stage."""
+        self._is_cancelled = cancel
 
     def register_custom_ops_library(self, path: str) -> None:
         raise errors.NotImplemented(
@@ -115,10 +169,27 @@ class RunOptions(runtime.RunControl):
         self._entries: dict[str, str] = {}
 
     def add_run_config_entry(self, key: str, value: str) -> None:
-        self._entries[key] = value
+        _add_entry(self._entries, key, value)
 
     def get_run_config_entry(self, key: str) -> str:
         return _entry(self._entries, key, "RunOptions")
+
+
+def _size(name: str, size: int) -> int:
+    if not isinstance(name, str):
+        raise errors.WrongType(f"a name is a str, not {name!r}")
+    size = errors.require_integer(f"the size of {name!r}", size)
+    if size < 0:
+        raise errors.WrongValue(f"the size of {name!r} is negative: {size}")
+    return size
+
+
+def _add_entry(entries: dict[str, str], key: str, value: str) -> None:
+    if not isinstance(key, str) or not isinstance(value, str):
+        raise errors.WrongType(f"a config entry is two strings, not {key!r} and {value!r}")
+    if not key:
+        raise errors.RuntimeException("a config entry needs a key")
+    entries[key] = value
 
 
 def _entry(entries: dict[str, str], key: str, owner: str) -> str:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 from ms_dispatch import plan, runtime
+from ms_dispatch.errors import UnsupportedError
 from ms_dispatch.graph import Graph
 from ms_dispatch.importer import Model
 from ms_dispatch.ort import feeds
-from ms_dispatch.ort.errors import InvalidArgument
+from ms_dispatch.ort.errors import InvalidArgument, UnknownOp, WrongType
 from ms_dispatch.ort.options import ExecutionMode, GraphOptimizationLevel, SessionOptions
 from ms_dispatch.runtime.threads import default_threads
 
@@ -33,7 +34,10 @@ class Runner:
         streams = 1
         if options.execution_mode == ExecutionMode.ORT_PARALLEL:
             streams = max(options.inter_op_num_threads, 0) or max(2, default_threads())
-        self.planner = plan.Planner(graph, snapshot, optimize=optimize, streams=streams)
+        try:
+            self.planner = plan.Planner(graph, snapshot, optimize=optimize, streams=streams)
+        except UnsupportedError as error:
+            raise UnknownOp(*error.args) from None
         self.function = runtime.Function(self.planner.plan, max(options.intra_op_num_threads, 0))
         self.prepare = functools.partial(feeds.prepare, graph.inputs)
         names = [value.name for value in graph.inputs]
@@ -79,6 +83,8 @@ class Runners:
         """A function from feeds to those outputs; to all of them if none is named."""
         names = tuple(output_names) or self._all
         for name in names:
+            if not isinstance(name, str):
+                raise WrongType(f"an output's name is a str, not {name!r}")
             if name not in self._outputs:
                 raise InvalidArgument(feeds.unknown_name("output", name, self._outputs))
         computed = tuple(name for name in self._all if name in names)
@@ -90,7 +96,7 @@ class Runners:
         rearranged = _call_reordered if len(set(names)) == len(names) else _call_repeating
         return functools.partial(rearranged, call, [computed.index(name) for name in names])
 
-    def runner_for(self, feed: Container[str]) -> Runner:
+    def runner_for(self, feed: Feeds) -> Runner:
         """The runner that gives all the outputs where these inputs are fed."""
         return self._runner(self._all, self._overridden(feed))
 
@@ -99,8 +105,8 @@ class Runners:
             self.recording.recorded(runner.call, runner.profiler) if self.recording else runner.call
         )
 
-    def _overridden(self, feed: Container[str]) -> Names:
-        return tuple(name for name in self._model.defaults if name in feed)
+    def _overridden(self, feed: Feeds) -> Names:
+        return tuple(name for name in self._model.defaults if feed.get(name) is not None)
 
     def _call_overriding(
         self, outputs: Names, usual: Call, feed: Feeds, control: Control

@@ -2,41 +2,28 @@
 
 from __future__ import annotations
 
-import copy
+import os
 import threading
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ms_dispatch import importer, plan, runtime
+from ms_dispatch import importer, runtime
+from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.errors import Error
-from ms_dispatch.graph import Declaration, Value
-from ms_dispatch.ort import errors
-from ms_dispatch.ort.environment import CPU_PROVIDER, Providers, check_providers
+from ms_dispatch.ort import errors, feeds
+from ms_dispatch.ort.environment import CPU_PROVIDER, Providers, check_providers, warn
+from ms_dispatch.ort.loaded import NodeArg
+from ms_dispatch.ort.loading import Kernels, load
 from ms_dispatch.ort.options import RunOptions, SessionOptions
-from ms_dispatch.ort.runners import Call, Feeds, Names, Runners, remember
-from ms_dispatch.ort.values import OrtValue
-from ms_dispatch.plan.collector import collector_paused
-from ms_dispatch.records import record
+from ms_dispatch.ort.runners import Feeds
+from ms_dispatch.ort.values import OrtValue, wrap
 
 if TYPE_CHECKING:
     from ms_dispatch.ort.binding import IOBinding
+    from ms_dispatch.ort.memory import OrtMemoryInfo
     from ms_dispatch.plan.report import Report
 
-Kernels = Mapping[str, Callable[..., Any]]
-
-_DATA_FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
 _KEYWORDS_WITHOUT_EFFECT = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
-
-
-@record
-class NodeArg:
-    """An input or an output, as the model declares it. A dim is a size, a name or None."""
-
-    name: str
-    type: str
-    shape: list[int | str | None]
 
 
 class InferenceSession:
@@ -44,6 +31,8 @@ class InferenceSession:
 
     It keeps the registries and the `use` scope as they are when it is created. `kernels` maps op
     types or node names to functions or classes that replace their kernels in this session.
+
+    Its private members are all onnxruntime's, as libraries read those and subclasses use others.
     """
 
     def __init__(
@@ -58,44 +47,49 @@ class InferenceSession:
     ) -> None:
         # onnxruntime takes any keyword, so programs with a misspelt one must go on working.
         if unknown := sorted(ignored.keys() - _KEYWORDS_WITHOUT_EFFECT):
-            warnings.warn(f"InferenceSession ignores the keywords {unknown}", stacklevel=2)
+            warn(f"InferenceSession ignores the keywords {unknown}")
         errors.require_model(path_or_bytes)
         if not isinstance(sess_options, SessionOptions | None):
             raise errors.WrongType(f"sess_options is a SessionOptions, not {type(sess_options)}")
         check_providers(providers, provider_options)
-        options = copy.copy(sess_options) or SessionOptions()
-        options._check()
-        weights, options._initializers = options._initializers, {}
-        with errors.translating(), collector_paused():
-            model = importer.load(
-                path_or_bytes,
-                keep=kernels or (),
-                data_folder=options._entries.get(_DATA_FOLDER_ENTRY),
-                weights=weights,
-            )
-            for value in model.graph.inputs:
-                value.declared = _with_sizes(value.declared, options._dimensions)
-            self._start(model, options, plan.Snapshot(overrides=kernels))
+        self._model_path: str | None = None
+        self._model_bytes: bytes | None = None
+        if isinstance(path_or_bytes, str | os.PathLike):
+            path_or_bytes = self._model_path = os.fsdecode(path_or_bytes)
+        else:
+            path_or_bytes = self._model_bytes = bytes(path_or_bytes)
+        options = sess_options or SessionOptions()
+        self._sess = load(path_or_bytes, options, kernels)
+        self._sess_options, self._sess_options_initial = options._copy(), sess_options
+        self._providers, self._fallback_providers = [CPU_PROVIDER], [CPU_PROVIDER]
+        self._provider_options: dict[str, dict[str, str]] = {CPU_PROVIDER: {}}
+        self._enable_fallback = bool(int(ignored.get("enable_fallback", 1)))
+        self._read_config_from_model = False
+        recording = self._sess.runners.recording
+        self._profiling_start_time_ns = recording.start_ns if recording else 0
 
-    def _start(
-        self, model: importer.Model, options: SessionOptions, snapshot: plan.Snapshot
-    ) -> None:
-        self._model, self._options, self._snapshot = model, options, snapshot
-        self._runners = Runners(model, snapshot, options)
-        self._call_all = self._runners.call_for(())
-        self._calls: dict[Names, Call] = {}
+    def __getstate__(self) -> dict[str, Any]:
+        """The model travels once, as it was loaded, so the receiver needs no file."""
+        return {**vars(self), "_model_bytes": None}
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        """The model itself travels, so the receiver needs no file; it plans for its own CPU."""
-        rebuilt = ("_model", "_options", "_snapshot", "_runners", "_call_all", "_calls")
-        others = {name: value for name, value in vars(self).items() if name not in rebuilt}
-        return self._model, self._options, self._snapshot, others
+    @cached_property
+    def _inputs_meta(self) -> list[NodeArg]:
+        return self._sess.inputs_meta
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        *parts, others = state
-        vars(self).update(others)
-        with errors.translating(), collector_paused():
-            self._start(*parts)
+    @cached_property
+    def _outputs_meta(self) -> list[NodeArg]:
+        return self._sess.outputs_meta
+
+    @cached_property
+    def _overridable_initializers(self) -> list[NodeArg]:
+        return self._sess.overridable_initializers
+
+    @cached_property
+    def _model_meta(self) -> importer.Metadata:
+        return self._sess.model_meta
+
+    def _validate_input(self, feed_input_names: Collection[str]) -> None:
+        feeds.require_all(self._sess.model.graph.inputs, feed_input_names)
 
     def run(
         self,
@@ -106,22 +100,17 @@ class InferenceSession:
         """The named outputs, or all of them for None. They belong to the caller."""
         try:
             if output_names is None:
-                return self._call_all(input_feed, run_options)
-            if type(output_names) is str:
+                return self._sess.call_all(input_feed, run_options)
+            if type(output_names) is str and output_names:
                 raise errors.WrongType(
                     f"output_names is a list, such as [{output_names!r}], or None"
                 )
             names = tuple(output_names)
-            call = self._calls.get(names) or self._new_call(names)
+            call = self._sess.calls.get(names) or self._sess.new_call(names)
             return call(input_feed, run_options)
         except Error as error:
             errors.translate(error)
             raise
-
-    def _new_call(self, names: Names) -> Call:
-        call = self._runners.call_for(names)
-        remember(self._calls, names, call)
-        return call
 
     def run_async(
         self,
@@ -135,7 +124,10 @@ class InferenceSession:
 
         After a failure there are no outputs, and `error` is its message; else it is empty.
         """
+        if not callable(callback):
+            raise errors.WrongType(f"callback is a function, not {callback!r}")
         feed = dict(input_feed)
+        self._validate_input(feed)
 
         def work() -> None:
             try:
@@ -152,7 +144,17 @@ class InferenceSession:
         input_dict_ort_values: Mapping[str, OrtValue],
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
-        return list(map(OrtValue, self.run(output_names, input_dict_ort_values, run_options)))
+        return list(map(wrap, self.run(output_names, input_dict_ort_values, run_options)))
+
+    def create_ortvalue_from_shape_and_type(
+        self,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str,
+        device_id: int = 0,
+        vendor_id: int = -1,
+    ) -> OrtValue:
+        return OrtValue.ortvalue_from_shape_and_type(shape, element_type, device_type, device_id)
 
     def io_binding(self) -> IOBinding:
         from ms_dispatch.ort.binding import IOBinding
@@ -162,7 +164,7 @@ class InferenceSession:
     def run_with_iobinding(
         self, iobinding: IOBinding, run_options: RunOptions | None = None
     ) -> None:
-        iobinding._run(self, run_options)
+        iobinding._run(self._sess, run_options)
 
     def explain(self, input_feed: Feeds | None = None) -> Report:
         """Which kernel runs each task, and why. It prints as a table.
@@ -172,7 +174,7 @@ class InferenceSession:
         """
         from ms_dispatch.plan.report import report_of
 
-        runner = self._runners.runner_for(input_feed or {})
+        runner = self._sess.runners.runner_for(input_feed or {})
         if input_feed is not None:
             self.run(None, input_feed)
         elif not runner.function.programs:
@@ -189,39 +191,53 @@ class InferenceSession:
             raise errors.WrongType("state maps outputs to inputs, and initial inputs to arrays")
         defaults = {
             name: value.spec.value
-            for name, value in self._model.defaults.items()
+            for name, value in self._sess.model.defaults.items()
             if value.spec and name in state.values()
         }
         with errors.translating():
-            return self._runners.runner_for(defaults).stream(state, {**defaults, **(initial or {})})
+            return self._sess.runners.runner_for(defaults).stream(
+                state, {**defaults, **(initial or {})}
+            )
 
     def profile(self, input_feed: Feeds) -> runtime.Profile:
         """The time of each task in one run. It prints as a table, and `.save` writes a trace."""
         with errors.translating():
-            runner = self._runners.runner_for(input_feed)
+            runner = self._sess.runners.runner_for(input_feed)
             return runtime.Profile(runner.profiler().measure(runner.prepare(input_feed)))
 
     def end_profiling(self) -> str:
         """Writes the runs so far as a Chrome trace, if profiling was enabled; gives its path."""
-        return self._runners.recording.end() if self._runners.recording else ""
+        recording = self._sess.runners.recording
+        return recording.end() if recording else ""
 
     def get_profiling_start_time_ns(self) -> int:
-        return self._runners.recording.start_ns if self._runners.recording else 0
+        return self._profiling_start_time_ns
 
     def get_inputs(self) -> list[NodeArg]:
-        return list(map(_node_arg, self._model.graph.inputs))
+        return self._sess.inputs_meta
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(map(_node_arg, self._model.graph.outputs))
+        return self._sess.outputs_meta
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return list(map(_node_arg, self._model.defaults.values()))
+        return self._sess.overridable_initializers
+
+    def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
+        from ms_dispatch.ort.memory import host_memory
+
+        return [host_memory() for _ in self._sess.model.graph.inputs]
+
+    def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
+        from ms_dispatch.ort.memory import host_memory
+
+        return [host_memory() for _ in self._sess.model.graph.outputs]
 
     def get_modelmeta(self) -> importer.Metadata:
-        return copy.deepcopy(self._model.metadata)
+        return self._sess.model_meta
 
     def get_session_options(self) -> SessionOptions:
-        return copy.deepcopy(self._options)
+        """A copy of the options that it was made with. Changing it does not change the session."""
+        return self._sess_options
 
     def get_providers(self) -> list[str]:
         return [CPU_PROVIDER]
@@ -237,19 +253,9 @@ class InferenceSession:
         check_providers(providers, provider_options)
 
     def enable_fallback(self) -> None:
-        """Has no effect: there is one provider."""
+        """There is one provider, so this changes no run."""
+        self._enable_fallback = True
 
     def disable_fallback(self) -> None:
-        """Has no effect: there is one provider."""
-
-
-def _node_arg(value: Value) -> NodeArg:
-    declared = value.declared or Declaration()
-    return NodeArg(value.name, declared.type_name, list(declared.shape or ()))
-
-
-def _with_sizes(declared: Declaration | None, sizes: Mapping[str, int]) -> Declaration | None:
-    if declared is None or declared.shape is None:
-        return declared
-    shape = [sizes.get(dim, dim) if isinstance(dim, str) else dim for dim in declared.shape]
-    return replace(declared, shape=tuple(shape))
+        """There is one provider, so this changes no run."""
+        self._enable_fallback = False

@@ -2,49 +2,115 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import sys
+from collections.abc import Iterable, Sequence
+from math import prod
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ms_dispatch.errors import UnsupportedError
 from ms_dispatch.graph.dtypes import dtype_of, number_of, onnx_name
-from ms_dispatch.ort.errors import InvalidArgument, RuntimeException
+from ms_dispatch.graph.limits import MAX_RANK
+from ms_dispatch.importer.bits import bits_of, pack_bits, stored_size, unpack_bits
+from ms_dispatch.ort.errors import (
+    NotAnOrtValue,
+    NotExportable,
+    RuntimeException,
+    WrongType,
+    WrongValue,
+    require_integer,
+)
+
+if TYPE_CHECKING:
+    from ms_dispatch.ort.memory import OrtMemoryInfo
 
 Array = np.ndarray[Any, Any]
 
 
-def require_cpu(device_type: str) -> None:
-    if device_type.lower() != "cpu":
+def require_cpu(device_type: str, device_id: int = 0) -> None:
+    require_integer("device_id", device_id)
+    if not isinstance(device_type, str) or device_type.lower() != "cpu":
         raise RuntimeException(f"memory can be on the 'cpu' alone, not on {device_type!r}")
 
 
 def as_dtype(element_type: Any) -> np.dtype[Any]:
     """onnxruntime takes a NumPy type or ONNX's number for it."""
-    return dtype_of(element_type) if isinstance(element_type, int) else np.dtype(element_type)
+    try:
+        is_number = isinstance(element_type, int | np.integer)
+        dtype = dtype_of(int(element_type)) if is_number else np.dtype(element_type)
+        return dtype_of(number_of(dtype))
+    except (TypeError, ValueError, UnsupportedError):
+        raise RuntimeException(f"{element_type!r} is none of ONNX's element types") from None
+
+
+def as_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    if isinstance(shape, str | bytes) or not isinstance(shape, Iterable):
+        raise WrongType(f"a shape is a sequence of integers, not {shape!r}")
+    sizes = tuple([require_integer("a size", size) for size in shape])
+    is_too_large = len(sizes) > MAX_RANK or prod(filter(None, sizes)) > sys.maxsize // 16
+    if is_too_large or min(sizes, default=0) < 0:
+        raise RuntimeException(f"no tensor can have the shape {list(sizes)}")
+    return sizes
+
+
+class NarrowTensor:
+    """Elements of under 8 bits, packed in memory as ONNX packs them."""
+
+    __slots__ = ("dtype", "memory", "shape")
+
+    def __init__(self, memory: Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
+        self.memory, self.dtype, self.shape = memory, dtype, shape
+
+    def unpacked(self) -> Array:
+        """A copy, which is read-only because a write to it would be lost."""
+        array = unpack_bits(self.memory, self.dtype, prod(self.shape)).reshape(self.shape)
+        array.flags.writeable = False
+        return array
+
+
+def tensor_in(memory: Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array | NarrowTensor:
+    """The tensor that these bytes hold."""
+    if bits_of(dtype) < 8:
+        return NarrowTensor(memory, dtype, shape)
+    return memory.view(dtype).reshape(shape)
 
 
 class OrtValue:
     """A value that a session takes or gives. One made from an array shares its memory."""
 
-    __slots__ = ("_content",)
+    __slots__ = ("__weakref__", "_content")
 
-    def __init__(self, content: Any) -> None:
-        self._content = content
+    def __init__(self, ortvalue: Any, numpy_obj: Array | None = None) -> None:
+        self._content: Any = ortvalue._content if isinstance(ortvalue, OrtValue) else ortvalue
 
     @classmethod
     def ortvalue_from_numpy(
         cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
-        require_cpu(device_type)
-        return cls(np.asarray(numpy_obj, order="C"))
+        require_cpu(device_type, device_id)
+        if not hasattr(numpy_obj, "__array__"):
+            raise RuntimeException(f"expected an array, not a {type(numpy_obj).__name__}")
+        array = np.asarray(numpy_obj, order="C")
+        as_dtype(array.dtype)
+        return cls(array)
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Array, onnx_element_type: int) -> OrtValue:
-        """Reads the array's bits as another type of the same width, such as bfloat16."""
-        dtype = dtype_of(onnx_element_type)
-        if dtype.itemsize != data.itemsize or dtype.hasobject:
-            raise InvalidArgument(f"an array of {data.dtype} cannot be read as {dtype}")
-        return cls(np.asarray(data, order="C").view(dtype))
+        """Reads the array's bits as another type of the same width, such as bfloat16.
+
+        For a type of under 8 bits, the array has the tensor's shape, and its first bytes hold
+        the packed elements.
+        """
+        if not isinstance(data, np.ndarray):
+            raise WrongType(f"expected an array, not a {type(data).__name__}")
+        dtype, array = as_dtype(onnx_element_type), np.asarray(data, order="C")
+        if dtype.itemsize != array.itemsize or dtype.hasobject or array.dtype.hasobject:
+            raise WrongValue(f"an array of {array.dtype} cannot be read as {dtype}")
+        if array.dtype == dtype:
+            return cls(array)
+        memory = array.reshape(-1).view(np.uint8)[: stored_size(dtype, array.size)]
+        return cls(tensor_in(memory, dtype, array.shape))
 
     @classmethod
     def ortvalue_from_shape_and_type(
@@ -54,45 +120,72 @@ class OrtValue:
         device_type: str = "cpu",
         device_id: int = 0,
         vendor_id: int = -1,
+        memory_info: OrtMemoryInfo | None = None,
     ) -> OrtValue:
-        require_cpu(device_type)
-        return cls(np.zeros(shape, as_dtype(element_type)))
+        """A tensor of zeros. `memory_info`, which is always the host's, overrules the device."""
+        require_cpu(device_type if memory_info is None else memory_info.name, device_id)
+        dtype, sizes = as_dtype(element_type), as_shape(shape)
+        if dtype.hasobject:
+            raise RuntimeException("a tensor of strings cannot be made from a shape")
+        try:
+            memory = np.zeros(stored_size(dtype, prod(sizes)), np.uint8)
+        except MemoryError:
+            raise RuntimeException(f"there is not enough memory for {dtype}{list(sizes)}") from None
+        return cls(tensor_in(memory, dtype, sizes))
 
     @classmethod
     def from_dlpack(cls, data: Any) -> OrtValue:
-        return cls(np.from_dlpack(data))
+        """Shares the memory of a DLPack producer, or of a capsule."""
+        from ms_dispatch.ort.dlpack import import_array
+
+        return cls(import_array(data))
+
+    def to_dlpack(self) -> object:
+        return self.__dlpack__()
 
     def numpy(self) -> Array:
-        """The array itself, not a copy."""
-        if not isinstance(self._content, np.ndarray):
-            raise RuntimeException("this OrtValue is not a tensor")
-        return self._content
+        """The array itself, not a copy, unless its elements are packed."""
+        tensor = self._tensor()
+        return tensor.unpacked() if isinstance(tensor, NarrowTensor) else tensor
 
     def update_inplace(self, data: Array | OrtValue) -> None:
-        source, target = np.asarray(data), self.numpy()
-        if (source.dtype, source.size) != (target.dtype, target.size):
+        if not hasattr(data, "__array__"):
+            raise WrongType(f"data is an array or an OrtValue, not a {type(data).__name__}")
+        source, target = np.asarray(data), self._tensor()
+        if (source.dtype, source.size) != (target.dtype, prod(target.shape)):
             raise RuntimeException(
                 f"{source.dtype}{list(source.shape)} does not fit {target.dtype}{self.shape()}"
             )
+        if isinstance(target, NarrowTensor):
+            source, target = pack_bits(source), target.memory
+        if not target.flags.writeable:
+            raise RuntimeException("this OrtValue's memory is read-only")
         target[...] = source.reshape(target.shape)
 
     def shape(self) -> list[int]:
-        return list(self.numpy().shape)
+        return list(self._tensor().shape)
 
     def data_ptr(self) -> int:
-        return self.numpy().ctypes.data
+        """The address of the elements, in the order and the packing that ONNX gives them."""
+        tensor = self._tensor()
+        if isinstance(tensor, NarrowTensor):
+            return tensor.memory.ctypes.data
+        if not tensor.flags.c_contiguous or bits_of(tensor.dtype) < 8:
+            raise RuntimeException("this OrtValue shares an array with gaps between its elements")
+        return tensor.ctypes.data
 
     def data_type(self) -> str:
         """Such as "tensor(float)"."""
         if self.is_tensor_sequence() and self._content:
             return f"seq({OrtValue(self._content[0]).data_type()})"
-        return f"tensor({onnx_name(self.numpy().dtype)})"
+        return f"tensor({onnx_name(self._tensor().dtype)})"
 
     def element_type(self) -> int:
-        return number_of(self.numpy().dtype)
+        return number_of(self._tensor().dtype)
 
     def tensor_size_in_bytes(self) -> int:
-        return self.numpy().nbytes
+        tensor = self._tensor()
+        return stored_size(tensor.dtype, prod(tensor.shape))
 
     def device_name(self) -> str:
         return "cpu"
@@ -101,7 +194,7 @@ class OrtValue:
         return self._content is not None
 
     def is_tensor(self) -> bool:
-        return isinstance(self._content, np.ndarray)
+        return isinstance(self._content, np.ndarray | NarrowTensor)
 
     def is_tensor_sequence(self) -> bool:
         content = self._content
@@ -110,16 +203,56 @@ class OrtValue:
     def is_sparse_tensor(self) -> bool:
         return False
 
+    def _tensor(self) -> Array | NarrowTensor:
+        if not isinstance(self._content, np.ndarray | NarrowTensor):
+            raise RuntimeException("this OrtValue is not a tensor")
+        return self._content
+
+    def _get_c_value(self) -> OrtValue:
+        """In onnxruntime this is the native object inside, which has the same methods."""
+        return self
+
+    _ortvalue = property(_get_c_value)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.numpy().__dlpack__(**options)
+        from ms_dispatch.ort.dlpack import export_array
+
+        tensor = self._tensor()
+        if isinstance(tensor, NarrowTensor):
+            raise NotExportable(f"DLPack cannot carry this tensor of {tensor.dtype}")
+        return export_array(tensor, **options)
 
     def __dlpack_device__(self) -> Any:
         return self.numpy().__dlpack_device__()
 
 
+def wrap(result: Any) -> OrtValue:
+    """A run's result as an OrtValue, packed if its elements are narrow."""
+    if isinstance(result, np.ndarray) and bits_of(result.dtype) < 8:
+        return OrtValue(NarrowTensor(pack_bits(result), result.dtype, result.shape))
+    return OrtValue(result)
+
+
 def unwrap(value: Any) -> Any:
-    """What an OrtValue holds; anything else as it is."""
-    return value._content if isinstance(value, OrtValue) else value
+    """What an OrtValue holds, as a run takes it; anything else as it is."""
+    if not isinstance(value, OrtValue):
+        return value
+    content = value._content
+    return content.unpacked() if isinstance(content, NarrowTensor) else content
+
+
+def require_ortvalue(value: object) -> OrtValue:
+    if not isinstance(value, OrtValue):
+        raise NotAnOrtValue(f"expected an OrtValue, not a {type(value).__name__}")
+    return value
+
+
+def copy_tensors(src: Sequence[OrtValue], dst: Sequence[OrtValue], stream: None = None) -> None:
+    """Copies each tensor of `src` into the memory of its counterpart in `dst`."""
+    if len(src) != len(dst):
+        raise RuntimeException(f"{len(src)} tensors cannot be copied to {len(dst)}")
+    for source, target in zip(src, dst, strict=True):
+        require_ortvalue(target).update_inplace(require_ortvalue(source))

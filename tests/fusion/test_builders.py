@@ -52,7 +52,7 @@ def test_the_builder_depends_on_whether_shapes_are_static():
 
 def test_the_static_builder_leaves_no_tiles_to_work_out():
     def last_kernel(net):
-        return checked(net)._runners.main.function.programs[0].tasks[-1].action.name
+        return checked(net)._sess.runners.main.function.programs[0].tasks[-1].action.name
 
     assert (last_kernel(STATIC), last_kernel(DYNAMIC)) == ("pointwise_flat", "pointwise")
 

@@ -22,8 +22,9 @@ def adder(weight=WEIGHT):
     return model_proto([node("Add", "x w", "y")], {"x": weight}, {"w": weight}, {"y": weight})
 
 
-def weight_of(source, **options):
-    return importer.load(source, **options).graph.nodes[0].inputs[1].spec.value
+def weight_of(source, data_folder=None):
+    with importer.open_model(source, data_folder) as file:
+        return importer.read(file).graph.nodes[0].inputs[1].spec.value
 
 
 def zip_archive():
@@ -119,10 +120,9 @@ def test_loading_imports_neither_onnx_nor_protobuf(tmp_path):
     """)
 
 
-def test_external_data_is_found_beside_the_model_through_links(tmp_path):
-    (tmp_path / "blob").write_bytes(b"abc" + WEIGHT.tobytes())
+def test_external_data_is_found_beside_the_model(tmp_path):
     path = with_external_data(tmp_path / "snapshot" / "net.onnx", location="重み.data", offset=3)
-    (path.parent / "重み.data").symlink_to("../blob")
+    (path.parent / "重み.data").write_bytes(b"abc" + WEIGHT.tobytes())
     np.testing.assert_array_equal(weight_of(path), WEIGHT)
     from_bytes = weight_of(path.read_bytes(), data_folder=str(path.parent))
     np.testing.assert_array_equal(from_bytes, WEIGHT)

@@ -1,0 +1,94 @@
+"""Loads a model as its SessionOptions ask."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ms_dispatch import importer, plan
+from ms_dispatch.graph import Value
+from ms_dispatch.ort import environment, errors
+from ms_dispatch.ort.loaded import LoadedModel
+from ms_dispatch.ort.options import SessionOptions
+from ms_dispatch.plan.collector import collector_paused
+
+Kernels = Mapping[str, Callable[..., Any]]
+
+_DATA_FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
+#: Config entries that would change the answers or write a file, and what happens instead.
+_ENTRIES_NOT_HONOURED = {
+    "session.set_denormal_as_zero": "subnormal numbers are kept",
+    "session.disable_quant_qdq": "only ORT_DISABLE_ALL keeps quantised layers in floating point",
+    "session.strict_shape_type_inference": "shape annotations are not checked",
+    "session.collect_node_memory_stats_to_file": "no such file is written",
+    "ep.context_enable": "no context model is written",
+}
+
+
+def load(source: importer.Source, given: SessionOptions, kernels: Kernels | None) -> LoadedModel:
+    """Another thread may cancel through `given`, which is otherwise read only at the start."""
+    options = given._for_session()
+    for key, instead in _ENTRIES_NOT_HONOURED.items():
+        if options._entries.get(key, "0") not in ("", "0"):
+            environment.warn(f"the config entry {key!r} is not honoured: {instead}")
+    weights = {name: value.numpy() for name, value in options._initializers.items()}
+    folder = options._entries.get(_DATA_FOLDER_ENTRY)
+    with errors.translating(), collector_paused():
+        _stop_if_cancelled(given)
+        with importer.open_model(source, folder, options._data_files) as file:
+            model = importer.read(file, keep=kernels or (), weights=weights)
+        _check_initializers(model, options)
+        _fix_dimensions(model, options)
+        _stop_if_cancelled(given)
+        loaded = LoadedModel(model, options, plan.Snapshot(overrides=kernels))
+        _stop_if_cancelled(given)
+    environment.log_info(options.logid, f"loaded {file.label}: {len(model.graph.nodes)} nodes")
+    return loaded
+
+
+def _stop_if_cancelled(options: SessionOptions) -> None:
+    if options._is_cancelled:
+        raise errors.ModelLoadCanceled("the load was cancelled by set_load_cancellation_flag")
+
+
+def _check_initializers(model: importer.Model, options: SessionOptions) -> None:
+    unknown = options._initializers.keys() - model.replaced
+    if required := sorted(unknown & options._required_initializers):
+        raise errors.InvalidGraph(f"the model has no initializers {required} to replace")
+    # Models that share weights are given the same options, though each may have only some.
+    if unknown:
+        environment.warn(f"the model has no initializers {sorted(unknown)}: they are not used")
+
+
+def _fix_dimensions(model: importer.Model, options: SessionOptions) -> None:
+    if not options._sizes_by_name and not options._sizes_by_denotation:
+        return
+    fixed: dict[int | str | None, int] = {}
+    for value in model.graph.inputs:
+        shape = list(_shape_of(value))
+        for axis, dim in enumerate(shape):
+            denotations = model.denotations.get(value.name)
+            denoted = denotations and options._sizes_by_denotation.get(denotations[axis].lower())
+            sizes = {dim, denoted, options._sizes_by_name.get(dim) if type(dim) is str else None}
+            known = sorted(size for size in sizes if isinstance(size, int))
+            if len(known) > 1:
+                raise errors.InvalidArgument(
+                    f"axis {axis} of input {value.name!r} cannot have all of the sizes {known}"
+                )
+            if known:
+                shape[axis] = fixed[dim] = known[0]
+        _declare_shape(value, shape)
+    fixed.pop(None, None)
+    for value in model.graph.outputs:
+        if value not in model.graph.inputs:
+            _declare_shape(value, [fixed.get(dim, dim) for dim in _shape_of(value)])
+
+
+def _shape_of(value: Value) -> tuple[int | str | None, ...]:
+    return (value.declared and value.declared.shape) or ()
+
+
+def _declare_shape(value: Value, shape: list[int | str | None]) -> None:
+    if value.declared and shape:
+        value.declared = replace(value.declared, shape=tuple(shape))
