@@ -22,7 +22,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         mode = os.stat(path).st_mode
     except FileNotFoundError:
         mode = None
-    if mode is not None and (not stat.S_ISREG(mode) or _names_a_descriptor(path)):
+    is_special = mode is not None and (not stat.S_ISREG(mode) or _names_a_descriptor(path))
+    # `open` also has the right error for a path that names no file, such as "results/".
+    if is_special or not os.path.basename(path):
         with open(path, "wb") as file:
             yield file
         return

@@ -50,11 +50,12 @@ def test_a_link_is_written_through(tmp_path):
         assert (tmp_path / "target").read_bytes() == data
 
 
-def test_an_error_names_the_path_that_was_asked_for(tmp_path):
-    path = tmp_path / "missing" / "result"
-    with pytest.raises(FileNotFoundError) as caught:
+@pytest.mark.parametrize("name", ["missing/result", "missing/"])
+def test_an_error_names_the_path_that_was_asked_for(tmp_path, name):
+    path = f"{tmp_path}/{name}"
+    with pytest.raises(OSError) as caught:
         write(path, b"")
-    assert caught.value.filename == str(path)
+    assert caught.value.filename == path
 
 
 def test_a_pipe_is_written_directly(tmp_path):

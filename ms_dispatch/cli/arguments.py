@@ -78,7 +78,7 @@ def _shared_options() -> tuple[_Parser, ...]:
         action="append",
         default=[],
         metavar="[NAME=]SOURCE",
-        help="a .npy file, a .npz file of named inputs, or JSON (sr=16000); others are generated",
+        help="a .npy, .npz, .json or .pb file, or JSON (sr=16000); other inputs are generated",
     )
     fed.add_argument("--seed", type=int, default=0, help="of the generated inputs")
     return report, model, fed
@@ -103,7 +103,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     command = add("run", "models.run", "run a model and summarise its outputs", fed)
     command.add_argument(
-        "-o", "--output", metavar="FILE", help="save the outputs as .npz, or one as .npy"
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="save the outputs as .npz or .json, or one as .npy or .pb",
     )
 
     command = add("explain", "explain.explain", "show each task's kernel, reason and time", fed)

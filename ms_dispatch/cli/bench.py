@@ -26,8 +26,9 @@ _PERCENTILES = {"min_us": 0, "p50_us": 50, "p90_us": 90, "p99_us": 99, "max_us":
 
 
 def bench(options: Namespace) -> int:
-    inputs = importer.load(options.model).graph.inputs
-    feed = feed_for(inputs, options)
+    model = importer.load(options.model)
+    inputs, feed = model.graph.inputs, feed_for(model, options)
+    del model  # Each engine loads the weights for itself.
     names = [value.name for value in inputs]
     feed.update(zip(names, prepare(inputs, {name: feed[name] for name in names}), strict=True))
 

@@ -11,6 +11,9 @@ from ms_dispatch import runtime
 from ms_dispatch.cli import page
 from ms_dispatch.cli.models import load
 from ms_dispatch.cli.output import Row, print_json, print_table, printable
+from ms_dispatch.cli.overwriting import is_standard_output
+from ms_dispatch.errors import InputError
+from ms_dispatch.files import replacing
 from ms_dispatch.plan.report import abridged, latest_tasks, report_of
 from ms_dispatch.program import Task
 
@@ -19,7 +22,8 @@ _MOST_RUNS, _MOST_SECONDS = 25, 1.0
 
 
 def explain(options: Namespace) -> int:
-    runner, feed = load(options)
+    path = _page_path(options)
+    runner, feed = load(options, path)
     microseconds = _time_tasks(runner.profiler(), runner.prepare(feed))
     steps = [
         page.Step(program, task, microseconds.get(task, 0.0))
@@ -27,19 +31,29 @@ def explain(options: Namespace) -> int:
     ]
     fallbacks = report_of(runner.function).fallbacks
     rows = [step.row(index) for index, step in enumerate(steps)]
-    path = None
-    if options.html is not None:
-        path = Path(options.html or Path(options.model).with_suffix(".html").name)
+    if path:
         text = page.render(Path(options.model).name, steps, fallbacks)
-        path.write_text(text, encoding="utf-8", errors="backslashreplace")
+        with replacing(path) as file:
+            file.write(text.encode())
+        if is_standard_output(path):
+            return 0
     if options.json:
-        print_json({"tasks": rows, "fallbacks": fallbacks, "html": path and str(path)})
+        print_json({"tasks": rows, "fallbacks": fallbacks, "html": path})
     elif path:
         print(printable(f"Wrote {path}"))
     else:
         print_table(list(map(_for_terminal, rows)))
         print(printable(f"Nodes that fell back to NumPy: {', '.join(fallbacks) or 'none'}"))
     return 0
+
+
+def _page_path(options: Namespace) -> str | None:
+    if options.html is None:
+        return None
+    path: str = options.html or Path(options.model).with_suffix(".html").name
+    if Path(path).suffix.lower() not in ("", ".htm", ".html"):
+        raise InputError(f"--html writes a page, so name an .html file, not {path!r}")
+    return path
 
 
 def _for_terminal(row: Row) -> Row:

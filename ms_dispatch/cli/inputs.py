@@ -2,29 +2,51 @@
 
 from __future__ import annotations
 
-import json
-import os
-import zipfile
+import re
 from argparse import Namespace
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
 
+from ms_dispatch import importer
+from ms_dispatch.cli.casting import cast
+from ms_dispatch.cli.shapes import shapes_for
+from ms_dispatch.cli.sources import Archive, Serialized, read, split_source
 from ms_dispatch.errors import InputError
 from ms_dispatch.graph import Declaration, Value
 from ms_dispatch.ort.feeds import unknown_name
 
-Shapes = dict[str, tuple[int, ...]]
+Declarations = Mapping[str, Declaration]
+
+#: np.savez numbers the arrays that it is given no name for.
+_UNNAMED_MEMBER = re.compile(r"arr_(\d+)")
+_LONGEST_SOURCE_SHOWN = 200
 
 
-def feed_for(inputs: Sequence[Value], options: Namespace) -> dict[str, Any]:
+class _Given(NamedTuple):
+    """A value on the command line."""
+
+    #: The input that it is for; "" until that is known.
+    name: str
+    source: str
+    content: object
+    #: What else its file holds, where one member was picked out by name.
+    passed_over: tuple[str, ...] = ()
+
+
+def feed_for(model: importer.Model, options: Namespace) -> dict[str, Any]:
     """What `--input` gives, and seeded values for the other inputs."""
+    inputs, declarations = model.graph.inputs, _declarations(model)
+    values = [value for source in options.input for value in _values_in(source, declarations)]
     feed: dict[str, Any] = {}
-    for source in options.input:
-        feed.update(_read(source, [value.name for value in inputs if value.name not in feed]))
-    given = {name: x.shape for name, x in feed.items() if isinstance(x, np.ndarray)}
-    shapes = shapes_for(inputs, options.shape, given)
+    for name, given in _assigned(values, [value.name for value in inputs]).items():
+        with _blaming(given.source, name):
+            feed[name] = _converted(given.content, declarations[name])
+    known = {name: x.shape for name, x in feed.items() if isinstance(x, np.ndarray)}
+    shapes = shapes_for(inputs, options.shape, known)
     random = np.random.default_rng(abs(options.seed))
     for value in inputs:
         if value.name not in feed:
@@ -32,61 +54,107 @@ def feed_for(inputs: Sequence[Value], options: Namespace) -> dict[str, Any]:
     return feed
 
 
-def shapes_for(
-    inputs: Sequence[Value], asked: Sequence[tuple[str, tuple[int, ...]]], known: Shapes
-) -> Shapes:
-    """The shape of each input of known rank. Dims of one name share a size, 1 unless given."""
-    declared = {value.name: (value.declared or Declaration()).shape for value in inputs}
-    dim_names = {dim for dims in declared.values() for dim in dims or () if isinstance(dim, str)}
-    shapes, sizes = dict(known), dict[Any, int]()
-    for name, shape in asked:
-        if name in declared or (not name and len(declared) == 1):
-            shapes[name or inputs[0].name] = shape
-        elif name in dim_names and len(shape) == 1:
-            sizes[name] = shape[0]
-        else:
-            known_names = [*declared, *sorted(dim_names)]
-            raise InputError(f"--shape: {unknown_name('input or dim', name, known_names)}")
-    for name, shape in shapes.items():
-        for dim, size in zip(declared.get(name) or (), shape, strict=False):
-            if dim in dim_names - {"?"}:
-                sizes.setdefault(dim, size)
-    for name, dims in declared.items():
-        if name not in shapes and dims is not None:
-            shapes[name] = tuple(dim if isinstance(dim, int) else sizes.get(dim, 1) for dim in dims)
-    return shapes
+def input_files(model: importer.Model, options: Namespace) -> list[str]:
+    """Whatever in `--input` may be a path."""
+    return [split_source(source, _declarations(model))[1] for source in options.input]
 
 
-def _read(source: str, unfed: Sequence[str]) -> dict[str, Any]:
-    """A lone array without a name is for the first input that has none yet."""
-    name, _, place = ("", "", source) if os.path.exists(source) else source.partition("=")
-    if not place:
-        name, place = "", source
-    content = _load(place)
-    if isinstance(content, np.lib.npyio.NpzFile):
-        with content:
-            if name and name not in content:
-                raise InputError(f"{place!r} holds {list(content)}, not {name!r}")
-            # np.savez numbers the arrays that it is given no name for.
-            numbered = {
-                f"arr_{at}": each for at, each in enumerate(unfed) if f"arr_{at}" not in unfed
-            }
-            return {numbered.get(key, key): content[key] for key in ([name] if name else content)}
-    if not name and not unfed:
-        raise InputError(f"no input is left for {source!r}")
-    return {name or unfed[0]: content}
+def _declarations(model: importer.Model) -> Declarations:
+    values = (*model.graph.inputs, *model.defaults.values())
+    return {value.name: value.declared or Declaration() for value in values}
 
 
-def _load(place: str) -> Any:
-    if not os.path.exists(place):
-        try:
-            return json.loads(place)
-        except ValueError:
-            raise InputError(f"the input file {place!r} does not exist") from None
+@contextmanager
+def _blaming(source: str, name: str = "") -> Iterator[None]:
     try:
-        return np.load(place, allow_pickle=False)
-    except (ValueError, EOFError, zipfile.BadZipFile):
-        raise InputError(f"{place!r} is not a .npy or .npz file of plain arrays") from None
+        yield
+    except InputError as error:
+        purpose = f" for input {name!r}" if name else ""
+        raise InputError(f"-i {source[:_LONGEST_SOURCE_SHOWN]!r}{purpose}: {error}") from None
+
+
+def _values_in(source: str, declarations: Declarations) -> list[_Given]:
+    name, place = split_source(source, declarations)
+    with _blaming(source):
+        if name and name not in declarations:
+            raise InputError(unknown_name("input", name, declarations))
+        content = read(place)
+        if isinstance(content, Serialized) and not name:
+            from ms_dispatch.cli.protobufs import own_name
+
+            types = {key: declared.type_name for key, declared in declarations.items()}
+            name = own_name(content.data, types)
+        if not isinstance(content, dict) or _is_a_map(content, name, declarations):
+            return [_Given(name, source, content)]
+        if not content:
+            raise InputError("it holds no input")
+        if name:
+            return [_member(content, name, source)]
+        return [_Given(key, source, x) for key, x in _members(content, declarations)]
+
+
+def _is_a_map(content: dict[str, object], name: str, declarations: Declarations) -> bool:
+    """Whether a JSON object is the value of one input, rather than a value for each key."""
+    if isinstance(content, Archive) or (content and content.keys() <= declarations.keys()):
+        return False
+    candidates = [declarations[name]] if name else declarations.values()
+    return any(declared.type_name.startswith("map(") for declared in candidates)
+
+
+def _member(content: dict[str, object], name: str, source: str) -> _Given:
+    if name in content:
+        return _Given(name, source, content[name], tuple(content))
+    if len(content) > 1:
+        raise InputError(f"it holds {list(content)}, not {name!r}")
+    (only,) = content.values()
+    return _Given(name, source, only)
+
+
+def _members(content: dict[str, object], declarations: Declarations) -> list[tuple[str, object]]:
+    """Each value with its input's name, or with "" and in order where the file names none."""
+    named, numbered = [], {}
+    for key, value in content.items():
+        # `run -o` percent-encodes the names that are unsafe as paths.
+        name = key if key in declarations else unquote(key)
+        if name in declarations:
+            named.append((name, value))
+        elif match := _UNNAMED_MEMBER.fullmatch(key):
+            numbered[int(match[1]), key] = value
+        else:
+            raise InputError(unknown_name("input", key, declarations))
+    if [number for number, _ in sorted(numbered)] != list(range(len(numbered))):
+        raise InputError(f"the numbers of its unnamed arrays have gaps: {list(content)}")
+    return named + [("", numbered[key]) for key in sorted(numbered)]
+
+
+def _assigned(values: Sequence[_Given], required: Sequence[str]) -> dict[str, _Given]:
+    """Each value under its input. Those with no name take, in order, the inputs that none names."""
+    assigned: dict[str, _Given] = {}
+    for given in sorted(values, key=lambda given: not given.name):
+        name = given.name or next((each for each in required if each not in assigned), "")
+        with _blaming(given.source):
+            if not name:
+                raise InputError(f"no input is left for it; the model has {list(required)}")
+            if name in assigned:
+                raise InputError(f"input {name!r} is also given by {assigned[name].source!r}")
+        assigned[name] = given
+    for given in values:
+        if lost := [key for key in given.passed_over if key in required and key not in assigned]:
+            with _blaming(given.source):
+                raise InputError(f"it also holds {lost}, which nothing gives; leave out the name")
+    return assigned
+
+
+def _converted(content: object, declared: Declaration) -> object:
+    if isinstance(content, Serialized):
+        from ms_dispatch.cli.protobufs import decode
+
+        content = decode(content.data, declared.type_name)
+    if declared.dtype is None:
+        return content
+    if declared.dtype.hasobject:
+        return content if isinstance(content, np.ndarray) else np.array(content, object)
+    return cast(content, declared.dtype)
 
 
 def _generate(value: Value, shape: tuple[int, ...] | None, random: np.random.Generator) -> Any:

@@ -3,36 +3,47 @@
 from __future__ import annotations
 
 import dataclasses
-import zipfile
 from argparse import Namespace
 from typing import Any
 
 import numpy as np
 
 from ms_dispatch import importer, ort, plan
-from ms_dispatch.cli.inputs import feed_for, shapes_for
+from ms_dispatch.cli import saving
+from ms_dispatch.cli.inputs import feed_for
 from ms_dispatch.cli.output import Row, print_json, print_table, printable
+from ms_dispatch.cli.overwriting import is_standard_output, require_dispensable
+from ms_dispatch.cli.shapes import shapes_for
 from ms_dispatch.errors import InputError
 from ms_dispatch.ort.runners import Runner
 
 _MOST_SHOWN = 6
 
 
-def load(options: Namespace) -> tuple[Runner, dict[str, Any]]:
-    """The model and its feed. Nothing is planned yet, so plans will be for the feed's sizes."""
+def load(options: Namespace, destination: str | None) -> tuple[Runner, dict[str, Any]]:
+    """The model and its feed, for a command that may go on to write `destination`.
+
+    Nothing is planned yet, so plans will be for the feed's sizes.
+    """
     model = importer.load(options.model)
-    feed = feed_for(model.graph.inputs, options)
+    if destination is not None:
+        require_dispensable(destination, model, options)
+    feed = feed_for(model, options)
     graph = model.overriding([name for name in model.defaults if name in feed])
     settings = ort.SessionOptions(intra_op_num_threads=options.threads)
     return Runner(graph, plan.Snapshot(), settings), feed
 
 
 def run(options: Namespace) -> int:
-    runner, feed = load(options)
+    runner, feed = load(options, options.output)
     names = [value.name for value in runner.planner.graph.outputs]
+    if options.output is not None:
+        saving.require_format(options.output, names)
     outputs = dict(zip(names, runner.call(feed, None), strict=True))
-    if options.output:
-        _save(outputs, options.output)
+    if options.output is not None:
+        saving.save(outputs, options.output)
+        if is_standard_output(options.output):
+            return 0
     rows = [_summary(name, content) for name, content in outputs.items()]
     (print_json if options.json else print_table)(rows)
     return 0
@@ -54,26 +65,9 @@ def _summary(name: str, content: Any) -> Row:
     return row | {"not_finite": content.size - finite.size, "first": shown}
 
 
-def _save(outputs: dict[str, Any], path: str) -> None:
-    for name, content in outputs.items():
-        if not isinstance(content, np.ndarray):
-            raise InputError(f"output {name!r} is no tensor, and cannot be saved in {path!r}")
-    arrays = {name: x.astype(str) if x.dtype.hasobject else x for name, x in outputs.items()}
-    if path.endswith(".npy"):
-        if len(arrays) != 1:
-            raise InputError(f"{len(arrays)} outputs need a .npz file, not {path!r}")
-        np.save(path, *arrays.values())
-        return
-    # np.savez would take some names for its own keywords.
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array)
-
-
 def compare(options: Namespace) -> int:
     """The status is 1 where the results part."""
-    feed = feed_for(importer.load(options.model).graph.inputs, options)
+    feed = feed_for(importer.load(options.model), options)
     found = ort.compare(options.model, feed, tolerance=options.tolerance, threads=options.threads)
     if options.json:
         print_json({"agree": found is None, **(found._asdict() if found else {})})
@@ -85,13 +79,16 @@ def compare(options: Namespace) -> int:
 def export(options: Namespace) -> int:
     from ms_dispatch.codegen import export_c
 
+    state = dict(options.state)
+    if dropped := [output for output, name in options.state if state[output] != name]:
+        raise InputError(f"--state gives the output {dropped[0]!r} to two inputs")
     report = export_c(
         options.model,
         options.output,
         name=options.name,
         target=options.target,
         shapes=shapes_for(importer.load(options.model).graph.inputs, options.shape, {}),
-        state=dict(options.state),
+        state=state,
         threads=options.threads,
     )
     if options.json:

@@ -1,6 +1,5 @@
 """The `ms-dispatch` command."""
 
-import json
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -9,7 +8,6 @@ import numpy as np
 import pytest
 
 import ms_dispatch as msd
-from ms_dispatch.cli import main
 from tests.support.models import assert_same, model, node, random
 
 X, W = random(3, 8), random(8, 8)
@@ -17,7 +15,7 @@ HOSTILE = '<script>alert("[bold red]")</script>\x1b[2J'
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
+def folder(folder):
     """The working directory, with net.onnx in it."""
     nodes = [
         node("MatMul", "x w", "m", name=HOSTILE),
@@ -25,22 +23,8 @@ def folder(tmp_path, monkeypatch):
         node("Mul", "s gain", "y", name="scale"),
     ]
     inputs = {"x": (np.float32, ["batch", 8]), "gain": (np.float32, [])}
-    (tmp_path / "net.onnx").write_bytes(model(nodes, inputs, {"w": W}))
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
-
-
-@pytest.fixture
-def command(folder, capsys):
-    def run(line, status=0):
-        try:
-            assert main(line.split()) == status
-        except SystemExit as usage_error:
-            assert usage_error.code == status
-        out, err = capsys.readouterr()
-        return json.loads(out) if "--json" in line else out + err
-
-    return run
+    (folder / "net.onnx").write_bytes(model(nodes, inputs, {"w": W}))
+    return folder
 
 
 class Page(HTMLParser):
@@ -190,3 +174,14 @@ def test_exec_runs_a_program_with_its_arguments_its_modules_and_its_status(tmp_p
     line = [sys.executable, "-m", "ms_dispatch", "exec", tmp_path / "app.py", "--json", "-h"]
     done = subprocess.run(line, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (7, "__main__ ms_dispatch.ort --json -h\n")
+
+
+def test_exec_leaves_the_program_as_main_until_the_process_ends(tmp_path):
+    (tmp_path / "app.py").write_text(
+        "import atexit, pickle\n"
+        "class Result: ...\n"
+        "atexit.register(lambda: print(pickle.loads(pickle.dumps(Result)).__name__, __file__))"
+    )
+    line = [sys.executable, "-m", "ms_dispatch", "exec", "app.py"]
+    done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == f"Result {tmp_path / 'app.py'}\n"
