@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -13,15 +12,17 @@ from ms_dispatch.operators.rules import Array
 _NAN = object()
 
 
-def positions(x: Array, vocabulary: Sequence[Hashable]) -> Array:
-    """Where each element of `x` last is in `vocabulary`, or -1. A NaN finds any NaN."""
-    if len(vocabulary) and isinstance(vocabulary[0], str) != (x.dtype.kind in "OUT"):
-        raise InputError(f"{x.dtype} cannot be looked up among keys such as {vocabulary[0]!r}")
-    find = _index(tuple(vocabulary)).get
-    found = [find(item if item == item else _NAN, -1) for item in x.ravel().tolist()]
-    return np.array(found, np.intp).reshape(x.shape)
+class Vocabulary:
+    """Keys by position. Of equal keys the last counts, and a NaN finds any NaN."""
 
+    def __init__(self, keys: Sequence[Hashable]) -> None:
+        self._sample = keys[0] if len(keys) else None
+        self._index = {key if key == key else _NAN: at for at, key in enumerate(keys)}
 
-@functools.lru_cache(maxsize=64)
-def _index(vocabulary: tuple[Hashable, ...]) -> dict[Hashable, int]:
-    return {key if key == key else _NAN: at for at, key in enumerate(vocabulary)}
+    def positions(self, x: Array) -> Array:
+        """Where each element of `x` is, or -1."""
+        if self._index and isinstance(self._sample, str) != (x.dtype.kind in "OUT"):
+            raise InputError(f"{x.dtype} cannot be looked up among keys such as {self._sample!r}")
+        find = self._index.get
+        found = [find(item if item == item else _NAN, -1) for item in x.ravel().tolist()]
+        return np.array(found, np.intp).reshape(x.shape)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Value
 from ms_dispatch.operators import _ml as ml
 from ms_dispatch.operators._ml import ml_op
-from ms_dispatch.operators._vocabulary import positions
+from ms_dispatch.operators._prepared import prepared
+from ms_dispatch.operators._vocabulary import Vocabulary
 from ms_dispatch.operators.definition import Array, Builder, operator
 
 _NORMS = {"MAX": "ReduceMax", "L1": "ReduceL1", "L2": "ReduceL2"}
@@ -96,41 +97,49 @@ def feature_vectorizer(*inputs: Array, inputdimensions: Sequence[int]) -> Array:
     return np.concatenate(blocks, axis=1)
 
 
-@operator("ai.onnx.ml::OneHotEncoder", shape=None)
+@prepared("ai.onnx.ml::OneHotEncoder")
 def one_hot_encoder(
-    x: Array, *, cats_int64s: Sequence[int] = (), cats_strings: Sequence[str] = (), zeros: int = 1
-) -> Array:
+    *, cats_int64s: Sequence[int] = (), cats_strings: Sequence[str] = (), zeros: int = 1
+) -> Callable[[Array], Array]:
     categories = cats_strings or cats_int64s
-    found = positions(x.astype(np.int64) if x.dtype.kind == "f" else x, categories)
-    if not zeros and np.any(found < 0):
-        raise InputError(f"{x[found < 0].tolist()[0]!r} is not among the categories")
-    return np.asarray(found[..., None] == np.arange(len(categories)), np.float32)
+    vocabulary = Vocabulary(categories)
+
+    def encoded(x: Array) -> Array:
+        found = vocabulary.positions(x.astype(np.int64) if x.dtype.kind == "f" else x).ravel()
+        known = np.flatnonzero(found >= 0)
+        if not zeros and len(known) < len(found):
+            raise InputError(f"{x.ravel()[found < 0].tolist()[0]!r} is not among the categories")
+        y = np.zeros((*x.shape, len(categories)), np.float32)
+        y.put(known * len(categories) + found[known], 1)
+        return y
+
+    return encoded
 
 
-def _translate(x: Array, keys: Sequence[Any], values: Any, default: Any, dtype: Any) -> Array:
+def _translator(
+    keys: Sequence[Any], values: Any, default: Any, dtype: Any
+) -> Callable[[Array], Array]:
     if len(keys) != len(values):
         raise InputError(f"there are {len(keys)} keys and {len(values)} values")
-    table = np.array([*values, default], dtype)
-    return table[positions(x, keys).ravel()].reshape(x.shape)
+    vocabulary, table = Vocabulary(keys), np.array([*values, default], dtype)
+    return lambda x: table[vocabulary.positions(x).ravel()].reshape(x.shape)
 
 
-@operator("ai.onnx.ml::CategoryMapper", shape=None)
+@prepared("ai.onnx.ml::CategoryMapper")
 def category_mapper(
-    x: Array,
     *,
     cats_int64s: Sequence[int] = (),
     cats_strings: Sequence[str] = (),
     default_int64: int = -1,
     default_string: str = "_Unused",
-) -> Array:
-    if x.dtype.kind in "iu":
-        return _translate(x, cats_int64s, cats_strings, default_string, object)
-    return _translate(x, cats_strings, cats_int64s, default_int64, np.int64)
+) -> Callable[[Array], Array]:
+    to_strings = _translator(cats_int64s, cats_strings, default_string, object)
+    to_integers = _translator(cats_strings, cats_int64s, default_int64, np.int64)
+    return lambda x: to_strings(x) if x.dtype.kind in "iu" else to_integers(x)
 
 
-@operator("ai.onnx.ml::LabelEncoder", shape=None)
+@prepared("ai.onnx.ml::LabelEncoder")
 def label_encoder(
-    x: Array,
     *,
     keys_floats: Sequence[float] = (),
     keys_int64s: Sequence[int] = (),
@@ -144,7 +153,7 @@ def label_encoder(
     default_int64: int = -1,
     default_string: str = "_Unused",
     default_tensor: Array | None = None,
-) -> Array:
+) -> Callable[[Array], Array]:
     keys = keys_floats or keys_int64s or keys_strings
     values = values_tensor
     if values is None:
@@ -152,8 +161,7 @@ def label_encoder(
         values = np.array(values_floats or values_int64s or values_strings, dtype)
     defaults = {"f": default_float, "O": default_string}
     default = defaults.get(values.dtype.kind, default_int64)
-    return _translate(
-        x,
+    return _translator(
         keys if keys_tensor is None else keys_tensor.tolist(),
         values,
         default if default_tensor is None else default_tensor.item(),
@@ -170,17 +178,28 @@ def _label_encoder_1(
     return g.add(op, x, cats_strings=classes_strings, cats_int64s=indices, **defaults)
 
 
-@operator("ai.onnx.ml::DictVectorizer", shape=None)
+@prepared("ai.onnx.ml::DictVectorizer")
 def dict_vectorizer(
-    x: Mapping[Any, Any],
-    *,
-    int64_vocabulary: Sequence[int] = (),
-    string_vocabulary: Sequence[str] = (),
-) -> Array:
+    *, int64_vocabulary: Sequence[int] = (), string_vocabulary: Sequence[str] = ()
+) -> Callable[[Mapping[Any, Any]], Array]:
     """An empty map, which has no values to take the type from, gives float32."""
-    sample = next(iter(x.values()), np.float32(0))
-    absent, dtype = ("", object) if isinstance(sample, str) else (0, np.asarray(sample).dtype)
-    return np.array([[x.get(key, absent) for key in string_vocabulary or int64_vocabulary]], dtype)
+    keys = string_vocabulary or int64_vocabulary
+    columns: dict[object, list[int]] = {}
+    for column, key in enumerate(keys):
+        columns.setdefault(key, []).append(column)
+
+    def vectorized(x: Mapping[Any, Any]) -> Array:
+        sample = next(iter(x.values()), np.float32(0))
+        if isinstance(sample, str):
+            row = np.full((1, len(keys)), "", object)
+        else:
+            row = np.zeros((1, len(keys)), np.asarray(sample).dtype)
+        for key, value in x.items():
+            for column in columns.get(key, ()):
+                row[0, column] = value
+        return row
+
+    return vectorized
 
 
 @operator("ai.onnx.ml::CastMap", shape=None)

@@ -49,6 +49,8 @@ def _bound(
     function, kernel = choice.implementation, choice.kernel
     if kernel is None or kernel.builtin:
         is_wrapped = not choice.overrides or kernel is not None
+        if is_wrapped and hasattr(function, "prepare"):
+            function, attributes = function.prepare(**attributes), {}
         return functools.partial(_run_reference, function) if is_wrapped else function, attributes
     if "num_outputs" in attributes and not kernel.parameters.accepts(0, ["num_outputs"]):
         attributes = {name: value for name, value in attributes.items() if name != "num_outputs"}

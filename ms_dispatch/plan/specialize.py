@@ -174,14 +174,18 @@ class Specializer:
         self.late.update(node.writes())
 
     def _must_wait(self, node: Node) -> bool:
-        """Whether it reads what a pending node writes, or has a rule and reads an unseen box."""
+        """Whether it reads what a pending node writes, or needs the type of an unseen box."""
         if not (self.late or self.unforeseen):
             return False
         captured = [self.lookup(value) for graph in node.subgraphs() for value in graph.captures]
         reads = [*node.inputs, *captured]
         if not self.late.isdisjoint(reads):
             return True
-        return not self.unforeseen.isdisjoint(reads) and self.picker.rule(node) is not None
+        if self.unforeseen.isdisjoint(reads):
+            return False
+        # Left to its reference, a composite would build its parts from its attributes on each run.
+        definition = operators.load(node.op)
+        return self.picker.rule(node) is not None or bool(definition and definition.expand)
 
     def _attempt(self, node: Node) -> Values | None:
         """The typed outputs, or None where they must wait for run-time values."""

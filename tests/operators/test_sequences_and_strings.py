@@ -58,16 +58,56 @@ def test_split_to_sequence(split):
         r"[[a]",
         r"(?i)É\z",
         r"a\b.*",
+        r"a\p{Arabic}|\pL+",
+        r"\Q[\E|\x{e9}",
+        r"a$\n?",
+        r"(?P<word>\w+ ?)*?",
+        "",
     ],
 )
 def test_patterns_mean_what_they_do_in_re2(pattern):
     assert_op_matches("RegexFullMatch", TEXTS, pattern=pattern)
 
 
-def test_a_pattern_that_cannot_be_respelled_is_refused():
-    content = model([node("RegexFullMatch", "x", "y", pattern=r"\p{Greek}")], {"x": TEXTS})
-    with pytest.raises(msd.Error, match="not supported"):
+@pytest.mark.parametrize("pattern", [r"(a)\1", "(?=a)a", "a{1001}", "("])
+def test_a_pattern_that_re2_lacks_is_refused(pattern, capfd):
+    content = model([node("RegexFullMatch", "x", "y", pattern=pattern)], {"x": TEXTS})
+    with pytest.raises(msd.Error, match="RE2 refuses"):
         open_session(content).run(None, {"x": TEXTS})
+    assert capfd.readouterr().err == ""
+
+
+def test_a_pattern_that_would_backtrack_for_ever():
+    texts = np.array(["a" * 5000 + "!", "a" * 5000], object)
+    assert msd.ops.regex_full_match(texts, pattern="([a-z]+ ?)*").tolist() == [False, True]
+
+
+@pytest.mark.parametrize(("mark", "shortest"), [(0, 1), (1, 1), (1, 2)])
+@pytest.mark.parametrize(
+    "splitting",
+    [
+        {"tokenexp": "[a-zA-Z0-9_]+"},
+        {"tokenexp": r"\b\w\w+\b"},
+        {"tokenexp": r"a|a.|\pL*"},
+        {"tokenexp": "^."},
+        {"separators": [" ", r"\.", "a|aß"]},
+        {"separators": [" *"]},
+        {"separators": [r"\b"]},
+        {"separators": ["^a", "é"], "tokenexp": "b"},
+    ],
+    ids=str,
+)
+def test_tokenizer(splitting, mark, shortest):
+    attributes = {"mark": mark, "mincharnum": shortest, "pad_value": "#", **splitting}
+    for x in (TEXTS, TEXTS.reshape(2, 5), TEXTS[3:4], TEXTS[:0], TEXTS[:0].reshape(2, 0)):
+        assert_op_matches("com.microsoft::Tokenizer", x, **attributes)
+
+
+@pytest.mark.parametrize("splitting", [{"tokenexp": "."}, {"separators": [""]}], ids=str)
+def test_tokenizer_by_characters(splitting):
+    attributes = {"mark": 1, "mincharnum": 1, "pad_value": "", **splitting}
+    for x in (TEXTS, TEXTS[3:4]):
+        assert_op_matches("com.microsoft::Tokenizer", x, **attributes)
 
 
 @pytest.mark.parametrize("attributes", [{}, {"delimiter": " "}, {"delimiter": "a", "maxsplit": 1}])
