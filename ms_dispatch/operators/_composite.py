@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ms_dispatch import operators
 from ms_dispatch.errors import ShapeError, UnsupportedError
 from ms_dispatch.graph import Dim, Expr, Spec, constant_spec, learn
+from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.operators.definition import Array, operator
 from ms_dispatch.operators.rules import describe
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 #: `add(op, *inputs, **attributes)`, over arrays, Specs or the Values of a graph.
 #: A constant input is given as an array, and sizes as an int, an Expr or a list of those.
@@ -49,6 +53,10 @@ def int64s(*values: int) -> Array:
 
 def number_like(x: Any, value: float) -> Array:
     return np.array(value, described(x).dtype)
+
+
+def cast_to(add: Add, x: Any, dtype: DTypeLike) -> Any:
+    return x if described(x).dtype == dtype else add("Cast", x, to=number_of(dtype))
 
 
 def plus(add: Add, x: Any, addend: Any) -> Any:

@@ -61,18 +61,32 @@ def quick_gelu(add: Add, x: Any, *, alpha: float = 1.702) -> Any:
     return add("Mul", x, add("Sigmoid", add("Mul", x, number_like(x, alpha))))
 
 
-def _transposed(add: Add, x: Any, wanted: int) -> Any:
-    rank = described(x).ndim
-    if not wanted or rank < 2:
-        return x
-    return add("Transpose", x, perm=(*range(rank - 2), rank - 1, rank - 2))
+def _transposed(add: Add, x: Any, swaps_last: int, moves_first: int) -> Any:
+    axes = list(range(described(x).ndim))
+    if moves_first:
+        axes.insert(-1, axes.pop(0))
+    if swaps_last:
+        axes[-2:] = reversed(axes[-2:])
+    return x if axes == sorted(axes) else add("Transpose", x, perm=tuple(axes))
 
 
 @composite("com.microsoft::FusedMatMul")
-def fused_matmul(add: Add, a: Any, b: Any, *, alpha: float = 1.0, **flags: int) -> Any:
-    """`alpha * a @ b`, after `transA` and `transB` have swapped their last two axes."""
-    a, b = _transposed(add, a, flags.pop("transA", 0)), _transposed(add, b, flags.pop("transB", 0))
-    refuse_any(**flags)
+def fused_matmul(
+    add: Add,
+    a: Any,
+    b: Any,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Any:
+    """`alpha * a @ b`. `transBatch` makes the first axis the rows; `trans` then transposes."""
+    shapes = described(a).shape, described(b).shape
+    if (transBatchA or transBatchB) and not len(shapes[0]) == len(shapes[1]) >= 3:
+        raise ShapeError(f"transBatch needs equal ranks of 3 or more, not {describe(*shapes)}")
+    a, b = _transposed(add, a, transA, transBatchA), _transposed(add, b, transB, transBatchB)
     return add("Mul", add("MatMul", a, b), number_like(a, alpha))
 
 

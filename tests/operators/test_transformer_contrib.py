@@ -1,5 +1,7 @@
 """onnxruntime's fused transformer ops, natively and by their references, against onnxruntime."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -110,10 +112,23 @@ def test_matches_onnxruntime(case, target):
         (("Attention", "x w bias3", "y present", {}), "outputs"),
         (("MultiHeadAttention", "x", "y", {}), "packed"),
         (("MultiHeadAttention", "x x x _ _ _ past past lengths", "y", {}), "past_sequence_length"),
-        (("FusedMatMul", "x skip", "y", {"transBatchA": 1}), "transBatchA"),
+        (("FusedMatMul", "x w", "y", {"transBatchA": 1}), "equal ranks"),
     ],
 )
 def test_what_is_not_supported_is_refused(case, message):
     net, feeds = one_node(*case)
     with pytest.raises(msd.Error, match=message):
         open_session(net).run(None, feeds[0])
+
+
+@pytest.mark.parametrize("batch", [(2,), (2, 6)])
+def test_fused_matmul_with_every_transposition(batch):
+    def stored(x, swaps_last, moves_first):
+        x = x.swapaxes(-1, -2) if swaps_last else x
+        return np.ascontiguousarray(np.moveaxis(x, -2, 0) if moves_first else x)
+
+    for flags in itertools.product([0, 1], repeat=4):
+        a, b = stored(random(*batch, 3, 4), *flags[:2]), stored(random(*batch, 4, 5), *flags[2:])
+        named = dict(zip(["transA", "transBatchA", "transB", "transBatchB"], flags, strict=True))
+        product = node("com.microsoft::FusedMatMul", "a b", "y", alpha=0.5, **named)
+        assert_matches_onnxruntime(model([product], {"a": a, "b": b}), {"a": a, "b": b})
