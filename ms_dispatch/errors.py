@@ -1,5 +1,7 @@
 """The exceptions that ms_dispatch raises."""
 
+from ms_dispatch.text import printable
+
 __all__ = [
     "CaptureError",
     "CheckError",
@@ -16,7 +18,13 @@ __all__ = [
 
 
 class Error(Exception):
-    """The base of every error that ms_dispatch raises."""
+    """The base of every error that ms_dispatch raises.
+
+    A message may quote a model, so its control characters, line breaks aside, are spelled out.
+    """
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, super().__str__().split("\n")))
 
 
 class DispatchError(Error, LookupError):

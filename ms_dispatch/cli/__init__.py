@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from ms_dispatch.cli.arguments import parse
 from ms_dispatch.errors import Error, ShapeError
+from ms_dispatch.text import printable
 
 _FAILED, _INTERRUPTED, _BROKEN_PIPE = 1, 130, 141
 
@@ -32,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _BROKEN_PIPE
     except Exception as error:
         kind = "" if isinstance(error, Error | OSError) else f"{type(error).__name__}: "
-        message = "".join(c if c.isprintable() else " " for c in " ".join(str(error).split()))
+        message = printable(" ".join(str(error).split()))
         if isinstance(error, ShapeError) and getattr(options, "shape", None) == []:
             message += " (open dims of generated inputs are 1 unless --shape sets them)"
         print(f"ms-dispatch: error: {kind}{message}", file=sys.stderr)

@@ -12,12 +12,14 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ms_dispatch import __version__
+from ms_dispatch.text import printable
 
 _USAGE_ERROR = 2
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        message = printable(message)
         self.exit(_USAGE_ERROR, f"ms-dispatch: error: {message} (see `{self.prog} --help`)\n")
 
 

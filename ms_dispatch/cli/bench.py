@@ -14,8 +14,9 @@ import numpy as np
 
 from ms_dispatch import importer, ort
 from ms_dispatch.cli.inputs import feed_for
-from ms_dispatch.cli.output import print_json, print_table, printable, progress
+from ms_dispatch.cli.output import print_json, print_table, progress
 from ms_dispatch.ort.feeds import prepare
+from ms_dispatch.text import printable
 
 _OURS, _PEER = "ms_dispatch", "onnxruntime"
 #: The engines take turns, so that a machine which drifts treats them alike.

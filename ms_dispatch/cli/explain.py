@@ -10,12 +10,13 @@ from statistics import median
 from ms_dispatch import runtime
 from ms_dispatch.cli import page
 from ms_dispatch.cli.models import load
-from ms_dispatch.cli.output import Row, print_json, print_table, printable
+from ms_dispatch.cli.output import Row, print_json, print_table
 from ms_dispatch.cli.overwriting import is_standard_output
 from ms_dispatch.errors import InputError
 from ms_dispatch.files import replacing
 from ms_dispatch.plan.report import abridged, latest_tasks, report_of
 from ms_dispatch.program import Task
+from ms_dispatch.text import printable
 
 #: A task's time is its median over this many runs, or over as many as fit in these seconds.
 _MOST_RUNS, _MOST_SECONDS = 25, 1.0

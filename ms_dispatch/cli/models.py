@@ -11,7 +11,7 @@ import numpy as np
 from ms_dispatch import importer, ort, plan
 from ms_dispatch.cli import saving
 from ms_dispatch.cli.inputs import feed_for
-from ms_dispatch.cli.output import Row, print_json, print_table, printable
+from ms_dispatch.cli.output import Row, print_json, print_table
 from ms_dispatch.cli.overwriting import is_standard_output, require_dispensable
 from ms_dispatch.cli.shapes import shapes_for
 from ms_dispatch.errors import InputError
@@ -72,7 +72,7 @@ def compare(options: Namespace) -> int:
     if options.json:
         print_json({"agree": found is None, **(found._asdict() if found else {})})
     else:
-        print(printable(str(found or "Tuned and reference results agree at every node.")))
+        print(found or "Tuned and reference results agree at every node.")
     return found is not None
 
 

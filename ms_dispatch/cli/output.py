@@ -12,6 +12,8 @@ from rich.progress import track
 from rich.table import Column, Table
 from rich.text import Text
 
+from ms_dispatch.text import printable
+
 Item = TypeVar("Item")
 Row = Mapping[str, Any]
 
@@ -47,11 +49,6 @@ def print_table(rows: Sequence[Row]) -> None:
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
-
-
-def printable(text: str) -> str:
-    """Control characters are spelled out, so that a name cannot steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def progress(items: Sequence[Item], description: str) -> Iterable[Item]:

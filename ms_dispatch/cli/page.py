@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
 
-from ms_dispatch.cli.output import Row, printable
+from ms_dispatch.cli.output import Row
 from ms_dispatch.graph import hint
 from ms_dispatch.program import Buffer, Home, Program, Task, Tensor
 from ms_dispatch.program.arena import ALIGNMENT
+from ms_dispatch.text import printable
 
 _MOST_NODES_SHOWN = 3
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"

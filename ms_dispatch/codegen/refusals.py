@@ -10,12 +10,14 @@ from ms_dispatch.errors import ExportError
 from ms_dispatch.graph import Graph, Node
 from ms_dispatch.plan import Snapshot, control_flow
 from ms_dispatch.plan.specialize import Specializer
+from ms_dispatch.text import printable
 
 _DATA_DEPENDENT = "its results are not arrays of a shape that is known before the run"
 
 
 def refusal(target: str, obstacles: Iterable[str]) -> ExportError:
-    return ExportError("\n  ".join([f"the model cannot be exported for {target}:", *obstacles]))
+    lines = [f"the model cannot be exported for {target}:", *obstacles]
+    return ExportError("\n  ".join(map(printable, lines)))
 
 
 class Refusals:

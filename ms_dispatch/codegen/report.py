@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from ms_dispatch.text import printable
+
 _WIDEST_NAME = 40
 
 
@@ -46,7 +48,8 @@ class Report:
     def __str__(self) -> str:
         rows = [("layer", "op", "node", "RAM bytes", "flash bytes", "MACs")]
         for index, layer in enumerate(self.layers):
-            rows.append((str(index), layer.op, _shortened(layer.nodes), *_figures(layer)))
+            op = printable(layer.op)
+            rows.append((str(index), op, _shortened(layer.nodes), *_figures(layer)))
         rows.append(("total", "", "", *_figures(self)))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [

@@ -8,6 +8,7 @@ import warnings
 
 from ms_dispatch.dispatch.locks import ForkSafeLock
 from ms_dispatch.dispatch.registry import recording
+from ms_dispatch.text import printable
 
 GROUP = "ms_dispatch.plugins"
 
@@ -66,4 +67,4 @@ def _load_all() -> None:
                 message = (
                     f"skipped the ms_dispatch plugin {entry.name!r} ({entry.value}): {problem}"
                 )
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+                warnings.warn(printable(message), RuntimeWarning, stacklevel=2)

@@ -9,6 +9,7 @@ from ms_dispatch.dispatch.places import Place
 from ms_dispatch.dispatch.ranking import Verdict
 from ms_dispatch.dispatch.traits import describe
 from ms_dispatch.errors import DispatchError
+from ms_dispatch.text import printable
 
 if TYPE_CHECKING:
     from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
@@ -39,7 +40,7 @@ def spell_call(op: OpEntry, arguments: Sequence[Any], attributes: Mapping[str, A
 def explanation(call: str, places: Sequence[Place], verdicts: Sequence[Verdict]) -> Explanation:
     outcome = f"runs {verdicts[0].kernel.name}" if verdicts[0].accepted else "has no kernel"
     lines = [f"{call} {outcome} in the scope {spell_scope(places)}", *_table(_rows(verdicts))]
-    return Explanation("\n".join(lines))
+    return Explanation("\n".join(map(printable, lines)))
 
 
 def miss(call: str, places: Sequence[Place], verdicts: Sequence[Verdict]) -> DispatchError:
@@ -49,7 +50,7 @@ def miss(call: str, places: Sequence[Place], verdicts: Sequence[Verdict]) -> Dis
         lines += ["The nearest kernels:", *_table(rows[:_NEAREST_KERNELS])]
     if len(rows) > _NEAREST_KERNELS:
         lines.append(f"  and {len(rows) - _NEAREST_KERNELS} more, which explain() lists")
-    return DispatchError("\n".join(lines))
+    return DispatchError("\n".join(map(printable, lines)))
 
 
 def _rows(verdicts: Sequence[Verdict]) -> list[Row]:

@@ -15,6 +15,7 @@ from ms_dispatch.fusion.clustering import find_clusters, in_running_order
 from ms_dispatch.fusion.rewriting import Editor, Stage
 from ms_dispatch.fusion.subgraph import Subgraph, spec_of
 from ms_dispatch.graph import Choice, Node
+from ms_dispatch.text import printable
 
 FUSED_OP = "ms_dispatch::Fused"
 #: The snapshots, one for each session, that have had their warning.
@@ -81,7 +82,7 @@ class _Attempt:
         if self._builders not in _warned:
             _warned.add(self._builders)
             message = f"the nodes {', '.join(subgraphs[0].ops)} run unfused, as {why}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
 
 
 def _fused_node(subgraph: Subgraph, kernel: Any, handle: Handle) -> Node:

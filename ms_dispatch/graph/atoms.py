@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from ms_dispatch.text import printable
+
 if TYPE_CHECKING:
     from ms_dispatch.graph.dims import Dim
 
@@ -42,7 +44,7 @@ class Symbol(Atom):
         self.name = name
 
     def __repr__(self) -> str:
-        return self.name
+        return printable(self.name)
 
 
 class Operation(enum.Enum):

@@ -11,6 +11,7 @@ import numpy as np
 
 from ms_dispatch.graph.spec import Spec
 from ms_dispatch.records import record
+from ms_dispatch.text import printable
 
 
 @final
@@ -92,7 +93,8 @@ class Node:
         return self.names[0] if self.names else ""
 
     def __str__(self) -> str:
-        return f"node {self.name!r} ({self.op})" if self.name else f"a {self.op} node"
+        op = printable(self.op)
+        return f"node {self.name!r} ({op})" if self.name else f"a {op} node"
 
     @property
     def input_specs(self) -> list[Spec | None]:

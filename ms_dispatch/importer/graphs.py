@@ -31,6 +31,7 @@ from ms_dispatch.importer.ordering import arrange
 from ms_dispatch.importer.tensors import Array, read_sparse_tensor, read_tensor, read_type
 from ms_dispatch.importer.wire import integers
 from ms_dispatch.records import record
+from ms_dispatch.text import printable
 
 
 class _Kind(IntEnum):
@@ -235,7 +236,8 @@ class GraphReader:
         while node.outputs and node.outputs[-1] is None:
             node.outputs.pop()
         for name, (attribute, home) in attributes.items():
-            node.attributes[name] = self._attribute(node, attribute, home, scope.depth)
+            # It becomes a keyword, which Python's own messages quote as it is.
+            node.attributes[printable(name)] = self._attribute(node, attribute, home, scope.depth)
         check_attributes(node, self._find(op))
         if op in RANDOM_OPS:
             give_stream(node, self._node_count)

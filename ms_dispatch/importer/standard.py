@@ -10,6 +10,7 @@ import onnx
 
 from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.errors import ModelError
+from ms_dispatch.text import printable
 
 
 def operand_names(key: str, which: str) -> list[str]:
@@ -84,7 +85,7 @@ class StandardBodies:
             build = schema.get_context_dependent_function_with_opset_version
             return bytes(build(version, node.SerializeToString(), types))
         except Exception as error:
-            raise ModelError(f"{node.op_type} node {node.name!r}: {error}") from None
+            raise ModelError(printable(f"{node.op_type} node {node.name!r}: {error}")) from None
 
     @cached_property
     def _model(self) -> Any:
@@ -113,7 +114,7 @@ def _parsed(kind: Any, serialized: bytes) -> Any:
     try:
         return kind.FromString(serialized)
     except Exception as error:
-        raise ModelError(f"the model is corrupt: {error}") from None
+        raise ModelError(printable(f"the model is corrupt: {error}")) from None
 
 
 def _graphs_in(graph: Any) -> Iterator[Any]:

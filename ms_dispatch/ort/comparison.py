@@ -14,6 +14,7 @@ from ms_dispatch.dispatch.comparison import difference
 from ms_dispatch.dispatch.places import is_floating
 from ms_dispatch.graph import Graph, Node
 from ms_dispatch.ort import errors, feeds
+from ms_dispatch.text import printable
 
 #: Rounding adds up through a network, so these are wider than one kernel's. By bytes of a float.
 _TOLERANCES = {1: 0.13, 2: 2e-2, 4: 1e-3, 8: 1e-7}
@@ -46,7 +47,7 @@ class Divergence(NamedTuple):
     def __str__(self) -> str:
         others = ", ".join(repr(name) for name in self.nodes if name != self.node)
         fused = f", fused with {others}" if others else ""
-        return (
+        return printable(
             f"node {self.node!r} ({self.op}; kernel {self.kernel}{fused}) parts from the "
             f"reference in {self.value!r}: {self.detail}"
         )

@@ -27,6 +27,7 @@ from ms_dispatch.program.inputs import Inputs, NeedsRealInputs
 from ms_dispatch.program.tasks import Call
 from ms_dispatch.runtime.kernel import TaskMaker
 from ms_dispatch.runtime.threads import MOST_THREADS
+from ms_dispatch.text import printable
 
 #: The sizes that a draft assumes for a first axis, and for any other, that the model leaves open.
 _DRAFT_BATCH, _DRAFT_SIZE = 1, 128
@@ -206,5 +207,5 @@ def _listing(nodes: Sequence[Node]) -> str:
     parts = []
     for op, found in names.items():
         more = f" and {len(found) - _MOST_NAMED} more" if len(found) > _MOST_NAMED else ""
-        parts.append(f"{op} ({', '.join(found[:_MOST_NAMED])}{more})" if found else op)
+        parts.append(printable(f"{op} ({', '.join(found[:_MOST_NAMED])}{more})" if found else op))
     return "; ".join(parts)

@@ -8,6 +8,7 @@ from ms_dispatch import runtime
 from ms_dispatch.program import Deferred, Program, Provenance, Task
 from ms_dispatch.program.tasks import Call
 from ms_dispatch.records import record
+from ms_dispatch.text import printable
 
 _MOST_NODES_SHOWN, _LONGEST_NAME = 3, 32
 
@@ -26,14 +27,16 @@ class Report:
         return tuple(dict.fromkeys(name for task in slow for name in task.nodes))
 
     def __str__(self) -> str:
-        rows = [("#", "op", "kernel", "place", "nodes", "reason")]
+        rows: list[tuple[str, ...]] = [("#", "op", "kernel", "place", "nodes", "reason")]
         for index, task in enumerate(self.tasks):
             nodes = abridged(task.nodes)
             reason = f"{task.reason} ({task.source})" if task.source else task.reason
-            rows.append((str(index), task.op, task.kernel, str(task.place), nodes, reason))
+            cells = (str(index), task.op, task.kernel, str(task.place), nodes, reason)
+            rows.append(tuple(map(printable, cells)))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        lines.append(f"Nodes that fell back to NumPy: {', '.join(self.fallbacks) or 'none'}")
+        fallbacks = printable(", ".join(self.fallbacks))
+        lines.append(f"Nodes that fell back to NumPy: {fallbacks or 'none'}")
         return "\n".join(lines)
 
     __repr__ = __str__

@@ -7,8 +7,10 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from ms_dispatch.files import replacing
 from ms_dispatch.program import Task
 from ms_dispatch.records import record
+from ms_dispatch.text import printable
 
 
 class Span(NamedTuple):
@@ -62,8 +64,8 @@ class Profile:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a trace, with a track for each stream, that Perfetto and chrome://tracing open."""
         start = self._spans[0].begin if self._spans else 0
-        with open(path, "w", encoding="utf-8") as file:
-            json.dump([_trace_event(span, start) for span in self._spans], file)
+        with replacing(path) as file:
+            file.write(json.dumps([_trace_event(span, start) for span in self._spans]).encode())
 
     def __str__(self) -> str:
         total = self.seconds
@@ -94,14 +96,14 @@ def _summary(task: Task, spans: Sequence[Span]) -> TaskProfile:
 def _row(task: TaskProfile, total: float) -> list[str]:
     more = f" and {len(task.nodes) - 1} more" if len(task.nodes) > 1 else ""
     return [
-        task.op,
-        task.kernel,
+        printable(task.op),
+        printable(task.kernel),
         str(task.calls),
         f"{task.seconds * 1e6:,.1f}",
         f"{task.seconds / total:.1%}" if total else "",
         f"{task.gflops_per_second:.1f}" if task.flops else "",
         f"{task.gigabytes_per_second:.1f}",
-        "".join(task.nodes[:1]) + more,
+        printable("".join(task.nodes[:1])) + more,
     ]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ms_dispatch.errors import Error, KernelError, ShapeError
 from ms_dispatch.program import Task
+from ms_dispatch.text import printable
 
 
 class Terminated(Error, RuntimeError):
@@ -21,7 +22,7 @@ class OutOfMemory(KernelError, MemoryError):
 
 def describe(task: Task) -> str:
     """A task as the model's author knows it."""
-    op, nodes = task.provenance.op, [name for name in task.provenance.nodes if name]
+    op, nodes = printable(task.provenance.op), [name for name in task.provenance.nodes if name]
     if not nodes:
         return op
     return f"{'node' if len(nodes) == 1 else 'nodes'} {', '.join(map(repr, nodes))} ({op})"
@@ -37,7 +38,8 @@ class Reporter:
         return describe(self.tasks[step]) if step < len(self.tasks) else "an output"
 
     def _kernel(self, step: int) -> str:
-        return f"{self._subject(step)}: the kernel {self.tasks[step].provenance.kernel}"
+        kernel = printable(self.tasks[step].provenance.kernel)
+        return f"{self._subject(step)}: the kernel {kernel}"
 
     def unfit(self) -> Error:
         return Error("the Program that was planned for these arguments does not accept them")
