@@ -6,12 +6,12 @@
  * filters as "panels" (points across, points down, chunks * C, M). A long filter is cut into
  * chunks of columns, each of which meets its own inputs as if they were further channels.
  *
- * The transforms would spread an infinity or a NaN over a whole patch, so a call that meets one
- * starts again as a direct convolution. */
+ * Last come the levels that winograd_range.h judges each patch by. One that is out of range, as
+ * round an outlier, a NaN or the edge of a blank region, is summed directly. */
 #include "kernels/conv_direct.h"
 #include "kernels/winograd_patches.h"
 
-enum { WINOGRAD_FILTERS = CONV_EPILOGUE_INPUTS + EPILOGUE_INPUTS };
+enum { WINOGRAD_FILTERS = CONV_EPILOGUE_INPUTS + EPILOGUE_INPUTS, WINOGRAD_LEVELS };
 
 /* Each block reads all the filters, so it grows with them. A small one stays in the cache. */
 #define SMALL_BLOCK_POINTS 576 /* over all its patches */
@@ -26,12 +26,13 @@ typedef struct Winograd {
   Convolution conv;
   const Scheme *scheme;
   const float *filters;
+  InputLevels levels;
   int64_t depth, points;
   int64_t patch_rows, patch_columns, patches_down, patches_across, patches;
   int64_t block_patches, blocks, column_blocks, parts, work;
   PatchBlock values, products; /* their strides */
   bool overlays; /* whether a point's products take the place of the values of the point before */
-  bool streams_filters, sweeps, met_special_value;
+  bool streams_filters, sweeps;
   float *workspace;
   int64_t thread_floats;
 } Winograd;
@@ -157,36 +158,82 @@ static void fetch_next_patches(const Winograd *winograd, Patch first, int64_t co
   pace_fetches(fetches, tiles * winograd->points * winograd->depth);
 }
 
+/* Lists one row of the outputs of a patch, as a box. */
+static void list_patch_row(const Winograd *winograd, Patch patch, int64_t row, BoxPixels *pixels) {
+  const Window *window = &winograd->conv.window;
+  pixels->source = window->x;
+  pixels->pads = true;
+  pixels->count = outputs_from(&window->columns, patch.column, (int)winograd->patch_columns);
+  pixels->out = pixel_at(&window->y, patch.image, row, patch.column);
+  pixels->residual = pixel_at(&winograd->conv.residual, patch.image, row, patch.column);
+  for (int64_t at = 0; at < pixels->count; at++) {
+    const int64_t top = first_input(&window->rows, row);
+    const int64_t left =
+        first_input(&window->columns, patch.column + at * window->columns.dilation);
+    pixels->origins[at] = pixel_at(&window->x, patch.image, top, left);
+    pixels->tops[at] = (int32_t)top;
+    pixels->lefts[at] = (int32_t)left;
+  }
+}
+
+/* Writes these output channels of some patches by the direct method. */
+static __attribute__((noinline)) void sum_patches_directly(const Winograd *winograd,
+                                                           const Patch *patches, int64_t count,
+                                                           Span channels, const float *zeros) {
+  Convolution conv = winograd->conv;
+  const Slide *rows = &conv.window.rows;
+  conv.window.y.column_stride *= conv.window.columns.dilation;
+  conv.residual.column_stride *= conv.window.columns.dilation;
+  BoxPixels pixels;
+  Fetches none = {0};
+  TileScratch scratch = {.pixels = &pixels, .zeros = zeros, .fetches = &none};
+  for (int64_t first = channels.begin; first < channels.end; first += TILE_COLUMNS) {
+    const FilterStrip strip = {.first_output = first,
+                               .count = min_i64(TILE_COLUMNS, channels.end - first),
+                               .weights = conv.filters + first * conv.depth,
+                               .epilogue = &conv.epilogue};
+    for (const Patch *patch = patches; patch < patches + count; patch++) {
+      const int64_t height = outputs_from(rows, patch->row, (int)winograd->patch_rows);
+      for (int64_t i = 0; i < height; i++) {
+        list_patch_row(winograd, *patch, patch->row + i * rows->dilation, &pixels);
+        convolve_by_tiles(&conv, &scratch, &strip);
+      }
+    }
+  }
+}
+
 static void convolve_block(void *context, int64_t item, int32_t thread) {
-  Winograd *winograd = context;
+  const Winograd *winograd = context;
   const Convolution *conv = &winograd->conv;
   const int64_t start = next_index(&item, winograd->blocks) * winograd->block_patches;
-  Patch patches[MOST_BLOCK_PATCHES];
+  Patch patches[MOST_BLOCK_PATCHES], rejects[MOST_BLOCK_PATCHES];
   PatchBlock values = winograd->values, products = winograd->products;
   values.patches = products.patches = patches;
-  values.count = products.count = min_i64(winograd->block_patches, winograd->patches - start);
-  list_patches(winograd, start, values.count, patches);
+  const int64_t count = values.count = min_i64(winograd->block_patches, winograd->patches - start);
+  list_patches(winograd, start, count, patches);
   float *zeros = winograd->workspace + thread * winograd->thread_floats;
   products.data = zeros + values.patch_stride;
   values.data = products.data + (winograd->overlays ? 1 : winograd->points) * products.point_stride;
   stage_zeros(zeros, conv->channels);
-  winograd->scheme->gather(conv, &values, zeros);
+  winograd->scheme->gather(conv, &winograd->levels, &values, rejects, zeros);
+  products.count = values.count;
 
   Fetches fetches = {0};
-  if (conv->streams_images && !winograd->streams_filters) {
+  if (conv->streams_images && !winograd->streams_filters && values.count == count) {
     fetch_next_patches(winograd, patches[0], values.count, &fetches);
   }
   const int64_t end = parts_of(winograd->column_blocks * (item + 1), winograd->parts);
   for (int64_t at = parts_of(winograd->column_blocks * item, winograd->parts); at < end; at++) {
     const Span channels = {at * SUM_COLUMNS, min_i64(conv->group_outputs, (at + 1) * SUM_COLUMNS)};
+    if (values.count < count)
+      sum_patches_directly(winograd, rejects, count - values.count, channels, zeros);
+    if (values.count == 0) continue;
     if (winograd->sweeps) {
       sweep_points(winograd, &values, &products, channels, &fetches);
     } else {
       multiply_points(winograd, &values, &products, channels, &fetches);
     }
-    if (!winograd->scheme->scatter(conv, &products, channels)) {
-      __atomic_store_n(&winograd->met_special_value, true, __ATOMIC_RELAXED);
-    }
+    winograd->scheme->scatter(conv, &products, channels);
   }
 }
 
@@ -260,11 +307,10 @@ static bool read_winograd(Winograd *winograd, const MsdCall *call) {
 
 static int winograd_f32(void *state, MsdCall *call) {
   Winograd winograd;
-  if (read_winograd(&winograd, call)) {
-    for_each_item(call, winograd.blocks * winograd.parts, winograd.work, convolve_block, &winograd);
-    if (!winograd.met_special_value) return MSD_OK;
-  }
-  return convolve_directly(call);
+  if (!read_winograd(&winograd, call)) return convolve_directly(call);
+  winograd.levels = read_input_levels(&call->inputs[WINOGRAD_LEVELS], winograd.conv.channels);
+  for_each_item(call, winograd.blocks * winograd.parts, winograd.work, convolve_block, &winograd);
+  return MSD_OK;
 }
 
 static int64_t winograd_f32_workspace(void *state, const MsdCall *call) {

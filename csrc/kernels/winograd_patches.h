@@ -3,17 +3,19 @@
 #ifndef MSD_KERNELS_WINOGRAD_PATCHES_H
 #define MSD_KERNELS_WINOGRAD_PATCHES_H
 
-#include "kernels/conv_boxes.h"
+#include "kernels/winograd_range.h"
 #include "kernels/winograd_transforms.h"
 
-/* Where the outputs of a patch start. They lie as far apart as the taps of the filter. */
-typedef struct Patch {
-  int64_t image, row, column;
-} Patch;
+/* Has a value worked out by this point. GCC otherwise puts that off, and spills its operands. */
+#if defined(__SSE2__)
+#define IN_VECTOR_REGISTER(variable) __asm__ volatile("" : "+v"(variable))
+#else
+#define IN_VECTOR_REGISTER(variable) (void)(variable)
+#endif
 
 /* Some patches, and a vector of channels for each of them at each point. Strides count floats. */
 typedef struct PatchBlock {
-  const Patch *patches;
+  Patch *patches;
   int64_t count;
   float *data;
   int64_t patch_stride, point_stride;
@@ -41,13 +43,17 @@ MSD_INLINE void locate_inputs(const Window *window, Patch patch, const float *ze
   }
 }
 
-MSD_INLINE void gather_vector(PatchPixels pixels, int64_t channel, float *to, int64_t point_stride,
-                              int down, int across) {
+/* Transforms one vector of channels of a patch, and gives the highest level in each. */
+MSD_INLINE vi gather_vector(PatchPixels pixels, int64_t channel, float *to, int64_t point_stride,
+                            int down, int across) {
   vf halfway[MOST_POINTS][MOST_POINTS], line[MOST_POINTS], values[MOST_POINTS];
+  vi peak = {0};
   UNROLLED for (int i = 0; i < down; i++) {
     UNROLLED for (int j = 0; j < across; j++) {
       line[j] = vf_load((const float *)pixels[i][j] + channel);
+      peak = higher_level(peak, level_of(line[j]));
     }
+    IN_VECTOR_REGISTER(peak);
     transform_inputs(line, halfway[i], across);
   }
   UNROLLED for (int j = 0; j < across; j++) {
@@ -58,12 +64,15 @@ MSD_INLINE void gather_vector(PatchPixels pixels, int64_t channel, float *to, in
       OPAQUE(to);
     }
   }
+  return peak;
 }
 
 /* Transforms the inputs, of at least a vector of channels, for each chunk of `taps` columns of the
- * filter in turn. `zeros` has one for each channel. */
-MSD_INLINE void gather_as(const Convolution *conv, const PatchBlock *block, const float *zeros,
-                          int down, int across, int taps) {
+ * filter in turn. `zeros` has one for each channel. Patches that are out of range leave the block
+ * for `rejects`. */
+MSD_INLINE void gather_as(const Convolution *conv, const InputLevels *levels, PatchBlock *block,
+                          Patch *rejects, const float *zeros, int down, int across, int rows,
+                          int taps) {
   const Window window = conv->window; /* stores cannot alias a copy */
   const PatchBlock values = *block;
   const int64_t channels = conv->channels;
@@ -72,19 +81,32 @@ MSD_INLINE void gather_as(const Convolution *conv, const PatchBlock *block, cons
     gaps[j] = j * window.columns.dilation;
     gap_bytes[j] = gaps[j] * window.x.column_stride * sizeof(float);
   }
+  const int32_t *most = levels->most;
+  int64_t kept = 0;
   for (int64_t at = 0; at < values.count; at++) {
-    Patch patch = values.patches[at];
-    float *to = values.data + at * values.patch_stride;
+    const Patch patch = values.patches[at];
+    Patch chunk = patch;
+    Peaks peaks = {{0}, {0}};
+    float *to = values.data + kept * values.patch_stride;
     for (int64_t tap = 0; tap < window.columns.kernel; tap += taps, to += channels) {
       PatchPixels pixels;
-      locate_inputs(&window, patch, zeros, down, gaps, gap_bytes, pixels);
+      locate_inputs(&window, chunk, zeros, down, gaps, gap_bytes, pixels);
       for (int64_t next = 0; next < channels; next += LANES) {
         const int64_t channel = min_i64(next, channels - LANES); /* the last vector may overlap */
-        gather_vector(pixels, channel, to + channel, values.point_stride, down, across);
+        const vi peak =
+            gather_vector(pixels, channel, to + channel, values.point_stride, down, across);
+        peaks.plain = higher_level(peaks.plain, peak);
+        peaks.weighted = higher_level(peaks.weighted, peak + load_levels(most + channel));
       }
-      patch.column += taps * window.columns.dilation;
+      chunk.column += taps * window.columns.dilation;
+    }
+    if (is_in_range(conv, levels, patch, peaks, down - rows + 1, across - taps + 1)) {
+      values.patches[kept++] = patch;
+    } else {
+      *rejects++ = patch;
     }
   }
+  block->count = kept;
 }
 
 /* The outputs of a patch that exist, and their addends. Steps count floats. */
@@ -95,12 +117,6 @@ typedef struct PatchOutputs {
   const float *residual;
   int64_t residual_row_step, residual_column_step;
 } PatchOutputs;
-
-/* How many outputs there are, up to `most`, at `first` and at whole dilations after it. */
-MSD_INLINE int64_t outputs_from(const Slide *slide, int64_t first, int most) {
-  if (first + (most - 1) * slide->dilation < slide->outputs) return most;
-  return parts_of(slide->outputs - first, slide->dilation);
-}
 
 MSD_INLINE PatchOutputs outputs_of(const Window *window, const Images *residual, Patch patch,
                                    int rows, int columns) {
@@ -139,11 +155,12 @@ MSD_INLINE void store_patch_row(vf *sums, const Epilogue *epilogue, const PatchO
   }
 }
 
-/* Writes one vector of channels of a patch. Gives NaN where a sum was not finite, and else zero. */
-MSD_INLINE vf scatter_vector(const float *products, int64_t point_stride, const Epilogue *epilogue,
-                             const PatchOutputs *outputs, int64_t channel, int lanes, int down,
-                             int across, int rows, int columns) {
-  vf halfway[MOST_POINTS][MOST_POINTS], line[MOST_POINTS], sums[MOST_POINTS], poison = vf_zero();
+/* Writes one vector of channels of a patch. */
+MSD_INLINE void scatter_vector(const float *products, int64_t point_stride,
+                               const Epilogue *epilogue, const PatchOutputs *outputs,
+                               int64_t channel, int lanes, int down, int across, int rows,
+                               int columns) {
+  vf halfway[MOST_POINTS][MOST_POINTS], line[MOST_POINTS], sums[MOST_POINTS];
   UNROLLED for (int j = 0; j < across; j++) {
     UNROLLED for (int i = 0; i < down; i++, products += point_stride) {
       line[i] = vf_load(products);
@@ -157,59 +174,55 @@ MSD_INLINE vf scatter_vector(const float *products, int64_t point_stride, const 
     if (i >= outputs->height) break;
     UNROLLED for (int j = 0; j < across; j++) line[j] = halfway[j][i];
     transform_products(line, sums, across, columns);
-    /* The first and the last output of a row depend on all its inputs between them. */
-    poison = vf_fma(sums[0] + sums[columns - 1], vf_zero(), poison);
     UNROLLED for (int j = 0; j < columns; j++) sums[j] = vf_fma(sums[j], scale, bias);
     store_patch_row(sums, epilogue, outputs, i, channel, lanes, columns);
   }
-  return poison;
 }
 
-/* Writes these output channels from whole vectors of products. Says whether all sums were finite.
- */
-MSD_INLINE bool scatter_as(const Convolution *conv, const PatchBlock *block, Span channels,
+/* Writes these output channels from whole vectors of products. */
+MSD_INLINE void scatter_as(const Convolution *conv, const PatchBlock *block, Span channels,
                            int down, int across, int rows, int columns) {
   const Window window = conv->window; /* stores cannot alias copies */
   const Images residual = conv->residual;
   const Epilogue epilogue = conv->epilogue;
   const PatchBlock products = *block;
-  vf poison = vf_zero();
   for (int64_t at = 0; at < products.count; at++) {
     const PatchOutputs outputs =
         outputs_of(&window, &residual, products.patches[at], rows, columns);
     const float *from = products.data + at * products.patch_stride;
     for (int64_t channel = channels.begin; channel < channels.end;
          channel += LANES, from += LANES) {
-      poison += scatter_vector(from, products.point_stride, &epilogue, &outputs, channel,
-                               lanes_left(channel, channels.end), down, across, rows, columns);
+      scatter_vector(from, products.point_stride, &epilogue, &outputs, channel,
+                     lanes_left(channel, channels.end), down, across, rows, columns);
     }
     for (int64_t i = 0; needs_activation_pass(&epilogue) && i < outputs.height; i++) {
       activate_rows(&conv->epilogue, outputs.out + i * outputs.row_step + channels.begin,
                     outputs.column_step, outputs.width, channels.end - channels.begin);
     }
   }
-  return vf_sum_lanes(poison) == 0.0f;
 }
 
 /* The transforms for one size of patch and of filter. */
 typedef struct Scheme {
   int points_down, points_across, filter_rows, filter_columns;
-  void (*gather)(const Convolution *, const PatchBlock *, const float *zeros);
-  bool (*scatter)(const Convolution *, const PatchBlock *, Span channels);
+  void (*gather)(const Convolution *, const InputLevels *, PatchBlock *, Patch *rejects,
+                 const float *zeros);
+  void (*scatter)(const Convolution *, const PatchBlock *, Span channels);
 } Scheme;
 
 /* Points down and across, then the rows and columns of a chunk of the filter. */
 #define EACH_SCHEME(X) \
   X(6, 6, 3, 3) X(4, 4, 3, 3) X(6, 6, 2, 2) X(1, 6, 1, 3) X(1, 8, 1, 4) X(1, 8, 1, 5)
 
-#define DEFINE_SCHEME(down, across, rows, columns)                                                 \
-  static void gather_##down##across##columns(const Convolution *conv, const PatchBlock *block,     \
-                                             const float *zeros) {                                 \
-    gather_as(conv, block, zeros, down, across, columns);                                          \
-  }                                                                                                \
-  static bool scatter_##down##across##columns(const Convolution *conv, const PatchBlock *block,    \
-                                              Span channels) {                                     \
-    return scatter_as(conv, block, channels, down, across, down - rows + 1, across - columns + 1); \
+#define DEFINE_SCHEME(down, across, rows, columns)                                               \
+  static void gather_##down##across##columns(const Convolution *conv, const InputLevels *levels, \
+                                             PatchBlock *block, Patch *rejects,                  \
+                                             const float *zeros) {                               \
+    gather_as(conv, levels, block, rejects, zeros, down, across, rows, columns);                 \
+  }                                                                                              \
+  static void scatter_##down##across##columns(const Convolution *conv, const PatchBlock *block,  \
+                                              Span channels) {                                   \
+    scatter_as(conv, block, channels, down, across, down - rows + 1, across - columns + 1);      \
   }
 #define LIST_SCHEME(down, across, rows, columns) \
   {down, across, rows, columns, gather_##down##across##columns, scatter_##down##across##columns},

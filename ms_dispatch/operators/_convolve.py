@@ -12,10 +12,11 @@ import numpy as np
 from ms_dispatch import native
 from ms_dispatch.graph import Dim, hint, same
 from ms_dispatch.operators._epilogue import UNCHANGED, Epilogue
+from ms_dispatch.operators._tiny_weights import INPUT_LIMIT, without_tiny_weights
 from ms_dispatch.operators._volumes import has_even_planes, planes, planes_by_tap
 from ms_dispatch.operators._weights import channels_last, packed, with_adjacent_channels
 from ms_dispatch.operators._window import Slide, as_image, window_params
-from ms_dispatch.operators._winograd import best_scheme, transformed_filters
+from ms_dispatch.operators._winograd import best_scheme, input_levels, transformed_filters
 from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.program import Tensor
 from ms_dispatch.records import record
@@ -63,7 +64,14 @@ class Convolution:
         elif self._is_few_long_filters():
             for channel in range(self.groups):
                 self._of_channel(channel).emit(task)
-        elif self._has_small_groups(task):
+        elif restated := without_tiny_weights(task, self.filters, self.scale, self.bias):
+            replace(self, filters=restated[0], scale=restated[1])._emit_images(task)
+            self._emit_for_large_inputs(task)
+        else:
+            self._emit_images(task)
+
+    def _emit_images(self, task: Lowering) -> None:
+        if self._has_small_groups(task):
             filters = packed(task, self.filters, "filter_panels")
             self._call(task, "conv_groups_f32", with_adjacent_channels(task, self.x), filters)
         elif self._is_depthwise():
@@ -83,6 +91,12 @@ class Convolution:
         inputs = [x, filters, self.scale, self.bias, self.residual, *more]
         params = (*window_params(*self.slides), self.groups, *self.epilogue.params)
         task.call(kernel, inputs, [self.y], params, macs=self._macs)
+
+    def _emit_for_large_inputs(self, task: Lowering) -> None:
+        task.note("runs only for inputs so large that the tiny weights must stay as they are")
+        inputs = [self.x, self._panels(task), self.scale, self.bias, self.residual]
+        params = (*window_params(*self.slides), self.groups, *self.epilogue.params, INPUT_LIMIT)
+        task.call("conv_if_large_f32", inputs, [self.y], params)
 
     def _panels(self, task: Lowering) -> Tensor:
         outputs, *rest = self.filters.shape
@@ -196,11 +210,14 @@ class Convolution:
         scheme = best_scheme(self.y.shape[0], inputs, outputs, *self.slides)
         if scheme is None:
             return False
+        levels = task.derive(self.filters, "Winograd's levels", input_levels)
+        if levels.size == 0:
+            return False
         x = with_adjacent_channels(task, self.x)
         transform = partial(transformed_filters, scheme=scheme)
         transformed = task.derive(self.filters, scheme, transform)
         task.note(f"Winograd with {scheme.down}x{scheme.across} points")
-        self._call(task, "winograd_f32", x, self._panels(task), transformed)
+        self._call(task, "winograd_f32", x, self._panels(task), transformed, levels)
         return True
 
     def _emit_narrow(self, task: Lowering) -> bool:

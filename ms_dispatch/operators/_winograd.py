@@ -32,6 +32,19 @@ _WORTHWHILE = 0.8
 #: The same for few weights, where the direct method has overheads too.
 _WORTHWHILE_IF_CACHED = 1.04
 
+#: How much smaller than a filter's other taps one may be, over all channels.
+_TAP_RANGE = 32
+#: How far a filter's taps for one channel, and any one weight, may fall short of the other filters'
+#: and still count as the same. Trained filters are within these.
+_KERNEL_SLACK = 64
+_WEIGHT_SLACK = 2**16
+#: The share of the channels that every filter must read with all its taps.
+_SHARED_CHANNELS = 1 / 4
+#: The transforms enlarge a sum by less than 2 ** 24.
+_LARGEST_SUM = 2.0**100
+#: A factor of two, in the levels of kernels/winograd_range.h.
+_OCTAVE = 1 << 23
+
 
 class Scheme(NamedTuple):
     """The points of the transforms, and how many chunks a row of the filter is cut into."""
@@ -84,6 +97,42 @@ def best_scheme(
 
 def _patches(outputs: int, size: int, dilation: int) -> int:
     return -(-outputs // (size * dilation)) * dilation
+
+
+def input_levels(filters: Array) -> Array:
+    """The table by which kernels/winograd_range.h judges inputs. Empty for unsuitable filters.
+
+    A patch's error comes from every input that a filter weighs, but an output's tolerance only from
+    those that its own taps weigh. So a channel has two weights: the most and the least that any
+    filter gives it. Filters of one sign cancel nothing, and their direct sums are far more exact.
+    """
+    unsuitable = np.empty(0, np.int32)
+    outputs, inputs = filters.shape[:2]
+    flat = filters.reshape(outputs, -1)
+    lowest, highest = flat.min(1), flat.max(1)
+    is_live = (lowest != 0) | (highest != 0)
+    largest = np.maximum(highest, -lowest)[is_live, None]
+    is_mixed = (lowest < 0) & (highest > 0)
+    if not is_live.any() or (is_live & ~is_mixed).any() or not (largest < _LARGEST_SUM).all():
+        return unsuitable
+    sizes = np.abs(flat if is_live.all() else flat[is_live])
+    taps = sizes.shape[1] // inputs
+    with np.errstate(all="ignore"):
+        sizes /= largest
+        kernels = (sizes.reshape(-1, taps) @ np.ones(taps, np.float32)).reshape(-1, inputs)
+        means = kernels.mean(1, keepdims=True)
+        most = (kernels / means).max(0)
+        least = np.minimum(most, _KERNEL_SLACK * (kernels / means).min(0))
+        sizes *= taps / means
+        least = np.minimum(least, _WEIGHT_SLACK * sizes.min(0).reshape(inputs, taps).min(1))
+        by_tap = (1 / np.maximum(most, 2.0**-60)) @ sizes.reshape(-1, inputs, taps)
+        if (by_tap.min(1) * _TAP_RANGE < by_tap.max(1)).any():
+            return unsuitable
+        if least.sum() < _SHARED_CHANNELS * most.sum():
+            return unsuitable
+        octaves = np.log2(np.concatenate([most, least]) / most.max()).clip(-255, 0)
+    ceiling = np.float32(_LARGEST_SUM / max(1.0, float(largest.max()) * sizes.shape[1]))
+    return np.append((octaves * _OCTAVE).astype(np.int32), ceiling.view(np.int32))
 
 
 def transformed_filters(filters: Array, scheme: Scheme) -> Array:

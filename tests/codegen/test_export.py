@@ -171,6 +171,21 @@ def test_the_host_target_on_a_float_network(tmp_path):
     assert_same(run_exported(tmp_path, [FEED], want, flags=flags), [want])
 
 
+def test_the_host_target_keeps_tiny_weights_and_outliers_in_their_place(tmp_path):
+    w, ordinary, outlying = random(16, 32, 3, 3), random(1, 32, 16, 16), random(1, 32, 16, 16)
+    w[0] *= 1e-33
+    ordinary[0, 0, 5, 5], outlying[0, 0, 5, 5] = 1e10, 1e30
+    feeds = [{"x": ordinary}, {"x": outlying}]
+    source = model([node("Conv", "x w", "y")], feeds[0], {"w": w})
+    msd.export_c(source, tmp_path, target="host")
+    assert "winograd_f32" in (tmp_path / "net.c").read_text()
+    wants = [[msd.ops.conv(feed["x"], w)] for feed in feeds]
+    results = run_exported(tmp_path, feeds, wants[0], flags=[*WARNINGS, "-O0"])
+    sizes = np.abs(w).max((1, 2, 3))[:, None, None]
+    for (got,), (want,) in zip(results, wants, strict=True):
+        assert_same([got / sizes], [want / sizes], rtol=1e-4, atol=1e-4)
+
+
 def test_a_refusal_names_every_node_and_writes_nothing(tmp_path):
     @msd.op(name="InPython", domain="export.test", shape=lambda x: x)
     def in_python(x):

@@ -61,8 +61,40 @@ def convolved(x, w, bias):
     return open_session(model(nodes, feed, constants)).run(None, feed)[0].ravel().tolist()
 
 
-def test_decayed_weights_beside_ordinary_ones_are_dropped():
-    assert convolved(1, [2, SUBNORMAL], [1, SUBNORMAL]) == [3, 0]
+def test_decayed_weights_beside_ordinary_ones_are_kept():
+    assert convolved(1, [2, SUBNORMAL], [1, SUBNORMAL]) == [3, 2 * SUBNORMAL]
+
+
+@pytest.mark.parametrize("adds_apart", [False, True])
+@pytest.mark.parametrize(
+    ("reader", "activation", "outputs", "is_dropped"),
+    [
+        (SUBNORMAL, "Relu", "y", True),
+        (1, "Relu", "y", False),
+        (SUBNORMAL, "Sqrt", "y", False),
+        (SUBNORMAL, "Relu", "y r", False),
+    ],
+)
+def test_a_tiny_bias_goes_only_if_no_sum_can_tell(
+    reader, activation, outputs, is_dropped, adds_apart
+):
+    bias = np.float32([1, SUBNORMAL])
+    first = [node("Conv", "x w", "c"), node("Add", "c b", "a")]
+    nodes = [
+        *(first if adds_apart else [node("Conv", "x w b", "a")]),
+        node(activation, "a", "r"),
+        node("Conv", "r v", "y"),
+    ]
+    constants = {
+        "w": np.zeros((2, 1, 1), np.float32),
+        "b": bias[:, None] if adds_apart else bias,
+        "v": np.float32([0, reader]).reshape(1, 2, 1),
+    }
+    feed = {"x": random(1, 1, 1)}
+    session = assert_matches_onnxruntime(model(nodes, feed, constants, outputs), feed)
+    (program,) = session._sess.runners.main.function.programs
+    operands = [each.value for task in program.tasks for each in task.inputs if each]
+    assert any(np.array_equal(np.ravel(each), [1, 0]) for each in operands) == is_dropped
 
 
 def test_subnormal_inputs_and_wholly_tiny_weights_are_kept():

@@ -13,6 +13,7 @@ from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Constant
 from ms_dispatch.operators._epilogue import RELU, Activation, Epilogue
 from tests.support.cases import check_op, native_kernels
+from tests.support.convolutions import reasons_for
 from tests.support.models import (
     assert_matches_onnxruntime,
     assert_same,
@@ -30,13 +31,6 @@ HARD_SWISH = Epilogue(Activation.HARD_SWISH, 1 / 6, 0.5, gain=1.5, offset=-0.25)
 def filters(*shape):
     """Weights that keep the outputs near 1 in size, so that one tolerance suits every case."""
     return random(*shape) / np.float32(math.sqrt(math.prod(shape[1:])))
-
-
-def reasons_for(x, w, **attributes):
-    """What `explain` says of a convolution of constant filters."""
-    session = open_session(model([node("Conv", "x w", "y", **attributes)], {"x": x}, {"w": w}))
-    session.run(None, {"x": x})
-    return " ".join(task.reason for task in session.explain().tasks)
 
 
 PADDED = {"pads": [1, 1, 1, 1]}

@@ -50,7 +50,7 @@ def check_op(key, *inputs, constants=(), rtol=1e-5, atol=1e-6, threads=(1, 2), *
     arrays = [x for x, slot in zip(inputs, slots, strict=True) if slot is True]
     for kernel in native_kernels(key, inputs, attributes):
         program = kernel.plan(slots, attributes, arrays)
-        for route, got in _runs(program, arrays, kernel.level, threads):
+        for route, got in runs_of(program, arrays, kernel.level, threads):
             assert got, f"{key} gave no output"
             for result, expected in zip(got, as_tuple(want), strict=False):
                 assert_close(result, expected, rtol, atol, f"{key} on {route}")
@@ -59,7 +59,7 @@ def check_op(key, *inputs, constants=(), rtol=1e-5, atol=1e-6, threads=(1, 2), *
     return want
 
 
-def _runs(program, arrays, level, threads):
+def runs_of(program, arrays, level, threads=(1, 2)):
     """Each way to run a Program, with its outputs. MSD_TEST_AARCH64 asks for the emulated ones."""
     if not os.environ.get("MSD_TEST_AARCH64"):
         for count in threads:

@@ -24,5 +24,5 @@ NEEDED_OPS = {
     "quantized_layers": (*_QUANTIZED, "MaxPool"),
     "slices": ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Slice", "Split"),
     "softmax": ("ReduceMax",),
-    "subnormals": _CONVOLUTIONS,
+    "subnormals": ("Conv",),
 }

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
-from ms_dispatch.graph import Node, Shape, hint, same_shape
+from ms_dispatch.graph import Node, Shape, constant_of, hint, same_shape
 from ms_dispatch.operators._epilogue import UNCHANGED
+from ms_dispatch.operators._tiny_weights import holds_tiny
 from ms_dispatch.operators._window import likely_size
 from ms_dispatch.operators.rules import normalize_axes
 
@@ -63,6 +64,8 @@ def expand_in_bands(g: Editor, node: Node) -> Any:
     if not same_shape((window.pop("group", 1), g.spec(w).shape[0]), (shape[1], shape[1])):
         return None
     x, *expansion, _ = _fused_inputs(first)
+    if any(holds_tiny(constant_of(g.spec(filters))) for filters in (w, expansion[0])):
+        return None
     return g.add(
         "ms_dispatch::ExpandedDepthwise",
         *(x, w, scale, bias, *expansion),

@@ -1,68 +1,76 @@
-"""Drops the weights that training has decayed to nothing.
+"""Drops the tiny biases of channels that nothing reads but tiny weights.
 
-Weight decay leaves unused channels full of subnormal numbers, and an x86 core takes a hundred times
-as long to multiply one. Beside weights of ordinary size they move no sum by more than 2e-30 times
-an input, so they become zeros. Subnormal inputs are kept, and so are weights that are all tiny.
+Weight decay leaves an unused channel with a subnormal bias, so that all its values are subnormal,
+and an x86 core may take a hundred times as long to multiply those. The product of a tiny bias and a
+tiny weight is far below the smallest float, so no sum can tell that the bias has gone.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
-from ms_dispatch.graph import Constant, Node, Value, constant_of
+from ms_dispatch.fusion.patterns._scalars import operand_orders
+from ms_dispatch.fusion.rewriting import Editor, Stage, is_fusable, rewrite
+from ms_dispatch.graph import Node, Value, constant_of, same_shape
+from ms_dispatch.operators._tiny_weights import holds_tiny, is_tiny
+from ms_dispatch.operators.rules import Array
 
-_CONVOLUTIONS = ("Conv", "ConvTranspose")
-_AFFINE = ("Add", "Mul")
-#: A bias, and the two halves of a batch normalisation.
-_MOST_STEPS = 3
-#: Below this, a weight's product with an ordinary input may be subnormal too.
-_NEGLIGIBLE = np.float32(2.0**-99)
-_ORDINARY = 2.0**-20
-#: The elements scanned at a time, so that the temporaries stay in the cache.
-_CHUNK = 1 << 15
+_FUSED_CONV = "ms_dispatch::FusedConv"
+#: Activations that never enlarge a difference more than twice.
+_GENTLE = ("Relu", "Clip", "Gelu", "HardSwish", "Swish", "Sigmoid", "Tanh")
+#: Times a tiny bias, summed over any filter, this is less than half of the smallest subnormal.
+_FAINT = 2.0**-80
 
 
-@rewrite(*_CONVOLUTIONS, *_AFFINE, stage=Stage.NAMED)
-def drop_negligible_weights(g: Editor, node: Node) -> Any:
-    """Prunes a convolution's constants, and those that scale or shift its result."""
-    if not _is_or_follows_convolution(g, node, _MOST_STEPS):
+@rewrite("Add", stage=Stage.STRUCTURE)
+def drop_unread_addends(g: Editor, node: Node) -> Value | None:
+    for x, addend in operand_orders(node):
+        shape = g.spec(addend).shape
+        along_channels = (1, *g.spec(x).shape[1:2], *[1] * (g.spec(x).ndim - 2))
+        if holds_tiny(constant_of(g.spec(addend))) and same_shape(
+            shape, along_channels[-len(shape) :]
+        ):
+            kept = _without_unread(g, addend, node.outputs[0])
+            return kept and g.add("Add", x, kept)
+    return None
+
+
+@rewrite(_FUSED_CONV, stage=Stage.EPILOGUE)
+def drop_unread_biases(g: Editor, node: Node) -> Value | None:
+    """Sees a convolution before anything has moved into its epilogue."""
+    if len(node.inputs) != 4 or "epilogue" in node.attributes:
         return None
-    pruned = [value and _pruned(g, value) for value in node.inputs]
-    if all(new is old for new, old in zip(pruned, node.inputs, strict=True)):
+    *others, bias = node.inputs
+    if bias is None or not holds_tiny(constant_of(g.spec(bias))):
         return None
-    return g.add(node.op, *pruned, **node.attributes)
+    kept = _without_unread(g, bias, node.outputs[0])
+    return kept and g.add(node.op, *others, kept, **node.attributes)
 
 
-def _is_or_follows_convolution(g: Editor, node: Node, steps: int) -> bool:
-    if node.op in _CONVOLUTIONS:
-        return True
-    writers = filter(None, (g.producer(value, *_CONVOLUTIONS, *_AFFINE) for value in node.inputs))
-    return steps > 0 and any(_is_or_follows_convolution(g, each, steps - 1) for each in writers)
-
-
-def _pruned(g: Editor, value: Value) -> Value:
-    weights = constant_of(g.spec(value))
-    if weights is None or weights.dtype != np.float32:
-        return value
-    pruned = weights.derive("without negligible weights", lambda: _without_negligible(weights))
-    return value if pruned is None else g.constant(pruned)
-
-
-def _without_negligible(weights: Constant) -> Constant | None:
-    """None where there is nothing to drop."""
-    array = weights.array
-    flat = array.reshape(-1)
-    if not any(_has_negligible(flat[at : at + _CHUNK]) for at in range(0, flat.size, _CHUNK)):
+def _without_unread(g: Editor, bias: Value, y: Value | None) -> Value | None:
+    """The bias of the channels of `y` with zeros where it is tiny and unread, if it has any."""
+    biases = np.asarray(g.spec(bias).value)
+    assert y is not None
+    unread = is_tiny(biases.ravel()) & _unread_channels(g, y, biases.size)
+    if not unread.any():
         return None
-    magnitudes = np.abs(array)
-    if not magnitudes.max() >= _ORDINARY:
-        return None
-    return Constant(np.where(magnitudes < _NEGLIGIBLE, np.float32(0), array))
+    return g.constant(np.where(unread.reshape(biases.shape), np.float32(0), biases))
 
 
-def _has_negligible(chunk: np.ndarray[Any, Any]) -> bool:
-    magnitudes = np.abs(chunk)
-    return bool(magnitudes.min() < _NEGLIGIBLE and magnitudes[magnitudes < _NEGLIGIBLE].any())
+def _unread_channels(g: Editor, value: Value, count: int) -> Array:
+    """Which of the `count` channels of `value` reach nothing but faint weights."""
+    unread = np.full(count, not g.is_output(value))
+    for reader in g.consumers(value):
+        x, *others = reader.inputs
+        if not is_fusable(reader) or x is not value or any(other is value for other in others):
+            return np.zeros(count, bool)
+        if reader.op in _GENTLE and reader.outputs[0]:
+            unread &= _unread_channels(g, reader.outputs[0], count)
+        elif reader.op in ("Conv", _FUSED_CONV) and (w := g.spec(others[0]).value) is not None:
+            groups = reader.attributes.get("group", 1)
+            by_channel = np.abs(w).reshape(groups, len(w) // groups, w.shape[1], -1)
+            largest = by_channel.max((1, 3), initial=0).ravel()
+            unread &= largest < _FAINT if len(largest) == count else False
+        else:
+            return np.zeros(count, bool)
+    return unread
