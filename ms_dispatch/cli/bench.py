@@ -14,8 +14,9 @@ import numpy as np
 
 from ms_dispatch import importer, ort
 from ms_dispatch.cli.inputs import feed_for
-from ms_dispatch.cli.output import print_json, print_table, printable, progress
+from ms_dispatch.cli.output import print_json, print_table, progress
 from ms_dispatch.ort.feeds import prepare
+from ms_dispatch.text import printable
 
 _OURS, _PEER = "ms_dispatch", "onnxruntime"
 #: The engines take turns, so that a machine which drifts treats them alike.
@@ -26,8 +27,9 @@ _PERCENTILES = {"min_us": 0, "p50_us": 50, "p90_us": 90, "p99_us": 99, "max_us":
 
 
 def bench(options: Namespace) -> int:
-    inputs = importer.load(options.model).graph.inputs
-    feed = feed_for(inputs, options)
+    model = importer.load(options.model)
+    inputs, feed = model.graph.inputs, feed_for(model, options)
+    del model  # Each engine loads the weights for itself.
     names = [value.name for value in inputs]
     feed.update(zip(names, prepare(inputs, {name: feed[name] for name in names}), strict=True))
 
