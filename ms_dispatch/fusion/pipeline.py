@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,12 +22,19 @@ FUSED_OP = "ms_dispatch::Fused"
 _warned: weakref.WeakSet[Registry] = weakref.WeakSet()
 
 
-def fuse(editor: Editor, builders: Registry) -> None:
-    """Rewrites the graph, and replaces each cluster by one node whose kernel a builder made."""
+def fuse(
+    editor: Editor, builders: Registry, revise: Callable[[Sequence[Node]], None] | None = None
+) -> None:
+    """Rewrites the graph, and replaces each cluster by one node whose kernel a builder made.
+
+    `revise` may change the nodes' choices once quantised layers have become integer ops.
+    """
     for stage in Stage:
         editor.run(stage)
         if stage is Stage.QUANTIZED:
             editor.fold()
+            if revise is not None:
+                revise(editor.nodes)
     attempt = _Attempt(builders)
     for subgraph in find_clusters(editor):
         attempt.build(subgraph)
@@ -99,6 +106,7 @@ def _fused_node(subgraph: Subgraph, kernel: Any, handle: Handle) -> Node:
         reason,
         handle.source,
         overrides=not is_native,
+        reference=subgraph.reference,
     )
     names = tuple(dict.fromkeys(name for node in subgraph.nodes for name in node.names))
     return Node(FUSED_OP, [*subgraph.inputs], [*subgraph.outputs], names=names, choice=choice)

@@ -36,12 +36,17 @@ def load(key: str) -> Operator | None:
         return DEFINED[key]
 
 
-def load_all() -> list[Operator]:
-    """Every built-in op, sorted by name."""
+def definitions() -> list[Operator]:
+    """Every built-in op, sorted by name. This registers no kernel."""
     with _lock:
         for family in _families():
             importlib.import_module(f"{__name__}.{family}")
-        return [operator for key in sorted(DEFINED) if (operator := load(key))]
+        return [DEFINED[key] for key in sorted(DEFINED)]
+
+
+def load_all() -> list[Operator]:
+    """Every built-in op, sorted by name, with its kernels registered."""
+    return [operator for each in definitions() if (operator := load(each.key))]
 
 
 @functools.cache

@@ -115,6 +115,10 @@ class Operator:
     def __repr__(self) -> str:
         return f"<operator {self.key}>"
 
+    @property
+    def has_lowering(self) -> bool:
+        return bool(self._variants)
+
     def upgrade(self, *, before: int) -> Callable[[Function], Function]:
         """Registers `f(g, *inputs, **attributes)`, which restates a node of an earlier opset.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ms_dispatch import operators
 from ms_dispatch.dispatch import KernelEntry, Place, Verdict, ranking
@@ -18,6 +18,9 @@ from ms_dispatch.operators.rules import frozen
 from ms_dispatch.plan.overrides import Overrides
 from ms_dispatch.plan.snapshot import Candidates, Snapshot
 from ms_dispatch.records import record
+
+if TYPE_CHECKING:
+    from ms_dispatch.plan.backend import Backend
 
 Specs = Sequence[Spec | None]
 
@@ -45,10 +48,13 @@ class Picker:
 
     Users' kernels serve the nodes that the model wrote. Those that the planner makes, the parts
     of a composite say, go to users' kernels only where the scope leaves nothing of ours.
+    A `backend` makes every choice itself.
     """
 
-    def __init__(self, snapshot: Snapshot, graph: Graph | None = None) -> None:
-        self.snapshot = snapshot
+    def __init__(
+        self, snapshot: Snapshot, graph: Graph | None = None, backend: Backend | None = None
+    ) -> None:
+        self.snapshot, self._backend = snapshot, backend
         #: Whether composites should be taken apart, to reach native kernels.
         self.prefers_tuned = snapshot.places[0].target != "reference"
         self._overrides = Overrides(snapshot)
@@ -80,6 +86,8 @@ class Picker:
 
     def choose(self, node: Node, results: Sequence[Spec] | None) -> Choice | None:
         """The best kernel for a node in its op's newest form, whose outputs are `results`."""
+        if self._backend is not None:
+            return self._backend.choose(node, results)
         specs = node.input_specs
         if node.form is not Form.SYNTHETIC and (choice := self._override(node, specs)):
             return choice
@@ -113,6 +121,8 @@ class Picker:
         That is one which declares the opset, or whose parameters fit the older form only; or
         any at all, where the node is not `restated` as a newer one of the same op.
         """
+        if self._backend is not None:
+            return None
         found, specs = self._candidates(node), node.input_specs
         if choice := self._override(node, specs, strict=False):
             kernel = choice.kernel

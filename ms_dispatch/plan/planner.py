@@ -6,6 +6,7 @@ import collections
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -28,6 +29,9 @@ from ms_dispatch.runtime.kernel import TaskMaker
 from ms_dispatch.runtime.threads import MOST_THREADS
 from ms_dispatch.text import printable
 
+if TYPE_CHECKING:
+    from ms_dispatch.plan.backend import Backend
+
 #: The sizes that a draft assumes for a first axis, and for any other, that the model leaves open.
 _DRAFT_BATCH, _DRAFT_SIZE = 1, 128
 _MOST_DRAFTS = 8
@@ -39,6 +43,7 @@ class Planner:
 
     Independent tasks are shared among up to `streams` threads. Without `lazy_branches`, both
     branches of an If become tasks wherever they can, and one that is ill-formed fails if taken.
+    A `backend` supplies the kernels of a Program that will run outside this process.
     """
 
     def __init__(
@@ -49,13 +54,14 @@ class Planner:
         *,
         streams: int = 1,
         lazy_branches: bool = True,
+        backend: Backend | None = None,
     ) -> None:
         self.graph, self.snapshot, self.optimize = graph, snapshot, optimize
         self.streams, self.lazy_branches = min(streams, MOST_THREADS), lazy_branches
         self.runtime_kernels = snapshot.runtime_kernels
         #: Whether a node may be left with no kernel, as the scope has no references.
         self.is_strict = all(place.target != "reference" for place in snapshot.places)
-        self.picker = Picker(snapshot, graph)
+        self.backend, self.picker = backend, Picker(snapshot, graph, backend)
         self._whole = Stretch(
             graph, [value.declared and value.declared.shape for value in graph.inputs]
         )
@@ -121,6 +127,9 @@ class Planner:
         rest = remainder(specializer, outputs)
         wanted = [specializer.lookup(value) for value in (rest.graph.inputs if rest else outputs)]
         editor = self.optimized(specializer, specializer.take_nodes(), wanted)
+        if self.backend is not None:
+            waiting = rest.graph.nodes if rest else []
+            self.backend.check(waiting, [*filter(specializer.waits_for_no_other, waiting)])
         lowerer = Lowerer(Assembly(specializer.inputs, self.snapshot.formats), self.snapshot)
         lowerer.operands.update(zip(parameters, specializer.inputs.operands, strict=True))
         lowerer.lower_all(editor.nodes)
@@ -162,10 +171,14 @@ class Planner:
         """Typed nodes after fusion, each with a kernel."""
         editor = Editor(specializer, nodes, outputs)
         if self.optimize:
-            fusion.fuse(editor, self.snapshot.builders)
+            revise = self.backend.revise if self.backend else None
+            fusion.fuse(editor, self.snapshot.builders, revise)
         else:
             editor.fold()
-        self._refuse([node for node in editor.nodes if node.choice is None])
+        if self.backend is not None:
+            self.backend.adopt(editor.nodes)
+        else:
+            self._refuse([node for node in editor.nodes if node.choice is None])
         return editor
 
     def _certain_fallbacks(self) -> list[Node]:

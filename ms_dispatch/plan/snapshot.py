@@ -31,9 +31,14 @@ class Candidates:
 
 
 class Snapshot:
-    """The registries and the `use` scope as they stand now, and a session's own overrides."""
+    """The registries and the `use` scope as they stand now, and a session's own overrides.
 
-    def __init__(self, overrides: Mapping[str, Callable[..., Any]] | None = None) -> None:
+    With `builtin_only`, our ops have neither users' kernels nor pins.
+    """
+
+    def __init__(
+        self, overrides: Mapping[str, Callable[..., Any]] | None = None, builtin_only: bool = False
+    ) -> None:
         self.overrides = _checked(overrides)
         #: Where the overrides were given.
         self.source = caller_source()
@@ -51,6 +56,8 @@ class Snapshot:
         self._used: set[str] = set()
         self._custom: dict[str, Candidates] = {}
         for op in ops:
+            if op.builtin and builtin_only:
+                continue
             kept: Any = self._builtin if op.builtin else self._custom
             kept.setdefault(op.key, Candidates(op, op.kernels, op.pins))
 

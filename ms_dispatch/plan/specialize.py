@@ -169,6 +169,11 @@ class Specializer:
         self.nodes.append(node)
         return tuple(results)
 
+    def waits_for_no_other(self, pending: Node) -> bool:
+        """Whether all that a pending node reads is typed, so that it is itself the cause."""
+        reads = [self.lookup(value) for value in pending.reads()]
+        return self.late.isdisjoint(reads) and self.unforeseen.isdisjoint(reads)
+
     def _postpone(self, node: Node) -> None:
         self.pending.append(node)
         self.late.update(node.writes())

@@ -27,10 +27,13 @@ class NeedsRealInputs(Error):
 
 
 class Inputs:
-    """Describes the arguments of one call in symbols, so that its plan serves others too."""
+    """Describes the arguments of one call in symbols, so that its plan serves others too.
 
-    def __init__(self, made_up: bool = False) -> None:
-        self.made_up = made_up
+    No plan may depend on the elements of `opaque` ones.
+    """
+
+    def __init__(self, made_up: bool = False, opaque: bool = False) -> None:
+        self.made_up, self._opaque = made_up, opaque
         self.assumptions = Assumptions()
         self.operands: list[Tensor | Box] = []
         self.bindings: list[Binding] = []
@@ -68,8 +71,8 @@ class Inputs:
                 self.operands[index] = operand.view(shape, dense_strides(shape))
 
     def holds(self, spec: object) -> bool:
-        """Whether `spec` is that of an input whose elements are not known."""
-        return id(spec) in self._hidden
+        """Whether `spec` is that of an input whose elements are at hand, but not known."""
+        return not self._opaque and id(spec) in self._hidden
 
     def reveal(self, spec: Spec, as_symbols: bool = False) -> bool:
         """Makes the elements of a small input known in its spec. Tells whether that worked.
