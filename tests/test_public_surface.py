@@ -41,6 +41,7 @@ MODULES = {
         Context OperatorCoder coders
         export_c(model, folder, name=, target=, shapes=, state=, threads=)
         register(target, precision, op)
+        register_target(name, extends=, *, alignment=, index_bits=, sources=)
     """,
     "ms_dispatch.fusion": """
         Subgraph builders
@@ -176,7 +177,8 @@ OBJECTS = {
     "Context": """
         name target threads
         c_type(tensor) constant(content) declare(text) emit(*lines) include(header)
-        literal(value, dtype=) parameters(struct, fields) pointer(tensor) workspace(size)
+        include_source(path) literal(value, dtype=) parameters(struct, fields) pointer(tensor)
+        workspace(size)
     """,
     "OperatorCoder.node": "attributes inputs names op outputs",
     "OperatorCoder.inputs": "dtype ndim shape size strides value",

@@ -1,11 +1,15 @@
-"""The class that coders derive from."""
+"""The classes that coders derive from."""
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
 
-from ms_dispatch.codegen.context import Context
+from ms_dispatch.codegen.context import CodedTensor, Context
 from ms_dispatch.codegen.nodes import CodedNode
+from ms_dispatch.codegen.writer import CWriter
+from ms_dispatch.graph import Node
+from ms_dispatch.program import Task
 
 
 class OperatorCoder:
@@ -17,8 +21,8 @@ class OperatorCoder:
     # The export makes a coder without arguments, and then sets these.
     node: CodedNode
     #: The node's tensors, dense and in `layout`, with None for those left out.
-    inputs: tuple[Any, ...]
-    outputs: tuple[Any, ...]
+    inputs: tuple[CodedTensor | None, ...]
+    outputs: tuple[CodedTensor | None, ...]
     #: The coders that write what this one reads, and those that read what it writes.
     producers: list[OperatorCoder]
     consumers: list[OperatorCoder]
@@ -36,5 +40,23 @@ class OperatorCoder:
         raise NotImplementedError(f"{type(self).__name__} has no emit method")
 
 
+class NodeLowering(NamedTuple):
+    """`lower(task, *inputs, **attributes)` emits a node's tasks, for an ISA level or a target."""
+
+    lower: Callable[..., object]
+    level: str
+
+
 class TaskCoder(OperatorCoder):
-    """Prints one of the tasks that a built-in kernel makes of a node. It gets a TaskContext."""
+    """Lowers a node to tasks on strided tensors. An instance prints one of them.
+
+    The tasks that the planner adds, such as copies and jumps, go to the TaskCoder under their op.
+    """
+
+    task: Task
+    writer: CWriter
+
+    @classmethod
+    def lowering(cls, node: Node, native: NodeLowering | None) -> NodeLowering | None:
+        """None passes the node on. `native` is that of the kernel which a session would run."""
+        raise NotImplementedError(f"{cls.__name__} has no lowering")

@@ -3,36 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ms_dispatch.codegen import spelling
-from ms_dispatch.codegen.sources import Sources
-from ms_dispatch.codegen.targets import HOST
+from ms_dispatch.codegen.writer import CWriter
 from ms_dispatch.errors import ExportError
+from ms_dispatch.operators.rules import Array
 from ms_dispatch.program import Buffer, Home, Task, Tensor
-from ms_dispatch.program.tasks import Label
-
-
-class Printout:
-    """The parts of the C files that all coders add to."""
-
-    def __init__(self, name: str, target: str, threads: int) -> None:
-        self.name, self.target, self.threads = name, target, threads
-        self.sources = Sources(name)
-        self.includes: dict[str, None] = {}
-        self.declarations: dict[str, None] = {}
-        self.constants: list[str] = []
-        self.constant_names: dict[object, str] = {}
-        #: The host's kernels that are called.
-        self.kernels: dict[str, None] = {}
-        #: Where each buffer starts in the arena; known once every coder is prepared.
-        self.offsets: Mapping[Buffer, int] | None = None
-        self.labels: dict[Label, str] = {}
 
 
 @dataclass(eq=False, slots=True)
@@ -56,7 +36,7 @@ class CodedTensor:
         self.shape, self.strides = tuple(map(int, tensor.shape)), tuple(map(int, tensor.strides))
 
     @property
-    def value(self) -> np.ndarray[Any, Any] | None:
+    def value(self) -> Array | None:
         """The elements, where they are constant."""
         return self._tensor.value
 
@@ -67,9 +47,9 @@ class CodedTensor:
 class Context:
     """One coder's view of the export. Its statements run in a block of their own."""
 
-    def __init__(self, printout: Printout, block: Block) -> None:
-        self._printout, self._block = printout, block
-        self.name, self.target, self.threads = printout.name, printout.target, printout.threads
+    def __init__(self, writer: CWriter, block: Block) -> None:
+        self._writer, self._block = writer, block
+        self.name, self.target, self.threads = writer.name, writer.target.name, writer.threads
         self._parameter_count = 0
 
     def emit(self, *lines: str) -> None:
@@ -78,15 +58,21 @@ class Context:
 
     def include(self, header: str) -> None:
         """Includes a header, such as "<math.h>" or "vendor.h"."""
-        self._printout.includes[header if header.startswith(("<", '"')) else f'"{header}"'] = None
+        self._writer.includes[header if header.startswith(("<", '"')) else f'"{header}"'] = None
+
+    def include_source(self, path: str) -> None:
+        """Copies a header from the target's sources into the export, and includes it."""
+        if not path.endswith(".h"):
+            raise ExportError(f"a header's name ends in .h, and {path!r} does not")
+        self.include(self._writer.copy(path))
 
     def declare(self, text: str) -> None:
         """Adds text at file scope, once: a static function, say."""
-        self._printout.declarations[text.strip()] = None
+        self._writer.declarations[text.strip()] = None
 
     def workspace(self, size: int) -> CodedTensor:
         """Scratch bytes in the arena, aligned to 64. Only `prepare` may ask for them."""
-        if self._printout.offsets is not None:
+        if self._writer.is_laid_out:
             raise ExportError("workspace must be asked for in prepare, not in emit")
         if not isinstance(size, (int, np.integer)) or size < 0:
             raise ExportError(f"workspace is a number of bytes, not {size!r}")
@@ -96,18 +82,18 @@ class Context:
 
     def constant(self, content: ArrayLike) -> str:
         """The name of a const array with these elements, flattened. Equal ones are shared."""
-        array, names = np.ascontiguousarray(content), self._printout.constant_names
+        array, names = np.ascontiguousarray(content), self._writer.constant_names
         if not spelling.has_c_type(array.dtype):
             raise ExportError(f"C has no type for a constant of {array.dtype}")
         key = (array.dtype, hashlib.sha256(array.tobytes()).digest())
         if key not in names:
             names[key] = f"constant_{len(names)}"
-            qualifier = " __attribute__((aligned(64)))" if self.target == HOST else ""
-            self._printout.constants += spelling.array_definition(names[key], array, qualifier)
+            alignment = self._writer.target.alignment
+            self._writer.constants += spelling.array_definition(names[key], array, alignment)
             self._block.flash_bytes += array.nbytes
         return names[key]
 
-    def parameters(self, struct: str, fields: Mapping[str, Any]) -> str:
+    def parameters(self, struct: str, fields: spelling.Fields) -> str:
         """The name of a const struct with these initial values.
 
         A value is a number, C text, a sequence for an array, or a mapping for a struct.
@@ -117,9 +103,9 @@ class Context:
         self.emit(f"static const {struct} {name} = {{", *spelling.initializer(fields), "};")
         return name
 
-    def literal(self, value: Any, dtype: DTypeLike = np.float32) -> str:
+    def literal(self, value: float, dtype: DTypeLike = np.float32) -> str:
         """A number as a C constant that has exactly its value in that type."""
-        return spelling.operand(np.dtype(dtype).type(value))
+        return spelling.operand(np.array(value, dtype))
 
     def c_type(self, tensor: CodedTensor | Tensor) -> str:
         if not spelling.has_c_type(tensor.dtype):
@@ -136,31 +122,7 @@ class Context:
         if constant is not None:
             name = self.constant(constant.array.reshape(-1).view(tensor.dtype))
             return f"({name} + {offset})" if offset else name
-        if self._printout.offsets is None:
+        if not self._writer.is_laid_out:
             raise ExportError("tensors have addresses in emit, not in prepare")
-        start = self._printout.offsets[tensor.buffer] + offset * tensor.dtype.itemsize
+        start = self._writer.offsets[tensor.buffer] + offset * tensor.dtype.itemsize
         return f"AT({self.c_type(tensor)}, {start})"
-
-
-class TaskContext(Context):
-    """What the built-in coders need besides: the task, our own C sources, and labels."""
-
-    def __init__(self, printout: Printout, block: Block) -> None:
-        super().__init__(printout, block)
-        self.action: Any = block.task.action
-        self.task = block.task
-        self.inputs: tuple[Any, ...] = block.task.inputs
-        self.outputs: tuple[Any, ...] = block.task.outputs
-
-    def include_source(self, path: str) -> None:
-        """Includes a copy of a header of csrc."""
-        self.include(self._printout.sources.header(path))
-
-    def label(self, label: Label) -> str:
-        labels = self._printout.labels
-        return labels.setdefault(label, f"{label.name or 'label'}_{len(labels)}")
-
-    def kernel(self, name: str) -> str:
-        """The C function that calls one of the host's kernels."""
-        self._printout.kernels[name] = None
-        return f"{self.name}_kernel_{name}"

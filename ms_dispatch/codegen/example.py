@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from ms_dispatch.codegen.host import kernel_units
 from ms_dispatch.codegen.known_answers import KnownAnswers
 from ms_dispatch.codegen.project import Project
-from ms_dispatch.codegen.targets import HOST
 
 _CMAKE = """\
 cmake_minimum_required(VERSION 3.13)
@@ -31,11 +29,6 @@ add_executable({name}_selftest ${{MODEL}}/{name}_selftest/selftest.c ${{KERNELS}
 target_link_libraries({name}_selftest {libraries})
 enable_testing()
 add_test(NAME selftest COMMAND {name}_selftest)
-"""
-
-_HOST_OPTIONS = """\
-set(ARCH native CACHE STRING "The processor to compile for, as -march takes it")
-add_compile_options(-march=${ARCH} -ffp-contract=off -fno-math-errno -fno-trapping-math)
 """
 
 _MAIN = """\
@@ -66,7 +59,7 @@ _SHOW = """\
 
 
 def example_files(project: Project, answers: KnownAnswers | None) -> dict[str, str]:
-    folder = f"{project.printout.name}_example"
+    folder = f"{project.writer.name}_example"
     return {
         f"{folder}/CMakeLists.txt": _cmake(project, has_selftest=answers is not None),
         f"{folder}/main.c": _main(project, answers),
@@ -74,18 +67,18 @@ def example_files(project: Project, answers: KnownAnswers | None) -> dict[str, s
 
 
 def _cmake(project: Project, has_selftest: bool) -> str:
-    printout = project.printout
-    is_host = printout.target == HOST
+    writer = project.writer
+    units = (unit for unit in writer.files if unit.endswith(".c"))
     return (_CMAKE + _CMAKE_SELFTEST * has_selftest).format(
-        name=printout.name,
-        kernels="".join(f"\n    ${{MODEL}}/{unit}" for unit in kernel_units(printout)),
-        options=_HOST_OPTIONS if is_host else "",
-        libraries="m pthread" if is_host and printout.threads > 1 else "m",
+        name=writer.name,
+        kernels="".join(f"\n    ${{MODEL}}/{unit}" for unit in units),
+        options=writer.cmake_options,
+        libraries=writer.libraries,
     )
 
 
 def _main(project: Project, answers: KnownAnswers | None) -> str:
-    names = {"name": project.printout.name, "NAME": project.printout.name.upper()}
+    names = {"name": project.writer.name, "NAME": project.writer.name.upper()}
     fill = []
     for at, port in enumerate(project.interface.inputs):
         is_index = port.tensor.dtype.kind in "iu" and port.tensor.dtype.itemsize > 1

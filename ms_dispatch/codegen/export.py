@@ -8,23 +8,32 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ms_dispatch import importer
-from ms_dispatch.codegen.context import Printout
+from ms_dispatch.codegen.backend import CoderBackend
 from ms_dispatch.codegen.example import example_files
 from ms_dispatch.codegen.folder import write_files
 from ms_dispatch.codegen.interface import Interface, check_state, interface_of, stand_ins
 from ms_dispatch.codegen.known_answers import known_answers
 from ms_dispatch.codegen.layers import Layer, layers_of, print_layers
-from ms_dispatch.codegen.planning import TargetPlanner
 from ms_dispatch.codegen.project import Project
-from ms_dispatch.codegen.registry import coders
+from ms_dispatch.codegen.registry import find_target
 from ms_dispatch.codegen.report import LayerFigures, Report
 from ms_dispatch.codegen.selftest import selftest_files
+from ms_dispatch.codegen.writer import CWriter
 from ms_dispatch.dispatch.entry_points import load_plugins
 from ms_dispatch.errors import ExportError
-from ms_dispatch.program import KernelRef, NativeCall, Provenance, Provider, Task
+from ms_dispatch.graph import Graph
+from ms_dispatch.plan import Planner
+from ms_dispatch.plan.stretch import Stretch
+from ms_dispatch.program import Task
+from ms_dispatch.program.inputs import Inputs
+from ms_dispatch.runtime import Plan
+from ms_dispatch.runtime.kernel import TaskMaker
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 #: A header of one of these names would hide the C library's or the compiler's.
 _RESERVED_NAMES = (
@@ -38,7 +47,7 @@ _MOST_THREADS = 256
 
 
 def export_c(
-    model: Any,
+    model: str | os.PathLike[str] | bytes | ModelProto,
     folder: str | os.PathLike[str],
     name: str = "net",
     target: str = "portable",
@@ -48,39 +57,45 @@ def export_c(
 ) -> Report:
     """Writes an ONNX model (a path, bytes or a ModelProto) as C, and reports what that needs.
 
-    `target` is "portable", "host", "cortex-m", or one that a user's coder names. `shapes` fixes
-    the shapes of inputs. `state` maps outputs to the inputs that they become in the next run.
-    Raises ExportError, with the folder as it was, if the model cannot be exported.
+    `target` is "portable", "host", "cortex-m", or one that a user has registered. `shapes`
+    fixes the shapes of inputs. `state` maps outputs to the inputs that they become in the next
+    run. Raises ExportError, with the folder as it was, if the model cannot be exported.
     """
     load_plugins()
-    _check_arguments(name, target, shapes, state, threads)
+    _check_arguments(name, shapes, state, threads)
+    writer = CWriter(name, find_target(target, ExportError), threads)
     source = model.SerializeToString() if hasattr(model, "SerializeToString") else model
     graph = importer.load(source).graph
     check_state(graph, state or {})
-    arguments, unfit_inputs = stand_ins(graph, shapes or {})
-    planner = TargetPlanner(graph, target, unfit_inputs)
-    program, externals = planner.plan(arguments)
+    backend = CoderBackend(graph, writer.target)
+    program, externals = plan_program(graph, backend, shapes or {})
     externals.weights.show_values()
     interface = interface_of(graph, program, state or {})
 
-    printout = Printout(name, target, threads)
-    layers = layers_of([*program.tasks, *_state_updates(interface)], planner.steps, printout)
-    memory = print_layers(layers, interface, printout)
+    make = TaskMaker(backend.snapshot.runtime_kernels, externals, "Assign")
+    layers = layers_of([*program.tasks, *_state_updates(interface, make)], backend.steps, writer)
+    memory = print_layers(layers, interface, writer)
     report = Report(name, target, memory.size, tuple(map(_figures, layers, memory.live_bytes)))
-    project = Project(graph, planner.steps, printout, interface, layers, memory.size)
+    project = Project(graph, backend.steps, writer, interface, layers, memory.size)
     texts = project.files() | _companion_files(project)
     texts[f"{name}_report.txt"] = f"{report}\n"
     return replace(report, files=write_files(Path(folder), name, texts))
 
 
-def _check_arguments(name: Any, target: Any, shapes: Any, state: Any, threads: Any) -> None:
+def plan_program(graph: Graph, backend: CoderBackend, shapes: Mapping[str, Sequence[int]]) -> Plan:
+    """The one Program that serves all inputs of these shapes."""
+    arguments, unfit_inputs = stand_ins(graph, shapes)
+    backend.refusals.check_plannable(unfit_inputs)
+    planner = Planner(graph, backend.snapshot, lazy_branches=False, backend=backend)
+    whole = Stretch(graph, [x.shape for x in arguments])
+    return planner.plan_stretch(whole, arguments, Inputs(opaque=True))
+
+
+def _check_arguments(name: object, shapes: object, state: object, threads: object) -> None:
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w{0,63}", name, re.ASCII):
         raise ExportError(f"name must be a C identifier that starts with a letter, not {name!r}")
     if name.lower() in _RESERVED_NAMES:
         raise ExportError(f"the name {name!r} is that of a header of the C library")
-    targets = sorted({str(key[0]) for key in coders})
-    if target not in targets:
-        raise ExportError(f"there is no target {target!r}; the targets are {', '.join(targets)}")
     for argument, given in (("shapes", shapes), ("state", state)):
         if given is not None and not isinstance(given, Mapping):
             raise ExportError(f"{argument}= must be a mapping by name, not {given!r}")
@@ -88,17 +103,10 @@ def _check_arguments(name: Any, target: Any, shapes: Any, state: Any, threads: A
         raise ExportError(f"threads must be from 1 to {_MOST_THREADS}, not {threads!r}")
 
 
-def _state_updates(interface: Interface) -> list[Task]:
+def _state_updates(interface: Interface, make: TaskMaker) -> list[Task]:
     """These come last, so a run that fails leaves the state as it was."""
-    return [
-        Task(
-            NativeCall(KernelRef(Provider.TARGET, "copy_memory")),
-            (y.tensor,),
-            (x.tensor,),
-            Provenance("assign", None, "Assign", (), f"keeps {y.name} as the next {x.name}"),
-        )
-        for x, y in interface.states
-    ]
+    inputs, outputs = ([pair[side].tensor for pair in interface.states] for side in (0, 1))
+    return make("assign", "keeps the state for the next run", outputs, inputs) if inputs else []
 
 
 def _companion_files(project: Project) -> dict[str, str]:

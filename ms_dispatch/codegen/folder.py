@@ -39,7 +39,7 @@ def _checksum(body: bytes) -> str:
 
 
 def _stamped(name: str, path: str, text: str) -> bytes:
-    body = text.encode("ascii", "backslashreplace")
+    body = text.encode("utf-8", "backslashreplace")
     stamp = f"Written by ms_dispatch for {name}, checksum {_checksum(body)}."
     return (f"/* {stamp} */\n" if path.endswith((".c", ".h")) else f"# {stamp}\n").encode() + body
 

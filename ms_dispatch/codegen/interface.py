@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from ms_dispatch.codegen.spelling import has_c_type
 from ms_dispatch.errors import ExportError
 from ms_dispatch.graph import Graph, Value
 from ms_dispatch.operators.rules import Array
-from ms_dispatch.program import Program, Tensor
+from ms_dispatch.program import Operand, Program, Tensor
 
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity")
 #: The ops whose first input is followed by its scale and zero point.
@@ -37,7 +36,7 @@ class Interface:
     states: Sequence[tuple[Port, Port]]
 
 
-def stand_ins(graph: Graph, shapes: Mapping[str, Any]) -> tuple[list[Array], dict[str, str]]:
+def stand_ins(graph: Graph, shapes: Mapping[str, object]) -> tuple[list[Array], dict[str, str]]:
     """An array of each input's type and fixed shape, and why the other inputs have none."""
     _require_names("shapes", shapes, "input", graph.inputs)
     arrays, unfit = [], {}
@@ -46,22 +45,23 @@ def stand_ins(graph: Graph, shapes: Mapping[str, Any]) -> tuple[list[Array], dic
         if declared is None or declared.dtype is None or not has_c_type(declared.dtype):
             unfit[subject] = "it is no tensor of a type that C has"
             continue
-        shape: Any = declared.shape
+        shape: Sequence[object] | None = declared.shape
         if value.name in shapes:
             shape = _given_shape(value.name, shapes[value.name], declared.shape)
-        if shape is None or not all(isinstance(dim, int) for dim in shape):
+        sizes = [dim for dim in shape or () if isinstance(dim, int)]
+        if shape is None or len(sizes) < len(shape):
             known = "unknown" if shape is None else list(shape)
             unfit[subject] = f"its shape is {known}; fix it with shapes="
         else:
-            arrays.append(np.broadcast_to(np.zeros((), declared.dtype), shape))
+            arrays.append(np.broadcast_to(np.zeros((), declared.dtype), sizes))
     return arrays, unfit
 
 
-def _given_shape(name: str, given: Any, declared: Sequence[Any] | None) -> tuple[int, ...]:
-    is_list = isinstance(given, (list, tuple, np.ndarray))
-    if not is_list or not all(isinstance(n, (int, np.integer)) and 0 <= n < 2**31 for n in given):
+def _given_shape(name: str, given: object, declared: Sequence[object] | None) -> tuple[int, ...]:
+    sizes = list(given) if isinstance(given, (list, tuple, np.ndarray)) else [None]
+    shape = tuple(int(n) for n in sizes if isinstance(n, (int, np.integer)) and 0 <= n < 2**31)
+    if len(shape) < len(sizes):
         raise ExportError(f"shapes[{name!r}] must be a sequence of sizes, not {given!r}")
-    shape = tuple(map(int, given))
     if declared is not None and (
         len(declared) != len(shape)
         or any(isinstance(dim, int) and dim != n for dim, n in zip(declared, shape, strict=True))
@@ -77,7 +77,7 @@ def check_state(graph: Graph, state: Mapping[str, str]) -> None:
         raise ExportError("state= feeds one input from two outputs")
 
 
-def _require_names(argument: str, names: Any, role: str, values: Sequence[Value]) -> None:
+def _require_names(argument: str, names: Iterable[str], role: str, values: Sequence[Value]) -> None:
     known = [value.name for value in values]
     for name in names:
         if name not in known:
@@ -85,8 +85,9 @@ def _require_names(argument: str, names: Any, role: str, values: Sequence[Value]
 
 
 def interface_of(graph: Graph, program: Program, state: Mapping[str, str]) -> Interface:
-    inputs = _ports(graph.inputs, program.inputs, [_read_as(graph, x) for x in graph.inputs])
-    outputs = _ports(graph.outputs, program.outputs, [_written_as(graph, y) for y in graph.outputs])
+    inputs = [*map(_port, graph.inputs, program.inputs, (_read_as(graph, x) for x in graph.inputs))]
+    quantizations = (_written_as(graph, y) for y in graph.outputs)
+    outputs = [*map(_port, graph.outputs, program.outputs, quantizations)]
     states = []
     for output_name, input_name in state.items():
         x = next(port for port in inputs if port.name == input_name)
@@ -104,11 +105,10 @@ def interface_of(graph: Graph, program: Program, state: Mapping[str, str]) -> In
     )
 
 
-def _ports(values: Sequence[Value], tensors: Sequence[Any], forms: Sequence[Any]) -> list[Port]:
-    for value, tensor in zip(values, tensors, strict=True):
-        if not isinstance(tensor, Tensor) or not has_c_type(tensor.dtype):
-            raise ExportError(f"the output {value.name!r} is no tensor of a type that C has")
-    return [Port(v.name, *rest) for v, *rest in zip(values, tensors, forms, strict=True)]
+def _port(value: Value, tensor: Operand, quantization: tuple[float, int] | None) -> Port:
+    if not isinstance(tensor, Tensor) or not has_c_type(tensor.dtype):
+        raise ExportError(f"the output {value.name!r} is no tensor of a type that C has")
+    return Port(value.name, tensor, quantization)
 
 
 def _read_as(graph: Graph, value: Value) -> tuple[float, int] | None:
@@ -133,8 +133,9 @@ def _written_as(graph: Graph, value: Value | None) -> tuple[float, int] | None:
 
 
 def _parameters(values: Sequence[Value | None]) -> tuple[float, int] | None:
-    arrays: list[Any] = [value.spec and value.spec.value for value in values if value]
-    if any(array is None or array.size != 1 for array in arrays):
+    arrays = [value.spec.value if value.spec else None for value in values if value]
+    numbers = [array.item() for array in arrays if array is not None and array.size == 1]
+    if len(numbers) < len(arrays):
         return None
-    scale, zero, *_ = (*(array.item() for array in arrays), 0)
+    scale, zero, *_ = (*numbers, 0)
     return float(scale), int(zero)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from ms_dispatch import native
+from ms_dispatch.codegen.backend import Step
 from ms_dispatch.codegen.interface import Interface
-from ms_dispatch.codegen.planning import Step
 from ms_dispatch.errors import KernelError
 from ms_dispatch.graph import Graph
 from ms_dispatch.operators.rules import Array, as_tuple
@@ -75,7 +74,7 @@ def _sample(rng: np.random.Generator, tensor: Tensor, integer: int, varies: bool
 
     All alike, they would give rows without variance, whose normalisation is rounding noise.
     """
-    shape: Any = tensor.shape
+    shape = tuple(map(int, tensor.shape))
     if tensor.dtype.kind == "f":
         return np.asarray(rng.uniform(-1, 1, shape), tensor.dtype)
     if tensor.dtype.kind == "b" or tensor.dtype.itemsize > 1:
@@ -118,8 +117,7 @@ class _Machine:
                 answers.setdefault(at, self._run_step(step, at - 1))
             elif isinstance(task.action, Jump):
                 at = self._labels[task.action.label]
-            elif isinstance(task.action, Switch):
-                selector: Any = task.inputs[0]
+            elif isinstance(task.action, Switch) and isinstance(selector := task.inputs[0], Tensor):
                 at = self._labels[task.action.labels[int(self.view(selector).item())]]
             else:
                 self._run_task(task)
@@ -146,11 +144,7 @@ class _Machine:
     def _run_task(self, task: Task) -> None:
         """The planner's own tasks, which only move data and count, run on the host's kernels."""
         if isinstance(task.action, NativeCall):
-            inputs: Any
-            outputs: Any
-            inputs, outputs = (
-                [self.view(x) if isinstance(x, Tensor) else None for x in operands]
-                for operands in (task.inputs, task.outputs)
-            )
-            if not outputs or any(y is not None and y.size for y in outputs):
+            inputs = [self.view(x) if isinstance(x, Tensor) else None for x in task.inputs]
+            outputs = [self.view(y) for y in task.outputs if isinstance(y, Tensor)]
+            if not outputs or any(y.size for y in outputs):
                 native.call(task.action.name, inputs, outputs, [*map(int, task.action.params)])

@@ -5,23 +5,20 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from ms_dispatch.codegen.backend import Step
 from ms_dispatch.codegen.coder import OperatorCoder, TaskCoder
-from ms_dispatch.codegen.context import Block, CodedTensor, Context, Printout, TaskContext
+from ms_dispatch.codegen.context import Block, CodedTensor, Context
 from ms_dispatch.codegen.interface import Interface
 from ms_dispatch.codegen.memory import Memory, plan_memory
-from ms_dispatch.codegen.nodes import coded_node, onnx_name
-from ms_dispatch.codegen.planning import Step
+from ms_dispatch.codegen.nodes import coded_node, onnx_name, precision_of
 from ms_dispatch.codegen.refusals import refusal
-from ms_dispatch.codegen.registry import candidates, precision_of
-from ms_dispatch.codegen.targets import HOST
+from ms_dispatch.codegen.registry import candidates
+from ms_dispatch.codegen.target import Target
+from ms_dispatch.codegen.writer import CWriter
 from ms_dispatch.errors import ExportError
 from ms_dispatch.graph import Node
-from ms_dispatch.program import Task, Tensor
-
-#: The embedded kernels index with 32 bits.
-_MOST_BYTES = 2**31 - 1
+from ms_dispatch.program import Operand, Task, Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,31 +44,32 @@ class Layer:
         return f"{self.op} ({', '.join(names)})" if names else self.op
 
 
-def layers_of(tasks: Sequence[Task], steps: Sequence[Step], printout: Printout) -> list[Layer]:
-    nodes = {task: step.node for step in steps for task in step.tasks}
+def layers_of(tasks: Sequence[Task], steps: Sequence[Step], writer: CWriter) -> list[Layer]:
+    step_of = {task: step for step in steps for task in step.tasks}
     layers = []
     for task in tasks:
-        node = nodes.get(task) or Node(task.provenance.op, [], [], names=task.provenance.nodes)
-        coder, block = _coder_class(task, node, printout.target)(), Block(task)
+        step, op = step_of.get(task), task.provenance.op
+        node = step.node if step else Node(op, [], [], names=task.provenance.nodes)
+        chosen = step.coder if step and op == node.op else None
+        coder, block = (chosen or _task_coder(op, node, writer.target))(), Block(task)
         coder.node = coded_node(node)
         coder.inputs, coder.outputs = _coded_tensors(task.inputs), _coded_tensors(task.outputs)
-        context = (TaskContext if isinstance(coder, TaskCoder) else Context)(printout, block)
-        layers.append(Layer(node, coder, context, block))
+        if isinstance(coder, TaskCoder):
+            coder.task, coder.writer = task, writer
+        layers.append(Layer(node, coder, Context(writer, block), block))
     _link_neighbours(layers)
     return layers
 
 
-def _coder_class(task: Task, node: Node, target: str) -> type[OperatorCoder]:
-    users: type[OperatorCoder] | None = getattr(task.action, "attributes", {}).get("coder")
-    if users is not None:
-        return users
-    for coder in candidates(target, precision_of(node), task.provenance.op):
+def _task_coder(op: str, node: Node, target: Target) -> type[OperatorCoder]:
+    """For a task that the planner added, or that a builder made of a cluster."""
+    for coder in candidates(target, precision_of(node), op):
         if issubclass(coder, TaskCoder):
             return coder
-    raise refusal(target, [f"{node}: no coder is registered for its tasks"])
+    raise refusal(target, [f"{node}: there is no coder for its {op} task"])
 
 
-def _coded_tensors(operands: Sequence[Any]) -> tuple[CodedTensor | None, ...]:
+def _coded_tensors(operands: Sequence[Operand]) -> tuple[CodedTensor | None, ...]:
     return tuple(CodedTensor(x) if isinstance(x, Tensor) else None for x in operands)
 
 
@@ -88,18 +86,18 @@ def _link_neighbours(layers: Sequence[Layer]) -> None:
                 writers[y.buffer].append(coder)
 
 
-def print_layers(layers: Sequence[Layer], interface: Interface, printout: Printout) -> Memory:
+def print_layers(layers: Sequence[Layer], interface: Interface, writer: CWriter) -> Memory:
     """Prepares the coders, lays out the arena, and lets them emit."""
-    _for_each(layers, "prepare", printout.target)
+    _for_each(layers, "prepare", writer.target)
     memory = plan_memory([layer.block for layer in layers], interface)
-    if memory.size > _MOST_BYTES and printout.target != HOST:
-        raise refusal(printout.target, [f"it needs an arena of {memory.size:,} bytes"])
-    printout.offsets = memory.offsets
-    _for_each(layers, "emit", printout.target)
+    if memory.size >= 2 ** (writer.target.index_bits - 1):
+        raise refusal(writer.target, [f"it needs an arena of {memory.size:,} bytes"])
+    writer.offsets, writer.is_laid_out = memory.offsets, True
+    _for_each(layers, "emit", writer.target)
     return memory
 
 
-def _for_each(layers: Sequence[Layer], method: str, target: str) -> None:
+def _for_each(layers: Sequence[Layer], method: str, target: Target) -> None:
     """Calls a method of each coder, and raises for all that refuse."""
     obstacles: dict[str, None] = {}
     for layer in layers:

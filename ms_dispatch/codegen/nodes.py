@@ -8,11 +8,13 @@ from types import MappingProxyType
 from typing import Any
 
 from ms_dispatch import dispatch
+from ms_dispatch.dispatch.places import ANY
+from ms_dispatch.fusion.pipeline import FUSED_OP
 from ms_dispatch.graph import Node, Spec
 from ms_dispatch.operators._window import slides_of
 
-#: The ONNX ops under which a coder for one of our integer ops is registered.
-ONNX_NAMES = {
+#: The ONNX ops under which a coder for one of our integer ops is registered. Ours take the first.
+_ONNX_NAMES = {
     "ms_dispatch::IntegerConv": ("Conv", "QLinearConv"),
     "ms_dispatch::IntegerMatMul": ("MatMul", "Gemm", "QLinearMatMul"),
     "ms_dispatch::IntegerAdd": ("Add",),
@@ -44,21 +46,39 @@ def coded_node(node: Node, results: Sequence[Spec] | None = None) -> CodedNode:
     outputs = tuple(spec if y else None for y, spec in zip(node.outputs, specs, strict=False))
     attributes = _defaults(node.op) | node.attributes
     if inputs and onnx_name(node.op) in ("Conv", "AveragePool", "MaxPool"):
-        attributes |= _window(inputs, attributes, is_conv=onnx_name(node.op) == "Conv")
+        attributes |= _window(
+            [*filter(None, inputs)], attributes, is_conv=onnx_name(node.op) == "Conv"
+        )
     return CodedNode(node.op, node.names, MappingProxyType(attributes), inputs, outputs)
 
 
 def onnx_name(op: str) -> str:
-    return ONNX_NAMES.get(op, (op.removeprefix("ms_dispatch::"),))[0]
+    return _ONNX_NAMES.get(op, (op.removeprefix("ms_dispatch::"),))[0]
 
 
-def _defaults(op: str) -> dict[str, Any]:
+def coder_names(op: str, origin: str = "") -> tuple[str, ...]:
+    """The ops that an op's coders stand under, starting with that of ours.
+
+    A product with an epilogue belongs to the op that it was made of, which may be its `origin`.
+    """
+    if op.startswith(FUSED_OP) and op != FUSED_OP:
+        return (origin or op.removeprefix(FUSED_OP),)
+    return (*_ONNX_NAMES.get(op, ()), op)
+
+
+def precision_of(node: Node) -> str:
+    """The type of the first input, or of the first output where there is none."""
+    specs = (value.spec for value in (*node.inputs, *node.outputs) if value and value.spec)
+    return next((spec.dtype.name for spec in specs), ANY)
+
+
+def _defaults(op: str) -> dict[str, object]:
     entry = dispatch.find_op(op)
     defaults = entry.parameters.defaults if entry else {}
     return {name: x for name, x in defaults.items() if x is not None and name != "num_outputs"}
 
 
-def _window(inputs: Sequence[Any], attributes: Mapping[str, Any], is_conv: bool) -> dict[str, Any]:
+def _window(inputs: Sequence[Spec], attributes: Mapping[str, Any], is_conv: bool) -> dict[str, Any]:
     """A pool without a kernel_shape is global."""
     shape = inputs[0].shape
     kernel_shape = inputs[1].shape[2:] if is_conv else attributes.get("kernel_shape") or shape[2:]

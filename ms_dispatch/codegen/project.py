@@ -9,14 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ms_dispatch.codegen import spelling
-from ms_dispatch.codegen.context import Printout
-from ms_dispatch.codegen.host import kernel_units
+from ms_dispatch.codegen.backend import Step
 from ms_dispatch.codegen.interface import Interface, Port
 from ms_dispatch.codegen.layers import Layer
-from ms_dispatch.codegen.planning import Step
 from ms_dispatch.codegen.spelling import comment, indented
+from ms_dispatch.codegen.writer import CWriter
 from ms_dispatch.graph import Graph
-from ms_dispatch.program import Buffer
 from ms_dispatch.program.tasks import Label
 
 _HEADER = """\
@@ -63,21 +61,6 @@ _PREAMBLE = """\
 
 #define AT(type, offset) ((type *)(void *)((unsigned char *)arena + (offset)))"""
 
-_TENSOR = """\
-#define TENSOR(data, code, bits, rank, dims) \\
-  {(void *)(data), {1, 0}, rank, {code, bits, 1}, dims, dims + rank, 0}"""
-
-_RUN_ALONE = """\
-  const MsdThreads threads = {1, NULL, NULL};
-  return run_layers(arena, &threads);"""
-
-_RUN_WITH_CREW = """\
-  Crew crew = {.started = 0};
-  const MsdThreads threads = {MSD_THREAD_COUNT, &crew, share_items};
-  const int status = run_layers(arena, &threads);
-  dismiss(&crew);
-  return status;"""
-
 
 @dataclass(frozen=True, slots=True)
 class Project:
@@ -85,29 +68,21 @@ class Project:
 
     graph: Graph
     steps: Sequence[Step]
-    printout: Printout
+    writer: CWriter
     interface: Interface
     layers: Sequence[Layer]
     arena_bytes: int
 
     def files(self) -> dict[str, str]:
         """Every .c and .h file of the model itself."""
-        printout = self.printout
-        files = {
-            f"{printout.name}.h": self._header(),
-            f"{printout.name}.c": self._source(),
-            **kernel_units(printout),
-        }
-        if printout.constants:
-            files[f"{printout.name}_weights.h"] = "\n".join(printout.constants) + "\n"
-        return files | printout.sources.files
-
-    def offset(self, buffer: Buffer) -> int:
-        assert self.printout.offsets is not None
-        return self.printout.offsets[buffer]
+        writer = self.writer
+        files = {f"{writer.name}.h": self._header(), f"{writer.name}.c": self._source()}
+        if writer.constants:
+            files[f"{writer.name}_weights.h"] = "\n".join(writer.constants) + "\n"
+        return files | writer.files
 
     def _header(self) -> str:
-        name, macros = self.printout.name, []
+        name, macros = self.writer.name, []
         for role, ports in (("INPUT", self.interface.inputs), ("OUTPUT", self.interface.outputs)):
             macros += [f"#define {name.upper()}_{role}_COUNT {len(ports)}", ""]
             for index, port in enumerate(ports):
@@ -115,51 +90,27 @@ class Project:
         return _HEADER.format(
             name=name,
             NAME=name.upper(),
-            target=self.printout.target.replace("*", ""),
+            target=spelling.harmless(self.writer.target.name),
             arena_bytes=self.arena_bytes,
             macros="\n".join(macros).strip(),
         )
 
     def _source(self) -> str:
-        printout, name = self.printout, self.printout.name
+        writer, name = self.writer, self.writer.name
         parts = [
             f'#include "{name}.h"',
             "#include <math.h>\n#include <stddef.h>\n#include <string.h>",
         ]
-        includes = [*printout.includes, *([f'"{name}_weights.h"'] if printout.constants else [])]
+        includes = [*writer.includes, *([f'"{name}_weights.h"'] if writer.constants else [])]
         parts += ["\n".join(f"#include {each}" for each in includes)]
-        parts += [_PREAMBLE.format(NAME=name.upper()), *printout.declarations]
-        body = "\n".join(self._layers())
-        if printout.kernels:
-            parts += self._run_on_kernels(body)
-        else:
-            parts += [f"int {name}_run(void *arena) {{\n{body}\n}}"]
+        parts += [_PREAMBLE.format(NAME=name.upper()), *writer.declarations]
         parts += [
+            writer.run_function.format(name=name, body="\n".join(self._layers())),
             self._locator(f"void *{name}_input", self.interface.inputs),
             self._locator(f"const void *{name}_output", self.interface.outputs),
             self._reset(),
         ]
         return "\n\n".join(filter(None, parts)) + "\n"
-
-    def _run_on_kernels(self, body: str) -> list[str]:
-        printout, name = self.printout, self.printout.name
-        includes = [f'#include "{printout.sources.header("include/ms_dispatch/kernel.h")}"']
-        if printout.threads > 1:
-            includes += [
-                f"#define MSD_THREAD_COUNT {printout.threads}",
-                f'#include "{printout.sources.header("embedded/host_threads.h")}"',
-            ]
-        run = _RUN_WITH_CREW if printout.threads > 1 else _RUN_ALONE
-        return [
-            "\n".join(includes),
-            _TENSOR,
-            "\n".join(
-                f"int {name}_kernel_{kernel}(MsdCall *call, int64_t room);"
-                for kernel in printout.kernels
-            ),
-            f"static int run_layers(void *arena, const MsdThreads *threads) {{\n{body}\n}}",
-            f"int {name}_run(void *arena) {{\n{run}\n}}",
-        ]
 
     def _layers(self) -> list[str]:
         views: dict[int, list[str]] = defaultdict(list)
@@ -181,7 +132,7 @@ class Project:
     def _layer(self, index: int, layer: Layer) -> list[str]:
         action = layer.task.action
         if isinstance(action, Label):
-            return [f"{self.printout.labels[action]}:;"] if action in self.printout.labels else []
+            return [f"{self.writer.labels[action]}:;"] if action in self.writer.labels else []
         # A copy that prepares an input does not make the node's result.
         result = next(layer.node.writes(), None) if layer.op != "Copy" else None
         spec = result and result.spec
@@ -189,12 +140,12 @@ class Project:
         lines = comment(f"Layer {index}: {layer.title}{shape}")
         lines += ["{", *indented(layer.block.lines), "}"]
         if layer.task.outputs:
-            lines.append(f"{self.printout.name.upper()}_AFTER_LAYER(arena, {index});")
+            lines.append(f"{self.writer.name.upper()}_AFTER_LAYER(arena, {index});")
         return lines
 
     def _locator(self, head: str, ports: Sequence[Port]) -> str:
         cases = [
-            f"  if (index == {index}) return AT(void, {self.offset(port.tensor.buffer)});"
+            f"  if (index == {index}) return AT(void, {self.writer.offsets[port.tensor.buffer]});"
             for index, port in enumerate(ports)
         ]
         body = "\n".join(cases or ["  (void)arena;", "  (void)index;"])
@@ -205,9 +156,9 @@ class Project:
         for port, _ in self.interface.states:
             buffer = port.tensor.buffer
             lines += comment(port.name)
-            lines += [f"memset(AT(void, {self.offset(buffer)}), 0, {buffer.size});"]
+            lines += [f"memset(AT(void, {self.writer.offsets[buffer]}), 0, {buffer.size});"]
         body = "\n".join(indented(lines or ["(void)arena;"]))
-        return f"void {self.printout.name}_reset(void *arena) {{\n{body}\n}}"
+        return f"void {self.writer.name}_reset(void *arena) {{\n{body}\n}}"
 
 
 def _macros(prefix: str, port: Port) -> list[str]:

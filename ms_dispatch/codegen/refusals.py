@@ -5,57 +5,51 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from ms_dispatch.codegen.registry import coders
-from ms_dispatch.codegen.targets import PORTABLE
+from ms_dispatch.codegen.target import Target
 from ms_dispatch.errors import ExportError
 from ms_dispatch.graph import Graph, Node
 from ms_dispatch.plan import Snapshot, control_flow
-from ms_dispatch.plan.specialize import Specializer
 from ms_dispatch.text import printable
 
 _DATA_DEPENDENT = "its results are not arrays of a shape that is known before the run"
 
 
-def refusal(target: str, obstacles: Iterable[str]) -> ExportError:
-    lines = [f"the model cannot be exported for {target}:", *obstacles]
+def refusal(target: Target, obstacles: Iterable[str]) -> ExportError:
+    lines = [f"the model cannot be exported for {target.name}:", *obstacles]
     return ExportError("\n  ".join(map(printable, lines)))
 
 
 class Refusals:
-    def __init__(self, graph: Graph, snapshot: Snapshot, target: str) -> None:
+    def __init__(self, graph: Graph, snapshot: Snapshot, target: Target) -> None:
         self._graph, self._snapshot, self._target = graph, snapshot, target
         self._ops = {node.name: node.op for node in graph.walk() if node.name}
         self._reasons: dict[str, str] = {}
-
-    def raise_any(self) -> None:
-        if self._reasons:
-            raise refusal(self._target, map(": ".join, self._reasons.items()))
 
     def check_plannable(self, unfit_inputs: Mapping[str, str]) -> None:
         """Raises if an input is unfit or an op unknown, as nothing can then be planned."""
         self._reasons.update(unfit_inputs)
         nodes = [node for node in self._graph.walk() if not control_flow.handles(node)]
         if unfit_inputs or any(self._snapshot.find(node.op) is None for node in nodes):
-            self._add_hopeless(nodes)
-            self.raise_any()
+            self.check(self._graph.nodes, ())
 
-    def add_without_kernel(self, node: Node) -> None:
+    def add_without_coder(self, node: Node) -> None:
         self._add_hopeless([node])
         specs = [value.spec for value in (*node.reads(), *node.writes())]
         types = ", ".join(dict.fromkeys(spec.dtype.name for spec in specs if spec))
-        lacking = f"there is no C kernel or coder for {node.op} on {types} with these attributes"
+        lacking = f"there is no coder for {node.op} on {types} with these attributes"
         self._add(node, lacking if all(specs) else _DATA_DEPENDENT)
 
-    def add_waiting(self, specializer: Specializer, waiting: Sequence[Node]) -> None:
-        """Of the nodes that cannot be typed before the run, names those that are the cause."""
+    def check(self, waiting: Sequence[Node], causes: Sequence[Node]) -> None:
+        """Raises for all so far, and for the `causes` among the nodes that could not be typed."""
         self._add_hopeless(Graph([], [], list(waiting)).walk())
-        hidden = specializer.late | specializer.unforeseen
-        for node in waiting:
-            if not any(specializer.lookup(value) in hidden for value in node.reads()):
-                self._add(node, _DATA_DEPENDENT)
+        for node in causes:
+            self._add(node, _DATA_DEPENDENT)
+        if self._reasons:
+            raise refusal(self._target, map(": ".join, self._reasons.items()))
 
     def _add_hopeless(self, nodes: Iterable[Node]) -> None:
         """Names the nodes that could not be exported, whatever their inputs."""
-        coded = {op for target, _, op in coders if target in (self._target, PORTABLE)}
+        coded = {op for target, _, op in coders if target in self._target.lineage}
         for node in nodes:
             if control_flow.handles(node):
                 continue

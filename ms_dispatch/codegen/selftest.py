@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ms_dispatch import native
 from ms_dispatch.codegen import spelling
 from ms_dispatch.codegen.known_answers import KnownAnswers
 from ms_dispatch.codegen.project import Project
-from ms_dispatch.codegen.sources import read_source
 from ms_dispatch.operators.rules import Array
 from ms_dispatch.program import Buffer
 
@@ -52,15 +52,15 @@ int main(void) {{
 
 
 def selftest_files(project: Project, answers: KnownAnswers) -> dict[str, str]:
-    folder = f"{project.printout.name}_selftest"
+    folder = f"{project.writer.name}_selftest"
     return {
-        f"{folder}/selftest.h": read_source("embedded/selftest.h"),
+        f"{folder}/selftest.h": (native.csrc_folder() / "embedded/selftest.h").read_text(),
         f"{folder}/selftest.c": _selftest(project, answers),
     }
 
 
 def _selftest(project: Project, answers: KnownAnswers) -> str:
-    name = project.printout.name
+    name = project.writer.name
     arrays: list[str] = []
     fill: list[str] = []
     checks: list[str] = []
@@ -71,15 +71,8 @@ def _selftest(project: Project, answers: KnownAnswers) -> str:
         expected, step, tolerance = _comparison(values, is_output=layer == "OUTPUTS")
         array, kind = f"expected_{len(checks)}", expected.dtype.name.upper()
         arrays += spelling.array_definition(array, expected)
-        fields = [
-            layer,
-            project.offset(buffer),
-            kind,
-            expected.size,
-            step,
-            f"{tolerance:.3g}",
-            array,
-        ]
+        place = layer, project.writer.offsets[buffer]
+        fields = [*place, kind, expected.size, step, f"{tolerance:.3g}", array]
         checks.append(f"    {{{', '.join(map(str, fields))},\n     {_string(title)}}},")
     return _SELFTEST.format(
         name=name,

@@ -5,34 +5,38 @@ from __future__ import annotations
 import re
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
 from ms_dispatch.graph.formulas_c import c_type, spell_literal
+from ms_dispatch.operators.rules import Array
+
+#: A struct's initial values: numbers, C text, sequences for arrays and mappings for structs.
+Fields: TypeAlias = Mapping[str, object]
 
 WIDTH = 100
 #: Without these three, no text can end a comment, splice a line or form a trigraph.
 _UNSAFE_IN_COMMENTS = re.compile(r"[^ -~]|[*?\\]")
 
 
-def has_c_type(dtype: np.dtype[Any]) -> bool:
+def has_c_type(dtype: np.dtype[np.generic]) -> bool:
     return dtype.kind in "biuf" and dtype.type.__module__ == "numpy" and dtype.itemsize <= 8
 
 
-def literal(value: Any) -> str:
+def literal(value: np.generic | Array) -> str:
     """A NumPy scalar as an exact C constant. A float gets the fewest digits that do."""
     (text,) = literals(np.asarray(value))
     return text
 
 
-def operand(value: Any) -> str:
+def operand(value: Array) -> str:
     """A literal that may follow any operator, even a minus."""
     text = literal(value)
     return f"({text})" if text.startswith("-") else text
 
 
-def literals(array: np.ndarray[Any, Any]) -> list[str]:
+def literals(array: Array) -> list[str]:
     flat = array.ravel()
     if flat.dtype.kind in "iu" and flat.itemsize < 4:
         return list(map(str, flat.tolist()))
@@ -57,9 +61,10 @@ def wrapped(items: Iterable[str], indent: int = 4) -> list[str]:
     return [*lines, line]
 
 
-def array_definition(name: str, array: np.ndarray[Any, Any], qualifier: str = "") -> list[str]:
+def array_definition(name: str, array: Array, alignment: int = 1) -> list[str]:
     """C has no empty arrays, so one without elements gets a zero."""
     items = literals(array) if array.size else ["0"]
+    qualifier = f" __attribute__((aligned({alignment})))" if alignment > array.itemsize else ""
     head = f"static const {c_type(array.dtype)} {name}[{max(1, array.size)}]{qualifier} = {{"
     lines = wrapped(items)
     if len(lines) == 1 and len(head) + len(lines[0]) < WIDTH:
@@ -67,9 +72,10 @@ def array_definition(name: str, array: np.ndarray[Any, Any], qualifier: str = ""
     return [head, *lines, "};"]
 
 
-def initializer(fields: Mapping[str, Any]) -> list[str]:
+def initializer(fields: Fields) -> list[str]:
     """The lines within the braces of a struct. A mapping among the values is a struct too."""
-    lines = wrapped(_field(name, x) for name, x in fields.items() if not isinstance(x, Mapping))
+    plain = {name: x for name, x in fields.items() if not isinstance(x, Mapping)}
+    lines = wrapped(f".{name} = {_initial_value(x)}" for name, x in plain.items())
     lines = [line for line in lines if line.strip()]
     for name, value in fields.items():
         if isinstance(value, Mapping):
@@ -81,14 +87,10 @@ def initializer(fields: Mapping[str, Any]) -> list[str]:
     return lines
 
 
-def _field(name: str, value: Any) -> str:
-    return f".{name} = {_initial_value(value)}"
-
-
-def _initial_value(value: Any) -> str:
+def _initial_value(value: object) -> str:
     if isinstance(value, str):
         return value
-    if np.ndim(value):
+    if isinstance(value, Iterable) and np.shape(np.asarray(value)):
         return f"{{{', '.join(map(_initial_value, value))}}}"
     number = np.asarray(value)[()]
     if number.dtype.kind != "f":
@@ -96,9 +98,13 @@ def _initial_value(value: Any) -> str:
     return literal(np.float32(number) if np.float32(number) == number else number)
 
 
+def harmless(text: str) -> str:
+    """Text for a comment. What could escape from one is replaced by its code point."""
+    return _UNSAFE_IN_COMMENTS.sub(lambda found: f"<{ord(found[0]):02X}>", text)
+
+
 def comment(text: str) -> list[str]:
-    """Any text as a comment. What could escape from one is replaced by its code point."""
-    safe = _UNSAFE_IN_COMMENTS.sub(lambda found: f"<{ord(found[0]):02X}>", text)
+    safe = harmless(text)
     lines = textwrap.wrap(safe, WIDTH - 10, break_long_words=False, break_on_hyphens=False) or [""]
     lines = [f"/* {lines[0]}", *(f" * {line}" for line in lines[1:])]
     return [*lines[:-1], f"{lines[-1]} */"]
@@ -108,11 +114,9 @@ def indented(lines: Sequence[str], by: int = 2) -> list[str]:
     return [" " * by + line if line else line for line in lines]
 
 
-def call(
-    function: str, arguments: Sequence[str], opening: str = "", closing: str = ";"
-) -> list[str]:
-    line = f"{opening}{function}({', '.join(arguments)}){closing}"
+def call(function: str, arguments: Sequence[str]) -> list[str]:
+    line = f"{function}({', '.join(arguments)});"
     if len(line) <= WIDTH - 4:
         return [line]
     *lines, last = wrapped(arguments)
-    return [f"{opening}{function}(", *lines, f"{last[:-1]}){closing}"]
+    return [f"{function}(", *lines, f"{last[:-1]});"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from ms_dispatch.graph import hint, same, same_shape
 from ms_dispatch.program.tasks import ActivateStreams, Jump, Label, Switch, Task
@@ -12,33 +12,70 @@ from ms_dispatch.program.tensors import Buffer, Home, Operand, Tensor
 ALIGNMENT = 64
 #: Placing a buffer looks at all that are live with it, so their number is bounded.
 _MOST_RIVALS = 48
+#: A search ends after so many stackings, or comparisons of two buffers.
+_MOST_ATTEMPTS, _MOST_PAIRS = 48, 1_000_000
 
 #: The indices of the first and the last task that need a buffer.
 Lifetime = tuple[int, int]
 
 
-def lay_out(tasks: Sequence[Task]) -> list[Buffer]:
+def lay_out(tasks: Sequence[Task], search: bool = False) -> list[Buffer]:
     """Sets `below` and `overwrites` of every arena buffer, and lists them from the bottom up.
 
-    The order is chosen at the sizes being planned for, and is safe at any other.
+    The order is chosen at the sizes being planned for, and is safe at any other. With `search`
+    it is the best of many, for a device that has no byte to spare.
     """
     lifetimes = find_lifetimes(tasks)
-    followers = reuse_in_place(tasks, lifetimes)
-    floor = _set_aside(lifetimes)
-    rivals = find_rivals(lifetimes)
-    starts: dict[Buffer, int] = {}
-    ends: dict[Buffer, int] = {}
-    for buffer in sorted(lifetimes, key=_footprint, reverse=True):
-        start, size = 0, _footprint(buffer)
-        for taken, end in sorted((starts[r], ends[r]) for r in rivals[buffer] if r in starts):
-            if start + size <= taken:
-                break
-            start = max(start, end)
-        starts[buffer], ends[buffer] = start, start + size
+    followers = _reuse_in_place(tasks, lifetimes)
+    floor = [] if search else _set_aside(lifetimes)
+    rivals = _find_rivals(lifetimes)
+    sizes = {buffer: hint(buffer.size) if search else _footprint(buffer) for buffer in lifetimes}
+    order = sorted(rivals if search else lifetimes, key=sizes.__getitem__, reverse=True)
+    starts = (_lowest_stacking if search else _first_fit)(order, sizes, rivals)
     for buffer, start in starts.items():
         below = [rival for rival in rivals[buffer] if starts[rival] < start]
         buffer.below = tuple(below or floor[-1:])
     return [*floor, *sorted(starts, key=starts.__getitem__), *followers]
+
+
+def fixed_offsets(arena: Sequence[Buffer]) -> dict[Buffer, int]:
+    """Where each buffer that `lay_out` listed starts, if no size is open."""
+    offsets: dict[Buffer, int] = {}
+    for buffer in arena:
+        ends = (_aligned(offsets[other] + int(other.size)) for other in buffer.below)
+        offsets[buffer] = offsets[buffer.overwrites] if buffer.overwrites else max(ends, default=0)
+    return offsets
+
+
+def _first_fit(
+    order: Sequence[Buffer], sizes: Mapping[Buffer, int], rivals: Mapping[Buffer, list[Buffer]]
+) -> dict[Buffer, int]:
+    """Starts each buffer in turn as low as it meets none that is live with it."""
+    starts: dict[Buffer, int] = {}
+    ends: dict[Buffer, int] = {}
+    for buffer in order:
+        start, size = 0, sizes[buffer]
+        for taken, end in sorted((starts[r], ends[r]) for r in rivals[buffer] if r in starts):
+            if start + size <= taken:
+                break
+            start = max(start, end)
+        starts[buffer], ends[buffer] = start, _aligned(start + size)
+    return starts
+
+
+def _lowest_stacking(
+    order: Sequence[Buffer], sizes: Mapping[Buffer, int], rivals: Mapping[Buffer, list[Buffer]]
+) -> dict[Buffer, int]:
+    """Stacks again and again, each time starting with the buffer that reached highest."""
+    pairs = sum(map(len, rivals.values()))
+    attempts = []
+    for _ in range(min(_MOST_ATTEMPTS, 1 + _MOST_PAIRS // (1 + pairs)) if order else 0):
+        starts = _first_fit(order, sizes, rivals)
+        ends = {buffer: start + sizes[buffer] for buffer, start in starts.items()}
+        highest = max(order, key=ends.__getitem__)
+        attempts.append((ends[highest], starts))
+        order = [highest, *(buffer for buffer in order if buffer is not highest)]
+    return min(attempts, key=lambda attempt: attempt[0], default=(0, {}))[1]
 
 
 def _set_aside(lifetimes: dict[Buffer, Lifetime]) -> list[Buffer]:
@@ -64,7 +101,11 @@ def _set_aside(lifetimes: dict[Buffer, Lifetime]) -> list[Buffer]:
 
 def _footprint(buffer: Buffer) -> int:
     """Never 0, since a buffer that is empty at these sizes may not be at others."""
-    return max(1, -(-hint(buffer.size) // ALIGNMENT)) * ALIGNMENT
+    return _aligned(max(1, hint(buffer.size)))
+
+
+def _aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 def _arena_buffers(operands: Sequence[Operand]) -> Iterator[Buffer]:
@@ -118,7 +159,7 @@ def _across_loops(first: int, last: int, loops: dict[int, list[Lifetime]]) -> Li
     return start, max((end for head, end in loops.get(last, ()) if head > first), default=last)
 
 
-def reuse_in_place(tasks: Sequence[Task], lifetimes: dict[Buffer, Lifetime]) -> list[Buffer]:
+def _reuse_in_place(tasks: Sequence[Task], lifetimes: dict[Buffer, Lifetime]) -> list[Buffer]:
     """Lets outputs take over dying inputs. Returns those outputs, taken out of `lifetimes`."""
     followers = []
     own_lifetimes = dict(lifetimes)
@@ -155,7 +196,7 @@ def _lines_up(task: Task, source: Tensor, result: Tensor) -> bool:
     )
 
 
-def find_rivals(lifetimes: dict[Buffer, Lifetime]) -> dict[Buffer, list[Buffer]]:
+def _find_rivals(lifetimes: dict[Buffer, Lifetime]) -> dict[Buffer, list[Buffer]]:
     """For each buffer, the others that are live with it at some time."""
     rivals: dict[Buffer, list[Buffer]] = {}
     live: list[tuple[int, int, Buffer]] = []

@@ -157,17 +157,6 @@ def test_a_target_of_a_users_own_falls_back_to_portable(tmp_path):
     assert [layer.coder for layer in report.layers] == ["PortableCoder"]
 
 
-def test_every_task_goes_through_the_registry(tmp_path):
-    source = model([node("Transpose", "x", "t"), node("Relu", "t", "y")], FEED)
-    (general,) = coders.lookup("portable", "any", "any")
-
-    @register("portable", "any", "any")
-    class Timed(general):
-        pass
-
-    assert [layer.coder for layer in msd.export_c(source, tmp_path).layers] == ["Timed"] * 2
-
-
 def test_a_coder_that_fails_leaves_the_folder_alone(tmp_path):
     @register("portable", "any", "Relu")
     class Late(OperatorCoder):

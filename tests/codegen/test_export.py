@@ -9,8 +9,9 @@ import pytest
 
 import ms_dispatch as msd
 from ms_dispatch import importer, native
-from ms_dispatch.codegen.interface import stand_ins
-from ms_dispatch.codegen.planning import TargetPlanner
+from ms_dispatch.codegen.backend import CoderBackend
+from ms_dispatch.codegen.export import plan_program
+from ms_dispatch.codegen.registry import find_target
 from ms_dispatch.errors import ExportError
 from tests.support.exported import (
     SANITIZED,
@@ -157,7 +158,7 @@ def test_the_host_target_runs_the_simd_kernels_on_threads(tmp_path):
 def test_host_kernels_need_the_same_scratch_on_every_level(name):
     """The C may be compiled for a level that the exporting machine does not have."""
     graph = importer.load(shared("models", f"{name}.onnx")).graph
-    program, _ = TargetPlanner(graph, "host", {}).plan(stand_ins(graph, {})[0])
+    program, _ = plan_program(graph, CoderBackend(graph, find_target("host", ExportError)), {})
     for task in program.tasks:
         kernels = [native.builtin_kernel(task.action.name, each) for each in native.levels()]
         tasks = [replace(task, action=replace(task.action, kernel=each)) for each in kernels]

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.codegen import spelling
-from ms_dispatch.codegen.context import Context, TaskContext
+from ms_dispatch.codegen.context import Context
+from ms_dispatch.graph import Shape
 from ms_dispatch.graph.formulas import Expression, Term, variable
 from ms_dispatch.graph.formulas_c import spell, spell_read, spell_value
 from ms_dispatch.program import Tensor
@@ -40,7 +41,7 @@ def element(name: str, tensor: Tensor) -> str:
     return f"{name}[{' + '.join(steps) or 0}]"
 
 
-def nested(shape: Sequence[Any], body: Sequence[str], first_axis: int = 0) -> list[str]:
+def nested(shape: Shape, body: Sequence[str], first_axis: int = 0) -> list[str]:
     """`body` in a loop for each axis of more than one element."""
     lines = list(body)
     for axis, size in reversed(list(enumerate(shape, first_axis))):
@@ -53,8 +54,9 @@ def nested(shape: Sequence[Any], body: Sequence[str], first_axis: int = 0) -> li
 class ExpressionPrinter:
     """Prints a pointwise task. Each row reduction is a pass over the row, as is the last store."""
 
-    def __init__(self, context: TaskContext, expression: Expression) -> None:
-        inputs, outputs = context.inputs, context.outputs
+    def __init__(
+        self, context: Context, expression: Expression, inputs: list[Tensor], outputs: list[Tensor]
+    ) -> None:
         self._context, self._expression, self._terms = context, expression, expression.terms()
         self._names = {term.serial: f"v{index}" for index, term in enumerate(self._terms)}
         used = [
@@ -152,7 +154,7 @@ class ExpressionPrinter:
         ]
 
 
-def _identity(kind: str, dtype: np.dtype[Any]) -> Any:
+def _identity(kind: str, dtype: np.dtype[Any]) -> np.generic:
     if kind not in ("max", "min"):
         return dtype.type(kind == "product")
     if dtype.kind == "f":

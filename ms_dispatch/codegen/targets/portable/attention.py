@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from math import inf, sqrt
-from typing import Any
 
 import numpy as np
 
-from ms_dispatch.codegen.lowerings._tasks import compute, kernel
-from ms_dispatch.codegen.lowerings.indexing import diagonals
-from ms_dispatch.codegen.lowerings.products import emit_product, swapped
+from ms_dispatch.codegen.targets.portable.indexing import diagonals
+from ms_dispatch.codegen.targets.portable.lowering import coder, compute
+from ms_dispatch.codegen.targets.portable.products import emit_product, swapped
+from ms_dispatch.graph import Dim, Spec
 from ms_dispatch.graph.formulas import Term, cast, divide, exp, reduce_rows, spread, tanh, where
 from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.program import Tensor
@@ -17,13 +17,15 @@ from ms_dispatch.program import Tensor
 _PLAIN_ATTRIBUTES = {"is_causal", "kv_num_heads", "q_num_heads", "scale", "softcap"}
 
 
-def _is_plain(q: Any, k: Any, v: Any, mask: Any = None, *cache: Any, **attributes: Any) -> bool:
+def _is_plain(
+    q: Spec, k: Spec, v: Spec, mask: Spec | None = None, *cache: Spec | None, **attributes: float
+) -> bool:
     covers_keys = mask is None or mask.shape[-1:] in ((), k.shape[-2:-1])
     is_single = k.dtype == v.dtype == np.float32 and attributes.pop("num_outputs", 1) == 1
     return covers_keys and is_single and not any(cache) and attributes.keys() <= _PLAIN_ATTRIBUTES
 
 
-def _by_heads(task: Lowering, x: Tensor, groups: Any, heads: Any) -> Tensor:
+def _by_heads(task: Lowering, x: Tensor, groups: Dim, heads: Dim) -> Tensor:
     """[batch, group, head within the group, position, width]."""
     if x.ndim == 4:
         return task.reshape(x, (x.shape[0], groups, heads // groups, *x.shape[2:]))
@@ -31,7 +33,7 @@ def _by_heads(task: Lowering, x: Tensor, groups: Any, heads: Any) -> Tensor:
     return split.transposed((0, 2, 3, 1, 4))
 
 
-@kernel("Attention", "float32", when=_is_plain)
+@coder("Attention", "float32", when=_is_plain)
 def lower_attention(
     task: Lowering,
     q: Tensor,
@@ -46,7 +48,7 @@ def lower_attention(
     softcap: float = 0.0,
     num_outputs: int = 1,
 ) -> Tensor:
-    def weigh(score: Term, allowed: Term | None, ahead: Term | None) -> Any:
+    def weigh(score: Term, allowed: Term | None, ahead: Term | None) -> Term:
         score = tanh(divide(score, softcap)) * softcap if softcap > 0 else score
         if allowed is not None and allowed.dtype == np.bool_:
             score = where(allowed, score, -inf)

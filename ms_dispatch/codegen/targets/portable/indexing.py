@@ -2,18 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from ms_dispatch.codegen.lowerings._tasks import (
-    NUMBERS,
-    along,
-    kernel,
-    loop,
-    starts,
-)
-from ms_dispatch.graph import Shape
+from ms_dispatch.codegen.targets.portable.lowering import NUMBERS, along, coder, loop, starts
+from ms_dispatch.graph import Dim, Shape, Spec
 from ms_dispatch.graph.formulas import Term, variable
 from ms_dispatch.graph.formulas_c import spell_value
 from ms_dispatch.operators.lowering import Lowering
@@ -24,9 +16,9 @@ from ms_dispatch.program import Tensor
 _COMBINATIONS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
-def diagonals(task: Lowering, rows: Any, columns: Any) -> Tensor:
+def diagonals(task: Lowering, rows: Dim, columns: Dim) -> Tensor:
     """Each element's column less its row, from a table of one entry a diagonal."""
-    table = task.constant(np.arange(-rows, columns, dtype=np.int32))
+    table = task.constant(np.arange(-int(rows), int(columns), dtype=np.int32))
     return table.view((rows, columns), (-1, 1), rows)
 
 
@@ -64,21 +56,21 @@ def _gather(task: Lowering, finding: str, indices: Tensor, origins: Tensor) -> T
     return y
 
 
-@kernel("GatherElements", "any")
+@coder("GatherElements", "any")
 def lower_gather_elements(task: Lowering, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return _gather(task, *_by_element(x, indices, axis))
 
 
-@kernel("GatherND", "any")
+@coder("GatherND", "any")
 def lower_gather_nd(task: Lowering, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return _gather(task, *_by_tuple(x, indices, task.specs[0].shape, batch_dims))
 
 
-def _combines_numbers(x: Any, *others: Any, reduction: str = "none", **attributes: Any) -> bool:
+def _combines_numbers(x: Spec, *others: Spec, reduction: str = "none", **attributes: int) -> bool:
     return reduction == "none" or x.dtype.name in NUMBERS
 
 
-@kernel("ScatterElements ScatterND", "any", when=_combines_numbers)
+@coder("ScatterElements ScatterND", "any", when=_combines_numbers)
 def lower_scatter(
     task: Lowering,
     x: Tensor,
@@ -102,7 +94,7 @@ def lower_scatter(
     return y
 
 
-@kernel("OneHot", "int32", "int64")
+@coder("OneHot", "int32", "int64")
 def lower_one_hot(
     task: Lowering, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1
 ) -> Tensor:
@@ -116,7 +108,7 @@ def lower_one_hot(
     return y
 
 
-@kernel("Trilu", "any")
+@coder("Trilu", "any")
 def lower_trilu(task: Lowering, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     y, k = task.output(), k or task.constant(np.zeros((), np.int64))
     inputs = [x, diagonals(task, *x.shape[-2:]), k.view((), ())]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import inf
 from typing import Any
 
 import numpy as np
 
-from ms_dispatch.codegen.lowerings._tasks import call, kernel
+from ms_dispatch.codegen.targets.portable.lowering import call, coder
+from ms_dispatch.graph import Spec
 from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.program import Tensor
 
@@ -15,16 +17,19 @@ _DEFAULTS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "t
 _ROLES = ("gate", "candidate", "exit")
 
 
-def _has_plain_activations(*inputs: Any, activations: Any = None, **attributes: Any) -> bool:
+def _has_plain_activations(
+    *inputs: Spec | None, activations: Sequence[str] = (), **_: object
+) -> bool:
     return all(name.lower() in ("sigmoid", "tanh", "relu") for name in activations or ())
 
 
-@kernel("RNN GRU LSTM", "float32", when=_has_plain_activations)
-def lower_recurrent(task: Lowering, *inputs: Any, **attributes: Any) -> tuple[Tensor, ...]:
+@coder("RNN GRU LSTM", "float32", when=_has_plain_activations)
+def lower_recurrent(
+    task: Lowering, x: Tensor, w: Tensor, r: Tensor, *optional: Tensor | None, **attributes: Any
+) -> tuple[Tensor, ...]:
     """One call for each direction, on views in ONNX's first layout."""
     op, is_batch_first = task.node.op, attributes.get("layout", 0)
-    x, w, r = inputs[:3]
-    b, lengths, first_h, first_c, peepholes = (*inputs[3:], *[None] * 5)[:5]
+    b, lengths, first_h, first_c, peepholes = (*optional, *[None] * 5)[:5]
     swap = (1, 0, 2) if is_batch_first else (0, 1, 2)
     x = task.dense(x.transposed(swap))
     (steps, batch, features), (directions, width, hidden) = x.shape, r.shape
@@ -36,8 +41,8 @@ def lower_recurrent(task: Lowering, *inputs: Any, **attributes: Any) -> tuple[Te
         task.copy(first.transposed(swap) if first else task.constant(np.zeros((), "f")), state)
 
     count = len(_DEFAULTS[op])
-    names = attributes.get("activations") or _DEFAULTS[op] * directions
-    for at in range(directions):
+    names = attributes.get("activations") or _DEFAULTS[op] * int(directions)
+    for at in range(int(directions)):
         fields = {
             "cell": f"CELL_{op}",
             "steps": steps,

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from ms_dispatch.codegen.lowerings._tasks import call, kernel
+from ms_dispatch.codegen.targets.portable.lowering import call, coder
 from ms_dispatch.operators.fourier import framing, roots_of_unity
 from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.program import Tensor
 
 
-@kernel("STFT", "float32")
+@coder("STFT", "float32")
 def lower_stft(
     task: Lowering,
     signal: Tensor,

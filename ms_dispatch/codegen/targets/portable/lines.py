@@ -4,20 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from ms_dispatch.codegen.lowerings._tasks import (
-    NUMBERS,
-    REALS,
-    kernel,
-    loop,
-    starts,
-)
 from ms_dispatch.codegen.spelling import c_type
+from ms_dispatch.codegen.targets.portable.lowering import NUMBERS, REALS, coder, loop, starts
 from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.operators.rules import ints, normalize_axis
 from ms_dispatch.program import Tensor
 
 
-@kernel("ArgMax ArgMin", *NUMBERS)
+@coder("ArgMax ArgMin", *NUMBERS)
 def lower_arg_extreme(
     task: Lowering, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Tensor:
@@ -38,7 +32,7 @@ def lower_arg_extreme(
     return y
 
 
-@kernel("TopK", *NUMBERS)
+@coder("TopK", *NUMBERS)
 def lower_top_k(
     task: Lowering, x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, **others: int
 ) -> tuple[Tensor, Tensor]:
@@ -71,7 +65,7 @@ def lower_top_k(
     return values, indices
 
 
-@kernel("CumSum", *REALS, "int32", "int64")
+@coder("CumSum", *REALS, "int32", "int64")
 def lower_cumulative_sum(
     task: Lowering, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0
 ) -> Tensor:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any
 
 import numpy as np
 
-from ms_dispatch.codegen.lowerings._tasks import NUMBERS, REALS, compute, kernel
+from ms_dispatch.codegen.targets.portable.lowering import NUMBERS, REALS, coder, compute
 from ms_dispatch.graph.formulas import (
     Term,
     cast,
@@ -30,13 +29,13 @@ def _sum(x: Term) -> Term:
     return reduce_rows("sum", x)
 
 
-def _log_sum_exp(x: Term) -> Any:
+def _log_sum_exp(x: Term) -> Term:
     peak = reduce_rows("max", x)
     peak = where(abs(peak) < np.inf, peak, 0)
     return log(_sum(exp(x - spread(peak)))) + peak
 
 
-_REDUCTIONS: dict[str, Callable[[Term], Any]] = {
+_REDUCTIONS: dict[str, Callable[[Term], Term]] = {
     "ReduceSum": _sum,
     "ReduceProd": lambda x: reduce_rows("product", x),
     "ReduceMax": lambda x: reduce_rows("max", x),
@@ -44,7 +43,7 @@ _REDUCTIONS: dict[str, Callable[[Term], Any]] = {
     "ReduceL1": lambda x: _sum(abs(x)),
     "ReduceSumSquare": lambda x: _sum(x * x),
 }
-_OF_REALS: dict[str, Callable[[Term], Any]] = {
+_OF_REALS: dict[str, Callable[[Term], Term]] = {
     "ReduceMean": lambda x: reduce_rows("mean", x),
     "ReduceL2": lambda x: sqrt(_sum(x * x)),
     "ReduceLogSum": lambda x: log(_sum(x)),
@@ -65,8 +64,8 @@ def _reduce(task: Lowering, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
     return task.reshape(y, task.specs[0].shape)
 
 
-@kernel(" ".join(_REDUCTIONS), *NUMBERS)
-@kernel(" ".join(_OF_REALS), *REALS)
+@coder(" ".join(_REDUCTIONS), *NUMBERS)
+@coder(" ".join(_OF_REALS), *REALS)
 def lower_reduction(
     task: Lowering,
     x: Tensor,
@@ -78,14 +77,14 @@ def lower_reduction(
     return _reduce(task, task.node.op, x, reduced_axes(x.ndim, axes, noop_with_empty_axes))
 
 
-@kernel(" ".join(_GLOBAL_POOLS), *REALS)
+@coder(" ".join(_GLOBAL_POOLS), *REALS)
 def lower_global_pool(task: Lowering, x: Tensor) -> Tensor:
     return _reduce(task, _GLOBAL_POOLS[task.node.op], x, range(2, x.ndim))
 
 
-@kernel("Softmax LogSoftmax", *REALS)
+@coder("Softmax LogSoftmax", *REALS)
 def lower_softmax(task: Lowering, x: Tensor, *, axis: int = -1) -> Tensor:
-    def formula(row: Term) -> Any:
+    def formula(row: Term) -> Term:
         shifted = row - spread(reduce_rows("max", row))
         total = _sum(exp(shifted))
         if task.node.op == "LogSoftmax":
@@ -100,7 +99,7 @@ def lower_softmax(task: Lowering, x: Tensor, *, axis: int = -1) -> Tensor:
 def _standardize(task: Lowering, rows: Tensor, epsilon: float, is_centred: bool) -> list[Tensor]:
     """The rows over their deviation, then as many of the mean and its inverse as are outputs."""
 
-    def formula(row: Term) -> Any:
+    def formula(row: Term) -> tuple[Term, ...]:
         mean = reduce_rows("mean", row)
         centred = row - spread(mean) if is_centred else row
         inverse = divide(1, sqrt(reduce_rows("mean", centred * centred) + epsilon))
@@ -110,14 +109,14 @@ def _standardize(task: Lowering, rows: Tensor, epsilon: float, is_centred: bool)
 
 
 def _affine(task: Lowering, x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
-    def formula(value: Term, factor: Term | None, addend: Term | None) -> Any:
+    def formula(value: Term, factor: Term | None, addend: Term | None) -> Term:
         scaled = value if factor is None else value * cast(factor, value.dtype)
         return scaled if addend is None else scaled + cast(addend, value.dtype)
 
     return compute(task, formula, x, scale, bias)[0] if scale or bias else x
 
 
-@kernel("LayerNormalization RMSNormalization", "float32")
+@coder("LayerNormalization RMSNormalization", "float32")
 def lower_row_norm(
     task: Lowering,
     x: Tensor,
@@ -135,7 +134,7 @@ def lower_row_norm(
     return _affine(task, unit, scale, bias), *statistics
 
 
-@kernel("GroupNormalization InstanceNormalization", "float32")
+@coder("GroupNormalization InstanceNormalization", "float32")
 def lower_group_norm(
     task: Lowering, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5, **others: int
 ) -> Tensor:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from math import inf, prod
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ms_dispatch.codegen.lowerings._tasks import call, compute, kernel, loop, window_fields
-from ms_dispatch.codegen.lowerings.windows import pool_fields
-from ms_dispatch.codegen.targets import CORTEX_M
+from ms_dispatch.codegen.targets.portable.lowering import call, coder, compute, loop, window_fields
+from ms_dispatch.codegen.targets.portable.windows import pool_fields
 from ms_dispatch.errors import ExportError
-from ms_dispatch.graph import constant_of
+from ms_dispatch.graph import Shape, Spec, constant_of
 from ms_dispatch.graph.formulas import Term, cast, maximum, minimum, rint
 from ms_dispatch.operators._integer import BYTE_TYPES, Product, as_int8, bounds_within
-from ms_dispatch.operators._weights import packed
 from ms_dispatch.operators._window import has_one_or_two_axes
 from ms_dispatch.operators.integer_conv import conv_product
 from ms_dispatch.operators.integer_layers import (
@@ -30,12 +30,15 @@ from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.operators.rules import Array
 from ms_dispatch.program import Tensor
 
-_CONV, _MATMUL = "ms_dispatch::IntegerConv", "ms_dispatch::IntegerMatMul"
+CONV, MATMUL = "ms_dispatch::IntegerConv", "ms_dispatch::IntegerMatMul"
+#: Gives a product's C function, the weights as that reads them, and its scratch. The flag tells
+#: whether a depthwise kernel can serve.
+KernelChooser = Callable[[Lowering, Product, bool], tuple[str, Tensor, list[Tensor]]]
 #: The bits after the point of what each kernel rescales, as in its C.
 _ADDEND_BITS, _POOLED_BITS, _SHARE_BITS, _POWER_BITS = 21, 12, 24, 30
 
 
-def _fixed_point(scale: Any) -> tuple[Array, Array]:
+def _fixed_point(scale: ArrayLike) -> tuple[Array, Array]:
     """The multipliers and shifts of rescale.h."""
     fraction, exponent = np.frexp(np.asarray(scale, np.float64))
     right = -2 - exponent
@@ -45,13 +48,13 @@ def _fixed_point(scale: Any) -> tuple[Array, Array]:
     return multiplier.clip(-(2**31), 2**31 - 1).astype(np.int32), shifts.astype(np.int32)
 
 
-def _fits_fixed_point(scale: Any, largest: Any) -> bool:
+def _fits_fixed_point(scale: ArrayLike, largest: ArrayLike) -> bool:
     """Whether values of at most the `largest` magnitude survive the scale's left shift."""
     left = _fixed_point(scale)[1] >> 8
     return bool(((left == 0) | (np.ldexp(np.maximum(largest, 1.0), left) < 2**31)).all())
 
 
-def _rescaling(scale: float, largest: int, target: Target) -> dict[str, Any]:
+def _rescaling(scale: float, largest: int, target: Target) -> dict[str, object]:
     if not _fits_fixed_point(scale, largest):
         raise ExportError("its output's scale is too fine for the range of its inputs")
     multiplier, shifts = _fixed_point(scale)
@@ -63,10 +66,10 @@ def _flip(x: Tensor) -> int:
     return 0x80 if x.dtype == np.int8 else 0
 
 
-def _known(tensor: Tensor | None, shape: Any) -> Array:
+def _known(tensor: Tensor | None, shape: Shape) -> Array:
     """A constant's elements in this shape, or zeros where it was left out."""
-    value = tensor and tensor.value
-    return np.broadcast_to(0 if value is None else value, shape)
+    value = tensor.value if tensor else None
+    return np.broadcast_to(0 if value is None else value, [*map(int, shape)])
 
 
 def _is_fixed(*tensors: Tensor | None) -> bool:
@@ -96,7 +99,29 @@ def _filter_words(product: Product, rescales: bool) -> Array:
     return words
 
 
-def _emit_convolution(task: Lowering, product: Product, y: Tensor, rescales: bool) -> None:
+def depthwise_taps(product: Product) -> Array:
+    """The weights less their zero points, as [tap, channel]."""
+    return product.centred_taps(_known(product.w, product.w.shape)).astype(np.int16)
+
+
+def filter_rows(task: Lowering, product: Product) -> Tensor:
+    """The weights as int8, [group, filter, term]."""
+    shape = (*product.w.shape[:2], prod(product.w.shape[2:]))
+    return task.reshape(task.derive(product.w, "int8", as_int8), shape)
+
+
+def plain_kernel(
+    task: Lowering, product: Product, is_depthwise: bool
+) -> tuple[str, Tensor, list[Tensor]]:
+    if is_depthwise:
+        return "depthwise_int8", task.constant(depthwise_taps(product)), []
+    weights = filter_rows(task, product)
+    return "conv_int8", weights, [task.allocate(np.int16, weights.shape[2:])]
+
+
+def _emit_convolution(
+    task: Lowering, choose: KernelChooser, product: Product, y: Tensor, rescales: bool
+) -> None:
     groups, filters, *_, channels = product.w.shape
     terms, words = prod(product.w.shape[2:]), _filter_words(product, rescales)
     x, y = task.dense(product.x.transposed((0, 2, 3, 1, 4))), y.transposed((0, 2, 3, 1, 4))
@@ -110,23 +135,10 @@ def _emit_convolution(task: Lowering, product: Product, y: Tensor, rescales: boo
         ),
         "weights_have_zero": bool((words[..., 2] >> 16).any()),
         "keeps_sums": not rescales,
-        "y_range": {"zero": _known(product.y_zero, 1)[0], "low": int(low), "high": int(high)},
+        "y_range": {"zero": _known(product.y_zero, (1,))[0], "low": int(low), "high": int(high)},
     }
-    has_dsp = task.level == CORTEX_M
-    scratch: list[Tensor] = []
-    if product.is_depthwise and rescales and terms < 2**15:
-        taps = product.centred_taps(_known(product.w, product.w.shape)).astype(np.int16)
-        function = "depthwise_int8"
-        if has_dsp and groups % 4 == 0:
-            taps = taps.reshape(len(taps), -1, 4)[..., [0, 2, 1, 3]].swapaxes(0, 1)
-            function, scratch = "depthwise_dsp", [task.allocate(np.int32, (terms, 2))]
-        weights = task.constant(taps)
-    else:
-        weights = task.reshape(task.derive(product.w, "int8", as_int8), (groups, filters, terms))
-        function, scratch = "conv_int8", [task.allocate(np.int16, (terms,))]
-        if has_dsp:
-            weights = packed(task, weights, "byte_pairs")
-            function, scratch = "conv_dsp", [task.allocate(np.uint32, ((terms + 3) // 4, 4))]
+    is_depthwise = product.is_depthwise and rescales and terms < 2**15
+    function, weights, scratch = choose(task, product, is_depthwise)
     x_zero = product.x_zero or task.constant(np.zeros((), x.dtype))
     inputs = [x, x_zero, weights, task.constant(words)]
     call(task, function, "IntegerLayer", fields, inputs, [y, *scratch], macs=product.macs)
@@ -155,7 +167,9 @@ def _across(x: Tensor) -> Tensor:
     return x.view((x.shape[0], 1, 1, x.shape[1]), (x.strides[0], 0, 0, x.strides[1]))
 
 
-def _finish_sums(product: Product, sums: Term, scale: Term, bias: Any, y_zero: Any) -> Any:
+def _finish_sums(
+    product: Product, sums: Term, scale: Term, bias: Term | None, y_zero: Term | None
+) -> Term:
     low, high = bounds_within(product.y.dtype, product.low, product.high)
     if y_zero is None:
         real = cast(sums, np.float32) * scale
@@ -167,14 +181,18 @@ def _finish_sums(product: Product, sums: Term, scale: Term, bias: Any, y_zero: A
     return cast(real if high == inf else minimum(real, high), product.y.dtype)
 
 
-def _lower_product(task: Lowering, product: Product, result: Tensor, has_weights: bool) -> Tensor:
+def lower_product(
+    task: Lowering, choose: KernelChooser, product: Product, result: Tensor
+) -> Tensor:
     """The kernel rescales where it can; else it leaves its sums to a loop in float32."""
+    is_stacked = task.node.op == MATMUL and product.w.shape[0] != 1
+    has_weights = not is_stacked and _is_fixed(product.w, product.w_zero)
     rescales = has_weights and _can_rescale(product)
     y = product.y
     if product.scale is not None and not rescales:
         y = task.allocate(np.int32, (y.size,)).view(y.shape, y.strides)
     if has_weights:
-        _emit_convolution(task, product, y, rescales)
+        _emit_convolution(task, choose, product, y, rescales)
     else:
         _emit_stacked_sums(task, product, y)
     if y is product.y:
@@ -185,27 +203,23 @@ def _lower_product(task: Lowering, product: Product, result: Tensor, has_weights
     return task.dense(finished, y.order).view(result.shape, result.strides)
 
 
-def _has_fixed_weights(
-    x: Any, w: Any, x_zero: Any = None, w_zero: Any = None, *_: Any, **__: Any
-) -> bool:
-    return has_one_or_two_axes(x) and all(each is None or constant_of(each) for each in (w, w_zero))
+def has_fixed_weights(x: Spec, w: Spec, *others: Spec | None, **attributes: object) -> bool:
+    """The second of the `others` is the weights' zero point."""
+    weights = filter(None, (w, *others[1:2]))
+    return has_one_or_two_axes(x) and all(map(constant_of, weights))
 
 
-@kernel(_CONV, *BYTE_TYPES, when=_has_fixed_weights)
-@kernel(_CONV, *BYTE_TYPES, when=_has_fixed_weights, target=CORTEX_M)
+@coder(CONV, *BYTE_TYPES, when=has_fixed_weights)
 def lower_integer_conv(task: Lowering, *inputs: Any, **attributes: Any) -> Tensor:
-    return _lower_product(task, *conv_product(task, *inputs, **attributes), has_weights=True)
+    return lower_product(task, plain_kernel, *conv_product(task, *inputs, **attributes))
 
 
-@kernel(_MATMUL, *BYTE_TYPES, when=has_plain_parameters)
-@kernel(_MATMUL, *BYTE_TYPES, when=has_plain_parameters, target=CORTEX_M)
+@coder(MATMUL, *BYTE_TYPES, when=has_plain_parameters)
 def lower_integer_matmul(task: Lowering, *inputs: Any, **bounds: Any) -> Tensor:
-    product, result = matmul_product(task, *inputs, **bounds)
-    has_weights = product.w.shape[0] == 1 and _is_fixed(product.w, product.w_zero)
-    return _lower_product(task, product, result, has_weights)
+    return lower_product(task, plain_kernel, *matmul_product(task, *inputs, **bounds))
 
 
-@kernel("ms_dispatch::IntegerAdd ms_dispatch::IntegerMul", *BYTE_TYPES)
+@coder("ms_dispatch::IntegerAdd ms_dispatch::IntegerMul", *BYTE_TYPES)
 def lower_integer_arithmetic(
     task: Lowering,
     a: Tensor,
@@ -218,7 +232,7 @@ def lower_integer_arithmetic(
     y, views = aligned_operands(task, a, b)
     multiplies = task.node.op.endswith("Mul")
     unit = prod(scales) if multiplies else max(map(abs, scales)) / 2**_ADDEND_BITS
-    fields: dict[str, Any] = dict(zip(("outer", "rows", "columns"), views[2].shape, strict=True))
+    fields: dict[str, object] = dict(zip(("outer", "rows", "columns"), views[2].shape, strict=True))
     for name, x, zero, scale in zip("ab", views, zeros, scales, strict=False):
         steps = dict(zip(("outer_step", "row_step", "column_step"), x.strides, strict=True))
         weight = 1 if multiplies else round(scale / unit)
@@ -229,14 +243,14 @@ def lower_integer_arithmetic(
     return y
 
 
-@kernel("ms_dispatch::Lookup", *BYTE_TYPES)
+@coder("ms_dispatch::Lookup", *BYTE_TYPES)
 def lower_lookup(task: Lowering, x: Tensor, table: Tensor) -> Tensor:
     y = task.output(order=x.order)
     loop(task, "$2 = (&$1)[(uint8_t)$0];", [x, task.dense(table).view((), ())], [y], in_place=(0,))
     return y
 
 
-@kernel(
+@coder(
     "ms_dispatch::IntegerAveragePool ms_dispatch::IntegerMaxPool",
     *BYTE_TYPES,
     when=has_one_or_two_axes,
@@ -254,13 +268,13 @@ def lower_integer_pool(task: Lowering, x: Tensor, **attributes: Any) -> Tensor:
     return y
 
 
-@kernel("ms_dispatch::IntegerSoftmax", *BYTE_TYPES)
+@coder("ms_dispatch::IntegerSoftmax", *BYTE_TYPES)
 def lower_integer_softmax(
     task: Lowering, x: Tensor, *, x_scale: float, steps_in_one: float, **target: Any
 ) -> Tensor:
     y, rows, y_rows = softmax_rows(task, x)
     powers = task.constant(np.rint(softmax_powers(x_scale) * 2**_POWER_BITS).astype(np.int32))
-    fields = {"rows": rows.shape[0], "columns": rows.shape[1], "x_flip": _flip(x)}
-    fields |= _rescaling(steps_in_one / 2**_SHARE_BITS, 1 << _SHARE_BITS, Target(**target))
+    rescaling = _rescaling(steps_in_one / 2**_SHARE_BITS, 1 << _SHARE_BITS, Target(**target))
+    fields = {"rows": rows.shape[0], "columns": rows.shape[1], "x_flip": _flip(x), **rescaling}
     call(task, "softmax_int8", "IntegerSoftmax", fields, [rows, powers], [y_rows], in_place=(0,))
     return y

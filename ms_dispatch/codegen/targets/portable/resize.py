@@ -7,15 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.codegen.lowerings._tasks import (
-    REALS,
-    along,
-    compute,
-    kernel,
-    loop,
-    starts,
-)
 from ms_dispatch.codegen.spelling import c_type
+from ms_dispatch.codegen.targets.portable.lowering import REALS, along, coder, compute, loop, starts
+from ms_dispatch.graph import Spec
 from ms_dispatch.graph.formulas import Term, cast
 from ms_dispatch.operators import _sampling
 from ms_dispatch.operators._integer import BYTE_TYPES
@@ -25,13 +19,15 @@ from ms_dispatch.operators.rules import Array
 from ms_dispatch.program import Tensor
 
 
-def _is_separable(x: Any, *others: Any, mode: str = "nearest", **attributes: Any) -> bool:
+def _is_separable(
+    x: Spec, *others: Spec | None, mode: str = "nearest", **attributes: object
+) -> bool:
     crops = attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
     blends = x.dtype.name in REALS or (mode == "linear" and x.dtype.name in BYTE_TYPES)
     return not crops and (mode == "nearest" or blends)
 
 
-@kernel("Resize", "any", when=_is_separable)
+@coder("Resize", "any", when=_is_separable)
 def lower_resize(
     task: Lowering,
     x: Tensor,
@@ -65,7 +61,7 @@ def lower_resize(
     return x if x.dtype == dtype else compute(task, partial(_truncated, dtype), x)[0]
 
 
-def _truncated(dtype: np.dtype[Any], blend: Term) -> Any:
+def _truncated(dtype: np.dtype[np.generic], blend: Term) -> Term:
     """A blend of equal integers must not fall a rounding error short of them."""
     return cast(blend * (1 + 2**-20), dtype)
 
@@ -78,12 +74,10 @@ def _blending_matrix(
     antialias: int = 0,
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
-    **others: Any,
+    **others: object,
 ) -> Array:
     """The weight of each input in each output, as [output, input]."""
-    weigh: Any = (
-        partial(_sampling.cubic, a=cubic_coeff_a) if mode == "cubic" else _sampling.triangle
-    )
+    weigh = partial(_sampling.cubic, a=cubic_coeff_a) if mode == "cubic" else _sampling.triangle
     width = max(1.0, 1 / float(stretch.ratio)) if antialias else 1.0
     units, radius = np.eye(int(stretch.inputs)), 2 if mode == "cubic" else 1
     return _sampling.filtered(units, at, weigh, radius, width, bool(exclude_outside)).T

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ms_dispatch.codegen import spelling
-from ms_dispatch.codegen.lowerings._tasks import REALS, kernel, loop
+from ms_dispatch.codegen.targets.portable.lowering import REALS, coder, loop
 from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.program import Tensor
 
@@ -50,7 +50,7 @@ def _times(factor: float, value: str, like: Tensor) -> str:
     return value if factor == 1 else f"{spelling.literal(like.dtype.type(factor))} * {value}"
 
 
-@kernel("MatMul", *REALS)
+@coder("MatMul", *REALS)
 def lower_matmul(task: Lowering, a: Tensor, b: Tensor) -> Tensor:
     y = task.output()
     shape = list(y.shape)
@@ -62,7 +62,7 @@ def lower_matmul(task: Lowering, a: Tensor, b: Tensor) -> Tensor:
     return y
 
 
-@kernel("Gemm", *REALS)
+@coder("Gemm", *REALS)
 def lower_gemm(
     task: Lowering,
     a: Tensor,

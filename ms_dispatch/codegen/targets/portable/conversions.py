@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from ms_dispatch.codegen.lowerings._tasks import compute, kernel, loop
+from ms_dispatch.codegen.targets.portable.lowering import coder, compute, loop
+from ms_dispatch.graph import Spec
 from ms_dispatch.graph.dtypes import dtype_of
 from ms_dispatch.graph.formulas import Term, cast, divide, minimum, rint, where
 from ms_dispatch.operators._integer import BYTE_TYPES
@@ -23,20 +22,20 @@ def _spread(task: Lowering, parameter: Tensor | None, x: Tensor, axis: int) -> T
     return task.reshape(parameter, (parameter.size, *[1] * (x.ndim - axis - 1)))
 
 
-def _has_exact_steps(x: Any, scale: Any, zero: Any = None, **attributes: int) -> bool:
+def _has_exact_steps(x: Spec, scale: Spec, zero: Spec | None = None, **attributes: int) -> bool:
     """Whether float32 holds every value of the quantised type."""
     kind = dtype_of(attributes.get("output_dtype") or 2) if zero is None else zero.dtype
     is_plain = attributes.get("precision", 0) in (0, 1) and not attributes.get("block_size")
     return is_plain and scale.dtype == np.float32 and kind.name in (*BYTE_TYPES, "int16", "uint16")
 
 
-@kernel("QuantizeLinear", "float32", when=_has_exact_steps)
+@coder("QuantizeLinear", "float32", when=_has_exact_steps)
 def lower_quantize(
     task: Lowering, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, **_: int
 ) -> Tensor:
     limits = np.iinfo(task.specs[0].dtype)
 
-    def formula(real: Term, step: Term, offset: Term | None) -> Any:
+    def formula(real: Term, step: Term, offset: Term | None) -> Term:
         value = rint(divide(real, step))
         value = value if offset is None else value + cast(offset, np.float32)
         return cast(where(value > limits.min, minimum(value, limits.max), limits.min), limits.dtype)
@@ -44,18 +43,18 @@ def lower_quantize(
     return compute(task, formula, x, *(_spread(task, each, x, axis) for each in (scale, zero)))[0]
 
 
-@kernel("DequantizeLinear", *BYTE_TYPES, when=dequantizes_to_float32)
+@coder("DequantizeLinear", *BYTE_TYPES, when=dequantizes_to_float32)
 def lower_dequantize(
     task: Lowering, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, **_: int
 ) -> Tensor:
-    def formula(code: Term, step: Term, offset: Term | None) -> Any:
+    def formula(code: Term, step: Term, offset: Term | None) -> Term:
         value = cast(code, np.float32)
         return (value if offset is None else value - cast(offset, np.float32)) * step
 
     return compute(task, formula, x, *(_spread(task, each, x, axis) for each in (scale, zero)))[0]
 
 
-@kernel("DynamicQuantizeLinear", "float32")
+@coder("DynamicQuantizeLinear", "float32")
 def lower_dynamic_quantize(task: Lowering, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     x = task.dense(x, x.order)
     scale, zero = task.allocate(np.float32, ()), task.allocate(np.uint8, ())

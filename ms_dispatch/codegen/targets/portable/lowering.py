@@ -1,60 +1,64 @@
-"""The three kinds of task that the portable coder prints: a call, a loop, and an expression."""
+"""Makes a coder of a lowering, which emits three kinds of task: calls, loops and expressions."""
 
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from ms_dispatch.codegen.target_kernels import TargetKernel, target_kernels
-from ms_dispatch.codegen.targets import PORTABLE
-from ms_dispatch.graph import Dim
+from ms_dispatch.codegen.coder import NodeLowering
+from ms_dispatch.codegen.nodes import coder_names
+from ms_dispatch.codegen.registry import register
+from ms_dispatch.codegen.spelling import Fields
+from ms_dispatch.codegen.target import PORTABLE
+from ms_dispatch.codegen.targets.portable.printing import PortableCoder
+from ms_dispatch.graph import Dim, Node
 from ms_dispatch.graph.formulas import Expression, Term, literal, variable
 from ms_dispatch.operators._interpreter import make_loop, overwritable
 from ms_dispatch.operators._window import Slide
 from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.operators.rules import Array, as_tuple, broadcast_shapes
-from ms_dispatch.program import KernelRef, NativeCall, Provider, Task, Tensor, merge_axes
+from ms_dispatch.program import Tensor, merge_axes
 
-Lower = TypeVar("Lower", bound=Callable[..., Any])
+Lower = TypeVar("Lower", bound=Callable[..., object])
 
 REALS = ("float32", "float64")
 NUMBERS = (*REALS, "int8", "uint8", "int32", "int64")
 
 
-def kernel(
+def coder(
     ops: str, *precisions: str, when: Callable[..., bool] | None = None, target: str = PORTABLE
 ) -> Callable[[Lower], Lower]:
-    """Registers a lowering of each of the ops, whose names are separated by spaces."""
+    """Registers a coder with the decorated lowering, for ops whose names spaces separate.
 
-    def register(lower: Lower) -> Lower:
-        for key in ops.split():
+    `when` is asked with a node's Specs and attributes. That of `lower_conv` is called ConvCoder.
+    """
+
+    def define(lower: Lower) -> Lower:
+        class Coder(PortableCoder):
+            @classmethod
+            def lowering(cls, node: Node, native: NodeLowering | None) -> NodeLowering | None:
+                if node.op not in ops.split():
+                    return None
+                fits = when is None or when(*node.input_specs, **node.attributes)
+                return NodeLowering(lower, target) if fits else None
+
+        words = lower.__name__.removeprefix("lower_").title().replace("_", "")
+        Coder.__name__ = Coder.__qualname__ = f"{words}Coder"
+        for op in ops.split():
             for precision in precisions:
-                target_kernels.add((target, precision, key), TargetKernel(lower, target, when))
+                register(target, precision, coder_names(op)[0])(Coder)
         return lower
 
-    return register
-
-
-def _emit(
-    task: Lowering,
-    name: str,
-    inputs: Sequence[Tensor | None],
-    outputs: Sequence[Tensor | None],
-    in_place: Sequence[int],
-    macs: Dim,
-    **attributes: Any,
-) -> None:
-    action = NativeCall(KernelRef(Provider.TARGET, name), attributes=attributes)
-    task.emit(Task(action, tuple(inputs), tuple(outputs), task.provenance, tuple(in_place), macs))
+    return define
 
 
 def call(
     task: Lowering,
     function: str,
     struct: str,
-    fields: Mapping[str, Any],
+    fields: Fields,
     inputs: Sequence[Tensor | None],
     outputs: Sequence[Tensor | None],
     *,
@@ -62,7 +66,8 @@ def call(
     macs: Dim = 0,
 ) -> None:
     """Calls `function(&struct, inputs..., outputs...)`, of csrc/embedded/`function`.h."""
-    _emit(task, function, inputs, outputs, in_place, macs, struct=struct, fields=fields)
+    layer = {"struct": struct, "fields": fields}
+    task.call(function, inputs, outputs, in_place=in_place, macs=macs, attributes=layer)
 
 
 def loop(
@@ -83,11 +88,11 @@ def loop(
     views = [x.broadcast_to(shape).transposed(order) for x in (*inputs, *outputs)]
     merged, strides = merge_axes(views[0].shape, [x.strides for x in views])
     views = [x.view(merged, steps) for x, steps in zip(views, strides, strict=True)]
-    text, count = textwrap.dedent(body).strip(), len(inputs)
-    _emit(task, "loop", views[:count], views[count:], in_place, macs, body=text, headers=headers)
+    code, count = {"body": textwrap.dedent(body).strip(), "headers": headers}, len(inputs)
+    task.call("loop", views[:count], views[count:], in_place=in_place, macs=macs, attributes=code)
 
 
-def compute(task: Lowering, formula: Callable[..., Any], *inputs: Tensor | None) -> list[Tensor]:
+def compute(task: Lowering, formula: Callable[..., object], *inputs: Tensor | None) -> list[Tensor]:
     """The results of a formula over broadcast tensors. It may reduce the last axis."""
     shape = broadcast_shapes(*(x.shape for x in inputs if x))
     read: dict[Term, Tensor] = {}
@@ -102,14 +107,14 @@ def compute(task: Lowering, formula: Callable[..., Any], *inputs: Tensor | None)
     terms = [x and term_of(x) for x in inputs]
     expression = Expression(tuple(read), as_tuple(formula(*terms)))
     made, results = make_loop(task, expression, list(read.values()), shape)
-    in_place = overwritable(made, range(len(read)))
-    _emit(task, "expression", made.inputs, made.outputs, in_place, 0, expression=expression)
+    in_place, code = overwritable(made, range(len(read))), {"expression": expression}
+    task.call("expression", made.inputs, made.outputs, in_place=in_place, attributes=code)
     return results
 
 
 def window_fields(
     x: Tensor, y: Tensor, rows: Slide, columns: Slide, groups: Dim, channels: Dim, filters: Dim
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """A Window of csrc/embedded/window.h, from x to y, which are [image, row, column, ...]."""
 
     def axis(slide: Slide, at: int) -> dict[str, Dim]:
@@ -117,7 +122,7 @@ def window_fields(
         return sizes | {"stride": slide.stride, "dilation": slide.dilation, "pad": slide.before}
 
     counts = {"images": x.shape[0], "groups": groups, "channels": channels, "filters": filters}
-    return counts | {"rows": axis(rows, 1), "columns": axis(columns, 2)}
+    return {**counts, "rows": axis(rows, 1), "columns": axis(columns, 2)}
 
 
 def starts(x: Tensor, axis: int) -> Tensor:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from ms_dispatch.codegen.lowerings._tasks import call, kernel, window_fields
+from ms_dispatch.codegen.targets.portable.lowering import call, coder, window_fields
+from ms_dispatch.graph import Spec
 from ms_dispatch.operators._weights import channels_last
 from ms_dispatch.operators._window import Slide, has_one_or_two_axes
 from ms_dispatch.operators.conv import conv_slides
@@ -22,7 +23,7 @@ def _two_axes(slides: Sequence[Slide]) -> tuple[Slide, Slide]:
     return slides[0], slides[1] if len(slides) > 1 else Slide(1)
 
 
-@kernel("Conv", "float32", when=has_one_or_two_axes)
+@coder("Conv", "float32", when=has_one_or_two_axes)
 def lower_conv(
     task: Lowering, x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any
 ) -> Tensor:
@@ -46,7 +47,7 @@ def lower_conv(
     return y
 
 
-@kernel("ConvTranspose", "float32", when=has_one_or_two_axes)
+@coder("ConvTranspose", "float32", when=has_one_or_two_axes)
 def lower_conv_transpose(
     task: Lowering, x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any
 ) -> Tensor:
@@ -66,7 +67,7 @@ def lower_conv_transpose(
 
 def pool_fields(
     source: Tensor, into: Tensor, slides: Sequence[Slide], averages: bool, counts_padding: int
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """A Pool of csrc/embedded/pool_layer.h."""
     rows, columns = _two_axes(slides)
     return {
@@ -78,11 +79,11 @@ def pool_fields(
     }
 
 
-def _has_one_output(x: Any, *, num_outputs: int = 1, **attributes: Any) -> bool:
+def _has_one_output(x: Spec, *, num_outputs: int = 1, **attributes: object) -> bool:
     return has_one_or_two_axes(x) and num_outputs == 1
 
 
-@kernel("AveragePool MaxPool", "float32", when=_has_one_output)
+@coder("AveragePool MaxPool", "float32", when=_has_one_output)
 def lower_pool(task: Lowering, x: Tensor, **attributes: Any) -> Tensor:
     y, source, into = pooled_images(task, x)
     counting = task.node.op == "AveragePool", attributes.get("count_include_pad", 0)

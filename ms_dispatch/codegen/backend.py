@@ -1,0 +1,180 @@
+"""Gives each node its coder, while the planner plans a model for an export target."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+from ms_dispatch import fusion, native, operators
+from ms_dispatch.codegen.coder import NodeLowering, OperatorCoder, TaskCoder
+from ms_dispatch.codegen.nodes import coded_node, coder_names, onnx_name, precision_of
+from ms_dispatch.codegen.refusals import Refusals
+from ms_dispatch.codegen.registry import candidates
+from ms_dispatch.codegen.spelling import has_c_type
+from ms_dispatch.codegen.target import Target
+from ms_dispatch.dispatch import Place, Registry
+from ms_dispatch.fusion.interpreted import LoopKernel
+from ms_dispatch.graph import Choice, Dim, Form, Graph, Node, Spec
+from ms_dispatch.operators._weights import channels_last
+from ms_dispatch.operators.lowering import Lowering
+from ms_dispatch.operators.rules import as_tuple
+from ms_dispatch.plan import Snapshot, control_flow
+from ms_dispatch.plan.pick import Picker
+from ms_dispatch.program import KernelRef, NativeCall, Provider, Task, Tensor
+
+#: A coder gets one of these whole only once the quantised ones have become integer ops.
+_QUANTIZABLE = (
+    *("Conv", "MatMul", "Gemm", "Add", "Sub", "Mul", "Relu", "Clip", "Softmax", "AveragePool"),
+    *("GlobalAveragePool", "MaxPool", "QuantizeLinear", "DequantizeLinear"),
+    *("QLinearConv", "QLinearMatMul"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A node as it was lowered: its coder, its tasks, its tensors, and how NumPy computes it."""
+
+    node: Node
+    #: None for a cluster whose builder gave it a loop.
+    coder: type[OperatorCoder] | None
+    #: How many tasks come before it, and its own; a view has none.
+    position: int
+    tasks: Sequence[Task]
+    inputs: Sequence[Tensor | None]
+    outputs: Sequence[Tensor | None]
+    reference: Callable[..., object]
+
+
+class _CodedKernel:
+    """What the planner lowers a node by. It notes the Step."""
+
+    def __init__(
+        self, backend: CoderBackend, coder: type[OperatorCoder] | None, lowering: NodeLowering
+    ) -> None:
+        self._backend, self._coder, (self._lower, self.level) = backend, coder, lowering
+
+    def __call__(self) -> None:
+        raise NotImplementedError("an exported node is printed, and never run")
+
+    def lower(self, task: Lowering, *inputs: Tensor | None, **attributes: object) -> object:
+        position, reference = len(task.assembly.tasks), self._backend.reference(task.node)
+        outputs = as_tuple(self._lower(task, *inputs, **attributes))
+        tasks = task.assembly.tasks[position:]
+        step = Step(task.node, self._coder, position, tasks, inputs, outputs, reference)
+        self._backend.steps.append(step)
+        return outputs
+
+
+class CoderBackend:
+    """The planner's Backend for an export. Users' kernels and scopes play no part in it."""
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.steps: list[Step] = []
+        self.snapshot = Snapshot(builtin_only=True)
+        self.snapshot.places = (Place("cpu"), Place("reference"))
+        self.snapshot.builders = _builders_for(target)
+        self.refusals = Refusals(graph, self.snapshot, target)
+        self.check = self.refusals.check
+        self._target, self._kernels = target, Picker(self.snapshot)
+
+    def choose(self, node: Node, results: Sequence[Spec] | None) -> Choice | None:
+        is_early = node.op in _QUANTIZABLE or node.form is Form.SYNTHETIC
+        return None if results is None else self._first(node, results, whole=not is_early)
+
+    def revise(self, nodes: Sequence[Node]) -> None:
+        """Offers each node to the coders that would print it whole, before a rewrite absorbs it."""
+        for node in nodes:
+            results = [value.spec for value in node.writes() if value.spec]
+            is_taken = control_flow.handles(node) or (node.choice and node.choice.overrides)
+            if not is_taken and len(results) == len([*node.writes()]):
+                node.choice = self._first(node, results, whole=True)
+
+    def adopt(self, nodes: Sequence[Node]) -> None:
+        """A builder gives a cluster a loop or a coder. A function would need Python."""
+        for node in nodes:
+            if node.choice is None:
+                self.refusals.add_without_coder(node)
+            elif isinstance(built := node.choice.implementation, LoopKernel):
+                kernel = _CodedKernel(self, None, NodeLowering(built.lower, built.level))
+                node.choice = replace(node.choice, implementation=kernel)
+            elif isinstance(built, type) and issubclass(built, OperatorCoder):
+                kernel = _CodedKernel(self, built, _whole(built))
+                node.choice = replace(node.choice, implementation=kernel)
+
+    def reference(self, node: Node) -> Callable[..., object]:
+        if node.choice and node.choice.reference:
+            return node.choice.reference
+        definition, found = operators.load(node.op), self.snapshot.find(node.op)
+        assert found is not None
+        is_ours = self._is_ours(node)
+        return definition.reference if definition and is_ours else found.op.reference.callable
+
+    def _is_ours(self, node: Node) -> bool:
+        """A user's op may have the name of one of ours."""
+        found = self.snapshot.find(node.op)
+        return node.form is Form.SYNTHETIC or bool(found and found.op.builtin)
+
+    def _first(self, node: Node, results: Sequence[Spec], whole: bool) -> Choice | None:
+        """The first coder that takes the node, skipping those for `whole` nodes unless asked."""
+        specs = (*(value.spec for value in node.reads()), *results)
+        if not all(spec and has_c_type(spec.dtype) for spec in specs):
+            return None
+        names = coder_names(node.op, node.attributes.get("origin", ""))
+        for coder in candidates(self._target, precision_of(node), *names):
+            if issubclass(coder, TaskCoder):
+                lowering = self._is_ours(node) and coder.lowering(node, self._native(node, results))
+            else:
+                lowering = whole and _whole(coder)
+            if lowering and coder.accepts(coded_node(node, results)):
+                kernel, fusable = _CodedKernel(self, coder, lowering), issubclass(coder, TaskCoder)
+                place, reason = Place(self._target.name), "the first coder that takes it"
+                name = coder.__name__
+                return Choice(kernel, name, place, reason, fusable=fusable, overrides=not fusable)
+        return None
+
+    def _native(self, node: Node, results: Sequence[Spec]) -> NodeLowering | None:
+        choice = self._kernels.choose(node, results)
+        if choice is None or not choice.fusable:
+            return None
+        return NodeLowering(choice.kernel.function.lower, choice.kernel.level)
+
+
+def _builders_for(target: Target) -> Registry:
+    """The graph builders of the target and then of its fallbacks, all under its name."""
+    builders = Registry(fusion.builders.name, fusion.builders.key_names)
+    for device in reversed(target.lineage):
+        for builder in reversed(fusion.builders.lookup(device, False)):
+            builders.add((target.name, False), builder)
+    return builders
+
+
+def _whole(coder: type[OperatorCoder]) -> NodeLowering:
+    return NodeLowering(functools.partial(_lower_whole, coder.layout), native.levels()[-1])
+
+
+def _lower_whole(layout: str, task: Lowering, /, *inputs: Tensor | None, **_: object) -> object:
+    """One task on dense tensors."""
+
+    def order(x: Tensor | Spec) -> tuple[int, ...] | None:
+        return channels_last(x.ndim) if layout == "nhwc" and x.ndim > 2 else None
+
+    dense = tuple(x and task.dense(x, order(x)) for x in inputs)
+    outputs = tuple(spec and task.output(at, order(spec)) for at, spec in enumerate(task.specs))
+    action = NativeCall(KernelRef(Provider.TARGET, task.node.op))
+    macs = _macs(task.node, [*filter(None, dense)], outputs[0])
+    task.emit(Task(action, dense, outputs, task.provenance, macs=macs))
+    return outputs
+
+
+def _macs(node: Node, inputs: Sequence[Tensor], y: Tensor) -> Dim:
+    """What a product costs, whoever prints it."""
+    match onnx_name(node.op):
+        case "Conv":
+            return y.size * prod(inputs[1].shape[1:])
+        case "ConvTranspose":
+            return inputs[0].size * prod(inputs[1].shape[1:])
+        case "MatMul" | "Gemm":
+            return y.size * inputs[0].shape[0 if node.attributes.get("transA") else -1]
+    return 0

@@ -1,0 +1,30 @@
+"""What is known of a machine that models are exported for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+#: The target that others fall back to, unless they name another.
+PORTABLE = "portable"
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    name: str
+    #: Whose coders and graph builders serve where it has none.
+    fallback: Target | None
+    #: Of constant arrays, in bytes.
+    alignment: int = 1
+    #: The width of its kernels' indices, which bounds the arena.
+    index_bits: int = 32
+    #: The folders that its coders' C is looked for in, in order.
+    sources: tuple[Path, ...] = ()
+
+    @property
+    def lineage(self) -> tuple[str, ...]:
+        """Its name, and then those of its fallbacks."""
+        return tuple(dict.fromkeys((self.name, *(self.fallback.lineage if self.fallback else ()))))
+
+    def source(self, path: str) -> Path | None:
+        return next((each / path for each in self.sources if (each / path).is_file()), None)

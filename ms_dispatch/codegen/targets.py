@@ -1,3 +1,0 @@
-"""The names of the built-in targets."""
-
-PORTABLE, HOST, CORTEX_M = "portable", "host", "cortex-m"

@@ -1,0 +1,1 @@
+"""The built-in targets. Importing one registers it and its coders, as a plugin would."""

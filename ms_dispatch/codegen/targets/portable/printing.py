@@ -1,0 +1,156 @@
+"""Prints tasks in C99: as calls of the kernels of csrc/embedded, or as loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from string import Template
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ms_dispatch.codegen import spelling
+from ms_dispatch.codegen.coder import NodeLowering, TaskCoder
+from ms_dispatch.codegen.context import Context
+from ms_dispatch.codegen.targets.portable.loops import ExpressionPrinter, bind, element, nested
+from ms_dispatch.errors import ExportError
+from ms_dispatch.fusion.pipeline import FUSED_OP
+from ms_dispatch.graph import Node
+from ms_dispatch.program import NativeCall, Tensor
+from ms_dispatch.program.tasks import Jump, Label, Switch
+
+#: The ops of the tasks that the planner adds by itself, and of clusters.
+PLANNERS_OPS = ("Copy", "Shape", "Assign", "If", "Loop", "Scan", FUSED_OP)
+
+
+class PortableCoder(TaskCoder):
+    """Lowers a node as a session does, to expressions and copies, and prints those as loops."""
+
+    @classmethod
+    def lowering(cls, node: Node, native: NodeLowering | None) -> NodeLowering | None:
+        """An integer op of ours shares the key of an Add or a Mul, but is no expression."""
+        return None if node.op.startswith("ms_dispatch::") else native
+
+    def emit(self, context: Context) -> None:
+        action = self.task.action
+        inputs, outputs = (
+            [x if isinstance(x, Tensor) else None for x in operands]
+            for operands in (self.task.inputs, self.task.outputs)
+        )
+        if isinstance(action, NativeCall):
+            _native_call(context, action, inputs, outputs)
+        elif isinstance(action, Jump):
+            context.emit(f"goto {self.writer.label(action.label)};")
+        elif isinstance(action, Switch) and inputs[0]:
+            _switch(context, inputs[0], [*map(self.writer.label, action.labels)])
+        elif not isinstance(action, Label):
+            raise ExportError("it needs Python, or memory whose size depends on data")
+
+
+def _native_call(
+    context: Context,
+    action: NativeCall,
+    inputs: Sequence[Tensor | None],
+    outputs: Sequence[Tensor | None],
+) -> None:
+    given, read, written = action.attributes, [*filter(None, inputs)], [*filter(None, outputs)]
+    if "expression" in given:
+        ExpressionPrinter(context, given["expression"], read, written).print()
+    elif "body" in given:
+        for header in given["headers"]:
+            context.include_source(f"embedded/{header}.h")
+        _loop(context, given["body"], read, written)
+    elif "struct" in given:
+        context.include_source(f"embedded/{action.name}.h")
+        layer = context.parameters(given["struct"], given["fields"])
+        pointers = map(context.pointer, (*inputs, *outputs))
+        context.emit(*spelling.call(action.name, [f"&{layer}", *pointers]))
+    elif action.name in MOVEMENTS:
+        MOVEMENTS[action.name](context, *inputs, *outputs, *action.params)
+    else:
+        raise ExportError(f"its kernel {action.name} exists only for the host")
+
+
+def _switch(context: Context, x: Tensor, labels: Sequence[str]) -> None:
+    selector = f"(*{context.pointer(x)} != 0)" if x.dtype == np.bool_ else f"*{context.pointer(x)}"
+    context.emit(*(f"if ({selector} == {at}) goto {label};" for at, label in enumerate(labels)))
+    context.emit("return 1;")
+
+
+class _Numbered(Template):
+    idpattern = r"\d+"
+
+
+def _loop(context: Context, body: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    """`body` names the elements of the tensors, which have one shape, as $0, $1..."""
+    elements = map(element, bind(context, inputs, outputs), (*inputs, *outputs))
+    text = _Numbered(body).substitute({str(at): each for at, each in enumerate(elements)})
+    context.emit(*nested(outputs[0].shape, text.split("\n")))
+
+
+def _copy(context: Context, x: Tensor, y: Tensor) -> None:
+    if x.is_dense() and y.is_dense():
+        _copy_memory(context, x, y)
+    else:
+        _loop(context, "$1 = $0;", [x], [y])
+
+
+def _copy_memory(context: Context, x: Tensor, y: Tensor) -> None:
+    size = str(y.size * y.dtype.itemsize)
+    context.emit(*spelling.call("memmove", [context.pointer(y), context.pointer(x), size]))
+
+
+def _store(context: Context, y: Tensor, values: ArrayLike) -> None:
+    table, size = context.constant(np.array(values, y.dtype)), y.size * y.dtype.itemsize
+    context.emit(f"memcpy({context.pointer(y)}, {table}, {size});")
+
+
+def _range(context: Context, y: Tensor, start: float, step: float, *_: float) -> None:
+    _store(context, y, y.dtype.type(start) + np.arange(int(y.size), dtype=y.dtype) * step)
+
+
+def _gather(context: Context, table: Tensor, indices: Tensor, y: Tensor, *_: int) -> None:
+    (outer, size, inner), count = table.shape, indices.size
+    bind(context, [table, indices], [y])
+    outer_step, step = table.strides[:2]
+    row = f"x0 + i * {outer_step} + (index < 0 ? index + {size} : index) * {step}"
+    context.emit(
+        f"for (int32_t i = 0; i < {outer}; i++) {{",
+        f"  for (int32_t j = 0; j < {count}; j++, y += {inner}) {{",
+        f"    const {context.c_type(indices)} index = x1[j];",
+        f"    if (index < -{size} || index >= {size}) return 1;",
+        f"    memcpy(y, {row}, {inner} * sizeof *y);",
+        "  }",
+        "}",
+    )
+
+
+def _copy_to_row(context: Context, item: Tensor, row: Tensor, table: Tensor) -> None:
+    context.emit(
+        f"const int64_t row = *{context.pointer(row)};",
+        f"if (row < 0 || row >= {table.shape[0]}) return 1;",
+        f"memcpy({context.pointer(table)} + row * {item.size}, {context.pointer(item)}, "
+        f"{item.size * item.dtype.itemsize});",
+    )
+
+
+def _next_trip(context: Context, *operands: Tensor | None) -> None:
+    counter, limit, condition, trip, goes_on = (x and f"*{context.pointer(x)}" for x in operands)
+    tests = " && ".join(filter(None, [limit and f"trip < {limit}", condition])) or "1"
+    context.emit(f"const int64_t trip = {counter} + 1;", f"{goes_on} = {tests};", f"{trip} = trip;")
+
+
+def _refuse_branch(context: Context, *_: object) -> None:
+    context.emit("return 1; /* this branch does not fit the shapes of the inputs */")
+
+
+#: Printers of the kernels that only move data or count. Each takes the inputs, outputs and params.
+MOVEMENTS: dict[str, Callable[..., None]] = {
+    "copy": _copy,
+    "copy_memory": _copy_memory,
+    "store_params": lambda context, y, *params: _store(context, y, params),
+    "range": _range,
+    "gather": _gather,
+    "copy_to_row": _copy_to_row,
+    "next_trip": _next_trip,
+    "refuse_branch": _refuse_branch,
+}
