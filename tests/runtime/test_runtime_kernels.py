@@ -9,6 +9,7 @@ import pytest
 
 import ms_dispatch as msd
 from ms_dispatch import runtime
+from tests.plan.test_control_flow import FLOATS, body, branch, function_for, if_model, loop_model
 from tests.plan.test_parallel_streams import parallel_session, random_graph
 from tests.runtime.test_threads import counting_loop
 from tests.support.calls import python_calls
@@ -36,10 +37,32 @@ def chooser():
     return model([node("If", "flag", "y", **branches)], {"flag": (bool, ()), "x": random(2)})
 
 
+def finding():
+    nodes = [node("NonZero", "x", "found"), node("Neg", "found", "y")]
+    return open_session(model(nodes, {"x": random(2)})).run(None, ONES)
+
+
+def scanning_a_called_body():
+    nodes = [node("Concat", "v v", "w", axis=0), node("ReduceSum", "w", "item")]
+    net = loop_model(body(nodes, {"v": FLOATS}, "go w item"), outputs="y items")
+    return open_session(net).run(None, {"count": 2, **ONES})
+
+
+def skipping_an_ill_formed_branch():
+    misfit = branch(node("Reshape", "e shape", "a"), constants={"shape": [7]})
+    net = if_model(misfit, branch(node("Neg", "e", "b")))
+    return function_for(net, lazy_branches=False)(np.array(False), random(2))
+
+
 ONES = {"x": np.ones(2, np.float32)}
 FEATURES = {
     "memcpy label_switch": lambda: open_session(chooser()).run(None, {"flag": True, **ONES}),
-    "assign label_set label_goto": lambda: open_session(counting_loop()).run(None, {"trips": 2}),
+    "assign label_set label_goto next_trip": lambda: open_session(counting_loop()).run(
+        None, {"trips": 2}
+    ),
+    "call scan_list": scanning_a_called_body,
+    "deferred": finding,
+    "fail": skipping_an_ill_formed_branch,
     "stream_active stream_switch stream_send stream_recv": lambda: parallel_session(
         random_graph(1)
     ).run(None, {"x": random(3, 3)}),
@@ -48,9 +71,71 @@ FEATURES = {
 }
 
 
+USES = [(name, use) for names, use in FEATURES.items() for name in names.split()]
+
+
+def test_every_runtime_kernel_has_a_feature():
+    assert {name for name, _ in USES} == {name for (name,) in runtime.kernels}
+
+
+@pytest.mark.parametrize(("name", "feature"), USES)
+def test_no_feature_is_built_without_its_entry(name, feature):
+    others = {key: runtime.kernels.need(key) for key, _ in USES if key != name}
+    with runtime.kernels.clear(), contextlib.ExitStack() as stack:
+        for key, kernel_class in others.items():
+            stack.enter_context(registered(key, kernel_class))
+        with pytest.raises(msd.Error, match=f"nothing for name='{name}'"):
+            feature()
+
+
+def test_a_users_trip_counter_decides_how_long_a_loop_runs():
+    class Thrice(runtime.RuntimeKernel):
+        def tasks(self):
+            return [self.task(lambda at, *_: (at + 1, at < 2), self.node.inputs, self.node.outputs)]
+
+    with registered("next_trip", Thrice):
+        assert open_session(counting_loop()).run(None, {"trips": 9})[0].item() == 3
+
+
+@pytest.mark.parametrize("name", ["memcpy", "assign"])
 @pytest.mark.parametrize(
-    ("name", "feature"), [(name, use) for names, use in FEATURES.items() for name in names.split()]
+    ("side", "change", "message"),
+    [
+        ("input_sizes", lambda sizes: [size + 4 for size in sizes], "bytes for input 0"),
+        ("input_sizes", lambda sizes: [-1 for _ in sizes], "-1 bytes for input 0"),
+        ("input_sizes", lambda sizes: [*sizes, 4], "input sizes for"),
+        ("output_sizes", lambda sizes: [size - 4 for size in sizes], "bytes for output 0"),
+        ("output_sizes", lambda sizes: [size * 2 for size in sizes], "bytes for output 0"),
+        ("input_sizes", lambda sizes: [size // 2 for size in sizes], None),
+    ],
 )
+def test_declared_sizes_are_held_against_the_buffers(name, side, change, message):
+    class Missized(type(runtime.create(name))):
+        def init(self, node):
+            super().init(node)
+            setattr(self, side, change(getattr(self, side)))
+
+    step = body([node("Neg", "v", "w")], {"v": FLOATS}, "go w v")
+    refusal = pytest.raises(msd.Error, match=f"runtime kernel {name} .*{message}")
+    with registered(name, Missized), refusal if message else contextlib.nullcontext():
+        open_session(loop_model(step, outputs="y items")).run(None, {"count": 2, **ONES})
+
+
+def test_a_fixed_size_is_refused_at_the_first_shape_that_it_does_not_fit():
+    class EightBytes(type(runtime.create("memcpy"))):
+        def init(self, node):
+            super().init(node)
+            self.output_sizes = [8]
+
+    net = if_model(branch(node("Neg", "e", "a")), branch(node("Abs", "e", "b")))
+    with registered("memcpy", EightBytes):
+        function = function_for(net)
+    function(np.array(True), random(2))
+    with pytest.raises(msd.Error, match="declares 8 bytes for output 0"):
+        function(np.array(True), random(3))
+
+
+@pytest.mark.parametrize(("name", "feature"), USES)
 def test_each_feature_is_built_from_the_registry(name, feature):
     nodes = []
 
