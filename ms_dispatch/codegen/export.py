@@ -69,7 +69,6 @@ def export_c(
     check_state(graph, state or {})
     backend = CoderBackend(graph, writer.target)
     program, externals = plan_program(graph, backend, shapes or {})
-    externals.weights.show_values()
     interface = interface_of(graph, program, state or {})
 
     make = TaskMaker(backend.snapshot.runtime_kernels, externals, "Assign")

@@ -73,12 +73,12 @@ def _stored_in(task: Lowering, order: tuple[int, ...], x: Tensor) -> Tensor:
 
 
 def emit_interpreted(task: Lowering, loop: Loop) -> None:
-    """Emits the task. It carries the Expression too, for coders."""
+    """Emits the task. For coders it carries the Expression too."""
     code = compile_expression(loop.expression)
     kernel = "pointwise_flat" if loop.is_flat else "pointwise"
     kernel = "pointwise_rows" if code.reduces_rows else kernel
     in_place = overwritable(loop, code.spent_inputs)
-    attributes = {"expression": loop.expression}
+    attributes = {"expression": loop.expression} if task.assembly.for_coders else None
     task.call(
         kernel, loop.inputs, loop.outputs, code.params, in_place=in_place, attributes=attributes
     )

@@ -42,8 +42,10 @@ if TYPE_CHECKING:
 class Assembly:
     """A Program under construction, shared by the lowerings of its nodes."""
 
-    def __init__(self, inputs: Inputs, formats: Registry) -> None:
+    def __init__(self, inputs: Inputs, formats: Registry, for_coders: bool = False) -> None:
         self.inputs, self.externals = inputs, Externals()
+        #: Whether it will be printed and not linked. It then keeps its constants' values.
+        self.for_coders = for_coders
         #: The storage-format registry, or a session's snapshot of it.
         self.formats = formats
         self.tasks: list[Task] = []
@@ -88,7 +90,8 @@ class Assembly:
 
     def finish(self, outputs: Sequence[Tensor | Box]) -> Plan:
         """The Program. Each tensor among `outputs` comes from `Lowering.hand_over`."""
-        self.externals.weights.hide_values()
+        if not self.for_coders:
+            self.externals.weights.hide_values()
         program = Program(
             tuple(self.inputs.operands),
             tuple(self.inputs.bindings),
@@ -132,6 +135,12 @@ class Lowering:
 
     def constant(self, content: Array | Constant) -> Tensor:
         return self.assembly.constant(content)
+
+    def shared(self, array: Array) -> Tensor:
+        """`array` itself, for a kernel that updates it atomically. No other process can have it."""
+        tensor = self.constant(array)
+        tensor.buffer.home = Home.SHARED
+        return tensor
 
     def derive(
         self, source: Tensor, key: Hashable, compute: Callable[[Array], Array], layout: str = ""

@@ -115,8 +115,8 @@ def _emit_draw(
     task: Lowering, is_normal: bool, offset: float, scale: float, seed: float | None
 ) -> Tensor:
     y, advances = task.output(0), seed is None or isinstance(seed, Seed)
-    # The kernel counts in the stream's own memory, which a constant lets it reach without a copy.
-    stream = task.constant(stream_of(seed, native=True).state)
+    state = stream_of(seed, native=True).state
+    stream = task.shared(state) if advances else task.constant(state)
     params = (int(is_normal), int(advances), float(offset), float(scale))
     task.call("random_f32", [stream], [y], params)
     return y

@@ -130,11 +130,12 @@ class Planner:
         if self.backend is not None:
             waiting = rest.graph.nodes if rest else []
             self.backend.check(waiting, [*filter(specializer.waits_for_no_other, waiting)])
-        lowerer = Lowerer(Assembly(specializer.inputs, self.snapshot.formats), self.snapshot)
+        assembly = Assembly(specializer.inputs, self.snapshot.formats, self.backend is not None)
+        lowerer = Lowerer(assembly, self.snapshot)
         lowerer.operands.update(zip(parameters, specializer.inputs.operands, strict=True))
         lowerer.lower_all(editor.nodes)
         if rest is None:
-            return self._assembled(lowerer.assembly, lowerer.hand_over(editor.outputs))
+            return self._assembled(assembly, lowerer.hand_over(editor.outputs))
         from ms_dispatch.plan import branches
 
         condition = branches.deciding_condition(specializer, rest)
@@ -143,7 +144,7 @@ class Planner:
             lowerer.defer(editor.outputs, plan, rest.graph.nodes[0])
         else:
             branches.defer_branches(self, lowerer, rest, condition, editor.outputs)
-        return self._assembled(lowerer.assembly, ())
+        return self._assembled(assembly, ())
 
     def specialize_control(
         self, specializer: control_flow.ModelSpecializer, node: Node

@@ -5,6 +5,9 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple
 
+#: The `library` of the Python kernels that the runtime has in every process.
+RUNTIME_LIBRARY = "runtime"
+
 
 class Provider(enum.Enum):
     """Where a kernel comes from, and so what a KernelRef's `library` means."""
@@ -16,7 +19,7 @@ class Provider(enum.Enum):
     COMPILED = "compiled"
     #: An MsdKernel that this process made, and no other can find.
     POINTER = "function pointer"
-    #: A function of this process; or one of the runtime's own, if `library` says so.
+    #: A function of this process, unless `library` is RUNTIME_LIBRARY.
     PYTHON = "Python"
     #: It exists only as the C that a coder prints, for the export target that `library` names.
     TARGET = "export target"

@@ -14,6 +14,7 @@ from ms_dispatch.graph import Dim, Guard, Symbol
 from ms_dispatch.program.kernels import KernelRef
 from ms_dispatch.program.tensors import Box, Buffer, Operand, Tensor
 from ms_dispatch.records import record
+from ms_dispatch.text import printable
 
 
 @record
@@ -177,6 +178,14 @@ class Task:
     macs: Dim = 0
     #: Whether input 0 is a table, of which it reads no more than it writes to output 0.
     looks_up: bool = False
+
+
+def describe(task: Task) -> str:
+    """A task as the model's author knows it."""
+    op, nodes = printable(task.provenance.op), [name for name in task.provenance.nodes if name]
+    if not nodes:
+        return op
+    return f"{'node' if len(nodes) == 1 else 'nodes'} {', '.join(map(repr, nodes))} ({op})"
 
 
 @record(eq=False)

@@ -21,6 +21,8 @@ class Home(enum.Enum):
     INPUT = "input"
     OUTPUT = "output"
     CONSTANT = "constant"
+    #: An array of this process that kernels update in every run, such as a random stream's count.
+    SHARED = "shared"
 
 
 class WeightKey(NamedTuple):

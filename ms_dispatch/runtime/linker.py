@@ -26,7 +26,7 @@ from ms_dispatch.runtime.image import (
     StepKind,
     StepRow,
 )
-from ms_dispatch.runtime.reporter import Reporter, describe
+from ms_dispatch.runtime.reporter import Reporter
 from ms_dispatch.runtime.shape_code import ShapeCode
 from ms_dispatch.storage.weights import WeightStore
 
@@ -272,7 +272,7 @@ class _Steps:
         match action:
             case tasks.NativeCall():
                 if any(isinstance(operand, Box) for operand in (*task.inputs, *task.outputs)):
-                    raise Error(f"{describe(task)}: a native kernel is given a Python object")
+                    raise Error(f"{tasks.describe(task)}: a native kernel is given a Python object")
                 attributes = functools.partial(attribute_rows, action)
                 return {
                     "kernel_address": kernel_address(action.kernel, self._externals),

@@ -9,6 +9,7 @@ import numpy as np
 from ms_dispatch import errors
 from ms_dispatch.dispatch.places import dtype_of
 from ms_dispatch.program import KernelRef, Provider, PythonCall
+from ms_dispatch.program.kernels import RUNTIME_LIBRARY
 from ms_dispatch.storage.layout import Array
 
 
@@ -34,7 +35,7 @@ def _fail(*, error: str, message: str) -> None:
 
 
 def _named(name: str) -> KernelRef:
-    return KernelRef(Provider.PYTHON, name, library="runtime")
+    return KernelRef(Provider.PYTHON, name, library=RUNTIME_LIBRARY)
 
 
 FUNCTIONS: dict[KernelRef, Callable[..., object]] = {

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import Error, KernelError, ShapeError
-from ms_dispatch.program import Task
+from ms_dispatch.program.tasks import Task, describe
 from ms_dispatch.text import printable
 
 
@@ -18,14 +18,6 @@ class Terminated(Error, RuntimeError):
 
 class OutOfMemory(KernelError, MemoryError):
     """A run needs more memory than the system gives."""
-
-
-def describe(task: Task) -> str:
-    """A task as the model's author knows it."""
-    op, nodes = printable(task.provenance.op), [name for name in task.provenance.nodes if name]
-    if not nodes:
-        return op
-    return f"{'node' if len(nodes) == 1 else 'nodes'} {', '.join(map(repr, nodes))} ({op})"
 
 
 class Reporter:

@@ -34,11 +34,6 @@ class WeightStore(dict[WeightKey, Constant]):
         for buffer in self._buffers.values():
             buffer.constant = None
 
-    def show_values(self) -> None:
-        """Undoes `hide_values`, for coders, which read tensors as lowerings do."""
-        for key, buffer in self._buffers.items():
-            buffer.constant = self[key]
-
 
 def in_layout(
     source: Constant, layout: str, arrange: Callable[[], Mapping[str, Array]], tag: Hashable = None

@@ -121,7 +121,7 @@ def run(plan, arrays, level):
 
     @functools.cache
     def memory(buffer):
-        if buffer.home is Home.CONSTANT:
+        if buffer.weight is not None:
             return bytearray(externals.weights[buffer.weight].array.tobytes())
         if buffer.home is Home.INPUT:
             return bytearray(given[buffer].tobytes())

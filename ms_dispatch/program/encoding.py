@@ -1,0 +1,176 @@
+"""The form of Programs on disk: JSON rows, each of which builds one object from earlier ones.
+
+A row is the name of a kind, and then the object's parts. A part is a number, a string, a truth or
+null, or else the position of an earlier row in a list of its own. So objects stay shared, nothing
+nests, and only the kinds listed here can be built.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import json
+import struct
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias, get_args
+
+import numpy as np
+
+from ms_dispatch.dispatch import Place
+from ms_dispatch.dispatch.places import dtype_of
+from ms_dispatch.errors import ModelError, UnsupportedError
+from ms_dispatch.graph import Assumptions, Expr, Guard, Symbol
+from ms_dispatch.graph.assumptions import Relation
+from ms_dispatch.graph.atoms import Application, Operation
+from ms_dispatch.program.kernels import RUNTIME_LIBRARY, KernelRef, Provider
+from ms_dispatch.program.tasks import Action, Binding, Program, Provenance, Task, describe
+from ms_dispatch.program.tensors import Box, Buffer, Home, Tensor, WeightKey
+
+#: Raise it when a field changes its meaning. A change of the fields is noticed without that.
+VERSION = 1
+
+
+class Entry(NamedTuple):
+    """A Program, and for each of its continuations, where that is in the table."""
+
+    program: Program
+    continuations: tuple[int, ...]
+
+
+#: The Programs that a run starts with, and then those of each continuation. Guards pick among them.
+ProgramTable: TypeAlias = list[list[Entry]]
+
+_RECORDS = (Program, Task, Binding, Provenance, Guard, Buffer, Tensor, Box, *get_args(Action))
+#: The attributes that are the arguments of each class, in order.
+_FIELDS: dict[type, list[str]] = {
+    **{kind: [field.name for field in dataclasses.fields(kind)] for kind in _RECORDS},
+    **{kind: [*kind._fields] for kind in (Entry, KernelRef)},
+    **{kind: ["value"] for kind in (Home, Provider, Relation, Operation)},
+    Symbol: ["name", "hint", "low", "high"],
+    Application: ["operation", "left", "right", "hint", "low", "high"],
+}
+_FIELDS[Tensor].remove("items")  # Only lowerings read it.
+_SCHEMA = {kind.__name__: names for kind, names in _FIELDS.items()}
+#: The kinds whose identity means nothing, so that equal ones can share a row.
+_VALUES = (tuple, float, dict, np.dtype, Expr, Provenance)
+
+
+def encode(table: ProgramTable) -> tuple[bytes, list[WeightKey]]:
+    """The table as text, and the weights that it names by their positions.
+
+    Raises UnsupportedError for anything that only this process has, such as a Python callback.
+    """
+    writer = _Writer()
+    for program in (entry.program for entries in table for entry in entries):
+        for task in program.tasks:
+            try:
+                writer.add(task)
+            except UnsupportedError as error:
+                raise UnsupportedError(f"{describe(task)}: {error}") from None
+    writer.add(table)
+    document = {"version": VERSION, "fields": _SCHEMA, "rows": writer.rows}
+    return json.dumps(document, separators=(",", ":")).encode(), list(writer.weights)
+
+
+def decode(text: bytes, weights: Sequence[WeightKey]) -> ProgramTable:
+    """What `encode` was given, with these weights.
+
+    The rows are trusted as code is: whoever keeps them must notice damage.
+    """
+    document = json.loads(text)
+    if (document["version"], document["fields"]) != (VERSION, _SCHEMA):
+        raise ModelError("its Programs were written by another version of ms_dispatch")
+    builders, built = _builders(weights), list[object]()
+    for kind, *parts in document["rows"]:
+        built.append(builders[kind](*[built[x[0]] if type(x) is list else x for x in parts]))
+    table = built[-1]
+    assert isinstance(table, list)
+    return table
+
+
+def _builders(weights: Sequence[WeightKey]) -> dict[str, Callable[..., object]]:
+    assumptions = Assumptions()
+    return {
+        **{kind.__name__: kind for kind in _FIELDS},
+        "tuple": lambda *items: items,
+        "list": lambda *items: list(items),
+        "dict": lambda *pairs: dict(pairs),
+        "float": lambda digits: struct.unpack("<d", bytes.fromhex(digits))[0],
+        "bytes": bytes.fromhex,
+        "dtype": dtype_of,
+        # A Place checks its names when it is called, and this process may not have a user's.
+        "Place": lambda *names: tuple.__new__(Place, names),
+        "WeightKey": weights.__getitem__,
+        "Expr": lambda *terms: Expr({tuple(sorted(m)): c for m, c in terms}, assumptions),
+    }
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.rows: list[list[object]] = []
+        self.weights: dict[WeightKey, int] = {}
+        #: By its id, each object's row. The object is held, so that its id stays its own.
+        self._positions: dict[int, tuple[int, object]] = {}
+        self._shared: dict[str, int] = {}
+
+    def add(self, root: object) -> None:
+        """Works with a stack, as buffers and dims can lie on each other as deep as a graph is."""
+        pending = [(root, *self._take_apart(root))]
+        while pending:
+            item, kind, parts = pending[-1]
+            missing = [x for x in parts if not _is_literal(x) and id(x) not in self._positions]
+            if missing:
+                pending += [(part, *self._take_apart(part)) for part in missing]
+                continue
+            pending.pop()
+            if id(item) not in self._positions:
+                row = [kind, *(x if _is_literal(x) else [self._positions[id(x)][0]] for x in parts)]
+                position = len(self.rows)
+                if isinstance(item, _VALUES):
+                    position = self._shared.setdefault(repr(row), position)
+                if position == len(self.rows):
+                    self.rows.append(row)
+                self._positions[id(item)] = position, item
+
+    def _take_apart(self, item: object) -> tuple[str, list[object]]:
+        _refuse_what_is_alive(item)
+        kind, parts = type(item).__name__, list[object]()
+        if type(item) in _FIELDS:
+            parts += [getattr(item, name) for name in _FIELDS[type(item)]]
+        elif isinstance(item, WeightKey):
+            parts.append(self.weights.setdefault(item, len(self.weights)))
+        elif isinstance(item, Place):
+            parts += item
+        elif isinstance(item, tuple | list):
+            kind, parts = "list" if isinstance(item, list) else "tuple", list(item)
+        elif isinstance(item, dict | Expr):
+            parts += (item.terms if isinstance(item, Expr) else item).items()
+        elif isinstance(item, float):
+            kind, parts = "float", [struct.pack("<d", item).hex()]
+        elif isinstance(item, bytes):
+            parts.append(item.hex())
+        elif isinstance(item, np.dtype):
+            kind, parts = "dtype", [str(item)]
+        else:
+            raise UnsupportedError(f"a Program that holds a {kind} cannot be written")
+        return kind, [x.tolist() if isinstance(x, np.generic | np.ndarray) else x for x in parts]
+
+
+def _is_literal(part: object) -> bool:
+    return part is None or (isinstance(part, int | str) and not isinstance(part, enum.Enum))
+
+
+def _refuse_what_is_alive(item: object) -> None:
+    if isinstance(item, Box) and item.constant is not None:
+        what = "a Python object as a constant"
+    elif isinstance(item, Buffer) and item.home is Home.SHARED:
+        what = "memory that its runs share"
+    elif not isinstance(item, KernelRef):
+        return
+    elif item.provider is Provider.POINTER:
+        what = "a function pointer as a kernel"
+    elif item.provider is Provider.PYTHON and item.library != RUNTIME_LIBRARY:
+        what = "a Python function as a kernel"
+    else:
+        return
+    raise UnsupportedError(f"a Program with {what} cannot be written, as no other process has it")
