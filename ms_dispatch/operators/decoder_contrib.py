@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,10 @@ from ms_dispatch.operators._composite import (
 from ms_dispatch.operators.rules import describe, ints
 
 _INT64 = number_of(np.dtype(np.int64))
-#: The inputs of GroupQueryAttention after `attention_bias`, none of which is supported.
-_EXTRAS = ("head_sink", "k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens")
+#: The inputs of GroupQueryAttention after `head_sink`, none of which is supported.
+_EXTRAS = ("k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens")
+#: Attributes that mean nothing without the norms' weights.
+_NORM_EPSILONS = ("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
 
 
 def _rotated(add: Add, x: Any, cos: Any, sin: Any, positions: Any, **attributes: Any) -> Any:
@@ -38,6 +41,13 @@ def _rotated(add: Add, x: Any, cos: Any, sin: Any, positions: Any, **attributes:
 def _counted_from(add: Add, starts: Any, count: Dim) -> Any:
     """A row of `count` successive positions for each of the starts."""
     return add("Add", add("Reshape", starts, int64s(-1, 1)), positions_up_to(add, count))
+
+
+def _narrowed(add: Add, cache: Any, width: int) -> Any:
+    """A cache that is wider than its rows of angles, which onnxruntime reads as lying densely."""
+    rows = described(cache).shape[0]
+    angles = add("Slice", add("Reshape", cache, int64s(-1)), int64s(0), [rows * width])
+    return add("Reshape", angles, [rows, width])
 
 
 @composite("com.microsoft::RotaryEmbedding")
@@ -59,6 +69,10 @@ def rotary_embedding(
     shape, cache = described(x).shape, described(cos_cache).shape
     if len(shape) not in (3, 4) or len(cache) != 2 or cache[1] == 0:
         raise ShapeError(f"the input and the cache cannot have the shapes {describe(shape, cache)}")
+    if 0 < rotary_embedding_dim < 2 * cache[1]:
+        cos_cache, sin_cache = (
+            _narrowed(add, angles, rotary_embedding_dim // 2) for angles in (cos_cache, sin_cache)
+        )
     if described(position_ids).ndim < 2:
         position_ids = _counted_from(add, add("Reshape", position_ids, int64s(1)), shape[-2])
     return add(
@@ -97,6 +111,29 @@ def _hiding_padding(add: Add, bias: Any, lengths: Any, total: Dim) -> Any:
     return is_seen if bias is None else add("Where", is_seen, bias, number_like(bias, -np.inf))
 
 
+def _attention_with_sinks(
+    add: Add, parts: Sequence[Any], mask: Any, sinks: Any, starts: Any, window: int, **options: Any
+) -> Any:
+    """Causal attention in which each head has one more score, its sink, with no value.
+
+    The sink is a key of zeros that every query sees, so causality must be in the mask.
+    """
+    q, k, v = parts
+    (batch, heads, count, _), total = described(q).shape, described(mask).shape[-1]
+    zero, hidden = number_like(q, 0), number_like(q, -np.inf)
+    places = add("Unsqueeze", _counted_from(add, starts, count), int64s(1, 3))
+    distances = add("Sub", places, positions_up_to(add, total))
+    is_seen = add("GreaterOrEqual", distances, int64s(0))
+    if window > 0:
+        is_seen = add("And", is_seen, add("Less", distances, int64s(window)))
+    if described(mask).dtype == np.bool_:
+        mask = add("Where", mask, zero, hidden)
+    mask = add("Expand", add("Where", is_seen, mask, hidden), [batch, heads, count, total])
+    sinks = add("Expand", add("Reshape", sinks, int64s(-1, 1, 1)), [batch, heads, count, 1])
+    k, v = (add("Pad", x, int64s(1, 0), None, int64s(2)) for x in (k, v))
+    return add("Attention", q, k, v, add("Concat", sinks, mask, axis=3), **options)
+
+
 @composite("com.microsoft::GroupQueryAttention")
 def group_query_attention(
     add: Add,
@@ -111,6 +148,7 @@ def group_query_attention(
     sin_cache: Any = None,
     position_ids: Any = None,
     attention_bias: Any = None,
+    head_sink: Any = None,
     *extras: Any,
     num_heads: int,
     kv_num_heads: int,
@@ -121,11 +159,14 @@ def group_query_attention(
     rotary_interleaved: int = 0,
     smooth_softmax: int = 0,
     causal: int = 1,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
     **others: Any,
 ) -> Any:
     """Causal attention over a cache, in which `seqlens_k` is each sequence's last position."""
-    refuse_any(**dict(zip(_EXTRAS, extras, strict=False)), **others)
-    refuse_any(position_ids=position_ids, smooth_softmax=int(smooth_softmax == 1))
+    refuse_any(**dict(zip(_EXTRAS, extras, strict=False)))
+    refuse_any(**{name: value for name, value in others.items() if name not in _NORM_EPSILONS})
+    refuse_any(k_quant_type=int(k_quant_type != "NONE"), v_quant_type=int(v_quant_type != "NONE"))
     if not causal or local_window_size == 0:
         raise UnsupportedError("neither causal nor local_window_size may be 0")
     if k is None or v is None:
@@ -140,18 +181,24 @@ def group_query_attention(
     ends = add("Max", lengths, [count])
     starts = add("Sub", ends, [count])
     if do_rotary:
-        angles = cos_cache, sin_cache, _counted_from(add, starts, count)
+        places = position_ids
+        if places is None:
+            places = _counted_from(add, starts, count)
+        elif count == total:  # A first prompt counts on from the first position alone.
+            first = add("Gather", add("Reshape", places, int64s(-1)), int64s(0))
+            places = _counted_from(add, first, count)
+        angles = cos_cache, sin_cache, places
         q, k = (_rotated(add, x, *angles, interleaved=rotary_interleaved) for x in (q, k))
     k, v = (
         _cache_with(add, past_key, k, starts, total),
         _cache_with(add, past_value, v, starts, total),
     )
-    y = add(
-        "Attention",
-        *(q, k, v, _hiding_padding(add, attention_bias, lengths, total), None, None, ends),
-        is_causal=1,
-        left_window_size=max(local_window_size - 1, -1),
-        softcap=softcap,
-        **({"scale": scale} if scale else {}),
-    )
+    mask = _hiding_padding(add, attention_bias, lengths, total)
+    options = {"softcap": softcap, **({"scale": scale} if scale else {})}
+    if head_sink is None and smooth_softmax != 1:
+        window = {"is_causal": 1, "left_window_size": max(local_window_size - 1, -1)}
+        y = add("Attention", q, k, v, mask, None, None, ends, **window, **options)
+    else:
+        sinks = number_like(q, 0) if head_sink is None else head_sink
+        y = _attention_with_sinks(add, (q, k, v), mask, sinks, starts, local_window_size, **options)
     return heads_joined(add, y), k, v

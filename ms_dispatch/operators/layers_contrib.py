@@ -1,11 +1,9 @@
-"""The com.microsoft layers that come with an activation, or with compressed weights."""
+"""The com.microsoft layers that come with an activation, or with quantised weights."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from ms_dispatch.errors import ShapeError, UnsupportedError
 from ms_dispatch.graph.dtypes import number_of
@@ -16,7 +14,6 @@ from ms_dispatch.operators._composite import (
     int64s,
     number_like,
     plus,
-    refuse_any,
 )
 from ms_dispatch.operators.rules import describe
 
@@ -76,53 +73,6 @@ def fused_gemm(
 
 def _as_type_of(add: Add, x: Any, like: Any) -> Any:
     return add("Cast", x, to=number_of(described(like).dtype))
-
-
-def _first_columns(add: Add, x: Any, count: int) -> Any:
-    return add("Slice", x, int64s(0), int64s(count), int64s(1))
-
-
-def _unpacked(add: Add, packed: Any, bits: int, rows: int, columns: int) -> Any:
-    """The numbers in rows of bytes, which hold the first in their lowest bits."""
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)
-    each = add("BitShift", add("Reshape", packed, int64s(-1, 1)), shifts, direction="RIGHT")
-    numbers = add("BitwiseAnd", each, np.array(2**bits - 1, np.uint8))
-    return _first_columns(add, add("Reshape", numbers, int64s(rows, -1)), columns)
-
-
-@composite("com.microsoft::MatMulNBits")
-def matmul_n_bits(
-    add: Add,
-    a: Any,
-    b: Any,
-    scales: Any,
-    zero_points: Any = None,
-    g_idx: Any = None,
-    bias: Any = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-    **others: Any,
-) -> Any:
-    """A product with weights of a few bits, scaled in blocks. They are expanded to floats."""
-    refuse_any(g_idx=g_idx, **others)
-    if bits not in (2, 4, 8) or block_size < 1:
-        raise UnsupportedError(f"blocks of {block_size} numbers of {bits} bits are not supported")
-    blocks = -(-K // block_size)
-    by_block, per_block = int64s(N, blocks, block_size), int64s(N, blocks, 1)
-    if zero_points is None:
-        zeros = number_like(scales, 2 ** (bits - 1))
-    else:
-        if described(zero_points).dtype == np.uint8:
-            zero_points = _unpacked(add, zero_points, bits, N, blocks)
-        zeros = add("Reshape", _as_type_of(add, zero_points, scales), per_block)
-    levels = add("Reshape", _unpacked(add, b, bits, N, blocks * block_size), by_block)
-    steps = add("Sub", _as_type_of(add, levels, scales), zeros)
-    weights = add("Reshape", add("Mul", steps, add("Reshape", scales, per_block)), int64s(N, -1))
-    return plus(add, add("MatMul", a, add("Transpose", _first_columns(add, weights, K))), bias)
 
 
 def _recurrent_weights(add: Add, levels: Any, scale: Any, zero: Any) -> Any:

@@ -219,8 +219,15 @@ def _mask_lengths(add: Add, ids: Any, mask: Any) -> Any:
 
 
 def _seen_keys(add: Add, mask: Any, batch: Dim, keys: Dim) -> Any:
-    """[batch, 1, 1 or queries, keys] from each sequence's length, or from zeros and ones."""
+    """[batch, 1, 1 or queries, keys] from zeros and ones, or from where sequences end.
+
+    Their starts may follow their ends.
+    """
     shape = described(mask).shape
+    if len(shape) == 1 and shape[0] != batch and shape[0] == 2 * batch:
+        ends, starts = (add("Slice", mask, [at], [at + batch]) for at in (0, batch))
+        is_started = add("Not", _seen_keys(add, starts, batch, keys))
+        return add("And", is_started, _seen_keys(add, ends, batch, keys))
     if len(shape) not in (1, 2, 3) or shape[0] != batch or (shape[1:] and shape[-1] != keys):
         raise UnsupportedError(f"a mask of {describe(shape)} is not supported")
     if len(shape) == 1:
@@ -271,6 +278,21 @@ def _thirds(add: Add, joined: Any, sizes: Sequence[int] | None = None) -> Any:
     return add("Split", joined, int64s(*sizes or [width // 3] * 3), axis=-1, num_outputs=3)
 
 
+def _attend_to_past(
+    add: Add, parts: Sequence[Any], mask: Any, bias: Any, past: Any, **options: Any
+) -> Any:
+    """As `_attend`, with keys and values stacked. Those of unlike widths give no present."""
+    halves: list[Any] = [None, None]
+    if past is not None:
+        if described(past).ndim != 5 or described(past).shape[0] != 2:
+            raise ShapeError(f"a past cannot have the shape {describe(described(past).shape)}")
+        halves = [add("Gather", past, np.array(at, np.int64)) for at in (0, 1)]
+    y, k, v = _attend(add, parts, mask, bias, halves, **options)
+    if described(k).shape[3] != described(v).shape[3]:
+        return y
+    return y, add("Concat", *(add("Unsqueeze", x, int64s(0)) for x in (k, v)), axis=0)
+
+
 @composite("com.microsoft::Attention")
 def attention(
     add: Add,
@@ -285,10 +307,10 @@ def attention(
     qkv_hidden_sizes: Sequence[int] | None = None,
     **options: Any,
 ) -> Any:
-    """Self-attention, with the projection to queries, keys and values. It takes no past."""
-    refuse_any(past=past, past_sequence_length=past_sequence_length)
+    """Self-attention, with the projection to queries, keys and values; and its present."""
+    refuse_any(past_sequence_length=past_sequence_length)
     parts = _thirds(add, plus(add, add("MatMul", x, weights), bias), qkv_hidden_sizes)
-    return _attend(add, parts, mask, attention_bias, **options)[0]
+    return _attend_to_past(add, parts, mask, attention_bias, past, **options)
 
 
 @composite("com.microsoft::QAttention")
@@ -306,9 +328,9 @@ def quantized_attention(
     **options: Any,
 ) -> Any:
     """As Attention, with a projection of quantised matrices."""
-    refuse_any(past=past)
     product = _integer_product(add, x, weights, x_scale, weights_scale, x_zero, weights_zero)
-    return _attend(add, _thirds(add, add("Add", product, bias)), mask, None, **options)[0]
+    parts = _thirds(add, add("Add", product, bias))
+    return _attend_to_past(add, parts, mask, None, past, **options)
 
 
 @composite("com.microsoft::MultiHeadAttention")

@@ -45,6 +45,8 @@ def step_feeds(inputs, count, capacity, lengths):
         "last": np.array(lengths, np.int32) - 1,
         "total": np.array(total, np.int32),
         "bias": random(1, HEADS, count, total),
+        "sinks": random(HEADS),
+        "places": np.random.default_rng(0).integers(0, 12, (batch, count)),
     }
     return {name: x for name, x in feeds.items() if name in inputs.split()}
 
@@ -62,6 +64,11 @@ def grouped(inputs, feeds, **attributes):
         ("qkv _ _ past_k past_v last total cos sin", {"do_rotary": 1}),
         ("q k v past_k past_v last total cos sin", {"do_rotary": 1, "rotary_interleaved": 1}),
         ("q k v past_k past_v last total _ _ _ bias", {"softcap": 2.0}),
+        ("q k v past_k past_v last total cos sin places", {"do_rotary": 1}),
+        ("q k v past_k past_v last total", {"qk_norm_epsilon": 1e-6, "k_quant_type": "NONE"}),
+        ("q k v past_k past_v last total", {"smooth_softmax": 1}),
+        ("q k v past_k past_v last total _ _ _ _ sinks", {"local_window_size": 5}),
+        ("q k v past_k past_v last total _ _ _ bias sinks", {"softcap": 2.0, "scale": 0.1}),
     ],
 )
 def test_group_query_attention(inputs, attributes, target):
@@ -80,11 +87,10 @@ def test_group_query_attention_needs_no_past():
     ("more", "attributes", "message"),
     [
         ("", {"causal": 0}, "causal"),
-        ("", {"smooth_softmax": 1}, "smooth_softmax"),
+        ("", {"k_quant_type": "PER_TENSOR"}, "k_quant_type"),
         ("", {"sliding_window_cache": 1}, "sliding_window_cache"),
         ("", {"do_rotary": 1}, "cos_cache"),
-        ("cos sin last", {}, "position_ids"),
-        ("_ _ _ _ cos", {}, "head_sink"),
+        ("_ _ _ _ _ cos", {}, "k_scale"),
     ],
 )
 def test_what_is_not_supported_is_refused(more, attributes, message):
@@ -109,6 +115,8 @@ def test_a_length_beyond_the_cache_is_an_error():
         ((2, 3, HEADS * WIDTH), {}),
         ((2, HEADS, 3, WIDTH), {"interleaved": 1}),
         ((2, 3, HEADS * WIDTH), {"num_heads": 2, "rotary_embedding_dim": WIDTH}),
+        ((2, 3, HEADS * WIDTH), {"num_heads": HEADS, "rotary_embedding_dim": 8}),
+        ((2, HEADS, 3, WIDTH), {"num_heads": HEADS, "rotary_embedding_dim": 6, "interleaved": 1}),
     ],
 )
 def test_rotary_embedding(shape, attributes, positions, target):
