@@ -6,6 +6,7 @@ moves the same one on. A plain number as a seed gives the start of its sequence 
 
 from __future__ import annotations
 
+import operator
 import os
 import struct
 import threading
@@ -100,7 +101,7 @@ os.register_at_fork(after_in_child=_process.after_fork)
 
 def set_seed(seed: int) -> None:
     """Makes repeatable the random ops that have no `seed` of their own."""
-    _process.restart(int(seed))
+    _process.restart(operator.index(seed))
 
 
 def give_stream(node: Node, position: int) -> None:

@@ -5,6 +5,7 @@ Each is an ordinary op between a DequantizeLinear and a QuantizeLinear, and is r
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from ms_dispatch.graph.dtypes import number_of
@@ -24,13 +25,33 @@ def _unary(add: Add, op: str, inputs: tuple[Any, ...], **attributes: Any) -> Any
     return _quantized(add, result, inputs[0], *inputs[3:])
 
 
-def _pool(add: Add, op: str, inputs: tuple[Any, ...], channels_last: int, **window: Any) -> Any:
+def _with_channels_first(add: Add, x: Any, channels_last: int, layer: Callable[[Any], Any]) -> Any:
+    """Applies a layer that takes (N, C, ...) to images that may be (N, ..., C)."""
     if not channels_last:
-        return _unary(add, op, inputs, **window)
-    rank = described(inputs[0]).ndim
-    image = add("Transpose", inputs[0], perm=(0, rank - 1, *range(1, rank - 1)))
-    pooled = _unary(add, op, (image, *inputs[1:]), **window)
-    return add("Transpose", pooled, perm=(0, *range(2, rank), 1))
+        return layer(x)
+    rank = described(x).ndim
+    y = layer(add("Transpose", x, perm=(0, rank - 1, *range(1, rank - 1))))
+    return add("Transpose", y, perm=(0, *range(2, rank), 1))
+
+
+def _pool(add: Add, op: str, inputs: tuple[Any, ...], channels_last: int, **window: Any) -> Any:
+    return _with_channels_first(
+        add, inputs[0], channels_last, lambda x: _unary(add, op, (x, *inputs[1:]), **window)
+    )
+
+
+@composite("com.microsoft::QLinearConv")
+def qlinear_conv(add: Add, x: Any, *others: Any, channels_last: int = 0, **window: Any) -> Any:
+    """As ONNX's own op, on images whose channels may come last."""
+    return _with_channels_first(
+        add, x, channels_last, lambda images: add("QLinearConv", images, *others, **window)
+    )
+
+
+@composite("com.microsoft::NhwcMaxPool")
+def nhwc_max_pool(add: Add, x: Any, **window: Any) -> Any:
+    """MaxPool of quantised images whose channels come last."""
+    return _with_channels_first(add, x, 1, lambda images: add("MaxPool", images, **window))
 
 
 @composite("com.microsoft::QuantizeLinear")

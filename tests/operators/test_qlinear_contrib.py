@@ -21,6 +21,8 @@ CONSTANTS = {
     "yz": np.int8(-20),
     "step": np.float32(1 / 256),
     "lowest": np.int8(-128),
+    "filters": RNG.integers(-64, 64, (6, 5, 2, 2)).astype(np.int8),
+    "centre": np.int8(0),
 }
 
 
@@ -43,6 +45,8 @@ def outputs(op, inputs, x=X, constants=CONSTANTS, **attributes):
         ("QLinearSoftmax", "x s z step lowest", {"opset": 13, "axis": 2}),
         ("QLinearSoftmax", "x s z step lowest", {"opset": 11, "axis": 2}),
         ("QLinearAveragePool", "x s z ys yz", {"kernel_shape": [2, 3], "channels_last": 1}),
+        ("NhwcMaxPool", "x", {"kernel_shape": [2, 3], "strides": [2, 1], "ceil_mode": 1}),
+        ("QLinearConv", "x s z filters step centre ys yz", {"channels_last": 1, "pads": [1] * 4}),
     ],
 )
 def test_results_lie_within_a_step_of_onnxruntimes(op, inputs, attributes):
