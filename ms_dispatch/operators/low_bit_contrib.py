@@ -172,8 +172,8 @@ def gather_block_quantized(
     is_packed = in_bytes and bits != 8
     if is_packed:
         _check_blocks(bits, block_size)
-        if axis == last:
-            raise UnsupportedError("it cannot gather along the axis that is packed")
+        if axis == last or blocked != last:
+            raise UnsupportedError("packed blocks lie along the last axis, which is not gathered")
         shape[last] *= 8 // bits
     block = block_size or shape[blocked]
     counts = [ceil_div(size, block) if at == blocked else size for at, size in enumerate(shape)]
@@ -190,13 +190,11 @@ def gather_block_quantized(
 
     def for_each_element(table: Any, is_in_bytes: bool) -> Any:
         if axis == blocked:
-            picked = gathered(table, add("Div", rows, [block]), is_in_bytes)
-        else:
-            is_shared = described(table).shape[axis] == 1
-            picked = gathered(table, int64s(0) if is_shared else rows, is_in_bytes)
-            owners = add("Div", positions_up_to(add, shape[blocked]), [block])
-            picked = add("Gather", picked, owners, axis=blocked)
-        return _first_along(add, picked, shape[last]) if is_in_bytes else picked
+            return gathered(table, add("Div", rows, [block]), is_in_bytes)
+        is_shared = described(table).shape[axis] == 1
+        picked = gathered(table, int64s(0) if is_shared else rows, is_in_bytes)
+        owners = add("Div", positions_up_to(add, shape[blocked]), [block])
+        return add("Gather", picked, owners, axis=blocked)
 
     steps = gathered(data, rows, is_packed)
     if zero_points is not None:

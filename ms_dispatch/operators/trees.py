@@ -155,7 +155,7 @@ def tree_ensemble_classifier(
         # Exporters write a binary model's one score, its second class's, under either class id.
         trees.targets = 0 * trees.targets
         score = ml.cast(g, _scores(g, x, trees, 1, "SUM", base[-1:]), np.float32)
-        is_probability = post_transform == "NONE" and bool(np.all(trees.weights >= 0))
+        is_probability = post_transform in ("NONE", "PROBIT") and bool(np.all(trees.weights >= 0))
         scores = ml.both_classes(g, score, is_probability=is_probability)
     else:
         scores = ml.cast(g, _scores(g, x, trees, len(labels), "SUM", base), np.float32)

@@ -74,6 +74,17 @@ def test_matmul_bnb4(depth, columns, block, quant_type):
     assert len(kernels(session)) == 1
 
 
+def test_matmul_bnb4_without_its_transposition():
+    weights, sizes = {"b": octets(256), "s": random(16)}, {"K": 64, "N": 8, "block_size": 32}
+
+    def on_identity(size, **attributes):
+        inputs = {"a": np.eye(size, dtype=np.float32), **weights}
+        return one_node("MatMulBnb4", inputs, "a", quant_type=1, **sizes, **attributes)
+
+    net, feeds = on_identity(8, transB=0)
+    assert_same(open_session(net).run(None, feeds)[0], run_onnxruntime(*on_identity(64))[0].T)
+
+
 INDICES = [
     np.int64([[3, -1, 0], [4, 4, -5]]),
     np.array(2, np.int32),

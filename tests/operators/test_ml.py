@@ -231,3 +231,12 @@ def test_different_votes_of_one_leaf_add_up():
     op = node("ai.onnx.ml::TreeEnsembleRegressor", "x", "y", n_targets=1, **trees)
     feeds = {"x": np.float32([[0], [2]])}
     assert open_session(model([op], feeds)).run(None, feeds)[0].tolist() == [[3], [4]]
+
+
+def test_the_probit_of_a_binary_forest_is_that_of_both_probabilities():
+    trees = stumps(MODES[:1], "class", class_weights=[0.25, 0.75], post_transform="PROBIT")
+    op = node("ai.onnx.ml::TreeEnsembleClassifier", "x", "y z", classlabels_int64s=[0, 1], **trees)
+    feeds = {"x": np.float32([[0], [2]])}
+    labels, scores = open_session(model([op], feeds, outputs="y z")).run(None, feeds)
+    assert labels.tolist() == [0, 1]
+    np.testing.assert_allclose(scores, 0.6745 * np.array([[1, -1], [-1, 1]]), atol=1e-3)
