@@ -56,7 +56,7 @@ MODULES = {
     "ms_dispatch.plan.conversions": "calib io_copy layout",
     "ms_dispatch.ort": """
         ExecutionMode ExecutionOrder GraphOptimizationLevel ModelMetadata NodeArg OrtValue
-        OrtAllocatorType OrtDevice OrtMemType SessionOptions package_name version
+        OrtAllocatorType OrtDevice OrtMemType SessionOptions cuda_version package_name version
         OrtArenaCfg(*settings) OrtMemoryInfo(name, allocator_type, device_id, mem_type)
         copy_tensors(src, dst, stream=) create_and_register_allocator(memory_info, arena)
         print_debug_info() set_default_logger_callback(callback, severity=)

@@ -45,7 +45,7 @@ class ExternalData:
         folder: str | None = None,
         files: Mapping[str, Array] | None = None,
     ) -> None:
-        self._model_path = model_path
+        self.model_path = model_path
         self._folder = folder or (model_path and (os.path.dirname(model_path) or os.curdir))
         self._files = {_plain(name): content for name, content in (files or {}).items()}
         #: The real path of each location that was read from disk.
@@ -69,8 +69,8 @@ class ExternalData:
     def allows(self, real_path: str) -> bool:
         """Whether a path, with no link left in it, lies where the model's data may."""
         roots = [os.path.realpath(self._folder)] if self._folder else []
-        if self._model_path and os.path.islink(self._model_path):
-            roots.append(os.path.dirname(os.path.realpath(self._model_path)))
+        if self.model_path and os.path.islink(self.model_path):
+            roots.append(os.path.dirname(os.path.realpath(self.model_path)))
         return any(os.path.join(real_path, "").startswith(os.path.join(r, "")) for r in roots)
 
     def _read(self, location: str, offset: int, size: int) -> Array:

@@ -66,6 +66,7 @@ __all__ = [
     "compare",
     "copy_tensors",
     "create_and_register_allocator",
+    "cuda_version",
     "disable_telemetry_events",
     "enable_telemetry_events",
     "get_all_providers",
@@ -86,6 +87,7 @@ __all__ = [
 ]
 __version__ = version = API_VERSION
 package_name = "onnxruntime"
+cuda_version = ""
 __getattr__ = _lazy_exports(
     __name__,
     IOBinding="binding",

@@ -17,6 +17,8 @@ from ms_dispatch.ort.errors import NotExportable, RuntimeException, WrongType
 Array = np.ndarray[Any, Any]
 
 _UNSIGNED = 1
+_READ_ONLY_FLAG = 1
+_NUMPY_READS_VERSIONED = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
 _HOST_DEVICE = (1, 0)
 _LEGACY, _VERSIONED = b"dltensor", b"dltensor_versioned"
 #: DLPack's code and width for each of ONNX's types that NumPy cannot exchange.
@@ -88,7 +90,7 @@ class _Writable:
 def import_array(source: object) -> Array:
     """An array on the memory of a producer, or of a capsule, which this uses up."""
     capsule = _capsule_of(source)
-    tensor, is_legacy = _tensor_in(capsule), _is_capsule(capsule, _LEGACY)
+    tensor, flags = _contents(capsule)
     code = tensor.code
     name = _EXTRA_NAMES.get((code, tensor.bits))
     if name:
@@ -99,7 +101,7 @@ def import_array(source: object) -> Array:
         tensor.code = code
         raise RuntimeException(f"this DLPack tensor cannot be read: {error}") from None
     # A legacy capsule cannot say that it is read-only, so NumPy assumes that it is.
-    if is_legacy:
+    if not array.flags.writeable and not flags & _READ_ONLY_FLAG:
         array = np.asarray(_Writable(array))
     return array.view(dtype_named(name)) if name else array
 
@@ -113,7 +115,8 @@ def export_array(array: Array, **options: Any) -> object:
     except BufferError as error:
         raise NotExportable(f"DLPack cannot carry this tensor of {array.dtype}: {error}") from None
     if extra:
-        _tensor_in(capsule).code = extra[0]
+        tensor, _ = _contents(capsule)
+        tensor.code = extra[0]
     return capsule
 
 
@@ -122,14 +125,15 @@ def _capsule_of(source: object) -> object:
     if export is None:
         return source
     try:
-        return export(max_version=(1, 1))
+        return export(max_version=(1, 1)) if _NUMPY_READS_VERSIONED else export()
     except TypeError:  # This is how the protocol tells a producer from before version 1.
         return export()
 
 
-def _tensor_in(capsule: object) -> _Tensor:
+def _contents(capsule: object) -> tuple[_Tensor, int]:
+    """The tensor in a capsule, where it lies, and its flags."""
     if _is_capsule(capsule, _LEGACY):
-        return _Tensor.from_address(_capsule_pointer(capsule, _LEGACY))
+        return _Tensor.from_address(_capsule_pointer(capsule, _LEGACY)), 0
     if not _is_capsule(capsule, _VERSIONED):
         raise WrongType(
             f"expected a DLPack producer or an unused capsule, not a {type(capsule).__name__}"
@@ -137,5 +141,4 @@ def _tensor_in(capsule: object) -> _Tensor:
     managed = _VersionedTensor.from_address(_capsule_pointer(capsule, _VERSIONED))
     if managed.major != 1:
         raise RuntimeException(f"version {managed.major} of DLPack is not supported")
-    tensor: _Tensor = managed.tensor
-    return tensor
+    return managed.tensor, managed.flags

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ms_dispatch.ort.errors import InvalidArgument, RuntimeException, require_integer
@@ -48,6 +48,8 @@ def _log(severity: int, logid: str, message: str) -> None:
 
 def check_providers(providers: Providers, options: Sequence[Mapping[Any, Any]] | None) -> None:
     """Warns of each provider that is asked for and not available."""
+    if not isinstance(providers, Iterable | None):
+        raise InvalidArgument(f"'providers' is a list, not {providers!r}")
     entries = [providers] if isinstance(providers, str) else list(providers or ())
     if options and providers is not None and len(options) != len(entries):
         raise InvalidArgument("'providers' and 'provider_options' must have the same length")

@@ -108,6 +108,10 @@ class MissingInput(InvalidArgument, Fail):
     """None is fed for an input that is not optional."""
 
 
+class BadDestination(InvalidArgument, Fail):
+    """A model or a profile cannot be written where it was asked for."""
+
+
 class WrongValue(InvalidArgument, RuntimeException):
     """An argument for which onnxruntime raises ValueError in one place, RuntimeError in another."""
 

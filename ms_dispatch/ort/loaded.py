@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ms_dispatch import importer, plan
+from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.errors import Error
 from ms_dispatch.graph import Declaration, Value
+from ms_dispatch.graph.dtypes import onnx_name
 from ms_dispatch.ort import errors
 from ms_dispatch.ort.options import RunOptions, SessionOptions
 from ms_dispatch.ort.runners import Call, Feeds, Names, Runners, remember
@@ -56,6 +59,8 @@ class LoadedModel:
     def run(
         self, output_names: Sequence[str] | None, feed: Feeds, run_options: RunOptions | None = None
     ) -> list[Any]:
+        if isinstance(output_names, str) and output_names:
+            raise errors.WrongType(f"output_names is a list, such as [{output_names!r}], or None")
         names = () if output_names is None else tuple(output_names)
         try:
             return (self.calls.get(names) or self.new_call(names))(feed, run_options)
@@ -63,23 +68,46 @@ class LoadedModel:
             errors.translate(error)
             raise
 
+    @cached_property
+    def output_declarations(self) -> list[Declaration]:
+        """What the model declares, and what can be inferred where it leaves out a type or rank."""
+        graph = self.model.graph
+        declared = [value.declared or Declaration() for value in graph.outputs]
+        if all(x.type_name and (x.dtype is None or x.shape is not None) for x in declared):
+            return declared
+        from ms_dispatch.importer.inference import infer_outputs
+
+        planned = self.runners.main.planner.output_dtypes
+        inferred = [
+            replace(found, type_name=f"tensor({onnx_name(planned[value])})", dtype=planned[value])
+            if value in planned
+            else found
+            for value, found in zip(graph.outputs, infer_outputs(graph), strict=True)
+        ]
+        return list(map(_completed, declared, inferred))
+
     @property
     def inputs_meta(self) -> list[NodeArg]:
-        return list(map(_node_arg, self.model.graph.inputs))
+        return [_node_arg(value, value.declared) for value in self.model.graph.inputs]
 
     @property
     def outputs_meta(self) -> list[NodeArg]:
-        return list(map(_node_arg, self.model.graph.outputs))
+        return list(map(_node_arg, self.model.graph.outputs, self.output_declarations))
 
     @property
     def overridable_initializers(self) -> list[NodeArg]:
-        return list(map(_node_arg, self.model.defaults.values()))
+        return [_node_arg(value, value.declared) for value in self.model.defaults.values()]
 
     @property
     def model_meta(self) -> importer.Metadata:
         return copy.deepcopy(self.model.metadata)
 
 
-def _node_arg(value: Value) -> NodeArg:
-    declared = value.declared or Declaration()
+def _completed(declared: Declaration, inferred: Declaration) -> Declaration:
+    shape = inferred.shape if declared.shape is None else declared.shape
+    return replace(declared if declared.type_name else inferred, shape=shape)
+
+
+def _node_arg(value: Value, declared: Declaration | None) -> NodeArg:
+    declared = declared or Declaration()
     return NodeArg(value.name, declared.type_name, list(declared.shape or ()))

@@ -33,16 +33,29 @@ def load(source: importer.Source, given: SessionOptions, kernels: Kernels | None
         if options._entries.get(key, "0") not in ("", "0"):
             environment.warn(f"the config entry {key!r} is not honoured: {instead}")
     weights = {name: value.numpy() for name, value in options._initializers.items()}
+    files = {name: file.content() for name, file in options._data_files.items()}
     folder = options._entries.get(_DATA_FOLDER_ENTRY)
+    destination = None
+    if options.optimized_model_filepath:
+        from ms_dispatch.ort import saving
+
+        destination = saving.Destination(options)
     with errors.translating(), collector_paused():
         _stop_if_cancelled(given)
-        with importer.open_model(source, folder, options._data_files) as file:
+        with importer.open_model(source, folder, files) as file:
             model = importer.read(file, keep=kernels or (), weights=weights)
+            content = file.content[:] if destination else b""
         _check_initializers(model, options)
         _fix_dimensions(model, options)
         _stop_if_cancelled(given)
         loaded = LoadedModel(model, options, plan.Snapshot(overrides=kernels))
         _stop_if_cancelled(given)
+        if destination:
+            destination.write(
+                saving.restate(content, file.external, weights, loaded), file.external
+            )
+            if kernels:
+                environment.warn("the saved model does not hold this session's `kernels`")
     environment.log_info(options.logid, f"loaded {file.label}: {len(model.graph.nodes)} nodes")
     return loaded
 

@@ -48,6 +48,19 @@ class ExecutionOrder(IntEnum):
     MEMORY_EFFICIENT = 2
 
 
+class _FileInMemory:
+    """Keeps no view of its buffer, which would stop the owner from closing or resizing that."""
+
+    def __init__(self, buffer: Any, length: int) -> None:
+        self._buffer, self._length = buffer, length
+
+    def content(self) -> Array:
+        return np.frombuffer(self._buffer, np.uint8)[: self._length]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _FileInMemory, (self.content().tobytes(), self._length)
+
+
 @record(eq=False, frozen=False)
 class SessionOptions:
     """Settings that a session reads once, when it is created."""
@@ -75,7 +88,7 @@ class SessionOptions:
     _initializers: dict[str, OrtValue] = field(default_factory=dict, repr=False)
     #: Those of the initializers that a model must have.
     _required_initializers: frozenset[str] = field(default=frozenset(), repr=False)
-    _data_files: dict[str, Array] = field(default_factory=dict, repr=False)
+    _data_files: dict[str, _FileInMemory] = field(default_factory=dict, repr=False)
     _has_providers: bool = field(default=False, repr=False)
     _is_cancelled: bool = field(default=False, repr=False)
 
@@ -131,13 +144,14 @@ class SessionOptions:
         if not len(names) == len(buffers) == len(lengths):
             raise errors.WrongValue("names, buffers and lengths must be equally long")
         for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            file = _FileInMemory(buffer, _size(name, length))
             try:
-                content = np.frombuffer(buffer, np.uint8)
+                found = file.content().size
             except (TypeError, ValueError, BufferError) as error:
                 raise errors.WrongType(f"the content of {name!r} is no buffer: {error}") from None
-            if _size(name, length) > content.size:
-                raise errors.WrongValue(f"{name!r} has {content.size:,} bytes, not {length:,}")
-            self._data_files[name] = content[:length]
+            if found < length:
+                raise errors.WrongValue(f"{name!r} has {found:,} bytes, not {length:,}")
+            self._data_files[name] = file
 
     def add_provider(self, provider_name: str, provider_options: Mapping[str, str]) -> None:
         """Any provider but the CPU's is not available: that warns, and sessions fall back."""

@@ -8,13 +8,17 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ms_dispatch import plan, runtime
-from ms_dispatch.errors import UnsupportedError
-from ms_dispatch.graph import Graph
+from ms_dispatch.errors import ModelError, UnsupportedError
+from ms_dispatch.graph import Graph, Value
 from ms_dispatch.importer import Model
 from ms_dispatch.ort import feeds
 from ms_dispatch.ort.errors import InvalidArgument, UnknownOp, WrongType
 from ms_dispatch.ort.options import ExecutionMode, GraphOptimizationLevel, SessionOptions
+from ms_dispatch.plan.specialize import Specializer
+from ms_dispatch.program import Program, Tensor
 from ms_dispatch.runtime.threads import default_threads
 
 Names = tuple[str, ...]
@@ -26,6 +30,30 @@ Call = Callable[[Feeds, Control], list[Any]]
 _MOST_VARIANTS = 16
 
 
+class SessionPlanner(plan.Planner):
+    """Refuses a plan that gives an output of another element type than the model declares."""
+
+    #: The element type of each output that is a numeric tensor, once a plan has reached the end.
+    output_dtypes: Mapping[Value, np.dtype[Any]] = {}
+
+    def finish(
+        self, specializer: Specializer, parameters: Sequence[Value], outputs: Sequence[Value]
+    ) -> Program:
+        program = super().finish(specializer, parameters, outputs)
+        if program.outputs and list(outputs) == self.graph.outputs:
+            results = zip(outputs, program.outputs, strict=True)
+            dtypes = {value: made.dtype for value, made in results if isinstance(made, Tensor)}
+            for value, dtype in dtypes.items():
+                declared = value.declared
+                if declared and declared.dtype is not None and declared.dtype != dtype:
+                    raise ModelError(
+                        f"output {value.name!r} is declared as {declared.dtype}, "
+                        f"but its node gives {dtype}"
+                    )
+            self.output_dtypes = dtypes
+        return program
+
+
 class Runner:
     """Runs one graph on feeds by name."""
 
@@ -35,7 +63,7 @@ class Runner:
         if options.execution_mode == ExecutionMode.ORT_PARALLEL:
             streams = max(options.inter_op_num_threads, 0) or max(2, default_threads())
         try:
-            self.planner = plan.Planner(graph, snapshot, optimize=optimize, streams=streams)
+            self.planner = SessionPlanner(graph, snapshot, optimize=optimize, streams=streams)
         except UnsupportedError as error:
             raise UnknownOp(*error.args) from None
         self.function = runtime.Function(self.planner.plan, max(options.intra_op_num_threads, 0))
@@ -69,15 +97,15 @@ class Runners:
         self._outputs = {value.name: value for value in model.graph.outputs}
         self._all: Names = tuple(value.name for value in model.graph.outputs)
         self.main = Runner(model.graph, snapshot, options)
-        self.recording = None
-        if options.enable_profiling:
-            from ms_dispatch.ort.profiling import Recording
-
-            self.recording = Recording(options.profile_file_prefix)
         self._variants: dict[tuple[Names, Names], Runner] = {}
         draft = self.main.planner.draft()
         if draft is not None:
             self.main.function.add(draft)
+        self.recording = None
+        if options.enable_profiling:
+            from ms_dispatch.ort.profiling import Recording
+
+            self.recording = Recording(self, options.profile_file_prefix)
 
     def call_for(self, output_names: Sequence[str]) -> Call:
         """A function from feeds to those outputs; to all of them if none is named."""

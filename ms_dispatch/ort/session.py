@@ -51,7 +51,13 @@ class InferenceSession:
         errors.require_model(path_or_bytes)
         if not isinstance(sess_options, SessionOptions | None):
             raise errors.WrongType(f"sess_options is a SessionOptions, not {type(sess_options)}")
-        check_providers(providers, provider_options)
+        self._enable_fallback = bool(int(ignored.get("enable_fallback", 1)))
+        try:
+            check_providers(providers, provider_options)
+        except errors.InvalidArgument as error:
+            if not self._enable_fallback:
+                raise
+            warn(f"{error}. Falling back to {CPU_PROVIDER!r}.")
         self._model_path: str | None = None
         self._model_bytes: bytes | None = None
         if isinstance(path_or_bytes, str | os.PathLike):
@@ -63,10 +69,7 @@ class InferenceSession:
         self._sess_options, self._sess_options_initial = options._copy(), sess_options
         self._providers, self._fallback_providers = [CPU_PROVIDER], [CPU_PROVIDER]
         self._provider_options: dict[str, dict[str, str]] = {CPU_PROVIDER: {}}
-        self._enable_fallback = bool(int(ignored.get("enable_fallback", 1)))
         self._read_config_from_model = False
-        recording = self._sess.runners.recording
-        self._profiling_start_time_ns = recording.start_ns if recording else 0
 
     def __getstate__(self) -> dict[str, Any]:
         """The model travels once, as it was loaded, so the receiver needs no file."""
@@ -88,6 +91,10 @@ class InferenceSession:
     def _model_meta(self) -> importer.Metadata:
         return self._sess.model_meta
 
+    @cached_property
+    def _profiling_start_time_ns(self) -> int:
+        return self.get_profiling_start_time_ns()
+
     def _validate_input(self, feed_input_names: Collection[str]) -> None:
         feeds.require_all(self._sess.model.graph.inputs, feed_input_names)
 
@@ -101,10 +108,8 @@ class InferenceSession:
         try:
             if output_names is None:
                 return self._sess.call_all(input_feed, run_options)
-            if type(output_names) is str and output_names:
-                raise errors.WrongType(
-                    f"output_names is a list, such as [{output_names!r}], or None"
-                )
+            if type(output_names) is str:
+                return self._sess.run(output_names, input_feed, run_options)
             names = tuple(output_names)
             call = self._sess.calls.get(names) or self._sess.new_call(names)
             return call(input_feed, run_options)
@@ -131,7 +136,7 @@ class InferenceSession:
 
         def work() -> None:
             try:
-                outputs, message = self.run(output_names, feed, run_options), ""
+                outputs, message = self._sess.run(output_names, feed, run_options), ""
             except Exception as error:
                 outputs, message = [], f"{type(error).__name__}: {error}"
             callback(outputs, user_data, message)
@@ -144,7 +149,7 @@ class InferenceSession:
         input_dict_ort_values: Mapping[str, OrtValue],
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
-        return list(map(wrap, self.run(output_names, input_dict_ort_values, run_options)))
+        return list(map(wrap, self._sess.run(output_names, input_dict_ort_values, run_options)))
 
     def create_ortvalue_from_shape_and_type(
         self,
@@ -176,7 +181,7 @@ class InferenceSession:
 
         runner = self._sess.runners.runner_for(input_feed or {})
         if input_feed is not None:
-            self.run(None, input_feed)
+            self._sess.run(None, input_feed)
         elif not runner.function.programs:
             raise errors.InvalidArgument("this model's plan depends on its inputs: give a feed")
         return report_of(runner.function)
@@ -211,7 +216,8 @@ class InferenceSession:
         return recording.end() if recording else ""
 
     def get_profiling_start_time_ns(self) -> int:
-        return self._profiling_start_time_ns
+        recording = self._sess.runners.recording
+        return recording.start_ns if recording else 0
 
     def get_inputs(self) -> list[NodeArg]:
         return self._sess.inputs_meta

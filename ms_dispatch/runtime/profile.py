@@ -65,7 +65,7 @@ class Profile:
         """Writes a trace, with a track for each stream, that Perfetto and chrome://tracing open."""
         start = self._spans[0].begin if self._spans else 0
         with replacing(path) as file:
-            file.write(json.dumps([_trace_event(span, start) for span in self._spans]).encode())
+            file.write(json.dumps([trace_event(span, start) for span in self._spans]).encode())
 
     def __str__(self) -> str:
         total = self.seconds
@@ -107,7 +107,8 @@ def _row(task: TaskProfile, total: float) -> list[str]:
     ]
 
 
-def _trace_event(span: Span, start: int) -> dict[str, Any]:
+def trace_event(span: Span, start: int) -> dict[str, Any]:
+    """A span as an event of a Chrome trace whose time begins at `start`."""
     origin = span.task.provenance
     return {
         "name": ", ".join(filter(None, origin.nodes)) or origin.op,

@@ -164,3 +164,19 @@ def test_external_data_cannot_climb_out_of_the_folder(tmp_path, location):
     path = with_external_data(tmp_path / "model" / "net.onnx", location=location.format(tmp_path))
     with pytest.raises(msd.Error, match="outside the model's folder"):
         importer.load(path)
+
+
+def test_a_group_of_unknown_fields_is_skipped():
+    # Field 100 opens, and holds a varint, two bytes that look like its end, a float and a group.
+    group = bytes.fromhex("a306 0801 1202a406 1d00000000 2b2c a406")
+    content = adder().SerializeToString()
+    np.testing.assert_array_equal(weight_of(content + group), WEIGHT)
+    for spoiled in (group[:-2], group[:-2] + b"\x2c", group[-2:]):
+        with pytest.raises(importer.UnreadableModelError):
+            importer.load(content + spoiled)
+
+
+def test_a_file_optimized_for_one_machine_is_refused_with_advice():
+    content = model([node("com.microsoft.nchwc::ReorderInput", "x", "y")], {"x": WEIGHT})
+    with pytest.raises(msd.Error, match=r"ReorderInput.*load the original"):
+        importer.load(content)

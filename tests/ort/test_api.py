@@ -1,34 +1,21 @@
 """onnxruntime's API. Each test runs on both engines, so it asserts only what theirs does."""
 
-import importlib
 import json
 import queue
+import warnings
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
-from tests.support.models import assert_same, model, model_proto, node, random
+import ms_dispatch.ort
+from tests.support.models import assert_same, graph, model, model_proto, node, random
 
 X = random(2, 3)
 W = random(3)
 FEED = {"x": X}
 CPU = "CPUExecutionProvider"
-
-
-@pytest.fixture(params=["ms_dispatch.ort", "onnxruntime"])
-def ort(request):
-    engine = importlib.import_module(request.param)
-    engine.set_default_logger_severity(4)
-    return engine
-
-
-@pytest.fixture
-def errors(ort):
-    ours = ort.__name__.startswith("ms_dispatch")
-    return importlib.import_module(
-        "ms_dispatch.ort.errors" if ours else "onnxruntime.capi.onnxruntime_pybind11_state"
-    )
 
 
 @pytest.fixture
@@ -267,3 +254,127 @@ def test_io_binding_refuses_wrong_names_and_sizes(ort, session):
     binding.bind_ortvalue_output("z", ort.OrtValue.ortvalue_from_shape_and_type([1, 3], np.float32))
     with pytest.raises(RuntimeError):
         session.run_with_iobinding(binding)
+
+
+def test_libraries_find_the_attributes_that_they_read(ort, content, tmp_path):
+    path = tmp_path / "net.onnx"
+    path.write_bytes(content)
+    session = ort.InferenceSession(path, providers=[CPU])
+    assert (session._model_path, session._model_bytes) == (str(path), None)
+    assert (session._providers, session._provider_options) == ([CPU], {CPU: {}})
+    assert session._sess_options is session.get_session_options()
+    assert described(session._inputs_meta) == described(session.get_inputs())
+    assert described(session._outputs_meta) == described(session._sess.outputs_meta)
+    assert session._model_meta.producer_name == "maker"
+    assert_same(session._sess.run(["y"], FEED, None), [X + W])
+    session = ort.InferenceSession(content)
+    assert (session._model_path, session._model_bytes) == (None, content)
+
+
+def test_our_private_names_are_all_onnxruntimes(content):
+    def private(engine):
+        return {name for name in dir(engine.InferenceSession(content)) if name.startswith("_")}
+
+    assert private(ms_dispatch.ort) - private(onnxruntime) <= {"__annotations__"}
+
+
+def test_a_subclass_may_have_its_own_attributes_and_run(ort, content):
+    class Wrapper(ort.InferenceSession):
+        def __init__(self):
+            super().__init__(content)
+            self._model, self._options, self._calls = "adder", {}, 0
+
+        def run(self, x):
+            return super().run(["y"], {"x": x})
+
+    wrapper = Wrapper()
+    assert_same(wrapper.run(X), [X + W])
+    (y,) = wrapper.run_with_ort_values(["y"], {"x": ort.OrtValue.ortvalue_from_numpy(X)})
+    assert_same(y.numpy(), X + W)
+
+
+def test_none_counts_as_left_out(session, errors):
+    assert_same(session.run(["y"], {"x": X, "w": None, "other": None}), [X + W])
+    with pytest.raises(errors.Fail):
+        session.run(None, {"x": None})
+
+
+def test_an_empty_string_asks_for_all_outputs(session):
+    assert_same(session.run("", FEED), [X + W, -X - W])
+
+
+def test_gaps_in_a_column_of_text_are_spelled_out(ort):
+    session = ort.InferenceSession(model([node("Identity", "x", "y")], {"x": (object, [4])}))
+    (y,) = session.run(None, {"x": np.array(["bus", np.nan, None, 3], object)})
+    assert y.tolist() == ["bus", "nan", "None", "3"]
+
+
+def test_a_node_arg_is_a_key(session):
+    assert {each: each.shape for each in session.get_inputs()}[session.get_inputs()[0]][1] == 3
+
+
+def test_what_an_output_does_not_declare_is_inferred(ort):
+    branch = graph([node("Relu", "m", "t")], outputs="t")
+    nodes = [
+        node("MatMul", "x w", "m"),
+        node("Reshape", "m flat", "r"),
+        node("Shape", "m", "s"),
+        node("If", "flag", "i", then_branch=branch, else_branch=branch),
+        node("SplitToSequence", "m", "q"),
+    ]
+    inputs = {"x": (np.float32, ["rows", 3]), "flag": np.array(True)}
+    outputs = {"m": (np.float32, None), "r": None, "s": None, "i": None, "q": None}
+    constants = {"w": random(3, 100), "flat": np.array([0, 4, 25])}
+    assert described(
+        ort.InferenceSession(model(nodes, inputs, constants, outputs)).get_outputs()
+    ) == [
+        ("m", "tensor(float)", ["rows", 100]),
+        ("r", "tensor(float)", ["rows", 4, 25]),
+        ("s", "tensor(int64)", [2]),
+        ("i", "tensor(float)", ["rows", 100]),
+        ("q", "seq(tensor(float))", []),
+    ]
+
+
+def test_an_output_of_a_contrib_op_has_a_type(ort):
+    session = ort.InferenceSession(model([node("com.microsoft::Gelu", "x", "y")], FEED))
+    assert session.get_outputs()[0].type == "tensor(float)"
+
+
+@pytest.mark.parametrize("first", ["Identity", "NonZero"])
+def test_an_output_of_another_type_than_declared_is_refused(ort, errors, first):
+    nodes = [node(first, "x", "n"), node("Neg", "n", "y")]
+    with pytest.raises(errors.Fail):
+        ort.InferenceSession(model(nodes, FEED, outputs={"y": (np.int32, None)})).run(None, FEED)
+
+
+def test_an_unknown_op_is_an_invalid_graph(ort, errors):
+    with pytest.raises(errors.InvalidGraph):
+        ort.InferenceSession(model([node("Imaginary", "x", "y")], FEED))
+
+
+def test_malformed_providers_fall_back_unless_that_is_off(ort, content):
+    assert ort.InferenceSession(content, provider_options=[{}]).get_providers() == [CPU]
+    arguments = {"providers": [CPU], "provider_options": [{}, {}]}
+    with warnings.catch_warnings(action="ignore"):
+        assert ort.InferenceSession(content, **arguments).get_providers() == [CPU]
+    with pytest.raises(ValueError, match="same length"):
+        ort.InferenceSession(content, enable_fallback=0, **arguments)
+
+
+def test_run_async_refuses_a_wrong_call_at_once(session):
+    with pytest.raises(ValueError, match="missing"):
+        session.run_async(None, {}, print, None)
+    with pytest.raises(TypeError):
+        session.run_async(None, FEED, "print", None)
+
+
+def test_memory_is_described_as_the_hosts(ort, session):
+    (info,) = session.get_input_memory_infos()
+    assert (info.name, info.device_id, info.mem_type) == ("Cpu", 0, ort.OrtMemType.DEFAULT)
+    assert len(session.get_output_memory_infos()) == 2
+    assert session.create_ortvalue_from_shape_and_type([2], np.int8, "cpu").shape() == [2]
+    assert ort.OrtDevice.make("cpu", 0).device_type() == 0
+    assert ort.OrtArenaCfg({"max_mem": 5}).max_mem == ort.OrtArenaCfg(5, -1, -1, -1).max_mem == 5
+    with pytest.raises(RuntimeError):
+        ort.OrtArenaCfg({"size": 5})

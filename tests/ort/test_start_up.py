@@ -20,7 +20,8 @@ print(*sys.modules)
 UNUSED = """
     codegen tracing fusion.compiled fusion.patterns.quantized fusion.patterns.convolution
     operators.conv ort.binding ort.comparison plan.branches plan.convert
-    plan.loops plan.report plan.streams
+    plan.loops plan.report plan.streams importer.inference ort.dlpack ort.memory ort.profiling
+    ort.saving
 """
 
 
