@@ -122,6 +122,7 @@ class CoderBackend:
         if not all(spec and has_c_type(spec.dtype) for spec in specs):
             return None
         names = coder_names(node.op, node.attributes.get("origin", ""))
+        whole &= node.op in names  # A Conv's coder knows of no epilogue.
         for coder in candidates(self._target, precision_of(node), *names):
             if issubclass(coder, TaskCoder):
                 lowering = self._is_ours(node) and coder.lowering(node, self._native(node, results))

@@ -13,7 +13,7 @@ from ms_dispatch.fusion.pipeline import FUSED_OP
 from ms_dispatch.graph import Node, Spec
 from ms_dispatch.operators._window import slides_of
 
-#: The ONNX ops under which a coder for one of our integer ops is registered. Ours take the first.
+#: The ONNX ops under which a coder for one of our integer ops is registered.
 _ONNX_NAMES = {
     "ms_dispatch::IntegerConv": ("Conv", "QLinearConv"),
     "ms_dispatch::IntegerMatMul": ("MatMul", "Gemm", "QLinearMatMul"),
@@ -57,13 +57,18 @@ def onnx_name(op: str) -> str:
 
 
 def coder_names(op: str, origin: str = "") -> tuple[str, ...]:
-    """The ops that an op's coders stand under, starting with that of ours.
+    """The ops that an op's coders may stand under.
 
     A product with an epilogue belongs to the op that it was made of, which may be its `origin`.
     """
     if op.startswith(FUSED_OP) and op != FUSED_OP:
         return (origin or op.removeprefix(FUSED_OP),)
-    return (*_ONNX_NAMES.get(op, ()), op)
+    return (op, *_ONNX_NAMES.get(op, ()))
+
+
+def builtin_name(op: str) -> str:
+    """The one that our own coders stand under."""
+    return _ONNX_NAMES.get(op, coder_names(op))[0]
 
 
 def precision_of(node: Node) -> str:

@@ -17,50 +17,6 @@ from ms_dispatch.codegen.writer import CWriter
 from ms_dispatch.graph import Graph
 from ms_dispatch.program.tasks import Label
 
-_HEADER = """\
-/* The model {name}, exported for the target {target}. It keeps nothing outside its arena, so any
- * number of threads may run it, each on an arena of its own. */
-#ifndef {NAME}_H
-#define {NAME}_H
-
-#include <stdint.h>
-
-#ifdef __cplusplus
-extern "C" {{
-#endif
-
-/* All the RAM, inputs and outputs included. The caller owns it, and aligns it to 64 bytes. */
-#define {NAME}_ARENA_BYTES {arena_bytes}
-
-{macros}
-
-/* Where an input is written before each run, in row-major order; NULL for a wrong index. */
-void *{name}_input(void *arena, int index);
-
-/* Where an output lies after a run. Outputs may share memory with inputs. */
-const void *{name}_output(void *arena, int index);
-
-/* Returns 0 on success. It may overwrite the inputs. */
-int {name}_run(void *arena);
-
-/* Zeroes the state of a model that has any; call it before the first run. */
-void {name}_reset(void *arena);
-
-#ifdef __cplusplus
-}}
-#endif
-
-#endif
-"""
-
-_PREAMBLE = """\
-/* The self-test defines this, to look at what each layer has written. */
-#ifndef {NAME}_AFTER_LAYER
-#define {NAME}_AFTER_LAYER(arena, layer) ((void)0)
-#endif
-
-#define AT(type, offset) ((type *)(void *)((unsigned char *)arena + (offset)))"""
-
 
 @dataclass(frozen=True, slots=True)
 class Project:
@@ -87,30 +43,21 @@ class Project:
             macros += [f"#define {name.upper()}_{role}_COUNT {len(ports)}", ""]
             for index, port in enumerate(ports):
                 macros += [*_macros(f"{name.upper()}_{role}_{index}", port), ""]
-        return _HEADER.format(
-            name=name,
-            NAME=name.upper(),
-            target=spelling.harmless(self.writer.target.name),
-            arena_bytes=self.arena_bytes,
-            macros="\n".join(macros).strip(),
-        )
+        target, text = spelling.harmless(self.writer.target.name), "\n".join(macros).strip()
+        return self.writer.fill("model.h", target=target, arena_bytes=self.arena_bytes, macros=text)
 
     def _source(self) -> str:
-        writer, name = self.writer, self.writer.name
-        parts = [
-            f'#include "{name}.h"',
-            "#include <math.h>\n#include <stddef.h>\n#include <string.h>",
-        ]
-        includes = [*writer.includes, *([f'"{name}_weights.h"'] if writer.constants else [])]
-        parts += ["\n".join(f"#include {each}" for each in includes)]
-        parts += [_PREAMBLE.format(NAME=name.upper()), *writer.declarations]
-        parts += [
-            writer.run_function.format(name=name, body="\n".join(self._layers())),
-            self._locator(f"void *{name}_input", self.interface.inputs),
-            self._locator(f"const void *{name}_output", self.interface.outputs),
-            self._reset(),
-        ]
-        return "\n\n".join(filter(None, parts)) + "\n"
+        writer = self.writer
+        includes = [*writer.includes, *([f'"{writer.name}_weights.h"'] if writer.constants else [])]
+        run = writer.run_function.format(name=writer.name, body="\n".join(self._layers()))
+        return writer.fill(
+            "model.c",
+            includes="\n".join(f"#include {each}" for each in includes),
+            functions="\n\n".join([*writer.declarations, run]),
+            inputs=self._locator(self.interface.inputs),
+            outputs=self._locator(self.interface.outputs),
+            reset=self._reset(),
+        )
 
     def _layers(self) -> list[str]:
         views: dict[int, list[str]] = defaultdict(list)
@@ -143,22 +90,18 @@ class Project:
             lines.append(f"{self.writer.name.upper()}_AFTER_LAYER(arena, {index});")
         return lines
 
-    def _locator(self, head: str, ports: Sequence[Port]) -> str:
-        cases = [
-            f"  if (index == {index}) return AT(void, {self.writer.offsets[port.tensor.buffer]});"
-            for index, port in enumerate(ports)
-        ]
-        body = "\n".join(cases or ["  (void)arena;", "  (void)index;"])
-        return f"{head}(void *arena, int index) {{\n{body}\n  return NULL;\n}}"
+    def _address(self, port: Port) -> str:
+        return f"AT(void, {self.writer.offsets[port.tensor.buffer]})"
+
+    def _locator(self, ports: Sequence[Port]) -> str:
+        cases = [f"if (index == {at}) return {self._address(x)};" for at, x in enumerate(ports)]
+        return "\n".join(indented(cases or ["(void)arena;", "(void)index;"]))
 
     def _reset(self) -> str:
         lines = []
-        for port, _ in self.interface.states:
-            buffer = port.tensor.buffer
-            lines += comment(port.name)
-            lines += [f"memset(AT(void, {self.writer.offsets[buffer]}), 0, {buffer.size});"]
-        body = "\n".join(indented(lines or ["(void)arena;"]))
-        return f"void {self.writer.name}_reset(void *arena) {{\n{body}\n}}"
+        for x, _ in self.interface.states:
+            lines += [*comment(x.name), f"memset({self._address(x)}, 0, {x.tensor.buffer.size});"]
+        return "\n".join(indented(lines or ["(void)arena;"]))
 
 
 def _macros(prefix: str, port: Port) -> list[str]:

@@ -19,37 +19,6 @@ _MOST_SAMPLED = 256
 #: How far a float may be off, as a share of its layer's largest magnitude.
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 1e-2
 
-_SELFTEST = """\
-/* Runs the model on known inputs, and names the first layer whose result is wrong.
- *
- * Compile it with every .c file of the model but {name}.c, which it includes. */
-#include "selftest.h"
-
-static void check_layer(void *arena, int layer);
-#define {NAME}_AFTER_LAYER check_layer
-#include "../{name}.c"
-
-{arrays}
-
-static const Check checks[] = {{
-{checks}
-}};
-
-static Progress progress = {{checks, checks + sizeof checks / sizeof *checks, NULL}};
-static unsigned char memory[{NAME}_ARENA_BYTES + 63];
-
-static void check_layer(void *arena, int layer) {{ run_checks(&progress, arena, layer); }}
-
-int main(void) {{
-  void *arena = memory + (64 - (uintptr_t)memory % 64) % 64;
-  {name}_reset(arena);
-{fill}
-  const int status = {name}_run(arena);
-  check_layer(arena, OUTPUTS);
-  return verdict(&progress, status);
-}}
-"""
-
 
 def selftest_files(project: Project, answers: KnownAnswers) -> dict[str, str]:
     folder = f"{project.writer.name}_selftest"
@@ -74,9 +43,8 @@ def _selftest(project: Project, answers: KnownAnswers) -> str:
         place = layer, project.writer.offsets[buffer]
         fields = [*place, kind, expected.size, step, f"{tolerance:.3g}", array]
         checks.append(f"    {{{', '.join(map(str, fields))},\n     {_string(title)}}},")
-    return _SELFTEST.format(
-        name=name,
-        NAME=name.upper(),
+    return project.writer.fill(
+        "selftest.c",
         arrays="\n".join(arrays),
         checks="\n".join(checks) or '    {OUTPUTS, 0, UINT8, 0, 1, 0, NULL, ""},',
         fill="\n".join(fill),

@@ -6,6 +6,7 @@ import posixpath
 import re
 from collections.abc import Mapping
 
+from ms_dispatch import native
 from ms_dispatch.codegen.target import Target
 from ms_dispatch.errors import ExportError
 from ms_dispatch.program import Buffer
@@ -34,6 +35,12 @@ class CWriter:
 
     def label(self, label: Label) -> str:
         return self.labels.setdefault(label, f"{label.name or 'label'}_{len(self.labels)}")
+
+    def fill(self, template: str, **fields: object) -> str:
+        """A file of csrc/embedded/templates, with each @field@ replaced."""
+        text = (native.csrc_folder() / "embedded" / "templates" / f"{template}.in").read_text()
+        fields |= {"name": self.name, "NAME": self.name.upper()}
+        return re.sub(r"@(\w+)@", lambda found: str(fields[found[1]]), text)
 
     def copy(self, path: str) -> str:
         """Copies one of the target's sources, with those that it includes. Gives the new name."""

@@ -11,7 +11,7 @@ from ms_dispatch import native, operators
 from ms_dispatch.codegen import spelling
 from ms_dispatch.codegen.coder import NodeLowering
 from ms_dispatch.codegen.context import CodedTensor, Context
-from ms_dispatch.codegen.nodes import coder_names
+from ms_dispatch.codegen.nodes import builtin_name
 from ms_dispatch.codegen.registry import register, register_target
 from ms_dispatch.codegen.targets.portable.printing import MOVEMENTS, PLANNERS_OPS, PortableCoder
 from ms_dispatch.codegen.writer import CWriter
@@ -140,5 +140,5 @@ def _declare_kernel(context: Context, writer: CWriter, kernel: str) -> str:
 register_target("host", extends="portable", alignment=64, index_bits=64)
 # Random numbers need a state that outlives a run, and exported code has none.
 _NATIVE_OPS = [op.key for op in operators.definitions() if op.has_lowering and op.pure]
-for _op in dict.fromkeys([*PLANNERS_OPS, *(coder_names(op)[0] for op in _NATIVE_OPS)]):
+for _op in dict.fromkeys([*PLANNERS_OPS, *map(builtin_name, _NATIVE_OPS)]):
     register("host", "any", _op)(HostCoder)

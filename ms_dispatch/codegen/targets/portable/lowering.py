@@ -8,7 +8,7 @@ from math import prod
 from typing import TypeVar
 
 from ms_dispatch.codegen.coder import NodeLowering
-from ms_dispatch.codegen.nodes import coder_names
+from ms_dispatch.codegen.nodes import builtin_name
 from ms_dispatch.codegen.registry import register
 from ms_dispatch.codegen.spelling import Fields
 from ms_dispatch.codegen.target import PORTABLE
@@ -48,7 +48,7 @@ def coder(
         Coder.__name__ = Coder.__qualname__ = f"{words}Coder"
         for op in ops.split():
             for precision in precisions:
-                register(target, precision, coder_names(op)[0])(Coder)
+                register(target, precision, builtin_name(op))(Coder)
         return lower
 
     return define

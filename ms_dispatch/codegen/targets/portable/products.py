@@ -24,22 +24,18 @@ def emit_product(
     if b.is_constant:
         b = task.dense(b, (*range(rank - 2), rank - 1, rank - 2))
     steps = a.strides[-1], b.strides[-2]
-    if steps == (1, 1) and y.dtype == np.float32:
-        body, headers = f"const float sum = dot_f32(&$0, &$1, {depth});", ["dot_f32"]
-    else:
-        body, headers = (
-            (
-                f"const {kind} *row = &$0, *column = &$1;\n"
-                f"{kind} sum = 0;\n"
-                f"for (int32_t k = 0; k < {depth}; k++) "
-                f"sum += row[k * {steps[0]}] * column[k * {steps[1]}];"
-            ),
-            [],
+    is_dot = steps == (1, 1) and y.dtype == np.float32
+    body = f"const float sum = dot_f32(&$0, &$1, {depth});"
+    if not is_dot:
+        body = (
+            f"const {kind} *row = &$0, *column = &$1;\n{kind} sum = 0;\n"
+            f"for (int32_t k = 0; k < {depth}; k++) "
+            f"sum += row[k * {steps[0]}] * column[k * {steps[1]}];"
         )
     terms = [_times(alpha, "sum", y), *([_times(beta, "$2", y)] if c and beta else [])]
     inputs = [a.sliced(a.ndim - 1, 0, 1), b.sliced(rank - 2, 0, 1), *([c] if c and beta else [])]
     body += f"\n${len(inputs)} = {' + '.join(terms)};"
-    loop(task, body, inputs, [y], headers=headers, macs=y.size * depth)
+    loop(task, body, inputs, [y], headers=["dot_f32"] if is_dot else [], macs=y.size * depth)
 
 
 def swapped(x: Tensor) -> Tensor:

@@ -35,15 +35,9 @@ def lower_conv(
     fields = window_fields(source, into, *slides, groups, channels, filters)
     if x.ndim == 3:  # The kernel joins the taps of a row into one run.
         fields["rows"], fields["columns"] = fields["columns"], fields["rows"]
-    call(
-        task,
-        "depthwise_f32" if is_depthwise else "conv_f32",
-        "Window",
-        fields,
-        [source, weights, b and task.dense(b)],
-        [into],
-        macs=y.size * prod(w.shape[1:]),
-    )
+    function = "depthwise_f32" if is_depthwise else "conv_f32"
+    inputs = [source, weights, b and task.dense(b)]
+    call(task, function, "Window", fields, inputs, [into], macs=y.size * prod(w.shape[1:]))
     return y
 
 
@@ -53,15 +47,10 @@ def lower_conv_transpose(
 ) -> Tensor:
     slides, groups = _two_axes(spreads_of(x, w, **attributes)), attributes.get("group", 1)
     y, source, into = pooled_images(task, x)
-    call(
-        task,
-        "conv_transpose_f32",
-        "Window",
-        window_fields(into, source, *slides, groups, w.shape[1], w.shape[0] // groups),
-        [source, task.dense(upright(w), channels_last(4)), b and task.dense(b)],
-        [into],
-        macs=x.size * prod(w.shape[1:]),
-    )
+    fields = window_fields(into, source, *slides, groups, w.shape[1], w.shape[0] // groups)
+    inputs = [source, task.dense(upright(w), channels_last(4)), b and task.dense(b)]
+    macs = x.size * prod(w.shape[1:])
+    call(task, "conv_transpose_f32", "Window", fields, inputs, [into], macs=macs)
     return y
 
 
