@@ -4,26 +4,15 @@ import numpy as np
 import pytest
 
 import ms_dispatch as msd
-from ms_dispatch.codegen import OperatorCoder, coders, register
+from ms_dispatch.codegen import OperatorCoder, register
 from ms_dispatch.errors import ExportError, RegistrationError
 from tests.support.exported import run_exported, run_selftest
 from tests.support.models import assert_same, model, node, random
 from tests.support.quantized import layer_model
 
+pytestmark = pytest.mark.usefixtures("forget_registrations")
+
 FEED = {"x": random(3, 4)}
-
-
-def registrations():
-    return [handle for key in coders for handle in coders.handles(*key)]
-
-
-@pytest.fixture(autouse=True)
-def forget_coders():
-    before = registrations()
-    yield
-    for handle in registrations():
-        if handle not in before:
-            handle.remove()
 
 
 class Shift(OperatorCoder):

@@ -2,29 +2,22 @@
 
 import re
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import ms_dispatch as msd
-from ms_dispatch import importer, native
-from ms_dispatch.codegen.backend import CoderBackend
-from ms_dispatch.codegen.export import plan_program
-from ms_dispatch.codegen.registry import find_target
 from ms_dispatch.errors import ExportError
 from tests.support.exported import (
-    SANITIZED,
     STRICT,
-    WARNINGS,
     run_exported,
     run_program,
     run_selftest,
     shell,
 )
-from tests.support.models import assert_same, model, node, random, run_onnxruntime
-from tests.support.needs import require, shared
-from tests.support.quantized import codes, layer_model
+from tests.support.models import assert_same, model, node, random
+from tests.support.needs import require
+from tests.support.quantized import layer_model
 
 FEED = {"x": random(1, 3, 8, 8)}
 WEIGHTS = {"w": random(4, 3, 3, 3), "m": random(144, 5) / 20}
@@ -111,6 +104,33 @@ def test_state_stays_in_the_arena(tmp_path):
     assert_same(got, [[total * (total - x), -x] for total, x in zip(totals, xs, strict=True)])
 
 
+def test_state_is_kept_by_the_assign_runtime_kernel(tmp_path):
+    class Forgetful(msd.runtime.RuntimeKernel):
+        def tasks(self):
+            return []
+
+    class InPython(msd.runtime.RuntimeKernel):
+        def tasks(self):
+            return [self.task(np.copy, self.node.inputs, self.node.outputs)]
+
+    x = random(3)
+    nodes = [node("Add", "x total", "sum"), node("Neg", "sum", "y")]
+    source, state = model(nodes, {"x": x, "total": x}, None, "y sum"), {"sum": "total"}
+    with msd.runtime.kernels.add("assign", Forgetful):
+        msd.export_c(source, tmp_path, state=state)
+    assert_same(run_exported(tmp_path, [{"x": x}] * 2, [x]), [[-x], [-x]])
+    with msd.runtime.kernels.add("assign", InPython), pytest.raises(ExportError, match="Python"):
+        msd.export_c(source, tmp_path, state=state)
+
+
+def test_states_may_trade_places(tmp_path):
+    nodes = [node("Identity", "b", "a2"), node("Add", "a x", "b2"), node("Sub", "a b", "y")]
+    x = random(3)
+    source = model(nodes, {"x": x, "a": x, "b": x}, None, "y a2 b2")
+    msd.export_c(source, tmp_path, state={"a2": "a", "b2": "b"})
+    assert_same(run_exported(tmp_path, [{"x": x}] * 4, [x]), [[0 * x], [-x], [0 * x], [-x]])
+
+
 def test_the_selftest_names_the_first_layer_that_differs(tmp_path):
     msd.export_c(network(), tmp_path)
     kernel = tmp_path / "net_embedded_conv_f32.h"
@@ -144,47 +164,6 @@ def test_the_cmake_example_builds_and_passes(tmp_path):
     shell("cmake", "--build", tmp_path / "build")
     assert len(shell(tmp_path / "build" / "net_example").stdout.split()) == 5
     assert "passed" in shell(tmp_path / "build" / "net_selftest").stdout
-
-
-def test_the_host_target_runs_the_simd_kernels_on_threads(tmp_path):
-    feed = {"x": codes(64, 200)}
-    source = model([node("MatMulInteger", "x w", "y")], feed, {"w": codes(200, 90)})
-    msd.export_c(source, tmp_path, target="host", threads=2)
-    want, flags = [feed["x"].astype(np.int32) @ codes(200, 90)], [*WARNINGS, *SANITIZED]
-    assert_same(run_exported(tmp_path, [feed, feed], want, flags=flags), [want, want])
-
-
-@pytest.mark.parametrize("name", ["kws_f32", "resnet8_f32", "kws_int8", "resnet8_int8", "mnist8"])
-def test_host_kernels_need_the_same_scratch_on_every_level(name):
-    """The C may be compiled for a level that the exporting machine does not have."""
-    graph = importer.load(shared("models", f"{name}.onnx")).graph
-    program, _ = plan_program(graph, CoderBackend(graph, find_target("host", ExportError)), {})
-    for task in program.tasks:
-        kernels = [native.builtin_kernel(task.action.name, each) for each in native.levels()]
-        tasks = [replace(task, action=replace(task.action, kernel=each)) for each in kernels]
-        assert len({native.workspace_bytes(each, 2) for each in tasks}) == 1, task.action.name
-
-
-@pytest.mark.slow
-def test_the_host_target_on_a_float_network(tmp_path):
-    msd.export_c(network(), tmp_path, target="host")
-    want, flags = run_onnxruntime(network(), FEED), [*WARNINGS, "-O3", "-march=native"]
-    assert_same(run_exported(tmp_path, [FEED], want, flags=flags), [want])
-
-
-def test_the_host_target_keeps_tiny_weights_and_outliers_in_their_place(tmp_path):
-    w, ordinary, outlying = random(16, 32, 3, 3), random(1, 32, 16, 16), random(1, 32, 16, 16)
-    w[0] *= 1e-33
-    ordinary[0, 0, 5, 5], outlying[0, 0, 5, 5] = 1e10, 1e30
-    feeds = [{"x": ordinary}, {"x": outlying}]
-    source = model([node("Conv", "x w", "y")], feeds[0], {"w": w})
-    msd.export_c(source, tmp_path, target="host")
-    assert "winograd_f32" in (tmp_path / "net.c").read_text()
-    wants = [[msd.ops.conv(feed["x"], w)] for feed in feeds]
-    results = run_exported(tmp_path, feeds, wants[0], flags=[*WARNINGS, "-O0"])
-    sizes = np.abs(w).max((1, 2, 3))[:, None, None]
-    for (got,), (want,) in zip(results, wants, strict=True):
-        assert_same([got / sizes], [want / sizes], rtol=1e-4, atol=1e-4)
 
 
 def test_a_refusal_names_every_node_and_writes_nothing(tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ms_dispatch.program import Buffer, Home, KernelRef, Provider, PythonCall, Task, Tensor
-from ms_dispatch.program.arena import lay_out
+from ms_dispatch.program.arena import fixed_offsets, lay_out
 from ms_dispatch.program.tasks import ActivateStreams, Jump, Label
 
 
@@ -94,3 +94,22 @@ def test_nothing_is_reused_while_streams_are_active():
     placed = ranges(lay_out(tasks))
     assert sorted(placed[x.buffer].start for x in (a, b, c)) == [0, 64, 128]
     assert placed[after.buffer].start == 0
+
+
+def test_a_search_is_safe_never_higher_and_sometimes_lower():
+    def height(seed, search):
+        rng, made, tasks = random.Random(seed), [], []
+        for _ in range(30):
+            reads = rng.sample(made[-5:], min(len(made), 2))
+            made.append(tensor(64 * rng.randrange(1, 40)))
+            tasks.append(step(reads, made[-1]))
+        arena = lay_out(tasks, search=search)
+        placed = ranges(arena)
+        assert fixed_offsets(arena) == {buffer: span.start for buffer, span in placed.items()}
+        for at, task in enumerate(tasks):
+            live = {x for later in tasks[at:] for x in later.inputs if x in made[:at]}
+            assert not any(overlap(placed, x, task.outputs[0]) for x in live)
+        return max(span.stop for span in placed.values())
+
+    savings = [height(seed, False) - height(seed, True) for seed in range(20)]
+    assert min(savings) >= 0 and max(savings) > 0

@@ -1,15 +1,13 @@
 """Each 8-bit layer alone is within one step of onnxruntime, on every embedded target."""
 
 import re
-import shutil
 
 import numpy as np
 import pytest
 
 import ms_dispatch as msd
-from tests.support.exported import run_exported, run_selftest, shell, side_by_side
+from tests.support.exported import run_exported, run_selftest, side_by_side
 from tests.support.models import assert_same, model, node, random, run_onnxruntime
-from tests.support.needs import require
 from tests.support.quantized import BYTES, LAYERS, Layer, codes, layer_model, steps_apart
 
 
@@ -97,15 +95,3 @@ def test_layers_that_only_the_portable_kernels_have(tmp_path, target):
     want, how = run_onnxruntime(source, feed), {"flags": ["-O0"]} if target == "host" else {}
     assert_same(run_exported(tmp_path, [feed], want, **how)[0], want)
     assert "passed" in run_selftest(tmp_path, **how).stdout
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["armv8-a", "armv8.2-a+dotprod"])
-def test_the_host_kernels_on_aarch64(tmp_path, architecture):
-    compiler, emulator = "aarch64-linux-gnu-gcc", "qemu-aarch64"
-    require(shutil.which(compiler) and shutil.which(emulator), "no aarch64 GCC or QEMU")
-    msd.export_c(side_by_side(CASES)[0], tmp_path, target="host")
-    sources = [tmp_path / "net_selftest" / "selftest.c", *tmp_path.glob("net_kernels_*.c")]
-    program = tmp_path / "selftest"
-    shell(compiler, f"-march={architecture}", "-O2", "-static", "-o", program, *sources, "-lm")
-    assert "passed" in shell(emulator, program).stdout
