@@ -10,13 +10,13 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
 from ms_dispatch import operators
 from ms_dispatch.fusion.rewriting import Editor, is_fusable
 from ms_dispatch.fusion.subgraph import ROW_REDUCTIONS, Member, Role, Subgraph, spec_of
-from ms_dispatch.graph import Node, Shape, Value, constant_of, hint, same, same_shape
+from ms_dispatch.graph import Form, Node, Shape, Value, constant_of, hint, same, same_shape
 from ms_dispatch.operators.reduce import reduced_axes
 
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -26,12 +26,16 @@ _LONGEST_ROW = 4096
 _MOST_WEIGHT = 120
 
 
-def find_clusters(editor: Editor) -> Iterator[Subgraph]:
-    """Disjoint clusters of two or more computing nodes, which can all be contracted at once."""
+def find_clusters(editor: Editor, devices: Container[object] = ()) -> Iterator[Subgraph]:
+    """Disjoint clusters of two or more computing nodes, which can all be contracted at once.
+
+    The nodes of a cluster are on one device. Only on `devices` may they have users' kernels.
+    """
     nodes = editor.nodes
     members: dict[Value, Member] = {}
     for node in nodes:
-        member = _place(node, members) if is_fusable(node) else None
+        may_join = is_fusable(node) or (device_of(node) in devices and _is_plain(node))
+        member = _place(node, members) if may_join else None
         if member is not None:
             members[member.result] = member
     for component in _components(nodes, members):
@@ -61,6 +65,19 @@ def in_running_order(nodes: Sequence[Node]) -> list[Node]:
                     heapq.heappush(ready, index)
     assert len(ordered) == len(nodes), "fusion made a cycle"
     return ordered
+
+
+def device_of(node: Node) -> str | None:
+    return node.choice.place.target if node.choice else None
+
+
+def _is_plain(node: Node) -> bool:
+    """Whether a user's kernel has a node of one of our ops, on arrays and in the newest form."""
+    kernel, definition = node.choice and node.choice.kernel, operators.load(node.op)
+    if not (kernel and kernel.op.builtin and definition):
+        return False
+    is_older = node.form is Form.MODEL and definition.upgrade_for(node.opset)
+    return not is_older and all(value.spec for value in (*node.reads(), *node.writes()))
 
 
 def _place(node: Node, members: dict[Value, Member]) -> Member | None:
@@ -108,6 +125,8 @@ def _extent(member: Member) -> Shape:
 
 
 def _can_fuse(writer: Member, reader: Member) -> bool:
+    if device_of(writer.node) != device_of(reader.node):
+        return False
     if not same_shape(writer.space, reader.space) or writer.result not in reader.data:
         return False
     if reader.role is Role.REDUCTION:

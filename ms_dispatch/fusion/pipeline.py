@@ -9,10 +9,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ms_dispatch.dispatch import Place, Registry
+from ms_dispatch.dispatch import KernelEntry, OpEntry, Place, Registry
+from ms_dispatch.dispatch.declarations import Declarations
+from ms_dispatch.dispatch.places import ANY
+from ms_dispatch.dispatch.ranking import HOST_TARGETS
 from ms_dispatch.dispatch.registry import Handle
-from ms_dispatch.fusion.clustering import find_clusters, in_running_order
-from ms_dispatch.fusion.rewriting import Editor, Stage
+from ms_dispatch.fusion.clustering import device_of, find_clusters, in_running_order
+from ms_dispatch.fusion.rewriting import Editor, Stage, is_fusable
 from ms_dispatch.fusion.subgraph import Subgraph, spec_of
 from ms_dispatch.graph import Choice, Node
 from ms_dispatch.text import printable
@@ -36,7 +39,8 @@ def fuse(
             if revise is not None:
                 revise(editor.nodes)
     attempt = _Attempt(builders)
-    for subgraph in find_clusters(editor):
+    devices = {device for device, _ in builders} - {*HOST_TARGETS, ANY}
+    for subgraph in find_clusters(editor, devices):
         attempt.build(subgraph)
     fused = attempt.finish()
     if fused:
@@ -55,7 +59,7 @@ class _Attempt:
         self._built: dict[Any, dict[Subgraph, Node]] = defaultdict(dict)
 
     def build(self, subgraph: Subgraph) -> None:
-        key = (_choice_of(subgraph.nodes[0]).place.target, subgraph.dynamic)
+        key = (device_of(subgraph.nodes[0]), subgraph.dynamic)
         for handle in self._builders.handles(*key):
             try:
                 if handle.value not in self._instances:
@@ -69,7 +73,9 @@ class _Attempt:
             if kernel is not None:
                 self._built[handle.value][subgraph] = _fused_node(subgraph, kernel, handle)
                 return
-        self._leave_unfused([subgraph], f"no builder for {key} took them")
+        # A device has no builder of ours behind its own, so there passing is no failure.
+        warn = is_fusable(subgraph.nodes[0])
+        self._leave_unfused([subgraph], f"no builder for {key} took them", warn)
 
     def finish(self) -> dict[Subgraph, Node]:
         fused: dict[Subgraph, Node] = {}
@@ -82,11 +88,11 @@ class _Attempt:
                 fused |= nodes
         return fused
 
-    def _leave_unfused(self, subgraphs: Sequence[Subgraph], why: str) -> None:
+    def _leave_unfused(self, subgraphs: Sequence[Subgraph], why: str, warn: bool = True) -> None:
         for node in (node for subgraph in subgraphs for node in subgraph.nodes):
             choice = _choice_of(node)
             node.choice = replace(choice, reason=f"{choice.reason}; unfused, as {why}")
-        if self._builders not in _warned:
+        if warn and self._builders not in _warned:
             _warned.add(self._builders)
             message = f"the nodes {', '.join(subgraphs[0].ops)} run unfused, as {why}"
             warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
@@ -99,12 +105,18 @@ def _fused_node(subgraph: Subgraph, kernel: Any, handle: Handle) -> Node:
         f"{', '.join(subgraph.ops)} fused by {_name(handle.value)}, "
         f"the newest {'dynamic' if dynamic else 'static'} builder for {device} that took them"
     )
+    entry = None
+    if not is_fusable(subgraph.nodes[0]):
+        # As one of the device's kernels, it has its inputs brought there, and leaves its outputs.
+        op = OpEntry(kernel, "Fused", "ms_dispatch", None)
+        entry = KernelEntry(op, kernel, Declarations(Place(str(device))), handle.source)
     choice = Choice(
         kernel,
         f"fused[{kernel.level}]" if is_native else _name(kernel),
         Place(str(device), spec_of(subgraph.outputs[0]).dtype),
         reason,
         handle.source,
+        kernel=entry,
         overrides=not is_native,
         reference=subgraph.reference,
     )

@@ -199,7 +199,7 @@ def test_a_targets_sources_are_copied_and_come_before_ours(tmp_path):
     (sources / "seven.h").write_text("/* \u00b5 */\n#define SEVEN 7\n", "utf-8")
     (sources / "embedded" / "dot_f32.h").write_text(
         '#include "../seven.h"\n#include "math.h"\n'
-        '#define dot_f32(a, b, n) (*(a) * *(b) * 0 + SEVEN)\n'
+        "#define dot_f32(a, b, n) (*(a) * *(b) * 0 + SEVEN)\n"
     )
 
     @register("board", "any", "Neg")

@@ -131,3 +131,88 @@ def test_with_no_builder_the_nodes_run_unfused():
 def test_register_without_its_parentheses_is_an_error():
     with pytest.raises(msd.Error, match="a device is a name"):
         msd.fusion.register(msd.fusion.GraphKernelBuilder)
+
+
+class Remote:
+    """An array of a device."""
+
+    def __init__(self, content):
+        self.content = content
+
+
+@pytest.fixture
+def device():
+    """A target with kernels for Sin, Neg, Exp and ReduceSum."""
+    host, io_copy = msd.Place("cpu"), msd.conversions.io_copy
+
+    def total(x, axes=None, keepdims=1, **others):
+        axes = axes.content if isinstance(axes, Remote) else axes
+        return Remote(x.content.sum(tuple(axes), keepdims=bool(keepdims)))
+
+    with (
+        msd.register_target("device", Remote),
+        io_copy.register("device", inputs={0: host}, name="upload")(lambda x: Remote(x)),
+        io_copy.register("device", outputs={0: host}, name="download")(lambda x: x.content),
+        msd.ops.sin.register("device", name="sin")(lambda x: Remote(np.sin(x.content))),
+        msd.ops.neg.register("device", name="neg")(lambda x: Remote(-x.content)),
+        msd.ops.exp.register("device", name="exp")(lambda x: Remote(np.exp(x.content))),
+        msd.ops.reduce_sum.register("device", opsets=(1, 12))(total),
+        msd.use("device", "cpu"),
+    ):
+        yield
+
+
+def on_device(build, dynamic=False):
+    members = {"build": lambda self, subgraph: build(subgraph)}
+    msd.fusion.register("device", dynamic)(type("Its", (msd.fusion.GraphKernelBuilder,), members))
+
+
+def remotely(subgraph):
+    def whole(*arrays):
+        return Remote(subgraph.reference(*(x.content for x in arrays)))
+
+    return whole
+
+
+def chain(*ops):
+    names = ["x", *(f"v{at}" for at in range(len(ops) - 1)), "y"]
+    return model([node(op, x, y) for op, x, y in zip(ops, names, names[1:], strict=False)], FEEDS)
+
+
+def kernel_names(session):
+    return [task.kernel.partition("[")[0] for task in session.explain().tasks]
+
+
+def test_a_device_fuses_its_own_nodes_once_it_has_a_builder(device):
+    net = chain("Abs", "Sqrt", "Sin", "Neg", "Exp", "Cos", "Tanh")
+    apart = ["fused", "upload", "sin", "neg", "exp", "download", "fused"]
+    assert kernel_names(checked(net)) == apart
+    on_device(remotely)
+    assert kernel_names(checked(net)) == ["fused", "upload", "whole", "download", "fused"]
+
+
+def test_a_device_that_passes_runs_its_kernels_without_a_warning(device):
+    on_device(lambda subgraph: None)
+    on_device(remotely, dynamic=True)
+    with warnings.catch_warnings(action="error"):
+        session = checked(chain("Sin", "Neg"))
+    assert kernel_names(session) == ["upload", "sin", "neg", "download"]
+    assert "unfused" in session.explain().tasks[1].reason
+
+
+def test_a_devices_cluster_does_not_enclose_another_devices_node(device):
+    on_device(remotely)
+    with msd.ops.add.register("device", name="add")(lambda a, b: Remote(a.content + b.content)):
+        nodes = [node("Sin", "x", "s"), node("Cos", "s", "c"), node("Add", "s c", "y")]
+        assert "whole" not in kernel_names(checked(model(nodes, FEEDS)))
+
+
+def test_a_node_in_an_older_form_joins_no_cluster(device):
+    on_device(remotely)
+    nodes = [node("Sin", "x", "s"), node("ReduceSum", "s", "y", axes=[1])]
+    assert "total" in kernel_names(checked(model(nodes, FEEDS, opset=11)))
+
+
+def test_users_kernels_on_the_cpu_join_no_cluster():
+    with msd.ops.sin.register(name="mine")(lambda x: np.sin(x)):
+        assert "mine" in kernel_names(checked(chain("Sin", "Neg")))
