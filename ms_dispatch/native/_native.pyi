@@ -35,9 +35,9 @@ class Executable:
 class Function:
     """A subclass gives `_miss(arguments) -> Executable`."""
 
-    def __call__(self, *arguments: Any) -> list[Any]: ...
+    def __call__(self, *arguments: object) -> list[Any]: ...
     def run(
-        self, arguments: Sequence[Any], control: RunControl | None = None, out: Any = None, /
+        self, arguments: Sequence[object], control: RunControl | None = None, out: object = None, /
     ) -> list[Any]:
         """`out` is the first result if that can be computed right in it; else it is left alone."""
     @property
@@ -45,7 +45,7 @@ class Function:
     @property
     def _executables(self) -> list[Executable]: ...
     def _insert(self, executable: Executable, /) -> None: ...
-    def _find(self, arguments: Sequence[Any], /) -> Executable | None: ...
+    def _find(self, arguments: Sequence[object], /) -> Executable | None: ...
 
 class NamedCall:
     """Runs a Function on a dict of feeds.

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import KernelError
+from ms_dispatch.graph import Dim
+from ms_dispatch.graph.elements import Array
 from ms_dispatch.native import _native
 from ms_dispatch.native.tables import builtin_address, kernel_address, levels
 from ms_dispatch.program import NativeCall, Operand, Task, Tensor
 
-Array = np.ndarray[Any, Any]
 #: The address of a tensor's data, its type code and bits, its shape and its strides.
 Fields = tuple[int, int, int, list[int], list[int]]
 
@@ -27,7 +28,7 @@ def type_code(dtype: np.dtype[Any]) -> int:
     return _TYPE_CODES.get(dtype.kind, _OPAQUE) if is_numpy_own else _OPAQUE
 
 
-def param_bits(param: Any) -> int:
+def param_bits(param: Dim | float) -> int:
     """A static param as the int64 that a kernel sees: a float is the bits of a double."""
     if isinstance(param, (float, np.floating)):
         return int(struct.unpack("=q", struct.pack("=d", param))[0])

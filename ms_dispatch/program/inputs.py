@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from ms_dispatch.errors import Error
 from ms_dispatch.graph import Assumptions, Constant, Dim, Real, Spec, learn
 from ms_dispatch.graph.dims import MAX_DIM, simplify
 from ms_dispatch.graph.dtypes import is_numeric
+from ms_dispatch.graph.elements import Array
 from ms_dispatch.program.tasks import Binding
 from ms_dispatch.program.tensors import Box, Buffer, Home, Tensor, dense_strides
 
@@ -18,7 +19,7 @@ from ms_dispatch.program.tensors import Box, Buffer, Home, Tensor, dense_strides
 MOST_REVEALED = 256
 
 
-def is_numeric_array(argument: object) -> TypeGuard[np.ndarray[Any, Any]]:
+def is_numeric_array(argument: object) -> TypeGuard[Array]:
     return isinstance(argument, np.ndarray) and is_numeric(argument.dtype)
 
 
@@ -39,7 +40,7 @@ class Inputs:
         self.bindings: list[Binding] = []
         self._named: dict[tuple[str, int], Dim] = {}
         #: By the id of its spec, each array whose elements no symbol stands for yet.
-        self._hidden: dict[int, tuple[Spec, int, np.ndarray[Any, Any]]] = {}
+        self._hidden: dict[int, tuple[Spec, int, Array]] = {}
 
     def add(
         self, argument: object, name: str = "", declared: Sequence[int | str | None] | None = None

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, final
 import numpy as np
 
 from ms_dispatch.graph import Constant, Dim, Shape, hint, same
+from ms_dispatch.graph.elements import Array
 from ms_dispatch.records import record
 
 
@@ -63,7 +64,7 @@ class Tensor:
     strides: Shape
     offset: Dim = 0
     #: The elements as an object array of dims, where they follow from the inputs' shapes.
-    items: np.ndarray[Any, Any] | None = None
+    items: Array | None = None
 
     @property
     def ndim(self) -> int:
@@ -80,7 +81,7 @@ class Tensor:
         return self.buffer.constant is not None and all(type(dim) is int for dim in geometry)
 
     @property
-    def value(self) -> np.ndarray[Any, Any] | None:
+    def value(self) -> Array | None:
         """The elements, where they are constant."""
         if self.buffer.constant is None or not self.is_constant:
             return None

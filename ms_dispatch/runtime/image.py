@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ms_dispatch.graph.elements import Array
 from ms_dispatch.native._native import Function
 from ms_dispatch.records import record
 from ms_dispatch.runtime.externals import Plan
@@ -87,7 +88,7 @@ class BufferRow(NamedTuple):
     first_step: int
     overwrites: int
     below: Sequence[int]
-    constant: np.ndarray[Any, Any] | None
+    constant: Array | None
 
 
 class OperandRow(NamedTuple):
@@ -122,7 +123,7 @@ class AttributeRow(NamedTuple):
     name: str
     kind: int
     length: int
-    values: np.ndarray[Any, Any]
+    values: Array
 
 
 @record

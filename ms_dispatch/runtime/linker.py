@@ -315,7 +315,7 @@ class _Steps:
 
 
 def _param(param: Dim | float) -> Dim:
-    if isinstance(param, Expr):
+    if type(param) is Expr:
         return param
-    bits = native.param_bits(param)
+    bits = param if type(param) is int else native.param_bits(param)
     return bits - 2**64 if 2**63 <= bits < 2**64 else bits

@@ -8,9 +8,9 @@ import numpy as np
 
 from ms_dispatch import errors
 from ms_dispatch.dispatch.places import dtype_of
+from ms_dispatch.graph.elements import Array
 from ms_dispatch.program import KernelRef, Provider, PythonCall
 from ms_dispatch.program.kernels import RUNTIME_LIBRARY
-from ms_dispatch.storage.layout import Array
 
 
 def stack_items(

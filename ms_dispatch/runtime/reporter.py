@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from ms_dispatch.errors import Error, KernelError, ShapeError
+from ms_dispatch.graph.elements import Array
 from ms_dispatch.program.tasks import Task, describe
 from ms_dispatch.text import printable
 
@@ -65,9 +65,7 @@ class Reporter:
         wanted = len(self.tasks[step].outputs)
         return KernelError(f"{self._kernel(step)} gave {count} of the node's {wanted} results")
 
-    def convert_result(
-        self, step: int, output: int, result: object, target: np.ndarray[Any, Any]
-    ) -> None:
+    def convert_result(self, step: int, output: int, result: object, target: Array) -> None:
         """Writes a result that is not simply an array like `target`, or says why it won't do."""
         array = _as_array(result)
         if array is None:
@@ -91,7 +89,7 @@ class Reporter:
         return value.copy() if isinstance(value, dict) else value
 
 
-def _as_array(result: Any) -> np.ndarray[Any, Any] | None:
+def _as_array(result: object) -> Array | None:
     if hasattr(result, "__array__") or isinstance(result, (bool, int, float)):
         return np.asarray(result)
     return np.from_dlpack(result) if hasattr(result, "__dlpack__") else None

@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from math import prod
 
 from ms_dispatch.graph import Constant
+from ms_dispatch.graph.elements import Array
 from ms_dispatch.program import Buffer, Home, WeightKey
-from ms_dispatch.storage.layout import Array
 
 #: The numbers of sources. Plans may share constants, so these are unique in the process.
 sources = itertools.count()
