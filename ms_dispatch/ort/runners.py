@@ -18,7 +18,7 @@ from ms_dispatch.ort import feeds
 from ms_dispatch.ort.errors import InvalidArgument, UnknownOp, WrongType
 from ms_dispatch.ort.options import ExecutionMode, GraphOptimizationLevel, SessionOptions
 from ms_dispatch.plan.specialize import Specializer
-from ms_dispatch.program import Program, Tensor
+from ms_dispatch.program import Tensor
 from ms_dispatch.runtime.threads import default_threads
 
 Names = tuple[str, ...]
@@ -38,8 +38,9 @@ class SessionPlanner(plan.Planner):
 
     def finish(
         self, specializer: Specializer, parameters: Sequence[Value], outputs: Sequence[Value]
-    ) -> Program:
-        program = super().finish(specializer, parameters, outputs)
+    ) -> runtime.Plan:
+        planned = super().finish(specializer, parameters, outputs)
+        program = planned.program
         if program.outputs and list(outputs) == self.graph.outputs:
             results = zip(outputs, program.outputs, strict=True)
             dtypes = {value: made.dtype for value, made in results if isinstance(made, Tensor)}
@@ -51,7 +52,7 @@ class SessionPlanner(plan.Planner):
                         f"but its node gives {dtype}"
                     )
             self.output_dtypes = dtypes
-        return program
+        return planned
 
 
 class Runner:
