@@ -25,6 +25,7 @@ from ms_dispatch.operators._composite import (
     positions_up_to,
     refuse_any,
 )
+from ms_dispatch.operators._widening import is_half
 from ms_dispatch.operators.rules import describe, normalize_axis
 
 _INT32, _FLOAT32 = number_of(np.dtype(np.int32)), number_of(np.dtype(np.float32))
@@ -119,6 +120,24 @@ def dynamic_quantize_matmul(
     return plus(add, _integer_product(add, a, b, a_scale, b_scale, a_zero, b_zero), bias)
 
 
+def _wide(add: Add, x: Any) -> Any:
+    """16-bit floats as float32, and anything else as it is."""
+    return add("Cast", x, to=_FLOAT32) if x is not None and is_half(described(x).dtype) else x
+
+
+def _wide_sum(add: Add, first: Any, *others: Any) -> Any:
+    """What a norm is taken of, which may pass the range of float16. A term may be left out."""
+    total = _wide(add, first)
+    for term in others:
+        total = plus(add, total, _wide(add, term))
+    return total
+
+
+def _like(add: Add, x: Any, other: Any) -> Any:
+    dtype = described(other).dtype
+    return x if described(x).dtype == dtype else add("Cast", x, to=number_of(dtype))
+
+
 @composite("com.microsoft::SkipLayerNormalization")
 def skip_layer_normalization(
     add: Add,
@@ -131,10 +150,12 @@ def skip_layer_normalization(
     epsilon: float = 1e-12,
 ) -> Any:
     """Normalises `x + bias + skip`. Further outputs: its mean, its inverse deviation, itself."""
-    total = add("Add", plus(add, x, bias), skip)
+    total = _wide_sum(add, x, bias, skip)
+    gamma, beta = _wide(add, gamma), _wide(add, beta)
     # The statistics come from a node of their own, which is dead unless they are read.
     _, *statistics = add("LayerNormalization", total, gamma, epsilon=epsilon, num_outputs=3)
-    return add("LayerNormalization", total, gamma, beta, epsilon=epsilon), *statistics, total
+    y = add("LayerNormalization", total, gamma, beta, epsilon=epsilon)
+    return _like(add, y, x), *statistics, _like(add, total, x)
 
 
 def _rms_factor(add: Add, x: Any, axis: int, epsilon: float) -> Any:
@@ -159,10 +180,11 @@ def skip_simplified_layer_normalization(
     add: Add, x: Any, skip: Any, gamma: Any, bias: Any = None, *, epsilon: float = 1e-12
 ) -> Any:
     """The RMS norm of `x + bias + skip`. Further outputs: zeros, the norm's factor, the sum."""
-    total = add("Add", plus(add, x, bias), skip)
+    total = _wide_sum(add, x, bias, skip)
     factor = _rms_factor(add, total, -1, epsilon)
     zeros = add("Cast", add("Less", factor, factor), to=_FLOAT32)
-    return add("RMSNormalization", total, gamma, epsilon=epsilon), zeros, factor, total
+    y = add("RMSNormalization", total, _wide(add, gamma), epsilon=epsilon)
+    return _like(add, y, gamma), zeros, factor, _like(add, total, x)
 
 
 @composite("com.microsoft::EmbedLayerNormalization")
@@ -183,11 +205,12 @@ def embed_layer_normalization(
 ) -> Any:
     """Normalises the sum of three embeddings. Further outputs: each mask's length, and the sum."""
     places = _positions(add, ids) if position_ids is None else position_ids
-    total = add("Add", add("Gather", words, ids), add("Gather", positions, places))
+    rows = [add("Gather", words, ids), add("Gather", positions, places)]
     if segment_ids is not None and segments is not None:
-        total = add("Add", total, add("Gather", segments, segment_ids))
-    y = add("LayerNormalization", total, gamma, beta, epsilon=epsilon)
-    return y, _mask_lengths(add, ids, mask), total
+        rows.append(add("Gather", segments, segment_ids))
+    total = _wide_sum(add, *rows)
+    y = add("LayerNormalization", total, _wide(add, gamma), _wide(add, beta), epsilon=epsilon)
+    return _like(add, y, words), _mask_lengths(add, ids, mask), _like(add, total, words)
 
 
 @composite("com.microsoft::QEmbedLayerNormalization")

@@ -1,42 +1,73 @@
-"""Keeps the activations of a float16 network in float32, from one layer to the next.
+"""Keeps the activations of a network of 16-bit floats in float32, from one layer to the next.
 
 A layer's kernel computes in float32. Rounding its result at once would cost two passes, and would
-part it from the bias, normalisation and activation that fuse with it.
+part it from the bias, normalisation and activation that fuse with it. The arithmetic that leads up
+to a layer is done in float32 too, as a norm's squares and a softmax's masked scores may pass the
+range of float16. Arithmetic that reaches no layer is rounded at each step.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ms_dispatch.graph import Node, Spec, Value, constant_of
+from ms_dispatch import operators
+from ms_dispatch.graph import Node, Spec, Value
 from ms_dispatch.graph.dtypes import number_of
+from ms_dispatch.operators._widening import is_half
 from ms_dispatch.operators.definition import Builder, Operator
 from ms_dispatch.operators.rules import as_tuple
 
-_HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
+_SINGLE = np.dtype(np.float32)
 
-#: With constant weights, these start a stretch in float32.
-_LAYERS = {"Conv", "ConvTranspose", "Gemm", "GRU", "LSTM", "MatMul", "RNN"}
+#: A model that casts the input of one of these to float32 gets it unrounded.
+_NORMS = {
+    "BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization",
+    "LogSoftmax", "LpNormalization", "LRN", "MeanVarianceNormalization", "RMSNormalization",
+    "SimplifiedLayerNormalization", "Softmax", "com.microsoft::SkipLayerNormalization",
+    "com.microsoft::SkipSimplifiedLayerNormalization",
+}  # fmt: skip
+#: The ops that sum or reduce. Each starts a stretch in float32.
+_LAYERS = _NORMS | {
+    "Attention", "AveragePool", "Conv", "ConvTranspose", "Einsum", "Gemm", "GlobalAveragePool",
+    "GlobalLpPool", "GlobalMaxPool", "GRU", "LSTM", "MatMul", "MaxPool", "ReduceL1", "ReduceL2",
+    "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum",
+    "ReduceSumSquare", "RNN",
+}  # fmt: skip
 #: These carry it on, as pointwise ops do. Any other op reads its input rounded.
-_CARRIERS = _LAYERS | {
-    "Attention", "AveragePool", "BatchNormalization", "Concat", "DepthToSpace", "Einsum", "Expand",
-    "Flatten", "Gather", "GlobalAveragePool", "GlobalMaxPool", "GroupNormalization",
-    "InstanceNormalization", "LayerNormalization", "LogSoftmax", "MaxPool", "Pad", "ReduceL2",
-    "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Reshape", "Resize", "RMSNormalization",
-    "Slice", "Softmax", "SpaceToDepth", "Split", "Squeeze", "Transpose", "Unsqueeze",
+_CARRIERS = {
+    "Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape", "Resize",
+    "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze",
 }  # fmt: skip
 
 
 class Unrounded:
-    """The float32 values that float16 ones were rounded from. A rounding nobody reads is dead."""
+    """The float32 values that 16-bit ones were rounded from. A rounding nobody reads is dead."""
 
     def __init__(self) -> None:
         self._sources: dict[Value | None, Value] = {}
+        #: The nodes that gave a value in 16 bits, and can be done again in float32.
+        self._writers: dict[Value | None, Node] = {}
+        #: For a Cast to float32 of such a value, that value.
+        self._before_cast: dict[Value | None, Value | None] = {}
 
     def forget(self) -> None:
-        self._sources.clear()
+        for known in (self._sources, self._writers, self._before_cast):
+            known.clear()
+
+    def discard(self, nodes: Iterable[Node]) -> None:
+        """Forgets what these nodes compute, as they have left the graph."""
+        gone = {value for node in nodes for value in node.writes()}
+        self._sources = {half: wide for half, wide in self._sources.items() if wide not in gone}
+
+    def note(self, node: Node) -> None:
+        """Takes note of a node that has joined the graph as it is."""
+        if node.op == "Cast":
+            if node.inputs[0] in self._writers and _dtype(node.outputs[0]) == _SINGLE:
+                self._before_cast[node.outputs[0]] = node.inputs[0]
+        elif _is_half(node.outputs[0] if node.outputs else None) and self._can_be_redone(node):
+            self._writers.update(dict.fromkeys(filter(_is_half, node.outputs), node))
 
     def restate(
         self, g: Builder, definition: Operator, node: Node, specs: Sequence[Spec]
@@ -45,34 +76,65 @@ class Unrounded:
         follows = not self._sources.keys().isdisjoint(node.inputs)
         if follows and node.op == "Cast":
             (x,) = node.inputs
-            if specs[0].dtype == _HALF:
+            if specs[0].dtype == _dtype(x):
                 return as_tuple(x)
             return as_tuple(g.add("Cast", self._sources[x], **node.attributes))
+        if node.op in _NORMS and node.inputs[0] in self._before_cast:
+            x = self._widened(g, self._before_cast[node.inputs[0]])
+            return as_tuple(g.add(node.op, x, *node.inputs[1:], **node.attributes))
         carries = follows and (node.op in _CARRIERS or definition.formula is not None)
-        if not (carries or _is_half_layer(node)):
+        if not (carries or (node.op in _LAYERS and any(map(_is_half, node.inputs)))):
             return None
-        inputs = [self._widened(g, value) for value in node.inputs]
-        results = as_tuple(g.add(node.op, *inputs, **node.attributes))
         return tuple(
-            self._rounded(g, result) if spec.dtype == _HALF else result
-            for result, spec in zip(results, specs, strict=False)
+            self._rounded(g, result, spec) if is_half(spec.dtype) else result
+            for result, spec in zip(self._in_float32(g, node), specs, strict=False)
         )
+
+    def _can_be_redone(self, node: Node) -> bool:
+        """Moving data changes none of it, so that counts only after arithmetic."""
+        if node.choice is not None and node.choice.overrides:
+            return False
+        if node.op in _CARRIERS:
+            return not self._writers.keys().isdisjoint(node.inputs)
+        definition = operators.load(node.op)
+        return bool(definition and definition.formula and any(map(_is_half, node.inputs)))
+
+    def _in_float32(self, g: Builder, node: Node) -> tuple[Value, ...]:
+        inputs = [self._widened(g, value) for value in node.inputs]
+        return as_tuple(g.add(node.op, *inputs, **node.attributes))
 
     def _widened(self, g: Builder, value: Value | None) -> Value | None:
         if not _is_half(value):
             return value
+        self._redo(g, value)
         return self._sources.get(value) or g.add("Cast", value, to=number_of(_SINGLE))
 
-    def _rounded(self, g: Builder, value: Value) -> Value:
-        result: Value = g.add("Cast", value, to=number_of(_HALF))
+    def _redo(self, g: Builder, value: Value | None) -> None:
+        """Repeats in float32 what led up to `value`. The chain may be too long to recurse on."""
+        waiting = [value]
+        while waiting:
+            if not self._is_only_rounded(waiting[-1]):
+                waiting.pop()
+                continue
+            node = self._writers[waiting[-1]]
+            if earlier := [each for each in node.inputs if self._is_only_rounded(each)]:
+                waiting += earlier
+                continue
+            results = zip(node.outputs, self._in_float32(g, node), strict=False)
+            self._sources.update((half, wide) for half, wide in results if _is_half(half))
+
+    def _is_only_rounded(self, value: Value | None) -> bool:
+        return value in self._writers and value not in self._sources
+
+    def _rounded(self, g: Builder, value: Value, spec: Spec) -> Value:
+        result: Value = g.add("Cast", value, to=number_of(spec.dtype))
         self._sources[result] = value
         return result
 
 
+def _dtype(value: Value | None) -> np.dtype[np.generic] | None:
+    return value.spec.dtype if value and value.spec else None
+
+
 def _is_half(value: Value | None) -> bool:
-    return bool(value and value.spec and value.spec.dtype == _HALF)
-
-
-def _is_half_layer(node: Node) -> bool:
-    weights = node.inputs[1] if node.op in _LAYERS else None
-    return bool(weights and constant_of(weights.spec) and _is_half(weights))
+    return bool(value and value.spec and is_half(value.spec.dtype))

@@ -167,6 +167,7 @@ class Specializer:
                 self.unforeseen.add(results[-1])
         node.outputs = list(results)
         self.nodes.append(node)
+        self._unrounded.note(node)
         return tuple(results)
 
     def _postpone(self, node: Node) -> None:
@@ -195,6 +196,7 @@ class Specializer:
                 with errors_naming(node):
                     return self._specialize(node)
             except NeedsValue as need:
+                self._unrounded.discard(self.nodes[marks[0] :])
                 del self.nodes[marks[0] :], self.pending[marks[1] :]
                 if self.inputs.reveal(need.spec, need.as_symbols):
                     continue
