@@ -32,10 +32,9 @@ typedef enum Undefined {
 
 /* A multiple of the height of every tile that is often used. */
 #define QUERY_BLOCK 30
-/* A weight below 2 to this power of the largest is dropped. Its products would be subnormal, which
- * is very slow on some processors. */
-#define NEGLIGIBLE_POWER (-115.0f)
-#define LOG2_OF_E 1.44269504f
+/* Until they are normalised, weights are 2 to this power too large. That keeps the least of them,
+ * and its products, from being subnormal, which is very slow on some processors. */
+#define WEIGHT_LIFT 35
 
 typedef struct AttentionJob {
   const MsdCall *call;
@@ -178,12 +177,17 @@ MSD_INLINE void mask_scores(const AttentionJob *job, ScoreBlock *block, bool is_
   }
 }
 
-/* exp(below_peak), or 0 where that is negligible. Rounding the power costs a weight one ulp for
- * each factor of 2 by which it is smaller than the largest. */
+/* exp(below_peak), lifted. */
 MSD_INLINE vf weight_of(vf below_peak) {
-  const vf power = below_peak * LOG2_OF_E;
-  const vf weight = vf_exp2_in_range(vf_at_least(power, vf_splat(NEGLIGIBLE_POWER)));
-  return vf_select_below(power, NEGLIGIBLE_POWER, vf_zero(), weight);
+  vf shifted;
+#if defined(MSD_AVX512)
+  const vf fraction = vf_exp_fraction(below_peak, (float)(1LL << WEIGHT_LIFT), &shifted);
+  const vf weight = _mm512_scalef_ps(fraction, shifted - ROUNDING_SHIFT);
+#else
+  const vf fraction = vf_exp_fraction(below_peak, 1.0f, &shifted);
+  const vf weight = fraction * (vf)(((vu)shifted + 127 + WEIGHT_LIFT) << 23);
+#endif
+  return vf_select_below(below_peak, VANISHING_EXPONENT, vf_zero(), weight);
 }
 
 /* Turns scores into weights that are not yet normalised, and finds the factors that will be. */
@@ -217,11 +221,22 @@ static void weigh_scores(const AttentionJob *job, ScoreBlock *block) {
   }
 }
 
-MSD_INLINE void scale_row(float *row, int64_t width, float factor) {
-  for (int64_t column = 0; column < width; column += LANES) {
-    const int count = (int)min_i64(LANES, width - column);
-    store_lanes(row + column, load_lanes(row + column, count) * factor, count);
+/* Multiplies each row by its factor, and tells whether all the results are finite. */
+static bool apply_factors(const ScoreBlock *block, float *rows, int64_t stride, int64_t width) {
+  vf zeros = vf_zero(); /* until an infinity or a NaN makes them NaN */
+  for (int64_t row = 0; row < block->rows; row++) {
+    const float factor = block->factors[row];
+    vf own = vf_zero();
+    for (int64_t column = 0; column < width; column += LANES) {
+      const int count = (int)min_i64(LANES, width - column);
+      float *at = rows + row * stride + column;
+      const vf scaled = load_lanes(at, count) * factor;
+      store_lanes(at, scaled, count);
+      own = vf_fma(scaled, vf_zero(), own);
+    }
+    zeros += own;
   }
+  return !vi_any(zeros != zeros);
 }
 
 typedef struct AttentionHead {
@@ -286,9 +301,10 @@ static void attend_block(const AttentionJob *job, const AttentionHead *head, int
   };
   multiply(&mixing);
   allow_stop(call);
-  for (int64_t row = 0; row < count; row++) {
-    scale_row(mixing.out + row * mixing.out_stride, job->width, block.factors[row]);
-  }
+  if (apply_factors(&block, mixing.out, mixing.out_stride, job->width)) return;
+  /* Very large values may overflow only because the weights were not normalised first. */
+  apply_factors(&block, block.scores + span.first, block.stride, mixing.depth);
+  multiply(&mixing);
 }
 
 static void attend_part(void *context, int64_t item, int32_t thread) {
