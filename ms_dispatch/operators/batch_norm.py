@@ -19,6 +19,10 @@ from ms_dispatch.operators._normalizing import (
 from ms_dispatch.operators._widening import at_least_float32, cast, require_float, widened
 from ms_dispatch.operators.definition import Array, Builder, operator
 
+#: A mean of at most this many deviations is taken off after scaling, as a part of the bias. The
+#: rounding of a larger one would show in the result.
+_MOST_DEVIATIONS = 16
+
 
 def _batch_norm_shape(
     x: Spec, scale: Spec, bias: Spec, mean: Spec, var: Spec, *, training_mode: int = 0, **_: Any
@@ -77,11 +81,26 @@ def _batch_norm_7(
     return g.add("Reshape", y, list(shape), allowzero=1)
 
 
+def _build_with_constants(
+    g: Builder, x: Any, scale: Array, bias: Array, mean: Array, variance: Array
+) -> Any:
+    dtype = x.spec.dtype
+    with np.errstate(all="ignore"):
+        factor = (scale / np.sqrt(variance)).astype(dtype)
+        # Rounded as the product with the data is, so that the mean itself standardises to zero.
+        shifted = (bias - mean.astype(dtype) * factor).astype(dtype)
+        is_near_zero = (np.abs(mean) <= _MOST_DEVIATIONS * np.sqrt(variance)).all()
+    if is_near_zero and np.isfinite(shifted).all():
+        return build_affine(g, x, g.constant(factor), g.constant(shifted))
+    centred = g.add("Sub", x, g.constant(mean, dtype))
+    return build_affine(g, centred, g.constant(factor), g.constant(bias, dtype))
+
+
 @batch_normalization.expansion
 def _expand_batch_norm(
     g: Builder, x: Any, *parameters: Any, epsilon: float = 1e-5, training_mode: int = 0, **_: Any
 ) -> Any:
-    """A product and a sum, which a convolution's weights or a fused kernel can absorb."""
+    """Pointwise steps, which a convolution's epilogue or a fused kernel can absorb."""
     if training_mode:
         return None
     require_float(x.spec)
@@ -89,10 +108,7 @@ def _expand_batch_norm(
     wide, spread = at_least_float32(g, x), channel_shape(x.spec)
     if all(constant_of(each.spec) for each in parameters):
         scale, bias, mean, var = (widened(each.spec.value).reshape(spread) for each in parameters)
-        with np.errstate(all="ignore"):
-            factor = scale / np.sqrt(var + epsilon)
-            terms = [each.astype(wide.spec.dtype) for each in (factor, bias - mean * factor)]
-        y = build_affine(g, wide, *map(g.constant, terms))
+        y = _build_with_constants(g, wide, scale, bias, mean, var + epsilon)
     else:
         scale, bias, mean, var = (
             g.add("Reshape", cast(g, each, wide.spec.dtype), spread) for each in parameters

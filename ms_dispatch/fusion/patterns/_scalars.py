@@ -7,8 +7,9 @@ from typing import Any
 from ms_dispatch.fusion.rewriting import Editor
 from ms_dispatch.graph import Node, same_shape
 
-#: Factors within these bounds, and a few of them multiplied, are ordinary float32 numbers.
-_SMALLEST, _LARGEST = 1e-9, 1e9
+#: A factor that is moved across a product changes where its sums overflow and underflow. Within
+#: these bounds, that shows only for data near the ends of float32's range.
+_SMALLEST, _LARGEST = 2.0**-8, 2.0**8
 
 
 def operand_orders(node: Node) -> list[tuple[Any, Any]]:

@@ -93,9 +93,9 @@ def _gated(g: Editor, x: Value, coefficient: float, gate: Value) -> Value | None
     outer = {power: c * coefficient for power, c in ((0, offset), (1, scale)) if c}
     if function.op in _GELU_ARGUMENTS:
         approximate, wanted = _GELU_ARGUMENTS[function.op]
-        if is_near(outer, {0: 0.5, 1: 0.5}) and is_near(
-            _polynomial(g, function.inputs[0], x), wanted
-        ):
+        # Far below zero the two terms must cancel exactly, or the result would grow with x.
+        is_share = offset == scale and is_near(outer, {0: 0.5, 1: 0.5})
+        if is_share and is_near(_polynomial(g, function.inputs[0], x), wanted):
             return g.add("Gelu", x, approximate=approximate)
     elif function.op == "Sigmoid":
         argument = _polynomial(g, function.inputs[0], x)
@@ -117,8 +117,9 @@ def _hard_sigmoid(g: Editor, node: Node, coefficient: float, clamped: Value) -> 
     """coefficient * clip(a x + b, 0, 1 / coefficient)."""
     clamp = g.sole_producer(clamped)
     inner, low, high = _clamp(g, clamp) if clamp else (None, 0, 0)
-    tolerance = _TOLERANCE[g.spec(clamped).dtype.name]
-    if inner is None or low != 0 or not math.isclose(high * coefficient, 1, rel_tol=tolerance):
+    # The top must be 1 exactly, as a model may go on to take it from 1.
+    top = high * coefficient
+    if inner is None or low != 0 or not 0 < top < 2 or g.spec(clamped).dtype.type(top) != 1:
         return None
     scale, offset, x = _affine(g, inner)
     if not 0 < offset < high or not _fits(g, node, x):

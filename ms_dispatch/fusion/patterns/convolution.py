@@ -40,6 +40,10 @@ def _without_pad(g: Editor, conv: Node) -> tuple[Any, tuple[int, ...]] | None:
     auto_pad = conv.attributes.get("auto_pad", "NOTSET")
     if pad is None or pad.attributes.get("mode", "constant") != "constant" or "SAME" in auto_pad:
         return None
+    # A kernel may skip its own padding, where the model makes NaN of zero times infinity.
+    w = constant_of(g.spec(conv.inputs[1]))
+    if w is None or not w.derive("is finite", lambda: bool(np.isfinite(w.array).all())):
+        return None
     x, amounts, filler, axes = [*pad.inputs, None, None][:4]
     rank, widths = g.spec(x).ndim, g.spec(amounts).value
     listed = range(rank) if axes is None else g.spec(axes).value

@@ -8,6 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from ms_dispatch.fusion.patterns._affine import (
+    Affine,
+    Precision,
+    may_pass_residual,
+    precision_of_sums,
+    scales_exactly,
+)
 from ms_dispatch.fusion.patterns._scalars import operand_orders
 from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
 from ms_dispatch.graph import Dim, Node, Shape, Value, constant_of, same, same_shape
@@ -16,8 +23,9 @@ from ms_dispatch.operators.rules import Array
 from ms_dispatch.records import record
 
 GEMM = "ms_dispatch::FusedGemm"
+_CONV_TRANSPOSE = "ms_dispatch::FusedConvTranspose"
 #: The ops whose inputs are (x, weights, scale, bias, residual), and the axis of their channels.
-_CHANNEL_AXES = {GEMM: -1, "ms_dispatch::FusedConv": 1, "ms_dispatch::FusedConvTranspose": 1}
+_CHANNEL_AXES = {GEMM: -1, "ms_dispatch::FusedConv": 1, _CONV_TRANSPOSE: 1}
 #: An epilogue reaches through up to `_MOST_VIEWS` of these.
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 _MOST_VIEWS = 4
@@ -38,6 +46,15 @@ class _Fused:
     scale: Any = None
     bias: Any = None
     residual: Any = None
+
+    @property
+    def precision(self) -> Precision:
+        weights = self.operands[1].spec
+        if self.op == GEMM:
+            axis = -2 if self.attributes.get("transB") else -1
+        else:
+            axis = 1 if self.op == _CONV_TRANSPOSE else 0
+        return precision_of_sums(constant_of(weights), axis)
 
     def build(self, g: Editor) -> Any:
         attributes = {**self.attributes, "epilogue": self.epilogue}
@@ -111,49 +128,97 @@ def _along_channels(fused: _Fused, value: Any, shape: Shape) -> Array | None:
     return np.asarray(spec.value, np.float64).reshape(-1 if wide else ())
 
 
-def _is_ordinary(*numbers: Any) -> bool:
-    """Whether regrouping these constants cannot overflow or underflow where the graph would not."""
-    sizes = (np.abs(each) for each in numbers)
-    return all(np.all((size == 0) | ((size > 1e-30) & (size < 1e30))) for size in sizes)
+def _affine_of(fused: _Fused) -> Affine | None:
+    """The scale and the bias, where they are constant and no activation or gain follows."""
+    specs = [value and value.spec for value in (fused.scale, fused.bias)]
+    if fused.epilogue != UNCHANGED or not isinstance(fused.channels, int):
+        return None
+    if not all(spec is None or constant_of(spec) for spec in specs):
+        return None
+    return Affine(fused.precision, *(spec and spec.value for spec in specs))
 
 
-def _with_affine(fused: _Fused, factor: Any, addend: Any) -> _Fused | None:
-    """The node whose result is `y * factor + addend`."""
-    epilogue, scales = fused.epilogue, bool(np.any(factor != 1))
-    channels = fused.channels
-    vectors = [value and value.spec for value in (fused.scale, fused.bias)]
-    is_open = epilogue == UNCHANGED and not (scales and fused.residual)
-    if is_open and isinstance(channels, int) and all(x is None or constant_of(x) for x in vectors):
-        scale, bias = (
-            np.full(channels, default) if spec is None else spec.value.astype(np.float64)
-            for spec, default in zip(vectors, (1.0, 0.0), strict=True)
-        )
-        scale, bias = scale * factor, bias * factor + addend
-        if not _is_ordinary(scale, bias):
-            return None
-        return replace(
-            fused,
-            scale=scale.astype(np.float32) if scales else fused.scale,
-            bias=bias.astype(np.float32) if fused.bias or np.any(addend) else None,
-        )
-    gain, offset = epilogue.gain * factor, epilogue.offset * factor + addend
-    if np.ndim(gain) or np.ndim(offset) or not _is_ordinary(gain, offset):
+def _then(affine: Affine, factor: Array | None, addend: Array | None) -> Affine | None:
+    """`affine * factor + addend`, for kernels that do not round between the two."""
+    scaled = affine if factor is None else affine.times(factor)
+    if scaled is None or addend is None:
+        return scaled
+    is_exact = scaled.scale is None or scales_exactly(scaled.scale)
+    return scaled.plus(addend) if is_exact or scaled.precision is Precision.ROUNDED else None
+
+
+def _with_scale_and_bias(
+    fused: _Fused, factor: Array | None, addend: Array | None
+) -> _Fused | None:
+    if fused.residual and not (
+        factor is None and addend is not None and may_pass_residual(addend, fused.precision)
+    ):
+        return None
+    affine = _affine_of(fused)
+    affine = affine and _then(affine, factor, addend)
+    if affine is None or (fused.op != GEMM and not affine.may_join_sums):
+        return None
+    scale, bias = (
+        None if each is None else np.full(int(fused.channels), each, np.float32)
+        for each in (affine.scale, affine.bias)
+    )
+    return replace(fused, scale=scale, bias=bias)
+
+
+def _with_gain_and_offset(
+    fused: _Fused, factor: Array | None, addend: Array | None
+) -> _Fused | None:
+    """An activation's result is exact where it saturates, so an offset is never merged."""
+    first = fused.epilogue
+    if np.ndim(factor) or np.ndim(addend):
+        return None
+    if first.offset and (addend is not None or factor is None or not scales_exactly(factor)):
+        return None
+    gain = None if first.gain == 1 else np.asarray(first.gain, np.float32)
+    offset = np.asarray(first.offset, np.float32) if first.offset else None
+    merged = _then(Affine(fused.precision, gain, offset), factor, addend)
+    if merged is None:
         return None
     # Adding -0 leaves the sign of a zero as the multiplication alone would.
-    return replace(
-        fused, epilogue=replace(epilogue, gain=float(gain), offset=float(offset) or -0.0)
+    epilogue = replace(
+        first,
+        gain=1.0 if merged.scale is None else float(merged.scale),
+        offset=-0.0 if merged.bias is None else float(merged.bias),
     )
+    for level in _saturated_levels(first):
+        with np.errstate(all="ignore"):
+            want = level * np.float32(first.gain) + np.float32(first.offset)
+            want = want if factor is None else np.float32(float(want) * factor)
+            want = want if addend is None else want + np.float32(addend)
+            rounded_once = np.float32(float(level) * epilogue.gain + epilogue.offset)
+            rounded_twice = level * np.float32(epilogue.gain) + np.float32(epilogue.offset)
+        if not want == rounded_once == rounded_twice:
+            return None
+    return replace(fused, epilogue=epilogue)
 
 
-def _as_affine(node: Node, is_first: bool, constant: Array) -> tuple[Any, Any] | None:
+def _saturated_levels(epilogue: Epilogue) -> list[np.float32]:
+    """The results that stand for whole ranges. There, `1 - relu6(x) / 6` is 0 and not -3e-8."""
+    levels = {
+        Activation.CLIP: (epilogue.alpha, epilogue.beta),
+        Activation.SIGMOID: (1,),
+        Activation.HARD_SIGMOID: (1,),
+        Activation.TANH: (-1, 1),
+    }
+    return [np.float32(x) for x in levels.get(epilogue.activation, ()) if math.isfinite(x)]
+
+
+def _as_affine(
+    node: Node, is_first: bool, constant: Array
+) -> tuple[Array | None, Array | None] | None:
     """The factor and the addend of arithmetic between a value and a constant."""
     if node.op == "Add":
-        return 1.0, constant
+        return None, constant
     if node.op == "Sub":
-        return (1.0, -constant) if is_first else (-1.0, constant)
+        return (None, -constant) if is_first else (np.array(-1.0), constant)
     if node.op == "Mul":
-        return constant, 0.0
-    return (1 / constant, 0.0) if is_first and constant.all() else None
+        return constant, None
+    return (np.asarray(1 / constant), None) if is_first and constant.all() else None
 
 
 @rewrite("Add", "Sub", "Mul", "Div", stage=Stage.EPILOGUE)
@@ -165,8 +230,10 @@ def absorb_arithmetic(g: Editor, node: Node) -> Any:
             continue
         constant = _along_channels(fused, other, shape)
         if constant is not None and np.isfinite(constant).all():
-            affine = _as_affine(node, y is node.inputs[0], constant)
-            fused = affine and _with_affine(fused, *affine)
+            steps = _as_affine(node, y is node.inputs[0], constant)
+            if steps is None:
+                return None
+            fused = _with_scale_and_bias(fused, *steps) or _with_gain_and_offset(fused, *steps)
             return fused and fused.build(g)
         has_room = fused.residual is None and fused.epilogue == UNCHANGED
         if node.op == "Add" and has_room and same_shape(other.spec.shape, shape):

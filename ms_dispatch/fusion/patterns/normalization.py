@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ms_dispatch.fusion.patterns._affine import Affine, Precision
 from ms_dispatch.fusion.patterns._statistics import (
     Reduction,
     beside_number,
@@ -240,8 +241,9 @@ def absorb_channel_parameter(g: Editor, node: Node) -> Any:
         if term is None or scale is None or bias is None or not np.isfinite(term).all():
             continue
         per_channel = (1, scale.size, *[1] * (g.spec(x).ndim - 2))
-        if (1,) * (len(per_channel) - term.ndim) + term.shape == per_channel:
-            term = term.ravel()
-            parameters = (scale * term, bias * term) if node.op == "Mul" else (scale, bias + term)
-            return g.add(norm.op, x, *parameters, **norm.attributes)
+        if (1,) * (len(per_channel) - term.ndim) + term.shape != per_channel:
+            continue
+        affine = Affine(Precision.ROUNDED, scale, bias)
+        if merged := affine.times(term.ravel()) if node.op == "Mul" else affine.plus(term.ravel()):
+            return g.add(norm.op, x, merged.scale, merged.bias, **norm.attributes)
     return None

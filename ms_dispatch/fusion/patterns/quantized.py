@@ -7,11 +7,12 @@ a bias, a clamp, and at last the QuantizeLinear. Dynamic quantisation joins this
 from __future__ import annotations
 
 from dataclasses import replace
-from math import inf
+from math import inf, prod
 from typing import Any
 
 import numpy as np
 
+from ms_dispatch.fusion.patterns._affine import Affine, Precision, is_moderate, scales_exactly
 from ms_dispatch.fusion.patterns._quantization import (
     clamp_bounds,
     input_at,
@@ -20,13 +21,15 @@ from ms_dispatch.fusion.patterns._quantization import (
     target_of,
 )
 from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
-from ms_dispatch.graph import Node, Value, same
+from ms_dispatch.graph import Constant, Dim, Node, Value, constant_of, same
 from ms_dispatch.operators.rules import Array
 from ms_dispatch.records import record
 
 _CONV, _MATMUL = "ms_dispatch::IntegerConv", "ms_dispatch::IntegerMatMul"
 #: A longer sum of products could pass the range of int32.
 _MOST_TERMS = 2**31 // 255**2
+#: Trained weights show at least `_FEWEST_LEVELS` values among their first `_SAMPLE`.
+_SAMPLE, _FEWEST_LEVELS = 4096, 16
 
 
 @record
@@ -55,6 +58,36 @@ def _float_product(g: Editor, value: Value | None) -> _Product | None:
     return _Product(node, node.inputs[4], input_at(node, 5))
 
 
+def _affine_of(g: Editor, product: _Product) -> Affine | None:
+    """Its scale and bias, if the bias is constant. A scale that only a run knows counts as 1."""
+    scale, bias = known_value(g, product.scale), known_value(g, product.bias)
+    if bias is None and product.bias is not None:
+        return None
+    weights = constant_of(g.spec(product.node.inputs[1]))
+    is_trained = weights and weights.derive("has many levels", lambda: _has_many_levels(weights))
+    # The sums are exact, so only their product with the scale can be rounded.
+    is_rounded = is_trained and (scale is None or not scales_exactly(scale))
+    precision = Precision.ROUNDED if is_rounded else Precision.EXACT
+    return Affine(precision, np.ones((), np.float32) if scale is None else scale, bias)
+
+
+def _has_many_levels(weights: Constant) -> bool:
+    return len(set(weights.array.flat[:_SAMPLE].tolist())) >= _FEWEST_LEVELS
+
+
+def _joint_scale(*scales: Array | float) -> Array | None:
+    """The product of the operands' scales, unless it leaves the normal range of float32."""
+    exact = prod(np.asarray(each, np.float64) for each in scales)
+    limits = np.finfo(np.float32)
+    is_normal = (np.abs(exact) >= limits.tiny) & (np.abs(exact) <= limits.max)
+    return np.asarray(exact, np.float32) if is_normal.all() else None
+
+
+def _most_sum(g: Editor, product: Node) -> Dim:
+    x, w = (g.spec(each) for each in product.inputs[:2])
+    return 255**2 * (prod(w.shape[1:]) if product.op == _CONV else x.shape[-1])
+
+
 def _is_per_filter(g: Editor, product: Node, value: Value | None) -> bool:
     """Whether `value`, set against the product's result, has one element or one a filter."""
     spec, result = g.spec(value), g.spec(product.outputs[0])
@@ -77,10 +110,11 @@ def integer_convolution(g: Editor, node: Node) -> Value | None:
     x, w = source_of(g, node.inputs[0]), source_of(g, node.inputs[1], axis=0)
     if x is None or w is None:
         return None
-    if g.spec(w.data).size > _MOST_TERMS * g.spec(w.data).shape[0]:
+    scale = _joint_scale(x.scales, w.scales)
+    if scale is None or g.spec(w.data).size > _MOST_TERMS * g.spec(w.data).shape[0]:
         return None
     bias = input_at(node, 2) and _flat(g, node.inputs[2])
-    inputs = (x.data, w.data, x.zeros, w.zeros, np.asarray(x.scales * w.scales), bias)
+    inputs = (x.data, w.data, x.zeros, w.zeros, scale, bias)
     result: Value = g.add(_CONV, *inputs, **node.attributes)
     return result
 
@@ -93,6 +127,9 @@ def integer_matrix_product(g: Editor, node: Node) -> Value | None:
     a, b = source_of(g, node.inputs[0]), source_of(g, node.inputs[1], columns)
     if a is None or b is None or g.spec(a.data).shape[0 if flip_a else -1] > _MOST_TERMS:
         return None
+    scale = _joint_scale(a.scales, b.scales, node.attributes.get("alpha", 1))
+    if scale is None:
+        return None
     bias = None
     if input_at(node, 2):
         bias = known_value(g, node.inputs[2])
@@ -101,7 +138,6 @@ def integer_matrix_product(g: Editor, node: Node) -> Value | None:
         bias = bias.reshape(-1) * np.float32(node.attributes.get("beta", 1))
     left = g.add("Transpose", a.data) if flip_a else a.data
     right = g.add("Transpose", b.data) if flip_b else b.data
-    scale = np.asarray(a.scales * b.scales * np.float32(node.attributes.get("alpha", 1)))
     result: Value = g.add(_MATMUL, left, right, a.zeros, b.zeros, scale, bias)
     return result
 
@@ -118,12 +154,12 @@ def absorb_scale(g: Editor, node: Node) -> Value | None:
         product, known = _float_product(g, value), known_value(g, factor)
         if product is None or product.is_bounded or known is None:
             continue
-        if _is_per_filter(g, product.node, factor) and np.isfinite(known).all():
-            scale, bias = (
-                each and g.add("Mul", each, known.reshape(-1))
-                for each in (product.scale, product.bias)
-            )
-            return replace(product, scale=scale, bias=bias).rebuilt(g)
+        if not (_is_per_filter(g, product.node, factor) and is_moderate(known)):
+            continue
+        affine = _affine_of(g, product)
+        if merged := affine and affine.times(known.reshape(-1)):
+            scale = g.add("Mul", product.scale, known.reshape(-1))
+            return replace(product, scale=scale, bias=merged.bias).rebuilt(g)
     return None
 
 
@@ -133,10 +169,13 @@ def absorb_bias(g: Editor, node: Node) -> Value | None:
         product = _float_product(g, value)
         if product is None or product.is_bounded or not _is_per_filter(g, product.node, addend):
             continue
-        bias = _flat(g, addend)
-        if product.bias is not None:
-            bias = g.add("Add", product.bias, bias)
-        return replace(product, bias=bias).rebuilt(g)
+        if product.bias is None:
+            return replace(product, bias=_flat(g, addend)).rebuilt(g)
+        affine, known = _affine_of(g, product), known_value(g, addend)
+        if affine is None or known is None or not np.isfinite(known).all():
+            continue
+        if merged := affine.plus(known.reshape(-1)):
+            return replace(product, bias=merged.bias).rebuilt(g)
     return None
 
 
@@ -163,7 +202,9 @@ def absorb_quantization(g: Editor, node: Node) -> Value | None:
             exact = bias.astype(np.float64) / scale
             bias = np.rint(exact)
             # The bias must fit beside the sum, and rounding it must not move the result.
-            if not (abs(bias) < 1.5 * 2**30).all() or (abs((bias - exact) * steps) > 0.05).any():
+            if not (abs(bias) < 2**31).all() or (abs((bias - exact) * steps) > 0.05).any():
+                return None
+            if _most_sum(g, product.node) + int(abs(bias).max(initial=0)) >= 2**31:
                 return None
             bias = bias.astype(np.int32)
     if not np.isfinite(steps).all():
