@@ -30,22 +30,24 @@ Crews &crews() {
 // Made at load, so that no fork can catch it half made.
 [[maybe_unused]] const Crews &loaded_crews = crews();
 
+}  // namespace
+
 // The thread takes no signals, which so reach the threads that can act on them.
-bool start_thread(Worker *worker) {
+bool Worker::start() {
   sigset_t all, previous;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &previous);
-  pthread_t thread;
-  auto serve = [](void *self) -> void * { static_cast<Worker *>(self)->serve(); };
-  const bool started = pthread_create(&thread, nullptr, serve, worker) == 0;
+  auto enter = [](void *self) -> void * { static_cast<Worker *>(self)->serve(); };
+  const bool started = pthread_create(&thread_, nullptr, enter, this) == 0;
   pthread_sigmask(SIG_SETMASK, &previous, nullptr);
-  if (started) pthread_detach(thread);
+  if (started) pthread_detach(thread_);
   return started;
 }
 
-}  // namespace
-
 void Worker::post(Work work, void *context, int32_t index) {
+  // Not left to the worker, which may be confined to a CPU where it never gets a turn.
+  affinity_.follow_caller(thread_, index);
+  float_mode_ = FloatMode::of_this_thread();
   work_ = work;
   context_ = context;
   index_ = index;
@@ -79,6 +81,7 @@ void Worker::serve() {
       sleep();
       continue;
     }
+    float_mode_.adopt();
     work_(context_, index_);
     state_.store(State::Done, std::memory_order_release);
   }
@@ -108,7 +111,7 @@ Worker *Crew::hire(int32_t limit) {
   const int32_t size = size_.load();
   if (size >= std::min(limit, kMostThreads)) return nullptr;
   std::unique_ptr<Worker> worker(new (std::nothrow) Worker);
-  if (!worker || !start_thread(worker.get())) return nullptr;
+  if (!worker || !worker->start()) return nullptr;
   workers_[size] = worker.release();
   size_.store(size + 1, std::memory_order_release);
   return workers_[size];

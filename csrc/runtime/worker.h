@@ -7,7 +7,9 @@
 #include <mutex>
 #include <thread>
 
+#include "runtime/affinity.h"
 #include "runtime/clock.h"
+#include "runtime/float_mode.h"
 
 namespace msd {
 
@@ -35,17 +37,19 @@ class alignas(64) Worker {
  public:
   using Work = void (*)(void *context, int32_t index);
 
+  // False where the system has no thread to give.
+  bool start();
+
   bool claim() { return advance(State::Idle, State::Claimed); }
   void unclaim() { state_.store(State::Idle, std::memory_order_release); }
 
   // The rest is for the thread that holds the claim, which `cancel` or `finish` gives up.
+  // The work is done in that thread's floating-point mode, and on its CPUs.
   void post(Work work, void *context, int32_t index);
   // Takes the assignment back, unless it has been started.
   bool cancel() { return advance(State::Posted, State::Idle); }
   // Waits for the assignment to end.
   void finish();
-
-  [[noreturn]] void serve();
 
  private:
   enum class State { Idle, Claimed, Posted, Running, Done };
@@ -55,14 +59,19 @@ class alignas(64) Worker {
            state_.compare_exchange_strong(from, to);
   }
   void sleep();
+  [[noreturn]] void serve();
 
   std::atomic<State> state_{State::Claimed};
   std::atomic<bool> is_asleep_{false};
   Work work_ = nullptr;
   void *context_ = nullptr;
   int32_t index_ = 0;
+  FloatMode float_mode_;
   std::mutex mutex_;
   std::condition_variable woken_;
+  // Only the holder of the claim uses these, so they keep off the line that the worker spins on.
+  alignas(64) pthread_t thread_{};
+  Affinity affinity_;
 };
 
 // Workers that are started on demand, and live as long as the process.

@@ -55,6 +55,22 @@ static int share(void *state, MsdCall *call) {
   return MSD_OK;
 }
 
+static void multiply(void *context, int64_t item, int32_t thread) {
+  const MsdCall *call = context;
+  const float *factors = call->inputs[0].data;
+  note_thread(context, item, thread);
+  const float product = factors[0] * factors[1];
+  uint32_t bits;
+  memcpy(&bits, &product, sizeof bits);
+  result_of(call)[item] = (int64_t)thread << 32 | bits;
+}
+
+/* As `share`, with the thread above the bits of the product of the input's two floats. */
+static int share_product(void *state, MsdCall *call) {
+  call->threads->parallel_for(call->threads->pool, call->outputs[0].shape[0], multiply, call);
+  return MSD_OK;
+}
+
 static int64_t live_states;
 
 /* The state is the sum of the attributes: of their numbers, and of their strings' lengths. */
@@ -94,6 +110,7 @@ static const MsdKernel kernels[] = {
     {PROBE(fail_if), .op = "probe::FailIf"},
     {PROBE(poke), .op = "probe::Poke", .workspace = hundred_bytes},
     {PROBE(share), .op = "probe::Share"},
+    {PROBE(share_product), .op = "probe::ShareProduct"},
     {PROBE(stateful), .op = "probe::Stateful", .create = create_sum, .destroy = destroy_sum},
 };
 
