@@ -3,6 +3,7 @@
 
 #include "python/control.h"
 #include "python/function.h"
+#include "python/process.h"
 #include "python/run.h"
 
 namespace msd {
@@ -14,12 +15,41 @@ struct NamedCallObject {
   PyObject *function;
   PyObject *names;  // a tuple
   PyObject *prepare;
-  PyObject *state;  // a dict, or null
+  PyObject *state;       // a dict, or null
+  PyObject *busy_error;  // makes the exception for a second writer of the state
+  // The generation of the process in which the state has a writer, or 0. The GIL guards it.
+  uint64_t claimed_in;
 };
 
 NamedCallObject &named_call_of(PyObject *self) {
   return *reinterpret_cast<NamedCallObject *>(self);
 }
+
+// The sole right to change the state. A forked child is not bound by the claims of its parent's
+// threads, which it does not have.
+class StateClaim {
+ public:
+  explicit StateClaim(NamedCallObject &owner) : owner_(owner) {
+    const uint64_t generation = process_generation();
+    if (owner.claimed_in == generation) raise(call_python(owner.busy_error, nullptr, 0));
+    owner.claimed_in = generation;
+  }
+  StateClaim(const StateClaim &) = delete;
+  ~StateClaim() { owner_.claimed_in = 0; }
+
+  // Readers see all of the new values or none. Freeing an old one can run Python code, and so let
+  // another thread in, which is why `values` is left holding those.
+  void commit(NamedValues &values) const {
+    for (auto &[name, value] : values) {
+      Ref old = Ref::borrow(PyDict_GetItem(owner_.state, name.get()));
+      require(PyDict_SetItem(owner_.state, name.get(), value.get()) == 0);
+      value = std::move(old);
+    }
+  }
+
+ private:
+  NamedCallObject &owner_;
+};
 
 // Returns false unless the feeds and the state hold a numeric array for each name, and no more.
 bool gather(const NamedCallObject &self, PyObject *feeds, Refs &arguments) {
@@ -38,7 +68,9 @@ bool gather(const NamedCallObject &self, PyObject *feeds, Refs &arguments) {
   return true;
 }
 
-Ref run_feeds(const NamedCallObject &self, PyObject *feeds, ControlObject *control) {
+// Given a claim, it also updates the state.
+Ref run_feeds(const NamedCallObject &self, PyObject *feeds, ControlObject *control,
+              const StateClaim *claim) {
   auto &function = *reinterpret_cast<FunctionObject *>(self.function);
   Refs arguments;
   Match match;
@@ -53,11 +85,7 @@ Ref run_feeds(const NamedCallObject &self, PyObject *feeds, ControlObject *contr
   }
   Run run(function, control);
   Ref results = run.finish(std::move(match), std::move(arguments), nullptr);
-  if (self.state) {
-    for (const auto &[name, value] : run.stored) {
-      require(PyDict_SetItem(self.state, name.get(), value.get()) == 0);
-    }
-  }
+  if (claim) claim->commit(run.stored);
   return results;
 }
 
@@ -67,17 +95,37 @@ PyObject *call(PyObject *self, PyObject *const *values, size_t flagged_count, Py
     return PyErr_Format(PyExc_TypeError, "expected a dict of feeds, and optionally a RunControl");
   }
   return entry_point([&] {
-    return run_feeds(named_call_of(self), values[0], control_from(count > 1 ? values[1] : nullptr));
+    NamedCallObject &named = named_call_of(self);
+    ControlObject *control = control_from(count > 1 ? values[1] : nullptr);
+    if (!named.state) return run_feeds(named, values[0], control, nullptr);
+    const StateClaim claim(named);
+    return run_feeds(named, values[0], control, &claim);
+  });
+}
+
+PyObject *set_state(PyObject *self, PyObject *values) {
+  if (!named_call_of(self).state || !PyDict_Check(values)) {
+    return PyErr_Format(PyExc_TypeError, "expected a dict, and a NamedCall that has state");
+  }
+  return entry_point([&] {
+    NamedValues items;
+    PyObject *name, *value;
+    for (Py_ssize_t position = 0; PyDict_Next(values, &position, &name, &value);) {
+      items.emplace_back(Ref::borrow(name), Ref::borrow(value));
+    }
+    StateClaim(named_call_of(self)).commit(items);
+    return Ref::borrow(Py_None);
   });
 }
 
 PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-  static const char *keyword_names[] = {"function", "input_names", "prepare", "state", nullptr};
+  static const char *keyword_names[] = {"function", "input_names", "prepare",
+                                        "state",    "busy_error",  nullptr};
   return entry_point([&] {
-    PyObject *function, *names, *prepare, *state = nullptr;
-    require(PyArg_ParseTupleAndKeywords(arguments, keywords, "O!OO|O!",
-                                        const_cast<char **>(keyword_names), &function_type,
-                                        &function, &names, &prepare, &PyDict_Type, &state));
+    PyObject *function, *names, *prepare, *state = nullptr, *busy_error = PyExc_RuntimeError;
+    require(PyArg_ParseTupleAndKeywords(
+        arguments, keywords, "O!OO|O!O", const_cast<char **>(keyword_names), &function_type,
+        &function, &names, &prepare, &PyDict_Type, &state, &busy_error));
     Ref name_tuple = Ref::steal(PySequence_Tuple(names));
     Ref self = Ref::steal(type->tp_alloc(type, 0));
     NamedCallObject &made = named_call_of(self.get());
@@ -86,6 +134,7 @@ PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     made.names = name_tuple.release();
     made.prepare = Py_NewRef(prepare);
     made.state = Py_XNewRef(state);
+    made.busy_error = Py_NewRef(busy_error);
     return self;
   });
 }
@@ -93,15 +142,23 @@ PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
 void destroy(PyObject *self) {
   PyObject_GC_UnTrack(self);
   const NamedCallObject &named = named_call_of(self);
-  for (PyObject *part : {named.function, named.names, named.prepare, named.state}) Py_XDECREF(part);
+  for (PyObject *part :
+       {named.function, named.names, named.prepare, named.state, named.busy_error}) {
+    Py_XDECREF(part);
+  }
   Py_TYPE(self)->tp_free(self);
 }
 
 int traverse(PyObject *self, visitproc visit, void *arg) {
   const NamedCallObject &named = named_call_of(self);
-  for (PyObject *part : {named.function, named.names, named.prepare, named.state}) Py_VISIT(part);
+  for (PyObject *part :
+       {named.function, named.names, named.prepare, named.state, named.busy_error}) {
+    Py_VISIT(part);
+  }
   return 0;
 }
+
+PyMethodDef methods[] = {{"set_state", set_state, METH_O, nullptr}, {}};
 
 PyGetSetDef attributes[] = {
     {"prepare", [](PyObject *self, void *) { return Py_NewRef(named_call_of(self).prepare); }},
@@ -119,6 +176,7 @@ PyTypeObject named_call_type = [] {
   type.tp_new = create;
   type.tp_dealloc = destroy;
   type.tp_traverse = traverse;
+  type.tp_methods = methods;
   type.tp_getset = attributes;
   return type;
 }();

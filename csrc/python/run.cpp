@@ -1,8 +1,7 @@
 #include "python/run.h"
 
-#include <atomic>
-
 #include "python/activation.h"
+#include "python/process.h"
 
 namespace msd {
 namespace {
@@ -11,11 +10,7 @@ constexpr int64_t kSignalInterval = 25 * kMillisecond;
 // Longer than Python's switch interval, so that a waiting thread is handed the GIL and not raced.
 constexpr int64_t kLongestHold = 8 * kMillisecond;
 
-std::atomic<unsigned long> main_thread{0};
-
 }  // namespace
-
-void set_main_thread(unsigned long ident) { main_thread = ident; }
 
 Run::Run(FunctionObject &root, ControlObject *run_control)
     : arenas(root.arenas), control(run_control) {
@@ -59,7 +54,7 @@ void Run::keep_error() {
 }
 
 bool Run::check_signals() {
-  if (PyThread_get_thread_ident() != main_thread) return true;
+  if (!may_handle_signals()) return true;
   hold_gil();
   if (PyErr_CheckSignals() == 0) return true;
   keep_error();

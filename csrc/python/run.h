@@ -11,8 +11,7 @@
 
 namespace msd {
 
-// Records which thread Python's signal handlers run on.
-void set_main_thread(unsigned long ident);
+using NamedValues = std::vector<std::pair<Ref, Ref>>;
 
 // A run starts and ends with the GIL. It lets go of it only once there is enough native work ahead,
 // and takes it back only when a step needs it.
@@ -38,7 +37,7 @@ class Run {
   ControlObject *const control;
   int64_t budget = kCheckpointWork;
   Ref error;
-  std::vector<std::pair<Ref, Ref>> stored;  // the names and next values of state
+  NamedValues stored;  // the names and next values of state
 
  private:
   bool check_signals();

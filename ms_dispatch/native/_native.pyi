@@ -17,7 +17,6 @@ def run_kernel(
     address: int, inputs: Sequence[_Tensor], outputs: Sequence[_Tensor], params: Sequence[int], /
 ) -> str | None: ...
 def plugin_kernels(path: bytes, /) -> list[tuple[str, int, str, str, str, str, int, int, int]]: ...
-def set_main_thread(ident: int, /) -> None: ...
 
 class RunControl:
     """Stops runs from another thread, and receives their profile."""
@@ -52,6 +51,7 @@ class NamedCall:
 
     Unless the feeds are exactly the named arrays and match a cached Program, `prepare(feeds)`
     gives the arguments. `state` holds more of the named arrays, and a run's Store tasks update it.
+    While one call is under way, another or `set_state` then raises `busy_error()`.
     """
 
     def __new__(
@@ -60,7 +60,9 @@ class NamedCall:
         input_names: Sequence[str],
         prepare: Callable[[Any], Sequence[Any]],
         state: dict[str, Any] = ...,
+        busy_error: Callable[[], Exception] = ...,
     ) -> NamedCall: ...
+    def set_state(self, values: dict[str, Any], /) -> None: ...
     def __call__(
         self, feeds: Mapping[str, Any], control: RunControl | None = None, /
     ) -> list[Any]: ...

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,9 +16,6 @@ from ms_dispatch.runtime.linker import Plan, link
 from ms_dispatch.runtime.threads import MOST_THREADS, default_threads
 
 Rewrite = Callable[[Program], Program]
-
-_native.set_main_thread(threading.main_thread().ident or 0)
-os.register_at_fork(after_in_child=lambda: _native.set_main_thread(threading.get_ident()))
 
 
 class Function(_native.Function):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.dispatch import Registry
-from ms_dispatch.errors import InputError
+from ms_dispatch.errors import Error, InputError
 from ms_dispatch.graph import Value
 from ms_dispatch.native._native import NamedCall, RunControl
 from ms_dispatch.program import Program
@@ -25,8 +25,9 @@ class Stream:
     """`step(feeds)` runs the model once, and returns the outputs that are not state.
 
     `state` maps outputs to the inputs that they become. An input that `initial` leaves out starts
-    as zeros. A step that fails leaves the state as it was. Streams are independent of each other;
-    one stream is for one thread at a time.
+    as zeros. A step that fails leaves the state as it was. Streams are independent of each other.
+    While a step is under way, another step or a reset raises, and `state` and copies are of the
+    state before it.
     """
 
     def __init__(
@@ -65,11 +66,12 @@ class Stream:
     @property
     def state(self) -> dict[str, Any]:
         """A copy of what the next step will be given, by input name."""
-        return copy.deepcopy(self._state)
+        # Another thread's step may end during a deep copy, but not during a shallow one.
+        return copy.deepcopy(self._state.copy())
 
     def reset(self) -> None:
         """Goes back to the initial state."""
-        self._state.update(self._initial)
+        self._call.set_state(self._initial)
 
     def __copy__(self) -> Stream:
         """An independent stream that goes on from the same state."""
@@ -85,7 +87,14 @@ class Stream:
         # A step replaces the arrays of the state and never writes to them, so they can be shared.
         self._state = dict(state)
         with_state = functools.partial(_prepare_with_state, self._prepare, self._state)
-        self._call = NamedCall(self._function, self._input_names, with_state, self._state)
+        self._call = NamedCall(self._function, self._input_names, with_state, self._state, _busy)
+
+
+def _busy() -> Error:
+    return Error(
+        "the stream is in the middle of a step, so it cannot be stepped or reset: "
+        "give each thread a stream of its own, or hold a lock around its use"
+    )
 
 
 def _require_among(names: Sequence[str], known: Sequence[str], argument: str, kind: str) -> None:
