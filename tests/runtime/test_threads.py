@@ -96,6 +96,33 @@ def test_cgroup_quotas(tmp_path, memberships, files, quota):
     assert cpu_quota(memberships, str(tmp_path)) == quota
 
 
+def version_1(folder, cpus):
+    return {f"{folder}/cpu.cfs_quota_us": f"{cpus}00\n", f"{folder}/cpu.cfs_period_us": "100\n"}
+
+
+@pytest.mark.parametrize(
+    ("memberships", "mount", "files", "quota"),
+    [
+        ("4:cpuacct,cpu:/a", None, version_1("cpu,cpuacct/a", 3), 3),
+        ("4:cpuacct,cpu:/docker/1", None, version_1("cpu", 2), 2),
+        ("4:cpuacct,cpu:/a", "/ @/both - cgroup x rw,cpuacct,cpu", version_1("both/a", 3), 3),
+        ("4:cpu:/pod/1/a", "/pod/1 @/cpu s:1 - cgroup x rw,cpu", version_1("cpu/a", 4), 4),
+        ("4:cpu:/a", "/a @/cpu - cgroup x rw,cpu", version_1("cpu/a", 4), math.inf),
+        ("4:cpu:/", "/ @/set - cgroup x rw,cpuset", version_1("set", 4), math.inf),
+        ("1:memory:/\n0::/a", None, {"unified/a/cpu.max": "2 1"}, 2),
+        ("0::/a:b", r"/ @/my\040groups - cgroup2 x rw", {"my groups/a:b/cpu.max": "3 1"}, 3),
+        ("0::/", "/../.. @/two - cgroup2 x rw", {"two/cpu.max": "5 1"}, 5),
+        ("0::/../a", "/ @ - cgroup2 x rw", {"a/cpu.max": "5 1"}, math.inf),
+    ],
+)
+def test_a_quota_is_found_wherever_it_is_mounted(tmp_path, memberships, mount, files, quota):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    mountinfo = f"1 0 8:1 / / rw - ext4 disk rw\n7 1 0:9 {mount}\n" if mount else ""
+    assert cpu_quota(memberships, str(tmp_path), mountinfo.replace("@", str(tmp_path))) == quota
+
+
 @pytest.mark.parametrize("threads", [1, 2])
 def test_eight_threads_on_one_session_give_the_serial_answers(threads):
     nodes = [
@@ -162,19 +189,29 @@ def test_terminate_stops_inside_one_long_kernel(op, inputs, shape, threads):
     assert time.monotonic() - start < 15
 
 
-def test_ctrl_c_stops_an_endless_loop_and_the_session_lives_on():
-    assert run_script("""
+@pytest.mark.parametrize(
+    "prelude",
+    [
+        "pass",
+        "import gevent.monkey; gevent.monkey.patch_all()",
+        "import concurrent.futures as f; "
+        "f.ThreadPoolExecutor().submit(__import__, 'ms_dispatch.runtime').result()",
+    ],
+)
+def test_ctrl_c_stops_an_endless_loop_and_the_session_lives_on(prelude):
+    assert run_script(f"""
+        {prelude}
         import signal, numpy as np
         from tests.runtime.test_threads import counting_loop, open_session
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         for grows in (False, True):
             session = open_session(counting_loop(grows))
-            session.run(None, {"trips": np.array(5)})
+            session.run(None, dict(trips=np.array(5)))
             signal.setitimer(signal.ITIMER_REAL, 0.1)
             try:
-                session.run(None, {"trips": np.array(2**62)})
+                session.run(None, dict(trips=np.array(2**62)))
             except KeyboardInterrupt:
-                print(session.run(None, {"trips": np.array(5)})[0])
+                print(session.run(None, dict(trips=np.array(5)))[0])
     """).split() == ["[5.]", "[5.]"]
 
 
