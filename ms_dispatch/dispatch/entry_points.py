@@ -6,25 +6,27 @@ import os
 import sys
 import warnings
 
-from ms_dispatch.dispatch.locks import ForkSafeLock
+from ms_dispatch.dispatch.forks import lock_held_across_forks
 from ms_dispatch.dispatch.registry import recording
 from ms_dispatch.text import printable
 
 GROUP = "ms_dispatch.plugins"
 
-_lock = ForkSafeLock()
-_has_started = _has_finished = False
+_lock = lock_held_across_forks()
+#: The process that began the loading. A child forked in the middle of it begins again.
+_started_in: int | None = None
+_has_finished = False
 
 
 def load_plugins() -> None:
     """Imports every entry point of the group, once, and calls those that name a function."""
-    global _has_started, _has_finished
+    global _started_in, _has_finished
     if _has_finished:
         return
-    with _lock():
-        if _has_started:
+    with _lock:
+        if _has_finished or _started_in == os.getpid():
             return
-        _has_started = True
+        _started_in = os.getpid()
         try:
             if any(map(_may_advertise, sys.path)):
                 _load_all()

@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any, Self
 
 from ms_dispatch.dispatch._core import Index
+from ms_dispatch.dispatch.forks import lock_held_across_forks
 from ms_dispatch.errors import DispatchError, InputError, RegistrationError
 
 Key = tuple[Hashable, ...]
@@ -20,10 +21,7 @@ _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _serials = itertools.count()
 _recordings: dict[int, list[Handle]] = {}
 #: Shared by all writers. Readers take no lock.
-write_lock = threading.RLock()
-os.register_at_fork(
-    before=write_lock.acquire, after_in_parent=write_lock.release, after_in_child=write_lock.release
-)
+write_lock = lock_held_across_forks()
 
 
 def caller_source() -> str:

@@ -6,20 +6,14 @@ import functools
 import importlib
 import os
 import re
-import threading
 
+from ms_dispatch.dispatch.forks import lock_held_across_forks
 from ms_dispatch.operators.definition import DEFINED, Operator
 
 _DOMAINS = ("", "ai.onnx.ml", "ai.onnx.preview", "com.microsoft", "ms_dispatch")
 #: A line such as `@operator("Relu", ...` or `relu = pointwise("Relu", ...`.
 _DEFINITION = re.compile(rb'\n(?:@|\w+ = )?\w+\(\s*"([\w.:]+)"')
-_lock = threading.RLock()
-# A child forked while another thread loads an op would otherwise wait for ever.
-os.register_at_fork(
-    before=_lock.acquire,
-    after_in_parent=_lock.release,
-    after_in_child=_lock._at_fork_reinit,  # type: ignore[attr-defined]
-)
+_lock = lock_held_across_forks()
 
 
 def load(key: str) -> Operator | None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import sysconfig
-import threading
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ms_dispatch.dispatch.forks import lock_held_across_forks
 from ms_dispatch.tracing.sizes import Size
 from ms_dispatch.tracing.stand_ins import stand_in
 from ms_dispatch.tracing.trace import PASS_STATE, current, is_library_file, refuse
@@ -18,7 +18,7 @@ from ms_dispatch.tracing.tracer import Tracer, tracers_in
 #: The search for arrays gives up after this many objects.
 _MOST_OBJECTS = 20_000
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_swapping = threading.RLock()
+_swapping = lock_held_across_forks()
 
 
 class _Cell:

@@ -1,0 +1,127 @@
+"""Makes a fork wait until no other thread is halfway through loading or registering something.
+
+A child has only the thread that forked. What another was importing would stay half made there,
+and locked for ever.
+"""
+
+from __future__ import annotations
+
+import importlib._bootstrap
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from types import FrameType
+
+#: How long a fork waits for a thread that stands still, which may be waiting for the fork itself.
+_PATIENCE_SECONDS = 5.0
+_POLL_SECONDS = 0.002
+_PACKAGE = __name__.partition(".")[0]
+
+_locks: list[threading.RLock] = []
+
+
+class _Fork(threading.local):
+    """What this thread's fork has to see to afterwards."""
+
+    def __init__(self) -> None:
+        self.held: list[threading.RLock] = []
+        #: The imports under way that are the forking thread's own, or none of our business.
+        self.spared: set[str] = set()
+
+
+_fork = _Fork()
+
+
+def lock_held_across_forks() -> threading.RLock:
+    """A re-entrant lock, for good, whose holder a fork waits for. Hold it only briefly."""
+    lock = threading.RLock()
+    _locks.append(lock)
+    return lock
+
+
+def _wait_for_other_threads() -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    last_seen: list[tuple[FrameType, int]] = []
+    while True:
+        has_all = all(map(_take, _locks))
+        importers, _fork.spared = _survey_imports()
+        if importers and importers != last_seen:
+            deadline, last_seen = time.monotonic() + _PATIENCE_SECONDS, importers
+        if (has_all and not importers) or time.monotonic() > deadline:
+            return
+        # Those who are waited for may need these locks to finish.
+        _release_locks()
+        time.sleep(_POLL_SECONDS)
+
+
+def _take(lock: threading.RLock) -> bool:
+    is_taken = lock.acquire(timeout=_POLL_SECONDS)
+    if is_taken:
+        _fork.held.append(lock)
+    return is_taken
+
+
+def _release_locks() -> None:
+    while _fork.held:
+        _fork.held.pop().release()
+
+
+def _survey_imports() -> tuple[list[tuple[FrameType, int]], set[str]]:
+    """Where each other thread that imports for us stands, and what else is being imported."""
+    importers, others = [], set()
+    for top, is_own in _innermost_frames():
+        imports = dict(_imports_on_stack(top))
+        awaited = {name for name, is_for_us in imports.items() if is_for_us and not is_own}
+        others |= imports.keys() - awaited
+        if awaited:
+            importers.append((top, top.f_lasti))
+    return importers, others
+
+
+def _innermost_frames() -> list[tuple[FrameType, bool]]:
+    """That of each thread, and whether it is this thread. Idents will not do under gevent."""
+    # Holding this frame in a variable would keep every caller's variables alive in a cycle.
+    own = id(sys._getframe())
+    return [(frame, id(frame) == own) for frame in sys._current_frames().values()]
+
+
+def _imports_on_stack(top: FrameType) -> Iterator[tuple[str, bool]]:
+    """Each module that a thread is importing, and whether it is ours or our code led to it."""
+    frames = [top]
+    while frames[-1].f_back:
+        frames.append(frames[-1].f_back)
+    is_for_us = False
+    for frame in reversed(frames):
+        if frame.f_code.co_name == "_find_and_load" and "importlib" in frame.f_code.co_filename:
+            name = frame.f_locals.get("name", "")
+            is_for_us = is_for_us or _is_library_module(name)
+            yield name, is_for_us
+        else:
+            is_for_us = is_for_us or _is_library_module(str(frame.f_globals.get("__name__")))
+
+
+def _is_library_module(name: str) -> bool:
+    """The command line does not count, as whole programs run under it."""
+    package, *path = name.split(".")
+    return package == _PACKAGE and path[:1] != ["cli"]
+
+
+def _recover_in_child() -> None:
+    """Where the wait was given up, frees what the lost threads held, to be loaded afresh."""
+    for lock in _locks:
+        if lock not in _fork.held:
+            lock._at_fork_reinit()  # type: ignore[attr-defined]
+    _release_locks()
+    module_locks = importlib._bootstrap._module_locks  # type: ignore[attr-defined]
+    for name in module_locks.keys() - _fork.spared:
+        module_locks.pop(name, None)
+        spec = getattr(sys.modules.get(name), "__spec__", None)
+        if getattr(spec, "_initializing", False):
+            del sys.modules[name]
+
+
+os.register_at_fork(
+    before=_wait_for_other_threads, after_in_parent=_release_locks, after_in_child=_recover_in_child
+)

@@ -1,0 +1,100 @@
+"""A child forked while another thread loads something can use it."""
+
+import pytest
+
+from tests.support.processes import run_script
+
+FORK_AT_IMPORTS = """
+    import os, queue, signal, sys, threading
+    import numpy as np
+    import ms_dispatch as msd
+    from tests.support.models import model, node
+
+    x, requests, children = np.float32([-1, 2]), queue.Queue(), []
+    net = model([node("Relu", "x", "y")], dict(x=x))
+
+    def dawdle(event, _):
+        if event == "exec" and threading.current_thread() is loader and len(children) < 4:
+            requests.put(forked := threading.Event())
+            forked.wait(0.002)
+
+    loader = threading.Thread(target=lambda: ({use}, requests.put(None)))
+    sys.addaudithook(dawdle)
+    loader.start()
+    while (forked := requests.get()) and len(children) < 4:
+        children.append(os.fork())
+        if not children[-1]:
+            signal.alarm(60)
+            os._exit(({use}).tolist() != [0, 2])
+        forked.set()
+    print(set(os.waitpid(child, 0)[1] for child in children))
+"""
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "msd.InferenceSession(net).run(None, dict(x=x))[0]",
+        "msd.ops.relu(x)",
+        "msd.capture(lambda x: np.maximum(x, 0))(x)",
+    ],
+)
+def test_a_fork_during_a_first_use(use):
+    assert run_script(FORK_AT_IMPORTS.format(use=use)).strip() == "{0}"
+
+
+PLUGIN = """
+import os, __main__
+import ms_dispatch as msd
+
+__main__.loads.append(os.getpid())
+if os.getpid() == __main__.parent:
+    __main__.loading.set()
+    __main__.forked.wait(__main__.stall)
+msd.ops.relu.register()(lambda x: "plugin")
+"""
+
+
+@pytest.mark.parametrize(("stall", "patience", "loads"), [(0.2, 60, 1), (None, 0.1, 2)])
+def test_a_fork_waits_for_a_plugin_unless_that_waits_for_the_fork(tmp_path, stall, patience, loads):
+    (tmp_path / "slow_plugin.py").write_text(PLUGIN)
+    info = tmp_path / "slow-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: slow\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[ms_dispatch.plugins]\nslow = slow_plugin\n")
+    assert run_script(f"""
+        import os, signal, sys, threading
+        import numpy as np
+        import ms_dispatch as msd
+
+        sys.path.append({str(tmp_path)!r})
+        msd.dispatch.forks._PATIENCE_SECONDS = {patience}
+        parent, stall, loads = os.getpid(), {stall}, []
+        loading, forked = threading.Event(), threading.Event()
+        threading.Thread(target=lambda: msd.ops.relu(np.ones(1))).start()
+        loading.wait()
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            print(msd.ops.relu(np.ones(1)), len(loads), flush=True)
+            os._exit(0)
+        forked.set()
+        os.waitpid(child, 0)
+    """).split() == ["plugin", str(loads)]
+
+
+def test_a_fork_neither_waits_for_nor_undoes_the_programs_own_imports(tmp_path):
+    (tmp_path / "server.py").write_text("import __main__ as m; m.serving.set(); m.forked.wait()")
+    assert run_script(f"""
+        import os, sys, threading
+        import ms_dispatch as msd
+
+        sys.path.append({str(tmp_path)!r})
+        msd.dispatch.forks._PATIENCE_SECONDS = 1000
+        serving, forked = threading.Event(), threading.Event()
+        threading.Thread(target=__import__, args=["server"]).start()
+        serving.wait()
+        if (child := os.fork()) == 0:
+            os._exit("server" not in sys.modules)
+        forked.set()
+        print(os.waitpid(child, 0)[1])
+    """).split() == ["0"]
