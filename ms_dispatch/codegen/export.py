@@ -17,6 +17,7 @@ from ms_dispatch.codegen.folder import write_files
 from ms_dispatch.codegen.interface import Interface, check_state, interface_of, stand_ins
 from ms_dispatch.codegen.known_answers import known_answers
 from ms_dispatch.codegen.layers import Layer, layers_of, print_layers
+from ms_dispatch.codegen.left_out import warn_of_kernels_left_out
 from ms_dispatch.codegen.planning import TargetPlanner
 from ms_dispatch.codegen.project import Project
 from ms_dispatch.codegen.registry import coders
@@ -69,6 +70,7 @@ def export_c(
     project = Project(graph, planner.steps, printout, interface, layers, memory.size)
     texts = project.files() | _companion_files(project)
     texts[f"{name}_report.txt"] = f"{report}\n"
+    warn_of_kernels_left_out(graph, arguments, [step.node for step in planner.steps])
     return replace(report, files=write_files(Path(folder), name, texts))
 
 
