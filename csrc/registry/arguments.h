@@ -51,14 +51,34 @@ enum ArgumentCode : unsigned {
   return code;
 }
 
+[[gnu::always_inline]] inline bool is_number_or_text(const PyTypeObject *type) {
+  return type == &PyFloat_Type || type == &PyLong_Type || type == &PyBool_Type ||
+         type == &PyUnicode_Type;
+}
+
+[[gnu::always_inline]] inline bool is_list_or_tuple(const PyTypeObject *type) {
+  return type == &PyTuple_Type || type == &PyList_Type;
+}
+
+// Whether a list or tuple is sure to hold no array. Deeper ones, and cycles, are left to Python.
+[[gnu::noinline]] inline bool holds_only_plain_values(PyObject *sequence, int levels = 4) {
+  for (Py_ssize_t index = 0; index < PySequence_Fast_GET_SIZE(sequence); index++) {
+    PyObject *item = PySequence_Fast_GET_ITEM(sequence, index);
+    if (is_number_or_text(Py_TYPE(item)) || item == Py_None) continue;
+    const bool may_descend = levels > 1 && is_list_or_tuple(Py_TYPE(item));
+    if (!may_descend || !holds_only_plain_values(item, levels - 1)) return false;
+  }
+  return true;
+}
+
 [[gnu::always_inline]] inline unsigned argument_code(PyObject *argument) {
   const PyTypeObject *type = Py_TYPE(argument);
   if (__builtin_expect(type == &PyArray_Type, 1)) {
     return array_code(reinterpret_cast<PyArrayObject *>(argument));
   }
   if (argument == Py_None) return kNone;
-  const bool is_plain = type == &PyFloat_Type || type == &PyLong_Type || type == &PyBool_Type ||
-                        type == &PyUnicode_Type || type == &PyTuple_Type || type == &PyList_Type;
+  const bool is_plain =
+      is_number_or_text(type) || (is_list_or_tuple(type) && holds_only_plain_values(argument));
   return is_plain ? kPlainValue : kUnusual;
 }
 

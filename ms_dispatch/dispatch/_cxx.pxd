@@ -13,6 +13,7 @@ cdef extern from "Python.h":
         PyObject *ob_item[1]
     bint PyUnicode_CheckExact(PyObject *)
     Py_ssize_t PyVectorcall_NARGS(size_t)
+    object PyVectorcall_Call(object, tuple, dict)
     Py_ssize_t PyTuple_GET_SIZE(PyObject *)
     PyObject *PyTuple_GET_ITEM(PyObject *, Py_ssize_t)
     int PyContextVar_Get(PyObject *, PyObject *, PyObject **) except -1

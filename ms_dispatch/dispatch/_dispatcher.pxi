@@ -6,8 +6,8 @@ from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
 from ms_dispatch.dispatch._cxx cimport (
-    Arguments, Fingerprint, FlatMap, Key, PyVectorcall_NARGS, argument_code, pack_call, quick_call,
-    set_vectorcall, vectorcallfunc,
+    Arguments, Fingerprint, FlatMap, Key, PyVectorcall_Call, PyVectorcall_NARGS, argument_code,
+    pack_call, quick_call, set_vectorcall, vectorcallfunc,
 )
 
 
@@ -19,6 +19,23 @@ cdef enum:
 
 cdef tuple as_tuple(Arguments items, Py_ssize_t count):
     return tuple([<object>items[index] for index in range(count)])
+
+
+cdef object kind_of_items(object argument):
+    """The codes and ranks in a list or tuple of ordinary arrays; None for anything else."""
+    if type(argument) is not list and type(argument) is not tuple:
+        return None
+    cdef list kinds = []
+    cdef unsigned code, kind, previous = 0
+    for item in argument:
+        code = argument_code(<PyObject *>item)
+        if not code:
+            return None
+        kind = code << 8 | (cnp.PyArray_NDIM(item) if cnp.PyArray_CheckExact(item) else 0)
+        if kind != previous and kind not in kinds:
+            kinds.append(kind)
+        previous = kind
+    return ("items", *kinds)
 
 
 cdef Index no_kernels = Index("no kernels", ("target", "precision", "layout"))
@@ -55,6 +72,10 @@ cdef class Dispatcher:
             raise TypeError("kernels are kept by target, precision and layout")
         self.keywords, self.kernels = keywords, kernels
         self.forget()
+
+    def __call__(self, /, *arguments, **keywords):
+        # Calls do not come this way, but `Callable` and mocks look for the name.
+        return PyVectorcall_Call(self, arguments, keywords)
 
     def _forget(self):
         self.forget()
@@ -131,7 +152,8 @@ cdef class Dispatcher:
             # Among unusual arguments the others' ranks matter too, so codes alone will not do.
             code = argument_code(arguments[index])
             if not code:
-                kinds.append(self._describe(<object>arguments[index]))
+                argument = <object>arguments[index]
+                kinds.append(kind_of_items(argument) or self._describe(argument))
             elif not fits and cnp.PyArray_CheckExact(<object>arguments[index]):
                 kinds.append((code, cnp.PyArray_NDIM(<cnp.ndarray>arguments[index])))
             else:

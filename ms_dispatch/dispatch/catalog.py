@@ -64,14 +64,19 @@ def op(
     is_local = (
         name is None and domain is None and "<locals>" in getattr(function, "__qualname__", "")
     )
+    publish(defined, weakly=is_local)
+    return defined.public
+
+
+def publish(defined: OpEntry, *, weakly: bool) -> None:
+    """Gives a user's op its name, in place of any other user's op that had it."""
     with write_lock:
         ours = [each.handle for each in _defined(defined.key) if each.builtin]
         replaced = [handle for handle in ops.handles(defined.key) if handle not in ours]
         public = defined.public
-        defined.handle = ops.add(defined.key, weakref.ref(public) if is_local else public)
+        defined.handle = ops.add(defined.key, weakref.ref(public) if weakly else public)
         for handle in replaced:
             handle.remove()
-    return public
 
 
 def _names(function: Function, name: Any, domain: Any) -> tuple[str, str]:

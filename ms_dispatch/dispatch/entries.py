@@ -20,8 +20,9 @@ from ms_dispatch.dispatch.kernel import Kernel
 from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.dispatch.operation import Op
 from ms_dispatch.dispatch.places import ANY, Place
-from ms_dispatch.dispatch.registry import Handle, WatchedRegistry, caller_source
+from ms_dispatch.dispatch.registry import Handle, WatchedRegistry, caller_source, write_lock
 from ms_dispatch.dispatch.signatures import Parameters
+from ms_dispatch.dispatch.wrappers import is_superseded
 from ms_dispatch.errors import RegistrationError
 
 if TYPE_CHECKING:
@@ -139,17 +140,30 @@ class OpEntry:
             function = function._entry.function
         if not callable(function):
             raise RegistrationError(f"a kernel is a function or a class, not {function!r}")
-        return self.add_all([(function, declared)], source)[0]
+        with write_lock:
+            (kernel,) = self.add_all([(function, declared)], source)
+            for older in self.registry.lookup(*kernel.place):
+                if is_superseded(older._entry, kernel):
+                    older.remove()
+        return kernel
 
     def add_all(
         self, functions: Iterable[tuple[Function, Declarations]], source: str
     ) -> list[KernelEntry]:
         """Registers many kernels as one change; the last is the newest."""
         kernels = [KernelEntry(self, *each, source) for each in functions]
+        self._register(kernels, source)
+        return kernels
+
+    def adopt(self, kernel: KernelEntry) -> None:
+        """Registers a kernel that was made earlier, as the newest."""
+        kernel.precedence = *kernel.precedence[:2], -next(_serials)
+        self._register([kernel], kernel.source)
+
+    def _register(self, kernels: Sequence[KernelEntry], source: str) -> None:
         items = [(tuple(kernel.place), kernel.public) for kernel in kernels]
         for kernel, handle in zip(kernels, self.registry.add_all(items, source), strict=True):
             kernel.handle = handle
-        return kernels
 
     def changed(self) -> None:
         """Drops all that was derived from the kernels and pins."""

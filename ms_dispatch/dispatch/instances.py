@@ -12,7 +12,7 @@ import numpy as np
 from ms_dispatch.dispatch.locks import ForkSafeLock
 from ms_dispatch.dispatch.places import dtype_of
 from ms_dispatch.dispatch.signatures import Parameters
-from ms_dispatch.dispatch.traits import describe
+from ms_dispatch.dispatch.traits import Form, describe
 
 _MOST_INSTANCES = 1024
 
@@ -48,7 +48,7 @@ def _specs(arrays: Sequence[Any], constants: Mapping[int, Any]) -> list[Any]:
     for position, array in enumerate(arrays):
         if position in constants:
             specs[position] = graph.constant_spec(constants[position])
-        elif traits := describe(array):
+        elif (traits := describe(array)) and traits.form not in (Form.CONTAINER, Form.ARRAY_LIKE):
             dtype = getattr(array, "dtype", None)
             dtype = dtype if isinstance(dtype, np.dtype) else dtype_of(traits.precision)
             specs[position] = graph.Spec(dtype, array.shape)
@@ -95,7 +95,7 @@ class Instances:
                 if len(self._instances) >= _MOST_INSTANCES:
                     del self._instances[next(iter(self._instances))]
                 takes = Parameters(self._cls)
-                _, needed = self._op_parameters.defaults_needed_by(takes, 0, attributes)
+                needed = self._op_parameters.named_defaults_needed_by(takes, attributes)
                 instance = self._cls(**needed, **attributes)
                 has_prepare = hasattr(instance, "prepare")
                 self._instances[key] = Prepared(instance) if has_prepare else instance

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -90,4 +91,4 @@ class Kernel(Removable):
     def __reduce__(self) -> tuple[Any, ...]:
         from ms_dispatch.dispatch.pickling import reduce_kernel
 
-        return reduce_kernel(self._entry)
+        return reduce_kernel(self._entry, sys._getframe().f_back)

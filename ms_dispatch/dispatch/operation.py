@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
@@ -36,6 +37,8 @@ class Op(Router):
     def __init__(self, entry: OpEntry, /) -> None:
         functools.update_wrapper(self, entry.function, updated=())
         super().__init__(entry, entry.registry)
+        # Mocks read a callable object's signature from its `__call__`.
+        vars(self)["__call__"] = self
 
     @property
     def name(self) -> str:
@@ -139,6 +142,10 @@ class Op(Router):
         in_order = sorted([*signature.parameters.values(), out], key=lambda p: p.kind)
         return signature.replace(parameters=in_order)
 
+    def __set_name__(self, owner: type, name: str) -> None:
+        """A mock would not know to leave out a method's `self`, so it is shown no signature."""
+        vars(self).pop("__call__", None)
+
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
@@ -151,7 +158,7 @@ class Op(Router):
     def __reduce__(self) -> str | tuple[Any, ...]:
         from ms_dispatch.dispatch.pickling import reduce_op
 
-        return reduce_op(self._entry)
+        return reduce_op(self._entry, sys._getframe().f_back)
 
     def __copy__(self) -> Op:
         return self

@@ -18,7 +18,15 @@ from ms_dispatch.dispatch.places import (
 )
 from ms_dispatch.dispatch.reasons import why_ahead, why_behind
 from ms_dispatch.dispatch.registry import Registry
-from ms_dispatch.dispatch.traits import Form, Traits, describe, describe_spec, host_view, targets
+from ms_dispatch.dispatch.traits import (
+    Form,
+    Traits,
+    describe,
+    describe_attribute,
+    describe_spec,
+    host_view,
+    targets,
+)
 
 if TYPE_CHECKING:
     from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
@@ -58,7 +66,7 @@ def arrays_of(
     found: list[tuple[Slot, Traits | None]]
     found = list(enumerate(map(describe_spec if planning else describe, arguments)))
     if not planning and not op.builtin:
-        found += [(k, describe(v)) for k, v in attributes.items() if not isinstance(v, np.generic)]
+        found += [(name, describe_attribute(value)) for name, value in attributes.items()]
     return {slot: traits for slot, traits in found if traits is not None}
 
 
@@ -231,7 +239,7 @@ def _objections(
         if objection:
             yield f"{op.spell_argument(slot)} is {objection}"
     if layout != ANY and layout not in ARRAY_LAYOUTS and arrays:
-        forms = {traits.form for traits in arrays.values()}
+        forms = {each.form for traits in arrays.values() for each in traits.items or (traits,)}
         if not forms & {Form.PACKED, Form.SPEC, Form.DEVICE}:
             yield f"no argument is packed as {layout}"
 
@@ -239,6 +247,10 @@ def _objections(
 def _objection(
     kernel: KernelEntry, wanted: tuple[str, str, str], traits: Traits, can_convert: bool
 ) -> str | None:
+    if traits.form is Form.CONTAINER:
+        return _container_objection(kernel, wanted, traits)
+    if traits.form is Form.ARRAY_LIKE:
+        return _array_like_objection(kernel, wanted, traits)
     target, precision, layout = wanted
     if precision not in (ANY, traits.precision):
         is_convertible = traits.form is Form.SPEC and can_convert and is_floating(traits.precision)
@@ -256,6 +268,37 @@ def _objection(
     if not _has_layout(kernel, layout, traits):
         return f"{'/'.join(traits.layouts)}, not {layout}"
     return None
+
+
+def _container_objection(
+    kernel: KernelEntry, wanted: tuple[str, str, str], container: Traits
+) -> str | None:
+    """A container reaches the kernel as it is, so nothing in it is viewed or unpacked."""
+    if kernel.native:
+        return "a container, which native code cannot take"
+    target, _, layout = wanted
+    wants_ndarrays = takes_ndarrays(target, targets) and layout in (ANY, *ARRAY_LAYOUTS)
+    for item in container.items:
+        if wants_ndarrays and item.form in (Form.DLPACK, Form.DEVICE, Form.PACKED):
+            objection = _array_like_objection(kernel, wanted, item)
+        else:
+            objection = _objection(kernel, wanted, item, can_convert=False)
+        if objection:
+            return f"a container with an item that is {objection}"
+    return None
+
+
+def _array_like_objection(
+    kernel: KernelEntry, wanted: tuple[str, str, str], traits: Traits
+) -> str | None:
+    """A host kernel that states a precision or a layout is written for ndarrays."""
+    target, precision, layout = wanted
+    if takes_ndarrays(target, targets):
+        takes_anything = precision == layout == ANY and not kernel.native
+        return None if takes_anything else "like an array, but no ndarray"
+    if own := targets.lookup(target):
+        return f"not a {own[0].array_type.__name__}, the array of target {target!r}"
+    return None if precision in (ANY, traits.precision) else f"{traits.precision}, not {precision}"
 
 
 def _has_layout(kernel: KernelEntry, layout: str, traits: Traits) -> bool:

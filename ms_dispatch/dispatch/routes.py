@@ -15,16 +15,14 @@ from ms_dispatch.dispatch.out import with_out
 from ms_dispatch.dispatch.places import Place
 from ms_dispatch.dispatch.ranking import Slot
 from ms_dispatch.dispatch.signatures import Parameters
-from ms_dispatch.dispatch.traits import Form, Traits, describe
+from ms_dispatch.dispatch.traits import INTERCEPT, Form, Traits, describe
+from ms_dispatch.dispatch.wrappers import calls_next_of
 
 if TYPE_CHECKING:
     from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
     from ms_dispatch.dispatch.tuning import PinEntry
 
 Function = Callable[..., Any]
-
-#: An argument whose class has this method, `(op, arguments, keywords)`, takes over the call.
-INTERCEPT = "__msd_trace__"
 
 
 class Step(NamedTuple):
@@ -180,7 +178,11 @@ class Shadowed(Router):
     def _kernels(
         self, places: Sequence[Place], arrays: Mapping[Slot, Traits]
     ) -> Sequence[KernelEntry]:
-        others = [kernel for kernel in self._entry.kernels if kernel is not self._kernel]
+        others = [
+            kernel
+            for kernel in self._entry.kernels
+            if kernel is not self._kernel and not calls_next_of(kernel, self._kernel)
+        ]
         (own,) = ranking.match_kernels(self._entry, [self._kernel], places, arrays)
         # A session runs its kernels in any scope. One that is outside it must still not reach
         # those of its own target that beat it, as they may be what called it.

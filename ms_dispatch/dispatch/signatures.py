@@ -16,7 +16,7 @@ class Parameters:
     """A function's parameters. One that cannot be inspected is taken to accept anything."""
 
     def __init__(self, function: Callable[..., Any], of_builtin_op: bool = False) -> None:
-        self._positional_are_inputs = of_builtin_op
+        self._of_builtin_op = of_builtin_op
         try:
             found = list(inspect.signature(function).parameters.values())
         except (TypeError, ValueError):
@@ -47,9 +47,7 @@ class Parameters:
             for index, name in enumerate(later)
             if name in keywords
             and name not in self.positional_only
-            and (
-                self._positional_are_inputs or name not in self.defaults or describe(keywords[name])
-            )
+            and (self._of_builtin_op or name not in self.defaults or describe(keywords[name]))
         ]
         names = later[: max(moving, default=0)]
         if not all(name in keywords or name in self.defaults for name in names):
@@ -60,19 +58,53 @@ class Parameters:
     def defaults_needed_by(
         self, callee: Parameters, count: int, keywords: Mapping[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The defaults to add to a call with `count` arguments, where `callee` has none itself."""
+        """The defaults to add to a call with `count` arguments, by position and by keyword.
+
+        They are those that `callee` lacks or has otherwise: a default belongs to the op.
+        """
         padding: list[Any] = []
         named: dict[str, Any] = {}
-        for name in callee.names[min(count, len(callee.positional)) :]:
-            if name in keywords or name in callee.defaults:
+        first = min(count, len(callee.positional))
+        for position, name in enumerate(callee.names[first:], first):
+            own = name
+            if name not in self.names and name in callee.positional:
+                own = self.positional[position] if position < len(self.positional) else name
+            if name in keywords or own in keywords or own not in self.defaults:
                 continue
-            position = callee.names.index(name)
-            if name in self.defaults:
-                named[name] = self.defaults[name]
-            elif name in callee.positional and position == count + len(padding):
-                own = self.positional[position : position + 1]
-                padding += [self.defaults[each] for each in own if each in self.defaults]
+            is_needed = self._overrules(own, callee, name)
+            is_next = position == count + len(padding)
+            if is_next and (name in callee.positional_only or (is_needed and own != name)):
+                padding.append(self.defaults[own] if is_needed else callee.defaults[name])
+            elif is_needed and name not in callee.positional_only:
+                named[name] = self.defaults[own]
         return tuple(padding), named
+
+    def named_defaults_needed_by(
+        self, callee: Parameters, keywords: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """The same for a callee that takes attributes alone, as a kernel's class does."""
+        return {
+            name: self.defaults[name]
+            for name in callee.names
+            if name in self.defaults and name not in keywords
+            if self._overrules(name, callee, name)
+        }
+
+    def keeping_defaults(self, op: Parameters, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        """The attributes of a node of an older opset, whose defaults are not those of `op`."""
+        own = {name: value for name, value in self.defaults.items() if name in op.keyword_only}
+        return {**own, **attributes}
+
+    def _overrules(self, own: str, callee: Parameters, name: str) -> bool:
+        """Whether our default for `own` must be passed to the callee's parameter `name`."""
+        if name not in callee.defaults:
+            return True
+        ours, theirs = self.defaults[own], callee.defaults[name]
+        # A built-in op's None is no value: it stands for one that depends on the inputs.
+        if ours is theirs or (ours is None and self._of_builtin_op):
+            return False
+        # Equality will not do: 1 equals True, and 0.0 equals -0.0.
+        return not (type(ours) is type(theirs) in (int, float, str) and repr(ours) == repr(theirs))
 
     def accepts(self, count: int, keywords: Iterable[str]) -> bool:
         """Whether there is a parameter for each of `count` arguments and these keywords."""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import array as typed_arrays
+import collections
 import enum
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +17,18 @@ from ms_dispatch.errors import InputError, RegistrationError
 
 _DLPACK_HOST_DEVICES = (1, 3)  # plain and pinned memory
 _CONTIGUOUS, _STRIDED = ("contiguous",), ("strided",)
+#: An argument whose class has this method, `(op, arguments, keywords)`, takes over the call.
+INTERCEPT = "__msd_trace__"
+#: Other sequences and mappings may compute their items, so they are not searched for arrays.
+_CONTAINERS: tuple[type[Collection[object]], ...] = (
+    *(list, tuple, dict, collections.deque, collections.UserList, collections.UserDict),
+    *(types.MappingProxyType, type({}.values())),
+)
+_PLAIN_TYPES = frozenset({bool, int, float, complex, str, bytes, type(None)})
+_ARRAY_PROTOCOLS = (
+    *("__array__", "__array_interface__", "__array_struct__", "__array_function__"),
+    *("__array_namespace__", "__cuda_array_interface__", "__arrow_c_array__"),
+)
 
 
 class Form(enum.StrEnum):
@@ -27,6 +42,12 @@ class Form(enum.StrEnum):
     DLPACK = "dlpack"
     #: Another library's array elsewhere.
     DEVICE = "device"
+    #: Any other holder of typed numbers, such as a pandas Series or a sparse matrix.
+    ARRAY_LIKE = "array-like"
+    #: A list, tuple or dict with arrays in it, at any depth.
+    CONTAINER = "container"
+    #: A NumPy scalar in a container.
+    SCALAR = "scalar"
     #: A description of an array that the planner can give any layout.
     SPEC = "spec"
 
@@ -40,8 +61,14 @@ class Traits(NamedTuple):
     ndim: int
     #: The registered targets whose own array type this is.
     targets: tuple[str, ...] = ()
+    #: The different kinds of array in a container.
+    items: tuple[Traits, ...] = ()
 
     def __str__(self) -> str:
+        if self.items:
+            return f"container of {' and '.join(dict.fromkeys(map(str, self.items)))}"
+        if self.form is Form.ARRAY_LIKE:
+            return f"{self.precision} array-like"
         return f"{self.precision} {'/'.join(self.layouts)}".strip()
 
 
@@ -74,7 +101,45 @@ def register_target(
 
 
 def describe(argument: Any) -> Traits | None:
-    """The traits of an array, or None for anything else."""
+    """The traits of an array, or of a container of arrays; None for anything else."""
+    if type(argument) in _PLAIN_TYPES:
+        return None
+    traits = _of_array(argument)
+    if traits is None and isinstance(argument, _CONTAINERS):
+        return _of_container(tuple(dict.fromkeys(_arrays_in(argument))))
+    return traits
+
+
+def describe_attribute(value: Any) -> Traits | None:
+    """As `describe`, for what is given by keyword: NumPy scalars are mere numbers there."""
+    traits = None if isinstance(value, np.generic) else describe(value)
+    if traits is None or traits.form is not Form.CONTAINER:
+        return traits
+    return _of_container(tuple(item for item in traits.items if item.form is not Form.SCALAR))
+
+
+def _of_container(items: tuple[Traits, ...]) -> Traits | None:
+    precision = "/".join(sorted({item.precision for item in items}))
+    return Traits(Form.CONTAINER, precision, (), 0, items=items) if items else None
+
+
+def _arrays_in(outermost: Collection[object]) -> Iterator[Traits]:
+    containers, seen = [outermost], {id(outermost)}
+    for container in containers:
+        items = list(container.values() if isinstance(container, Mapping) else container)
+        if _PLAIN_TYPES.issuperset(map(type, items)):
+            continue
+        for item in items:
+            if hasattr(type(item), INTERCEPT):
+                yield Traits(Form.ARRAY_LIKE, "traced", (), 0)
+            elif traits := _of_array(item):
+                yield traits._replace(form=Form.SCALAR) if isinstance(item, np.generic) else traits
+            elif isinstance(item, _CONTAINERS) and id(item) not in seen:
+                seen.add(id(item))
+                containers.append(item)
+
+
+def _of_array(argument: Any) -> Traits | None:
     if isinstance(argument, np.ndarray):
         return _of_ndarray(argument)
     if isinstance(argument, np.generic):
@@ -85,11 +150,16 @@ def describe(argument: Any) -> Traits | None:
     if is_packed(argument):
         precision = precision_of(argument.data.dtype)
         return Traits(Form.PACKED, precision, (argument.layout,), len(argument.shape))
-    return _of_foreign(argument)
+    return _of_foreign(argument) or _of_array_like(argument)
 
 
 def is_packed(argument: Any) -> bool:
-    return isinstance(getattr(argument, "layout", None), str) and hasattr(argument, "__array__")
+    return (
+        isinstance(getattr(argument, "layout", None), str)
+        and hasattr(argument, "__array__")
+        # A pandas Series has an attribute for each of its labels.
+        and hasattr(getattr(argument, "data", None), "dtype")
+    )
 
 
 def describe_spec(spec: Any) -> Traits | None:
@@ -136,6 +206,31 @@ def _of_foreign(argument: Any) -> Traits | None:
     return Traits(form, _foreign_precision(precision), (layout,), ndim, tuple(owners))
 
 
+def _of_array_like(argument: Any) -> Traits | None:
+    cls = type(argument)
+    if isinstance(argument, typed_arrays.array | memoryview):
+        return Traits(Form.ARRAY_LIKE, _precision_of_buffer(memoryview(argument)), (), 0)
+    has_protocol = any(hasattr(cls, name) for name in _ARRAY_PROTOCOLS)
+    # Sparse matrices have no protocol, and Specs have a dtype and a shape but no arithmetic.
+    is_matrix = (
+        hasattr(cls, "__mul__") and hasattr(argument, "dtype") and hasattr(argument, "shape")
+    )
+    if has_protocol or is_matrix or "__array_interface__" in getattr(argument, "__dict__", ()):
+        return Traits(Form.ARRAY_LIKE, _precision_by_name(argument), (), 0)
+    return None
+
+
+def _precision_of_buffer(buffer: memoryview) -> str:
+    try:
+        return precision_of(np.asarray(buffer).dtype)
+    except (ValueError, NotImplementedError):
+        return "unknown"
+
+
+def _precision_by_name(array: Any) -> str:
+    return str(getattr(array, "dtype", "unknown")).rpartition(".")[2]
+
+
 def _viewed(array: Any) -> Traits | None:
     if array.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
         return None
@@ -150,8 +245,7 @@ def _guess_place(array: Any) -> tuple[Any, str]:
         is_contiguous = array.is_contiguous()
     else:
         is_contiguous = getattr(getattr(array, "flags", None), "c_contiguous", True)
-    precision = str(getattr(array, "dtype", "unknown")).rpartition(".")[2]
-    return precision, "contiguous" if is_contiguous else "strided"
+    return _precision_by_name(array), "contiguous" if is_contiguous else "strided"
 
 
 def _foreign_precision(precision: Any) -> str:

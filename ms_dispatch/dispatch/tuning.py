@@ -55,7 +55,11 @@ class PinEntry:
         self.timings = timings
         self.source = caller_source()
         self._arrays = {slot: traits for slot, traits in arrays.items() if isinstance(slot, int)}
-        self._shapes = [(slot, tuple(arguments[slot].shape)) for slot in self._arrays]
+        self._shapes = [
+            (slot, tuple(arguments[slot].shape))
+            for slot, traits in self._arrays.items()
+            if traits.form not in (Form.CONTAINER, Form.ARRAY_LIKE)
+        ]
 
     @property
     def reason(self) -> str:

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch import storage
+from ms_dispatch import operators, storage
 from ms_dispatch.dispatch.instances import Instances
 from ms_dispatch.dispatch.routes import with_defaults
 from ms_dispatch.errors import Error, KernelError
-from ms_dispatch.graph import Choice
+from ms_dispatch.graph import Choice, Form, Node
 from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.program import Operand, PythonCall, Task, Tensor
 
@@ -32,7 +32,7 @@ def lower_callback(
     assert choice is not None
     while inputs and inputs[-1] is None:
         inputs.pop()
-    function, attributes = _bound(choice, inputs, task.node.attributes)
+    function, attributes = _bound(choice, inputs, _attributes_of(task.node, choice))
     if choice.overrides and choice.kernel and choice.kernel.op.shape is None:
         function = functools.partial(_run_untyped, function)
     if packed:
@@ -40,6 +40,17 @@ def lower_callback(
     task.emit(
         Task(PythonCall(function, attributes), tuple(inputs), tuple(outputs), task.provenance)
     )
+
+
+def _attributes_of(node: Node, choice: Choice) -> Mapping[str, Any]:
+    """A user's kernel that takes a node of an older opset knows that opset's defaults best."""
+    kernel = choice.kernel
+    if kernel is None or kernel.builtin or node.form is not Form.MODEL:
+        return node.attributes
+    definition = operators.load(node.op)
+    if definition is None or not definition.upgrade_for(node.opset):
+        return node.attributes
+    return kernel.parameters.keeping_defaults(kernel.op.parameters, node.attributes)
 
 
 def _bound(

@@ -184,8 +184,11 @@ class Picker:
                 continue
             if kernel.builtin:
                 return Verdict(kernel, True, "")
-            can_ask = not kernel.when or kernel.when_parameters.accepts(len(specs), node.attributes)
-            if can_ask and ranking.allows(kernel, specs, node.attributes):
+            named = node.attributes
+            if kernel.when:
+                named = kernel.when_parameters.keeping_defaults(found.op.parameters, named)
+            can_ask = not kernel.when or kernel.when_parameters.accepts(len(specs), named)
+            if can_ask and ranking.allows(kernel, specs, named):
                 return Verdict(
                     kernel, True, f"the best that takes the node as of opset {node.opset}"
                 )

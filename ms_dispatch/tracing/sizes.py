@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.dispatch.routes import INTERCEPT
+from ms_dispatch.dispatch.traits import INTERCEPT
 from ms_dispatch.graph import Dim, Expr
 from ms_dispatch.graph.dims import simplify
 

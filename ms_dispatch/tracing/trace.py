@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ms_dispatch.dispatch.routes import INTERCEPT
+from ms_dispatch.dispatch.traits import INTERCEPT
 from ms_dispatch.errors import CaptureError
 from ms_dispatch.graph import Value, constant_spec
 from ms_dispatch.graph.dtypes import is_numeric

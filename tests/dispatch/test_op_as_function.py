@@ -6,6 +6,8 @@ import pickle
 import sys
 import threading
 import weakref
+from collections.abc import Callable
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -31,6 +33,28 @@ def test_it_looks_like_its_function():
     assert (scale_add.__name__, scale_add.__doc__) == ("scale_add", "Adds a multiple of y.")
     assert str(inspect.signature(scale_add)) == "(x, y, *, alpha=1.0)"
     assert str(scale_add) == f"{__name__.partition('.')[0]}::scale_add"
+
+
+def test_it_is_a_callable():
+    for subject in (scale_add, scale_add_int8, scale_add_int8.next, msd.ops.add):
+        assert isinstance(subject, Callable)
+        assert np.array_equal(subject.__call__(F32, F32), subject(F32, F32))
+    assert inspect.signature(scale_add.__call__) == inspect.signature(scale_add)
+
+
+def test_its_mock_has_its_signature():
+    double = mock.create_autospec(scale_add, return_value=7)
+    assert double(1, 2, alpha=3) == 7
+    double.assert_called_once_with(1, y=2, alpha=3)
+    with pytest.raises(TypeError):
+        double(1)
+
+    class Layer:
+        forward = msd.op(lambda self, x: x)
+
+    layer = mock.create_autospec(Layer, instance=True)
+    layer.forward(1)
+    layer.forward.assert_called_once_with(1)
 
 
 def test_arrays_passed_by_keyword_are_dispatched_on_and_arrive_by_position():
