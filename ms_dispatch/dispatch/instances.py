@@ -26,8 +26,8 @@ class Prepared:
     Calls take turns, so none meets state that was prepared for another thread's shapes.
     """
 
-    def __init__(self, instance: Any) -> None:
-        self._instance = instance
+    def __init__(self, instance: Any, call: Callable[..., Any]) -> None:
+        self._instance, self._call = instance, call
         self._kinds: list[Any] | None = None
         self._constants: Constants = None
         self._lock = ForkSafeLock()
@@ -39,7 +39,7 @@ class Prepared:
                 self._kinds = None
                 self._instance.prepare(*_specs(arrays, constants or {}))
                 self._kinds, self._constants = kinds, constants
-            return self._instance(*arrays)
+            return self._call(*arrays)
 
 
 def _specs(arrays: Sequence[Any], constants: Mapping[int, Any]) -> list[Any]:
@@ -97,9 +97,27 @@ class Instances:
                 takes = Parameters(self._cls)
                 needed = self._op_parameters.named_defaults_needed_by(takes, attributes)
                 instance = self._cls(**needed, **attributes)
+                call = self._with_defaults(instance, attributes)
                 has_prepare = hasattr(instance, "prepare")
-                self._instances[key] = Prepared(instance) if has_prepare else instance
+                self._instances[key] = Prepared(instance, call) if has_prepare else call
             return self._instances[key]
+
+    def _with_defaults(
+        self, instance: Callable[..., Any], attributes: Mapping[str, Any]
+    ) -> Callable[..., Any]:
+        """The instance, given the op's defaults for the inputs that a call leaves out."""
+        takes = Parameters(instance)
+        needed = functools.cache(
+            lambda count: self._op_parameters.defaults_needed_by(takes, count, attributes)
+        )
+        if not any(any(needed(count)) for count in range(len(takes.positional))):
+            return instance
+
+        def call(*arrays: Any) -> Any:
+            padding, named = needed(len(arrays))
+            return instance(*arrays, *padding, **named)
+
+        return call
 
 
 class _ByIdentity:

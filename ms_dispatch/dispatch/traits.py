@@ -5,6 +5,7 @@ from __future__ import annotations
 import array as typed_arrays
 import collections
 import enum
+import functools
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -105,7 +106,7 @@ def describe(argument: Any) -> Traits | None:
     if type(argument) in _PLAIN_TYPES:
         return None
     traits = _of_array(argument)
-    if traits is None and isinstance(argument, _CONTAINERS):
+    if traits is None and _abilities_of(argument).is_container:
         return _of_container(tuple(dict.fromkeys(_arrays_in(argument))))
     return traits
 
@@ -119,8 +120,10 @@ def describe_attribute(value: Any) -> Traits | None:
 
 
 def _of_container(items: tuple[Traits, ...]) -> Traits | None:
+    if not items:
+        return None
     precision = "/".join(sorted({item.precision for item in items}))
-    return Traits(Form.CONTAINER, precision, (), 0, items=items) if items else None
+    return Traits(Form.CONTAINER, precision, (), 0, items=items)
 
 
 def _arrays_in(outermost: Collection[object]) -> Iterator[Traits]:
@@ -130,6 +133,8 @@ def _arrays_in(outermost: Collection[object]) -> Iterator[Traits]:
         if _PLAIN_TYPES.issuperset(map(type, items)):
             continue
         for item in items:
+            if type(item) in _PLAIN_TYPES:
+                continue
             if hasattr(type(item), INTERCEPT):
                 yield Traits(Form.ARRAY_LIKE, "traced", (), 0)
             elif traits := _of_array(item):
@@ -192,7 +197,7 @@ def _of_foreign(argument: Any) -> Traits | None:
         for target in targets.lookup(name)[:1]
         if isinstance(argument, target.array_type)
     }
-    has_dlpack = hasattr(type(argument), "__dlpack_device__")
+    has_dlpack = _abilities_of(argument).has_dlpack
     if not owners and not has_dlpack:
         return None
     reader = next((target.describe for target in owners.values() if target.describe), None)
@@ -207,17 +212,40 @@ def _of_foreign(argument: Any) -> Traits | None:
 
 
 def _of_array_like(argument: Any) -> Traits | None:
-    cls = type(argument)
-    if isinstance(argument, typed_arrays.array | memoryview):
+    abilities = _abilities_of(argument)
+    if abilities.is_buffer:
         return Traits(Form.ARRAY_LIKE, _precision_of_buffer(memoryview(argument)), (), 0)
-    has_protocol = any(hasattr(cls, name) for name in _ARRAY_PROTOCOLS)
     # Sparse matrices have no protocol, and Specs have a dtype and a shape but no arithmetic.
-    is_matrix = (
-        hasattr(cls, "__mul__") and hasattr(argument, "dtype") and hasattr(argument, "shape")
-    )
-    if has_protocol or is_matrix or "__array_interface__" in getattr(argument, "__dict__", ()):
+    is_matrix = abilities.multiplies and hasattr(argument, "dtype") and hasattr(argument, "shape")
+    has_interface = "__array_interface__" in getattr(argument, "__dict__", ())
+    if abilities.has_array_protocol or is_matrix or has_interface:
         return Traits(Form.ARRAY_LIKE, _precision_by_name(argument), (), 0)
     return None
+
+
+class _Abilities(NamedTuple):
+    is_container: bool
+    is_buffer: bool
+    has_array_protocol: bool
+    has_dlpack: bool
+    multiplies: bool
+
+
+def _abilities_of(argument: object) -> _Abilities:
+    cls: type = type(argument)
+    return _abilities_of_class(cls)
+
+
+@functools.lru_cache(maxsize=256)
+def _abilities_of_class(cls: type) -> _Abilities:
+    """Remembered, as every call asks it of each unusual argument, such as a method's `self`."""
+    return _Abilities(
+        is_container=issubclass(cls, _CONTAINERS),
+        is_buffer=issubclass(cls, typed_arrays.array | memoryview),
+        has_array_protocol=any(hasattr(cls, name) for name in _ARRAY_PROTOCOLS),
+        has_dlpack=hasattr(cls, "__dlpack_device__"),
+        multiplies=hasattr(cls, "__mul__"),
+    )
 
 
 def _precision_of_buffer(buffer: memoryview) -> str:

@@ -176,6 +176,7 @@ def test_a_kernel_gets_the_ops_default_and_not_its_own(kernel):
         lambda x, a=0, b=9: (a, b),
         lambda x, a=0, b=9, /: (a, b),
         lambda x, low, high=9, /: (low, high),
+        type("Bounds", (), {"__call__": lambda self, x, low=0, high=9: (low, high)}),
     ],
 )
 def test_so_it_does_by_position(kernel):
