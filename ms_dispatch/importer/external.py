@@ -13,7 +13,8 @@ from ms_dispatch.errors import ModelError
 from ms_dispatch.importer.reading import (
     LFS_DIAGNOSIS,
     LFS_POINTER,
-    MissingFileError,
+    MissingDataError,
+    UnreadableDataError,
     UnreadableModelError,
     open_file,
     read_bytes,
@@ -21,14 +22,6 @@ from ms_dispatch.importer.reading import (
 )
 
 Array = np.ndarray[Any, Any]
-
-
-class MissingDataError(MissingFileError):
-    """A model's external data is not where the model says."""
-
-
-class UnreadableDataError(UnreadableModelError):
-    """A file of external data does not hold what the model says."""
 
 
 class ExternalData:

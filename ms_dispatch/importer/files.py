@@ -7,12 +7,12 @@ import mmap
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.errors import ModelError
-from ms_dispatch.importer.external import ExternalData
 from ms_dispatch.importer.limits import MAX_NESTING
 from ms_dispatch.importer.messages import NO_GRAPH, ModelProto
 from ms_dispatch.importer.reading import (
@@ -23,9 +23,12 @@ from ms_dispatch.importer.reading import (
     read_bytes,
 )
 from ms_dispatch.importer.wire import Span, decode
-from ms_dispatch.records import record
+
+if TYPE_CHECKING:
+    from ms_dispatch.importer.external import ExternalData
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes"
+DataFiles: TypeAlias = "Mapping[str, np.ndarray[Any, Any]] | None"
 
 #: Files that get mistaken for models: where their mark is, the mark, and what they are.
 _SIGNATURES = (
@@ -43,15 +46,27 @@ _HEAD_BYTES = 512
 _LEAST_BYTES_READ = 1 << 16
 
 
-@record
 class ModelFile:
-    """An open model."""
+    """An open model. Its `path` is None if it was given as bytes."""
 
-    #: How messages refer to it.
-    label: str
-    external: ExternalData
-    content: bytes | mmap.mmap
-    stream: io.BufferedIOBase
+    def __init__(
+        self,
+        path: str | None,
+        content: bytes | mmap.mmap,
+        stream: io.BufferedIOBase,
+        data_folder: str | None,
+        data_files: DataFiles,
+    ) -> None:
+        self.path, self.content, self.stream = path, content, stream
+        self._data_folder, self._data_files = data_folder, data_files
+        #: How messages refer to it.
+        self.label = "the model" if path is None else repr(path)
+
+    @cached_property
+    def external(self) -> ExternalData:
+        from ms_dispatch.importer.external import ExternalData
+
+        return ExternalData(self.path, self._data_folder, self._data_files)
 
     def parse(self) -> ModelProto:
         """The model, whose raw data stays in the file until `read_embedded`."""
@@ -90,26 +105,23 @@ class ModelFile:
 
 @contextmanager
 def open_model(
-    source: Source,
-    data_folder: str | None = None,
-    data_files: Mapping[str, np.ndarray[Any, Any]] | None = None,
+    source: Source, data_folder: str | None = None, data_files: DataFiles = None
 ) -> Iterator[ModelFile]:
     """Opens a path, or wraps a serialized model. `ExternalData` explains the other arguments."""
     if not isinstance(source, str | os.PathLike):
-        content, external = bytes(source), ExternalData(None, data_folder, data_files)
-        yield ModelFile("the model", external, content, io.BytesIO(content))
+        content = bytes(source)
+        yield ModelFile(None, content, io.BytesIO(content), data_folder, data_files)
         return
     path = os.fsdecode(source)
-    label, external = repr(path), ExternalData(path, data_folder, data_files)
-    with open_file(path, label) as stream:
+    with open_file(path, repr(path)) as stream:
         try:
             mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
         except (ValueError, OSError):  # An empty file, or a pipe.
             content = stream.read()
-            yield ModelFile(label, external, content, io.BytesIO(content))
+            yield ModelFile(path, content, io.BytesIO(content), data_folder, data_files)
         else:
             with mapping:
-                yield ModelFile(label, external, mapping, stream)
+                yield ModelFile(path, mapping, stream, data_folder, data_files)
 
 
 def _recognise(head: bytes) -> str | None:

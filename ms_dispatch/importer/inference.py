@@ -48,9 +48,9 @@ class _Outline:
     def model(self, graph: Graph) -> onnx.ModelProto:
         main = self._graph(graph)
         for value, name in self._names.items():
-            if value.spec is None or value.spec.value is None:
+            if value.spec is None:
                 continue
-            array = np.asarray(value.spec.value) if value.spec.size <= _MAX_SHAPE_ELEMENTS else None
+            array = value.spec.value if value.spec.size <= _MAX_SHAPE_ELEMENTS else None
             if array is not None and array.dtype.kind in "biuf":
                 main.initializer.append(numpy_helper.from_array(array, name))
             else:

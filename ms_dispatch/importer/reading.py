@@ -21,6 +21,14 @@ class UnreadableModelError(ModelError):
     """A file is not an ONNX model, or not a whole one."""
 
 
+class MissingDataError(MissingFileError):
+    """A model's external data is not where the model says."""
+
+
+class UnreadableDataError(UnreadableModelError):
+    """A file of external data does not hold what the model says."""
+
+
 def open_file(path: str, label: str) -> io.BufferedReader:
     try:
         return open(path, "rb")

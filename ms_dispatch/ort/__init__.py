@@ -32,7 +32,6 @@ from ms_dispatch.ort.options import (
     SessionOptions,
 )
 from ms_dispatch.ort.session import InferenceSession
-from ms_dispatch.ort.values import OrtValue, copy_tensors
 
 if _typing.TYPE_CHECKING:
     from ms_dispatch.ort.binding import IOBinding
@@ -46,6 +45,7 @@ if _typing.TYPE_CHECKING:
         OrtMemType,
         create_and_register_allocator,
     )
+    from ms_dispatch.ort.values import OrtValue, copy_tensors
 
 __all__ = [
     "ExecutionMode",
@@ -93,6 +93,8 @@ __getattr__ = _lazy_exports(
     IOBinding="binding",
     compare="comparison",
     install="installation",
+    OrtValue="values",
+    copy_tensors="values",
     OrtAllocatorType="memory",
     OrtArenaCfg="memory",
     OrtDevice="memory",

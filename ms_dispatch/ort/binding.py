@@ -20,7 +20,7 @@ from ms_dispatch.ort.errors import (
     WrongValue,
     require_integer,
 )
-from ms_dispatch.ort.feeds import unknown_name
+from ms_dispatch.ort.feeds import unknown_name, unwrap
 from ms_dispatch.ort.values import (
     OrtValue,
     as_dtype,
@@ -28,7 +28,6 @@ from ms_dispatch.ort.values import (
     require_cpu,
     require_ortvalue,
     tensor_in,
-    unwrap,
     wrap,
 )
 
@@ -157,7 +156,7 @@ class IOBinding:
                 )
         for name, target in self._targets.items():
             if target is not None:
-                target.update_inplace(results[name])
+                target._store(results[name])
             else:
                 self._keep(name, results[name])
 
@@ -165,7 +164,7 @@ class IOBinding:
         if name not in self._held:
             self._results[name] = wrap(result)
         elif _fits(result, self._results[name]):
-            self._results[name].update_inplace(result)
+            self._results[name]._store(result)
         else:
             self._results[name]._content = wrap(result)._content
 
@@ -192,5 +191,5 @@ def _value_at(address: int, element_type: Any, shape: Sequence[int]) -> OrtValue
     size = stored_size(dtype, prod(sizes))
     if dtype.hasobject or not 0 <= address < 2**63 or (size and not address):
         raise RuntimeException(f"cannot bind {dtype}{list(sizes)} at the address {address}")
-    memory = np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+    memory = np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), np.uint8)
     return OrtValue(tensor_in(memory, dtype, sizes))

@@ -11,11 +11,26 @@ from ms_dispatch.graph import Declaration, Value
 from ms_dispatch.graph.dtypes import dtype_named, is_numeric
 from ms_dispatch.graph.limits import MAX_RANK
 from ms_dispatch.ort.errors import InvalidArgument, MissingInput
-from ms_dispatch.ort.values import Array, unwrap
+
+Array = np.ndarray[Any, Any]
 
 _STRING_KINDS = "OUST"
 _NUMPYS_OWN = 1
 _MOST_NAMES_LISTED = 12
+
+
+class Wrapper:
+    """The base of OrtValue, which a program that feeds arrays need not load."""
+
+    __slots__ = ()
+
+    def _unwrapped(self) -> Any:
+        raise NotImplementedError
+
+
+def unwrap(value: Any) -> Any:
+    """What an OrtValue holds, as a run takes it; anything else as it is."""
+    return value._unwrapped() if isinstance(value, Wrapper) else value
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from ms_dispatch import importer, plan
-from ms_dispatch.graph import Value
 from ms_dispatch.ort import environment, errors
 from ms_dispatch.ort.loaded import LoadedModel
 from ms_dispatch.ort.options import SessionOptions
@@ -46,7 +44,10 @@ def load(source: importer.Source, given: SessionOptions, kernels: Kernels | None
             model = importer.read(file, keep=kernels or (), weights=weights)
             content = file.content[:] if destination else b""
         _check_initializers(model, options)
-        _fix_dimensions(model, options)
+        if options._sizes_by_name or options._sizes_by_denotation:
+            from ms_dispatch.ort.dimensions import fix_dimensions
+
+            fix_dimensions(model, options._sizes_by_name, options._sizes_by_denotation)
         _stop_if_cancelled(given)
         loaded = LoadedModel(model, options, plan.Snapshot(overrides=kernels))
         _stop_if_cancelled(given)
@@ -72,36 +73,3 @@ def _check_initializers(model: importer.Model, options: SessionOptions) -> None:
     # Models that share weights are given the same options, though each may have only some.
     if unknown:
         environment.warn(f"the model has no initializers {sorted(unknown)}: they are not used")
-
-
-def _fix_dimensions(model: importer.Model, options: SessionOptions) -> None:
-    if not options._sizes_by_name and not options._sizes_by_denotation:
-        return
-    fixed: dict[int | str | None, int] = {}
-    for value in model.graph.inputs:
-        shape = list(_shape_of(value))
-        for axis, dim in enumerate(shape):
-            denotations = model.denotations.get(value.name)
-            denoted = denotations and options._sizes_by_denotation.get(denotations[axis].lower())
-            sizes = {dim, denoted, options._sizes_by_name.get(dim) if type(dim) is str else None}
-            known = sorted(size for size in sizes if isinstance(size, int))
-            if len(known) > 1:
-                raise errors.InvalidArgument(
-                    f"axis {axis} of input {value.name!r} cannot have all of the sizes {known}"
-                )
-            if known:
-                shape[axis] = fixed[dim] = known[0]
-        _declare_shape(value, shape)
-    fixed.pop(None, None)
-    for value in model.graph.outputs:
-        if value not in model.graph.inputs:
-            _declare_shape(value, [fixed.get(dim, dim) for dim in _shape_of(value)])
-
-
-def _shape_of(value: Value) -> tuple[int | str | None, ...]:
-    return (value.declared and value.declared.shape) or ()
-
-
-def _declare_shape(value: Value, shape: list[int | str | None]) -> None:
-    if value.declared and shape:
-        value.declared = replace(value.declared, shape=tuple(shape))

@@ -7,14 +7,17 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import field, fields
 from enum import IntEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ms_dispatch import runtime
 from ms_dispatch.ort import environment, errors
-from ms_dispatch.ort.values import Array, OrtValue, require_ortvalue
+from ms_dispatch.ort.feeds import Array
 from ms_dispatch.records import record
+
+if TYPE_CHECKING:
+    from ms_dispatch.ort.values import OrtValue
 
 _INTEGER_OPTIONS = (
     "intra_op_num_threads",
@@ -127,6 +130,8 @@ class SessionOptions:
 
     def add_initializer(self, name: str, value: OrtValue) -> None:
         """Replaces the model's initializer of that name. A session warns if there is none."""
+        from ms_dispatch.ort.values import require_ortvalue
+
         self._initializers[name] = require_ortvalue(value)
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:

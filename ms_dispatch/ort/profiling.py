@@ -106,8 +106,13 @@ class Recording:
         for span in self._spans:
             event = trace_event(span, self._origin)
             event["name"] += "_kernel_time"
-            event["args"]["provider"] = CPU_PROVIDER
+            op_type = span.task.provenance.op.rpartition("::")[2]
+            event["args"].update(op_name=op_type, provider=CPU_PROVIDER)
             events.append(event)
+        # Those tools take whole microseconds, and divide by their sum.
+        for event in events:
+            begin, end = int(event["ts"]), int(event["ts"] + event["dur"])
+            event.update(ts=begin, dur=max(end - begin, 1))
         return sorted(events, key=lambda event: event["ts"])
 
     def _run_event(self, run: _Run) -> dict[str, Any]:

@@ -16,11 +16,11 @@ from ms_dispatch.ort.loaded import NodeArg
 from ms_dispatch.ort.loading import Kernels, load
 from ms_dispatch.ort.options import RunOptions, SessionOptions
 from ms_dispatch.ort.runners import Feeds
-from ms_dispatch.ort.values import OrtValue, wrap
 
 if TYPE_CHECKING:
     from ms_dispatch.ort.binding import IOBinding
     from ms_dispatch.ort.memory import OrtMemoryInfo
+    from ms_dispatch.ort.values import OrtValue
     from ms_dispatch.plan.report import Report
 
 _KEYWORDS_WITHOUT_EFFECT = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
@@ -149,6 +149,8 @@ class InferenceSession:
         input_dict_ort_values: Mapping[str, OrtValue],
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
+        from ms_dispatch.ort.values import wrap
+
         return list(map(wrap, self._sess.run(output_names, input_dict_ort_values, run_options)))
 
     def create_ortvalue_from_shape_and_type(
@@ -159,6 +161,8 @@ class InferenceSession:
         device_id: int = 0,
         vendor_id: int = -1,
     ) -> OrtValue:
+        from ms_dispatch.ort.values import OrtValue
+
         return OrtValue.ortvalue_from_shape_and_type(shape, element_type, device_type, device_id)
 
     def io_binding(self) -> IOBinding:

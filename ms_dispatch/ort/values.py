@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -21,11 +23,12 @@ from ms_dispatch.ort.errors import (
     WrongValue,
     require_integer,
 )
+from ms_dispatch.ort.feeds import Array, Wrapper
 
 if TYPE_CHECKING:
     from ms_dispatch.ort.memory import OrtMemoryInfo
 
-Array = np.ndarray[Any, Any]
+_INTEGER_TYPES = (int, np.integer)
 
 
 def require_cpu(device_type: str, device_id: int = 0) -> None:
@@ -37,19 +40,25 @@ def require_cpu(device_type: str, device_id: int = 0) -> None:
 def as_dtype(element_type: Any) -> np.dtype[Any]:
     """onnxruntime takes a NumPy type or ONNX's number for it."""
     try:
-        is_number = isinstance(element_type, int | np.integer)
-        dtype = dtype_of(int(element_type)) if is_number else np.dtype(element_type)
-        return dtype_of(number_of(dtype))
+        if isinstance(element_type, _INTEGER_TYPES):
+            return dtype_of(int(element_type))
+        return _onnx_dtype(np.dtype(element_type))
     except (TypeError, ValueError, UnsupportedError):
         raise RuntimeException(f"{element_type!r} is none of ONNX's element types") from None
 
 
+@functools.lru_cache
+def _onnx_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype_of(number_of(dtype))
+
+
 def as_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    if isinstance(shape, str | bytes) or not isinstance(shape, Iterable):
-        raise WrongType(f"a shape is a sequence of integers, not {shape!r}")
-    sizes = tuple([require_integer("a size", size) for size in shape])
+    try:
+        sizes = tuple(map(operator.index, shape))
+    except TypeError:
+        raise WrongType(f"a shape is a sequence of integers, not {shape!r}") from None
     is_too_large = len(sizes) > MAX_RANK or prod(filter(None, sizes)) > sys.maxsize // 16
-    if is_too_large or min(sizes, default=0) < 0:
+    if is_too_large or (sizes and min(sizes) < 0):
         raise RuntimeException(f"no tensor can have the shape {list(sizes)}")
     return sizes
 
@@ -69,14 +78,17 @@ class NarrowTensor:
         return array
 
 
+_TENSOR_TYPES = (np.ndarray, NarrowTensor)
+
+
 def tensor_in(memory: Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array | NarrowTensor:
     """The tensor that these bytes hold."""
     if bits_of(dtype) < 8:
         return NarrowTensor(memory, dtype, shape)
-    return memory.view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, memory)
 
 
-class OrtValue:
+class OrtValue(Wrapper):
     """A value that a session takes or gives. One made from an array shares its memory."""
 
     __slots__ = ("__weakref__", "_content")
@@ -156,11 +168,7 @@ class OrtValue:
             raise RuntimeException(
                 f"{source.dtype}{list(source.shape)} does not fit {target.dtype}{self.shape()}"
             )
-        if isinstance(target, NarrowTensor):
-            source, target = pack_bits(source), target.memory
-        if not target.flags.writeable:
-            raise RuntimeException("this OrtValue's memory is read-only")
-        target[...] = source.reshape(target.shape)
+        self._store(source.reshape(target.shape))
 
     def shape(self) -> list[int]:
         return list(self._tensor().shape)
@@ -194,7 +202,7 @@ class OrtValue:
         return self._content is not None
 
     def is_tensor(self) -> bool:
-        return isinstance(self._content, np.ndarray | NarrowTensor)
+        return isinstance(self._content, _TENSOR_TYPES)
 
     def is_tensor_sequence(self) -> bool:
         content = self._content
@@ -204,9 +212,22 @@ class OrtValue:
         return False
 
     def _tensor(self) -> Array | NarrowTensor:
-        if not isinstance(self._content, np.ndarray | NarrowTensor):
+        if not isinstance(self._content, _TENSOR_TYPES):
             raise RuntimeException("this OrtValue is not a tensor")
         return self._content
+
+    def _unwrapped(self) -> Any:
+        content = self._content
+        return content.unpacked() if isinstance(content, NarrowTensor) else content
+
+    def _store(self, source: Array) -> None:
+        """Copies in an array of this tensor's type and shape."""
+        target = self._tensor()
+        if isinstance(target, NarrowTensor):
+            source, target = pack_bits(source), target.memory
+        if not target.flags.writeable:
+            raise RuntimeException("this OrtValue's memory is read-only")
+        target[...] = source
 
     def _get_c_value(self) -> OrtValue:
         """In onnxruntime this is the native object inside, which has the same methods."""
@@ -234,14 +255,6 @@ def wrap(result: Any) -> OrtValue:
     if isinstance(result, np.ndarray) and bits_of(result.dtype) < 8:
         return OrtValue(NarrowTensor(pack_bits(result), result.dtype, result.shape))
     return OrtValue(result)
-
-
-def unwrap(value: Any) -> Any:
-    """What an OrtValue holds, as a run takes it; anything else as it is."""
-    if not isinstance(value, OrtValue):
-        return value
-    content = value._content
-    return content.unpacked() if isinstance(content, NarrowTensor) else content
 
 
 def require_ortvalue(value: object) -> OrtValue:

@@ -215,7 +215,7 @@ def test_an_output_keeps_its_declaration_where_a_branch_returns_it_too():
 
 def test_false_annotations_change_nothing():
     proto = model_proto(
-        [node("Relu", "x", "r"), node("Shape", "r", "y")], X, outputs={"y": random(9)}
+        [node("Relu", "x", "r"), node("Shape", "r", "y")], X, outputs={"y": (np.int64, [9])}
     )
     proto.graph.value_info.append(declare("r", (np.int8, [5])))
     assert open_session(proto.SerializeToString()).run(None, X)[0].tolist() == [2, 3]

@@ -15,11 +15,11 @@ from ms_dispatch.graph import Declaration
 from ms_dispatch.graph.dtypes import dtype_of, number_of
 from ms_dispatch.importer.bits import stored_size
 from ms_dispatch.importer.external import ExternalData
+from ms_dispatch.ort.feeds import Array
 from ms_dispatch.ort.loaded import LoadedModel
 from ms_dispatch.ort.options import GraphOptimizationLevel
 from ms_dispatch.ort.saving import parts
 from ms_dispatch.ort.saving.folding import fold_weights
-from ms_dispatch.ort.values import Array
 
 
 def restate(
