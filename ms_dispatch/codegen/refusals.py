@@ -41,11 +41,13 @@ class Refusals:
 
     def check(self, waiting: Sequence[Node], causes: Sequence[Node]) -> None:
         """Raises for all so far, and for the `causes` among the nodes that could not be typed."""
+        # That a node has no coder says less, where it is a part of one of these.
+        lacking, self._reasons = self._reasons, {}
         self._add_hopeless(Graph([], [], list(waiting)).walk())
         for node in causes:
             self._add(node, _DATA_DEPENDENT)
-        if self._reasons:
-            raise refusal(self._target, map(": ".join, self._reasons.items()))
+        if reasons := lacking | self._reasons:
+            raise refusal(self._target, map(": ".join, reasons.items()))
 
     def _add_hopeless(self, nodes: Iterable[Node]) -> None:
         """Names the nodes that could not be exported, whatever their inputs."""

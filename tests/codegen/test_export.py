@@ -187,6 +187,11 @@ def test_a_refusal_names_every_node_and_writes_nothing(tmp_path):
     assert contents(tmp_path) == {}
 
 
+def test_a_shape_that_depends_on_data_is_named_as_the_cause(tmp_path):
+    with pytest.raises(ExportError, match=r"'search'.*shape that is known before the run"):
+        msd.export_c(model([node("NonZero", "x", "y", "search")], FEED), tmp_path)
+
+
 def test_an_open_dim_does_not_hide_the_other_obstacles(tmp_path):
     source = model([node("Unique", "x", "y", "search")], {"x": (np.float32, ["n"])})
     with pytest.raises(ExportError, match=r"input 'x'.*\n.*'search'"):
