@@ -48,29 +48,47 @@ void Activation::bind_arguments(Refs arguments) {
   }
 }
 
+bool Activation::can_hold(PyObject *candidate, int32_t operand) const {
+  auto *array = reinterpret_cast<PyArrayObject *>(candidate);
+  const MsdTensor &tensor = frame_.tensor(operand);
+  return PyArray_CheckExact(candidate) && PyArray_ISCARRAY(array) &&
+         PyArray_NDIM(array) == tensor.ndim &&
+         std::equal(tensor.shape, tensor.shape + tensor.ndim, PyArray_DIMS(array)) &&
+         is_same_dtype(PyArray_DESCR(array), executable_.operands[operand].dtype);
+}
+
 bool Activation::can_hold_result(PyObject *out, int32_t operand) const {
-  if (!PyArray_CheckExact(out) || executable_.results.empty()) return false;
-  if (program_.operands[executable_.results[0]].buffer != program_.operands[operand].buffer) {
+  if (executable_.results.empty() ||
+      program_.operands[executable_.results[0]].buffer != program_.operands[operand].buffer) {
     return false;
   }
-  auto *array = reinterpret_cast<PyArrayObject *>(out);
-  const MsdTensor &tensor = frame_.tensor(operand);
   auto overlaps = [&](const Parameter &parameter) {
-    return parameter.dtype && overlap(array, instance_->owners[parameter.slot].array());
+    return parameter.dtype && overlap(reinterpret_cast<PyArrayObject *>(out),
+                                      instance_->owners[parameter.slot].array());
   };
-  return PyArray_ISCARRAY(array) && PyArray_NDIM(array) == tensor.ndim &&
-         std::equal(tensor.shape, tensor.shape + tensor.ndim, PyArray_DIMS(array)) &&
-         is_same_dtype(PyArray_DESCR(array), executable_.operands[operand].dtype) &&
+  return can_hold(out, operand) &&
          std::none_of(executable_.parameters.begin(), executable_.parameters.end(), overlaps);
 }
 
+// A copy of the stream, its initial state, or a view that a kernel kept may still hold the spare.
+Ref Activation::take_spare(int32_t operand) {
+  if (!run_.spares || run_.spares->empty()) return Ref();
+  Ref spare = std::move(run_.spares->back());
+  run_.spares->pop_back();
+  return spare && !spare.is_shared() && can_hold(spare.get(), operand) ? spare : Ref();
+}
+
 void Activation::allocate_outputs(PyObject *out) {
-  for (int32_t operand : executable_.allocated) {
+  for (size_t index = 0; index < executable_.allocated.size(); index++) {
+    const int32_t operand = executable_.allocated[index];
     const int32_t buffer = program_.operands[operand].buffer;
     Ref &owner = instance_->owners[buffer];
-    if (out && can_hold_result(out, operand)) {
+    if (index >= executable_.first_state) {
+      owner = take_spare(operand);
+    } else if (out && can_hold_result(out, operand)) {
       owner = Ref::borrow(out);
-    } else {
+    }
+    if (!owner) {
       const MsdTensor &tensor = frame_.tensor(operand);
       PyArray_Descr *dtype = executable_.operands[operand].dtype;
       Py_INCREF(dtype);

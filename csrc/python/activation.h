@@ -26,7 +26,9 @@ class Activation final : Host {
   // activation.cpp: setting up, and winding up.
   void bind_arguments(Refs arguments);
   void allocate_outputs(PyObject *out);
+  bool can_hold(PyObject *candidate, int32_t operand) const;
   bool can_hold_result(PyObject *out, int32_t operand) const;
+  Ref take_spare(int32_t operand);
   ArenaPool::Lease lease_arena();
   void hand_over_spans();
   [[noreturn]] void report(const Outcome &outcome);

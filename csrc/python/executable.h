@@ -61,6 +61,7 @@ class Executable {
   std::vector<PyObject *> box_contents;  // what each box starts with
   std::vector<PyObject *> step_objects;  // a step's callable, or whatever else it refers to
   std::vector<int32_t> allocated;        // the operands that get an array of their own
+  size_t first_state = 0;                // those from here on are the next values of state
   std::vector<int32_t> results;          // the operands that a run returns
 
  private:

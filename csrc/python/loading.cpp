@@ -137,6 +137,7 @@ void Executable::load(PyObject *source) {
     box_contents.push_back(content.get());
   }
   allocated = integers<int32_t>(field(source, "allocated").get());
+  first_state = integer(field(source, "first_state"));
   results = integers<int32_t>(field(source, "results").get());
 
   program.probe_count = probes.size();

@@ -19,6 +19,7 @@ struct NamedCallObject {
   PyObject *busy_error;  // makes the exception for a second writer of the state
   // The generation of the process in which the state has a writer, or 0. The GIL guards it.
   uint64_t claimed_in;
+  Refs spares;  // see Run::spares; whoever has the claim may use them
 };
 
 NamedCallObject &named_call_of(PyObject *self) {
@@ -47,6 +48,22 @@ class StateClaim {
     }
   }
 
+  // After `commit`, makes the old values the copies that the next step writes. State that changes
+  // its shape, as a growing cache does, would have no use for one.
+  void keep_as_spares(const NamedValues &old_values) const {
+    owner_.spares.clear();
+    for (auto entry = old_values.rbegin(); entry != old_values.rend(); ++entry) {
+      const auto &[name, old] = *entry;
+      PyObject *current = PyDict_GetItem(owner_.state, name.get());
+      if (!current || !is_numeric_array(current)) continue;
+      const bool is_useful =
+          old && is_numeric_array(old.get()) && PyArray_CheckExact(old.get()) &&
+          PyArray_CHKFLAGS(old.array(), NPY_ARRAY_OWNDATA) &&
+          PyArray_SAMESHAPE(old.array(), reinterpret_cast<PyArrayObject *>(current));
+      owner_.spares.push_back(is_useful ? old : Ref());
+    }
+  }
+
  private:
   NamedCallObject &owner_;
 };
@@ -69,7 +86,7 @@ bool gather(const NamedCallObject &self, PyObject *feeds, Refs &arguments) {
 }
 
 // Given a claim, it also updates the state.
-Ref run_feeds(const NamedCallObject &self, PyObject *feeds, ControlObject *control,
+Ref run_feeds(NamedCallObject &self, PyObject *feeds, ControlObject *control,
               const StateClaim *claim) {
   auto &function = *reinterpret_cast<FunctionObject *>(self.function);
   Refs arguments;
@@ -84,8 +101,12 @@ Ref run_feeds(const NamedCallObject &self, PyObject *feeds, ControlObject *contr
     match = find_or_plan(function, arguments);
   }
   Run run(function, control);
+  if (claim) run.spares = &self.spares;
   Ref results = run.finish(std::move(match), std::move(arguments), nullptr);
-  if (claim) claim->commit(run.stored);
+  if (claim) {
+    claim->commit(run.stored);
+    claim->keep_as_spares(run.stored);
+  }
   return results;
 }
 
@@ -129,6 +150,7 @@ PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     Ref name_tuple = Ref::steal(PySequence_Tuple(names));
     Ref self = Ref::steal(type->tp_alloc(type, 0));
     NamedCallObject &made = named_call_of(self.get());
+    new (&made.spares) Refs;
     made.vectorcall = call;
     made.function = Py_NewRef(function);
     made.names = name_tuple.release();
@@ -146,6 +168,7 @@ void destroy(PyObject *self) {
        {named.function, named.names, named.prepare, named.state, named.busy_error}) {
     Py_XDECREF(part);
   }
+  named.spares.~Refs();
   Py_TYPE(self)->tp_free(self);
 }
 

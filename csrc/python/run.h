@@ -38,6 +38,8 @@ class Run {
   int64_t budget = kCheckpointWork;
   Ref error;
   NamedValues stored;  // the names and next values of state
+  // The state's other copies, the last first, for the next values to be computed in. Or null.
+  Refs *spares = nullptr;
 
  private:
   bool check_signals();

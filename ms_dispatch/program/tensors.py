@@ -21,6 +21,9 @@ class Home(enum.Enum):
     ARENA = "arena"
     INPUT = "input"
     OUTPUT = "output"
+    #: The next value of a stream's state. The stream has two copies: a step reads one as an input
+    #: and writes the other, and its Store swaps them if it succeeds.
+    STATE = "state"
     CONSTANT = "constant"
     #: An array of this process that kernels update in every run, such as a random stream's count.
     SHARED = "shared"

@@ -145,6 +145,8 @@ class Image:
     boxes: list[object]
     steps: list[StepRow]
     allocated: list[int]
+    #: The position in `allocated` where the outputs end and the state begins.
+    first_state: int
     results: list[int]
     threads: int
     stream_count: int

@@ -33,6 +33,7 @@ from ms_dispatch.storage.weights import WeightStore
 #: MSD_MAX_RANK.
 _MAX_RANK = 32
 _ABSENT = OperandRow()
+_LEAVING = (Home.OUTPUT, Home.STATE)
 _KINDS: dict[type, StepKind] = {
     tasks.NativeCall: StepKind.KERNEL,
     tasks.Label: StepKind.LABEL,
@@ -83,6 +84,7 @@ def link(plan: Plan, continuations: Sequence[Function], threads: int, guard_byte
         boxes=[None if x.constant is None else externals.objects[x.constant] for x in memory.boxes],
         steps=steps.rows,
         allocated=allocated,
+        first_state=sum(buffer.home is Home.OUTPUT for buffer in memory.allocated),
         results=results,
         threads=threads,
         stream_count=steps.stream_count,
@@ -139,12 +141,12 @@ class _Memory:
                     self._first_steps.setdefault(output.buffer, step)
             if isinstance(task.action, tasks.Store):
                 leaving += task.inputs
-        #: The tensors that are computed straight into an array for the caller. Guard bytes need
-        #: room around a buffer, so with them outputs are computed in the arena and copied.
+        #: The tensors that are computed straight into an array that outlives the run. Guard bytes
+        #: need room around a buffer, so with them those are computed in the arena and copied.
         self.allocated = {
             tensor.buffer: tensor
             for tensor in leaving
-            if isinstance(tensor, Tensor) and tensor.buffer.home is Home.OUTPUT and not guard_bytes
+            if isinstance(tensor, Tensor) and tensor.buffer.home in _LEAVING and not guard_bytes
         }
         given = {tensor.buffer: tensor for tensor in program.inputs if isinstance(tensor, Tensor)}
         self._owners = given | self.allocated

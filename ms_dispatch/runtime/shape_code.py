@@ -57,9 +57,7 @@ class ShapeCode:
         """The first of a run of words that hold `dims`."""
         # Most dims are constants that have come up before.
         known, register = self._constants, self._register
-        run = tuple(
-            [known[d] if type(d) is int and d in known else register(d) for d in dims]
-        )
+        run = tuple([known[d] if type(d) is int and d in known else register(d) for d in dims])
         first = self._runs.get(run)
         if first is None:
             first = self._runs[run] = len(self.words)

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ms_dispatch.dispatch import Registry
 from ms_dispatch.errors import Error, InputError
 from ms_dispatch.graph import Value
+from ms_dispatch.graph.elements import Array
 from ms_dispatch.native._native import NamedCall, RunControl
-from ms_dispatch.program import Program
+from ms_dispatch.program import Buffer, Home, Operand, Program, Tensor
 from ms_dispatch.runtime.externals import Externals
 from ms_dispatch.runtime.function import Function
 from ms_dispatch.runtime.kernel import TaskMaker, kernels
 
-Feeds = Mapping[str, Any]
+Feeds = Mapping[str, object]
+_Operand = TypeVar("_Operand", bound=Operand)
 
 
 class Stream:
@@ -36,7 +38,7 @@ class Stream:
         function: Function,
         inputs: Sequence[Value],
         output_names: Sequence[str],
-        prepare: Callable[[Feeds], Sequence[Any]],
+        prepare: Callable[[Feeds], Sequence[object]],
         state: Mapping[str, str],
         initial: Feeds | None = None,
         runtime_kernels: Registry = kernels,
@@ -83,7 +85,7 @@ class Stream:
         return self.__copy__()
 
     def _start_from(self, state: Feeds) -> None:
-        # A step replaces the arrays of the state and never writes to them, so they can be shared.
+        # A step writes to no array that anything else holds, so these can be shared.
         self._state = dict(state)
         with_state = functools.partial(_prepare_with_state, self._prepare, self._state)
         self._call = NamedCall(self._function, self._input_names, with_state, self._state, _busy)
@@ -103,7 +105,7 @@ def _require_among(names: Sequence[str], known: Sequence[str], argument: str, ki
             raise InputError(f"{argument} names {name!r}, which is not {kind}; those are {listed}")
 
 
-def _zeros(value: Value) -> np.ndarray[Any, Any]:
+def _zeros(value: Value) -> Array:
     dtype, shape = (value.declared.dtype, value.declared.shape) if value.declared else (None, None)
     sizes = [dim for dim in shape or () if isinstance(dim, int)]
     if dtype is None or dtype.hasobject or shape is None or len(sizes) < len(shape):
@@ -112,8 +114,8 @@ def _zeros(value: Value) -> np.ndarray[Any, Any]:
 
 
 def _prepare_with_state(
-    prepare: Callable[[Feeds], Sequence[Any]], state: Feeds, feeds: Feeds
-) -> Sequence[Any]:
+    prepare: Callable[[Feeds], Sequence[object]], state: Feeds, feeds: Feeds
+) -> Sequence[object]:
     if not isinstance(feeds, Mapping):
         raise InputError(f"a step takes a dict of feeds, not {type(feeds).__name__}")
     for name in state:
@@ -127,8 +129,28 @@ def _keep_state(
 ) -> Program:
     if not program.outputs:
         return program
+    program = _with_state_buffers(program, fed_back)
     make = TaskMaker(registry, externals, "State")
     kept = [program.outputs[position] for position in fed_back]
     stores = make("assign", "keeps the state for the next step", kept, names=[*fed_back.values()])
     others = [output for at, output in enumerate(program.outputs) if at not in fed_back]
     return replace(program, tasks=[*program.tasks, *stores], outputs=tuple(others))
+
+
+def _with_state_buffers(program: Program, positions: Iterable[int]) -> Program:
+    """A copy of the Program, which computes those of its outputs in buffers of state."""
+    outputs = (program.outputs[position] for position in positions)
+    state = {x.buffer: Buffer(Home.STATE, x.buffer.size) for x in outputs if isinstance(x, Tensor)}
+
+    def moved(x: _Operand) -> _Operand:
+        if isinstance(x, Tensor) and x.buffer in state:
+            return replace(x, buffer=state[x.buffer])
+        return x
+
+    tasks = [
+        replace(
+            task, inputs=tuple(map(moved, task.inputs)), outputs=tuple(map(moved, task.outputs))
+        )
+        for task in program.tasks
+    ]
+    return replace(program, tasks=tasks, outputs=tuple(map(moved, program.outputs)))

@@ -56,9 +56,10 @@ def test_ordinary_inputs_meet_no_tiny_weight(name, has_bias):
     x, w = random(*x_shape), decayed(*w_shape)
     bias = random(len(w)) if has_bias else None
     kernel = native_kernels(FUSED_CONV, (x, w, None, bias), attributes)[0]
-    program = kernel.plan([True, Constant(w), False, has_bias and Constant(bias)], attributes, [x])
+    slots = [True, Constant(w), False, has_bias and Constant(bias)]
+    program, externals = kernel.plan(slots, attributes, [x])
     filters = [
-        task.inputs[1].value
+        externals.weights[task.inputs[1].buffer.weight].array
         for task in program.tasks
         if task.action.name not in ("copy", "conv_if_large_f32")
     ]

@@ -3,12 +3,14 @@
 import contextlib
 import copy
 import json
+import weakref
 
 import numpy as np
 import pytest
 
 import ms_dispatch as msd
 from ms_dispatch import runtime
+from ms_dispatch.program import Home
 from tests.plan.test_control_flow import FLOATS, body, branch, function_for, if_model, loop_model
 from tests.plan.test_parallel_streams import parallel_session, random_graph
 from tests.runtime.test_threads import counting_loop
@@ -190,6 +192,60 @@ def test_streams_keep_their_own_state_until_reset():
     assert [step(ONES)[0][0] for step in (first, second)] == [-3, -11]
     assert first.state["total"].tolist() == [3, 3]
     assert python_calls(first, ONES) <= 2
+
+
+def several_states(**arguments):
+    nodes = [
+        node("Add", "total x", "sum"),
+        node("Concat", "past x", "present", axis=0),
+        node("Add", "steps one", "count"),
+        node("Neg", "total", "y", name="reader"),
+    ]
+    inputs = {"x": random(2), "total": random(2), "past": (np.float32, ["t"]), "steps": np.array(0)}
+    net = model(nodes, inputs, {"one": np.array(1)}, "y sum present count")
+    state = {"sum": "total", "present": "past", "count": "steps"}
+    return open_session(net, **arguments).stream(state, {"past": np.zeros(0, np.float32)})
+
+
+def test_state_of_a_steady_shape_has_two_copies_and_a_growing_one_has_one():
+    step, seen = several_states(), []
+    for _ in range(7):
+        step(ONES)
+        seen.append({name: weakref.ref(array) for name, array in step._state.items()})
+    for name, copies in (("total", 2), ("steps", 2), ("past", 1)):
+        assert all(each[name]() is not None for each in seen) == (copies == 2)
+        assert len({id(each[name]()) for each in seen if each[name]() is not None}) == copies
+    assert (step.state["total"].tolist(), step.state["steps"]) == ([7, 7], 7)
+    buffers = {x.buffer for task in step._function.programs[0].tasks for x in task.outputs}
+    assert sum(buffer.home is Home.STATE for buffer in buffers) == 3
+
+
+def test_a_copy_of_the_state_that_is_still_held_is_not_written():
+    kept = []
+    step = several_states(kernels={"reader": lambda total: kept.append(total) or -total})
+    for _ in range(5):
+        step(ONES)
+    assert [total[0] for total in kept] == [0, 1, 2, 3, 4]
+
+    step = several_states()
+    twins = [step(ONES) and copy.copy(step) for _ in range(5)]
+    step.reset()
+    assert [step(ONES)[0][0] for _ in range(4)] == [0, -1, -2, -3]
+    assert [twin(ONES)[0][0] for twin in twins] == [-1, -2, -3, -4, -5]
+
+
+def test_a_step_that_fails_after_writing_the_other_copy_changes_nothing():
+    def fussy(total):
+        if total[0] > 50:
+            raise ValueError("too much")
+        return -total
+
+    step = open_session(accumulator(), kernels={"Neg": fussy}).stream({"sum": "total"})
+    for count in range(1, 6):
+        assert step(ONES)[0][0] == -count
+        with pytest.raises(ValueError, match="too much"):
+            step({"x": 99 * ONES["x"]})
+        assert step.state["total"].tolist() == [count, count]
 
 
 def test_a_streams_cache_may_grow_through_a_deferred_task():
