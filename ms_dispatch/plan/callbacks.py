@@ -41,7 +41,7 @@ def lower_callback(
     task.python(function, inputs, outputs)
 
 
-def _attributes_of(node: Node, choice: Choice) -> Mapping[str, Any]:
+def _attributes_of(node: Node, choice: Choice) -> Mapping[str, object]:
     """A user's kernel that takes a node of an older opset knows that opset's defaults best."""
     kernel = choice.kernel
     if kernel is None or kernel.builtin or node.form is not Form.MODEL:
