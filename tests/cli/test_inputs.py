@@ -152,3 +152,14 @@ def test_a_sequence_comes_from_a_protobuf_file(command):
 
 def test_export_drops_no_state(command, difference):
     assert "two inputs" in command("export net.onnx -o out --state y=a --state y=b", status=1)
+
+
+def test_an_object_is_one_value_where_the_input_is_a_map(command):
+    vectorizer = node("DictVectorizer", "row", "y", domain="ai.onnx.ml", string_vocabulary=["u", "v"])
+    proto = model_proto([vectorizer])
+    kind = helper.make_map_type_proto(onnx.TensorProto.STRING, helper.make_tensor_type_proto(1, []))
+    proto.graph.input.append(helper.make_value_info("row", kind))
+    onnx.save(proto, "net.onnx")
+    for source in ('{"v":2}', 'row={"v":2}', '{"row":{"v":2}}'):
+        command(f"run net.onnx -i {source} -o y.npy")
+        assert np.load("y.npy").ravel().tolist() == [0, 2]
