@@ -155,7 +155,7 @@ def test_export_drops_no_state(command, difference):
 
 
 def test_an_object_is_one_value_where_the_input_is_a_map(command):
-    vectorizer = node("DictVectorizer", "row", "y", domain="ai.onnx.ml", string_vocabulary=["u", "v"])
+    vectorizer = node("ai.onnx.ml::DictVectorizer", "row", "y", string_vocabulary=["u", "v"])
     proto = model_proto([vectorizer])
     kind = helper.make_map_type_proto(onnx.TensorProto.STRING, helper.make_tensor_type_proto(1, []))
     proto.graph.input.append(helper.make_value_info("row", kind))
