@@ -24,7 +24,7 @@ def infer_outputs(graph: Graph) -> list[Declaration]:
     model = _Outline().model(graph)
     try:
         outputs = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.output
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+    except Exception:  # On an ill-formed node ONNX raises whatever its C++ threw.
         outputs = model.graph.output
     named = {dim for x in graph.inputs if x.declared for dim in x.declared.shape or ()}
     found = [read_type(decode(TypeProto, info.type.SerializeToString())) for info in outputs]
