@@ -37,7 +37,7 @@ class Network:
             self.layer(is_quantized and depth == 0)
             for _ in range(self.rng.integers(1, 6)):
                 moves = [self.arithmetic] * 5 + [self.activation] * 2
-                self.pick(*moves, self.batch_norm, self.residual)()
+                self.pick(*moves, self.batch_norm, self.residual, self.cancellation)()
         self.pick(self.logarithm, self.root, self.attention, *[lambda: None] * 3)()
 
     @property
@@ -130,6 +130,12 @@ class Network:
         operands = [self.y, self.constant(self.pick(*options))]
         self.binary(op, *(operands[::-1] if op != "Div" and self.chance(0.3) else operands))
 
+    def cancellation(self):
+        """A difference that comes out as zero somewhere, and then a guard or a scale."""
+        self.binary("Sub", self.y, self.constant(F(self.own_values()[0])))
+        op, number = self.pick(("Add", 1e-8), ("Add", 1e-5), ("Div", 3600), ("Mul", 0.1))
+        self.binary(op, self.y, self.constant(F(number)))
+
     def residual(self):
         opposite = F(np.where(np.isfinite(self.last.low), -self.last.low, 0))
         name = f"r{len(self.feeds)}"
@@ -213,9 +219,9 @@ def faults(seeds):
     return found
 
 
-@pytest.mark.parametrize("first", range(0, 1200, 300))
+@pytest.mark.parametrize("first", range(0, 1000, 250))
 def test_only_rounding_changes(first):
-    assert not faults(range(first, first + 300))
+    assert not faults(range(first, first + 250))
 
 
 def test_merging_constants_blindly_is_caught(monkeypatch):

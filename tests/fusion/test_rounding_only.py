@@ -185,6 +185,10 @@ def test_integer_sums_and_their_bias_do_not_wrap_around():
     assert_as_written(model_of(text, feeds, v=np.full((30000, 1), 255, np.uint8)), feeds)
 
 
+def test_a_small_bias_breaks_the_ties_of_a_quantized_product():
+    assert_as_written(*case("int8", "QuantizeLinear(M + 0.01, 2.0)"))
+
+
 def test_scales_whose_product_underflows():
     feeds = {"x": F([0]), "b": np.full((1, 4096), 127, np.int8)}
     text = "Gemm(DequantizeLinear(b, 1e-15), DequantizeLinear(v, 1e-15), alpha=1e-15)"

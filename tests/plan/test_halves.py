@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import ms_dispatch as msd
+from tests.support.exported import run_exported
 from tests.support.fusing import model_of, open_unfused
 from tests.support.models import graph, model, node, open_session, random
 
@@ -158,6 +159,13 @@ def test_a_norm_in_a_branch_does_not_overflow():
     feeds = {"x": LOUD, "c": np.array(True)}
     source = model([node("If", "c", "y", **branches)], feeds, CONSTANTS)
     assert_near(source, feeds, rms(LOUD.astype(float)))
+
+
+def test_an_exported_norm_does_not_overflow(tmp_path):
+    feeds, want = {"x": LOUD}, rms(LOUD.astype(float)).astype(HALF)
+    msd.export_c(model_of("x / Sqrt(ReduceMean(x * x, last))", feeds, last=[-1]), tmp_path)
+    ((y,),) = run_exported(tmp_path, [feeds], [want])
+    np.testing.assert_allclose(y, want, 2e-3)
 
 
 def test_a_long_chain_before_a_sum_is_redone():

@@ -7,10 +7,6 @@ from typing import Any
 from ms_dispatch.fusion.rewriting import Editor
 from ms_dispatch.graph import Node, same_shape
 
-#: A factor that is moved across a product changes where its sums overflow and underflow. Within
-#: these bounds, that shows only for data near the ends of float32's range.
-_SMALLEST, _LARGEST = 2.0**-8, 2.0**8
-
 
 def operand_orders(node: Node) -> list[tuple[Any, Any]]:
     """The two inputs of a node, both ways round. Empty where they are one value."""
@@ -18,8 +14,11 @@ def operand_orders(node: Node) -> list[tuple[Any, Any]]:
     return [] if first is second else [(first, second), (second, first)]
 
 
-def unscaled(g: Editor, value: Any) -> tuple[Any, float]:
-    """`x` and a factor whose product is `value`, through the nodes that nothing else reads."""
+def unscaled(g: Editor, value: Any, most: float) -> tuple[Any, float]:
+    """`x` and a factor whose product is `value`, through the nodes that nothing else reads.
+
+    The factor's size lies between `1 / most` and `most`.
+    """
     factor = 1.0
     while node := g.sole_producer(value, "Mul", "Div"):
         orders = operand_orders(node)[: 2 if node.op == "Mul" else 1]
@@ -27,7 +26,7 @@ def unscaled(g: Editor, value: Any) -> tuple[Any, float]:
         if x is None or number is None or not same_shape(x.spec.shape, value.spec.shape):
             break
         combined = factor * number if node.op == "Mul" else factor / number
-        if not _SMALLEST <= abs(combined) <= _LARGEST:
+        if not 1 / most <= abs(combined) <= most:
             break
         value, factor = x, combined
     return value, factor

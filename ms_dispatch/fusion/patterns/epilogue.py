@@ -170,7 +170,7 @@ def _with_gain_and_offset(
 ) -> _Fused | None:
     """An activation's result is exact where it saturates, so an offset is never merged."""
     first = fused.epilogue
-    if np.ndim(factor) or np.ndim(addend):
+    if any(each is not None and each.ndim for each in (factor, addend)):
         return None
     if first.offset and (addend is not None or factor is None or not scales_exactly(factor)):
         return None

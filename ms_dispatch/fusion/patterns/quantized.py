@@ -28,6 +28,8 @@ from ms_dispatch.records import record
 _CONV, _MATMUL = "ms_dispatch::IntegerConv", "ms_dispatch::IntegerMatMul"
 #: A longer sum of products could pass the range of int32.
 _MOST_TERMS = 2**31 // 255**2
+#: The share of a step by which rounding a bias to an integer may move a result.
+_MOST_SHIFT = 2.0**-6
 #: Trained weights show at least `_FEWEST_LEVELS` values among their first `_SAMPLE`.
 _SAMPLE, _FEWEST_LEVELS = 4096, 16
 
@@ -202,7 +204,9 @@ def absorb_quantization(g: Editor, node: Node) -> Value | None:
             exact = bias.astype(np.float64) / scale
             bias = np.rint(exact)
             # The bias must fit beside the sum, and rounding it must not move the result.
-            if not (abs(bias) < 2**31).all() or (abs((bias - exact) * steps) > 0.05).any():
+            # Where sums fall on ties, the least remainder of it decides how they are rounded.
+            most_shift = 0 if scales_exactly(steps) else _MOST_SHIFT
+            if not (abs(bias) < 2**31).all() or (abs((bias - exact) * steps) > most_shift).any():
                 return None
             if _most_sum(g, product.node) + int(abs(bias).max(initial=0)) >= 2**31:
                 return None
