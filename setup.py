@@ -5,6 +5,7 @@ from __future__ import annotations
 import compileall
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -28,12 +29,12 @@ SHIPPED_FOLDERS = ("include", "simd", "kernels", "embedded")
 
 if platform.machine().lower() in ("x86_64", "amd64"):
     LEVELS = {"baseline": [], "avx2": ["-march=x86-64-v3"], "avx512": ["-march=x86-64-v4"]}
-    DOT_PRODUCT_LEVELS = {"avx512vnni": ["-march=x86-64-v4", "-mavx512vnni"]}
+    EXTENSIONS = {"vnni": ("avx512vnni", ["-march=x86-64-v4", "-mavx512vnni"])}
 elif platform.machine().lower() in ("aarch64", "arm64"):
     LEVELS = {"neon": []}
-    DOT_PRODUCT_LEVELS = {"neondot": ["-march=armv8.2-a+dotprod"]}
+    EXTENSIONS = {"dotprod": ("neondot", ["-march=armv8.2-a+dotprod"])}
 else:
-    LEVELS, DOT_PRODUCT_LEVELS = {"baseline": []}, {}
+    LEVELS, EXTENSIONS = {"baseline": []}, {}
 
 COMMON_FLAGS = ["-fPIC", "-fvisibility=hidden", "-Wall", "-Icsrc", "-Icsrc/include"]
 # Contraction would make a result depend on the ISA level; kernels ask for FMA by name.
@@ -78,8 +79,10 @@ def is_fresh(target: Path) -> bool:
 
 
 def kernel_builds(source: Path) -> dict[str, list[str]]:
-    """The ISA levels that a kernel source is built for, with their flags."""
-    return LEVELS | DOT_PRODUCT_LEVELS if source.stem.endswith("_int8") else LEVELS
+    """The flags of a kernel source's builds: every ISA level, and the extensions that it names."""
+    named = re.search(r'#define MSD_EXTENSIONS "(.*)"', source.read_text())
+    features = named[1].split() if named else []
+    return LEVELS | dict(EXTENSIONS[feature] for feature in features if feature in EXTENSIONS)
 
 
 def units_of(source: Path) -> list[Unit]:

@@ -73,7 +73,9 @@ def peak(request, tmp_path_factory):
 def test_share_of_peak(race, benchmark, peak, title):
     (level, multiply_adds), (op, x_shape, w_shape, attributes) = peak, LAYERS[title]
     x, w = random(*x_shape), random(*w_shape)
-    kernel = next(each for each in native_kernels(op, [x, w], attributes) if each.level == level)
+    kernel = next(
+        each for each in native_kernels(op, [x, w], attributes, (1,)) if each.level == level
+    )
     ours = ProductTimer(kernel.plan([True, Constant(w)], attributes, [x]), x)
     flops = 2 * sum(span.macs for span in ours.spans())
     group, bare = "Share of the multiply-add peak", partial(multiply_adds, flops)

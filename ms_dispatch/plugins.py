@@ -109,8 +109,5 @@ def _as_function(path: str, entry: PluginKernel, op: OpEntry, place: Place) -> N
         return op.apply_rule(specs, attributes)
 
     operator = Operator(op.key, op.reference.function, rule, sorted(op.operands), True, False)
-    lower.__name__ = entry.name
-    variants = NativeVariants(
-        lower, (place.precision,), (place.layout,), priority=0, when=None, elementwise=None
-    )
+    variants = NativeVariants(lower, (place.precision,), (place.layout,), entry.name)
     return NativeKernel(operator, variants, place.precision, native.levels()[-1])

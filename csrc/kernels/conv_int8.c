@@ -363,5 +363,8 @@ static inline int pack_integer_weights(void *state, MsdCall *call) {
   return MSD_OK;
 }
 
+/* setup.py builds this file once more for each of these CPU features. */
+#define MSD_EXTENSIONS "vnni dotprod"
+
 MSD_KERNELS(MSD_KERNEL(integer_conv, integer_conv_workspace),
             MSD_KERNEL(pack_integer_weights, NULL))

@@ -27,11 +27,17 @@ class Declarations(NamedTuple):
     opsets: tuple[int, int | None] | None = None
     version: Any = None
     when: Callable[..., Any] | None = None
+    #: Ranks built-in kernels of one priority for a call, the lowest first.
+    cost: Callable[..., float] | None = None
+    #: The inputs that must be constants, which in an eager call means packed.
+    weights: tuple[int, ...] = ()
+    #: Whether its `when` and cost look at no input but those.
+    reads_only_weights: bool = False
     #: Whether it is compiled code behind the C ABI.
     native: bool = False
     #: Whether it came with ms_dispatch.
     builtin: bool = False
-    #: The ISA level that a built-in native kernel was compiled for.
+    #: The ISA level, and any extension of it, that a built-in native kernel was compiled for.
     level: str = ""
     #: Whether the planner must pass it over.
     eager_only: bool = False

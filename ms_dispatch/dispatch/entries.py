@@ -6,7 +6,7 @@ import inspect
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
@@ -53,6 +53,7 @@ class KernelEntry:
         self.place, self.priority = declared.place, declared.priority
         self.inputs, self.outputs = declared.inputs, declared.outputs
         self.opsets, self.version, self.when = declared.opsets, declared.version, declared.when
+        self.cost = declared.cost
         self.native, self.builtin, self.level = declared.native, declared.builtin, declared.level
         #: Sorts the kernels of one position in the scope, best first.
         self.precedence = -self.priority, self.place.count(ANY), -next(_serials)
@@ -86,6 +87,8 @@ class OpEntry:
 
     #: Its registration under its name.
     handle: Handle
+    #: What a pin compares of a call, where the attributes themselves will not do.
+    settings: Callable[..., Hashable] | None = None
 
     def __init__(
         self,
@@ -242,7 +245,7 @@ def entry_of(public: Op | Kernel) -> OpEntry | KernelEntry:
 
 def definition_source(function: Function) -> str:
     """The "file:line" where a function of ours is defined."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
+    code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else caller_source()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -44,6 +45,7 @@ class Verdict(NamedTuple):
     kernel: KernelEntry
     accepted: bool
     reason: str
+    is_pinned: bool = False
 
 
 class Match(NamedTuple):
@@ -53,6 +55,8 @@ class Match(NamedTuple):
     #: Its place's position in the scope, or the scope's length if it has none.
     position: int
     objections: tuple[str, ...]
+    #: What it costs on one call, where that was weighed against others.
+    cost: float | None = None
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -90,8 +94,35 @@ def match_kernels(
             objections = [*objections, objection]
         if kernel.declared.eager_only and any(x.form is Form.SPEC for x in arrays.values()):
             objections = [*objections, "it serves eager calls only"]
+        for slot in kernel.declared.weights:
+            if slot in arrays and arrays[slot].form not in (Form.PACKED, Form.SPEC):
+                objections = [*objections, f"{op.spell_argument(slot)} is not packed"]
         matches.append(Match(kernel, position, tuple(objections)))
     return sorted(matches, key=lambda match: match.order)
+
+
+def cost_groups(matches: Iterable[Match]) -> Iterator[list[Match]]:
+    """Matches in the order of choice, with those together whose order is up to their costs."""
+
+    def group(match: Match) -> Hashable:
+        return (match.position, match.kernel.priority) if match.kernel.cost else match.kernel
+
+    return (list(members) for _, members in itertools.groupby(matches, group))
+
+
+def by_cost(
+    matches: Iterable[Match], arguments: Sequence[Any], attributes: Mapping[str, Any]
+) -> Iterator[Match]:
+    """Fitting matches in the order of choice for one call. Costs are asked as late as can be."""
+    for group in cost_groups(matches):
+        # A kernel that is registered at several places has one cost.
+        rivals = {match.kernel.name: match.kernel.cost for match in group}
+        if len(rivals) == 1:
+            yield from group
+            continue
+        costs = {name: cost(*arguments, **attributes) for name, cost in rivals.items() if cost}
+        for match in sorted(group, key=lambda match: costs[match.kernel.name]):
+            yield match._replace(cost=costs[match.kernel.name])
 
 
 def rank_kernels(
@@ -111,18 +142,20 @@ def rank_kernels(
     floating precision that the scope names, as the planner can convert.
     """
     arrays = arrays_of(op, arguments, attributes, planning)
-    accepted, refused = [], []
-    for match in match_kernels(op, kernels, places, arrays, opset):
-        if match.objections:
-            refused.append(match)
-        elif allows(
+    matches = match_kernels(op, kernels, places, arrays, opset)
+    accepted, refused = [], [match for match in matches if match.objections]
+    fitting = (match for match in matches if not match.objections)
+    for match in by_cost(fitting, arguments, attributes):
+        if allows(
             match.kernel, arguments if planning else as_seen_by(match.kernel, arguments), attributes
         ):
             accepted.append(match)
         else:
             refused.append(match._replace(objections=("its when= predicate is false",)))
     refused.sort(key=lambda match: distance(match, arrays))
-    verdicts = _justify(accepted, op.pins if pins is None else pins, arrays, arguments)
+    pins = op.pins if pins is None else pins
+    pins = [pin for pin in pins if pin.is_for(arrays) and pin.fits(*arguments, **attributes)]
+    verdicts = _justify(accepted, pins)
     return verdicts + [Verdict(m.kernel, False, "; ".join(m.objections)) for m in refused]
 
 
@@ -136,22 +169,24 @@ def distance(match: Match, arrays: Mapping[Slot, Traits]) -> tuple[int, int]:
 def first_choice(
     matches: Iterable[Match],
     pins: Sequence[PinEntry],
-    arrays: Mapping[Slot, Traits],
     specs: Sequence[Any],
     attributes: Mapping[str, Any],
 ) -> Verdict | None:
-    """The planner's short cut to the first of `rank_kernels`, which asks few predicates."""
+    """The planner's short cut to the first of `rank_kernels`, which asks few predicates.
+
+    The `pins` are those that fit the call.
+    """
     fitting = [match for match in matches if not match.objections]
     only_ours = all(match.kernel.builtin for match in fitting)
     accepted: list[Match] = []
-    for match in fitting:
+    for match in by_cost(fitting, specs, attributes):
         if allows(match.kernel, specs, attributes):
             accepted.append(match)
             best = accepted[0].kernel
             # The reason names a rival, unless that is one of ours too.
             if not pins and ((only_ours and best.level) or match.kernel.name != best.name):
                 break
-    return next(iter(_justify(accepted, pins, arrays, specs)), None)
+    return next(iter(_justify(accepted, pins)), None)
 
 
 def allows(kernel: KernelEntry, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> bool:
@@ -324,17 +359,12 @@ def _opset_objection(op: OpEntry, opsets: tuple[int, int | None], opset: int | N
     return f"it implements {span}, and this is {op.key} as of opset {newest}"
 
 
-def _justify(
-    accepted: list[Match],
-    pins: Sequence[PinEntry],
-    arrays: Mapping[Slot, Traits],
-    arguments: Sequence[Any],
-) -> list[Verdict]:
+def _justify(accepted: list[Match], pins: Sequence[PinEntry]) -> list[Verdict]:
     kernels = [match.kernel for match in accepted]
     for pin in pins:
-        if pin.kernel in kernels and pin.is_for(arrays) and pin.has_shapes(*arguments):
-            others = [Verdict(k, True, "another is pinned") for k in kernels if k is not pin.kernel]
-            return [Verdict(pin.kernel, True, pin.reason), *others]
+        if pinned := next(filter(pin.names, kernels), None):
+            others = [Verdict(k, True, "another is pinned") for k in kernels if k is not pinned]
+            return [Verdict(pinned, True, pin.reason, is_pinned=True), *others]
     if not accepted:
         return []
     best, *rest = accepted

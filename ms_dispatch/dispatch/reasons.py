@@ -41,6 +41,8 @@ def why_ahead(best: Match, rival: Match | None) -> str:
 def why_behind(match: Match, best: Match) -> str:
     """Why a kernel that fits lost to `best`."""
     kernel, winner = match.kernel, best.kernel
+    if match.cost and best.cost and match.cost > best.cost and kernel.priority == winner.priority:
+        return f"estimated to cost {match.cost / best.cost:.2g} times as much as {winner.name}"
     if kernel.level and _stem(kernel) == _stem(winner):
         if kernel.level == winner.level:
             return "the chosen kernel again, registered at another place"

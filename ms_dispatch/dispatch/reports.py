@@ -60,7 +60,7 @@ def _rows(verdicts: Sequence[Verdict]) -> list[Row]:
         is_shared = verdict.kernel.level and not verdict.accepted
         groups.setdefault(verdict.kernel.name if is_shared else verdict.kernel, []).append(verdict)
     rows: list[Row] = []
-    for (kernel, accepted, reason), *others in groups.values():
+    for (kernel, accepted, reason, _), *others in groups.values():
         outcome = "rejected" if not accepted else "shadowed" if rows else "chosen"
         version = "" if kernel.version is None else f" (version {kernel.version})"
         priority = "" if kernel is kernel.op.reference else f"priority {kernel.priority}"

@@ -33,6 +33,27 @@ class Step(NamedTuple):
     kernel: KernelEntry | None = None
 
 
+class _Cheapest:
+    """Runs the first of some kernels whose `when` allows it, in the order of their costs."""
+
+    def __init__(self, matches: Sequence[ranking.Match], steps: Sequence[Step]) -> None:
+        """There is a step for each match, and last comes one for a miss."""
+        self._matches, self._steps = matches, {step.kernel: step for step in steps}
+        asked = (match.kernel for match in matches if match.kernel.when or match.kernel.cost)
+        self.depends_on_shapes = not all(kernel.declared.reads_only_weights for kernel in asked)
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return self.step(arguments, keywords).call(*arguments, **keywords)
+
+    def step(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Step:
+        attributes = {name: value for name, value in keywords.items() if name != "out"}
+        for match in ranking.by_cost(self._matches, arguments, attributes):
+            step = self._steps[match.kernel]
+            if step.when is None or step.when(*arguments, **keywords):
+                return step
+        return self._steps[None]
+
+
 class Router(Dispatcher):
     """Dispatches among some of an op's kernels."""
 
@@ -101,12 +122,17 @@ class Router(Dispatcher):
         if kind not in known:
             known[kind] = self._steps(places, call.inputs, call.attributes)
         steps = known[kind]
-        for when, _, kernel in steps:
+        first = steps[0]
+        is_choice = isinstance(first.call, _Cheapest) and first.call.depends_on_shapes
+        depends_on_shapes = is_choice or first.when is not None
+        for when, run, kernel in steps:
+            if isinstance(run, _Cheapest) and kernel is not None and kernel.native:
+                kernel = run.step(call.inputs, call.attributes).kernel
             if kernel is None or not kernel.native:
                 break
             if when is None or when(*call.inputs, **call.attributes):
-                return call.shortcut_to(kernel, depends_on_shapes=steps[0].when is not None)
-        return call.shortcut_to(None, depends_on_shapes=steps[0].when is not None)
+                return call.shortcut_to(kernel, depends_on_shapes)
+        return call.shortcut_to(None, depends_on_shapes)
 
     def _forget(self) -> None:
         self._steps_by_kind: dict[Hashable, list[Step]] = {}
@@ -118,19 +144,25 @@ class Router(Dispatcher):
         """The kernels that may run, in order; the last step has no condition."""
         arrays = ranking.arrays_of(self._entry, arguments, keywords)
         matches = ranking.match_kernels(self._entry, self._kernels(places, arrays), places, arrays)
-        fitting = [match.kernel for match in matches if not match.objections]
-        steps = []
+        matches = [match for match in matches if not match.objections]
+        fitting = [match.kernel for match in matches]
+        steps, miss = [], Step(None, functools.partial(self._miss, places))
         pins = [pin for pin in self._pins() if pin.kernel in fitting and pin.is_for(arrays)]
         # Pins that only confirm the usual choice need no test of shapes.
-        if any(pin.kernel is not fitting[0] for pin in pins):
+        if any(pin.kernel is not fitting[0] or pin.kernel.cost for pin in pins):
             for pin in pins:
                 when, call, kernel = step_for(pin.kernel, arguments, keywords)
-                steps.append(Step(_both(pin.has_shapes, when), call, kernel))
-        for kernel in fitting:
+                steps.append(Step(_both(pin.fits, when), call, kernel))
+        for group in ranking.cost_groups(matches):
+            kernel = group[0].kernel
+            if any(match.kernel.name != kernel.name for match in group):
+                rest = matches[matches.index(group[0]) :]
+                choices = [step_for(match.kernel, arguments, keywords) for match in rest]
+                return [*steps, Step(None, _Cheapest(rest, [*choices, miss]), kernel)]
             steps.append(step_for(kernel, arguments, keywords))
             if kernel.when is None:
                 return steps
-        return [*steps, Step(None, functools.partial(self._miss, places))]
+        return [*steps, miss]
 
     def _miss(self, places: tuple[Place, ...], /, *arguments: Any, **keywords: Any) -> NoReturn:
         op = self._entry

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from ms_dispatch.dispatch import ranking
 from ms_dispatch.dispatch.catalog import need_op
@@ -13,13 +15,14 @@ from ms_dispatch.dispatch.checking import Trial, as_arguments, copy_of
 from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
 from ms_dispatch.dispatch.kernel import Kernel
 from ms_dispatch.dispatch.operation import Op
+from ms_dispatch.dispatch.places import precision_of
 from ms_dispatch.dispatch.ranking import Slot
 from ms_dispatch.dispatch.registry import Removable, caller_source, write_lock
 from ms_dispatch.dispatch.reports import miss, spell_call
 from ms_dispatch.dispatch.routes import Frozen
 from ms_dispatch.dispatch.scope import current_places
 from ms_dispatch.dispatch.traits import Form, Traits
-from ms_dispatch.errors import CheckError
+from ms_dispatch.errors import CheckError, Error
 
 _ROUNDS = 5
 _SECONDS_A_ROUND = 0.002
@@ -42,13 +45,14 @@ class Pin(Removable):
 
 
 class PinEntry:
-    """Makes a kernel win for some dtypes, layouts and shapes, wherever it fits the scope."""
+    """Makes a kernel win for some dtypes, layouts, shapes and attributes, if it is in scope."""
 
     def __init__(
         self,
         kernel: KernelEntry,
         arrays: Mapping[Slot, Traits],
         arguments: Sequence[Any],
+        attributes: Mapping[str, Any],
         timings: Mapping[KernelEntry, float],
     ) -> None:
         self.kernel = kernel
@@ -60,6 +64,10 @@ class PinEntry:
             for slot, traits in self._arrays.items()
             if traits.form not in (Form.CONTAINER, Form.ARRAY_LIKE)
         ]
+        self._settings = _settings_of(kernel.op, arguments, attributes)
+        #: Calls that spell their attributes as the timed one did are known at a glance.
+        has_arrays = any(hasattr(value, "shape") for value in attributes.values())
+        self._spelling = None if has_arrays else repr(dict(attributes))
 
     @property
     def reason(self) -> str:
@@ -76,11 +84,35 @@ class PinEntry:
             for slot, traits in given.items()
         )
 
-    def has_shapes(self, /, *arguments: Any, **attributes: Any) -> bool:
-        for position, shape in self._shapes:  # noqa: SIM110 (a generator would triple the cost)
+    def fits(self, /, *arguments: Any, **attributes: Any) -> bool:
+        """Whether a call that it `is_for` has the shapes and attributes that were timed."""
+        for position, shape in self._shapes:
             if arguments[position].shape != shape:
                 return False
-        return True
+        if self._spelling and self._spelling == (repr(attributes) if attributes else "{}"):
+            return True
+        return self._has_settings(arguments, attributes)
+
+    def fits_fused(self, specs: Sequence[Any], attributes: Mapping[str, Any]) -> bool:
+        """The same for a fused form of its op, whose first two inputs are the op's."""
+        return all(
+            precision_of(specs[slot].dtype) == self._arrays[slot].precision
+            and specs[slot].shape == shape
+            for slot, shape in self._shapes[:2]
+        ) and self._has_settings(specs[:2], attributes)
+
+    def names(self, kernel: KernelEntry) -> bool:
+        """Whether this is the pinned kernel, or its counterpart in a fused form of the op."""
+        own = self.kernel
+        if kernel.op is own.op:
+            return kernel is own
+        return kernel.builtin and own.builtin and own.native and kernel.name == own.name
+
+    def _has_settings(self, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> bool:
+        try:
+            return _settings_of(self.kernel.op, arguments, attributes) == self._settings
+        except (Error, TypeError):
+            return False  # An ill-formed call is refused by the kernel that it reaches.
 
     def remove(self) -> None:
         op = self.kernel.op
@@ -90,6 +122,38 @@ class PinEntry:
 
     def __repr__(self) -> str:
         return f"<Pin of {self.kernel.name} for {[shape for _, shape in self._shapes]}>"
+
+
+def _settings_of(op: OpEntry, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> Hashable:
+    """What is equal for calls whose attributes mean the same. A default need not be spelt out."""
+    parameters = op.parameters
+    if op.builtin:
+        attributes = {name: value for name, value in attributes.items() if name != "out"}
+    if op.settings is not None:
+        return op.settings(*arguments, **attributes)
+    if op.builtin and not parameters.takes_any_keyword:
+        attributes = {
+            name: attributes[name] for name in parameters.keyword_only if name in attributes
+        }
+    settings = {name: _setting(value) for name, value in attributes.items()}
+    defaults = parameters.defaults
+    return frozenset(
+        (name, value)
+        for name, value in settings.items()
+        if name not in defaults or value != _setting(defaults[name])
+    )
+
+
+def _setting(value: Any) -> Hashable:
+    """A model keeps floats in 32 bits. Of arrays and other objects only the kind counts."""
+    if isinstance(value, float | np.floating):
+        with np.errstate(over="ignore"):
+            return float(np.float32(value)) if value == value else "nan"
+    if isinstance(value, list | tuple):
+        return tuple(map(_setting, value))
+    if value is None or isinstance(value, int | str | bytes | np.integer | np.bool_):
+        return value
+    return "array" if hasattr(value, "shape") else type(value).__qualname__
 
 
 def tune(
@@ -130,7 +194,8 @@ def _fastest(op: OpEntry, arguments: Sequence[Any], attributes: Mapping[str, Any
         raise CheckError("\n".join(map(str, failures.values())))
     timings = _time(calls)
     fastest = min(timings, key=timings.__getitem__)
-    return PinEntry(fastest, ranking.arrays_of(op, arguments, attributes), arguments, timings)
+    arrays = ranking.arrays_of(op, arguments, attributes)
+    return PinEntry(fastest, arrays, arguments, attributes, timings)
 
 
 def _time(calls: Mapping[KernelEntry, Callable[[], Any]]) -> dict[KernelEntry, float]:

@@ -89,6 +89,10 @@ def is_fusable(node: Node) -> bool:
     return node.choice is not None and node.choice.fusable
 
 
+def is_pinned(node: Node) -> bool:
+    return node.choice is not None and node.choice.is_pinned
+
+
 class Editor:
     """A typed graph that knows who writes and who reads each value. It holds no dead node."""
 

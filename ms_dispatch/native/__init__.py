@@ -9,11 +9,11 @@ from ms_dispatch.native.tables import (
     builtin_kernel,
     cpu_features,
     csrc_folder,
+    has_extension,
     kernel_address,
     kernel_names,
     kernel_source,
     levels,
-    sums_byte_products,
 )
 
 if TYPE_CHECKING:
@@ -27,13 +27,13 @@ __all__ = [
     "call",
     "cpu_features",
     "csrc_folder",
+    "has_extension",
     "kernel_address",
     "kernel_names",
     "kernel_source",
     "levels",
     "load_library",
     "param_bits",
-    "sums_byte_products",
     "type_code",
     "workspace_bytes",
 ]

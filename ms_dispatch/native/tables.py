@@ -13,8 +13,7 @@ from ms_dispatch.program import KernelRef, Provider
 if TYPE_CHECKING:
     from pathlib import Path
 
-#: Builds that add dot-product instructions to a level, and exist for integer kernels only.
-_REFINEMENTS = {"avx512": "avx512vnni", "neon": "neondot"}
+#: The builds that add one CPU feature to a level. They have the sources that ask for that feature.
 _EXTENDED = {"avx512vnni": ("avx512", "vnni"), "neondot": ("neon", "dotprod")}
 
 #: A kernel's source file, and its address in every build, by the CPU features that the build needs.
@@ -37,12 +36,12 @@ def _allowed_builds() -> tuple[str, ...]:
 @functools.cache
 def levels() -> tuple[str, ...]:
     """The ISA levels that this CPU has and MS_DISPATCH_ISA allows, lowest first."""
-    return tuple(name for name in _allowed_builds() if name not in _REFINEMENTS.values())
+    return tuple(name for name in _allowed_builds() if name not in _EXTENDED)
 
 
-def sums_byte_products(level: str) -> bool:
-    """Whether the integer kernels of `level` have exact products of any two bytes."""
-    return level == "neon" or _REFINEMENTS.get(level) in _allowed_builds()
+def has_extension(level: str, extension: str) -> bool:
+    """Whether `extension` is a feature that extends `level`, and can be used here."""
+    return (level, extension) in map(_features_of, _allowed_builds())
 
 
 @functools.cache
@@ -78,14 +77,12 @@ def _features_of(build: str) -> tuple[str, ...]:
 
 
 @functools.cache
-def builtin_kernel(name: str, level: str) -> KernelRef:
-    """A built-in kernel at an ISA level. Its dot-product build wins where that can run."""
-    _, addresses = _entry(name)
+def builtin_kernel(name: str, level: str, extension: str = "") -> KernelRef:
+    """A built-in kernel at an ISA level, in the build for that extension of it if one is given."""
+    _entry(name)
     if level not in levels():
         raise DispatchError(f"the ISA level {level!r} is not among {', '.join(levels())}")
-    refined = _features_of(_REFINEMENTS.get(level, level))
-    can_refine = refined in addresses and cpu_features().issuperset(refined)
-    return KernelRef(Provider.BUILT_IN, name, refined if can_refine else (level,))
+    return KernelRef(Provider.BUILT_IN, name, (level, extension) if extension else (level,))
 
 
 def builtin_address(kernel: KernelRef) -> int:

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from math import prod
+from typing import Any
 
 from ms_dispatch.graph import same
 from ms_dispatch.operators._epilogue import UNCHANGED, Epilogue
+from ms_dispatch.operators._lines import ANY_LAYOUT
 from ms_dispatch.operators._weights import kept, packed
-from ms_dispatch.operators.definition import Lowering
+from ms_dispatch.operators.definition import Lowering, Operator
 from ms_dispatch.program import Tensor, merge_axes
 
 #: Up to this many columns, long dot products beat a panel that is mostly padding.
 _THIN_COLUMNS, _LONG_DEPTH = 3, 64
+
+#: Gives the right operand in the form that makes the GEMM kernel use one algorithm.
+Arrange = Callable[[Lowering, Tensor], Tensor]
 
 
 def with_dense_rows(task: Lowering, x: Tensor) -> Tensor:
@@ -33,6 +40,48 @@ def as_kept(task: Lowering, right: Tensor, op: str) -> Tensor:
     return kept(task, right, 1, "panels" if right.is_constant else "contiguous", op=op)
 
 
+def _in_panels(task: Lowering, right: Tensor) -> Tensor:
+    """For register tiles. The kernel packs what is not constant itself."""
+    if not right.is_constant:
+        return right
+    return task.dense(right) if right.dtype.itemsize == 8 else packed(task, right, "panels")
+
+
+def _by_columns(task: Lowering, right: Tensor) -> Tensor:
+    """For dot products."""
+    task.note("so few columns are read unpacked")
+    return swap_last_axes(task.dense(swap_last_axes(right)))
+
+
+def _depth_and_columns(b: Any, transB: int) -> tuple[int, int]:
+    depth, columns = b.shape[-2:] if b.ndim > 1 else (b.shape[0] if b.ndim else 0, 1)
+    return (columns, depth) if transB else (depth, columns)
+
+
+def _is_thin(a: Any, b: Any, *others: Any, transB: int = 0, **attributes: Any) -> bool:
+    return _depth_and_columns(b, transB)[1] <= _THIN_COLUMNS
+
+
+def _dots_cost(
+    level: str, a: Any, b: Any, *others: Any, transB: int = 0, **attributes: Any
+) -> float:
+    """As a share of what register tiles take."""
+    return 0.5 if _depth_and_columns(b, transB)[0] >= _LONG_DEPTH else 1.25
+
+
+def product_kernels(op: Operator, *precisions: str) -> Callable[[Callable[..., Tensor]], None]:
+    """Registers a lowering that takes an `Arrange` first, once for each algorithm."""
+
+    def register(lower: Callable[..., Tensor]) -> None:
+        native = partial(op.native, *precisions, layouts=ANY_LAYOUT, reads_only_weights=True)
+        native(name="matmul", cost=lambda *_, **__: 1.0)(partial(lower, _in_panels))
+        native(name="matmul_dots", when=_is_thin, cost=_dots_cost, weights=(1,))(
+            partial(lower, _by_columns)
+        )
+
+    return register
+
+
 def multiply(
     task: Lowering,
     left: Tensor,
@@ -42,6 +91,7 @@ def multiply(
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     epilogue: Epilogue = UNCHANGED,
+    arrange: Arrange = _in_panels,
 ) -> None:
     """Emits `out = epilogue(left @ right)` for batches of matrices. `out` has dense rows.
 
@@ -56,7 +106,7 @@ def multiply(
         left = task.reshape(left, (as_rows.shape[0], left.shape[-1]))
         residual = residual and task.reshape(residual, as_rows.shape)
         right, out = right.view(right.shape[-2:], right.strides[-2:]), as_rows
-    operands = [left, _prepared(task, right), out, *filter(None, [residual])]
+    operands = [left, arrange(task, right), out, *filter(None, [residual])]
     ranks = [2, operands[1].ndim - right.ndim + 2, 2, 2]
     left, right, out, *addend = _with_merged_batch(operands, ranks, out)
     if out.dtype.itemsize == 8:
@@ -64,17 +114,6 @@ def multiply(
         return
     vectors = [vector and task.dense(vector) for vector in (scale, bias)]
     task.call("gemm_f32", [left, right, *vectors, *addend], [out], epilogue.params, macs=macs)
-
-
-def _prepared(task: Lowering, right: Tensor) -> Tensor:
-    """A constant in the form that its kernel reads fastest. Kernels pack any other themselves."""
-    if not right.is_constant:
-        return right
-    depth, columns = right.shape[-2:]
-    if columns <= _THIN_COLUMNS and depth >= _LONG_DEPTH:
-        task.note("so few columns are read unpacked")
-        return swap_last_axes(task.dense(swap_last_axes(right)))
-    return task.dense(right) if right.dtype.itemsize == 8 else packed(task, right, "panels")
 
 
 def _with_merged_batch(operands: list[Tensor], ranks: list[int], out: Tensor) -> list[Tensor]:

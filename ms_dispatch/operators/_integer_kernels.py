@@ -1,19 +1,21 @@
-"""Emits the host's kernels for an integer product, and gives each its form of the weights."""
+"""The host's algorithms for an integer product, and the form of the weights that each reads."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from math import inf, prod
+from typing import Any
 
 import numpy as np
 
-from ms_dispatch import native
-from ms_dispatch.graph import Dim, hint
-from ms_dispatch.operators._integer import Product, as_int8, bounds_within, centred
+from ms_dispatch.graph import Dim
+from ms_dispatch.operators._integer import BYTE_TYPES, Product, as_int8, bounds_within, centred
 from ms_dispatch.operators._spills import Narrowed, narrowed
 from ms_dispatch.operators._weights import kept, packed
-from ms_dispatch.operators._window import window_params
-from ms_dispatch.operators.definition import Array, Lowering
+from ms_dispatch.operators._window import has_one_or_two_axes, window_params
+from ms_dispatch.operators.definition import Array, Lowering, Operator, weights_of
 from ms_dispatch.program import Tensor, dense_strides
 from ms_dispatch.storage.builtin import PANEL
 from ms_dispatch.storage.memory import aligned_zeros
@@ -30,17 +32,58 @@ _FEWEST_WINOGRAD_SIDE = 4
 _LARGEST_WINOGRAD_FILTER = 2**31 // (4 * 255)
 
 
-def lower_product(task: Lowering, product: Product) -> None:
-    rows, columns = product.rows, product.columns
+#: Costs are shares of the time that products of words take. These are for the CPU features whose
+#: instructions multiply bytes exactly.
+_BYTE_PRODUCT_COSTS = {"neon": 0.4, "vnni": 0.25, "dotprod": 0.25}
+_WINOGRAD_COST, _DEPTHWISE_COST = 0.5, 0.1
+#: The weights and their zero points.
+_WEIGHTS = (1, 3)
+
+#: `f(task, *inputs, **attributes)`: a node as the kernels see it, and its result.
+ProductOf = Callable[..., tuple[Product, Tensor]]
+
+
+def register_direct(
+    op: Operator, name: str, product_of: ProductOf, when: Callable[..., bool]
+) -> None:
+    """Registers the kernels that take any product: for each ISA level, and each extension."""
+    for extension in ("", "vnni", "dotprod"):
+        cost = partial(_direct_cost, extension)
+        lower = partial(_lower, partial(_emit_direct, extension=extension), product_of)
+        op.native(*BYTE_TYPES, name=name, when=when, cost=cost, extension=extension)(lower)
+
+
+def register_convolutions(op: Operator, product_of: ProductOf) -> None:
+    register_direct(op, "integer_conv", product_of, has_one_or_two_axes)
+    for name, emit, when, cost in (
+        ("integer_depthwise", _emit_depthwise, _is_depthwise, lambda *_, **__: _DEPTHWISE_COST),
+        ("integer_winograd", _emit_winograd, _suits_winograd, _winograd_cost),
+    ):
+        lower = partial(_lower, emit, product_of)
+        op.native(*BYTE_TYPES, name=name, when=when, cost=cost, weights=_WEIGHTS)(lower)
+
+
+def _lower(
+    emit: Callable[[Lowering, Product], None],
+    product_of: ProductOf,
+    task: Lowering,
+    *inputs: Tensor | None,
+    **attributes: Any,
+) -> Tensor:
+    product, result = product_of(task, *inputs, **attributes)
+    emit(task, product)
+    return result
+
+
+def _params(product: Product) -> list[Dim | float]:
     bounds = bounds_within(product.y.dtype, product.low, product.high)
-    params = [*window_params(rows, columns), *bounds]
-    if product.is_depthwise and rows.kernel * columns.kernel <= _MOST_EXACT_TAPS:
-        _emit_depthwise(task, product, params)
-        return
-    if product.w.is_constant:
-        product = replace(product, w=kept(task, product.w, 1, "byte_panels", op=product.op))
-    emit = _emit_winograd if _suits_winograd(task, product) else _emit_direct
-    emit(task, product, params)
+    return [*window_params(product.rows, product.columns), *bounds]
+
+
+def _as_kept(task: Lowering, product: Product) -> Product:
+    if not product.w.is_constant:
+        return product
+    return replace(product, w=kept(task, product.w, 1, "byte_panels", op=product.op))
 
 
 def _zero_key(product: Product) -> bytes | None:
@@ -49,7 +92,12 @@ def _zero_key(product: Product) -> bytes | None:
     return None if zero is None else zero.tobytes()
 
 
-def _emit_depthwise(task: Lowering, product: Product, params: Sequence[Dim | float]) -> None:
+def _is_depthwise(x: Any, w: Any, *others: Any, group: int = 1, **attributes: Any) -> bool:
+    is_depthwise = has_one_or_two_axes(x) and group != 1 and tuple(w.shape[:2]) == (group, 1)
+    return is_depthwise and prod(w.shape[2:]) <= _MOST_EXACT_TAPS
+
+
+def _emit_depthwise(task: Lowering, product: Product) -> None:
     def padded_taps(w: Array) -> Array:
         taps = product.centred_taps(w).astype(np.float32)
         return np.pad(taps, [(0, 0), (0, -taps.shape[1] % PANEL)])
@@ -58,27 +106,35 @@ def _emit_depthwise(task: Lowering, product: Product, params: Sequence[Dim | flo
     x, y = (each.transposed((0, 4, 2, 3, 1)) for each in (product.x, product.y))
     scale, bias = (each and each.transposed((1, 0)) for each in (product.scale, product.bias))
     inputs = [x, taps, None, product.x_zero, None, scale, bias, product.y_zero]
-    task.call("integer_depthwise", inputs, [y], params, macs=product.macs)
+    task.call("integer_depthwise", inputs, [y], _params(product), macs=product.macs)
 
 
-def _suits_winograd(task: Lowering, product: Product) -> bool:
-    """Winograd multiplies words, so it pays only where bytes would have to be widened."""
-    if not product.has_fixed_weights or native.sums_byte_products(task.level):
+def _has_winograds_window(x: Any, w: Any, **attributes: Any) -> bool:
+    steps = (np.ravel(attributes.get(name, 1)) for name in ("group", "strides", "dilations"))
+    if x.ndim != 4 or tuple(w.shape[2:]) != (3, 3) or w.shape[1] < _FEWEST_WINOGRAD_CHANNELS:
         return False
-    groups, _, _, _, channels = product.w.shape
-    has_window = all(
-        (slide.kernel, slide.stride, slide.dilation) == (3, 1, 1)
-        and hint(slide.outputs) >= _FEWEST_WINOGRAD_SIDE
-        for slide in (product.rows, product.columns)
-    )
-    if not has_window or groups > 1 or channels < _FEWEST_WINOGRAD_CHANNELS:
+    return all(step in (1, None) for each in steps for step in each)
+
+
+def _suits_winograd(x: Any, w: Any, *others: Any, **attributes: Any) -> bool:
+    filters, zero = weights_of(w), weights_of([*others, None, None][1])
+    if filters is None or not _has_winograds_window(x, w, **attributes):
         return False
+    zeros = np.zeros(1) if zero is None else zero.array.reshape(-1, 1)
 
-    def fits(w: Array) -> Array:
-        magnitudes = np.abs(_centred_filters(product, w)).sum((1, 2, 3))
-        return np.array((magnitudes < _LARGEST_WINOGRAD_FILTER).all())
+    def fits() -> bool:
+        rows = filters.array.reshape(filters.shape[0], -1)
+        return bool((np.abs(centred(rows, zeros)).sum(1) < _LARGEST_WINOGRAD_FILTER).all())
 
-    return bool(task.derive(product.w, ("fits Winograd", _zero_key(product)), fits).value)
+    is_well_formed = filters.shape[0] > 0 and len(zeros) in (1, filters.shape[0])
+    return is_well_formed and filters.derive(("fits Winograd", zeros.tobytes()), fits)
+
+
+def _winograd_cost(level: str, x: Any, w: Any, *others: Any, **attributes: Any) -> float:
+    """It multiplies words, in patches of 2x2 outputs that a small image does not fill."""
+    if not _has_winograds_window(x, w, **attributes):
+        return inf
+    return _WINOGRAD_COST if all(side >= _FEWEST_WINOGRAD_SIDE for side in x.shape[2:]) else 1.25
 
 
 def _centred_filters(product: Product, w: Array) -> Array:
@@ -87,13 +143,18 @@ def _centred_filters(product: Product, w: Array) -> Array:
     return centred(w[0], None if zero is None else zero.reshape(-1, 1, 1, 1))
 
 
-def _emit_winograd(task: Lowering, product: Product, params: Sequence[Dim | float]) -> None:
+def _emit_winograd(task: Lowering, product: Product) -> None:
+    product = _as_kept(task, product)
+    if not product.has_fixed_weights:
+        task.note("the storage format of its weights needs the direct method")
+        _emit_panels(task, product, "")
+        return
     key = ("points", _zero_key(product))
     points = task.derive(product.w, key, lambda w: _at_points(_centred_filters(product, w)))
     task.note("Winograd with 4x4 points")
     inputs = [product.x, points, None, product.x_zero, None]
     inputs += [product.scale, product.bias, product.y_zero]
-    task.call("integer_winograd", inputs, [product.y], params, macs=product.macs)
+    task.call("integer_winograd", inputs, [product.y], _params(product), macs=product.macs)
 
 
 def _at_points(filters: Array) -> Array:
@@ -108,15 +169,24 @@ def _at_points(filters: Array) -> Array:
     return result
 
 
-def _emit_direct(task: Lowering, product: Product, params: Sequence[Dim | float]) -> None:
+def _direct_cost(extension: str, level: str, *inputs: Any, **attributes: Any) -> float:
+    return _BYTE_PRODUCT_COSTS.get(extension or level, 1.0)
+
+
+def _emit_direct(task: Lowering, product: Product, extension: str) -> None:
+    _emit_panels(task, _as_kept(task, product), extension)
+
+
+def _emit_panels(task: Lowering, product: Product, extension: str) -> None:
     panels, sums = _panels(task, product)
     narrow = Narrowed(0)
-    if panels.buffer.constant is not None and not native.sums_byte_products(task.level):
+    if panels.buffer.constant is not None and (extension or task.level) not in _BYTE_PRODUCT_COSTS:
         narrow = narrowed(panels.buffer.constant, int(_runs(product)[0]))
     panels, *spills = [task.constant(table) for table in narrow.tables] or [panels]
     inputs = [product.x, panels, sums, product.x_zero, _weight_zero(task, product)]
     inputs += [product.scale, product.bias, product.y_zero, *spills]
-    task.call("integer_conv", inputs, [product.y], [*params, narrow.quads], macs=product.macs)
+    params = [*_params(product), narrow.quads]
+    task.call("integer_conv", inputs, [product.y], params, macs=product.macs, extension=extension)
 
 
 def _weight_zero(task: Lowering, product: Product) -> Tensor | None:

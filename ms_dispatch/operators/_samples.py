@@ -14,10 +14,12 @@ import numpy as np
 from ms_dispatch import operators
 from ms_dispatch.dispatch import OpEntry
 from ms_dispatch.dispatch.places import ANY, dtype_of
+from ms_dispatch.dispatch.ranking import as_seen_by
 from ms_dispatch.errors import InputError
 from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.operators._epilogue import Activation, Epilogue
 from ms_dispatch.operators.rules import Array
+from ms_dispatch.storage import pack
 
 Case = tuple[tuple[Any, ...], dict[str, Any]]
 Recipe = Callable[["Draw"], Iterable[Case]]
@@ -49,7 +51,7 @@ def cases_for(op: OpEntry) -> list[Case]:
 def _is_valid(op: OpEntry, case: Case) -> bool:
     try:
         with np.errstate(all="ignore"):
-            op.reference.callable(*case[0], **case[1])
+            op.reference.callable(*as_seen_by(op.reference, case[0]), **case[1])
     except Exception:
         return False
     return True
@@ -176,12 +178,14 @@ def _products(x: Draw) -> Iterator[Case]:
         ((19,), (19, 3)),
     ):
         yield call(x(*a), x(*b))
+    yield call(x(5, 67), pack(x(67, 3), "panels"))
 
 
 @recipe("Gemm")
 def _gemm(x: Draw) -> Iterator[Case]:
     yield call(x(13, 19), x(19, 35), x(35))
     yield call(x(19, 3), x(67, 19), x(3, 1), alpha=0.5, beta=2.0, transA=1, transB=1)
+    yield call(x(5, 67), pack(x(67, 3), "panels"))
 
 
 @recipe("Conv", "ConvInteger", "ms_dispatch::FusedConv", "ms_dispatch::IntegerConv")
@@ -190,6 +194,15 @@ def _convolutions(x: Draw) -> Iterator[Case]:
     yield call(x(1, 19, 7, 9), x(19, 1, 3, 3), group=19, strides=(2, 2), pads=(0, 1, 1, 0))
     yield call(x(1, 19, 5, 7), x(35, 19, 1, 1))
     yield call(x(2, 6, 23), x(4, 3, 3), group=2, dilations=(2,))
+    yield from _cases_of_algorithms(x)
+
+
+def _cases_of_algorithms(x: Draw) -> Iterator[Case]:
+    """For the kernels that take few layers, or packed weights only. They suit ConvTranspose too."""
+    yield call(x(1, 19, 15, 17), pack(x.small(19, 19, 3, 3), "filter_panels"))
+    yield call(x(1, 3, 5, 37), pack(x(3, 1, 1, 33), "filter_panels"), group=3)
+    yield call(x(1, 20, 5, 7), x(20, 4, 3, 3), group=5)
+    yield call(x(2, 19, 5, 7), x(19, 19, 1, 1))
 
 
 @recipe("ms_dispatch::ExpandedDepthwise")
@@ -201,6 +214,7 @@ def _expanded_depthwise(x: Draw) -> Iterator[Case]:
 def _transposed_convolutions(x: Draw) -> Iterator[Case]:
     yield call(x(2, 5, 4, 7), x(5, 19, 2, 2), strides=(2, 2))
     yield call(x(1, 3, 5, 5), x(3, 7, 3, 3), strides=(2, 1), pads=(1, 0, 1, 1))
+    yield from _cases_of_algorithms(x)
 
 
 @recipe("AveragePool", "LpPool", "MaxPool", "ms_dispatch::IntegerMaxPool")
@@ -265,6 +279,7 @@ def _fused_gemm(x: Draw) -> Iterator[Case]:
     for activation in Activation:
         epilogue = Epilogue(activation, alpha=0.25, beta=0.75)
         yield call(x(7, 19), x(19, 35), x(35), x(35), x(7, 35), epilogue=epilogue)
+    yield call(x(5, 67), pack(x(67, 3), "panels"))
 
 
 @recipe("ms_dispatch::LocateTrue")

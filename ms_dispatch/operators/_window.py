@@ -141,7 +141,7 @@ def window_params(rows: Slide, columns: Slide) -> tuple[Dim, ...]:
 
 def likely_size(size: Dim) -> int:
     """A plan is first made for small inputs, so an open size is taken to grow."""
-    return size if isinstance(size, int) else 4 * hint(size)
+    return size if isinstance(size, int) else 2 * hint(size)
 
 
 def has_one_or_two_axes(x: Any, *others: Any, **attributes: Any) -> bool:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from math import inf, prod
+from functools import cache
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from ms_dispatch.graph import Dim
-from ms_dispatch.operators._window import Slide, likely_size
+from ms_dispatch.graph import Constant, same
+from ms_dispatch.operators._conv_layer import Layer
+from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.operators.rules import Array
+from ms_dispatch.program import Tensor, dense_strides
 from ms_dispatch.storage import pack
 from ms_dispatch.storage.builtin import PANEL
 from ms_dispatch.storage.memory import aligned_zeros
@@ -54,6 +57,14 @@ class Scheme(NamedTuple):
     chunks: int = 1
 
 
+class Estimate(NamedTuple):
+    """A layer's best scheme, and its cost as a share of what would make it worthwhile."""
+
+    share: float
+    scheme: Scheme
+
+
+@cache
 def _schemes(height: int, width: int) -> list[Scheme]:
     if (height, width) == (3, 3):
         return [Scheme(6, 6), Scheme(4, 4)]
@@ -65,38 +76,78 @@ def _schemes(height: int, width: int) -> list[Scheme]:
     return [Scheme(1, _POINTS_FOR_TAPS[t], n) for n in cuts if (t := -(-width // n)) >= 3]
 
 
-def best_scheme(
-    batch: Dim, inputs: int, outputs: int, rows: Slide, columns: Slide
-) -> Scheme | None:
-    """The cheapest scheme, or None if a direct convolution is about as cheap."""
-    if rows.stride * columns.stride > 1 or min(inputs, outputs) < _FEWEST_CHANNELS:
-        return None
-    # The direct method can fill a vector and a half.
+def has_schemes(layer: Layer) -> bool:
+    rows, columns = layer.rows, layer.columns
+    is_plain = layer.groups == rows.stride == columns.stride == 1
+    is_wide = min(layer.inputs, layer.outputs) >= _FEWEST_CHANNELS
+    return is_plain and is_wide and bool(_schemes(rows.kernel, columns.kernel))
+
+
+def estimate(layer: Layer) -> Estimate:
+    """The cheapest scheme for a layer that has some."""
+    worthwhile: dict[Scheme | None, Estimate] = {}
+
+    def judge(sized: Layer) -> Scheme | None:
+        schemes = _schemes(layer.rows.kernel, layer.columns.kernel)
+        costs = sorted((*_cost(sized, scheme), scheme) for scheme in schemes)
+        estimates = [Estimate(share, scheme) for _, share, scheme in costs]
+        best = next((each for each in estimates if each.share < 1), estimates[0])
+        verdict = best.scheme if best.share < 1 else None
+        worthwhile.setdefault(verdict, best)
+        return verdict
+
+    return worthwhile[layer.judged(judge)]
+
+
+def _cost(layer: Layer, scheme: Scheme) -> tuple[int, float]:
+    """In multiply-adds, and as a share of what the scheme may cost to be worthwhile."""
+    rows, columns, inputs, outputs = layer.rows, layer.columns, layer.inputs, layer.outputs
+    # The narrow method can fill a vector and a half.
     direct_outputs = outputs + -outputs % (PANEL // 2 if outputs < 2 * PANEL else PANEL)
+    direct = int(layer.pixels) * rows.kernel * columns.kernel * inputs * direct_outputs
     outputs += -outputs % PANEL
-    # The kernel convolves directly where a size that was left open turns out to be small.
-    images = batch if isinstance(batch, int) else 1
-    height, width = (likely_size(slide.outputs) for slide in (rows, columns))
-    direct = images * height * width * rows.kernel * columns.kernel * inputs * direct_outputs
-    best, lowest = None, inf
-    for scheme in _schemes(rows.kernel, columns.kernel):
-        taps, depth = -(-columns.kernel // scheme.chunks), scheme.chunks * inputs
-        down = _patches(height, scheme.down - rows.kernel + 1, rows.dilation)
-        patches = images * down * _patches(width, scheme.across - taps + 1, columns.dilation)
-        transforms = _TRANSFORM_COST * (depth + outputs) * patches
-        points = scheme.down * scheme.across
-        weights = points * depth * outputs
-        is_cached = weights <= _CACHED_WEIGHTS
-        per_weight = patches if is_cached else max(patches, _WEIGHT_COST)
-        cost = weights * per_weight + points * transforms + patches * _PATCH_COST
-        limit = direct * (_WORTHWHILE_IF_CACHED if is_cached else _WORTHWHILE)
-        if patches >= _FEWEST_PATCHES and cost < min(lowest, limit):
-            best, lowest = scheme, cost
-    return best
+    taps, depth = -(-columns.kernel // scheme.chunks), scheme.chunks * inputs
+    down = _patches(int(rows.outputs), scheme.down - rows.kernel + 1, rows.dilation)
+    across = _patches(int(columns.outputs), scheme.across - taps + 1, columns.dilation)
+    patches, points = int(layer.images) * down * across, scheme.down * scheme.across
+    transforms = _TRANSFORM_COST * (depth + outputs) * patches
+    weights = points * depth * outputs
+    is_cached = weights <= _CACHED_WEIGHTS
+    per_weight = patches if is_cached else max(patches, _WEIGHT_COST)
+    cost = weights * per_weight + points * transforms + patches * _PATCH_COST
+    share = cost / max(1, direct * (_WORTHWHILE_IF_CACHED if is_cached else _WORTHWHILE))
+    return cost, share if patches >= _FEWEST_PATCHES else max(
+        share, _FEWEST_PATCHES / (patches + 0.5)
+    )
 
 
 def _patches(outputs: int, size: int, dilation: int) -> int:
     return -(-outputs // (size * dilation)) * dilation
+
+
+def suits(filters: Constant, is_transposed: bool) -> bool:
+    """Whether the errors of these filters can be kept to each output's own window."""
+    return _levels_of_whole(filters, is_transposed).shape != (0,)
+
+
+def levels_of(task: Lowering, filters: Tensor) -> Tensor | None:
+    """The table for a view of constant filters, if they are suitable."""
+    whole = filters.buffer.constant
+    if whole is None or not filters.is_constant:
+        return None
+    is_whole = same(filters.size, prod(whole.shape)) and filters.shape[:2] == whole.shape[:2]
+    if is_whole and filters.strides[:2] == dense_strides(whole.shape)[:2]:
+        levels = task.constant(_levels_of_whole(whole, False))
+    else:
+        levels = task.derive(filters, "Winograd's levels", input_levels)
+    return levels if levels.size else None
+
+
+def _levels_of_whole(filters: Constant, is_transposed: bool) -> Constant:
+    def work_out() -> Constant:
+        return Constant(input_levels(filters.array.swapaxes(0, int(is_transposed))))
+
+    return filters.derive(("Winograd's levels", is_transposed), work_out)
 
 
 def input_levels(filters: Array) -> Array:
@@ -135,7 +186,7 @@ def input_levels(filters: Array) -> Array:
     return np.append((octaves * _OCTAVE).astype(np.int32), ceiling.view(np.int32))
 
 
-def transformed_filters(filters: Array, scheme: Scheme) -> Array:
+def transformed(filters: Array, scheme: Scheme) -> Array:
     """Filters (M, C, H, W) as panels of (points across, points down, chunks * C, M)."""
     outputs, inputs, height, width = filters.shape
     taps = -(-width // scheme.chunks)

@@ -9,7 +9,9 @@ import numpy as np
 
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Spec
-from ms_dispatch.operators._convolve import Convolution
+from ms_dispatch.operators._conv_kernels import ConvKernels
+from ms_dispatch.operators._conv_layer import Layer, layer_of
+from ms_dispatch.operators._convolve import Convolution, Emit
 from ms_dispatch.operators._epilogue import UNCHANGED, Epilogue
 from ms_dispatch.operators._filters import (
     check_bias,
@@ -19,7 +21,6 @@ from ms_dispatch.operators._filters import (
     widen_half_inputs,
 )
 from ms_dispatch.operators._joins import image_output
-from ms_dispatch.operators._lines import ANY_LAYOUT
 from ms_dispatch.operators._weights import kept, stored_bias, stored_image, with_adjacent_channels
 from ms_dispatch.operators._widening import widened
 from ms_dispatch.operators._window import (
@@ -27,12 +28,13 @@ from ms_dispatch.operators._window import (
     Slide,
     at_spatial,
     each_tap,
-    has_up_to_three_axes,
     slides_of,
 )
 from ms_dispatch.operators.definition import Array, Lowering, operator
 from ms_dispatch.operators.rules import describe
 from ms_dispatch.program import Tensor
+
+_WINDOW = ("auto_pad", "dilations", "group", "pads", "strides")
 
 
 def conv_slides(
@@ -53,7 +55,17 @@ def conv_shape(x: Spec, w: Spec, b: Spec | None = None, **attributes: Any) -> Sp
     return Spec(x.dtype, (x.shape[0], w.shape[0], *(slide.outputs for slide in slides)))
 
 
-@operator("Conv", shape=conv_shape)
+def conv_settings(x: Any, w: Any, *others: Any, **attributes: Any) -> tuple[Slide, ...]:
+    """A window, however its attributes spell it. The groups follow from the shapes."""
+    return conv_slides(x, w, **{name: attributes[name] for name in _WINDOW if name in attributes})
+
+
+def _layers(x: Any, w: Any, **attributes: Any) -> list[Layer]:
+    slides = conv_slides(x, w, **attributes)
+    return [layer_of(x.shape, slides, attributes.get("group", 1), int(w.shape[0]))]
+
+
+@operator("Conv", shape=conv_shape, settings=conv_settings)
 def conv(
     x: Array,
     w: Array,
@@ -84,14 +96,18 @@ def conv(
 widen_half_inputs(conv)
 
 
-@conv.native("float32", when=has_up_to_three_axes, layouts=ANY_LAYOUT)
 def lower_conv(
-    task: Lowering, x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any
+    algorithm: Emit,
+    task: Lowering,
+    x: Tensor,
+    w: Tensor,
+    b: Tensor | None = None,
+    **attributes: Any,
 ) -> Tensor:
-    return lower_fused_conv(task, x, w, None, b, **attributes)
+    return lower_fused_conv(algorithm, task, x, w, None, b, **attributes)
 
 
-@operator("ms_dispatch::FusedConv", shape=fused_shape(conv_shape))
+@operator("ms_dispatch::FusedConv", shape=fused_shape(conv_shape), origin="Conv")
 def fused_conv(
     x: Array,
     w: Array,
@@ -106,8 +122,8 @@ def fused_conv(
     return epilogue.apply(conv(x, w, **attributes), scale, bias, residual, axis=1)
 
 
-@fused_conv.native("float32", when=has_up_to_three_axes, layouts=ANY_LAYOUT)
 def lower_fused_conv(
+    algorithm: Emit,
     task: Lowering,
     x: Tensor,
     w: Tensor,
@@ -132,5 +148,10 @@ def lower_fused_conv(
         bias=stored_bias(task, bias),
         residual=residual and with_adjacent_channels(task, residual),
         epilogue=epilogue,
-    ).emit(task)
+    ).emit(task, algorithm)
     return y
+
+
+_kernels = ConvKernels("conv", _layers)
+_kernels.register(conv, lower_conv)
+_kernels.register(fused_conv, lower_fused_conv)

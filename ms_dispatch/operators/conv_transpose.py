@@ -6,7 +6,7 @@ filter. So each phase is an ordinary convolution, which writes a strided view of
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from math import gcd, prod
@@ -16,7 +16,9 @@ import numpy as np
 
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Dim, Spec, ceil_div, maximum, same
-from ms_dispatch.operators._convolve import Convolution
+from ms_dispatch.operators._conv_kernels import ConvKernels
+from ms_dispatch.operators._conv_layer import Layer, layer_of
+from ms_dispatch.operators._convolve import Convolution, Emit
 from ms_dispatch.operators._epilogue import UNCHANGED, Epilogue
 from ms_dispatch.operators._filters import (
     check_bias,
@@ -25,14 +27,12 @@ from ms_dispatch.operators._filters import (
     fused_shape,
     widen_half_inputs,
 )
-from ms_dispatch.operators._lines import ANY_LAYOUT
 from ms_dispatch.operators._weights import channels_last, kept, stored_bias, stored_image
 from ms_dispatch.operators._widening import widened
 from ms_dispatch.operators._window import (
     Ints,
     Slide,
     at_spatial,
-    has_up_to_three_axes,
     is_same_padding,
     per_axis,
     split_padding,
@@ -93,7 +93,13 @@ def _conv_transpose_shape(x: Spec, w: Spec, b: Spec | None = None, **attributes:
     return Spec(x.dtype, (x.shape[0], channels, *sizes))
 
 
-@operator("ConvTranspose", shape=_conv_transpose_shape)
+def _settings(
+    x: Any, w: Any, *others: Any, epilogue: Epilogue = UNCHANGED, **window: Any
+) -> Hashable:
+    return window.get("group", 1), spreads_of(x, w, **window)
+
+
+@operator("ConvTranspose", shape=_conv_transpose_shape, settings=_settings)
 def conv_transpose(
     x: Array,
     w: Array,
@@ -143,14 +149,22 @@ def conv_transpose(
 widen_half_inputs(conv_transpose)
 
 
-@conv_transpose.native("float32", when=has_up_to_three_axes, layouts=ANY_LAYOUT)
 def lower_conv_transpose(
-    task: Lowering, x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any
+    algorithm: Emit,
+    task: Lowering,
+    x: Tensor,
+    w: Tensor,
+    b: Tensor | None = None,
+    **attributes: Any,
 ) -> Tensor:
-    return lower_fused_conv_transpose(task, x, w, None, b, **attributes)
+    return lower_fused_conv_transpose(algorithm, task, x, w, None, b, **attributes)
 
 
-@operator("ms_dispatch::FusedConvTranspose", shape=fused_shape(_conv_transpose_shape))
+@operator(
+    "ms_dispatch::FusedConvTranspose",
+    shape=fused_shape(_conv_transpose_shape),
+    origin="ConvTranspose",
+)
 def fused_conv_transpose(
     x: Array,
     w: Array,
@@ -204,6 +218,21 @@ def _continues(run: _Phases, slide: Slide, taps: range) -> bool:
     )
 
 
+def _each_convolution(spreads: Sequence[Slide], groups: int) -> Iterator[tuple[_Phases, ...]]:
+    outer_phases = [_phases(spread, joins=False) for spread in spreads[:-1]]
+    return product(*outer_phases, _phases(spreads[-1], joins=groups == 1))
+
+
+def _layers(x: Any, w: Any, **attributes: Any) -> list[Layer]:
+    spreads, groups = spreads_of(x, w, **attributes), attributes.get("group", 1)
+    layers = []
+    for phases in _each_convolution(spreads, groups):
+        filters = phases[-1].count * groups * int(w.shape[1])
+        layers.append(layer_of(x.shape, [each.slide for each in phases], groups, filters))
+    # The outputs of one phase among several are not evenly spaced.
+    return layers if len(layers) == 1 else [replace(each, is_pixelwise=False) for each in layers]
+
+
 def _phase_filters(task: Lowering, w: Tensor, groups: int, phases: Sequence[_Phases]) -> Tensor:
     """The filters of a convolution whose output channels are (phase of the last axis, channel)."""
     inputs, outputs, count = w.shape[0] // groups, w.shape[1], phases[-1].count
@@ -230,8 +259,8 @@ def _repeated(task: Lowering, vector: Tensor, count: int) -> Tensor:
     )
 
 
-@fused_conv_transpose.native("float32", when=has_up_to_three_axes, layouts=ANY_LAYOUT)
 def lower_fused_conv_transpose(
+    algorithm: Emit,
     task: Lowering,
     x: Tensor,
     w: Tensor,
@@ -248,8 +277,7 @@ def lower_fused_conv_transpose(
     w = kept(task, fixed_filters(w), 1, "filter_panels")
     bias = stored_bias(task, bias)
     residual = residual and task.dense(residual, order)
-    outer_phases = [_phases(spread, joins=False) for spread in spreads[:-1]]
-    for phases in product(*outer_phases, _phases(spreads[-1], joins=groups == 1)):
+    for phases in _each_convolution(spreads, groups):
         Convolution(
             x=x,
             filters=_phase_filters(task, w, groups, phases),
@@ -260,5 +288,10 @@ def lower_fused_conv_transpose(
             bias=bias and _repeated(task, bias, phases[-1].count),
             residual=residual and _phase_view(residual, spreads, phases),
             epilogue=epilogue,
-        ).emit(task)
+        ).emit(task, algorithm)
     return y
+
+
+_kernels = ConvKernels("conv_transpose", _layers, is_transposed=True)
+_kernels.register(conv_transpose, lower_conv_transpose)
+_kernels.register(fused_conv_transpose, lower_fused_conv_transpose)

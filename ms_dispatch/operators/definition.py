@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
@@ -12,7 +13,7 @@ from ms_dispatch import dispatch, native
 from ms_dispatch.dispatch.declarations import Declarations
 from ms_dispatch.dispatch.entries import definition_source
 from ms_dispatch.dispatch.places import ANY
-from ms_dispatch.graph import Value
+from ms_dispatch.graph import Constant, Spec, Value, constant_of
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.operators._expanded import ExpandedKernel
 from ms_dispatch.operators._signature import Signature
@@ -28,6 +29,7 @@ from ms_dispatch.operators.rules import (
     normalize_axis,
 )
 from ms_dispatch.records import record
+from ms_dispatch.storage.packed import Packed, as_constant
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -44,6 +46,7 @@ __all__ = [
     "normalize_axes",
     "normalize_axis",
     "operator",
+    "weights_of",
 ]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -76,14 +79,15 @@ class NativeVariants:
     lower: Callable[..., Any]
     precisions: tuple[str, ...]
     layouts: tuple[str, ...]
-    priority: int
-    when: Callable[..., bool] | None
-    elementwise: Callable[[np.dtype[Any]], Any] | None
-
-    @property
-    def stem(self) -> str:
-        """What the names of the kernels start with."""
-        return self.lower.__name__.lstrip("_").removeprefix("lower_")
+    #: What the names of the kernels start with.
+    stem: str
+    priority: int = 0
+    when: Callable[..., bool] | None = None
+    cost: Callable[..., float] | None = None
+    weights: tuple[int, ...] = ()
+    reads_only_weights: bool = False
+    extension: str = ""
+    elementwise: Callable[[np.dtype[Any]], Any] | None = None
 
 
 class Operator:
@@ -97,7 +101,10 @@ class Operator:
         operands: Sequence[int],
         pure: bool,
         fold_late: bool,
+        settings: Callable[..., Hashable] | None = None,
+        origin: str | None = None,
     ) -> None:
+        self._settings, self._origin = settings, origin
         self.key, self.reference, self.shape = key, reference, shape
         self.pure, self.fold_late = pure, fold_late
         self.signature = Signature(key, reference, tuple(operands), takes_lists=shape is None)
@@ -118,6 +125,10 @@ class Operator:
     @property
     def has_lowering(self) -> bool:
         return bool(self._variants)
+
+    def origin_of(self, attributes: Mapping[str, Any]) -> str | None:
+        """The op that a node of this one adds an epilogue to, if it is such a fused form."""
+        return self._origin and attributes.get("origin", self._origin)
 
     def upgrade(self, *, before: int) -> Callable[[Function], Function]:
         """Registers `f(g, *inputs, **attributes)`, which restates a node of an earlier opset.
@@ -159,7 +170,12 @@ class Operator:
     def native(
         self,
         *precisions: str,
+        name: str | None = None,
         when: Callable[..., bool] | None = None,
+        cost: Callable[..., float] | None = None,
+        weights: Sequence[int] = (),
+        reads_only_weights: bool = False,
+        extension: str = "",
         layouts: Sequence[str] = ("contiguous",),
         priority: int = 0,
         elementwise: Callable[[np.dtype[Any]], Any] | None = None,
@@ -169,11 +185,29 @@ class Operator:
         In a Program a lowering gets any strides; `layouts` says which eager calls it serves.
         `priority`, from -5 to 5, ranks the lowerings of one op. `elementwise(dtype)` may name
         a kernel for eager calls on equal shapes: (name, params, result dtype, inputs).
+
+        Where an op has several algorithms, `when(*inputs, **attributes)` says whether one can run,
+        and `cost(level, *inputs, **attributes)` ranks those of one level. The cost is asked first,
+        and so of any call. The inputs at `weights` must be constant or packed. With
+        `reads_only_weights`, neither looks at another input, so one choice serves all shapes.
+        `extension` is a
+        CPU feature that the kernel needs beyond a level, such as "vnni".
         """
 
         def register(lower: Function) -> Function:
+            stem = name or lower.__name__.lstrip("_").removeprefix("lower_")
             variants = NativeVariants(
-                lower, precisions, tuple(layouts), priority, when, elementwise
+                lower,
+                precisions,
+                tuple(layouts),
+                stem,
+                priority,
+                when,
+                cost,
+                tuple(weights),
+                reads_only_weights,
+                extension,
+                elementwise,
             )
             self._variants.append(variants)
             if self._op is not None:
@@ -192,6 +226,7 @@ class Operator:
                 operands=self.signature.operands,
                 normalize=self.signature.normalized,
             )
+            self._op.settings = self._settings
             for variants in self._variants:
                 self._register(self._op, variants)
             for precision, when in self._eager_expansions:
@@ -208,22 +243,47 @@ class Operator:
         )
         op.add(ExpandedKernel(self), declared, definition_source(self.expand))
 
+    def _cost(
+        self, variants: NativeVariants, level: str, /, *inputs: Any, **attributes: Any
+    ) -> float:
+        assert variants.cost is not None
+        if variants.weights and not _with_weights(variants.weights, None, *inputs):
+            return math.inf
+        try:
+            return variants.cost(level, *inputs, **attributes)
+        except (TypeError, AttributeError):
+            # A cost is the first to see an eager call, which may lack an input.
+            self.signature.check(inputs, attributes)
+            raise
+
     def _register(self, op: dispatch.OpEntry, variants: NativeVariants) -> None:
         kernels = []
         for precision in variants.precisions:
-            when = variants.when
+            when, weights = variants.when, variants.weights
+            if weights:
+                when = functools.partial(_with_weights, weights, when)
             if precision == ANY:
                 when = functools.partial(_numbers_only, when)
             # Among equals the newest wins, which should be the first layout listed.
             places = [_cpu_place(precision, layout) for layout in reversed(variants.layouts)]
             for rank, level in enumerate(native.levels()):
+                if variants.extension and not native.has_extension(level, variants.extension):
+                    continue
                 kernel = NativeKernel(self, variants, precision, level)
-                name, priority = kernel.name, _PRIORITY + 10 * variants.priority + rank
-                for place in places:
-                    declared = Declarations(
-                        place, name, priority, when=when, native=True, builtin=True, level=level
-                    )
-                    kernels.append((kernel, declared))
+                cost = variants.cost and functools.partial(self._cost, variants, level)
+                declared = Declarations(
+                    places[0],
+                    kernel.name,
+                    _PRIORITY + 10 * variants.priority + rank,
+                    when=when,
+                    cost=cost,
+                    weights=weights,
+                    reads_only_weights=variants.reads_only_weights,
+                    native=True,
+                    builtin=True,
+                    level=kernel.requirements,
+                )
+                kernels += [(kernel, declared._replace(place=place)) for place in places]
         op.add_all(kernels, definition_source(variants.lower))
 
 
@@ -234,6 +294,8 @@ def operator(
     operands: Sequence[int] = (),
     pure: bool = True,
     fold_late: bool = False,
+    settings: Callable[..., Hashable] | None = None,
+    origin: str | None = None,
 ) -> Callable[[Callable[..., Any]], Operator]:
     """Defines the built-in op `key`, at its newest version, from its NumPy reference.
 
@@ -241,10 +303,14 @@ def operator(
     inputs of another type than the data, which a kernel's precision says nothing about.
     An op that is not `pure` is never folded; a `fold_late` one, only after it had the
     chance to be rewritten to integer kernels.
+
+    `settings(*inputs, **attributes)` is what a pin compares, where attributes of one meaning have
+    several spellings. A fused form runs the kernels that its `origin`, or the op which its
+    attribute of that name gives, has under the same names. It also follows that op's pins.
     """
 
     def define(reference: Callable[..., Any]) -> Operator:
-        DEFINED[key] = Operator(key, reference, shape, operands, pure, fold_late)
+        DEFINED[key] = Operator(key, reference, shape, operands, pure, fold_late, settings, origin)
         return DEFINED[key]
 
     return define
@@ -253,6 +319,23 @@ def operator(
 @functools.cache
 def _cpu_place(precision: str, layout: str) -> dispatch.Place:
     return dispatch.Place("cpu", precision, layout)
+
+
+def weights_of(argument: object) -> Constant | None:
+    """The constant behind a Spec or a packed array."""
+    if isinstance(argument, Packed):
+        return as_constant(argument)
+    return constant_of(argument) if isinstance(argument, Spec) else None
+
+
+def _with_weights(
+    positions: Sequence[int], when: Callable[..., bool] | None, /, *inputs: Any, **attributes: Any
+) -> bool:
+    """Whether the inputs at `positions` are weights or absent, and `when` holds."""
+    given = (inputs[at] for at in positions if at < len(inputs))
+    if any(each is not None and weights_of(each) is None for each in given):
+        return False
+    return when is None or when(*inputs, **attributes)
 
 
 def _numbers_only(when: Callable[..., bool] | None, *inputs: Any, **attributes: Any) -> bool:

@@ -93,7 +93,10 @@ class NativeKernel(EagerKernel):
         self, operator: Operator, variants: NativeVariants, precision: str, level: str
     ) -> None:
         super().__init__(operator)
-        self.lower, self.level, self.name = variants.lower, level, f"{variants.stem}[{level}]"
+        self.lower, self.level = variants.lower, level
+        #: The CPU features that it needs, as in "avx2" or "avx512+vnni".
+        self.requirements = "+".join(filter(None, (level, variants.extension)))
+        self.name = f"{variants.stem}[{self.requirements}]"
         self._variants, self._precision = variants, precision
 
     @cached_property

@@ -10,7 +10,6 @@ import numpy as np
 from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Spec, Value
 from ms_dispatch.operators._integer import (
-    BYTE_TYPES,
     PARAMETERS,
     Product,
     centred,
@@ -19,10 +18,10 @@ from ms_dispatch.operators._integer import (
     require_bytes,
     result_dtype,
 )
-from ms_dispatch.operators._integer_kernels import lower_product
+from ms_dispatch.operators._integer_kernels import register_convolutions
 from ms_dispatch.operators._weights import channels_last, kept
-from ms_dispatch.operators._window import Slide, has_one_or_two_axes
-from ms_dispatch.operators.conv import conv, conv_slides
+from ms_dispatch.operators._window import Slide
+from ms_dispatch.operators.conv import conv, conv_settings, conv_slides
 from ms_dispatch.operators.definition import Array, Builder, Lowering, operator
 from ms_dispatch.operators.integer_matmul import combined_scale
 from ms_dispatch.program import Tensor
@@ -53,7 +52,13 @@ def _integer_shape(
     return Spec(result_dtype(scale, y_zero), (x.shape[0], w.shape[0], *sizes))
 
 
-@operator("ms_dispatch::IntegerConv", shape=_integer_shape, operands=PARAMETERS)
+@operator(
+    "ms_dispatch::IntegerConv",
+    shape=_integer_shape,
+    operands=PARAMETERS,
+    settings=conv_settings,
+    origin="ConvInteger",
+)
 def integer_conv(
     x: Array,
     w: Array,
@@ -119,14 +124,10 @@ def conv_product(
     return Product("ConvInteger", *operands, low, high, rows, columns), result
 
 
-@integer_conv.native(*BYTE_TYPES, when=has_one_or_two_axes)
-def lower_integer_conv(task: Lowering, *inputs: Any, **attributes: Any) -> Tensor:
-    product, result = conv_product(task, *inputs, **attributes)
-    lower_product(task, product)
-    return result
+register_convolutions(integer_conv, conv_product)
 
 
-@operator("ConvInteger", shape=_integer_shape, operands=(1, 2, 3))
+@operator("ConvInteger", shape=_integer_shape, operands=(1, 2, 3), settings=conv_settings)
 def conv_integer(
     x: Array,
     w: Array,
@@ -138,7 +139,7 @@ def conv_integer(
     return integer_conv(x, w, x_zero_point, w_zero_point, **window)
 
 
-conv_integer.native(*BYTE_TYPES, when=has_one_or_two_axes)(lower_integer_conv)
+register_convolutions(conv_integer, conv_product)
 
 
 @conv_integer.expansion

@@ -19,7 +19,7 @@ from ms_dispatch.operators._integer import (
     require_bytes,
     result_dtype,
 )
-from ms_dispatch.operators._integer_kernels import lower_product
+from ms_dispatch.operators._integer_kernels import register_direct
 from ms_dispatch.operators.definition import Array, Builder, Lowering, broadcast_shapes, operator
 from ms_dispatch.operators.quantize import is_per_tensor, saturated
 from ms_dispatch.operators.rules import describe
@@ -66,7 +66,9 @@ def _integer_shape(
     return Spec(result_dtype(scale, y_zero), _product_shape(a, b))
 
 
-@operator("ms_dispatch::IntegerMatMul", shape=_integer_shape, operands=PARAMETERS)
+@operator(
+    "ms_dispatch::IntegerMatMul", shape=_integer_shape, operands=PARAMETERS, origin="MatMulInteger"
+)
 def integer_matmul(
     a: Array,
     b: Array,
@@ -129,11 +131,7 @@ def matmul_product(
     return Product("MatMulInteger", x, w, y, a_zero, b_zero, scale, bias, y_zero, low, high), result
 
 
-@integer_matmul.native(*BYTE_TYPES, when=has_plain_parameters)
-def lower_integer_matmul(task: Lowering, *inputs: Any, **bounds: Any) -> Tensor:
-    product, result = matmul_product(task, *inputs, **bounds)
-    lower_product(task, product)
-    return result
+register_direct(integer_matmul, "integer_matmul", matmul_product, has_plain_parameters)
 
 
 @operator("MatMulInteger", shape=_integer_shape, operands=(1, 2, 3))
@@ -144,7 +142,7 @@ def matmul_integer(
     return integer_matmul(a, b, a_zero_point, b_zero_point)
 
 
-matmul_integer.native(*BYTE_TYPES, when=has_plain_parameters)(lower_integer_matmul)
+register_direct(matmul_integer, "integer_matmul", matmul_product, has_plain_parameters)
 
 
 @matmul_integer.expansion

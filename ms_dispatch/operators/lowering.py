@@ -172,11 +172,12 @@ class Lowering:
         in_place: Sequence[int] = (),
         macs: Dim = 0,
         looks_up: bool = False,
+        extension: str = "",
         attributes: Mapping[str, object] | None = None,
     ) -> None:
         """Emits a call of a C kernel: a built-in one at this level, or this export target's."""
         if self.level in native.levels():
-            named = native.builtin_kernel(kernel, self.level)
+            named = native.builtin_kernel(kernel, self.level, extension)
         else:
             named = KernelRef(Provider.TARGET, kernel, library=self.level)
         action = NativeCall(named, tuple(params), attributes or {})

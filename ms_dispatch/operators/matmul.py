@@ -9,8 +9,14 @@ import numpy as np
 from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Shape, Spec
 from ms_dispatch.operators._epilogue import UNCHANGED, Epilogue
-from ms_dispatch.operators._gemm import as_kept, multiply, swap_last_axes, with_axis
-from ms_dispatch.operators._lines import ANY_LAYOUT
+from ms_dispatch.operators._gemm import (
+    Arrange,
+    as_kept,
+    multiply,
+    product_kernels,
+    swap_last_axes,
+    with_axis,
+)
 from ms_dispatch.operators._widening import at_least_float32, cast, is_float, is_half
 from ms_dispatch.operators.definition import Array, Builder, Lowering, broadcast_shapes, operator
 from ms_dispatch.operators.rules import describe
@@ -63,6 +69,7 @@ def _matmul_in_float32(g: Builder, a: Any, b: Any) -> Any:
 
 
 def _lower_product(
+    arrange: Arrange,
     task: Lowering,
     a: Tensor,
     b: Tensor,
@@ -80,13 +87,13 @@ def _lower_product(
     if a.ndim == 1:
         a, out = with_axis(a, 0), with_axis(out, out.ndim - 1)
         residual = residual and with_axis(residual, residual.ndim - 1)
-    multiply(task, a, b, out, scale, bias, residual, epilogue)
+    multiply(task, a, b, out, scale, bias, residual, epilogue, arrange)
     return y
 
 
-@matmul.native("float32", "float64", layouts=ANY_LAYOUT)
-def lower_matmul(task: Lowering, a: Tensor, b: Tensor) -> Tensor:
-    return _lower_product(task, a, as_kept(task, b, "MatMul"))
+@product_kernels(matmul, "float32", "float64")
+def lower_matmul(arrange: Arrange, task: Lowering, a: Tensor, b: Tensor) -> Tensor:
+    return _lower_product(arrange, task, a, as_kept(task, b, "MatMul"))
 
 
 def _gemm_shape(
@@ -100,7 +107,14 @@ def _gemm_shape(
     return Spec(_common_dtype(a, b, c), shape)
 
 
-@operator("Gemm", shape=_gemm_shape)
+def _gemm_settings(
+    *inputs: Any, transA: int = 0, transB: int = 0, **others: Any
+) -> tuple[bool, ...]:
+    """Factors have no bearing on which kernel is fastest."""
+    return bool(transA), bool(transB)
+
+
+@operator("Gemm", shape=_gemm_shape, settings=_gemm_settings)
 def gemm(
     a: Array,
     b: Array,
@@ -157,8 +171,9 @@ def _gemm_6(g: Builder, *inputs: Any, broadcast: int = 0, **attributes: Any) -> 
     return g.add("Gemm", *inputs, **attributes)
 
 
-@gemm.native("float32", layouts=ANY_LAYOUT)
+@product_kernels(gemm, "float32")
 def lower_gemm(
+    arrange: Arrange,
     task: Lowering,
     a: Tensor,
     b: Tensor,
@@ -177,7 +192,7 @@ def lower_gemm(
         scale = task.constant(np.array([alpha], np.float32)).broadcast_to(b.shape[-1:])
     if c is not None and beta not in (0, 1):
         c = _scaled(task, c, beta)
-    return _lower_product(task, a, b, scale, None, c if beta else None)
+    return _lower_product(arrange, task, a, b, scale, None, c if beta else None)
 
 
 def _scaled(task: Lowering, x: Tensor, factor: float) -> Tensor:
@@ -194,7 +209,7 @@ def _fused_gemm_shape(a: Spec, b: Spec, *addends: Any, transB: int = 0, **others
     return Spec(a.dtype, _product_shape(a.shape, _swapped(b.shape, transB)))
 
 
-@operator("ms_dispatch::FusedGemm", shape=_fused_gemm_shape)
+@operator("ms_dispatch::FusedGemm", shape=_fused_gemm_shape, origin="MatMul")
 def fused_gemm(
     a: Array,
     b: Array,
@@ -210,8 +225,9 @@ def fused_gemm(
     return epilogue.apply(_product(a, b.swapaxes(-1, -2) if transB else b), scale, bias, residual)
 
 
-@fused_gemm.native("float32", layouts=ANY_LAYOUT)
+@product_kernels(fused_gemm, "float32")
 def lower_fused_gemm(
+    arrange: Arrange,
     task: Lowering,
     a: Tensor,
     b: Tensor,
@@ -225,7 +241,7 @@ def lower_fused_gemm(
 ) -> Tensor:
     b = as_kept(task, b, origin)
     b = swap_last_axes(b) if transB else b
-    return _lower_product(task, a, b, scale, bias, residual, epilogue)
+    return _lower_product(arrange, task, a, b, scale, bias, residual, epilogue)
 
 
 def _grouped_matmul_shape(

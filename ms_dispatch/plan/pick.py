@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ms_dispatch import operators
@@ -20,6 +21,7 @@ from ms_dispatch.plan.snapshot import Candidates, Snapshot
 from ms_dispatch.records import record
 
 if TYPE_CHECKING:
+    from ms_dispatch.dispatch.tuning import PinEntry
     from ms_dispatch.plan.backend import Backend
 
 Specs = Sequence[Spec | None]
@@ -31,16 +33,18 @@ class _Contest:
 
     arrays: Any
     matches: list[ranking.Match]
-    pins: Sequence[Any]
+    pins: Sequence[PinEntry]
+    #: For a fused form, the pins of the op that it adds an epilogue to.
+    origins_pins: Sequence[PinEntry]
     allows_native: bool
     #: The choice for every node of these types, once it is made, if it `is_on_types_alone`.
     settled: Choice | None = None
 
     @property
     def is_on_types_alone(self) -> bool:
-        """Whether no predicate or pin has a say."""
-        fitting = (match for match in self.matches if not match.objections)
-        return not self.pins and not any(match.kernel.when for match in fitting)
+        """Whether no predicate, cost or pin has a say."""
+        fitting = (match.kernel for match in self.matches if not match.objections)
+        return not (self.pins or self.origins_pins or any(k.when or k.cost for k in fitting))
 
 
 class Picker:
@@ -99,14 +103,18 @@ class Picker:
         # What speaks against each kernel depends on types alone, so that is worked out once.
         types = tuple([spec and (spec.dtype, len(spec.shape)) for spec in specs])
         result_types = None if results is None else tuple([spec.dtype for spec in results])
-        key = (found.op, node.opset, node.form is Form.SYNTHETIC, types, result_types)
+        definition = operators.load(node.op) if found.op.builtin else None
+        origin = definition.origin_of(node.attributes) if definition else None
+        key = (found.op, origin, node.opset, node.form is Form.SYNTHETIC, types, result_types)
         if key not in self._contests:
-            self._contests[key] = self._contest(found, node, results)
+            self._contests[key] = self._contest(found, node, results, origin)
         contest = self._contests[key]
         if contest.settled is not None:
             return contest.settled
         verdict = self._winner(contest, node)
         choice = verdict and self._choice(node, verdict.kernel, verdict.reason)
+        if choice and verdict and verdict.is_pinned:
+            return replace(choice, is_pinned=True)
         if (
             choice
             and contest.is_on_types_alone
@@ -159,7 +167,9 @@ class Picker:
             raise DispatchError(f"{given} cannot run it: {verdict.reason}")
         return None
 
-    def _contest(self, found: Candidates, node: Node, results: Sequence[Spec] | None) -> _Contest:
+    def _contest(
+        self, found: Candidates, node: Node, results: Sequence[Spec] | None, origin: str | None
+    ) -> _Contest:
         specs, is_ours = node.input_specs, node.form is Form.SYNTHETIC
         allows_native = results is not None and all(
             is_numeric(spec.dtype) for spec in (*specs, *results) if spec
@@ -169,16 +179,24 @@ class Picker:
             for kernel in found.kernels
             if (allows_native or not kernel.native) and self._can_give(kernel, results)
         ]
+        plain = self.snapshot.builtin(origin) if origin else None
+        if plain is not None:
+            left = {(each.name, each.place.precision) for each in plain.kernels if each.builtin}
+            kernels = [k for k in kernels if not k.level or (k.name, k.place.precision) in left]
         arrays = ranking.arrays_of(found.op, specs, {}, planning=True)
         matches = ranking.match_kernels(found.op, kernels, self.snapshot.places, arrays, node.opset)
         if is_ours:
             matches.sort(key=lambda match: not match.kernel.builtin)
-        return _Contest(arrays, matches, () if is_ours else found.pins, allows_native)
+        pins = [
+            pin for pin in found.pins if pin.is_for(arrays) and (pin.kernel.level or not is_ours)
+        ]
+        return _Contest(arrays, matches, pins, plain.pins if plain else (), allows_native)
 
     def _winner(self, contest: _Contest, node: Node) -> Verdict | None:
-        verdict = ranking.first_choice(
-            contest.matches, contest.pins, contest.arrays, node.input_specs, node.attributes
-        )
+        specs, attributes = node.input_specs, node.attributes
+        pins = [pin for pin in contest.pins if pin.fits(*specs, **attributes)]
+        pins += [pin for pin in contest.origins_pins if pin.fits_fused(specs, attributes)]
+        verdict = ranking.first_choice(contest.matches, pins, specs, attributes)
         if verdict and verdict.kernel is verdict.kernel.op.reference and self.prefers_tuned:
             return Verdict(verdict.kernel, True, _why_numpy(verdict, contest))
         return verdict
@@ -189,7 +207,7 @@ class Picker:
         """Predicates written for the newest form are not asked about an older one."""
         arrays = ranking.arrays_of(found.op, specs, {}, planning=True)
         matches = ranking.match_kernels(found.op, kernels, self.snapshot.places, arrays, node.opset)
-        for kernel, _, objections in matches:
+        for kernel, _, objections, _ in matches:
             if objections:
                 continue
             if kernel.builtin:
@@ -307,7 +325,7 @@ def _apply_users_rule(found: Candidates, /, *specs: Any, **attributes: Any) -> t
 
 def _why_numpy(verdict: Verdict, contest: _Contest) -> str:
     others = [match for match in contest.matches if match.kernel is not verdict.kernel]
-    if verdict.reason.startswith("pinned") or not (others or verdict.kernel.builtin):
+    if verdict.is_pinned or not (others or verdict.kernel.builtin):
         return f"its NumPy reference: {verdict.reason}"
     if not others and contest.allows_native:
         return "fell back to NumPy: the op has no other kernel"

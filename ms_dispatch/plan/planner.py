@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 #: The sizes that a draft assumes for a first axis, and for any other, that the model leaves open.
 _DRAFT_BATCH, _DRAFT_SIZE = 1, 128
+#: With this side, the layers of most networks choose the algorithms that real images need.
+_DRAFT_IMAGE_SIDE = 256
 _MOST_DRAFTS = 8
 _MOST_NAMED = 20
 
@@ -97,8 +99,10 @@ class Planner:
             declared = value.declared
             if declared is None or declared.dtype is None or declared.shape is None:
                 return None
+            is_image = len(declared.shape) == 4 and declared.dtype.kind == "f"
+            size = _DRAFT_IMAGE_SIDE if is_image else _DRAFT_SIZE
             sizes = [
-                dim if isinstance(dim, int) else _DRAFT_SIZE if axis else _DRAFT_BATCH
+                dim if isinstance(dim, int) else size if axis else _DRAFT_BATCH
                 for axis, dim in enumerate(declared.shape)
             ]
             arguments.append(Spec(declared.dtype, sizes))

@@ -8,6 +8,7 @@ import fcntl
 import functools
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -29,6 +30,10 @@ def require_tools():
     require(shutil.which(COMPILER) and shutil.which(EMULATOR), f"{COMPILER} and {EMULATOR}")
 
 
+def _has_dot_products(source):
+    return bool(re.search(r"#define MSD_EXTENSIONS .*dotprod", source.read_text()))
+
+
 def _compile(folder, source, level):
     target = folder / f"{source.stem}_{level}.o"
     flags = [*FLAGS, *LEVELS[level], f"-DMSD_TABLE=msd_{target.stem}"]
@@ -47,7 +52,7 @@ def _build():
     builds = [
         (source, level)
         for source in sorted(ROOT.glob("csrc/kernels/*.c"))
-        for level in (LEVELS if source.stem.endswith("_int8") else ["neon"])
+        for level in (LEVELS if _has_dot_products(source) else ["neon"])
     ]
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -110,8 +115,8 @@ def levels_for(program):
     actions = [task.action for task in program.tasks]
     if not all(isinstance(action, NativeCall) for action in actions):
         return []
-    has_int8 = any(native.kernel_source(action.name).endswith("_int8") for action in actions)
-    return list(LEVELS) if has_int8 else ["neon"]
+    sources = {ROOT / f"csrc/kernels/{native.kernel_source(action.name)}.c" for action in actions}
+    return list(LEVELS) if any(map(_has_dot_products, sources)) else ["neon"]
 
 
 def run(plan, arrays, level):

@@ -92,8 +92,8 @@ def test_a_tiny_bias_goes_only_if_no_sum_can_tell(
     }
     feed = {"x": random(1, 1, 1)}
     session = assert_matches_onnxruntime(model(nodes, feed, constants, outputs), feed)
-    (program,) = session._sess.runners.main.function.programs
-    operands = [each.value for task in program.tasks for each in task.inputs if each]
+    ((plan, _),) = session._sess.runners.main.function.linked
+    operands = [each.array for each in plan.externals.weights.values()]
     assert any(np.array_equal(np.ravel(each), [1, 0]) for each in operands) == is_dropped
 
 

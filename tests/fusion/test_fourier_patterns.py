@@ -24,7 +24,7 @@ def kernels_of(nodes, constants, outputs="y"):
 def test_one_convolution_with_both_parts(length, pads, sign):
     nodes = [node("Conv", "x w", "y", strides=[100], pads=pads)]
     found = kernels_of(nodes, {"w": np.concatenate(waves(length, sign))})
-    assert "stft" in found and "fused_conv" not in found
+    assert "stft" in found and not any("conv" in name for name in found)
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -32,7 +32,7 @@ def test_a_convolution_for_each_part(order):
     cosines, sines = waves(128)
     nodes = [node("Conv", "x c", "y", strides=[50]), node("Conv", "x s", "z", strides=[50])]
     found = kernels_of(nodes[::order], {"c": cosines, "s": sines}, "y z")
-    assert found.count("stft") == 1 and "fused_conv" not in found
+    assert found.count("stft") == 1 and not any("conv" in name for name in found)
 
 
 def test_parts_of_different_frames_stay_convolutions():

@@ -131,7 +131,7 @@ def test_a_plan_runs_on_the_kernels_of_any_level(name):
     """Exported C is planned for the best level of one machine, and compiled for any other."""
     x_shape, w_shape, attributes = CASES[name]
     x, w = random(*x_shape), filters(*w_shape)
-    kernels = {each.level: each for each in native_kernels("Conv", (x, w), attributes)}
+    kernels = {each.level: each for each in native_kernels("Conv", (x, w), attributes, (1,))}
     plan = kernels[native.levels()[-1]].plan([True, Constant(w)], attributes, [x])
     want = runtime.Function(lambda _: plan)(x)
     for level in native.levels()[:-1]:
@@ -143,6 +143,13 @@ def test_a_plan_runs_on_the_kernels_of_any_level(name):
         moved = plan._replace(program=replace(plan.program, tasks=tasks))
         got = runtime.Function(lambda _, moved=moved: moved, guard_bytes=True)(x)
         assert_same(got, want, **TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["groups of 2", "groups of 4", "groups of 8"])
+def test_small_groups_share_a_vector(name):
+    x_shape, w_shape, attributes = CASES[name]
+    x, w = random(*x_shape), filters(*w_shape)
+    check_op("Conv", x, w, runs="conv_grouped", **TOLERANCE, **attributes)
 
 
 def test_explain_tells_packing_from_convolving():

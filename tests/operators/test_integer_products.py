@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ms_dispatch import errors, native, operators
+from ms_dispatch import errors, operators
 from ms_dispatch.graph import Constant
 from ms_dispatch.operators._spills import narrowed
 from tests.support.cases import check_op, native_kernels
@@ -144,11 +144,11 @@ def test_inputs_that_do_not_fit_are_refused(op, feeds, message):
 def kernel_calls(key, *inputs, **attributes):
     """The product's task on each level without exact byte products. Only `x` is fed."""
     slots = [True, *(x is not None and Constant(x) for x in inputs[1:])]
-    kernels = native_kernels(key, inputs, attributes)
+    kernels = native_kernels(key, inputs, attributes, range(1, len(inputs)))
     return [
         next(task for task in kernel.plan(slots, attributes, inputs[:1]).program.tasks if task.macs)
         for kernel in kernels
-        if not native.sums_byte_products(kernel.level)
+        if kernel.requirements in ("baseline", "avx2", "avx512")
     ]
 
 

@@ -49,7 +49,7 @@ def test_fused_gemm():
         {"activation_alpha": 0.3, "activation_beta": 9.0},
     )
     attributes = {"activation": "LeakyRelu", "transB": 1, "alpha": 0.5, **leaky}
-    assert kernels_that_match("FusedGemm", random(3, 7), inputs, **attributes) == ["fused_gemm"]
+    assert kernels_that_match("FusedGemm", random(3, 7), inputs, **attributes) == ["matmul"]
 
 
 def test_an_unknown_activation_is_refused():
@@ -70,7 +70,7 @@ def test_weights_of_a_few_bits_are_expanded_once(bits, zeros):
         "bias": random(columns),
     }
     sizes = {"K": depth, "N": columns, "bits": bits, "block_size": 16}
-    assert kernels_that_match("MatMulNBits", random(2, 3, depth), inputs, **sizes) == ["fused_gemm"]
+    assert kernels_that_match("MatMulNBits", random(2, 3, depth), inputs, **sizes) == ["matmul"]
 
 
 @pytest.mark.parametrize("per_column", [False, True])

@@ -55,7 +55,7 @@ def test_ordinary_inputs_meet_no_tiny_weight(name, has_bias):
     x_shape, w_shape, attributes = LAYERS[name]
     x, w = random(*x_shape), decayed(*w_shape)
     bias = random(len(w)) if has_bias else None
-    kernel = native_kernels(FUSED_CONV, (x, w, None, bias), attributes)[0]
+    kernel = native_kernels(FUSED_CONV, (x, w, None, bias), attributes, (1,))[0]
     slots = [True, Constant(w), False, has_bias and Constant(bias)]
     program, externals = kernel.plan(slots, attributes, [x])
     filters = [

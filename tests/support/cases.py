@@ -20,23 +20,40 @@ def assert_close(got, want, rtol=1e-5, atol=1e-6, label=""):
         np.testing.assert_array_equal(got, want, err_msg=label)
 
 
-def native_kernels(key, inputs, attributes):
-    """The best native kernel of each ISA level for these inputs."""
+def fitting_kernels(key, inputs, attributes, constants=()):
+    """Every native kernel that can run on these inputs, best first.
+
+    `constants` are the positions of the inputs that are weights.
+    """
     op = operators.load(key).publish()
     specs = [None if x is None else constant_spec(x) for x in inputs]
     verdicts = rank_kernels(op, op.kernels, (Place("cpu"),), specs, attributes, planning=True)
+    fed = {at for at, x in enumerate(inputs) if x is not None and at not in constants}
+    kernels = {
+        kernel.function: None
+        for kernel, accepted, *_ in verdicts
+        if accepted and kernel.native and fed.isdisjoint(kernel.declared.weights)
+    }
+    levels = {kernel.level for kernel in kernels}
+    assert levels == set(native.levels()), f"{key} has native kernels for {levels} only"
+    return list(kernels)
+
+
+def native_kernels(key, inputs, attributes, constants=()):
+    """The best native kernel of each ISA level for these inputs."""
     best = {}
-    for verdict in verdicts:
-        if verdict.accepted and verdict.kernel.native:
-            best.setdefault(verdict.kernel.function.level, verdict.kernel.function)
-    assert set(best) == set(native.levels()), f"{key} has native kernels for {list(best)} only"
+    for kernel in fitting_kernels(key, inputs, attributes, constants):
+        best.setdefault(kernel.level, kernel)
     return list(best.values())
 
 
-def check_op(key, *inputs, constants=(), rtol=1e-5, atol=1e-6, threads=(1, 2), **attributes):
-    """Runs every level's kernel with guard bytes, and returns the reference's answer.
+def check_op(
+    key, *inputs, constants=(), rtol=1e-5, atol=1e-6, threads=(1, 2), runs=None, **attributes
+):
+    """Runs every kernel that fits with guard bytes, and returns the reference's answer.
 
-    `constants` are the positions of the inputs that the kernel sees as weights.
+    `constants` are the positions of the inputs that the kernel sees as weights. A kernel
+    whose name starts with `runs` must be among them.
     """
     definition = operators.load(key)
     inputs, attributes = definition.signature.normalized(inputs, attributes)
@@ -48,12 +65,14 @@ def check_op(key, *inputs, constants=(), rtol=1e-5, atol=1e-6, threads=(1, 2), *
         for at, x in enumerate(inputs)
     ]
     arrays = [x for x, slot in zip(inputs, slots, strict=True) if slot is True]
-    for kernel in native_kernels(key, inputs, attributes):
+    kernels = fitting_kernels(key, inputs, attributes, constants)
+    assert runs is None or any(kernel.name.startswith(runs) for kernel in kernels)
+    for kernel in kernels:
         plan = kernel.plan(slots, attributes, arrays)
         for route, got in runs_of(plan, arrays, kernel.level, threads):
             assert got, f"{key} gave no output"
             for result, expected in zip(got, as_tuple(want), strict=False):
-                assert_close(result, expected, rtol, atol, f"{key} on {route}")
+                assert_close(result, expected, rtol, atol, f"{kernel.name} on {route}")
     for x, copy in zip(inputs, before, strict=True):
         assert x is None or x.tobytes() == copy.tobytes(), f"{key} modified an input"
     return want

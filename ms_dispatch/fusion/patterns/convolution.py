@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
+from ms_dispatch import native
+from ms_dispatch.fusion.rewriting import Editor, Stage, is_pinned, rewrite
 from ms_dispatch.graph import Node, Shape, constant_of, hint, same_shape
 from ms_dispatch.operators._epilogue import UNCHANGED
 from ms_dispatch.operators._tiny_weights import holds_tiny
@@ -28,7 +29,7 @@ def open_epilogue(g: Editor, node: Node) -> Any:
     """Restates a convolution as the fused op, into whose epilogue later nodes can move."""
     x, w, bias = [*node.inputs, None][:3]
     attributes = node.attributes
-    if node.op == "Conv" and (unpadded := _without_pad(g, node)):
+    if node.op == "Conv" and not is_pinned(node) and (unpadded := _without_pad(g, node)):
         x, pads = unpadded
         attributes = {**attributes, "auto_pad": "NOTSET", "pads": pads}
     return g.add(f"ms_dispatch::Fused{node.op}", x, w, None, bias, **attributes)
@@ -70,12 +71,21 @@ def expand_in_bands(g: Editor, node: Node) -> Any:
     x, *expansion, _ = _fused_inputs(first)
     if any(holds_tiny(constant_of(g.spec(filters))) for filters in (w, expansion[0])):
         return None
+    if not (_runs_as(first, "conv_direct") and _runs_as(node, "conv_depthwise")):
+        return None
     return g.add(
         "ms_dispatch::ExpandedDepthwise",
         *(x, w, scale, bias, *expansion),
         expansion_epilogue=first.attributes.get("epilogue", UNCHANGED),
         **window,
     )
+
+
+def _runs_as(node: Node, algorithm: str) -> bool:
+    """Whether a node runs that algorithm, unpinned and at the best level, as the joined op does."""
+    best = f"{algorithm}[{native.levels()[-1]}]"
+    kernel = node.choice and node.choice.kernel
+    return kernel is None or (kernel.name == best and not is_pinned(node))
 
 
 def _fused_inputs(node: Node) -> list[Any]:

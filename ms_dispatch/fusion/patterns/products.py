@@ -11,7 +11,7 @@ import numpy as np
 
 from ms_dispatch.fusion.patterns._scalars import operand_orders
 from ms_dispatch.fusion.patterns.epilogue import GEMM
-from ms_dispatch.fusion.rewriting import Editor, Stage, is_fusable, rewrite
+from ms_dispatch.fusion.rewriting import Editor, Stage, is_fusable, is_pinned, rewrite
 from ms_dispatch.graph import Constant, Node, constant_of, hint, same, same_shape
 from ms_dispatch.operators._epilogue import UNCHANGED
 from ms_dispatch.operators.matmul import transpose_matrices
@@ -29,7 +29,9 @@ def open_gemm(g: Editor, node: Node) -> Any:
     (a, b, c), attributes = (*node.inputs, None)[:3], node.attributes
     alpha, beta = attributes.get("alpha", 1.0), attributes.get("beta", 1.0)
     columns = g.spec(node.outputs[0]).shape[-1]
-    if alpha != 1 and not isinstance(columns, int):
+    if (alpha != 1 and not isinstance(columns, int)) or (
+        attributes.get("transA") and is_pinned(node)
+    ):
         return None
     a = transpose_matrices(g, a) if attributes.get("transA") else a
     scale = None if alpha == 1 else np.full(int(columns), alpha, np.float32)
@@ -114,7 +116,7 @@ def _merge_key(g: Editor, node: Node) -> Hashable:
         return None
     x, weights, scale, bias, residual = (*node.inputs, None, None, None)[:5]
     matrix = g.spec(weights)
-    if residual or matrix.ndim != 2 or matrix.dtype != np.float32:
+    if residual or is_pinned(node) or matrix.ndim != 2 or matrix.dtype != np.float32:
         return None
     if not all(constant_of(g.spec(value)) for value in (weights, scale, bias) if value):
         return None
