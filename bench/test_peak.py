@@ -76,7 +76,7 @@ def test_share_of_peak(race, benchmark, peak, title):
     kernel = next(
         each for each in native_kernels(op, [x, w], attributes, (1,)) if each.level == level
     )
-    ours = ProductTimer(kernel.plan([True, Constant(w)], attributes, [x]), x)
+    ours = ProductTimer(kernel.runner.plan([True, Constant(w)], attributes, [x]), x)
     flops = 2 * sum(span.macs for span in ours.spans())
     group, bare = "Share of the multiply-add peak", partial(multiply_adds, flops)
     times = race(group, f"{title}, {level}", rounds=25, ours=ours, peak=bare)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import importlib as _importlib
 import typing as _typing
 
+from ms_dispatch import _providers, dispatch
 from ms_dispatch.dispatch import (
     Kernel,
     Op,
@@ -34,6 +35,8 @@ if _typing.TYPE_CHECKING:
     from ms_dispatch.tracing import capture
 
 __version__ = "0.1.0"
+
+dispatch.providers.installed = _providers
 
 __all__ = [
     "DispatchError",

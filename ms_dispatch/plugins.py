@@ -110,4 +110,4 @@ def _as_function(path: str, entry: PluginKernel, op: OpEntry, place: Place) -> N
 
     operator = Operator(op.key, op.reference.function, rule, sorted(op.operands), True, False)
     variants = NativeVariants(lower, (place.precision,), (place.layout,), entry.name)
-    return NativeKernel(operator, variants, place.precision, native.levels()[-1])
+    return NativeKernel(op, operator, variants, place.precision, native.levels()[-1])

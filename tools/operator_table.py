@@ -22,7 +22,11 @@ INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uin
 
 
 def native_types(definition: Operator) -> str:
-    kernels = [kernel for kernel in definition.publish().kernels if kernel.level]
+    if not definition.has_lowering:
+        return ""
+    kernels = [
+        kernel for kernel in definition.publish().kernels if kernel.native and kernel.builtin
+    ]
     names = {str(kernel.place.precision) for kernel in kernels if kernel.place.target == "cpu"}
     if "any" in names:
         return "any"

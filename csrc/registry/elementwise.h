@@ -13,7 +13,6 @@
 #include <vector>
 
 #include "ms_dispatch/kernel.h"
-#include "registry/allocation.h"
 #include "registry/arguments.h"
 
 namespace msd {
@@ -76,8 +75,7 @@ class Elementwise {
   // A new reference to the result, or null with an exception set.
   PyObject *run(PyObject *const *arguments, PyObject *model) {
     const int64_t size = element_count(as_array(model));
-    PyObject *result = has_out_ ? Py_NewRef(arguments[input_count()])
-                                : empty_like(as_array(model), result_type_, size);
+    PyObject *result = has_out_ ? Py_NewRef(arguments[input_count()]) : new_result(as_array(model));
     if (!result || size == 0) return result;
     size_ = size;
     alignas(double) char repeated[kScratchBytes];
@@ -104,6 +102,12 @@ class Elementwise {
 
   int input_count() const { return count_ - 1; }
   int64_t width_of(int index) const { return tensors_[index].dtype.bits / 8; }
+
+  PyObject *new_result(PyArrayObject *like) const {
+    Py_INCREF(result_type_);
+    return PyArray_NewFromDescr(&PyArray_Type, result_type_, PyArray_NDIM(like), PyArray_DIMS(like),
+                                nullptr, nullptr, 0, nullptr);
+  }
 
   [[gnu::noinline]] PyObject *widest_of_repeating(PyObject *const *inputs) const {
     PyArrayObject *widest = nullptr;

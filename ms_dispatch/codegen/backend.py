@@ -18,6 +18,7 @@ from ms_dispatch.dispatch import Place, Registry
 from ms_dispatch.fusion.interpreted import LoopKernel
 from ms_dispatch.graph import Choice, Dim, Form, Graph, Node, Spec
 from ms_dispatch.operators._weights import channels_last
+from ms_dispatch.operators.eager import NativeKernel
 from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.operators.rules import as_tuple
 from ms_dispatch.plan import Snapshot, control_flow
@@ -55,9 +56,6 @@ class _CodedKernel:
     ) -> None:
         self._backend, self._coder, (self._lower, self.level) = backend, coder, lowering
 
-    def __call__(self) -> None:
-        raise NotImplementedError("an exported node is printed, and never run")
-
     def lower(self, task: Lowering, *inputs: Tensor | None, **attributes: object) -> object:
         position, reference = len(task.assembly.tasks), self._backend.reference(task.node)
         outputs = as_tuple(self._lower(task, *inputs, **attributes))
@@ -73,7 +71,6 @@ class CoderBackend:
     def __init__(self, graph: Graph, target: Target) -> None:
         self.steps: list[Step] = []
         self.snapshot = Snapshot(builtin_only=True)
-        self.snapshot.places = (Place("cpu"), Place("reference"))
         self.snapshot.builders = _builders_for(target)
         self.refusals = Refusals(graph, self.snapshot, target)
         self.check = self.refusals.check
@@ -137,9 +134,10 @@ class CoderBackend:
 
     def _native(self, node: Node, results: Sequence[Spec]) -> NodeLowering | None:
         choice = self._kernels.choose(node, results)
-        if choice is None or not choice.fusable:
-            return None
-        return NodeLowering(choice.kernel.function.lower, choice.kernel.level)
+        kernel = choice.implementation if choice and choice.fusable else None
+        return (
+            NodeLowering(kernel.lower, kernel.level) if isinstance(kernel, NativeKernel) else None
+        )
 
 
 def _builders_for(target: Target) -> Registry:

@@ -3,6 +3,7 @@
 Users hold an `Op` or a `Kernel`; the packages built on this one work with the entries behind them.
 """
 
+from ms_dispatch.dispatch import providers
 from ms_dispatch.dispatch.catalog import all_ops, define_builtin, find_op, lookup, op
 from ms_dispatch.dispatch.entries import KernelEntry, OpEntry, entry_of
 from ms_dispatch.dispatch.kernel import Kernel
@@ -29,6 +30,7 @@ __all__ = [
     "find_op",
     "lookup",
     "op",
+    "providers",
     "rank_kernels",
     "register_layout",
     "register_target",

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
+from ms_dispatch.dispatch import providers
 from ms_dispatch.dispatch._core import make_lookup
 from ms_dispatch.dispatch.entries import Function, Normalize, OpEntry
 from ms_dispatch.dispatch.entry_points import load_plugins
@@ -49,7 +49,7 @@ def op(
 ) -> Op | Callable[[Function], Op]:
     """Makes a function an op: its body is the reference, and kernels can be registered for it.
 
-    The op serves the ONNX nodes of its `domain` (by default the function's top-level package)
+    The op serves a model's nodes of its `domain` (by default the function's top-level package)
     and `name`. `shape(*specs, **attributes)` gives a Spec for each result. Defining an op again
     replaces it.
     """
@@ -88,7 +88,7 @@ def _names(function: Function, name: Any, domain: Any) -> tuple[str, str]:
         domain = (getattr(function, "__module__", None) or "__main__").partition(".")[0]
     if not isinstance(name, str) or not isinstance(domain, str) or not name or "::" in name:
         raise RegistrationError(f"cannot name an op {name!r} in the domain {domain!r}")
-    return name, "" if domain == "ai.onnx" else domain
+    return name, "" if domain == providers.installed.DEFAULT_DOMAIN else domain
 
 
 def define_builtin(
@@ -120,17 +120,22 @@ def define_builtin(
     return defined
 
 
+def canonical_key(key: str) -> str:
+    """An op's name, which says nothing of the default domain."""
+    return key.removeprefix(f"{providers.installed.DEFAULT_DOMAIN}::").removeprefix("::")
+
+
 def find_op(key: str, *, builtin: bool = False) -> OpEntry | None:
     """The op of that name, loaded if need be. With `builtin`, ours even where a user has one."""
     load_plugins()
-    key = key.removeprefix("ai.onnx::").removeprefix("::")
+    key = canonical_key(key)
 
     def newest() -> OpEntry | None:
         return next((each for each in _defined(key) if each.builtin or not builtin), None)
 
     if found := newest():
         return found
-    importlib.import_module("ms_dispatch.operators").load(key)
+    providers.installed.load_op(key)
     return newest()
 
 
@@ -144,7 +149,7 @@ def need_op(name: Op | str, builtin: bool = False) -> OpEntry:
         return found
     import difflib
 
-    importlib.import_module("ms_dispatch.operators").load_all()
+    providers.installed.load_all_ops()
     keys = {each.key.lower(): each.key for each in all_ops()}
     nearest = ", ".join(keys[key] for key in difflib.get_close_matches(name.lower(), keys))
     raise DispatchError(f"no op is named {name!r}" + (f"; did you mean {nearest}?" * bool(nearest)))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ms_dispatch.dispatch import ranking
+from ms_dispatch.dispatch import providers, ranking
 from ms_dispatch.dispatch.catalog import need_op
 from ms_dispatch.dispatch.comparison import difference
 from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
@@ -39,10 +38,11 @@ def check(
     the dtype unless given. Returns the kernels that were run.
     """
     entry = need_op(op)
+    cases: Iterable[providers.SampleCall]
     if args is not None:
         cases = [(as_arguments(args), {**(attributes or {}), **keywords})]
     elif entry.builtin:
-        cases = importlib.import_module("ms_dispatch.operators._samples").cases_for(entry)
+        cases = providers.installed.sample_calls(entry)
     else:
         raise InputError(f"check({op}) needs arguments: cases are generated for built-in ops")
     checked: dict[KernelEntry, None] = {}

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ms_dispatch.dispatch import providers
 from ms_dispatch.dispatch.places import Place, as_place
 from ms_dispatch.errors import RegistrationError
 
@@ -126,7 +126,7 @@ def _schema_names(op: OpEntry, which: str) -> list[str]:
     """What the standard calls a built-in op's inputs or outputs, in lower case."""
     if not op.builtin:
         return []
-    names = importlib.import_module("ms_dispatch.importer.standard").operand_names(op.key, which)
+    names = providers.installed.operand_names(op.key, which)
     return [name.lower() for name in names]
 
 

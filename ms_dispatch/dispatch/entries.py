@@ -7,12 +7,11 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, Protocol, overload
 
 import numpy as np
 
 from ms_dispatch.dispatch import ranking
-from ms_dispatch.dispatch._core import Dispatcher
 from ms_dispatch.dispatch.declarations import Declarations
 from ms_dispatch.dispatch.entry_points import load_plugins
 from ms_dispatch.dispatch.instances import Instances
@@ -82,6 +81,11 @@ class KernelEntry:
         return entry_of, (self.public,)
 
 
+class Watcher(Protocol):
+    def _forget(self) -> None:
+        """Drops what was derived from an op's kernels."""
+
+
 class OpEntry:
     """An op's definition, its kernels and its pins."""
 
@@ -103,7 +107,7 @@ class OpEntry:
     ) -> None:
         self.function, self._normalize = function, normalize
         self.name, self.domain, self.builtin = name, domain, builtin
-        #: "Relu" for ONNX's default domain, and else "domain::name".
+        #: "Relu" in the default domain, and else "domain::name".
         self.key = sys.intern(f"{domain}::{name}" if domain else name)
         #: The rule that gives the Specs of the results, if there is one.
         self.shape = shape
@@ -113,8 +117,8 @@ class OpEntry:
         self.keywords = _keywords_of(function, builtin)
         #: What `tune` decided, newest first.
         self.pins: tuple[PinEntry, ...] = ()
-        #: The dispatchers besides `public` whose routes depend on this op's kernels.
-        self.watchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+        #: Whoever besides `public` remembers something that depends on this op's kernels.
+        self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
         #: Each Kernel, under its place.
         self.registry = WatchedRegistry(f"kernels of {self.key}", Place._fields, self.changed)
         self._listed: dict[None, tuple[KernelEntry, ...]] = {}

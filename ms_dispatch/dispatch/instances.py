@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 
+from ms_dispatch.dispatch import providers
 from ms_dispatch.dispatch.locks import ForkSafeLock
 from ms_dispatch.dispatch.places import dtype_of
 from ms_dispatch.dispatch.signatures import Parameters
@@ -43,15 +43,14 @@ class Prepared:
 
 
 def _specs(arrays: Sequence[Any], constants: Mapping[int, Any]) -> list[Any]:
-    graph = importlib.import_module("ms_dispatch.graph")
     specs = list(arrays)
     for position, array in enumerate(arrays):
         if position in constants:
-            specs[position] = graph.constant_spec(constants[position])
+            specs[position] = providers.installed.constant_spec(constants[position])
         elif (traits := describe(array)) and traits.form not in (Form.CONTAINER, Form.ARRAY_LIKE):
             dtype = getattr(array, "dtype", None)
             dtype = dtype if isinstance(dtype, np.dtype) else dtype_of(traits.precision)
-            specs[position] = graph.Spec(dtype, array.shape)
+            specs[position] = providers.installed.spec(dtype, array.shape)
     return specs
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import sys
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ms_dispatch.dispatch import providers
 from ms_dispatch.errors import RegistrationError
 
 ANY = "any"
@@ -63,7 +63,8 @@ def dtype_of(precision: Any) -> np.dtype[Any]:
         if not isinstance(precision, str):
             raise
     # Importing it teaches NumPy such names as "bfloat16".
-    importlib.import_module("ml_dtypes")
+    import ml_dtypes  # noqa: F401
+
     return np.dtype(precision)
 
 
@@ -90,8 +91,7 @@ def _layout_name(layout: Any) -> str:
     if layout == "nchw":
         return "contiguous"
     if layout not in _layout_ranks:
-        # The kernels' own layouts are registered when this is imported.
-        importlib.import_module("ms_dispatch.storage")
+        providers.installed.load_layouts()
     if layout not in _layout_ranks:
         known = ", ".join(sorted({*_layout_ranks, "nchw"}))
         raise RegistrationError(f"unknown layout {layout!r}; the layouts are {known}")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
 import itertools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ms_dispatch.dispatch import providers
 from ms_dispatch.dispatch.places import (
     ANY,
     ARRAY_LAYOUTS,
@@ -353,7 +353,7 @@ def _opset_objection(op: OpEntry, opsets: tuple[int, int | None], opset: int | N
         return None if is_within else f"it implements {span}, not {opset}"
     if last is None or not op.builtin:
         return None
-    newest = importlib.import_module("ms_dispatch.importer.standard").newest_version(op.key)
+    newest = providers.installed.newest_version(op.key)
     if newest is None or newest <= last:
         return None
     return f"it implements {span}, and this is {op.key} as of opset {newest}"

@@ -229,7 +229,7 @@ class Registry(Index):
 
 
 class WatchedRegistry(Registry):
-    """One that no user holds, and that something is derived from."""
+    """One that something is derived from."""
 
     def __init__(
         self, name: str, key_names: Iterable[str], on_change: Callable[[], None] | None = None

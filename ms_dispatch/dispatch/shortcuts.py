@@ -19,6 +19,7 @@ from ms_dispatch.dispatch.traits import is_packed
 
 if TYPE_CHECKING:
     from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
+    from ms_dispatch.dispatch.providers import Runner
 
 _NUMBERS = (int, float)
 _LITERALS = (bool, int, float, str, list, tuple)
@@ -52,19 +53,18 @@ class Call:
     def shortcut_to(self, kernel: KernelEntry | None, depends_on_shapes: bool) -> Shortcut:
         """With no kernel, or one that cannot be reached so, it says to take the route."""
         kept = [tuple(self._positions), *map(self._keep, self._given)]
-        compiled = getattr(kernel and kernel.function, "compiled", None)
+        runner: Runner | None = getattr(kernel and kernel.function, "runner", None)
         out = self._positions.get("out", -1) if self._op.builtin else -1
         if out >= 0 and self._given[out] is None:
             out = -1
         is_reachable = (
-            compiled is not None
-            and (out < 0 or type(self._given[out]) is np.ndarray)
+            (out < 0 or type(self._given[out]) is np.ndarray)
             and not any(type(value) is np.ndarray for value in self.attributes.values())
             and not any(type(value) in _LITERALS for value in self.inputs)
         )
-        if compiled is None or not is_reachable:
+        if runner is None or not is_reachable:
             return Shortcut(depends_on_shapes=depends_on_shapes, kept=kept)
-        function, passed = compiled(self.inputs, self.attributes)
+        function, passed = runner.compiled(self.inputs, self.attributes)
         sources = [self._source(position) for position in passed]
         finish = functools.partial(copy_out, self._op.key)
         return Shortcut(function, sources, out, finish, depends_on_shapes, kept)

@@ -26,7 +26,7 @@ class LoopKernel:
         self.traced = trace(subgraph)
         choice = subgraph.nodes[0].choice
         assert choice is not None
-        self.level: str = choice.implementation.level  # type: ignore[attr-defined]
+        self.level: str = choice.implementation.level  # type: ignore[union-attr]
 
     def lower(self, task: Lowering, *tensors: Tensor) -> tuple[Tensor, ...]:
         subgraph, traced = self._subgraph, self.traced

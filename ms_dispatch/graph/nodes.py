@@ -5,13 +5,16 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterator
 from dataclasses import field
-from typing import Any, final
+from typing import TYPE_CHECKING, Any, Protocol, final
 
 import numpy as np
 
 from ms_dispatch.graph.spec import Spec
 from ms_dispatch.records import record
 from ms_dispatch.text import printable
+
+if TYPE_CHECKING:
+    from ms_dispatch.dispatch import KernelEntry, Place
 
 
 @final
@@ -39,21 +42,28 @@ class Value:
     declared: Declaration | None = None
 
 
+class Lowerable(Protocol):
+    """A kernel that emits tasks for its node. Any other is a function, which a task calls."""
+
+    @property
+    def lower(self) -> Callable[..., object]:
+        """A function of the lowering's context, the node's operands and its attributes."""
+
+
 @final
 @record
 class Choice:
     """The kernel that will run a node, and why."""
 
-    #: A function or class from a user, or a built-in kernel that lowers to native tasks.
-    implementation: Callable[..., Any]
+    implementation: Callable[..., object] | Lowerable
     name: str
-    place: Any
+    place: Place
     reason: str
     source: str = ""
     #: Whether the kernel is one of our native ones, which a rewrite may replace.
     fusable: bool = False
     #: The registered Kernel, unless a session or a graph builder supplied the implementation.
-    kernel: Any = None
+    kernel: KernelEntry | None = None
     #: Whether a user supplied it. Such a node is never folded, expanded or fused.
     overrides: bool = False
     #: Whether `tune` chose it. A rewrite then leaves the node in a form that runs the same kernel.
@@ -71,6 +81,8 @@ class Form(enum.Enum):
     UPGRADED = enum.auto()
     #: Made by the planner, in its op's newest version.
     SYNTHETIC = enum.auto()
+    #: An eager call, which comes with its kernel.
+    CALLED = enum.auto()
 
 
 @final
@@ -98,6 +110,8 @@ class Node:
 
     def __str__(self) -> str:
         op = printable(self.op)
+        if self.form is Form.CALLED:
+            return op
         return f"node {self.name!r} ({op})" if self.name else f"a {op} node"
 
     @property

@@ -15,9 +15,8 @@ from ms_dispatch.dispatch.entries import definition_source
 from ms_dispatch.dispatch.places import ANY
 from ms_dispatch.graph import Constant, Spec, Value, constant_of
 from ms_dispatch.graph.dtypes import is_numeric
-from ms_dispatch.operators._expanded import ExpandedKernel
 from ms_dispatch.operators._signature import Signature
-from ms_dispatch.operators.eager import NativeKernel
+from ms_dispatch.operators.eager import EagerKernel, NativeKernel
 from ms_dispatch.operators.lowering import Lowering
 from ms_dispatch.operators.rules import (
     Array,
@@ -241,7 +240,7 @@ class Operator:
         declared = Declarations(
             place, "expansion", _PRIORITY, when=when, native=True, builtin=True, eager_only=True
         )
-        op.add(ExpandedKernel(self), declared, definition_source(self.expand))
+        op.add(EagerKernel(op, self), declared, definition_source(self.expand))
 
     def _cost(
         self, variants: NativeVariants, level: str, /, *inputs: Any, **attributes: Any
@@ -269,7 +268,7 @@ class Operator:
             for rank, level in enumerate(native.levels()):
                 if variants.extension and not native.has_extension(level, variants.extension):
                     continue
-                kernel = NativeKernel(self, variants, precision, level)
+                kernel = NativeKernel(op, self, variants, precision, level)
                 cost = variants.cost and functools.partial(self._cost, variants, level)
                 declared = Declarations(
                     places[0],

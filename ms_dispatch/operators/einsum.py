@@ -176,3 +176,6 @@ def _expand_einsum(g: Builder, *inputs: Any, equation: str) -> Any:
         later = (label for each in pending for label in each.labels)
         result = _contract(result, factor, tuple(dict.fromkeys((*output, *later))))
     return cast(g, result.summed_but(set(output)).arranged(output), dtype)
+
+
+einsum.expand_eagerly("float32", "float64")

@@ -166,6 +166,9 @@ def _expand_gemm(g: Builder, a: Any, b: Any, c: Any = None, **attributes: Any) -
     return g.add("Add", y, c if beta == 1 else g.add("Mul", c, float(beta)))
 
 
+gemm.expand_eagerly("float64")
+
+
 @gemm.upgrade(before=7)
 def _gemm_6(g: Builder, *inputs: Any, broadcast: int = 0, **attributes: Any) -> Any:
     return g.add("Gemm", *inputs, **attributes)

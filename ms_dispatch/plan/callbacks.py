@@ -57,6 +57,7 @@ def _bound(
 ) -> tuple[Function, Mapping[str, object]]:
     """What to call, and with which keywords. A user's function is called with nothing between."""
     function, kernel = choice.implementation, choice.kernel
+    assert callable(function)
     if kernel is None or kernel.builtin:
         is_wrapped = not choice.overrides or kernel is not None
         if is_wrapped and hasattr(function, "prepare"):

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from ms_dispatch.dispatch.locks import cached_property
-from ms_dispatch.fusion.rewriting import Editor
 from ms_dispatch.graph import Graph, Node, Value
 from ms_dispatch.operators.rules import NeedsValue
 from ms_dispatch.plan.pick import Picker
@@ -15,6 +14,9 @@ from ms_dispatch.plan.specialize import Specializer
 from ms_dispatch.plan.stretch import Stretch
 from ms_dispatch.program.inputs import Inputs
 from ms_dispatch.runtime import Plan
+
+if TYPE_CHECKING:
+    from ms_dispatch.fusion.rewriting import Editor
 
 
 def handles(node: Node) -> bool:

@@ -13,12 +13,11 @@ from ms_dispatch import native
 from ms_dispatch.dispatch import KernelEntry, Place, ranking
 from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS, dtype_of, precision_of
-from ms_dispatch.graph import Node, Spec, Value, constant_of, items_of
+from ms_dispatch.graph import Form, Node, Spec, Value, constant_of, items_of
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.operators._joins import expect_concats
 from ms_dispatch.operators.lowering import Assembly, Lowering
 from ms_dispatch.operators.rules import as_tuple, errors_naming
-from ms_dispatch.plan import callbacks
 from ms_dispatch.plan.held import HOST, Held, layout_for, order_of
 from ms_dispatch.plan.snapshot import Snapshot
 from ms_dispatch.program import Box, Operand, Provenance, Tensor
@@ -168,11 +167,15 @@ class Lowerer:
             choice.name, choice.place, node.op, node.names, choice.reason, choice.source
         )
         level = getattr(choice.implementation, "level", self.level)
+        if node.form is Form.CALLED:
+            self.level = level  # Copying out a view may be all that the kernel does.
         task = self._lowering(self.assembly, node, level, provenance)
         if isinstance(task, _ConvertingLowering):
             task.converter = self._converter
         if hasattr(choice.implementation, "lower"):
             return as_tuple(choice.implementation.lower(task, *inputs, **node.attributes))
+        from ms_dispatch.plan import callbacks
+
         outputs: list[Operand] = []
         packed: dict[int, str] = {}
         for at, (spec, place) in enumerate(zip(task.specs, places, strict=True)):

@@ -143,7 +143,7 @@ class Picker:
             if verdict is None or verdict.kernel.builtin:
                 return None
             kernel, choice = verdict.kernel, self._choice(node, verdict.kernel, verdict.reason)
-        if kernel.builtin:
+        if kernel is None or kernel.builtin:
             return None
         return choice if not restated or _wants_model_form(kernel, node) else None
 

@@ -10,9 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ms_dispatch import fusion
 from ms_dispatch.errors import InputError, UnsupportedError
-from ms_dispatch.fusion.rewriting import Editor
 from ms_dispatch.graph import Graph, Node, Spec, Value, hint
 from ms_dispatch.operators.lowering import Assembly
 from ms_dispatch.plan import control_flow
@@ -30,6 +28,8 @@ from ms_dispatch.runtime.threads import MOST_THREADS
 from ms_dispatch.text import printable
 
 if TYPE_CHECKING:
+    from ms_dispatch.fusion.rewriting import Editor
+    from ms_dispatch.operators.definition import Operator
     from ms_dispatch.plan.backend import Backend
 
 #: The sizes that a draft assumes for a first axis, and for any other, that the model leaves open.
@@ -70,7 +70,7 @@ class Planner:
         unknown = [
             node
             for node in graph.walk()
-            if not control_flow.handles(node) and not self.picker.knows(node)
+            if not (node.choice or control_flow.handles(node) or self.picker.knows(node))
         ]
         if unknown:
             raise UnsupportedError(
@@ -80,6 +80,14 @@ class Planner:
     def plan(self, arguments: Sequence[object]) -> Plan:
         """A Program for these inputs, and for all others that pass its guards."""
         return self.plan_stretch(self._whole, arguments)
+
+    def plan_call(self, arguments: Sequence[object], operator: Operator) -> Plan:
+        """As `plan`, for a graph of one node that has its kernel. All its results are outputs."""
+        (node,) = self.graph.nodes
+        specializer, parameters = self._start(self._whole, arguments, Inputs())
+        results = specializer.call(node, operator)
+        lowerer = self._lower(specializer.inputs, parameters, specializer.take_nodes())
+        return self._assembled(lowerer.assembly, lowerer.hand_over(results))
 
     def draft(self) -> Plan | None:
         """A Program for made-up inputs, or None where it takes real ones.
@@ -112,7 +120,14 @@ class Planner:
     def plan_stretch(
         self, stretch: Stretch, arguments: Sequence[object], inputs: Inputs | None = None
     ) -> Plan:
-        inputs = inputs or Inputs()
+        specializer, parameters = self._start(stretch, arguments, inputs or Inputs())
+        specializer.visit_all(stretch.graph.nodes)
+        return self.finish(specializer, parameters, stretch.graph.outputs)
+
+    def _start(
+        self, stretch: Stretch, arguments: Sequence[object], inputs: Inputs
+    ) -> tuple[Specializer, list[Value]]:
+        """A specializer that knows the inputs of a stretch, and their typed values."""
         specializer = control_flow.ModelSpecializer(self, inputs, stretch.graph)
         specializer.typed.update(stretch.constants)
         parameters = []
@@ -121,8 +136,14 @@ class Planner:
         ):
             parameters.append(Value(value.name, inputs.add(argument, value.name, shape)))
             specializer.typed[value] = parameters[-1]
-        specializer.visit_all(stretch.graph.nodes)
-        return self.finish(specializer, parameters, stretch.graph.outputs)
+        return specializer, parameters
+
+    def _lower(self, inputs: Inputs, parameters: Sequence[Value], nodes: Sequence[Node]) -> Lowerer:
+        assembly = Assembly(inputs, self.snapshot.formats, self.backend is not None)
+        lowerer = Lowerer(assembly, self.snapshot)
+        lowerer.operands.update(zip(parameters, inputs.operands, strict=True))
+        lowerer.lower_all(nodes)
+        return lowerer
 
     def finish(
         self, specializer: Specializer, parameters: Sequence[Value], outputs: Sequence[Value]
@@ -134,12 +155,9 @@ class Planner:
         if self.backend is not None:
             waiting = rest.graph.nodes if rest else []
             self.backend.check(waiting, [*filter(specializer.waits_for_no_other, waiting)])
-        assembly = Assembly(specializer.inputs, self.snapshot.formats, self.backend is not None)
-        lowerer = Lowerer(assembly, self.snapshot)
-        lowerer.operands.update(zip(parameters, specializer.inputs.operands, strict=True))
-        lowerer.lower_all(editor.nodes)
+        lowerer = self._lower(specializer.inputs, parameters, editor.nodes)
         if rest is None:
-            return self._assembled(assembly, lowerer.hand_over(editor.outputs))
+            return self._assembled(lowerer.assembly, lowerer.hand_over(editor.outputs))
         from ms_dispatch.plan import branches
 
         condition = branches.deciding_condition(specializer, rest)
@@ -148,7 +166,7 @@ class Planner:
             lowerer.defer(editor.outputs, plan, rest.graph.nodes[0])
         else:
             branches.defer_branches(self, lowerer, rest, condition, editor.outputs)
-        return self._assembled(assembly, ())
+        return self._assembled(lowerer.assembly, ())
 
     def specialize_control(
         self, specializer: control_flow.ModelSpecializer, node: Node
@@ -173,7 +191,10 @@ class Planner:
     def optimized(
         self, specializer: Specializer, nodes: Sequence[Node], outputs: Sequence[Value]
     ) -> Editor:
-        """Typed nodes after fusion, each with a kernel."""
+        """Typed nodes after fusion, each with a kernel. Most eager calls need none of this."""
+        from ms_dispatch import fusion
+        from ms_dispatch.fusion.rewriting import Editor
+
         editor = Editor(specializer, nodes, outputs)
         if self.optimize:
             revise = self.backend.revise if self.backend else None

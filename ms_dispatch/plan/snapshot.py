@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, final
 
-from ms_dispatch import dispatch, fusion, runtime, storage
+from ms_dispatch import dispatch, runtime, storage
 from ms_dispatch.dispatch import KernelEntry, Op, OpEntry, Place, Registry, snapshot_of
-from ms_dispatch.dispatch.registry import caller_source
+from ms_dispatch.dispatch.entry_points import load_plugins
+from ms_dispatch.dispatch.locks import cached_property
+from ms_dispatch.dispatch.registry import caller_source, is_ours
 from ms_dispatch.dispatch.traits import targets
 from ms_dispatch.errors import RegistrationError
 from ms_dispatch.graph import Node
@@ -17,6 +19,7 @@ from ms_dispatch.records import record
 if TYPE_CHECKING:
     from ms_dispatch.dispatch.tuning import PinEntry
 
+_DEFAULT_SCOPE: tuple[Place, ...] = (Place("cpu"), Place("reference"))
 _CONVERSIONS = (conversions.io_copy, conversions.calib, conversions.layout)
 
 
@@ -33,7 +36,8 @@ class Candidates:
 class Snapshot:
     """The registries and the `use` scope as they stand now, and a session's own overrides.
 
-    With `builtin_only`, our ops have neither users' kernels nor pins.
+    With `builtin_only`, the scope is the default, our ops have neither users' kernels nor pins,
+    and only our builders fuse. Such a snapshot looks ops up as it needs them, and so costs little.
     """
 
     def __init__(
@@ -46,20 +50,30 @@ class Snapshot:
         self.has_met_model = False
         #: Called during a run with each node, and the name and content of each named result.
         self.observer: Callable[[Node, str, Any], None] | None = None
-        ops = dispatch.all_ops()
-        self.places = dispatch.current_places()
+        self._is_builtin_only = builtin_only
+        load_plugins()
+        self.places = _DEFAULT_SCOPE if builtin_only else dispatch.current_places()
         self.targets = snapshot_of(targets)
         self.formats = snapshot_of(storage.formats)
-        self.builders = snapshot_of(fusion.builders)
         self.runtime_kernels = snapshot_of(runtime.kernels)
         self._builtin: dict[str, Candidates | None] = {}
         self._used: set[str] = set()
         self._custom: dict[str, Candidates] = {}
-        for op in ops:
-            if op.builtin and builtin_only:
-                continue
-            kept: Any = self._builtin if op.builtin else self._custom
+        if builtin_only:
+            return
+        self.builders = snapshot_of(_builders())
+        for op in dispatch.all_ops():
+            kept = self._builtin if op.builtin else self._custom
             kept.setdefault(op.key, Candidates(op, op.kernels, op.pins))
+
+    @cached_property
+    def builders(self) -> Registry:
+        return snapshot_of(_builders(), only=is_ours)
+
+    @property
+    def builtin_ops(self) -> list[OpEntry]:
+        """Those of our ops whose kernels it holds."""
+        return [found.op for found in self._builtin.values() if found]
 
     def builtin(self, key: str) -> Candidates | None:
         """Our op of that name. One that was loaded since has its built-in kernels only."""
@@ -72,11 +86,13 @@ class Snapshot:
     def find(self, key: str) -> Candidates | None:
         """The op that a model's nodes of that name run: a user's, and else ours."""
         self._used.add(key)
+        if self._is_builtin_only and (op := dispatch.find_op(key)) and not op.builtin:
+            self._custom.setdefault(key, Candidates(op, op.kernels, op.pins))
         return self._custom.get(key) or self.builtin(key)
 
     @property
     def has_users_layout_kernel(self) -> bool:
-        found = self.builtin(str(conversions.layout))
+        found = self._builtin.get(str(conversions.layout))
         return found is not None and not all(kernel.builtin for kernel in found.kernels)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -99,6 +115,13 @@ class Snapshot:
         return _revive, (self.overrides, self.places, kernels, own_arrays)
 
 
+def _builders() -> Registry:
+    """Most eager calls fuse nothing, so the package loads late."""
+    from ms_dispatch import fusion
+
+    return fusion.builders
+
+
 def _revive(
     overrides: dict[str, Callable[..., Any]],
     places: tuple[Place, ...],
@@ -114,7 +137,7 @@ def _revive(
     snapshot._custom.clear()
     for op, users in kernels.items():
         ours = [kernel for kernel in op.kernels if kernel.builtin]
-        kept: Any = snapshot._builtin if op.builtin else snapshot._custom
+        kept = snapshot._builtin if op.builtin else snapshot._custom
         kept[op.key] = Candidates(op, [*users, *ours])
     return snapshot
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ms_dispatch import operators
-from ms_dispatch.errors import ModelError
+from ms_dispatch.errors import InputError, ModelError
 from ms_dispatch.graph import (
     Constant,
     Expr,
@@ -113,6 +113,21 @@ class Specializer:
             results = tuple(Value() for _ in range(_count_outputs(node)))
             self._postpone(replace(node, outputs=list(results)))
         return results[0] if len(results) == 1 else results
+
+    def call(self, source: Node, operator: Operator) -> Values:
+        """Adds an eager call. It has its kernel, and so is neither folded nor expanded."""
+        node = replace(source, inputs=[value and self.lookup(value) for value in source.inputs])
+        if not node.reads_only_arrays:
+            raise InputError(f"the native kernels of {node} take numeric arrays only")
+        assert operator.shape is not None
+        while True:
+            with errors_naming(node):
+                try:
+                    return self.emit(node, _typed_by(operator.shape, node))
+                except NeedsValue as need:
+                    if not self.inputs.reveal(need.spec, need.as_symbols):
+                        problem = "an input that decides the result's shape is too long"
+                        raise InputError(problem) from None
 
     def constant(self, content: Any, dtype: DTypeLike | None = None) -> Value:
         if isinstance(content, Constant):
@@ -248,11 +263,7 @@ class Specializer:
 
     def _infer(self, node: Node) -> Sequence[Spec] | None:
         rule = self.picker.rule(node)
-        if rule is None or not node.reads_only_arrays:
-            return None
-        results = rule(*node.input_specs, **node.attributes)
-        results = tuple(results) if isinstance(results, list) else as_tuple(results)
-        return [checked(spec) for spec in results[: len(node.outputs) or None]]
+        return _typed_by(rule, node) if rule and node.reads_only_arrays else None
 
     def _simplify(
         self, definition: Operator, node: Node, specs: Sequence[Spec] | None
@@ -292,6 +303,12 @@ class Specializer:
             else:
                 values.append(self.constant(given, dtype))
         return values
+
+
+def _typed_by(rule: Callable[..., object], node: Node) -> list[Spec]:
+    results = rule(*node.input_specs, **node.attributes)
+    specs = tuple(results) if isinstance(results, list) else as_tuple(results)
+    return [checked(spec) for spec in specs[: len(node.outputs) or None]]
 
 
 def _count_outputs(node: Node) -> int:

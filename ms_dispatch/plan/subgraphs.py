@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,12 +69,10 @@ class ControlKernel:
     """What a typed If or Loop node is lowered by. `lower` takes the node's operands."""
 
     name: str
+    lower: Callable[..., object]
 
     def __init__(self, planner: SubgraphPlanner) -> None:
         self.planner = planner
-
-    def __call__(self) -> None:
-        raise NotImplementedError("control flow is lowered to tasks, and never called")
 
     def emit_node(
         self,

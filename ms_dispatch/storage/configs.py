@@ -7,8 +7,9 @@ from typing import Self
 
 import numpy as np
 
-from ms_dispatch.dispatch import Op, Registry
-from ms_dispatch.dispatch.registry import Removable
+from ms_dispatch.dispatch import Op
+from ms_dispatch.dispatch.catalog import canonical_key
+from ms_dispatch.dispatch.registry import Removable, WatchedRegistry
 from ms_dispatch.errors import RegistrationError
 from ms_dispatch.graph import Node, Spec
 from ms_dispatch.records import record
@@ -16,10 +17,8 @@ from ms_dispatch.storage.layout import is_mask
 
 Choose = Callable[[Node, Spec], str | None]
 
-_ONNX = "ai.onnx::"
-
 #: A FormatInfo under each (op, index), and each StorageConfig itself under (op, None).
-formats = Registry("storage formats", ("op", "index"))
+formats = WatchedRegistry("storage formats", ("op", "index"))
 
 
 @record
@@ -66,9 +65,9 @@ def register(op: Op | str) -> StorageConfig:
     """A fresh config for an op or an op's name. It adds to the formats that the op has."""
     if not op or not isinstance(op, Op | str):
         raise RegistrationError(f"a storage config is for an op or an op's name, not {op!r}")
-    return StorageConfig(str(op).removeprefix(_ONNX))
+    return StorageConfig(canonical_key(str(op)))
 
 
 def config(op: Op | str) -> StorageConfig | None:
     """The op's newest config, or None."""
-    return next(iter(formats.lookup(str(op).removeprefix(_ONNX), None)), None)
+    return next(iter(formats.lookup(canonical_key(str(op)), None)), None)

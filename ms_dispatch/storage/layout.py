@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from ms_dispatch import dispatch
+from ms_dispatch.dispatch.registry import WatchedRegistry
 from ms_dispatch.errors import InputError, RegistrationError
 from ms_dispatch.records import record
 
@@ -16,7 +17,7 @@ Size = TypeVar("Size")
 
 DEFAULT_BLOCK = 16
 
-layouts = dispatch.Registry("layouts", ("name",))
+layouts = WatchedRegistry("layouts", ("name",))
 
 
 class Layout(Hashable, Protocol):

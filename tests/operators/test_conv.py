@@ -132,7 +132,7 @@ def test_a_plan_runs_on_the_kernels_of_any_level(name):
     x_shape, w_shape, attributes = CASES[name]
     x, w = random(*x_shape), filters(*w_shape)
     kernels = {each.level: each for each in native_kernels("Conv", (x, w), attributes, (1,))}
-    plan = kernels[native.levels()[-1]].plan([True, Constant(w)], attributes, [x])
+    plan = kernels[native.levels()[-1]].runner.plan([True, Constant(w)], attributes, [x])
     want = runtime.Function(lambda _: plan)(x)
     for level in native.levels()[:-1]:
         tasks = [

@@ -146,7 +146,11 @@ def kernel_calls(key, *inputs, **attributes):
     slots = [True, *(x is not None and Constant(x) for x in inputs[1:])]
     kernels = native_kernels(key, inputs, attributes, range(1, len(inputs)))
     return [
-        next(task for task in kernel.plan(slots, attributes, inputs[:1]).program.tasks if task.macs)
+        next(
+            task
+            for task in kernel.runner.plan(slots, attributes, inputs[:1]).program.tasks
+            if task.macs
+        )
         for kernel in kernels
         if kernel.requirements in ("baseline", "avx2", "avx512")
     ]

@@ -62,7 +62,7 @@ def test_suppression_on_every_level(centres, limits):
     inputs, _ = operators.load(key).signature.normalized((*detections(99), *limits), {})
     want = operators.load("NonMaxSuppression")(*inputs, **attributes)
     for kernel in native_kernels(key, inputs, attributes):
-        plan = kernel.plan([True] * len(inputs), attributes, inputs)
+        plan = kernel.runner.plan([True] * len(inputs), attributes, inputs)
         padded, (count,) = runtime.Function(lambda _, p=plan: p, guard_bytes=True)(*inputs)
         np.testing.assert_array_equal(padded[:count], want)
 

@@ -57,7 +57,7 @@ def test_ordinary_inputs_meet_no_tiny_weight(name, has_bias):
     bias = random(len(w)) if has_bias else None
     kernel = native_kernels(FUSED_CONV, (x, w, None, bias), attributes, (1,))[0]
     slots = [True, Constant(w), False, has_bias and Constant(bias)]
-    program, externals = kernel.plan(slots, attributes, [x])
+    program, externals = kernel.runner.plan(slots, attributes, [x])
     filters = [
         externals.weights[task.inputs[1].buffer.weight].array
         for task in program.tasks

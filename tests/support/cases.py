@@ -68,7 +68,7 @@ def check_op(
     kernels = fitting_kernels(key, inputs, attributes, constants)
     assert runs is None or any(kernel.name.startswith(runs) for kernel in kernels)
     for kernel in kernels:
-        plan = kernel.plan(slots, attributes, arrays)
+        plan = kernel.runner.plan(slots, attributes, arrays)
         for route, got in runs_of(plan, arrays, kernel.level, threads):
             assert got, f"{key} gave no output"
             for result, expected in zip(got, as_tuple(want), strict=False):

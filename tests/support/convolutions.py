@@ -33,7 +33,7 @@ def assert_errs_by_rounding(x, w, scale=None, bias=None, residual=None, **attrib
     allowed = 1e-5 * sizes[is_finite] + np.where(sizes[is_finite] > 0, 1e-44, 0)
     slots = [True, *(each is not None and Constant(each) for each in inputs[1:])]
     for kernel in native_kernels(FUSED_CONV, inputs, attributes, constants=(1,)):
-        for route, (got,) in runs_of(kernel.plan(slots, attributes, [x]), [x], kernel.level):
+        for route, (got,) in runs_of(kernel.runner.plan(slots, attributes, [x]), [x], kernel.level):
             np.testing.assert_array_equal(got[~is_finite], want[~is_finite], route)
             wrong = ~(np.abs(got[is_finite] - want[is_finite]) <= allowed)
             assert not wrong.any(), f"{wrong.sum()} outputs are wrong on {route}"

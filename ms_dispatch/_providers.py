@@ -1,0 +1,69 @@
+"""The dispatcher's `Providers`: its only way to the packages that are built on it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from ms_dispatch.dispatch import OpEntry
+    from ms_dispatch.dispatch.providers import Runner, SampleCall
+    from ms_dispatch.graph import Spec
+    from ms_dispatch.graph.elements import Array
+    from ms_dispatch.operators.eager import EagerKernel
+
+DEFAULT_DOMAIN = "ai.onnx"
+
+
+def load_op(key: str) -> None:
+    from ms_dispatch import operators
+
+    operators.load(key)
+
+
+def load_all_ops() -> None:
+    from ms_dispatch import operators
+
+    operators.load_all()
+
+
+def load_layouts() -> None:
+    import ms_dispatch.storage  # noqa: F401
+
+
+def operand_names(key: str, which: str) -> Sequence[str]:
+    from ms_dispatch.importer import standard
+
+    return standard.operand_names(key, which)
+
+
+def newest_version(key: str) -> int | None:
+    from ms_dispatch.importer import standard
+
+    return standard.newest_version(key)
+
+
+def sample_calls(op: OpEntry) -> Iterable[SampleCall]:
+    from ms_dispatch.operators._samples import cases_for
+
+    return cases_for(op)
+
+
+def spec(dtype: np.dtype[np.generic], shape: Sequence[int]) -> Spec:
+    from ms_dispatch import graph
+
+    return graph.Spec(dtype, shape)
+
+
+def constant_spec(array: Array) -> Spec:
+    from ms_dispatch import graph
+
+    return graph.constant_spec(array)
+
+
+def eager_runner(op: OpEntry, kernel: EagerKernel) -> Runner:
+    from ms_dispatch import eager
+
+    return eager.KernelRunner(op, kernel)

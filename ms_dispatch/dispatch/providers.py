@@ -1,0 +1,61 @@
+"""What the dispatcher needs of the packages that are built on it, and so cannot import."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from ms_dispatch.dispatch.entries import OpEntry
+
+#: The arguments and the attributes of a call.
+SampleCall = tuple[Sequence[object], Mapping[str, object]]
+
+
+class Runner(Protocol):
+    """Serves the eager calls of one native kernel."""
+
+    def compiled(
+        self, inputs: Sequence[object], attributes: dict[str, object]
+    ) -> tuple[Any, list[int]]:
+        """The runtime's Function for such calls, and the positions of the inputs that it takes."""
+
+    #: `plan(slots, attributes, arrays)` gives the plan that such a Function would make.
+    @property
+    def plan(self) -> Callable[..., object]: ...
+
+
+class Providers(Protocol):
+    """Each of these loads what it needs when it is first called."""
+
+    #: Another name for the domain "" of the built-in ops.
+    DEFAULT_DOMAIN: str
+
+    def load_op(self, key: str) -> None:
+        """Defines the built-in op of that name, if there is one."""
+
+    def load_all_ops(self) -> None: ...
+
+    def load_layouts(self) -> None:
+        """Registers the layouts that the built-in kernels read."""
+
+    def operand_names(self, key: str, which: str) -> Sequence[str]:
+        """What its schema calls the "inputs" or the "outputs" of a built-in op."""
+
+    def newest_version(self, key: str) -> int | None:
+        """The last opset in which a built-in op changed."""
+
+    def sample_calls(self, op: OpEntry) -> Iterable[SampleCall]:
+        """Calls on which to check the kernels of a built-in op."""
+
+    def spec(self, dtype: np.dtype[np.generic], shape: Sequence[int]) -> object: ...
+
+    def constant_spec(self, array: np.ndarray[Any, Any]) -> object: ...
+
+    def eager_runner(self, op: OpEntry, kernel: Any) -> Runner: ...
+
+
+#: Set by the root package before any op can be used.
+installed: Providers

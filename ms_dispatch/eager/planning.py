@@ -1,0 +1,48 @@
+"""States an eager call as a graph, for the planner."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+
+from ms_dispatch.dispatch import Place
+from ms_dispatch.graph import Choice, Constant, Form, Graph, Node, Value, constant_spec
+from ms_dispatch.operators.eager import EagerKernel, NativeKernel
+from ms_dispatch.plan import Planner, Snapshot
+from ms_dispatch.runtime import Plan
+
+#: What stands at one position of a call: True for an array, a packed constant, or False for none.
+Slot = bool | Constant
+
+
+class CallPlanner:
+    """Makes the Programs of the calls of a kernel that have these slots and attributes.
+
+    Of the registries, only the storage formats bring in anything of a user's.
+    """
+
+    def __init__(
+        self, kernel: EagerKernel, slots: Sequence[Slot], attributes: dict[str, object]
+    ) -> None:
+        self.snapshot, self._kernel = Snapshot(builtin_only=True), kernel
+        inputs = [_value(position, slot) for position, slot in enumerate(slots)]
+        node = Node(kernel.operator.key, inputs, [], copy.deepcopy(attributes))
+        if isinstance(kernel, NativeKernel):
+            node.form = Form.CALLED
+            node.choice = Choice(kernel, kernel.name, Place("cpu"), "called eagerly")
+        else:
+            node.form, node.outputs = Form.SYNTHETIC, [Value("result")]
+        given = [value for value in inputs if value and value.spec is None]
+        self._planner = Planner(Graph(given, [*node.writes()], [node]), self.snapshot)
+
+    def plan(self, arguments: Sequence[object]) -> Plan:
+        """The Program of a call whose `arguments` fill the slots that are True."""
+        if isinstance(self._kernel, NativeKernel):
+            return self._planner.plan_call(arguments, self._kernel.operator)
+        return self._planner.plan(arguments)
+
+
+def _value(position: int, slot: Slot) -> Value | None:
+    if slot is False:
+        return None
+    return Value(f"x{position}", None if slot is True else constant_spec(slot))

@@ -1,0 +1,99 @@
+"""Keeps the Programs of eager calls, for as long as the registrations that they came from."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Hashable, Sequence
+
+from ms_dispatch import runtime, storage
+from ms_dispatch.dispatch import OpEntry
+from ms_dispatch.dispatch.registry import write_lock
+from ms_dispatch.eager.planning import CallPlanner, Slot
+from ms_dispatch.graph import Constant
+from ms_dispatch.operators.eager import EagerKernel
+from ms_dispatch.operators.rules import frozen
+from ms_dispatch.storage.layout import layouts
+from ms_dispatch.storage.packed import as_constant
+
+#: How many sets of attributes a kernel keeps Programs for.
+_MAX_FUNCTIONS = 256
+
+Functions = dict[Hashable, runtime.Function]
+
+
+class _Cache:
+    """The Functions that a runner has made since the registries last changed."""
+
+    def __init__(self) -> None:
+        self.is_used = False
+        self.functions: Functions = {}
+
+    def kept_with(self, weights: Constant) -> Functions:
+        """Those that have `weights` built in. They go when the weights do, or this cache."""
+        by_cache: weakref.WeakKeyDictionary[_Cache, Functions]
+        by_cache = weights.derive(_Cache, weakref.WeakKeyDictionary)
+        return by_cache.setdefault(self, {})
+
+
+class KernelRunner:
+    """Serves the eager calls of one kernel of `op`."""
+
+    def __init__(self, op: OpEntry, kernel: EagerKernel) -> None:
+        self._op, self._kernel, self._cache = op, kernel, _Cache()
+        with write_lock:
+            _runners.add(self)
+
+    def compiled(
+        self, inputs: Sequence[object], attributes: dict[str, object]
+    ) -> tuple[runtime.Function, list[int]]:
+        """The function for such calls, and the positions of the inputs that it takes.
+
+        It has the attributes and any packed inputs built in.
+        """
+        slots = tuple(
+            [as_constant(x) if isinstance(x, storage.Packed) else x is not None for x in inputs]
+        )
+        cache, key = self._cache, (slots, frozen(attributes))
+        weights = next((slot for slot in slots if isinstance(slot, Constant)), None)
+        functions = cache.functions if weights is None else cache.kept_with(weights)
+        function = functions.get(key)
+        if function is None:
+            self._kernel.operator.signature.check([slot or None for slot in slots], attributes)
+            if len(functions) >= _MAX_FUNCTIONS:
+                functions.clear()
+            cache.is_used = True
+            planner = CallPlanner(self._kernel, slots, attributes)
+            function = functions[key] = runtime.Function(functools.partial(self._watch, planner))
+        return function, [position for position, slot in enumerate(slots) if slot is True]
+
+    def plan(
+        self, slots: Sequence[Slot], attributes: dict[str, object], arguments: Sequence[object]
+    ) -> runtime.Plan:
+        """A Program that is not kept, for a call whose `arguments` fill the slots that are True."""
+        return CallPlanner(self._kernel, slots, attributes).plan(arguments)
+
+    def _watch(self, planner: CallPlanner, arguments: Sequence[object]) -> runtime.Plan:
+        """Plans, and follows the ops whose kernels run the parts of a composite."""
+        plan = planner.plan(arguments)
+        with write_lock:
+            for part in planner.snapshot.builtin_ops:
+                part.watchers.add(self)
+        return plan
+
+    def _forget(self) -> None:
+        if self._cache.is_used:
+            self._cache = _Cache()
+            # The op's routes lead straight to the Functions.
+            self._op.changed()
+
+
+_runners: weakref.WeakSet[KernelRunner] = weakref.WeakSet()
+
+
+def _forget_all() -> None:
+    for runner in list(_runners):
+        runner._forget()
+
+
+storage.formats.on_change = layouts.on_change = _forget_all

@@ -1,0 +1,64 @@
+"""Imports run one way. import-linter sees the statements; this sees imports by name."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import ms_dispatch
+
+PACKAGE = Path(ms_dispatch.__file__).parent
+IMPORTERS = ("import_module", "__import__")
+
+
+def imports_by_name(source):
+    """The modules of ours that calls spell out, as far as they do."""
+    for call in ast.walk(ast.parse(source)):
+        if isinstance(call, ast.Call) and ast.unparse(call.func).endswith(IMPORTERS):
+            for part in (each for argument in call.args[:1] for each in ast.walk(argument)):
+                name = part.value if isinstance(part, ast.Constant) else None
+                if isinstance(name, str) and name.startswith(("ms_dispatch", "..")):
+                    yield name
+
+
+@pytest.mark.parametrize(
+    ("source", "found"),
+    [
+        ("importlib.import_module('ms_dispatch.plan').Planner", ["ms_dispatch.plan"]),
+        ("import_module(f'ms_dispatch.operators.{name}')", ["ms_dispatch.operators."]),
+        ("import_module('..plan', __package__)", ["..plan"]),
+        ("__import__('ms_dispatch.ort')", ["ms_dispatch.ort"]),
+        ("importlib.import_module(f'{__name__}.{family}')", []),
+    ],
+)
+def test_imports_by_name_are_found(source, found):
+    assert list(imports_by_name(source)) == found
+
+
+def test_no_package_imports_another_by_name():
+    hidden = [
+        f"{path.relative_to(PACKAGE)} imports {name}"
+        for path in PACKAGE.rglob("*.py")
+        for name in imports_by_name(path.read_text())
+        if name.split(".")[:2] != [PACKAGE.name, path.relative_to(PACKAGE).parts[0]]
+    ]
+    assert not hidden
+
+
+def test_the_dispatcher_knows_no_onnx():
+    sources = [*PACKAGE.glob("dispatch/*.py"), *PACKAGE.glob("dispatch/*.p[xy][dix]")]
+    assert sources and not [path.name for path in sources if "onnx" in path.read_text().lower()]
+
+
+def packages_after(statement):
+    script = f"import sys, numpy, ms_dispatch as msd; {statement}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    return {name.split(".")[1] for name in loaded if name.startswith("ms_dispatch.")}
+
+
+def test_eager_calls_load_no_pass_that_they_do_not_use():
+    assert not packages_after("x = numpy.ones(4); msd.ops.add(x, x)") & {"eager", "plan"}
+    loaded = packages_after("msd.ops.softmax(numpy.ones(4, 'f4'))")
+    assert "plan" in loaded and not loaded & {"fusion", "importer", "ort"}
