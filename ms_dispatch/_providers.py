@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ms_dispatch.dispatch.providers import Runner, SampleCall
     from ms_dispatch.graph import Spec
     from ms_dispatch.graph.elements import Array
-    from ms_dispatch.operators.eager import EagerKernel
+    from ms_dispatch.opdef.eager import EagerKernel
 
 DEFAULT_DOMAIN = "ai.onnx"
 
@@ -46,7 +46,7 @@ def newest_version(key: str) -> int | None:
 
 
 def sample_calls(op: OpEntry) -> Iterable[SampleCall]:
-    from ms_dispatch.operators._samples import cases_for
+    from ms_dispatch.operators.samples import cases_for
 
     return cases_for(op)
 

@@ -12,10 +12,10 @@ from ms_dispatch.dispatch.declarations import Declarations, checked_opsets
 from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS
 from ms_dispatch.dispatch.registry import Removable
 from ms_dispatch.errors import RegistrationError
+from ms_dispatch.lowering.context import Lowering
 from ms_dispatch.native.plugins import PluginKernel
-from ms_dispatch.operators.definition import NativeVariants, Operator
-from ms_dispatch.operators.eager import NativeKernel
-from ms_dispatch.operators.lowering import Lowering
+from ms_dispatch.opdef.definition import NativeVariants, Operator
+from ms_dispatch.opdef.eager import NativeKernel
 from ms_dispatch.plan.held import layout_for, order_of
 from ms_dispatch.program import KernelRef, NativeCall, Provider, Task, Tensor
 

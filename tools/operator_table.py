@@ -11,7 +11,7 @@ from onnx import defs
 
 from ms_dispatch import operators
 from ms_dispatch.graph import Node
-from ms_dispatch.operators.definition import Operator
+from ms_dispatch.opdef.definition import Operator
 from ms_dispatch.plan import control_flow
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"

@@ -141,7 +141,7 @@ static __attribute__((noinline)) void multiply_pixels(const IntegerConv *conv,
 }
 
 /* A quad of weights to add to its place in a panel. Together they are too large to be summed
- * in words; see ms_dispatch/operators/_spills.py. */
+ * in words; see ms_dispatch/operators/quantized/_spills.py. */
 typedef struct Spill {
   int8_t weights[QUAD_BYTES];
   int32_t run, quad;

@@ -1,5 +1,5 @@
 /* A window that slides over a batch of images: what convolutions and pools have in common.
- * ms_dispatch/operators/_window.py is the Python side. */
+ * ms_dispatch/lowering/window.py is the Python side. */
 #ifndef MSD_KERNELS_CONV_WINDOW_H
 #define MSD_KERNELS_CONV_WINDOW_H
 

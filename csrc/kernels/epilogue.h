@@ -2,7 +2,7 @@
  *
  *   y = activation(sum * scale[column] + bias[column] + residual) * gain + offset
  *
- * A column is an output channel. ms_dispatch/operators/_epilogue.py is the Python side. */
+ * A column is an output channel. ms_dispatch/lowering/epilogue.py is the Python side. */
 #ifndef MSD_KERNELS_EPILOGUE_H
 #define MSD_KERNELS_EPILOGUE_H
 

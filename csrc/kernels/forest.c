@@ -1,4 +1,4 @@
-/* Ensembles of decision trees, from the tables that operators/_forest.py describes. */
+/* Ensembles of decision trees, from the tables that operators/ml/_forest.py describes. */
 #include "kernels/common.h"
 
 enum { FOREST_X, FOREST_NODES, FOREST_THRESHOLDS, FOREST_ROOTS, FOREST_VOTES, FOREST_WEIGHTS };

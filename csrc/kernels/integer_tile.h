@@ -53,7 +53,7 @@ typedef enum Factors {
 #define SUMS_BYTE_PRODUCTS_IN_WORDS 1
 #endif
 
-/* How int8 weights are multiplied, given `narrow_quads` as ms_dispatch/operators/_spills.py
+/* How int8 weights are multiplied, given `narrow_quads` as ms_dispatch/operators/quantized/_spills.py
  * defines it: of how many quads in a row the products can be added in 16 bits. */
 MSD_INLINE Factors factors_for(int64_t narrow_quads) {
 #if defined(SUMS_BYTE_PRODUCTS_IN_WORDS)

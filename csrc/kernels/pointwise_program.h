@@ -1,6 +1,6 @@
 /* The programs that the pointwise interpreter runs. They travel as a task's params: a Header, an
  * Operand for each input and output, the Literals and the Instructions.
- * ms_dispatch/operators/_bytecode.py writes them, and lists the enums in the same order.
+ * ms_dispatch/lowering/bytecode.py writes them, and lists the enums in the same order.
  *
  * A program works on slots, each one block of elements. The tensors have the first slots, the
  * literals the next, and the rest hold intermediate results. */

@@ -21,7 +21,7 @@ typedef struct Patch {
   int64_t image, row, column;
 } Patch;
 
-/* What `input_levels` in ms_dispatch/operators/_winograd.py works out from the filters. */
+/* What `input_levels` in ms_dispatch/operators/conv/_winograd.py works out from the filters. */
 typedef struct InputLevels {
   /* To add to the levels of each channel: for the filter that weighs it most, and least. */
   const int32_t *most, *least;

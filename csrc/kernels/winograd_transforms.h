@@ -1,7 +1,7 @@
 /* The one-dimensional transforms of Winograd's minimal filtering, on vectors of channels.
  *
  * A transform of n points evaluates at 0, at (n - 2) / 2 pairs +r and -r, and at infinity, in that
- * order. ms_dispatch/operators/_winograd.py transforms the filters with the same roots. `points`
+ * order. ms_dispatch/operators/conv/_winograd.py transforms the filters with the same roots. `points`
  * and `outputs` are compile-time constants, so every coefficient folds to a literal. */
 #ifndef MSD_KERNELS_WINOGRAD_TRANSFORMS_H
 #define MSD_KERNELS_WINOGRAD_TRANSFORMS_H

@@ -17,10 +17,10 @@ from ms_dispatch.codegen.target import Target
 from ms_dispatch.dispatch import Place, Registry
 from ms_dispatch.fusion.interpreted import LoopKernel
 from ms_dispatch.graph import Choice, Dim, Form, Graph, Node, Spec
-from ms_dispatch.operators._weights import channels_last
-from ms_dispatch.operators.eager import NativeKernel
-from ms_dispatch.operators.lowering import Lowering
-from ms_dispatch.operators.rules import as_tuple
+from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.weights import channels_last
+from ms_dispatch.opdef.eager import NativeKernel
+from ms_dispatch.opdef.rules import as_tuple
 from ms_dispatch.plan import Snapshot, control_flow
 from ms_dispatch.plan.pick import Picker
 from ms_dispatch.program import KernelRef, NativeCall, Provider, Task, Tensor

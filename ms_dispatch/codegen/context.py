@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from ms_dispatch.codegen import spelling
 from ms_dispatch.codegen.writer import CWriter
 from ms_dispatch.errors import ExportError
-from ms_dispatch.operators.rules import Array
+from ms_dispatch.graph import Array
 from ms_dispatch.program import Buffer, Home, Task, Tensor
 
 

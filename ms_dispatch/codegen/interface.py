@@ -9,8 +9,7 @@ import numpy as np
 
 from ms_dispatch.codegen.spelling import has_c_type
 from ms_dispatch.errors import ExportError
-from ms_dispatch.graph import Graph, Value
-from ms_dispatch.operators.rules import Array
+from ms_dispatch.graph import Array, Graph, Value
 from ms_dispatch.program import Operand, Program, Tensor
 
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity")

@@ -12,8 +12,8 @@ from ms_dispatch import native
 from ms_dispatch.codegen.backend import Step
 from ms_dispatch.codegen.interface import Interface
 from ms_dispatch.errors import KernelError
-from ms_dispatch.graph import Graph
-from ms_dispatch.operators.rules import Array, as_tuple
+from ms_dispatch.graph import Array, Graph
+from ms_dispatch.opdef.rules import as_tuple
 from ms_dispatch.program import Buffer, NativeCall, Task, Tensor
 from ms_dispatch.program.tasks import Jump, Label, Switch
 

@@ -11,7 +11,7 @@ from ms_dispatch import dispatch
 from ms_dispatch.dispatch.places import ANY
 from ms_dispatch.fusion.pipeline import FUSED_OP
 from ms_dispatch.graph import Node, Spec
-from ms_dispatch.operators._window import slides_of
+from ms_dispatch.lowering.window import slides_of
 
 #: The ONNX ops under which a coder for one of our integer ops is registered.
 _ONNX_NAMES = {

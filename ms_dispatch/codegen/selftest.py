@@ -11,7 +11,7 @@ from ms_dispatch import native
 from ms_dispatch.codegen import spelling
 from ms_dispatch.codegen.known_answers import KnownAnswers
 from ms_dispatch.codegen.project import Project
-from ms_dispatch.operators.rules import Array
+from ms_dispatch.graph import Array
 from ms_dispatch.program import Buffer
 
 #: Of a longer layer of floats, this many evenly spaced elements are checked.

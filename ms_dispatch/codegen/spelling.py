@@ -9,8 +9,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from ms_dispatch.graph import Array
 from ms_dispatch.graph.formulas_c import c_type, spell_literal
-from ms_dispatch.operators.rules import Array
 
 #: A struct's initial values: numbers, C text, sequences for arrays and mappings for structs.
 Fields: TypeAlias = Mapping[str, object]

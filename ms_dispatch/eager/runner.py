@@ -11,8 +11,8 @@ from ms_dispatch.dispatch import OpEntry
 from ms_dispatch.dispatch.registry import write_lock
 from ms_dispatch.eager.planning import CallPlanner, Slot
 from ms_dispatch.graph import Constant
-from ms_dispatch.operators.eager import EagerKernel
-from ms_dispatch.operators.rules import frozen
+from ms_dispatch.opdef.eager import EagerKernel
+from ms_dispatch.opdef.rules import frozen
 from ms_dispatch.storage.layout import layouts
 from ms_dispatch.storage.packed import as_constant
 

@@ -17,7 +17,7 @@ from ms_dispatch import operators
 from ms_dispatch.fusion.rewriting import Editor, is_fusable
 from ms_dispatch.fusion.subgraph import ROW_REDUCTIONS, Member, Role, Subgraph, spec_of
 from ms_dispatch.graph import Form, Node, Shape, Value, constant_of, hint, same, same_shape
-from ms_dispatch.operators.reduce import reduced_axes
+from ms_dispatch.operators.reduction.reduce import reduced_axes
 
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 #: A longer row would push a kernel's intermediate results out of the cache.

@@ -10,9 +10,9 @@ from ms_dispatch.fusion import c_source, compiler
 from ms_dispatch.fusion.interpreted import LoopKernel
 from ms_dispatch.fusion.registry import GraphKernelBuilder, builders
 from ms_dispatch.fusion.subgraph import Subgraph
-from ms_dispatch.operators._bytecode import header
-from ms_dispatch.operators._interpreter import Loop, overwritable
-from ms_dispatch.operators.lowering import Lowering
+from ms_dispatch.lowering.bytecode import header
+from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.interpreter import Loop, overwritable
 from ms_dispatch.program import KernelRef, NativeCall, Task
 
 

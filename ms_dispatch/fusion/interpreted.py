@@ -10,8 +10,8 @@ import numpy as np
 from ms_dispatch.fusion.registry import GraphKernelBuilder, register
 from ms_dispatch.fusion.subgraph import Read, Subgraph, spec_of, trace
 from ms_dispatch.graph import Value, constant_of, hint
-from ms_dispatch.operators._interpreter import Loop, emit_interpreted, make_loop
-from ms_dispatch.operators.lowering import Lowering
+from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.interpreter import Loop, emit_interpreted, make_loop
 from ms_dispatch.program import Tensor
 
 #: Up to this many elements, setting up a loop costs as much as running it.

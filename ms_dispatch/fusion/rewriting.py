@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from ms_dispatch.fusion import patterns
 from ms_dispatch.graph import Node, Spec, Value, constant_of, same_shape
-from ms_dispatch.operators.definition import Builder
-from ms_dispatch.operators.rules import NeedsValue, as_tuple
+from ms_dispatch.opdef.definition import Builder
+from ms_dispatch.opdef.rules import NeedsValue, as_tuple
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike

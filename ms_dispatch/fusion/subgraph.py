@@ -12,7 +12,7 @@ from ms_dispatch import operators
 from ms_dispatch.graph import Expr, Node, Shape, Spec, Value, constant_of, formulas
 from ms_dispatch.graph.dims import simplify
 from ms_dispatch.graph.formulas import Expression, Term
-from ms_dispatch.operators.definition import Operator
+from ms_dispatch.opdef.definition import Operator
 from ms_dispatch.records import record
 
 #: The reductions that may join a cluster, and what `formulas.reduce_rows` calls them.

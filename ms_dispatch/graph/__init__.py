@@ -7,12 +7,14 @@ from ms_dispatch.graph.dims import (
     Expr,
     Shape,
     ceil_div,
+    describe,
     hint,
     maximum,
     minimum,
     same,
     same_shape,
 )
+from ms_dispatch.graph.elements import Array
 from ms_dispatch.graph.nodes import Choice, Declaration, Form, Graph, Node, Value
 from ms_dispatch.graph.reals import Real, scaled
 from ms_dispatch.graph.spec import (
@@ -27,6 +29,7 @@ from ms_dispatch.graph.spec import (
 )
 
 __all__ = [
+    "Array",
     "Assumptions",
     "Choice",
     "Constant",
@@ -45,6 +48,7 @@ __all__ = [
     "ceil_div",
     "constant_of",
     "constant_spec",
+    "describe",
     "hint",
     "items_of",
     "learn",

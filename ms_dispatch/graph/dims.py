@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -189,6 +190,11 @@ def polynomial(terms: Terms, assumptions: Assumptions) -> Dim:
 def hint(dim: Dim) -> int:
     """The value at the sizes being planned for. Good for heuristics only: it records no guard."""
     return dim.hint if isinstance(dim, Expr) else dim
+
+
+def describe(*shapes: Sequence[Dim]) -> str:
+    """Shapes for a message, at the sizes being planned for."""
+    return " and ".join(str(tuple(map(hint, shape))) for shape in shapes)
 
 
 def structure(dim: Dim) -> Any:

@@ -9,8 +9,8 @@ import numpy as np
 
 from ms_dispatch.errors import Error, InputError, ModelError, UnsupportedError
 from ms_dispatch.graph import Graph, Node, Value, constant_of, constant_spec, items_of
-from ms_dispatch.operators.lowering import Lowering
-from ms_dispatch.operators.rules import NeedsValue, constant
+from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.opdef.rules import NeedsValue, constant
 from ms_dispatch.plan.control_flow import ModelSpecializer, SubgraphPlanner
 from ms_dispatch.plan.lower import Emitter, Lowerer
 from ms_dispatch.plan.specialize import Specializer

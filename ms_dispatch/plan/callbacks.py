@@ -12,7 +12,7 @@ from ms_dispatch.dispatch.instances import Instances
 from ms_dispatch.dispatch.routes import with_defaults
 from ms_dispatch.errors import Error, KernelError
 from ms_dispatch.graph import Choice, Form, Node
-from ms_dispatch.operators.lowering import Lowering
+from ms_dispatch.lowering.context import Lowering
 from ms_dispatch.program import Operand, Tensor
 
 Function = Callable[..., object]

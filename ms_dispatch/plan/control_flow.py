@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.graph import Graph, Node, Value
-from ms_dispatch.operators.rules import NeedsValue
+from ms_dispatch.opdef.rules import NeedsValue
 from ms_dispatch.plan.pick import Picker
 from ms_dispatch.plan.snapshot import Snapshot
 from ms_dispatch.plan.specialize import Specializer

@@ -13,7 +13,7 @@ from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS, dtype_of
 from ms_dispatch.errors import DispatchError
 from ms_dispatch.graph import Constant, Node, Spec, Value
 from ms_dispatch.graph.dtypes import number_of
-from ms_dispatch.operators.lowering import Assembly, Lowering
+from ms_dispatch.lowering.context import Assembly, Lowering
 from ms_dispatch.plan import conversions
 from ms_dispatch.plan.conversions import NHWC
 from ms_dispatch.plan.held import HOST, Held, layout_for, order_of

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.graph import Constant, Node, Spec, constant_of, constant_spec
-from ms_dispatch.operators.definition import Operator
-from ms_dispatch.operators.rules import Array, as_tuple, frozen
+from ms_dispatch.graph import Array, Constant, Node, Spec, constant_of, constant_spec
+from ms_dispatch.opdef.definition import Operator
+from ms_dispatch.opdef.rules import as_tuple, frozen
 
 #: A result may always be this large, and else at most `_MOST_GROWTH` times its inputs.
 MOST_FOLDED_BYTES = 16 << 20

@@ -15,9 +15,9 @@ import numpy as np
 from ms_dispatch import operators
 from ms_dispatch.graph import Node, Spec, Value
 from ms_dispatch.graph.dtypes import number_of
-from ms_dispatch.operators._widening import is_half
-from ms_dispatch.operators.definition import Builder, Operator
-from ms_dispatch.operators.rules import as_tuple
+from ms_dispatch.opdef.definition import Builder, Operator
+from ms_dispatch.opdef.rules import as_tuple
+from ms_dispatch.opdef.widening import is_half
 
 _SINGLE = np.dtype(np.float32)
 

@@ -25,9 +25,9 @@ from ms_dispatch.graph import (
     constant_spec,
 )
 from ms_dispatch.graph.limits import checked
-from ms_dispatch.operators.control import Stacking
-from ms_dispatch.operators.lowering import Lowering
-from ms_dispatch.operators.rules import ints
+from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.opdef.rules import ints
+from ms_dispatch.operators.objects.control import Stacking
 from ms_dispatch.plan.control_flow import ModelSpecializer, SubgraphPlanner
 from ms_dispatch.plan.lower import Emitter
 from ms_dispatch.plan.shape_values import spec_of_dims

@@ -15,9 +15,9 @@ from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS, dtype_of, precision_of
 from ms_dispatch.graph import Form, Node, Spec, Value, constant_of, items_of
 from ms_dispatch.graph.dtypes import is_numeric
-from ms_dispatch.operators._joins import expect_concats
-from ms_dispatch.operators.lowering import Assembly, Lowering
-from ms_dispatch.operators.rules import as_tuple, errors_naming
+from ms_dispatch.lowering.context import Assembly, Lowering
+from ms_dispatch.lowering.joins import expect_concats
+from ms_dispatch.opdef.rules import as_tuple, errors_naming
 from ms_dispatch.plan.held import HOST, Held, layout_for, order_of
 from ms_dispatch.plan.snapshot import Snapshot
 from ms_dispatch.program import Box, Operand, Provenance, Tensor

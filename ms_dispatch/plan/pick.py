@@ -15,7 +15,7 @@ from ms_dispatch.dispatch.routes import Frozen
 from ms_dispatch.errors import DispatchError, ShapeError
 from ms_dispatch.graph import Choice, Form, Graph, Node, Spec
 from ms_dispatch.graph.dtypes import is_numeric
-from ms_dispatch.operators.rules import frozen
+from ms_dispatch.opdef.rules import frozen
 from ms_dispatch.plan.overrides import Overrides
 from ms_dispatch.plan.snapshot import Candidates, Snapshot
 from ms_dispatch.records import record

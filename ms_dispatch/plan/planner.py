@@ -12,7 +12,7 @@ import numpy as np
 
 from ms_dispatch.errors import InputError, UnsupportedError
 from ms_dispatch.graph import Graph, Node, Spec, Value, hint
-from ms_dispatch.operators.lowering import Assembly
+from ms_dispatch.lowering.context import Assembly
 from ms_dispatch.plan import control_flow
 from ms_dispatch.plan.collector import collector_paused
 from ms_dispatch.plan.lower import Lowerer
@@ -29,7 +29,7 @@ from ms_dispatch.text import printable
 
 if TYPE_CHECKING:
     from ms_dispatch.fusion.rewriting import Editor
-    from ms_dispatch.operators.definition import Operator
+    from ms_dispatch.opdef.definition import Operator
     from ms_dispatch.plan.backend import Backend
 
 #: The sizes that a draft assumes for a first axis, and for any other, that the model leaves open.

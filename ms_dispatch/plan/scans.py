@@ -9,8 +9,8 @@ import numpy as np
 
 from ms_dispatch.errors import ModelError, ShapeError
 from ms_dispatch.graph import Form, Graph, Node, Value, constant_spec, hint
-from ms_dispatch.operators.control import Stacking, per_scanned
-from ms_dispatch.operators.rules import normalize_axis
+from ms_dispatch.opdef.rules import normalize_axis
+from ms_dispatch.operators.objects.control import Stacking, per_scanned
 from ms_dispatch.plan.control_flow import ModelSpecializer
 
 _BEFORE_THE_START = np.iinfo(np.int64).min

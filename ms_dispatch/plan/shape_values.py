@@ -11,6 +11,7 @@ import numpy as np
 
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import (
+    Array,
     Dim,
     Expr,
     Node,
@@ -23,8 +24,8 @@ from ms_dispatch.graph import (
     minimum,
     whole_of,
 )
-from ms_dispatch.operators.definition import Operator
-from ms_dispatch.operators.rules import Array, as_tuple, constant, ints, normalize_axes
+from ms_dispatch.opdef.definition import Operator
+from ms_dispatch.opdef.rules import as_tuple, constant, ints, normalize_axes
 
 #: Longer tensors are data, not shapes.
 _MOST_ITEMS = 256

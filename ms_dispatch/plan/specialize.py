@@ -26,8 +26,8 @@ from ms_dispatch.graph import (
 from ms_dispatch.graph.dims import simplify
 from ms_dispatch.graph.dtypes import is_numeric, number_of
 from ms_dispatch.graph.limits import checked
-from ms_dispatch.operators.definition import Operator
-from ms_dispatch.operators.rules import NeedsValue, as_tuple, errors_naming
+from ms_dispatch.opdef.definition import Operator
+from ms_dispatch.opdef.rules import NeedsValue, as_tuple, errors_naming
 from ms_dispatch.plan.fold import Folder
 from ms_dispatch.plan.halves import Unrounded
 from ms_dispatch.plan.shape_values import spec_of_dims, track, whole_number

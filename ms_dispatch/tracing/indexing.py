@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ms_dispatch.graph import Dim, hint
-from ms_dispatch.operators.rules import broadcast_shapes
+from ms_dispatch.opdef.rules import broadcast_shapes
 from ms_dispatch.tracing.calls import call_builtin
 from ms_dispatch.tracing.shaping import counting, moveaxis, reshaped
 from ms_dispatch.tracing.sizes import dim_of

@@ -12,10 +12,10 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Shape, Spec, Value, constant_of, items_of
+from ms_dispatch.graph import Shape, Spec, Value, constant_of, describe, items_of
 from ms_dispatch.graph.dims import simplify
 from ms_dispatch.graph.dtypes import number_of
-from ms_dispatch.operators.rules import constant, describe
+from ms_dispatch.opdef.rules import constant
 from ms_dispatch.tracing.sizes import Size, dims_of, size_of
 from ms_dispatch.tracing.trace import current, refuse
 from ms_dispatch.tracing.trees import ARRAY, Leaf, flatten

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.operators.rules import frozen
+from ms_dispatch.opdef.rules import frozen
 from ms_dispatch.tracing.trace import require_plain
 
 

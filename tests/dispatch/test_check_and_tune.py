@@ -143,7 +143,7 @@ def ops_with_native_kernels():
 
 
 def test_every_op_with_a_native_kernel_has_generated_cases():
-    from ms_dispatch.operators._samples import cases_for
+    from ms_dispatch.operators.samples import cases_for
 
     assert all(map(cases_for, ops_with_native_kernels()))
 

@@ -11,7 +11,7 @@ import pytest
 from ms_dispatch import native, operators, runtime
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Constant
-from ms_dispatch.operators._epilogue import RELU, Activation, Epilogue
+from ms_dispatch.lowering.epilogue import RELU, Activation, Epilogue
 from tests.support.cases import check_op, native_kernels
 from tests.support.convolutions import reasons_for
 from tests.support.models import (

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ms_dispatch.operators._epilogue import RELU
+from ms_dispatch.lowering.epilogue import RELU
 from tests.support.cases import check_op
 from tests.support.models import (
     assert_matches_onnxruntime,

@@ -5,7 +5,7 @@ import pytest
 
 from ms_dispatch import errors, operators
 from ms_dispatch.graph import Constant
-from ms_dispatch.operators._spills import narrowed
+from ms_dispatch.operators.quantized._spills import narrowed
 from tests.support.cases import check_op, native_kernels
 from tests.support.models import assert_matches_onnxruntime, model, node, open_session
 from tests.support.quantized import BYTES, codes

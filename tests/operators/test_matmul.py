@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import ms_dispatch as msd
-from ms_dispatch.operators._epilogue import RELU, Activation, Epilogue
+from ms_dispatch.lowering.epilogue import RELU, Activation, Epilogue
 from tests.support.cases import check_op
 from tests.support.models import assert_matches_onnxruntime, model, node, open_session, random
 

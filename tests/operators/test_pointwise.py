@@ -7,7 +7,7 @@ import pytest
 
 import ms_dispatch as msd
 from ms_dispatch import native, operators
-from ms_dispatch.operators import _bytecode
+from ms_dispatch.lowering import bytecode as _bytecode
 from tests.support.cases import check_op
 from tests.support.formulas import (
     CASES,

@@ -82,7 +82,7 @@ def test_every_packed_format_agrees_with_onnx():
     """onnxruntime has no such op, so ONNX's own evaluator is the only second opinion."""
     from onnx.reference import ReferenceEvaluator
 
-    from ms_dispatch.operators.packed_blocks import FORMATS
+    from ms_dispatch.operators.quantized.packed_blocks import FORMATS
 
     for name, (elements, fields, _) in FORMATS.items():
         data, attributes = codes(6 * sum(fields), dtype=np.uint8), {"shape": [2, 3 * elements]}

@@ -7,7 +7,7 @@ import numpy as np
 from ms_dispatch import native, operators, runtime
 from ms_dispatch.dispatch import Place, rank_kernels
 from ms_dispatch.graph import Constant, constant_spec
-from ms_dispatch.operators.rules import as_tuple
+from ms_dispatch.opdef.rules import as_tuple
 from tests.aarch64 import emulator
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 import ms_dispatch as msd
 from ms_dispatch import operators
-from ms_dispatch.operators.rules import as_tuple
+from ms_dispatch.opdef.rules import as_tuple
 from tests.support.cases import assert_close
 from tests.support.models import model, node, open_session
 

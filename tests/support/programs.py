@@ -8,7 +8,7 @@ import tempfile
 import numpy as np
 
 from ms_dispatch import native, runtime
-from ms_dispatch.operators.lowering import Assembly
+from ms_dispatch.lowering.context import Assembly
 from ms_dispatch.program import Home, KernelRef, NativeCall, Provenance, Provider, Task
 from ms_dispatch.program.inputs import Inputs
 from tests.support.needs import ROOT

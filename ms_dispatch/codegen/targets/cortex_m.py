@@ -10,11 +10,11 @@ import numpy as np
 from ms_dispatch.codegen.registry import register_target
 from ms_dispatch.codegen.targets.portable import integer
 from ms_dispatch.codegen.targets.portable.lowering import coder
-from ms_dispatch.operators._integer import BYTE_TYPES, Product
-from ms_dispatch.operators._weights import packed
-from ms_dispatch.operators.integer_conv import conv_product
-from ms_dispatch.operators.integer_matmul import has_plain_parameters, matmul_product
-from ms_dispatch.operators.lowering import Lowering
+from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.weights import packed
+from ms_dispatch.operators.quantized.integer import BYTE_TYPES, Product
+from ms_dispatch.operators.quantized.integer_conv import conv_product
+from ms_dispatch.operators.quantized.integer_matmul import has_plain_parameters, matmul_product
 from ms_dispatch.program import Tensor
 
 register_target("cortex-m", extends="portable")

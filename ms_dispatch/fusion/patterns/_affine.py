@@ -12,8 +12,7 @@ import math
 
 import numpy as np
 
-from ms_dispatch.graph import Constant
-from ms_dispatch.operators.rules import Array
+from ms_dispatch.graph import Array, Constant
 from ms_dispatch.records import record
 
 #: Scales within this factor of 1 leave the range of float32 only for data that is near its ends.

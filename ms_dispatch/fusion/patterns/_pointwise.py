@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ms_dispatch.operators import activations, cast, pointwise  # noqa: F401
-from ms_dispatch.operators.definition import DEFINED
+from ms_dispatch.opdef.definition import DEFINED
+from ms_dispatch.operators.elementwise import activations, cast, pointwise  # noqa: F401
 
 POINTWISE_OPS = frozenset(key for key, operator in list(DEFINED.items()) if operator.formula)
 #: Their inputs must have one shape.

@@ -9,9 +9,8 @@ import numpy as np
 
 from ms_dispatch import operators
 from ms_dispatch.fusion.rewriting import Editor
-from ms_dispatch.graph import Node, Value, constant_of
+from ms_dispatch.graph import Array, Node, Value, constant_of
 from ms_dispatch.graph.dtypes import number_of
-from ms_dispatch.operators.rules import Array
 from ms_dispatch.records import record
 
 _BYTES = (np.dtype(np.int8), np.dtype(np.uint8))

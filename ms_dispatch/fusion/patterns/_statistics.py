@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ms_dispatch.fusion.rewriting import Editor
 from ms_dispatch.graph import Node, Value, same, same_shape
-from ms_dispatch.operators.reduce import Axes, reduced_axes
+from ms_dispatch.operators.reduction.reduce import Axes, reduced_axes
 
 _RESHAPES = ("Reshape", "Unsqueeze", "Squeeze", "Flatten", "Identity", "Expand")
 

@@ -9,10 +9,10 @@ import numpy as np
 from ms_dispatch import native
 from ms_dispatch.fusion.rewriting import Editor, Stage, is_pinned, rewrite
 from ms_dispatch.graph import Node, Shape, constant_of, hint, same_shape
-from ms_dispatch.operators._epilogue import UNCHANGED
-from ms_dispatch.operators._tiny_weights import holds_tiny
-from ms_dispatch.operators._window import likely_size
-from ms_dispatch.operators.rules import normalize_axes
+from ms_dispatch.lowering.epilogue import UNCHANGED
+from ms_dispatch.lowering.window import likely_size
+from ms_dispatch.opdef.rules import normalize_axes
+from ms_dispatch.operators.conv._tiny_weights import holds_tiny
 
 _FUSED_CONV = "ms_dispatch::FusedConv"
 #: An image of more floats than this leaves the second-level cache between two layers.

@@ -17,9 +17,8 @@ from ms_dispatch.fusion.patterns._affine import (
 )
 from ms_dispatch.fusion.patterns._scalars import operand_orders
 from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
-from ms_dispatch.graph import Dim, Node, Shape, Value, constant_of, same, same_shape
-from ms_dispatch.operators._epilogue import RELU, UNCHANGED, Activation, Epilogue
-from ms_dispatch.operators.rules import Array
+from ms_dispatch.graph import Array, Dim, Node, Shape, Value, constant_of, same, same_shape
+from ms_dispatch.lowering.epilogue import RELU, UNCHANGED, Activation, Epilogue
 from ms_dispatch.records import record
 
 GEMM = "ms_dispatch::FusedGemm"

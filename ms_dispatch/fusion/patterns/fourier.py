@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.fusion.rewriting import Editor, Stage, is_fusable, rewrite
-from ms_dispatch.graph import Node
-from ms_dispatch.operators.rules import Array, constant, frozen
+from ms_dispatch.graph import Array, Node
+from ms_dispatch.opdef.rules import constant, frozen
 
 #: Shorter filters, and lengths with other prime factors, are as fast as a matrix product.
 _SHORTEST, _FACTORS = 64, (2, 3, 5, 7)

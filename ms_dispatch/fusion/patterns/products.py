@@ -12,10 +12,9 @@ import numpy as np
 from ms_dispatch.fusion.patterns._scalars import operand_orders
 from ms_dispatch.fusion.patterns.epilogue import GEMM
 from ms_dispatch.fusion.rewriting import Editor, Stage, is_fusable, is_pinned, rewrite
-from ms_dispatch.graph import Constant, Node, constant_of, hint, same, same_shape
-from ms_dispatch.operators._epilogue import UNCHANGED
-from ms_dispatch.operators.matmul import transpose_matrices
-from ms_dispatch.operators.rules import Array
+from ms_dispatch.graph import Array, Constant, Node, constant_of, hint, same, same_shape
+from ms_dispatch.lowering.epilogue import UNCHANGED
+from ms_dispatch.operators.linalg.matmul import transpose_matrices
 
 _INDEX_TYPES = (np.int32, np.int64)
 #: The pointwise ops that are worked out on a table's rows rather than on the rows picked from it.

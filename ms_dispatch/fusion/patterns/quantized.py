@@ -21,8 +21,7 @@ from ms_dispatch.fusion.patterns._quantization import (
     target_of,
 )
 from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
-from ms_dispatch.graph import Constant, Dim, Node, Value, constant_of, same
-from ms_dispatch.operators.rules import Array
+from ms_dispatch.graph import Array, Constant, Dim, Node, Value, constant_of, same
 from ms_dispatch.records import record
 
 _CONV, _MATMUL = "ms_dispatch::IntegerConv", "ms_dispatch::IntegerMatMul"

@@ -19,10 +19,10 @@ from ms_dispatch.fusion.patterns._quantization import (
     target_of,
 )
 from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
-from ms_dispatch.graph import Node, Value, same, same_shape
-from ms_dispatch.operators._integer import BYTE_TYPES
-from ms_dispatch.operators.reduce import reduced_axes
-from ms_dispatch.operators.rules import Array, normalize_axes
+from ms_dispatch.graph import Array, Node, Value, same, same_shape
+from ms_dispatch.opdef.rules import normalize_axes
+from ms_dispatch.operators.quantized.integer import BYTE_TYPES
+from ms_dispatch.operators.reduction.reduce import reduced_axes
 
 _MOVEMENTS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Gather", "Expand", "Tile")
 #: How many nodes deep a function of one element may be, to be tabulated.

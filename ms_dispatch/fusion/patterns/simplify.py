@@ -10,7 +10,7 @@ from ms_dispatch.fusion.patterns._pointwise import POINTWISE_OPS, RIGID_OPS
 from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
 from ms_dispatch.fusion.subgraph import ROW_REDUCTIONS
 from ms_dispatch.graph import Node, Value, constant_of, items_of, same_shape
-from ms_dispatch.operators.rules import frozen, ints
+from ms_dispatch.opdef.rules import frozen, ints
 
 #: The operand that leaves the other as it is. Adding +0.0 would turn -0.0 into +0.0.
 _NEUTRAL = {

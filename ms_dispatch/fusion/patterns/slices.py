@@ -14,8 +14,8 @@ from typing import Any
 from ms_dispatch.fusion.patterns._pointwise import POINTWISE_OPS
 from ms_dispatch.fusion.rewriting import Editor, Stage, is_fusable, rewrite
 from ms_dispatch.graph import Node, Value, hint, same_shape
-from ms_dispatch.operators.reduce import reduced_axes
-from ms_dispatch.operators.rules import as_tuple
+from ms_dispatch.opdef.rules import as_tuple
+from ms_dispatch.operators.reduction.reduce import reduced_axes
 
 #: The gain is that of fewer tasks, which larger tensors would not notice.
 _MOST_ELEMENTS = 16384

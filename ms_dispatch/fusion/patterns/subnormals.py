@@ -11,9 +11,8 @@ import numpy as np
 
 from ms_dispatch.fusion.patterns._scalars import operand_orders
 from ms_dispatch.fusion.rewriting import Editor, Stage, is_fusable, rewrite
-from ms_dispatch.graph import Node, Value, constant_of, same_shape
-from ms_dispatch.operators._tiny_weights import holds_tiny, is_tiny
-from ms_dispatch.operators.rules import Array
+from ms_dispatch.graph import Array, Node, Value, constant_of, same_shape
+from ms_dispatch.operators.conv._tiny_weights import holds_tiny, is_tiny
 
 _FUSED_CONV = "ms_dispatch::FusedConv"
 #: Activations that never enlarge a difference more than twice.

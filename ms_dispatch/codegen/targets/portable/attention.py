@@ -11,7 +11,7 @@ from ms_dispatch.codegen.targets.portable.lowering import coder, compute
 from ms_dispatch.codegen.targets.portable.products import emit_product, swapped
 from ms_dispatch.graph import Dim, Spec
 from ms_dispatch.graph.formulas import Term, cast, divide, exp, reduce_rows, spread, tanh, where
-from ms_dispatch.operators.lowering import Lowering
+from ms_dispatch.lowering.context import Lowering
 from ms_dispatch.program import Tensor
 
 _PLAIN_ATTRIBUTES = {"is_causal", "kv_num_heads", "q_num_heads", "scale", "softcap"}

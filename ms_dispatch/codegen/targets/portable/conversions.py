@@ -8,10 +8,10 @@ from ms_dispatch.codegen.targets.portable.lowering import coder, compute, loop
 from ms_dispatch.graph import Spec
 from ms_dispatch.graph.dtypes import dtype_of
 from ms_dispatch.graph.formulas import Term, cast, divide, minimum, rint, where
-from ms_dispatch.operators._integer import BYTE_TYPES
-from ms_dispatch.operators.lowering import Lowering
-from ms_dispatch.operators.quantize import dequantizes_to_float32
-from ms_dispatch.operators.rules import normalize_axis
+from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.opdef.rules import normalize_axis
+from ms_dispatch.operators.quantized.integer import BYTE_TYPES
+from ms_dispatch.operators.quantized.quantize import dequantizes_to_float32
 from ms_dispatch.program import Tensor
 
 

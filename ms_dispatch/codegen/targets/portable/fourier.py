@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ms_dispatch.codegen.targets.portable.lowering import call, coder
-from ms_dispatch.operators.fourier import framing, roots_of_unity
-from ms_dispatch.operators.lowering import Lowering
+from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.operators.signal.fourier import framing, roots_of_unity
 from ms_dispatch.program import Tensor
 
 

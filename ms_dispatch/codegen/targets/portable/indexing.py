@@ -8,8 +8,8 @@ from ms_dispatch.codegen.targets.portable.lowering import NUMBERS, along, coder,
 from ms_dispatch.graph import Dim, Shape, Spec
 from ms_dispatch.graph.formulas import Term, variable
 from ms_dispatch.graph.formulas_c import spell_value
-from ms_dispatch.operators.lowering import Lowering
-from ms_dispatch.operators.rules import normalize_axis
+from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.opdef.rules import normalize_axis
 from ms_dispatch.program import Tensor
 
 #: How a scatter's `reduction` combines an element with its update.

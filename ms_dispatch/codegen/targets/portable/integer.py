@@ -13,21 +13,20 @@ from numpy.typing import ArrayLike
 from ms_dispatch.codegen.targets.portable.lowering import call, coder, compute, loop, window_fields
 from ms_dispatch.codegen.targets.portable.windows import pool_fields
 from ms_dispatch.errors import ExportError
-from ms_dispatch.graph import Shape, Spec, constant_of
+from ms_dispatch.graph import Array, Shape, Spec, constant_of
 from ms_dispatch.graph.formulas import Term, cast, maximum, minimum, rint
-from ms_dispatch.operators._integer import BYTE_TYPES, Product, as_int8, bounds_within
-from ms_dispatch.operators._window import has_one_or_two_axes
-from ms_dispatch.operators.integer_conv import conv_product
-from ms_dispatch.operators.integer_layers import (
+from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.window import has_one_or_two_axes
+from ms_dispatch.operators.quantized.integer import BYTE_TYPES, Product, as_int8, bounds_within
+from ms_dispatch.operators.quantized.integer_conv import conv_product
+from ms_dispatch.operators.quantized.integer_layers import (
     Target,
     aligned_operands,
     softmax_powers,
     softmax_rows,
 )
-from ms_dispatch.operators.integer_matmul import has_plain_parameters, matmul_product
-from ms_dispatch.operators.integer_pool import Pooling, pooled_images
-from ms_dispatch.operators.lowering import Lowering
-from ms_dispatch.operators.rules import Array
+from ms_dispatch.operators.quantized.integer_matmul import has_plain_parameters, matmul_product
+from ms_dispatch.operators.quantized.integer_pool import Pooling, pooled_images
 from ms_dispatch.program import Tensor
 
 CONV, MATMUL = "ms_dispatch::IntegerConv", "ms_dispatch::IntegerMatMul"

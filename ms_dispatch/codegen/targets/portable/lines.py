@@ -6,8 +6,8 @@ import numpy as np
 
 from ms_dispatch.codegen.spelling import c_type
 from ms_dispatch.codegen.targets.portable.lowering import NUMBERS, REALS, coder, loop, starts
-from ms_dispatch.operators.lowering import Lowering
-from ms_dispatch.operators.rules import ints, normalize_axis
+from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.opdef.rules import ints, normalize_axis
 from ms_dispatch.program import Tensor
 
 

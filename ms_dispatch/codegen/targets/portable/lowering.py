@@ -13,12 +13,12 @@ from ms_dispatch.codegen.registry import register
 from ms_dispatch.codegen.spelling import Fields
 from ms_dispatch.codegen.target import PORTABLE
 from ms_dispatch.codegen.targets.portable.printing import PortableCoder
-from ms_dispatch.graph import Dim, Node
+from ms_dispatch.graph import Array, Dim, Node
 from ms_dispatch.graph.formulas import Expression, Term, literal, variable
-from ms_dispatch.operators._interpreter import make_loop, overwritable
-from ms_dispatch.operators._window import Slide
-from ms_dispatch.operators.lowering import Lowering
-from ms_dispatch.operators.rules import Array, as_tuple, broadcast_shapes
+from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.interpreter import make_loop, overwritable
+from ms_dispatch.lowering.window import Slide
+from ms_dispatch.opdef.rules import as_tuple, broadcast_shapes
 from ms_dispatch.program import Tensor, merge_axes
 
 Lower = TypeVar("Lower", bound=Callable[..., object])

@@ -6,7 +6,7 @@ import numpy as np
 
 from ms_dispatch.codegen import spelling
 from ms_dispatch.codegen.targets.portable.lowering import REALS, coder, loop
-from ms_dispatch.operators.lowering import Lowering
+from ms_dispatch.lowering.context import Lowering
 from ms_dispatch.program import Tensor
 
 

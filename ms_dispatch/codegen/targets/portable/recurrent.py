@@ -10,7 +10,7 @@ import numpy as np
 
 from ms_dispatch.codegen.targets.portable.lowering import call, coder
 from ms_dispatch.graph import Spec
-from ms_dispatch.operators.lowering import Lowering
+from ms_dispatch.lowering.context import Lowering
 from ms_dispatch.program import Tensor
 
 _DEFAULTS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}

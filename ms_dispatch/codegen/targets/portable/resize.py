@@ -9,13 +9,12 @@ import numpy as np
 
 from ms_dispatch.codegen.spelling import c_type
 from ms_dispatch.codegen.targets.portable.lowering import REALS, along, coder, compute, loop, starts
-from ms_dispatch.graph import Spec
+from ms_dispatch.graph import Array, Spec
 from ms_dispatch.graph.formulas import Term, cast
-from ms_dispatch.operators import _sampling
-from ms_dispatch.operators._integer import BYTE_TYPES
-from ms_dispatch.operators.lowering import Lowering
-from ms_dispatch.operators.resize import stretches_of
-from ms_dispatch.operators.rules import Array
+from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.operators.image import coordinates as _sampling
+from ms_dispatch.operators.image.resize import stretches_of
+from ms_dispatch.operators.quantized.integer import BYTE_TYPES
 from ms_dispatch.program import Tensor
 
 

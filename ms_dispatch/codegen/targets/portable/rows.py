@@ -19,9 +19,9 @@ from ms_dispatch.graph.formulas import (
     sqrt,
     where,
 )
-from ms_dispatch.operators.lowering import Lowering
-from ms_dispatch.operators.reduce import reduced_axes
-from ms_dispatch.operators.rules import normalize_axis
+from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.opdef.rules import normalize_axis
+from ms_dispatch.operators.reduction.reduce import reduced_axes
 from ms_dispatch.program import Tensor
 
 

@@ -8,14 +8,14 @@ from typing import Any
 
 from ms_dispatch.codegen.targets.portable.lowering import call, coder, window_fields
 from ms_dispatch.graph import Spec
-from ms_dispatch.operators._weights import channels_last
-from ms_dispatch.operators._window import Slide, has_one_or_two_axes
-from ms_dispatch.operators.conv import conv_slides
-from ms_dispatch.operators.conv_transpose import spreads_of
-from ms_dispatch.operators.integer_conv import upright
-from ms_dispatch.operators.integer_pool import pooled_images
-from ms_dispatch.operators.lowering import Lowering
-from ms_dispatch.operators.pool import pool_slides
+from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.weights import channels_last
+from ms_dispatch.lowering.window import Slide, has_one_or_two_axes
+from ms_dispatch.operators.conv.conv import conv_slides
+from ms_dispatch.operators.conv.conv_transpose import spreads_of
+from ms_dispatch.operators.conv.pool import pool_slides
+from ms_dispatch.operators.quantized.integer_conv import upright
+from ms_dispatch.operators.quantized.integer_pool import pooled_images
 from ms_dispatch.program import Tensor
 
 

@@ -1,0 +1,346 @@
+"""Attention, and the op that written-out attention is fused into."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.errors import InputError, ShapeError
+from ms_dispatch.graph import Dim, Shape, Spec, describe
+from ms_dispatch.lowering.lines import ANY_LAYOUT
+from ms_dispatch.opdef.definition import Array, Builder, Lowering, broadcast_shapes, operator
+from ms_dispatch.opdef.widening import (
+    at_least_float32,
+    cast,
+    is_half,
+    require_float,
+    widened,
+)
+from ms_dispatch.operators.linalg.gemm import with_axis, with_dense_rows
+from ms_dispatch.program import Tensor
+from ms_dispatch.records import record
+
+#: Swaps heads and positions.
+_HEADS_SECOND = (0, 2, 1, 3)
+_UNBOUNDED = -1
+
+
+class _Undefined(enum.IntEnum):
+    """What becomes of weights that are NaN. Numbered as in csrc/kernels/attention.c."""
+
+    STAYS_NAN = 0
+    ZERO_IF_BLIND = 1
+    ZERO = 2
+
+
+def _softmax(scores: Array) -> Array:
+    powers = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
+    return np.asarray(powers / powers.sum(-1, keepdims=True))
+
+
+def _for_each_query_head(x: Array, heads: int) -> Array:
+    """Keys or values in float64, with each head repeated for the query heads that share it."""
+    return np.repeat(widened(x), heads // max(x.shape[1], 1), axis=1)
+
+
+def _check_heads(q: Shape, k: Shape, v: Shape) -> None:
+    """Checks shapes of the form [batch, heads, positions, width]."""
+    fits = len(q) == len(k) == len(v) == 4 and k[:3] == v[:3] and (q[0], q[3]) == (k[0], k[3])
+    if not fits or k[1] == 0 or q[1] % k[1] != 0:
+        raise ShapeError(f"queries, keys and values of {describe(q, k, v)} do not fit together")
+
+
+def _emit(
+    task: Lowering,
+    operands: tuple[Tensor, Tensor, Tensor],
+    y: Tensor,
+    masks: tuple[Tensor | None, Tensor | None],
+    lengths: Tensor | None,
+    params: tuple[Dim | float, ...],
+) -> None:
+    """Calls the kernel, on tensors of rank 4 and masks that broadcast to the scores."""
+    q, k, v = operands
+    scores = (*y.shape[:3], k.shape[2])
+    rows = [
+        mask and with_dense_rows(task, mask.broadcast_to((*mask.shape[:-1], scores[3])))
+        for mask in masks
+    ]
+    inputs = [
+        with_dense_rows(task, q),
+        k,
+        v,
+        *(x and x.broadcast_to(scores) for x in rows),
+        lengths,
+    ]
+    task.call(
+        "attention_f32", inputs, [y], params, macs=math.prod(scores) * (q.shape[3] + y.shape[3])
+    )
+
+
+def _order_like(queries: Tensor) -> tuple[int, ...]:
+    """Heads that were split off the last axis lie so that joining them again costs nothing."""
+    last = queries.ndim - 1
+    return (*(axis for axis in queries.order if axis != last), last)
+
+
+@record(kw_only=True)
+class _Options:
+    """The attributes of Attention."""
+
+    is_causal: int = 0
+    kv_num_heads: int | None = None
+    left_window_size: int = _UNBOUNDED
+    q_num_heads: int | None = None
+    qk_matmul_output_mode: int = 0
+    right_window_size: int = _UNBOUNDED
+    scale: float | None = None
+    softcap: float = 0.0
+    softmax_precision: int | None = None
+
+    @property
+    def window(self) -> tuple[int, int]:
+        """How many earlier and later keys a query sees."""
+        sizes = self.left_window_size, 0 if self.is_causal else self.right_window_size
+        if min(sizes) < _UNBOUNDED:
+            raise ShapeError(f"a window size must be at least -1, not {min(sizes)}")
+        return min(sizes[0], 2**40), min(sizes[1], 2**40)
+
+    def factor(self, depth: Dim) -> float:
+        return 1 / math.sqrt(max(int(depth), 1)) if self.scale is None else float(self.scale)
+
+    def split(self, q: Any, k: Any, v: Any, reshape: Callable[[Any, Shape], Any]) -> list[Any]:
+        """The three as [batch, heads, positions, width]. `reshape` also swaps the middle axes."""
+        if q.ndim != 3:
+            return [q, k, v]
+        results = []
+        for x, heads in zip((q, k, v), (self.q_num_heads, *[self.kv_num_heads] * 2), strict=True):
+            if not heads or heads < 0 or x.ndim != 3 or x.shape[2] % heads != 0:
+                raise ShapeError(f"the shape {describe(x.shape)} does not split into {heads} heads")
+            results.append(reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)))
+        return results
+
+
+def _attention_shape(
+    q: Any,
+    k: Any,
+    v: Any,
+    attn_mask: Any = None,
+    past_key: Any = None,
+    past_value: Any = None,
+    nonpad_kv_seqlen: Any = None,
+    *,
+    num_outputs: int = 1,
+    **attributes: Any,
+) -> tuple[Spec, ...]:
+    require_float(q)
+    is_joined = q.ndim == 3
+    q, k, v = _Options(**attributes).split(
+        q, k, v, lambda x, shape: Spec(x.dtype, [shape[axis] for axis in _HEADS_SECOND])
+    )
+    _check_heads(q.shape, k.shape, v.shape)
+    batch, heads, queries, _ = q.shape
+    keys = k.shape[2]
+    if past_key is not None or past_value is not None:
+        if past_key is None or past_value is None or nonpad_kv_seqlen is not None:
+            raise InputError("past_key and past_value go together, and without nonpad_kv_seqlen")
+        _check_heads(q.shape, past_key.shape, past_value.shape)
+        if (past_value.shape[1], past_value.shape[3]) != (v.shape[1], v.shape[3]):
+            raise ShapeError(f"the values {describe(past_value.shape, v.shape)} cannot be joined")
+        keys = keys + past_key.shape[2]
+    if attn_mask is not None:
+        *rows, covered = attn_mask.shape or (keys,)
+        if covered > keys or broadcast_shapes(q.shape[:3], rows) != tuple(q.shape[:3]):
+            shapes = describe(attn_mask.shape, (batch, heads, queries, keys))
+            raise ShapeError(f"the shapes of the mask and the scores, {shapes}, do not fit")
+    if nonpad_kv_seqlen is not None and (
+        nonpad_kv_seqlen.dtype != np.int64 or tuple(nonpad_kv_seqlen.shape) != (batch,)
+    ):
+        raise ShapeError(f"nonpad_kv_seqlen must be int64 of shape {describe((batch,))}")
+    width = v.shape[3]
+    y = (batch, queries, heads * width) if is_joined else (batch, heads, queries, width)
+    present = [Spec(x.dtype, (*x.shape[:2], keys, x.shape[3])) for x in (k, v)]
+    return (Spec(q.dtype, y), *present, Spec(q.dtype, (*q.shape[:3], keys)))[:num_outputs]
+
+
+def _additive(mask: Array, keys: int) -> Array:
+    """A mask as numbers to add, with minus infinity for the keys beyond its end."""
+    bias = np.where(mask, 0.0, -np.inf) if mask.dtype == bool else mask.astype(np.float64)
+    if not bias.ndim:
+        return bias
+    padding = [(0, 0)] * (bias.ndim - 1) + [(0, keys - bias.shape[-1])]
+    return np.pad(bias, padding, constant_values=-np.inf)
+
+
+def _visible(options: _Options, scores: Array, past: int, lengths: Array | None) -> Array:
+    """Which keys each query sees by their positions."""
+    queries, keys = np.arange(scores.shape[2])[:, None], np.arange(scores.shape[3])
+    visible, positions = np.ones(scores.shape[2:], bool), queries + past
+    if lengths is not None:
+        lengths = lengths[:, None, None, None]
+        visible, positions = visible & (keys < lengths), queries + lengths - len(queries)
+    left, right = options.window
+    if left != _UNBOUNDED:
+        visible = visible & (keys >= positions - left)
+    if right != _UNBOUNDED:
+        visible = visible & (keys <= positions + right)
+    return visible
+
+
+@operator("Attention", shape=_attention_shape, operands=(3, 6))
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    attn_mask: Array | None = None,
+    past_key: Array | None = None,
+    past_value: Array | None = None,
+    nonpad_kv_seqlen: Array | None = None,
+    *,
+    num_outputs: int = 1,
+    **attributes: Any,
+) -> Any:
+    """Scaled dot-product attention; then all keys, all values and the scores, on request."""
+    inputs = (q, k, v, attn_mask, past_key, past_value, nonpad_kv_seqlen)
+    (spec,), options = _attention_shape(*inputs, **attributes), _Options(**attributes)
+    q, k, v = options.split(q, k, v, lambda x, shape: x.reshape(shape).transpose(_HEADS_SECOND))
+    past = 0 if past_key is None else past_key.shape[2]
+    if past_key is not None and past_value is not None:
+        k, v = np.concatenate([past_key, k], axis=2), np.concatenate([past_value, v], axis=2)
+    with np.errstate(all="ignore"):
+        raw = widened(q) @ _for_each_query_head(k, q.shape[1]).swapaxes(2, 3)
+        raw = capped = raw * options.factor(q.shape[3])
+        if options.softcap > 0:
+            capped = options.softcap * np.tanh(raw / options.softcap)
+        masked = capped if attn_mask is None else capped + _additive(attn_mask, k.shape[2])
+        masked = np.where(_visible(options, raw, past, nonpad_kv_seqlen), masked, -np.inf)
+        weights = np.where((masked == -np.inf).all(-1, keepdims=True), 0, _softmax(masked))
+        y = weights @ _for_each_query_head(v, q.shape[1])
+        y = (y.transpose(_HEADS_SECOND).reshape(spec.shape) if spec.ndim == 3 else y).astype(
+            q.dtype
+        )
+        scores = (raw, capped, masked, weights)[options.qk_matmul_output_mode].astype(q.dtype)
+    return (y, k, v, scores)[:num_outputs] if num_outputs > 1 else y
+
+
+@attention.upgrade(before=24)
+def _attention_23(g: Builder, *inputs: Any, num_outputs: int = 1, **attributes: Any) -> Any:
+    """Here a mask that is one key wide broadcasts, rather than hiding the other keys."""
+    q, k, v, *optional = inputs
+    mask, past_key, past_value = (*optional, None, None, None)[:3]
+    if mask is not None and mask.spec.shape[-1:] == (1,):
+        keys = k.spec.shape[-2] + (past_key.spec.shape[2] if past_key else 0)
+        mask = g.add("Expand", mask, [keys])
+    return g.add(
+        "Attention", q, k, v, mask, past_key, past_value, num_outputs=num_outputs, **attributes
+    )
+
+
+@attention.expansion
+def _attention_in_float32(g: Builder, *inputs: Any, **attributes: Any) -> Any:
+    q, k, v = inputs[:3]
+    if not any(x and is_half(x.spec.dtype) for x in inputs):
+        return None
+    results = g.add("Attention", *(x and at_least_float32(g, x) for x in inputs), **attributes)
+    pairs = zip(results if isinstance(results, tuple) else [results], (q, k, v, q), strict=False)
+    return tuple(cast(g, result, like.spec.dtype) for result, like in pairs)
+
+
+def _is_native(
+    q: Any, k: Any, v: Any, attn_mask: Any = None, *others: Any, num_outputs: int = 1, **_: Any
+) -> bool:
+    """The kernel never holds all the scores, so it cannot give them."""
+    return num_outputs < 4 and (attn_mask is None or attn_mask.dtype in (bool, np.float32))
+
+
+def _appended(task: Lowering, past: Tensor, x: Tensor) -> Tensor:
+    length = past.shape[2]
+    present = task.allocate(x.dtype, (*x.shape[:2], length + x.shape[2], x.shape[3]))
+    task.copy(past, present.sliced(2, 0, length))
+    task.copy(x, present.sliced(2, length, x.shape[2]))
+    return present
+
+
+@attention.native("float32", layouts=ANY_LAYOUT, when=_is_native)
+def lower_attention(
+    task: Lowering,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    nonpad_kv_seqlen: Tensor | None = None,
+    *,
+    num_outputs: int = 1,
+    **attributes: Any,
+) -> tuple[Tensor, ...]:
+    options, is_joined = _Options(**attributes), q.ndim == 3
+    q, k, v = options.split(q, k, v, lambda x, to: task.reshape(x, to).transposed(_HEADS_SECOND))
+    if past_key and past_value:
+        k, v = _appended(task, past_key, k), _appended(task, past_value, v)
+    order = _HEADS_SECOND if is_joined else _order_like(q)
+    y = task.allocate(q.dtype, (*q.shape[:3], v.shape[3]), order)
+    covered = attn_mask.shape[-1] if attn_mask and attn_mask.ndim else k.shape[2]
+    operands = q, k.sliced(2, 0, covered), v.sliced(2, 0, covered)
+    masks = (attn_mask, None) if attn_mask and attn_mask.dtype == bool else (None, attn_mask)
+    scoring = options.factor(q.shape[3]), max(float(options.softcap), 0.0), -math.inf
+    past = past_key.shape[2] if past_key else 0
+    params = (*scoring, past, *options.window, int(_Undefined.ZERO_IF_BLIND))
+    _emit(task, operands, y, masks, nonpad_kv_seqlen, params)
+    return task.reshape(y.transposed(_HEADS_SECOND), task.specs[0].shape) if is_joined else y, k, v
+
+
+def _fused_attention_shape(q: Spec, k: Spec, v: Spec, *masks: Any, **attributes: Any) -> Spec:
+    batch = broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    return Spec(q.dtype, (*batch, q.shape[-2], v.shape[-1]))
+
+
+@operator("ms_dispatch::FusedAttention", shape=_fused_attention_shape, operands=(3,))
+def fused_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    keep: Array | None = None,
+    bias: Array | None = None,
+    *,
+    scale: float = 1.0,
+    fill: float = -math.inf,
+    zeroes_nan: bool = False,
+) -> Array:
+    """`softmax(where(keep, q @ k * scale, fill) + bias) @ v`, at ranks up to 4."""
+    with np.errstate(all="ignore"):
+        scores = (widened(q) @ widened(k) * scale).astype(q.dtype)
+        if keep is not None:
+            scores = np.where(keep, scores, fill)
+        weights = _softmax(widened(scores if bias is None else scores + bias))
+        if zeroes_nan:
+            weights = np.where(np.isnan(weights), 0, weights)
+        return np.asarray(weights @ widened(v), q.dtype)
+
+
+@fused_attention.native("float32", layouts=ANY_LAYOUT)
+def lower_fused_attention(
+    task: Lowering,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keep: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    scale: float = 1.0,
+    fill: float = -math.inf,
+    zeroes_nan: bool = False,
+) -> Tensor:
+    batch = task.specs[0].shape[:-2]
+    y = heads = task.output(0, _order_like(q.broadcast_to((*batch, *q.shape[-2:]))))
+    while heads.ndim < 4:
+        heads = with_axis(heads, 0)
+    q, k, v = (x.broadcast_to((*heads.shape[:2], *x.shape[-2:])) for x in (q, k, v))
+    undefined = _Undefined.ZERO if zeroes_nan else _Undefined.STAYS_NAN
+    params = (float(scale), 0.0, float(fill), 0, _UNBOUNDED, _UNBOUNDED, int(undefined))
+    _emit(task, (q, k.transposed((0, 1, 3, 2)), v), heads, (keep, bias), None, params)
+    return y

@@ -1,0 +1,204 @@
+"""The com.microsoft ops that onnxruntime's tools write into a language model's decoder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.errors import ShapeError, UnsupportedError
+from ms_dispatch.graph import Dim, describe
+from ms_dispatch.graph.dtypes import number_of
+from ms_dispatch.opdef.composite import (
+    Add,
+    by_head,
+    composite,
+    described,
+    heads_joined,
+    int64s,
+    number_like,
+    positions_up_to,
+    refuse_any,
+)
+from ms_dispatch.opdef.rules import ints
+
+_INT64 = number_of(np.dtype(np.int64))
+#: The inputs of GroupQueryAttention after `head_sink`, none of which is supported.
+_EXTRAS = ("k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens")
+#: Attributes that mean nothing without the norms' weights.
+_NORM_EPSILONS = ("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
+
+
+def _rotated(add: Add, x: Any, cos: Any, sin: Any, positions: Any, **attributes: Any) -> Any:
+    """Turns as many of each head's features as the caches have angles for."""
+    if cos is None or sin is None or described(cos).ndim != 2:
+        raise ShapeError("cos_cache and sin_cache must be matrices")
+    width = 2 * int(described(cos).shape[1])
+    return add("RotaryEmbedding", x, cos, sin, positions, rotary_embedding_dim=width, **attributes)
+
+
+def _counted_from(add: Add, starts: Any, count: Dim) -> Any:
+    """A row of `count` successive positions for each of the starts."""
+    return add("Add", add("Reshape", starts, int64s(-1, 1)), positions_up_to(add, count))
+
+
+def _narrowed(add: Add, cache: Any, width: int) -> Any:
+    """A cache that is wider than its rows of angles, which onnxruntime reads as lying densely."""
+    rows = described(cache).shape[0]
+    angles = add("Slice", add("Reshape", cache, int64s(-1)), int64s(0), [rows * width])
+    return add("Reshape", angles, [rows, width])
+
+
+@composite("com.microsoft::RotaryEmbedding")
+def rotary_embedding(
+    add: Add,
+    x: Any,
+    position_ids: Any,
+    cos_cache: Any,
+    sin_cache: Any,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+    is_packed_batching: int = 0,
+) -> Any:
+    """As ONNX's own op, but a single position may stand for the first of each sequence."""
+    refuse_any(is_packed_batching=is_packed_batching, scale=int(scale != 1))
+    shape, cache = described(x).shape, described(cos_cache).shape
+    if len(shape) not in (3, 4) or len(cache) != 2 or cache[1] == 0:
+        raise ShapeError(f"the input and the cache cannot have the shapes {describe(shape, cache)}")
+    if 0 < rotary_embedding_dim < 2 * cache[1]:
+        cos_cache, sin_cache = (
+            _narrowed(add, angles, rotary_embedding_dim // 2) for angles in (cos_cache, sin_cache)
+        )
+    if described(position_ids).ndim < 2:
+        position_ids = _counted_from(add, add("Reshape", position_ids, int64s(1)), shape[-2])
+    return add(
+        "RotaryEmbedding",
+        *(x, cos_cache, sin_cache, position_ids),
+        interleaved=interleaved,
+        num_heads=num_heads or int(shape[-1]) // (2 * int(cache[1])),
+        rotary_embedding_dim=rotary_embedding_dim,
+    )
+
+
+def _unpacked(add: Add, packed: Any, heads: int, kv_heads: int) -> Any:
+    """The queries, keys and values that lie side by side in each row."""
+    joined = by_head(add, packed, heads + 2 * kv_heads)
+    return add("Split", joined, int64s(heads, kv_heads, kv_heads), axis=1, num_outputs=3)
+
+
+def _cache_with(add: Add, past: Any, x: Any, starts: Any, total: Dim) -> Any:
+    """Each sequence's past up to its start, then `x`, then zeros up to at least `total`."""
+    if past is None:
+        past = add("Slice", x, int64s(0), int64s(0), int64s(2))
+    if described(past).ndim != 4:
+        raise ShapeError(f"a past cannot have the shape {describe(described(past).shape)}")
+    capacity = described(past).shape[2]
+    places = add("Unsqueeze", positions_up_to(add, capacity), int64s(1))
+    is_kept = add("Less", places, add("Unsqueeze", starts, int64s(1, 2, 3)))
+    cache = add("Where", is_kept, past, number_like(past, 0))
+    if total > capacity:
+        cache = add("Pad", cache, [0, total - capacity], None, int64s(2))
+    return add("TensorScatter", cache, x, starts)
+
+
+def _hiding_padding(add: Add, bias: Any, lengths: Any, total: Dim) -> Any:
+    """The mask that adds the bias, if there is one, to the keys within each sequence's length."""
+    is_seen = add("Less", positions_up_to(add, total), add("Unsqueeze", lengths, int64s(1, 2, 3)))
+    return is_seen if bias is None else add("Where", is_seen, bias, number_like(bias, -np.inf))
+
+
+def _attention_with_sinks(
+    add: Add, parts: Sequence[Any], mask: Any, sinks: Any, starts: Any, window: int, **options: Any
+) -> Any:
+    """Causal attention in which each head has one more score, its sink, with no value.
+
+    The sink is a key of zeros that every query sees, so causality must be in the mask.
+    """
+    q, k, v = parts
+    (batch, heads, count, _), total = described(q).shape, described(mask).shape[-1]
+    zero, hidden = number_like(q, 0), number_like(q, -np.inf)
+    places = add("Unsqueeze", _counted_from(add, starts, count), int64s(1, 3))
+    distances = add("Sub", places, positions_up_to(add, total))
+    is_seen = add("GreaterOrEqual", distances, int64s(0))
+    if window > 0:
+        is_seen = add("And", is_seen, add("Less", distances, int64s(window)))
+    if described(mask).dtype == np.bool_:
+        mask = add("Where", mask, zero, hidden)
+    mask = add("Expand", add("Where", is_seen, mask, hidden), [batch, heads, count, total])
+    sinks = add("Expand", add("Reshape", sinks, int64s(-1, 1, 1)), [batch, heads, count, 1])
+    k, v = (add("Pad", x, int64s(1, 0), None, int64s(2)) for x in (k, v))
+    return add("Attention", q, k, v, add("Concat", sinks, mask, axis=3), **options)
+
+
+@composite("com.microsoft::GroupQueryAttention")
+def group_query_attention(
+    add: Add,
+    q: Any,
+    k: Any,
+    v: Any,
+    past_key: Any,
+    past_value: Any,
+    seqlens_k: Any,
+    total_sequence_length: Any,
+    cos_cache: Any = None,
+    sin_cache: Any = None,
+    position_ids: Any = None,
+    attention_bias: Any = None,
+    head_sink: Any = None,
+    *extras: Any,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0.0,
+    softcap: float = 0.0,
+    local_window_size: int = -1,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    smooth_softmax: int = 0,
+    causal: int = 1,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+    **others: Any,
+) -> Any:
+    """Causal attention over a cache, in which `seqlens_k` is each sequence's last position."""
+    refuse_any(**dict(zip(_EXTRAS, extras, strict=False)))
+    refuse_any(**{name: value for name, value in others.items() if name not in _NORM_EPSILONS})
+    refuse_any(k_quant_type=int(k_quant_type != "NONE"), v_quant_type=int(v_quant_type != "NONE"))
+    if not causal or local_window_size == 0:
+        raise UnsupportedError("neither causal nor local_window_size may be 0")
+    if k is None or v is None:
+        q, k, v = _unpacked(add, q, num_heads, kv_num_heads)
+    else:
+        q = by_head(add, q, num_heads)
+        k, v = by_head(add, k, kv_num_heads), by_head(add, v, kv_num_heads)
+    count, (total,) = described(q).shape[2], ints(described(total_sequence_length))
+
+    # A prompt that is padded on the right has fewer tokens than there are queries.
+    lengths = add("Add", add("Cast", add("Reshape", seqlens_k, int64s(-1)), to=_INT64), int64s(1))
+    ends = add("Max", lengths, [count])
+    starts = add("Sub", ends, [count])
+    if do_rotary:
+        places = position_ids
+        if places is None:
+            places = _counted_from(add, starts, count)
+        elif count == total:  # A first prompt counts on from the first position alone.
+            first = add("Gather", add("Reshape", places, int64s(-1)), int64s(0))
+            places = _counted_from(add, first, count)
+        angles = cos_cache, sin_cache, places
+        q, k = (_rotated(add, x, *angles, interleaved=rotary_interleaved) for x in (q, k))
+    k, v = (
+        _cache_with(add, past_key, k, starts, total),
+        _cache_with(add, past_value, v, starts, total),
+    )
+    mask = _hiding_padding(add, attention_bias, lengths, total)
+    options = {"softcap": softcap, **({"scale": scale} if scale else {})}
+    if head_sink is None and smooth_softmax != 1:
+        window = {"is_causal": 1, "left_window_size": max(local_window_size - 1, -1)}
+        y = add("Attention", q, k, v, mask, None, None, ends, **window, **options)
+    else:
+        sinks = number_like(q, 0) if head_sink is None else head_sink
+        y = _attention_with_sinks(add, (q, k, v), mask, sinks, starts, local_window_size, **options)
+    return heads_joined(add, y), k, v

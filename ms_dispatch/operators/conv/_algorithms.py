@@ -1,0 +1,205 @@
+"""The algorithms for float32 convolutions. Each becomes a kernel of Conv and of ConvTranspose.
+
+A cost is a share of the time that the direct method takes on the same ISA level.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from ms_dispatch.graph import Constant
+from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.weights import channels_last, packed, with_adjacent_channels
+from ms_dispatch.operators.conv import _winograd
+from ms_dispatch.operators.conv._convolve import Convolution, Emit
+from ms_dispatch.operators.conv._layer import Layer
+from ms_dispatch.program import Tensor
+from ms_dispatch.records import record
+from ms_dispatch.storage.builtin import PANEL
+
+#: The cost of an algorithm on a layer that it can run, but is not made for.
+_SLOWER = 1.25
+#: The floats in a vector, at the levels that have more than four. Those can also permute them.
+_LANES = {"avx2": 8, "avx512": 16}
+#: The pixels in a tile of the depthwise kernel, for filters other than 3x3.
+_STRIP = 8
+#: As in kernels/conv_narrow.c.
+_MOST_NARROW_FILTERS = 24
+#: Over fewer consecutive inputs, adding up lanes costs more than half an idle vector.
+_SHORTEST_SPLIT_RUN = 12
+_MOST_SEPARATE_CHANNELS = 4
+#: A 1x1 convolution is swept where it has so many pixels, and so few inputs or weights.
+_FEWEST_SWEPT_PIXELS = 24
+_MOST_SWEPT_INPUTS = 64
+_MOST_SWEPT_WEIGHTS = 8192
+
+
+@record(eq=False)
+class Algorithm:
+    """One way to convolve images."""
+
+    emit: Emit
+    #: Whether it can run a layer.
+    when: Callable[[Layer], bool]
+    #: What it costs on a layer that it can run, at an ISA level.
+    cost: Callable[[Layer, str], float]
+    #: For one that needs constant filters: whether these suit it, and are those of a ConvTranspose.
+    when_filters: Callable[[Constant, bool], bool] | None
+
+
+ALGORITHMS: list[Algorithm] = []
+
+
+def algorithm(
+    when: Callable[[Layer], bool],
+    cost: Callable[[Layer, str], float],
+    when_filters: Callable[[Constant, bool], bool] | None = None,
+) -> Callable[[Emit], Emit]:
+    """Declares `f(task, conv)`, whose name ends those of its kernels."""
+
+    def declare(emit: Emit) -> Emit:
+        ALGORITHMS.append(Algorithm(emit, when, cost, when_filters))
+        return emit
+
+    return declare
+
+
+@algorithm(when=lambda layer: True, cost=lambda layer, level: 1.0)
+def direct(task: Lowering, conv: Convolution) -> None:
+    conv.call(task, "conv_f32", conv.x, conv.panels(task))
+
+
+def _pointwise_cost(layer: Layer, level: str) -> float:
+    weights = layer.inputs * layer.outputs
+    is_shallow = layer.inputs <= _MOST_SWEPT_INPUTS or weights <= _MOST_SWEPT_WEIGHTS
+    is_swept = is_shallow and layer.has_pixels(_FEWEST_SWEPT_PIXELS)
+    return _SLOWER if is_swept else 0.9
+
+
+@algorithm(when=lambda layer: layer.groups == 1 and layer.is_pixelwise, cost=_pointwise_cost)
+def pointwise(task: Lowering, conv: Convolution) -> None:
+    """A 1x1 convolution as a matrix product, with a row for each pixel."""
+    x, y = _pixel_rows(task, conv.x), _pixel_rows(task, conv.y)
+    assert y.buffer is conv.y.buffer, "the outputs of a pixelwise layer are evenly spaced"
+    panels, residual = conv.panels(task), conv.residual and _pixel_rows(task, conv.residual)
+    operands = [x, task.reshape(panels, panels.shape[1:]), conv.scale, conv.bias, residual]
+    task.call("gemm_f32", operands, [y], conv.epilogue.params, macs=conv.macs)
+
+
+def _pixel_rows(task: Lowering, image: Tensor) -> Tensor:
+    batch, channels, height, width = image.shape
+    pixels = with_adjacent_channels(task, image).transposed(channels_last(4))
+    rows = task.reshape(pixels, (batch * height * width, channels))
+    return rows.view(rows.shape, (rows.strides[0], 1))
+
+
+def _is_narrow(layer: Layer) -> bool:
+    rows, columns = layer.rows, layer.columns
+    # The kernel stages any padding, which for a very dilated window would be huge.
+    is_sparse = rows.kernel > 1 and rows.dilation * columns.dilation > 4
+    has_weights = layer.outputs * layer.inputs * rows.kernel * columns.kernel > 0
+    return has_weights and layer.outputs <= _MOST_NARROW_FILTERS and not is_sparse
+
+
+def _narrow_cost(layer: Layer, level: str) -> float:
+    lanes, outputs, columns = _LANES.get(level, 4), layer.outputs, layer.columns
+    run = layer.inputs * (columns.kernel if layer.groups == 1 and columns.dilation == 1 else 1)
+    fills_better = (outputs <= lanes * 3 // 4 and run > 1) or (
+        lanes < outputs <= lanes * 3 // 2 and run >= _SHORTEST_SPLIT_RUN
+    )
+    # Each call arranges the filters, which takes some pixels to repay.
+    fewest_pixels = outputs + 1 if outputs <= 4 else 8 * outputs
+    pays = fills_better and layer.has_pixels(fewest_pixels)
+    return 0.75 if pays else _SLOWER
+
+
+@algorithm(when=_is_narrow, cost=_narrow_cost)
+def narrow(task: Lowering, conv: Convolution) -> None:
+    """Few filters, with lanes along their depth."""
+    conv.call(task, "conv_narrow_f32", conv.x, packed(task, conv.filters, "nhwc"))
+
+
+def _winograd_cost(layer: Layer, level: str) -> float:
+    """Its estimate is a share of the better of the direct and the narrow method."""
+    share = _winograd.estimate(layer).share
+    return share * min(1, _narrow_cost(layer, level)) if _is_narrow(layer) else share
+
+
+@algorithm(when=_winograd.has_schemes, cost=_winograd_cost, when_filters=_winograd.suits)
+def winograd(task: Lowering, conv: Convolution) -> None:
+    levels = _winograd.levels_of(task, conv.filters)
+    if levels is None or not _winograd.has_schemes(layer := conv.layer):
+        task.note("the filters need the direct method, in this part or in their storage format")
+        direct(task, conv)
+        return
+    scheme = _winograd.estimate(layer).scheme
+    x = with_adjacent_channels(task, conv.x)
+    points = task.derive(conv.filters, scheme, partial(_winograd.transformed, scheme=scheme))
+    task.note(f"Winograd with {scheme.down}x{scheme.across} points")
+    conv.call(task, "winograd_f32", x, conv.panels(task), points, levels)
+
+
+def _depthwise_cost(layer: Layer, level: str) -> float:
+    """With many filters for each channel, a layer is better off as groups."""
+    return (2 * layer.outputs + 1) / PANEL
+
+
+@algorithm(when=lambda layer: layer.is_depthwise and layer.outputs > 0, cost=_depthwise_cost)
+def depthwise(task: Lowering, conv: Convolution) -> None:
+    height, width = conv.y.shape[2:]
+    is_fixed = isinstance(height, int) and isinstance(width, int)
+    if is_fixed and conv.filters.shape[2:] != (3, 3) and width < _STRIP <= height // 2:
+        conv = conv.with_axes_swapped()
+    x, multiplier = conv.x, conv.filters.shape[0] // conv.groups
+    if multiplier > 1:
+        batch, channels, *sizes = x.shape
+        repeats = x.view((batch, channels, multiplier, *sizes), (*x.strides[:2], 0, *x.strides[2:]))
+        x = task.allocate(x.dtype, (batch, channels * multiplier, *sizes), channels_last(4))
+        with task.converting("repeats each channel of the input"):
+            task.copy(repeats, task.reshape(x, repeats.shape))
+    filters = packed(task, conv.filters, "filter_panels")
+    conv.call(task, "depthwise_f32", with_adjacent_channels(task, x), filters)
+
+
+def _has_few_channels(layer: Layer) -> bool:
+    is_plain = layer.outputs == 1 and layer.columns.dilation == 1 and _is_narrow(layer)
+    return layer.is_depthwise and layer.groups <= _MOST_SEPARATE_CHANNELS and is_plain
+
+
+def _channelwise_cost(layer: Layer, level: str) -> float:
+    return layer.groups / (2 * PANEL) if layer.columns.kernel >= 2 * PANEL else _SLOWER
+
+
+@algorithm(when=_has_few_channels, cost=_channelwise_cost)
+def channelwise(task: Lowering, conv: Convolution) -> None:
+    """A depthwise layer of few channels and long filters, one channel at a time."""
+    for at in range(conv.groups):
+        channel = replace(
+            conv,
+            x=conv.x.sliced(1, at, 1),
+            filters=conv.filters.sliced(0, at, 1),
+            y=conv.y.sliced(1, at, 1),
+            groups=1,
+            scale=conv.scale and conv.scale.sliced(0, at, 1),
+            bias=conv.bias and conv.bias.sliced(0, at, 1),
+            residual=conv.residual and conv.residual.sliced(1, at, 1),
+        )
+        narrow(task, channel)
+
+
+def _has_small_groups(layer: Layer) -> bool:
+    return layer.groups > 1 and layer.inputs == layer.outputs and layer.inputs in (2, 4, 8)
+
+
+def _grouped_cost(layer: Layer, level: str) -> float:
+    lanes = _LANES.get(level, 0)
+    return layer.inputs / lanes if layer.inputs < lanes else _SLOWER
+
+
+@algorithm(when=_has_small_groups, cost=_grouped_cost)
+def grouped(task: Lowering, conv: Convolution) -> None:
+    """Several groups to a vector."""
+    filters = packed(task, conv.filters, "filter_panels")
+    conv.call(task, "conv_groups_f32", with_adjacent_channels(task, conv.x), filters)

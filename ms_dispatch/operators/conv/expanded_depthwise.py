@@ -1,0 +1,123 @@
+"""A 1x1 convolution and the depthwise one that reads it, which pass their image in the cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from ms_dispatch.errors import ShapeError
+from ms_dispatch.graph import Spec, describe
+from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
+from ms_dispatch.lowering.joins import image_output
+from ms_dispatch.lowering.lines import ANY_LAYOUT
+from ms_dispatch.lowering.weights import channels_last, stored, stored_bias, stored_image
+from ms_dispatch.lowering.window import window_params
+from ms_dispatch.opdef.definition import Array, Lowering, operator
+from ms_dispatch.operators.conv._filters import fixed_filters
+from ms_dispatch.operators.conv.conv import conv_shape, conv_slides, fused_conv
+from ms_dispatch.program import Tensor
+
+#: As in kernels/conv_sweep.h.
+_MOST_INPUTS = 512
+
+
+def _expanded(x: Any, w: Any, expansion: Any) -> Spec:
+    if (
+        x.ndim != 4
+        or tuple(expansion.shape[2:]) != (1, 1)
+        or w.ndim != 4
+        or w.shape[1] != 1
+        or w.shape[0] != expansion.shape[0]
+    ):
+        shapes = describe(x.shape, expansion.shape, w.shape)
+        raise ShapeError(f"{shapes} are not images, 1x1 filters and depthwise ones")
+    return conv_shape(x, expansion)
+
+
+def _shape(
+    x: Spec,
+    w: Spec,
+    scale: Spec | None,
+    bias: Spec | None,
+    expansion: Spec,
+    *finishers: Spec | None,
+    expansion_epilogue: Epilogue = UNCHANGED,
+    epilogue: Epilogue = UNCHANGED,
+    **window: Any,
+) -> Spec:
+    return conv_shape(_expanded(x, w, expansion), w, group=int(w.shape[0]), **window)
+
+
+@operator("ms_dispatch::ExpandedDepthwise", shape=_shape)
+def expanded_depthwise(
+    x: Array,
+    w: Array,
+    scale: Array | None,
+    bias: Array | None,
+    expansion: Array,
+    expansion_scale: Array | None = None,
+    expansion_bias: Array | None = None,
+    *,
+    expansion_epilogue: Epilogue = UNCHANGED,
+    epilogue: Epilogue = UNCHANGED,
+    **window: Any,
+) -> Array:
+    """A FusedConv of the 1x1 filters `expansion`, and then one of the depthwise filters `w`."""
+    _expanded(x, w, expansion)
+    x = fused_conv(x, expansion, expansion_scale, expansion_bias, epilogue=expansion_epilogue)
+    y: Array = fused_conv(x, w, scale, bias, epilogue=epilogue, group=len(w), **window)
+    return y
+
+
+def _has_few_inputs(x: Any, *others: Any, **attributes: Any) -> bool:
+    return x.ndim == 4 and x.shape[1] <= _MOST_INPUTS
+
+
+@expanded_depthwise.native("float32", when=_has_few_inputs, layouts=ANY_LAYOUT)
+def lower_expanded_depthwise(
+    task: Lowering,
+    x: Tensor,
+    w: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    expansion: Tensor,
+    expansion_scale: Tensor | None = None,
+    expansion_bias: Tensor | None = None,
+    *,
+    expansion_epilogue: Epilogue = UNCHANGED,
+    epilogue: Epilogue = UNCHANGED,
+    **window: Any,
+) -> Tensor:
+    channels = int(w.shape[0])
+    slides = conv_slides(_expanded(x, w, expansion), w, group=channels, **window)
+    values = task.node.inputs
+    with _as_conv(task, (values[0], values[4]), {}):
+        x = task.dense(stored_image(task, x), channels_last(4))
+        first = _weights(task, expansion, expansion_scale, expansion_bias)
+    with _as_conv(task, values[:2], {"group": channels, **window}):
+        second = _weights(task, w, scale, bias)
+    y = image_output(task)
+    params = (*window_params(*slides), channels, *epilogue.params, *expansion_epilogue.params)
+    macs = x.size * channels + y.size * w.shape[2] * w.shape[3]
+    task.call("expanded_depthwise_f32", [x, *second, None, *first], [y], params, macs=macs)
+    return y
+
+
+@contextmanager
+def _as_conv(task: Lowering, inputs: Sequence[Any], attributes: dict[str, Any]) -> Iterator[None]:
+    """Shows the storage-format registry one of the two convolutions."""
+    node = task.node
+    task.node = replace(node, op="Conv", inputs=list(inputs), attributes=attributes)
+    try:
+        yield
+    finally:
+        task.node = node
+
+
+def _weights(
+    task: Lowering, filters: Tensor, scale: Tensor | None, bias: Tensor | None
+) -> list[Tensor | None]:
+    panels = stored(task, fixed_filters(filters), 1, "filter_panels")
+    return [panels, scale and task.dense(scale), stored_bias(task, bias)]

@@ -1,0 +1,131 @@
+"""Emits the GEMM kernels, for every lowering that multiplies matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from math import prod
+from typing import Any
+
+from ms_dispatch.graph import same
+from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
+from ms_dispatch.lowering.lines import ANY_LAYOUT
+from ms_dispatch.lowering.weights import kept, packed
+from ms_dispatch.opdef.definition import Lowering, Operator
+from ms_dispatch.program import Tensor, merge_axes
+
+#: Up to this many columns, long dot products beat a panel that is mostly padding.
+_THIN_COLUMNS, _LONG_DEPTH = 3, 64
+
+#: Gives the right operand in the form that makes the GEMM kernel use one algorithm.
+Arrange = Callable[[Lowering, Tensor], Tensor]
+
+
+def with_dense_rows(task: Lowering, x: Tensor) -> Tensor:
+    """`x` with a stride of 1 along its last axis. It is copied only if need be."""
+    return x if same(x.strides[-1], 1) or same(x.shape[-1], 1) else task.dense(x)
+
+
+def swap_last_axes(x: Tensor) -> Tensor:
+    return x.transposed((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
+def with_axis(x: Tensor, axis: int) -> Tensor:
+    """The view with an axis of size 1 before `axis`."""
+    return x.view((*x.shape[:axis], 1, *x.shape[axis:]), (*x.strides[:axis], 1, *x.strides[axis:]))
+
+
+def as_kept(task: Lowering, right: Tensor, op: str) -> Tensor:
+    """Input 1 of a product, by way of the layout that the storage formats of `op` keep it in."""
+    return kept(task, right, 1, "panels" if right.is_constant else "contiguous", op=op)
+
+
+def _in_panels(task: Lowering, right: Tensor) -> Tensor:
+    """For register tiles. The kernel packs what is not constant itself."""
+    if not right.is_constant:
+        return right
+    return task.dense(right) if right.dtype.itemsize == 8 else packed(task, right, "panels")
+
+
+def _by_columns(task: Lowering, right: Tensor) -> Tensor:
+    """For dot products."""
+    task.note("so few columns are read unpacked")
+    return swap_last_axes(task.dense(swap_last_axes(right)))
+
+
+def _depth_and_columns(b: Any, transB: int) -> tuple[int, int]:
+    depth, columns = b.shape[-2:] if b.ndim > 1 else (b.shape[0] if b.ndim else 0, 1)
+    return (columns, depth) if transB else (depth, columns)
+
+
+def _is_thin(a: Any, b: Any, *others: Any, transB: int = 0, **attributes: Any) -> bool:
+    return _depth_and_columns(b, transB)[1] <= _THIN_COLUMNS
+
+
+def _dots_cost(
+    level: str, a: Any, b: Any, *others: Any, transB: int = 0, **attributes: Any
+) -> float:
+    """As a share of what register tiles take."""
+    return 0.5 if _depth_and_columns(b, transB)[0] >= _LONG_DEPTH else 1.25
+
+
+def product_kernels(op: Operator, *precisions: str) -> Callable[[Callable[..., Tensor]], None]:
+    """Registers a lowering that takes an `Arrange` first, once for each algorithm."""
+
+    def register(lower: Callable[..., Tensor]) -> None:
+        native = partial(op.native, *precisions, layouts=ANY_LAYOUT, reads_only_weights=True)
+        native(name="matmul", cost=lambda *_, **__: 1.0)(partial(lower, _in_panels))
+        native(name="matmul_dots", when=_is_thin, cost=_dots_cost, weights=(1,))(
+            partial(lower, _by_columns)
+        )
+
+    return register
+
+
+def multiply(
+    task: Lowering,
+    left: Tensor,
+    right: Tensor,
+    out: Tensor,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    epilogue: Epilogue = UNCHANGED,
+    arrange: Arrange = _in_panels,
+) -> None:
+    """Emits `out = epilogue(left @ right)` for batches of matrices. `out` has dense rows.
+
+    The batches broadcast, and so does `residual`. Only float32 has an epilogue.
+    """
+    residual = residual and with_dense_rows(task, residual.broadcast_to(out.shape))
+    left = with_dense_rows(task, left)
+    macs = out.size * left.shape[-1]
+    as_rows = out.reshaped((prod(out.shape[:-1]), out.shape[-1]))
+    if as_rows and out.ndim > 2 and all(same(dim, 1) for dim in right.shape[:-2]):
+        # One right operand for all: the batch is just more rows.
+        left = task.reshape(left, (as_rows.shape[0], left.shape[-1]))
+        residual = residual and task.reshape(residual, as_rows.shape)
+        right, out = right.view(right.shape[-2:], right.strides[-2:]), as_rows
+    operands = [left, arrange(task, right), out, *filter(None, [residual])]
+    ranks = [2, operands[1].ndim - right.ndim + 2, 2, 2]
+    left, right, out, *addend = _with_merged_batch(operands, ranks, out)
+    if out.dtype.itemsize == 8:
+        task.call("gemm_f64", [left, right], [out], macs=macs)
+        return
+    vectors = [vector and task.dense(vector) for vector in (scale, bias)]
+    task.call("gemm_f32", [left, right, *vectors, *addend], [out], epilogue.params, macs=macs)
+
+
+def _with_merged_batch(operands: list[Tensor], ranks: list[int], out: Tensor) -> list[Tensor]:
+    """Broadcasts to as few batch axes as will do. The last `ranks` axes hold one matrix."""
+    if out.ndim == 2:
+        return operands
+    batch = out.shape[:-2]
+    spread = [
+        x.broadcast_to((*batch, *x.shape[-r:])) for x, r in zip(operands, ranks, strict=False)
+    ]
+    merged, strides = merge_axes(batch, [x.strides[: len(batch)] for x in spread])
+    return [
+        x.view((*merged, *x.shape[len(batch) :]), (*steps, *x.strides[len(batch) :]))
+        for x, steps in zip(spread, strides, strict=True)
+    ]

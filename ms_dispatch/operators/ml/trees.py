@@ -1,0 +1,234 @@
+"""The tree ensembles of ai.onnx.ml, all computed by one op over flat tables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.errors import InputError, ShapeError
+from ms_dispatch.graph import Dim, Spec, Value
+from ms_dispatch.opdef.definition import Array, Builder, Lowering, constant, operator
+from ms_dispatch.operators.ml import _ml as ml
+from ms_dispatch.operators.ml._forest import Column, Tables, Test, Trees
+from ms_dispatch.operators.ml._ml import ml_op
+from ms_dispatch.program import Tensor
+
+#: In the order of their numbers in the kernel, and in TreeEnsemble.
+_KERNEL_AGGREGATES = ("SUM", "MIN", "MAX")
+_AGGREGATES = ("AVERAGE", *_KERNEL_AGGREGATES)
+#: The reference walks this many pairs of a row and a tree at once.
+_WALKS_AT_ONCE = 1 << 16
+
+
+def _check(shape: Sequence[Dim], tables: Tables, targets: int) -> None:
+    needed = tables.check(targets)
+    if len(shape) != 2 or shape[1] < needed:
+        raise ShapeError(f"the trees need rows of {needed} features")
+
+
+def _forest_shape(x: Spec, *tables: Spec, targets: int, aggregate: str) -> Spec:
+    _check(x.shape, Tables(*map(constant, tables)), targets)
+    return Spec(np.float64, (x.shape[0], targets))
+
+
+@operator("ms_dispatch::Forest", shape=_forest_shape, operands=(1, 2, 3, 4, 5))
+def forest(x: Array, *tables: Array, targets: int, aggregate: str) -> Array:
+    """For each row and target, the sum, minimum or maximum of its leaves' votes; 0 for none."""
+    trees = Tables(*tables)
+    _check(x.shape, trees, targets)
+    combine = {"SUM": np.add, "MIN": np.fmin, "MAX": np.fmax}[aggregate]
+    scores = np.full((len(x), targets), 0.0 if aggregate == "SUM" else np.nan)
+    step = max(1, _WALKS_AT_ONCE // max(1, len(trees.roots)))
+    for start in range(0, len(x), step):
+        rows = np.arange(start, min(start + step, len(x))).repeat(len(trees.roots))
+        leaves = trees.nodes[_descend(x, rows, trees)]
+        counts = leaves[:, Column.VOTE_COUNT]
+        offsets = leaves[:, Column.FIRST_VOTE] - (np.cumsum(counts) - counts)
+        votes = offsets.repeat(counts) + np.arange(counts.sum())
+        combine.at(scores, (rows.repeat(counts), trees.votes[votes]), trees.weights[votes])
+    return scores if aggregate == "SUM" else np.where(np.isnan(scores), 0, scores)
+
+
+def _descend(x: Array, rows: Array, trees: Tables) -> Array:
+    """The leaf that each walk reaches. Walks take the trees in turn, one level at a time."""
+    at = np.resize(trees.roots, len(rows))
+    walking = np.arange(len(rows))
+    while walking.size:
+        here = at[walking]
+        value = x[rows[walking], trees.nodes[here, Column.FEATURE]]
+        threshold = trees.thresholds[here]
+        holds = np.where(
+            trees.nodes[here, Column.TESTS_EQUALITY], value == threshold, value <= threshold
+        )
+        way = np.where(np.isnan(value), Column.IF_NAN, Column.IF_FALSE + holds)
+        at[walking] = trees.nodes[here, way]
+        walking = walking[at[walking] != here]
+    return at
+
+
+@forest.native("float32", "float64")
+def lower_forest(task: Lowering, *inputs: Tensor, targets: int, aggregate: str) -> Tensor:
+    y = task.output(0)
+    task.call("forest", [task.dense(x) for x in inputs], [y], [_KERNEL_AGGREGATES.index(aggregate)])
+    return y
+
+
+def _scores(g: Builder, x: Value, trees: Trees, targets: int, aggregate: str, base: Array) -> Value:
+    """Float64 scores, with `base` added."""
+    if aggregate not in _AGGREGATES:
+        raise InputError(f"the aggregate_function {aggregate!r} is none of {_AGGREGATES}")
+    if targets < 1 or len(base) not in (0, targets):
+        raise InputError(f"there are {len(base)} base values for {targets} targets")
+    x = ml.rows(g, x, np.float32 if ml.spec_of(x).dtype == np.float32 else np.float64)
+    if aggregate == "AVERAGE":
+        trees.weights, aggregate = trees.weights / max(1, len(trees.roots)), "SUM"
+    scores = g.add("ms_dispatch::Forest", x, *trees.tables(), targets=targets, aggregate=aggregate)
+    return g.add("Add", scores, base) if base.any() else scores
+
+
+def _integers(values: Any) -> Array:
+    return np.array(values, np.int64).ravel()
+
+
+def _reals(lists: dict[str, Any], name: str) -> Array:
+    return np.array(lists.get(f"{name}_as_tensor", lists.get(name, ())), np.float64).ravel()
+
+
+def _trees_by_id(lists: dict[str, Any], vote: str) -> Trees:
+    """Reads the older ops' attributes, which name a node by its tree's id and its own."""
+    tree_ids, node_ids = (_integers(lists.get(f"nodes_{x}ids", ())) for x in ("tree", "node"))
+    ids = zip(tree_ids.tolist(), node_ids.tolist(), strict=True)
+    position = {pair: at for at, pair in enumerate(ids)}
+
+    def positions(trees: Array, name: str) -> Array:
+        pairs = zip(trees.tolist(), lists.get(name, ()), strict=True)
+        return _integers([position.get(pair, -1) for pair in pairs])
+
+    numbers = {test.name: test.value for test in Test if test != Test.BRANCH_MEMBER}
+    return Trees(
+        tests=_integers([numbers.get(mode, -1) for mode in lists.get("nodes_modes", ())]),
+        features=_integers(lists.get("nodes_featureids", ())),
+        thresholds=_reals(lists, "nodes_values"),
+        if_true=positions(tree_ids, "nodes_truenodeids"),
+        if_false=positions(tree_ids, "nodes_falsenodeids"),
+        nan_is_true=_integers(lists.get("nodes_missing_value_tracks_true") or 0 * tree_ids),
+        roots=np.unique(tree_ids, return_index=True)[1],
+        voters=positions(_integers(lists.get(f"{vote}_treeids", ())), f"{vote}_nodeids"),
+        targets=_integers(lists.get(f"{vote}_ids", ())),
+        weights=_reals(lists, f"{vote}_weights"),
+    )
+
+
+@ml_op("ai.onnx.ml::TreeEnsembleRegressor")
+def tree_ensemble_regressor(
+    g: Builder,
+    x: Value,
+    *,
+    n_targets: int,
+    aggregate_function: str = "SUM",
+    post_transform: str = "NONE",
+    **lists: Any,
+) -> Value:
+    trees, base = _trees_by_id(lists, "target"), _reals(lists, "base_values")
+    if n_targets == 1:
+        # To report a classifier's leaves, sklearn-onnx repeats each one's number for every class.
+        trees.drop_repeated_votes()
+    scores = _scores(g, x, trees, n_targets, aggregate_function, base)
+    return ml.transform(g, ml.cast(g, scores, np.float32), post_transform)
+
+
+@ml_op("ai.onnx.ml::TreeEnsembleClassifier")
+def tree_ensemble_classifier(
+    g: Builder,
+    x: Value,
+    *,
+    classlabels_int64s: Sequence[int] = (),
+    classlabels_strings: Sequence[str] = (),
+    post_transform: str = "NONE",
+    **lists: Any,
+) -> tuple[Value, Value]:
+    labels = ml.class_labels(classlabels_int64s, classlabels_strings)
+    trees, base = _trees_by_id(lists, "class"), _reals(lists, "base_values")
+    if len(labels) == 2 and len(np.unique(trees.targets)) == 1:
+        # Exporters write a binary model's one score, its second class's, under either class id.
+        trees.targets = 0 * trees.targets
+        score = ml.cast(g, _scores(g, x, trees, 1, "SUM", base[-1:]), np.float32)
+        is_probability = post_transform in ("NONE", "PROBIT") and bool(np.all(trees.weights >= 0))
+        scores = ml.both_classes(g, score, is_probability=is_probability)
+    else:
+        scores = ml.cast(g, _scores(g, x, trees, len(labels), "SUM", base), np.float32)
+    return ml.best_label(g, scores, labels), ml.transform(g, scores, post_transform)
+
+
+@ml_op("ai.onnx.ml::TreeEnsemble")
+def tree_ensemble(
+    g: Builder,
+    x: Value,
+    *,
+    n_targets: int,
+    tree_roots: Sequence[int],
+    nodes_modes: Array,
+    nodes_featureids: Sequence[int],
+    nodes_splits: Array,
+    nodes_truenodeids: Sequence[int],
+    nodes_trueleafs: Sequence[int],
+    nodes_falsenodeids: Sequence[int],
+    nodes_falseleafs: Sequence[int],
+    leaf_targetids: Sequence[int],
+    leaf_weights: Array,
+    nodes_missing_value_tracks_true: Sequence[int] = (),
+    nodes_hitrates: Array | None = None,
+    membership_values: Array | None = None,
+    aggregate_function: int = 1,
+    post_transform: int = 0,
+) -> Value:
+    if aggregate_function not in range(len(_AGGREGATES)):
+        raise InputError(f"{aggregate_function} is no aggregate_function")
+    if post_transform not in range(len(ml.TRANSFORMS)):
+        raise InputError(f"{post_transform} is no post_transform")
+    branches, leaves = len(nodes_featureids), len(leaf_targetids)
+
+    def then_leaves(column: Any, fill: int = 0) -> Array:
+        return np.append(column, np.full(leaves, fill))
+
+    trees = Trees(
+        tests=then_leaves(_integers(nodes_modes), Test.LEAF),
+        features=then_leaves(_integers(nodes_featureids)),
+        thresholds=then_leaves(nodes_splits.astype(np.float64)),
+        if_true=then_leaves(_integers(nodes_truenodeids) + branches * _integers(nodes_trueleafs)),
+        if_false=then_leaves(
+            _integers(nodes_falsenodeids) + branches * _integers(nodes_falseleafs)
+        ),
+        nan_is_true=then_leaves(_integers(nodes_missing_value_tracks_true or [0] * branches)),
+        roots=_integers(tree_roots),
+        voters=branches + np.arange(leaves),
+        targets=_integers(leaf_targetids),
+        weights=leaf_weights.astype(np.float64).ravel(),
+    )
+    _chain_memberships(trees, [] if membership_values is None else membership_values.tolist())
+    scores = _scores(g, x, trees, n_targets, _AGGREGATES[aggregate_function], np.zeros(0))
+    return ml.cast(g, ml.transform(g, scores, ml.TRANSFORMS[post_transform]), ml.spec_of(x).dtype)
+
+
+def _chain_memberships(trees: Trees, values: list[float]) -> None:
+    """Turns each test for membership into a chain of tests for equality. NaNs end the sets."""
+    askers = np.flatnonzero(trees.tests == Test.BRANCH_MEMBER)
+    ends = np.flatnonzero(np.isnan(values))
+    if len(ends) < len(askers):
+        raise InputError(f"{len(askers)} nodes test for membership, of only {len(ends)} sets")
+    if not len(askers):
+        return
+    # One more node for each value, a copy of its asker. The NaN at the end equals nothing.
+    ends = ends[: len(askers)]
+    starts, first = np.append(0, ends[:-1] + 1), len(trees.tests)
+    owners = askers.repeat(ends + 1 - starts)
+    trees.tests[askers], trees.thresholds[askers] = Test.BRANCH_EQ, np.nan
+    for name in ("tests", "features", "if_true", "nan_is_true"):
+        setattr(trees, name, np.append(getattr(trees, name), getattr(trees, name)[owners]))
+    following = first + 1 + np.arange(len(owners))
+    following[ends] = trees.if_false[askers]
+    trees.if_false[askers] = first + starts
+    trees.if_false = np.append(trees.if_false, following)
+    trees.thresholds = np.append(trees.thresholds, values[: len(owners)])

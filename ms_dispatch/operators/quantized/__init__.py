@@ -1,0 +1,14 @@
+"""Quantisation, and the layers that compute on integers."""
+
+#: The ops that each module defines.
+OPS = {
+    "integer_conv": "ConvInteger QLinearConv ms_dispatch::IntegerConv",
+    "integer_layers": """
+        ms_dispatch::IntegerAdd ms_dispatch::IntegerMul ms_dispatch::IntegerSoftmax
+        ms_dispatch::Lookup
+    """,
+    "integer_matmul": "MatMulInteger QLinearMatMul ms_dispatch::IntegerMatMul",
+    "integer_pool": "ms_dispatch::IntegerAveragePool ms_dispatch::IntegerMaxPool",
+    "packed_blocks": "DequantizePacked",
+    "quantize": "DequantizeLinear DynamicQuantizeLinear QuantizeLinear",
+}

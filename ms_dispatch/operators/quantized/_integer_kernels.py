@@ -1,0 +1,228 @@
+"""The host's algorithms for an integer product, and the form of the weights that each reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from math import inf, prod
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.graph import Dim
+from ms_dispatch.lowering.weights import kept, packed
+from ms_dispatch.lowering.window import has_one_or_two_axes, window_params
+from ms_dispatch.opdef.definition import Array, Lowering, Operator, weights_of
+from ms_dispatch.operators.quantized._spills import Narrowed, narrowed
+from ms_dispatch.operators.quantized.integer import (
+    BYTE_TYPES,
+    Product,
+    as_int8,
+    bounds_within,
+    centred,
+)
+from ms_dispatch.program import Tensor, dense_strides
+from ms_dispatch.storage.builtin import PANEL
+from ms_dispatch.storage.memory import aligned_zeros
+
+_QUAD = 4
+#: The most taps whose products of 9-bit numbers always sum exactly in float32.
+_MOST_EXACT_TAPS = 2**24 // 255**2
+
+#: Twice the matrix that evaluates three taps at the points of kernels/winograd_int8.c.
+_AT_POINTS = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]], np.float32)
+_FEWEST_WINOGRAD_CHANNELS = 16
+_FEWEST_WINOGRAD_SIDE = 4
+#: Four times any sum must fit int32, so the magnitudes of a filter's weights sum to less than this.
+_LARGEST_WINOGRAD_FILTER = 2**31 // (4 * 255)
+
+
+#: Costs are shares of the time that products of words take. These are for the CPU features whose
+#: instructions multiply bytes exactly.
+_BYTE_PRODUCT_COSTS = {"neon": 0.4, "vnni": 0.25, "dotprod": 0.25}
+_WINOGRAD_COST, _DEPTHWISE_COST = 0.5, 0.1
+#: The weights and their zero points.
+_WEIGHTS = (1, 3)
+
+#: `f(task, *inputs, **attributes)`: a node as the kernels see it, and its result.
+ProductOf = Callable[..., tuple[Product, Tensor]]
+
+
+def register_direct(
+    op: Operator, name: str, product_of: ProductOf, when: Callable[..., bool]
+) -> None:
+    """Registers the kernels that take any product: for each ISA level, and each extension."""
+    for extension in ("", "vnni", "dotprod"):
+        cost = partial(_direct_cost, extension)
+        lower = partial(_lower, partial(_emit_direct, extension=extension), product_of)
+        op.native(*BYTE_TYPES, name=name, when=when, cost=cost, extension=extension)(lower)
+
+
+def register_convolutions(op: Operator, product_of: ProductOf) -> None:
+    register_direct(op, "integer_conv", product_of, has_one_or_two_axes)
+    for name, emit, when, cost in (
+        ("integer_depthwise", _emit_depthwise, _is_depthwise, lambda *_, **__: _DEPTHWISE_COST),
+        ("integer_winograd", _emit_winograd, _suits_winograd, _winograd_cost),
+    ):
+        lower = partial(_lower, emit, product_of)
+        op.native(*BYTE_TYPES, name=name, when=when, cost=cost, weights=_WEIGHTS)(lower)
+
+
+def _lower(
+    emit: Callable[[Lowering, Product], None],
+    product_of: ProductOf,
+    task: Lowering,
+    *inputs: Tensor | None,
+    **attributes: Any,
+) -> Tensor:
+    product, result = product_of(task, *inputs, **attributes)
+    emit(task, product)
+    return result
+
+
+def _params(product: Product) -> list[Dim | float]:
+    bounds = bounds_within(product.y.dtype, product.low, product.high)
+    return [*window_params(product.rows, product.columns), *bounds]
+
+
+def _as_kept(task: Lowering, product: Product) -> Product:
+    if not product.w.is_constant:
+        return product
+    return replace(product, w=kept(task, product.w, 1, "byte_panels", op=product.op))
+
+
+def _zero_key(product: Product) -> bytes | None:
+    """What a form of the weights that has their zero points taken off is cached under."""
+    zero = product.w_zero and product.w_zero.value
+    return None if zero is None else zero.tobytes()
+
+
+def _is_depthwise(x: Any, w: Any, *others: Any, group: int = 1, **attributes: Any) -> bool:
+    is_depthwise = has_one_or_two_axes(x) and group != 1 and tuple(w.shape[:2]) == (group, 1)
+    return is_depthwise and prod(w.shape[2:]) <= _MOST_EXACT_TAPS
+
+
+def _emit_depthwise(task: Lowering, product: Product) -> None:
+    def padded_taps(w: Array) -> Array:
+        taps = product.centred_taps(w).astype(np.float32)
+        return np.pad(taps, [(0, 0), (0, -taps.shape[1] % PANEL)])
+
+    taps = task.derive(product.w, ("taps", _zero_key(product)), padded_taps)
+    x, y = (each.transposed((0, 4, 2, 3, 1)) for each in (product.x, product.y))
+    scale, bias = (each and each.transposed((1, 0)) for each in (product.scale, product.bias))
+    inputs = [x, taps, None, product.x_zero, None, scale, bias, product.y_zero]
+    task.call("integer_depthwise", inputs, [y], _params(product), macs=product.macs)
+
+
+def _has_winograds_window(x: Any, w: Any, **attributes: Any) -> bool:
+    steps = (np.ravel(attributes.get(name, 1)) for name in ("group", "strides", "dilations"))
+    if x.ndim != 4 or tuple(w.shape[2:]) != (3, 3) or w.shape[1] < _FEWEST_WINOGRAD_CHANNELS:
+        return False
+    return all(step in (1, None) for each in steps for step in each)
+
+
+def _suits_winograd(x: Any, w: Any, *others: Any, **attributes: Any) -> bool:
+    filters, zero = weights_of(w), weights_of([*others, None, None][1])
+    if filters is None or not _has_winograds_window(x, w, **attributes):
+        return False
+    zeros = np.zeros(1) if zero is None else zero.array.reshape(-1, 1)
+
+    def fits() -> bool:
+        rows = filters.array.reshape(filters.shape[0], -1)
+        return bool((np.abs(centred(rows, zeros)).sum(1) < _LARGEST_WINOGRAD_FILTER).all())
+
+    is_well_formed = filters.shape[0] > 0 and len(zeros) in (1, filters.shape[0])
+    return is_well_formed and filters.derive(("fits Winograd", zeros.tobytes()), fits)
+
+
+def _winograd_cost(level: str, x: Any, w: Any, *others: Any, **attributes: Any) -> float:
+    """It multiplies words, in patches of 2x2 outputs that a small image does not fill."""
+    if not _has_winograds_window(x, w, **attributes):
+        return inf
+    return _WINOGRAD_COST if all(side >= _FEWEST_WINOGRAD_SIDE for side in x.shape[2:]) else 1.25
+
+
+def _centred_filters(product: Product, w: Array) -> Array:
+    """The filters of the one group, less their zero points."""
+    zero = product.w_zero and product.w_zero.value
+    return centred(w[0], None if zero is None else zero.reshape(-1, 1, 1, 1))
+
+
+def _emit_winograd(task: Lowering, product: Product) -> None:
+    product = _as_kept(task, product)
+    if not product.has_fixed_weights:
+        task.note("the storage format of its weights needs the direct method")
+        _emit_panels(task, product, "")
+        return
+    key = ("points", _zero_key(product))
+    points = task.derive(product.w, key, lambda w: _at_points(_centred_filters(product, w)))
+    task.note("Winograd with 4x4 points")
+    inputs = [product.x, points, None, product.x_zero, None]
+    inputs += [product.scale, product.bias, product.y_zero]
+    task.call("integer_winograd", inputs, [product.y], _params(product), macs=product.macs)
+
+
+def _at_points(filters: Array) -> Array:
+    """Filters [filter, 3, 3, channel] as int16 [panel, point, pair of channels, 16, 2]."""
+    count, _, _, channels = filters.shape
+    taps = filters.reshape(count, 9, channels).astype(np.float32)
+    points = (np.kron(_AT_POINTS, _AT_POINTS) @ taps).astype(np.int16)
+    padded = np.pad(points, [(0, -count % PANEL), (0, 0), (0, -channels % _QUAD)])
+    panels = padded.reshape(-1, PANEL, 16, padded.shape[2] // 2, 2).transpose(0, 2, 3, 1, 4)
+    result = aligned_zeros(panels.shape, panels.dtype)
+    result[...] = panels
+    return result
+
+
+def _direct_cost(extension: str, level: str, *inputs: Any, **attributes: Any) -> float:
+    return _BYTE_PRODUCT_COSTS.get(extension or level, 1.0)
+
+
+def _emit_direct(task: Lowering, product: Product, extension: str) -> None:
+    _emit_panels(task, _as_kept(task, product), extension)
+
+
+def _emit_panels(task: Lowering, product: Product, extension: str) -> None:
+    panels, sums = _panels(task, product)
+    narrow = Narrowed(0)
+    if panels.buffer.constant is not None and (extension or task.level) not in _BYTE_PRODUCT_COSTS:
+        narrow = narrowed(panels.buffer.constant, int(_runs(product)[0]))
+    panels, *spills = [task.constant(table) for table in narrow.tables] or [panels]
+    inputs = [product.x, panels, sums, product.x_zero, _weight_zero(task, product)]
+    inputs += [product.scale, product.bias, product.y_zero, *spills]
+    params = [*_params(product), narrow.quads]
+    task.call("integer_conv", inputs, [product.y], params, macs=product.macs, extension=extension)
+
+
+def _weight_zero(task: Lowering, product: Product) -> Tensor | None:
+    """The weights' zero points, or None where the packed weights are centred as they are."""
+    centre = 0 if product.w.dtype == np.int8 else 128
+    zero = product.w_zero or task.constant(np.zeros((), product.w.dtype)).view((1, 1), (0, 0))
+    known = zero.value
+    return None if known is not None and (known == centre).all() else zero
+
+
+def _runs(product: Product) -> tuple[Dim, Dim]:
+    """How many runs of adjacent inputs a sum has, and their length."""
+    _, _, rows, columns, channels = product.w.shape
+    is_dilated = product.columns.dilation > 1
+    return (rows * columns, channels) if is_dilated else (rows, columns * channels)
+
+
+def _panels(task: Lowering, product: Product) -> tuple[Tensor, Tensor]:
+    """The packed weights, and each filter's sum."""
+    w, runs = product.w, _runs(product)
+    groups, filters = w.shape[:2]
+    if not w.is_constant:
+        quads = runs[0] * ((runs[1] + _QUAD - 1) // _QUAD)
+        shape = (groups, (filters + PANEL - 1) // PANEL, quads, PANEL, _QUAD)
+        panels, sums = task.allocate(np.int8, shape), task.allocate(np.int32, (groups, filters))
+        task.call("pack_integer_weights", [w], [panels, sums], [product.columns.dilation > 1])
+        return panels, sums
+    if w.dtype == np.uint8:
+        w = task.derive(w, "int8", as_int8)
+    panels = packed(task, task.reshape(w, (groups, filters, *runs)), "byte_panels")
+    sums = task.derive(panels, "sums", lambda data: data.sum(2, np.int32).sum(3, np.int32))
+    padded = (groups, sums.shape[1] * PANEL)
+    return panels, sums.view(padded, dense_strides(padded))

@@ -1,0 +1,6 @@
+"""Recurrent layers."""
+
+#: The ops that each module defines.
+OPS = {
+    "recurrent": "GRU LSTM RNN ms_dispatch::QuantizedStateLSTM",
+}

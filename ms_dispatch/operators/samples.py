@@ -1,0 +1,322 @@
+"""Calls on which `msd.check` tries the kernels of a built-in op.
+
+Sizes are odd, so that vector loops have remainders. The values are seeded, finite and moderate:
+they find a wrong formula, index or stride, and leave special values to each kernel's own tests.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch import operators
+from ms_dispatch.dispatch import OpEntry
+from ms_dispatch.dispatch.places import ANY, dtype_of
+from ms_dispatch.dispatch.ranking import as_seen_by
+from ms_dispatch.errors import InputError
+from ms_dispatch.graph import Array
+from ms_dispatch.graph.dtypes import number_of
+from ms_dispatch.lowering.epilogue import Activation, Epilogue
+from ms_dispatch.storage import pack
+
+Case = tuple[tuple[Any, ...], dict[str, Any]]
+Recipe = Callable[["Draw"], Iterable[Case]]
+
+#: What stands in for a kernel of any precision: a type of each width.
+_WIDTHS = ("float32", "int64", "float16", "uint8")
+_RECIPES: dict[str, Recipe] = {}
+
+
+def cases_for(op: OpEntry) -> list[Case]:
+    """Arguments and attributes that the reference accepts, in each precision that has a kernel."""
+    definition = operators.load(op.key)
+    if definition is None or not definition.pure:
+        return []  # Its reference has no one right answer to give.
+    named = {kernel.place.precision for kernel in op.kernels if kernel is not op.reference}
+    precisions = (named - {ANY}) | (set(_WIDTHS) if ANY in named else set()) or {"float32"}
+    recipe = _RECIPES.get(op.key) or _general_recipe(op)
+    cases = [
+        case
+        for precision in sorted(precisions)
+        for case in recipe(Draw(dtype_of(precision)))
+        if _is_valid(op, case)
+    ]
+    if not cases and named:
+        raise InputError(f"no cases can be generated for {op.key}; give check() its arguments")
+    return cases
+
+
+def _is_valid(op: OpEntry, case: Case) -> bool:
+    try:
+        with np.errstate(all="ignore"):
+            op.reference.callable(*as_seen_by(op.reference, case[0]), **case[1])
+    except Exception:
+        return False
+    return True
+
+
+class Draw:
+    """Makes seeded arrays: calling it with a shape gives one of the dtype under test."""
+
+    def __init__(self, dtype: np.dtype[Any], rng: np.random.Generator | None = None) -> None:
+        self.dtype, self._rng = dtype, rng or np.random.default_rng(0)
+
+    def __call__(self, *shape: int) -> Array:
+        if self.dtype.kind in "iu":
+            # Never zero, so that it can divide.
+            signs = self._rng.choice([1, -1] if self.dtype.kind == "i" else [1], shape)
+            return np.asarray(self._rng.integers(1, 7, shape) * signs, self.dtype)
+        values = self._rng.standard_normal(shape)
+        return np.asarray(values > 0 if self.dtype.kind == "b" else values, self.dtype)
+
+    def of(self, dtype: Any) -> Draw:
+        return Draw(np.dtype(dtype), self._rng)
+
+    def small(self, *shape: int) -> Array:
+        return np.asarray(self(*shape) / 4, self.dtype)
+
+    def positive(self, *shape: int) -> Array:
+        return np.asarray(np.abs(self(*shape)) + 0.5, self.dtype)
+
+    def indices(self, count: int, *shape: int) -> Array:
+        return np.asarray(self._rng.integers(0, count, shape))
+
+
+def call(*arguments: Any, **attributes: Any) -> Case:
+    return arguments, attributes
+
+
+def recipe(*keys: str) -> Callable[[Recipe], Recipe]:
+    def register(function: Recipe) -> Recipe:
+        _RECIPES.update(dict.fromkeys(keys, function))
+        return function
+
+    return register
+
+
+def _general_recipe(op: OpEntry) -> Recipe:
+    """For an op whose inputs broadcast, or that works along the axes of one input."""
+    parameters = op.parameters
+    required = [name for name in parameters.positional if name not in parameters.defaults]
+    count = len(required) or (2 if parameters.takes_any_count else 0)
+
+    def cases(x: Draw) -> Iterator[Case]:
+        for shape in ((131,), (3, 37), (2, 3, 5, 7), (2, 5, 5)):
+            yield call(*[x(*shape) for _ in range(count)])
+        if count > 1:
+            yield call(x(3, 1, 19), *[x(5, 1) for _ in range(count - 1)])
+        if "axis" in parameters.keyword_only:
+            for axis in (0, 1, -1):
+                yield call(*[x(3, 5, 19) for _ in range(count)], axis=axis)
+        if "axes" in parameters.positional:
+            for axes in ([0], [1], [-1], [0, 2]):
+                yield call(x(3, 5, 7), axes, keepdims=len(axes) % 2)
+
+    return cases
+
+
+_RECIPES.update(
+    {
+        "BitCast": lambda x: [call(x(3, 7), to=to) for to in (3, 5, 6, 13)],
+        "BitShift": lambda x: [call(x(67), x(67), direction=way) for way in ("LEFT", "RIGHT")],
+        "Cast": lambda x: [call(x.positive(3, 37), to=to) for to in (1, 2, 6, 7, 9, 10, 11)],
+        "CastLike": lambda x: [call(x(3, 37), x.of("float64")(1))],
+        "Clip": lambda x: [call(x(3, 37), 1, 3), call(x(67), None, 1), call(x(67))],
+        "ConstantOfShape": lambda x: [call([3, 7], value=x(1))],
+        "CumProd": lambda x: [call(x(3, 4), 1), call(x(3, 19), 0, exclusive=1, reverse=1)],
+        "CumSum": lambda x: [call(x(3, 19), 1), call(x(3, 19), 0, exclusive=1, reverse=1)],
+        "DepthToSpace": lambda x: [
+            call(x(2, 12, 3, 5), blocksize=2, mode=m) for m in ("DCR", "CRD")
+        ],
+        "DFT": lambda x: [call(x(2, 16, 1)), call(x(2, 15, 2), inverse=1)],
+        "Einsum": lambda x: [call(x(2, 3, 19), x(19, 5), equation="bij,jk->bki")],
+        "Expand": lambda x: [call(x(3, 1), [2, 3, 19])],
+        "Gather": lambda x: [call(x(5, 19), x.indices(5, 2, 3), axis=axis) for axis in (0, 1)],
+        "GatherElements": lambda x: [call(x(5, 7), x.indices(5, 3, 7))],
+        "GatherND": lambda x: [call(x(5, 6, 7), x.indices(5, 3, 2))],
+        "GridSample": lambda x: [call(x(2, 3, 5, 7), x(2, 4, 3, 2))],
+        "LRN": lambda x: [call(x(2, 5, 3, 7), size=3)],
+        "Mod": lambda x: [call(x(3, 37), x(3, 37), fmod=fmod) for fmod in (0, 1)],
+        "OneHot": lambda x: [call(x.indices(7, 3, 5), 7, x(2), axis=axis) for axis in (-1, 0)],
+        "Pad": lambda x: [
+            call(x(4, 9), [1, 2, 3, 0], mode=m) for m in ("constant", "reflect", "edge")
+        ],
+        "Pow": lambda x: [call(x.positive(3, 37), np.abs(x(3, 37)))],
+        "Range": lambda x: [call(*(np.array(value, x.dtype) for value in (1, 40, 3)))],
+        "Reshape": lambda x: [call(x(2, 3, 7), [0, -1])],
+        "ReverseSequence": lambda x: [call(x(5, 3, 7), [5, 1, 3])],
+        "RoiAlign": lambda x: [
+            call(x(2, 3, 9, 9), x.positive(3, 4).cumsum(1), [0, 1, 1], output_width=3)
+        ],
+        "RotaryEmbedding": lambda x: [call(x(2, 3, 5, 8), x(9, 4), x(9, 4), x.indices(9, 2, 5))],
+        "ScatterElements": lambda x: [call(x(5, 3), [[4, 0, 2], [1, 3, 0]], x(2, 3))],
+        "ScatterND": lambda x: [call(x(5, 19), [[4], [1]], x(2, 19))],
+        "Slice": lambda x: [call(x(7, 37), [5, 2], [0, 35], [0, 1], [-2, 1])],
+        "SpaceToDepth": lambda x: [call(x(2, 3, 4, 6), blocksize=2)],
+        "Split": lambda x: [call(x(3, 19), [7, 12], axis=1), call(x(7, 3), num_outputs=3)],
+        "Squeeze": lambda x: [call(x(3, 1, 7, 1), [1]), call(x(1, 7))],
+        "STFT": lambda x: [call(x(2, 70, 1), 7, x(16))],
+        "TensorScatter": lambda x: [call(x(2, 7, 5), x(2, 3, 5), [1, 4])],
+        "Tile": lambda x: [call(x(3, 7), [2, 3])],
+        "TopK": lambda x: [call(x(3, 37), [5]), call(x(9, 7), [2], axis=0, largest=0)],
+        "Unsqueeze": lambda x: [call(x(3, 7), [0, -1])],
+        "Where": lambda x: [call(x.of(bool)(*s), x(3, 37), x(3, 37)) for s in ((3, 37), (3, 1))],
+        "ms_dispatch::CountTrue": lambda x: [call(x(3, 37))],
+        "ms_dispatch::Lookup": lambda x: [call(x(3, 37), x(256))],
+    }
+)
+
+
+@recipe("MatMul", "MatMulInteger")
+def _products(x: Draw) -> Iterator[Case]:
+    for a, b in (
+        ((1, 37), (37, 67)),
+        ((13, 19), (19, 35)),
+        ((2, 7, 19), (2, 19, 5)),
+        ((19,), (19, 3)),
+    ):
+        yield call(x(*a), x(*b))
+    yield call(x(5, 67), pack(x(67, 3), "panels"))
+
+
+@recipe("Gemm")
+def _gemm(x: Draw) -> Iterator[Case]:
+    yield call(x(13, 19), x(19, 35), x(35))
+    yield call(x(19, 3), x(67, 19), x(3, 1), alpha=0.5, beta=2.0, transA=1, transB=1)
+    yield call(x(5, 67), pack(x(67, 3), "panels"))
+
+
+@recipe("Conv", "ConvInteger", "ms_dispatch::FusedConv", "ms_dispatch::IntegerConv")
+def _convolutions(x: Draw) -> Iterator[Case]:
+    yield call(x(2, 5, 9, 11), x(19, 5, 3, 3), pads=(1, 1, 1, 1))
+    yield call(x(1, 19, 7, 9), x(19, 1, 3, 3), group=19, strides=(2, 2), pads=(0, 1, 1, 0))
+    yield call(x(1, 19, 5, 7), x(35, 19, 1, 1))
+    yield call(x(2, 6, 23), x(4, 3, 3), group=2, dilations=(2,))
+    yield from _cases_of_algorithms(x)
+
+
+def _cases_of_algorithms(x: Draw) -> Iterator[Case]:
+    """For the kernels that take few layers, or packed weights only. They suit ConvTranspose too."""
+    yield call(x(1, 19, 15, 17), pack(x.small(19, 19, 3, 3), "filter_panels"))
+    yield call(x(1, 3, 5, 37), pack(x(3, 1, 1, 33), "filter_panels"), group=3)
+    yield call(x(1, 20, 5, 7), x(20, 4, 3, 3), group=5)
+    yield call(x(2, 19, 5, 7), x(19, 19, 1, 1))
+
+
+@recipe("ms_dispatch::ExpandedDepthwise")
+def _expanded_depthwise(x: Draw) -> Iterator[Case]:
+    yield call(x(2, 5, 9, 11), x(19, 1, 3, 3), x(19), x(19), x(19, 5, 1, 1), pads=(1, 1, 1, 1))
+
+
+@recipe("ConvTranspose", "ms_dispatch::FusedConvTranspose")
+def _transposed_convolutions(x: Draw) -> Iterator[Case]:
+    yield call(x(2, 5, 4, 7), x(5, 19, 2, 2), strides=(2, 2))
+    yield call(x(1, 3, 5, 5), x(3, 7, 3, 3), strides=(2, 1), pads=(1, 0, 1, 1))
+    yield from _cases_of_algorithms(x)
+
+
+@recipe("AveragePool", "LpPool", "MaxPool", "ms_dispatch::IntegerMaxPool")
+def _pools(x: Draw) -> Iterator[Case]:
+    yield call(x(2, 19, 7, 9), kernel_shape=(3, 3), strides=(2, 2), pads=(1, 1, 1, 1))
+    yield call(x(1, 3, 23), kernel_shape=(4,), strides=(3,), ceil_mode=1)
+
+
+@recipe("Resize")
+def _resize(x: Draw) -> Iterator[Case]:
+    yield call(x(1, 3, 5, 7), None, np.array([1, 1, 2, 2], np.float32))
+    if x.dtype == np.float32:
+        yield call(x(1, 3, 5, 7), None, None, [1, 3, 9, 4], mode="linear")
+
+
+@recipe("LayerNormalization", "RMSNormalization")
+def _row_norms(x: Draw) -> Iterator[Case]:
+    yield call(x(3, 5, 37), x(37))
+    yield call(x(3, 5, 7), x(5, 7), x(5, 7), axis=1)
+
+
+@recipe("BatchNormalization", "GroupNormalization", "InstanceNormalization")
+def _channel_norms(x: Draw) -> Iterator[Case]:
+    data, scale, bias = x(2, 6, 5, 7), x(6), x(6)
+    yield call(data, scale, bias)
+    yield call(data, scale, bias, num_groups=2)
+    yield call(data, scale, bias, x(6), x.positive(6))
+
+
+@recipe("GRU", "LSTM", "RNN", "ms_dispatch::QuantizedStateLSTM")
+def _recurrences(x: Draw) -> Iterator[Case]:
+    hidden = 19
+    for gates in (1, 3, 4):
+        for count, direction in ((1, "forward"), (2, "bidirectional")):
+            rows = gates * hidden
+            weights = x.small(count, rows, 7), x.small(count, rows, hidden), x(count, 2 * rows)
+            yield call(x(4, 3, 7), *weights, hidden_size=hidden, direction=direction)
+
+
+@recipe("Attention", "ms_dispatch::FusedAttention")
+def _attention(x: Draw) -> Iterator[Case]:
+    q, k, v = x(2, 3, 5, 19), x(2, 3, 7, 19), x(2, 3, 7, 11)
+    yield call(q, k, v, scale=0.25)
+    yield call(q, k, v, is_causal=1)
+    yield call(q, k.swapaxes(2, 3).copy(), v, x.of(bool)(5, 7), x(5, 7), scale=0.25, fill=-9.0)
+
+
+@recipe("QuantizeLinear")
+def _quantize(x: Draw) -> Iterator[Case]:
+    yield call(x(3, 37), np.array(0.05, x.dtype), np.array(3, np.int8))
+    yield call(x(3, 5, 7), x.positive(5), x.of("uint8")(5))
+
+
+@recipe("DequantizeLinear")
+def _dequantize(x: Draw) -> Iterator[Case]:
+    yield call(x(3, 37), np.array(0.05, np.float32), x())
+    yield call(x(3, 5, 7), x.of("float32").positive(5), x(5))
+
+
+@recipe("ms_dispatch::FusedGemm")
+def _fused_gemm(x: Draw) -> Iterator[Case]:
+    for activation in Activation:
+        epilogue = Epilogue(activation, alpha=0.25, beta=0.75)
+        yield call(x(7, 19), x(19, 35), x(35), x(35), x(7, 35), epilogue=epilogue)
+    yield call(x(5, 67), pack(x(67, 3), "panels"))
+
+
+@recipe("ms_dispatch::LocateTrue")
+def _locate(x: Draw) -> Iterator[Case]:
+    mask = x(3, 37)
+    yield call(mask, np.asarray(np.count_nonzero(mask)))
+
+
+@recipe("ms_dispatch::IntegerAdd", "ms_dispatch::IntegerMul")
+def _integer_arithmetic(x: Draw) -> Iterator[Case]:
+    yield call(
+        x(3, 37), x(3, 37), zeros=(1, 2), scales=(0.5, 1.25), to=number_of(x.dtype), y_zero=9
+    )
+
+
+@recipe("ms_dispatch::IntegerAveragePool")
+def _integer_pool(x: Draw) -> Iterator[Case]:
+    yield call(x(1, 19, 6, 9), x_zero=1, scale=2.0, kernel_shape=(3, 3), to=number_of(x.dtype))
+
+
+@recipe("ms_dispatch::IntegerSoftmax")
+def _integer_softmax(x: Draw) -> Iterator[Case]:
+    yield call(x(3, 19), x_scale=0.5, steps_in_one=100.0, to=number_of(x.dtype))
+
+
+@recipe("ms_dispatch::SelectBoxes", "NonMaxSuppression")
+def _boxes(x: Draw) -> Iterator[Case]:
+    """The boxes lie apart, so that all are kept and no row of the result is left unwritten."""
+    corners = np.arange(7, dtype=x.dtype)[None, :, None] * 2 + np.array([0, 0, 1, 1], x.dtype)
+    yield call(corners, x(1, 2, 7), np.array([5]), np.array([0.5], x.dtype))
+
+
+@recipe("ms_dispatch::Forest")
+def _forest(x: Draw) -> Iterator[Case]:
+    """One tree: a test of feature 2, and two leaves."""
+    nodes = np.array(
+        [[2, 0, 1, 2, 1, 0, 0], [0, 0, 1, 1, 1, 0, 1], [0, 0, 2, 2, 2, 1, 1]], np.int32
+    )
+    tables = nodes, np.zeros(3), np.array([0], np.int32), np.array([0, 1], np.int32), np.ones(2)
+    yield call(x(37, 3), *tables, targets=2, aggregate="SUM")
