@@ -28,7 +28,7 @@ sanitize: build $(VENV)/.test
 	$(BIN)/python tools/sanitize.py address
 
 test-all: test test-aarch64 sanitize
-	$(BIN)/python tools/sanitize.py thread tests/operators/test_conv.py tests/operators/test_matmul.py
+	$(BIN)/python tools/sanitize.py thread tests/operators/conv/test_conv.py tests/operators/linalg/test_matmul.py
 	$(BIN)/pytest -q -m slow
 
 lint: build $(VENV)/.lint $(VENV)/.test

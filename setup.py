@@ -23,7 +23,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
 CSRC = Path("csrc")
-KERNEL_SOURCES = sorted((CSRC / "kernels").glob("*.c"))
+KERNEL_SOURCES = sorted((CSRC / "kernels").glob("*/*.c"))
 #: The folders that exported C and run-time compilation read, shipped inside the package.
 SHIPPED_FOLDERS = ("include", "simd", "kernels", "embedded")
 
@@ -94,7 +94,11 @@ def units_of(source: Path) -> list[Unit]:
         ]
     flags = [*CXX_FLAGS, *(f"-isystem{folder}" for folder in PYTHON_HEADERS)]
     if source.name == "kernel_tables.cpp":
-        tables = (f"X({s.stem},{level})" for s in KERNEL_SOURCES for level in kernel_builds(s))
+        tables = (
+            f"X({each.parent.name},{each.stem},{level})"
+            for each in KERNEL_SOURCES
+            for level in kernel_builds(each)
+        )
         flags.append(f"-DMSD_TABLES(X)={' '.join(tables)}")
     return [Unit(source, f"{source.parent.name}_{source.stem}", flags)]
 

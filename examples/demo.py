@@ -23,7 +23,14 @@ import onnxruntime
 import ms_dispatch as msd
 
 ROOT = Path(__file__).resolve().parent.parent
-FILES = ("README.md", "Makefile", "setup.py", "pyproject.toml", "csrc/kernels/copy.c", ".ci/run")
+FILES = (
+    "README.md",
+    "Makefile",
+    "setup.py",
+    "pyproject.toml",
+    "csrc/kernels/tensor/copy.c",
+    ".ci/run",
+)
 
 
 def print_race(ours: Any, theirs: Any, peer: str, unit: str, number: int, **names: Any) -> None:

@@ -14,7 +14,7 @@ _VECTOR_FUNCTIONS = frozenset(
 )
 
 _PREAMBLE = """\
-#include "kernels/pointwise_tiles.h"
+#include "kernels/elementwise/pointwise_tiles.h"
 #include "simd/half.h"
 #include "simd/math.h"
 #include "simd/math64.h"

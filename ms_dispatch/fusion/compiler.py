@@ -44,7 +44,7 @@ def _compiler() -> list[str]:
 @functools.cache
 def _digest_of_headers() -> bytes:
     root = native.csrc_folder()
-    patterns = ("include/*/*.h", "simd/*.h", "kernels/common.h", "kernels/pointwise_*.h")
+    patterns = ("include/*/*.h", "simd/*.h", "kernels/common/common.h", "kernels/elementwise/*.h")
     paths = sorted(path for pattern in patterns for path in root.glob(pattern))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
 

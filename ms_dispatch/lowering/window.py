@@ -1,4 +1,4 @@
-"""The geometry of a sliding window, for convolutions and pools. Its C is kernels/conv_window.h."""
+"""The geometry of a sliding window, for convolutions and pools. Its C is kernels/conv/conv_window.h."""
 
 from __future__ import annotations
 

@@ -100,7 +100,7 @@ def kernel_address(name: str, level: str) -> int:
 
 
 def kernel_source(name: str) -> str:
-    """The stem of the file in csrc/kernels that defines a built-in kernel."""
+    """The file in csrc/kernels that defines a built-in kernel, as "family/stem"."""
     return _entry(name)[0]
 
 

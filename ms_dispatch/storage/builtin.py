@@ -8,7 +8,7 @@ from ms_dispatch.storage.blocked import BlockedLayout
 from ms_dispatch.storage.configs import register
 from ms_dispatch.storage.layout import layouts
 
-#: The columns in a panel, as in csrc/kernels/gemm_tile.h.
+#: The columns in a panel, as in csrc/kernels/linalg/gemm_tile.h.
 PANEL = 16
 _MOST_PLANES = 4
 

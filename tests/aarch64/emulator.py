@@ -51,7 +51,7 @@ def _build():
     server = folder / f"serve-{digest}"
     builds = [
         (source, level)
-        for source in sorted(ROOT.glob("csrc/kernels/*.c"))
+        for source in sorted(ROOT.glob("csrc/kernels/*/*.c"))
         for level in (LEVELS if _has_dot_products(source) else ["neon"])
     ]
     with open(folder / "lock", "w") as lock:
@@ -59,7 +59,7 @@ def _build():
         if not server.exists():
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 objects = list(pool.map(lambda build: _compile(folder, *build), builds))
-            tables = " ".join(f"X({source.stem},{level})" for source, level in builds)
+            tables = " ".join(f"X({c.parent.name},{c.stem},{level})" for c, level in builds)
             command = [COMPILER, *FLAGS, "-static", f"-DMSD_TABLES(X)={tables}", main, *objects]
             subprocess.run([*command, "-lm", "-o", server], check=True)
     return server

@@ -12,7 +12,7 @@
 
 #include "ms_dispatch/kernel.h"
 
-#define X(source, level) extern const MsdKernel msd_##source##_##level[];
+#define X(family, source, level) extern const MsdKernel msd_##source##_##level[];
 MSD_TABLES(X)
 #undef X
 
@@ -21,7 +21,7 @@ typedef struct {
   const MsdKernel *kernels;
 } Table;
 
-#define X(source, level) {#level, msd_##source##_##level},
+#define X(family, source, level) {#level, msd_##source##_##level},
 static const Table tables[] = {MSD_TABLES(X)};
 #undef X
 

@@ -30,7 +30,7 @@ _UNBOUNDED = -1
 
 
 class _Undefined(enum.IntEnum):
-    """What becomes of weights that are NaN. Numbered as in csrc/kernels/attention.c."""
+    """What becomes of weights that are NaN. Numbered as in csrc/kernels/attention/attention.c."""
 
     STAYS_NAN = 0
     ZERO_IF_BLIND = 1

@@ -25,7 +25,7 @@ _SLOWER = 1.25
 _LANES = {"avx2": 8, "avx512": 16}
 #: The pixels in a tile of the depthwise kernel, for filters other than 3x3.
 _STRIP = 8
-#: As in kernels/conv_narrow.c.
+#: As in kernels/conv/conv_narrow.c.
 _MOST_NARROW_FILTERS = 24
 #: Over fewer consecutive inputs, adding up lanes costs more than half an idle vector.
 _SHORTEST_SPLIT_RUN = 12

@@ -64,7 +64,7 @@ class Convolution:
         return self.y.size * prod(self.filters.shape[1:])
 
     def call(self, task: Lowering, kernel: str, x: Tensor, filters: Tensor, *more: Tensor) -> None:
-        """Calls a C kernel that takes the arguments of kernels/conv.c, and then `more`."""
+        """Calls a C kernel that takes the arguments of kernels/conv/conv.c, and then `more`."""
         inputs = [x, filters, self.scale, self.bias, self.residual, *more]
         task.call(kernel, inputs, [self.y], self._params, macs=self.macs)
 

@@ -16,9 +16,9 @@ from ms_dispatch.storage import pack
 from ms_dispatch.storage.builtin import PANEL
 from ms_dispatch.storage.memory import aligned_zeros
 
-#: The positive roots for each number of points, as in kernels/winograd_transforms.h.
+#: The positive roots for each number of points, as in kernels/conv/winograd_transforms.h.
 _ROOTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
-#: The points across that kernels/winograd.c has for one row of so many taps.
+#: The points across that kernels/conv/winograd.c has for one row of so many taps.
 _POINTS_FOR_TAPS = {3: 6, 4: 8, 5: 8}
 
 _FEWEST_CHANNELS = 16
@@ -44,7 +44,7 @@ _WEIGHT_SLACK = 2**16
 _SHARED_CHANNELS = 1 / 4
 #: The transforms enlarge a sum by less than 2 ** 24.
 _LARGEST_SUM = 2.0**100
-#: A factor of two, in the levels of kernels/winograd_range.h.
+#: A factor of two, in the levels of kernels/conv/winograd_range.h.
 _OCTAVE = 1 << 23
 
 
@@ -150,7 +150,7 @@ def _levels_of_whole(filters: Constant, is_transposed: bool) -> Constant:
 
 
 def input_levels(filters: Array) -> Array:
-    """The table by which kernels/winograd_range.h judges inputs. Empty for unsuitable filters.
+    """The table by which kernels/conv/winograd_range.h judges inputs. Empty for unsuitable filters.
 
     A patch's error comes from every input that a filter weighs, but an output's tolerance only from
     those that its own taps weigh. So a channel has two weights: the most and the least that any

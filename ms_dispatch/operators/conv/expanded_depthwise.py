@@ -19,7 +19,7 @@ from ms_dispatch.operators.conv._filters import fixed_filters
 from ms_dispatch.operators.conv.conv import conv_shape, conv_slides, fused_conv
 from ms_dispatch.program import Tensor
 
-#: As in kernels/conv_sweep.h.
+#: As in kernels/conv/conv_sweep.h.
 _MOST_INPUTS = 512
 
 

@@ -15,7 +15,7 @@ from ms_dispatch.opdef.widening import is_half, widened
 from ms_dispatch.operators.image._interpolation import Tap, bounded, interpolate, linear_taps
 from ms_dispatch.program import Tensor
 
-#: A bin takes at most this many samples along an axis, as in kernels/sampling.c.
+#: A bin takes at most this many samples along an axis, as in kernels/image/sampling.c.
 _MOST_SAMPLES = 4096
 _CHANNELS_LAST = (0, 2, 3, 1)
 

@@ -19,7 +19,7 @@ from ms_dispatch.program import Tensor
 
 #: How many pixels along each axis a mode reads. Opset 16 has the names with "bi".
 _TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}
-#: In the order in which kernels/sampling.c numbers them.
+#: In the order in which kernels/image/sampling.c numbers them.
 _PADDINGS = ("zeros", "border", "reflection")
 
 

@@ -26,7 +26,7 @@ class Test(IntEnum):
 
 
 class Column(IntEnum):
-    """The columns of `Tables.nodes`; csrc/kernels/forest.c has them as a struct."""
+    """The columns of `Tables.nodes`; csrc/kernels/ml/forest.c has them as a struct."""
 
     FEATURE = 0
     TESTS_EQUALITY = 1

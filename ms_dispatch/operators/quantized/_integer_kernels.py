@@ -30,7 +30,7 @@ _QUAD = 4
 #: The most taps whose products of 9-bit numbers always sum exactly in float32.
 _MOST_EXACT_TAPS = 2**24 // 255**2
 
-#: Twice the matrix that evaluates three taps at the points of kernels/winograd_int8.c.
+#: Twice the matrix that evaluates three taps at the points of kernels/quantized/winograd_int8.c.
 _AT_POINTS = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]], np.float32)
 _FEWEST_WINOGRAD_CHANNELS = 16
 _FEWEST_WINOGRAD_SIDE = 4

@@ -23,7 +23,7 @@ _QUAD_BYTES = 64
 _LARGEST_SUM = 128
 #: The spills, as a share of all quads, at which words and single quads are as fast.
 _MOST_SPILLS, _MOST_SPILLS_FOR_PAIRS = 0.3, 0.08
-#: `Spill` in csrc/kernels/conv_int8.c.
+#: `Spill` in csrc/kernels/quantized/conv_int8.c.
 _SPILL = np.dtype([("weights", np.int8, _QUAD_BYTES), ("run", np.int32), ("quad", np.int32)])
 
 

@@ -33,7 +33,7 @@ State = tuple[Array, Array]
 
 
 class _Cell(enum.IntEnum):
-    """Numbered as in csrc/kernels/recurrent.c."""
+    """Numbered as in csrc/kernels/recurrent/recurrent.c."""
 
     RNN = 0
     GRU = 1

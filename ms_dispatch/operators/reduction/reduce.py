@@ -28,7 +28,7 @@ Axes = tuple[int, ...]
 
 
 class Fold(enum.IntEnum):
-    """How elements are combined, as kernels/folds.h numbers it."""
+    """How elements are combined, as kernels/common/folds.h numbers it."""
 
     SUM = 0
     SUM_OF_MAGNITUDES = 1
@@ -39,7 +39,7 @@ class Fold(enum.IntEnum):
 
 
 class Finish(enum.IntEnum):
-    """What is done to the combined value, as kernels/reduce.c numbers it."""
+    """What is done to the combined value, as kernels/reduction/reduce.c numbers it."""
 
     NOTHING = 0
     MEAN = 1

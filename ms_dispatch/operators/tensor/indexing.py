@@ -14,7 +14,7 @@ from ms_dispatch.opdef.definition import Array, Builder, Lowering, normalize_axi
 from ms_dispatch.opdef.widening import is_float, widened
 from ms_dispatch.program import Tensor
 
-#: The reductions of a scatter, in the order in which kernels/indexing.c numbers them.
+#: The reductions of a scatter, in the order in which kernels/tensor/indexing.c numbers them.
 _COMBINATIONS: dict[str, Any] = {
     "none": None,
     "add": np.add,

@@ -25,7 +25,7 @@ _FLOAT, _INT32 = 1, 6
 
 
 def _bits(shape: Sequence[Dim], seed: float | None) -> Array:
-    """SplitMix64's numbers, as kernels/random.c makes them."""
+    """SplitMix64's numbers, as kernels/tensor/random.c makes them."""
     count = int(prod(shape))
     key, first = stream_of(seed, native=False).take(count)
     bits = np.arange(first + 1, first + count + 1, dtype=np.uint64) * 0x9E3779B97F4A7C15 + key

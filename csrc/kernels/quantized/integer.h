@@ -1,0 +1,82 @@
+/* What the 8-bit kernels share: bytes to and from vectors, rounding, and the rescaling of sums.
+ *
+ * One kernel serves int8 and uint8. Flipping the top bit of an int8 adds 128 to it, and a
+ * quantised value counts only by its distance from a zero point, which is flipped with it. */
+#ifndef MSD_KERNELS_INTEGER_H
+#define MSD_KERNELS_INTEGER_H
+
+#include "kernels/common/common.h"
+#include "kernels/common/lanes.h"
+#include "simd/vector.h"
+
+MSD_INLINE vi splat_i32(int32_t x) { return x - (vi){0}; }
+MSD_INLINE vf to_floats(vi x) { return __builtin_convertvector(x, vf); }
+
+/* What to XOR a tensor's bytes with to make them unsigned. */
+MSD_INLINE uint8_t sign_flip(const MsdTensor *tensor) {
+  return tensor->dtype.code == MSD_INT ? 0x80 : 0;
+}
+
+/* The first element of an int8 or uint8 tensor, and 0 for none. */
+MSD_INLINE int32_t first_byte(const MsdTensor *tensor) {
+  if (!tensor) return 0;
+  return sign_flip(tensor) ? *(const int8_t *)tensor->data : *(const uint8_t *)tensor->data;
+}
+
+/* `count` unsigned bytes, one to a lane; reads nothing beyond them. */
+MSD_INLINE vi load_bytes(const uint8_t *from, int count) {
+#if defined(MSD_AVX512)
+  return (vi)_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8((__mmask16)((1u << count) - 1), from));
+#else
+  vi lanes = {0};
+  if (count == LANES) {
+#if defined(MSD_AVX2)
+    return (vi)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)from));
+#else
+    return (vi){from[0], from[1], from[2], from[3]};
+#endif
+  }
+  for (int lane = 0; lane < count; lane++) lanes[lane] = from[lane];
+  return lanes;
+#endif
+}
+
+/* Stores the low byte of each of the first `count` lanes. */
+MSD_INLINE void store_bytes(uint8_t *to, vi lanes, int count) {
+#if defined(MSD_AVX512)
+  _mm_mask_storeu_epi8(to, (__mmask16)((1u << count) - 1), _mm512_cvtepi32_epi8((__m512i)lanes));
+#else
+#if defined(MSD_AVX2)
+  if (count == LANES) {
+    const __m256i low = (__m256i)(lanes & 0xFF);
+    const __m128i words =
+        _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
+    _mm_storel_epi64((__m128i *)to, _mm_packus_epi16(words, words));
+    return;
+  }
+#endif
+  for (int lane = 0; lane < LANES; lane++) {
+    if (lane < count) to[lane] = (uint8_t)lanes[lane];
+  }
+#endif
+}
+
+/* Turns a number of steps into a quantised value. The bounds are steps from the zero point. */
+typedef struct Quantizer {
+  vf low, high;
+  vi zero;
+} Quantizer;
+
+MSD_INLINE Quantizer make_quantizer(int32_t zero, double low, double high) {
+  return (Quantizer){vf_splat((float)(low - zero)), vf_splat((float)(high - zero)),
+                     splat_i32(zero)};
+}
+
+/* Only the low byte of each lane counts. Adding 1.5 * 2^23 leaves a float's nearest integer, with
+ * ties to even, in the low bits of the sum. */
+MSD_INLINE vi quantize_steps(const Quantizer *quantizer, vf steps) {
+  const vf bounded = vf_at_most(vf_at_least(steps, quantizer->low), quantizer->high);
+  return (vi)(bounded + 12582912.0f) + quantizer->zero;
+}
+
+#endif

@@ -1,0 +1,133 @@
+/* ArgMax and ArgMin along the middle axis of (outer, length, inner), which is not empty.
+ * As in NumPy, a NaN counts as the extreme of its line. */
+#include "kernels/common/common.h"
+#include "kernels/common/elements.h"
+#include "kernels/common/folds.h"
+#include "kernels/common/lines.h"
+
+enum { ARG_WANTS_MINIMUM, ARG_WANTS_LAST };
+
+static void arg_extreme_lines(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {
+  const MsdTensor x = call->inputs[0];
+  const Lines lines = lines_of(&x);
+  const int wants_minimum = call->params[ARG_WANTS_MINIMUM] != 0;
+  const int wants_last = call->params[ARG_WANTS_LAST] != 0;
+  int64_t *y = call->outputs[0].data;
+  for (int64_t line = begin; line < end; line++) {
+    const int64_t start = line_start(lines, line);
+    int64_t best = INT64_MIN, best_index = 0;
+    for (int64_t i = 0; i < lines.length; i++) {
+      int64_t key = order_key(x.dtype, x.data, start + i * lines.step);
+      const int is_nan = x.dtype.code == MSD_FLOAT && key == NAN_ORDER_KEY;
+      if (wants_minimum && !is_nan) key = ~key;
+      if (key > best || (wants_last && key == best)) best = key, best_index = i;
+    }
+    y[line] = best_index;
+  }
+}
+
+static int arg_extreme(void *state, MsdCall *call) {
+  const Lines lines = lines_of(&call->inputs[0]);
+  const int64_t count = lines.outer * lines.inner;
+  for_each_range(call, count, count * lines.length * PASS_WORK * 8, arg_extreme_lines);
+  return MSD_OK;
+}
+
+MSD_INLINE int is_same_float(float a, float b) { return a == b || (a != a && b != b); }
+
+/* A row is searched for its extreme only in the one block of this many that has it. */
+#define ARG_BLOCK 256
+
+MSD_INLINE int64_t block_with_extreme(Fold fold, const float *x, int64_t length, int wants_last) {
+  float best = fold_identity(fold);
+  int64_t best_block = 0;
+  for (int64_t first = 0; first < length; first += ARG_BLOCK) {
+    const vf partials = fold_run(fold, x + first, min_i64(ARG_BLOCK, length - first));
+    const float extreme = fold_lanes(fold, partials)[0];
+    const int is_beaten = best != best || (fold == FOLD_MAXIMUM ? extreme < best : extreme > best);
+    if (is_same_float(extreme, best) ? wants_last : !is_beaten) best = extreme, best_block = first;
+  }
+  return best_block;
+}
+
+/* In each lane, the least `sign * index` among its elements that are `extreme` or NaN. */
+MSD_INLINE vf match_extreme(const float *x, int64_t length, float extreme, float sign) {
+  vf found = vf_splat(ARG_BLOCK), indices = __builtin_convertvector(vi_lane_numbers(), vf);
+  for (int64_t i = 0; i < length; i += LANES, indices += LANES) {
+    const vf value = load_lanes(x + i, (int)min_i64(LANES, length - i));
+    const vi matches = ((value == extreme) | (value != value)) & (indices < (float)length);
+    found = vf_at_most(found, vf_select(matches, indices * sign, vf_splat(ARG_BLOCK)));
+  }
+  return found;
+}
+
+MSD_INLINE void arg_extreme_group(Fold fold, const float *x, Lines lines, int rows, int wants_last,
+                                  int64_t *y) {
+  const float sign = wants_last ? -1.0f : 1.0f;
+  vf partials[LANES];
+  for (int r = 0; r < rows; r++) {
+    const float *row = x + r * lines.outer_stride;
+    y[r] = lines.length > ARG_BLOCK ? block_with_extreme(fold, row, lines.length, wants_last) : 0;
+    partials[r] = fold_run(fold, row + y[r], min_i64(ARG_BLOCK, lines.length - y[r]));
+  }
+  const vf extremes = fold_each(fold, partials, rows);
+  for (int r = 0; r < rows; r++) {
+    const int64_t length = min_i64(ARG_BLOCK, lines.length - y[r]);
+    partials[r] = match_extreme(x + r * lines.outer_stride + y[r], length, extremes[r], sign);
+  }
+  const vf indices = fold_each(FOLD_MINIMUM, partials, rows) * sign;
+  for (int r = 0; r < rows; r++) y[r] += (int64_t)indices[r];
+}
+
+static void arg_extreme_rows(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {
+  const Lines lines = lines_of(&call->inputs[0]);
+  const int wants_last = call->params[ARG_WANTS_LAST] != 0;
+  for (int64_t row = begin; row < end; row += LANES) {
+    const float *x = (const float *)call->inputs[0].data + row * lines.outer_stride;
+    int64_t *y = (int64_t *)call->outputs[0].data + row;
+    const int rows = (int)min_i64(LANES, end - row);
+    if (call->params[ARG_WANTS_MINIMUM]) {
+      arg_extreme_group(FOLD_MINIMUM, x, lines, rows, wants_last, y);
+    } else {
+      arg_extreme_group(FOLD_MAXIMUM, x, lines, rows, wants_last, y);
+    }
+  }
+}
+
+static void arg_extreme_strips(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {
+  const Lines lines = lines_of(&call->inputs[0]);
+  const int64_t strips = ceil_div(lines.inner, LANES);
+  const float sign = call->params[ARG_WANTS_MINIMUM] ? -1.0f : 1.0f;
+  const int wants_last = call->params[ARG_WANTS_LAST] != 0;
+  for (int64_t item = begin; item < end; item++) {
+    const int64_t outer = item / strips, first = item % strips * LANES;
+    const int lanes = (int)min_i64(LANES, lines.inner - first);
+    const float *x = (const float *)call->inputs[0].data + outer * lines.outer_stride + first;
+    vf best = vf_splat(-INFINITY);
+    vi best_index = {0};
+    for (int32_t i = 0; i < lines.length; i++) {
+      const vf value = load_lanes(x + i * lines.step, lanes) * sign;
+      const vi wins =
+          wants_last ? (value >= best) | (value != value) : ~(value <= best) & (best == best);
+      best = vf_select(wins, value, best);
+      best_index = (wins & i) | (~wins & best_index);
+    }
+    int64_t *y = (int64_t *)call->outputs[0].data + outer * lines.inner + first;
+    for (int lane = 0; lane < lanes; lane++) y[lane] = best_index[lane];
+  }
+}
+
+static int arg_extreme_f32(void *state, MsdCall *call) {
+  const Lines lines = lines_of(&call->inputs[0]);
+  const int64_t work = lines.outer * lines.length * lines.inner * PASS_WORK;
+  if (lines_are_rows(lines)) {
+    for_each_range(call, lines.outer, work, arg_extreme_rows);
+  } else if (lines.length < INT32_MAX) {
+    for_each_range(call, lines.outer * ceil_div(lines.inner, LANES), work, arg_extreme_strips);
+  } else {
+    return arg_extreme(state, call);
+  }
+  return MSD_OK;
+}
+
+MSD_KERNELS(MSD_KERNEL(arg_extreme, NULL), MSD_KERNEL(arg_extreme_f32, NULL))
