@@ -12,11 +12,11 @@ from ms_dispatch.dispatch.declarations import Declarations, checked_opsets
 from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS
 from ms_dispatch.dispatch.registry import Removable
 from ms_dispatch.errors import RegistrationError
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.native.plugins import PluginKernel
 from ms_dispatch.opdef.definition import NativeVariants, Operator
 from ms_dispatch.opdef.eager import NativeKernel
-from ms_dispatch.plan.held import layout_for, order_of
+from ms_dispatch.plan.placed import layout_for, order_of
 from ms_dispatch.program import KernelRef, NativeCall, Provider, Task, Tensor
 
 #: The attributes that the C ABI can carry.
@@ -96,13 +96,15 @@ def _as_function(path: str, entry: PluginKernel, op: OpEntry, place: Place) -> N
     def order_for(tensor: Any) -> tuple[int, ...] | None:
         return order_of(layout_for(place.layout, tensor))
 
-    def lower(task: Lowering, *inputs: Tensor | None, **attributes: Any) -> tuple[Tensor, ...]:
+    def lower(
+        ctx: LoweringContext, *inputs: Tensor | None, **attributes: Any
+    ) -> tuple[Tensor, ...]:
         if place.layout in ("contiguous", "nhwc"):
-            inputs = tuple(x and task.dense(x, order_for(x)) for x in inputs)
-        outputs = tuple(task.output(at, order_for(spec)) for at, spec in enumerate(task.specs))
+            inputs = tuple(x and ctx.dense(x, order_for(x)) for x in inputs)
+        outputs = tuple(ctx.output(at, order_for(spec)) for at, spec in enumerate(ctx.specs))
         given = {name: value for name, value in attributes.items() if value is not None}
         action = NativeCall(kernel, attributes={**defaults, **given})
-        task.emit(Task(action, inputs, outputs, task.provenance))
+        ctx.emit(Task(action, inputs, outputs, ctx.provenance))
         return outputs
 
     def rule(*specs: Any, **attributes: Any) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ namespace msd {
 namespace {
 
 // An arena is needed by a run that fills this share of it, or by any run if it is small.
-constexpr int64_t kLeastShare = 6;
+constexpr int64_t kMinShare = 6;
 constexpr int64_t kSmallBytes = 4 << 20;
 // It goes once this many runs have not needed it.
 constexpr uint64_t kPatience = 16;
@@ -36,7 +36,7 @@ ArenaPool::Lease ArenaPool::lease(int64_t bytes) {
   }
   if (best) {
     const int64_t capacity = best->lease.block->capacity();
-    if (capacity <= kSmallBytes || bytes >= capacity / kLeastShare) best->last_needed = runs_;
+    if (capacity <= kSmallBytes || bytes >= capacity / kMinShare) best->last_needed = runs_;
     return best->lease;
   }
   disown(outgrown);

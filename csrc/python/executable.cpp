@@ -5,7 +5,7 @@
 namespace msd {
 namespace {
 
-constexpr size_t kMostIdleInstances = 32;
+constexpr size_t kMaxIdleInstances = 32;
 
 template <typename Element>
 int64_t read_as(const char *data) {
@@ -103,7 +103,8 @@ bool Executable::fits(const Refs &arguments) const {
 
 std::unique_ptr<Instance> Executable::match(const Refs &arguments) {
   if (!fits(arguments)) return nullptr;
-  if (idle_.empty()) idle_.push_back(std::make_unique<Instance>(program, box_contents.size()));
+  if (idle_.empty())
+    idle_.push_back(std::make_unique<Instance>(program, object_slot_contents.size()));
   Frame &frame = idle_.back()->frame;
   int64_t *value = frame.probes();
   for (const Probe &probe : probes) {
@@ -119,13 +120,13 @@ std::unique_ptr<Instance> Executable::match(const Refs &arguments) {
 }
 
 void Executable::put_back(std::unique_ptr<Instance> instance) {
-  for (Ref &box : instance->boxes) box = Ref();
+  for (Ref &object_slot : instance->object_slots) object_slot = Ref();
   for (const Parameter &parameter : parameters) {
     if (parameter.dtype) instance->owners[parameter.slot] = Ref();
   }
   for (int32_t operand : allocated) instance->owners[program.operands[operand].buffer] = Ref();
-  for (Pile &pile : instance->frame.piles) pile = Pile();
-  if (idle_.size() < kMostIdleInstances) idle_.push_back(std::move(instance));
+  for (ScanBuffer &scan_buffer : instance->frame.scan_buffers) scan_buffer = ScanBuffer();
+  if (idle_.size() < kMaxIdleInstances) idle_.push_back(std::move(instance));
 }
 
 }  // namespace msd

@@ -10,10 +10,10 @@
 
 namespace msd {
 
-// What one argument must be. With no dtype it goes into a box.
+// What one argument must be. With no dtype it goes into an object slot.
 struct Parameter {
   PyArray_Descr *dtype = nullptr;
-  int32_t slot = kNone;       // its buffer or its box
+  int32_t slot = kNone;       // its buffer or its object slot
   std::vector<int64_t> dims;  // kNone where the size is a probe
 };
 
@@ -26,18 +26,18 @@ struct Probe {
 
 struct OperandInfo {
   PyArray_Descr *dtype = nullptr;
-  int32_t box = kNone;
+  int32_t object_slot = kNone;
   bool is_whole = false;  // it is exactly the array that owns its buffer
 };
 
 // A frame, with the objects that a run keeps in it.
 struct Instance {
-  Instance(const Program &program, size_t box_count)
-      : frame(program), boxes(box_count), owners(program.buffers.size()) {}
+  Instance(const Program &program, size_t object_slot_count)
+      : frame(program), object_slots(object_slot_count), owners(program.buffers.size()) {}
 
   Frame frame;
-  Refs boxes;   // empty until written
-  Refs owners;  // the array behind each input and output buffer
+  Refs object_slots;  // empty until written
+  Refs owners;        // the array behind each input and output buffer
 };
 
 // The pointers to Python objects are borrowed from `image`. Use it only with the GIL.
@@ -57,12 +57,12 @@ class Executable {
   std::vector<Parameter> parameters;
   std::vector<Probe> probes;
   std::vector<OperandInfo> operands;
-  std::vector<PyObject *> constants;     // for each buffer
-  std::vector<PyObject *> box_contents;  // what each box starts with
-  std::vector<PyObject *> step_objects;  // a step's callable, or whatever else it refers to
-  std::vector<int32_t> allocated;        // the operands that get an array of their own
-  size_t first_state = 0;                // those from here on are the next values of state
-  std::vector<int32_t> results;          // the operands that a run returns
+  std::vector<PyObject *> constants;             // for each buffer
+  std::vector<PyObject *> object_slot_contents;  // what each object slot starts with
+  std::vector<PyObject *> step_objects;          // a step's callable, or whatever else it refers to
+  std::vector<int32_t> allocated;                // the operands that get an array of their own
+  size_t first_state = 0;                        // those from here on are the next values of state
+  std::vector<int32_t> results;                  // the operands that a run returns
 
  private:
   bool fits(const Refs &arguments) const;

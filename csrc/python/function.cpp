@@ -9,7 +9,7 @@
 namespace msd {
 namespace {
 
-constexpr size_t kMostPrograms = 64;
+constexpr size_t kMaxPrograms = 64;
 
 FunctionObject &function_of(PyObject *self) { return *reinterpret_cast<FunctionObject *>(self); }
 
@@ -67,7 +67,7 @@ PyObject *insert(PyObject *self, PyObject *executable) {
   return entry_point([&] {
     Refs &cache = function_of(self).cache;
     cache.insert(cache.begin(), Ref::borrow(executable));
-    if (cache.size() > kMostPrograms) {
+    if (cache.size() > kMaxPrograms) {
       // Dropping it can run Python code, so the cache is made whole first.
       const Ref evicted = std::move(cache.back());
       cache.pop_back();

@@ -1,15 +1,15 @@
-// The steps of an Activation that work on Python objects.
+// The steps of an Invocation that work on Python objects.
 #include <algorithm>
 #include <cstring>
 
-#include "python/activation.h"
+#include "python/invocation.h"
 
 namespace msd {
 namespace {
 
 // A view keeps the whole arena from being reused, which only a large share of it is worth.
-constexpr int64_t kLeastViewedShare = 4;
-constexpr int64_t kLeastViewedBytes = 4096;
+constexpr int64_t kMinViewedShare = 4;
+constexpr int64_t kMinViewedBytes = 4096;
 
 bool is_dense(const MsdTensor &tensor) {
   int64_t step = 1;
@@ -61,12 +61,12 @@ Ref detached(Ref value, const Refs &inputs) {
 
 }  // namespace
 
-bool Activation::is_in_arena(int32_t operand) const {
+bool Invocation::is_in_arena(int32_t operand) const {
   const int32_t buffer = program_.operands[operand].buffer;
-  return buffer != kNone && program_.buffers[buffer].home == Home::Arena;
+  return buffer != kNone && program_.buffers[buffer].kind == BufferKind::Arena;
 }
 
-Ref Activation::view(int32_t operand, bool writeable) {
+Ref Invocation::view(int32_t operand, bool writeable) {
   const MsdTensor &tensor = frame_.tensor(operand);
   PyArray_Descr *dtype = executable_.operands[operand].dtype;
   npy_intp strides[NPY_MAXDIMS];
@@ -77,15 +77,15 @@ Ref Activation::view(int32_t operand, bool writeable) {
   Ref array = new_array(dtype, tensor.ndim, tensor.shape, strides, tensor.data,
                         writeable ? NPY_ARRAY_WRITEABLE : 0);
   const int32_t buffer = program_.operands[operand].buffer;
-  const Home home = program_.buffers[buffer].home;
-  PyObject *owner = home == Home::Arena      ? arena_.owner.get()
-                    : home == Home::Constant ? executable_.constants[buffer]
-                                             : instance_->owners[buffer].get();
+  const BufferKind kind = program_.buffers[buffer].kind;
+  PyObject *owner = kind == BufferKind::Arena      ? arena_.owner.get()
+                    : kind == BufferKind::Constant ? executable_.constants[buffer]
+                                                   : instance_->owners[buffer].get();
   require(PyArray_SetBaseObject(array.array(), Py_NewRef(owner)) == 0);
   return array;
 }
 
-Ref Activation::copy(int32_t operand) {
+Ref Invocation::copy(int32_t operand) {
   const MsdTensor &tensor = frame_.tensor(operand);
   if (!is_dense(tensor)) return copy_of(view(operand));
   Ref array = new_array(executable_.operands[operand].dtype, tensor.ndim, tensor.shape);
@@ -93,33 +93,34 @@ Ref Activation::copy(int32_t operand) {
   return array;
 }
 
-Ref Activation::boxed(int32_t operand) const {
-  const int32_t box = executable_.operands[operand].box;
-  if (box == kNone) return Ref::borrow(Py_None);
-  return instance_->boxes[box] ? instance_->boxes[box] : Ref::borrow(executable_.box_contents[box]);
+Ref Invocation::boxed(int32_t operand) const {
+  const int32_t object_slot = executable_.operands[operand].object_slot;
+  if (object_slot == kNone) return Ref::borrow(Py_None);
+  return instance_->object_slots[object_slot]
+             ? instance_->object_slots[object_slot]
+             : Ref::borrow(executable_.object_slot_contents[object_slot]);
 }
 
 // An operand for another Program to read.
-Ref Activation::value(int32_t operand) {
+Ref Invocation::value(int32_t operand) {
   const int32_t buffer = program_.operands[operand].buffer;
   if (buffer == kNone) return boxed(operand);
   if (executable_.operands[operand].is_whole) return instance_->owners[buffer];
-  const int64_t worth_viewing =
-      std::max(kLeastViewedBytes, frame_.arena_bytes() / kLeastViewedShare);
+  const int64_t worth_viewing = std::max(kMinViewedBytes, frame_.arena_bytes() / kMinViewedShare);
   const bool is_small = dense_bytes(frame_.tensor(operand)) < worth_viewing;
   return is_in_arena(operand) && is_small ? copy(operand) : view(operand);
 }
 
 // An operand that outlives the Program.
-Ref Activation::owned_value(int32_t operand) {
+Ref Invocation::owned_value(int32_t operand) {
   const int32_t buffer = program_.operands[operand].buffer;
   if (buffer == kNone) return boxed(operand);
   const bool has_own_array =
-      executable_.operands[operand].is_whole && program_.buffers[buffer].home == Home::Output;
+      executable_.operands[operand].is_whole && program_.buffers[buffer].kind == BufferKind::Output;
   return has_own_array ? instance_->owners[buffer] : copy(operand);
 }
 
-Refs Activation::arguments_of(int32_t index) {
+Refs Invocation::arguments_of(int32_t index) {
   const Step &step = program_.steps[index];
   Refs arguments(step.input_count);
   for (int32_t input = 0; input < step.input_count; input++) {
@@ -129,7 +130,7 @@ Refs Activation::arguments_of(int32_t index) {
   return arguments;
 }
 
-bool Activation::perform(int32_t step, bool streams_are_active) {
+bool Invocation::perform(int32_t step, bool streams_are_active) {
   PyGILState_STATE gil{};
   if (streams_are_active) {
     gil = parking_at_shutdown(PyGILState_Ensure);
@@ -150,7 +151,7 @@ bool Activation::perform(int32_t step, bool streams_are_active) {
   return !has_failed && !run_.is_terminated();
 }
 
-void Activation::perform_with_gil(int32_t index, bool streams_are_active) {
+void Invocation::perform_with_gil(int32_t index, bool streams_are_active) {
   const Step &step = program_.steps[index];
   switch (step.kind) {
     case StepKind::Python:
@@ -167,7 +168,7 @@ void Activation::perform_with_gil(int32_t index, bool streams_are_active) {
   }
 }
 
-void Activation::call_python_kernel(int32_t index, bool streams_are_active) {
+void Invocation::call_python_kernel(int32_t index, bool streams_are_active) {
   const Step &step = program_.steps[index];
   Refs inputs(step.input_count);
   std::vector<PyObject *> pointers(step.input_count);
@@ -197,44 +198,45 @@ void Activation::call_python_kernel(int32_t index, bool streams_are_active) {
   if (!streams_are_active) leave_arena_to_kept_views(index, inputs);
 }
 
-void Activation::call_program(int32_t index) {
+void Invocation::call_program(int32_t index) {
   const Refs arguments = arguments_of(index);
   Match match = find_or_plan(*callee(index).as<FunctionObject>(), arguments);
   write_results(index, run_.call(std::move(match), arguments), {});
   leave_arena_to_kept_views(index, arguments);
 }
 
-void Activation::collect(int32_t index) {
+void Invocation::collect(int32_t index) {
   const Step &step = program_.steps[index];
-  const Pile pile = std::exchange(frame_.piles[step.argument], Pile());
+  const ScanBuffer scan_buffer = std::exchange(frame_.scan_buffers[step.argument], ScanBuffer());
   const MsdTensor &item = frame_.tensor(step.first_operand);
-  std::vector<int64_t> shape{pile.count};
+  std::vector<int64_t> shape{scan_buffer.count};
   shape.insert(shape.end(), item.shape, item.shape + item.ndim);
   Ref array = new_array(executable_.operands[step.first_operand].dtype, shape.size(), shape.data());
-  std::copy(pile.bytes.begin(), pile.bytes.end(), PyArray_BYTES(array.array()));
+  std::copy(scan_buffer.bytes.begin(), scan_buffer.bytes.end(), PyArray_BYTES(array.array()));
   write_results(index, {array}, {});
 }
 
-void Activation::write_results(int32_t index, Refs results, const Refs &inputs) {
+void Invocation::write_results(int32_t index, Refs results, const Refs &inputs) {
   const Step &step = program_.steps[index];
   for (int32_t output = 0; output < step.output_count; output++) {
     const int32_t operand = step.first_operand + step.input_count + output;
-    const int32_t box = executable_.operands[operand].box;
-    if (box == kNone && program_.operands[operand].buffer == kNone) continue;
+    const int32_t object_slot = executable_.operands[operand].object_slot;
+    if (object_slot == kNone && program_.operands[operand].buffer == kNone) continue;
     if (static_cast<size_t>(output) >= results.size()) {
       raise(call_method(executable_.reporter, "too_few_results", "(in)", index,
                         static_cast<Py_ssize_t>(results.size())));
     }
-    if (box == kNone) {
+    if (object_slot == kNone) {
       write_tensor(index, output, results[output]);
     } else {
       const bool may_view = step.kind == StepKind::Python;
-      instance_->boxes[box] = may_view ? detached(results[output], inputs) : results[output];
+      instance_->object_slots[object_slot] =
+          may_view ? detached(results[output], inputs) : results[output];
     }
   }
 }
 
-void Activation::write_tensor(int32_t index, int32_t output, const Ref &result) {
+void Invocation::write_tensor(int32_t index, int32_t output, const Ref &result) {
   const Step &step = program_.steps[index];
   const int32_t operand = step.first_operand + step.input_count + output;
   const MsdTensor &tensor = frame_.tensor(operand);
@@ -254,7 +256,7 @@ void Activation::write_tensor(int32_t index, int32_t output, const Ref &result) 
 }
 
 // A view that something still refers to must keep its values, so the run moves to another arena.
-void Activation::leave_arena_to_kept_views(int32_t index, const Refs &inputs) {
+void Invocation::leave_arena_to_kept_views(int32_t index, const Refs &inputs) {
   int64_t begin = INT64_MAX, end = 0;
   for (size_t input = 0; input < inputs.size(); input++) {
     const int32_t operand = program_.steps[index].first_operand + input;

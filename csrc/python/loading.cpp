@@ -59,7 +59,7 @@ void read_probe(Executable &executable, const Ref &row) {
 void read_buffer(Executable &executable, const Ref &row) {
   Buffer &buffer = executable.program.buffers.emplace_back();
   PyObject *below, *constant;
-  unpack(row, "iiiiOO", &buffer.home, &buffer.size_word, &buffer.first_step, &buffer.overwrites,
+  unpack(row, "iiiiOO", &buffer.kind, &buffer.size_word, &buffer.first_step, &buffer.overwrites,
          &below, &constant);
   buffer.below = integers<int32_t>(below);
   if (PyArray_Check(constant)) {
@@ -73,8 +73,9 @@ void read_operand(Executable &executable, const Ref &row) {
   OperandInfo &info = executable.operands.emplace_back();
   PyObject *dtype;
   int is_whole;
-  unpack(row, "iiObiiiip", &info.box, &operand.buffer, &dtype, &operand.dtype.code, &operand.ndim,
-         &operand.shape_word, &operand.strides_word, &operand.offset_word, &is_whole);
+  unpack(row, "iiObiiiip", &info.object_slot, &operand.buffer, &dtype, &operand.dtype.code,
+         &operand.ndim, &operand.shape_word, &operand.strides_word, &operand.offset_word,
+         &is_whole);
   info.dtype = dtype_or_null(dtype);
   info.is_whole = is_whole;
   if (!info.dtype) return;
@@ -133,8 +134,8 @@ void Executable::load(PyObject *source) {
   read_rows("buffers", read_buffer);
   read_rows("operands", read_operand);
   read_rows("steps", read_step);
-  for (const Ref &content : items_of(field(source, "boxes").get())) {
-    box_contents.push_back(content.get());
+  for (const Ref &content : items_of(field(source, "object_slots").get())) {
+    object_slot_contents.push_back(content.get());
   }
   allocated = integers<int32_t>(field(source, "allocated").get());
   first_state = integer(field(source, "first_state"));
@@ -148,7 +149,7 @@ void Executable::load(PyObject *source) {
   program.thread_count = integer(field(source, "threads"));
   program.stream_count = integer(field(source, "stream_count"));
   program.event_count = integer(field(source, "event_count"));
-  program.pile_count = integer(field(source, "pile_count"));
+  program.scan_buffer_count = integer(field(source, "scan_buffer_count"));
   program.guard_bytes = integer(field(source, "guard_bytes"));
 }
 

@@ -1,6 +1,6 @@
 #include "python/run.h"
 
-#include "python/activation.h"
+#include "python/invocation.h"
 #include "python/process.h"
 
 namespace msd {
@@ -26,14 +26,14 @@ Refs Run::call(Match match, Refs arguments, PyObject *out) {
   for (;;) {
     Ref next;
     {
-      Activation activation(*this, std::move(match));
-      const int32_t deferred = activation.run(std::move(arguments), out);
+      Invocation invocation(*this, std::move(match));
+      const int32_t deferred = invocation.run(std::move(arguments), out);
       if (deferred == kNone) {
         depth_--;
-        return activation.results(is_outermost);
+        return invocation.results(is_outermost);
       }
-      next = activation.callee(deferred);
-      arguments = activation.arguments_of(deferred);
+      next = invocation.callee(deferred);
+      arguments = invocation.arguments_of(deferred);
     }
     match = find_or_plan(*next.as<FunctionObject>(), arguments);
     out = nullptr;

@@ -155,10 +155,10 @@ class Execution {
   void append(int32_t index) {
     const MsdTensor &item = frame_.steps[index].call.inputs[0];
     const char *bytes = static_cast<const char *>(item.data);
-    Pile &pile = frame_.piles[program_.steps[index].argument];
+    ScanBuffer &scan_buffer = frame_.scan_buffers[program_.steps[index].argument];
     try {
-      pile.bytes.insert(pile.bytes.end(), bytes, bytes + dense_bytes(item));
-      pile.count++;
+      scan_buffer.bytes.insert(scan_buffer.bytes.end(), bytes, bytes + dense_bytes(item));
+      scan_buffer.count++;
     } catch (const std::bad_alloc &) {
       stop(Outcome::OutOfMemory, index);
     }
@@ -181,8 +181,8 @@ class Execution {
 
     // Beyond the Program's own events, each stream has one that says it is done.
     Events events(program_.event_count + step.argument);
-    Worker *workers[kMostThreads];
-    const int32_t count = Crew::for_streams().claim(wanted, kMostThreads, workers);
+    Worker *workers[kMaxThreads];
+    const int32_t count = Crew::for_streams().claim(wanted, kMaxThreads, workers);
     if (count < wanted) {
       for (int32_t worker = 0; worker < count; worker++) workers[worker]->unclaim();
       return index + 1;

@@ -9,7 +9,7 @@ namespace msd {
 namespace {
 
 // No machine has this much memory, and sums of such sizes stay far from overflow.
-constexpr int64_t kMostBytes = int64_t(1) << 48;
+constexpr int64_t kMaxBytes = int64_t(1) << 48;
 
 constexpr int64_t kStepWork = 10;
 constexpr int64_t kHostStepWork = 200;
@@ -19,7 +19,7 @@ constexpr int64_t kEndlessWork = int64_t(1) << 50;
 
 int64_t aligned(int64_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
 
-bool is_possible(int64_t bytes) { return bytes >= 0 && bytes <= kMostBytes; }
+bool is_possible(int64_t bytes) { return bytes >= 0 && bytes <= kMaxBytes; }
 
 bool has_negative_dim(const MsdTensor &tensor) {
   return tensor.ndim > 0 && *std::min_element(tensor.shape, tensor.shape + tensor.ndim) < 0;
@@ -41,7 +41,7 @@ double distinct_bytes(const MsdTensor &tensor) {
 Frame::Frame(const Program &source)
     : program(source),
       steps(source.steps.size()),
-      piles(source.pile_count),
+      scan_buffers(source.scan_buffer_count),
       offered_(source.probe_count),
       registers_(source.registers.begin(), source.registers.end()),
       words_(source.word_registers.size()),
@@ -53,8 +53,9 @@ Frame::Frame(const Program &source)
     bases_.push_back(static_cast<char *>(buffer.constant));
   for (const Operand &operand : program.operands) {
     if (operand.buffer != kNone) {
-      const Home home = program.buffers[operand.buffer].home;
-      if (home == Home::Input || home == Home::Output) moving_operands_.push_back(tensors_.size());
+      const BufferKind kind = program.buffers[operand.buffer].kind;
+      if (kind == BufferKind::Input || kind == BufferKind::Output)
+        moving_operands_.push_back(tensors_.size());
     }
     tensors_.push_back({nullptr,
                         {1, 0},
@@ -107,7 +108,7 @@ int32_t Frame::place_buffers() {
     const Buffer &buffer = program.buffers[index];
     int64_t size = words_[buffer.size_word];
     if (!is_possible(size)) return buffer.first_step;
-    if (buffer.home != Home::Arena) continue;
+    if (buffer.kind != BufferKind::Arena) continue;
     int64_t start = guard;
     if (buffer.overwrites != kNone) {
       start = offsets_[buffer.overwrites];
@@ -176,7 +177,7 @@ int64_t Frame::traffic(int32_t index) const {
     const double bytes = distinct_bytes(call.inputs[operand]);
     total += operand == 0 && looks_up ? std::min(bytes, distinct_bytes(call.outputs[0])) : bytes;
   }
-  return total < kMostBytes ? static_cast<int64_t>(total) : kMostBytes;
+  return total < kMaxBytes ? static_cast<int64_t>(total) : kMaxBytes;
 }
 
 int32_t Frame::step_with_largest_need() const {
@@ -188,7 +189,7 @@ int32_t Frame::step_with_largest_need() const {
     largest = bytes;
   };
   for (const Buffer &buffer : program.buffers) {
-    if (buffer.home == Home::Arena) consider(buffer.first_step, words_[buffer.size_word]);
+    if (buffer.kind == BufferKind::Arena) consider(buffer.first_step, words_[buffer.size_word]);
   }
   for (size_t index = 0; index < steps.size(); index++)
     consider(index, steps[index].workspace_bytes);
@@ -209,7 +210,7 @@ void Frame::bind(char *arena) {
     return;
   }
   for (size_t index = 0; index < bases_.size(); index++) {
-    if (program.buffers[index].home == Home::Arena) bases_[index] = arena + offsets_[index];
+    if (program.buffers[index].kind == BufferKind::Arena) bases_[index] = arena + offsets_[index];
   }
   for (size_t index = 0; index < tensors_.size(); index++) {
     if (program.operands[index].buffer != kNone) point(index);

@@ -20,7 +20,7 @@ struct SizedStep {
 };
 
 // Equal-sized items, gathered while a loop runs.
-struct Pile {
+struct ScanBuffer {
   std::vector<char> bytes;
   int64_t count = 0;
 };
@@ -63,7 +63,7 @@ class Frame {
 
   const Program &program;
   std::vector<SizedStep> steps;
-  std::vector<Pile> piles;
+  std::vector<ScanBuffer> scan_buffers;
   std::vector<Span> spans;
 
  private:

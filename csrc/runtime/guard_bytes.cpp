@@ -43,7 +43,8 @@ std::vector<int32_t> GuardBytes::written_buffers(int32_t index) const {
   std::vector<int32_t> buffers;
   for (int32_t output = 0; output < step.output_count; output++) {
     const int32_t buffer = program.operands[step.first_operand + step.input_count + output].buffer;
-    if (buffer != kNone && program.buffers[buffer].home == Home::Arena) buffers.push_back(buffer);
+    if (buffer != kNone && program.buffers[buffer].kind == BufferKind::Arena)
+      buffers.push_back(buffer);
   }
   return buffers;
 }

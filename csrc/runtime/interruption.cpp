@@ -8,7 +8,7 @@ namespace msd {
 namespace {
 
 // A checkpoint reads the clock, which tiny items would feel.
-constexpr int64_t kMostCheckpointsPerLoop = 4096;
+constexpr int64_t kMaxCheckpointsPerLoop = 4096;
 
 struct Watch {
   const std::function<void()> &checkpoint;
@@ -50,7 +50,7 @@ void share_items(void *pool, int64_t items, MsdJob job, void *context) {
   }
   watch.job = job;
   watch.context = context;
-  watch.items_per_checkpoint = 1 + items / kMostCheckpointsPerLoop;
+  watch.items_per_checkpoint = 1 + items / kMaxCheckpointsPerLoop;
   parallel_for(watch.threads, items, run_item, &watch);
   watch.job = nullptr;
   // Items were skipped, so the rest of the kernel would work on scratch that was never written.

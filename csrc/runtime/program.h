@@ -15,10 +15,10 @@ namespace msd {
 
 constexpr int32_t kNone = -1;
 
-enum class Home : int32_t { Arena, Input, Output, Constant };
+enum class BufferKind : int32_t { Arena, Input, Output, Constant };
 
 struct Buffer {
-  Home home = Home::Arena;
+  BufferKind kind = BufferKind::Arena;
   int32_t size_word = 0;
   int32_t first_step = 0;      // the step to blame if it cannot be allocated
   int32_t overwrites = kNone;  // an earlier buffer, which starts where this one does
@@ -41,7 +41,7 @@ enum class StepKind : int32_t {
   Label,
   Jump,       // to targets[0]; `argument` is 1 where that closes a loop of native steps
   Switch,     // to the target that input 0 selects
-  Append,     // adds the bytes of input 0 to the pile `argument`
+  Append,     // adds the bytes of input 0 to the scan buffer `argument`
   Activate,   // runs `argument` streams, up to targets[0]
   Section,    // what follows, up to targets[0], belongs to the stream `argument`
   Send,       // the event `argument`
@@ -52,7 +52,7 @@ enum class StepKind : int32_t {
   Python,
   Call,
   Assign,
-  Collect,  // empties the pile `argument`
+  Collect,  // empties the scan buffer `argument`
   Store,
   Deferred,
 };
@@ -89,7 +89,7 @@ struct Program {
   int32_t thread_count = 1;
   int32_t stream_count = 1;
   int32_t event_count = 0;
-  int32_t pile_count = 0;
+  int32_t scan_buffer_count = 0;
   bool guard_bytes = false;
 };
 

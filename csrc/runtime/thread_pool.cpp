@@ -20,11 +20,11 @@ struct Loop {
   MsdJob job;
   void *context;
   int32_t threads;
-  Share shares[kMostThreads];
+  Share shares[kMaxThreads];
 };
 
 // Many tiny items are taken several at a time, as each taking is an atomic operation.
-constexpr int64_t kMostTakingsPerShare = 64;
+constexpr int64_t kMaxTakingsPerShare = 64;
 
 void work_on(void *context, int32_t thread) {
   Loop &loop = *static_cast<Loop *>(context);
@@ -41,9 +41,9 @@ void work_on(void *context, int32_t thread) {
 }  // namespace
 
 void parallel_for(int32_t threads, int64_t items, MsdJob job, void *context) {
-  threads = std::min(threads, kMostThreads);
+  threads = std::min(threads, kMaxThreads);
   const auto wanted = static_cast<int32_t>(std::clamp<int64_t>(items, 1, threads)) - 1;
-  Worker *helpers[kMostThreads];
+  Worker *helpers[kMaxThreads];
   const int32_t count = Crew::for_kernels().claim(wanted, threads - 1, helpers);
   if (count == 0) {
     for (int64_t item = 0; item < items; item++) job(context, item, 0);
@@ -60,7 +60,7 @@ void parallel_for(int32_t threads, int64_t items, MsdJob job, void *context) {
     Share &share = loop.shares[thread];
     share.next.store(first, std::memory_order_relaxed);
     share.end = first += length;
-    share.grain = 1 + length / kMostTakingsPerShare;
+    share.grain = 1 + length / kMaxTakingsPerShare;
   }
 
   for (int32_t index = 0; index < count; index++) helpers[index]->post(work_on, &loop, index + 1);

@@ -109,7 +109,7 @@ int32_t Crew::claim(int32_t wanted, int32_t limit, Worker **claimed) {
 Worker *Crew::hire(int32_t limit) {
   const std::lock_guard lock(hiring_);
   const int32_t size = size_.load();
-  if (size >= std::min(limit, kMostThreads)) return nullptr;
+  if (size >= std::min(limit, kMaxThreads)) return nullptr;
   std::unique_ptr<Worker> worker(new (std::nothrow) Worker);
   if (!worker || !worker->start()) return nullptr;
   workers_[size] = worker.release();

@@ -13,7 +13,7 @@
 
 namespace msd {
 
-constexpr int32_t kMostThreads = 256;
+constexpr int32_t kMaxThreads = 256;
 
 // Spins until `ready()` or for about `duration` nanoseconds, and returns which it was.
 template <typename Predicate>
@@ -89,7 +89,7 @@ class Crew {
   Worker *hire(int32_t limit);
 
   std::atomic<int32_t> size_{0};
-  Worker *workers_[kMostThreads] = {};
+  Worker *workers_[kMaxThreads] = {};
   std::mutex hiring_;
 };
 

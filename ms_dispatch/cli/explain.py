@@ -19,7 +19,7 @@ from ms_dispatch.program import Task
 from ms_dispatch.text import printable
 
 #: A task's time is its median over this many runs, or over as many as fit in these seconds.
-_MOST_RUNS, _MOST_SECONDS = 25, 1.0
+_MAX_RUNS, _MAX_SECONDS = 25, 1.0
 
 
 def explain(options: Namespace) -> int:
@@ -65,7 +65,7 @@ def _for_terminal(row: Row) -> Row:
 def _time_tasks(profiler: runtime.Profiler, arguments: list[object]) -> dict[Task, float]:
     """Microseconds in one run. A task in a loop counts all its trips."""
     runs, seconds = list[Counter[Task]](), 0.0
-    while len(runs) < _MOST_RUNS and seconds < _MOST_SECONDS:
+    while len(runs) < _MAX_RUNS and seconds < _MAX_SECONDS:
         runs.append(Counter())
         for span in profiler.measure(arguments):
             runs[-1][span.task] += span.end - span.begin

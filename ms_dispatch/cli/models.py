@@ -17,7 +17,7 @@ from ms_dispatch.cli.shapes import shapes_for
 from ms_dispatch.errors import InputError
 from ms_dispatch.ort.runners import Runner
 
-_MOST_SHOWN = 6
+_MAX_SHOWN = 6
 
 
 def load(options: Namespace, destination: str | None) -> tuple[Runner, dict[str, Any]]:
@@ -54,7 +54,7 @@ def _summary(name: str, content: Any) -> Row:
     if not isinstance(content, np.ndarray):
         return row | {"output": name, "type": type(content).__name__, "first": str(content)[:80]}
     row |= {"output": name, "type": content.dtype.name, "shape": list(content.shape)}
-    first = content.ravel()[:_MOST_SHOWN]
+    first = content.ravel()[:_MAX_SHOWN]
     if content.dtype.kind in "Oc":
         return row | {"first": list(map(str, first))}
     numbers = content.astype(np.float64)

@@ -8,11 +8,11 @@ from html import escape
 
 from ms_dispatch.cli.output import Row
 from ms_dispatch.graph import hint
-from ms_dispatch.program import Buffer, Home, Program, Task, Tensor
+from ms_dispatch.program import Buffer, BufferKind, Program, Task, Tensor
 from ms_dispatch.program.arena import ALIGNMENT
 from ms_dispatch.text import printable
 
-_MOST_NODES_SHOWN = 3
+_MAX_NODES_SHOWN = 3
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2330; --faint: #5d6778; --paper: #fff;
@@ -126,7 +126,7 @@ def _blocks(steps: Sequence[Step]) -> list[_Block]:
     blocks: dict[Buffer, _Block] = {}
     for index, step in enumerate(steps):
         for operand in (*step.task.inputs, *step.task.outputs):
-            if isinstance(operand, Tensor) and operand.buffer.home is Home.ARENA:
+            if isinstance(operand, Tensor) and operand.buffer.kind is BufferKind.ARENA:
                 buffer = operand.buffer
                 block = _Block(starts[buffer], hint(buffer.size), index, index)
                 blocks.setdefault(buffer, block).last = index
@@ -156,7 +156,7 @@ def _picture(blocks: Sequence[_Block], steps: Sequence[Step], arena: int) -> Ite
 
 def _table_row(index: int, step: Step, longest: float) -> str:
     origin = step.task.provenance
-    shown, rest = origin.nodes[:_MOST_NODES_SHOWN], origin.nodes[_MOST_NODES_SHOWN:]
+    shown, rest = origin.nodes[:_MAX_NODES_SHOWN], origin.nodes[_MAX_NODES_SHOWN:]
     nodes = _text(", ".join(shown))
     if rest:
         nodes += f"<details><summary>{len(rest)} more</summary>{_text(', '.join(rest))}</details>"

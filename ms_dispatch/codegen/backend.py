@@ -16,8 +16,8 @@ from ms_dispatch.codegen.spelling import has_c_type
 from ms_dispatch.codegen.target import Target
 from ms_dispatch.dispatch import Place, Registry
 from ms_dispatch.fusion.interpreted import LoopKernel
-from ms_dispatch.graph import Choice, Dim, Form, Graph, Node, Spec
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.graph import Choice, Dim, Graph, Node, NodeOrigin, Spec
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.weights import channels_last
 from ms_dispatch.opdef.eager import NativeKernel
 from ms_dispatch.opdef.rules import as_tuple
@@ -56,11 +56,11 @@ class _CodedKernel:
     ) -> None:
         self._backend, self._coder, (self._lower, self.level) = backend, coder, lowering
 
-    def lower(self, task: Lowering, *inputs: Tensor | None, **attributes: object) -> object:
-        position, reference = len(task.assembly.tasks), self._backend.reference(task.node)
-        outputs = as_tuple(self._lower(task, *inputs, **attributes))
-        tasks = task.assembly.tasks[position:]
-        step = Step(task.node, self._coder, position, tasks, inputs, outputs, reference)
+    def lower(self, ctx: LoweringContext, *inputs: Tensor | None, **attributes: object) -> object:
+        position, reference = len(ctx.builder.tasks), self._backend.reference(ctx.node)
+        outputs = as_tuple(self._lower(ctx, *inputs, **attributes))
+        tasks = ctx.builder.tasks[position:]
+        step = Step(ctx.node, self._coder, position, tasks, inputs, outputs, reference)
         self._backend.steps.append(step)
         return outputs
 
@@ -77,7 +77,7 @@ class CoderBackend:
         self._target, self._kernels = target, Picker(self.snapshot)
 
     def choose(self, node: Node, results: Sequence[Spec] | None) -> Choice | None:
-        is_early = node.op in _QUANTIZABLE or node.form is Form.SYNTHETIC
+        is_early = node.op in _QUANTIZABLE or node.origin is NodeOrigin.SYNTHETIC
         return None if results is None else self._first(node, results, whole=not is_early)
 
     def revise(self, nodes: Sequence[Node]) -> None:
@@ -111,7 +111,7 @@ class CoderBackend:
     def _is_ours(self, node: Node) -> bool:
         """A user's op may have the name of one of ours."""
         found = self.snapshot.find(node.op)
-        return node.form is Form.SYNTHETIC or bool(found and found.op.builtin)
+        return node.origin is NodeOrigin.SYNTHETIC or bool(found and found.op.builtin)
 
     def _first(self, node: Node, results: Sequence[Spec], whole: bool) -> Choice | None:
         """The first coder that takes the node, skipping those for `whole` nodes unless asked."""
@@ -153,17 +153,19 @@ def _whole(coder: type[OperatorCoder]) -> NodeLowering:
     return NodeLowering(functools.partial(_lower_whole, coder.layout), native.levels()[-1])
 
 
-def _lower_whole(layout: str, task: Lowering, /, *inputs: Tensor | None, **_: object) -> object:
+def _lower_whole(
+    layout: str, ctx: LoweringContext, /, *inputs: Tensor | None, **_: object
+) -> object:
     """One task on dense tensors."""
 
     def order(x: Tensor | Spec) -> tuple[int, ...] | None:
         return channels_last(x.ndim) if layout == "nhwc" and x.ndim > 2 else None
 
-    dense = tuple(x and task.dense(x, order(x)) for x in inputs)
-    outputs = tuple(spec and task.output(at, order(spec)) for at, spec in enumerate(task.specs))
-    action = NativeCall(KernelRef(Provider.TARGET, task.node.op))
-    macs = _macs(task.node, [*filter(None, dense)], outputs[0])
-    task.emit(Task(action, dense, outputs, task.provenance, macs=macs))
+    dense = tuple(x and ctx.dense(x, order(x)) for x in inputs)
+    outputs = tuple(spec and ctx.output(at, order(spec)) for at, spec in enumerate(ctx.specs))
+    action = NativeCall(KernelRef(Provider.TARGET, ctx.node.op))
+    macs = _macs(ctx.node, [*filter(None, dense)], outputs[0])
+    ctx.emit(Task(action, dense, outputs, ctx.provenance, macs=macs))
     return outputs
 
 

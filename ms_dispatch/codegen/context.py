@@ -12,7 +12,7 @@ from ms_dispatch.codegen import spelling
 from ms_dispatch.codegen.writer import CWriter
 from ms_dispatch.errors import ExportError
 from ms_dispatch.graph import Array
-from ms_dispatch.program import Buffer, Home, Task, Tensor
+from ms_dispatch.program import Buffer, BufferKind, Task, Tensor
 
 
 @dataclass(eq=False, slots=True)
@@ -76,7 +76,9 @@ class Context:
             raise ExportError("workspace must be asked for in prepare, not in emit")
         if not isinstance(size, (int, np.integer)) or size < 0:
             raise ExportError(f"workspace is a number of bytes, not {size!r}")
-        scratch = Tensor(Buffer(Home.ARENA, int(size)), np.dtype(np.uint8), (int(size),), (1,))
+        scratch = Tensor(
+            Buffer(BufferKind.ARENA, int(size)), np.dtype(np.uint8), (int(size),), (1,)
+        )
         self._block.scratch.append(scratch)
         return CodedTensor(scratch)
 

@@ -27,7 +27,7 @@ from ms_dispatch.dispatch.entry_points import load_plugins
 from ms_dispatch.errors import ExportError
 from ms_dispatch.graph import Graph
 from ms_dispatch.plan import Planner
-from ms_dispatch.plan.stretch import Stretch
+from ms_dispatch.plan.segment import Segment
 from ms_dispatch.program import Task
 from ms_dispatch.program.inputs import Inputs
 from ms_dispatch.runtime import Plan
@@ -44,7 +44,7 @@ _RESERVED_NAMES = (
     *("stdatomic", "stdbool", "stddef", "stdint", "stdio", "stdlib", "string", "strings"),
     *("threads", "time", "unistd", "wchar"),
 )
-_MOST_THREADS = 256
+_MAX_THREADS = 256
 
 
 def export_c(
@@ -89,8 +89,8 @@ def plan_program(graph: Graph, backend: CoderBackend, shapes: Mapping[str, Seque
     arguments, unfit_inputs = stand_ins(graph, shapes)
     backend.refusals.check_plannable(unfit_inputs)
     planner = Planner(graph, backend.snapshot, lazy_branches=False, backend=backend)
-    whole = Stretch(graph, [x.shape for x in arguments])
-    return planner.plan_stretch(whole, arguments, Inputs(opaque=True))
+    whole = Segment(graph, [x.shape for x in arguments])
+    return planner.plan_segment(whole, arguments, Inputs(opaque=True))
 
 
 def _check_arguments(name: object, shapes: object, state: object, threads: object) -> None:
@@ -101,8 +101,8 @@ def _check_arguments(name: object, shapes: object, state: object, threads: objec
     for argument, given in (("shapes", shapes), ("state", state)):
         if given is not None and not isinstance(given, Mapping):
             raise ExportError(f"{argument}= must be a mapping by name, not {given!r}")
-    if not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS:
-        raise ExportError(f"threads must be from 1 to {_MOST_THREADS}, not {threads!r}")
+    if not isinstance(threads, int) or not 1 <= threads <= _MAX_THREADS:
+        raise ExportError(f"threads must be from 1 to {_MAX_THREADS}, not {threads!r}")
 
 
 def _state_updates(interface: Interface, make: TaskMaker) -> list[Task]:

@@ -18,7 +18,7 @@ from ms_dispatch.program import Buffer, NativeCall, Task, Tensor
 from ms_dispatch.program.tasks import Jump, Label, Switch
 
 #: A run on made-up inputs may loop for ever.
-_MOST_TASKS_RUN = 200_000
+_MAX_TASKS_RUN = 200_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +108,7 @@ class _Machine:
         """What each layer wrote the first time that it ran."""
         answers: dict[int, list[Answer]] = {}
         at = 0
-        for _ in range(_MOST_TASKS_RUN):
+        for _ in range(_MAX_TASKS_RUN):
             if at == len(self._tasks):
                 return [answer for each in answers.values() for answer in each]
             task, step = self._tasks[at], self._steps.get(at)

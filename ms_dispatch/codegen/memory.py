@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from ms_dispatch.codegen.context import Block
 from ms_dispatch.codegen.interface import Interface
-from ms_dispatch.program import Buffer, Home, Provenance, Task, Tensor
+from ms_dispatch.program import Buffer, BufferKind, Provenance, Task, Tensor
 from ms_dispatch.program.arena import find_lifetimes, fixed_offsets, lay_out
 from ms_dispatch.program.tasks import Label
 
@@ -34,7 +34,7 @@ def plan_memory(blocks: Sequence[Block], interface: Interface) -> Memory:
     ]
     for x in (x for task in timeline for x in (*task.inputs, *task.outputs)):
         if isinstance(x, Tensor) and x.buffer.constant is None:
-            x.buffer.home, x.buffer.overwrites = Home.ARENA, None
+            x.buffer.kind, x.buffer.overwrites = BufferKind.ARENA, None
     offsets = fixed_offsets(lay_out(timeline, search=True))
     live: list[set[Buffer]] = [set() for _ in timeline]
     for buffer, (first, last) in find_lifetimes(timeline).items():

@@ -11,7 +11,7 @@ from ms_dispatch import dispatch
 from ms_dispatch.dispatch.places import ANY
 from ms_dispatch.fusion.pipeline import FUSED_OP
 from ms_dispatch.graph import Node, Spec
-from ms_dispatch.lowering.window import slides_of
+from ms_dispatch.lowering.window import window_axes_of
 
 #: The ONNX ops under which a coder for one of our integer ops is registered.
 _ONNX_NAMES = {
@@ -88,7 +88,7 @@ def _window(inputs: Sequence[Spec], attributes: Mapping[str, Any], is_conv: bool
     shape = inputs[0].shape
     kernel_shape = inputs[1].shape[2:] if is_conv else attributes.get("kernel_shape") or shape[2:]
     given = {name: attributes[name] for name in _WINDOW if name in attributes}
-    slides = slides_of(shape, kernel_shape, may_overhang=True, **given)
+    slides = window_axes_of(shape, kernel_shape, may_overhang=True, **given)
     return {
         "auto_pad": "NOTSET",
         "kernel_shape": tuple(slide.kernel for slide in slides),

@@ -15,7 +15,7 @@ from ms_dispatch.graph import Array
 from ms_dispatch.program import Buffer
 
 #: Of a longer layer of floats, this many evenly spaced elements are checked.
-_MOST_SAMPLED = 256
+_MAX_SAMPLED = 256
 #: How far a float may be off, as a share of its layer's largest magnitude.
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 1e-2
 
@@ -65,7 +65,7 @@ def _comparison(values: Array, is_output: bool) -> tuple[Array, int, float]:
     if values.dtype.kind != "f":
         may_be_quantised = values.dtype.kind in "iu" and values.itemsize <= 2
         return (values, 1, 1) if may_be_quantised else (values.view(np.uint8), 1, 0)
-    step = 1 if is_output else max(1, values.size // _MOST_SAMPLED)
+    step = 1 if is_output else max(1, values.size // _MAX_SAMPLED)
     # A step that shares a factor with the size would keep to the same few channels.
     while math.gcd(step, values.size) > 1:
         step += 1

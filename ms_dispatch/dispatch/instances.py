@@ -12,9 +12,9 @@ from ms_dispatch.dispatch import providers
 from ms_dispatch.dispatch.locks import ForkSafeLock
 from ms_dispatch.dispatch.places import dtype_of
 from ms_dispatch.dispatch.signatures import Parameters
-from ms_dispatch.dispatch.traits import Form, describe
+from ms_dispatch.dispatch.traits import ArrayKind, describe
 
-_MOST_INSTANCES = 1024
+_MAX_INSTANCES = 1024
 
 #: The values of the inputs that never change, by position.
 Constants = Mapping[int, Any] | None
@@ -47,7 +47,10 @@ def _specs(arrays: Sequence[Any], constants: Mapping[int, Any]) -> list[Any]:
     for position, array in enumerate(arrays):
         if position in constants:
             specs[position] = providers.installed.constant_spec(constants[position])
-        elif (traits := describe(array)) and traits.form not in (Form.CONTAINER, Form.ARRAY_LIKE):
+        elif (traits := describe(array)) and traits.kind not in (
+            ArrayKind.CONTAINER,
+            ArrayKind.ARRAY_LIKE,
+        ):
             dtype = getattr(array, "dtype", None)
             dtype = dtype if isinstance(dtype, np.dtype) else dtype_of(traits.precision)
             specs[position] = providers.installed.spec(dtype, array.shape)
@@ -91,7 +94,7 @@ class Instances:
     def _make(self, key: Hashable, attributes: Mapping[str, Any]) -> Any:
         with self._lock():
             if key not in self._instances:
-                if len(self._instances) >= _MOST_INSTANCES:
+                if len(self._instances) >= _MAX_INSTANCES:
                     del self._instances[next(iter(self._instances))]
                 takes = Parameters(self._cls)
                 needed = self._op_parameters.named_defaults_needed_by(takes, attributes)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ms_dispatch.dispatch.places import ANY
-from ms_dispatch.dispatch.traits import Form, Traits, describe, host_view
+from ms_dispatch.dispatch.traits import ArrayKind, Traits, describe, host_view
 from ms_dispatch.errors import InputError
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def with_out(
         return out if result is out else copy_out(key, result, out)
 
     traits = describe(out)
-    if traits is None or traits.form is not Form.NDARRAY or traits.ndim == 0:
+    if traits is None or traits.kind is not ArrayKind.NDARRAY or traits.ndim == 0:
         return copying
     if kernel.native and kernel.builtin:
         return call

@@ -20,7 +20,7 @@ from ms_dispatch.dispatch.places import (
 from ms_dispatch.dispatch.reasons import why_ahead, why_behind
 from ms_dispatch.dispatch.registry import Registry
 from ms_dispatch.dispatch.traits import (
-    Form,
+    ArrayKind,
     Traits,
     describe,
     describe_attribute,
@@ -92,10 +92,10 @@ def match_kernels(
         position, objections = judged[alike]
         if kernel.opsets and (objection := _opset_objection(op, kernel.opsets, opset)):
             objections = [*objections, objection]
-        if kernel.declared.eager_only and any(x.form is Form.SPEC for x in arrays.values()):
+        if kernel.declared.eager_only and any(x.kind is ArrayKind.SPEC for x in arrays.values()):
             objections = [*objections, "it serves eager calls only"]
         for slot in kernel.declared.weights:
-            if slot in arrays and arrays[slot].form not in (Form.PACKED, Form.SPEC):
+            if slot in arrays and arrays[slot].kind not in (ArrayKind.PACKED, ArrayKind.SPEC):
                 objections = [*objections, f"{op.spell_argument(slot)} is not packed"]
         matches.append(Match(kernel, position, tuple(objections)))
     return sorted(matches, key=lambda match: match.order)
@@ -219,9 +219,9 @@ def takes_ndarrays(target: str, registered: Registry) -> bool:
 def needs_view(kernel: KernelEntry, slot: Slot, traits: Traits) -> bool:
     """Whether the kernel gets this argument as an ndarray, though it came as something else."""
     wanted = wanted_place(kernel, slot)
-    if traits.form is Form.PACKED:
+    if traits.kind is ArrayKind.PACKED:
         return not (kernel.builtin and kernel.native) and wanted.layout in (ANY, *ARRAY_LAYOUTS)
-    return traits.form is Form.DLPACK and takes_ndarrays(wanted.target, targets)
+    return traits.kind is ArrayKind.DLPACK and takes_ndarrays(wanted.target, targets)
 
 
 def as_ndarray(array: Any) -> np.ndarray[Any, Any]:
@@ -274,31 +274,33 @@ def _objections(
         if objection:
             yield f"{op.spell_argument(slot)} is {objection}"
     if layout != ANY and layout not in ARRAY_LAYOUTS and arrays:
-        forms = {each.form for traits in arrays.values() for each in traits.items or (traits,)}
-        if not forms & {Form.PACKED, Form.SPEC, Form.DEVICE}:
+        forms = {each.kind for traits in arrays.values() for each in traits.items or (traits,)}
+        if not forms & {ArrayKind.PACKED, ArrayKind.SPEC, ArrayKind.DEVICE}:
             yield f"no argument is packed as {layout}"
 
 
 def _objection(
     kernel: KernelEntry, wanted: tuple[str, str, str], traits: Traits, can_convert: bool
 ) -> str | None:
-    if traits.form is Form.CONTAINER:
+    if traits.kind is ArrayKind.CONTAINER:
         return _container_objection(kernel, wanted, traits)
-    if traits.form is Form.ARRAY_LIKE:
+    if traits.kind is ArrayKind.ARRAY_LIKE:
         return _array_like_objection(kernel, wanted, traits)
     target, precision, layout = wanted
     if precision not in (ANY, traits.precision):
-        is_convertible = traits.form is Form.SPEC and can_convert and is_floating(traits.precision)
+        is_convertible = (
+            traits.kind is ArrayKind.SPEC and can_convert and is_floating(traits.precision)
+        )
         if not is_convertible:
             return f"{traits.precision}, not {precision}"
-    if traits.form is Form.SPEC:
+    if traits.kind is ArrayKind.SPEC:
         return None
     if takes_ndarrays(target, targets):
-        if traits.form is Form.DEVICE and target != ANY:
+        if traits.kind is ArrayKind.DEVICE and target != ANY:
             return "an array that NumPy cannot view"
     elif target not in traits.targets and (own := targets.lookup(target)):
         return f"not a {own[0].array_type.__name__}, the array of target {target!r}"
-    if kernel.native and traits.form is Form.IRREGULAR:
+    if kernel.native and traits.kind is ArrayKind.IRREGULAR:
         return "byte-swapped, misaligned or of a subclass, which native code cannot take"
     if not _has_layout(kernel, layout, traits):
         return f"{'/'.join(traits.layouts)}, not {layout}"
@@ -314,7 +316,7 @@ def _container_objection(
     target, _, layout = wanted
     wants_ndarrays = takes_ndarrays(target, targets) and layout in (ANY, *ARRAY_LAYOUTS)
     for item in container.items:
-        if wants_ndarrays and item.form in (Form.DLPACK, Form.DEVICE, Form.PACKED):
+        if wants_ndarrays and item.kind in (ArrayKind.DLPACK, ArrayKind.DEVICE, ArrayKind.PACKED):
             objection = _array_like_objection(kernel, wanted, item)
         else:
             objection = _objection(kernel, wanted, item, can_convert=False)
@@ -339,7 +341,7 @@ def _array_like_objection(
 def _has_layout(kernel: KernelEntry, layout: str, traits: Traits) -> bool:
     if layout == ANY or layout in traits.layouts:
         return True
-    if traits.form is Form.PACKED:
+    if traits.kind is ArrayKind.PACKED:
         # Our own kernels repack whatever they are given.
         return kernel.builtin and kernel.native
     return rank_of_layout(layout) not in (None, traits.ndim) and "contiguous" in traits.layouts

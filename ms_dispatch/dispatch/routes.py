@@ -15,7 +15,7 @@ from ms_dispatch.dispatch.out import with_out
 from ms_dispatch.dispatch.places import Place
 from ms_dispatch.dispatch.ranking import Slot
 from ms_dispatch.dispatch.signatures import Parameters
-from ms_dispatch.dispatch.traits import INTERCEPT, Form, Traits, describe
+from ms_dispatch.dispatch.traits import INTERCEPT, ArrayKind, Traits, describe
 from ms_dispatch.dispatch.wrappers import calls_next_of
 
 if TYPE_CHECKING:
@@ -364,4 +364,6 @@ def _is_plain(array: Any) -> bool:
     ):
         return False
     traits = describe(array)
-    return traits is not None and traits.form is Form.NDARRAY and "contiguous" in traits.layouts
+    return (
+        traits is not None and traits.kind is ArrayKind.NDARRAY and "contiguous" in traits.layouts
+    )

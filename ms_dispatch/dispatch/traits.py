@@ -32,7 +32,7 @@ _ARRAY_PROTOCOLS = (
 )
 
 
-class Form(enum.StrEnum):
+class ArrayKind(enum.StrEnum):
     """What kind of object holds an array."""
 
     NDARRAY = "ndarray"
@@ -56,7 +56,7 @@ class Form(enum.StrEnum):
 class Traits(NamedTuple):
     """All that the choice of a kernel may depend on, but for `when` and pins."""
 
-    form: Form
+    kind: ArrayKind
     precision: str
     layouts: tuple[str, ...]
     ndim: int
@@ -68,7 +68,7 @@ class Traits(NamedTuple):
     def __str__(self) -> str:
         if self.items:
             return f"container of {' and '.join(dict.fromkeys(map(str, self.items)))}"
-        if self.form is Form.ARRAY_LIKE:
+        if self.kind is ArrayKind.ARRAY_LIKE:
             return f"{self.precision} array-like"
         return f"{self.precision} {'/'.join(self.layouts)}".strip()
 
@@ -114,16 +114,16 @@ def describe(argument: Any) -> Traits | None:
 def describe_attribute(value: Any) -> Traits | None:
     """As `describe`, for what is given by keyword: NumPy scalars are mere numbers there."""
     traits = None if isinstance(value, np.generic) else describe(value)
-    if traits is None or traits.form is not Form.CONTAINER:
+    if traits is None or traits.kind is not ArrayKind.CONTAINER:
         return traits
-    return _of_container(tuple(item for item in traits.items if item.form is not Form.SCALAR))
+    return _of_container(tuple(item for item in traits.items if item.kind is not ArrayKind.SCALAR))
 
 
 def _of_container(items: tuple[Traits, ...]) -> Traits | None:
     if not items:
         return None
     precision = "/".join(sorted({item.precision for item in items}))
-    return Traits(Form.CONTAINER, precision, (), 0, items=items)
+    return Traits(ArrayKind.CONTAINER, precision, (), 0, items=items)
 
 
 def _arrays_in(outermost: Collection[object]) -> Iterator[Traits]:
@@ -136,9 +136,13 @@ def _arrays_in(outermost: Collection[object]) -> Iterator[Traits]:
             if type(item) in _PLAIN_TYPES:
                 continue
             if hasattr(type(item), INTERCEPT):
-                yield Traits(Form.ARRAY_LIKE, "traced", (), 0)
+                yield Traits(ArrayKind.ARRAY_LIKE, "traced", (), 0)
             elif traits := _of_array(item):
-                yield traits._replace(form=Form.SCALAR) if isinstance(item, np.generic) else traits
+                yield (
+                    traits._replace(kind=ArrayKind.SCALAR)
+                    if isinstance(item, np.generic)
+                    else traits
+                )
             elif isinstance(item, _CONTAINERS) and id(item) not in seen:
                 seen.add(id(item))
                 containers.append(item)
@@ -150,11 +154,13 @@ def _of_array(argument: Any) -> Traits | None:
     if isinstance(argument, np.generic):
         is_text = isinstance(argument, str | bytes)
         return (
-            None if is_text else Traits(Form.NDARRAY, precision_of(argument.dtype), _CONTIGUOUS, 0)
+            None
+            if is_text
+            else Traits(ArrayKind.NDARRAY, precision_of(argument.dtype), _CONTIGUOUS, 0)
         )
     if is_packed(argument):
         precision = precision_of(argument.data.dtype)
-        return Traits(Form.PACKED, precision, (argument.layout,), len(argument.shape))
+        return Traits(ArrayKind.PACKED, precision, (argument.layout,), len(argument.shape))
     return _of_foreign(argument) or _of_array_like(argument)
 
 
@@ -169,7 +175,7 @@ def is_packed(argument: Any) -> bool:
 
 def describe_spec(spec: Any) -> Traits | None:
     dtype = getattr(spec, "dtype", None)
-    return None if dtype is None else Traits(Form.SPEC, precision_of(dtype), (), spec.ndim)
+    return None if dtype is None else Traits(ArrayKind.SPEC, precision_of(dtype), (), spec.ndim)
 
 
 def host_view(array: Any) -> np.ndarray[Any, Any]:
@@ -186,7 +192,7 @@ def _of_ndarray(array: np.ndarray[Any, Any]) -> Traits:
     if array.ndim == 4 and np.asarray(array).transpose(0, 2, 3, 1).flags.c_contiguous:
         layouts += ("nhwc",)
     is_regular = flags.aligned and array.dtype.isnative and type(array) in (np.ndarray, np.memmap)
-    form = Form.NDARRAY if is_regular else Form.IRREGULAR
+    form = ArrayKind.NDARRAY if is_regular else ArrayKind.IRREGULAR
     return Traits(form, precision_of(array.dtype), layouts or _STRIDED, array.ndim)
 
 
@@ -203,10 +209,10 @@ def _of_foreign(argument: Any) -> Traits | None:
     reader = next((target.describe for target in owners.values() if target.describe), None)
     viewed = _viewed(argument) if has_dlpack else None
     if viewed and not reader:
-        form = Form.DLPACK if viewed.form is Form.NDARRAY else Form.DEVICE
-        return viewed._replace(form=form, targets=tuple(owners))
+        form = ArrayKind.DLPACK if viewed.kind is ArrayKind.NDARRAY else ArrayKind.DEVICE
+        return viewed._replace(kind=form, targets=tuple(owners))
     precision, layout = (reader or _guess_place)(argument)
-    form = Form.DLPACK if viewed else Form.DEVICE
+    form = ArrayKind.DLPACK if viewed else ArrayKind.DEVICE
     ndim = len(getattr(argument, "shape", ()))
     return Traits(form, _foreign_precision(precision), (layout,), ndim, tuple(owners))
 
@@ -214,12 +220,12 @@ def _of_foreign(argument: Any) -> Traits | None:
 def _of_array_like(argument: Any) -> Traits | None:
     abilities = _abilities_of(argument)
     if abilities.is_buffer:
-        return Traits(Form.ARRAY_LIKE, _precision_of_buffer(memoryview(argument)), (), 0)
+        return Traits(ArrayKind.ARRAY_LIKE, _precision_of_buffer(memoryview(argument)), (), 0)
     # Sparse matrices have no protocol, and Specs have a dtype and a shape but no arithmetic.
     is_matrix = abilities.multiplies and hasattr(argument, "dtype") and hasattr(argument, "shape")
     has_interface = "__array_interface__" in getattr(argument, "__dict__", ())
     if abilities.has_array_protocol or is_matrix or has_interface:
-        return Traits(Form.ARRAY_LIKE, _precision_by_name(argument), (), 0)
+        return Traits(ArrayKind.ARRAY_LIKE, _precision_by_name(argument), (), 0)
     return None
 
 

@@ -21,7 +21,7 @@ from ms_dispatch.dispatch.registry import Removable, caller_source, write_lock
 from ms_dispatch.dispatch.reports import miss, spell_call
 from ms_dispatch.dispatch.routes import Frozen
 from ms_dispatch.dispatch.scope import current_places
-from ms_dispatch.dispatch.traits import Form, Traits
+from ms_dispatch.dispatch.traits import ArrayKind, Traits
 from ms_dispatch.errors import CheckError, Error
 
 _ROUNDS = 5
@@ -62,7 +62,7 @@ class PinEntry:
         self._shapes = [
             (slot, tuple(arguments[slot].shape))
             for slot, traits in self._arrays.items()
-            if traits.form not in (Form.CONTAINER, Form.ARRAY_LIKE)
+            if traits.kind not in (ArrayKind.CONTAINER, ArrayKind.ARRAY_LIKE)
         ]
         self._settings = _settings_of(kernel.op, arguments, attributes)
         #: Calls that spell their attributes as the timed one did are known at a glance.
@@ -80,7 +80,7 @@ class PinEntry:
         given = {slot: traits for slot, traits in arrays.items() if isinstance(slot, int)}
         return given.keys() == self._arrays.keys() and all(
             traits.precision == self._arrays[slot].precision
-            and (traits.form is Form.SPEC or traits.layouts == self._arrays[slot].layouts)
+            and (traits.kind is ArrayKind.SPEC or traits.layouts == self._arrays[slot].layouts)
             for slot, traits in given.items()
         )
 

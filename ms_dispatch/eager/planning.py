@@ -6,7 +6,7 @@ import copy
 from collections.abc import Sequence
 
 from ms_dispatch.dispatch import Place
-from ms_dispatch.graph import Choice, Constant, Form, Graph, Node, Value, constant_spec
+from ms_dispatch.graph import Choice, Constant, Graph, Node, NodeOrigin, Value, constant_spec
 from ms_dispatch.opdef.eager import EagerKernel, NativeKernel
 from ms_dispatch.plan import Planner, Snapshot
 from ms_dispatch.runtime import Plan
@@ -28,10 +28,10 @@ class CallPlanner:
         inputs = [_value(position, slot) for position, slot in enumerate(slots)]
         node = Node(kernel.operator.key, inputs, [], copy.deepcopy(attributes))
         if isinstance(kernel, NativeKernel):
-            node.form = Form.CALLED
+            node.origin = NodeOrigin.CALLED
             node.choice = Choice(kernel, kernel.name, Place("cpu"), "called eagerly")
         else:
-            node.form, node.outputs = Form.SYNTHETIC, [Value("result")]
+            node.origin, node.outputs = NodeOrigin.SYNTHETIC, [Value("result")]
         given = [value for value in inputs if value and value.spec is None]
         self._planner = Planner(Graph(given, [*node.writes()], [node]), self.snapshot)
 

@@ -16,14 +16,14 @@ from dataclasses import replace
 from ms_dispatch import operators
 from ms_dispatch.fusion.rewriting import Editor, is_fusable
 from ms_dispatch.fusion.subgraph import ROW_REDUCTIONS, Member, Role, Subgraph, spec_of
-from ms_dispatch.graph import Form, Node, Shape, Value, constant_of, hint, same, same_shape
+from ms_dispatch.graph import Node, NodeOrigin, Shape, Value, constant_of, hint, same, same_shape
 from ms_dispatch.operators.reduction.reduce import reduced_axes
 
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 #: A longer row would push a kernel's intermediate results out of the cache.
 _LONGEST_ROW = 4096
 #: Bounds the nodes and inputs of a cluster, and so the values that a kernel holds at once.
-_MOST_WEIGHT = 120
+_MAX_WEIGHT = 120
 
 
 def find_clusters(editor: Editor, devices: Container[object] = ()) -> Iterator[Subgraph]:
@@ -76,7 +76,7 @@ def _is_plain(node: Node) -> bool:
     kernel, definition = node.choice and node.choice.kernel, operators.load(node.op)
     if not (kernel and kernel.op.builtin and definition):
         return False
-    is_older = node.form is Form.MODEL and definition.upgrade_for(node.opset)
+    is_older = node.origin is NodeOrigin.MODEL and definition.upgrade_for(node.opset)
     return not is_older and all(value.spec for value in (*node.reads(), *node.writes()))
 
 
@@ -173,7 +173,7 @@ def _bounded(component: list[Member]) -> Iterator[list[Member]]:
     start = weight = 0
     for index, member in enumerate(component):
         weight += 1 + len(member.data)
-        if weight > _MOST_WEIGHT:
+        if weight > _MAX_WEIGHT:
             yield component[start:index]
             start, weight = index, 1 + len(member.data)
     yield component[start:]

@@ -11,7 +11,7 @@ from ms_dispatch.fusion.interpreted import LoopKernel
 from ms_dispatch.fusion.registry import GraphKernelBuilder, builders
 from ms_dispatch.fusion.subgraph import Subgraph
 from ms_dispatch.lowering.bytecode import header
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.interpreter import Loop, overwritable
 from ms_dispatch.program import KernelRef, NativeCall, Task
 
@@ -40,14 +40,14 @@ class CompilingBuilder(GraphKernelBuilder):
     def finish(self) -> None:
         self._kernels = compiler.load(c_source.library(list(self._bodies)), self._level)
 
-    def _emit(self, index: int, task: Lowering, loop: Loop) -> None:
+    def _emit(self, index: int, ctx: LoweringContext, loop: Loop) -> None:
         tensors = (*loop.inputs, *loop.outputs)
         cost = 2 * len(tensors) + 2 * len(loop.expression.terms())
         params = header(len(tensors), max(x.dtype.itemsize for x in tensors), cost)
         per_row = [0] * len(tensors)
         action = NativeCall(self._kernels[index], (*params, *per_row))
         in_place = overwritable(loop, range(len(loop.inputs)))
-        task.emit(Task(action, loop.inputs, loop.outputs, task.provenance, in_place))
+        ctx.emit(Task(action, loop.inputs, loop.outputs, ctx.provenance, in_place))
 
 
 class _CompilerUse(contextlib.ExitStack):

@@ -10,7 +10,7 @@ import numpy as np
 from ms_dispatch.fusion.registry import GraphKernelBuilder, register
 from ms_dispatch.fusion.subgraph import Read, Subgraph, spec_of, trace
 from ms_dispatch.graph import Value, constant_of, hint
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.interpreter import Loop, emit_interpreted, make_loop
 from ms_dispatch.program import Tensor
 
@@ -21,19 +21,19 @@ _SHORT_LOOP = 512
 class LoopKernel:
     """A subgraph as one native task, which `emit` makes from the subgraph's Loop."""
 
-    def __init__(self, subgraph: Subgraph, emit: Callable[[Lowering, Loop], None]) -> None:
+    def __init__(self, subgraph: Subgraph, emit: Callable[[LoweringContext, Loop], None]) -> None:
         self._subgraph, self._emit = subgraph, emit
         self.traced = trace(subgraph)
         choice = subgraph.nodes[0].choice
         assert choice is not None
         self.level: str = choice.implementation.level  # type: ignore[union-attr]
 
-    def lower(self, task: Lowering, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def lower(self, ctx: LoweringContext, *tensors: Tensor) -> tuple[Tensor, ...]:
         subgraph, traced = self._subgraph, self.traced
         given = dict(zip(subgraph.inputs, tensors, strict=True))
-        inputs = [_in_space(task, read, given) for read in traced.reads]
-        loop, outputs = make_loop(task, traced.expression, inputs, traced.space)
-        self._emit(task, loop)
+        inputs = [_in_space(ctx, read, given) for read in traced.reads]
+        loop, outputs = make_loop(ctx, traced.expression, inputs, traced.space)
+        self._emit(ctx, loop)
         return tuple(map(_as_value, outputs, subgraph.outputs, traced.output_axes))
 
 
@@ -53,7 +53,7 @@ class SpecializingBuilder(GraphKernelBuilder):
         return LoopKernel(subgraph, lambda task, loop: emit_interpreted(task, _flat(task, loop)))
 
 
-def _flat(task: Lowering, loop: Loop) -> Loop:
+def _flat(ctx: LoweringContext, loop: Loop) -> Loop:
     """The loop over one axis of gapless tensors, if only constants keep it from that."""
     size = hint(loop.inputs[0].size)
     if (
@@ -62,7 +62,7 @@ def _flat(task: Lowering, loop: Loop) -> Loop:
         or not all(x.is_dense() or x.is_constant for x in loop.inputs)
     ):
         return loop
-    inputs = (x if x.is_dense() else task.derive(x, "broadcast", np.array) for x in loop.inputs)
+    inputs = (x if x.is_dense() else ctx.derive(x, "broadcast", np.array) for x in loop.inputs)
     return replace(
         loop,
         inputs=tuple(x.view((size,), (1,)) for x in inputs),
@@ -70,9 +70,9 @@ def _flat(task: Lowering, loop: Loop) -> Loop:
     )
 
 
-def _in_space(task: Lowering, read: Read, given: dict[Value, Tensor]) -> Tensor:
+def _in_space(ctx: LoweringContext, read: Read, given: dict[Value, Tensor]) -> Tensor:
     constant = constant_of(spec_of(read.value))
-    x = (task.constant(constant) if constant else given[read.value]).broadcast_to(read.shape)
+    x = (ctx.constant(constant) if constant else given[read.value]).broadcast_to(read.shape)
     shape, strides = [x.shape[axis] for axis in read.axes], [x.strides[axis] for axis in read.axes]
     return x.view([*shape, 1], [*strides, 0]) if read.per_row else x.view(shape, strides)
 

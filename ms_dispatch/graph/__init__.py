@@ -15,7 +15,7 @@ from ms_dispatch.graph.dims import (
     same_shape,
 )
 from ms_dispatch.graph.elements import Array
-from ms_dispatch.graph.nodes import Choice, Declaration, Form, Graph, Node, Value
+from ms_dispatch.graph.nodes import Choice, Declaration, Graph, Node, NodeOrigin, Value
 from ms_dispatch.graph.reals import Real, scaled
 from ms_dispatch.graph.spec import (
     Constant,
@@ -36,10 +36,10 @@ __all__ = [
     "Declaration",
     "Dim",
     "Expr",
-    "Form",
     "Graph",
     "Guard",
     "Node",
+    "NodeOrigin",
     "Real",
     "Shape",
     "Spec",

@@ -72,7 +72,7 @@ class Choice:
     reference: Callable[..., Any] | None = None
 
 
-class Form(enum.Enum):
+class NodeOrigin(enum.Enum):
     """Where a node comes from."""
 
     #: As the model wrote it, with the meaning of its opset.
@@ -102,7 +102,7 @@ class Node:
     opset: int | None = None
     #: Set by the planner.
     choice: Choice | None = None
-    form: Form = Form.MODEL
+    origin: NodeOrigin = NodeOrigin.MODEL
 
     @property
     def name(self) -> str:
@@ -110,7 +110,7 @@ class Node:
 
     def __str__(self) -> str:
         op = printable(self.op)
-        if self.form is Form.CALLED:
+        if self.origin is NodeOrigin.CALLED:
             return op
         return f"node {self.name!r} ({op})" if self.name else f"a {op} node"
 
@@ -126,7 +126,14 @@ class Node:
     def reading(self, inputs: list[Value | None]) -> Node:
         """A copy with other inputs."""
         return Node(
-            self.op, inputs, self.outputs, self.attributes, self.names, self.opset, None, self.form
+            self.op,
+            inputs,
+            self.outputs,
+            self.attributes,
+            self.names,
+            self.opset,
+            None,
+            self.origin,
         )
 
     def subgraphs(self) -> list[Graph]:

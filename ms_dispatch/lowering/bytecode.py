@@ -1,4 +1,4 @@
-"""Compiles an Expression to a program of the interpreter in csrc/kernels/elementwise/pointwise.c."""
+"""Compiles an Expression to a program of the interpreter in kernels/elementwise/pointwise.c."""
 
 from __future__ import annotations
 

@@ -15,11 +15,11 @@ from ms_dispatch.dispatch import Registry
 from ms_dispatch.graph import Array, Constant, Dim, Node, Spec, Value, constant_of, items_of, same
 from ms_dispatch.graph.dims import structure
 from ms_dispatch.program import (
-    Box,
     Buffer,
-    Home,
+    BufferKind,
     KernelRef,
     NativeCall,
+    ObjectSlot,
     Operand,
     Program,
     Provenance,
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 
-class Assembly:
+class ProgramBuilder:
     """A Program under construction, shared by the lowerings of its nodes."""
 
     def __init__(self, inputs: Inputs, formats: Registry, for_coders: bool = False) -> None:
@@ -65,7 +65,7 @@ class Assembly:
         self, dtype: DTypeLike, shape: Sequence[Dim], order: Sequence[int] | None = None
     ) -> Tensor:
         dtype = np.dtype(dtype)
-        buffer = Buffer(Home.ARENA, prod(shape) * dtype.itemsize)
+        buffer = Buffer(BufferKind.ARENA, prod(shape) * dtype.itemsize)
         return Tensor(buffer, dtype, tuple(shape), dense_strides(shape, order))
 
     def known(self, spec: Spec) -> Tensor | None:
@@ -87,8 +87,8 @@ class Assembly:
         finally:
             self.copies = copies
 
-    def finish(self, outputs: Sequence[Tensor | Box]) -> Plan:
-        """The Program. Each tensor among `outputs` comes from `Lowering.hand_over`."""
+    def finish(self, outputs: Sequence[Tensor | ObjectSlot]) -> Plan:
+        """The Program. Each tensor among `outputs` comes from `LoweringContext.hand_over`."""
         if not self.for_coders:
             self.externals.weights.hide_values()
         program = Program(
@@ -102,11 +102,13 @@ class Assembly:
         return Plan(program, self.externals)
 
 
-class Lowering:
+class LoweringContext:
     """Turns one node into tasks. An `order` lists axes from slowest to fastest; None is C order."""
 
-    def __init__(self, assembly: Assembly, node: Node, level: str, provenance: Provenance) -> None:
-        self.assembly, self.node, self.provenance = assembly, node, provenance
+    def __init__(
+        self, builder: ProgramBuilder, node: Node, level: str, provenance: Provenance
+    ) -> None:
+        self.builder, self.node, self.provenance = builder, node, provenance
         #: The ISA level of the kernel that was picked, or the name of its export target.
         self.level = level
 
@@ -117,7 +119,7 @@ class Lowering:
 
     @property
     def formats(self) -> Registry:
-        return self.assembly.formats
+        return self.builder.formats
 
     def note(self, text: str) -> None:
         """Adds to the reason that `explain` gives for the tasks emitted from here on."""
@@ -126,19 +128,19 @@ class Lowering:
     def allocate(
         self, dtype: DTypeLike, shape: Sequence[Dim], order: Sequence[int] | None = None
     ) -> Tensor:
-        return self.assembly.allocate(dtype, shape, order)
+        return self.builder.allocate(dtype, shape, order)
 
     def output(self, index: int = 0, order: Sequence[int] | None = None) -> Tensor:
         spec = self.specs[index]
         return self.allocate(spec.dtype, spec.shape, order)
 
     def constant(self, content: Array | Constant) -> Tensor:
-        return self.assembly.constant(content)
+        return self.builder.constant(content)
 
     def shared(self, array: Array) -> Tensor:
         """`array` itself, for a kernel that updates it atomically. No other process can have it."""
         tensor = self.constant(array)
-        tensor.buffer.home = Home.SHARED
+        tensor.buffer.kind = BufferKind.SHARED
         return tensor
 
     def derive(
@@ -187,18 +189,18 @@ class Lowering:
         self, function: Callable[..., object], inputs: Sequence[Operand], outputs: Sequence[Operand]
     ) -> None:
         """Emits a call of a Python function, whose results are copied to `outputs`."""
-        call = self.assembly.externals.python(function)
+        call = self.builder.externals.python(function)
         self.emit(Task(call, tuple(inputs), tuple(outputs), self.provenance))
 
     def emit(self, task: Task) -> None:
         """Appends any task, after those that write the symbolic integers which it reads."""
         for operand in task.inputs:
-            if isinstance(operand, Tensor) and operand.buffer in self.assembly.unwritten:
-                whole = self.assembly.unwritten[operand.buffer]
+            if isinstance(operand, Tensor) and operand.buffer in self.builder.unwritten:
+                whole = self.builder.unwritten[operand.buffer]
                 assert whole.items is not None
                 with self._acting_as("store_params", "Shape", f"writes sizes for {self.node.op}"):
                     self.call("store_params", [], [whole], whole.items.ravel().tolist())
-        self.assembly.tasks.append(task)
+        self.builder.tasks.append(task)
 
     def copy(self, source: Tensor, into: Tensor) -> None:
         """Emits a copy between two views of one dtype, broadcasting `source`."""
@@ -228,9 +230,9 @@ class Lowering:
             return stored.view(source.shape, dense_strides(source.shape, order))
         geometry = map(structure, (source.offset, *source.shape, *source.strides))
         key = (source.buffer, source.dtype, order, *geometry)
-        if key not in self.assembly.copies:
-            self.assembly.copies[key] = self.relayout(source, order)
-        return self.assembly.copies[key]
+        if key not in self.builder.copies:
+            self.builder.copies[key] = self.relayout(source, order)
+        return self.builder.copies[key]
 
     def relayout(self, source: Tensor, order: tuple[int, ...]) -> Tensor:
         """Emits the conversion behind `dense`."""
@@ -261,8 +263,8 @@ class Lowering:
         """`result` as an output of the Program. Its own buffer serves where it can."""
         buffer = result.buffer
         fills_buffer = (
-            buffer.home is Home.ARENA
-            and buffer not in self.assembly.unwritten
+            buffer.kind is BufferKind.ARENA
+            and buffer not in self.builder.unwritten
             and result.is_dense()
             and same(result.offset, 0)
             and same(buffer.size, result.size * result.dtype.itemsize)
@@ -270,5 +272,5 @@ class Lowering:
         if not fills_buffer:
             source, result = result, self.allocate(result.dtype, result.shape)
             self.copy(source, result)
-        result.buffer.home = Home.OUTPUT
+        result.buffer.kind = BufferKind.OUTPUT
         return result.view(result.shape, dense_strides(result.shape))

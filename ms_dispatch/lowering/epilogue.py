@@ -1,4 +1,4 @@
-"""What a matrix product or a convolution does to its sums. csrc/kernels/common/epilogue.h is its C."""
+"""What a matrix product or a convolution does to its sums. kernels/common/epilogue.h is its C."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ms_dispatch.graph import Shape, hint, same, same_shape
 from ms_dispatch.graph.formulas import Expression
 from ms_dispatch.lowering.bytecode import compile_expression
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.program import Tensor, dense_strides, merge_axes
 from ms_dispatch.records import record
 
@@ -29,7 +29,7 @@ class Loop:
 
 
 def make_loop(
-    task: Lowering, expression: Expression, inputs: Sequence[Tensor], shape: Shape
+    ctx: LoweringContext, expression: Expression, inputs: Sequence[Tensor], shape: Shape
 ) -> tuple[Loop, list[Tensor]]:
     """Allocates the outputs of `expression` over `shape`, to which its `inputs` broadcast.
 
@@ -41,10 +41,10 @@ def make_loop(
     if has_rows:
         order = tuple(sorted(order, key=lambda axis: axis == len(shape) - 1))
     outputs = [
-        task.allocate(term.dtype, (*shape[:-1], 1) if term.per_row else shape, order)
+        ctx.allocate(term.dtype, (*shape[:-1], 1) if term.per_row else shape, order)
         for term in expression.outputs
     ]
-    inputs = [_stored_in(task, order, x) for x in inputs]
+    inputs = [_stored_in(ctx, order, x) for x in inputs]
     merged = _merged([x.transposed(order) for x in (*inputs, *outputs)], has_rows)
     return Loop(expression, merged[: len(inputs)], merged[len(inputs) :]), outputs
 
@@ -60,7 +60,7 @@ def _order_of_largest(inputs: Sequence[Tensor]) -> tuple[int, ...]:
     return max(map(rank, inputs), key=lambda ranked: ranked[:-1])[-1]
 
 
-def _stored_in(task: Lowering, order: tuple[int, ...], x: Tensor) -> Tensor:
+def _stored_in(ctx: LoweringContext, order: tuple[int, ...], x: Tensor) -> Tensor:
     """A constant is rearranged once, so that no run has to read it across its grain."""
     if x.buffer.constant is None:
         return x
@@ -69,17 +69,17 @@ def _stored_in(task: Lowering, order: tuple[int, ...], x: Tensor) -> Tensor:
         return x
     own = [1 if same(s, 0) else dim for dim, s in zip(x.shape, x.strides, strict=True)]
     source = x.view(own, x.strides)
-    return task.dense(source, order).broadcast_to(x.shape) if source.is_constant else x
+    return ctx.dense(source, order).broadcast_to(x.shape) if source.is_constant else x
 
 
-def emit_interpreted(task: Lowering, loop: Loop) -> None:
+def emit_interpreted(ctx: LoweringContext, loop: Loop) -> None:
     """Emits the task. For coders it carries the Expression too."""
     code = compile_expression(loop.expression)
     kernel = "pointwise_flat" if loop.is_flat else "pointwise"
     kernel = "pointwise_rows" if code.reduces_rows else kernel
     in_place = overwritable(loop, code.spent_inputs)
-    attributes = {"expression": loop.expression} if task.assembly.for_coders else None
-    task.call(
+    attributes = {"expression": loop.expression} if ctx.builder.for_coders else None
+    ctx.call(
         kernel, loop.inputs, loop.outputs, code.params, in_place=in_place, attributes=attributes
     )
 

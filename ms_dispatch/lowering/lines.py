@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from math import prod
 
 from ms_dispatch.graph import Dim, Shape, same
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.program import Tensor
 
 #: The precisions of kernels that read any real element.
@@ -22,17 +22,17 @@ def split_around(shape: Sequence[Dim], first: int, last: int) -> Shape:
     return prod(shape[:first]), prod(shape[first : last + 1]), prod(shape[last + 1 :])
 
 
-def as_lines(task: Lowering, x: Tensor, first: int, last: int) -> Tensor:
+def as_lines(ctx: LoweringContext, x: Tensor, first: int, last: int) -> Tensor:
     """`x` split around those axes, with unit stride along the last part that has an extent."""
     shape = split_around(x.shape, first, last)
     lines = x.reshaped(shape)
     fastest = 1 if same(shape[2], 1) else 2
     if lines is None or not same(lines.strides[fastest], 1):
-        return task.reshape(task.dense(x), shape)
+        return ctx.reshape(ctx.dense(x), shape)
     return lines
 
 
-def dense_lines(task: Lowering, x: Tensor, order: Sequence[int], axis: int) -> Tensor:
+def dense_lines(ctx: LoweringContext, x: Tensor, order: Sequence[int], axis: int) -> Tensor:
     """`x` without gaps in that axis order, split around one axis."""
-    stored, position = task.dense(x, order).transposed(order), order.index(axis)
-    return task.reshape(stored, split_around(stored.shape, position, position))
+    stored, position = ctx.dense(x, order).transposed(order), order.index(axis)
+    return ctx.reshape(stored, split_around(stored.shape, position, position))

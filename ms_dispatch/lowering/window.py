@@ -1,4 +1,4 @@
-"""The geometry of a sliding window, for convolutions and pools. Its C is kernels/conv/conv_window.h."""
+"""The geometry of a sliding window, for convolutions and pools. Its C is conv_window.h."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _LARGEST_ATTRIBUTE = 2**30
 
 
 @record
-class Slide:
+class WindowAxis:
     """One axis. Tap t of output o reads input `o * stride - before + t * dilation`."""
 
     outputs: Dim
@@ -55,7 +55,7 @@ def is_same_padding(auto_pad: str) -> bool:
     return auto_pad.startswith("SAME")
 
 
-def slides_of(
+def window_axes_of(
     shape: Sequence[Dim],
     kernel_shape: Sequence[Dim],
     *,
@@ -65,7 +65,7 @@ def slides_of(
     strides: Ints = None,
     ceil_mode: int = 0,
     may_overhang: bool = False,
-) -> tuple[Slide, ...]:
+) -> tuple[WindowAxis, ...]:
     """How a window moves along each spatial axis of an image of `shape`.
 
     With `may_overhang`, a window that is less than a stride too long still gives one output.
@@ -97,7 +97,7 @@ def slides_of(
                 f"a window of {span} is longer than axis {axis + 2}, "
                 f"which is {hint(size + before + after)} with its padding"
             )
-        result.append(Slide(outputs, kernels[axis], stride, gaps[axis], before, after))
+        result.append(WindowAxis(outputs, kernels[axis], stride, gaps[axis], before, after))
     return tuple(result)
 
 
@@ -109,7 +109,7 @@ def at_spatial(array: Array, index: Iterable[int | slice]) -> Array:
 
 
 def each_tap(
-    x: Array, slides: Sequence[Slide], filler: Any = 0
+    x: Array, slides: Sequence[WindowAxis], filler: Any = 0
 ) -> Iterator[tuple[tuple[int, ...], Array]]:
     """For each tap of the window: its index, and what it reads for every output."""
     widths = [(0, 0), (0, 0)]
@@ -133,7 +133,7 @@ def as_image(tensor: Tensor) -> Tensor:
     return tensor.view((batch, channels, 1, length), (outer, channel_stride, length * step, step))
 
 
-def window_params(rows: Slide, columns: Slide) -> tuple[Dim, ...]:
+def window_params(rows: WindowAxis, columns: WindowAxis) -> tuple[Dim, ...]:
     """As `read_window` takes them."""
     return tuple(p for s in (rows, columns) for p in (s.kernel, s.stride, s.dilation, s.before))
 

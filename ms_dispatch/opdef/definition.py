@@ -15,7 +15,7 @@ from ms_dispatch.dispatch.entries import definition_source
 from ms_dispatch.dispatch.places import ANY
 from ms_dispatch.graph import Array, Constant, Spec, Value, constant_of
 from ms_dispatch.graph.dtypes import is_numeric
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.opdef.eager import EagerKernel, NativeKernel
 from ms_dispatch.opdef.rules import (
     NeedsValue,
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Array",
     "Builder",
-    "Lowering",
+    "LoweringContext",
     "NeedsValue",
     "Operator",
     "broadcast_shapes",

@@ -15,7 +15,7 @@ from ms_dispatch.lowering.bytecode import DOMAIN_OF, compile_expression
 from ms_dispatch.lowering.interpreter import emit_interpreted, make_loop
 from ms_dispatch.opdef.definition import (
     Array,
-    Lowering,
+    LoweringContext,
     Operator,
     broadcast_shapes,
     operator,
@@ -76,7 +76,7 @@ def add_kernels(
 ) -> None:
     """Registers the interpreter for `op`. A direct op is called eagerly with no Program."""
 
-    def lower(task: Lowering, *inputs: Tensor | None, **attributes: Any) -> Tensor:
+    def lower(ctx: LoweringContext, *inputs: Tensor | None, **attributes: Any) -> Tensor:
         terms = {x: _term_for(x) for x in inputs if x}
         read = [x for x, term in terms.items() if term.operation == "input"]
         if not read:
@@ -84,8 +84,8 @@ def add_kernels(
             terms[read[0]] = variable(read[0].dtype)
         computed = formula(*(x and terms[x] for x in inputs), **attributes)
         expression = Expression(tuple(terms[x] for x in read), (computed,))
-        loop, (result,) = make_loop(task, expression, read, task.specs[0].shape)
-        emit_interpreted(task, loop)
+        loop, (result,) = make_loop(ctx, expression, read, ctx.specs[0].shape)
+        emit_interpreted(ctx, loop)
         return result
 
     def elementwise(dtype: np.dtype[Any]) -> tuple[str, Sequence[int], np.dtype[Any], int]:

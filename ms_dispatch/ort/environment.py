@@ -12,7 +12,7 @@ from ms_dispatch.ort.errors import InvalidArgument, RuntimeException, require_in
 #: The release of onnxruntime whose API this package follows.
 API_VERSION = "1.32.0"
 CPU_PROVIDER = "CPUExecutionProvider"
-_INFO, _WARNING, _MOST_SEVERE = 1, 2, 4
+_INFO, _WARNING, _MAX_SEVERE = 1, 2, 4
 
 Providers: TypeAlias = "Sequence[str | tuple[str, Mapping[Any, Any]]] | None"
 #: Takes the severity, the category, the logid, the place in the code and the message.
@@ -129,8 +129,8 @@ def set_default_logger_severity(severity: int) -> None:
 
 
 def _check_severity(severity: int) -> None:
-    if not 0 <= require_integer("severity", severity) <= _MOST_SEVERE:
-        raise RuntimeException(f"a severity is from 0 to {_MOST_SEVERE}, not {severity}")
+    if not 0 <= require_integer("severity", severity) <= _MAX_SEVERE:
+        raise RuntimeException(f"a severity is from 0 to {_MAX_SEVERE}, not {severity}")
 
 
 def set_default_logger_verbosity(verbosity: int) -> None:

@@ -16,7 +16,7 @@ Array = np.ndarray[Any, Any]
 
 _STRING_KINDS = "OUST"
 _NUMPYS_OWN = 1
-_MOST_NAMES_LISTED = 12
+_MAX_NAMES_LISTED = 12
 
 
 class Wrapper:
@@ -38,7 +38,7 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     import difflib
 
     known = list(known)
-    if len(known) > _MOST_NAMES_LISTED:
+    if len(known) > _MAX_NAMES_LISTED:
         nearest = difflib.get_close_matches(str(name), known)
         return f"the model has no {kind} {name!r}; the nearest are {nearest}"
     return f"the model has no {kind} {name!r}; it has {known}"

@@ -20,7 +20,7 @@ from ms_dispatch.files import replacing
 from ms_dispatch.ort.environment import CPU_PROVIDER, warn
 from ms_dispatch.ort.errors import BadDestination
 from ms_dispatch.runtime.profile import Span, trace_event
-from ms_dispatch.runtime.profiler import MOST_SPANS
+from ms_dispatch.runtime.profiler import MAX_SPANS
 
 
 class _Run(NamedTuple):
@@ -142,7 +142,7 @@ class Recording:
         try:
             return profiler.run(call.prepare(feed), control)
         finally:
-            if len(self._runs) < MOST_SPANS:
+            if len(self._runs) < MAX_SPANS:
                 self._runs.append(_Run(threading.get_native_id(), begin, time.monotonic_ns()))
 
     def _forget_the_parents_runs(self) -> None:

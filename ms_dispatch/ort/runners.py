@@ -27,7 +27,7 @@ Control = runtime.RunControl | None
 Call = Callable[[Feeds, Control], list[Any]]
 
 #: How many sets of outputs, or of overridden initializers, keep their plans.
-_MOST_VARIANTS = 16
+_MAX_VARIANTS = 16
 
 
 class SessionPlanner(plan.Planner):
@@ -158,7 +158,7 @@ class Runners:
 
 def remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
     """Adds to a bounded cache that threads share, forgetting the oldest entries."""
-    for oldest in list(cache)[: 1 - _MOST_VARIANTS]:
+    for oldest in list(cache)[: 1 - _MAX_VARIANTS]:
         cache.pop(oldest, None)
     cache[key] = value
 

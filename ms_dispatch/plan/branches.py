@@ -9,14 +9,14 @@ import numpy as np
 
 from ms_dispatch.errors import Error, InputError, ModelError, UnsupportedError
 from ms_dispatch.graph import Graph, Node, Value, constant_of, constant_spec, items_of
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.opdef.rules import NeedsValue, constant
 from ms_dispatch.plan.control_flow import ModelSpecializer, SubgraphPlanner
 from ms_dispatch.plan.lower import Emitter, Lowerer
+from ms_dispatch.plan.segment import Segment
 from ms_dispatch.plan.specialize import Specializer
-from ms_dispatch.plan.stretch import Stretch
 from ms_dispatch.plan.subgraphs import Body, ControlKernel, require_single, type_body
-from ms_dispatch.program import Box, Operand, Tensor
+from ms_dispatch.program import ObjectSlot, Operand, Tensor
 from ms_dispatch.program.inputs import NeedsRealInputs
 from ms_dispatch.program.tasks import Label
 
@@ -99,8 +99,10 @@ class _InlineIf(ControlKernel):
         super().__init__(planner)
         self._bodies = bodies
 
-    def lower(self, task: Lowering, condition: Tensor, *captured: Operand) -> tuple[Operand, ...]:
-        emit, arguments = Emitter(self.planner.snapshot, task), iter(captured)
+    def lower(
+        self, ctx: LoweringContext, condition: Tensor, *captured: Operand
+    ) -> tuple[Operand, ...]:
+        emit, arguments = Emitter(self.planner.snapshot, ctx), iter(captured)
         labels, end = [Label(name) for name in _BRANCHES], Label("end_if")
         outputs: list[Operand] = []
         emit("label_switch", "picks a branch", [condition], labels=labels)
@@ -109,10 +111,10 @@ class _InlineIf(ControlKernel):
             if body is None:
                 emit("fail", f"the {label.name} is ill-formed at these shapes")
                 continue
-            with task.assembly.branch():
+            with ctx.builder.branch():
                 results = self.inline(emit, body, [next(arguments) for _ in body.captured])
                 outputs = outputs or [
-                    task.output(at, result.order) if isinstance(result, Tensor) else Box()
+                    ctx.output(at, result.order) if isinstance(result, Tensor) else ObjectSlot()
                     for at, result in enumerate(results)
                 ]
                 for result, output in zip(results, outputs, strict=True):
@@ -126,7 +128,7 @@ class _InlineIf(ControlKernel):
         return tuple(outputs)
 
 
-def deciding_condition(specializer: Specializer, rest: Stretch) -> Value | None:
+def deciding_condition(specializer: Specializer, rest: Segment) -> Value | None:
     """The condition of the If that `rest` starts with, where a task can switch on it."""
     first = rest.graph.nodes[0]
     condition = first.inputs[0] if first.op == "If" else None
@@ -137,7 +139,7 @@ def deciding_condition(specializer: Specializer, rest: Stretch) -> Value | None:
 def defer_branches(
     planner: SubgraphPlanner,
     lowerer: Lowerer,
-    rest: Stretch,
+    rest: Segment,
     condition: Value,
     values: Sequence[Value],
 ) -> None:
@@ -157,6 +159,6 @@ def defer_branches(
     for truth, label in enumerate(labels):
         known = Value(condition.name, constant_spec(np.full([1] * selector.ndim, truth, bool)))
         emit("label_set", f"starts the {label.name}", label=label)
-        with lowerer.assembly.branch():
-            plan = functools.partial(planner.plan_stretch, rest.knowing(condition, known))
+        with lowerer.builder.branch():
+            plan = functools.partial(planner.plan_segment, rest.knowing(condition, known))
             lowerer.defer(others, plan, node)

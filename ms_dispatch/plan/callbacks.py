@@ -11,8 +11,8 @@ from ms_dispatch import operators, storage
 from ms_dispatch.dispatch.instances import Instances
 from ms_dispatch.dispatch.routes import with_defaults
 from ms_dispatch.errors import Error, KernelError
-from ms_dispatch.graph import Choice, Form, Node
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.graph import Choice, Node, NodeOrigin
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.program import Operand, Tensor
 
 Function = Callable[..., object]
@@ -21,30 +21,30 @@ _NUMBERS = (bool, int, float)
 
 
 def lower_callback(
-    task: Lowering,
+    ctx: LoweringContext,
     inputs: Sequence[Operand],
     outputs: Sequence[Operand],
     packed: Mapping[int, str] | None = None,
 ) -> None:
     """Emits the call of a node's Python kernel. The results in `packed` must have that layout."""
-    choice, inputs = task.node.choice, list(inputs)
+    choice, inputs = ctx.node.choice, list(inputs)
     assert choice is not None
     while inputs and inputs[-1] is None:
         inputs.pop()
-    function, attributes = _bound(choice, inputs, _attributes_of(task.node, choice))
+    function, attributes = _bound(choice, inputs, _attributes_of(ctx.node, choice))
     if choice.overrides and choice.kernel and choice.kernel.op.shape is None:
         function = functools.partial(_run_untyped, function)
     if packed:
         function = functools.partial(_run_packing, function, packed)
     if attributes:
         function = functools.partial(function, **attributes)
-    task.python(function, inputs, outputs)
+    ctx.python(function, inputs, outputs)
 
 
 def _attributes_of(node: Node, choice: Choice) -> Mapping[str, object]:
     """A user's kernel that takes a node of an older opset knows that opset's defaults best."""
     kernel = choice.kernel
-    if kernel is None or kernel.builtin or node.form is not Form.MODEL:
+    if kernel is None or kernel.builtin or node.origin is not NodeOrigin.MODEL:
         return node.attributes
     definition = operators.load(node.op)
     if definition is None or not definition.upgrade_for(node.opset):

@@ -9,9 +9,9 @@ from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.graph import Graph, Node, Value
 from ms_dispatch.opdef.rules import NeedsValue
 from ms_dispatch.plan.pick import Picker
+from ms_dispatch.plan.segment import Segment
 from ms_dispatch.plan.snapshot import Snapshot
 from ms_dispatch.plan.specialize import Specializer
-from ms_dispatch.plan.stretch import Stretch
 from ms_dispatch.program.inputs import Inputs
 from ms_dispatch.runtime import Plan
 
@@ -33,7 +33,7 @@ class SubgraphPlanner(Protocol):
 
     def specialize_control(self, specializer: ModelSpecializer, node: Node) -> Sequence[Value]: ...
 
-    def plan_stretch(self, stretch: Stretch, arguments: Sequence[object]) -> Plan: ...
+    def plan_segment(self, segment: Segment, arguments: Sequence[object]) -> Plan: ...
 
     def optimized(
         self, specializer: Specializer, nodes: Sequence[Node], outputs: Sequence[Value]
@@ -62,7 +62,7 @@ class ModelSpecializer(Specializer):
         return ModelSpecializer(self.planner, self.inputs)
 
     def await_unforeseen(self, node: Node) -> None:
-        """Leaves a node pending if it reads a box, until a deferred task has seen what is in it."""
+        """Leaves a node pending if it reads an object slot, until a deferred task sees it."""
         if any(self.lookup(value) in self.unforeseen for value in node.reads()):
             raise NeedsValue(None)
 

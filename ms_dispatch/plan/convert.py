@@ -13,12 +13,12 @@ from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS, dtype_of
 from ms_dispatch.errors import DispatchError
 from ms_dispatch.graph import Constant, Node, Spec, Value
 from ms_dispatch.graph.dtypes import number_of
-from ms_dispatch.lowering.context import Assembly, Lowering
+from ms_dispatch.lowering.context import LoweringContext, ProgramBuilder
 from ms_dispatch.plan import conversions
 from ms_dispatch.plan.conversions import NHWC
-from ms_dispatch.plan.held import HOST, Held, layout_for, order_of
+from ms_dispatch.plan.placed import HOST, PlacedValue, layout_for, order_of
 from ms_dispatch.plan.snapshot import Snapshot
-from ms_dispatch.program import Box, Provenance, Tensor, dense_strides
+from ms_dispatch.program import ObjectSlot, Provenance, Tensor, dense_strides
 
 _IO_COPY = entry_of(conversions.io_copy)
 _CALIB, _LAYOUT = entry_of(conversions.calib), entry_of(conversions.layout)
@@ -27,17 +27,19 @@ _CALIB, _LAYOUT = entry_of(conversions.calib), entry_of(conversions.layout)
 class Converter:
     """Converts by registered kernels. Consumers share each result, and constants are done once."""
 
-    def __init__(self, assembly: Assembly, snapshot: Snapshot, level: str) -> None:
-        self._assembly, self._snapshot, self._level = assembly, snapshot, level
-        #: For each box of a converted constant, the Constant that remembers what follows from it.
-        self._origins: dict[Box, tuple[Constant, Hashable]] = {}
+    def __init__(self, builder: ProgramBuilder, snapshot: Snapshot, level: str) -> None:
+        self._assembly, self._snapshot, self._level = builder, snapshot, level
+        #: For the slot of each converted constant, the Constant that keeps what follows from it.
+        self._origins: dict[ObjectSlot, tuple[Constant, Hashable]] = {}
 
     def target_of(self, target: str, kernel: KernelEntry | None = None) -> str:
         """All the targets that work on the host's arrays count as one."""
         is_ours = kernel is not None and (kernel.builtin or kernel.native)
         return HOST if is_ours or ranking.takes_ndarrays(target, self._snapshot.targets) else target
 
-    def convert(self, value: Value, held: Held, wanted: Place, names: tuple[str, ...]) -> Held:
+    def convert(
+        self, value: Value, held: PlacedValue, wanted: Place, names: tuple[str, ...]
+    ) -> PlacedValue:
         """`value` at the `wanted` Place, for the nodes of these names."""
         wanted = wanted._replace(layout=layout_for(wanted.layout, held.spec))
         step = functools.partial(self._step, value, names, (held.place, wanted))
@@ -62,15 +64,19 @@ class Converter:
         return held
 
     def restore(
-        self, value: Value, box: Box, changed: Mapping[Any, str], names: tuple[str, ...]
-    ) -> Box:
+        self,
+        value: Value,
+        object_slot: ObjectSlot,
+        changed: Mapping[Any, str],
+        names: tuple[str, ...],
+    ) -> ObjectSlot:
         """Takes a result of unforeseen type back to the model's precision, if it has the kernel's.
 
         `changed` gives the precision to which each of the model's dtypes was converted.
         """
         ways_back = {}
         for dtype, precision in changed.items():
-            held, to = Held(box, Place(HOST, precision), None), Place(HOST, dtype)
+            held, to = PlacedValue(object_slot, Place(HOST, precision), None), Place(HOST, dtype)
             kernel = self._need(_CALIB, held, to, value, (held.place, to))
             ways_back[dtype_of(precision)] = _as_function(kernel, held, to)
 
@@ -80,16 +86,16 @@ class Converter:
 
         reason = f"calib converts {value.name!r} from {held.place} to {to}"
         provenance = Provenance(kernel.name, to, "calib", names, reason, kernel.source)
-        task = Lowering(self._assembly, Node(kernel.op.key, [], []), self._level, provenance)
-        result = Box()
-        task.python(convert, [box], [result])
+        ctx = LoweringContext(self._assembly, Node(kernel.op.key, [], []), self._level, provenance)
+        result = ObjectSlot()
+        ctx.python(convert, [object_slot], [result])
         return result
 
     def relayout(self, source: Tensor, order: tuple[int, ...], node: Node) -> Tensor | None:
         """`source` in that order by a user's kernel, or None where there is none for this."""
         if order not in (NHWC, tuple(range(source.ndim))):
             return None
-        held = Held.on_host(source)
+        held = PlacedValue.on_host(source)
         to = held.place._replace(layout="nhwc" if order == NHWC else "contiguous")
         kernel = self._find(_LAYOUT, held, to)
         if kernel is None or kernel.builtin:
@@ -98,10 +104,12 @@ class Converter:
         assert isinstance(result, Tensor)
         return result
 
-    def _fits(self, held: Held, wanted: Place) -> bool:
+    def _fits(self, held: PlacedValue, wanted: Place) -> bool:
         return wanted.precision in (ANY, held.place.precision) and held.has_layout(wanted.layout)
 
-    def _on_target(self, step: Callable[..., Held], held: Held, wanted: Place) -> Held | None:
+    def _on_target(
+        self, step: Callable[..., PlacedValue], held: PlacedValue, wanted: Place
+    ) -> PlacedValue | None:
         """Converts without leaving a target, if it has the kernels for that."""
         steps, planned = [], held
         for op, field in ((_CALIB, "precision"), (_LAYOUT, "layout")):
@@ -111,7 +119,7 @@ class Converter:
                 if self._find(op, planned, to) is None:
                     return None
                 steps.append((op, to))
-                planned = Held(planned.operand, to, planned.spec)
+                planned = PlacedValue(planned.operand, to, planned.spec)
         for op, to in steps:
             held = step(op, held, to)
         return held
@@ -122,19 +130,19 @@ class Converter:
         names: tuple[str, ...],
         ends: tuple[Place, Place],
         op: OpEntry,
-        held: Held,
+        held: PlacedValue,
         to: Place,
-    ) -> Held:
+    ) -> PlacedValue:
         key = (value, held.place, to)
         shared: dict[Hashable, Any] = self._assembly.copies
         if key not in shared:
             kernel = self._need(op, held, to, value, ends)
             shared[key] = self._emit(kernel, held, to, repr(value.name), names)
-        result: Held = shared[key]
+        result: PlacedValue = shared[key]
         return result
 
     def _need(
-        self, op: OpEntry, held: Held, to: Place, value: Value, ends: tuple[Place, Place]
+        self, op: OpEntry, held: PlacedValue, to: Place, value: Value, ends: tuple[Place, Place]
     ) -> KernelEntry:
         kernel = self._find(op, held, to)
         if kernel is None:
@@ -145,7 +153,7 @@ class Converter:
             )
         return kernel
 
-    def _find(self, op: OpEntry, held: Held, to: Place) -> KernelEntry | None:
+    def _find(self, op: OpEntry, held: PlacedValue, to: Place) -> KernelEntry | None:
         found = self._snapshot.builtin(op.key)
         assert found is not None
         described = held.spec or Spec(_dtype(held.place, np.dtype(object)), ())
@@ -171,8 +179,13 @@ class Converter:
         )
 
     def _emit(
-        self, kernel: KernelEntry, held: Held, to: Place, subject: str, names: tuple[str, ...]
-    ) -> Held:
+        self,
+        kernel: KernelEntry,
+        held: PlacedValue,
+        to: Place,
+        subject: str,
+        names: tuple[str, ...],
+    ) -> PlacedValue:
         spec = held.spec and Spec(_dtype(to, held.spec.dtype), held.spec.shape)
         function = _as_function(kernel, held, to)
         is_tensor = spec is not None and to.target == HOST and to.layout in (ANY, *ARRAY_LAYOUTS)
@@ -181,29 +194,29 @@ class Converter:
         reason = f"{kernel.op.name} converts {subject} from {held.place} to {to}"
         provenance = Provenance(kernel.name, to, kernel.op.name, names, reason, kernel.source)
         node = Node(kernel.op.key, [], [Value(spec=spec)], names=names)
-        task = Lowering(self._assembly, node, self._level, provenance)
+        ctx = LoweringContext(self._assembly, node, self._level, provenance)
         if kernel.builtin and is_tensor and isinstance(held.operand, Tensor):
-            native = self._lower_natively(task, kernel, held.operand, to)
+            native = self._lower_natively(ctx, kernel, held.operand, to)
             if native is not None:
-                return Held.on_host(native)
+                return PlacedValue.on_host(native)
         if is_tensor:
-            result = task.output(0, order_of(to.layout))
-            task.python(function, [held.operand], [result])
-            return Held.on_host(result)
-        box = Box()
-        task.python(function, [held.operand], [box])
-        return Held(box, to, spec)
+            result = ctx.output(0, order_of(to.layout))
+            ctx.python(function, [held.operand], [result])
+            return PlacedValue.on_host(result)
+        object_slot = ObjectSlot()
+        ctx.python(function, [held.operand], [object_slot])
+        return PlacedValue(object_slot, to, spec)
 
     def _lower_natively(
-        self, task: Lowering, kernel: KernelEntry, source: Tensor, to: Place
+        self, ctx: LoweringContext, kernel: KernelEntry, source: Tensor, to: Place
     ) -> Tensor | None:
         if kernel is conversions.copy:
-            result = task.output(0, order_of(to.layout))
-            task.copy(source, result)
+            result = ctx.output(0, order_of(to.layout))
+            ctx.copy(source, result)
             return result
         found = self._snapshot.builtin("Cast")
         assert found is not None
-        spec, attributes = Spec(source.dtype, source.shape), {"to": number_of(task.specs[0].dtype)}
+        spec, attributes = Spec(source.dtype, source.shape), {"to": number_of(ctx.specs[0].dtype)}
         kernels = [each for each in found.kernels if each.builtin and each.native]
         places = [Place(place.target) for place in self._snapshot.places]
         verdicts = rank_kernels(
@@ -212,20 +225,20 @@ class Converter:
         if not verdicts or not verdicts[0].accepted:
             return None
         cast: Any = verdicts[0].kernel.function
-        task.level, task.node.op = cast.level, "Cast"
-        task.node.inputs, task.node.attributes = [Value(spec=spec)], attributes
-        converted: Tensor = cast.lower(task, source, **attributes)
+        ctx.level, ctx.node.op = cast.level, "Cast"
+        ctx.node.inputs, ctx.node.attributes = [Value(spec=spec)], attributes
+        converted: Tensor = cast.lower(ctx, source, **attributes)
         return converted
 
     def _once(
         self,
         kernel: KernelEntry,
         function: Callable[[Any], Any],
-        held: Held,
+        held: PlacedValue,
         to: Place,
         spec: Spec,
         is_tensor: bool,
-    ) -> Held:
+    ) -> PlacedValue:
         """Converts a constant while planning. All the plans of a session share the result."""
         source = held.operand
         if isinstance(source, Tensor):
@@ -256,10 +269,10 @@ class Converter:
         converted = origin.derive(path, compute)
         if is_tensor:
             stored = self._assembly.constant(converted)
-            return Held.on_host(stored.view(spec.shape, dense_strides(spec.shape, order)))
-        box = self._assembly.externals.box(converted)
-        self._origins[box] = origin, path
-        return Held(box, to, spec)
+            return PlacedValue.on_host(stored.view(spec.shape, dense_strides(spec.shape, order)))
+        object_slot = self._assembly.externals.object_slot(converted)
+        self._origins[object_slot] = origin, path
+        return PlacedValue(object_slot, to, spec)
 
 
 def _dtype(place: Place, otherwise: np.dtype[Any]) -> np.dtype[Any]:
@@ -270,7 +283,7 @@ def _aimed(function: Callable[..., Any], parameters: Any, to: Place) -> Callable
     return functools.partial(function, to=to) if "to" in parameters.names else function
 
 
-def _as_function(kernel: KernelEntry, held: Held, to: Place) -> Callable[[Any], Any]:
+def _as_function(kernel: KernelEntry, held: PlacedValue, to: Place) -> Callable[[Any], Any]:
     function = _aimed(kernel.callable, kernel.parameters, to)
     if held.place.target == HOST != to.target:
         # The result may well alias its argument, and the arena is about to reuse that memory.

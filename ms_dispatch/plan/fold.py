@@ -14,9 +14,9 @@ from ms_dispatch.graph import Array, Constant, Node, Spec, constant_of, constant
 from ms_dispatch.opdef.definition import Operator
 from ms_dispatch.opdef.rules import as_tuple, frozen
 
-#: A result may always be this large, and else at most `_MOST_GROWTH` times its inputs.
-MOST_FOLDED_BYTES = 16 << 20
-_MOST_GROWTH = 8
+#: A result may always be this large, and else at most `_MAX_GROWTH` times its inputs.
+MAX_FOLDED_BYTES = 16 << 20
+_MAX_GROWTH = 8
 #: Results of larger constants are remembered, so that all plans share them and their packed forms.
 _SMALL_BYTES = 256
 _RECENT_INPUTS = 4
@@ -84,7 +84,7 @@ def _bytes(array: Constant | Spec) -> Any:
 
 def _is_modest(results: Sequence[Spec], inputs: Sequence[Constant]) -> bool:
     size = sum(map(_bytes, results))
-    return bool(size <= max(MOST_FOLDED_BYTES, _MOST_GROWTH * sum(map(_bytes, inputs))))
+    return bool(size <= max(MAX_FOLDED_BYTES, _MAX_GROWTH * sum(map(_bytes, inputs))))
 
 
 def _identity(constant: Constant | None, largest: Constant) -> Hashable:

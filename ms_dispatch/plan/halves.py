@@ -28,7 +28,7 @@ _NORMS = {
     "SimplifiedLayerNormalization", "Softmax", "com.microsoft::SkipLayerNormalization",
     "com.microsoft::SkipSimplifiedLayerNormalization",
 }  # fmt: skip
-#: The ops that sum or reduce. Each starts a stretch in float32.
+#: The ops that sum or reduce. Each starts a segment in float32.
 _LAYERS = _NORMS | {
     "Attention", "AveragePool", "Conv", "ConvTranspose", "Einsum", "Gemm", "GlobalAveragePool",
     "GlobalLpPool", "GlobalMaxPool", "GRU", "LSTM", "MatMul", "MaxPool", "ReduceL1", "ReduceL2",

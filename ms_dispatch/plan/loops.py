@@ -16,22 +16,22 @@ from ms_dispatch.errors import Error, ModelError, UnsupportedError
 from ms_dispatch.graph import (
     Declaration,
     Dim,
-    Form,
     Graph,
     Node,
+    NodeOrigin,
     Spec,
     Value,
     constant_of,
     constant_spec,
 )
 from ms_dispatch.graph.limits import checked
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.opdef.rules import ints
 from ms_dispatch.operators.objects.control import Stacking
 from ms_dispatch.plan.control_flow import ModelSpecializer, SubgraphPlanner
 from ms_dispatch.plan.lower import Emitter
+from ms_dispatch.plan.segment import Segment
 from ms_dispatch.plan.shape_values import spec_of_dims
-from ms_dispatch.plan.stretch import Stretch
 from ms_dispatch.plan.subgraphs import (
     Body,
     ControlKernel,
@@ -39,7 +39,7 @@ from ms_dispatch.plan.subgraphs import (
     require_single,
     type_body,
 )
-from ms_dispatch.program import Box, NativeCall, Operand, Task, Tensor
+from ms_dispatch.program import NativeCall, ObjectSlot, Operand, Task, Tensor
 from ms_dispatch.program.inputs import NeedsRealInputs
 from ms_dispatch.program.tasks import Append, Label
 from ms_dispatch.records import record
@@ -132,32 +132,32 @@ class _LoopKernel(ControlKernel):
         self.loop = loop
 
     def lower(
-        self, task: Lowering, limit: Operand, condition: Operand, *others: Operand
+        self, ctx: LoweringContext, limit: Operand, condition: Operand, *others: Operand
     ) -> tuple[Operand, ...]:
-        emit, count = Emitter(self.planner.snapshot, task), len(self.loop.initial)
+        emit, count = Emitter(self.planner.snapshot, ctx), len(self.loop.initial)
         initial, captured = others[:count], others[count:]
-        counter, going = task.allocate(_INT64, ()), task.allocate(_BOOL, ())
-        carried = self.allocate_carried(task, initial)
-        before_first, wanted = np.array(-1, _INT64), condition or task.constant(np.array(True))
-        starts = [task.constant(before_first), wanted, *map(emit.dense, initial)]
+        counter, going = ctx.allocate(_INT64, ()), ctx.allocate(_BOOL, ())
+        carried = self.allocate_carried(ctx, initial)
+        before_first, wanted = np.array(-1, _INT64), condition or ctx.constant(np.array(True))
+        starts = [ctx.constant(before_first), wanted, *map(emit.dense, initial)]
         emit("assign", "starts the loop", starts, [counter, going, *carried])
         self.before(emit)
 
         head, body, end = Label("loop"), Label("trip"), Label("end_loop")
-        start, goes_on = len(task.assembly.tasks), task.allocate(_BOOL, ())
+        start, goes_on = len(ctx.builder.tasks), ctx.allocate(_BOOL, ())
         emit("label_set", "starts a trip", label=head)
         emit("next_trip", "counts the trip", [counter, limit, going], [counter, goes_on])
         emit("label_switch", "makes the trip or leaves", [goes_on], labels=[end, body])
         emit("label_set", "starts the body", label=body)
         trip = counter.broadcast_to(self.loop.shape_of_input(0))
-        with task.assembly.branch():
-            self.make_trip(emit, task.dense(trip), going, carried, captured)
+        with ctx.builder.branch():
+            self.make_trip(emit, ctx.dense(trip), going, carried, captured)
         emit("label_goto", "goes on to the next trip", label=head)
         emit("label_set", "ends the loop", label=end)
-        task.assembly.tasks[start:] = _with_copies_hoisted(task.assembly.tasks[start:])
+        ctx.builder.tasks[start:] = _with_copies_hoisted(ctx.builder.tasks[start:])
         return (*carried, *self.after(emit))
 
-    def allocate_carried(self, task: Lowering, initial: Sequence[Operand]) -> list[Operand]:
+    def allocate_carried(self, ctx: LoweringContext, initial: Sequence[Operand]) -> list[Operand]:
         raise NotImplementedError
 
     def before(self, emit: Emitter) -> None:
@@ -181,7 +181,7 @@ class _LoopKernel(ControlKernel):
 
 
 class _InlineLoop(_LoopKernel):
-    """Scan outputs go to tables where the number of trips is known, and else to piles."""
+    """Scan outputs go to tables where the number of trips is known, and else to scan buffers."""
 
     def __init__(self, planner: SubgraphPlanner, loop: _Loop, body: Body) -> None:
         super().__init__(planner, loop)
@@ -189,7 +189,7 @@ class _InlineLoop(_LoopKernel):
         self._items = [spec for spec in body.specs[1 + len(loop.initial) :] if spec]
         self._trips = self._count_trips() if self._items else None
         self._tables: list[Tensor] = []
-        self._piles: list[tuple[Append, Operand]] = []
+        self._scan_buffers: list[tuple[Append, Operand]] = []
 
     def _count_trips(self) -> Dim | None:
         loop = self.loop
@@ -208,13 +208,13 @@ class _InlineLoop(_LoopKernel):
         inputs = [loop.limit, loop.condition, *loop.initial, *body.captured]
         return self.emit_node(specializer, loop.node, inputs, specs, unforeseen)
 
-    def allocate_carried(self, task: Lowering, initial: Sequence[Operand]) -> list[Operand]:
-        return [task.output(at) if task.specs[at] else Box() for at in range(len(initial))]
+    def allocate_carried(self, ctx: LoweringContext, initial: Sequence[Operand]) -> list[Operand]:
+        return [ctx.output(at) if ctx.specs[at] else ObjectSlot() for at in range(len(initial))]
 
     def before(self, emit: Emitter) -> None:
         if self._trips is not None:
             shapes = [(item.dtype, (self._trips, *item.shape)) for item in self._items]
-            self._tables = [emit.task.allocate(dtype, shape) for dtype, shape in shapes]
+            self._tables = [emit.ctx.allocate(dtype, shape) for dtype, shape in shapes]
 
     def make_trip(
         self,
@@ -231,8 +231,8 @@ class _InlineLoop(_LoopKernel):
             if self._tables:
                 emit("memcpy", "stores a scan output", [item, trip], [self._tables[position]])
             else:
-                self._piles.append((Append(), item))
-                emit("memcpy", "appends to a scan output", [item], pile=self._piles[-1][0])
+                self._scan_buffers.append((Append(), item))
+                emit("memcpy", "appends to a scan output", [item], pile=self._scan_buffers[-1][0])
         first = 1 if _is_true(self._body.outputs[0]) else 0
         targets = [going, *carried][first:]
         emit("assign", "carries values to the next trip", results[first:updated], targets)
@@ -240,10 +240,10 @@ class _InlineLoop(_LoopKernel):
     def after(self, emit: Emitter) -> list[Operand]:
         if self._tables:
             return [*map(_arranged, self._tables, self.loop.stackings)]
-        boxes: list[Operand] = [Box() for _ in self._piles]
-        for (pile, item), box in zip(self._piles, boxes, strict=True):
-            emit("memcpy", "gathers a scan output", [item], [box], pile=pile)
-        return boxes
+        object_slots: list[Operand] = [ObjectSlot() for _ in self._scan_buffers]
+        for (pile, item), object_slot in zip(self._scan_buffers, object_slots, strict=True):
+            emit("memcpy", "gathers a scan output", [item], [object_slot], pile=pile)
+        return object_slots
 
 
 def _arranged(table: Tensor, stacking: Stacking) -> Tensor:
@@ -254,23 +254,23 @@ def _arranged(table: Tensor, stacking: Stacking) -> Tensor:
 
 
 class _CallingLoop(_LoopKernel):
-    """Carried values are boxes, and each scan output a list until the end."""
+    """Carried values are object slots, and each scan output a list until the end."""
 
     def specialize(self, specializer: ModelSpecializer, first: Body | None) -> tuple[Value, ...]:
         loop, graph = self.loop, self.loop.graph
         going = Value(graph.outputs[0].name)
         scalar = Value(spec=constant_spec(np.zeros(0, _INT64)))
-        reshape = Node("Reshape", [graph.outputs[0], scalar], [going], form=Form.SYNTHETIC)
+        reshape = Node("Reshape", [graph.outputs[0], scalar], [going], origin=NodeOrigin.SYNTHETIC)
         reshape.names = loop.node.names
         nodes, outputs = [*graph.nodes, reshape], [going, *graph.outputs[1:]]
-        outer = Stretch.reading(specializer, graph.captures, nodes, outputs)
+        outer = Segment.reading(specializer, graph.captures, nodes, outputs)
         trip, condition, *carried = graph.inputs
-        self._stretch = Stretch(
+        self._segment = Segment(
             replace(outer.graph, inputs=[trip, *carried, *outer.graph.inputs]),
             [loop.shape_of_input(0), *[None] * len(carried), *outer.shapes],
             {**outer.constants, condition: loop.truth()},
         )
-        self._lists = [Box() for _ in loop.stackings]
+        self._lists = [ObjectSlot() for _ in loop.stackings]
         typed = first.specs if first else [None] * len(graph.outputs)
         items = list(zip(graph.outputs, typed, strict=True))[1 + len(carried) :]
         self._empties = [_without_items(value.declared, spec) for value, spec in items]
@@ -278,8 +278,8 @@ class _CallingLoop(_LoopKernel):
         inputs, count = [loop.limit, loop.condition, *loop.initial, *captured], len(outputs) - 1
         return self.emit_node(specializer, loop.node, inputs, [None] * count, [True] * count)
 
-    def allocate_carried(self, task: Lowering, initial: Sequence[Operand]) -> list[Operand]:
-        return [Box() for _ in initial]
+    def allocate_carried(self, ctx: LoweringContext, initial: Sequence[Operand]) -> list[Operand]:
+        return [ObjectSlot() for _ in initial]
 
     def before(self, emit: Emitter) -> None:
         for items in self._lists:
@@ -293,25 +293,25 @@ class _CallingLoop(_LoopKernel):
         carried: Sequence[Operand],
         captured: Sequence[Operand],
     ) -> None:
-        items = [Box() for _ in self._lists]
+        items = [ObjectSlot() for _ in self._lists]
         reason = "the body is a Program of its own, as its shapes depend on the trip"
-        plan = functools.partial(self.planner.plan_stretch, self._stretch)
-        index = emit.task.assembly.externals.continuation(plan)
+        plan = functools.partial(self.planner.plan_segment, self._segment)
+        index = emit.ctx.builder.externals.continuation(plan)
         inputs = (trip, *carried, *map(emit.dense, captured))
         emit("call", reason, inputs, (going, *carried, *items), continuation=index)
         for collected, item in zip(self._lists, items, strict=True):
             emit("scan_list", "appends to a scan output", [collected, item], step="append_item")
 
     def after(self, emit: Emitter) -> list[Operand]:
-        boxes: list[Operand] = []
+        object_slots: list[Operand] = []
         for items, stacking, (dtype, shape) in zip(
             self._lists, self.loop.stackings, self._empties, strict=True
         ):
-            boxes.append(Box())
-            inputs = [items, emit.task.assembly.known(shape)]
+            object_slots.append(ObjectSlot())
+            inputs = [items, emit.ctx.builder.known(shape)]
             how = {"step": "stack_items", "dtype": dtype, **stacking._asdict()}
-            emit("scan_list", "gathers a scan output", inputs, boxes[-1:], **how)
-        return boxes
+            emit("scan_list", "gathers a scan output", inputs, object_slots[-1:], **how)
+        return object_slots
 
 
 def _without_items(declared: Declaration | None, typed: Spec | None) -> tuple[str, Spec]:

@@ -13,14 +13,14 @@ from ms_dispatch import native
 from ms_dispatch.dispatch import KernelEntry, Place, ranking
 from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS, dtype_of, precision_of
-from ms_dispatch.graph import Form, Node, Spec, Value, constant_of, items_of
+from ms_dispatch.graph import Node, NodeOrigin, Spec, Value, constant_of, items_of
 from ms_dispatch.graph.dtypes import is_numeric
-from ms_dispatch.lowering.context import Assembly, Lowering
+from ms_dispatch.lowering.context import LoweringContext, ProgramBuilder
 from ms_dispatch.lowering.joins import expect_concats
 from ms_dispatch.opdef.rules import as_tuple, errors_naming
-from ms_dispatch.plan.held import HOST, Held, layout_for, order_of
+from ms_dispatch.plan.placed import HOST, PlacedValue, layout_for, order_of
 from ms_dispatch.plan.snapshot import Snapshot
-from ms_dispatch.program import Box, Operand, Provenance, Tensor
+from ms_dispatch.program import ObjectSlot, Operand, Provenance, Tensor
 from ms_dispatch.runtime.externals import PlanFunction
 from ms_dispatch.runtime.kernel import TaskMaker
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from ms_dispatch.plan.convert import Converter
 
 
-class _ConvertingLowering(Lowering):
+class _ConvertingContext(LoweringContext):
     """Lets a user's layout kernel make the copies that our kernels ask for."""
 
     converter: Converter
@@ -40,23 +40,23 @@ class _ConvertingLowering(Lowering):
 class Lowerer:
     """Lowers nodes in order, and knows where each value is kept."""
 
-    def __init__(self, assembly: Assembly, snapshot: Snapshot) -> None:
-        self.assembly, self.snapshot = assembly, snapshot
-        self.operands: dict[Value, Tensor | Box] = {}
+    def __init__(self, builder: ProgramBuilder, snapshot: Snapshot) -> None:
+        self.builder, self.snapshot = builder, snapshot
+        self.operands: dict[Value, Tensor | ObjectSlot] = {}
         #: The level of the tasks that no node's kernel makes.
         self.level = native.levels()[-1]
         #: The values that their kernels left on another target, or in another precision or packed.
-        self._elsewhere: dict[Value, Held] = {}
+        self._elsewhere: dict[Value, PlacedValue] = {}
         self._reader: tuple[str, ...] = ()
-        self._lowering = _ConvertingLowering if snapshot.has_users_layout_kernel else Lowering
+        self._lowering = _ConvertingContext if snapshot.has_users_layout_kernel else LoweringContext
 
     @cached_property
     def _converter(self) -> Converter:
         from ms_dispatch.plan.convert import Converter
 
-        return Converter(self.assembly, self.snapshot, self.level)
+        return Converter(self.builder, self.snapshot, self.level)
 
-    def operand(self, value: Value) -> Tensor | Box:
+    def operand(self, value: Value) -> Tensor | ObjectSlot:
         """The value on the host, in the model's precision."""
         if value in self._elsewhere:
             wanted = Place(HOST, value.spec.dtype if value.spec else ANY)
@@ -64,16 +64,16 @@ class Lowerer:
             return self._converter.convert(value, held, wanted, self._reader).operand
         spec, operand = value.spec, self.operands.get(value)
         if spec is not None and constant_of(spec) is not None and not is_numeric(spec.dtype):
-            return self.assembly.externals.box(spec.value)
+            return self.builder.externals.object_slot(spec.value)
         if spec is not None and (operand is None or constant_of(spec) is not None):
-            operand = self.operands[value] = self.assembly.known(spec) or self.operands[value]
+            operand = self.operands[value] = self.builder.known(spec) or self.operands[value]
         elif isinstance(operand, Tensor) and spec is not None and items_of(spec) is not None:
             operand = replace(operand, items=items_of(spec))
         assert operand is not None, f"{value.name!r} is read before it is written"
         return operand
 
     def lower_all(self, nodes: Sequence[Node]) -> None:
-        expect_concats(self.assembly, nodes)
+        expect_concats(self.builder, nodes)
         for node in nodes:
             with errors_naming(node):
                 self.lower(node)
@@ -124,22 +124,22 @@ class Lowerer:
             if isinstance(result, Tensor) and value.spec and result.dtype == value.spec.dtype:
                 self.operands[value] = result
             elif isinstance(result, Tensor):
-                self._elsewhere[value] = Held.on_host(result)
+                self._elsewhere[value] = PlacedValue.on_host(result)
             elif place.target != HOST or place.layout not in (ANY, *ARRAY_LAYOUTS):
-                self._elsewhere[value] = Held(result, place, spec)
+                self._elsewhere[value] = PlacedValue(result, place, spec)
             elif changed:
                 self.operands[value] = self._converter.restore(value, result, changed, node.names)
             else:
                 self.operands[value] = result
 
-    def _fetch(self, value: Value, kernel: KernelEntry, position: int) -> Held:
+    def _fetch(self, value: Value, kernel: KernelEntry, position: int) -> PlacedValue:
         wanted = ranking.wanted_place(kernel, position)
         if wanted.precision == ANY and value.spec:
             wanted = Place(wanted.target, value.spec.dtype, wanted.layout)
         target = self._converter.target_of(wanted.target, kernel)
         # Our own lowerings take any strides.
         wanted = wanted._replace(target=target, layout=ANY if kernel.builtin else wanted.layout)
-        held = self._elsewhere.get(value) or Held.on_host(self.operand(value))
+        held = self._elsewhere.get(value) or PlacedValue.on_host(self.operand(value))
         return self._converter.convert(value, held, wanted, self._reader)
 
     def _result_place(
@@ -167,46 +167,44 @@ class Lowerer:
             choice.name, choice.place, node.op, node.names, choice.reason, choice.source
         )
         level = getattr(choice.implementation, "level", self.level)
-        if node.form is Form.CALLED:
+        if node.origin is NodeOrigin.CALLED:
             self.level = level  # Copying out a view may be all that the kernel does.
-        task = self._lowering(self.assembly, node, level, provenance)
-        if isinstance(task, _ConvertingLowering):
-            task.converter = self._converter
+        ctx = self._lowering(self.builder, node, level, provenance)
+        if isinstance(ctx, _ConvertingContext):
+            ctx.converter = self._converter
         if hasattr(choice.implementation, "lower"):
-            return as_tuple(choice.implementation.lower(task, *inputs, **node.attributes))
+            return as_tuple(choice.implementation.lower(ctx, *inputs, **node.attributes))
         from ms_dispatch.plan import callbacks
 
         outputs: list[Operand] = []
         packed: dict[int, str] = {}
-        for at, (spec, place) in enumerate(zip(task.specs, places, strict=True)):
+        for at, (spec, place) in enumerate(zip(ctx.specs, places, strict=True)):
             is_plain = place.layout in (ANY, *ARRAY_LAYOUTS)
             is_tensor = spec is not None and place.target == HOST and is_plain
-            outputs.append(task.output(at, order_of(place.layout)) if is_tensor else Box())
+            outputs.append(ctx.output(at, order_of(place.layout)) if is_tensor else ObjectSlot())
             if spec is not None and place.target == HOST and not is_plain:
                 packed[at] = place.layout
-        callbacks.lower_callback(task, inputs, outputs, packed)
+        callbacks.lower_callback(ctx, inputs, outputs, packed)
         return outputs
 
     def _observe(self, node: Node, observer: Callable[[Node, str, object], None]) -> None:
         for value in node.writes():
             if value.name:
-                task = self.helper("Observe", "shows a result to msd.compare", node.names)
-                task.python(
-                    functools.partial(observer, node, value.name), [self.operand(value)], []
-                )
+                ctx = self.helper("Observe", "shows a result to msd.compare", node.names)
+                ctx.python(functools.partial(observer, node, value.name), [self.operand(value)], [])
 
-    def helper(self, op: str, reason: str, names: tuple[str, ...] = ()) -> Lowering:
-        """A Lowering for tasks that the planner adds by itself."""
+    def helper(self, op: str, reason: str, names: tuple[str, ...] = ()) -> LoweringContext:
+        """A LoweringContext for tasks that the planner adds by itself."""
         provenance = Provenance(f"{op.lower()}[{self.level}]", Place("cpu"), op, names, reason)
-        return Lowering(self.assembly, Node(op, [], [], names=names), self.level, provenance)
+        return LoweringContext(self.builder, Node(op, [], [], names=names), self.level, provenance)
 
-    def hand_over(self, outputs: Sequence[Value]) -> list[Tensor | Box]:
+    def hand_over(self, outputs: Sequence[Value]) -> list[Tensor | ObjectSlot]:
         """The outputs, each in memory of its own."""
-        results: list[Tensor | Box] = []
+        results: list[Tensor | ObjectSlot] = []
         for value in outputs:
-            task = self.helper("Copy", f"gives the caller the output {value.name!r} as its own")
+            ctx = self.helper("Copy", f"gives the caller the output {value.name!r} as its own")
             operand = self.operand(value)
-            results.append(operand if isinstance(operand, Box) else task.hand_over(operand))
+            results.append(operand if isinstance(operand, ObjectSlot) else ctx.hand_over(operand))
         return results
 
     def defer(self, values: Sequence[Value], plan: PlanFunction, cause: Node) -> None:
@@ -214,22 +212,22 @@ class Lowerer:
         reason = f"{cause} is planned from run-time values"
         emit = Emitter(self.snapshot, self.helper("Deferred", reason, cause.names))
         inputs = [emit.dense(self.operand(value)) for value in values]
-        emit("deferred", reason, inputs, continuation=self.assembly.externals.continuation(plan))
+        emit("deferred", reason, inputs, continuation=self.builder.externals.continuation(plan))
 
 
 class Emitter:
     """Emits the runtime kernels of one node."""
 
-    def __init__(self, snapshot: Snapshot, task: Lowering) -> None:
-        self.task, externals = task, task.assembly.externals
-        self._make = TaskMaker(snapshot.runtime_kernels, externals, task.node.op, task.node.names)
+    def __init__(self, snapshot: Snapshot, ctx: LoweringContext) -> None:
+        self.ctx, externals = ctx, ctx.builder.externals
+        self._make = TaskMaker(snapshot.runtime_kernels, externals, ctx.node.op, ctx.node.names)
 
     def __call__(
         self, kernel: str, reason: str, /, *operands: Sequence[Operand], **attributes: object
     ) -> None:
         """Emits a runtime kernel, given its inputs and its outputs."""
         for made in self._make(kernel, reason, *operands, **attributes):
-            self.task.emit(made)
+            self.ctx.emit(made)
 
     def dense(self, operand: Operand, order: Sequence[int] | None = None) -> Operand:
-        return self.task.dense(operand, order) if isinstance(operand, Tensor) else operand
+        return self.ctx.dense(operand, order) if isinstance(operand, Tensor) else operand

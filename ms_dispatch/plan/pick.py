@@ -13,7 +13,7 @@ from ms_dispatch.dispatch.instances import Instances
 from ms_dispatch.dispatch.places import ANY
 from ms_dispatch.dispatch.routes import Frozen
 from ms_dispatch.errors import DispatchError, ShapeError
-from ms_dispatch.graph import Choice, Form, Graph, Node, Spec
+from ms_dispatch.graph import Choice, Graph, Node, NodeOrigin, Spec
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.opdef.rules import frozen
 from ms_dispatch.plan.overrides import Overrides
@@ -93,19 +93,30 @@ class Picker:
         if self._backend is not None:
             return self._backend.choose(node, results)
         specs = node.input_specs
-        if node.form is not Form.SYNTHETIC and (choice := self._override(node, specs)):
+        if node.origin is not NodeOrigin.SYNTHETIC and (choice := self._override(node, specs)):
             return choice
         found = self._candidates(node)
         if found is None:
             return None
-        if results is None and node.form is not Form.SYNTHETIC and _is_for_run_time(node, found):
+        if (
+            results is None
+            and node.origin is not NodeOrigin.SYNTHETIC
+            and _is_for_run_time(node, found)
+        ):
             return self._choose_at_run_time(node, found)
         # What speaks against each kernel depends on types alone, so that is worked out once.
         types = tuple([spec and (spec.dtype, len(spec.shape)) for spec in specs])
         result_types = None if results is None else tuple([spec.dtype for spec in results])
         definition = operators.load(node.op) if found.op.builtin else None
         origin = definition.origin_of(node.attributes) if definition else None
-        key = (found.op, origin, node.opset, node.form is Form.SYNTHETIC, types, result_types)
+        key = (
+            found.op,
+            origin,
+            node.opset,
+            node.origin is NodeOrigin.SYNTHETIC,
+            types,
+            result_types,
+        )
         if key not in self._contests:
             self._contests[key] = self._contest(found, node, results, origin)
         contest = self._contests[key]
@@ -148,7 +159,7 @@ class Picker:
         return choice if not restated or _wants_model_form(kernel, node) else None
 
     def _candidates(self, node: Node) -> Candidates | None:
-        if node.form is Form.SYNTHETIC:
+        if node.origin is NodeOrigin.SYNTHETIC:
             return self.snapshot.builtin(node.op)
         return self.snapshot.find(node.op)
 
@@ -170,7 +181,7 @@ class Picker:
     def _contest(
         self, found: Candidates, node: Node, results: Sequence[Spec] | None, origin: str | None
     ) -> _Contest:
-        specs, is_ours = node.input_specs, node.form is Form.SYNTHETIC
+        specs, is_ours = node.input_specs, node.origin is NodeOrigin.SYNTHETIC
         allows_native = results is not None and all(
             is_numeric(spec.dtype) for spec in (*specs, *results) if spec
         )

@@ -12,19 +12,19 @@ import numpy as np
 
 from ms_dispatch.errors import InputError, UnsupportedError
 from ms_dispatch.graph import Graph, Node, Spec, Value, hint
-from ms_dispatch.lowering.context import Assembly
+from ms_dispatch.lowering.context import ProgramBuilder
 from ms_dispatch.plan import control_flow
 from ms_dispatch.plan.collector import collector_paused
 from ms_dispatch.plan.lower import Lowerer
 from ms_dispatch.plan.pick import Picker
+from ms_dispatch.plan.segment import Segment, remainder
 from ms_dispatch.plan.snapshot import Snapshot
 from ms_dispatch.plan.specialize import Specializer
-from ms_dispatch.plan.stretch import Stretch, remainder
-from ms_dispatch.program import Box, Call, Deferred, Tensor
+from ms_dispatch.program import Call, Deferred, ObjectSlot, Tensor
 from ms_dispatch.program.inputs import Inputs, NeedsRealInputs
 from ms_dispatch.runtime import Plan
 from ms_dispatch.runtime.kernel import TaskMaker
-from ms_dispatch.runtime.threads import MOST_THREADS
+from ms_dispatch.runtime.threads import MAX_THREADS
 from ms_dispatch.text import printable
 
 if TYPE_CHECKING:
@@ -36,8 +36,8 @@ if TYPE_CHECKING:
 _DRAFT_BATCH, _DRAFT_SIZE = 1, 128
 #: With this side, the layers of most networks choose the algorithms that real images need.
 _DRAFT_IMAGE_SIDE = 256
-_MOST_DRAFTS = 8
-_MOST_NAMED = 20
+_MAX_DRAFTS = 8
+_MAX_NAMED = 20
 
 
 class Planner:
@@ -59,12 +59,12 @@ class Planner:
         backend: Backend | None = None,
     ) -> None:
         self.graph, self.snapshot, self.optimize = graph, snapshot, optimize
-        self.streams, self.lazy_branches = min(streams, MOST_THREADS), lazy_branches
+        self.streams, self.lazy_branches = min(streams, MAX_THREADS), lazy_branches
         self.runtime_kernels = snapshot.runtime_kernels
         #: Whether a node may be left with no kernel, as the scope has no references.
         self.is_strict = all(place.target != "reference" for place in snapshot.places)
         self.backend, self.picker = backend, Picker(snapshot, graph, backend)
-        self._whole = Stretch(
+        self._whole = Segment(
             graph, [value.declared and value.declared.shape for value in graph.inputs]
         )
         unknown = [
@@ -79,7 +79,7 @@ class Planner:
 
     def plan(self, arguments: Sequence[object]) -> Plan:
         """A Program for these inputs, and for all others that pass its guards."""
-        return self.plan_stretch(self._whole, arguments)
+        return self.plan_segment(self._whole, arguments)
 
     def plan_call(self, arguments: Sequence[object], operator: Operator) -> Plan:
         """As `plan`, for a graph of one node that has its kernel. All its results are outputs."""
@@ -87,7 +87,7 @@ class Planner:
         specializer, parameters = self._start(self._whole, arguments, Inputs())
         results = specializer.call(node, operator)
         lowerer = self._lower(specializer.inputs, parameters, specializer.take_nodes())
-        return self._assembled(lowerer.assembly, lowerer.hand_over(results))
+        return self._assembled(lowerer.builder, lowerer.hand_over(results))
 
     def draft(self) -> Plan | None:
         """A Program for made-up inputs, or None where it takes real ones.
@@ -114,33 +114,33 @@ class Planner:
                 for axis, dim in enumerate(declared.shape)
             ]
             arguments.append(Spec(declared.dtype, sizes))
-        return _plan_made_up(functools.partial(self.plan_stretch, self._whole), arguments)
+        return _plan_made_up(functools.partial(self.plan_segment, self._whole), arguments)
 
     @collector_paused()
-    def plan_stretch(
-        self, stretch: Stretch, arguments: Sequence[object], inputs: Inputs | None = None
+    def plan_segment(
+        self, segment: Segment, arguments: Sequence[object], inputs: Inputs | None = None
     ) -> Plan:
-        specializer, parameters = self._start(stretch, arguments, inputs or Inputs())
-        specializer.visit_all(stretch.graph.nodes)
-        return self.finish(specializer, parameters, stretch.graph.outputs)
+        specializer, parameters = self._start(segment, arguments, inputs or Inputs())
+        specializer.visit_all(segment.graph.nodes)
+        return self.finish(specializer, parameters, segment.graph.outputs)
 
     def _start(
-        self, stretch: Stretch, arguments: Sequence[object], inputs: Inputs
+        self, segment: Segment, arguments: Sequence[object], inputs: Inputs
     ) -> tuple[Specializer, list[Value]]:
-        """A specializer that knows the inputs of a stretch, and their typed values."""
-        specializer = control_flow.ModelSpecializer(self, inputs, stretch.graph)
-        specializer.typed.update(stretch.constants)
+        """A specializer that knows the inputs of a segment, and their typed values."""
+        specializer = control_flow.ModelSpecializer(self, inputs, segment.graph)
+        specializer.typed.update(segment.constants)
         parameters = []
         for value, shape, argument in zip(
-            stretch.graph.inputs, stretch.shapes, arguments, strict=True
+            segment.graph.inputs, segment.shapes, arguments, strict=True
         ):
             parameters.append(Value(value.name, inputs.add(argument, value.name, shape)))
             specializer.typed[value] = parameters[-1]
         return specializer, parameters
 
     def _lower(self, inputs: Inputs, parameters: Sequence[Value], nodes: Sequence[Node]) -> Lowerer:
-        assembly = Assembly(inputs, self.snapshot.formats, self.backend is not None)
-        lowerer = Lowerer(assembly, self.snapshot)
+        builder = ProgramBuilder(inputs, self.snapshot.formats, self.backend is not None)
+        lowerer = Lowerer(builder, self.snapshot)
         lowerer.operands.update(zip(parameters, inputs.operands, strict=True))
         lowerer.lower_all(nodes)
         return lowerer
@@ -157,16 +157,16 @@ class Planner:
             self.backend.check(waiting, [*filter(specializer.waits_for_no_other, waiting)])
         lowerer = self._lower(specializer.inputs, parameters, editor.nodes)
         if rest is None:
-            return self._assembled(lowerer.assembly, lowerer.hand_over(editor.outputs))
+            return self._assembled(lowerer.builder, lowerer.hand_over(editor.outputs))
         from ms_dispatch.plan import branches
 
         condition = branches.deciding_condition(specializer, rest)
         if condition is None:
-            plan = functools.partial(self.plan_stretch, rest)
+            plan = functools.partial(self.plan_segment, rest)
             lowerer.defer(editor.outputs, plan, rest.graph.nodes[0])
         else:
             branches.defer_branches(self, lowerer, rest, condition, editor.outputs)
-        return self._assembled(lowerer.assembly, ())
+        return self._assembled(lowerer.builder, ())
 
     def specialize_control(
         self, specializer: control_flow.ModelSpecializer, node: Node
@@ -180,13 +180,13 @@ class Planner:
             from ms_dispatch.plan.scans import specialize
         return specialize(specializer, node)
 
-    def _assembled(self, assembly: Assembly, outputs: Sequence[Tensor | Box]) -> Plan:
+    def _assembled(self, builder: ProgramBuilder, outputs: Sequence[Tensor | ObjectSlot]) -> Plan:
         if self.streams > 1:
             from ms_dispatch.plan.streams import parallelize
 
-            make = TaskMaker(self.runtime_kernels, assembly.externals, "Stream")
-            assembly.tasks = parallelize(assembly.tasks, self.streams, make)
-        return assembly.finish(outputs)
+            make = TaskMaker(self.runtime_kernels, builder.externals, "Stream")
+            builder.tasks = parallelize(builder.tasks, self.streams, make)
+        return builder.finish(outputs)
 
     def optimized(
         self, specializer: Specializer, nodes: Sequence[Node], outputs: Sequence[Value]
@@ -243,7 +243,7 @@ def _plan_made_up(plan: Callable[..., Plan], like: Sequence[Spec | Tensor]) -> P
 def _draft_continuations(first: Plan) -> None:
     """Plans what deferred and calling tasks lead to, so that a refusal comes before any run."""
     plans = [first]
-    for program, externals in itertools.islice(plans, _MOST_DRAFTS):
+    for program, externals in itertools.islice(plans, _MAX_DRAFTS):
         for task in program.tasks:
             tensors = [operand for operand in task.inputs if isinstance(operand, Tensor)]
             if isinstance(task.action, Deferred | Call) and len(tensors) == len(task.inputs):
@@ -257,6 +257,6 @@ def _listing(nodes: Sequence[Node]) -> str:
         names[node.op] += map(repr, node.names)
     parts = []
     for op, found in names.items():
-        more = f" and {len(found) - _MOST_NAMED} more" if len(found) > _MOST_NAMED else ""
-        parts.append(printable(f"{op} ({', '.join(found[:_MOST_NAMED])}{more})" if found else op))
+        more = f" and {len(found) - _MAX_NAMED} more" if len(found) > _MAX_NAMED else ""
+        parts.append(printable(f"{op} ({', '.join(found[:_MAX_NAMED])}{more})" if found else op))
     return "; ".join(parts)

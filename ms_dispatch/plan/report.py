@@ -9,7 +9,7 @@ from ms_dispatch.program import Call, Deferred, Program, Provenance, Task
 from ms_dispatch.records import record
 from ms_dispatch.text import printable
 
-_MOST_NODES_SHOWN, _LONGEST_NAME = 3, 32
+_MAX_NODES_SHOWN, _LONGEST_NAME = 3, 32
 
 
 @record
@@ -50,7 +50,7 @@ def abridged(names: Sequence[str]) -> str:
     half = _LONGEST_NAME // 2 - 1
     shown = [
         name if len(name) <= _LONGEST_NAME else f"{name[:half]}..{name[-half:]}"
-        for name in names[:_MOST_NODES_SHOWN]
+        for name in names[:_MAX_NODES_SHOWN]
     ]
     more = f" and {len(names) - len(shown)} more" if len(names) > len(shown) else ""
     return ", ".join(shown) + more

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ModelError, ShapeError
-from ms_dispatch.graph import Form, Graph, Node, Value, constant_spec, hint
+from ms_dispatch.graph import Graph, Node, NodeOrigin, Value, constant_spec, hint
 from ms_dispatch.opdef.rules import normalize_axis
 from ms_dispatch.operators.objects.control import Stacking, per_scanned
 from ms_dispatch.plan.control_flow import ModelSpecializer
@@ -30,7 +30,7 @@ class _Sketch:
             for x in inputs
         ]
         outputs = [Value() for _ in range(count)]
-        node = Node(op, values, [*outputs], attributes, self._names, form=Form.SYNTHETIC)
+        node = Node(op, values, [*outputs], attributes, self._names, origin=NodeOrigin.SYNTHETIC)
         self.nodes.append(node)
         return outputs
 

@@ -28,7 +28,7 @@ from ms_dispatch.opdef.definition import Operator
 from ms_dispatch.opdef.rules import as_tuple, constant, ints, normalize_axes
 
 #: Longer tensors are data, not shapes.
-_MOST_ITEMS = 256
+_MAX_ITEMS = 256
 
 #: Ops that only move elements, so that their reference works on arrays of dims.
 _MOVERS = {
@@ -38,7 +38,7 @@ _MOVERS = {
 
 _NUMBER_KEEPERS = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 #: These types hold every whole number up to that size.
-_EXACT_FLOATS, _MOST_EXACT = ("float32", "float64"), 2**24
+_EXACT_FLOATS, _MAX_EXACT = ("float32", "float64"), 2**24
 
 
 def spec_of_dims(dims: Any, dtype: np.dtype[Any]) -> Spec:
@@ -90,12 +90,12 @@ def whole_number(node: Node, result: Spec) -> Dim | None:
     if items is None or items.size != 1:
         return whole_of(source)
     dim: Dim = items.item()
-    return dim if -_MOST_EXACT <= dim <= _MOST_EXACT else None
+    return dim if -_MAX_EXACT <= dim <= _MAX_EXACT else None
 
 
 def _is_short(spec: Spec) -> bool:
     is_whole = spec.dtype.kind in "ib"
-    return is_whole and all(type(dim) is int for dim in spec.shape) and spec.size <= _MOST_ITEMS
+    return is_whole and all(type(dim) is int for dim in spec.shape) and spec.size <= _MAX_ITEMS
 
 
 def _items(spec: Spec) -> Array:

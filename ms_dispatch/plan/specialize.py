@@ -14,9 +14,9 @@ from ms_dispatch.errors import InputError, ModelError
 from ms_dispatch.graph import (
     Constant,
     Expr,
-    Form,
     Graph,
     Node,
+    NodeOrigin,
     Spec,
     Value,
     constant_of,
@@ -97,17 +97,17 @@ class Specializer:
     def bind(self, source: Value, typed: Value) -> None:
         """Lets `typed` stand for a value of the source graph."""
         if typed in self.late:
-            self._postpone(Node("Identity", [typed], [source], form=Form.SYNTHETIC))
+            self._postpone(Node("Identity", [typed], [source], origin=NodeOrigin.SYNTHETIC))
         else:
             self.typed[source] = typed
 
     def add(self, op: str, /, *inputs: Any, **attributes: Any) -> Any:
         """Adds a node in its op's newest form. See `Builder`."""
-        node = Node(op, self._as_values(op, inputs), [], attributes, form=Form.SYNTHETIC)
+        node = Node(op, self._as_values(op, inputs), [], attributes, origin=NodeOrigin.SYNTHETIC)
         if self._source is not None:
             node.names = self._source.names
             if self._restating and op == self._source.op:
-                node.form, node.opset = Form.UPGRADED, self._source.opset
+                node.origin, node.opset = NodeOrigin.UPGRADED, self._source.opset
         results = None if self._must_wait(node) else self._attempt(node)
         if results is None:
             results = tuple(Value() for _ in range(_count_outputs(node)))
@@ -195,7 +195,7 @@ class Specializer:
         self.late.update(node.writes())
 
     def _must_wait(self, node: Node) -> bool:
-        """Whether it reads what a pending node writes, or needs the type of an unseen box."""
+        """Whether it reads what a pending node writes, or needs the type of an unseen object."""
         if not (self.late or self.unforeseen):
             return False
         captured = [self.lookup(value) for graph in node.subgraphs() for value in graph.captures]
@@ -228,7 +228,9 @@ class Specializer:
 
     def _specialize(self, node: Node) -> Values:
         definition = operators.load(node.op)
-        upgrade = definition and node.form is Form.MODEL and definition.upgrade_for(node.opset)
+        upgrade = (
+            definition and node.origin is NodeOrigin.MODEL and definition.upgrade_for(node.opset)
+        )
         if upgrade:
             return self._upgrade(node, upgrade)
         count = len(node.outputs)
@@ -253,7 +255,7 @@ class Specializer:
         nodes, pending = len(self.nodes), len(self.pending)
         results: Values = as_tuple(upgrade(self, *node.inputs, **attributes))
         added = (*self.nodes[nodes:], *self.pending[pending:])
-        restated = any(each.form is Form.UPGRADED for each in added)
+        restated = any(each.origin is NodeOrigin.UPGRADED for each in added)
         choice = self.picker.choose_for_model_form(node, restated=restated)
         if choice is None:
             return results

@@ -13,7 +13,7 @@ from ms_dispatch.graph import Choice, Graph, Node, Spec, Value
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.plan.control_flow import ModelSpecializer, SubgraphPlanner
 from ms_dispatch.plan.lower import Emitter, Lowerer
-from ms_dispatch.program import Box, Operand, Tensor
+from ms_dispatch.program import ObjectSlot, Operand, Tensor
 from ms_dispatch.records import record
 
 
@@ -27,7 +27,7 @@ class Body:
     captured: Sequence[Value]
     nodes: Sequence[Node]
     outputs: Sequence[Value]
-    #: For each output, whether it is a box that may turn out to hold a plain array.
+    #: For each output, whether it is an object slot that may turn out to hold a plain array.
     unforeseen: Sequence[bool]
 
     @property
@@ -36,7 +36,7 @@ class Body:
 
 
 def plain(spec: Spec | None) -> Spec | None:
-    """The dtype and shape, without what is known of the elements; None for what needs a box."""
+    """The dtype and shape, without what is known of the elements; None for a Python object."""
     return Spec(spec.dtype, spec.shape) if spec and is_numeric(spec.dtype) else None
 
 
@@ -91,15 +91,19 @@ class ControlKernel:
                 specializer.unforeseen.discard(result)
         return results
 
-    def inline(self, emit: Emitter, body: Body, arguments: Sequence[Operand]) -> list[Tensor | Box]:
+    def inline(
+        self, emit: Emitter, body: Body, arguments: Sequence[Operand]
+    ) -> list[Tensor | ObjectSlot]:
         """Emits a body's tasks, and gives its outputs. An ill-formed one fails when it runs."""
-        lowerer = Lowerer(emit.task.assembly, self.planner.snapshot)
+        lowerer = Lowerer(emit.ctx.builder, self.planner.snapshot)
         given = zip(body.parameters, arguments, strict=True)
         lowerer.operands.update((value, operand) for value, operand in given if operand)
         try:
             lowerer.lower_all(body.nodes)
         except (InputError, KernelError) as error:
-            outputs = [emit.task.allocate(s.dtype, s.shape) if s else Box() for s in body.specs]
+            outputs = [
+                emit.ctx.allocate(s.dtype, s.shape) if s else ObjectSlot() for s in body.specs
+            ]
             emit("fail", "stands for a subgraph that cannot run", [], outputs, error=error)
             return outputs
         return [lowerer.operand(output) for output in body.outputs]

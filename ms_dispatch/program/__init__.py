@@ -12,9 +12,9 @@ from ms_dispatch.program.tasks import (
     Task,
 )
 from ms_dispatch.program.tensors import (
-    Box,
     Buffer,
-    Home,
+    BufferKind,
+    ObjectSlot,
     Operand,
     Tensor,
     WeightKey,
@@ -24,13 +24,13 @@ from ms_dispatch.program.tensors import (
 
 __all__ = [
     "Binding",
-    "Box",
     "Buffer",
+    "BufferKind",
     "Call",
     "Deferred",
-    "Home",
     "KernelRef",
     "NativeCall",
+    "ObjectSlot",
     "Operand",
     "Program",
     "Provenance",

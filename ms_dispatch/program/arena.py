@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ms_dispatch.graph import hint, same, same_shape
 from ms_dispatch.program.tasks import ActivateStreams, Jump, Label, Switch, Task
-from ms_dispatch.program.tensors import Buffer, Home, Operand, Tensor
+from ms_dispatch.program.tensors import Buffer, BufferKind, Operand, Tensor
 
 ALIGNMENT = 64
 #: Placing a buffer looks at all that are live with it, so their number is bounded.
-_MOST_RIVALS = 48
+_MAX_OVERLAPPING = 48
 #: A search ends after so many stackings, or comparisons of two buffers.
-_MOST_ATTEMPTS, _MOST_PAIRS = 48, 1_000_000
+_MAX_ATTEMPTS, _MAX_PAIRS = 48, 1_000_000
 
 #: The indices of the first and the last task that need a buffer.
 Lifetime = tuple[int, int]
@@ -28,12 +28,12 @@ def lay_out(tasks: Sequence[Task], search: bool = False) -> list[Buffer]:
     lifetimes = find_lifetimes(tasks)
     followers = _reuse_in_place(tasks, lifetimes)
     floor = [] if search else _set_aside(lifetimes)
-    rivals = _find_rivals(lifetimes)
+    overlapping = _find_overlapping(lifetimes)
     sizes = {buffer: hint(buffer.size) if search else _footprint(buffer) for buffer in lifetimes}
-    order = sorted(rivals if search else lifetimes, key=sizes.__getitem__, reverse=True)
-    starts = (_lowest_stacking if search else _first_fit)(order, sizes, rivals)
+    order = sorted(overlapping if search else lifetimes, key=sizes.__getitem__, reverse=True)
+    starts = (_lowest_stacking if search else _first_fit)(order, sizes, overlapping)
     for buffer, start in starts.items():
-        below = [rival for rival in rivals[buffer] if starts[rival] < start]
+        below = [other for other in overlapping[buffer] if starts[other] < start]
         buffer.below = tuple(below or floor[-1:])
     return [*floor, *sorted(starts, key=starts.__getitem__), *followers]
 
@@ -48,14 +48,14 @@ def fixed_offsets(arena: Sequence[Buffer]) -> dict[Buffer, int]:
 
 
 def _first_fit(
-    order: Sequence[Buffer], sizes: Mapping[Buffer, int], rivals: Mapping[Buffer, list[Buffer]]
+    order: Sequence[Buffer], sizes: Mapping[Buffer, int], overlapping: Mapping[Buffer, list[Buffer]]
 ) -> dict[Buffer, int]:
     """Starts each buffer in turn as low as it meets none that is live with it."""
     starts: dict[Buffer, int] = {}
     ends: dict[Buffer, int] = {}
     for buffer in order:
         start, size = 0, sizes[buffer]
-        for taken, end in sorted((starts[r], ends[r]) for r in rivals[buffer] if r in starts):
+        for taken, end in sorted((starts[r], ends[r]) for r in overlapping[buffer] if r in starts):
             if start + size <= taken:
                 break
             start = max(start, end)
@@ -64,13 +64,13 @@ def _first_fit(
 
 
 def _lowest_stacking(
-    order: Sequence[Buffer], sizes: Mapping[Buffer, int], rivals: Mapping[Buffer, list[Buffer]]
+    order: Sequence[Buffer], sizes: Mapping[Buffer, int], overlapping: Mapping[Buffer, list[Buffer]]
 ) -> dict[Buffer, int]:
     """Stacks again and again, each time starting with the buffer that reached highest."""
-    pairs = sum(map(len, rivals.values()))
+    pairs = sum(map(len, overlapping.values()))
     attempts = []
-    for _ in range(min(_MOST_ATTEMPTS, 1 + _MOST_PAIRS // (1 + pairs)) if order else 0):
-        starts = _first_fit(order, sizes, rivals)
+    for _ in range(min(_MAX_ATTEMPTS, 1 + _MAX_PAIRS // (1 + pairs)) if order else 0):
+        starts = _first_fit(order, sizes, overlapping)
         ends = {buffer: start + sizes[buffer] for buffer, start in starts.items()}
         highest = max(order, key=ends.__getitem__)
         attempts.append((ends[highest], starts))
@@ -87,15 +87,15 @@ def _set_aside(lifetimes: dict[Buffer, Lifetime]) -> list[Buffer]:
     live: list[Buffer] = []
     for buffer, (first, _) in sorted(lifetimes.items(), key=lambda item: item[1]):
         live.append(buffer)
-        if len(live) > _MOST_RIVALS:
+        if len(live) > _MAX_OVERLAPPING:
             live = [other for other in live if lifetimes[other][1] >= first]
-        if len(live) > _MOST_RIVALS:
+        if len(live) > _MAX_OVERLAPPING:
             live.sort(key=lambda other: lifetimes[other][1])
-            for crowding in live[_MOST_RIVALS // 2 :]:
+            for crowding in live[_MAX_OVERLAPPING // 2 :]:
                 crowding.below = tuple(floor[-1:])
                 floor.append(crowding)
                 del lifetimes[crowding]
-            del live[_MOST_RIVALS // 2 :]
+            del live[_MAX_OVERLAPPING // 2 :]
     return floor
 
 
@@ -109,7 +109,9 @@ def _aligned(size: int) -> int:
 
 
 def _arena_buffers(operands: Sequence[Operand]) -> Iterator[Buffer]:
-    return (x.buffer for x in operands if isinstance(x, Tensor) and x.buffer.home is Home.ARENA)
+    return (
+        x.buffer for x in operands if isinstance(x, Tensor) and x.buffer.kind is BufferKind.ARENA
+    )
 
 
 def find_lifetimes(tasks: Sequence[Task]) -> dict[Buffer, Lifetime]:
@@ -196,15 +198,15 @@ def _lines_up(task: Task, source: Tensor, result: Tensor) -> bool:
     )
 
 
-def _find_rivals(lifetimes: dict[Buffer, Lifetime]) -> dict[Buffer, list[Buffer]]:
+def _find_overlapping(lifetimes: dict[Buffer, Lifetime]) -> dict[Buffer, list[Buffer]]:
     """For each buffer, the others that are live with it at some time."""
-    rivals: dict[Buffer, list[Buffer]] = {}
+    overlapping: dict[Buffer, list[Buffer]] = {}
     live: list[tuple[int, int, Buffer]] = []
     for buffer, (first, last) in sorted(lifetimes.items(), key=lambda item: item[1]):
         while live and live[0][0] < first:
             heapq.heappop(live)
-        rivals[buffer] = [other for _, _, other in live]
-        for other in rivals[buffer]:
-            rivals[other].append(buffer)
-        heapq.heappush(live, (last, len(rivals), buffer))
-    return rivals
+        overlapping[buffer] = [other for _, _, other in live]
+        for other in overlapping[buffer]:
+            overlapping[other].append(buffer)
+        heapq.heappush(live, (last, len(overlapping), buffer))
+    return overlapping

@@ -24,7 +24,7 @@ from ms_dispatch.graph.assumptions import Relation
 from ms_dispatch.graph.atoms import Application, Operation
 from ms_dispatch.program.kernels import RUNTIME_LIBRARY, KernelRef, Provider
 from ms_dispatch.program.tasks import Action, Binding, Program, Provenance, Task, describe
-from ms_dispatch.program.tensors import Box, Buffer, Home, Tensor, WeightKey
+from ms_dispatch.program.tensors import Buffer, BufferKind, ObjectSlot, Tensor, WeightKey
 
 #: Raise it when a field changes its meaning. A change of the fields is noticed without that.
 VERSION = 1
@@ -40,12 +40,22 @@ class Entry(NamedTuple):
 #: The Programs that a run starts with, and then those of each continuation. Guards pick among them.
 ProgramTable: TypeAlias = list[list[Entry]]
 
-_RECORDS = (Program, Task, Binding, Provenance, Guard, Buffer, Tensor, Box, *get_args(Action))
+_RECORDS = (
+    Program,
+    Task,
+    Binding,
+    Provenance,
+    Guard,
+    Buffer,
+    Tensor,
+    ObjectSlot,
+    *get_args(Action),
+)
 #: The attributes that are the arguments of each class, in order.
 _FIELDS: dict[type, list[str]] = {
     **{kind: [field.name for field in dataclasses.fields(kind)] for kind in _RECORDS},
     **{kind: [*kind._fields] for kind in (Entry, KernelRef)},
-    **{kind: ["value"] for kind in (Home, Provider, Relation, Operation)},
+    **{kind: ["value"] for kind in (BufferKind, Provider, Relation, Operation)},
     Symbol: ["name", "hint", "low", "high"],
     Application: ["operation", "left", "right", "hint", "low", "high"],
 }
@@ -161,9 +171,9 @@ def _is_literal(part: object) -> bool:
 
 
 def _refuse_what_is_alive(item: object) -> None:
-    if isinstance(item, Box) and item.constant is not None:
+    if isinstance(item, ObjectSlot) and item.constant is not None:
         what = "a Python object as a constant"
-    elif isinstance(item, Buffer) and item.home is Home.SHARED:
+    elif isinstance(item, Buffer) and item.kind is BufferKind.SHARED:
         what = "memory that its runs share"
     elif not isinstance(item, KernelRef):
         return

@@ -13,10 +13,10 @@ from ms_dispatch.graph.dims import MAX_DIM, simplify
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.graph.elements import Array
 from ms_dispatch.program.tasks import Binding
-from ms_dispatch.program.tensors import Box, Buffer, Home, Tensor, dense_strides
+from ms_dispatch.program.tensors import Buffer, BufferKind, ObjectSlot, Tensor, dense_strides
 
 #: The most elements of an input that a plan may depend on one by one.
-MOST_REVEALED = 256
+MAX_REVEALED = 256
 
 
 def is_numeric_array(argument: object) -> TypeGuard[Array]:
@@ -36,7 +36,7 @@ class Inputs:
     def __init__(self, made_up: bool = False, opaque: bool = False) -> None:
         self.made_up, self._opaque = made_up, opaque
         self.assumptions = Assumptions()
-        self.operands: list[Tensor | Box] = []
+        self.operands: list[Tensor | ObjectSlot] = []
         self.bindings: list[Binding] = []
         self._named: dict[tuple[str, int], Dim] = {}
         #: By the id of its spec, each array whose elements no symbol stands for yet.
@@ -50,7 +50,7 @@ class Inputs:
         A size stays fixed where `declared` gives it. Axes of one name and size share a symbol.
         """
         if not is_numeric_array(argument):
-            self.operands.append(Box())
+            self.operands.append(ObjectSlot())
             return None
         if declared is None or len(declared) != argument.ndim:
             declared = [None] * argument.ndim
@@ -60,7 +60,7 @@ class Inputs:
         ]
         spec = Spec(argument.dtype.newbyteorder("="), shape)
         self._hidden[id(spec)] = (spec, len(self.operands), argument)
-        buffer = Buffer(Home.INPUT, spec.size * spec.dtype.itemsize)
+        buffer = Buffer(BufferKind.INPUT, spec.size * spec.dtype.itemsize)
         self.operands.append(Tensor(buffer, spec.dtype, spec.shape, dense_strides(spec.shape)))
         return spec
 
@@ -86,7 +86,7 @@ class Inputs:
         if self.made_up:
             raise NeedsRealInputs
         _, index, array = self._hidden[id(spec)]
-        if array.size > MOST_REVEALED or array.itemsize > 8:
+        if array.size > MAX_REVEALED or array.itemsize > 8:
             return False
         spec.shape = tuple(map(int, spec.shape))
         array = np.array(array, spec.dtype, order="C")

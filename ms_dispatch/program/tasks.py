@@ -12,7 +12,7 @@ from typing import Any
 from ms_dispatch.dispatch import Place
 from ms_dispatch.graph import Dim, Guard, Symbol
 from ms_dispatch.program.kernels import KernelRef
-from ms_dispatch.program.tensors import Box, Buffer, Operand, Tensor
+from ms_dispatch.program.tensors import Buffer, ObjectSlot, Operand, Tensor
 from ms_dispatch.records import record
 from ms_dispatch.text import printable
 
@@ -36,7 +36,7 @@ class NativeCall:
 class PythonCall:
     """Runs `kernel(*inputs, **attributes)` on read-only views of its tensors.
 
-    A result for a Tensor is checked and copied there, one for a Box is kept as it is, and
+    A result for a Tensor is checked and copied there, one for an ObjectSlot is kept as it is, and
     results beyond the task's outputs are dropped.
     """
 
@@ -85,7 +85,7 @@ class Switch:
 
 @record(eq=False)
 class Assign:
-    """Gives the task's output the value of its input, where either is a Box."""
+    """Gives the task's output the value of its input, where either is an ObjectSlot."""
 
 
 @record(eq=False)
@@ -97,14 +97,14 @@ class Store:
 
 @record(eq=False)
 class Append:
-    """Adds the task's C-contiguous input to a pile, which grows outside the arena."""
+    """Adds the task's C-contiguous input to a scan buffer, which grows outside the arena."""
 
 
 @record(eq=False)
 class Collect:
-    """Empties a pile into a Box, as one array. The task's input gives the shape of an item."""
+    """Empties a scan buffer into an ObjectSlot, as one array. Its input gives an item's shape."""
 
-    pile: Append
+    scan_buffer: Append
 
 
 @record(eq=False)
@@ -206,16 +206,16 @@ class Program:
     """Serves a call whose arguments match `inputs` and for which every guard holds.
 
     A Tensor input is C-contiguous, and matches an array of its dtype and shape, with the symbols
-    read through `bindings`. A Box input matches anything but a numeric array. Each Tensor output
-    is C-contiguous and has a buffer of its own.
+    read through `bindings`. An ObjectSlot input matches anything but a numeric array. Each Tensor
+    output is C-contiguous and has a buffer of its own.
     """
 
-    inputs: tuple[Tensor | Box, ...]
+    inputs: tuple[Tensor | ObjectSlot, ...]
     bindings: tuple[Binding, ...]
     #: In the order in which they were made: a later one may divide by what an earlier one checks.
     guards: tuple[Guard, ...]
     tasks: list[Task]
     #: Empty where every path ends in a deferred task.
-    outputs: tuple[Tensor | Box, ...]
+    outputs: tuple[Tensor | ObjectSlot, ...]
     #: The arena's buffers, each after those that it lies on.
     arena: list[Buffer]

@@ -1,4 +1,4 @@
-"""Where a Program keeps its values: buffers, strided views of them, and boxes."""
+"""Where a Program keeps its values: buffers, strided views of them, and object slots."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ms_dispatch.graph.elements import Array
 from ms_dispatch.records import record
 
 
-class Home(enum.Enum):
+class BufferKind(enum.Enum):
     """Who provides a buffer's memory."""
 
     ARENA = "arena"
@@ -44,7 +44,7 @@ class WeightKey(NamedTuple):
 class Buffer:
     """A run of `size` bytes."""
 
-    home: Home
+    kind: BufferKind
     size: Dim
     #: A constant buffer's contents, C-contiguous, while nodes are lowered.
     constant: Constant | None = None
@@ -162,7 +162,7 @@ class Tensor:
 
 
 @record(eq=False)
-class Box:
+class ObjectSlot:
     """A slot for a Python object: a sequence, a map, strings, or an array of unforeseen shape."""
 
     #: For a constant, the number of the object that the slot holds from the start.
@@ -170,7 +170,7 @@ class Box:
 
 
 #: What a task reads or writes. None stands for an optional argument that was left out.
-Operand = Tensor | Box | None
+Operand = Tensor | ObjectSlot | None
 
 
 def dense_strides(shape: Sequence[Dim], order: Sequence[int] | None = None) -> Shape:

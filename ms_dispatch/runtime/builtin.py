@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ms_dispatch import errors, native
 from ms_dispatch.graph import same
-from ms_dispatch.program import Box, NativeCall, Operand, Task, Tensor, tasks
+from ms_dispatch.program import NativeCall, ObjectSlot, Operand, Task, Tensor, tasks
 from ms_dispatch.runtime.kernel import RuntimeKernel, RuntimeNode, register, size_of
 
 
@@ -83,7 +83,7 @@ def _is_at(source: Operand, target: Operand) -> bool:
 def _spare_for(source: Operand, workspace: Tensor) -> Operand:
     if isinstance(source, Tensor):
         return replace(source, buffer=workspace.buffer, offset=0)
-    return source and Box()
+    return source and ObjectSlot()
 
 
 @register("label_set")

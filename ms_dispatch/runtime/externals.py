@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import field
 from typing import NamedTuple, TypeAlias
 
-from ms_dispatch.program import Box, KernelRef, Program, Provider, PythonCall
+from ms_dispatch.program import KernelRef, ObjectSlot, Program, Provider, PythonCall
 from ms_dispatch.records import record
 from ms_dispatch.storage.weights import WeightStore
 
@@ -19,16 +19,16 @@ class Externals:
     """All that is alive about one Program. Each method adds to it, and gives the Program's part."""
 
     weights: WeightStore = field(default_factory=WeightStore)
-    #: What constant boxes hold.
+    #: What constant object slots hold.
     objects: list[object] = field(default_factory=list)
     functions: dict[KernelRef, Callable[..., object]] = field(default_factory=dict)
     addresses: dict[KernelRef, int] = field(default_factory=dict)
     #: What plans the Programs under each index that a deferred task or a body call holds.
     continuations: list[PlanFunction] = field(default_factory=list)
 
-    def box(self, content: object) -> Box:
+    def object_slot(self, content: object) -> ObjectSlot:
         self.objects.append(content)
-        return Box(len(self.objects) - 1)
+        return ObjectSlot(len(self.objects) - 1)
 
     def python(self, function: Callable[..., object]) -> PythonCall:
         kernel = KernelRef(Provider.PYTHON, f"function {len(self.functions)}")

@@ -12,7 +12,7 @@ from ms_dispatch.native import _native
 from ms_dispatch.program import Call, Program
 from ms_dispatch.runtime.externals import Externals, Plan, PlanFunction
 from ms_dispatch.runtime.linker import link
-from ms_dispatch.runtime.threads import MOST_THREADS, default_threads
+from ms_dispatch.runtime.threads import MAX_THREADS, default_threads
 
 #: Gives a changed Program, and adds to the externals any Python functions that it brings in.
 Rewrite = Callable[[Program, Externals], Program]
@@ -31,7 +31,7 @@ class Function(_native.Function):
         if threads < 0:
             raise InputError(f"the number of threads is {threads}; it must be 0 or more")
         self.plan = plan
-        self.threads = min(threads, MOST_THREADS) or default_threads()
+        self.threads = min(threads, MAX_THREADS) or default_threads()
         self.guard_bytes = guard_bytes
         self._planning = ForkSafeLock()
         self._variants: dict[Hashable, Function] = {}

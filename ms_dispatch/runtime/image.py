@@ -39,7 +39,7 @@ class Opcode(enum.IntEnum):
     REQUIRE_AT_LEAST = 15
 
 
-class HomeCode(enum.IntEnum):
+class BufferKindCode(enum.IntEnum):
     ARENA = 0
     INPUT = 1
     OUTPUT = 2
@@ -83,7 +83,7 @@ class ProbeRow(NamedTuple):
 
 
 class BufferRow(NamedTuple):
-    home: HomeCode
+    kind: BufferKindCode
     size_word: int
     first_step: int
     overwrites: int
@@ -92,7 +92,7 @@ class BufferRow(NamedTuple):
 
 
 class OperandRow(NamedTuple):
-    box: int = NONE
+    object_slot: int = NONE
     buffer: int = NONE
     dtype: np.dtype[Any] | None = None
     type_code: int = 0
@@ -142,7 +142,7 @@ class Image:
     words: list[int]
     buffers: list[BufferRow]
     operands: list[OperandRow]
-    boxes: list[object]
+    object_slots: list[object]
     steps: list[StepRow]
     allocated: list[int]
     #: The position in `allocated` where the outputs end and the state begins.
@@ -151,5 +151,5 @@ class Image:
     threads: int
     stream_count: int
     event_count: int
-    pile_count: int
+    scan_buffer_count: int
     guard_bytes: bool

@@ -11,7 +11,7 @@ import numpy as np
 from ms_dispatch.dispatch import Place, Registry
 from ms_dispatch.errors import KernelError, RegistrationError
 from ms_dispatch.graph import Dim, same
-from ms_dispatch.program import Buffer, Home, Operand, Provenance, Task, Tensor
+from ms_dispatch.program import Buffer, BufferKind, Operand, Provenance, Task, Tensor
 from ms_dispatch.program.tasks import Action
 from ms_dispatch.records import record
 from ms_dispatch.runtime.externals import Externals
@@ -30,7 +30,7 @@ class RuntimeNode:
 
 
 class RuntimeKernel:
-    """Turns a RuntimeNode into tasks. Sizes are in bytes and may be symbolic; a Box has size 0.
+    """Turns a RuntimeNode into tasks. Sizes are in bytes and may be symbolic; an object's is 0.
 
     The planner calls `init`, and refuses a kernel that would read more than an input holds or
     write other than its outputs' sizes. It fills `workspaces` with a tensor of bytes for each of
@@ -123,7 +123,7 @@ class TaskMaker:
         if misfit := misfit or _misfit("output", kernel.output_sizes, outputs):
             raise KernelError(f"the runtime kernel {name} ({source}) declares {misfit}")
         kernel.workspaces = [
-            Tensor(Buffer(Home.ARENA, size), np.dtype(np.uint8), (size,), (1,))
+            Tensor(Buffer(BufferKind.ARENA, size), np.dtype(np.uint8), (size,), (1,))
             for size in kernel.workspace_sizes
         ]
         tasks = kernel.tasks()

@@ -12,13 +12,22 @@ from ms_dispatch import native
 from ms_dispatch.errors import Error, UnsupportedError
 from ms_dispatch.graph import Dim, Expr, same, same_shape
 from ms_dispatch.native._native import Function
-from ms_dispatch.program import Box, Buffer, Home, Operand, Program, Task, Tensor, tasks
+from ms_dispatch.program import (
+    Buffer,
+    BufferKind,
+    ObjectSlot,
+    Operand,
+    Program,
+    Task,
+    Tensor,
+    tasks,
+)
 from ms_dispatch.runtime.callees import attribute_rows, kernel_address, python_callee
 from ms_dispatch.runtime.externals import Externals, Plan
 from ms_dispatch.runtime.image import (
     NONE,
+    BufferKindCode,
     BufferRow,
-    HomeCode,
     Image,
     OperandRow,
     ParameterRow,
@@ -33,7 +42,7 @@ from ms_dispatch.storage.weights import WeightStore
 #: MSD_MAX_RANK.
 _MAX_RANK = 32
 _ABSENT = OperandRow()
-_LEAVING = (Home.OUTPUT, Home.STATE)
+_LEAVING = (BufferKind.OUTPUT, BufferKind.STATE)
 _KINDS: dict[type, StepKind] = {
     tasks.NativeCall: StepKind.KERNEL,
     tasks.Label: StepKind.LABEL,
@@ -62,7 +71,7 @@ def link(plan: Plan, continuations: Sequence[Function], threads: int, guard_byte
     parameters = [
         ParameterRow(given.dtype, memory.buffer(given.buffer), dims)
         if isinstance(given, Tensor)
-        else ParameterRow(None, memory.box(given), ())
+        else ParameterRow(None, memory.object_slot(given), ())
         for given, dims in zip(program.inputs, parameter_dims, strict=True)
     ]
     steps = _Steps(program.tasks, code, memory, externals, continuations)
@@ -81,15 +90,18 @@ def link(plan: Plan, continuations: Sequence[Function], threads: int, guard_byte
         words=code.words,
         buffers=memory.buffers,
         operands=memory.operands,
-        boxes=[None if x.constant is None else externals.objects[x.constant] for x in memory.boxes],
+        object_slots=[
+            None if x.constant is None else externals.objects[x.constant]
+            for x in memory.object_slots
+        ],
         steps=steps.rows,
         allocated=allocated,
-        first_state=sum(buffer.home is Home.OUTPUT for buffer in memory.allocated),
+        first_state=sum(buffer.kind is BufferKind.OUTPUT for buffer in memory.allocated),
         results=results,
         threads=threads,
         stream_count=steps.stream_count,
         event_count=steps.event_count,
-        pile_count=len(steps.piles),
+        scan_buffer_count=len(steps.scan_buffers),
         guard_bytes=guard_bytes,
     )
 
@@ -123,13 +135,13 @@ def _signature(program: Program) -> tuple[list[ProbeRow], list[list[int]], Shape
 
 
 class _Memory:
-    """Numbers a Program's buffers and boxes, and describes its operands."""
+    """Numbers a Program's buffers and object slots, and describes its operands."""
 
     def __init__(self, plan: Plan, code: ShapeCode, guard_bytes: bool) -> None:
         program, self._store, self.weights = plan.program, plan.externals.weights, WeightStore()
         self.buffers: list[BufferRow] = []
         self.operands: list[OperandRow] = []
-        self.boxes: dict[Box, int] = {}
+        self.object_slots: dict[ObjectSlot, int] = {}
         self._code = code
         self._numbers: dict[Buffer, int] = {}
         self._rows: dict[Tensor, OperandRow] = {}
@@ -146,7 +158,7 @@ class _Memory:
         self.allocated = {
             tensor.buffer: tensor
             for tensor in leaving
-            if isinstance(tensor, Tensor) and tensor.buffer.home in _LEAVING and not guard_bytes
+            if isinstance(tensor, Tensor) and tensor.buffer.kind in _LEAVING and not guard_bytes
         }
         given = {tensor.buffer: tensor for tensor in program.inputs if isinstance(tensor, Tensor)}
         self._owners = given | self.allocated
@@ -154,8 +166,8 @@ class _Memory:
         self._top: list[int] = []
         self._top = [self.buffer(buffer) for buffer in program.arena]
 
-    def box(self, box: Box) -> int:
-        return self.boxes.setdefault(box, len(self.boxes))
+    def object_slot(self, object_slot: ObjectSlot) -> int:
+        return self.object_slots.setdefault(object_slot, len(self.object_slots))
 
     def buffer(self, buffer: Buffer) -> int:
         number = self._numbers.get(buffer)
@@ -169,17 +181,17 @@ class _Memory:
         if buffer in self._planned:
             below = [self._numbers[lower] for lower in buffer.below]
             overwrites = NONE if buffer.overwrites is None else self._numbers[buffer.overwrites]
-            return BufferRow(HomeCode.ARENA, size, step, overwrites, below, None)
+            return BufferRow(BufferKindCode.ARENA, size, step, overwrites, below, None)
         if buffer in self._owners:
-            home = HomeCode.OUTPUT if buffer in self.allocated else HomeCode.INPUT
-            return BufferRow(home, size, step, NONE, (), None)
+            kind = BufferKindCode.OUTPUT if buffer in self.allocated else BufferKindCode.INPUT
+            return BufferRow(kind, size, step, NONE, (), None)
         if buffer.weight is not None:
             constant = self.weights[buffer.weight] = self._store[buffer.weight]
-            return BufferRow(HomeCode.CONSTANT, size, step, NONE, (), constant.array)
-        if buffer.home is Home.INPUT:
+            return BufferRow(BufferKindCode.CONSTANT, size, step, NONE, (), constant.array)
+        if buffer.kind is BufferKind.INPUT:
             raise Error("a Program reads an input buffer that is not among its inputs")
         below, self._top = self._top, [len(self.buffers)]
-        return BufferRow(HomeCode.ARENA, size, step, NONE, below, None)
+        return BufferRow(BufferKindCode.ARENA, size, step, NONE, below, None)
 
     def add(self, operands: Sequence[Operand]) -> int:
         """Appends the operands, and gives the position of the first."""
@@ -189,13 +201,15 @@ class _Memory:
 
     def _operand_row(self, operand: Operand) -> OperandRow:
         if not isinstance(operand, Tensor):
-            return _ABSENT if operand is None else OperandRow(box=self.box(operand))
+            return _ABSENT if operand is None else OperandRow(object_slot=self.object_slot(operand))
         row = self._rows.get(operand)
         if row is None:
             if operand.ndim > _MAX_RANK:
                 raise UnsupportedError(f"a rank of {operand.ndim} is above the limit, {_MAX_RANK}")
             if operand.dtype.hasobject:
-                raise Error("a Program keeps Python objects in a tensor, where they need a Box")
+                raise Error(
+                    "a Program keeps Python objects in a tensor, where they need an ObjectSlot"
+                )
             words = self._code.words_of
             row = self._rows[operand] = OperandRow(
                 NONE,
@@ -231,7 +245,7 @@ class _Details(TypedDict, total=False):
 
 
 class _Steps:
-    """Describes each task, with its labels, events and piles turned into numbers."""
+    """Describes each task, with its labels, events and scan_buffers turned into numbers."""
 
     def __init__(
         self,
@@ -242,7 +256,7 @@ class _Steps:
         continuations: Sequence[Function],
     ) -> None:
         self.stream_count, self.event_count = 1, 0
-        self.piles: dict[tasks.Append, int] = {}
+        self.scan_buffers: dict[tasks.Append, int] = {}
         self._code, self._memory = code, memory
         self._externals, self._continuations = externals, continuations
         self._stream = 0
@@ -273,7 +287,9 @@ class _Steps:
         action = task.action
         match action:
             case tasks.NativeCall():
-                if any(isinstance(operand, Box) for operand in (*task.inputs, *task.outputs)):
+                if any(
+                    isinstance(operand, ObjectSlot) for operand in (*task.inputs, *task.outputs)
+                ):
                     raise Error(f"{tasks.describe(task)}: a native kernel is given a Python object")
                 attributes = functools.partial(attribute_rows, action)
                 return {
@@ -294,9 +310,11 @@ class _Steps:
             case tasks.Switch(labels):
                 return {"targets": [self._positions[label] + 1 for label in labels]}
             case tasks.Append():
-                return {"argument": self.piles.setdefault(action, len(self.piles))}
-            case tasks.Collect(pile):
-                return {"argument": self.piles.setdefault(pile, len(self.piles))}
+                return {"argument": self.scan_buffers.setdefault(action, len(self.scan_buffers))}
+            case tasks.Collect(scan_buffer):
+                return {
+                    "argument": self.scan_buffers.setdefault(scan_buffer, len(self.scan_buffers))
+                }
             case tasks.ActivateStreams(count):
                 self.stream_count, self._stream = max(self.stream_count, count), 0
                 return {"argument": count, "targets": [self._next(step, StepKind.ACTIVATE)]}

@@ -17,7 +17,7 @@ from ms_dispatch.runtime.kernel import TaskMaker, kernels
 from ms_dispatch.runtime.profile import Span
 
 #: A profiler that is never emptied stops recording here.
-MOST_SPANS = 1_000_000
+MAX_SPANS = 1_000_000
 
 _Item = TypeVar("_Item")
 
@@ -37,7 +37,7 @@ class Profiler:
             return self._function.run(arguments, control)
         finally:
             spans = [Span(*row) for row in _drain(control._spans)]
-            self._spans += spans[: max(0, MOST_SPANS - len(self._spans))]
+            self._spans += spans[: max(0, MAX_SPANS - len(self._spans))]
 
     def take(self) -> list[Span]:
         """The spans of the runs since the last call."""

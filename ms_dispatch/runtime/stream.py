@@ -15,7 +15,7 @@ from ms_dispatch.errors import Error, InputError
 from ms_dispatch.graph import Value
 from ms_dispatch.graph.elements import Array
 from ms_dispatch.native._native import NamedCall, RunControl
-from ms_dispatch.program import Buffer, Home, Operand, Program, Tensor
+from ms_dispatch.program import Buffer, BufferKind, Operand, Program, Tensor
 from ms_dispatch.runtime.externals import Externals
 from ms_dispatch.runtime.function import Function
 from ms_dispatch.runtime.kernel import TaskMaker, kernels
@@ -140,7 +140,9 @@ def _keep_state(
 def _with_state_buffers(program: Program, positions: Iterable[int]) -> Program:
     """A copy of the Program, which computes those of its outputs in buffers of state."""
     outputs = (program.outputs[position] for position in positions)
-    state = {x.buffer: Buffer(Home.STATE, x.buffer.size) for x in outputs if isinstance(x, Tensor)}
+    state = {
+        x.buffer: Buffer(BufferKind.STATE, x.buffer.size) for x in outputs if isinstance(x, Tensor)
+    }
 
     def moved(x: _Operand) -> _Operand:
         if isinstance(x, Tensor) and x.buffer in state:

@@ -9,14 +9,14 @@ import re
 from collections.abc import Iterator
 
 #: kMostThreads in csrc/runtime/worker.h.
-MOST_THREADS = 256
+MAX_THREADS = 256
 
 
 def default_threads() -> int:
     """The CPUs in the affinity mask, or fewer where a cgroup's quota allows fewer."""
     has_mask = hasattr(os, "sched_getaffinity")
     cpus = len(os.sched_getaffinity(0)) if has_mask else os.cpu_count() or 1
-    return max(1, int(min(cpus, _own_quota(), MOST_THREADS)))
+    return max(1, int(min(cpus, _own_quota(), MAX_THREADS)))
 
 
 @functools.cache

@@ -8,9 +8,9 @@ from ms_dispatch.storage.blocked import BlockedLayout
 from ms_dispatch.storage.configs import register
 from ms_dispatch.storage.layout import layouts
 
-#: The columns in a panel, as in csrc/kernels/linalg/gemm_tile.h.
+#: The columns in a panel, as in csrc/kernels/linalg/gemm_tile_interface.h.
 PANEL = 16
-_MOST_PLANES = 4
+_MAX_PLANES = 4
 
 _LAYOUTS = {
     "contiguous": BlockedLayout("...", "..."),
@@ -29,7 +29,7 @@ _LAYOUTS = {
 
 def _channels_last(node: Node, image: Spec) -> str | None:
     """A first layer's few planes stay as they come: the kernel interleaves a band at a time."""
-    return "nhwc" if hint(image.shape[1]) > _MOST_PLANES else None
+    return "nhwc" if hint(image.shape[1]) > _MAX_PLANES else None
 
 
 def _filter_panels(node: Node, filters: Spec) -> str:

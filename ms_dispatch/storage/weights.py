@@ -8,7 +8,7 @@ from math import prod
 
 from ms_dispatch.graph import Constant
 from ms_dispatch.graph.elements import Array
-from ms_dispatch.program import Buffer, Home, WeightKey
+from ms_dispatch.program import Buffer, BufferKind, WeightKey
 
 #: The numbers of sources. Plans may share constants, so these are unique in the process.
 sources = itertools.count()
@@ -26,7 +26,10 @@ class WeightStore(dict[WeightKey, Constant]):
         key, _ = _lineage(constant)
         if key not in self._buffers:
             size = prod(constant.shape) * constant.dtype.itemsize
-            self[key], self._buffers[key] = constant, Buffer(Home.CONSTANT, size, constant, key)
+            self[key], self._buffers[key] = (
+                constant,
+                Buffer(BufferKind.CONSTANT, size, constant, key),
+            )
         return self._buffers[key]
 
     def hide_values(self) -> None:

@@ -29,7 +29,7 @@ from ms_dispatch.tracing.tracer import Memory, Tracer, lift, tracers_in
 from ms_dispatch.tracing.trees import ARRAY, SCALAR, Branch, Fixed, Leaf, Tree, flatten, real_array
 
 #: How many sets of non-array arguments a function keeps Programs for.
-_MOST_SIGNATURES = 128
+_MAX_SIGNATURES = 128
 _INTEGER = Leaf(int)
 
 
@@ -40,10 +40,10 @@ class Ending:
     tree: Tree
     call: Callable[..., Any] | None
     #: What runs after the call, by the structure of its result.
-    following: dict[Tree, Leg] = field(default_factory=dict)
+    following: dict[Tree, TracedSegment] = field(default_factory=dict)
 
 
-class Leg:
+class TracedSegment:
     """A function from its start to its end, or to the next call that must run by itself.
 
     Its inputs are the arrays among the arguments, and then among the results of earlier calls.
@@ -53,11 +53,11 @@ class Leg:
         self.function, self.trees = function, trees
         self.run = runtime.Function(self._plan)
 
-    def after(self, ending: Ending, tree: Tree) -> Leg:
+    def after(self, ending: Ending, tree: Tree) -> TracedSegment:
         if tree not in ending.following:
-            if len(ending.following) >= _MOST_SIGNATURES:
+            if len(ending.following) >= _MAX_SIGNATURES:
                 ending.following.clear()
-            ending.following[tree] = Leg(self.function, (*self.trees, tree))
+            ending.following[tree] = TracedSegment(self.function, (*self.trees, tree))
         return ending.following[tree]
 
     def _plan(self, arrays: Sequence[Any]) -> runtime.Plan:
@@ -74,7 +74,7 @@ class Leg:
             _refuse_hidden_arrays(tree)
         trace.builder.settle(parameters)
         plan = planner.finish(trace.builder, parameters, outputs)
-        plan.program.outputs += (plan.externals.box(Ending(tree, call)),)
+        plan.program.outputs += (plan.externals.object_slot(Ending(tree, call)),)
         return plan
 
     def _trace(self, trace: Trace, parameters: Sequence[Value]) -> tuple[Any, Any]:
@@ -125,7 +125,7 @@ class Captured:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._legs: dict[Hashable, Leg] = {}
+        self._legs: dict[Hashable, TracedSegment] = {}
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         leg = None
@@ -160,19 +160,21 @@ class Captured:
             )
         return report_of(leg.run)
 
-    def _first_leg(self, arguments: Any, keywords: Any) -> tuple[Leg, list[Any]]:
+    def _first_leg(self, arguments: Any, keywords: Any) -> tuple[TracedSegment, list[Any]]:
         arrays: list[Any] = []
         tree = flatten((arguments, keywords), real_array, arrays)
         only_arrays = not keywords and all(isinstance(x, np.ndarray) for x in arguments)
         key = (len(arguments) if only_arrays else tree, dispatch.current_places())
         leg = self._legs.get(key)
         if leg is None:
-            if len(self._legs) >= _MOST_SIGNATURES:
+            if len(self._legs) >= _MAX_SIGNATURES:
                 self._legs.clear()
-            leg = self._legs[key] = Leg(self._function, (tree,))
+            leg = self._legs[key] = TracedSegment(self._function, (tree,))
         return leg, arrays
 
-    def _finish(self, leg: Leg, arrays: list[Any], outputs: list[Any], ending: Ending) -> Any:
+    def _finish(
+        self, leg: TracedSegment, arrays: list[Any], outputs: list[Any], ending: Ending
+    ) -> Any:
         while ending.call is not None:
             arguments, keywords = ending.tree.build(iter(outputs))
             leg = leg.after(

@@ -16,7 +16,7 @@ from ms_dispatch.tracing.trace import PASS_STATE, current, is_library_file, refu
 from ms_dispatch.tracing.tracer import Tracer, tracers_in
 
 #: The search for arrays gives up after this many objects.
-_MOST_OBJECTS = 20_000
+_MAX_OBJECTS = 20_000
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _swapping = lock_held_across_forks()
 
@@ -60,9 +60,9 @@ def _slots(holder: Any) -> list[tuple[Any, Any]]:
     if isinstance(holder, functools.partial):
         return _slots((holder.func, holder.args, holder.keywords))
     if isinstance(holder, dict):
-        return [(holder, key) for key in list(holder)[:_MOST_OBJECTS]]
+        return [(holder, key) for key in list(holder)[:_MAX_OBJECTS]]
     if isinstance(holder, tuple) or type(holder) is list:
-        return [(holder, index) for index in range(min(len(holder), _MOST_OBJECTS))]
+        return [(holder, index) for index in range(min(len(holder), _MAX_OBJECTS))]
     if isinstance(holder, (types.ModuleType, type)) or not hasattr(holder, "__dict__"):
         return []
     methods = [x for kind in type(holder).__mro__ for x in vars(kind).values()]
@@ -89,7 +89,7 @@ def _swap(roots: Sequence[Any], slots: list[_Slot]) -> None:
     for holder in queue:
         if type(holder) is list and not any(isinstance(x, Tracer) for x in holder):
             current().outer_lists.add(id(holder))
-        for container, key in _slots(holder) if len(queue) < _MOST_OBJECTS else ():
+        for container, key in _slots(holder) if len(queue) < _MAX_OBJECTS else ():
             content = container[key]
             if not isinstance(container, tuple):
                 slots.append(_Slot(container, key, content, stand_in(content)))

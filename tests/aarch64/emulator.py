@@ -17,7 +17,7 @@ import numpy as np
 
 from ms_dispatch import native
 from ms_dispatch.graph import Expr, hint
-from ms_dispatch.program import Home, NativeCall
+from ms_dispatch.program import BufferKind, NativeCall
 from tests.support.needs import ROOT, require
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
@@ -128,7 +128,7 @@ def run(plan, arrays, level):
     def memory(buffer):
         if buffer.weight is not None:
             return bytearray(externals.weights[buffer.weight].array.tobytes())
-        if buffer.home is Home.INPUT:
+        if buffer.kind is BufferKind.INPUT:
             return bytearray(given[buffer].tobytes())
         return bytearray(b"\xff" * hint(buffer.size))
 

@@ -6,7 +6,7 @@ import pytest
 import ms_dispatch as msd
 from ms_dispatch import importer, runtime
 from ms_dispatch.plan import Planner, Snapshot
-from ms_dispatch.program import Deferred, Home
+from ms_dispatch.program import BufferKind, Deferred
 from tests.support.models import (
     assert_matches_onnxruntime,
     assert_same,
@@ -23,13 +23,13 @@ class Counted:
     def __init__(self, source):
         self.source, self.graph = source, importer.load(source).graph
         self.planner, self.plans = Planner(self.graph, Snapshot()), 0
-        plan_stretch = self.planner.plan_stretch
+        plan_segment = self.planner.plan_segment
 
         def counting(*arguments):
             self.plans += 1
-            return plan_stretch(*arguments)
+            return plan_segment(*arguments)
 
-        self.planner.plan_stretch = counting
+        self.planner.plan_segment = counting
         self.function = runtime.Function(self.planner.plan, guard_bytes=True)
 
     def run(self, *arrays):
@@ -201,7 +201,9 @@ def test_all_plans_share_one_packed_copy_of_folded_weights():
 
     def weights(program):
         buffers = (x.buffer for task in program.tasks for x in task.inputs if x)
-        return {b.weight for b in buffers if b.home is Home.CONSTANT and b.size >= 48 * 40 * 4}
+        return {
+            b.weight for b in buffers if b.kind is BufferKind.CONSTANT and b.size >= 48 * 40 * 4
+        }
 
     first, second = net.run(random(3, 40), random(3, 1)), net.run(random(3, 40), random(1, 1))
     assert first is not second

@@ -3,13 +3,13 @@ import random
 import numpy as np
 import pytest
 
-from ms_dispatch.program import Buffer, Home, KernelRef, Provider, PythonCall, Task, Tensor
+from ms_dispatch.program import Buffer, BufferKind, KernelRef, Provider, PythonCall, Task, Tensor
 from ms_dispatch.program.arena import fixed_offsets, lay_out
 from ms_dispatch.program.tasks import ActivateStreams, Jump, Label
 
 
 def tensor(size=64):
-    return Tensor(Buffer(Home.ARENA, size), np.dtype(np.uint8), (size,), (1,))
+    return Tensor(Buffer(BufferKind.ARENA, size), np.dtype(np.uint8), (size,), (1,))
 
 
 def step(inputs, output, in_place=()):

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from ms_dispatch.graph import Assumptions, Constant
-from ms_dispatch.program import Buffer, Home, Tensor, dense_strides
+from ms_dispatch.program import Buffer, BufferKind, Tensor, dense_strides
 
 
 def tensor_of(array):
-    buffer = Buffer(Home.CONSTANT, array.nbytes, Constant(array))
+    buffer = Buffer(BufferKind.CONSTANT, array.nbytes, Constant(array))
     return Tensor(buffer, array.dtype, array.shape, dense_strides(array.shape))
 
 
@@ -29,7 +29,7 @@ def test_views_agree_with_numpy(seed):
 
 def test_a_size_that_happens_to_be_one_does_not_make_a_view_dense():
     n = Assumptions().size("n", 1)
-    tensor = Tensor(Buffer(Home.ARENA, n * 32), np.dtype("f4"), (n, 8), (8, 1))
+    tensor = Tensor(Buffer(BufferKind.ARENA, n * 32), np.dtype("f4"), (n, 8), (8, 1))
     assert tensor.is_dense()
     assert not tensor.transposed((1, 0)).is_dense()
     assert tensor.transposed((1, 0)).is_dense((1, 0))

@@ -12,7 +12,7 @@ import ms_dispatch as msd
 from ms_dispatch import runtime
 from ms_dispatch.errors import KernelError, ShapeError
 from ms_dispatch.graph import items_of, maximum, minimum, scaled
-from ms_dispatch.program import Box, Deferred
+from ms_dispatch.program import Deferred, ObjectSlot
 from ms_dispatch.program.tasks import Call
 from tests.support.calls import python_calls
 from tests.support.programs import function_of, planner
@@ -150,7 +150,7 @@ def test_outputs_belong_to_the_caller():
 
 def test_a_boxed_output_shares_nothing_with_the_input():
     given = [np.ones(2)]
-    (result,) = function_of(lambda sketch, box: [box])(given)
+    (result,) = function_of(lambda sketch, object_slot: [object_slot])(given)
     assert result is not given and not np.shares_memory(result[0], given[0])
     assert result[0].tolist() == [1, 1]
 
@@ -249,9 +249,9 @@ def test_a_long_chain_of_deferred_tasks_takes_neither_stack_nor_arenas():
 def test_a_calling_task_takes_its_callees_outputs_and_goes_on():
     def write(sketch, x):
         call = Call(sketch.externals.continuation(planner(negation)))
-        box = sketch.add(call, [x], [Box()])
-        again = sketch.add(call, [box], [sketch.temporary(x.dtype, x.shape)])
-        return [box, sketch.map(np.sqrt, again, last=True)]
+        object_slot = sketch.add(call, [x], [ObjectSlot()])
+        again = sketch.add(call, [object_slot], [sketch.temporary(x.dtype, x.shape)])
+        return [object_slot, sketch.map(np.sqrt, again, last=True)]
 
     assert [y.tolist() for y in function_of(write)(np.array([4.0, 9.0]))] == [[-4, -9], [2, 3]]
 

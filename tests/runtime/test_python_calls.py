@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from ms_dispatch.errors import InputError, KernelError
-from ms_dispatch.program import Box
+from ms_dispatch.program import ObjectSlot
 from tests.support.programs import function_of
 
 
@@ -54,10 +54,12 @@ def test_a_kept_view_keeps_its_values(size, keep):
 def test_a_boxed_result_does_not_change_with_the_arena():
     def write(sketch, x):
         negated = sketch.map(np.negative, x)
-        boxes = [Box(), Box(), Box()]
-        sketch.add(sketch.externals.python(lambda y: (y, [y[:1]], {"y": y})), [negated], boxes)
+        object_slots = [ObjectSlot(), ObjectSlot(), ObjectSlot()]
+        sketch.add(
+            sketch.externals.python(lambda y: (y, [y[:1]], {"y": y})), [negated], object_slots
+        )
         sketch.map(np.zeros_like, x)
-        return boxes
+        return object_slots
 
     array, listed, mapped = function_of(write)(np.ones(2))
     assert (array.tolist(), listed[0].tolist(), mapped["y"].tolist()) == ([-1, -1], [-1], [-1, -1])

@@ -10,7 +10,7 @@ import pytest
 
 import ms_dispatch as msd
 from ms_dispatch import runtime
-from ms_dispatch.program import Home
+from ms_dispatch.program import BufferKind
 from tests.plan.test_control_flow import FLOATS, body, branch, function_for, if_model, loop_model
 from tests.plan.test_parallel_streams import parallel_session, random_graph
 from tests.runtime.test_threads import counting_loop
@@ -217,7 +217,7 @@ def test_state_of_a_steady_shape_has_two_copies_and_a_growing_one_has_one():
         assert len({id(each[name]()) for each in seen if each[name]() is not None}) == copies
     assert (step.state["total"].tolist(), step.state["steps"]) == ([7, 7], 7)
     buffers = {x.buffer for task in step._function.programs[0].tasks for x in task.outputs}
-    assert sum(buffer.home is Home.STATE for buffer in buffers) == 3
+    assert sum(buffer.kind is BufferKind.STATE for buffer in buffers) == 3
 
 
 def test_a_copy_of_the_state_that_is_still_held_is_not_written():

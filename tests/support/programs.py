@@ -8,8 +8,8 @@ import tempfile
 import numpy as np
 
 from ms_dispatch import native, runtime
-from ms_dispatch.lowering.context import Assembly
-from ms_dispatch.program import Home, KernelRef, NativeCall, Provenance, Provider, Task
+from ms_dispatch.lowering.context import ProgramBuilder
+from ms_dispatch.program import BufferKind, KernelRef, NativeCall, Provenance, Provider, Task
 from ms_dispatch.program.inputs import Inputs
 from tests.support.needs import ROOT
 
@@ -42,20 +42,20 @@ class Sketch:
     def __init__(self, arguments):
         self.inputs = Inputs()
         self.specs = [self.inputs.add(argument) for argument in arguments]
-        self.assembly = Assembly(self.inputs, None)
-        self.externals = self.assembly.externals
-        self.temporary = self.assembly.allocate
+        self.builder = ProgramBuilder(self.inputs, None)
+        self.externals = self.builder.externals
+        self.temporary = self.builder.allocate
 
     def output(self, dtype, shape):
         tensor = self.temporary(dtype, shape)
-        tensor.buffer.home = Home.OUTPUT
+        tensor.buffer.kind = BufferKind.OUTPUT
         return tensor
 
     def add(self, action, inputs=(), outputs=(), macs=0):
         """Adds a task whose node is called "n0", "n1" and so on. Gives its first output."""
-        name = f"n{len(self.assembly.tasks)}"
+        name = f"n{len(self.builder.tasks)}"
         provenance = Provenance("sketched", None, "Sketch", (name,), "")
-        self.assembly.tasks.append(Task(action, (*inputs,), (*outputs,), provenance, macs=macs))
+        self.builder.tasks.append(Task(action, (*inputs,), (*outputs,), provenance, macs=macs))
         return outputs[0] if outputs else None
 
     def probe(self, name, inputs=(), shape=(1,), params=(), macs=0, **attributes):
@@ -75,7 +75,7 @@ def planner(write):
     def plan(arguments):
         plan.calls += 1
         sketch = Sketch(arguments)
-        return sketch.assembly.finish(write(sketch, *sketch.inputs.operands))
+        return sketch.builder.finish(write(sketch, *sketch.inputs.operands))
 
     plan.calls = 0
     return plan

@@ -1,6 +1,6 @@
 /* Scaled dot-product attention, a few queries at a time, so that their scores stay in cache. */
-#include "kernels/linalg/gemm_product.h"
 #include "kernels/common/stopping.h"
+#include "kernels/linalg/gemm_product.h"
 
 /* Every tensor but the lengths is [batch, heads, positions, width]. Keys and values may have fewer
  * heads, and any strides; the others have contiguous rows. The last three may be left out. */

@@ -5,7 +5,7 @@
  * epilogue's. The output and the residual (N, M, H', W') have adjacent channels.
  * Params: the window's, groups, the epilogue's. */
 #include "kernels/conv/conv_direct.h"
-#include "kernels/conv/conv_sweep_loops.h"
+#include "kernels/conv/shallow_gemm_loops.h"
 
 static int conv_f32(void *state, MsdCall *call) { return convolve_directly(call); }
 

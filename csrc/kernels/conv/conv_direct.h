@@ -1,25 +1,25 @@
-/* Shares a direct convolution among jobs: boxes of pixels, and strips of filters. A shallow strip
- * is swept over its box, and a deep one goes by tiles. */
+/* Shares a direct convolution among jobs: blocks of pixels, and strips of filters. A shallow strip
+ * is one shallow GEMM over its block, and a deep one goes by tiles. */
 #ifndef MSD_KERNELS_CONV_DIRECT_H
 #define MSD_KERNELS_CONV_DIRECT_H
 
-#include "kernels/conv/conv_sweep.h"
 #include "kernels/conv/conv_tiles.h"
+#include "kernels/conv/shallow_gemm.h"
 
-#define DEEP_BOX_PIXELS 240
+#define DEEP_BLOCK_PIXELS 240
 /* Where there are several strips, each writes a slice of every pixel. If their weights are few,
- * a box of about so many outputs keeps those slices together in the cache. */
+ * a block of about so many outputs keeps those slices together in the cache. */
 #define FEW_WEIGHTS 8192
-#define SLICED_BOX_FLOATS 4608
-#define SLICED_BOX_UNIT 48 /* pixels: whole tiles of any height */
+#define SLICED_BLOCK_FLOATS 4608
+#define SLICED_BLOCK_UNIT 48 /* pixels: whole tiles of any height */
 /* Tiles test the border tap by tap, which takes so many channels to be worth it. */
-#define FEWEST_UNSTAGED_INPUTS 32
+#define MIN_UNSTAGED_INPUTS 32
 
 typedef struct Direct {
   Convolution conv;
-  bool sweeps, streams_filters;
+  bool is_shallow, streams_filters;
   int64_t strips; /* per group */
-  int64_t parts;  /* the jobs that share a box's strips */
+  int64_t parts;  /* the jobs that share a block's strips */
   char *workspace;
   int64_t thread_bytes;
 } Direct;
@@ -27,8 +27,8 @@ typedef struct Direct {
 /* The start of each thread's workspace. The staged inputs, or zeros, follow it. */
 typedef struct __attribute__((aligned(64))) DirectScratch {
   Fetches fetches;
-  BoxPixels pixels;
-  int64_t offsets[MOST_SWEPT_DEPTH];
+  BlockPixels pixels;
+  int64_t offsets[MAX_SHALLOW_DEPTH];
   TileScratch tiles;
 } DirectScratch;
 
@@ -49,10 +49,10 @@ static inline void list_offsets(const Convolution *conv, const Images *source, i
   }
 }
 
-static inline void convolve_by_sweep(const Convolution *conv, DirectScratch *scratch,
-                                     const FilterStrip *strip) {
-  const BoxPixels *pixels = &scratch->pixels;
-  run_sweep(&(Sweep){
+static inline void convolve_by_shallow_gemm(const Convolution *conv, DirectScratch *scratch,
+                                            const FilterStrip *strip) {
+  const BlockPixels *pixels = &scratch->pixels;
+  run_shallow_gemm(&(ShallowGemm){
       .origins = pixels->origins,
       .offsets = scratch->offsets,
       .shift = strip->first_input,
@@ -88,31 +88,31 @@ MSD_INLINE FilterStrip strip_number(const Direct *direct, int64_t number) {
   };
 }
 
-/* Large filters would push the next box's inputs out of the cache before it starts. */
-MSD_INLINE void plan_fetches(const Direct *direct, const Box *box, DirectScratch *scratch) {
+/* Large filters would push the next block's inputs out of the cache before it starts. */
+MSD_INLINE void plan_fetches(const Direct *direct, const Block *block, DirectScratch *scratch) {
   const Convolution *conv = &direct->conv;
   clear_fetches(&scratch->fetches);
   if (!conv->streams_images) return;
   if (direct->streams_filters) {
-    fetch_own_inputs(conv, box, &scratch->fetches);
+    fetch_own_inputs(conv, block, &scratch->fetches);
   } else if (direct->parts == 1) {
-    fetch_next_box(conv, box, &scratch->pixels, &scratch->fetches);
+    fetch_next_block(conv, block, &scratch->pixels, &scratch->fetches);
     const int64_t tiles = parts_of(scratch->pixels.count, tile_rows(conv->group_outputs));
     pace_fetches(&scratch->fetches, tiles * direct->strips * conv->groups * conv->depth);
   }
 }
 
-static void convolve_box(void *context, int64_t item, int32_t thread) {
+static void convolve_block(void *context, int64_t item, int32_t thread) {
   const Direct *direct = context;
   const Convolution *conv = &direct->conv;
   DirectScratch *scratch = (DirectScratch *)(direct->workspace + thread * direct->thread_bytes);
-  BoxPixels *pixels = &scratch->pixels;
+  BlockPixels *pixels = &scratch->pixels;
   float *spare = (float *)(scratch + 1);
-  const Box box = next_box(conv, &item);
-  list_pixels(conv, &box, pixels, spare);
-  plan_fetches(direct, &box, scratch);
-  const bool sweeps = direct->sweeps && !pixels->pads;
-  if (sweeps) list_offsets(conv, &pixels->source, scratch->offsets);
+  const Block block = next_block(conv, &item);
+  list_pixels(conv, &block, pixels, spare);
+  plan_fetches(direct, &block, scratch);
+  const bool is_shallow = direct->is_shallow && !pixels->pads;
+  if (is_shallow) list_offsets(conv, &pixels->source, scratch->offsets);
   if (pixels->pads) memset(spare, 0, conv->group_inputs * sizeof(float));
   scratch->tiles.pixels = pixels;
   scratch->tiles.zeros = spare;
@@ -122,8 +122,8 @@ static void convolve_box(void *context, int64_t item, int32_t thread) {
   const int64_t end = parts_of(strips * (item + 1), direct->parts);
   for (int64_t at = parts_of(strips * item, direct->parts); at < end; at++) {
     const FilterStrip strip = strip_number(direct, at);
-    if (sweeps) {
-      convolve_by_sweep(conv, scratch, &strip);
+    if (is_shallow) {
+      convolve_by_shallow_gemm(conv, scratch, &strip);
     } else {
       convolve_by_tiles(conv, &scratch->tiles, &strip);
     }
@@ -136,12 +136,12 @@ static inline void read_direct(Direct *direct, const MsdCall *call) {
   read_convolution(conv, call);
   const Window *window = &conv->window;
   direct->streams_filters = element_count(&call->inputs[CONV_FILTERS]) > RESIDENT_FLOATS;
-  direct->sweeps = !direct->streams_filters && conv->depth <= MOST_SWEPT_DEPTH;
-  const bool has_short_taps = conv->group_inputs < FEWEST_UNSTAGED_INPUTS;
+  direct->is_shallow = !direct->streams_filters && conv->depth <= MAX_SHALLOW_DEPTH;
+  const bool has_short_taps = conv->group_inputs < MIN_UNSTAGED_INPUTS;
   const bool has_gaps = window->x.column_stride != conv->channels && window->columns.kernel > 1;
-  conv->stages_always |= !direct->sweeps && has_short_taps && has_gaps && conv->depth;
-  conv->stages_padding = (direct->sweeps || has_short_taps) && !is_sparse(window);
-  const int64_t staged = fit_box(conv, direct->sweeps ? MOST_BOX_PIXELS : DEEP_BOX_PIXELS);
+  conv->stages_always |= !direct->is_shallow && has_short_taps && has_gaps && conv->depth;
+  conv->stages_padding = (direct->is_shallow || has_short_taps) && !is_sparse(window);
+  const int64_t staged = fit_block(conv, direct->is_shallow ? MAX_BLOCK_PIXELS : DEEP_BLOCK_PIXELS);
   direct->workspace = call->workspace;
   direct->thread_bytes =
       sizeof(DirectScratch) + max_i64(staged, round_up(conv->group_inputs, PANEL)) * sizeof(float);
@@ -163,20 +163,21 @@ static inline int convolve_directly(MsdCall *call) {
   const int64_t threads = call->threads->count == 1 ? 1 : useful_threads(call, work);
   direct.strips = ceil_div(conv->group_outputs, TILE_COLUMNS);
   const bool is_sliced = direct.strips > 1 && conv->depth * conv->group_outputs <= FEW_WEIGHTS;
-  int64_t box_pixels = MOST_BOX_PIXELS;
+  int64_t block_pixels = MAX_BLOCK_PIXELS;
   if (is_sliced) {
-    box_pixels =
-        SLICED_BOX_UNIT * parts_of(SLICED_BOX_FLOATS / SLICED_BOX_UNIT, conv->group_outputs);
+    block_pixels =
+        SLICED_BLOCK_UNIT * parts_of(SLICED_BLOCK_FLOATS / SLICED_BLOCK_UNIT, conv->group_outputs);
   }
   direct.parts = 1;
-  if (threads > 1 && pixels < 4 * threads * DEEP_BOX_PIXELS) {
+  if (threads > 1 && pixels < 4 * threads * DEEP_BLOCK_PIXELS) {
     /* With few pixels deep weights are the larger operand, so each thread takes some of them. */
-    if (pixels < conv->group_outputs * conv->groups || !direct.sweeps) {
+    if (pixels < conv->group_outputs * conv->groups || !direct.is_shallow) {
       direct.parts = min_i64(conv->groups * direct.strips, 2 * threads);
     }
-    if (direct.parts < threads) box_pixels = min_i64(box_pixels, ceil_div(pixels, 2 * threads));
+    if (direct.parts < threads) block_pixels = min_i64(block_pixels, ceil_div(pixels, 2 * threads));
   }
-  for_each_item(call, count_boxes(conv, box_pixels) * direct.parts, work, convolve_box, &direct);
+  for_each_item(call, count_blocks(conv, block_pixels) * direct.parts, work, convolve_block,
+                &direct);
   return MSD_OK;
 }
 

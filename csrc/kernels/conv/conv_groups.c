@@ -32,7 +32,7 @@ MSD_INLINE vf permuted(vf x, vi lanes) {
 /* Adds one tap to a strip whose first pixel reads column `left` of `row`. */
 MSD_INLINE void add_tap(vf sums[STRIP], const SmallGroups *conv, const float *row, int64_t left,
                         const float *weights, int lanes) {
-  const Slide *columns = &conv->window.columns;
+  const WindowAxis *columns = &conv->window.columns;
   vf inputs[STRIP];
   UNROLLED for (int pixel = 0; pixel < STRIP; pixel++, left += columns->stride) {
     const bool is_inside = (uint64_t)left < (uint64_t)columns->inputs;
@@ -52,7 +52,7 @@ MSD_INLINE void add_tap(vf sums[STRIP], const SmallGroups *conv, const float *ro
 MSD_INLINE void convolve_strip(const SmallGroups *conv, int64_t image, int64_t row, int64_t column,
                                int64_t width, int64_t channel) {
   const Window *window = &conv->window;
-  const Slide *rows = &window->rows, *columns = &window->columns;
+  const WindowAxis *rows = &window->rows, *columns = &window->columns;
   const int lanes = (int)min_i64(LANES, conv->channels - channel);
   const int64_t tap_floats = conv->group_size * PANEL, row_floats = columns->kernel * tap_floats;
   const float *filters =

@@ -3,18 +3,18 @@
  * The arguments are those of conv.c, with the filters packed as "nhwc". Neighbouring lanes take a
  * chunk of consecutive inputs for one filter, and are added up at the end. Each call arranges the
  * filters for the length of chunk that suits its sizes and its ISA level. */
-#include "kernels/conv/conv_boxes.h"
-#include "kernels/conv/conv_sweep.h"
+#include "kernels/conv/conv_blocks.h"
+#include "kernels/conv/shallow_gemm.h"
 
-#define MOST_NARROW_VECTORS 3
+#define MAX_NARROW_VECTORS 3
 /* Exported C may run a plan for AVX-512 on any level, so each has a tile for this many filters. */
-#define MOST_NARROW_FILTERS 24
-#define WIDEST_TILE (LANES == 4 ? MOST_NARROW_FILTERS / LANES : MOST_NARROW_VECTORS)
-#define MOST_NARROW_ROWS 8
+#define MAX_NARROW_FILTERS 24
+#define WIDEST_TILE (LANES == 4 ? MAX_NARROW_FILTERS / LANES : MAX_NARROW_VECTORS)
+#define MAX_NARROW_ROWS 8
 /* The sums that are finished together, for each vector of a tile: whole tiles of any height. */
 #define BATCH_VECTORS 24
 /* Room for those on any ISA level, and for a vector that starts at the last. */
-#define BATCH_FLOATS ((BATCH_VECTORS * MOST_NARROW_VECTORS + 2) * PANEL)
+#define BATCH_FLOATS ((BATCH_VECTORS * MAX_NARROW_VECTORS + 2) * PANEL)
 
 /* A filter's weights are `runs` runs of `run` that meet consecutive inputs. A run that is not whole
  * chunks ends in one that overlaps its neighbour. The steps over whole chunks come first. */
@@ -30,7 +30,7 @@ typedef struct Chunks {
 typedef struct Batch {
   const float *const *origins;
   const int64_t *offsets;
-  int64_t shift, pixels; /* as in a Sweep */
+  int64_t shift, pixels; /* as in a ShallowGemm */
   const float *weights;
   float *sums;
   Fetches *fetches;
@@ -51,7 +51,7 @@ typedef struct Narrow {
 /* The start of each thread's workspace. The staged inputs follow it, and then the offsets. */
 typedef struct __attribute__((aligned(64))) NarrowScratch {
   float sums[BATCH_FLOATS], addends[BATCH_FLOATS];
-  BoxPixels pixels;
+  BlockPixels pixels;
 } NarrowScratch;
 
 /* A vector of copies of the `length` floats at `from`. */
@@ -126,13 +126,13 @@ MSD_INLINE void store_totals(float *to, vf *sums, int count, int length) {
 MSD_INLINE void multiply_batch_as(const Chunks *chunks, const Batch *batch, int length,
                                   int vectors) {
   if (length > LANES || vectors > WIDEST_TILE) return;
-  const int rows = swept_rows(vectors), step_floats = vectors * LANES;
+  const int rows = shallow_rows(vectors), step_floats = vectors * LANES;
   const vi is_fresh = chunks->is_fresh;
   const int64_t *const whole_end = batch->offsets + chunks->whole_steps;
   const int64_t *const end = batch->offsets + chunks->steps;
   for (int64_t first = 0; first < batch->pixels; first += rows) {
-    const float *inputs[MOST_NARROW_ROWS], *weights = batch->weights;
-    vf sums[MOST_NARROW_ROWS * MOST_NARROW_VECTORS];
+    const float *inputs[MAX_NARROW_ROWS], *weights = batch->weights;
+    vf sums[MAX_NARROW_ROWS * MAX_NARROW_VECTORS];
     UNROLLED for (int row = 0; row < rows; row++) {
       inputs[row] = batch->origins[first + row] + batch->shift;
       OPAQUE(inputs[row]);
@@ -171,9 +171,9 @@ EACH_LENGTH(DEFINE_BATCH, 3)
 DEFINE_BATCH(1, 6)
 
 static BatchFunction batch_function(const Chunks *chunks) {
-  static const BatchFunction functions[MOST_NARROW_VECTORS][5] = {
+  static const BatchFunction functions[MAX_NARROW_VECTORS][5] = {
       {EACH_LENGTH(NAME_BATCH, 1)}, {EACH_LENGTH(NAME_BATCH, 2)}, {EACH_LENGTH(NAME_BATCH, 3)}};
-  if (chunks->vectors > MOST_NARROW_VECTORS) return multiply_1_in_6;
+  if (chunks->vectors > MAX_NARROW_VECTORS) return multiply_1_in_6;
   return functions[chunks->vectors - 1][__builtin_ctz(chunks->length)];
 }
 
@@ -193,7 +193,7 @@ static Chunks cheapest_chunks(const Convolution *conv, bool joins) {
   for (int shift = 0; 1 << shift <= min_i64(LANES, max_i64(1, chunks.run)); shift++) {
     chunks.length = 1 << shift;
     chunks.vectors = (int)ceil_div(conv->group_outputs << shift, LANES);
-    if (chunks.vectors > MOST_NARROW_VECTORS) {
+    if (chunks.vectors > MAX_NARROW_VECTORS) {
       if (shift > 0) break;
       chunks.vectors = WIDEST_TILE;
     }
@@ -318,7 +318,7 @@ static void convolve_group(const Narrow *narrow, NarrowScratch *scratch, int64_t
                            Batch batch) {
   const Convolution *conv = &narrow->conv;
   const Chunks *chunks = &narrow->chunks;
-  const BoxPixels *pixels = &scratch->pixels;
+  const BlockPixels *pixels = &scratch->pixels;
   Affine affine;
   repeat_for_sums(narrow, conv->epilogue.scale, group, 1.0f, affine.scales);
   repeat_for_sums(narrow, conv->epilogue.bias, group, 0.0f, affine.biases);
@@ -336,24 +336,24 @@ static void convolve_group(const Narrow *narrow, NarrowScratch *scratch, int64_t
   }
 }
 
-static void convolve_narrow_box(void *context, int64_t item, int32_t thread) {
+static void convolve_narrow_block(void *context, int64_t item, int32_t thread) {
   const Narrow *narrow = context;
   const Convolution *conv = &narrow->conv;
   NarrowScratch *scratch = (NarrowScratch *)(narrow->scratch + thread * narrow->thread_bytes);
   float *stage = (float *)(scratch + 1);
   int64_t *offsets = (int64_t *)(stage + narrow->stage_floats);
-  BoxPixels *pixels = &scratch->pixels;
-  const Box box = next_box(conv, &item);
-  list_pixels(conv, &box, pixels, stage);
-  for (int row = 0; row < MOST_NARROW_ROWS; row++) {
+  BlockPixels *pixels = &scratch->pixels;
+  const Block block = next_block(conv, &item);
+  list_pixels(conv, &block, pixels, stage);
+  for (int row = 0; row < MAX_NARROW_ROWS; row++) {
     pixels->origins[pixels->count + row] = pixels->origins[pixels->count - 1];
   }
   list_chunks(narrow, &pixels->source, offsets);
   Fetches fetches;
   clear_fetches(&fetches);
   if (conv->streams_images) {
-    fetch_next_box(conv, &box, pixels, &fetches);
-    const int64_t tiles = conv->groups * pixels->count / MOST_NARROW_ROWS;
+    fetch_next_block(conv, &block, pixels, &fetches);
+    const int64_t tiles = conv->groups * pixels->count / MAX_NARROW_ROWS;
     pace_fetches(&fetches, tiles * narrow->chunks.whole_steps);
   }
   const Batch batch = {.offsets = offsets, .sums = scratch->sums, .fetches = &fetches};
@@ -370,7 +370,7 @@ static void read_narrow(Narrow *narrow, const MsdCall *call) {
   narrow->joins = joins_taps(conv, conv->channels) && window->columns.kernel > 1;
   conv->stages_always |= narrow->joins && window->x.column_stride != conv->channels;
   conv->stages_padding = true;
-  narrow->stage_floats = fit_box(conv, MOST_BOX_PIXELS);
+  narrow->stage_floats = fit_block(conv, MAX_BLOCK_PIXELS);
   /* With overlaps a run is less than twice as long. A weight's row is at most whole panels. */
   narrow->weight_floats = conv->groups * conv->depth * 2 * round_up(conv->group_outputs, PANEL);
   narrow->thread_bytes = sizeof(NarrowScratch) + narrow->stage_floats * sizeof(float) +
@@ -381,7 +381,7 @@ static int conv_narrow_f32(void *state, MsdCall *call) {
   Narrow narrow;
   read_narrow(&narrow, call);
   Convolution *conv = &narrow.conv;
-  if (conv->group_outputs > MOST_NARROW_FILTERS) return fail(call, "a group has too many filters");
+  if (conv->group_outputs > MAX_NARROW_FILTERS) return fail(call, "a group has too many filters");
   narrow.chunks = cheapest_chunks(conv, narrow.joins);
   narrow.multiply = batch_function(&narrow.chunks);
   arrange_filters(&narrow, call->workspace);
@@ -392,7 +392,7 @@ static int conv_narrow_f32(void *state, MsdCall *call) {
       pixels * conv->groups * (narrow.chunks.steps + 4) * narrow.chunks.vectors * LANES;
   const int64_t threads = call->threads->count == 1 ? 1 : useful_threads(call, work);
   const int64_t share = threads == 1 ? pixels : ceil_div(pixels, 2 * threads);
-  for_each_item(call, count_boxes(conv, share), work, convolve_narrow_box, &narrow);
+  for_each_item(call, count_blocks(conv, share), work, convolve_narrow_block, &narrow);
   return MSD_OK;
 }
 

@@ -2,9 +2,9 @@
 #ifndef MSD_KERNELS_CONV_STAGING_H
 #define MSD_KERNELS_CONV_STAGING_H
 
-#include "kernels/conv/conv_window.h"
 #include "kernels/common/epilogue.h"
 #include "kernels/common/transpose.h"
+#include "kernels/conv/conv_window.h"
 
 /* Staging writes whole vectors, and so up to this many floats beyond its copy. */
 #define STAGING_SLACK 16
@@ -14,9 +14,9 @@ typedef struct Extent {
 } Extent;
 
 /* A block of output pixels. */
-typedef struct Box {
+typedef struct Block {
   Extent first, size;
-} Box;
+} Block;
 
 MSD_INLINE int64_t staged_floats(const Window *window, int64_t channels, Extent size) {
   return size.images * footprint(&window->rows, size.rows) *
@@ -67,10 +67,10 @@ MSD_INLINE void stage_pixels(const Images *x, const float *from, float *to, int6
   }
 }
 
-/* Copies what a box reads, with `pitch` floats between rows, and describes the copy. */
-static inline Images stage_inputs(const Window *original, int64_t channels, const Box *box,
+/* Copies what a block reads, with `pitch` floats between rows, and describes the copy. */
+static inline Images stage_inputs(const Window *original, int64_t channels, const Block *block,
                                   float *to, int64_t pitch) {
-  const Extent first = box->first, size = box->size;
+  const Extent first = block->first, size = block->size;
   const Window window = *original; /* stores cannot alias a copy */
   const int64_t height = footprint(&window.rows, size.rows);
   const int64_t width = footprint(&window.columns, size.columns);

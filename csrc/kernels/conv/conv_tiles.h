@@ -1,11 +1,11 @@
-/* A box of a convolution by the register tiles of the matrix product, a block of taps at a time.
+/* A block of a convolution by the register tiles of the matrix product, a block of taps at a time.
  * A tile that touches the border of an image aims the taps that fall outside at zeros. */
 #ifndef MSD_KERNELS_CONV_TILES_H
 #define MSD_KERNELS_CONV_TILES_H
 
-#include "kernels/conv/conv_boxes.h"
+#include "kernels/conv/conv_blocks.h"
 
-#define TAP_BLOCK_DEPTH 768 /* the depth whose weights stay cached while a box's tiles pass */
+#define TAP_BLOCK_DEPTH 768 /* the depth whose weights stay cached while a block's tiles pass */
 #define BLOCK_TAPS 32
 
 /* Up to TILE_COLUMNS filters of one group, and what follows from that. */
@@ -16,7 +16,7 @@ typedef struct FilterStrip {
   bool streams; /* whether the filters lie beyond the cache */
 } FilterStrip;
 
-/* Taps that are summed in one pass over a box. Each is a run of `depth` floats. */
+/* Taps that are summed in one pass over a block. Each is a run of `depth` floats. */
 typedef struct TapBlock {
   Span rows, columns; /* of the filter */
   int64_t count, depth;
@@ -24,8 +24,8 @@ typedef struct TapBlock {
 } TapBlock;
 
 typedef struct TileScratch {
-  const BoxPixels *pixels;
-  const float *zeros; /* one for each of a group's inputs, if the box pads */
+  const BlockPixels *pixels;
+  const float *zeros; /* one for each of a group's inputs, if the block pads */
   Fetches *fetches;   /* for the images, which go before the filters */
   Fetches filter_fetches;
   TapBlock block;
@@ -53,7 +53,7 @@ static inline void list_taps(const Convolution *conv, const Images *source, TapB
   }
 }
 
-MSD_INLINE bool touches_border(const Window *window, const BoxPixels *pixels, int64_t first,
+MSD_INLINE bool touches_border(const Window *window, const BlockPixels *pixels, int64_t first,
                                int64_t count) {
   const int32_t last_top = (int32_t)(window->rows.inputs - footprint(&window->rows, 1));
   const int32_t last_left = (int32_t)(window->columns.inputs - footprint(&window->columns, 1));
@@ -69,7 +69,7 @@ MSD_INLINE bool touches_border(const Window *window, const BoxPixels *pixels, in
 static inline void aim_border_tile(const Convolution *conv, TileScratch *scratch, int64_t channel,
                                    int64_t first, GemmTile *tile) {
   const Window *window = &conv->window;
-  const BoxPixels *pixels = scratch->pixels;
+  const BlockPixels *pixels = scratch->pixels;
   const TapBlock *block = &scratch->block;
   const float *zeros = scratch->zeros;
   const uint64_t height = window->rows.inputs, width = window->columns.inputs;
@@ -97,10 +97,10 @@ static inline void aim_border_tile(const Convolution *conv, TileScratch *scratch
   tile->depth = conv->group_inputs;
 }
 
-/* Adds one block of taps, over the inputs from `channel` on, to every pixel in the box. */
-static inline void pass_over_box(const Convolution *conv, TileScratch *scratch, int64_t channel,
-                                 GemmTile *tile) {
-  const BoxPixels *pixels = scratch->pixels;
+/* Adds one block of taps, over the inputs from `channel` on, to every pixel in the block. */
+static inline void pass_over_block(const Convolution *conv, TileScratch *scratch, int64_t channel,
+                                   GemmTile *tile) {
+  const BlockPixels *pixels = scratch->pixels;
   const int64_t height = even_share(pixels->count, tile_rows(tile->column_count));
   for (int64_t first = 0; first < pixels->count; first += height) {
     tile->row_count = (int32_t)min_i64(height, pixels->count - first);
@@ -175,7 +175,7 @@ static inline void convolve_by_tiles(const Convolution *conv, TileScratch *scrat
     if (strip->streams) fetch_next_filters(scratch, &tile);
     tile.fetches_destination =
         strip->streams && conv->streams_images && (!tile.accumulates || scratch->pixels->residual);
-    pass_over_box(conv, scratch, strip->first_input, &tile);
+    pass_over_block(conv, scratch, strip->first_input, &tile);
     tile.accumulates = true;
   }
 }

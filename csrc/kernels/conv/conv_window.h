@@ -16,9 +16,9 @@ enum { CONV_X, CONV_FILTERS, CONV_EPILOGUE_INPUTS };
 enum { CONV_GROUPS = WINDOW_PARAMS, CONV_EPILOGUE_PARAMS };
 
 /* Tap t of output o reads input o * stride - pad + t * dilation. `pad` may be negative. */
-typedef struct Slide {
+typedef struct WindowAxis {
   int64_t inputs, outputs, kernel, stride, dilation, pad;
-} Slide;
+} WindowAxis;
 
 typedef struct Span {
   int64_t begin, end;
@@ -33,7 +33,7 @@ typedef struct Images {
 /* Input 0 and output 0 of a call, and the window between them. */
 typedef struct Window {
   Images x, y;
-  Slide rows, columns;
+  WindowAxis rows, columns;
   int64_t batch;
 } Window;
 
@@ -44,9 +44,9 @@ MSD_INLINE Images read_images(const MsdTensor *tensor) {
   return (Images){tensor->data, strides[0], strides[1], strides[2], strides[3]};
 }
 
-MSD_INLINE Slide read_slide(const MsdCall *call, int axis) {
+MSD_INLINE WindowAxis read_window_axis(const MsdCall *call, int axis) {
   const int64_t *params = call->params + axis * SLIDE_PARAMS;
-  return (Slide){
+  return (WindowAxis){
       .inputs = call->inputs[0].shape[2 + axis],
       .outputs = call->outputs[0].shape[2 + axis],
       .kernel = params[SLIDE_KERNEL],
@@ -60,8 +60,8 @@ MSD_INLINE Window read_window(const MsdCall *call) {
   return (Window){
       .x = read_images(&call->inputs[0]),
       .y = read_images(&call->outputs[0]),
-      .rows = read_slide(call, 0),
-      .columns = read_slide(call, 1),
+      .rows = read_window_axis(call, 0),
+      .columns = read_window_axis(call, 1),
       .batch = call->outputs[0].shape[0],
   };
 }
@@ -81,16 +81,16 @@ MSD_INLINE void fetch_page_ahead(const void *at) {
   __builtin_prefetch((const char *)at + 4096, 0, 2);
 }
 
-MSD_INLINE int64_t first_input(const Slide *slide, int64_t output) {
+MSD_INLINE int64_t first_input(const WindowAxis *slide, int64_t output) {
   return output * slide->stride - slide->pad;
 }
 
 /* How many inputs, padding included, that many neighbouring outputs read. */
-MSD_INLINE int64_t footprint(const Slide *slide, int64_t outputs) {
+MSD_INLINE int64_t footprint(const WindowAxis *slide, int64_t outputs) {
   return (outputs - 1) * slide->stride + (slide->kernel - 1) * slide->dilation + 1;
 }
 
-MSD_INLINE bool reads_padding(const Slide *slide) {
+MSD_INLINE bool reads_padding(const WindowAxis *slide) {
   return slide->pad > 0 || footprint(slide, slide->outputs) - slide->pad > slide->inputs;
 }
 
@@ -103,7 +103,7 @@ MSD_INLINE int64_t next_index(int64_t *item, int64_t count) {
 }
 
 /* The taps that fall inside the input, for a window that starts at `first`. */
-MSD_INLINE Span taps_inside(const Slide *slide, int64_t first) {
+MSD_INLINE Span taps_inside(const WindowAxis *slide, int64_t first) {
   const int64_t begin = parts_of(max_i64(0, -first), slide->dilation);
   const int64_t end = parts_of(max_i64(0, slide->inputs - first), slide->dilation);
   return (Span){begin, max_i64(begin, min_i64(end, slide->kernel))};

@@ -1,9 +1,9 @@
 /* Depthwise convolution of float32 images whose channels are adjacent.
  *
  * The arguments are those of conv.c, with the filters (C, 1, H, W) packed as "filter_panels". */
-#include "kernels/conv/conv_sweep.h"
 #include "kernels/conv/depthwise_rolling.h"
 #include "kernels/conv/depthwise_strips.h"
+#include "kernels/conv/shallow_gemm.h"
 
 #define BAND_ROWS 8 /* the rows that a job covers, strip by strip */
 #define JOB_STRIPS 64
@@ -108,7 +108,7 @@ typedef struct Expansion {
 } Expansion;
 
 /* The rows of the input that these rows of the output read. */
-MSD_INLINE Span rows_under(const Slide *slide, Span outputs) {
+MSD_INLINE Span rows_under(const WindowAxis *slide, Span outputs) {
   const int64_t first = first_input(slide, outputs.begin);
   const int64_t end = first + footprint(slide, outputs.end - outputs.begin);
   const int64_t begin = min_i64(slide->inputs, max_i64(0, first));
@@ -122,7 +122,7 @@ static void expand_rows(const Expansion *expansion, Span rows, const Region *ban
   const int64_t inputs = expansion->inputs, channels = expansion->conv.channels;
   const int64_t pixels = (rows.end - rows.begin) * window->columns.inputs;
   const float *x = pixel_at(&window->x, band->image, rows.begin, 0), *origins[EXPANDED_PIXELS];
-  int64_t offsets[MOST_SWEPT_DEPTH];
+  int64_t offsets[MAX_SHALLOW_DEPTH];
   for (int64_t k = 0; k < inputs; k++) offsets[k] = k;
   Fetches fetches;
   clear_fetches(&fetches);
@@ -131,23 +131,23 @@ static void expand_rows(const Expansion *expansion, Span rows, const Region *ban
             (band->rows.end - band->rows.begin) * window->y.row_stride);
   const int64_t tiles = parts_of(pixels, tile_rows(channels)) * ceil_div(channels, TILE_COLUMNS);
   pace_fetches(&fetches, tiles * inputs);
-  Sweep sweep = {.origins = origins,
-                 .offsets = offsets,
-                 .depth = inputs,
-                 .run = inputs,
-                 .out_stride = channels,
-                 .fetches = &fetches,
-                 .epilogue = &expansion->epilogue};
+  ShallowGemm shallow = {.origins = origins,
+                         .offsets = offsets,
+                         .depth = inputs,
+                         .run = inputs,
+                         .out_stride = channels,
+                         .fetches = &fetches,
+                         .epilogue = &expansion->epilogue};
   for (int64_t i = 0; i < EXPANDED_PIXELS; i++) origins[i] = x + i * inputs;
   for (int64_t pixel = 0; pixel < pixels; pixel += EXPANDED_PIXELS) {
-    sweep.shift = pixel * inputs;
-    sweep.pixels = min_i64(EXPANDED_PIXELS, pixels - pixel);
-    for (int64_t column = 0; column < channels; column += sweep.columns) {
-      sweep.first_column = column;
-      sweep.columns = next_tile_columns(channels - column);
-      sweep.weights = expansion->filters + column * inputs;
-      sweep.out = out + pixel * channels + column;
-      run_sweep(&sweep);
+    shallow.shift = pixel * inputs;
+    shallow.pixels = min_i64(EXPANDED_PIXELS, pixels - pixel);
+    for (int64_t column = 0; column < channels; column += shallow.columns) {
+      shallow.first_column = column;
+      shallow.columns = next_tile_columns(channels - column);
+      shallow.weights = expansion->filters + column * inputs;
+      shallow.out = out + pixel * channels + column;
+      run_shallow_gemm(&shallow);
     }
   }
 }
@@ -157,7 +157,7 @@ static void expand_and_convolve(void *context, int64_t item, int32_t thread) {
   const int64_t row_floats = expansion->row_floats;
   float *held = expansion->workspace + thread * expansion->thread_floats;
   Depthwise conv = expansion->conv;
-  const Slide *rows = &conv.window.rows;
+  const WindowAxis *rows = &conv.window.rows;
   const int64_t first = next_index(&item, expansion->row_jobs) * expansion->job_rows;
   const int64_t end = min_i64(rows->outputs, first + expansion->job_rows);
   Region band = {item, {first, first}, {0, conv.window.columns.outputs}, {0, conv.channels}};
@@ -186,7 +186,7 @@ static Expansion read_expansion(const MsdCall *call) {
       .workspace = call->workspace,
   };
   const Window *window = &expansion.conv.window;
-  const Slide *rows = &window->rows;
+  const WindowAxis *rows = &window->rows;
   expansion.row_floats = window->columns.inputs * expansion.conv.channels;
   const int64_t fitting = BAND_FLOATS / max_i64(1, expansion.row_floats * rows->stride);
   /* The rows that two bands share are moved, which should be the smaller part of the work. */
@@ -200,7 +200,7 @@ static Expansion read_expansion(const MsdCall *call) {
 
 static int expanded_depthwise_f32(void *state, MsdCall *call) {
   Expansion expansion = read_expansion(call);
-  if (expansion.inputs > MOST_SWEPT_DEPTH) return fail(call, "there are too many input channels");
+  if (expansion.inputs > MAX_SHALLOW_DEPTH) return fail(call, "there are too many input channels");
   const Window *window = &expansion.conv.window;
   const int64_t work =
       depthwise_work(call, window) + element_count(&call->inputs[CONV_X]) * expansion.conv.channels;

@@ -34,7 +34,7 @@ typedef struct RollingFilter {
 } RollingFilter;
 
 MSD_INLINE bool can_roll(const Depthwise *conv) {
-  const Slide *rows = &conv->window.rows, *columns = &conv->window.columns;
+  const WindowAxis *rows = &conv->window.rows, *columns = &conv->window.columns;
   const bool is_plain = rows->kernel == 3 && columns->kernel == 3 && columns->dilation == 1;
   const int64_t beyond = footprint(columns, columns->outputs) - columns->pad - columns->inputs;
   return is_plain && columns->stride <= 2 && columns->inputs >= 2 && (uint64_t)columns->pad <= 1 &&
@@ -73,7 +73,7 @@ MSD_INLINE void store_column(RollingRows *rows, const vf *sums, const RollingFil
 
 MSD_INLINE void roll_rows(const Window *window, RollingRows rows, const RollingFilter *filter,
                           RollKind kind) {
-  const Slide *columns = &window->columns;
+  const WindowAxis *columns = &window->columns;
   const bool ends_in_padding =
       footprint(columns, columns->outputs) - columns->pad > columns->inputs;
   /* The sums of the outputs that have met one column of the filter, two, and all three. */

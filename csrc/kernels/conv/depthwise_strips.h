@@ -4,8 +4,8 @@
 #ifndef MSD_KERNELS_DEPTHWISE_STRIPS_H
 #define MSD_KERNELS_DEPTHWISE_STRIPS_H
 
-#include "kernels/conv/conv_sweep.h"
 #include "kernels/conv/depthwise.h"
+#include "kernels/conv/shallow_gemm.h"
 
 #define STRIP 8           /* the pixels in a row of a tile */
 #define STRIP_FLOATS 5000 /* the inputs under one row of a strip, kept in L1 for the next row */
@@ -62,7 +62,7 @@ MSD_INLINE void slide_filter_rows(StripSums *sums, int count, const float *filte
 
 /* One row of any filter, loading each input for every tap that meets it. */
 MSD_INLINE void apply_filter_row(StripSums sums, const float *filter, InputRow row,
-                                 const Slide *columns, int64_t left, bool is_interior) {
+                                 const WindowAxis *columns, int64_t left, bool is_interior) {
   const int64_t step = columns->stride * row.stride;
   for (int64_t tap = 0; tap < columns->kernel; tap++) {
     const vf weight = vf_load(filter + tap * PANEL);
@@ -142,7 +142,7 @@ MSD_INLINE int list_strips_ahead(const Window *window, const Region *strip, int6
 }
 
 /* Bit i says whether the input has column `left + i`. */
-MSD_INLINE uint32_t columns_inside(const Slide *columns, int64_t left) {
+MSD_INLINE uint32_t columns_inside(const WindowAxis *columns, int64_t left) {
   const int64_t begin = min_i64(31, max_i64(0, -left));
   const int64_t end = min_i64(31, max_i64(begin, columns->inputs - left));
   return (1u << end) - (1u << begin);
@@ -210,7 +210,7 @@ MSD_INLINE void convolve_strip_rows(const Depthwise *conv, const Region *strip, 
 }
 
 MSD_INLINE void convolve_strip_as(const Depthwise *conv, const Region *strip, StripKind kind) {
-  const Slide *rows = &conv->window.rows;
+  const WindowAxis *rows = &conv->window.rows;
   int64_t row = strip->rows.begin;
   /* A narrower filter has too few multiplications to gain by two rows. */
   const bool has_pairs =
@@ -222,7 +222,7 @@ MSD_INLINE void convolve_strip_as(const Depthwise *conv, const Region *strip, St
 }
 
 MSD_INLINE bool is_interior_strip(const Depthwise *conv, const Region *strip) {
-  const Slide *columns = &conv->window.columns;
+  const WindowAxis *columns = &conv->window.columns;
   const int64_t left = first_input(columns, strip->columns.begin);
   return strip->columns.end - strip->columns.begin == STRIP && left >= 0 &&
          left + footprint(columns, STRIP) <= columns->inputs;
@@ -248,7 +248,7 @@ DEFINE_STRIP(strip_of_5_by_2, 5, 2)
 
 typedef void (*StripFunction)(const Depthwise *, const Region *);
 
-static StripFunction strip_function(const Slide *columns) {
+static StripFunction strip_function(const WindowAxis *columns) {
   if (columns->dilation != 1 || columns->stride > 2) return strip_of_any_filter;
   if (columns->kernel == 3) return columns->stride == 1 ? strip_of_3 : strip_of_3_by_2;
   if (columns->kernel == 5) return columns->stride == 1 ? strip_of_5 : strip_of_5_by_2;
@@ -257,7 +257,7 @@ static StripFunction strip_function(const Slide *columns) {
 
 /* The region has all the channels. */
 static void convolve_by_strips(const Depthwise *conv, const Region *region) {
-  const Slide *rows = &conv->window.rows, *columns = &conv->window.columns;
+  const WindowAxis *rows = &conv->window.rows, *columns = &conv->window.columns;
   const StripFunction convolve_strip = strip_function(columns);
   const int64_t fitting =
       parts_of(STRIP_FLOATS / PANEL, rows->kernel * (STRIP + columns->kernel) + 1);

@@ -2,9 +2,9 @@
  * Params: the window's, then those below. A maximum is NaN if any of its inputs is. */
 #include <math.h>
 
-#include "kernels/conv/conv_window.h"
 #include "kernels/common/epilogue.h"
 #include "kernels/common/folds.h"
+#include "kernels/conv/conv_window.h"
 
 /* An average divides by the number of taps that fall in the input or in its counted padding. */
 enum { POOL_COUNTS_PADDING = WINDOW_PARAMS, POOL_PAD_BELOW, POOL_PAD_RIGHT };
@@ -16,7 +16,7 @@ typedef struct Pool {
   Window window;
   int64_t channels, column_jobs;
   /* The window's axes, over the input and the padding that an average counts. */
-  Slide counted_rows, counted_columns;
+  WindowAxis counted_rows, counted_columns;
 } Pool;
 
 /* The taps of one window that fall inside the input. */
@@ -96,14 +96,14 @@ MSD_INLINE float pool_long_window(Fold fold, const float *x, PoolTaps taps) {
   return fold_lanes(fold, total)[0];
 }
 
-MSD_INLINE int64_t taps_of_output(const Slide *slide, int64_t output) {
+MSD_INLINE int64_t taps_of_output(const WindowAxis *slide, int64_t output) {
   const Span taps = taps_inside(slide, first_input(slide, output));
   return taps.end - taps.begin;
 }
 
 MSD_INLINE void pool_row(Fold fold, const Pool *pool, int64_t item) {
   const Window *window = &pool->window;
-  const Slide columns = window->columns;
+  const WindowAxis columns = window->columns;
   const int64_t first = next_index(&item, pool->column_jobs) * JOB_COLUMNS;
   const int64_t end = min_i64(columns.outputs, first + JOB_COLUMNS);
   const int64_t row = next_index(&item, window->rows.outputs), image = item;
@@ -166,7 +166,8 @@ static void average_pool_row(void *context, int64_t item, int32_t thread) {
   pool_row(FOLD_SUM, context, item);
 }
 
-MSD_INLINE Slide with_counted_padding(const MsdCall *call, Slide slide, int32_t pad_after) {
+MSD_INLINE WindowAxis with_counted_padding(const MsdCall *call, WindowAxis slide,
+                                           int32_t pad_after) {
   if (!call->params[POOL_COUNTS_PADDING]) return slide;
   slide.inputs += slide.pad + call->params[pad_after];
   slide.pad = 0;

@@ -16,10 +16,10 @@ enum { WINOGRAD_FILTERS = CONV_EPILOGUE_INPUTS + EPILOGUE_INPUTS, WINOGRAD_LEVEL
 /* Each block reads all the filters, so it grows with them. A small one stays in the cache. */
 #define SMALL_BLOCK_POINTS 576 /* over all its patches */
 #define LARGE_BLOCK_PATCHES 66
-#define MOST_BLOCK_PATCHES 72 /* a large block in whole tiles of any height */
+#define MAX_BLOCK_PATCHES 72 /* a large block in whole tiles of any height */
 #define RESIDENT_FILTER_FLOATS 120000
 #define BLOCK_FLOATS 500000 /* the most transformed inputs and products in a block */
-#define SWEPT_DEPTH 128
+#define SHALLOW_DEPTH 128
 #define SUM_COLUMNS 64 /* the output channels whose products are held at once */
 
 typedef struct Winograd {
@@ -32,17 +32,17 @@ typedef struct Winograd {
   int64_t block_patches, blocks, column_blocks, parts, work;
   PatchBlock values, products; /* their strides */
   bool overlays; /* whether a point's products take the place of the values of the point before */
-  bool streams_filters, sweeps;
+  bool streams_filters, is_shallow;
   float *workspace;
   int64_t thread_floats;
 } Winograd;
 
 /* Under a dilation of d, d patches interleave. */
-MSD_INLINE int64_t patches_along(const Slide *slide, int64_t size) {
+MSD_INLINE int64_t patches_along(const WindowAxis *slide, int64_t size) {
   return parts_of(slide->outputs, size * slide->dilation) * slide->dilation;
 }
 
-MSD_INLINE int64_t patch_start(const Slide *slide, int64_t size, int64_t index) {
+MSD_INLINE int64_t patch_start(const WindowAxis *slide, int64_t size, int64_t index) {
   const int64_t phase = next_index(&index, slide->dilation);
   return index * size * slide->dilation + phase;
 }
@@ -111,15 +111,15 @@ static void multiply_points(const Winograd *winograd, const PatchBlock *values,
 }
 
 /* The same for a short depth and filters that stay in the cache. */
-static void sweep_points(const Winograd *winograd, const PatchBlock *values,
-                         const PatchBlock *products, Span channels, Fetches *fetches) {
+static void multiply_points_shallow(const Winograd *winograd, const PatchBlock *values,
+                                    const PatchBlock *products, Span channels, Fetches *fetches) {
   const int64_t depth = winograd->depth, count = round_up(channels.end - channels.begin, LANES);
-  const float *origins[MOST_BLOCK_PATCHES];
-  int64_t offsets[SWEPT_DEPTH];
+  const float *origins[MAX_BLOCK_PATCHES];
+  int64_t offsets[SHALLOW_DEPTH];
   for (int64_t i = 0; i < values->count; i++) origins[i] = values->data + i * values->patch_stride;
   for (int64_t k = 0; k < depth; k++) offsets[k] = k;
   for (int64_t column = 0; column < count; column += TILE_COLUMNS) {
-    run_sweep(&(Sweep){
+    run_shallow_gemm(&(ShallowGemm){
         .origins = origins,
         .offsets = offsets,
         .pixels = values->count,
@@ -158,8 +158,9 @@ static void fetch_next_patches(const Winograd *winograd, Patch first, int64_t co
   pace_fetches(fetches, tiles * winograd->points * winograd->depth);
 }
 
-/* Lists one row of the outputs of a patch, as a box. */
-static void list_patch_row(const Winograd *winograd, Patch patch, int64_t row, BoxPixels *pixels) {
+/* Lists one row of the outputs of a patch, as a block. */
+static void list_patch_row(const Winograd *winograd, Patch patch, int64_t row,
+                           BlockPixels *pixels) {
   const Window *window = &winograd->conv.window;
   pixels->source = window->x;
   pixels->pads = true;
@@ -181,10 +182,10 @@ static __attribute__((noinline)) void sum_patches_directly(const Winograd *winog
                                                            const Patch *patches, int64_t count,
                                                            Span channels, const float *zeros) {
   Convolution conv = winograd->conv;
-  const Slide *rows = &conv.window.rows;
+  const WindowAxis *rows = &conv.window.rows;
   conv.window.y.column_stride *= conv.window.columns.dilation;
   conv.residual.column_stride *= conv.window.columns.dilation;
-  BoxPixels pixels;
+  BlockPixels pixels;
   Fetches none = {0};
   TileScratch scratch = {.pixels = &pixels, .zeros = zeros, .fetches = &none};
   for (int64_t first = channels.begin; first < channels.end; first += TILE_COLUMNS) {
@@ -202,11 +203,11 @@ static __attribute__((noinline)) void sum_patches_directly(const Winograd *winog
   }
 }
 
-static void convolve_block(void *context, int64_t item, int32_t thread) {
+static void convolve_patches(void *context, int64_t item, int32_t thread) {
   const Winograd *winograd = context;
   const Convolution *conv = &winograd->conv;
   const int64_t start = next_index(&item, winograd->blocks) * winograd->block_patches;
-  Patch patches[MOST_BLOCK_PATCHES], rejects[MOST_BLOCK_PATCHES];
+  Patch patches[MAX_BLOCK_PATCHES], rejects[MAX_BLOCK_PATCHES];
   PatchBlock values = winograd->values, products = winograd->products;
   values.patches = products.patches = patches;
   const int64_t count = values.count = min_i64(winograd->block_patches, winograd->patches - start);
@@ -228,8 +229,8 @@ static void convolve_block(void *context, int64_t item, int32_t thread) {
     if (values.count < count)
       sum_patches_directly(winograd, rejects, count - values.count, channels, zeros);
     if (values.count == 0) continue;
-    if (winograd->sweeps) {
-      sweep_points(winograd, &values, &products, channels, &fetches);
+    if (winograd->is_shallow) {
+      multiply_points_shallow(winograd, &values, &products, channels, &fetches);
     } else {
       multiply_points(winograd, &values, &products, channels, &fetches);
     }
@@ -251,9 +252,10 @@ static void split_into_blocks(Winograd *winograd, const MsdCall *call) {
   const int64_t sharers = parts_of(threads, winograd->parts);
   blocks = parts_of(blocks, sharers) * sharers;
   const int64_t patches = parts_of(winograd->patches, blocks);
-  /* Whole tiles of a sweep on AVX-512. No size of the workspace may depend on the ISA level. */
+  /* Whole tiles of a shallow GEMM on AVX-512. No size of the workspace may depend on the ISA level.
+   */
   const int64_t tiled = outputs > 3 * PANEL ? round_up(patches, 6) : round_up(patches, 8);
-  winograd->block_patches = winograd->sweeps ? tiled : patches;
+  winograd->block_patches = winograd->is_shallow ? tiled : patches;
   winograd->blocks = parts_of(winograd->patches, winograd->block_patches);
 }
 
@@ -268,8 +270,8 @@ static void lay_out_workspace(Winograd *winograd) {
   if (winograd->column_blocks == 1) {
     values->point_stride = max_i64(values->point_stride, products->point_stride);
     products->point_stride = values->point_stride;
-    /* A sweep takes one strip of columns through all the points before the next. */
-    winograd->overlays = !winograd->sweeps || outputs <= TILE_COLUMNS;
+    /* A shallow GEMM takes one strip of columns through all the points before the next. */
+    winograd->overlays = !winograd->is_shallow || outputs <= TILE_COLUMNS;
   }
   winograd->thread_floats =
       values->patch_stride + winograd->points * (values->point_stride + products->point_stride);
@@ -299,7 +301,7 @@ static bool read_winograd(Winograd *winograd, const MsdCall *call) {
     return false;
   }
   winograd->streams_filters = winograd->points * point_floats(winograd) > RESIDENT_FILTER_FLOATS;
-  winograd->sweeps = !winograd->streams_filters && winograd->depth <= SWEPT_DEPTH;
+  winograd->is_shallow = !winograd->streams_filters && winograd->depth <= SHALLOW_DEPTH;
   split_into_blocks(winograd, call);
   lay_out_workspace(winograd);
   return true;
@@ -309,7 +311,7 @@ static int winograd_f32(void *state, MsdCall *call) {
   Winograd winograd;
   if (!read_winograd(&winograd, call)) return convolve_directly(call);
   winograd.levels = read_input_levels(&call->inputs[WINOGRAD_LEVELS], winograd.conv.channels);
-  for_each_item(call, winograd.blocks * winograd.parts, winograd.work, convolve_block, &winograd);
+  for_each_item(call, winograd.blocks * winograd.parts, winograd.work, convolve_patches, &winograd);
   return MSD_OK;
 }
 

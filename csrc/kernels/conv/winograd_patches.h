@@ -22,14 +22,14 @@ typedef struct PatchBlock {
 } PatchBlock;
 
 /* The addresses of a patch's inputs. Those in the padding are at `zeros`. */
-typedef uintptr_t PatchPixels[MOST_POINTS][MOST_POINTS];
+typedef uintptr_t PatchPixels[MAX_POINTS][MAX_POINTS];
 
 /* Rows of a fixed length, and no branches, let the compiler work the addresses out as vectors. */
 MSD_INLINE void locate_inputs(const Window *window, Patch patch, const float *zeros, int down,
                               const int64_t *gaps, const int64_t *gap_bytes, PatchPixels pixels) {
   const int64_t top = patch.row - window->rows.pad, left = patch.column - window->columns.pad;
-  uintptr_t has_column[MOST_POINTS];
-  _Pragma("GCC unroll 1") for (int j = 0; j < MOST_POINTS; j++) {
+  uintptr_t has_column[MAX_POINTS];
+  _Pragma("GCC unroll 1") for (int j = 0; j < MAX_POINTS; j++) {
     has_column[j] = -(uintptr_t)((uint64_t)(left + gaps[j]) < (uint64_t)window->columns.inputs);
   }
   UNROLLED for (int i = 0; i < down; i++) {
@@ -37,7 +37,7 @@ MSD_INLINE void locate_inputs(const Window *window, Patch patch, const float *ze
     const uintptr_t has_row = -(uintptr_t)((uint64_t)row < (uint64_t)window->rows.inputs);
     const uintptr_t distance = (uintptr_t)window->x.data - (uintptr_t)zeros +
                                pixel_offset(&window->x, patch.image, row, left) * sizeof(float);
-    _Pragma("GCC unroll 1") for (int j = 0; j < MOST_POINTS; j++) {
+    _Pragma("GCC unroll 1") for (int j = 0; j < MAX_POINTS; j++) {
       pixels[i][j] = (uintptr_t)zeros + ((distance + gap_bytes[j]) & has_row & has_column[j]);
     }
   }
@@ -46,7 +46,7 @@ MSD_INLINE void locate_inputs(const Window *window, Patch patch, const float *ze
 /* Transforms one vector of channels of a patch, and gives the highest level in each. */
 MSD_INLINE vi gather_vector(PatchPixels pixels, int64_t channel, float *to, int64_t point_stride,
                             int down, int across) {
-  vf halfway[MOST_POINTS][MOST_POINTS], line[MOST_POINTS], values[MOST_POINTS];
+  vf halfway[MAX_POINTS][MAX_POINTS], line[MAX_POINTS], values[MAX_POINTS];
   vi peak = {0};
   UNROLLED for (int i = 0; i < down; i++) {
     UNROLLED for (int j = 0; j < across; j++) {
@@ -76,8 +76,8 @@ MSD_INLINE void gather_as(const Convolution *conv, const InputLevels *levels, Pa
   const Window window = conv->window; /* stores cannot alias a copy */
   const PatchBlock values = *block;
   const int64_t channels = conv->channels;
-  int64_t gaps[MOST_POINTS], gap_bytes[MOST_POINTS];
-  for (int j = 0; j < MOST_POINTS; j++) {
+  int64_t gaps[MAX_POINTS], gap_bytes[MAX_POINTS];
+  for (int j = 0; j < MAX_POINTS; j++) {
     gaps[j] = j * window.columns.dilation;
     gap_bytes[j] = gaps[j] * window.x.column_stride * sizeof(float);
   }
@@ -160,7 +160,7 @@ MSD_INLINE void scatter_vector(const float *products, int64_t point_stride,
                                const Epilogue *epilogue, const PatchOutputs *outputs,
                                int64_t channel, int lanes, int down, int across, int rows,
                                int columns) {
-  vf halfway[MOST_POINTS][MOST_POINTS], line[MOST_POINTS], sums[MOST_POINTS];
+  vf halfway[MAX_POINTS][MAX_POINTS], line[MAX_POINTS], sums[MAX_POINTS];
   UNROLLED for (int j = 0; j < across; j++) {
     UNROLLED for (int i = 0; i < down; i++, products += point_stride) {
       line[i] = vf_load(products);

@@ -8,7 +8,7 @@
 #ifndef MSD_KERNELS_WINOGRAD_RANGE_H
 #define MSD_KERNELS_WINOGRAD_RANGE_H
 
-#include "kernels/conv/conv_boxes.h"
+#include "kernels/conv/conv_blocks.h"
 
 #define OCTAVE (1 << 23)
 /* How far an input may lie below the largest of its patch, and still count as large. */
@@ -78,7 +78,7 @@ MSD_INLINE int count_above(vi levels, int32_t bound) {
 }
 
 /* How many outputs there are, up to `most`, at `first` and at whole dilations after it. */
-MSD_INLINE int64_t outputs_from(const Slide *slide, int64_t first, int most) {
+MSD_INLINE int64_t outputs_from(const WindowAxis *slide, int64_t first, int most) {
   if (first + (most - 1) * slide->dilation < slide->outputs) return most;
   return parts_of(slide->outputs - first, slide->dilation);
 }
@@ -103,7 +103,7 @@ typedef struct Tap {
  * are found lie neither above nor to the left of `corner`. */
 MSD_INLINE bool has_large_inputs(const Convolution *conv, const int32_t *least, int32_t bound,
                                  Patch output, Tap *corner) {
-  const Slide *rows = &conv->window.rows, *columns = &conv->window.columns;
+  const WindowAxis *rows = &conv->window.rows, *columns = &conv->window.columns;
   const Images *x = &conv->window.x;
   int total = 0;
   *corner = (Tap){0, columns->kernel};

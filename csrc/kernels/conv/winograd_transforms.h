@@ -1,37 +1,37 @@
 /* The one-dimensional transforms of Winograd's minimal filtering, on vectors of channels.
  *
  * A transform of n points evaluates at 0, at (n - 2) / 2 pairs +r and -r, and at infinity, in that
- * order. ms_dispatch/operators/conv/_winograd.py transforms the filters with the same roots. `points`
- * and `outputs` are compile-time constants, so every coefficient folds to a literal. */
+ * order. ms_dispatch/operators/conv/_winograd.py transforms the filters with the same roots.
+ * `points` and `outputs` are compile-time constants, so every coefficient folds to a literal. */
 #ifndef MSD_KERNELS_WINOGRAD_TRANSFORMS_H
 #define MSD_KERNELS_WINOGRAD_TRANSFORMS_H
 
 #include "kernels/linalg/gemm_tile.h"
 
-#define MOST_POINTS 8
-#define MOST_PAIRS 3
+#define MAX_POINTS 8
+#define MAX_PAIRS 3
 
 /* Roots on both sides of 1 keep the rounding error low. All are exact in binary. */
 MSD_INLINE float root_of(int points, int pair) {
-  const float roots[MOST_PAIRS][MOST_PAIRS] = {{1.0f}, {0.625f, 1.5f}, {0.5f, 1.0f, 2.0f}};
+  const float roots[MAX_PAIRS][MAX_PAIRS] = {{1.0f}, {0.625f, 1.5f}, {0.5f, 1.0f, 2.0f}};
   return roots[points / 2 - 2][pair];
 }
 
 /* The sum of terms[2i] times the coefficient of t^i in the product of (t - r^2) over the pairs
  * other than `skipped`. */
 MSD_INLINE vf combine_terms(const vf *terms, int points, int skipped) {
-  float coefficients[MOST_PAIRS + 1] = {1.0f, 0.0f, 0.0f, 0.0f};
+  float coefficients[MAX_PAIRS + 1] = {1.0f, 0.0f, 0.0f, 0.0f};
   int degree = 0;
   UNROLLED for (int pair = 0; pair < points / 2 - 1; pair++) {
     if (pair == skipped) continue;
     const float square = root_of(points, pair) * root_of(points, pair);
-    UNROLLED for (int i = MOST_PAIRS; i >= 0; i--) {
+    UNROLLED for (int i = MAX_PAIRS; i >= 0; i--) {
       coefficients[i] = (i ? coefficients[i - 1] : 0.0f) - square * coefficients[i];
     }
     degree++;
   }
   vf sum = terms[2 * degree];
-  UNROLLED for (int i = 0; i < MOST_PAIRS; i++) {
+  UNROLLED for (int i = 0; i < MAX_PAIRS; i++) {
     if (i < degree) sum = vf_fma(terms[2 * i], vf_splat(coefficients[i]), sum);
   }
   return sum;

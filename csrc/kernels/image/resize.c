@@ -1,10 +1,11 @@
 /* Nearest, linear and filtered resizing of the two middle axes of tensors (outer, H, W, inner).
  * The input is dense. The output is too, but for gaps between its pixels.
- * ms_dispatch/operators/image/coordinates.py computes the same float32 coordinates, step for step. */
+ * ms_dispatch/operators/image/coordinates.py computes the same float32 coordinates, step for step.
+ */
 #include <math.h>
 
-#include "kernels/conv/conv_window.h"
 #include "kernels/common/epilogue.h"
+#include "kernels/conv/conv_window.h"
 
 typedef enum Coordinates {
   HALF_PIXEL,

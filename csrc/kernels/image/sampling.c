@@ -6,13 +6,13 @@
 #include "kernels/common/folds.h"
 #include "kernels/common/lines.h"
 
-#define MOST_TAPS 64
+#define MAX_TAPS 64
 
 /* Pixels, by where their channels start, and what each weighs. */
 typedef struct Taps {
   int count;
-  int64_t offsets[MOST_TAPS];
-  float weights[MOST_TAPS];
+  int64_t offsets[MAX_TAPS];
+  float weights[MAX_TAPS];
 } Taps;
 
 /* How the weighted pixels meet each other and what the output holds. */
@@ -193,7 +193,7 @@ enum { ROI_IMAGES, ROI_CORNERS, ROI_BATCH_INDICES };
 enum { ROI_WANTS_MAXIMUM, ROI_IS_HALF_PIXEL, ROI_SAMPLING_RATIO, ROI_SPATIAL_SCALE };
 
 /* A bin takes at most this many samples along an axis. */
-#define MOST_SAMPLES 4096
+#define MAX_SAMPLES 4096
 
 /* How a region is cut into bins along one axis, and each bin into samples. */
 typedef struct Binning {
@@ -251,7 +251,7 @@ MSD_INLINE void pool_bin(Blend blend, const MsdTensor *x, const float *image, co
         taps.weights[taps.count++] = (row ? rows.fraction : 1 - rows.fraction) *
                                      (column ? columns.fraction : 1 - columns.fraction) * share;
       }
-      if (taps.count == MOST_TAPS) {
+      if (taps.count == MAX_TAPS) {
         blend_pixels(blend, &taps, image, y, channels);
         taps.count = 0;
       }
@@ -294,7 +294,7 @@ static int roi_align_f32(void *state, MsdCall *call) {
     }
     for (int axis = 1; axis <= 2; axis++) {
       const float samples = binning_of(call, region, axis).samples;
-      if (!(samples <= MOST_SAMPLES)) return fail(call, "a region is too large to sample");
+      if (!(samples <= MAX_SAMPLES)) return fail(call, "a region is too large to sample");
     }
   }
   for_each_range(call, regions, element_count(&call->outputs[0]) * 16 * PASS_WORK, pool_regions);

@@ -1,9 +1,9 @@
-/* A product as blocks that fit the caches, strips of columns, and register tiles. Only
- * gemm_product.h includes this. */
+/* A product as blocks that fit the caches, strips of columns, and register tiles. */
 #ifndef MSD_KERNELS_GEMM_BLOCKS_H
 #define MSD_KERNELS_GEMM_BLOCKS_H
 
 #include "kernels/linalg/gemm_fetch.h"
+#include "kernels/linalg/gemm_product_interface.h"
 
 /* The rows of a block. See BLOCK_DEPTH. */
 #define BLOCK_ROWS 240

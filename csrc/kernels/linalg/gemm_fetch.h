@@ -5,12 +5,12 @@
 
 #include "kernels/linalg/gemm_tile.h"
 
-#define MOST_FETCH_RUNS 4
+#define MAX_FETCH_RUNS 4
 /* Operands of no more floats than this are taken to stay in the second-level cache. */
 #define RESIDENT_FLOATS 100000
 
 typedef struct Fetches {
-  const char *starts[MOST_FETCH_RUNS], *ends[MOST_FETCH_RUNS];
+  const char *starts[MAX_FETCH_RUNS], *ends[MAX_FETCH_RUNS];
   int count;
   int64_t bytes; /* of all the runs */
   int64_t step;  /* the bytes to fetch in each step of a tile */

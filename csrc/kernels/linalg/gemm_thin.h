@@ -1,7 +1,8 @@
-/* Products with so few rows or columns that each weight is read once. Only gemm_product.h
- * includes this. */
+/* Products with so few rows or columns that each weight is read once. */
 #ifndef MSD_KERNELS_GEMM_THIN_H
 #define MSD_KERNELS_GEMM_THIN_H
+
+#include "kernels/linalg/gemm_product_interface.h"
 
 /* One row is quick enough that fetching ahead slows it, unless the weights are far from cached. */
 #define STREAMED_ROW_FLOATS (6 * CACHED_FLOATS)

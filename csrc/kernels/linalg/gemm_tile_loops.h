@@ -1,14 +1,16 @@
-/* The register tile's code, for each of its shapes. Only gemm_tile.h includes this. */
+/* The register tile's code, for each of its shapes. */
 #ifndef MSD_KERNELS_GEMM_TILE_LOOPS_H
 #define MSD_KERNELS_GEMM_TILE_LOOPS_H
+
+#include "kernels/linalg/gemm_tile_interface.h"
 
 /* How many rows of weights ahead of their use they are fetched into the first cache. */
 #define NEAR_ROWS 8
 /* The steps between two fetches of upcoming memory. */
 #define UPCOMING_STEPS (LANES >= 8 ? 2 : 1)
 #define PAGE_BYTES 4096
-/* The steps of the depth in one turn of a loop over packed weights. */
-#define TURN_STEPS (LANES >= 8 ? 4 : 1)
+/* How much of the depth is in one unrolled step of a loop over packed weights. */
+#define UNROLL (LANES >= 8 ? 4 : 1)
 
 typedef vf TileSums[MAX_TILE_ROWS][TILE_VECTORS];
 
@@ -74,9 +76,9 @@ MSD_INLINE void fetch_far(const void *from, intptr_t bytes) {
   __builtin_prefetch((const void *)((intptr_t)from + bytes), 0, 2);
 }
 
-/* A turn fetches two lines of each panel, `lead` bytes on. Panels often lie whole pages apart, and
- * the processor's own prefetcher stops at the end of a page. So each panel is fetched a different
- * part of a page further on, and memory is never idle for all of them at once. */
+/* An unrolled step fetches two lines of each panel, `lead` bytes on. Panels often lie whole pages
+ * apart, and the processor's own prefetcher stops at the end of a page. So each panel is fetched a
+ * different part of a page further on, and memory is never idle for all of them at once. */
 MSD_INLINE void fetch_ahead(const TileCursor *at, intptr_t lead, int step, int vectors) {
   const int panels = panels_of(vectors), stagger = PAGE_BYTES / CACHE_LINE / panels;
   /* A lone panel gets less help from the processor, so its lines are spread wider. */
@@ -86,16 +88,17 @@ MSD_INLINE void fetch_ahead(const TileCursor *at, intptr_t lead, int step, int v
   }
 }
 
-/* Whole turns over packed weights, which fetch the weights ahead, if there are any. */
+/* Unrolled steps over packed weights, which fetch the weights ahead, if there are any. */
 MSD_INLINE void multiply_fetching_weights(TileSums sums, const GemmTile *tile, TileCursor *at,
                                           int rows, int vectors) {
-  const uint32_t turn_bytes = TURN_STEPS * CACHE_LINE;
+  const uint32_t unrolled_bytes = UNROLL * CACHE_LINE;
   /* With nothing ahead, the tile asks for its own weights, which is cheaper than a branch. */
   intptr_t lead = tile->ahead ? (intptr_t)tile->ahead - (intptr_t)at->panels[0] : 0;
-  const int64_t lag = tile->ahead ? turn_bytes - turn_bytes / (uint32_t)tile->ahead_pace : 0;
-  const int64_t last = tile->depth - TURN_STEPS;
-  for (; at->k <= last; advance(at, TURN_STEPS, PANEL, vectors), lead -= lag) {
-    UNROLLED for (int step = 0; step < TURN_STEPS; step++) {
+  const int64_t lag =
+      tile->ahead ? unrolled_bytes - unrolled_bytes / (uint32_t)tile->ahead_pace : 0;
+  const int64_t last = tile->depth - UNROLL;
+  for (; at->k <= last; advance(at, UNROLL, PANEL, vectors), lead -= lag) {
+    UNROLLED for (int step = 0; step < UNROLL; step++) {
       fetch_ahead(at, lead, step, vectors);
       fetch_near(at, step, vectors);
       multiply_step(sums, at, step, rows, vectors);
@@ -103,14 +106,14 @@ MSD_INLINE void multiply_fetching_weights(TileSums sums, const GemmTile *tile, T
   }
 }
 
-/* Whole turns over packed weights, which fetch the upcoming memory. */
+/* Unrolled steps over packed weights, which fetch the upcoming memory. */
 MSD_INLINE void multiply_fetching_upcoming(TileSums sums, const GemmTile *tile, int64_t tap,
                                            TileCursor *at, int rows, int vectors) {
-  const int64_t last = tile->depth - TURN_STEPS;
+  const int64_t last = tile->depth - UNROLL;
   const int64_t bytes = tile->upcoming_step * UPCOMING_STEPS;
   const char *upcoming = tile->upcoming + tap * tile->depth * tile->upcoming_step;
-  for (; at->k <= last; advance(at, TURN_STEPS, PANEL, vectors)) {
-    UNROLLED for (int step = 0; step < TURN_STEPS; step++) {
+  for (; at->k <= last; advance(at, UNROLL, PANEL, vectors)) {
+    UNROLLED for (int step = 0; step < UNROLL; step++) {
       if (step % UPCOMING_STEPS == 0) {
         fetch_far(upcoming, 0);
         upcoming += bytes;
@@ -122,12 +125,12 @@ MSD_INLINE void multiply_fetching_upcoming(TileSums sums, const GemmTile *tile, 
   }
 }
 
-/* Whole turns over packed weights that are in the cache. */
-MSD_INLINE void multiply_turns(TileSums sums, const GemmTile *tile, TileCursor *at, int rows,
-                               int vectors) {
-  const int64_t last = tile->depth - TURN_STEPS;
-  for (; at->k <= last; advance(at, TURN_STEPS, PANEL, vectors)) {
-    UNROLLED for (int step = 0; step < TURN_STEPS; step++) {
+/* Unrolled steps over packed weights that are in the cache. */
+MSD_INLINE void multiply_unrolled(TileSums sums, const GemmTile *tile, TileCursor *at, int rows,
+                                  int vectors) {
+  const int64_t last = tile->depth - UNROLL;
+  for (; at->k <= last; advance(at, UNROLL, PANEL, vectors)) {
+    UNROLLED for (int step = 0; step < UNROLL; step++) {
       multiply_step(sums, at, step, rows, vectors);
     }
   }
@@ -153,7 +156,7 @@ MSD_INLINE void multiply_tap(TileSums sums, const GemmTile *tile, int64_t tap, i
     } else if (is_wide) {
       multiply_fetching_weights(sums, tile, &at, rows, vectors);
     } else if (is_tall) {
-      multiply_turns(sums, tile, &at, rows, vectors);
+      multiply_unrolled(sums, tile, &at, rows, vectors);
     }
   }
   for (; at.k < depth; advance(&at, 1, depth_stride, vectors)) {

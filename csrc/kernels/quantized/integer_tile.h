@@ -53,8 +53,9 @@ typedef enum Factors {
 #define SUMS_BYTE_PRODUCTS_IN_WORDS 1
 #endif
 
-/* How int8 weights are multiplied, given `narrow_quads` as ms_dispatch/operators/quantized/_spills.py
- * defines it: of how many quads in a row the products can be added in 16 bits. */
+/* How int8 weights are multiplied, given `narrow_quads` as
+ * ms_dispatch/operators/quantized/_spills.py defines it: of how many quads in a row the products
+ * can be added in 16 bits. */
 MSD_INLINE Factors factors_for(int64_t narrow_quads) {
 #if defined(SUMS_BYTE_PRODUCTS_IN_WORDS)
   return narrow_quads == 2 ? BYTES_BY_QUAD_PAIRS : narrow_quads ? BYTES_BY_BYTES : WORDS_BY_BYTES;
@@ -236,18 +237,18 @@ typedef struct Panels {
 /* Adds a run of `quads` quads, from `at` bytes into each pixel on, and moves the panels on. */
 MSD_INLINE void add_run(TileShape shape, TileSums sums, const uint8_t *const *pixels, int64_t at,
                         int64_t quads, Panels *panels) {
-  const int turn = shape.factors == BYTES_BY_QUAD_PAIRS ? 2 : 1;
+  const int unroll = shape.factors == BYTES_BY_QUAD_PAIRS ? 2 : 1;
   const int64_t step = staged_quad_bytes(shape.factors);
-  for (const int64_t end = at + quads * step; at < end; at += turn * step) {
+  for (const int64_t end = at + quads * step; at < end; at += unroll * step) {
     OPAQUE(at); /* one index for all rows, in place of a pointer each */
     OPAQUE(panels->first);
     if (shape.factors != WORDS_BY_WORDS) __builtin_prefetch(panels->first + panels->lead, 0, 2);
-    if (turn == 2) {
+    if (unroll == 2) {
       add_two_quads(shape, sums, pixels, at, panels->first, panels->bytes);
     } else {
       add_quad(shape, sums, pixels, at, panels->first, panels->bytes);
     }
-    panels->first += turn * quad_bytes(shape.factors);
+    panels->first += unroll * quad_bytes(shape.factors);
   }
 }
 

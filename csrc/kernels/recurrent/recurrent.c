@@ -1,6 +1,6 @@
 /* The loop of LSTM, GRU and RNN. One matrix product has projected every step's input already. */
-#include "kernels/recurrent/recurrent_cells.h"
 #include "kernels/common/stopping.h"
+#include "kernels/recurrent/recurrent_cells.h"
 
 /* H is the hidden size, and G the number of gates. Every tensor has contiguous rows. */
 enum {

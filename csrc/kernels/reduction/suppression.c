@@ -3,7 +3,7 @@
 
 enum { NMS_BOXES, NMS_SCORES, NMS_IOU_THRESHOLD, NMS_SCORE_THRESHOLD };
 enum { NMS_SELECTED, NMS_COUNT };
-enum { NMS_HAS_CENTRES, NMS_MOST_PER_CLASS };
+enum { NMS_HAS_CENTRES, NMS_MAX_PER_CLASS };
 
 typedef struct Rectangle {
   float low[2], high[2], area;
@@ -72,7 +72,7 @@ static int64_t gather_candidates(const MsdCall *call, const float *scores, Ranke
 
 /* The same on every ISA level: room for whole blocks of the widest vectors. */
 static int64_t kept_bytes(const MsdCall *call) {
-  return round_up(call->params[NMS_MOST_PER_CLASS], 16) * (int64_t)sizeof(Rectangle);
+  return round_up(call->params[NMS_MAX_PER_CLASS], 16) * (int64_t)sizeof(Rectangle);
 }
 
 static int64_t suppression_workspace(void *state, const MsdCall *call) {
@@ -85,7 +85,7 @@ static int non_max_suppression(void *state, MsdCall *call) {
   const MsdTensor *threshold = optional_input(call, NMS_IOU_THRESHOLD);
   const float limit = threshold ? *(const float *)threshold->data : 0;
   if (!(limit >= 0 && limit <= 1)) return fail(call, "iou_threshold must be between 0 and 1");
-  const int64_t most = call->params[NMS_MOST_PER_CLASS];
+  const int64_t most = call->params[NMS_MAX_PER_CLASS];
   Rectangles *kept = call->workspace;
   Ranked *heap = (Ranked *)((char *)call->workspace + kept_bytes(call));
   int64_t *selected = call->outputs[NMS_SELECTED].data, total = 0;

@@ -7,7 +7,7 @@
 /* A loop over fewer elements than this is mostly overhead. */
 #define SHORT_RUN 4
 /* Tile splits each axis of the greatest rank in two. */
-#define MOST_AXES 64
+#define MAX_AXES 64
 /* Copying one byte takes about as long as this many multiply-adds. */
 #define WORK_PER_BYTE 2
 
@@ -121,7 +121,7 @@ typedef struct {
   char *to;
   int64_t width;
   /* The last two make a plane. There are at least three. */
-  CopyAxis axes[MOST_AXES];
+  CopyAxis axes[MAX_AXES];
   int32_t axis_count;
   int64_t planes;
   /* Each plane is cut into this many bands, along its longer side. */
@@ -206,7 +206,7 @@ static int copy(void *state, MsdCall *call) {
     copy_plane(to->data, from->data, &plane, width);
     return MSD_OK;
   }
-  if (to->ndim > MOST_AXES) return fail(call, "a copy has too many axes");
+  if (to->ndim > MAX_AXES) return fail(call, "a copy has too many axes");
   CopyJob job; /* Not initialised as a whole, as most of its axes go unused. */
   job.from = from->data;
   job.to = to->data;

@@ -16,9 +16,9 @@ from ms_dispatch.graph import Array, Constant
 from ms_dispatch.records import record
 
 #: Scales within this factor of 1 leave the range of float32 only for data that is near its ends.
-_MOST_SCALE = 2.0**32
+_MAX_SCALE = 2.0**32
 #: A larger bias is an offset that the model means to cancel, or a constant that rounds to integers.
-_MOST_BIAS = 2.0**12
+_MAX_BIAS = 2.0**12
 #: A smaller one may be a guard for a difference that comes out as zero.
 _LEAST_BIAS = 2.0**-8
 #: An addend below this share of the bias is a guard, whose digits a merged sum would lose.
@@ -70,12 +70,12 @@ def scales_exactly(factor: Array | float) -> bool:
 
 def is_moderate(scale: Array | float) -> bool:
     """Judged by the largest element, as training leaves some channels with next to no scale."""
-    return bool(1 / _MOST_SCALE <= np.abs(scale).max(initial=0) <= _MOST_SCALE)
+    return bool(1 / _MAX_SCALE <= np.abs(scale).max(initial=0) <= _MAX_SCALE)
 
 
 def may_pass_residual(addend: Array, precision: Precision) -> bool:
     """Whether `(x + residual) + addend` may become `(x + addend) + residual`."""
-    is_bias = _LEAST_BIAS <= _largest(addend) <= _MOST_BIAS
+    is_bias = _LEAST_BIAS <= _largest(addend) <= _MAX_BIAS
     return not addend.any() or (is_bias and precision is Precision.ROUNDED)
 
 
@@ -114,7 +114,7 @@ class Affine:
         """Whether a kernel may start its sums at the bias, and move the scale into its filters."""
         is_ordinary = self.scale is None or is_moderate(self.scale)
         is_exact = self.precision is Precision.EXACT
-        return is_ordinary and not is_exact and _largest(self.bias) <= _MOST_BIAS
+        return is_ordinary and not is_exact and _largest(self.bias) <= _MAX_BIAS
 
     def _may_merge_scale(self, factor: Array, merged: Array) -> bool:
         if self.precision is Precision.EXACT and not scales_exactly(factor):
@@ -124,15 +124,15 @@ class Affine:
     def _may_distribute(self, factor: Array, largest_bias: float) -> bool:
         if scales_exactly(factor):
             return is_moderate(factor) and math.isfinite(largest_bias)
-        return self._has_rounded_sum() and largest_bias <= _MOST_BIAS
+        return self._has_rounded_sum() and largest_bias <= _MAX_BIAS
 
     def _may_merge_addend(self, addend: Array) -> bool:
-        is_alike = _LEAST_ADDEND * _largest(self.bias) <= _largest(addend) <= _MOST_BIAS
+        is_alike = _LEAST_ADDEND * _largest(self.bias) <= _largest(addend) <= _MAX_BIAS
         return is_alike and self._has_rounded_sum()
 
     def _has_rounded_sum(self) -> bool:
         """Whether a rounding of the bias is lost among the errors that `x + bias` has anyway."""
-        return self.precision is Precision.ROUNDED and _largest(self.bias) <= _MOST_BIAS
+        return self.precision is Precision.ROUNDED and _largest(self.bias) <= _MAX_BIAS
 
 
 def _largest(values: Array | None) -> float:

@@ -16,7 +16,7 @@ Polynomial = dict[int, float]
 
 #: How nearly a constant must match: the rounding of the type, and of a few products in it.
 _TOLERANCE = {"float32": 1e-6, "float64": 2e-15}
-_MOST_DEPTH = 6
+_MAX_DEPTH = 6
 _TANH_SCALE = math.sqrt(2 / math.pi)
 _GELU_ARGUMENTS: dict[str, tuple[str, Polynomial]] = {
     "Erf": ("none", {1: math.sqrt(0.5)}),
@@ -29,7 +29,7 @@ def name_product(g: Editor, node: Node) -> Value | None:
     """GELU, SiLU, hard-swish and hard-sigmoid."""
     if g.spec(node.outputs[0]).dtype.name not in _TOLERANCE:
         return None
-    coefficient, factors = _factors(g, node, _MOST_DEPTH)
+    coefficient, factors = _factors(g, node, _MAX_DEPTH)
     if len(factors) == 1:
         return _hard_sigmoid(g, node, coefficient, factors[0])
     if len(factors) != 2:
@@ -162,7 +162,7 @@ def _factors(g: Editor, node: Node, depth: int) -> tuple[float, list[Value]]:
 def _affine(g: Editor, value: Value | None) -> tuple[float, float, Value | None]:
     """(scale, offset, core) such that value is scale * core + offset."""
     scale, offset = 1.0, 0.0
-    for _ in range(_MOST_DEPTH):
+    for _ in range(_MAX_DEPTH):
         node = g.sole_producer(value, "Add", "Mul", "Div")
         if node is None:
             break
@@ -180,7 +180,7 @@ def _affine(g: Editor, value: Value | None) -> tuple[float, float, Value | None]
 
 
 def _polynomial(
-    g: Editor, value: Value | None, x: Value | None, depth: int = _MOST_DEPTH
+    g: Editor, value: Value | None, x: Value | None, depth: int = _MAX_DEPTH
 ) -> Polynomial | None:
     """`value` as a polynomial in `x`. Terms never merge, since infinities would not cancel."""
     if value is x:

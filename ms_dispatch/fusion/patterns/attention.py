@@ -13,11 +13,11 @@ from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
 from ms_dispatch.graph import Node, Shape, same, same_shape
 from ms_dispatch.records import record
 
-_MOST_AXES = 4
+_MAX_AXES = 4
 #: A scale of the scores this near to 1 is an ordinary float32, even times those of the operands.
-_MOST_SCALE = 1e9
+_MAX_SCALE = 1e9
 #: Moving an operand's scale past the product changes where the sums overflow and underflow.
-_MOST_MOVED_SCALE = 2.0**8
+_MAX_MOVED_SCALE = 2.0**8
 
 
 @record
@@ -47,11 +47,11 @@ def _before_regrouping(g: Editor, value: Any) -> Any:
 
 
 def _product(g: Editor, value: Any) -> _Scores | None:
-    value, outer = unscaled(g, _before_regrouping(g, value), _MOST_SCALE)
+    value, outer = unscaled(g, _before_regrouping(g, value), _MAX_SCALE)
     node = g.sole_producer(_before_regrouping(g, value), "MatMul")
     if node is None or min(g.spec(x).ndim for x in node.inputs) < 2:
         return None
-    (q, of_q), (k, of_k) = (unscaled(g, x, _MOST_MOVED_SCALE) for x in node.inputs)
+    (q, of_q), (k, of_k) = (unscaled(g, x, _MAX_MOVED_SCALE) for x in node.inputs)
     return _Scores(q, k, outer * of_q * of_k, g.spec(node.outputs[0]).shape)
 
 
@@ -117,7 +117,7 @@ def fuse_attention(g: Editor, node: Node) -> Any:
     if scores is None or not same_shape(g.spec(weights).shape[:-1], y.shape[:-1]):
         return None
     batch, operands = (scores.masked_shape or y.shape)[:-2], [scores.q, scores.k, v]
-    if len(batch) + 2 > _MOST_AXES:
+    if len(batch) + 2 > _MAX_AXES:
         return None
     if not (same_shape(batch, y.shape[:-2]) and same_shape(batch, scores.product_shape[:-2])):
         # Heads were regrouped on the way, which a Reshape can follow only if none is shared.

@@ -18,9 +18,9 @@ _FUSED_CONV = "ms_dispatch::FusedConv"
 #: An image of more floats than this leaves the second-level cache between two layers.
 _CACHED_FLOATS = 100_000
 #: Threads share an image by its rows.
-_FEWEST_ROWS = 28
+_MIN_ROWS = 28
 #: A layer that is deeper, or that widens its image less, is bound by arithmetic anyway.
-_MOST_EXPANDED_INPUTS = 64
+_MAX_EXPANDED_INPUTS = 64
 _LEAST_EXPANSION = 3
 
 
@@ -97,7 +97,7 @@ def _is_large_image(shape: Shape) -> bool:
     if len(shape) != 4:
         return False
     rows = hint(shape[0]) * likely_size(shape[2])
-    return rows >= _FEWEST_ROWS and rows * hint(shape[1]) * likely_size(shape[3]) > _CACHED_FLOATS
+    return rows >= _MIN_ROWS and rows * hint(shape[1]) * likely_size(shape[3]) > _CACHED_FLOATS
 
 
 def _is_expansion(g: Editor, node: Node) -> bool:
@@ -109,5 +109,5 @@ def _is_expansion(g: Editor, node: Node) -> bool:
         and same_shape(tuple(filter_shape), (inputs, 1, 1))
         and max(node.attributes.get("strides") or [1]) == 1
         and not any(node.attributes.get("pads") or ())
-        and hint(inputs) <= min(_MOST_EXPANDED_INPUTS, hint(outputs) // _LEAST_EXPANSION)
+        and hint(inputs) <= min(_MAX_EXPANDED_INPUTS, hint(outputs) // _LEAST_EXPANSION)
     )

@@ -25,9 +25,9 @@ GEMM = "ms_dispatch::FusedGemm"
 _CONV_TRANSPOSE = "ms_dispatch::FusedConvTranspose"
 #: The ops whose inputs are (x, weights, scale, bias, residual), and the axis of their channels.
 _CHANNEL_AXES = {GEMM: -1, "ms_dispatch::FusedConv": 1, _CONV_TRANSPOSE: 1}
-#: An epilogue reaches through up to `_MOST_VIEWS` of these.
+#: An epilogue reaches through up to `_MAX_VIEWS` of these.
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
-_MOST_VIEWS = 4
+_MAX_VIEWS = 4
 
 
 @record
@@ -66,7 +66,7 @@ class _Fused:
 def _find(g: Editor, value: Any) -> _Fused | None:
     """The float32 product or convolution that `value` shows, where nothing else reads it."""
     views: list[Node] = []
-    while len(views) < _MOST_VIEWS and (view := g.sole_producer(value, *_VIEWS)):
+    while len(views) < _MAX_VIEWS and (view := g.sole_producer(value, *_VIEWS)):
         views.insert(0, view)
         value = view.inputs[0]
     node = g.sole_producer(value, "MatMul", *_CHANNEL_AXES)

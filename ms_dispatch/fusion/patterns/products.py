@@ -19,7 +19,7 @@ from ms_dispatch.operators.linalg.matmul import transpose_matrices
 _INDEX_TYPES = (np.int32, np.int64)
 #: The pointwise ops that are worked out on a table's rows rather than on the rows picked from it.
 _ON_TABLES = ("Add", "Sub", "Mul", "Div", "Relu", "Gelu", "Tanh", "Sigmoid", "Swish")
-_MOST_TABLE_ELEMENTS = 1 << 18
+_MAX_TABLE_ELEMENTS = 1 << 18
 
 
 @rewrite("Gemm", stage=Stage.STRUCTURE)
@@ -98,7 +98,7 @@ def compute_on_table(g: Editor, node: Node) -> Any:
         return None
     (table, indices), picked = gather.inputs, g.spec(variable[0])
     rows = g.spec(table)
-    if not constant_of(rows) or rows.ndim != 2 or hint(rows.size) > _MOST_TABLE_ELEMENTS:
+    if not constant_of(rows) or rows.ndim != 2 or hint(rows.size) > _MAX_TABLE_ELEMENTS:
         return None
     others = [g.spec(value) for value in node.inputs if value is not variable[0]]
     if rows.dtype.kind != "f" or any(dim != 1 for x in others for dim in x.shape[:-1]):

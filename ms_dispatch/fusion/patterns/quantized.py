@@ -26,11 +26,11 @@ from ms_dispatch.records import record
 
 _CONV, _MATMUL = "ms_dispatch::IntegerConv", "ms_dispatch::IntegerMatMul"
 #: A longer sum of products could pass the range of int32.
-_MOST_TERMS = 2**31 // 255**2
+_MAX_TERMS = 2**31 // 255**2
 #: The share of a step by which rounding a bias to an integer may move a result.
-_MOST_SHIFT = 2.0**-6
-#: Trained weights show at least `_FEWEST_LEVELS` values among their first `_SAMPLE`.
-_SAMPLE, _FEWEST_LEVELS = 4096, 16
+_MAX_SHIFT = 2.0**-6
+#: Trained weights show at least `_MIN_LEVELS` values among their first `_SAMPLE`.
+_SAMPLE, _MIN_LEVELS = 4096, 16
 
 
 @record
@@ -73,7 +73,7 @@ def _affine_of(g: Editor, product: _Product) -> Affine | None:
 
 
 def _has_many_levels(weights: Constant) -> bool:
-    return len(set(weights.array.flat[:_SAMPLE].tolist())) >= _FEWEST_LEVELS
+    return len(set(weights.array.flat[:_SAMPLE].tolist())) >= _MIN_LEVELS
 
 
 def _joint_scale(*scales: Array | float) -> Array | None:
@@ -112,7 +112,7 @@ def integer_convolution(g: Editor, node: Node) -> Value | None:
     if x is None or w is None:
         return None
     scale = _joint_scale(x.scales, w.scales)
-    if scale is None or g.spec(w.data).size > _MOST_TERMS * g.spec(w.data).shape[0]:
+    if scale is None or g.spec(w.data).size > _MAX_TERMS * g.spec(w.data).shape[0]:
         return None
     bias = input_at(node, 2) and _flat(g, node.inputs[2])
     inputs = (x.data, w.data, x.zeros, w.zeros, scale, bias)
@@ -126,7 +126,7 @@ def integer_matrix_product(g: Editor, node: Node) -> Value | None:
     rank = g.spec(node.inputs[1]).ndim
     columns = 0 if flip_b else rank - 1 if rank > 1 else None
     a, b = source_of(g, node.inputs[0]), source_of(g, node.inputs[1], columns)
-    if a is None or b is None or g.spec(a.data).shape[0 if flip_a else -1] > _MOST_TERMS:
+    if a is None or b is None or g.spec(a.data).shape[0 if flip_a else -1] > _MAX_TERMS:
         return None
     scale = _joint_scale(a.scales, b.scales, node.attributes.get("alpha", 1))
     if scale is None:
@@ -204,7 +204,7 @@ def absorb_quantization(g: Editor, node: Node) -> Value | None:
             bias = np.rint(exact)
             # The bias must fit beside the sum, and rounding it must not move the result.
             # Where sums fall on ties, the least remainder of it decides how they are rounded.
-            most_shift = 0 if scales_exactly(steps) else _MOST_SHIFT
+            most_shift = 0 if scales_exactly(steps) else _MAX_SHIFT
             if not (abs(bias) < 2**31).all() or (abs((bias - exact) * steps) > most_shift).any():
                 return None
             if _most_sum(g, product.node) + int(abs(bias).max(initial=0)) >= 2**31:

@@ -28,7 +28,7 @@ _MOVEMENTS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Gather", "
 #: How many nodes deep a function of one element may be, to be tabulated.
 _DEEPEST_TABLE = 12
 #: A larger window could pass the range of int32.
-_MOST_POOLED = 2**23
+_MAX_POOLED = 2**23
 
 
 @rewrite(*_MOVEMENTS, "DepthToSpace", "SpaceToDepth", "Resize", stage=Stage.QUANTIZED)
@@ -172,7 +172,7 @@ def _average(
     g: Editor, x: Quantized, data: Value, y: Quantized, bounds: Bounds, **window: Any
 ) -> Any:
     scale = x.scale / y.scale
-    if scale > 1024 or prod(g.spec(data).shape[2:]) > _MOST_POOLED:
+    if scale > 1024 or prod(g.spec(data).shape[2:]) > _MAX_POOLED:
         return None
     attributes = {"x_zero": x.zero, "scale": scale, **y.as_target(*bounds), **window}
     return g.add("ms_dispatch::IntegerAveragePool", data, **attributes)

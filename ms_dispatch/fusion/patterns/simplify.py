@@ -27,7 +27,7 @@ _NEUTRAL = {
 _ONE_SIDED = ("Sub", "Div", "Pow")
 _SHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand")
 #: Larger constants are told apart by identity.
-_MOST_COMPARED = 16
+_MAX_COMPARED = 16
 
 
 def _unchanged(g: Editor, node: Node, x: Value | None) -> Value | None:
@@ -92,7 +92,7 @@ def share_common_subexpression(g: Editor, node: Node) -> Value | None:
 
 def _identity(value: Value | None) -> Hashable:
     spec: Any = value and value.spec
-    if spec and constant_of(spec) is not None and spec.size <= _MOST_COMPARED:
+    if spec and constant_of(spec) is not None and spec.size <= _MAX_COMPARED:
         return frozen(spec.value)
     if spec and (items := items_of(spec)) is not None:
         return spec.dtype, spec.shape, frozen(items.ravel().tolist())

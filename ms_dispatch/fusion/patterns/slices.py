@@ -18,10 +18,10 @@ from ms_dispatch.opdef.rules import as_tuple
 from ms_dispatch.operators.reduction.reduce import reduced_axes
 
 #: The gain is that of fewer tasks, which larger tensors would not notice.
-_MOST_ELEMENTS = 16384
-_MOST_DEPTH, _MOST_PARTS = 8, 16
+_MAX_ELEMENTS = 16384
+_MAX_DEPTH, _MAX_PARTS = 8, 16
 #: Many rows this short are reduced faster column by column than one at a time.
-_LONGEST_ROW, _FEWEST_ROWS = 4, 64
+_LONGEST_ROW, _MIN_ROWS = 4, 64
 _JOINS = {"ReduceSum": "Add", "ReduceMean": "Add", "ReduceMax": "Max", "ReduceMin": "Min"}
 
 #: Gives the parts of a value.
@@ -33,7 +33,7 @@ def slice_before_computing(g: Editor, node: Node) -> tuple[Value, ...] | None:
     whole = node.inputs[0]
     if whole is None or not g.producer(whole, *POINTWISE_OPS) or g.is_output(whole):
         return None
-    if g.uses(whole) > _MOST_PARTS or len(node.outputs) > _MOST_PARTS:
+    if g.uses(whole) > _MAX_PARTS or len(node.outputs) > _MAX_PARTS:
         return None
     cuts = g.consumers(whole)
     if not all(is_fusable(cut) and cut.op in ("Slice", "Split") for cut in cuts):
@@ -44,7 +44,7 @@ def slice_before_computing(g: Editor, node: Node) -> tuple[Value, ...] | None:
         all(cut.inputs[0] is whole for cut in cuts)
         and sum(hint(g.spec(part).size) for part in used)
         <= hint(g.spec(whole).size)
-        <= _MOST_ELEMENTS
+        <= _MAX_ELEMENTS
         and all(reader.op in POINTWISE_OPS for part in used for reader in g.consumers(part))
     )
     if not is_worth_it:
@@ -68,7 +68,7 @@ def join_the_columns_of_short_rows(g: Editor, node: Node) -> Any:
     length = x.shape[-1]
     if not isinstance(length, int) or not 2 <= length <= _LONGEST_ROW:
         return None
-    if hint(x.size) < _FEWEST_ROWS * length or x.dtype.itemsize < 4:
+    if hint(x.size) < _MIN_ROWS * length or x.dtype.itemsize < 4:
         return None
 
     def columns(value: Any) -> Any:
@@ -82,7 +82,7 @@ def join_the_columns_of_short_rows(g: Editor, node: Node) -> Any:
 
 
 def _compute_parts(
-    g: Editor, whole: Value | None, cut: Cut, count: int, depth: int = _MOST_DEPTH
+    g: Editor, whole: Value | None, cut: Cut, count: int, depth: int = _MAX_DEPTH
 ) -> list[Value]:
     """The `count` parts of a pointwise op's result, each computed from the parts of its inputs."""
     node = g.producer(whole)

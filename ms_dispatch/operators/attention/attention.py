@@ -12,7 +12,7 @@ import numpy as np
 from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Dim, Shape, Spec, describe
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import Array, Builder, Lowering, broadcast_shapes, operator
+from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, broadcast_shapes, operator
 from ms_dispatch.opdef.widening import (
     at_least_float32,
     cast,
@@ -55,7 +55,7 @@ def _check_heads(q: Shape, k: Shape, v: Shape) -> None:
 
 
 def _emit(
-    task: Lowering,
+    ctx: LoweringContext,
     operands: tuple[Tensor, Tensor, Tensor],
     y: Tensor,
     masks: tuple[Tensor | None, Tensor | None],
@@ -66,17 +66,17 @@ def _emit(
     q, k, v = operands
     scores = (*y.shape[:3], k.shape[2])
     rows = [
-        mask and with_dense_rows(task, mask.broadcast_to((*mask.shape[:-1], scores[3])))
+        mask and with_dense_rows(ctx, mask.broadcast_to((*mask.shape[:-1], scores[3])))
         for mask in masks
     ]
     inputs = [
-        with_dense_rows(task, q),
+        with_dense_rows(ctx, q),
         k,
         v,
         *(x and x.broadcast_to(scores) for x in rows),
         lengths,
     ]
-    task.call(
+    ctx.call(
         "attention_f32", inputs, [y], params, macs=math.prod(scores) * (q.shape[3] + y.shape[3])
     )
 
@@ -256,17 +256,17 @@ def _is_native(
     return num_outputs < 4 and (attn_mask is None or attn_mask.dtype in (bool, np.float32))
 
 
-def _appended(task: Lowering, past: Tensor, x: Tensor) -> Tensor:
+def _appended(ctx: LoweringContext, past: Tensor, x: Tensor) -> Tensor:
     length = past.shape[2]
-    present = task.allocate(x.dtype, (*x.shape[:2], length + x.shape[2], x.shape[3]))
-    task.copy(past, present.sliced(2, 0, length))
-    task.copy(x, present.sliced(2, length, x.shape[2]))
+    present = ctx.allocate(x.dtype, (*x.shape[:2], length + x.shape[2], x.shape[3]))
+    ctx.copy(past, present.sliced(2, 0, length))
+    ctx.copy(x, present.sliced(2, length, x.shape[2]))
     return present
 
 
 @attention.native("float32", layouts=ANY_LAYOUT, when=_is_native)
 def lower_attention(
-    task: Lowering,
+    ctx: LoweringContext,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -279,19 +279,19 @@ def lower_attention(
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
     options, is_joined = _Options(**attributes), q.ndim == 3
-    q, k, v = options.split(q, k, v, lambda x, to: task.reshape(x, to).transposed(_HEADS_SECOND))
+    q, k, v = options.split(q, k, v, lambda x, to: ctx.reshape(x, to).transposed(_HEADS_SECOND))
     if past_key and past_value:
-        k, v = _appended(task, past_key, k), _appended(task, past_value, v)
+        k, v = _appended(ctx, past_key, k), _appended(ctx, past_value, v)
     order = _HEADS_SECOND if is_joined else _order_like(q)
-    y = task.allocate(q.dtype, (*q.shape[:3], v.shape[3]), order)
+    y = ctx.allocate(q.dtype, (*q.shape[:3], v.shape[3]), order)
     covered = attn_mask.shape[-1] if attn_mask and attn_mask.ndim else k.shape[2]
     operands = q, k.sliced(2, 0, covered), v.sliced(2, 0, covered)
     masks = (attn_mask, None) if attn_mask and attn_mask.dtype == bool else (None, attn_mask)
     scoring = options.factor(q.shape[3]), max(float(options.softcap), 0.0), -math.inf
     past = past_key.shape[2] if past_key else 0
     params = (*scoring, past, *options.window, int(_Undefined.ZERO_IF_BLIND))
-    _emit(task, operands, y, masks, nonpad_kv_seqlen, params)
-    return task.reshape(y.transposed(_HEADS_SECOND), task.specs[0].shape) if is_joined else y, k, v
+    _emit(ctx, operands, y, masks, nonpad_kv_seqlen, params)
+    return ctx.reshape(y.transposed(_HEADS_SECOND), ctx.specs[0].shape) if is_joined else y, k, v
 
 
 def _fused_attention_shape(q: Spec, k: Spec, v: Spec, *masks: Any, **attributes: Any) -> Spec:
@@ -324,7 +324,7 @@ def fused_attention(
 
 @fused_attention.native("float32", layouts=ANY_LAYOUT)
 def lower_fused_attention(
-    task: Lowering,
+    ctx: LoweringContext,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -335,12 +335,12 @@ def lower_fused_attention(
     fill: float = -math.inf,
     zeroes_nan: bool = False,
 ) -> Tensor:
-    batch = task.specs[0].shape[:-2]
-    y = heads = task.output(0, _order_like(q.broadcast_to((*batch, *q.shape[-2:]))))
+    batch = ctx.specs[0].shape[:-2]
+    y = heads = ctx.output(0, _order_like(q.broadcast_to((*batch, *q.shape[-2:]))))
     while heads.ndim < 4:
         heads = with_axis(heads, 0)
     q, k, v = (x.broadcast_to((*heads.shape[:2], *x.shape[-2:])) for x in (q, k, v))
     undefined = _Undefined.ZERO if zeroes_nan else _Undefined.STAYS_NAN
     params = (float(scale), 0.0, float(fill), 0, _UNBOUNDED, _UNBOUNDED, int(undefined))
-    _emit(task, (q, k.transposed((0, 1, 3, 2)), v), heads, (keep, bias), None, params)
+    _emit(ctx, (q, k.transposed((0, 1, 3, 2)), v), heads, (keep, bias), None, params)
     return y

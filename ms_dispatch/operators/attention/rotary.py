@@ -9,7 +9,7 @@ import numpy as np
 from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Shape, Spec, describe
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import Array, Builder, Lowering, broadcast_shapes, operator
+from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, broadcast_shapes, operator
 from ms_dispatch.opdef.widening import (
     at_least_float32,
     cast,
@@ -98,7 +98,7 @@ def _rotary_in_float32(g: Builder, x: Any, *others: Any, **attributes: Any) -> A
 
 @rotary_embedding.native("float32", layouts=ANY_LAYOUT)
 def lower_rotary_embedding(
-    task: Lowering,
+    ctx: LoweringContext,
     x: Tensor,
     cos_cache: Tensor,
     sin_cache: Tensor,
@@ -109,14 +109,14 @@ def lower_rotary_embedding(
     rotary_embedding_dim: int = 0,
 ) -> Tensor:
     shape, last = _by_position(x.shape, num_heads), x.ndim - 1
-    y = task.output(0, (*(axis for axis in x.order if axis != last), last) if x.ndim == 4 else None)
+    y = ctx.output(0, (*(axis for axis in x.order if axis != last), last) if x.ndim == 4 else None)
     source, result = (
-        each.transposed(_HEADS_THIRD) if x.ndim == 4 else task.reshape(each, shape)
-        for each in (with_dense_rows(task, x), y)
+        each.transposed(_HEADS_THIRD) if x.ndim == 4 else ctx.reshape(each, shape)
+        for each in (with_dense_rows(ctx, x), y)
     )
-    caches = [with_dense_rows(task, cache) for cache in (cos_cache, sin_cache)]
+    caches = [with_dense_rows(ctx, cache) for cache in (cos_cache, sin_cache)]
     if position_ids is None:
         caches = [cache.broadcast_to((*shape[:2], cache.shape[2])) for cache in caches]
     positions = position_ids and position_ids.broadcast_to(shape[:2])
-    task.call("rotary_f32", [source, *caches, positions], [result], (int(bool(interleaved)),))
+    ctx.call("rotary_f32", [source, *caches, positions], [result], (int(bool(interleaved)),))
     return y

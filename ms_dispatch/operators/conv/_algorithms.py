@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 from ms_dispatch.graph import Constant
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.weights import channels_last, packed, with_adjacent_channels
 from ms_dispatch.operators.conv import _winograd
 from ms_dispatch.operators.conv._convolve import Convolution, Emit
@@ -26,14 +26,14 @@ _LANES = {"avx2": 8, "avx512": 16}
 #: The pixels in a tile of the depthwise kernel, for filters other than 3x3.
 _STRIP = 8
 #: As in kernels/conv/conv_narrow.c.
-_MOST_NARROW_FILTERS = 24
+_MAX_NARROW_FILTERS = 24
 #: Over fewer consecutive inputs, adding up lanes costs more than half an idle vector.
 _SHORTEST_SPLIT_RUN = 12
-_MOST_SEPARATE_CHANNELS = 4
-#: A 1x1 convolution is swept where it has so many pixels, and so few inputs or weights.
-_FEWEST_SWEPT_PIXELS = 24
-_MOST_SWEPT_INPUTS = 64
-_MOST_SWEPT_WEIGHTS = 8192
+_MAX_SEPARATE_CHANNELS = 4
+#: A 1x1 layer is a shallow GEMM where it has so many pixels, and so few inputs or weights.
+_MIN_SHALLOW_PIXELS = 24
+_MAX_SHALLOW_INPUTS = 64
+_MAX_SHALLOW_WEIGHTS = 8192
 
 
 @record(eq=False)
@@ -67,31 +67,31 @@ def algorithm(
 
 
 @algorithm(when=lambda layer: True, cost=lambda layer, level: 1.0)
-def direct(task: Lowering, conv: Convolution) -> None:
-    conv.call(task, "conv_f32", conv.x, conv.panels(task))
+def direct(ctx: LoweringContext, conv: Convolution) -> None:
+    conv.call(ctx, "conv_f32", conv.x, conv.panels(ctx))
 
 
 def _pointwise_cost(layer: Layer, level: str) -> float:
     weights = layer.inputs * layer.outputs
-    is_shallow = layer.inputs <= _MOST_SWEPT_INPUTS or weights <= _MOST_SWEPT_WEIGHTS
-    is_swept = is_shallow and layer.has_pixels(_FEWEST_SWEPT_PIXELS)
-    return _SLOWER if is_swept else 0.9
+    is_shallow = layer.inputs <= _MAX_SHALLOW_INPUTS or weights <= _MAX_SHALLOW_WEIGHTS
+    suits_shallow_gemm = is_shallow and layer.has_pixels(_MIN_SHALLOW_PIXELS)
+    return _SLOWER if suits_shallow_gemm else 0.9
 
 
 @algorithm(when=lambda layer: layer.groups == 1 and layer.is_pixelwise, cost=_pointwise_cost)
-def pointwise(task: Lowering, conv: Convolution) -> None:
+def pointwise(ctx: LoweringContext, conv: Convolution) -> None:
     """A 1x1 convolution as a matrix product, with a row for each pixel."""
-    x, y = _pixel_rows(task, conv.x), _pixel_rows(task, conv.y)
+    x, y = _pixel_rows(ctx, conv.x), _pixel_rows(ctx, conv.y)
     assert y.buffer is conv.y.buffer, "the outputs of a pixelwise layer are evenly spaced"
-    panels, residual = conv.panels(task), conv.residual and _pixel_rows(task, conv.residual)
-    operands = [x, task.reshape(panels, panels.shape[1:]), conv.scale, conv.bias, residual]
-    task.call("gemm_f32", operands, [y], conv.epilogue.params, macs=conv.macs)
+    panels, residual = conv.panels(ctx), conv.residual and _pixel_rows(ctx, conv.residual)
+    operands = [x, ctx.reshape(panels, panels.shape[1:]), conv.scale, conv.bias, residual]
+    ctx.call("gemm_f32", operands, [y], conv.epilogue.params, macs=conv.macs)
 
 
-def _pixel_rows(task: Lowering, image: Tensor) -> Tensor:
+def _pixel_rows(ctx: LoweringContext, image: Tensor) -> Tensor:
     batch, channels, height, width = image.shape
-    pixels = with_adjacent_channels(task, image).transposed(channels_last(4))
-    rows = task.reshape(pixels, (batch * height * width, channels))
+    pixels = with_adjacent_channels(ctx, image).transposed(channels_last(4))
+    rows = ctx.reshape(pixels, (batch * height * width, channels))
     return rows.view(rows.shape, (rows.strides[0], 1))
 
 
@@ -100,7 +100,7 @@ def _is_narrow(layer: Layer) -> bool:
     # The kernel stages any padding, which for a very dilated window would be huge.
     is_sparse = rows.kernel > 1 and rows.dilation * columns.dilation > 4
     has_weights = layer.outputs * layer.inputs * rows.kernel * columns.kernel > 0
-    return has_weights and layer.outputs <= _MOST_NARROW_FILTERS and not is_sparse
+    return has_weights and layer.outputs <= _MAX_NARROW_FILTERS and not is_sparse
 
 
 def _narrow_cost(layer: Layer, level: str) -> float:
@@ -116,9 +116,9 @@ def _narrow_cost(layer: Layer, level: str) -> float:
 
 
 @algorithm(when=_is_narrow, cost=_narrow_cost)
-def narrow(task: Lowering, conv: Convolution) -> None:
+def narrow(ctx: LoweringContext, conv: Convolution) -> None:
     """Few filters, with lanes along their depth."""
-    conv.call(task, "conv_narrow_f32", conv.x, packed(task, conv.filters, "nhwc"))
+    conv.call(ctx, "conv_narrow_f32", conv.x, packed(ctx, conv.filters, "nhwc"))
 
 
 def _winograd_cost(layer: Layer, level: str) -> float:
@@ -128,17 +128,17 @@ def _winograd_cost(layer: Layer, level: str) -> float:
 
 
 @algorithm(when=_winograd.has_schemes, cost=_winograd_cost, when_filters=_winograd.suits)
-def winograd(task: Lowering, conv: Convolution) -> None:
-    levels = _winograd.levels_of(task, conv.filters)
+def winograd(ctx: LoweringContext, conv: Convolution) -> None:
+    levels = _winograd.levels_of(ctx, conv.filters)
     if levels is None or not _winograd.has_schemes(layer := conv.layer):
-        task.note("the filters need the direct method, in this part or in their storage format")
-        direct(task, conv)
+        ctx.note("the filters need the direct method, in this part or in their storage format")
+        direct(ctx, conv)
         return
     scheme = _winograd.estimate(layer).scheme
-    x = with_adjacent_channels(task, conv.x)
-    points = task.derive(conv.filters, scheme, partial(_winograd.transformed, scheme=scheme))
-    task.note(f"Winograd with {scheme.down}x{scheme.across} points")
-    conv.call(task, "winograd_f32", x, conv.panels(task), points, levels)
+    x = with_adjacent_channels(ctx, conv.x)
+    points = ctx.derive(conv.filters, scheme, partial(_winograd.transformed, scheme=scheme))
+    ctx.note(f"Winograd with {scheme.down}x{scheme.across} points")
+    conv.call(ctx, "winograd_f32", x, conv.panels(ctx), points, levels)
 
 
 def _depthwise_cost(layer: Layer, level: str) -> float:
@@ -147,7 +147,7 @@ def _depthwise_cost(layer: Layer, level: str) -> float:
 
 
 @algorithm(when=lambda layer: layer.is_depthwise and layer.outputs > 0, cost=_depthwise_cost)
-def depthwise(task: Lowering, conv: Convolution) -> None:
+def depthwise(ctx: LoweringContext, conv: Convolution) -> None:
     height, width = conv.y.shape[2:]
     is_fixed = isinstance(height, int) and isinstance(width, int)
     if is_fixed and conv.filters.shape[2:] != (3, 3) and width < _STRIP <= height // 2:
@@ -156,16 +156,16 @@ def depthwise(task: Lowering, conv: Convolution) -> None:
     if multiplier > 1:
         batch, channels, *sizes = x.shape
         repeats = x.view((batch, channels, multiplier, *sizes), (*x.strides[:2], 0, *x.strides[2:]))
-        x = task.allocate(x.dtype, (batch, channels * multiplier, *sizes), channels_last(4))
-        with task.converting("repeats each channel of the input"):
-            task.copy(repeats, task.reshape(x, repeats.shape))
-    filters = packed(task, conv.filters, "filter_panels")
-    conv.call(task, "depthwise_f32", with_adjacent_channels(task, x), filters)
+        x = ctx.allocate(x.dtype, (batch, channels * multiplier, *sizes), channels_last(4))
+        with ctx.converting("repeats each channel of the input"):
+            ctx.copy(repeats, ctx.reshape(x, repeats.shape))
+    filters = packed(ctx, conv.filters, "filter_panels")
+    conv.call(ctx, "depthwise_f32", with_adjacent_channels(ctx, x), filters)
 
 
 def _has_few_channels(layer: Layer) -> bool:
     is_plain = layer.outputs == 1 and layer.columns.dilation == 1 and _is_narrow(layer)
-    return layer.is_depthwise and layer.groups <= _MOST_SEPARATE_CHANNELS and is_plain
+    return layer.is_depthwise and layer.groups <= _MAX_SEPARATE_CHANNELS and is_plain
 
 
 def _channelwise_cost(layer: Layer, level: str) -> float:
@@ -173,7 +173,7 @@ def _channelwise_cost(layer: Layer, level: str) -> float:
 
 
 @algorithm(when=_has_few_channels, cost=_channelwise_cost)
-def channelwise(task: Lowering, conv: Convolution) -> None:
+def channelwise(ctx: LoweringContext, conv: Convolution) -> None:
     """A depthwise layer of few channels and long filters, one channel at a time."""
     for at in range(conv.groups):
         channel = replace(
@@ -186,7 +186,7 @@ def channelwise(task: Lowering, conv: Convolution) -> None:
             bias=conv.bias and conv.bias.sliced(0, at, 1),
             residual=conv.residual and conv.residual.sliced(1, at, 1),
         )
-        narrow(task, channel)
+        narrow(ctx, channel)
 
 
 def _has_small_groups(layer: Layer) -> bool:
@@ -199,7 +199,7 @@ def _grouped_cost(layer: Layer, level: str) -> float:
 
 
 @algorithm(when=_has_small_groups, cost=_grouped_cost)
-def grouped(task: Lowering, conv: Convolution) -> None:
+def grouped(ctx: LoweringContext, conv: Convolution) -> None:
     """Several groups to a vector."""
-    filters = packed(task, conv.filters, "filter_panels")
-    conv.call(task, "conv_groups_f32", with_adjacent_channels(task, conv.x), filters)
+    filters = packed(ctx, conv.filters, "filter_panels")
+    conv.call(ctx, "conv_groups_f32", with_adjacent_channels(ctx, conv.x), filters)

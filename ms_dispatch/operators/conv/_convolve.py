@@ -9,11 +9,11 @@ from math import prod
 import numpy as np
 
 from ms_dispatch.graph import Dim
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
 from ms_dispatch.lowering.volumes import has_even_planes, planes, planes_by_tap
 from ms_dispatch.lowering.weights import channels_last, packed
-from ms_dispatch.lowering.window import Slide, as_image, window_params
+from ms_dispatch.lowering.window import WindowAxis, as_image, window_params
 from ms_dispatch.operators.conv._layer import Layer, layer_of, runs_down_one_column
 from ms_dispatch.operators.conv._tiny_weights import INPUT_LIMIT, without_tiny_weights
 from ms_dispatch.program import Tensor
@@ -22,7 +22,7 @@ from ms_dispatch.records import record
 _SWAPPED = (0, 1, 3, 2)
 
 #: Emits the tasks of one algorithm, for a convolution of images.
-Emit = Callable[[Lowering, "Convolution"], None]
+Emit = Callable[[LoweringContext, "Convolution"], None]
 
 
 @record
@@ -35,25 +35,25 @@ class Convolution:
     x: Tensor
     filters: Tensor
     y: Tensor
-    slides: tuple[Slide, ...]
+    slides: tuple[WindowAxis, ...]
     groups: int
     scale: Tensor | None
     bias: Tensor | None
     residual: Tensor | None
     epilogue: Epilogue
 
-    def emit(self, task: Lowering, algorithm: Emit) -> None:
+    def emit(self, ctx: LoweringContext, algorithm: Emit) -> None:
         if len(self.slides) == 1:
-            self._viewed(as_image, (Slide(1), *self.slides)).emit(task, algorithm)
+            self._viewed(as_image, (WindowAxis(1), *self.slides)).emit(ctx, algorithm)
         elif len(self.slides) == 3:
-            self._emit_by_planes(task, algorithm)
+            self._emit_by_planes(ctx, algorithm)
         elif runs_down_one_column(self.x.shape, self.slides):
-            self.with_axes_swapped().emit(task, algorithm)
-        elif restated := without_tiny_weights(task, self.filters, self.scale, self.bias):
-            algorithm(task, replace(self, filters=restated[0], scale=restated[1]))
-            self._emit_for_large_inputs(task)
+            self.with_axes_swapped().emit(ctx, algorithm)
+        elif restated := without_tiny_weights(ctx, self.filters, self.scale, self.bias):
+            algorithm(ctx, replace(self, filters=restated[0], scale=restated[1]))
+            self._emit_for_large_inputs(ctx)
         else:
-            algorithm(task, self)
+            algorithm(ctx, self)
 
     @property
     def layer(self) -> Layer:
@@ -63,16 +63,18 @@ class Convolution:
     def macs(self) -> Dim:
         return self.y.size * prod(self.filters.shape[1:])
 
-    def call(self, task: Lowering, kernel: str, x: Tensor, filters: Tensor, *more: Tensor) -> None:
+    def call(
+        self, ctx: LoweringContext, kernel: str, x: Tensor, filters: Tensor, *more: Tensor
+    ) -> None:
         """Calls a C kernel that takes the arguments of kernels/conv/conv.c, and then `more`."""
         inputs = [x, filters, self.scale, self.bias, self.residual, *more]
-        task.call(kernel, inputs, [self.y], self._params, macs=self.macs)
+        ctx.call(kernel, inputs, [self.y], self._params, macs=self.macs)
 
-    def panels(self, task: Lowering) -> Tensor:
+    def panels(self, ctx: LoweringContext) -> Tensor:
         """Each group's filters as "filter_panels"."""
         outputs, *rest = self.filters.shape
-        by_group = task.reshape(self.filters, (self.groups, outputs // self.groups, *rest))
-        return packed(task, by_group, "filter_panels")
+        by_group = ctx.reshape(self.filters, (self.groups, outputs // self.groups, *rest))
+        return packed(ctx, by_group, "filter_panels")
 
     def with_axes_swapped(self) -> Convolution:
         return self._viewed(lambda image: image.transposed(_SWAPPED), self.slides[::-1])
@@ -81,12 +83,14 @@ class Convolution:
     def _params(self) -> tuple[Dim | float, ...]:
         return *window_params(*self.slides), self.groups, *self.epilogue.params
 
-    def _emit_for_large_inputs(self, task: Lowering) -> None:
-        task.note("runs only for inputs so large that the tiny weights must stay as they are")
-        inputs = [self.x, self.panels(task), self.scale, self.bias, self.residual]
-        task.call("conv_if_large_f32", inputs, [self.y], (*self._params, INPUT_LIMIT))
+    def _emit_for_large_inputs(self, ctx: LoweringContext) -> None:
+        ctx.note("runs only for inputs so large that the tiny weights must stay as they are")
+        inputs = [self.x, self.panels(ctx), self.scale, self.bias, self.residual]
+        ctx.call("conv_if_large_f32", inputs, [self.y], (*self._params, INPUT_LIMIT))
 
-    def _viewed(self, view: Callable[[Tensor], Tensor], slides: tuple[Slide, ...]) -> Convolution:
+    def _viewed(
+        self, view: Callable[[Tensor], Tensor], slides: tuple[WindowAxis, ...]
+    ) -> Convolution:
         return replace(
             self,
             x=view(self.x),
@@ -96,29 +100,29 @@ class Convolution:
             residual=self.residual and view(self.residual),
         )
 
-    def _emit_by_planes(self, task: Lowering, algorithm: Emit) -> None:
+    def _emit_by_planes(self, ctx: LoweringContext, algorithm: Emit) -> None:
         """Each tap along the depth is a convolution of images, added to those before it."""
         depth, filters = self.slides[0], self.filters
         if depth.kernel == 0:  # A phase of ConvTranspose may meet no tap: it gets one of zeros.
-            depth = Slide(depth.outputs, before=depth.outputs)
+            depth = WindowAxis(depth.outputs, before=depth.outputs)
             shape = (*filters.shape[:2], 1, *filters.shape[3:])
-            filters = task.constant(np.zeros([int(size) for size in shape], np.float32))
-        total = self.residual and planes(task, self.residual)
-        for tap, inputs in enumerate(planes_by_tap(task, self.x, depth)):
+            filters = ctx.constant(np.zeros([int(size) for size in shape], np.float32))
+        total = self.residual and planes(ctx, self.residual)
+        for tap, inputs in enumerate(planes_by_tap(ctx, self.x, depth)):
             is_last, y = tap == depth.kernel - 1, self.y
             if not (is_last and has_even_planes(y)):
-                y = task.allocate(y.dtype, y.shape, channels_last(5))
+                y = ctx.allocate(y.dtype, y.shape, channels_last(5))
             plane = filters.sliced(2, tap, 1)
             replace(
                 self,
-                x=planes(task, inputs),
-                filters=task.reshape(plane, (*plane.shape[:2], *plane.shape[3:])),
-                y=planes(task, y),
+                x=planes(ctx, inputs),
+                filters=ctx.reshape(plane, (*plane.shape[:2], *plane.shape[3:])),
+                y=planes(ctx, y),
                 slides=self.slides[1:],
                 bias=self.bias if is_last else None,
                 residual=total,
                 epilogue=self.epilogue if is_last else UNCHANGED,
-            ).emit(task, algorithm)
-            total = planes(task, y)
+            ).emit(ctx, algorithm)
+            total = planes(ctx, y)
         if y is not self.y:
-            task.copy(y, self.y)
+            ctx.copy(y, self.y)

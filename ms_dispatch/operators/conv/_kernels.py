@@ -15,7 +15,7 @@ from ms_dispatch.operators.conv._algorithms import ALGORITHMS, Algorithm, direct
 from ms_dispatch.operators.conv._layer import Layer
 from ms_dispatch.program import Tensor
 
-_MOST_REMEMBERED = 128
+_MAX_REMEMBERED = 128
 
 
 class _Call:
@@ -81,7 +81,7 @@ class ConvKernels:
                 layers = self._layers_of(x, w, **window) if has_up_to_three_axes(x) else ()
             except (Error, TypeError, ValueError):
                 layers = ()  # An ill-formed call is left for the direct kernel to refuse.
-            if len(self._remembered) >= _MOST_REMEMBERED:
+            if len(self._remembered) >= _MAX_REMEMBERED:
                 self._remembered.clear()
             call = self._remembered[key] = _Call(layers)
         return call

@@ -9,7 +9,7 @@ from math import isqrt, prod
 from typing import TypeVar
 
 from ms_dispatch.graph import Dim, same
-from ms_dispatch.lowering.window import Slide
+from ms_dispatch.lowering.window import WindowAxis
 from ms_dispatch.records import record
 
 Verdict = TypeVar("Verdict")
@@ -27,8 +27,8 @@ class Layer:
     groups: int
     inputs: int
     outputs: int
-    rows: Slide
-    columns: Slide
+    rows: WindowAxis
+    columns: WindowAxis
     #: Whether each output reads its own pixel of the input, and no other.
     is_pixelwise: bool
 
@@ -79,10 +79,12 @@ class Layer:
         return replace(self, images=images, rows=rows, columns=columns)
 
 
-def layer_of(shape: Sequence[Dim], slides: Sequence[Slide], groups: int, filters: int) -> Layer:
+def layer_of(
+    shape: Sequence[Dim], slides: Sequence[WindowAxis], groups: int, filters: int
+) -> Layer:
     """The convolution of signals, images or volumes of `shape`, as the kernels will meet it."""
     images = shape[0] * slides[0].outputs if len(slides) == 3 else shape[0]
-    rows, columns = (Slide(1), *slides)[-2:]
+    rows, columns = (WindowAxis(1), *slides)[-2:]
     if len(slides) > 1 and runs_down_one_column(shape, slides):
         rows, columns = columns, rows
     is_pixelwise = all(
@@ -93,7 +95,7 @@ def layer_of(shape: Sequence[Dim], slides: Sequence[Slide], groups: int, filters
     return Layer(images, groups, inputs, filters // groups, rows, columns, is_pixelwise)
 
 
-def runs_down_one_column(shape: Sequence[Dim], slides: Sequence[Slide]) -> bool:
+def runs_down_one_column(shape: Sequence[Dim], slides: Sequence[WindowAxis]) -> bool:
     """Such an image has its axes swapped, as the kernels are fastest along rows."""
     rows, columns = slides[-2:]
     if columns.kernel == 1 < rows.kernel:  # Which algorithms fit depends on it, so it is guarded.

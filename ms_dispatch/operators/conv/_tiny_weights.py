@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from ms_dispatch.graph import Array, Constant
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.program import Tensor
 
 #: Below this, a weight's product with an ordinary input may be subnormal.
@@ -43,7 +43,7 @@ def holds_tiny(weights: Constant | None) -> bool:
 
 
 def without_tiny_weights(
-    task: Lowering, filters: Tensor, scale: Tensor | None, bias: Tensor | None
+    ctx: LoweringContext, filters: Tensor, scale: Tensor | None, bias: Tensor | None
 ) -> tuple[Tensor, Tensor | None] | None:
     """Filters and a scale that give the same results up to INPUT_LIMIT. None where those serve."""
     if not filters.is_constant or not holds_tiny(filters.buffer.constant) or filters.size == 0:
@@ -68,11 +68,11 @@ def without_tiny_weights(
 
     key = scales.tobytes(), biases.tobytes()
     lifts = np.asarray(
-        task.derive(filters, ("lifts", key), lambda w: _lifts(pruned(w), scales)).value
+        ctx.derive(filters, ("lifts", key), lambda w: _lifts(pruned(w), scales)).value
     )
     if lifts.any():
-        scale = task.derive(filters, ("scales", key), lambda _: np.ldexp(scales, -lifts))
-    return task.derive(filters, ("without tiny weights", key), restated), scale
+        scale = ctx.derive(filters, ("scales", key), lambda _: np.ldexp(scales, -lifts))
+    return ctx.derive(filters, ("without tiny weights", key), restated), scale
 
 
 def _lifts(rows: Array, scales: Array) -> Array:

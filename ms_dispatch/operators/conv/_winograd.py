@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ms_dispatch.graph import Array, Constant, same
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.operators.conv._layer import Layer
 from ms_dispatch.program import Tensor, dense_strides
 from ms_dispatch.storage import pack
@@ -21,8 +21,8 @@ _ROOTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
 #: The points across that kernels/conv/winograd.c has for one row of so many taps.
 _POINTS_FOR_TAPS = {3: 6, 4: 8, 5: 8}
 
-_FEWEST_CHANNELS = 16
-_FEWEST_PATCHES = 12
+_MIN_CHANNELS = 16
+_MIN_PATCHES = 12
 #: Costs in multiply-adds: of fetching a weight from memory, transforming a value, placing a patch.
 _WEIGHT_COST = 36
 
@@ -78,7 +78,7 @@ def _schemes(height: int, width: int) -> list[Scheme]:
 def has_schemes(layer: Layer) -> bool:
     rows, columns = layer.rows, layer.columns
     is_plain = layer.groups == rows.stride == columns.stride == 1
-    is_wide = min(layer.inputs, layer.outputs) >= _FEWEST_CHANNELS
+    is_wide = min(layer.inputs, layer.outputs) >= _MIN_CHANNELS
     return is_plain and is_wide and bool(_schemes(rows.kernel, columns.kernel))
 
 
@@ -115,9 +115,7 @@ def _cost(layer: Layer, scheme: Scheme) -> tuple[int, float]:
     per_weight = patches if is_cached else max(patches, _WEIGHT_COST)
     cost = weights * per_weight + points * transforms + patches * _PATCH_COST
     share = cost / max(1, direct * (_WORTHWHILE_IF_CACHED if is_cached else _WORTHWHILE))
-    return cost, share if patches >= _FEWEST_PATCHES else max(
-        share, _FEWEST_PATCHES / (patches + 0.5)
-    )
+    return cost, share if patches >= _MIN_PATCHES else max(share, _MIN_PATCHES / (patches + 0.5))
 
 
 def _patches(outputs: int, size: int, dilation: int) -> int:
@@ -129,16 +127,16 @@ def suits(filters: Constant, is_transposed: bool) -> bool:
     return _levels_of_whole(filters, is_transposed).shape != (0,)
 
 
-def levels_of(task: Lowering, filters: Tensor) -> Tensor | None:
+def levels_of(ctx: LoweringContext, filters: Tensor) -> Tensor | None:
     """The table for a view of constant filters, if they are suitable."""
     whole = filters.buffer.constant
     if whole is None or not filters.is_constant:
         return None
     is_whole = same(filters.size, prod(whole.shape)) and filters.shape[:2] == whole.shape[:2]
     if is_whole and filters.strides[:2] == dense_strides(whole.shape)[:2]:
-        levels = task.constant(_levels_of_whole(whole, False))
+        levels = ctx.constant(_levels_of_whole(whole, False))
     else:
-        levels = task.derive(filters, "Winograd's levels", input_levels)
+        levels = ctx.derive(filters, "Winograd's levels", input_levels)
     return levels if levels.size else None
 
 

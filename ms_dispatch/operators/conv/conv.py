@@ -14,12 +14,12 @@ from ms_dispatch.lowering.joins import image_output
 from ms_dispatch.lowering.weights import kept, stored_bias, stored_image, with_adjacent_channels
 from ms_dispatch.lowering.window import (
     Ints,
-    Slide,
+    WindowAxis,
     at_spatial,
     each_tap,
-    slides_of,
+    window_axes_of,
 )
-from ms_dispatch.opdef.definition import Array, Lowering, operator
+from ms_dispatch.opdef.definition import Array, LoweringContext, operator
 from ms_dispatch.opdef.widening import widened
 from ms_dispatch.operators.conv._convolve import Convolution, Emit
 from ms_dispatch.operators.conv._filters import (
@@ -36,31 +36,31 @@ from ms_dispatch.program import Tensor
 _WINDOW = ("auto_pad", "dilations", "group", "pads", "strides")
 
 
-def conv_slides(
+def conv_axes(
     x: Any, w: Any, *, group: int = 1, kernel_shape: Ints = None, **window: Any
-) -> tuple[Slide, ...]:
+) -> tuple[WindowAxis, ...]:
     """How the filters `w` move over `x`, once both are found to fit the attributes."""
     check_filters(x, w, group, kernel_shape)
     if x.shape[1] != w.shape[1] * group:
         raise ShapeError(
             f"in {group} group(s), the channels of {describe(x.shape, w.shape)} differ"
         )
-    return slides_of(x.shape, w.shape[2:], **window)
+    return window_axes_of(x.shape, w.shape[2:], **window)
 
 
 def conv_shape(x: Spec, w: Spec, b: Spec | None = None, **attributes: Any) -> Spec:
-    slides = conv_slides(x, w, **attributes)
+    slides = conv_axes(x, w, **attributes)
     check_bias(b, w.shape[0])
     return Spec(x.dtype, (x.shape[0], w.shape[0], *(slide.outputs for slide in slides)))
 
 
-def conv_settings(x: Any, w: Any, *others: Any, **attributes: Any) -> tuple[Slide, ...]:
+def conv_settings(x: Any, w: Any, *others: Any, **attributes: Any) -> tuple[WindowAxis, ...]:
     """A window, however its attributes spell it. The groups follow from the shapes."""
-    return conv_slides(x, w, **{name: attributes[name] for name in _WINDOW if name in attributes})
+    return conv_axes(x, w, **{name: attributes[name] for name in _WINDOW if name in attributes})
 
 
 def _layers(x: Any, w: Any, **attributes: Any) -> list[Layer]:
-    slides = conv_slides(x, w, **attributes)
+    slides = conv_axes(x, w, **attributes)
     return [layer_of(x.shape, slides, attributes.get("group", 1), int(w.shape[0]))]
 
 
@@ -79,7 +79,7 @@ def conv(
 ) -> Array:
     """Slides the filters `w` (M, C / group, ...) over `x` (N, C, ...), and adds the bias `b`."""
     window = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
-    slides = conv_slides(x, w, group=group, kernel_shape=kernel_shape, **window)
+    slides = conv_axes(x, w, group=group, kernel_shape=kernel_shape, **window)
     check_bias(b, w.shape[0])
     sizes = [int(slide.outputs) for slide in slides]
     filters = widened(w).reshape(group, w.shape[0] // group, *w.shape[1:])
@@ -97,13 +97,13 @@ widen_half_inputs(conv)
 
 def lower_conv(
     algorithm: Emit,
-    task: Lowering,
+    ctx: LoweringContext,
     x: Tensor,
     w: Tensor,
     b: Tensor | None = None,
     **attributes: Any,
 ) -> Tensor:
-    return lower_fused_conv(algorithm, task, x, w, None, b, **attributes)
+    return lower_fused_conv(algorithm, ctx, x, w, None, b, **attributes)
 
 
 @operator("ms_dispatch::FusedConv", shape=fused_shape(conv_shape), origin="Conv")
@@ -123,7 +123,7 @@ def fused_conv(
 
 def lower_fused_conv(
     algorithm: Emit,
-    task: Lowering,
+    ctx: LoweringContext,
     x: Tensor,
     w: Tensor,
     scale: Tensor | None = None,
@@ -133,21 +133,21 @@ def lower_fused_conv(
     epilogue: Epilogue = UNCHANGED,
     **attributes: Any,
 ) -> Tensor:
-    slides = conv_slides(x, w, **attributes)
-    x = stored_image(task, x)
-    w = kept(task, fixed_filters(w), 1, "filter_panels")
-    y = image_output(task)
+    slides = conv_axes(x, w, **attributes)
+    x = stored_image(ctx, x)
+    w = kept(ctx, fixed_filters(w), 1, "filter_panels")
+    y = image_output(ctx)
     Convolution(
         x=x,
         filters=w,
         y=y,
         slides=slides,
         groups=attributes.get("group", 1),
-        scale=scale and task.dense(scale),
-        bias=stored_bias(task, bias),
-        residual=residual and with_adjacent_channels(task, residual),
+        scale=scale and ctx.dense(scale),
+        bias=stored_bias(ctx, bias),
+        residual=residual and with_adjacent_channels(ctx, residual),
         epilogue=epilogue,
-    ).emit(task, algorithm)
+    ).emit(ctx, algorithm)
     return y
 
 

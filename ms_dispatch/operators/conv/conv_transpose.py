@@ -20,13 +20,13 @@ from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
 from ms_dispatch.lowering.weights import channels_last, kept, stored_bias, stored_image
 from ms_dispatch.lowering.window import (
     Ints,
-    Slide,
+    WindowAxis,
     at_spatial,
     is_same_padding,
     per_axis,
     split_padding,
 )
-from ms_dispatch.opdef.definition import Array, Lowering, operator
+from ms_dispatch.opdef.definition import Array, LoweringContext, operator
 from ms_dispatch.opdef.widening import widened
 from ms_dispatch.operators.conv._convolve import Convolution, Emit
 from ms_dispatch.operators.conv._filters import (
@@ -54,7 +54,7 @@ def spreads_of(
     output_shape: Ints = None,
     pads: Ints = None,
     strides: Ints = None,
-) -> tuple[Slide, ...]:
+) -> tuple[WindowAxis, ...]:
     """For each axis: tap t of input i reaches output `i * stride - before + t * dilation`."""
     check_filters(x, w, group, kernel_shape)
     if x.shape[1] != w.shape[0]:
@@ -72,7 +72,7 @@ def spreads_of(
         wanted = per_axis("output_shape", output_shape[-rank:], rank, 0)
     result = []
     for axis, size in enumerate(x.shape[2:]):
-        slide = Slide(0, kernels[axis], steps[axis], gaps[axis], margins[axis])
+        slide = WindowAxis(0, kernels[axis], steps[axis], gaps[axis], margins[axis])
         full = (size - 1) * slide.stride + slide.span + extras[axis]
         if wanted is None:
             slide = replace(slide, outputs=full - margins[axis] - margins[rank + axis])
@@ -150,13 +150,13 @@ widen_half_inputs(conv_transpose)
 
 def lower_conv_transpose(
     algorithm: Emit,
-    task: Lowering,
+    ctx: LoweringContext,
     x: Tensor,
     w: Tensor,
     b: Tensor | None = None,
     **attributes: Any,
 ) -> Tensor:
-    return lower_fused_conv_transpose(algorithm, task, x, w, None, b, **attributes)
+    return lower_fused_conv_transpose(algorithm, ctx, x, w, None, b, **attributes)
 
 
 @operator(
@@ -184,13 +184,13 @@ class _Phases:
 
     first: int
     count: int
-    slide: Slide
+    slide: WindowAxis
     #: The first phase's taps, in the order of the inputs that they meet. Each next phase's are
     #: one further on.
     taps: range
 
 
-def _phases(spread: Slide, joins: bool) -> list[_Phases]:
+def _phases(spread: WindowAxis, joins: bool) -> list[_Phases]:
     stride, dilation, before = spread.stride, spread.dilation, int(spread.before)
     taps_of: dict[int, range] = {}
     period = stride // gcd(stride, dilation)
@@ -201,7 +201,7 @@ def _phases(spread: Slide, joins: bool) -> list[_Phases]:
         taps = taps_of.get(phase, range(0))
         pad = (taps[0] * dilation - before - phase) // stride if taps else 0
         outputs = ceil_div(spread.outputs - phase, stride)
-        slide = Slide(outputs, len(taps), 1, period * dilation // stride, pad)
+        slide = WindowAxis(outputs, len(taps), 1, period * dilation // stride, pad)
         if joins and runs and _continues(runs[-1], slide, taps):
             runs[-1] = replace(runs[-1], count=runs[-1].count + 1)
         else:
@@ -209,7 +209,7 @@ def _phases(spread: Slide, joins: bool) -> list[_Phases]:
     return runs
 
 
-def _continues(run: _Phases, slide: Slide, taps: range) -> bool:
+def _continues(run: _Phases, slide: WindowAxis, taps: range) -> bool:
     return (
         same(run.slide.outputs, slide.outputs)
         and run.slide.before == slide.before
@@ -217,7 +217,7 @@ def _continues(run: _Phases, slide: Slide, taps: range) -> bool:
     )
 
 
-def _each_convolution(spreads: Sequence[Slide], groups: int) -> Iterator[tuple[_Phases, ...]]:
+def _each_convolution(spreads: Sequence[WindowAxis], groups: int) -> Iterator[tuple[_Phases, ...]]:
     outer_phases = [_phases(spread, joins=False) for spread in spreads[:-1]]
     return product(*outer_phases, _phases(spreads[-1], joins=groups == 1))
 
@@ -232,7 +232,9 @@ def _layers(x: Any, w: Any, **attributes: Any) -> list[Layer]:
     return layers if len(layers) == 1 else [replace(each, is_pixelwise=False) for each in layers]
 
 
-def _phase_filters(task: Lowering, w: Tensor, groups: int, phases: Sequence[_Phases]) -> Tensor:
+def _phase_filters(
+    ctx: LoweringContext, w: Tensor, groups: int, phases: Sequence[_Phases]
+) -> Tensor:
     """The filters of a convolution whose output channels are (phase of the last axis, channel)."""
     inputs, outputs, count = w.shape[0] // groups, w.shape[1], phases[-1].count
     column_step = w.strides[-1]
@@ -242,25 +244,23 @@ def _phase_filters(task: Lowering, w: Tensor, groups: int, phases: Sequence[_Pha
         (count, groups, outputs, inputs, *w.shape[2:]),
         (column_step, inputs * w.strides[0], w.strides[1], w.strides[0], *w.strides[2:]),
     )
-    return task.reshape(parts, (count * groups * outputs, inputs, *w.shape[2:]))
+    return ctx.reshape(parts, (count * groups * outputs, inputs, *w.shape[2:]))
 
 
-def _phase_view(y: Tensor, spreads: Sequence[Slide], phases: Sequence[_Phases]) -> Tensor:
+def _phase_view(y: Tensor, spreads: Sequence[WindowAxis], phases: Sequence[_Phases]) -> Tensor:
     """The outputs of these phases. In dense channels-last `y`, joined ones are more channels."""
     for axis, (spread, each) in enumerate(zip(spreads, phases, strict=True), 2):
         y = y.sliced(axis, each.first, each.slide.outputs, spread.stride)
     return y.view((y.shape[0], phases[-1].count * y.shape[1], *y.shape[2:]), y.strides)
 
 
-def _repeated(task: Lowering, vector: Tensor, count: int) -> Tensor:
-    return task.dense(
-        task.reshape(vector.broadcast_to((count, vector.size)), [count * vector.size])
-    )
+def _repeated(ctx: LoweringContext, vector: Tensor, count: int) -> Tensor:
+    return ctx.dense(ctx.reshape(vector.broadcast_to((count, vector.size)), [count * vector.size]))
 
 
 def lower_fused_conv_transpose(
     algorithm: Emit,
-    task: Lowering,
+    ctx: LoweringContext,
     x: Tensor,
     w: Tensor,
     scale: Tensor | None = None,
@@ -272,22 +272,22 @@ def lower_fused_conv_transpose(
 ) -> Tensor:
     spreads = spreads_of(x, w, **attributes)
     groups, order = attributes.get("group", 1), channels_last(x.ndim)
-    x, y = stored_image(task, x), task.output(order=order)
-    w = kept(task, fixed_filters(w), 1, "filter_panels")
-    bias = stored_bias(task, bias)
-    residual = residual and task.dense(residual, order)
+    x, y = stored_image(ctx, x), ctx.output(order=order)
+    w = kept(ctx, fixed_filters(w), 1, "filter_panels")
+    bias = stored_bias(ctx, bias)
+    residual = residual and ctx.dense(residual, order)
     for phases in _each_convolution(spreads, groups):
         Convolution(
             x=x,
-            filters=_phase_filters(task, w, groups, phases),
+            filters=_phase_filters(ctx, w, groups, phases),
             y=_phase_view(y, spreads, phases),
             slides=tuple(each.slide for each in phases),
             groups=groups,
-            scale=scale and _repeated(task, scale, phases[-1].count),
-            bias=bias and _repeated(task, bias, phases[-1].count),
+            scale=scale and _repeated(ctx, scale, phases[-1].count),
+            bias=bias and _repeated(ctx, bias, phases[-1].count),
             residual=residual and _phase_view(residual, spreads, phases),
             epilogue=epilogue,
-        ).emit(task, algorithm)
+        ).emit(ctx, algorithm)
     return y
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Spec, describe
-from ms_dispatch.lowering.window import slides_of
+from ms_dispatch.lowering.window import window_axes_of
 from ms_dispatch.opdef.definition import Array, operator
 from ms_dispatch.opdef.widening import widened
 from ms_dispatch.operators.image._interpolation import bounded, interpolate, linear_taps
@@ -31,7 +31,7 @@ def _deform_conv_shape(
     strides: Sequence[int] = (),
 ) -> Spec:
     rank, window = x.ndim - 2, tuple(w.shape[2:])
-    slides = slides_of(x.shape, window, dilations=dilations, pads=pads, strides=strides)
+    slides = window_axes_of(x.shape, window, dilations=dilations, pads=pads, strides=strides)
     extents = [slide.outputs for slide in slides]
     taps = offset_group * prod(window)
     fits = (

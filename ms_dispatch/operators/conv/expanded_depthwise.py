@@ -14,13 +14,13 @@ from ms_dispatch.lowering.joins import image_output
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.lowering.weights import channels_last, stored, stored_bias, stored_image
 from ms_dispatch.lowering.window import window_params
-from ms_dispatch.opdef.definition import Array, Lowering, operator
+from ms_dispatch.opdef.definition import Array, LoweringContext, operator
 from ms_dispatch.operators.conv._filters import fixed_filters
-from ms_dispatch.operators.conv.conv import conv_shape, conv_slides, fused_conv
+from ms_dispatch.operators.conv.conv import conv_axes, conv_shape, fused_conv
 from ms_dispatch.program import Tensor
 
-#: As in kernels/conv/conv_sweep.h.
-_MOST_INPUTS = 512
+#: As in kernels/conv/shallow_gemm_interface.h.
+_MAX_INPUTS = 512
 
 
 def _expanded(x: Any, w: Any, expansion: Any) -> Spec:
@@ -72,12 +72,12 @@ def expanded_depthwise(
 
 
 def _has_few_inputs(x: Any, *others: Any, **attributes: Any) -> bool:
-    return x.ndim == 4 and x.shape[1] <= _MOST_INPUTS
+    return x.ndim == 4 and x.shape[1] <= _MAX_INPUTS
 
 
 @expanded_depthwise.native("float32", when=_has_few_inputs, layouts=ANY_LAYOUT)
 def lower_expanded_depthwise(
-    task: Lowering,
+    ctx: LoweringContext,
     x: Tensor,
     w: Tensor,
     scale: Tensor | None,
@@ -91,33 +91,35 @@ def lower_expanded_depthwise(
     **window: Any,
 ) -> Tensor:
     channels = int(w.shape[0])
-    slides = conv_slides(_expanded(x, w, expansion), w, group=channels, **window)
-    values = task.node.inputs
-    with _as_conv(task, (values[0], values[4]), {}):
-        x = task.dense(stored_image(task, x), channels_last(4))
-        first = _weights(task, expansion, expansion_scale, expansion_bias)
-    with _as_conv(task, values[:2], {"group": channels, **window}):
-        second = _weights(task, w, scale, bias)
-    y = image_output(task)
+    slides = conv_axes(_expanded(x, w, expansion), w, group=channels, **window)
+    values = ctx.node.inputs
+    with _as_conv(ctx, (values[0], values[4]), {}):
+        x = ctx.dense(stored_image(ctx, x), channels_last(4))
+        first = _weights(ctx, expansion, expansion_scale, expansion_bias)
+    with _as_conv(ctx, values[:2], {"group": channels, **window}):
+        second = _weights(ctx, w, scale, bias)
+    y = image_output(ctx)
     params = (*window_params(*slides), channels, *epilogue.params, *expansion_epilogue.params)
     macs = x.size * channels + y.size * w.shape[2] * w.shape[3]
-    task.call("expanded_depthwise_f32", [x, *second, None, *first], [y], params, macs=macs)
+    ctx.call("expanded_depthwise_f32", [x, *second, None, *first], [y], params, macs=macs)
     return y
 
 
 @contextmanager
-def _as_conv(task: Lowering, inputs: Sequence[Any], attributes: dict[str, Any]) -> Iterator[None]:
+def _as_conv(
+    ctx: LoweringContext, inputs: Sequence[Any], attributes: dict[str, Any]
+) -> Iterator[None]:
     """Shows the storage-format registry one of the two convolutions."""
-    node = task.node
-    task.node = replace(node, op="Conv", inputs=list(inputs), attributes=attributes)
+    node = ctx.node
+    ctx.node = replace(node, op="Conv", inputs=list(inputs), attributes=attributes)
     try:
         yield
     finally:
-        task.node = node
+        ctx.node = node
 
 
 def _weights(
-    task: Lowering, filters: Tensor, scale: Tensor | None, bias: Tensor | None
+    ctx: LoweringContext, filters: Tensor, scale: Tensor | None, bias: Tensor | None
 ) -> list[Tensor | None]:
-    panels = stored(task, fixed_filters(filters), 1, "filter_panels")
-    return [panels, scale and task.dense(scale), stored_bias(task, bias)]
+    panels = stored(ctx, fixed_filters(filters), 1, "filter_panels")
+    return [panels, scale and ctx.dense(scale), stored_bias(ctx, bias)]

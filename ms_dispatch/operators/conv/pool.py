@@ -18,21 +18,21 @@ from ms_dispatch.lowering.volumes import columns, planes
 from ms_dispatch.lowering.weights import channels_last, with_adjacent_channels
 from ms_dispatch.lowering.window import (
     Ints,
-    Slide,
+    WindowAxis,
     as_image,
     each_tap,
     has_up_to_three_axes,
     per_axis,
-    slides_of,
+    window_axes_of,
     window_params,
 )
-from ms_dispatch.opdef.definition import Array, Builder, Lowering, ints, operator
+from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, ints, operator
 from ms_dispatch.opdef.widening import at_least_float32, cast, widen_halves, widened
 from ms_dispatch.operators.reduction.reduce import Finish, Fold, reduce_max, reduce_mean
 from ms_dispatch.program import Tensor
 
 
-def pool_slides(
+def pool_axes(
     x: Any,
     *,
     kernel_shape: Sequence[int],
@@ -41,9 +41,9 @@ def pool_slides(
     storage_order: int = 0,
     num_outputs: int = 1,
     **window: Any,
-) -> tuple[Slide, ...]:
+) -> tuple[WindowAxis, ...]:
     """How the window of any pool moves over `x`."""
-    slides = slides_of(x.shape, kernel_shape, may_overhang=True, **window)
+    slides = window_axes_of(x.shape, kernel_shape, may_overhang=True, **window)
     if any(slide.before >= slide.span or slide.after >= slide.span for slide in slides):
         raise ShapeError(f"the pads must be smaller than the window of {tuple(kernel_shape)}")
     if count_include_pad and any(slide.dilation > 1 for slide in slides):
@@ -51,13 +51,13 @@ def pool_slides(
     return slides
 
 
-def _with_overhang_as_padding(slide: Slide, size: Dim) -> Slide:
+def _with_overhang_as_padding(slide: WindowAxis, size: Dim) -> WindowAxis:
     reach = (slide.outputs - 1) * slide.stride + slide.span - slide.before
     return replace(slide, after=maximum(slide.after, reach - size))
 
 
 def _pool_shape(x: Spec, **attributes: Any) -> Spec:
-    return Spec(x.dtype, (*x.shape[:2], *(s.outputs for s in pool_slides(x, **attributes))))
+    return Spec(x.dtype, (*x.shape[:2], *(s.outputs for s in pool_axes(x, **attributes))))
 
 
 def _max_pool_shape(
@@ -87,7 +87,7 @@ def max_pool(
         "pads": pads,
         "strides": strides,
     }
-    slides = pool_slides(x, kernel_shape=kernel_shape, ceil_mode=ceil_mode, **window)
+    slides = pool_axes(x, kernel_shape=kernel_shape, ceil_mode=ceil_mode, **window)
     lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
     taps = [inputs for _, inputs in each_tap(widened(x), slides, lowest)]
     y = reduce(np.maximum, taps)
@@ -116,7 +116,7 @@ def _has_no_indices(x: Any, *, num_outputs: int = 1, **attributes: Any) -> bool:
     return num_outputs == 1 and has_up_to_three_axes(x)
 
 
-def _window_sums(x: Array, slides: Sequence[Slide]) -> Array:
+def _window_sums(x: Array, slides: Sequence[WindowAxis]) -> Array:
     return reduce(np.add, (inputs for _, inputs in each_tap(x, slides)))
 
 
@@ -143,7 +143,7 @@ def average_pool(
         "pads": pads,
         "strides": strides,
     }
-    slides = pool_slides(
+    slides = pool_axes(
         x,
         kernel_shape=kernel_shape,
         ceil_mode=ceil_mode,
@@ -166,30 +166,30 @@ widen_halves(average_pool)
 
 
 @max_pool.native("float32", when=_has_no_indices, layouts=ANY_LAYOUT)
-def lower_max_pool(task: Lowering, x: Tensor, **attributes: Any) -> Tensor:
-    return _lower_pool(task, "max_pool_f32", x, **attributes)
+def lower_max_pool(ctx: LoweringContext, x: Tensor, **attributes: Any) -> Tensor:
+    return _lower_pool(ctx, "max_pool_f32", x, **attributes)
 
 
 @average_pool.native("float32", when=has_up_to_three_axes, layouts=ANY_LAYOUT)
-def lower_average_pool(task: Lowering, x: Tensor, **attributes: Any) -> Tensor:
-    return _lower_pool(task, "average_pool_f32", x, **attributes)
+def lower_average_pool(ctx: LoweringContext, x: Tensor, **attributes: Any) -> Tensor:
+    return _lower_pool(ctx, "average_pool_f32", x, **attributes)
 
 
-def _lower_pool(task: Lowering, kernel: str, x: Tensor, **attributes: Any) -> Tensor:
-    def pool(image: Tensor, into: Tensor, rows: Slide, across: Slide) -> None:
+def _lower_pool(ctx: LoweringContext, kernel: str, x: Tensor, **attributes: Any) -> Tensor:
+    def pool(image: Tensor, into: Tensor, rows: WindowAxis, across: WindowAxis) -> None:
         counting = (attributes.get("count_include_pad", 0), rows.after, across.after)
-        task.call(kernel, [image], [into], (*window_params(rows, across), *counting))
+        ctx.call(kernel, [image], [into], (*window_params(rows, across), *counting))
 
-    slides, y = pool_slides(x, **attributes), image_output(task)
-    x = with_adjacent_channels(task, x)
+    slides, y = pool_axes(x, **attributes), image_output(ctx)
+    x = with_adjacent_channels(ctx, x)
     if len(slides) == 1:
-        pool(as_image(x), as_image(y), Slide(1), *slides)
+        pool(as_image(x), as_image(y), WindowAxis(1), *slides)
     elif len(slides) == 2:
         pool(x, y, *slides)
     else:  # The maximum or mean over a box is that, along the depth, of those over its planes.
-        flat = task.allocate(x.dtype, (*x.shape[:3], *y.shape[3:]), channels_last(5))
-        pool(planes(task, x), planes(task, flat), *slides[1:])
-        pool(columns(task, flat), columns(task, y), slides[0], Slide(prod(y.shape[3:])))
+        flat = ctx.allocate(x.dtype, (*x.shape[:3], *y.shape[3:]), channels_last(5))
+        pool(planes(ctx, x), planes(ctx, flat), *slides[1:])
+        pool(columns(ctx, flat), columns(ctx, y), slides[0], WindowAxis(prod(y.shape[3:])))
     return y
 
 
@@ -212,7 +212,7 @@ def lp_pool(
         "pads": pads,
         "strides": strides,
     }
-    slides = pool_slides(x, kernel_shape=kernel_shape, ceil_mode=ceil_mode, **window)
+    slides = pool_axes(x, kernel_shape=kernel_shape, ceil_mode=ceil_mode, **window)
     with np.errstate(all="ignore"):
         norms: Array = _window_sums(np.abs(widened(x)) ** p, slides) ** (1 / p)
     return norms.astype(x.dtype)
@@ -230,7 +230,7 @@ def _norm(g: Builder, x: Any, p: float, add_up: Callable[[Value], Value]) -> Val
 def _lp_pool_as_average(
     g: Builder, x: Any, *, p: float = 2, ceil_mode: int = 0, **window: Any
 ) -> Value | None:
-    slides = pool_slides(x.spec, ceil_mode=ceil_mode, **window)
+    slides = pool_axes(x.spec, ceil_mode=ceil_mode, **window)
     overhangs = any(
         (s.outputs - 1) * s.stride + s.span > s.before + size + s.after
         for s, size in zip(slides, x.spec.shape[2:], strict=True)
@@ -274,22 +274,22 @@ widen_halves(global_max_pool)
 
 
 @global_average_pool.native("float32", "float64", layouts=ANY_LAYOUT)
-def lower_global_average_pool(task: Lowering, x: Tensor) -> Tensor:
-    return _lower_global_pool(task, x, Fold.SUM, Finish.MEAN)
+def lower_global_average_pool(ctx: LoweringContext, x: Tensor) -> Tensor:
+    return _lower_global_pool(ctx, x, Fold.SUM, Finish.MEAN)
 
 
 @global_max_pool.native("float32", "float64", layouts=ANY_LAYOUT)
-def lower_global_max_pool(task: Lowering, x: Tensor) -> Tensor:
-    return _lower_global_pool(task, x, Fold.MAXIMUM, Finish.NOTHING)
+def lower_global_max_pool(ctx: LoweringContext, x: Tensor) -> Tensor:
+    return _lower_global_pool(ctx, x, Fold.MAXIMUM, Finish.NOTHING)
 
 
-def _lower_global_pool(task: Lowering, x: Tensor, fold: Fold, finish: Finish) -> Tensor:
+def _lower_global_pool(ctx: LoweringContext, x: Tensor, fold: Fold, finish: Finish) -> Tensor:
     if same(x.strides[1], 1):
-        lines = as_lines(task, x.transposed(channels_last(x.ndim)), 1, x.ndim - 2)
+        lines = as_lines(ctx, x.transposed(channels_last(x.ndim)), 1, x.ndim - 2)
     else:
-        lines = as_lines(task, x, 2, x.ndim - 1)
-    y, params = task.output(), (int(fold), int(finish), lines.shape[1])
-    task.call(f"reduce_f{8 * x.dtype.itemsize}", [lines], [y], params)
+        lines = as_lines(ctx, x, 2, x.ndim - 1)
+    y, params = ctx.output(), (int(fold), int(finish), lines.shape[1])
+    ctx.call(f"reduce_f{8 * x.dtype.itemsize}", [lines], [y], params)
     return y
 
 

@@ -13,7 +13,7 @@ from ms_dispatch.graph import Spec, Value, formulas
 from ms_dispatch.graph.dtypes import dtype_of, number_of
 from ms_dispatch.graph.formulas import Term
 from ms_dispatch.lowering.bytecode import DOMAIN_OF
-from ms_dispatch.opdef.definition import Array, Builder, Lowering, operator
+from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, operator
 from ms_dispatch.opdef.pointwise import ANYTHING, add_kernels, kind_of
 from ms_dispatch.program import Tensor
 
@@ -156,5 +156,5 @@ def bit_cast(input: Array, *, to: Any) -> Array:
 
 
 @bit_cast.native("any")
-def lower_bit_cast(task: Lowering, x: Tensor, *, to: Any) -> Tensor:
+def lower_bit_cast(ctx: LoweringContext, x: Tensor, *, to: Any) -> Tensor:
     return x.reinterpreted(_target(to))

@@ -16,7 +16,7 @@ from ms_dispatch.opdef.definition import Builder
 from ms_dispatch.opdef.pointwise import ANYTHING, INTEGERS, NUMBERS, TRUTHS, pointwise
 
 #: A variadic op with more inputs than this is taken in several steps.
-_MOST_INPUTS = 16
+_MAX_INPUTS = 16
 
 
 @pointwise("Add", NUMBERS)
@@ -112,11 +112,11 @@ def mean(*inputs: Element) -> Element:
 
 
 def _in_steps(key: str, g: Builder, *inputs: Value) -> Any:
-    if len(inputs) <= _MOST_INPUTS:
+    if len(inputs) <= _MAX_INPUTS:
         return None
     result = inputs[0]
-    for start in range(1, len(inputs), _MOST_INPUTS - 1):
-        more = inputs[start : start + _MOST_INPUTS - 1]
+    for start in range(1, len(inputs), _MAX_INPUTS - 1):
+        more = inputs[start : start + _MAX_INPUTS - 1]
         result = g.add("Sum" if key == "Mean" else key, result, *more)
     return g.add("Div", result, len(inputs)) if key == "Mean" else result
 

@@ -35,7 +35,7 @@ class Rounding(enum.IntEnum):
 
 
 @record
-class Stretch:
+class AxisResize:
     """What becomes of one axis. With no scale, that is the ratio of the sizes."""
 
     inputs: Dim
@@ -64,10 +64,10 @@ class Stretch:
         return 0 if self.scale is None else self.scale.bits
 
 
-def source_coordinates(stretch: Stretch, mode: Coordinates, start: float, end: float) -> Array:
+def source_coordinates(change: AxisResize, mode: Coordinates, start: float, end: float) -> Array:
     """The input coordinate of each output. Rounding decides ties, so this is all in float32."""
-    scale, inputs, outputs = stretch.ratio, np.float32(int(stretch.inputs)), int(stretch.outputs)
-    length = scale * inputs if stretch.scale else np.float32(outputs)
+    scale, inputs, outputs = change.ratio, np.float32(int(change.inputs)), int(change.outputs)
+    length = scale * inputs if change.scale else np.float32(outputs)
     at: Array = np.arange(outputs, dtype=np.float32)
     if mode is Coordinates.TF_CROP_AND_RESIZE:
         if outputs == 1:

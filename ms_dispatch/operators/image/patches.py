@@ -10,7 +10,7 @@ import numpy as np
 
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Dim, Spec, describe, maximum
-from ms_dispatch.lowering.window import slides_of
+from ms_dispatch.lowering.window import window_axes_of
 from ms_dispatch.opdef.definition import Array, Builder, ints, normalize_axes, operator
 from ms_dispatch.opdef.widening import widened
 
@@ -54,7 +54,7 @@ def _expand_center_crop_pad(g: Builder, x: Any, shape: Any, **attributes: Any) -
 
 def _block_counts(image: Sequence[Dim], block: Sequence[Dim], **geometry: Any) -> list[Dim]:
     """How many blocks fit along each axis."""
-    return [slide.outputs for slide in slides_of((1, 1, *image), block, **geometry)]
+    return [slide.outputs for slide in window_axes_of((1, 1, *image), block, **geometry)]
 
 
 def _col2im_shape(x: Any, image_shape: Any, block_shape: Any, **geometry: Any) -> Spec:

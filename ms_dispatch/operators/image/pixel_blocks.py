@@ -7,10 +7,10 @@ from typing import Any
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Shape, Spec, describe, hint
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import Array, Lowering, operator
+from ms_dispatch.opdef.definition import Array, LoweringContext, operator
 from ms_dispatch.program import Tensor
 
-_MOST_PICTURE_CHANNELS = 4
+_MAX_PICTURE_CHANNELS = 4
 
 
 def _blocks(input: Any, blocksize: int, mode: str, to_depth: bool) -> tuple[Shape, Shape, Shape]:
@@ -39,17 +39,17 @@ def _define_block_shuffle(key: str, to_depth: bool, summary: str) -> None:
         return input.reshape(split).transpose(order).reshape(joined)
 
     def lower_shuffle(
-        task: Lowering, input: Tensor, *, blocksize: int, mode: str = "DCR"
+        ctx: LoweringContext, input: Tensor, *, blocksize: int, mode: str = "DCR"
     ) -> Tensor:
         split, order, joined = _blocks(input, blocksize, mode, to_depth)
-        source = task.reshape(input, split).transposed([int(axis) for axis in order])
+        source = ctx.reshape(input, split).transposed([int(axis) for axis in order])
         # The few channels of a finished picture are cheaper to write, and to read, as planes.
-        is_picture = hint(joined[1]) <= _MOST_PICTURE_CHANNELS
-        result = task.output(order=None if is_picture else input.order)
+        is_picture = hint(joined[1]) <= _MAX_PICTURE_CHANNELS
+        result = ctx.output(order=None if is_picture else input.order)
         into = result.reshaped(source.shape)
         if into is None:
-            return task.reshape(source, joined)
-        task.copy(source, into)
+            return ctx.reshape(source, joined)
+        ctx.copy(source, into)
         return result
 
     reference.__doc__ = summary

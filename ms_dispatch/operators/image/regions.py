@@ -10,13 +10,13 @@ import numpy as np
 from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Spec, describe
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import Array, Builder, Lowering, operator
+from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, operator
 from ms_dispatch.opdef.widening import is_half, widened
 from ms_dispatch.operators.image._interpolation import Tap, bounded, interpolate, linear_taps
 from ms_dispatch.program import Tensor
 
 #: A bin takes at most this many samples along an axis, as in kernels/image/sampling.c.
-_MOST_SAMPLES = 4096
+_MAX_SAMPLES = 4096
 _CHANNELS_LAST = (0, 2, 3, 1)
 
 
@@ -57,7 +57,7 @@ def _sample_taps(ends: Array, bins: int, ratio: int, size: int, least: float) ->
     """The taps of a region's samples along one axis, as (bins, samples in a bin)."""
     width = np.maximum(ends[1] - ends[0], least) / bins
     samples = ratio if ratio > 0 else np.maximum(np.ceil(width), 0)
-    if not samples <= _MOST_SAMPLES:
+    if not samples <= _MAX_SAMPLES:
         raise InputError("a region is too large to sample")
     starts = ends[0] + np.arange(bins, dtype=ends.dtype)[:, None] * width
     at = bounded(starts + (np.arange(int(samples), dtype=ends.dtype) + 0.5) * width / samples)
@@ -112,7 +112,7 @@ def _roi_align_10(g: Builder, *inputs: Any, **attributes: Any) -> Any:
 
 @roi_align.native("float32", layouts=ANY_LAYOUT)
 def lower_roi_align(
-    task: Lowering,
+    ctx: LoweringContext,
     x: Tensor,
     rois: Tensor,
     batch_indices: Tensor,
@@ -124,12 +124,12 @@ def lower_roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Tensor:
-    y = task.output(0, _CHANNELS_LAST)
+    y = ctx.output(0, _CHANNELS_LAST)
     is_half_pixel = coordinate_transformation_mode == "half_pixel"
-    images = task.dense(x, _CHANNELS_LAST).transposed(_CHANNELS_LAST)
-    task.call(
+    images = ctx.dense(x, _CHANNELS_LAST).transposed(_CHANNELS_LAST)
+    ctx.call(
         "roi_align_f32",
-        [images, task.dense(rois), task.dense(batch_indices)],
+        [images, ctx.dense(rois), ctx.dense(batch_indices)],
         [y.transposed(_CHANNELS_LAST)],
         params=(int(mode == "max"), int(is_half_pixel), sampling_ratio, float(spatial_scale)),
     )

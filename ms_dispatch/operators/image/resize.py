@@ -18,7 +18,7 @@ from ms_dispatch.lowering.weights import channels_last
 from ms_dispatch.opdef.definition import (
     Array,
     Builder,
-    Lowering,
+    LoweringContext,
     ints,
     normalize_axes,
     operator,
@@ -26,9 +26,9 @@ from ms_dispatch.opdef.definition import (
 from ms_dispatch.opdef.rules import reals
 from ms_dispatch.opdef.widening import widen_halves
 from ms_dispatch.operators.image.coordinates import (
+    AxisResize,
     Coordinates,
     Rounding,
-    Stretch,
     cubic,
     filtered,
     nearest_inputs,
@@ -50,7 +50,7 @@ def _member(kind: type[Member], name: str) -> Member:
     return kind[name.upper()]
 
 
-def stretches_of(
+def axis_resizes(
     x: Any,
     scales: Any,
     sizes: Any,
@@ -59,7 +59,7 @@ def stretches_of(
     keep_aspect_ratio_policy: str = "stretch",
     mode: str = "nearest",
     **sampling: Any,
-) -> dict[int, Stretch]:
+) -> dict[int, AxisResize]:
     """What becomes of each axis that `axes` lists, in their order."""
     scales, sizes = (
         None if given is None or given.size == 0 else given for given in (scales, sizes)
@@ -76,17 +76,17 @@ def stretches_of(
         factors = [_float32_factor(scale) for scale in reals(scales)]
         if not all(factor.is_between(0, 2**31) for factor in factors):
             raise ShapeError(f"scales must be positive and finite, not {factors}")
-        result = [Stretch(n, scaled(n, f), f) for n, f in zip(inputs, factors, strict=True)]
+        result = [AxisResize(n, scaled(n, f), f) for n, f in zip(inputs, factors, strict=True)]
     else:
-        result = [Stretch(n, size) for n, size in zip(inputs, ints(sizes), strict=True)]
+        result = [AxisResize(n, size) for n, size in zip(inputs, ints(sizes), strict=True)]
         if any(s.outputs < 0 or (s.inputs == 0 and s.outputs > 0) for s in result):
             raise ShapeError(f"{describe(x.shape)} cannot be resized to {describe(ints(sizes))}")
         if (pick := _POLICIES[keep_aspect_ratio_policy]) is not None:
             # Floats that are not negative sort as their bits.
-            factor = Real(reduce(pick, (stretch.factor.bits for stretch in result)))
+            factor = Real(reduce(pick, (change.factor.bits for change in result)))
             lengths = [(Real.of(n).as_float32() * factor).as_float32() for n in inputs]
             rounded = [(length + 0.5).as_float32().floor() for length in lengths]
-            result = [Stretch(n, size, factor) for n, size in zip(inputs, rounded, strict=True)]
+            result = [AxisResize(n, size, factor) for n, size in zip(inputs, rounded, strict=True)]
     return dict(zip(listed, result, strict=True))
 
 
@@ -103,8 +103,8 @@ def _resize_shape(
     sizes: Spec | None = None,
     **attributes: Any,
 ) -> Spec:
-    stretches = stretches_of(x, scales, sizes, **attributes)
-    shape = [stretches[axis].outputs if axis in stretches else n for axis, n in enumerate(x.shape)]
+    changes = axis_resizes(x, scales, sizes, **attributes)
+    shape = [changes[axis].outputs if axis in changes else n for axis, n in enumerate(x.shape)]
     return Spec(x.dtype, shape)
 
 
@@ -127,27 +127,25 @@ def resize(
 ) -> Array:
     """Resamples `x` to `sizes`, or by `scales`. Interpolated integers are rounded towards zero."""
     policy = keep_aspect_ratio_policy
-    stretches = stretches_of(
-        x, scales, sizes, axes=axes, keep_aspect_ratio_policy=policy, mode=mode
-    )
+    changes = axis_resizes(x, scales, sizes, axes=axes, keep_aspect_ratio_policy=policy, mode=mode)
     coordinates = _member(Coordinates, coordinate_transformation_mode)
     crops = coordinates is Coordinates.TF_CROP_AND_RESIZE
-    if crops and (roi is None or roi.size != 2 * len(stretches)):
-        raise ShapeError(f"the roi needs a start and an end for each of {len(stretches)} axes")
+    if crops and (roi is None or roi.size != 2 * len(changes)):
+        raise ShapeError(f"the roi needs a start and an end for each of {len(changes)} axes")
     regions = roi.reshape(2, -1).T.tolist() if crops and roi is not None else None
     weigh, radius = (partial(cubic, a=cubic_coeff_a), 2) if mode == "cubic" else (triangle, 1)
     y, outside = x, {}
-    for number, (axis, stretch) in enumerate(stretches.items()):
+    for number, (axis, change) in enumerate(changes.items()):
         start, end = regions[number] if regions else (0, 1)
-        if stretch.is_identity and (start, end) == (0, 1):
+        if change.is_identity and (start, end) == (0, 1):
             continue
         with np.errstate(all="ignore"):
-            at = source_coordinates(stretch, coordinates, start, end)
+            at = source_coordinates(change, coordinates, start, end)
             if mode == "nearest" or not len(at):
                 rounding = _member(Rounding, nearest_mode)
                 y = y.take(nearest_inputs(at, rounding, x.shape[axis]), axis)
             else:
-                width = max(1.0, 1 / float(stretch.ratio)) if antialias else 1.0
+                width = max(1.0, 1 / float(change.ratio)) if antialias else 1.0
                 lines = y.swapaxes(axis, -1).astype(np.float64)
                 y = filtered(lines, at, weigh, radius, width, bool(exclude_outside)).swapaxes(
                     axis, -1
@@ -187,7 +185,7 @@ def _has_kernel(
 
 @resize.native("any", when=_has_kernel, layouts=ANY_LAYOUT)
 def lower_resize(
-    task: Lowering,
+    ctx: LoweringContext,
     x: Tensor,
     roi: Tensor | None = None,
     scales: Tensor | None = None,
@@ -202,8 +200,8 @@ def lower_resize(
     **attributes: Any,
 ) -> Tensor:
     """Resizes, in each pass, one axis or two that are neighbours in memory. A filter takes one."""
-    scales_spec = None if scales is None else task.node.input_specs[2]
-    stretches = stretches_of(x, scales_spec, sizes, mode=mode, **attributes)
+    scales_spec = None if scales is None else ctx.node.input_specs[2]
+    changes = axis_resizes(x, scales_spec, sizes, mode=mode, **attributes)
     kernel = "resize_nearest" if mode == "nearest" else "resize_linear_f32"
     filtering: tuple[float, ...] = ()
     if mode == "cubic" or (mode == "linear" and antialias):
@@ -211,23 +209,23 @@ def lower_resize(
         filtering = (int(mode == "cubic"), float(cubic_coeff_a), antialias, exclude_outside)
     modes = _member(Coordinates, coordinate_transformation_mode), _member(Rounding, nearest_mode)
     order = x.order
-    changing = {order.index(axis): s for axis, s in stretches.items() if not s.is_identity}
-    stored = task.dense(x, order).transposed(order) if changing else x.transposed(order)
+    changing = {order.index(axis): s for axis, s in changes.items() if not s.is_identity}
+    stored = ctx.dense(x, order).transposed(order) if changing else x.transposed(order)
     while changing:
         last = max(changing)
         columns, rows = changing.pop(last), None if filtering else changing.pop(last - 1, None)
         first = last if rows is None else last - 1
         outer, inner = stored.shape[:first], stored.shape[last + 1 :]
         changed = [columns.outputs] if rows is None else [rows.outputs, columns.outputs]
-        rows = rows or Stretch(1, 1)
-        result = task.allocate(x.dtype, (*outer, *changed, *inner))
+        rows = rows or AxisResize(1, 1)
+        result = ctx.allocate(x.dtype, (*outer, *changed, *inner))
         if not changing and order == channels_last(x.ndim) and len(inner) == 1:
-            result = image_output(task).transposed(order)
+            result = image_output(ctx).transposed(order)
         step, shape = result.strides[last], (prod(outer), rows.outputs, columns.outputs)
         strides = [stride * step for stride in dense_strides(shape)]
-        task.call(
+        ctx.call(
             kernel,
-            [task.reshape(stored, (prod(outer), rows.inputs, columns.inputs, prod(inner)))],
+            [ctx.reshape(stored, (prod(outer), rows.inputs, columns.inputs, prod(inner)))],
             [result.view((*shape, prod(inner)), (*strides, 1))],
             (*map(int, modes), rows.scale_param, columns.scale_param, *filtering),
         )

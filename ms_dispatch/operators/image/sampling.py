@@ -11,7 +11,7 @@ import numpy as np
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Spec, describe
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import Array, Builder, Lowering, ints, operator
+from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, ints, operator
 from ms_dispatch.opdef.widening import cast, is_half, widened
 from ms_dispatch.operators.image._interpolation import Tap, bounded, interpolate, linear_taps
 from ms_dispatch.operators.image.coordinates import cubic
@@ -95,7 +95,7 @@ def _suits_grid_kernel(x: Any, grid: Any, **_: Any) -> bool:
 
 @grid_sample.native("float32", when=_suits_grid_kernel, layouts=ANY_LAYOUT)
 def lower_grid_sample(
-    task: Lowering,
+    ctx: LoweringContext,
     x: Tensor,
     grid: Tensor,
     *,
@@ -104,10 +104,10 @@ def lower_grid_sample(
     align_corners: int = 0,
 ) -> Tensor:
     order = (0, *range(2, x.ndim), 1)
-    y, images = task.output(0, order), task.dense(x, order).transposed(order)
-    points = task.reshape(task.dense(grid), (x.shape[0], prod(grid.shape[1:-1]), x.ndim - 2))
+    y, images = ctx.output(0, order), ctx.dense(x, order).transposed(order)
+    points = ctx.reshape(ctx.dense(grid), (x.shape[0], prod(grid.shape[1:-1]), x.ndim - 2))
     params = (_TAPS[mode], _PADDINGS.index(padding_mode), int(align_corners))
-    task.call("grid_sample_f32", [images, points], [y.transposed(order)], params)
+    ctx.call("grid_sample_f32", [images, points], [y.transposed(order)], params)
     return y
 
 

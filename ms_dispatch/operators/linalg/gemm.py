@@ -11,19 +11,19 @@ from ms_dispatch.graph import same
 from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.lowering.weights import kept, packed
-from ms_dispatch.opdef.definition import Lowering, Operator
+from ms_dispatch.opdef.definition import LoweringContext, Operator
 from ms_dispatch.program import Tensor, merge_axes
 
 #: Up to this many columns, long dot products beat a panel that is mostly padding.
 _THIN_COLUMNS, _LONG_DEPTH = 3, 64
 
 #: Gives the right operand in the form that makes the GEMM kernel use one algorithm.
-Arrange = Callable[[Lowering, Tensor], Tensor]
+Arrange = Callable[[LoweringContext, Tensor], Tensor]
 
 
-def with_dense_rows(task: Lowering, x: Tensor) -> Tensor:
+def with_dense_rows(ctx: LoweringContext, x: Tensor) -> Tensor:
     """`x` with a stride of 1 along its last axis. It is copied only if need be."""
-    return x if same(x.strides[-1], 1) or same(x.shape[-1], 1) else task.dense(x)
+    return x if same(x.strides[-1], 1) or same(x.shape[-1], 1) else ctx.dense(x)
 
 
 def swap_last_axes(x: Tensor) -> Tensor:
@@ -35,22 +35,22 @@ def with_axis(x: Tensor, axis: int) -> Tensor:
     return x.view((*x.shape[:axis], 1, *x.shape[axis:]), (*x.strides[:axis], 1, *x.strides[axis:]))
 
 
-def as_kept(task: Lowering, right: Tensor, op: str) -> Tensor:
+def as_kept(ctx: LoweringContext, right: Tensor, op: str) -> Tensor:
     """Input 1 of a product, by way of the layout that the storage formats of `op` keep it in."""
-    return kept(task, right, 1, "panels" if right.is_constant else "contiguous", op=op)
+    return kept(ctx, right, 1, "panels" if right.is_constant else "contiguous", op=op)
 
 
-def _in_panels(task: Lowering, right: Tensor) -> Tensor:
+def _in_panels(ctx: LoweringContext, right: Tensor) -> Tensor:
     """For register tiles. The kernel packs what is not constant itself."""
     if not right.is_constant:
         return right
-    return task.dense(right) if right.dtype.itemsize == 8 else packed(task, right, "panels")
+    return ctx.dense(right) if right.dtype.itemsize == 8 else packed(ctx, right, "panels")
 
 
-def _by_columns(task: Lowering, right: Tensor) -> Tensor:
+def _by_columns(ctx: LoweringContext, right: Tensor) -> Tensor:
     """For dot products."""
-    task.note("so few columns are read unpacked")
-    return swap_last_axes(task.dense(swap_last_axes(right)))
+    ctx.note("so few columns are read unpacked")
+    return swap_last_axes(ctx.dense(swap_last_axes(right)))
 
 
 def _depth_and_columns(b: Any, transB: int) -> tuple[int, int]:
@@ -83,7 +83,7 @@ def product_kernels(op: Operator, *precisions: str) -> Callable[[Callable[..., T
 
 
 def multiply(
-    task: Lowering,
+    ctx: LoweringContext,
     left: Tensor,
     right: Tensor,
     out: Tensor,
@@ -97,23 +97,23 @@ def multiply(
 
     The batches broadcast, and so does `residual`. Only float32 has an epilogue.
     """
-    residual = residual and with_dense_rows(task, residual.broadcast_to(out.shape))
-    left = with_dense_rows(task, left)
+    residual = residual and with_dense_rows(ctx, residual.broadcast_to(out.shape))
+    left = with_dense_rows(ctx, left)
     macs = out.size * left.shape[-1]
     as_rows = out.reshaped((prod(out.shape[:-1]), out.shape[-1]))
     if as_rows and out.ndim > 2 and all(same(dim, 1) for dim in right.shape[:-2]):
         # One right operand for all: the batch is just more rows.
-        left = task.reshape(left, (as_rows.shape[0], left.shape[-1]))
-        residual = residual and task.reshape(residual, as_rows.shape)
+        left = ctx.reshape(left, (as_rows.shape[0], left.shape[-1]))
+        residual = residual and ctx.reshape(residual, as_rows.shape)
         right, out = right.view(right.shape[-2:], right.strides[-2:]), as_rows
-    operands = [left, arrange(task, right), out, *filter(None, [residual])]
+    operands = [left, arrange(ctx, right), out, *filter(None, [residual])]
     ranks = [2, operands[1].ndim - right.ndim + 2, 2, 2]
     left, right, out, *addend = _with_merged_batch(operands, ranks, out)
     if out.dtype.itemsize == 8:
-        task.call("gemm_f64", [left, right], [out], macs=macs)
+        ctx.call("gemm_f64", [left, right], [out], macs=macs)
         return
-    vectors = [vector and task.dense(vector) for vector in (scale, bias)]
-    task.call("gemm_f32", [left, right, *vectors, *addend], [out], epilogue.params, macs=macs)
+    vectors = [vector and ctx.dense(vector) for vector in (scale, bias)]
+    ctx.call("gemm_f32", [left, right, *vectors, *addend], [out], epilogue.params, macs=macs)
 
 
 def _with_merged_batch(operands: list[Tensor], ranks: list[int], out: Tensor) -> list[Tensor]:

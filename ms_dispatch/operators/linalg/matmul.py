@@ -9,7 +9,7 @@ import numpy as np
 from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Shape, Spec, describe
 from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
-from ms_dispatch.opdef.definition import Array, Builder, Lowering, broadcast_shapes, operator
+from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, broadcast_shapes, operator
 from ms_dispatch.opdef.widening import at_least_float32, cast, is_float, is_half
 from ms_dispatch.operators.linalg.gemm import (
     Arrange,
@@ -69,7 +69,7 @@ def _matmul_in_float32(g: Builder, a: Any, b: Any) -> Any:
 
 def _lower_product(
     arrange: Arrange,
-    task: Lowering,
+    ctx: LoweringContext,
     a: Tensor,
     b: Tensor,
     scale: Tensor | None = None,
@@ -78,7 +78,7 @@ def _lower_product(
     epilogue: Epilogue = UNCHANGED,
 ) -> Tensor:
     """Multiplies as NumPy does: a vector is a matrix of one row on the left, or one column."""
-    y = out = task.output(0)
+    y = out = ctx.output(0)
     residual = residual and residual.broadcast_to(y.shape)
     if b.ndim == 1:
         b, out = with_axis(b, 1), with_axis(out, out.ndim)
@@ -86,13 +86,13 @@ def _lower_product(
     if a.ndim == 1:
         a, out = with_axis(a, 0), with_axis(out, out.ndim - 1)
         residual = residual and with_axis(residual, residual.ndim - 1)
-    multiply(task, a, b, out, scale, bias, residual, epilogue, arrange)
+    multiply(ctx, a, b, out, scale, bias, residual, epilogue, arrange)
     return y
 
 
 @product_kernels(matmul, "float32", "float64")
-def lower_matmul(arrange: Arrange, task: Lowering, a: Tensor, b: Tensor) -> Tensor:
-    return _lower_product(arrange, task, a, as_kept(task, b, "MatMul"))
+def lower_matmul(arrange: Arrange, ctx: LoweringContext, a: Tensor, b: Tensor) -> Tensor:
+    return _lower_product(arrange, ctx, a, as_kept(ctx, b, "MatMul"))
 
 
 def _gemm_shape(
@@ -176,7 +176,7 @@ def _gemm_6(g: Builder, *inputs: Any, broadcast: int = 0, **attributes: Any) -> 
 @product_kernels(gemm, "float32")
 def lower_gemm(
     arrange: Arrange,
-    task: Lowering,
+    ctx: LoweringContext,
     a: Tensor,
     b: Tensor,
     c: Tensor | None = None,
@@ -186,24 +186,22 @@ def lower_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    b = as_kept(task, b, "Gemm")
+    b = as_kept(ctx, b, "Gemm")
     a = swap_last_axes(a) if transA and a.ndim > 1 else a
     b = swap_last_axes(b) if transB else b
     scale = None
     if alpha != 1:
-        scale = task.constant(np.array([alpha], np.float32)).broadcast_to(b.shape[-1:])
+        scale = ctx.constant(np.array([alpha], np.float32)).broadcast_to(b.shape[-1:])
     if c is not None and beta not in (0, 1):
-        c = _scaled(task, c, beta)
-    return _lower_product(arrange, task, a, b, scale, None, c if beta else None)
+        c = _scaled(ctx, c, beta)
+    return _lower_product(arrange, ctx, a, b, scale, None, c if beta else None)
 
 
-def _scaled(task: Lowering, x: Tensor, factor: float) -> Tensor:
+def _scaled(ctx: LoweringContext, x: Tensor, factor: float) -> Tensor:
     """`x * factor`, as the epilogue of a product that sums nothing."""
-    row, y = task.reshape(x, (1, x.size)), task.allocate(x.dtype, x.shape)
+    row, y = ctx.reshape(x, (1, x.size)), ctx.allocate(x.dtype, x.shape)
     nothing = row.view((1, 0), (0, 1)), row.view((0, x.size), (0, 1))
-    multiply(
-        task, *nothing, task.reshape(y, row.shape), residual=row, epilogue=Epilogue(gain=factor)
-    )
+    multiply(ctx, *nothing, ctx.reshape(y, row.shape), residual=row, epilogue=Epilogue(gain=factor))
     return y
 
 
@@ -230,7 +228,7 @@ def fused_gemm(
 @product_kernels(fused_gemm, "float32")
 def lower_fused_gemm(
     arrange: Arrange,
-    task: Lowering,
+    ctx: LoweringContext,
     a: Tensor,
     b: Tensor,
     scale: Tensor | None = None,
@@ -241,9 +239,9 @@ def lower_fused_gemm(
     epilogue: Epilogue = UNCHANGED,
     origin: str = "MatMul",
 ) -> Tensor:
-    b = as_kept(task, b, origin)
+    b = as_kept(ctx, b, origin)
     b = swap_last_axes(b) if transB else b
-    return _lower_product(arrange, task, a, b, scale, bias, residual, epilogue)
+    return _lower_product(arrange, ctx, a, b, scale, bias, residual, epilogue)
 
 
 def _grouped_matmul_shape(

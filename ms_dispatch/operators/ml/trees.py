@@ -9,7 +9,7 @@ import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Dim, Spec, Value
-from ms_dispatch.opdef.definition import Array, Builder, Lowering, constant, operator
+from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, constant, operator
 from ms_dispatch.operators.ml import _ml as ml
 from ms_dispatch.operators.ml._forest import Column, Tables, Test, Trees
 from ms_dispatch.operators.ml._ml import ml_op
@@ -69,9 +69,9 @@ def _descend(x: Array, rows: Array, trees: Tables) -> Array:
 
 
 @forest.native("float32", "float64")
-def lower_forest(task: Lowering, *inputs: Tensor, targets: int, aggregate: str) -> Tensor:
-    y = task.output(0)
-    task.call("forest", [task.dense(x) for x in inputs], [y], [_KERNEL_AGGREGATES.index(aggregate)])
+def lower_forest(ctx: LoweringContext, *inputs: Tensor, targets: int, aggregate: str) -> Tensor:
+    y = ctx.output(0)
+    ctx.call("forest", [ctx.dense(x) for x in inputs], [y], [_KERNEL_AGGREGATES.index(aggregate)])
     return y
 
 

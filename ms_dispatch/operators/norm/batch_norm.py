@@ -21,7 +21,7 @@ from ms_dispatch.operators.norm._normalizing import (
 
 #: A mean of at most this many deviations is taken off after scaling, as a part of the bias. The
 #: rounding of a larger one would show in the result.
-_MOST_DEVIATIONS = 16
+_MAX_DEVIATIONS = 16
 
 
 def _batch_norm_shape(
@@ -89,7 +89,7 @@ def _build_with_constants(
         factor = (scale / np.sqrt(variance)).astype(dtype)
         # Rounded as the product with the data is, so that the mean itself standardises to zero.
         shifted = (bias - mean.astype(dtype) * factor).astype(dtype)
-        is_near_zero = (np.abs(mean) <= _MOST_DEVIATIONS * np.sqrt(variance)).all()
+        is_near_zero = (np.abs(mean) <= _MAX_DEVIATIONS * np.sqrt(variance)).all()
     if is_near_zero and np.isfinite(shifted).all():
         return build_affine(g, x, g.constant(factor), g.constant(shifted))
     centred = g.add("Sub", x, g.constant(mean, dtype))

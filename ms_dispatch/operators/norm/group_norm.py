@@ -10,7 +10,7 @@ import numpy as np
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Dim, Spec
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import Array, Builder, Lowering, operator
+from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, operator
 from ms_dispatch.opdef.widening import at_least_float32, cast
 from ms_dispatch.operators.norm._normalizing import (
     affine,
@@ -99,7 +99,7 @@ def _expand_instance_norm(
 @group_normalization.native("float32", layouts=ANY_LAYOUT)
 @instance_normalization.native("float32", layouts=ANY_LAYOUT)
 def lower_group_norm(
-    task: Lowering,
+    ctx: LoweringContext,
     x: Tensor,
     scale: Tensor,
     bias: Tensor,
@@ -114,11 +114,11 @@ def lower_group_norm(
         kernel, shape = "group_norm_channels_last_f32", (images, pixels, channels)
     else:
         kernel, shape, order = "group_norm_f32", (images, channels, pixels), tuple(range(x.ndim))
-    y = task.output(0, order)
-    source, target = (task.reshape(task.dense(t, order).transposed(order), shape) for t in (x, y))
-    task.call(
+    y = ctx.output(0, order)
+    source, target = (ctx.reshape(ctx.dense(t, order).transposed(order), shape) for t in (x, y))
+    ctx.call(
         kernel,
-        [source, task.dense(scale), task.dense(bias)],
+        [source, ctx.dense(scale), ctx.dense(bias)],
         [target],
         params=(float(epsilon), channels if num_groups is None else num_groups),
         in_place=(0,),

@@ -15,7 +15,7 @@ from ms_dispatch.lowering.lines import ANY_LAYOUT, split_around
 from ms_dispatch.opdef.definition import (
     Array,
     Builder,
-    Lowering,
+    LoweringContext,
     broadcast_shapes,
     normalize_axis,
     operator,
@@ -190,7 +190,7 @@ def _expand_rms_norm(
 @layer_normalization.native("float32", when=_is_same_for_all_rows, layouts=ANY_LAYOUT)
 @rms_normalization.native("float32", when=_is_same_for_all_rows, layouts=ANY_LAYOUT)
 def lower_row_norm(
-    task: Lowering,
+    ctx: LoweringContext,
     x: Tensor,
     scale: Tensor | None = None,
     bias: Tensor | None = None,
@@ -200,7 +200,7 @@ def lower_row_norm(
     stash_type: int = _FLOAT,
     num_outputs: int = 1,
 ) -> tuple[Tensor, ...]:
-    axis, is_centred = normalize_axis(axis, x.ndim), task.node.op == "LayerNormalization"
+    axis, is_centred = normalize_axis(axis, x.ndim), ctx.node.op == "LayerNormalization"
     row_axes, order = tuple(range(axis, x.ndim)), x.order
     first = order.index(axis)
     if num_outputs > 1 or order[first : first + len(row_axes)] != row_axes:
@@ -211,14 +211,14 @@ def lower_row_norm(
     else:
         kernel = "column_norm_f32"
 
-    y, per_row = task.output(0, order), (*x.shape[:axis], *[1] * len(row_axes))
-    source, target = (task.reshape(task.dense(t, order).transposed(order), lines) for t in (x, y))
-    parameters = [each and _as_row(task, each, x.shape[axis:]) for each in (scale, bias)]
-    statistics = [task.allocate(x.dtype, per_row, order) for _ in range(2 * (num_outputs > 1))]
+    y, per_row = ctx.output(0, order), (*x.shape[:axis], *[1] * len(row_axes))
+    source, target = (ctx.reshape(ctx.dense(t, order).transposed(order), lines) for t in (x, y))
+    parameters = [each and _as_row(ctx, each, x.shape[axis:]) for each in (scale, bias)]
+    statistics = [ctx.allocate(x.dtype, per_row, order) for _ in range(2 * (num_outputs > 1))]
     params = (float(epsilon), int(is_centred))
-    task.call(kernel, [source, *parameters], [target, *statistics], params, in_place=(0,))
+    ctx.call(kernel, [source, *parameters], [target, *statistics], params, in_place=(0,))
     return (y, *statistics)[:num_outputs]
 
 
-def _as_row(task: Lowering, parameter: Tensor, shape: Sequence[Dim]) -> Tensor:
-    return task.dense(task.reshape(parameter, parameter.shape[-len(shape) :]).broadcast_to(shape))
+def _as_row(ctx: LoweringContext, parameter: Tensor, shape: Sequence[Dim]) -> Tensor:
+    return ctx.dense(ctx.reshape(parameter, parameter.shape[-len(shape) :]).broadcast_to(shape))

@@ -12,7 +12,7 @@ from ms_dispatch.lowering.lines import ANY_LAYOUT, dense_lines
 from ms_dispatch.opdef.definition import (
     Array,
     Builder,
-    Lowering,
+    LoweringContext,
     Operator,
     normalize_axis,
     operator,
@@ -73,14 +73,14 @@ def hardmax(x: Array, *, axis: int = -1) -> Array:
 
 @softmax.native("float32", "float64", layouts=ANY_LAYOUT)
 @log_softmax.native("float32", "float64", layouts=ANY_LAYOUT)
-def lower_softmax(task: Lowering, x: Tensor, *, axis: int = -1) -> Tensor:
+def lower_softmax(ctx: LoweringContext, x: Tensor, *, axis: int = -1) -> Tensor:
     axis, order = normalize_axis(axis, x.ndim), x.order
-    y = task.output(0, order)
-    task.call(
+    y = ctx.output(0, order)
+    ctx.call(
         f"softmax_f{8 * x.dtype.itemsize}",
-        [dense_lines(task, x, order, axis)],
-        [dense_lines(task, y, order, axis)],
-        params=(int(task.node.op == "LogSoftmax"),),
+        [dense_lines(ctx, x, order, axis)],
+        [dense_lines(ctx, y, order, axis)],
+        params=(int(ctx.node.op == "LogSoftmax"),),
         in_place=(0,),
     )
     return y

@@ -13,7 +13,7 @@ import numpy as np
 from ms_dispatch.graph import Dim
 from ms_dispatch.lowering.weights import kept, packed
 from ms_dispatch.lowering.window import has_one_or_two_axes, window_params
-from ms_dispatch.opdef.definition import Array, Lowering, Operator, weights_of
+from ms_dispatch.opdef.definition import Array, LoweringContext, Operator, weights_of
 from ms_dispatch.operators.quantized._spills import Narrowed, narrowed
 from ms_dispatch.operators.quantized.integer import (
     BYTE_TYPES,
@@ -28,12 +28,12 @@ from ms_dispatch.storage.memory import aligned_zeros
 
 _QUAD = 4
 #: The most taps whose products of 9-bit numbers always sum exactly in float32.
-_MOST_EXACT_TAPS = 2**24 // 255**2
+_MAX_EXACT_TAPS = 2**24 // 255**2
 
 #: Twice the matrix that evaluates three taps at the points of kernels/quantized/winograd_int8.c.
 _AT_POINTS = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]], np.float32)
-_FEWEST_WINOGRAD_CHANNELS = 16
-_FEWEST_WINOGRAD_SIDE = 4
+_MIN_WINOGRAD_CHANNELS = 16
+_MIN_WINOGRAD_SIDE = 4
 #: Four times any sum must fit int32, so the magnitudes of a filter's weights sum to less than this.
 _LARGEST_WINOGRAD_FILTER = 2**31 // (4 * 255)
 
@@ -70,14 +70,14 @@ def register_convolutions(op: Operator, product_of: ProductOf) -> None:
 
 
 def _lower(
-    emit: Callable[[Lowering, Product], None],
+    emit: Callable[[LoweringContext, Product], None],
     product_of: ProductOf,
-    task: Lowering,
+    ctx: LoweringContext,
     *inputs: Tensor | None,
     **attributes: Any,
 ) -> Tensor:
-    product, result = product_of(task, *inputs, **attributes)
-    emit(task, product)
+    product, result = product_of(ctx, *inputs, **attributes)
+    emit(ctx, product)
     return result
 
 
@@ -86,10 +86,10 @@ def _params(product: Product) -> list[Dim | float]:
     return [*window_params(product.rows, product.columns), *bounds]
 
 
-def _as_kept(task: Lowering, product: Product) -> Product:
+def _as_kept(ctx: LoweringContext, product: Product) -> Product:
     if not product.w.is_constant:
         return product
-    return replace(product, w=kept(task, product.w, 1, "byte_panels", op=product.op))
+    return replace(product, w=kept(ctx, product.w, 1, "byte_panels", op=product.op))
 
 
 def _zero_key(product: Product) -> bytes | None:
@@ -100,24 +100,24 @@ def _zero_key(product: Product) -> bytes | None:
 
 def _is_depthwise(x: Any, w: Any, *others: Any, group: int = 1, **attributes: Any) -> bool:
     is_depthwise = has_one_or_two_axes(x) and group != 1 and tuple(w.shape[:2]) == (group, 1)
-    return is_depthwise and prod(w.shape[2:]) <= _MOST_EXACT_TAPS
+    return is_depthwise and prod(w.shape[2:]) <= _MAX_EXACT_TAPS
 
 
-def _emit_depthwise(task: Lowering, product: Product) -> None:
+def _emit_depthwise(ctx: LoweringContext, product: Product) -> None:
     def padded_taps(w: Array) -> Array:
         taps = product.centred_taps(w).astype(np.float32)
         return np.pad(taps, [(0, 0), (0, -taps.shape[1] % PANEL)])
 
-    taps = task.derive(product.w, ("taps", _zero_key(product)), padded_taps)
+    taps = ctx.derive(product.w, ("taps", _zero_key(product)), padded_taps)
     x, y = (each.transposed((0, 4, 2, 3, 1)) for each in (product.x, product.y))
     scale, bias = (each and each.transposed((1, 0)) for each in (product.scale, product.bias))
     inputs = [x, taps, None, product.x_zero, None, scale, bias, product.y_zero]
-    task.call("integer_depthwise", inputs, [y], _params(product), macs=product.macs)
+    ctx.call("integer_depthwise", inputs, [y], _params(product), macs=product.macs)
 
 
 def _has_winograds_window(x: Any, w: Any, **attributes: Any) -> bool:
     steps = (np.ravel(attributes.get(name, 1)) for name in ("group", "strides", "dilations"))
-    if x.ndim != 4 or tuple(w.shape[2:]) != (3, 3) or w.shape[1] < _FEWEST_WINOGRAD_CHANNELS:
+    if x.ndim != 4 or tuple(w.shape[2:]) != (3, 3) or w.shape[1] < _MIN_WINOGRAD_CHANNELS:
         return False
     return all(step in (1, None) for each in steps for step in each)
 
@@ -140,7 +140,7 @@ def _winograd_cost(level: str, x: Any, w: Any, *others: Any, **attributes: Any) 
     """It multiplies words, in patches of 2x2 outputs that a small image does not fill."""
     if not _has_winograds_window(x, w, **attributes):
         return inf
-    return _WINOGRAD_COST if all(side >= _FEWEST_WINOGRAD_SIDE for side in x.shape[2:]) else 1.25
+    return _WINOGRAD_COST if all(side >= _MIN_WINOGRAD_SIDE for side in x.shape[2:]) else 1.25
 
 
 def _centred_filters(product: Product, w: Array) -> Array:
@@ -149,18 +149,18 @@ def _centred_filters(product: Product, w: Array) -> Array:
     return centred(w[0], None if zero is None else zero.reshape(-1, 1, 1, 1))
 
 
-def _emit_winograd(task: Lowering, product: Product) -> None:
-    product = _as_kept(task, product)
+def _emit_winograd(ctx: LoweringContext, product: Product) -> None:
+    product = _as_kept(ctx, product)
     if not product.has_fixed_weights:
-        task.note("the storage format of its weights needs the direct method")
-        _emit_panels(task, product, "")
+        ctx.note("the storage format of its weights needs the direct method")
+        _emit_panels(ctx, product, "")
         return
     key = ("points", _zero_key(product))
-    points = task.derive(product.w, key, lambda w: _at_points(_centred_filters(product, w)))
-    task.note("Winograd with 4x4 points")
+    points = ctx.derive(product.w, key, lambda w: _at_points(_centred_filters(product, w)))
+    ctx.note("Winograd with 4x4 points")
     inputs = [product.x, points, None, product.x_zero, None]
     inputs += [product.scale, product.bias, product.y_zero]
-    task.call("integer_winograd", inputs, [product.y], _params(product), macs=product.macs)
+    ctx.call("integer_winograd", inputs, [product.y], _params(product), macs=product.macs)
 
 
 def _at_points(filters: Array) -> Array:
@@ -179,26 +179,26 @@ def _direct_cost(extension: str, level: str, *inputs: Any, **attributes: Any) ->
     return _BYTE_PRODUCT_COSTS.get(extension or level, 1.0)
 
 
-def _emit_direct(task: Lowering, product: Product, extension: str) -> None:
-    _emit_panels(task, _as_kept(task, product), extension)
+def _emit_direct(ctx: LoweringContext, product: Product, extension: str) -> None:
+    _emit_panels(ctx, _as_kept(ctx, product), extension)
 
 
-def _emit_panels(task: Lowering, product: Product, extension: str) -> None:
-    panels, sums = _panels(task, product)
+def _emit_panels(ctx: LoweringContext, product: Product, extension: str) -> None:
+    panels, sums = _panels(ctx, product)
     narrow = Narrowed(0)
-    if panels.buffer.constant is not None and (extension or task.level) not in _BYTE_PRODUCT_COSTS:
+    if panels.buffer.constant is not None and (extension or ctx.level) not in _BYTE_PRODUCT_COSTS:
         narrow = narrowed(panels.buffer.constant, int(_runs(product)[0]))
-    panels, *spills = [task.constant(table) for table in narrow.tables] or [panels]
-    inputs = [product.x, panels, sums, product.x_zero, _weight_zero(task, product)]
+    panels, *spills = [ctx.constant(table) for table in narrow.tables] or [panels]
+    inputs = [product.x, panels, sums, product.x_zero, _weight_zero(ctx, product)]
     inputs += [product.scale, product.bias, product.y_zero, *spills]
     params = [*_params(product), narrow.quads]
-    task.call("integer_conv", inputs, [product.y], params, macs=product.macs, extension=extension)
+    ctx.call("integer_conv", inputs, [product.y], params, macs=product.macs, extension=extension)
 
 
-def _weight_zero(task: Lowering, product: Product) -> Tensor | None:
+def _weight_zero(ctx: LoweringContext, product: Product) -> Tensor | None:
     """The weights' zero points, or None where the packed weights are centred as they are."""
     centre = 0 if product.w.dtype == np.int8 else 128
-    zero = product.w_zero or task.constant(np.zeros((), product.w.dtype)).view((1, 1), (0, 0))
+    zero = product.w_zero or ctx.constant(np.zeros((), product.w.dtype)).view((1, 1), (0, 0))
     known = zero.value
     return None if known is not None and (known == centre).all() else zero
 
@@ -210,19 +210,19 @@ def _runs(product: Product) -> tuple[Dim, Dim]:
     return (rows * columns, channels) if is_dilated else (rows, columns * channels)
 
 
-def _panels(task: Lowering, product: Product) -> tuple[Tensor, Tensor]:
+def _panels(ctx: LoweringContext, product: Product) -> tuple[Tensor, Tensor]:
     """The packed weights, and each filter's sum."""
     w, runs = product.w, _runs(product)
     groups, filters = w.shape[:2]
     if not w.is_constant:
         quads = runs[0] * ((runs[1] + _QUAD - 1) // _QUAD)
         shape = (groups, (filters + PANEL - 1) // PANEL, quads, PANEL, _QUAD)
-        panels, sums = task.allocate(np.int8, shape), task.allocate(np.int32, (groups, filters))
-        task.call("pack_integer_weights", [w], [panels, sums], [product.columns.dilation > 1])
+        panels, sums = ctx.allocate(np.int8, shape), ctx.allocate(np.int32, (groups, filters))
+        ctx.call("pack_integer_weights", [w], [panels, sums], [product.columns.dilation > 1])
         return panels, sums
     if w.dtype == np.uint8:
-        w = task.derive(w, "int8", as_int8)
-    panels = packed(task, task.reshape(w, (groups, filters, *runs)), "byte_panels")
-    sums = task.derive(panels, "sums", lambda data: data.sum(2, np.int32).sum(3, np.int32))
+        w = ctx.derive(w, "int8", as_int8)
+    panels = packed(ctx, ctx.reshape(w, (groups, filters, *runs)), "byte_panels")
+    sums = ctx.derive(panels, "sums", lambda data: data.sum(2, np.int32).sum(3, np.int32))
     padded = (groups, sums.shape[1] * PANEL)
     return panels, sums.view(padded, dense_strides(padded))

@@ -22,7 +22,7 @@ from ms_dispatch.storage.weights import in_layout
 _QUAD_BYTES = 64
 _LARGEST_SUM = 128
 #: The spills, as a share of all quads, at which words and single quads are as fast.
-_MOST_SPILLS, _MOST_SPILLS_FOR_PAIRS = 0.3, 0.08
+_MAX_SPILLS, _MAX_SPILLS_FOR_PAIRS = 0.3, 0.08
 #: `Spill` in csrc/kernels/quantized/conv_int8.c.
 _SPILL = np.dtype([("weights", np.int8, _QUAD_BYTES), ("run", np.int32), ("quad", np.int32)])
 
@@ -46,7 +46,7 @@ def _narrow(panels: Constant, runs: int) -> dict[str, Array]:
     quads = panels.array.reshape(-1, _QUAD_BYTES)
     groups, count, depth = panels.shape[:3]
     places = _too_large(quads, 1)
-    if len(places) > _MOST_SPILLS * len(quads):
+    if len(places) > _MAX_SPILLS * len(quads):
         return {"quads": np.array(0)}
     narrow = aligned_zeros(quads.shape, quads.dtype)
     narrow[...] = quads
@@ -56,7 +56,7 @@ def _narrow(panels: Constant, runs: int) -> dict[str, Array]:
     together = 1
     if depth // runs % 2 == 0:
         seconds = 2 * _too_large(narrow, 2) + 1
-        if len(seconds) <= _MOST_SPILLS_FOR_PAIRS * len(quads):
+        if len(seconds) <= _MAX_SPILLS_FOR_PAIRS * len(quads):
             together = 2
             places, weights = np.append(places, seconds), np.vstack([weights, narrow[seconds]])
             narrow[seconds] = 0

@@ -19,8 +19,8 @@ import numpy as np
 
 from ms_dispatch.errors import InputError
 from ms_dispatch.graph import Dim, same
-from ms_dispatch.lowering.window import Slide
-from ms_dispatch.opdef.definition import Array, Lowering
+from ms_dispatch.lowering.window import WindowAxis
+from ms_dispatch.opdef.definition import Array, LoweringContext
 from ms_dispatch.program import Tensor
 from ms_dispatch.records import record
 
@@ -28,7 +28,7 @@ BYTE_TYPES = ("int8", "uint8")
 #: The inputs that the precision of a kernel says nothing about: all but the first.
 PARAMETERS = (1, 2, 3, 4, 5, 6)
 
-_POINT = Slide(1)
+_POINT = WindowAxis(1)
 
 
 def require_bytes(x: Any, zero: Any) -> None:
@@ -103,8 +103,8 @@ class Product:
     y_zero: Tensor | None
     low: float
     high: float
-    rows: Slide = _POINT
-    columns: Slide = _POINT
+    rows: WindowAxis = _POINT
+    columns: WindowAxis = _POINT
 
     @property
     def macs(self) -> Dim:
@@ -128,14 +128,14 @@ class Product:
 
 
 def per_filter(
-    task: Lowering, tensor: Tensor | None, groups: Dim, filters: Dim, shared: bool = False
+    ctx: LoweringContext, tensor: Tensor | None, groups: Dim, filters: Dim, shared: bool = False
 ) -> Tensor | None:
     """One number, or one a filter, as [group, filter]. All groups have the same if `shared`."""
     if tensor is None:
         return None
     if same(tensor.size, 1):
         return tensor.view((groups, filters), (0, 0))
-    return task.dense(tensor).view((groups, filters), (0 if shared else filters, 1))
+    return ctx.dense(tensor).view((groups, filters), (0 if shared else filters, 1))
 
 
 def as_int8(w: Array) -> Array:

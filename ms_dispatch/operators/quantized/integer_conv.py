@@ -10,9 +10,9 @@ import numpy as np
 from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Spec, Value
 from ms_dispatch.lowering.weights import channels_last, kept
-from ms_dispatch.lowering.window import Slide
-from ms_dispatch.opdef.definition import Array, Builder, Lowering, operator
-from ms_dispatch.operators.conv.conv import conv, conv_settings, conv_slides
+from ms_dispatch.lowering.window import WindowAxis
+from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, operator
+from ms_dispatch.operators.conv.conv import conv, conv_axes, conv_settings
 from ms_dispatch.operators.quantized._integer_kernels import register_convolutions
 from ms_dispatch.operators.quantized.integer import (
     PARAMETERS,
@@ -42,7 +42,7 @@ def _integer_shape(
 ) -> Spec:
     require_bytes(x, x_zero)
     require_bytes(w, w_zero)
-    sizes = [slide.outputs for slide in conv_slides(x, w, **window)]
+    sizes = [slide.outputs for slide in conv_axes(x, w, **window)]
     if any(each is not None and each.size != 1 for each in (x_zero, y_zero)):
         raise ShapeError("the input and the output have one zero point each")
     if any(each is not None and each.size not in (1, w.shape[0]) for each in (w_zero, scale, bias)):
@@ -96,7 +96,7 @@ def _in_groups(x: Tensor, groups: int) -> Tensor:
 
 
 def conv_product(
-    task: Lowering,
+    ctx: LoweringContext,
     x: Tensor,
     w: Tensor,
     x_zero: Tensor | None = None,
@@ -110,16 +110,14 @@ def conv_product(
     **window: Any,
 ) -> tuple[Product, Tensor]:
     """The node as the kernels see it, and its result."""
-    rows, columns, *_ = (*conv_slides(x, w, **window), Slide(1))
+    rows, columns, *_ = (*conv_axes(x, w, **window), WindowAxis(1))
     groups, order = window.get("group", 1), channels_last(x.ndim)
-    filters, result = w.shape[0] // groups, task.output(order=order)
-    x = task.dense(kept(task, x, 0, "nhwc", op="ConvInteger"), order)
+    filters, result = w.shape[0] // groups, ctx.output(order=order)
+    x = ctx.dense(kept(ctx, x, 0, "nhwc", op="ConvInteger"), order)
     x, y = (_in_groups(upright(each), groups) for each in (x, result))
     w = upright(w)
     w = w.view((groups, filters, *w.shape[1:]), (filters * w.strides[0], *w.strides))
-    w_zero, scale, bias = (
-        per_filter(task, each, groups, filters) for each in (w_zero, scale, bias)
-    )
+    w_zero, scale, bias = (per_filter(ctx, each, groups, filters) for each in (w_zero, scale, bias))
     operands = (x, w.transposed((0, 1, 3, 4, 2)), y, x_zero, w_zero, scale, bias, y_zero)
     return Product("ConvInteger", *operands, low, high, rows, columns), result
 

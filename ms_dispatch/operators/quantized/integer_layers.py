@@ -13,7 +13,7 @@ import numpy as np
 
 from ms_dispatch.graph import Spec, hint, same
 from ms_dispatch.graph.dtypes import dtype_of
-from ms_dispatch.opdef.definition import Array, Lowering, broadcast_shapes, operator
+from ms_dispatch.opdef.definition import Array, LoweringContext, broadcast_shapes, operator
 from ms_dispatch.operators.quantized.integer import BYTE_TYPES, bounds_within, rounded
 from ms_dispatch.program import Tensor, dense_strides, merge_axes
 
@@ -66,17 +66,17 @@ def integer_mul(
     return Target(**target).quantized(left * right)
 
 
-def aligned_operands(task: Lowering, a: Tensor, b: Tensor) -> tuple[Tensor, list[Tensor]]:
+def aligned_operands(ctx: LoweringContext, a: Tensor, b: Tensor) -> tuple[Tensor, list[Tensor]]:
     """The result, and views of `a`, `b` and it as [outer, row, column], with steps of 0 or 1."""
-    shape = task.specs[0].shape
+    shape = ctx.specs[0].shape
     order = max((a, b), key=lambda x: hint(x.size)).broadcast_to(shape).order
-    y = task.output(order=order)
+    y = ctx.output(order=order)
     for _ in range(2):
         views = [x.broadcast_to(shape).transposed(order) for x in (a, b, y)]
         merged, strides = merge_axes(views[0].shape, [x.strides for x in views])
         if len(merged) <= 3 and all(same(s, 0) or same(s, 1) for x in strides for s in x[-1:]):
             break
-        a, b = (task.dense(x.broadcast_to(shape), order) for x in (a, b))
+        a, b = (ctx.dense(x.broadcast_to(shape), order) for x in (a, b))
     spare = 3 - len(merged)
     return y, [
         x.view((*[1] * spare, *merged), (*[0] * spare, *steps))
@@ -87,7 +87,7 @@ def aligned_operands(task: Lowering, a: Tensor, b: Tensor) -> tuple[Tensor, list
 @integer_add.native(*BYTE_TYPES)
 @integer_mul.native(*BYTE_TYPES)
 def lower_integer_arithmetic(
-    task: Lowering,
+    ctx: LoweringContext,
     a: Tensor,
     b: Tensor,
     *,
@@ -95,9 +95,9 @@ def lower_integer_arithmetic(
     scales: tuple[float, float],
     **target: Any,
 ) -> Tensor:
-    y, views = aligned_operands(task, a, b)
-    params = (*Target(**target).params, task.node.op == integer_mul.key, *zeros, *scales)
-    task.call("integer_arithmetic", views[:2], views[2:], params, in_place=(0, 1))
+    y, views = aligned_operands(ctx, a, b)
+    params = (*Target(**target).params, ctx.node.op == integer_mul.key, *zeros, *scales)
+    ctx.call("integer_arithmetic", views[:2], views[2:], params, in_place=(0, 1))
     return y
 
 
@@ -108,9 +108,9 @@ def lookup(x: Array, table: Array) -> Array:
 
 
 @lookup.native(*BYTE_TYPES)
-def lower_lookup(task: Lowering, x: Tensor, table: Tensor) -> Tensor:
-    y = task.output(order=x.order)
-    task.call("integer_lookup", [task.dense(x, x.order), task.dense(table)], [y], in_place=(0,))
+def lower_lookup(ctx: LoweringContext, x: Tensor, table: Tensor) -> Tensor:
+    y = ctx.output(order=x.order)
+    ctx.call("integer_lookup", [ctx.dense(x, x.order), ctx.dense(table)], [y], in_place=(0,))
     return y
 
 
@@ -126,11 +126,11 @@ def integer_softmax(x: Array, *, x_scale: float, steps_in_one: float, **target: 
     return Target(**target).quantized(powers / powers.sum(-1, keepdims=True) * steps_in_one)
 
 
-def softmax_rows(task: Lowering, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def softmax_rows(ctx: LoweringContext, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The result, and dense [row, column] views of `x` and of it."""
     last = x.ndim - 1
     order = (*(axis for axis in x.order if axis != last), last)
-    x, y = task.dense(x, order), task.output(order=order)
+    x, y = ctx.dense(x, order), ctx.output(order=order)
     shape = (prod(x.shape[:-1]), x.shape[-1])
     return y, x.view(shape, dense_strides(shape)), y.view(shape, dense_strides(shape))
 
@@ -142,10 +142,10 @@ def softmax_powers(x_scale: float) -> Array:
 
 @integer_softmax.native(*BYTE_TYPES)
 def lower_integer_softmax(
-    task: Lowering, x: Tensor, *, x_scale: float, steps_in_one: float, **target: Any
+    ctx: LoweringContext, x: Tensor, *, x_scale: float, steps_in_one: float, **target: Any
 ) -> Tensor:
-    y, rows, y_rows = softmax_rows(task, x)
-    powers = task.constant(softmax_powers(x_scale).astype(np.float32))
+    y, rows, y_rows = softmax_rows(ctx, x)
+    powers = ctx.constant(softmax_powers(x_scale).astype(np.float32))
     params = (*Target(**target).params, steps_in_one)
-    task.call("integer_softmax", [rows, powers], [y_rows], params, in_place=(0,))
+    ctx.call("integer_softmax", [rows, powers], [y_rows], params, in_place=(0,))
     return y

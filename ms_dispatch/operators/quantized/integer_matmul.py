@@ -9,7 +9,7 @@ import numpy as np
 
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Shape, Spec, Value, describe, same
-from ms_dispatch.opdef.definition import Array, Builder, Lowering, broadcast_shapes, operator
+from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, broadcast_shapes, operator
 from ms_dispatch.operators.quantized._integer_kernels import register_direct
 from ms_dispatch.operators.quantized.integer import (
     BYTE_TYPES,
@@ -98,7 +98,7 @@ def has_plain_parameters(a: Any, b: Any, a_zero: Any = None, *others: Any, **bou
 
 
 def matmul_product(
-    task: Lowering,
+    ctx: LoweringContext,
     a: Tensor,
     b: Tensor,
     a_zero: Tensor | None = None,
@@ -118,14 +118,14 @@ def matmul_product(
         batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
         groups, rows = prod(batch), prod(a.shape[-2:-1])
         a, b = a.broadcast_to((*batch, rows, depth)), b.broadcast_to((*batch, depth, columns))
-    x = task.reshape(a, (1, groups, rows, 1, depth))
+    x = ctx.reshape(a, (1, groups, rows, 1, depth))
     if not same(depth, 1) and not same(x.strides[-1], 1):
-        x = task.dense(x)
-    w = task.reshape(b, (groups, 1, 1, depth, columns)).transposed((0, 4, 1, 2, 3))
-    result = task.output()
-    y = task.reshape(result, (1, groups, rows, 1, columns))
+        x = ctx.dense(x)
+    w = ctx.reshape(b, (groups, 1, 1, depth, columns)).transposed((0, 4, 1, 2, 3))
+    result = ctx.output()
+    y = ctx.reshape(result, (1, groups, rows, 1, columns))
     b_zero, scale, bias = (
-        per_filter(task, each, groups, columns, shared=True) for each in (b_zero, scale, bias)
+        per_filter(ctx, each, groups, columns, shared=True) for each in (b_zero, scale, bias)
     )
     return Product("MatMulInteger", x, w, y, a_zero, b_zero, scale, bias, y_zero, low, high), result
 

@@ -9,9 +9,9 @@ import numpy as np
 from ms_dispatch.graph import Spec
 from ms_dispatch.graph.dtypes import dtype_of, number_of
 from ms_dispatch.lowering.weights import channels_last
-from ms_dispatch.lowering.window import Ints, Slide
-from ms_dispatch.opdef.definition import Array, Lowering, operator
-from ms_dispatch.operators.conv.pool import average_pool, max_pool, pool_slides
+from ms_dispatch.lowering.window import Ints, WindowAxis
+from ms_dispatch.opdef.definition import Array, LoweringContext, operator
+from ms_dispatch.operators.conv.pool import average_pool, max_pool, pool_axes
 from ms_dispatch.operators.quantized.integer import BYTE_TYPES
 from ms_dispatch.operators.quantized.integer_conv import upright
 from ms_dispatch.operators.quantized.integer_layers import Target
@@ -21,7 +21,7 @@ from ms_dispatch.program import Tensor
 class Pooling(NamedTuple):
     """The attributes of either pool."""
 
-    slides: tuple[Slide, ...]
+    slides: tuple[WindowAxis, ...]
     target: Target
     x_zero: int
     scale: float
@@ -41,9 +41,9 @@ class Pooling(NamedTuple):
         attributes.setdefault("to", number_of(x.dtype))
         target = Target.among(attributes)
         if kernel_shape is None:
-            slides = tuple(Slide(1, size) for size in x.shape[2:])
+            slides = tuple(WindowAxis(1, size) for size in x.shape[2:])
         else:
-            slides = pool_slides(x, kernel_shape=kernel_shape, **attributes)
+            slides = pool_axes(x, kernel_shape=kernel_shape, **attributes)
         return cls(slides, target, x_zero, scale, count_include_pad)
 
 
@@ -67,11 +67,11 @@ def integer_max_pool(x: Array, **window: Any) -> Array:
     return result
 
 
-def pooled_images(task: Lowering, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def pooled_images(ctx: LoweringContext, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The result, and dense [image, row, column, channel] views of `x` and of it."""
     order = channels_last(x.ndim)
-    y = task.output(order=order)
-    source, into = (upright(each).transposed((0, 2, 3, 1)) for each in (task.dense(x, order), y))
+    y = ctx.output(order=order)
+    source, into = (upright(each).transposed((0, 2, 3, 1)) for each in (ctx.dense(x, order), y))
     return y, source, into
 
 
@@ -81,17 +81,17 @@ def _is_undilated(x: Any, *, dilations: Ints = None, **attributes: Any) -> bool:
 
 @integer_average_pool.native(*BYTE_TYPES, when=_is_undilated)
 @integer_max_pool.native(*BYTE_TYPES, when=_is_undilated)
-def lower_integer_pool(task: Lowering, x: Tensor, **attributes: Any) -> Tensor:
+def lower_integer_pool(ctx: LoweringContext, x: Tensor, **attributes: Any) -> Tensor:
     slides, target, x_zero, scale, counts_padding = Pooling.of(x, **attributes)
-    y, source, into = pooled_images(task, x)
+    y, source, into = pooled_images(ctx, x)
     params: list[Any] = [
         *target.params,
-        task.node.op == integer_average_pool.key,
+        ctx.node.op == integer_average_pool.key,
         x_zero,
         scale,
         counts_padding,
     ]
-    for slide in (*slides, Slide(1))[:2]:
+    for slide in (*slides, WindowAxis(1))[:2]:
         params += [slide.kernel, slide.stride, slide.before, slide.after]
-    task.call("integer_pool", [source], [into], params)
+    ctx.call("integer_pool", [source], [into], params)
     return y

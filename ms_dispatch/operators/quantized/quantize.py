@@ -10,7 +10,7 @@ from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Dim, Spec, same
 from ms_dispatch.graph.dtypes import dtype_of, onnx_name
 from ms_dispatch.lowering.lines import split_around
-from ms_dispatch.opdef.definition import Array, Builder, Lowering, normalize_axis, operator
+from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, normalize_axis, operator
 from ms_dispatch.opdef.widening import cast
 from ms_dispatch.operators.quantized.integer import BYTE_TYPES
 from ms_dispatch.program import Tensor
@@ -187,7 +187,7 @@ def dequantizes_to_float32(x: Any, scale: Any, zero: Any = None, **attributes: i
 
 
 def _convert(
-    task: Lowering, kernel: str, x: Tensor, scale: Tensor, zero: Tensor | None, axis: int
+    ctx: LoweringContext, kernel: str, x: Tensor, scale: Tensor, zero: Tensor | None, axis: int
 ) -> Tensor:
     if is_per_tensor(scale):
         order = x.order
@@ -195,27 +195,39 @@ def _convert(
     else:
         order, axis = tuple(range(x.ndim)), normalize_axis(axis if x.ndim > 1 else 0, x.ndim)
         shape = split_around(x.shape, axis, axis)
-    x, y = task.dense(x, order), task.output(0, order)
+    x, y = ctx.dense(x, order), ctx.output(0, order)
     strides = (shape[1] * shape[2], shape[2], 1)
     parameters = [
-        each and task.reshape(each, (each.size,)).broadcast_to(shape[1:2]) for each in (scale, zero)
+        each and ctx.reshape(each, (each.size,)).broadcast_to(shape[1:2]) for each in (scale, zero)
     ]
-    task.call(kernel, [x.view(shape, strides), *parameters], [y.view(shape, strides)])
+    ctx.call(kernel, [x.view(shape, strides), *parameters], [y.view(shape, strides)])
     return y
 
 
 @quantize_linear.native("float32", when=quantizes_to_bytes)
 def lower_quantize(
-    task: Lowering, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, **_: int
+    ctx: LoweringContext,
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    **_: int,
 ) -> Tensor:
-    return _convert(task, "quantize_f32", x, scale, zero, axis)
+    return _convert(ctx, "quantize_f32", x, scale, zero, axis)
 
 
 @dequantize_linear.native(*BYTE_TYPES, when=dequantizes_to_float32)
 def lower_dequantize(
-    task: Lowering, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, **_: int
+    ctx: LoweringContext,
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    **_: int,
 ) -> Tensor:
-    return _convert(task, "dequantize_f32", x, scale, zero, axis)
+    return _convert(ctx, "dequantize_f32", x, scale, zero, axis)
 
 
 def _dynamic_shape(x: Spec) -> tuple[Spec, Spec, Spec]:
@@ -234,8 +246,8 @@ def dynamic_quantize_linear(x: Array) -> tuple[Array, Array, Array]:
 
 
 @dynamic_quantize_linear.native("float32")
-def lower_dynamic_quantize(task: Lowering, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    y = task.allocate(np.uint8, x.shape, x.order)
-    results = (y, task.allocate(np.float32, ()), task.allocate(np.uint8, ()))
-    task.call("dynamic_quantize_f32", [task.dense(x, x.order)], results)
+def lower_dynamic_quantize(ctx: LoweringContext, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    y = ctx.allocate(np.uint8, x.shape, x.order)
+    results = (y, ctx.allocate(np.float32, ()), ctx.allocate(np.uint8, ()))
+    ctx.call("dynamic_quantize_f32", [ctx.dense(x, x.order)], results)
     return results

@@ -15,7 +15,7 @@ from ms_dispatch.graph import Dim, Spec, describe
 from ms_dispatch.lowering.epilogue import RELU, UNCHANGED, Activation, Epilogue
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.lowering.weights import packed
-from ms_dispatch.opdef.definition import Array, Builder, Lowering, Operator, operator
+from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, Operator, operator
 from ms_dispatch.opdef.widening import (
     at_least_float32,
     cast,
@@ -298,48 +298,48 @@ def _has_native_activations(op: str, *inputs: Any, **attributes: Any) -> bool:
     return all(isinstance(f, Epilogue) for direction in functions for f in direction)
 
 
-def _project(task: Lowering, x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
+def _project(ctx: LoweringContext, x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
     """`x @ w.T + b` for all steps and directions, as [steps, batch, directions, gates]."""
     directions, width, depth = w.shape
     # Rows are taken in the order in which they lie, which spares batch-first data a copy.
     outer = tuple(axis for axis in x.order if axis < 2)
     x = x.transposed((*outer, 2))
-    projected = task.allocate(x.dtype, (*x.shape[:2], directions, width))
+    projected = ctx.allocate(x.dtype, (*x.shape[:2], directions, width))
     multiply(
-        task,
+        ctx,
         x,
-        swap_last_axes(task.reshape(w, (directions * width, depth))),
-        task.reshape(projected, (*x.shape[:2], directions * width)),
-        bias=b and task.reshape(b, (directions * width,)),
+        swap_last_axes(ctx.reshape(w, (directions * width, depth))),
+        ctx.reshape(projected, (*x.shape[:2], directions * width)),
+        bias=b and ctx.reshape(b, (directions * width,)),
     )
     return projected.transposed((*outer, 2, 3))
 
 
-def lower_recurrent(task: Lowering, *inputs: Any, **attributes: Any) -> tuple[Tensor, ...]:
-    layer = _layer(task.node.op, attributes)
+def lower_recurrent(ctx: LoweringContext, *inputs: Any, **attributes: Any) -> tuple[Tensor, ...]:
+    layer = _layer(ctx.node.op, attributes)
     x, w, r, *optional = inputs
     b, lengths, initial_h, initial_c, p = (*optional, *[None] * 5)[:5]
     outputs = layer.shapes(*inputs)
     _, width, hidden = r.shape
     batch_second = (1, 0, 2) if layer.layout else (0, 1, 2)
-    projected = _project(task, x.transposed(batch_second), w, b and b.sliced(1, 0, width))
+    projected = _project(ctx, x.transposed(batch_second), w, b and b.sliced(1, 0, width))
 
     # GRU's candidate is a product of its own, as it waits for the reset gate.
     parts = [(0, 2 * hidden), (2 * hidden, hidden)] if layer.op == "GRU" else [(0, width)]
-    weights = [packed(task, swap_last_axes(r.sliced(1, *part)), "panels") for part in parts]
+    weights = [packed(ctx, swap_last_axes(r.sliced(1, *part)), "panels") for part in parts]
     initial = [state and state.transposed(batch_second) for state in (initial_h, initial_c)]
-    rows = [x and with_dense_rows(task, x) for x in (b and b.sliced(1, width, width), *initial, p)]
+    rows = [x and with_dense_rows(ctx, x) for x in (b and b.sliced(1, width, width), *initial, p)]
 
     # With the directions side by side in memory, the usual Transpose and Reshape cost nothing.
-    y = task.allocate(x.dtype, outputs[0].shape, None if layer.layout else (0, 2, 1, 3))
-    states = [task.allocate(x.dtype, spec.shape) for spec in outputs[1:]]
+    y = ctx.allocate(x.dtype, outputs[0].shape, None if layer.layout else (0, 2, 1, 3))
+    states = [ctx.allocate(x.dtype, spec.shape) for spec in outputs[1:]]
     params = [int(layer.cell), layer.reversals.count(False), layer.bound]
     params.append(int(layer.quantizes_state))
     for functions in layer.functions():
         for function in [*functions, UNCHANGED, UNCHANGED][:3]:
             assert isinstance(function, Epilogue)
             params += function.params
-    task.call(
+    ctx.call(
         "recurrent_f32",
         [projected, weights[0], lengths, *rows, *weights[1:]],
         [

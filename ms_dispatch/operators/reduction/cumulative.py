@@ -8,7 +8,7 @@ import numpy as np
 
 from ms_dispatch.graph import Spec
 from ms_dispatch.lowering.lines import ANY_LAYOUT, REALS, dense_lines
-from ms_dispatch.opdef.definition import Array, Lowering, normalize_axis, operator
+from ms_dispatch.opdef.definition import Array, LoweringContext, normalize_axis, operator
 from ms_dispatch.opdef.scalars import scalar
 from ms_dispatch.opdef.widening import is_half, require_float, widen_halves, widened
 from ms_dispatch.program import Tensor
@@ -50,14 +50,14 @@ def cum_prod(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> 
 @cum_sum.native(*REALS, layouts=ANY_LAYOUT)
 @cum_prod.native(*REALS, layouts=ANY_LAYOUT)
 def lower_cumulative(
-    task: Lowering, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0
+    ctx: LoweringContext, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0
 ) -> Tensor:
     along, order = _axis_of(x, axis), x.order
-    y, length = task.output(0, order), x.shape[along]
-    source, target = (dense_lines(task, t, order, along) for t in (x, y))
+    y, length = ctx.output(0, order), x.shape[along]
+    source, target = (dense_lines(ctx, t, order, along) for t in (x, y))
     if reverse and length > 0:
         source, target = (t.sliced(1, length - 1, length, -1) for t in (source, target))
-    task.call("cumulative", [source], [target], (int(task.node.op == "CumProd"), int(exclusive)))
+    ctx.call("cumulative", [source], [target], (int(ctx.node.op == "CumProd"), int(exclusive)))
     return y
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Dim, Spec, describe, maximum, minimum
 from ms_dispatch.lowering.lines import ANY_LAYOUT, REALS, as_lines, dense_lines
-from ms_dispatch.opdef.definition import Array, Builder, Lowering, normalize_axis, operator
+from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, normalize_axis, operator
 from ms_dispatch.opdef.scalars import scalar
 from ms_dispatch.opdef.widening import cast, is_half, widened
 from ms_dispatch.program import Tensor
@@ -56,15 +56,13 @@ def _top_k_through_float32(g: Builder, x: Any, k: Any, **attributes: Any) -> Any
 
 @top_k.native(*REALS, layouts=ANY_LAYOUT)
 def lower_top_k(
-    task: Lowering, x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1
+    ctx: LoweringContext, x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Tensor, ...]:
     axis, order = normalize_axis(axis, x.ndim), x.order
     specs = _top_k_shape(x, k, axis=axis)
-    results = tuple(task.allocate(spec.dtype, spec.shape, order) for spec in specs)
-    lines = as_lines(task, x.transposed(order), order.index(axis), order.index(axis))
-    task.call(
-        "top_k", [lines], [dense_lines(task, y, order, axis) for y in results], (int(largest),)
-    )
+    results = tuple(ctx.allocate(spec.dtype, spec.shape, order) for spec in specs)
+    lines = as_lines(ctx, x.transposed(order), order.index(axis), order.index(axis))
+    ctx.call("top_k", [lines], [dense_lines(ctx, y, order, axis) for y in results], (int(largest),))
     return results
 
 
@@ -156,14 +154,14 @@ def select_boxes(*inputs: Any, center_point_box: int = 0) -> tuple[Array, Array]
 
 @select_boxes.native("float32", layouts=ANY_LAYOUT)
 def lower_select_boxes(
-    task: Lowering,
+    ctx: LoweringContext,
     boxes: Tensor,
     scores: Tensor,
     limit: Tensor | None = None,
     *thresholds: Tensor | None,
     center_point_box: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    results = task.output(0), task.output(1)
+    results = ctx.output(0), ctx.output(1)
     params = (int(center_point_box), _most_per_class(boxes, scores, limit))
-    task.call("non_max_suppression", [boxes, scores, *thresholds], results, params)
+    ctx.call("non_max_suppression", [boxes, scores, *thresholds], results, params)
     return results

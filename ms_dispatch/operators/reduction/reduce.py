@@ -14,7 +14,7 @@ from ms_dispatch.graph import Dim, Shape, Spec, same
 from ms_dispatch.lowering.lines import ANY_LAYOUT, INTEGERS, REALS, as_lines
 from ms_dispatch.opdef.definition import (
     Array,
-    Lowering,
+    LoweringContext,
     Operator,
     ints,
     normalize_axes,
@@ -82,24 +82,24 @@ def _runs(shape: Sequence[Dim], axes: Sequence[int]) -> list[tuple[int, int]]:
 
 
 #: Emits one pass: `(task, lines, result, is_first, is_last, count of all folded elements)`.
-Pass = Callable[[Lowering, Tensor, Tensor, bool, bool, Dim], None]
+Pass = Callable[[LoweringContext, Tensor, Tensor, bool, bool, Dim], None]
 
 
-def _lower_in_passes(task: Lowering, x: Tensor, axes: Axes, emit: Pass) -> Tensor:
+def _lower_in_passes(ctx: LoweringContext, x: Tensor, axes: Axes, emit: Pass) -> Tensor:
     """Folds one run of neighbouring axes at a time, in the order in which `x` is stored."""
     order, count = x.order, prod(x.shape[axis] for axis in axes)
     stored = x.transposed(order)
     # With nothing to fold, lines of one element still get their square, root or logarithm.
     runs = _runs(stored.shape, [order.index(axis) for axis in axes]) or [(0, -1)]
-    partial_dtype = np.int64 if x.dtype.kind in "iu" and task.node.op in _WIDE_SUMS else x.dtype
+    partial_dtype = np.int64 if x.dtype.kind in "iu" and ctx.node.op in _WIDE_SUMS else x.dtype
     for first, last in runs:
         is_first, is_last = (first, last) == runs[0], (first, last) == runs[-1]
         shape = _reduced_shape(stored.shape, tuple(range(first, last + 1)), keepdims=1)
-        result = task.allocate(x.dtype if is_last else partial_dtype, shape)
-        emit(task, as_lines(task, stored, first, last), result, is_first, is_last, count)
+        result = ctx.allocate(x.dtype if is_last else partial_dtype, shape)
+        emit(ctx, as_lines(ctx, stored, first, last), result, is_first, is_last, count)
         stored = result
     restored = stored.transposed([order.index(axis) for axis in range(x.ndim)])
-    return task.reshape(restored, task.specs[0].shape)
+    return ctx.reshape(restored, ctx.specs[0].shape)
 
 
 #: An integer result of these fits its type even where the sum behind it does not.
@@ -110,18 +110,23 @@ def _folding(fold: Fold, finish: Finish = Finish.NOTHING) -> Pass:
     joining = Fold.SUM if fold in (Fold.SUM_OF_MAGNITUDES, Fold.SUM_OF_SQUARES) else fold
 
     def emit(
-        task: Lowering, lines: Tensor, result: Tensor, is_first: bool, is_last: bool, count: Dim
+        ctx: LoweringContext,
+        lines: Tensor,
+        result: Tensor,
+        is_first: bool,
+        is_last: bool,
+        count: Dim,
     ) -> None:
         is_real = lines.dtype.kind == "f"
         kernel = f"reduce_f{8 * lines.dtype.itemsize}" if is_real else "reduce_integers"
         steps = (fold if is_first else joining, finish if is_last else Finish.NOTHING)
-        task.call(kernel, [lines], [result], (*map(int, steps), count))
+        ctx.call(kernel, [lines], [result], (*map(int, steps), count))
 
     return emit
 
 
-def _log_sum_exp_pass(task: Lowering, lines: Tensor, result: Tensor, *_: Any) -> None:
-    task.call("log_sum_exp", [lines], [result])
+def _log_sum_exp_pass(ctx: LoweringContext, lines: Tensor, result: Tensor, *_: Any) -> None:
+    ctx.call("log_sum_exp", [lines], [result])
 
 
 def _reduction(
@@ -146,7 +151,7 @@ def _reduction(
             return result.reshape([int(d) for d in _reduced_shape(data.shape, folded, keepdims)])
 
         def lower(
-            task: Lowering,
+            ctx: LoweringContext,
             data: Tensor,
             axes: Tensor | None = None,
             *,
@@ -154,7 +159,7 @@ def _reduction(
             noop_with_empty_axes: int = 0,
         ) -> Tensor:
             folded = reduced_axes(data.ndim, axes, noop_with_empty_axes)
-            return _lower_in_passes(task, data, folded, emit)
+            return _lower_in_passes(ctx, data, folded, emit)
 
         reference.__name__ = reference.__qualname__ = lower.__name__ = compute.__name__
         reference.__doc__ = compute.__doc__
@@ -274,14 +279,19 @@ def arg_min(data: Array, *, axis: int = 0, keepdims: int = 1, select_last_index:
 @arg_max.native(*REALS, "bool", layouts=ANY_LAYOUT)
 @arg_min.native(*REALS, "bool", layouts=ANY_LAYOUT)
 def lower_arg_extreme(
-    task: Lowering, data: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    ctx: LoweringContext,
+    data: Tensor,
+    *,
+    axis: int = 0,
+    keepdims: int = 1,
+    select_last_index: int = 0,
 ) -> Tensor:
     axis, order = normalize_axis(axis, data.ndim), data.order
-    lines = as_lines(task, data.transposed(order), order.index(axis), order.index(axis))
-    result = task.allocate(np.int64, _reduced_shape(data.shape, (axis,), keepdims=1), order)
+    lines = as_lines(ctx, data.transposed(order), order.index(axis), order.index(axis))
+    result = ctx.allocate(np.int64, _reduced_shape(data.shape, (axis,), keepdims=1), order)
     kernel = "arg_extreme_f32" if data.dtype == np.float32 else "arg_extreme"
-    task.call(kernel, [lines], [result], (int(task.node.op == "ArgMin"), int(select_last_index)))
-    return task.reshape(result, task.specs[0].shape)
+    ctx.call(kernel, [lines], [result], (int(ctx.node.op == "ArgMin"), int(select_last_index)))
+    return ctx.reshape(result, ctx.specs[0].shape)
 
 
 widen_halves(arg_max)

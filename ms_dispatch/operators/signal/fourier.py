@@ -13,7 +13,7 @@ from ms_dispatch.lowering.lines import ANY_LAYOUT, split_around
 from ms_dispatch.opdef.definition import (
     Array,
     Builder,
-    Lowering,
+    LoweringContext,
     NeedsValue,
     normalize_axis,
     operator,
@@ -117,7 +117,7 @@ def _dft_suits_kernel(
 
 @dft.native("float32", when=_dft_suits_kernel, layouts=ANY_LAYOUT)
 def lower_dft(
-    task: Lowering,
+    ctx: LoweringContext,
     x: Tensor,
     dft_length: Tensor | None = None,
     axis: Tensor | None = None,
@@ -126,15 +126,15 @@ def lower_dft(
     onesided: int = 0,
 ) -> Tensor:
     along, length = _dft_extent(x, dft_length, axis, inverse and onesided)
-    y = task.output(0)
+    y = ctx.output(0)
     signals, spectra = (
-        task.reshape(t, (*split_around(t.shape[:-1], along, along), t.shape[-1])).transposed(
+        ctx.reshape(t, (*split_around(t.shape[:-1], along, along), t.shape[-1])).transposed(
             (0, 2, 1, 3)
         )
         for t in (x, y)
     )
-    roots = task.constant(roots_of_unity(int(length)))
-    task.call("fourier_f32", [signals, roots], [spectra], (int(inverse), int(inverse and onesided)))
+    roots = ctx.constant(roots_of_unity(int(length)))
+    ctx.call("fourier_f32", [signals, roots], [spectra], (int(inverse), int(inverse and onesided)))
     return y
 
 
@@ -201,7 +201,7 @@ def _stft_suits_kernel(
 
 @stft.native("float32", when=_stft_suits_kernel, layouts=ANY_LAYOUT)
 def lower_stft(
-    task: Lowering,
+    ctx: LoweringContext,
     signal: Tensor,
     frame_step: Tensor,
     window: Tensor | None = None,
@@ -210,12 +210,12 @@ def lower_stft(
     onesided: int = 1,
 ) -> Tensor:
     count, length, step = framing(signal, frame_step, window, frame_length)
-    signal = task.reshape(signal, (*signal.shape, 1)) if signal.ndim == 2 else signal
+    signal = ctx.reshape(signal, (*signal.shape, 1)) if signal.ndim == 2 else signal
     (batch, _, parts), (per_item, per_sample, per_part) = signal.shape, signal.strides
     frames = signal.view(
         (batch, count, length, parts), (per_item, per_sample * step, per_sample, per_part)
     )
     # A frame's real parts lie together, and then its imaginary parts: most models take them apart.
-    y, roots = task.output(0, order=(0, 1, 3, 2)), task.constant(roots_of_unity(int(length)))
-    task.call("fourier_f32", [frames, roots, window and task.dense(window)], [y], (0, 0))
+    y, roots = ctx.output(0, order=(0, 1, 3, 2)), ctx.constant(roots_of_unity(int(length)))
+    ctx.call("fourier_f32", [frames, roots, window and ctx.dense(window)], [y], (0, 0))
     return y

@@ -10,7 +10,7 @@ import numpy as np
 from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Spec, describe, same
 from ms_dispatch.lowering.lines import ANY_LAYOUT, INTEGERS, split_around
-from ms_dispatch.opdef.definition import Array, Builder, Lowering, normalize_axis, operator
+from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, normalize_axis, operator
 from ms_dispatch.opdef.widening import is_float, widened
 from ms_dispatch.program import Tensor
 
@@ -100,10 +100,10 @@ def gather_elements(data: Array, indices: Array, *, axis: int = 0) -> Array:
 
 @gather_elements.native("any", layouts=ANY_LAYOUT)
 def lower_gather_elements(
-    task: Lowering, data: Tensor, indices: Tensor, *, axis: int = 0
+    ctx: LoweringContext, data: Tensor, indices: Tensor, *, axis: int = 0
 ) -> Tensor:
-    y = task.output(0)
-    task.call(
+    y = ctx.output(0)
+    ctx.call(
         "gather_elements", [data, indices], [y], (normalize_axis(axis, data.ndim),), looks_up=True
     )
     return y
@@ -131,7 +131,7 @@ def scatter_elements(
 
 @scatter_elements.native("any", when=_has_kernel, layouts=ANY_LAYOUT)
 def lower_scatter_elements(
-    task: Lowering,
+    ctx: LoweringContext,
     data: Tensor,
     indices: Tensor,
     updates: Tensor,
@@ -139,9 +139,9 @@ def lower_scatter_elements(
     axis: int = 0,
     reduction: str = "none",
 ) -> Tensor:
-    y = task.output(0)
+    y = ctx.output(0)
     params = (normalize_axis(axis, data.ndim), list(_COMBINATIONS).index(reduction))
-    task.call("scatter_elements", [task.dense(data), indices, updates], [y], params, in_place=(0,))
+    ctx.call("scatter_elements", [ctx.dense(data), indices, updates], [y], params, in_place=(0,))
     return y
 
 
@@ -186,19 +186,19 @@ def _tuple_positions(data: Array, indices: Array, batch_dims: int = 0) -> tuple[
     return (np.zeros(indices.shape[:-1], np.int64), *batches, *checked)
 
 
-def _as_slices(task: Lowering, data: Tensor, batch_dims: int, depth: int) -> Tensor:
+def _as_slices(ctx: LoweringContext, data: Tensor, batch_dims: int, depth: int) -> Tensor:
     """`data` as (batches, the indexed axes..., a contiguous slice)."""
     end = batch_dims + depth
     shape = (prod(data.shape[:batch_dims]), *data.shape[batch_dims:end], prod(data.shape[end:]))
     view = data.reshaped(shape)
     if view and (same(shape[-1], 1) or same(view.strides[-1], 1)):
         return view
-    return task.reshape(task.dense(data), shape)
+    return ctx.reshape(ctx.dense(data), shape)
 
 
-def _as_tuples(task: Lowering, indices: Tensor, batch_dims: int) -> Tensor:
-    return task.reshape(
-        task.dense(indices), split_around(indices.shape, batch_dims, indices.ndim - 2)
+def _as_tuples(ctx: LoweringContext, indices: Tensor, batch_dims: int) -> Tensor:
+    return ctx.reshape(
+        ctx.dense(indices), split_around(indices.shape, batch_dims, indices.ndim - 2)
     )
 
 
@@ -210,10 +210,10 @@ def gather_nd(data: Array, indices: Array, *, batch_dims: int = 0) -> Array:
 
 @gather_nd.native("any", layouts=ANY_LAYOUT)
 def lower_gather_nd(
-    task: Lowering, data: Tensor, indices: Tensor, *, batch_dims: int = 0
+    ctx: LoweringContext, data: Tensor, indices: Tensor, *, batch_dims: int = 0
 ) -> Tensor:
-    y, slices = task.output(0), _as_slices(task, data, batch_dims, int(indices.shape[-1]))
-    task.call("gather_nd", [slices, _as_tuples(task, indices, batch_dims)], [y], looks_up=True)
+    y, slices = ctx.output(0), _as_slices(ctx, data, batch_dims, int(indices.shape[-1]))
+    ctx.call("gather_nd", [slices, _as_tuples(ctx, indices, batch_dims)], [y], looks_up=True)
     return y
 
 
@@ -235,13 +235,13 @@ def scatter_nd(data: Array, indices: Array, updates: Array, *, reduction: str = 
 
 @scatter_nd.native("any", when=_has_kernel, layouts=ANY_LAYOUT)
 def lower_scatter_nd(
-    task: Lowering, data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
+    ctx: LoweringContext, data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
 ) -> Tensor:
-    y, depth = task.output(0), int(indices.shape[-1])
-    task.call(
+    y, depth = ctx.output(0), int(indices.shape[-1])
+    ctx.call(
         "scatter_nd",
-        [task.dense(data), _as_tuples(task, indices, 0), task.dense(updates)],
-        [_as_slices(task, y, 0, depth)],
+        [ctx.dense(data), _as_tuples(ctx, indices, 0), ctx.dense(updates)],
+        [_as_slices(ctx, y, 0, depth)],
         params=(0, list(_COMBINATIONS).index(reduction)),
         in_place=(0,),
     )
@@ -291,7 +291,7 @@ def tensor_scatter(
 
 @tensor_scatter.native("any", layouts=ANY_LAYOUT)
 def lower_tensor_scatter(
-    task: Lowering,
+    ctx: LoweringContext,
     past_cache: Tensor,
     update: Tensor,
     write_indices: Tensor | None = None,
@@ -299,13 +299,13 @@ def lower_tensor_scatter(
     axis: int = -2,
     mode: str = "linear",
 ) -> Tensor:
-    y, axis = task.output(0), normalize_axis(axis, update.ndim)
+    y, axis = ctx.output(0), normalize_axis(axis, update.ndim)
     past, added, present = (
-        task.reshape(task.dense(t), (t.shape[0], *split_around(t.shape[1:], axis - 1, axis - 1)))
+        ctx.reshape(ctx.dense(t), (t.shape[0], *split_around(t.shape[1:], axis - 1, axis - 1)))
         for t in (past_cache, update, y)
     )
-    inputs = [past, added, write_indices and task.dense(write_indices)]
-    task.call("tensor_scatter", inputs, [present], (int(mode == "circular"),), in_place=(0,))
+    inputs = [past, added, write_indices and ctx.dense(write_indices)]
+    ctx.call("tensor_scatter", inputs, [present], (int(mode == "circular"),), in_place=(0,))
     return y
 
 
@@ -337,11 +337,16 @@ def reverse_sequence(
 
 @reverse_sequence.native("any", layouts=ANY_LAYOUT)
 def lower_reverse_sequence(
-    task: Lowering, x: Tensor, sequence_lens: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+    ctx: LoweringContext,
+    x: Tensor,
+    sequence_lens: Tensor,
+    *,
+    batch_axis: int = 1,
+    time_axis: int = 0,
 ) -> Tensor:
-    y, shape = task.output(0), (*x.shape[:2], prod(x.shape[2:]))
+    y, shape = ctx.output(0), (*x.shape[:2], prod(x.shape[2:]))
     source, target = (
-        task.reshape(task.dense(t), shape).transposed((batch_axis, time_axis, 2)) for t in (x, y)
+        ctx.reshape(ctx.dense(t), shape).transposed((batch_axis, time_axis, 2)) for t in (x, y)
     )
-    task.call("reverse_sequence", [source, task.dense(sequence_lens)], [target])
+    ctx.call("reverse_sequence", [source, ctx.dense(sequence_lens)], [target])
     return y

@@ -14,7 +14,7 @@ from ms_dispatch.lowering.lines import ANY_LAYOUT, INTEGERS, split_around
 from ms_dispatch.opdef.definition import (
     Array,
     Builder,
-    Lowering,
+    LoweringContext,
     ints,
     normalize_axis,
     operator,
@@ -47,10 +47,12 @@ def trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
 
 
 @trilu.native("any", layouts=ANY_LAYOUT)
-def lower_trilu(task: Lowering, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
-    y, shape = task.output(0), (prod(x.shape[:-2]), *x.shape[-2:])
-    source, target = (task.reshape(task.dense(t), shape) for t in (x, y))
-    task.call("trilu", [source, k], [target], (int(upper),), in_place=(0,))
+def lower_trilu(
+    ctx: LoweringContext, x: Tensor, k: Tensor | None = None, *, upper: int = 1
+) -> Tensor:
+    y, shape = ctx.output(0), (prod(x.shape[:-2]), *x.shape[-2:])
+    source, target = (ctx.reshape(ctx.dense(t), shape) for t in (x, y))
+    ctx.call("trilu", [source, k], [target], (int(upper),), in_place=(0,))
     return y
 
 
@@ -115,11 +117,11 @@ def _has_readable_indices(indices: Any, *_: Any, **__: Any) -> bool:
 
 @one_hot.native("any", when=_has_readable_indices, layouts=ANY_LAYOUT)
 def lower_one_hot(
-    task: Lowering, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1
+    ctx: LoweringContext, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1
 ) -> Tensor:
-    y, axis = task.output(0), normalize_axis(axis, indices.ndim + 1)
-    lines = task.reshape(y, split_around(y.shape, axis, axis))
-    task.call("one_hot", [task.dense(indices), task.dense(values)], [lines])
+    y, axis = ctx.output(0), normalize_axis(axis, indices.ndim + 1)
+    lines = ctx.reshape(y, split_around(y.shape, axis, axis))
+    ctx.call("one_hot", [ctx.dense(indices), ctx.dense(values)], [lines])
     return y
 
 
@@ -148,9 +150,9 @@ def count_true(mask: Array) -> Array:
 
 
 @count_true.native("bool", layouts=ANY_LAYOUT)
-def lower_count_true(task: Lowering, mask: Tensor) -> Tensor:
-    y = task.output(0)
-    task.call("count_true", [task.dense(mask)], [y])
+def lower_count_true(ctx: LoweringContext, mask: Tensor) -> Tensor:
+    y = ctx.output(0)
+    ctx.call("count_true", [ctx.dense(mask)], [y])
     return y
 
 
@@ -165,9 +167,9 @@ def locate_true(mask: Array, count: Array) -> Array:
 
 
 @locate_true.native("bool", layouts=ANY_LAYOUT)
-def lower_locate_true(task: Lowering, mask: Tensor, count: Tensor) -> Tensor:
-    y = task.output(0)
-    task.call("locate_true", [task.dense(mask)], [y])
+def lower_locate_true(ctx: LoweringContext, mask: Tensor, count: Tensor) -> Tensor:
+    y = ctx.output(0)
+    ctx.call("locate_true", [ctx.dense(mask)], [y])
     return y
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from ms_dispatch.errors import InputError, KernelError, ShapeError
 from ms_dispatch.graph import Dim, Spec, describe, hint, same
 from ms_dispatch.lowering.lines import ANY_LAYOUT, split_around
-from ms_dispatch.opdef.definition import Array, Lowering, ints, normalize_axis, operator
+from ms_dispatch.opdef.definition import Array, LoweringContext, ints, normalize_axis, operator
 from ms_dispatch.program import Tensor
 
 
@@ -33,17 +33,17 @@ def concat(*inputs: Array, axis: int) -> Array:
 
 
 @concat.native("any", layouts=ANY_LAYOUT)
-def lower_concat(task: Lowering, *inputs: Tensor, axis: int) -> Tensor:
+def lower_concat(ctx: LoweringContext, *inputs: Tensor, axis: int) -> Tensor:
     axis = normalize_axis(axis, inputs[0].ndim)
     parts = [x for x in inputs if not same(x.shape[axis], 0)] or [inputs[0]]
     if len(parts) == 1:
         return parts[0]
     order = max(parts, key=lambda x: hint(x.size)).order
-    result = task.assembly.joined.pop(task.node, None) or task.output(order=order)
+    result = ctx.builder.joined.pop(ctx.node, None) or ctx.output(order=order)
     start: Dim = 0
     for part in parts:
         if part.buffer is not result.buffer or not same(part.offset, start):
-            task.copy(part, result.sliced(axis, start, part.shape[axis]))
+            ctx.copy(part, result.sliced(axis, start, part.shape[axis]))
         start = start + part.shape[axis]
     return result
 
@@ -73,22 +73,22 @@ def _has_wide_indices(data: Spec, indices: Spec, *, axis: int = 0) -> bool:
 
 
 @gather.native("any", layouts=ANY_LAYOUT, when=_has_wide_indices)
-def lower_gather(task: Lowering, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+def lower_gather(ctx: LoweringContext, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = normalize_axis(axis, data.ndim)
     size = data.shape[axis]
     if same(indices.size, 1) and (indices.is_constant or indices.items is not None):
         (index,) = ints(indices)
         if -size <= index < size:
             picked = data.sliced(axis, index + size if index < 0 else index, 1)
-            return task.reshape(picked, task.specs[0].shape)
+            return ctx.reshape(picked, ctx.specs[0].shape)
     shape = split_around(data.shape, axis, axis)
     table = data.reshaped(shape)
     if table is None or not (same(shape[2], 1) or same(table.strides[2], 1)):
-        table = task.reshape(task.dense(data), shape)
-    result = task.output()
-    task.call(
+        table = ctx.reshape(ctx.dense(data), shape)
+    result = ctx.output()
+    ctx.call(
         "gather",
-        [table, task.reshape(task.dense(indices), [indices.size])],
+        [table, ctx.reshape(ctx.dense(indices), [indices.size])],
         [result],
         looks_up=True,
     )
@@ -110,10 +110,10 @@ def tile(input: Array, repeats: Array) -> Array:
 
 
 @tile.native("any", layouts=ANY_LAYOUT)
-def lower_tile(task: Lowering, input: Tensor, repeats: Tensor) -> Tensor:
+def lower_tile(ctx: LoweringContext, input: Tensor, repeats: Tensor) -> Tensor:
     shape: list[Dim] = []
     strides: list[Dim] = []
     for count, dim, stride in zip(ints(repeats), input.shape, input.strides, strict=True):
         shape += [count, dim]
         strides += [0, stride]
-    return task.reshape(input.view(shape, strides), task.specs[0].shape)
+    return ctx.reshape(input.view(shape, strides), ctx.specs[0].shape)

@@ -13,7 +13,7 @@ from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import (
     Array,
     Builder,
-    Lowering,
+    LoweringContext,
     ints,
     normalize_axes,
     operator,
@@ -90,7 +90,7 @@ def _pad_2(
 
 @pad.native("any", layouts=ANY_LAYOUT)
 def lower_pad(
-    task: Lowering,
+    ctx: LoweringContext,
     data: Tensor,
     pads: Tensor,
     constant_value: Tensor | None = None,
@@ -104,27 +104,27 @@ def lower_pad(
     if all(before <= 0 and after <= 0 for before, after in margins):
         return data
     if constant_value is None or constant_value.size == 0:
-        constant_value = task.constant(np.zeros((), data.dtype))
-    filler, result = constant_value.view((), ()), task.output(order=data.order)
+        constant_value = ctx.constant(np.zeros((), data.dtype))
+    filler, result = constant_value.view((), ()), ctx.output(order=data.order)
     if mode == "constant" and data.size == 0:
-        task.copy(filler, result)
+        ctx.copy(filler, result)
         return result
     # Each region spans one more axis in full than the last, whose elements it pads.
     regions = [result]
     for axis, (before, _) in enumerate(margins):
         regions.append(regions[-1].sliced(axis, max(before, 0), data.shape[axis]))
-    task.copy(data, regions.pop())
+    ctx.copy(data, regions.pop())
     for axis in reversed(range(data.ndim)):
         region, size = regions.pop(), data.shape[axis]
         before, after = (max(margin, 0) for margin in margins[axis])
         backwards = region.sliced(axis, before + size - 1, before + size, -1)
         for line in (region.sliced(axis, before, size + after), backwards):
-            _continue_line(task, line, axis, size, mode, filler)
+            _continue_line(ctx, line, axis, size, mode, filler)
     return result
 
 
 def _continue_line(
-    task: Lowering, line: Tensor, axis: int, size: Dim, mode: str, filler: Tensor
+    ctx: LoweringContext, line: Tensor, axis: int, size: Dim, mode: str, filler: Tensor
 ) -> None:
     """Fills `line` along `axis` from its first `size` elements onwards."""
     done, total = size, line.shape[axis]
@@ -140,5 +140,5 @@ def _continue_line(
         else:
             count = min(count, done - 1)
             source = line.sliced(axis, done - 2, count, -1)
-        task.copy(source, line.sliced(axis, done, count))
+        ctx.copy(source, line.sliced(axis, done, count))
         done = done + count

@@ -17,7 +17,7 @@ from ms_dispatch.graph import Dim, Spec
 from ms_dispatch.graph.dtypes import dtype_of
 from ms_dispatch.graph.seeds import Seed, stream_of
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import Array, Builder, Lowering, operator
+from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, operator
 from ms_dispatch.opdef.widening import at_least_float32, cast, is_float, widened
 from ms_dispatch.program import Tensor
 
@@ -112,30 +112,30 @@ def _draws_float32(x: Any = None, *, dtype: int | None = None, **_: Any) -> bool
 
 
 def _emit_draw(
-    task: Lowering, is_normal: bool, offset: float, scale: float, seed: float | None
+    ctx: LoweringContext, is_normal: bool, offset: float, scale: float, seed: float | None
 ) -> Tensor:
-    y, advances = task.output(0), seed is None or isinstance(seed, Seed)
+    y, advances = ctx.output(0), seed is None or isinstance(seed, Seed)
     state = stream_of(seed, native=True).state
-    stream = task.shared(state) if advances else task.constant(state)
+    stream = ctx.shared(state) if advances else ctx.constant(state)
     params = (int(is_normal), int(advances), float(offset), float(scale))
-    task.call("random_f32", [stream], [y], params)
+    ctx.call("random_f32", [stream], [y], params)
     return y
 
 
 @random_normal.native("any", when=_draws_float32)
 @random_normal_like.native("any", when=_draws_float32, layouts=ANY_LAYOUT)
 def lower_random_normal(
-    task: Lowering, *_: Tensor, mean: float = 0, scale: float = 1, seed: Any = None, **__: Any
+    ctx: LoweringContext, *_: Tensor, mean: float = 0, scale: float = 1, seed: Any = None, **__: Any
 ) -> Tensor:
-    return _emit_draw(task, True, mean, scale, seed)
+    return _emit_draw(ctx, True, mean, scale, seed)
 
 
 @random_uniform.native("any", when=_draws_float32)
 @random_uniform_like.native("any", when=_draws_float32, layouts=ANY_LAYOUT)
 def lower_random_uniform(
-    task: Lowering, *_: Tensor, low: float = 0, high: float = 1, seed: Any = None, **__: Any
+    ctx: LoweringContext, *_: Tensor, low: float = 0, high: float = 1, seed: Any = None, **__: Any
 ) -> Tensor:
-    return _emit_draw(task, False, low, high - low, seed)
+    return _emit_draw(ctx, False, low, high - low, seed)
 
 
 def _bernoulli_shape(x: Spec, *, dtype: int | None = None, seed: float | None = None) -> Spec:

@@ -9,7 +9,7 @@ import numpy as np
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Dim, Real, Spec, ceil_div, whole_of
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import Array, Lowering, ints, operator
+from ms_dispatch.opdef.definition import Array, LoweringContext, ints, operator
 from ms_dispatch.opdef.rules import reals
 from ms_dispatch.program import Tensor
 
@@ -31,8 +31,10 @@ def constant_of_shape(input: Array, *, value: Array | None = None) -> Array:
 
 
 @constant_of_shape.native("any")
-def lower_constant_of_shape(task: Lowering, input: Tensor, *, value: Array | None = None) -> Tensor:
-    return task.constant(_filler(value)).broadcast_to(task.specs[0].shape)
+def lower_constant_of_shape(
+    ctx: LoweringContext, input: Tensor, *, value: Array | None = None
+) -> Tensor:
+    return ctx.constant(_filler(value)).broadcast_to(ctx.specs[0].shape)
 
 
 def _shape_shape(data: Spec, *, start: int = 0, end: int | None = None) -> Spec:
@@ -46,9 +48,11 @@ def shape_of(data: Array, *, start: int = 0, end: int | None = None) -> Array:
 
 
 @shape_of.native("any", layouts=ANY_LAYOUT)
-def lower_shape(task: Lowering, data: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
-    result = task.output()
-    task.call("store_params", [], [result], data.shape[start:end])
+def lower_shape(
+    ctx: LoweringContext, data: Tensor, *, start: int = 0, end: int | None = None
+) -> Tensor:
+    result = ctx.output()
+    ctx.call("store_params", [], [result], data.shape[start:end])
     return result
 
 
@@ -59,9 +63,9 @@ def size_of(data: Array) -> Array:
 
 
 @size_of.native("any", layouts=ANY_LAYOUT)
-def lower_size(task: Lowering, data: Tensor) -> Tensor:
-    result = task.output()
-    task.call("store_params", [], [result], [data.size])
+def lower_size(ctx: LoweringContext, data: Tensor) -> Tensor:
+    result = ctx.output()
+    ctx.call("store_params", [], [result], [data.size])
     return result
 
 
@@ -114,11 +118,11 @@ def range_(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
 
 @range_.native("int64", "int32", "int16", "float32", "float64")
 def lower_range(
-    task: Lowering, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1
+    ctx: LoweringContext, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1
 ) -> Tensor:
-    result = task.output()
-    first, step, _ = _range_terms(*(value and value.spec for value in task.node.inputs))
+    result = ctx.output()
+    first, step, _ = _range_terms(*(value and value.spec for value in ctx.node.inputs))
     if isinstance(first, Real):
         first, step = first.bits, step.bits
-    task.call("range", [], [result], (first, step))
+    ctx.call("range", [], [result], (first, step))
     return result

@@ -13,7 +13,7 @@ from ms_dispatch.graph.dims import MAX_DIM
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import (
     Array,
-    Lowering,
+    LoweringContext,
     ints,
     normalize_axes,
     normalize_axis,
@@ -80,7 +80,7 @@ slice_.promote(before=10, attributes=("starts", "ends", "axes"))
 
 @slice_.native("any", layouts=ANY_LAYOUT)
 def lower_slice(
-    task: Lowering,
+    ctx: LoweringContext,
     data: Tensor,
     starts: Tensor,
     ends: Tensor,
@@ -131,7 +131,7 @@ split.promote(before=13, attributes=("split",))
 
 @split.native("any", layouts=ANY_LAYOUT)
 def lower_split(
-    task: Lowering,
+    ctx: LoweringContext,
     input: Tensor,
     split: Tensor | None = None,
     *,

@@ -14,7 +14,7 @@ from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import (
     Array,
     Builder,
-    Lowering,
+    LoweringContext,
     broadcast_shapes,
     ints,
     normalize_axes,
@@ -36,12 +36,14 @@ def _skip_identity(g: Builder, input: Value) -> Value:
 
 
 @identity.native("any", layouts=ANY_LAYOUT)
-def lower_identity(task: Lowering, input: Tensor) -> Tensor:
+def lower_identity(ctx: LoweringContext, input: Tensor) -> Tensor:
     return input
 
 
-def _lower_reshaping(task: Lowering, data: Tensor, *operands: Any, **attributes: Any) -> Tensor:
-    return task.reshape(data, task.specs[0].shape)
+def _lower_reshaping(
+    ctx: LoweringContext, data: Tensor, *operands: Any, **attributes: Any
+) -> Tensor:
+    return ctx.reshape(data, ctx.specs[0].shape)
 
 
 def _reshaped(data: Any, shape: Any, allowzero: int) -> Shape:
@@ -141,7 +143,9 @@ def transpose(data: Array, *, perm: Sequence[int] | None = None) -> Array:
 
 
 @transpose.native("any", layouts=ANY_LAYOUT)
-def lower_transpose(task: Lowering, data: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
+def lower_transpose(
+    ctx: LoweringContext, data: Tensor, *, perm: Sequence[int] | None = None
+) -> Tensor:
     return data.transposed(_permutation(perm, data.ndim))
 
 
@@ -156,5 +160,5 @@ def expand(input: Array, shape: Array) -> Array:
 
 
 @expand.native("any", layouts=ANY_LAYOUT)
-def lower_expand(task: Lowering, input: Tensor, shape: Tensor) -> Tensor:
-    return input.broadcast_to(task.specs[0].shape)
+def lower_expand(ctx: LoweringContext, input: Tensor, shape: Tensor) -> Tensor:
+    return input.broadcast_to(ctx.specs[0].shape)

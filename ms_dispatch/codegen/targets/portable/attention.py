@@ -11,7 +11,7 @@ from ms_dispatch.codegen.targets.portable.lowering import coder, compute
 from ms_dispatch.codegen.targets.portable.products import emit_product, swapped
 from ms_dispatch.graph import Dim, Spec
 from ms_dispatch.graph.formulas import Term, cast, divide, exp, reduce_rows, spread, tanh, where
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.program import Tensor
 
 _PLAIN_ATTRIBUTES = {"is_causal", "kv_num_heads", "q_num_heads", "scale", "softcap"}
@@ -25,17 +25,17 @@ def _is_plain(
     return covers_keys and is_single and not any(cache) and attributes.keys() <= _PLAIN_ATTRIBUTES
 
 
-def _by_heads(task: Lowering, x: Tensor, groups: Dim, heads: Dim) -> Tensor:
+def _by_heads(ctx: LoweringContext, x: Tensor, groups: Dim, heads: Dim) -> Tensor:
     """[batch, group, head within the group, position, width]."""
     if x.ndim == 4:
-        return task.reshape(x, (x.shape[0], groups, heads // groups, *x.shape[2:]))
-    split = task.reshape(x, (*x.shape[:2], groups, heads // groups, x.shape[2] // heads))
+        return ctx.reshape(x, (x.shape[0], groups, heads // groups, *x.shape[2:]))
+    split = ctx.reshape(x, (*x.shape[:2], groups, heads // groups, x.shape[2] // heads))
     return split.transposed((0, 2, 3, 1, 4))
 
 
 @coder("Attention", "float32", when=_is_plain)
 def lower_attention(
-    task: Lowering,
+    ctx: LoweringContext,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -60,16 +60,16 @@ def lower_attention(
         # A query that may see no key gives zeros.
         return where(spread(peak) == -inf, 0, divide(powers, spread(reduce_rows("sum", powers))))
 
-    y = task.output()
+    y = ctx.output()
     heads, groups = (q.shape[1], k.shape[1]) if q.ndim == 4 else (q_num_heads, kv_num_heads)
-    q, into = (_by_heads(task, x, groups, heads) for x in (q, y))
-    k, v = (_by_heads(task, x, groups, groups) for x in (k, v))
-    scores = task.allocate(np.float32, (*q.shape[:4], k.shape[3]))
+    q, into = (_by_heads(ctx, x, groups, heads) for x in (q, y))
+    k, v = (_by_heads(ctx, x, groups, groups) for x in (k, v))
+    scores = ctx.allocate(np.float32, (*q.shape[:4], k.shape[3]))
     factor = 1 / sqrt(max(1, int(q.shape[4]))) if scale is None else scale
-    emit_product(task, q, swapped(k), scores, alpha=factor)
+    emit_product(ctx, q, swapped(k), scores, alpha=factor)
     if mask is not None:
         mask = mask.broadcast_to((q.shape[0], heads, *scores.shape[3:]))
-        mask = _by_heads(task, mask, groups, heads)
-    ahead = diagonals(task, *scores.shape[3:]) if is_causal else None
-    emit_product(task, compute(task, weigh, scores, mask, ahead)[0], v, into)
+        mask = _by_heads(ctx, mask, groups, heads)
+    ahead = diagonals(ctx, *scores.shape[3:]) if is_causal else None
+    emit_product(ctx, compute(ctx, weigh, scores, mask, ahead)[0], v, into)
     return y

@@ -8,18 +8,18 @@ from ms_dispatch.codegen.targets.portable.lowering import coder, compute, loop
 from ms_dispatch.graph import Spec
 from ms_dispatch.graph.dtypes import dtype_of
 from ms_dispatch.graph.formulas import Term, cast, divide, minimum, rint, where
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.opdef.rules import normalize_axis
 from ms_dispatch.operators.quantized.integer import BYTE_TYPES
 from ms_dispatch.operators.quantized.quantize import dequantizes_to_float32
 from ms_dispatch.program import Tensor
 
 
-def _spread(task: Lowering, parameter: Tensor | None, x: Tensor, axis: int) -> Tensor | None:
+def _spread(ctx: LoweringContext, parameter: Tensor | None, x: Tensor, axis: int) -> Tensor | None:
     if parameter is None or parameter.size == 1:
         return parameter and parameter.view((), ())
     axis = normalize_axis(axis if x.ndim > 1 else 0, x.ndim)
-    return task.reshape(parameter, (parameter.size, *[1] * (x.ndim - axis - 1)))
+    return ctx.reshape(parameter, (parameter.size, *[1] * (x.ndim - axis - 1)))
 
 
 def _has_exact_steps(x: Spec, scale: Spec, zero: Spec | None = None, **attributes: int) -> bool:
@@ -31,33 +31,45 @@ def _has_exact_steps(x: Spec, scale: Spec, zero: Spec | None = None, **attribute
 
 @coder("QuantizeLinear", "float32", when=_has_exact_steps)
 def lower_quantize(
-    task: Lowering, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, **_: int
+    ctx: LoweringContext,
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    **_: int,
 ) -> Tensor:
-    limits = np.iinfo(task.specs[0].dtype)
+    limits = np.iinfo(ctx.specs[0].dtype)
 
     def formula(real: Term, step: Term, offset: Term | None) -> Term:
         value = rint(divide(real, step))
         value = value if offset is None else value + cast(offset, np.float32)
         return cast(where(value > limits.min, minimum(value, limits.max), limits.min), limits.dtype)
 
-    return compute(task, formula, x, *(_spread(task, each, x, axis) for each in (scale, zero)))[0]
+    return compute(ctx, formula, x, *(_spread(ctx, each, x, axis) for each in (scale, zero)))[0]
 
 
 @coder("DequantizeLinear", *BYTE_TYPES, when=dequantizes_to_float32)
 def lower_dequantize(
-    task: Lowering, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, **_: int
+    ctx: LoweringContext,
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    **_: int,
 ) -> Tensor:
     def formula(code: Term, step: Term, offset: Term | None) -> Term:
         value = cast(code, np.float32)
         return (value if offset is None else value - cast(offset, np.float32)) * step
 
-    return compute(task, formula, x, *(_spread(task, each, x, axis) for each in (scale, zero)))[0]
+    return compute(ctx, formula, x, *(_spread(ctx, each, x, axis) for each in (scale, zero)))[0]
 
 
 @coder("DynamicQuantizeLinear", "float32")
-def lower_dynamic_quantize(task: Lowering, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    x = task.dense(x, x.order)
-    scale, zero = task.allocate(np.float32, ()), task.allocate(np.uint8, ())
+def lower_dynamic_quantize(ctx: LoweringContext, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    x = ctx.dense(x, x.order)
+    scale, zero = ctx.allocate(np.float32, ()), ctx.allocate(np.uint8, ())
     body = f"""
         float least = 0, most = 0;
         for (int32_t k = 0; k < {x.size}; k++) {{
@@ -66,5 +78,5 @@ def lower_dynamic_quantize(task: Lowering, x: Tensor) -> tuple[Tensor, Tensor, T
         }}
         $1 = most == least ? 1 : (most - least) / 255;
         $2 = (uint8_t)rintf(fminf(fmaxf(-least / $1, 0), 255));"""
-    loop(task, body, [x.view((), ())], [scale, zero])
-    return lower_quantize(task, x, scale, zero), scale, zero
+    loop(ctx, body, [x.view((), ())], [scale, zero])
+    return lower_quantize(ctx, x, scale, zero), scale, zero

@@ -8,7 +8,7 @@ from ms_dispatch.codegen.targets.portable.lowering import NUMBERS, along, coder,
 from ms_dispatch.graph import Dim, Shape, Spec
 from ms_dispatch.graph.formulas import Term, variable
 from ms_dispatch.graph.formulas_c import spell_value
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.opdef.rules import normalize_axis
 from ms_dispatch.program import Tensor
 
@@ -16,9 +16,9 @@ from ms_dispatch.program import Tensor
 _COMBINATIONS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
-def diagonals(task: Lowering, rows: Dim, columns: Dim) -> Tensor:
+def diagonals(ctx: LoweringContext, rows: Dim, columns: Dim) -> Tensor:
     """Each element's column less its row, from a table of one entry a diagonal."""
-    table = task.constant(np.arange(-int(rows), int(columns), dtype=np.int32))
+    table = ctx.constant(np.arange(-int(rows), int(columns), dtype=np.int32))
     return table.view((rows, columns), (-1, 1), rows)
 
 
@@ -50,20 +50,24 @@ def _by_tuple(x: Tensor, indices: Tensor, shape: Shape, batch: int) -> tuple[str
     return finding, tuples, origins
 
 
-def _gather(task: Lowering, finding: str, indices: Tensor, origins: Tensor) -> Tensor:
-    y = task.output()
-    loop(task, f"{finding}$2 = (&$1)[at];", [indices, origins], [y])
+def _gather(ctx: LoweringContext, finding: str, indices: Tensor, origins: Tensor) -> Tensor:
+    y = ctx.output()
+    loop(ctx, f"{finding}$2 = (&$1)[at];", [indices, origins], [y])
     return y
 
 
 @coder("GatherElements", "any")
-def lower_gather_elements(task: Lowering, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return _gather(task, *_by_element(x, indices, axis))
+def lower_gather_elements(
+    ctx: LoweringContext, x: Tensor, indices: Tensor, *, axis: int = 0
+) -> Tensor:
+    return _gather(ctx, *_by_element(x, indices, axis))
 
 
 @coder("GatherND", "any")
-def lower_gather_nd(task: Lowering, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    return _gather(task, *_by_tuple(x, indices, task.specs[0].shape, batch_dims))
+def lower_gather_nd(
+    ctx: LoweringContext, x: Tensor, indices: Tensor, *, batch_dims: int = 0
+) -> Tensor:
+    return _gather(ctx, *_by_tuple(x, indices, ctx.specs[0].shape, batch_dims))
 
 
 def _combines_numbers(x: Spec, *others: Spec, reduction: str = "none", **attributes: int) -> bool:
@@ -72,7 +76,7 @@ def _combines_numbers(x: Spec, *others: Spec, reduction: str = "none", **attribu
 
 @coder("ScatterElements ScatterND", "any", when=_combines_numbers)
 def lower_scatter(
-    task: Lowering,
+    ctx: LoweringContext,
     x: Tensor,
     indices: Tensor,
     updates: Tensor,
@@ -80,9 +84,9 @@ def lower_scatter(
     axis: int = 0,
     reduction: str = "none",
 ) -> Tensor:
-    y = task.output()
-    task.copy(x, y)
-    if task.node.op == "ScatterND":
+    y = ctx.output()
+    ctx.copy(x, y)
+    if ctx.node.op == "ScatterND":
         finding, indices, origins = _by_tuple(y, indices, updates.shape, 0)
     else:
         finding, indices, origins = _by_element(y, indices, axis)
@@ -90,27 +94,29 @@ def lower_scatter(
     if reduction != "none":
         combination = Term(_COMBINATIONS[reduction], x.dtype, (variable(x.dtype),) * 2)
         value = spell_value(combination, ["(&$2)[at]", "$1"])
-    loop(task, f"{finding}(&$2)[at] = {value};", [indices, updates], [origins])
+    loop(ctx, f"{finding}(&$2)[at] = {value};", [indices, updates], [origins])
     return y
 
 
 @coder("OneHot", "int32", "int64")
 def lower_one_hot(
-    task: Lowering, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1
+    ctx: LoweringContext, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1
 ) -> Tensor:
-    y = task.output()
+    y = ctx.output()
     axis = normalize_axis(axis, y.ndim)
     count = int(y.shape[axis])
-    classes = along(task, np.arange(count, dtype=np.int32), axis, y.ndim)
-    wanted = task.reshape(indices, starts(y, axis).shape)
+    classes = along(ctx, np.arange(count, dtype=np.int32), axis, y.ndim)
+    wanted = ctx.reshape(indices, starts(y, axis).shape)
     body = f"$3 = (&$2)[$0 == $1 || $0 == $1 - {count}];"
-    loop(task, body, [wanted, classes, task.dense(values).view((), ())], [y])
+    loop(ctx, body, [wanted, classes, ctx.dense(values).view((), ())], [y])
     return y
 
 
 @coder("Trilu", "any")
-def lower_trilu(task: Lowering, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
-    y, k = task.output(), k or task.constant(np.zeros((), np.int64))
-    inputs = [x, diagonals(task, *x.shape[-2:]), k.view((), ())]
-    loop(task, f"$3 = $1 {'>=' if upper else '<='} $2 ? $0 : 0;", inputs, [y])
+def lower_trilu(
+    ctx: LoweringContext, x: Tensor, k: Tensor | None = None, *, upper: int = 1
+) -> Tensor:
+    y, k = ctx.output(), k or ctx.constant(np.zeros((), np.int64))
+    inputs = [x, diagonals(ctx, *x.shape[-2:]), k.view((), ())]
+    loop(ctx, f"$3 = $1 {'>=' if upper else '<='} $2 ? $0 : 0;", inputs, [y])
     return y

@@ -15,7 +15,7 @@ from ms_dispatch.codegen.targets.portable.windows import pool_fields
 from ms_dispatch.errors import ExportError
 from ms_dispatch.graph import Array, Shape, Spec, constant_of
 from ms_dispatch.graph.formulas import Term, cast, maximum, minimum, rint
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.window import has_one_or_two_axes
 from ms_dispatch.operators.quantized.integer import BYTE_TYPES, Product, as_int8, bounds_within
 from ms_dispatch.operators.quantized.integer_conv import conv_product
@@ -32,7 +32,7 @@ from ms_dispatch.program import Tensor
 CONV, MATMUL = "ms_dispatch::IntegerConv", "ms_dispatch::IntegerMatMul"
 #: Gives a product's C function, the weights as that reads them, and its scratch. The flag tells
 #: whether a depthwise kernel can serve.
-KernelChooser = Callable[[Lowering, Product, bool], tuple[str, Tensor, list[Tensor]]]
+KernelChooser = Callable[[LoweringContext, Product, bool], tuple[str, Tensor, list[Tensor]]]
 #: The bits after the point of what each kernel rescales, as in its C.
 _ADDEND_BITS, _POOLED_BITS, _SHARE_BITS, _POWER_BITS = 21, 12, 24, 30
 
@@ -103,27 +103,27 @@ def depthwise_taps(product: Product) -> Array:
     return product.centred_taps(_known(product.w, product.w.shape)).astype(np.int16)
 
 
-def filter_rows(task: Lowering, product: Product) -> Tensor:
+def filter_rows(ctx: LoweringContext, product: Product) -> Tensor:
     """The weights as int8, [group, filter, term]."""
     shape = (*product.w.shape[:2], prod(product.w.shape[2:]))
-    return task.reshape(task.derive(product.w, "int8", as_int8), shape)
+    return ctx.reshape(ctx.derive(product.w, "int8", as_int8), shape)
 
 
 def plain_kernel(
-    task: Lowering, product: Product, is_depthwise: bool
+    ctx: LoweringContext, product: Product, is_depthwise: bool
 ) -> tuple[str, Tensor, list[Tensor]]:
     if is_depthwise:
-        return "depthwise_int8", task.constant(depthwise_taps(product)), []
-    weights = filter_rows(task, product)
-    return "conv_int8", weights, [task.allocate(np.int16, weights.shape[2:])]
+        return "depthwise_int8", ctx.constant(depthwise_taps(product)), []
+    weights = filter_rows(ctx, product)
+    return "conv_int8", weights, [ctx.allocate(np.int16, weights.shape[2:])]
 
 
 def _emit_convolution(
-    task: Lowering, choose: KernelChooser, product: Product, y: Tensor, rescales: bool
+    ctx: LoweringContext, choose: KernelChooser, product: Product, y: Tensor, rescales: bool
 ) -> None:
     groups, filters, *_, channels = product.w.shape
     terms, words = prod(product.w.shape[2:]), _filter_words(product, rescales)
-    x, y = task.dense(product.x.transposed((0, 2, 3, 1, 4))), y.transposed((0, 2, 3, 1, 4))
+    x, y = ctx.dense(product.x.transposed((0, 2, 3, 1, 4))), y.transposed((0, 2, 3, 1, 4))
     low, high = bounds_within(y.dtype, product.low, product.high) if rescales else (0, 0)
     fields = {
         "window": window_fields(x, y, product.rows, product.columns, groups, channels, filters),
@@ -137,18 +137,17 @@ def _emit_convolution(
         "y_range": {"zero": _known(product.y_zero, (1,))[0], "low": int(low), "high": int(high)},
     }
     is_depthwise = product.is_depthwise and rescales and terms < 2**15
-    function, weights, scratch = choose(task, product, is_depthwise)
-    x_zero = product.x_zero or task.constant(np.zeros((), x.dtype))
-    inputs = [x, x_zero, weights, task.constant(words)]
-    call(task, function, "IntegerLayer", fields, inputs, [y, *scratch], macs=product.macs)
+    function, weights, scratch = choose(ctx, product, is_depthwise)
+    x_zero = product.x_zero or ctx.constant(np.zeros((), x.dtype))
+    inputs = [x, x_zero, weights, ctx.constant(words)]
+    call(ctx, function, "IntegerLayer", fields, inputs, [y, *scratch], macs=product.macs)
 
 
-def _emit_stacked_sums(task: Lowering, product: Product, y: Tensor) -> None:
+def _emit_stacked_sums(ctx: LoweringContext, product: Product, y: Tensor) -> None:
     """The sums of a matrix product whose right operand is no single matrix of weights."""
     x, w, depth = product.x, product.w, product.w.shape[4]
     zeros = [
-        each or task.constant(np.zeros((1, 1), np.int8))
-        for each in (product.x_zero, product.w_zero)
+        each or ctx.constant(np.zeros((1, 1), np.int8)) for each in (product.x_zero, product.w_zero)
     ]
     body = f"""
         uint32_t sum = 0;
@@ -158,7 +157,7 @@ def _emit_stacked_sums(task: Lowering, product: Product, y: Tensor) -> None:
         $4 = (int32_t)sum;"""
     columns = w.view(w.shape[:2], w.strides[:2])
     inputs = [x.sliced(4, 0, 1), _across(columns), zeros[0].view((), ()), _across(zeros[1])]
-    loop(task, body, inputs, [y], macs=product.macs)
+    loop(ctx, body, inputs, [y], macs=product.macs)
 
 
 def _across(x: Tensor) -> Tensor:
@@ -181,25 +180,25 @@ def _finish_sums(
 
 
 def lower_product(
-    task: Lowering, choose: KernelChooser, product: Product, result: Tensor
+    ctx: LoweringContext, choose: KernelChooser, product: Product, result: Tensor
 ) -> Tensor:
     """The kernel rescales where it can; else it leaves its sums to a loop in float32."""
-    is_stacked = task.node.op == MATMUL and product.w.shape[0] != 1
+    is_stacked = ctx.node.op == MATMUL and product.w.shape[0] != 1
     has_weights = not is_stacked and _is_fixed(product.w, product.w_zero)
     rescales = has_weights and _can_rescale(product)
     y = product.y
     if product.scale is not None and not rescales:
-        y = task.allocate(np.int32, (y.size,)).view(y.shape, y.strides)
+        y = ctx.allocate(np.int32, (y.size,)).view(y.shape, y.strides)
     if has_weights:
-        _emit_convolution(task, choose, product, y, rescales)
+        _emit_convolution(ctx, choose, product, y, rescales)
     else:
-        _emit_stacked_sums(task, product, y)
+        _emit_stacked_sums(ctx, product, y)
     if y is product.y:
         return result
     scale, bias = (x and _across(x) for x in (product.scale, product.bias))
     y_zero = product.y_zero and product.y_zero.view((), ())
-    (finished,) = compute(task, partial(_finish_sums, product), y, scale, bias, y_zero)
-    return task.dense(finished, y.order).view(result.shape, result.strides)
+    (finished,) = compute(ctx, partial(_finish_sums, product), y, scale, bias, y_zero)
+    return ctx.dense(finished, y.order).view(result.shape, result.strides)
 
 
 def has_fixed_weights(x: Spec, w: Spec, *others: Spec | None, **attributes: object) -> bool:
@@ -209,18 +208,18 @@ def has_fixed_weights(x: Spec, w: Spec, *others: Spec | None, **attributes: obje
 
 
 @coder(CONV, *BYTE_TYPES, when=has_fixed_weights)
-def lower_integer_conv(task: Lowering, *inputs: Any, **attributes: Any) -> Tensor:
-    return lower_product(task, plain_kernel, *conv_product(task, *inputs, **attributes))
+def lower_integer_conv(ctx: LoweringContext, *inputs: Any, **attributes: Any) -> Tensor:
+    return lower_product(ctx, plain_kernel, *conv_product(ctx, *inputs, **attributes))
 
 
 @coder(MATMUL, *BYTE_TYPES, when=has_plain_parameters)
-def lower_integer_matmul(task: Lowering, *inputs: Any, **bounds: Any) -> Tensor:
-    return lower_product(task, plain_kernel, *matmul_product(task, *inputs, **bounds))
+def lower_integer_matmul(ctx: LoweringContext, *inputs: Any, **bounds: Any) -> Tensor:
+    return lower_product(ctx, plain_kernel, *matmul_product(ctx, *inputs, **bounds))
 
 
 @coder("ms_dispatch::IntegerAdd ms_dispatch::IntegerMul", *BYTE_TYPES)
 def lower_integer_arithmetic(
-    task: Lowering,
+    ctx: LoweringContext,
     a: Tensor,
     b: Tensor,
     *,
@@ -228,8 +227,8 @@ def lower_integer_arithmetic(
     scales: tuple[float, float],
     **target: Any,
 ) -> Tensor:
-    y, views = aligned_operands(task, a, b)
-    multiplies = task.node.op.endswith("Mul")
+    y, views = aligned_operands(ctx, a, b)
+    multiplies = ctx.node.op.endswith("Mul")
     unit = prod(scales) if multiplies else max(map(abs, scales)) / 2**_ADDEND_BITS
     fields: dict[str, object] = dict(zip(("outer", "rows", "columns"), views[2].shape, strict=True))
     for name, x, zero, scale in zip("ab", views, zeros, scales, strict=False):
@@ -238,14 +237,14 @@ def lower_integer_arithmetic(
         fields[name] = {"flip": _flip(x), "zero": zero + _flip(x), "weight": weight, **steps}
     largest = 255**2 if multiplies else 510 << _ADDEND_BITS
     fields |= {"multiplies": multiplies, **_rescaling(unit, largest, Target(**target))}
-    call(task, "arithmetic_int8", "ArithmeticLayer", fields, views[:2], views[2:], in_place=(0, 1))
+    call(ctx, "arithmetic_int8", "ArithmeticLayer", fields, views[:2], views[2:], in_place=(0, 1))
     return y
 
 
 @coder("ms_dispatch::Lookup", *BYTE_TYPES)
-def lower_lookup(task: Lowering, x: Tensor, table: Tensor) -> Tensor:
-    y = task.output(order=x.order)
-    loop(task, "$2 = (&$1)[(uint8_t)$0];", [x, task.dense(table).view((), ())], [y], in_place=(0,))
+def lower_lookup(ctx: LoweringContext, x: Tensor, table: Tensor) -> Tensor:
+    y = ctx.output(order=x.order)
+    loop(ctx, "$2 = (&$1)[(uint8_t)$0];", [x, ctx.dense(table).view((), ())], [y], in_place=(0,))
     return y
 
 
@@ -254,26 +253,26 @@ def lower_lookup(task: Lowering, x: Tensor, table: Tensor) -> Tensor:
     *BYTE_TYPES,
     when=has_one_or_two_axes,
 )
-def lower_integer_pool(task: Lowering, x: Tensor, **attributes: Any) -> Tensor:
+def lower_integer_pool(ctx: LoweringContext, x: Tensor, **attributes: Any) -> Tensor:
     slides, target, x_zero, scale, counts_padding = Pooling.of(x, **attributes)
-    y, source, into = pooled_images(task, x)
+    y, source, into = pooled_images(ctx, x)
     fields = {
-        "pool": pool_fields(source, into, slides, "Average" in task.node.op, counts_padding),
+        "pool": pool_fields(source, into, slides, "Average" in ctx.node.op, counts_padding),
         "x_flip": _flip(x),
         "x_zero": x_zero + _flip(x),
         **_rescaling(scale / 2**_POOLED_BITS, 255 << _POOLED_BITS, target),
     }
-    call(task, "pool_int8", "IntegerPool", fields, [source], [into])
+    call(ctx, "pool_int8", "IntegerPool", fields, [source], [into])
     return y
 
 
 @coder("ms_dispatch::IntegerSoftmax", *BYTE_TYPES)
 def lower_integer_softmax(
-    task: Lowering, x: Tensor, *, x_scale: float, steps_in_one: float, **target: Any
+    ctx: LoweringContext, x: Tensor, *, x_scale: float, steps_in_one: float, **target: Any
 ) -> Tensor:
-    y, rows, y_rows = softmax_rows(task, x)
-    powers = task.constant(np.rint(softmax_powers(x_scale) * 2**_POWER_BITS).astype(np.int32))
+    y, rows, y_rows = softmax_rows(ctx, x)
+    powers = ctx.constant(np.rint(softmax_powers(x_scale) * 2**_POWER_BITS).astype(np.int32))
     rescaling = _rescaling(steps_in_one / 2**_SHARE_BITS, 1 << _SHARE_BITS, Target(**target))
     fields = {"rows": rows.shape[0], "columns": rows.shape[1], "x_flip": _flip(x), **rescaling}
-    call(task, "softmax_int8", "IntegerSoftmax", fields, [rows, powers], [y_rows], in_place=(0,))
+    call(ctx, "softmax_int8", "IntegerSoftmax", fields, [rows, powers], [y_rows], in_place=(0,))
     return y

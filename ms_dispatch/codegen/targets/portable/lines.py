@@ -6,17 +6,17 @@ import numpy as np
 
 from ms_dispatch.codegen.spelling import c_type
 from ms_dispatch.codegen.targets.portable.lowering import NUMBERS, REALS, coder, loop, starts
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.opdef.rules import ints, normalize_axis
 from ms_dispatch.program import Tensor
 
 
 @coder("ArgMax ArgMin", *NUMBERS)
 def lower_arg_extreme(
-    task: Lowering, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    ctx: LoweringContext, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Tensor:
-    axis, kind, y = normalize_axis(axis, x.ndim), c_type(x.dtype), task.output()
-    beats = (">" if task.node.op == "ArgMax" else "<") + "=" * bool(select_last_index)
+    axis, kind, y = normalize_axis(axis, x.ndim), c_type(x.dtype), ctx.output()
+    beats = (">" if ctx.node.op == "ArgMax" else "<") + "=" * bool(select_last_index)
     wins = f"value {beats} best"
     if x.dtype.kind == "f":
         wins += " || isnan(value)" if select_last_index else " || (isnan(value) && !isnan(best))"
@@ -28,18 +28,18 @@ def lower_arg_extreme(
           const {kind} value = line[k * {x.strides[axis]}];
           if ({wins}) best = value, $1 = k;
         }}"""
-    loop(task, body, [starts(x, axis)], [task.reshape(y, starts(x, axis).shape)])
+    loop(ctx, body, [starts(x, axis)], [ctx.reshape(y, starts(x, axis).shape)])
     return y
 
 
 @coder("TopK", *NUMBERS)
 def lower_top_k(
-    task: Lowering, x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, **others: int
+    ctx: LoweringContext, x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, **others: int
 ) -> tuple[Tensor, Tensor]:
     """Inserts each element into the sorted best, behind its equals. NaN counts as the largest."""
     axis, kind = normalize_axis(axis, x.ndim), c_type(x.dtype)
-    values = task.output()
-    indices, count = task.allocate(np.int64, values.shape), values.shape[axis]
+    values = ctx.output()
+    indices, count = ctx.allocate(np.int64, values.shape), values.shape[axis]
     step = values.strides[axis]
     high, low = ("value", "other") if largest else ("other", "value")
     wins = f"{high} > {low}" + (
@@ -61,15 +61,15 @@ def lower_top_k(
           if (at < {count}) best[at * {step}] = value, places[at * {step}] = k;
         }}"""
     if count:
-        loop(task, body, [starts(x, axis)], [starts(values, axis), starts(indices, axis)])
+        loop(ctx, body, [starts(x, axis)], [starts(values, axis), starts(indices, axis)])
     return values, indices
 
 
 @coder("CumSum", *REALS, "int32", "int64")
 def lower_cumulative_sum(
-    task: Lowering, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0
+    ctx: LoweringContext, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0
 ) -> Tensor:
-    at, y = normalize_axis(ints(axis)[0], x.ndim), task.output()
+    at, y = normalize_axis(ints(axis)[0], x.ndim), ctx.output()
     size, kind = x.shape[at], c_type(x.dtype)
     source, into = (each.sliced(at, size - 1, size, -1) if reverse else each for each in (x, y))
     body = f"""
@@ -80,5 +80,5 @@ def lower_cumulative_sum(
           (&$1)[k * {into.strides[at]}] = {exclusive} ? before : ({kind})sum;
         }}"""
     if size:
-        loop(task, body, [starts(source, at)], [starts(into, at)])
+        loop(ctx, body, [starts(source, at)], [starts(into, at)])
     return y

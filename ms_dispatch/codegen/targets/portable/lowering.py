@@ -15,9 +15,9 @@ from ms_dispatch.codegen.target import PORTABLE
 from ms_dispatch.codegen.targets.portable.printing import PortableCoder
 from ms_dispatch.graph import Array, Dim, Node
 from ms_dispatch.graph.formulas import Expression, Term, literal, variable
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.interpreter import make_loop, overwritable
-from ms_dispatch.lowering.window import Slide
+from ms_dispatch.lowering.window import WindowAxis
 from ms_dispatch.opdef.rules import as_tuple, broadcast_shapes
 from ms_dispatch.program import Tensor, merge_axes
 
@@ -55,7 +55,7 @@ def coder(
 
 
 def call(
-    task: Lowering,
+    ctx: LoweringContext,
     function: str,
     struct: str,
     fields: Fields,
@@ -67,11 +67,11 @@ def call(
 ) -> None:
     """Calls `function(&struct, inputs..., outputs...)`, of csrc/embedded/`function`.h."""
     layer = {"struct": struct, "fields": fields}
-    task.call(function, inputs, outputs, in_place=in_place, macs=macs, attributes=layer)
+    ctx.call(function, inputs, outputs, in_place=in_place, macs=macs, attributes=layer)
 
 
 def loop(
-    task: Lowering,
+    ctx: LoweringContext,
     body: str,
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
@@ -89,10 +89,12 @@ def loop(
     merged, strides = merge_axes(views[0].shape, [x.strides for x in views])
     views = [x.view(merged, steps) for x, steps in zip(views, strides, strict=True)]
     code, count = {"body": textwrap.dedent(body).strip(), "headers": headers}, len(inputs)
-    task.call("loop", views[:count], views[count:], in_place=in_place, macs=macs, attributes=code)
+    ctx.call("loop", views[:count], views[count:], in_place=in_place, macs=macs, attributes=code)
 
 
-def compute(task: Lowering, formula: Callable[..., object], *inputs: Tensor | None) -> list[Tensor]:
+def compute(
+    ctx: LoweringContext, formula: Callable[..., object], *inputs: Tensor | None
+) -> list[Tensor]:
     """The results of a formula over broadcast tensors. It may reduce the last axis."""
     shape = broadcast_shapes(*(x.shape for x in inputs if x))
     read: dict[Term, Tensor] = {}
@@ -106,18 +108,24 @@ def compute(task: Lowering, formula: Callable[..., object], *inputs: Tensor | No
 
     terms = [x and term_of(x) for x in inputs]
     expression = Expression(tuple(read), as_tuple(formula(*terms)))
-    made, results = make_loop(task, expression, list(read.values()), shape)
+    made, results = make_loop(ctx, expression, list(read.values()), shape)
     in_place, code = overwritable(made, range(len(read))), {"expression": expression}
-    task.call("expression", made.inputs, made.outputs, in_place=in_place, attributes=code)
+    ctx.call("expression", made.inputs, made.outputs, in_place=in_place, attributes=code)
     return results
 
 
 def window_fields(
-    x: Tensor, y: Tensor, rows: Slide, columns: Slide, groups: Dim, channels: Dim, filters: Dim
+    x: Tensor,
+    y: Tensor,
+    rows: WindowAxis,
+    columns: WindowAxis,
+    groups: Dim,
+    channels: Dim,
+    filters: Dim,
 ) -> dict[str, object]:
     """A Window of csrc/embedded/window.h, from x to y, which are [image, row, column, ...]."""
 
-    def axis(slide: Slide, at: int) -> dict[str, Dim]:
+    def axis(slide: WindowAxis, at: int) -> dict[str, Dim]:
         sizes = {"in": x.shape[at], "out": y.shape[at], "kernel": slide.kernel}
         return sizes | {"stride": slide.stride, "dilation": slide.dilation, "pad": slide.before}
 
@@ -130,7 +138,7 @@ def starts(x: Tensor, axis: int) -> Tensor:
     return x.sliced(axis, 0, 1)
 
 
-def along(task: Lowering, table: Array, axis: int, rank: int) -> Tensor:
+def along(ctx: LoweringContext, table: Array, axis: int, rank: int) -> Tensor:
     """A constant that has a row for each index along `axis`, as the first elements of those."""
     shape = (len(table), *[1] * (rank - axis - 1))
-    return task.constant(table).view(shape, (prod(table.shape[1:]), *[0] * (rank - axis - 1)))
+    return ctx.constant(table).view(shape, (prod(table.shape[1:]), *[0] * (rank - axis - 1)))

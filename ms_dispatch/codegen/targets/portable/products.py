@@ -6,12 +6,12 @@ import numpy as np
 
 from ms_dispatch.codegen import spelling
 from ms_dispatch.codegen.targets.portable.lowering import REALS, coder, loop
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.program import Tensor
 
 
 def emit_product(
-    task: Lowering,
+    ctx: LoweringContext,
     a: Tensor,
     b: Tensor,
     y: Tensor,
@@ -22,7 +22,7 @@ def emit_product(
     """`y = alpha * a @ b + beta * c`, for matrices or stacks of them."""
     rank, depth, kind = b.ndim, a.shape[-1], spelling.c_type(y.dtype)
     if b.is_constant:
-        b = task.dense(b, (*range(rank - 2), rank - 1, rank - 2))
+        b = ctx.dense(b, (*range(rank - 2), rank - 1, rank - 2))
     steps = a.strides[-1], b.strides[-2]
     is_dot = steps == (1, 1) and y.dtype == np.float32
     body = f"const float sum = dot_f32(&$0, &$1, {depth});"
@@ -35,7 +35,7 @@ def emit_product(
     terms = [_times(alpha, "sum", y), *([_times(beta, "$2", y)] if c and beta else [])]
     inputs = [a.sliced(a.ndim - 1, 0, 1), b.sliced(rank - 2, 0, 1), *([c] if c and beta else [])]
     body += f"\n${len(inputs)} = {' + '.join(terms)};"
-    loop(task, body, inputs, [y], headers=["dot_f32"] if is_dot else [], macs=y.size * depth)
+    loop(ctx, body, inputs, [y], headers=["dot_f32"] if is_dot else [], macs=y.size * depth)
 
 
 def swapped(x: Tensor) -> Tensor:
@@ -47,20 +47,20 @@ def _times(factor: float, value: str, like: Tensor) -> str:
 
 
 @coder("MatMul", *REALS)
-def lower_matmul(task: Lowering, a: Tensor, b: Tensor) -> Tensor:
-    y = task.output()
+def lower_matmul(ctx: LoweringContext, a: Tensor, b: Tensor) -> Tensor:
+    y = ctx.output()
     shape = list(y.shape)
     if b.ndim == 1:
         b, shape = b.view((*b.shape, 1), (*b.strides, 0)), [*shape, 1]
     if a.ndim == 1:
         a, shape = a.view((1, *a.shape), (0, *a.strides)), [*shape[:-1], 1, shape[-1]]
-    emit_product(task, a, b, task.reshape(y, shape))
+    emit_product(ctx, a, b, ctx.reshape(y, shape))
     return y
 
 
 @coder("Gemm", *REALS)
 def lower_gemm(
-    task: Lowering,
+    ctx: LoweringContext,
     a: Tensor,
     b: Tensor,
     c: Tensor | None = None,
@@ -70,11 +70,11 @@ def lower_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    y = task.output()
+    y = ctx.output()
     b, into = swapped(b) if transB else b, y
     if a.ndim == 1:
         a, into = a.broadcast_to((1, *a.shape)), y.broadcast_to((1, *y.shape))
     elif transA:
         a = swapped(a)
-    emit_product(task, a, b, into, c, alpha, beta)
+    emit_product(ctx, a, b, into, c, alpha, beta)
     return y

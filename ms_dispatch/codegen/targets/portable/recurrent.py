@@ -10,7 +10,7 @@ import numpy as np
 
 from ms_dispatch.codegen.targets.portable.lowering import call, coder
 from ms_dispatch.graph import Spec
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.program import Tensor
 
 _DEFAULTS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
@@ -25,20 +25,25 @@ def _has_plain_activations(
 
 @coder("RNN GRU LSTM", "float32", when=_has_plain_activations)
 def lower_recurrent(
-    task: Lowering, x: Tensor, w: Tensor, r: Tensor, *optional: Tensor | None, **attributes: Any
+    ctx: LoweringContext,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    *optional: Tensor | None,
+    **attributes: Any,
 ) -> tuple[Tensor, ...]:
     """One call for each direction, on views in ONNX's first layout."""
-    op, is_batch_first = task.node.op, attributes.get("layout", 0)
+    op, is_batch_first = ctx.node.op, attributes.get("layout", 0)
     b, lengths, first_h, first_c, peepholes = (*optional, *[None] * 5)[:5]
     swap = (1, 0, 2) if is_batch_first else (0, 1, 2)
-    x = task.dense(x.transposed(swap))
+    x = ctx.dense(x.transposed(swap))
     (steps, batch, features), (directions, width, hidden) = x.shape, r.shape
-    y = task.allocate(np.float32, (steps, directions, batch, hidden))
+    y = ctx.allocate(np.float32, (steps, directions, batch, hidden))
     states = [
-        task.allocate(np.float32, (directions, batch, hidden)) for _ in range(1 + (op == "LSTM"))
+        ctx.allocate(np.float32, (directions, batch, hidden)) for _ in range(1 + (op == "LSTM"))
     ]
     for state, first in zip(states, (first_h, first_c), strict=False):
-        task.copy(first.transposed(swap) if first else task.constant(np.zeros((), "f")), state)
+        ctx.copy(first.transposed(swap) if first else ctx.constant(np.zeros((), "f")), state)
 
     count = len(_DEFAULTS[op])
     names = attributes.get("activations") or _DEFAULTS[op] * int(directions)
@@ -59,11 +64,11 @@ def lower_recurrent(
         fields |= {
             role: f"APPLY_{name.upper()}" for role, name in zip(_ROLES, chosen, strict=False)
         }
-        own = [each and task.dense(each).sliced(0, at, 1) for each in (w, r, b, peepholes)]
+        own = [each and ctx.dense(each).sliced(0, at, 1) for each in (w, r, b, peepholes)]
         h, c, *_ = (*(state.sliced(0, at, 1) for state in states), None)
-        outputs = [y.sliced(1, at, 1), h, c, task.allocate(np.float32, (2, width))]
+        outputs = [y.sliced(1, at, 1), h, c, ctx.allocate(np.float32, (2, width))]
         macs = steps * batch * width * (features + hidden)
-        given = [x, *own, lengths and task.dense(lengths)]
-        call(task, "recurrent_f32", "Recurrence", fields, given, outputs, macs=macs)
+        given = [x, *own, lengths and ctx.dense(lengths)]
+        call(ctx, "recurrent_f32", "Recurrence", fields, given, outputs, macs=macs)
     sequence = y.transposed((2, 0, 1, 3)) if is_batch_first else y
     return sequence, *(state.transposed(swap) for state in states)

@@ -11,9 +11,9 @@ from ms_dispatch.codegen.spelling import c_type
 from ms_dispatch.codegen.targets.portable.lowering import REALS, along, coder, compute, loop, starts
 from ms_dispatch.graph import Array, Spec
 from ms_dispatch.graph.formulas import Term, cast
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.operators.image import coordinates as _sampling
-from ms_dispatch.operators.image.resize import stretches_of
+from ms_dispatch.operators.image.resize import axis_resizes
 from ms_dispatch.operators.quantized.integer import BYTE_TYPES
 from ms_dispatch.program import Tensor
 
@@ -28,7 +28,7 @@ def _is_separable(
 
 @coder("Resize", "any", when=_is_separable)
 def lower_resize(
-    task: Lowering,
+    ctx: LoweringContext,
     x: Tensor,
     roi: Tensor | None = None,
     scales: Tensor | None = None,
@@ -43,21 +43,19 @@ def lower_resize(
     coordinates = _sampling.Coordinates[coordinate_transformation_mode.upper()]
     dtype = x.dtype
     working = dtype if mode == "nearest" or dtype.kind == "f" else np.dtype(np.float32)
-    for axis, stretch in stretches_of(x, scales, sizes, mode=mode, **attributes).items():
-        if stretch.is_identity:
+    for axis, change in axis_resizes(x, scales, sizes, mode=mode, **attributes).items():
+        if change.is_identity:
             continue
-        y = task.allocate(
-            working, (*x.shape[:axis], stretch.outputs, *x.shape[axis + 1 :]), x.order
-        )
-        at, size = _sampling.source_coordinates(stretch, coordinates, 0, 1), int(stretch.inputs)
+        y = ctx.allocate(working, (*x.shape[:axis], change.outputs, *x.shape[axis + 1 :]), x.order)
+        at, size = _sampling.source_coordinates(change, coordinates, 0, 1), int(change.inputs)
         if y.size and mode == "nearest":
             nearest = _sampling.nearest_inputs(at, _sampling.Rounding[nearest_mode.upper()], size)
-            offsets = along(task, (nearest * x.strides[axis]).astype(np.int32), axis, x.ndim)
-            loop(task, "$2 = (&$0)[$1];", [starts(x, axis), offsets], [y])
+            offsets = along(ctx, (nearest * x.strides[axis]).astype(np.int32), axis, x.ndim)
+            loop(ctx, "$2 = (&$0)[$1];", [starts(x, axis), offsets], [y])
         elif y.size:
-            _blend(task, x, y, axis, _blending_matrix(at, stretch, mode, **attributes))
+            _blend(ctx, x, y, axis, _blending_matrix(at, change, mode, **attributes))
         x = y
-    return x if x.dtype == dtype else compute(task, partial(_truncated, dtype), x)[0]
+    return x if x.dtype == dtype else compute(ctx, partial(_truncated, dtype), x)[0]
 
 
 def _truncated(dtype: np.dtype[np.generic], blend: Term) -> Term:
@@ -67,7 +65,7 @@ def _truncated(dtype: np.dtype[np.generic], blend: Term) -> Term:
 
 def _blending_matrix(
     at: Array,
-    stretch: _sampling.Stretch,
+    change: _sampling.AxisResize,
     mode: str,
     *,
     antialias: int = 0,
@@ -77,12 +75,12 @@ def _blending_matrix(
 ) -> Array:
     """The weight of each input in each output, as [output, input]."""
     weigh = partial(_sampling.cubic, a=cubic_coeff_a) if mode == "cubic" else _sampling.triangle
-    width = max(1.0, 1 / float(stretch.ratio)) if antialias else 1.0
-    units, radius = np.eye(int(stretch.inputs)), 2 if mode == "cubic" else 1
+    width = max(1.0, 1 / float(change.ratio)) if antialias else 1.0
+    units, radius = np.eye(int(change.inputs)), 2 if mode == "cubic" else 1
     return _sampling.filtered(units, at, weigh, radius, width, bool(exclude_outside)).T
 
 
-def _blend(task: Lowering, x: Tensor, y: Tensor, axis: int, matrix: Array) -> None:
+def _blend(ctx: LoweringContext, x: Tensor, y: Tensor, axis: int, matrix: Array) -> None:
     taps = int((matrix != 0).sum(1).max())
     places = np.argsort(matrix == 0, axis=1, kind="stable")[:, :taps]
     weights = np.take_along_axis(matrix, places, 1).astype(y.dtype)
@@ -93,5 +91,5 @@ def _blend(task: Lowering, x: Tensor, y: Tensor, axis: int, matrix: Array) -> No
           if ((&$2)[k] != 0) sum += (&$2)[k] * (&$0)[(&$1)[k]];
         }}
         $3 = sum;"""
-    inputs = [starts(x, axis), *(along(task, table, axis, x.ndim) for table in tables)]
-    loop(task, body, inputs, [y], macs=y.size * taps)
+    inputs = [starts(x, axis), *(along(ctx, table, axis, x.ndim) for table in tables)]
+    loop(ctx, body, inputs, [y], macs=y.size * taps)

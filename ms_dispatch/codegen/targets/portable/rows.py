@@ -19,7 +19,7 @@ from ms_dispatch.graph.formulas import (
     sqrt,
     where,
 )
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.opdef.rules import normalize_axis
 from ms_dispatch.operators.reduction.reduce import reduced_axes
 from ms_dispatch.program import Tensor
@@ -52,73 +52,75 @@ _OF_REALS: dict[str, Callable[[Term], Term]] = {
 _GLOBAL_POOLS = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
 
 
-def _as_rows(task: Lowering, x: Tensor, axes: Sequence[int]) -> Tensor:
+def _as_rows(ctx: LoweringContext, x: Tensor, axes: Sequence[int]) -> Tensor:
     """`x` with these axes last, and joined into one in the order in which they are stored."""
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     moved = x.transposed([*kept, *(axis for axis in x.order if axis in axes)])
-    return task.reshape(moved, (*moved.shape[: len(kept)], prod(x.shape[axis] for axis in axes)))
+    return ctx.reshape(moved, (*moved.shape[: len(kept)], prod(x.shape[axis] for axis in axes)))
 
 
-def _reduce(task: Lowering, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
-    (y,) = compute(task, (_REDUCTIONS | _OF_REALS)[op], _as_rows(task, x, axes))
-    return task.reshape(y, task.specs[0].shape)
+def _reduce(ctx: LoweringContext, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+    (y,) = compute(ctx, (_REDUCTIONS | _OF_REALS)[op], _as_rows(ctx, x, axes))
+    return ctx.reshape(y, ctx.specs[0].shape)
 
 
 @coder(" ".join(_REDUCTIONS), *NUMBERS)
 @coder(" ".join(_OF_REALS), *REALS)
 def lower_reduction(
-    task: Lowering,
+    ctx: LoweringContext,
     x: Tensor,
     axes: Tensor | None = None,
     *,
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
 ) -> Tensor:
-    return _reduce(task, task.node.op, x, reduced_axes(x.ndim, axes, noop_with_empty_axes))
+    return _reduce(ctx, ctx.node.op, x, reduced_axes(x.ndim, axes, noop_with_empty_axes))
 
 
 @coder(" ".join(_GLOBAL_POOLS), *REALS)
-def lower_global_pool(task: Lowering, x: Tensor) -> Tensor:
-    return _reduce(task, _GLOBAL_POOLS[task.node.op], x, range(2, x.ndim))
+def lower_global_pool(ctx: LoweringContext, x: Tensor) -> Tensor:
+    return _reduce(ctx, _GLOBAL_POOLS[ctx.node.op], x, range(2, x.ndim))
 
 
 @coder("Softmax LogSoftmax", *REALS)
-def lower_softmax(task: Lowering, x: Tensor, *, axis: int = -1) -> Tensor:
+def lower_softmax(ctx: LoweringContext, x: Tensor, *, axis: int = -1) -> Tensor:
     def formula(row: Term) -> Term:
         shifted = row - spread(reduce_rows("max", row))
         total = _sum(exp(shifted))
-        if task.node.op == "LogSoftmax":
+        if ctx.node.op == "LogSoftmax":
             return shifted - spread(log(total))
         return divide(exp(shifted), spread(total))
 
     order, axis = list(range(x.ndim)), normalize_axis(axis, x.ndim)
     order[axis], order[-1] = order[-1], order[axis]
-    return compute(task, formula, x.transposed(order))[0].transposed(order)
+    return compute(ctx, formula, x.transposed(order))[0].transposed(order)
 
 
-def _standardize(task: Lowering, rows: Tensor, epsilon: float, is_centred: bool) -> list[Tensor]:
+def _standardize(
+    ctx: LoweringContext, rows: Tensor, epsilon: float, is_centred: bool
+) -> list[Tensor]:
     """The rows over their deviation, then as many of the mean and its inverse as are outputs."""
 
     def formula(row: Term) -> tuple[Term, ...]:
         mean = reduce_rows("mean", row)
         centred = row - spread(mean) if is_centred else row
         inverse = divide(1, sqrt(reduce_rows("mean", centred * centred) + epsilon))
-        return (centred * spread(inverse), mean, inverse)[: len(task.specs)]
+        return (centred * spread(inverse), mean, inverse)[: len(ctx.specs)]
 
-    return compute(task, formula, rows)
+    return compute(ctx, formula, rows)
 
 
-def _affine(task: Lowering, x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
+def _affine(ctx: LoweringContext, x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
     def formula(value: Term, factor: Term | None, addend: Term | None) -> Term:
         scaled = value if factor is None else value * cast(factor, value.dtype)
         return scaled if addend is None else scaled + cast(addend, value.dtype)
 
-    return compute(task, formula, x, scale, bias)[0] if scale or bias else x
+    return compute(ctx, formula, x, scale, bias)[0] if scale or bias else x
 
 
 @coder("LayerNormalization RMSNormalization", "float32")
 def lower_row_norm(
-    task: Lowering,
+    ctx: LoweringContext,
     x: Tensor,
     scale: Tensor | None = None,
     bias: Tensor | None = None,
@@ -128,18 +130,24 @@ def lower_row_norm(
     **others: int,
 ) -> tuple[Tensor, ...]:
     axis = normalize_axis(axis, x.ndim)
-    rows = task.reshape(x, (*x.shape[:axis], prod(x.shape[axis:])))
-    results = _standardize(task, rows, epsilon, task.node.op == "LayerNormalization")
-    unit, *statistics = map(task.reshape, results, (spec.shape for spec in task.specs))
-    return _affine(task, unit, scale, bias), *statistics
+    rows = ctx.reshape(x, (*x.shape[:axis], prod(x.shape[axis:])))
+    results = _standardize(ctx, rows, epsilon, ctx.node.op == "LayerNormalization")
+    unit, *statistics = map(ctx.reshape, results, (spec.shape for spec in ctx.specs))
+    return _affine(ctx, unit, scale, bias), *statistics
 
 
 @coder("GroupNormalization InstanceNormalization", "float32")
 def lower_group_norm(
-    task: Lowering, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5, **others: int
+    ctx: LoweringContext,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    **others: int,
 ) -> Tensor:
     groups = others.get("num_groups", x.shape[1])
-    rows = task.reshape(x, (x.shape[0], groups, prod(x.shape[1:]) // max(1, int(groups))))
-    unit = task.reshape(_standardize(task, rows, epsilon, is_centred=True)[0], x.shape)
+    rows = ctx.reshape(x, (x.shape[0], groups, prod(x.shape[1:]) // max(1, int(groups))))
+    unit = ctx.reshape(_standardize(ctx, rows, epsilon, is_centred=True)[0], x.shape)
     per_channel = (x.shape[1], *[1] * (x.ndim - 2))
-    return _affine(task, unit, task.reshape(scale, per_channel), task.reshape(bias, per_channel))
+    return _affine(ctx, unit, ctx.reshape(scale, per_channel), ctx.reshape(bias, per_channel))

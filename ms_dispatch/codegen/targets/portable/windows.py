@@ -8,54 +8,54 @@ from typing import Any
 
 from ms_dispatch.codegen.targets.portable.lowering import call, coder, window_fields
 from ms_dispatch.graph import Spec
-from ms_dispatch.lowering.context import Lowering
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.weights import channels_last
-from ms_dispatch.lowering.window import Slide, has_one_or_two_axes
-from ms_dispatch.operators.conv.conv import conv_slides
+from ms_dispatch.lowering.window import WindowAxis, has_one_or_two_axes
+from ms_dispatch.operators.conv.conv import conv_axes
 from ms_dispatch.operators.conv.conv_transpose import spreads_of
-from ms_dispatch.operators.conv.pool import pool_slides
+from ms_dispatch.operators.conv.pool import pool_axes
 from ms_dispatch.operators.quantized.integer_conv import upright
 from ms_dispatch.operators.quantized.integer_pool import pooled_images
 from ms_dispatch.program import Tensor
 
 
-def _two_axes(slides: Sequence[Slide]) -> tuple[Slide, Slide]:
-    return slides[0], slides[1] if len(slides) > 1 else Slide(1)
+def _two_axes(slides: Sequence[WindowAxis]) -> tuple[WindowAxis, WindowAxis]:
+    return slides[0], slides[1] if len(slides) > 1 else WindowAxis(1)
 
 
 @coder("Conv", "float32", when=has_one_or_two_axes)
 def lower_conv(
-    task: Lowering, x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any
+    ctx: LoweringContext, x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any
 ) -> Tensor:
-    slides, groups = _two_axes(conv_slides(x, w, **attributes)), attributes.get("group", 1)
-    y, source, into = pooled_images(task, x)
+    slides, groups = _two_axes(conv_axes(x, w, **attributes)), attributes.get("group", 1)
+    y, source, into = pooled_images(ctx, x)
     channels, filters = w.shape[1], w.shape[0] // groups
     is_depthwise = channels == filters == 1
-    weights = task.dense(upright(w), (2, 3, 1, 0) if is_depthwise else channels_last(4))
+    weights = ctx.dense(upright(w), (2, 3, 1, 0) if is_depthwise else channels_last(4))
     fields = window_fields(source, into, *slides, groups, channels, filters)
     if x.ndim == 3:  # The kernel joins the taps of a row into one run.
         fields["rows"], fields["columns"] = fields["columns"], fields["rows"]
     function = "depthwise_f32" if is_depthwise else "conv_f32"
-    inputs = [source, weights, b and task.dense(b)]
-    call(task, function, "Window", fields, inputs, [into], macs=y.size * prod(w.shape[1:]))
+    inputs = [source, weights, b and ctx.dense(b)]
+    call(ctx, function, "Window", fields, inputs, [into], macs=y.size * prod(w.shape[1:]))
     return y
 
 
 @coder("ConvTranspose", "float32", when=has_one_or_two_axes)
 def lower_conv_transpose(
-    task: Lowering, x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any
+    ctx: LoweringContext, x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any
 ) -> Tensor:
     slides, groups = _two_axes(spreads_of(x, w, **attributes)), attributes.get("group", 1)
-    y, source, into = pooled_images(task, x)
+    y, source, into = pooled_images(ctx, x)
     fields = window_fields(into, source, *slides, groups, w.shape[1], w.shape[0] // groups)
-    inputs = [source, task.dense(upright(w), channels_last(4)), b and task.dense(b)]
+    inputs = [source, ctx.dense(upright(w), channels_last(4)), b and ctx.dense(b)]
     macs = x.size * prod(w.shape[1:])
-    call(task, "conv_transpose_f32", "Window", fields, inputs, [into], macs=macs)
+    call(ctx, "conv_transpose_f32", "Window", fields, inputs, [into], macs=macs)
     return y
 
 
 def pool_fields(
-    source: Tensor, into: Tensor, slides: Sequence[Slide], averages: bool, counts_padding: int
+    source: Tensor, into: Tensor, slides: Sequence[WindowAxis], averages: bool, counts_padding: int
 ) -> dict[str, object]:
     """A Pool of csrc/embedded/pool_layer.h."""
     rows, columns = _two_axes(slides)
@@ -73,9 +73,9 @@ def _has_one_output(x: Spec, *, num_outputs: int = 1, **attributes: object) -> b
 
 
 @coder("AveragePool MaxPool", "float32", when=_has_one_output)
-def lower_pool(task: Lowering, x: Tensor, **attributes: Any) -> Tensor:
-    y, source, into = pooled_images(task, x)
-    counting = task.node.op == "AveragePool", attributes.get("count_include_pad", 0)
-    fields = pool_fields(source, into, pool_slides(x, **attributes), *counting)
-    call(task, "pool_f32", "Pool", fields, [source], [into])
+def lower_pool(ctx: LoweringContext, x: Tensor, **attributes: Any) -> Tensor:
+    y, source, into = pooled_images(ctx, x)
+    counting = ctx.node.op == "AveragePool", attributes.get("count_include_pad", 0)
+    fields = pool_fields(source, into, pool_axes(x, **attributes), *counting)
+    call(ctx, "pool_f32", "Pool", fields, [source], [into])
     return y

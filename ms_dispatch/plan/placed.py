@@ -8,7 +8,7 @@ from ms_dispatch.dispatch import Place
 from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS, precision_of, rank_of_layout
 from ms_dispatch.graph import Spec
 from ms_dispatch.plan.conversions import NHWC
-from ms_dispatch.program import Box, Tensor
+from ms_dispatch.program import ObjectSlot, Tensor
 from ms_dispatch.records import record
 
 HOST = "cpu"
@@ -16,17 +16,17 @@ HOST = "cpu"
 
 @final
 @record
-class Held:
+class PlacedValue:
     """A value as it is kept somewhere. On the host, in a layout of ndarrays, it is a Tensor."""
 
-    operand: Tensor | Box
+    operand: Tensor | ObjectSlot
     place: Place
     #: Its dtype there and its logical shape, where those are known.
     spec: Spec | None
 
     @classmethod
-    def on_host(cls, operand: Tensor | Box) -> Held:
-        if isinstance(operand, Box):
+    def on_host(cls, operand: Tensor | ObjectSlot) -> PlacedValue:
+        if isinstance(operand, ObjectSlot):
             return cls(operand, Place(HOST), None)
         is_nhwc = operand.ndim == len(NHWC) and operand.is_dense(NHWC)
         layout = "contiguous" if operand.is_dense() else "nhwc" if is_nhwc else "strided"

@@ -9,10 +9,10 @@
 
 namespace msd {
 
-class Activation final : Host {
+class Invocation final : Host {
  public:
-  Activation(Run &run, Match match);
-  ~Activation();
+  Invocation(Run &run, Match match);
+  ~Invocation();
 
   // Returns the deferred step that ended the Program, or kNone if it ran to its end.
   int32_t run(Refs arguments, PyObject *out);
@@ -23,7 +23,7 @@ class Activation final : Host {
   Refs arguments_of(int32_t step);
 
  private:
-  // activation.cpp: setting up, and winding up.
+  // invocation.cpp: setting up, and winding up.
   void bind_arguments(Refs arguments);
   void allocate_outputs(PyObject *out);
   bool can_hold(PyObject *candidate, int32_t operand) const;

@@ -14,13 +14,13 @@ DeclaredShape = Sequence[int | str | None] | None
 
 
 @record
-class Stretch:
+class Segment:
     """A whole graph, the part that a deferred task left, or a loop's body."""
 
     graph: Graph
     #: For each input, what is certain of its shape.
     shapes: Sequence[DeclaredShape]
-    #: The values that earlier stretches found to be constant.
+    #: The values that earlier segments found to be constant.
     constants: Mapping[Value, Value] = field(default_factory=dict)
 
     @classmethod
@@ -30,7 +30,7 @@ class Stretch:
         reads: Iterable[Value],
         nodes: Sequence[Node],
         outputs: Sequence[Value],
-    ) -> Stretch:
+    ) -> Segment:
         """`nodes`, whose inputs are those among `reads` that are not constant."""
         inputs, shapes, constants = [], [], {}
         for value in reads:
@@ -42,18 +42,18 @@ class Stretch:
             shapes.append(typed.spec and [_label(simplify(dim)) for dim in typed.spec.shape])
         return cls(Graph(inputs, list(outputs), list(nodes)), shapes, constants)
 
-    def knowing(self, value: Value, constant: Value) -> Stretch:
+    def knowing(self, value: Value, constant: Value) -> Segment:
         """The same nodes, with one input fewer."""
         kept = [at for at, given in enumerate(self.graph.inputs) if given is not value]
         graph = replace(self.graph, inputs=[self.graph.inputs[at] for at in kept])
-        return Stretch(graph, [self.shapes[at] for at in kept], {**self.constants, value: constant})
+        return Segment(graph, [self.shapes[at] for at in kept], {**self.constants, value: constant})
 
 
 def _label(dim: Dim) -> int | str:
     return str(dim) if isinstance(dim, Expr) else dim
 
 
-def remainder(specializer: Specializer, outputs: Sequence[Value]) -> Stretch | None:
+def remainder(specializer: Specializer, outputs: Sequence[Value]) -> Segment | None:
     """The pending nodes that `outputs` need, with the values that they read as inputs."""
     needed, nodes = dict.fromkeys(outputs), []
     for node in reversed(specializer.pending):
@@ -64,4 +64,4 @@ def remainder(specializer: Specializer, outputs: Sequence[Value]) -> Stretch | N
     if not nodes:
         return None
     reads = [value for value in needed if value not in specializer.late]
-    return Stretch.reading(specializer, reads, nodes[::-1], outputs)
+    return Segment.reading(specializer, reads, nodes[::-1], outputs)

@@ -1,4 +1,4 @@
-#include "python/activation.h"
+#include "python/invocation.h"
 
 #include <algorithm>
 
@@ -12,7 +12,7 @@ bool overlap(PyArrayObject *a, PyArrayObject *b) {
 
 }  // namespace
 
-Activation::Activation(Run &run, Match match)
+Invocation::Invocation(Run &run, Match match)
     : run_(run),
       owner_(std::move(match.executable)),
       executable_(owner_.as<ExecutableObject>()->executable),
@@ -20,9 +20,9 @@ Activation::Activation(Run &run, Match match)
       instance_(std::move(match.instance)),
       frame_(instance_->frame) {}
 
-Activation::~Activation() { executable_.put_back(std::move(instance_)); }
+Invocation::~Invocation() { executable_.put_back(std::move(instance_)); }
 
-int32_t Activation::run(Refs arguments, PyObject *out) {
+int32_t Invocation::run(Refs arguments, PyObject *out) {
   if (run_.is_terminated()) report({Outcome::StoppedByHost});
   const int32_t impossible = frame_.lay_out();
   if (impossible != kNone)
@@ -39,16 +39,16 @@ int32_t Activation::run(Refs arguments, PyObject *out) {
   return outcome.step;
 }
 
-void Activation::bind_arguments(Refs arguments) {
+void Invocation::bind_arguments(Refs arguments) {
   for (size_t index = 0; index < arguments.size(); index++) {
     const Parameter &parameter = executable_.parameters[index];
     if (parameter.dtype) frame_.set_base(parameter.slot, PyArray_DATA(arguments[index].array()));
-    Refs &slots = parameter.dtype ? instance_->owners : instance_->boxes;
+    Refs &slots = parameter.dtype ? instance_->owners : instance_->object_slots;
     slots[parameter.slot] = std::move(arguments[index]);
   }
 }
 
-bool Activation::can_hold(PyObject *candidate, int32_t operand) const {
+bool Invocation::can_hold(PyObject *candidate, int32_t operand) const {
   auto *array = reinterpret_cast<PyArrayObject *>(candidate);
   const MsdTensor &tensor = frame_.tensor(operand);
   return PyArray_CheckExact(candidate) && PyArray_ISCARRAY(array) &&
@@ -57,7 +57,7 @@ bool Activation::can_hold(PyObject *candidate, int32_t operand) const {
          is_same_dtype(PyArray_DESCR(array), executable_.operands[operand].dtype);
 }
 
-bool Activation::can_hold_result(PyObject *out, int32_t operand) const {
+bool Invocation::can_hold_result(PyObject *out, int32_t operand) const {
   if (executable_.results.empty() ||
       program_.operands[executable_.results[0]].buffer != program_.operands[operand].buffer) {
     return false;
@@ -71,14 +71,14 @@ bool Activation::can_hold_result(PyObject *out, int32_t operand) const {
 }
 
 // A copy of the stream, its initial state, or a view that a kernel kept may still hold the spare.
-Ref Activation::take_spare(int32_t operand) {
+Ref Invocation::take_spare(int32_t operand) {
   if (!run_.spares || run_.spares->empty()) return Ref();
   Ref spare = std::move(run_.spares->back());
   run_.spares->pop_back();
   return spare && !spare.is_shared() && can_hold(spare.get(), operand) ? spare : Ref();
 }
 
-void Activation::allocate_outputs(PyObject *out) {
+void Invocation::allocate_outputs(PyObject *out) {
   for (size_t index = 0; index < executable_.allocated.size(); index++) {
     const int32_t operand = executable_.allocated[index];
     const int32_t buffer = program_.operands[operand].buffer;
@@ -102,13 +102,13 @@ void Activation::allocate_outputs(PyObject *out) {
   }
 }
 
-ArenaPool::Lease Activation::lease_arena() {
+ArenaPool::Lease Invocation::lease_arena() {
   ArenaPool::Lease lease = run_.arenas.lease(frame_.arena_bytes());
   if (!lease.owner) out_of_memory(frame_.step_with_largest_need(), frame_.arena_bytes());
   return lease;
 }
 
-void Activation::hand_over_spans() {
+void Invocation::hand_over_spans() {
   const std::vector<Span> spans = std::move(frame_.spans);
   if (!run_.control) return;
   const Ref tasks = Ref::steal(PyObject_GetAttrString(executable_.reporter, "tasks"));
@@ -122,7 +122,7 @@ void Activation::hand_over_spans() {
   }
 }
 
-void Activation::report(const Outcome &outcome) {
+void Invocation::report(const Outcome &outcome) {
   PyObject *reporter = executable_.reporter;
   if (outcome.status == Outcome::KernelFailed) {
     raise(call_method(reporter, "kernel_failed", "(iy)", outcome.step, outcome.message));
@@ -131,18 +131,18 @@ void Activation::report(const Outcome &outcome) {
   raise(run_.error ? std::move(run_.error) : call_method(reporter, "terminated", "()"));
 }
 
-void Activation::out_of_memory(int32_t step, int64_t bytes) {
+void Invocation::out_of_memory(int32_t step, int64_t bytes) {
   PyErr_Clear();
   raise(call_method(executable_.reporter, "out_of_memory", "(iL)", step,
                     static_cast<long long>(bytes)));
 }
 
-Refs Activation::results(bool for_caller) {
+Refs Invocation::results(bool for_caller) {
   Refs values;
   values.reserve(executable_.results.size());
   for (int32_t operand : executable_.results) {
     Ref result = owned_value(operand);
-    if (for_caller && executable_.operands[operand].box != kNone) {
+    if (for_caller && executable_.operands[operand].object_slot != kNone) {
       result = call_method(executable_.reporter, "unshared", "(O)", result.get());
     }
     values.push_back(std::move(result));

@@ -1,15 +1,15 @@
 /* A strip of columns for many pixels at once, where the depth is too short to pay for setting up
  * each register tile. Step k of pixel p reads `origins[p][shift + offsets[k]]`, so no tap may fall
- * in the padding. The weights are packed as in gemm_tile.h. */
-#ifndef MSD_KERNELS_CONV_SWEEP_H
-#define MSD_KERNELS_CONV_SWEEP_H
+ * in the padding. The weights are packed as in gemm_tile_interface.h. */
+#ifndef MSD_KERNELS_SHALLOW_GEMM_INTERFACE_H
+#define MSD_KERNELS_SHALLOW_GEMM_INTERFACE_H
 
 #include "kernels/linalg/gemm_fetch.h"
 
-#define MOST_SWEPT_DEPTH 512
+#define MAX_SHALLOW_DEPTH 512
 
 /* Fields that are left zero are off. */
-typedef struct Sweep {
+typedef struct ShallowGemm {
   const float *const *origins;
   const int64_t *offsets; /* the first is 0 */
   int64_t shift, pixels, depth;
@@ -27,19 +27,15 @@ typedef struct Sweep {
 
   /* Without an epilogue, so many further products follow, each these many floats further on. */
   int64_t repeats, shift_step, weights_step, out_step;
-} Sweep;
+} ShallowGemm;
 
-/* The height of a sweep's tiles. More row pointers would not fit the integer registers. */
-MSD_INLINE int swept_rows(int vectors) {
+/* The height of a shallow GEMM's tiles. More row pointers would not fit the integer registers. */
+MSD_INLINE int shallow_rows(int vectors) {
   const int fitting = VECTOR_REGISTERS * 3 / 4 / vectors;
   return fitting < 8 ? fitting : 8;
 }
 
 /* In the library, conv.c defines this for each ISA level. See gemm_shared.h. */
-SHARED void run_sweep(const Sweep *sweep) SHARED_AS(run_sweep);
-
-#ifndef MSD_TABLE
-#include "kernels/conv/conv_sweep_loops.h"
-#endif
+SHARED void run_shallow_gemm(const ShallowGemm *shallow) SHARED_AS(run_shallow_gemm);
 
 #endif
