@@ -10,7 +10,8 @@ import numpy as np
 from ms_dispatch.errors import ShapeError, UnsupportedError
 from ms_dispatch.graph import Dim, describe
 from ms_dispatch.graph.dtypes import number_of
-from ms_dispatch.opdef.composite import (
+from ms_dispatch.opdef.rules import ints
+from ms_dispatch.operators.contrib._composite import (
     Add,
     by_head,
     composite,
@@ -21,7 +22,6 @@ from ms_dispatch.opdef.composite import (
     positions_up_to,
     refuse_any,
 )
-from ms_dispatch.opdef.rules import ints
 
 _INT64 = number_of(np.dtype(np.int64))
 #: The inputs of GroupQueryAttention after `head_sink`, none of which is supported.

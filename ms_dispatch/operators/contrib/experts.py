@@ -10,9 +10,9 @@ import numpy as np
 
 from ms_dispatch.errors import ShapeError, UnsupportedError
 from ms_dispatch.graph import Spec, describe
-from ms_dispatch.opdef.composite import refuse_any
 from ms_dispatch.opdef.definition import Array, operator
 from ms_dispatch.opdef.widening import require_float
+from ms_dispatch.operators.contrib._composite import refuse_any
 from ms_dispatch.records import record
 
 #: One layer of the experts: from an expert's number and its tokens to their results.

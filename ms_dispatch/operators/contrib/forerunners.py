@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ms_dispatch.opdef.composite import Add, composite, described, number_like
 from ms_dispatch.opdef.rules import ints
+from ms_dispatch.operators.contrib._composite import Add, composite, described, number_like
 
 _SAMPLING_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 

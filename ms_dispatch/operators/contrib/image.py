@@ -8,7 +8,9 @@ import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Dim, describe
-from ms_dispatch.opdef.composite import (
+from ms_dispatch.opdef.rules import ints
+from ms_dispatch.opdef.widening import require_float
+from ms_dispatch.operators.contrib._composite import (
     Add,
     cast_to,
     composite,
@@ -17,8 +19,6 @@ from ms_dispatch.opdef.composite import (
     number_like,
     positions_up_to,
 )
-from ms_dispatch.opdef.rules import ints
-from ms_dispatch.opdef.widening import require_float
 
 _MODES = ("bilinear", "nearest")
 

@@ -8,7 +8,7 @@ from typing import Any
 from ms_dispatch.errors import ShapeError, UnsupportedError
 from ms_dispatch.graph import describe
 from ms_dispatch.graph.dtypes import number_of
-from ms_dispatch.opdef.composite import (
+from ms_dispatch.operators.contrib._composite import (
     Add,
     composite,
     described,

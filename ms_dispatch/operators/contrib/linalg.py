@@ -9,9 +9,16 @@ import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Spec, describe
-from ms_dispatch.opdef.composite import Add, cast_to, composite, described, int64s, number_like
 from ms_dispatch.opdef.definition import Array, operator
 from ms_dispatch.opdef.widening import require_float, widened
+from ms_dispatch.operators.contrib._composite import (
+    Add,
+    cast_to,
+    composite,
+    described,
+    int64s,
+    number_like,
+)
 
 _METRICS = ("sqeuclidean", "euclidean")
 

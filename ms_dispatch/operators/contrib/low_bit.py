@@ -8,7 +8,9 @@ import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError, UnsupportedError
 from ms_dispatch.graph import Spec, ceil_div, describe
-from ms_dispatch.opdef.composite import (
+from ms_dispatch.opdef.definition import Array, operator
+from ms_dispatch.opdef.rules import normalize_axis
+from ms_dispatch.operators.contrib._composite import (
     Add,
     cast_to,
     composite,
@@ -19,8 +21,6 @@ from ms_dispatch.opdef.composite import (
     positions_up_to,
     refuse_any,
 )
-from ms_dispatch.opdef.definition import Array, operator
-from ms_dispatch.opdef.rules import normalize_axis
 
 #: What the codes of bitsandbytes stand for. FP4's highest bit is its sign.
 _FP4_SIZES = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12

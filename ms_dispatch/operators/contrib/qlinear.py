@@ -10,7 +10,7 @@ from typing import Any
 
 from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.lowering.window import is_same_padding, per_axis
-from ms_dispatch.opdef.composite import Add, composite, described, number_like
+from ms_dispatch.operators.contrib._composite import Add, composite, described, number_like
 
 
 def _quantized(add: Add, real: Any, like: Any, scale: Any, zero: Any = None) -> Any:

@@ -13,7 +13,9 @@ import numpy as np
 from ms_dispatch.errors import ShapeError, UnsupportedError
 from ms_dispatch.graph import Dim, describe
 from ms_dispatch.graph.dtypes import number_of
-from ms_dispatch.opdef.composite import (
+from ms_dispatch.opdef.rules import normalize_axis
+from ms_dispatch.opdef.widening import is_half
+from ms_dispatch.operators.contrib._composite import (
     Add,
     by_head,
     composite,
@@ -25,8 +27,6 @@ from ms_dispatch.opdef.composite import (
     positions_up_to,
     refuse_any,
 )
-from ms_dispatch.opdef.rules import normalize_axis
-from ms_dispatch.opdef.widening import is_half
 
 _INT32, _FLOAT32 = number_of(np.dtype(np.int32)), number_of(np.dtype(np.float32))
 

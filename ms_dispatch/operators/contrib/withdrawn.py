@@ -9,8 +9,8 @@ import numpy as np
 
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Shape, describe
-from ms_dispatch.opdef.composite import Add, composite, described, int64s, number_like
 from ms_dispatch.opdef.widening import require_float
+from ms_dispatch.operators.contrib._composite import Add, composite, described, int64s, number_like
 
 
 def _scaled(add: Add, x: Any, factor: float) -> Any:
