@@ -46,8 +46,30 @@ VECTOR_INLINE vd vd_select(vd_mask mask, vd if_set, vd if_clear) {
   return (vd)((mask & (vd_mask)if_set) | (~mask & (vd_mask)if_clear));
 }
 
+/* `x` raised to `bound`, which must not be NaN. A NaN in `x` passes through. */
+VECTOR_INLINE vd vd_at_least(vd x, vd bound) {
+#if defined(MSD_AVX512)
+  return _mm512_max_pd(bound, x);
+#elif defined(MSD_AVX2)
+  return _mm256_max_pd(bound, x);
+#else
+  return vd_select(bound > x, bound, x);
+#endif
+}
+
+/* `x` lowered to `bound`, which must not be NaN. A NaN in `x` passes through. */
+VECTOR_INLINE vd vd_at_most(vd x, vd bound) {
+#if defined(MSD_AVX512)
+  return _mm512_min_pd(bound, x);
+#elif defined(MSD_AVX2)
+  return _mm256_min_pd(bound, x);
+#else
+  return vd_select(bound < x, bound, x);
+#endif
+}
+
 VECTOR_INLINE vd vd_clamp(vd x, double low, double high) {
-  return vd_select(x < low, vd_splat(low), vd_select(x > high, vd_splat(high), x));
+  return vd_at_most(vd_at_least(x, vd_splat(low)), vd_splat(high));
 }
 
 VECTOR_INLINE vd vd_max(vd a, vd b) { return vd_select((a > b) | (a != a), a, b); }
@@ -144,14 +166,55 @@ VECTOR_INLINE vd vd_sigmoid(vd x) {
   return vd_select(x < 0.0, decay, vd_splat(1)) / (1.0 + decay);
 }
 
+VECTOR_INLINE int vd_any(vd_mask mask) {
+#if defined(MSD_AVX512)
+  return _mm512_movepi64_mask((__m512i)mask) != 0;
+#elif defined(MSD_AVX2)
+  return _mm256_movemask_pd((vd)mask) != 0;
+#else
+  return (mask[0] | mask[1]) != 0;
+#endif
+}
+
+/* sin(x + quarter_turns * pi / 2). Far from zero, libm does the reduction. */
+VECTOR_INLINE vd vd_turned_sine(vd x, int quarter_turns) {
+  /* The first three parts of pi / 2 are so short that their products with a count are exact. */
+  static const double quarter_turn[] = {0x1.921fb544p0, 0x1.0b4611a6p-34, 0x1.3198a2ep-69,
+                                        0x1.b839a252049c1p-104};
+  static const double sine_series[] = {
+      -1 / 6.0,        1 / 120.0,        -1 / 5040.0,          1 / 362880.0,
+      -1 / 39916800.0, 1 / 6227020800.0, -1 / 1307674368000.0, 1 / 355687428096000.0};
+  static const double cosine_series[] = {
+      -1 / 2.0,       1 / 24.0,        -1 / 720.0,         1 / 40320.0,
+      -1 / 3628800.0, 1 / 479001600.0, -1 / 87178291200.0, 1 / 20922789888000.0};
+  const vd shifted = x * 0.6366197723675814 + DOUBLE_ROUNDING_SHIFT;
+  const vd count = shifted - DOUBLE_ROUNDING_SHIFT;
+  vd rest = x;
+  for (int part = 0; part < 4; part++) rest = vd_fma(count, vd_splat(-quarter_turn[part]), rest);
+  const vd square = rest * rest;
+  const vd sine = vd_fma(rest * square, vd_polynomial(square, sine_series, 8), rest);
+  const vd cosine = vd_fma(square, vd_polynomial(square, cosine_series, 8), vd_splat(1));
+  const vd_bits quadrant = (vd_bits)shifted + (uint64_t)quarter_turns;
+  vd y = (vd)((vd_bits)vd_select((quadrant & 1) != 0, cosine, sine) ^ (quadrant & 2) << 62);
+  if (!quarter_turns) y = vd_select(x == 0.0, x, y);
+  const vd_mask far = vd_abs(x) > 0x1p20;
+  if (vd_any(far)) {
+    for (int lane = 0; lane < DOUBLE_LANES; lane++) {
+      if (far[lane]) y[lane] = quarter_turns ? cos(x[lane]) : sin(x[lane]);
+    }
+  }
+  return y;
+}
+
+VECTOR_INLINE vd vd_sin(vd x) { return vd_turned_sine(x, 0); }
+VECTOR_INLINE vd vd_cos(vd x) { return vd_turned_sine(x, 1); }
+
 VECTOR_INLINE vd vd_lane_by_lane(double (*function)(double), vd x) {
   for (int lane = 0; lane < DOUBLE_LANES; lane++) x[lane] = function(x[lane]);
   return x;
 }
 
 VECTOR_INLINE vd vd_erf(vd x) { return vd_lane_by_lane(erf, x); }
-VECTOR_INLINE vd vd_sin(vd x) { return vd_lane_by_lane(sin, x); }
-VECTOR_INLINE vd vd_cos(vd x) { return vd_lane_by_lane(cos, x); }
 VECTOR_INLINE vd vd_gelu(vd x) { return x * 0.5 * vd_lane_by_lane(erfc, x * -0.7071067811865476); }
 
 VECTOR_INLINE vd vd_gelu_tanh(vd x) {

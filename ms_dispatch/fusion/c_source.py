@@ -11,11 +11,12 @@ from ms_dispatch.graph.formulas_c import c_type, spell_read, spell_value
 #: The primitives that csrc/simd has for whole vectors.
 _VECTOR_FUNCTIONS = frozenset(
     ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "gelu", "gelu_tanh", "sin", "cos")
-)
+) | {"log2", "log10"}
 
 _PREAMBLE = """\
 #include "kernels/elementwise/pointwise_tiles.h"
 #include "simd/half.h"
+#include "simd/logarithms.h"
 #include "simd/math.h"
 #include "simd/math64.h"
 

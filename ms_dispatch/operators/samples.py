@@ -163,6 +163,12 @@ _RECIPES.update(
         "TopK": lambda x: [call(x(3, 37), [5]), call(x(9, 7), [2], axis=0, largest=0)],
         "Unsqueeze": lambda x: [call(x(3, 7), [0, -1])],
         "Where": lambda x: [call(x.of(bool)(*s), x(3, 37), x(3, 37)) for s in ((3, 37), (3, 1))],
+        "ms_dispatch::Complex": lambda x: [call(x(3, 7, 2))],
+        "ms_dispatch::Correlate": lambda x: [call(x(131), x(7), mode=m) for m in ("valid", "full")],
+        "ms_dispatch::Interp": lambda x: [call(x(3, 37), np.sort(x(9)), x(9))],
+        "ms_dispatch::SearchSorted": lambda x: [
+            call(np.sort(x(19)), x(3, 7), right=right) for right in (0, 1)
+        ],
         "ms_dispatch::CountTrue": lambda x: [call(x(3, 37))],
         "ms_dispatch::Lookup": lambda x: [call(x(3, 37), x(256))],
     }
@@ -179,6 +185,15 @@ def _products(x: Draw) -> Iterator[Case]:
     ):
         yield call(x(*a), x(*b))
     yield call(x(5, 67), pack(x(67, 3), "panels"))
+
+
+@recipe("ms_dispatch::Solve", "ms_dispatch::Cholesky")
+def _positive_definite(x: Draw) -> Iterator[Case]:
+    for size in (2, 3, 7):
+        root = x(2, size, size)
+        matrices = root @ root.mT + np.eye(size, dtype=x.dtype)
+        yield call(matrices)
+        yield call(matrices, x(2, size, 5))
 
 
 @recipe("Gemm")

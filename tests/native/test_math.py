@@ -19,6 +19,8 @@ BOUNDS = {
     "Erf": (lambda x: np.vectorize(math.erf)(x.astype(float)), 8),
     "Sin": (np.sin, 3),
     "Cos": (np.cos, 3),
+    "ms_dispatch::Log2": (np.log2, 4),
+    "ms_dispatch::Log10": (np.log10, 4),
 }
 DOUBLE_ULPS = 4
 
@@ -71,3 +73,18 @@ def test_tanh_and_erf_reach_one_exactly():
     for op in ("Tanh", "Erf"):
         for kernel in native_kernels(op, [x], {}):
             assert set(kernel(x)) == {1} and set(kernel(-x)) == {-1}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_logarithms_of_powers_are_exact(dtype):
+    for op, base, exponents in (("Log2", 2, range(-140, 128)), ("Log10", 10, range(-30, 31))):
+        x = np.array([base**exponent for exponent in exponents], dtype)
+        for kernel in native_kernels(f"ms_dispatch::{op}", [x], {}):
+            assert kernel(x).tolist() == list(exponents), kernel.level
+
+
+def test_sines_keep_their_digits_next_to_a_root():
+    x = np.arange(-3000, 3000) * 97 * (np.pi / 2)
+    for op, function in (("Sin", np.sin), ("Cos", np.cos)):
+        for kernel in native_kernels(op, [x], {}):
+            assert_within_ulps(kernel(x), function(x), DOUBLE_ULPS, kernel.level)

@@ -1,5 +1,6 @@
 """One case for each pointwise op, and inputs with every awkward value of a dtype."""
 
+import math
 from collections.abc import Callable
 from statistics import NormalDist
 from typing import NamedTuple
@@ -50,6 +51,14 @@ CASES = [
     *_each("BitwiseAnd BitwiseOr BitwiseXor", 2, INTEGERS),
     Case("Expm1", oracle=np.expm1),
     Case("Log1p", oracle=np.log1p),
+    Case("ms_dispatch::Log2", oracle=np.log2),
+    Case("ms_dispatch::Log10", oracle=np.log10),
+    Case("ms_dispatch::Exp2", oracle=np.exp2),
+    Case("ms_dispatch::Cbrt", oracle=np.cbrt),
+    Case("ms_dispatch::Erfc", oracle=lambda x: np.vectorize(math.erfc)(x).astype(x.dtype)),
+    Case("ms_dispatch::Atan2", 2, oracle=np.arctan2),
+    Case("ms_dispatch::Hypot", 2, oracle=np.hypot),
+    Case("ms_dispatch::CopySign", 2, oracle=np.copysign),
     Case("Swish", oracle=_swish),
     Case("SwiGLU", 2, oracle=lambda gate, x: _swish(gate) * x),
     Case("GeGLU", 2, oracle=lambda gate, x: _gelu(gate) * x),

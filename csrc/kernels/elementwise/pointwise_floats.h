@@ -22,6 +22,8 @@ STEP(NAMED(divide), Element, Element, a / b)
 STEP(NAMED(remainder), Element, Element, LIBM(fmod)(a, b))
 STEP(NAMED(power), Element, Element, LIBM(pow)(a, b))
 STEP(NAMED(copysign), Element, Element, LIBM(copysign)(a, b))
+STEP(NAMED(atan2), Element, Element, LIBM(atan2)(a, b))
+STEP(NAMED(hypot), Element, Element, LIBM(hypot)(a, b))
 LIBM_STEP(fabs)
 LIBM_STEP(floor)
 LIBM_STEP(ceil)
@@ -36,10 +38,15 @@ LIBM_STEP(cosh)
 LIBM_STEP(asinh)
 LIBM_STEP(acosh)
 LIBM_STEP(atanh)
+LIBM_STEP(exp2)
+LIBM_STEP(cbrt)
+LIBM_STEP(erfc)
 VECTOR_STEP(exp)
 VECTOR_STEP(expm1)
 VECTOR_STEP(log)
 VECTOR_STEP(log1p)
+VECTOR_STEP(log2)
+VECTOR_STEP(log10)
 VECTOR_STEP(tanh)
 VECTOR_STEP(sigmoid)
 VECTOR_STEP(erf)
@@ -131,6 +138,13 @@ static Step *const NAMED(steps)[OPERATION_COUNT] = {
     [OP_ASINH] = NAMED(asinh),
     [OP_ACOSH] = NAMED(acosh),
     [OP_ATANH] = NAMED(atanh),
+    [OP_LOG2] = NAMED(log2),
+    [OP_LOG10] = NAMED(log10),
+    [OP_EXP2] = NAMED(exp2),
+    [OP_CBRT] = NAMED(cbrt),
+    [OP_ERFC] = NAMED(erfc),
+    [OP_ATAN2] = NAMED(atan2),
+    [OP_HYPOT] = NAMED(hypot),
     [OP_TO_INT32] = NAMED(to_int32),
     [OP_TO_INT64] = NAMED(to_int64),
     [OP_TO_UINT64] = NAMED(to_uint64),

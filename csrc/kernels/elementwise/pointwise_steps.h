@@ -5,6 +5,7 @@
 #include "kernels/common/common.h"
 #include "kernels/elementwise/pointwise_program.h"
 #include "simd/half.h"
+#include "simd/logarithms.h"
 #include "simd/math.h"
 #include "simd/math64.h"
 

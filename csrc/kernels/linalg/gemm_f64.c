@@ -1,15 +1,16 @@
 /* Batched float64 matrix products. */
 #include "kernels/linalg/gemm_split.h"
-#include "simd/vector.h"
+#include "simd/math64.h"
 
 /* The left operand is [..., M, K] and the output [..., M, N], both with contiguous rows.
  * The right one is [..., K, N] with any strides. */
 enum { GEMM_F64_LEFT, GEMM_F64_RIGHT };
 
-#define F64_LANES (VECTOR_BYTES / 8)
 #define F64_TILE_ROWS 6
 #define F64_TILE_VECTORS (VECTOR_REGISTERS / 8)
-#define F64_TILE_COLUMNS (F64_TILE_VECTORS * F64_LANES)
+#define F64_TILE_COLUMNS (F64_TILE_VECTORS * DOUBLE_LANES)
+#define F64_ROW_VECTORS 8
+#define F64_DOTS 4
 #define F64_BLOCK_DEPTH 256
 #define F64_BLOCK_ROWS 192
 /* As in gemm_product.h: when, and how many rows at a time, the right operand is read in place. */
@@ -33,18 +34,6 @@ typedef struct GemmF64Job {
   ProductSplit split;
 } GemmF64Job;
 
-MSD_INLINE f64_vector f64_fma(double a, f64_vector b, f64_vector c) {
-#if defined(MSD_AVX512)
-  return _mm512_fmadd_pd(_mm512_set1_pd(a), b, c);
-#elif defined(MSD_AVX2)
-  return _mm256_fmadd_pd(_mm256_set1_pd(a), b, c);
-#elif defined(MSD_NEON)
-  return vfmaq_n_f64(c, b, a);
-#else
-  return a * b + c;
-#endif
-}
-
 /* `rows` rows, a compile-time constant, of a strip whose right operand has whole vectors. */
 MSD_INLINE void f64_tile(const ProductF64 *strip, int64_t first_row, int rows) {
   const double *left = strip->left + first_row * strip->left_stride, *right = strip->right;
@@ -53,8 +42,8 @@ MSD_INLINE void f64_tile(const ProductF64 *strip, int64_t first_row, int rows) {
   for (int64_t k = 0; k < strip->depth; k++, right += strip->depth_stride) {
     for (int row = 0; row < rows; row++) {
       for (int v = 0; v < F64_TILE_VECTORS; v++) {
-        sums[row][v] = f64_fma(left[row * strip->left_stride + k], ((const f64_vector *)right)[v],
-                               sums[row][v]);
+        sums[row][v] = vd_fma(vd_splat(left[row * strip->left_stride + k]),
+                              ((const f64_vector *)right)[v], sums[row][v]);
       }
     }
   }
@@ -64,7 +53,7 @@ MSD_INLINE void f64_tile(const ProductF64 *strip, int64_t first_row, int rows) {
   }
   for (int row = 0; row < rows; row++, out += strip->out_stride) {
     int64_t column = 0;
-    for (; column + F64_LANES <= strip->columns; column += F64_LANES) {
+    for (; column + DOUBLE_LANES <= strip->columns; column += DOUBLE_LANES) {
       f64_vector *to = (f64_vector *)(out + column), sum = *(f64_vector *)(tile[row] + column);
       if (strip->accumulates) sum += *to;
       *to = sum;
@@ -100,31 +89,100 @@ static void f64_pack_strip(ProductF64 *strip, double *restrict scratch) {
   strip->depth_stride = F64_TILE_COLUMNS;
 }
 
-static double f64_dot(const double *x, const double *y, int64_t count) {
-  f64_vector sums[4] = {0};
+/* The dot products of `x` with `count` lines, a compile-time constant, that lie `step` apart. */
+MSD_INLINE void f64_dots(const double *x, const double *lines, int64_t step, int64_t depth,
+                         int count, double *out, int64_t out_step) {
+  const int chains = count == 1 ? 4 : 2;
+  vd sums[F64_DOTS][4] = {0};
   int64_t k = 0;
-  for (; k + 4 * F64_LANES <= count; k += 4 * F64_LANES) {
-    for (int v = 0; v < 4; v++) {
-      sums[v] += ((const f64_vector *)(x + k))[v] * ((const f64_vector *)(y + k))[v];
+  for (; k + chains * DOUBLE_LANES <= depth; k += chains * DOUBLE_LANES) {
+    for (int v = 0; v < chains; v++) {
+      const int64_t at = k + v * DOUBLE_LANES;
+      for (int i = 0; i < count; i++) {
+        sums[i][v] = vd_fma(vd_load(x + at), vd_load(lines + i * step + at), sums[i][v]);
+      }
     }
   }
-  for (; k + F64_LANES <= count; k += F64_LANES) {
-    sums[0] += *(const f64_vector *)(x + k) * *(const f64_vector *)(y + k);
+  for (; k + DOUBLE_LANES <= depth; k += DOUBLE_LANES) {
+    for (int i = 0; i < count; i++) {
+      sums[i][0] = vd_fma(vd_load(x + k), vd_load(lines + i * step + k), sums[i][0]);
+    }
   }
-  const f64_vector lanes = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-  double sum = 0;
-  for (int lane = 0; lane < F64_LANES; lane++) sum += lanes[lane];
-  for (; k < count; k++) sum += x[k] * y[k];
-  return sum;
+  double totals[F64_DOTS];
+  for (int i = 0; i < count; i++) {
+    for (int v = 1; v < chains; v++) sums[i][0] += sums[i][v];
+    totals[i] = vd_sum_lanes(sums[i][0]);
+  }
+  for (; k < depth; k++) {
+    for (int i = 0; i < count; i++) totals[i] += x[k] * lines[i * step + k];
+  }
+  for (int i = 0; i < count; i++) out[i * out_step] = totals[i];
 }
 
 /* For a thin product whose right operand has contiguous columns, or no depth at all. */
 static void f64_multiply_by_dots(const ProductF64 *p) {
-  for (int64_t column = 0; column < p->columns; column++) {
-    for (int64_t row = 0; row < p->rows; row++) {
-      p->out[row * p->out_stride + column] =
-          f64_dot(p->left + row * p->left_stride, p->right + column * p->column_stride, p->depth);
+  const bool is_wide = p->columns > p->rows;
+  const double *few = is_wide ? p->left : p->right, *many = is_wide ? p->right : p->left;
+  const int64_t few_step = is_wide ? p->left_stride : p->column_stride;
+  const int64_t step = is_wide ? p->column_stride : p->left_stride;
+  const int64_t few_out_step = is_wide ? p->out_stride : 1, out_step = is_wide ? 1 : p->out_stride;
+  const int64_t count = max_i64(p->rows, p->columns);
+  for (int64_t line = 0; line < count;) {
+    const bool is_full = line + F64_DOTS <= count;
+    for (int64_t i = 0; i < min_i64(p->rows, p->columns); i++) {
+      double *out = p->out + i * few_out_step + line * out_step;
+      if (is_full) {
+        f64_dots(few + i * few_step, many + line * step, step, p->depth, F64_DOTS, out, out_step);
+      } else {
+        f64_dots(few + i * few_step, many + line * step, step, p->depth, 1, out, out_step);
+      }
     }
+    line += is_full ? F64_DOTS : 1;
+  }
+}
+
+/* `vectors` vectors, a compile-time constant, of the product of one row. */
+MSD_INLINE void f64_row_part(const ProductF64 *p, int64_t column, int vectors) {
+  vd sums[F64_ROW_VECTORS] = {0};
+  const double *right = p->right + column;
+  for (int64_t k = 0; k < p->depth; k++, right += p->depth_stride) {
+    for (int v = 0; v < vectors; v++) {
+      sums[v] = vd_fma(vd_splat(p->left[k]), vd_load(right + v * DOUBLE_LANES), sums[v]);
+    }
+  }
+  for (int v = 0; v < vectors; v++) {
+    double *to = p->out + column + v * DOUBLE_LANES;
+    vd_store(to, p->accumulates ? sums[v] + vd_load(to) : sums[v]);
+  }
+}
+
+static void f64_multiply_row_block(const ProductF64 *p) {
+  int64_t column = 0;
+  UNROLLED for (int vectors = F64_ROW_VECTORS; vectors > 0; vectors /= 2) {
+    for (; column + vectors * DOUBLE_LANES <= p->columns; column += vectors * DOUBLE_LANES) {
+      f64_row_part(p, column, vectors);
+    }
+  }
+  for (; column < p->columns; column++) {
+    double sum = p->accumulates ? p->out[column] : 0;
+    for (int64_t k = 0; k < p->depth; k++) {
+      sum += p->left[k] * p->right[k * p->depth_stride + column];
+    }
+    p->out[column] = sum;
+  }
+}
+
+/* For one row, and a right operand with contiguous rows. A tile would have too few sums to hide
+ * the latency of a multiply-add. */
+static void f64_multiply_row(const ProductF64 *p) {
+  const int64_t depth = p->depth * p->columns <= F64_SMALL_MATRIX ? p->depth : F64_STREAMED_DEPTH;
+  for (int64_t k = 0; k < p->depth; k += depth) {
+    ProductF64 block = *p;
+    block.depth = min_i64(depth, p->depth - k);
+    block.left += k;
+    block.right += k * p->depth_stride;
+    block.accumulates = k > 0;
+    f64_multiply_row_block(&block);
   }
 }
 
@@ -170,6 +228,8 @@ static void gemm_f64_part(void *context, int64_t item, int32_t thread) {
   p.columns = part.columns;
   if (p.depth == 0 || (p.depth_stride == 1 && min_i64(p.rows, p.columns) <= 3)) {
     f64_multiply_by_dots(&p);
+  } else if (p.rows == 1 && p.column_stride == 1) {
+    f64_multiply_row(&p);
   } else {
     f64_multiply_by_tiles(&p, (double *)call->workspace + thread * f64_scratch_doubles(p.depth));
   }

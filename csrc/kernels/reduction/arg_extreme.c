@@ -3,6 +3,7 @@
 #include "kernels/common/common.h"
 #include "kernels/common/elements.h"
 #include "kernels/common/folds.h"
+#include "kernels/common/folds64.h"
 #include "kernels/common/lines.h"
 
 enum { ARG_WANTS_MINIMUM, ARG_WANTS_LAST };
@@ -130,4 +131,67 @@ static int arg_extreme_f32(void *state, MsdCall *call) {
   return MSD_OK;
 }
 
-MSD_KERNELS(MSD_KERNEL(arg_extreme, NULL), MSD_KERNEL(arg_extreme_f32, NULL))
+MSD_INLINE int64_t first_extreme_double(Fold fold, const double *x, int64_t length) {
+  double best = fold_identity(fold);
+  int64_t at = 0;
+  for (int64_t first = 0; first < length && best == best; first += ARG_BLOCK) {
+    const double extreme = fold_doubles(fold, x + first, min_i64(ARG_BLOCK, length - first));
+    if (!(fold == FOLD_MAXIMUM ? extreme <= best : extreme >= best)) best = extreme, at = first;
+  }
+  /* The bound matters only if another thread changes the row meanwhile. */
+  while (at + 1 < length && x[at] != best && x[at] == x[at]) at++;
+  return at;
+}
+
+static void arg_extreme_double_rows(const MsdCall *call, int64_t begin, int64_t end,
+                                    int32_t thread) {
+  const Lines lines = lines_of(&call->inputs[0]);
+  int64_t *y = call->outputs[0].data;
+  for (int64_t row = begin; row < end; row++) {
+    const double *x = (const double *)call->inputs[0].data + row * lines.outer_stride;
+    y[row] = call->params[ARG_WANTS_MINIMUM] ? first_extreme_double(FOLD_MINIMUM, x, lines.length)
+                                             : first_extreme_double(FOLD_MAXIMUM, x, lines.length);
+  }
+}
+
+MSD_INLINE void first_extremes_of_strip(const double *x, Lines lines, double sign, int lanes,
+                                        int64_t *y) {
+  vd best = vd_splat(-INFINITY);
+  vd_mask best_index = {0};
+  for (int64_t i = 0; i < lines.length; i++, x += lines.step) {
+    const vd value = (lanes == DOUBLE_LANES ? vd_load(x) : vd_load_partial(x, lanes)) * sign;
+    const vd_mask wins = ~(value <= best) & (best == best);
+    best = vd_select(wins, value, best);
+    best_index = (wins & i) | (~wins & best_index);
+  }
+  for (int lane = 0; lane < lanes; lane++) y[lane] = best_index[lane];
+}
+
+static void arg_extreme_double_strips(const MsdCall *call, int64_t begin, int64_t end,
+                                      int32_t thread) {
+  const Lines lines = lines_of(&call->inputs[0]);
+  const int64_t strips = ceil_div(lines.inner, DOUBLE_LANES);
+  const double sign = call->params[ARG_WANTS_MINIMUM] ? -1 : 1;
+  for (int64_t item = begin; item < end; item++) {
+    const int64_t outer = item / strips, first = item % strips * DOUBLE_LANES;
+    const double *x = (const double *)call->inputs[0].data + outer * lines.outer_stride + first;
+    int64_t *y = (int64_t *)call->outputs[0].data + outer * lines.inner + first;
+    first_extremes_of_strip(x, lines, sign, (int)min_i64(DOUBLE_LANES, lines.inner - first), y);
+  }
+}
+
+static int arg_extreme_f64(void *state, MsdCall *call) {
+  if (call->params[ARG_WANTS_LAST]) return arg_extreme(state, call);
+  const Lines lines = lines_of(&call->inputs[0]);
+  const int64_t work = lines.outer * lines.length * lines.inner * PASS_WORK * 2;
+  if (lines_are_rows(lines)) {
+    for_each_range(call, lines.outer, work, arg_extreme_double_rows);
+  } else {
+    const int64_t strips = lines.outer * ceil_div(lines.inner, DOUBLE_LANES);
+    for_each_range(call, strips, work, arg_extreme_double_strips);
+  }
+  return MSD_OK;
+}
+
+MSD_KERNELS(MSD_KERNEL(arg_extreme, NULL), MSD_KERNEL(arg_extreme_f32, NULL),
+            MSD_KERNEL(arg_extreme_f64, NULL))

@@ -4,6 +4,7 @@
 #include "kernels/common/common.h"
 #include "kernels/common/elements.h"
 #include "kernels/common/folds.h"
+#include "kernels/common/folds64.h"
 #include "kernels/common/lines.h"
 
 /* REDUCE_COUNT is the divisor of a mean, which may cover earlier passes over other axes. */
@@ -176,23 +177,6 @@ static int reduce_f32(void *state, MsdCall *call) {
 /* Doubles go through this many neighbouring lines at a time. */
 #define DOUBLE_TILE 32
 
-MSD_INLINE double take_double(Fold fold, double partial, double value) {
-  switch (fold) {
-    case FOLD_SUM:
-      return partial + value;
-    case FOLD_SUM_OF_MAGNITUDES:
-      return partial + fabs(value);
-    case FOLD_SUM_OF_SQUARES:
-      return partial + value * value;
-    case FOLD_MAXIMUM:
-      return (partial > value) | (partial != partial) ? partial : value;
-    case FOLD_MINIMUM:
-      return (partial < value) | (partial != partial) ? partial : value;
-    default:
-      return partial * value;
-  }
-}
-
 /* Takes `length` rows of `columns` doubles, `step` apart, into a result for each column. */
 MSD_INLINE void take_columns(Fold fold, double *restrict results, const double *x, int64_t length,
                              int64_t step, int columns) {
@@ -216,11 +200,6 @@ static void take_doubles(Fold fold, double *results, const double *x, int64_t le
   }
 }
 
-static void join_doubles(Fold fold, double *results, const double *partials, int columns) {
-  const int is_sum = fold == FOLD_SUM_OF_MAGNITUDES || fold == FOLD_SUM_OF_SQUARES;
-  take_doubles(is_sum ? FOLD_SUM : fold, results, partials, 1, 0, columns);
-}
-
 static void fold_double_columns(Fold fold, const double *x, int64_t length, int64_t step,
                                 int columns, double *results) {
   if (length > FOLD_DEPTH) {
@@ -228,23 +207,34 @@ static void fold_double_columns(Fold fold, const double *x, int64_t length, int6
     double second[DOUBLE_TILE];
     fold_double_columns(fold, x, head, step, columns, results);
     fold_double_columns(fold, x + head * step, length - head, step, columns, second);
-    join_doubles(fold, results, second, columns);
+    take_doubles(joining(fold), results, second, 1, 0, columns);
     return;
   }
   for (int i = 0; i < columns; i++) results[i] = fold_identity(fold);
   take_doubles(fold, results, x, length, step, columns);
 }
 
-/* A row is folded as the columns of a matrix, whose results are then joined. */
 static double fold_double_row(Fold fold, const double *x, int64_t length) {
-  double partials[DOUBLE_TILE];
-  const int tail = length % DOUBLE_TILE;
-  fold_double_columns(fold, x, length / DOUBLE_TILE, DOUBLE_TILE, DOUBLE_TILE, partials);
-  take_doubles(fold, partials, x + length - tail, 1, 0, tail);
-  for (int half = DOUBLE_TILE / 2; half > 0; half /= 2) {
-    if (half < length) join_doubles(fold, partials, partials + half, half);
+  if (length > FOLD_DOUBLES_LENGTH) {
+    const int64_t head = round_up(length / 2, DOUBLE_LANES);
+    return take_double(joining(fold), fold_double_row(fold, x, head),
+                       fold_double_row(fold, x + head, length - head));
   }
-  return partials[0];
+  /* Each case compiles its own loops. */
+  switch (fold) {
+    case FOLD_SUM:
+      return fold_doubles(FOLD_SUM, x, length);
+    case FOLD_SUM_OF_MAGNITUDES:
+      return fold_doubles(FOLD_SUM_OF_MAGNITUDES, x, length);
+    case FOLD_SUM_OF_SQUARES:
+      return fold_doubles(FOLD_SUM_OF_SQUARES, x, length);
+    case FOLD_MAXIMUM:
+      return fold_doubles(FOLD_MAXIMUM, x, length);
+    case FOLD_MINIMUM:
+      return fold_doubles(FOLD_MINIMUM, x, length);
+    default:
+      return fold_doubles(FOLD_PRODUCT, x, length);
+  }
 }
 
 static double finish_double(const MsdCall *call, double value) {
@@ -260,6 +250,16 @@ static double finish_double(const MsdCall *call, double value) {
   }
 }
 
+static void reduce_double_rows(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {
+  const Lines lines = lines_of(&call->inputs[0]);
+  const Fold fold = (Fold)call->params[REDUCE_FOLD];
+  const double *x = call->inputs[0].data;
+  double *y = call->outputs[0].data;
+  for (int64_t row = begin; row < end; row++) {
+    y[row] = finish_double(call, fold_double_row(fold, x + row * lines.outer_stride, lines.length));
+  }
+}
+
 static void reduce_double_tiles(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {
   const Lines lines = lines_of(&call->inputs[0]);
   const int64_t tiles = ceil_div(lines.inner, DOUBLE_TILE);
@@ -269,11 +269,7 @@ static void reduce_double_tiles(const MsdCall *call, int64_t begin, int64_t end,
     const double *x = (const double *)call->inputs[0].data + outer * lines.outer_stride + first;
     double *y = (double *)call->outputs[0].data + outer * lines.inner + first;
     const Fold fold = (Fold)call->params[REDUCE_FOLD];
-    if (lines_are_rows(lines)) {
-      *y = fold_double_row(fold, x, lines.length);
-    } else {
-      fold_double_columns(fold, x, lines.length, lines.step, columns, y);
-    }
+    fold_double_columns(fold, x, lines.length, lines.step, columns, y);
     for (int i = 0; i < columns; i++) y[i] = finish_double(call, y[i]);
   }
 }
@@ -281,7 +277,12 @@ static void reduce_double_tiles(const MsdCall *call, int64_t begin, int64_t end,
 static int reduce_f64(void *state, MsdCall *call) {
   const Lines lines = lines_of(&call->inputs[0]);
   const int64_t work = lines.outer * lines.length * lines.inner * PASS_WORK * 4;
-  for_each_range(call, lines.outer * ceil_div(lines.inner, DOUBLE_TILE), work, reduce_double_tiles);
+  if (lines_are_rows(lines)) {
+    for_each_range(call, lines.outer, work, reduce_double_rows);
+  } else {
+    const int64_t tiles = lines.outer * ceil_div(lines.inner, DOUBLE_TILE);
+    for_each_range(call, tiles, work, reduce_double_tiles);
+  }
   return MSD_OK;
 }
 

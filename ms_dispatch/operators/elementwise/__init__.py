@@ -8,7 +8,12 @@ OPS = {
     """,
     "bit_packing": "Pack Unpack",
     "cast": "BitCast Cast CastLike",
+    "complex_parts": "ms_dispatch::Complex ms_dispatch::Parts",
     "dropout": "Dropout",
+    "elementary": """
+        ms_dispatch::Atan2 ms_dispatch::Cbrt ms_dispatch::CopySign ms_dispatch::Erfc
+        ms_dispatch::Exp2 ms_dispatch::Hypot ms_dispatch::Log10 ms_dispatch::Log2
+    """,
     "pointwise": """
         Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr
         BitwiseXor Ceil Clip Cos Cosh Div Equal Erf Exp Expm1 Floor Greater GreaterOrEqual IsInf

@@ -1,4 +1,4 @@
-"""Running sums, products and log-sum-exps."""
+"""Running sums, products, extremes and log-sum-exps."""
 
 from __future__ import annotations
 
@@ -76,3 +76,24 @@ def log_cum_sum_exp(x: Array, *, axis: int = 0) -> Array:
     require_float(x)
     with np.errstate(all="ignore"):
         return np.logaddexp.accumulate(widened(x), normalize_axis(axis, x.ndim)).astype(x.dtype)
+
+
+def _cum_extreme_shape(x: Spec, *, axis: int = 0, largest: int = 1) -> Spec:
+    return _log_cum_sum_exp_shape(x, axis=axis)
+
+
+@operator("ms_dispatch::CumExtreme", shape=_cum_extreme_shape)
+def cum_extreme(x: Array, *, axis: int = 0, largest: int = 1) -> Array:
+    """The greatest or least of the elements up to each one along `axis`, or NaN after a NaN."""
+    return (np.maximum if largest else np.minimum).accumulate(x, normalize_axis(axis, x.ndim))
+
+
+@cum_extreme.native(*REALS, "bool", layouts=ANY_LAYOUT)
+def lower_cum_extreme(
+    ctx: LoweringContext, x: Tensor, *, axis: int = 0, largest: int = 1
+) -> Tensor:
+    along, order = normalize_axis(axis, x.ndim), x.order
+    y = ctx.output(0, order)
+    source, target = (dense_lines(ctx, t, order, along) for t in (x, y))
+    ctx.call("running_extreme", [source], [target], (int(largest),))
+    return y

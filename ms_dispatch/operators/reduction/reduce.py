@@ -289,7 +289,7 @@ def lower_arg_extreme(
     axis, order = normalize_axis(axis, data.ndim), data.order
     lines = as_lines(ctx, data.transposed(order), order.index(axis), order.index(axis))
     result = ctx.allocate(np.int64, _reduced_shape(data.shape, (axis,), keepdims=1), order)
-    kernel = "arg_extreme_f32" if data.dtype == np.float32 else "arg_extreme"
+    kernel = f"arg_extreme_f{8 * data.dtype.itemsize}" if data.dtype.kind == "f" else "arg_extreme"
     ctx.call(kernel, [lines], [result], (int(ctx.node.op == "ArgMin"), int(select_last_index)))
     return ctx.reshape(result, ctx.specs[0].shape)
 

@@ -2,6 +2,7 @@
 
 #: The ops that each module defines.
 OPS = {
+    "correlation": "ms_dispatch::Correlate",
     "fourier": "DFT STFT",
     "spectral": "BlackmanWindow HammingWindow HannWindow MelWeightMatrix",
 }

@@ -55,8 +55,11 @@ def _suits_kernel(length: Dim) -> bool:
 
 
 @functools.lru_cache(maxsize=32)
-def roots_of_unity(length: int) -> Constant:
-    return Constant(_as_pairs(np.exp(-2j * np.pi * np.arange(length) / length), np.float32))
+def roots_of_unity(length: int, precision: str = "float32") -> Constant:
+    """Only the angle from the nearest quarter turn is rounded, so those turns are exact."""
+    quarters, rest = np.divmod(4 * np.arange(length) + length // 2, length)
+    near = np.exp(-0.5j * np.pi * (rest - length // 2) / length)
+    return Constant(_as_pairs(near * np.array([1, -1j, -1, 1j])[quarters % 4], precision))
 
 
 def _dft_extent(x: Any, dft_length: Any, axis: Any, is_half_spectrum: Any) -> tuple[int, Dim]:
@@ -115,7 +118,7 @@ def _dft_suits_kernel(
         return False
 
 
-@dft.native("float32", when=_dft_suits_kernel, layouts=ANY_LAYOUT)
+@dft.native("float32", "float64", when=_dft_suits_kernel, layouts=ANY_LAYOUT)
 def lower_dft(
     ctx: LoweringContext,
     x: Tensor,
@@ -133,8 +136,9 @@ def lower_dft(
         )
         for t in (x, y)
     )
-    roots = ctx.constant(roots_of_unity(int(length)))
-    ctx.call("fourier_f32", [signals, roots], [spectra], (int(inverse), int(inverse and onesided)))
+    roots = ctx.constant(roots_of_unity(int(length), x.dtype.name))
+    params = (int(inverse), int(inverse and onesided))
+    ctx.call(f"fourier_f{8 * x.dtype.itemsize}", [signals, roots], [spectra], params)
     return y
 
 

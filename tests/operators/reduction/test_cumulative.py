@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from tests.support.cases import check_op
+from tests.support.formulas import awkward
 from tests.support.layouts import check_strided
 from tests.support.models import random
 
@@ -25,3 +26,12 @@ def test_any_strides():
 
 def test_threads_share_large_inputs():
     check_op("CumSum", random(50, 700), 1, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "int64", "uint64", "bool"])
+@pytest.mark.parametrize("largest", [0, 1])
+def test_running_extremes(dtype, largest):
+    x = np.random.default_rng(0).choice(awkward(dtype), (3, 9, 5))
+    for axis in range(3):
+        for view in (x, x.T, x[:, :0]):
+            check_op("ms_dispatch::CumExtreme", view, axis=axis, largest=largest, rtol=0, atol=0)

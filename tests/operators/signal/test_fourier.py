@@ -61,3 +61,11 @@ def test_a_length_with_a_large_prime_factor_goes_to_numpy():
 def test_inputs_that_do_not_fit_are_errors(call):
     with pytest.raises(msd.errors.ShapeError):
         call()
+
+
+@pytest.mark.parametrize("length", [1, 2, 7, 12, 45, 64, 400])
+def test_double_precision(length):
+    for parts, inverse, onesided in ((1, 0, 1), (1, 0, 0), (2, 0, 0), (2, 1, 0), (2, 1, 1)):
+        x = random(11, length, parts, dtype=np.float64)
+        options = {"inverse": inverse, "onesided": onesided}
+        check_op("DFT", x, np.array(length), rtol=0, atol=1e-13, **options)
