@@ -33,9 +33,9 @@ def cells(result: Result) -> dict[str, str]:
         return dict(result["columns"])
     row = {"Time": duration(result["seconds"])}
     if result.get("flops"):
-        row["GFLOP/s"] = f"{result['flops'] / result['seconds'] / 1e9:.0f}"
+        row["GFLOP/s"] = f"{result['flops'] / result['seconds'] / 1e9:.3g}"
     for peer, ratio in result["speedups"].items():
-        row[f"Against {peer}"] = f"{ratio:.2f}x" if ratio >= 1 else f"**{ratio:.2f}x**"
+        row[f"Against {peer}"] = f"{ratio:.2f}x" if round(ratio, 2) >= 1 else f"**{ratio:.2f}x**"
     return row
 
 
