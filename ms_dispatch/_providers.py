@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ms_dispatch.dispatch.providers import Runner, SampleCall
     from ms_dispatch.graph import Spec
     from ms_dispatch.graph.elements import Array
-    from ms_dispatch.opdef.eager import EagerKernel
+    from ms_dispatch.opdef.kernels import EagerKernel
 
 DEFAULT_DOMAIN = "ai.onnx"
 

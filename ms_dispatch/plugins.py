@@ -15,7 +15,7 @@ from ms_dispatch.errors import RegistrationError
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.native.plugins import PluginKernel
 from ms_dispatch.opdef.definition import NativeVariants, Operator
-from ms_dispatch.opdef.eager import NativeKernel
+from ms_dispatch.opdef.kernels import NativeKernel
 from ms_dispatch.plan.placed import layout_for, order_of
 from ms_dispatch.program import KernelRef, NativeCall, Provider, Task, Tensor
 

@@ -8,6 +8,7 @@ from html import escape
 
 from ms_dispatch.cli.output import Row
 from ms_dispatch.graph import hint
+from ms_dispatch.plan.report import explained
 from ms_dispatch.program import Buffer, BufferKind, Program, Task, Tensor
 from ms_dispatch.program.arena import ALIGNMENT
 from ms_dispatch.text import printable
@@ -60,7 +61,7 @@ class Step:
     microseconds: float
 
     def row(self, index: int) -> Row:
-        origin = self.task.provenance
+        origin = explained(self.task)
         return {
             "task": index,
             "op": origin.op,
@@ -155,7 +156,7 @@ def _picture(blocks: Sequence[_Block], steps: Sequence[Step], arena: int) -> Ite
 
 
 def _table_row(index: int, step: Step, longest: float) -> str:
-    origin = step.task.provenance
+    origin = explained(step.task)
     shown, rest = origin.nodes[:_MAX_NODES_SHOWN], origin.nodes[_MAX_NODES_SHOWN:]
     nodes = _text(", ".join(shown))
     if rest:

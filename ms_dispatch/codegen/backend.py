@@ -19,7 +19,7 @@ from ms_dispatch.fusion.interpreted import LoopKernel
 from ms_dispatch.graph import Choice, Dim, Graph, Node, NodeOrigin, Spec
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.weights import channels_last
-from ms_dispatch.opdef.eager import NativeKernel
+from ms_dispatch.opdef.kernels import NativeKernel
 from ms_dispatch.opdef.rules import as_tuple
 from ms_dispatch.plan import Snapshot, control_flow
 from ms_dispatch.plan.pick import Picker

@@ -184,11 +184,12 @@ def _lookup(
     return () if found is None else found.registry.lookup(*place)
 
 
-def _forget_routes() -> None:
+def forget_routes() -> None:
+    """Has every op work out its next calls afresh."""
     for handle in ops.handles():
         if each := _alive(handle.value):
             each.changed()
 
 
 lookup = make_lookup(ops, Op, _lookup)
-targets.on_change = _forget_routes
+targets.on_change = forget_routes

@@ -57,10 +57,13 @@ class Match(NamedTuple):
     objections: tuple[str, ...]
     #: What it costs on one call, where that was weighed against others.
     cost: float | None = None
+    #: In a plan: how many inputs must be converted for it, and minus how many it reads as kept.
+    layout_rank: tuple[int, int] = (0, 0)
 
     @property
     def order(self) -> tuple[int, ...]:
-        return self.position, *self.kernel.precedence
+        priority, *others = self.kernel.precedence
+        return self.position, priority, *self.layout_rank, *others
 
 
 def arrays_of(
@@ -105,7 +108,8 @@ def cost_groups(matches: Iterable[Match]) -> Iterator[list[Match]]:
     """Matches in the order of choice, with those together whose order is up to their costs."""
 
     def group(match: Match) -> Hashable:
-        return (match.position, match.kernel.priority) if match.kernel.cost else match.kernel
+        kernel = match.kernel
+        return (match.position, kernel.priority, match.layout_rank) if kernel.cost else kernel
 
     return (list(members) for _, members in itertools.groupby(matches, group))
 

@@ -14,12 +14,16 @@ if TYPE_CHECKING:
 _AHEAD = (
     "the scope puts its place before that of",
     "has a higher priority than",
+    "needs fewer inputs converted than",
+    "reads more inputs as they are kept than",
     "its place is more specific than that of",
     "is newer than",
 )
 _BEHIND = (
     "the scope puts its place after that of",
     "lower priority than",
+    "needs more inputs converted than",
+    "reads fewer inputs as they are kept than",
     "its place is less specific than that of",
     "older than",
 )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ms_dispatch.dispatch import Place
 from ms_dispatch.graph import Choice, Constant, Graph, Node, NodeOrigin, Value, constant_spec
-from ms_dispatch.opdef.eager import EagerKernel, NativeKernel
+from ms_dispatch.opdef.kernels import EagerKernel, NativeKernel
 from ms_dispatch.plan import Planner, Snapshot
 from ms_dispatch.runtime import Plan
 

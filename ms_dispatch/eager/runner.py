@@ -11,9 +11,9 @@ from ms_dispatch.dispatch import OpEntry
 from ms_dispatch.dispatch.registry import write_lock
 from ms_dispatch.eager.planning import CallPlanner, Slot
 from ms_dispatch.graph import Constant
-from ms_dispatch.opdef.eager import EagerKernel
+from ms_dispatch.opdef.kernels import EagerKernel
 from ms_dispatch.opdef.rules import frozen
-from ms_dispatch.storage.layout import layouts
+from ms_dispatch.storage import changes
 from ms_dispatch.storage.packed import as_constant
 
 #: How many sets of attributes a kernel keeps Programs for.
@@ -26,7 +26,7 @@ class _Cache:
     """The Functions that a runner has made since the registries last changed."""
 
     def __init__(self) -> None:
-        self.is_used = False
+        self.is_used, self.change_count = False, changes.count
         self.functions: Functions = {}
 
     def kept_with(self, weights: Constant) -> Functions:
@@ -41,8 +41,6 @@ class KernelRunner:
 
     def __init__(self, op: OpEntry, kernel: EagerKernel) -> None:
         self._op, self._kernel, self._cache = op, kernel, _Cache()
-        with write_lock:
-            _runners.add(self)
 
     def compiled(
         self, inputs: Sequence[object], attributes: dict[str, object]
@@ -54,6 +52,8 @@ class KernelRunner:
         slots = tuple(
             [as_constant(x) if isinstance(x, storage.Packed) else x is not None for x in inputs]
         )
+        if self._cache.change_count != changes.count:
+            self._cache = _Cache()
         cache, key = self._cache, (slots, frozen(attributes))
         weights = next((slot for slot in slots if isinstance(slot, Constant)), None)
         functions = cache.functions if weights is None else cache.kept_with(weights)
@@ -86,14 +86,3 @@ class KernelRunner:
             self._cache = _Cache()
             # The op's routes lead straight to the Functions.
             self._op.changed()
-
-
-_runners: weakref.WeakSet[KernelRunner] = weakref.WeakSet()
-
-
-def _forget_all() -> None:
-    for runner in list(_runners):
-        runner._forget()
-
-
-storage.formats.on_change = layouts.on_change = _forget_all

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ms_dispatch import native
-from ms_dispatch.dispatch import Registry
 from ms_dispatch.graph import Array, Constant, Dim, Node, Spec, Value, constant_of, items_of, same
 from ms_dispatch.graph.dims import structure
 from ms_dispatch.program import (
@@ -37,16 +36,16 @@ from ms_dispatch.storage.weights import in_layout
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
+    from ms_dispatch.storage.configs import Format
+
 
 class ProgramBuilder:
     """A Program under construction, shared by the lowerings of its nodes."""
 
-    def __init__(self, inputs: Inputs, formats: Registry, for_coders: bool = False) -> None:
+    def __init__(self, inputs: Inputs, for_coders: bool = False) -> None:
         self.inputs, self.externals = inputs, Externals()
         #: Whether it will be printed and not linked. It then keeps its constants' values.
         self.for_coders = for_coders
-        #: The storage-format registry, or a session's snapshot of it.
-        self.formats = formats
         self.tasks: list[Task] = []
         #: Copies that later nodes may share, by their source and order.
         self.copies: dict[Hashable, Tensor] = {}
@@ -111,15 +110,13 @@ class LoweringContext:
         self.builder, self.node, self.provenance = builder, node, provenance
         #: The ISA level of the kernel that was picked, or the name of its export target.
         self.level = level
+        #: How the planner keeps the inputs, by position.
+        self.formats: Mapping[int, Format] = {}
 
     @property
     def specs(self) -> list[Any]:
         """The Spec of each output, and None for one that was left out."""
         return [value and value.spec for value in self.node.outputs]
-
-    @property
-    def formats(self) -> Registry:
-        return self.builder.formats
 
     def note(self, text: str) -> None:
         """Adds to the reason that `explain` gives for the tasks emitted from here on."""
@@ -148,9 +145,9 @@ class LoweringContext:
     ) -> Tensor:
         """`compute(source.value)` as a constant, worked out once for all plans that share `key`.
 
-        Its WeightKey calls the step `layout`, or else spells out `key`.
+        Its WeightKey calls the step `layout`, or else spells out `key` in brackets.
         """
-        constant, layout = source.buffer.constant, layout or str(key)
+        constant, layout = source.buffer.constant, layout or f"({key})"
         assert constant is not None and source.is_constant
         view = (source.dtype, source.offset, source.shape, source.strides)
         if view != (constant.dtype, 0, constant.shape, dense_strides(constant.shape)):

@@ -1,80 +1,36 @@
-"""How a lowering asks the storage-format registry where an input is kept, and gets it so.
-
-A kernel reads one layout. An input that the registry keeps in another is converted on each run.
-"""
+"""Gives a kernel its inputs as the planner keeps them, and packs them as it reads them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from ms_dispatch.errors import InputError
-from ms_dispatch.graph import Constant, Spec, same
+from ms_dispatch.graph import Constant, same
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.program import Tensor, dense_strides
-from ms_dispatch.storage import pack
 from ms_dispatch.storage.blocked import BlockedLayout, Tiling
-from ms_dispatch.storage.layout import DEFAULT_BLOCK, Array, expanded_shape, find_layout
-
-_FUSED_PREFIX = "ms_dispatch::Fused"
-
-
-def stored(
-    ctx: LoweringContext,
-    tensor: Tensor,
-    index: int,
-    layout: str,
-    *,
-    arrange: Callable[[Tensor], Tensor] | None = None,
-    op: str | None = None,
-) -> Tensor:
-    """The data of input `index` packed as `layout`, for a kernel that reads it so.
-
-    `arrange` gives the view of the input that is packed. The registry is asked under `op`, by
-    default the node's ONNX op. Constants are packed once, and their originals released.
-    """
-    tensor = kept(ctx, tensor, index, layout, op=op)
-    return packed(ctx, arrange(tensor) if arrange else tensor, layout)
+from ms_dispatch.storage.builtin import LAYOUTS
+from ms_dispatch.storage.layout import DEFAULT_BLOCK, Array, Layout
+from ms_dispatch.storage.packed import pack_as
 
 
-def stored_image(ctx: LoweringContext, image: Tensor, index: int = 0) -> Tensor:
-    """An activation as it is kept, for a kernel that takes any strides. "nhwc" suits any rank."""
-    layout, mask = _choose(ctx, _input_spec(ctx, image, index), index, None)
-    if layout is None:
-        return image
-    ctx.note(f"input {index} is kept as {layout}")
-    if layout == "nhwc":
-        return with_adjacent_channels(ctx, image)
-    if layout in ("nchw", "contiguous"):
-        return ctx.dense(image)
-    return _by_way_of(ctx, image, layout, mask)
+def is_strides(layout: str, rank: int) -> bool:
+    """Whether a layout is only an order of strides. "nhwc" suits images of any rank."""
+    return layout in ("contiguous", "nchw") or (layout == "nhwc" and rank > 2)
 
 
-def kept(
-    ctx: LoweringContext, tensor: Tensor, index: int, readable: str, *, op: str | None = None
-) -> Tensor:
-    """`tensor` itself, unless it is kept in a layout other than `readable`: then a copy of that."""
-    layout, mask = _choose(ctx, _input_spec(ctx, tensor, index), index, op)
-    if layout in (None, readable):
-        ctx.note(f"input {index} is kept as {readable}")
+def in_strides(ctx: LoweringContext, tensor: Tensor, layout: str) -> Tensor:
+    """`tensor` in such a layout."""
+    return with_adjacent_channels(ctx, tensor) if layout == "nhwc" else ctx.dense(tensor)
+
+
+def left_as_given(ctx: LoweringContext, tensor: Tensor) -> Tensor:
+    """A constant whose value a lowering cannot see, and so keeps in no other form."""
+    if ctx.builder.for_coders or not tensor.is_constant:
         return tensor
-    assert layout is not None
-    ctx.note(f"input {index} is kept as {layout}, and converted on each run")
-    return _by_way_of(ctx, tensor, layout, mask)
-
-
-def stored_bias(ctx: LoweringContext, bias: Tensor | None) -> Tensor | None:
-    """A dense bias. The registry knows it as input 2, wherever a fused op has put it."""
-    if bias is None:
-        return None
-    layout, mask = _choose(ctx, Spec(bias.dtype, bias.shape), 2, None)
-    if layout is None:
-        return ctx.dense(bias)
-    ctx.note(f"the bias is kept as {layout}, and converted on each run")
-    return _by_way_of(ctx, bias, layout, mask)
+    return replace(tensor, buffer=replace(tensor.buffer, constant=None))
 
 
 def channels_last(rank: int) -> tuple[int, ...]:
@@ -90,81 +46,42 @@ def with_adjacent_channels(ctx: LoweringContext, image: Tensor) -> Tensor:
 
 
 def packed(ctx: LoweringContext, tensor: Tensor, layout: str) -> Tensor:
-    """The data of `tensor` in `layout`: a constant where it can be, and else made by tasks."""
-    if tensor.is_constant:
-        return _packed_constant(ctx, tensor, layout)
+    """The data of `tensor` in a built-in layout: a constant if it can be, else made by tasks."""
     with ctx.converting(f"packs an input of {ctx.node.op} as {layout}"):
-        return _packed_on_each_run(ctx, tensor, layout)
+        return packed_as(ctx, tensor, layout, LAYOUTS[layout])
 
 
-def _packed_on_each_run(ctx: LoweringContext, tensor: Tensor, layout: str) -> Tensor:
+def packed_as(ctx: LoweringContext, tensor: Tensor, name: str, layout: Layout) -> Tensor:
+    """As `packed`, in any layout. A constant is packed once, and its original released."""
+    if tensor.is_constant:
+        return _packed_constant(ctx, tensor, name, layout)
     shape = tuple(map(int, tensor.shape))
-    arrangement = find_layout(layout)
-    if not isinstance(arrangement, BlockedLayout):
-        sample = pack(np.zeros(shape, tensor.dtype), layout).data
+    if not isinstance(layout, BlockedLayout):
+        sample = layout.pack(np.zeros(shape, tensor.dtype), DEFAULT_BLOCK)
         data = ctx.allocate(sample.dtype, sample.shape)
-        ctx.python(partial(arrangement.pack, block=DEFAULT_BLOCK), [tensor], [data])
+        ctx.python(partial(layout.pack, block=DEFAULT_BLOCK), [tensor], [data])
         return data
-    tiling = arrangement.tiling(shape, DEFAULT_BLOCK)
+    tiling = layout.tiling(shape, DEFAULT_BLOCK)
     data = ctx.allocate(tensor.dtype, tiling.data_shape)
     if tiling.is_padded:
         ctx.copy(ctx.constant(np.zeros((), tensor.dtype)), data)
-    for plain, blocked in _matching_views(tiling, tensor, data):
+    for plain, blocked in matching_views(tiling, tensor, data):
         ctx.copy(plain, blocked)
     return data
 
 
-def _input_spec(ctx: LoweringContext, tensor: Tensor, index: int) -> Spec:
-    value = ctx.node.inputs[index]
-    return value.spec if value and value.spec else Spec(tensor.dtype, tensor.shape)
-
-
-def _choose(ctx: LoweringContext, spec: Spec, index: int, op: str | None) -> tuple[str | None, str]:
-    """The first layout that a registered `choose` names, newest first, and its mask."""
-    node = replace(ctx.node, op=op or ctx.node.op.removeprefix(_FUSED_PREFIX))
-    for info in ctx.formats.lookup(node.op, index):
-        layout = info.choose(node, spec)
-        if layout is not None:
-            return layout, info.expand_dims
-    return None, ""
-
-
-def _by_way_of(ctx: LoweringContext, tensor: Tensor, layout: str, mask: str) -> Tensor:
-    """A copy of `tensor` that each run unpacks from its data in `layout`."""
-    try:
-        arrangement = find_layout(layout)
-        shape = expanded_shape(tuple(map(int, tensor.shape)), mask)
-        data = packed(ctx, ctx.reshape(tensor, shape), layout)
-    except InputError as error:
-        raise InputError(f"an input of {ctx.node} cannot be kept as {layout!r}: {error}") from None
-    result = ctx.allocate(tensor.dtype, shape)
-    with ctx.converting(f"unpacks an input of {ctx.node.op} from {layout}"):
-        if isinstance(arrangement, BlockedLayout):
-            tiling = arrangement.tiling(shape, DEFAULT_BLOCK)
-            for plain, blocked in _matching_views(tiling, result, data):
-                ctx.copy(blocked, plain)
-        else:
-            unpack = partial(arrangement.unpack, shape=shape, block=DEFAULT_BLOCK)
-            ctx.python(unpack, [data], [result])
-    return result.view(tensor.shape, dense_strides(tensor.shape))
-
-
-def _packed_constant(ctx: LoweringContext, tensor: Tensor, layout: str) -> Tensor:
-    arrangement, original = find_layout(layout), tensor.buffer.constant
+def _packed_constant(ctx: LoweringContext, tensor: Tensor, name: str, layout: Layout) -> Tensor:
+    original = tensor.buffer.constant
     assert original is not None
-    data = ctx.derive(tensor, arrangement, lambda array: pack(array, layout).data, layout)
+    data = ctx.derive(tensor, layout, lambda array: pack_as(name, layout, array).data, name)
     covers_original = (
         tensor.is_dense(tensor.order) and tensor.size * tensor.dtype.itemsize == tensor.buffer.size
     )
     # A user's layout may lose precision, so only a blocked one can stand in for the original.
-    if (
-        covers_original
-        and tensor.dtype == original.dtype
-        and isinstance(arrangement, BlockedLayout)
-    ):
+    if covers_original and tensor.dtype == original.dtype and isinstance(layout, BlockedLayout):
         shape = tuple(map(int, tensor.shape))
         assert data.buffer.constant is not None
-        original.release(partial(_restore, arrangement, data.buffer.constant, shape, tensor.order))
+        original.release(partial(_restore, layout, data.buffer.constant, shape, tensor.order))
     return data
 
 
@@ -174,7 +91,8 @@ def _restore(
     return layout.unpack(data.array, shape, DEFAULT_BLOCK).transpose(order)
 
 
-def _matching_views(tiling: Tiling, tensor: Tensor, data: Tensor) -> list[tuple[Tensor, Tensor]]:
+def matching_views(tiling: Tiling, tensor: Tensor, data: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Parts of `tensor`, each with the part of its packed `data` that holds the same elements."""
     stored_form = data.view(tiling.stored_shape, dense_strides(tiling.stored_shape))
     split = stored_form.transposed(tiling.to_split)
     views = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
@@ -13,10 +14,10 @@ from ms_dispatch import dispatch, native
 from ms_dispatch.dispatch.declarations import Declarations
 from ms_dispatch.dispatch.entries import definition_source
 from ms_dispatch.dispatch.places import ANY
-from ms_dispatch.graph import Array, Constant, Spec, Value, constant_of
+from ms_dispatch.graph import Array, Constant, Node, Spec, Value, constant_of
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.lowering.context import LoweringContext
-from ms_dispatch.opdef.eager import EagerKernel, NativeKernel
+from ms_dispatch.opdef.kernels import EagerKernel, NativeKernel
 from ms_dispatch.opdef.rules import (
     NeedsValue,
     broadcast_shapes,
@@ -86,6 +87,8 @@ class NativeVariants:
     reads_only_weights: bool = False
     extension: str = ""
     elementwise: Callable[[np.dtype[Any]], Any] | None = None
+    #: The layouts of the inputs that it packs. None where only its Place says what it reads.
+    reads: Mapping[int, tuple[str, ...]] | None = None
 
 
 class Operator:
@@ -107,6 +110,8 @@ class Operator:
         self.pure, self.fold_late = pure, fold_late
         self.signature = Signature(key, reference, tuple(operands), takes_lists=shape is None)
         self.expand: Callable[..., Any] | None = None
+        #: `as_written`, for an op that stands for several nodes.
+        self.parts: Callable[[Node], Mapping[int, tuple[Node, int]]] | None = None
         #: A pointwise op's formula.
         self.formula: Any = None
         self._upgrades: dict[int, Callable[..., Any]] = {}
@@ -127,6 +132,14 @@ class Operator:
     def origin_of(self, attributes: Mapping[str, Any]) -> str | None:
         """The op that a node of this one adds an epilogue to, if it is such a fused form."""
         return self._origin and attributes.get("origin", self._origin)
+
+    def as_written(self, node: Node) -> Mapping[int, tuple[Node, int]] | None:
+        """For a fused form: the node and index whose storage format holds for each input."""
+        if self.parts is not None:
+            return self.parts(node)
+        origin = self.origin_of(node.attributes)
+        plain = origin and replace(node, op=origin)
+        return {0: (plain, 0), 1: (plain, 1)} if plain else None
 
     def upgrade(self, *, before: int) -> Callable[[Function], Function]:
         """Registers `f(g, *inputs, **attributes)`, which restates a node of an earlier opset.
@@ -171,6 +184,7 @@ class Operator:
         name: str | None = None,
         when: Callable[..., bool] | None = None,
         cost: Callable[..., float] | None = None,
+        reads: Mapping[int, tuple[str, ...]] | None = None,
         weights: Sequence[int] = (),
         reads_only_weights: bool = False,
         extension: str = "",
@@ -178,18 +192,20 @@ class Operator:
         priority: int = 0,
         elementwise: Callable[[np.dtype[Any]], Any] | None = None,
     ) -> Callable[[Function], Function]:
-        """Registers a lowering `f(task, *tensors, **attributes)` for each precision and ISA level.
+        """Registers a lowering `f(ctx, *tensors, **attributes)` for each precision and ISA level.
 
         In a Program a lowering gets any strides; `layouts` says which eager calls it serves.
         `priority`, from -5 to 5, ranks the lowerings of one op. `elementwise(dtype)` may name
         a kernel for eager calls on equal shapes: (name, params, result dtype, inputs).
 
+        `reads` gives, by position, the layouts into which the lowering packs an input. It sees
+        the value of a constant there only if the storage formats keep it in one of them.
+
         Where an op has several algorithms, `when(*inputs, **attributes)` says whether one can run,
         and `cost(level, *inputs, **attributes)` ranks those of one level. The cost is asked first,
         and so of any call. The inputs at `weights` must be constant or packed. With
         `reads_only_weights`, neither looks at another input, so one choice serves all shapes.
-        `extension` is a
-        CPU feature that the kernel needs beyond a level, such as "vnni".
+        `extension` is a CPU feature that the kernel needs beyond a level, such as "vnni".
         """
 
         def register(lower: Function) -> Function:
@@ -206,6 +222,7 @@ class Operator:
                 reads_only_weights,
                 extension,
                 elementwise,
+                reads or {},
             )
             self._variants.append(variants)
             if self._op is not None:

@@ -7,13 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from ms_dispatch import operators, storage
+from ms_dispatch import operators
 from ms_dispatch.dispatch.instances import Instances
 from ms_dispatch.dispatch.routes import with_defaults
 from ms_dispatch.errors import Error, KernelError
 from ms_dispatch.graph import Choice, Node, NodeOrigin
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.program import Operand, Tensor
+from ms_dispatch.storage.layout import Layout
+from ms_dispatch.storage.packed import pack_as
 
 Function = Callable[..., object]
 
@@ -24,7 +26,7 @@ def lower_callback(
     ctx: LoweringContext,
     inputs: Sequence[Operand],
     outputs: Sequence[Operand],
-    packed: Mapping[int, str] | None = None,
+    packed: Mapping[int, tuple[str, Layout]] | None = None,
 ) -> None:
     """Emits the call of a node's Python kernel. The results in `packed` must have that layout."""
     choice, inputs = ctx.node.choice, list(inputs)
@@ -100,11 +102,15 @@ def _run_untyped(function: Function, /, *inputs: object, **attributes: object) -
 
 
 def _run_packing(
-    function: Function, packed: Mapping[int, str], /, *inputs: object, **attributes: object
+    function: Function,
+    packed: Mapping[int, tuple[str, Layout]],
+    /,
+    *inputs: object,
+    **attributes: object,
 ) -> tuple[object, ...]:
     result = function(*inputs, **attributes)
     results = list(result) if isinstance(result, tuple) else [result]
-    for position, layout in packed.items():
-        if position < len(results) and getattr(results[position], "layout", None) != layout:
-            results[position] = storage.pack(np.asarray(results[position]), layout)
+    for position, (name, layout) in packed.items():
+        if position < len(results) and getattr(results[position], "layout", None) != name:
+            results[position] = pack_as(name, layout, np.asarray(results[position]))
     return tuple(results)

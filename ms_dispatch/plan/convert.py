@@ -19,6 +19,8 @@ from ms_dispatch.plan.conversions import NHWC
 from ms_dispatch.plan.placed import HOST, PlacedValue, layout_for, order_of
 from ms_dispatch.plan.snapshot import Snapshot
 from ms_dispatch.program import ObjectSlot, Provenance, Tensor, dense_strides
+from ms_dispatch.storage.layout import find_layout
+from ms_dispatch.storage.packed import pack_as
 
 _IO_COPY = entry_of(conversions.io_copy)
 _CALIB, _LAYOUT = entry_of(conversions.calib), entry_of(conversions.layout)
@@ -188,6 +190,9 @@ class Converter:
     ) -> PlacedValue:
         spec = held.spec and Spec(_dtype(to, held.spec.dtype), held.spec.shape)
         function = _as_function(kernel, held, to)
+        if kernel is conversions.copy and to.layout not in ARRAY_LAYOUTS:
+            layout = find_layout(to.layout, self._snapshot.layouts)
+            function = functools.partial(pack_as, to.layout, layout)
         is_tensor = spec is not None and to.target == HOST and to.layout in (ANY, *ARRAY_LAYOUTS)
         if held.is_constant and spec is not None:
             return self._once(kernel, function, held, to, spec, is_tensor)

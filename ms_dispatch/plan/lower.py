@@ -18,11 +18,13 @@ from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.lowering.context import LoweringContext, ProgramBuilder
 from ms_dispatch.lowering.joins import expect_concats
 from ms_dispatch.opdef.rules import as_tuple, errors_naming
+from ms_dispatch.plan.formats import formats_of
 from ms_dispatch.plan.placed import HOST, PlacedValue, layout_for, order_of
 from ms_dispatch.plan.snapshot import Snapshot
 from ms_dispatch.program import ObjectSlot, Operand, Provenance, Tensor
 from ms_dispatch.runtime.externals import PlanFunction
 from ms_dispatch.runtime.kernel import TaskMaker
+from ms_dispatch.storage.layout import Layout, find_layout
 
 if TYPE_CHECKING:
     from ms_dispatch.plan.convert import Converter
@@ -173,17 +175,18 @@ class Lowerer:
         if isinstance(ctx, _ConvertingContext):
             ctx.converter = self._converter
         if hasattr(choice.implementation, "lower"):
+            ctx.formats = formats_of(node, self.snapshot.formats)
             return as_tuple(choice.implementation.lower(ctx, *inputs, **node.attributes))
         from ms_dispatch.plan import callbacks
 
         outputs: list[Operand] = []
-        packed: dict[int, str] = {}
+        packed: dict[int, tuple[str, Layout]] = {}
         for at, (spec, place) in enumerate(zip(ctx.specs, places, strict=True)):
             is_plain = place.layout in (ANY, *ARRAY_LAYOUTS)
             is_tensor = spec is not None and place.target == HOST and is_plain
             outputs.append(ctx.output(at, order_of(place.layout)) if is_tensor else ObjectSlot())
             if spec is not None and place.target == HOST and not is_plain:
-                packed[at] = place.layout
+                packed[at] = place.layout, find_layout(place.layout, self.snapshot.layouts)
         callbacks.lower_callback(ctx, inputs, outputs, packed)
         return outputs
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,14 +12,17 @@ from ms_dispatch import operators
 from ms_dispatch.dispatch import KernelEntry, Place, Verdict, ranking
 from ms_dispatch.dispatch.instances import Instances
 from ms_dispatch.dispatch.places import ANY
+from ms_dispatch.dispatch.registry import is_ours, snapshot_of
 from ms_dispatch.dispatch.routes import Frozen
 from ms_dispatch.errors import DispatchError, ShapeError
 from ms_dispatch.graph import Choice, Graph, Node, NodeOrigin, Spec
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.opdef.rules import frozen
+from ms_dispatch.plan.formats import formats_of, layout_rank, missing_weights
 from ms_dispatch.plan.overrides import Overrides
 from ms_dispatch.plan.snapshot import Candidates, Snapshot
 from ms_dispatch.records import record
+from ms_dispatch.storage.configs import Format
 
 if TYPE_CHECKING:
     from ms_dispatch.dispatch.tuning import PinEntry
@@ -61,7 +65,9 @@ class Picker:
         self.snapshot, self._backend = snapshot, backend
         #: Whether composites should be taken apart, to reach native kernels.
         self.prefers_tuned = snapshot.places[0].target != "reference"
-        self._overrides = Overrides(snapshot)
+        #: Whether the Program will run outside this process.
+        self.is_for_export = backend is not None
+        self._overrides, self._formats = Overrides(snapshot), snapshot.formats
         self._contests: dict[Hashable, _Contest] = {}
         self._instances: dict[Hashable, Instances] = {}
         if graph is not None:
@@ -87,6 +93,21 @@ class Picker:
             return functools.partial(_apply_users_rule, found)
         builtin = self.snapshot.builtin(node.op)
         return builtin and builtin.op.shape
+
+    def formats_of(self, node: Node) -> dict[int, Format]:
+        """How the node's inputs are kept. A scope that prefers references keeps them as given."""
+        return formats_of(node, self._formats) if self.prefers_tuned else {}
+
+    @contextlib.contextmanager
+    def without_users_formats(self) -> Iterator[bool]:
+        """For rewrites, whose nodes have no names yet to show. Gives whether there are any."""
+        formats = self._formats
+        has_any = not all(map(is_ours, formats.handles()))
+        self._formats = snapshot_of(formats, only=is_ours) if has_any else formats
+        try:
+            yield has_any
+        finally:
+            self._formats = formats
 
     def choose(self, node: Node, results: Sequence[Spec] | None) -> Choice | None:
         """The best kernel for a node in its op's newest form, whose outputs are `results`."""
@@ -117,9 +138,11 @@ class Picker:
             types,
             result_types,
         )
-        if key not in self._contests:
-            self._contests[key] = self._contest(found, node, results, origin)
-        contest = self._contests[key]
+        formats = self.formats_of(node)
+        kind = (*key, *formats.items())
+        if kind not in self._contests:
+            self._contests[kind] = self._contest(found, node, results, origin, formats)
+        contest = self._contests[kind]
         if contest.settled is not None:
             return contest.settled
         verdict = self._winner(contest, node)
@@ -179,9 +202,14 @@ class Picker:
         return None
 
     def _contest(
-        self, found: Candidates, node: Node, results: Sequence[Spec] | None, origin: str | None
+        self,
+        found: Candidates,
+        node: Node,
+        results: Sequence[Spec] | None,
+        origin: str | None,
+        formats: Mapping[int, Format],
     ) -> _Contest:
-        specs, is_ours = node.input_specs, node.origin is NodeOrigin.SYNTHETIC
+        specs, is_synthetic = node.input_specs, node.origin is NodeOrigin.SYNTHETIC
         allows_native = results is not None and all(
             is_numeric(spec.dtype) for spec in (*specs, *results) if spec
         )
@@ -196,10 +224,20 @@ class Picker:
             kernels = [k for k in kernels if not k.level or (k.name, k.place.precision) in left]
         arrays = ranking.arrays_of(found.op, specs, {}, planning=True)
         matches = ranking.match_kernels(found.op, kernels, self.snapshot.places, arrays, node.opset)
-        if is_ours:
+        matches = [
+            match._replace(
+                objections=(*match.objections, *missing_weights(match.kernel, formats)),
+                layout_rank=layout_rank(match.kernel, node, formats) if formats else (0, 0),
+            )
+            for match in matches
+        ]
+        matches.sort(key=lambda match: match.order)
+        if is_synthetic:
             matches.sort(key=lambda match: not match.kernel.builtin)
         pins = [
-            pin for pin in found.pins if pin.is_for(arrays) and (pin.kernel.level or not is_ours)
+            pin
+            for pin in found.pins
+            if pin.is_for(arrays) and (pin.kernel.level or not is_synthetic)
         ]
         return _Contest(arrays, matches, pins, plain.pins if plain else (), allows_native)
 
@@ -218,7 +256,7 @@ class Picker:
         """Predicates written for the newest form are not asked about an older one."""
         arrays = ranking.arrays_of(found.op, specs, {}, planning=True)
         matches = ranking.match_kernels(found.op, kernels, self.snapshot.places, arrays, node.opset)
-        for kernel, _, objections, _ in matches:
+        for kernel, _, objections, *_ in matches:
             if objections:
                 continue
             if kernel.builtin:

@@ -139,7 +139,7 @@ class Planner:
         return specializer, parameters
 
     def _lower(self, inputs: Inputs, parameters: Sequence[Value], nodes: Sequence[Node]) -> Lowerer:
-        builder = ProgramBuilder(inputs, self.snapshot.formats, self.backend is not None)
+        builder = ProgramBuilder(inputs, self.backend is not None)
         lowerer = Lowerer(builder, self.snapshot)
         lowerer.operands.update(zip(parameters, inputs.operands, strict=True))
         lowerer.lower_all(nodes)
@@ -196,11 +196,14 @@ class Planner:
         from ms_dispatch.fusion.rewriting import Editor
 
         editor = Editor(specializer, nodes, outputs)
-        if self.optimize:
-            revise = self.backend.revise if self.backend else None
-            fusion.fuse(editor, self.snapshot.builders, revise)
-        else:
-            editor.fold()
+        with self.picker.without_users_formats() as has_users_formats:
+            if self.optimize:
+                revise = self.backend.revise if self.backend else None
+                fusion.fuse(editor, self.snapshot.builders, revise)
+            else:
+                editor.fold()
+        if has_users_formats:
+            editor.set_nodes(specializer.apply_formats(editor.nodes))
         if self.backend is not None:
             self.backend.adopt(editor.nodes)
         else:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ms_dispatch import runtime
-from ms_dispatch.program import Call, Deferred, Program, Provenance, Task
+from ms_dispatch.program import Call, Deferred, Program, Provenance, Task, Tensor
 from ms_dispatch.records import record
 from ms_dispatch.text import printable
 
@@ -42,7 +43,15 @@ class Report:
 
 
 def report_of(function: runtime.Function) -> Report:
-    return Report(tuple(task.provenance for _, task in latest_tasks(function)))
+    return Report(tuple(explained(task) for _, task in latest_tasks(function)))
+
+
+def explained(task: Task) -> Provenance:
+    """Why a task exists, and the layouts of the weights that it reads."""
+    keys = [operand.buffer.weight for operand in task.inputs if isinstance(operand, Tensor)]
+    layouts = dict.fromkeys(key.stored_as for key in keys if key and key.stored_as)
+    notes = (f"a weight is kept as {layout}" for layout in layouts)
+    return replace(task.provenance, reason="; ".join((task.provenance.reason, *notes)))
 
 
 def abridged(names: Sequence[str]) -> str:

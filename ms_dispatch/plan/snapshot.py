@@ -15,6 +15,7 @@ from ms_dispatch.errors import RegistrationError
 from ms_dispatch.graph import Node
 from ms_dispatch.plan import conversions
 from ms_dispatch.records import record
+from ms_dispatch.storage.layout import layouts
 
 if TYPE_CHECKING:
     from ms_dispatch.dispatch.tuning import PinEntry
@@ -54,7 +55,7 @@ class Snapshot:
         load_plugins()
         self.places = _DEFAULT_SCOPE if builtin_only else dispatch.current_places()
         self.targets = snapshot_of(targets)
-        self.formats = snapshot_of(storage.formats)
+        self.formats, self.layouts = snapshot_of(storage.formats), snapshot_of(layouts)
         self.runtime_kernels = snapshot_of(runtime.kernels)
         self._builtin: dict[str, Candidates | None] = {}
         self._used: set[str] = set()

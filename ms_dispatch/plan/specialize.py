@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ms_dispatch import operators
-from ms_dispatch.errors import InputError, ModelError
+from ms_dispatch.errors import InputError, ModelError, UnsupportedError
 from ms_dispatch.graph import (
     Constant,
     Expr,
@@ -21,6 +21,7 @@ from ms_dispatch.graph import (
     Value,
     constant_of,
     constant_spec,
+    items_of,
     learn,
 )
 from ms_dispatch.graph.dims import simplify
@@ -29,6 +30,7 @@ from ms_dispatch.graph.limits import checked
 from ms_dispatch.opdef.definition import Operator
 from ms_dispatch.opdef.rules import NeedsValue, as_tuple, errors_naming
 from ms_dispatch.plan.fold import Folder
+from ms_dispatch.plan.formats import unread_formats
 from ms_dispatch.plan.halves import Unrounded
 from ms_dispatch.plan.shape_values import spec_of_dims, track, whole_number
 
@@ -60,6 +62,8 @@ class Specializer:
         self.unforeseen: set[Value] = set()
         self._source: Node | None = None
         self._restating = False
+        #: The values that have come back from the layout in which their reader keeps them.
+        self._repacked: set[Value] = set()
         self._unrounded = Unrounded()
         self._folder = Folder()
 
@@ -120,11 +124,13 @@ class Specializer:
         if not node.reads_only_arrays:
             raise InputError(f"the native kernels of {node} take numeric arrays only")
         assert operator.shape is not None
-        while True:
-            with errors_naming(node):
+        with errors_naming(node):
+            node = self._with_repacked_inputs(node)
+            while True:
                 try:
                     return self.emit(node, _typed_by(operator.shape, node))
                 except NeedsValue as need:
+                    self._refuse_if_repacked(node, need)
                     if not self.inputs.reveal(need.spec, need.as_symbols):
                         problem = "an input that decides the result's shape is too long"
                         raise InputError(problem) from None
@@ -159,6 +165,21 @@ class Specializer:
         self._unrounded.forget()
         nodes, self.nodes = self.nodes, []
         return nodes
+
+    def apply_formats(self, nodes: Iterable[Node]) -> list[Node]:
+        """The nodes, once the formats have had their say on what rewrites and folding made."""
+        for node in nodes:
+            if node.choice and node.choice.fusable and self.picker.formats_of(node):
+                with errors_naming(node):
+                    self._choose_again(node)
+                    node.inputs = self._with_repacked_inputs(node).inputs
+                    self._choose_again(node)
+            self.nodes.append(node)
+        return self.take_nodes()
+
+    def _choose_again(self, node: Node) -> None:
+        if not self.picker.is_for_export:
+            node.choice = self.picker.choose(node, [v.spec for v in node.writes() if v.spec])
 
     def fold(self, node: Node) -> Values | None:
         """The outputs of a typed node as constants, where its inputs have become constant."""
@@ -240,6 +261,13 @@ class Specializer:
             raise ModelError(f"num_outputs differs from its {count} outputs")
         specs = self._infer(node)
         node.choice = self.picker.choose(node, specs)
+        repacked = self._with_repacked_inputs(node)
+        if repacked is not node:
+            try:  # Its weights are no constants now, which may change its kernel.
+                return self._specialize(repacked)
+            except NeedsValue as need:
+                self._refuse_if_repacked(repacked, need)
+                raise
         if definition and not (node.choice and node.choice.overrides):
             simpler = self._simplify(definition, node, specs)
             if simpler is not None:
@@ -261,7 +289,42 @@ class Specializer:
             return results
         node.choice = choice
         specs = [value.spec and Spec(value.spec.dtype, value.spec.shape) for value in results]
-        return self.emit(node, specs[: len(node.outputs)])
+        return self.emit(self._with_repacked_inputs(node), specs[: len(node.outputs)])
+
+    def _with_repacked_inputs(self, node: Node) -> Node:
+        """The node itself, unless its kernel cannot read an input as that must be kept."""
+        formats = self.picker.formats_of(node)
+        if not any(kept.is_required for kept in formats.values()):
+            return node
+        from ms_dispatch.plan.repacking import Repacking
+
+        inputs, is_known = list(node.inputs), _needs_no_run(node)
+        for position, kept in unread_formats(node, formats).items():
+            value = inputs[position]
+            assert value is not None and value.spec is not None
+            if value in self._repacked or (is_known and _may_hold_sizes(value.spec)):
+                continue
+            repacking = Repacking(node, position, kept, self.picker.snapshot.layouts)
+            constant, is_for_export = constant_of(value.spec), self.picker.is_for_export
+            if is_for_export and repacking.is_lossless:
+                continue
+            if constant and (is_known or is_for_export or node.origin is NodeOrigin.CALLED):
+                result = self.constant(repacking.once(constant))
+            elif is_for_export:
+                raise UnsupportedError(f"C cannot keep input {position} as {kept.layouts[0]!r}")
+            else:
+                spec = Spec(value.spec.dtype, value.spec.shape)
+                (result,) = self.emit(repacking.node(value), [spec])
+            inputs[position] = result
+            self._repacked.add(result)
+        return node if inputs == node.inputs else replace(node, inputs=inputs)
+
+    def _refuse_if_repacked(self, node: Node, need: NeedsValue) -> None:
+        """A later plan would repack the input again, and so never know its value either."""
+        for position, value in enumerate(node.inputs):
+            if value and value in self._repacked and value.spec is need.spec:
+                problem = f"input {position} decides its plan, so it takes no storage format"
+                raise InputError(problem) from None
 
     def _infer(self, node: Node) -> Sequence[Spec] | None:
         rule = self.picker.rule(node)
@@ -311,6 +374,18 @@ def _typed_by(rule: Callable[..., object], node: Node) -> list[Spec]:
     results = rule(*node.input_specs, **node.attributes)
     specs = tuple(results) if isinstance(results, list) else as_tuple(results)
     return [checked(spec) for spec in specs[: len(node.outputs) or None]]
+
+
+def _needs_no_run(node: Node) -> bool:
+    """Whether a graph's node reads only constants and sizes."""
+    return node.origin is not NodeOrigin.CALLED and all(
+        spec and (constant_of(spec) or items_of(spec) is not None)
+        for spec in (value.spec for value in node.inputs if value)
+    )
+
+
+def _may_hold_sizes(spec: Spec) -> bool:
+    return spec.dtype.kind == "i" and spec.ndim <= 1
 
 
 def _count_outputs(node: Node) -> int:

@@ -39,6 +39,12 @@ class WeightKey(NamedTuple):
     #: Which of the last step's arrays it is, where that gives several: codes and scales, say.
     part: str = ""
 
+    @property
+    def stored_as(self) -> str:
+        """The layout that the last step gave the array. A step in brackets is none."""
+        steps = self.layout.rstrip("'")
+        return "" if steps.endswith(")") else steps.rpartition("/")[2]
+
 
 @record(eq=False, frozen=False)
 class Buffer:

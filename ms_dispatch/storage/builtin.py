@@ -5,14 +5,14 @@ from __future__ import annotations
 from ms_dispatch import dispatch
 from ms_dispatch.graph import Node, Spec, constant_of, hint
 from ms_dispatch.storage.blocked import BlockedLayout
-from ms_dispatch.storage.configs import register
+from ms_dispatch.storage.configs import Choose, register
 from ms_dispatch.storage.layout import layouts
 
 #: The columns in a panel, as in csrc/kernels/linalg/gemm_tile_interface.h.
 PANEL = 16
 _MAX_PLANES = 4
 
-_LAYOUTS = {
+LAYOUTS = {
     "contiguous": BlockedLayout("...", "..."),
     "nchw": BlockedLayout("...", "..."),
     "nhwc": BlockedLayout("nchw", "n h w c"),
@@ -27,31 +27,25 @@ _LAYOUTS = {
 }
 
 
-def _channels_last(node: Node, image: Spec) -> str | None:
+def _channels_last(node: Node, image: Spec) -> tuple[str, ...] | None:
     """A first layer's few planes stay as they come: the kernel interleaves a band at a time."""
-    return "nhwc" if hint(image.shape[1]) > _MAX_PLANES else None
+    return ("nhwc",) if image.ndim > 2 and hint(image.shape[1]) > _MAX_PLANES else None
 
 
-def _filter_panels(node: Node, filters: Spec) -> str:
-    return "filter_panels"
-
-
-def _panels_if_constant(node: Node, matrix: Spec) -> str | None:
-    return None if constant_of(matrix) is None else "panels"
-
-
-def _byte_panels_if_constant(node: Node, weights: Spec) -> str | None:
-    return None if constant_of(weights) is None else "byte_panels"
+def _for_weights(*offered: str) -> Choose:
+    return lambda node, spec: None if constant_of(spec) is None else offered
 
 
 def register_all() -> None:
-    for name, layout in _LAYOUTS.items():
+    for name, layout in LAYOUTS.items():
         layouts.add(name, layout)
         dispatch.register_layout(name, layout.rank)
-    for op in ("Conv", "ConvTranspose"):
-        register(op).set_index_format(0, _channels_last).set_index_format(1, _filter_panels)
-    register("ConvInteger").set_index_format(0, _channels_last)
-    for op in ("ConvInteger", "MatMulInteger"):
-        register(op).set_index_format(1, _byte_panels_if_constant)
+    filters = _for_weights("filter_panels", "nhwc", "winograd")
+    integers, panels = _for_weights("byte_panels", "winograd", "taps"), _for_weights("panels")
+    for op, weights in (("Conv", filters), ("ConvTranspose", filters), ("ConvInteger", integers)):
+        register(op).set_index_format(0, _channels_last).set_index_format(1, weights)
+    register("MatMulInteger").set_index_format(1, _for_weights("byte_panels"))
     for op in ("MatMul", "Gemm"):
-        register(op).set_index_format(1, _panels_if_constant)
+        register(op).set_index_format(1, _for_weights("panels", "columns"))
+    for op in ("RNN", "GRU", "LSTM", "ms_dispatch::QuantizedStateLSTM"):
+        register(op).set_index_format(1, panels).set_index_format(2, panels)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Self
 
 import numpy as np
 
-from ms_dispatch.dispatch import Op
+from ms_dispatch.dispatch import Op, Registry
 from ms_dispatch.dispatch.catalog import canonical_key
 from ms_dispatch.dispatch.registry import Removable, WatchedRegistry
 from ms_dispatch.errors import RegistrationError
@@ -15,7 +15,7 @@ from ms_dispatch.graph import Node, Spec
 from ms_dispatch.records import record
 from ms_dispatch.storage.layout import is_mask
 
-Choose = Callable[[Node, Spec], str | None]
+Choose = Callable[[Node, Spec], str | tuple[str, ...] | None]
 
 #: A FormatInfo under each (op, index), and each StorageConfig itself under (op, None).
 formats = WatchedRegistry("storage formats", ("op", "index"))
@@ -23,10 +23,46 @@ formats = WatchedRegistry("storage formats", ("op", "index"))
 
 @record
 class FormatInfo:
-    """How one input is kept. `choose` names a layout, or gives None to leave it to older ones."""
+    """How one input is kept.
+
+    `choose` names a layout, or offers a tuple of them, or gives None to leave it to older ones.
+    """
 
     choose: Choose
     expand_dims: str = ""
+
+
+@record
+class Format:
+    """What a `choose` said of one input of a node."""
+
+    layouts: tuple[str, ...]
+    #: Whether it named one layout. Else they are offers, and a kernel need take none.
+    is_required: bool
+    expand_dims: str
+
+    def among(self, readable: Collection[str]) -> str | None:
+        """The first of the layouts that a kernel reads. No kernel reads one under a mask."""
+        for layout in () if self.expand_dims else self.layouts:
+            if ("contiguous" if layout == "nchw" else layout) in readable:
+                return layout
+        return None
+
+
+def choose_format(registry: Registry, node: Node, index: int, spec: Spec) -> Format | None:
+    """The answer of the newest `choose` that has one, in `formats` or a snapshot of it."""
+    for info in registry.lookup(node.op, index):
+        chosen = info.choose(node, spec)
+        if chosen is None:
+            continue
+        names = chosen if isinstance(chosen, tuple) else (chosen,)
+        if not all(isinstance(name, str) for name in names):
+            raise RegistrationError(
+                f"the storage format of input {index} of {node.op} gave {chosen!r}, "
+                "not a layout's name, a tuple of those, or None"
+            )
+        return Format(names, isinstance(chosen, str), info.expand_dims) if names else None
+    return None
 
 
 class StorageConfig(Removable):

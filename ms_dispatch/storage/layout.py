@@ -59,11 +59,11 @@ def register_layout(
     return layouts.add(name, _FunctionLayout(pack, unpack))
 
 
-def find_layout(name: str) -> Layout:
-    """The newest layout of that name."""
-    found = layouts.lookup(name) if isinstance(name, str) else ()
+def find_layout(name: str, registry: dispatch.Registry = layouts) -> Layout:
+    """The newest layout of that name, now or in a snapshot."""
+    found = registry.lookup(name) if isinstance(name, str) else ()
     if not found:
-        known = ", ".join(sorted(str(key[0]) for key in layouts))
+        known = ", ".join(sorted(str(key[0]) for key in registry))
         raise InputError(f"there is no layout {name!r}; the layouts are {known}")
     layout: Layout = found[0]
     return layout

@@ -10,7 +10,7 @@ import numpy as np
 
 from ms_dispatch.errors import InputError
 from ms_dispatch.graph import Constant
-from ms_dispatch.storage.layout import DEFAULT_BLOCK, Array, expanded_shape, find_layout
+from ms_dispatch.storage.layout import DEFAULT_BLOCK, Array, Layout, expanded_shape, find_layout
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
@@ -29,10 +29,15 @@ class Packed:
     def __init__(
         self, data: Array, layout: str, shape: tuple[int, ...], block: int = DEFAULT_BLOCK
     ) -> None:
+        self._fill(data, layout, find_layout(layout), shape, block)
+
+    def _fill(
+        self, data: Array, name: str, layout: Layout, shape: tuple[int, ...], block: int
+    ) -> None:
         self.data = data.view()
         self.data.flags.writeable = False
-        self.layout, self.shape, self.block = layout, tuple(shape), block
-        self._unpack = partial(find_layout(layout).unpack, self.data, self.shape, block)
+        self.layout, self.shape, self.block = name, tuple(shape), block
+        self._unpack = partial(layout.unpack, self.data, self.shape, block)
         self._constant: Constant | None = None
 
     @property
@@ -72,8 +77,14 @@ def pack(
         raise InputError(f"a block is an integer from 1 to {_LARGEST_BLOCK}, not {block!r}")
     plain = np.asarray(array)
     plain = plain.reshape(expanded_shape(plain.shape, expand_dims))
+    return pack_as(layout, arrangement, plain, int(block))
+
+
+def pack_as(name: str, layout: Layout, array: ArrayLike, block: int = DEFAULT_BLOCK) -> Packed:
+    """As `pack`, for whoever has found the layout: it may have been removed since."""
+    plain, packed = np.asarray(array), Packed.__new__(Packed)
     try:
-        data = arrangement.pack(plain, int(block))
+        packed._fill(layout.pack(plain, block), name, layout, plain.shape, block)
     except InputError as error:
-        raise InputError(f"cannot pack as {layout}: {error}") from None
-    return Packed(data, layout, plain.shape, int(block))
+        raise InputError(f"cannot pack as {name}: {error}") from None
+    return packed

@@ -42,7 +42,7 @@ class Sketch:
     def __init__(self, arguments):
         self.inputs = Inputs()
         self.specs = [self.inputs.add(argument) for argument in arguments]
-        self.builder = ProgramBuilder(self.inputs, None)
+        self.builder = ProgramBuilder(self.inputs)
         self.externals = self.builder.externals
         self.temporary = self.builder.allocate
 

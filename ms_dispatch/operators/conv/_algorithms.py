@@ -47,6 +47,8 @@ class Algorithm:
     cost: Callable[[Layer, str], float]
     #: For one that needs constant filters: whether these suit it, and are those of a ConvTranspose.
     when_filters: Callable[[Constant, bool], bool] | None
+    #: The layout in which it reads the filters.
+    reads: str
 
 
 ALGORITHMS: list[Algorithm] = []
@@ -56,11 +58,12 @@ def algorithm(
     when: Callable[[Layer], bool],
     cost: Callable[[Layer, str], float],
     when_filters: Callable[[Constant, bool], bool] | None = None,
+    reads: str = "filter_panels",
 ) -> Callable[[Emit], Emit]:
-    """Declares `f(task, conv)`, whose name ends those of its kernels."""
+    """Declares `f(ctx, conv)`, whose name ends those of its kernels."""
 
     def declare(emit: Emit) -> Emit:
-        ALGORITHMS.append(Algorithm(emit, when, cost, when_filters))
+        ALGORITHMS.append(Algorithm(emit, when, cost, when_filters, reads))
         return emit
 
     return declare
@@ -115,7 +118,7 @@ def _narrow_cost(layer: Layer, level: str) -> float:
     return 0.75 if pays else _SLOWER
 
 
-@algorithm(when=_is_narrow, cost=_narrow_cost)
+@algorithm(when=_is_narrow, cost=_narrow_cost, reads="nhwc")
 def narrow(ctx: LoweringContext, conv: Convolution) -> None:
     """Few filters, with lanes along their depth."""
     conv.call(ctx, "conv_narrow_f32", conv.x, packed(ctx, conv.filters, "nhwc"))
@@ -127,16 +130,20 @@ def _winograd_cost(layer: Layer, level: str) -> float:
     return share * min(1, _narrow_cost(layer, level)) if _is_narrow(layer) else share
 
 
-@algorithm(when=_winograd.has_schemes, cost=_winograd_cost, when_filters=_winograd.suits)
+@algorithm(
+    when=_winograd.has_schemes, cost=_winograd_cost, when_filters=_winograd.suits, reads="winograd"
+)
 def winograd(ctx: LoweringContext, conv: Convolution) -> None:
     levels = _winograd.levels_of(ctx, conv.filters)
     if levels is None or not _winograd.has_schemes(layer := conv.layer):
-        ctx.note("the filters need the direct method, in this part or in their storage format")
+        ctx.note("this part of the filters needs the direct method")
         direct(ctx, conv)
         return
     scheme = _winograd.estimate(layer).scheme
     x = with_adjacent_channels(ctx, conv.x)
-    points = ctx.derive(conv.filters, scheme, partial(_winograd.transformed, scheme=scheme))
+    points = ctx.derive(
+        conv.filters, scheme, partial(_winograd.transformed, scheme=scheme), "winograd"
+    )
     ctx.note(f"Winograd with {scheme.down}x{scheme.across} points")
     conv.call(ctx, "winograd_f32", x, conv.panels(ctx), points, levels)
 
@@ -172,7 +179,7 @@ def _channelwise_cost(layer: Layer, level: str) -> float:
     return layer.groups / (2 * PANEL) if layer.columns.kernel >= 2 * PANEL else _SLOWER
 
 
-@algorithm(when=_has_few_channels, cost=_channelwise_cost)
+@algorithm(when=_has_few_channels, cost=_channelwise_cost, reads="nhwc")
 def channelwise(ctx: LoweringContext, conv: Convolution) -> None:
     """A depthwise layer of few channels and long filters, one channel at a time."""
     for at in range(conv.groups):

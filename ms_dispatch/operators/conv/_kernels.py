@@ -55,6 +55,7 @@ class ConvKernels:
                 "float32",
                 name=f"{self._stem}_{each.emit.__name__}",
                 layouts=ANY_LAYOUT,
+                reads={1: (each.reads,)},
                 weights=(1,) if each.when_filters else (),
                 when=has_up_to_three_axes if each.emit is direct else partial(self._can_run, each),
                 cost=partial(self._cost, each),

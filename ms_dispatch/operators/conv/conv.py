@@ -11,7 +11,7 @@ from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Spec, describe
 from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
 from ms_dispatch.lowering.joins import image_output
-from ms_dispatch.lowering.weights import kept, stored_bias, stored_image, with_adjacent_channels
+from ms_dispatch.lowering.weights import with_adjacent_channels
 from ms_dispatch.lowering.window import (
     Ints,
     WindowAxis,
@@ -134,17 +134,15 @@ def lower_fused_conv(
     **attributes: Any,
 ) -> Tensor:
     slides = conv_axes(x, w, **attributes)
-    x = stored_image(ctx, x)
-    w = kept(ctx, fixed_filters(w), 1, "filter_panels")
     y = image_output(ctx)
     Convolution(
         x=x,
-        filters=w,
+        filters=fixed_filters(w),
         y=y,
         slides=slides,
         groups=attributes.get("group", 1),
         scale=scale and ctx.dense(scale),
-        bias=stored_bias(ctx, bias),
+        bias=bias and ctx.dense(bias),
         residual=residual and with_adjacent_channels(ctx, residual),
         epilogue=epilogue,
     ).emit(ctx, algorithm)

@@ -17,7 +17,7 @@ import numpy as np
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Dim, Spec, ceil_div, describe, maximum, same
 from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
-from ms_dispatch.lowering.weights import channels_last, kept, stored_bias, stored_image
+from ms_dispatch.lowering.weights import channels_last
 from ms_dispatch.lowering.window import (
     Ints,
     WindowAxis,
@@ -272,9 +272,7 @@ def lower_fused_conv_transpose(
 ) -> Tensor:
     spreads = spreads_of(x, w, **attributes)
     groups, order = attributes.get("group", 1), channels_last(x.ndim)
-    x, y = stored_image(ctx, x), ctx.output(order=order)
-    w = kept(ctx, fixed_filters(w), 1, "filter_panels")
-    bias = stored_bias(ctx, bias)
+    w, y = fixed_filters(w), ctx.output(order=order)
     residual = residual and ctx.dense(residual, order)
     for phases in _each_convolution(spreads, groups):
         Convolution(

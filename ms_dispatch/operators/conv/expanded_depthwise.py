@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Spec, describe
+from ms_dispatch.graph import Node, Spec, describe
 from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
 from ms_dispatch.lowering.joins import image_output
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.lowering.weights import channels_last, stored, stored_bias, stored_image
+from ms_dispatch.lowering.weights import channels_last, packed
 from ms_dispatch.lowering.window import window_params
 from ms_dispatch.opdef.definition import Array, LoweringContext, operator
 from ms_dispatch.operators.conv._filters import fixed_filters
@@ -75,7 +73,12 @@ def _has_few_inputs(x: Any, *others: Any, **attributes: Any) -> bool:
     return x.ndim == 4 and x.shape[1] <= _MAX_INPUTS
 
 
-@expanded_depthwise.native("float32", when=_has_few_inputs, layouts=ANY_LAYOUT)
+@expanded_depthwise.native(
+    "float32",
+    when=_has_few_inputs,
+    layouts=ANY_LAYOUT,
+    reads=dict.fromkeys((1, 4), ("filter_panels",)),
+)
 def lower_expanded_depthwise(
     ctx: LoweringContext,
     x: Tensor,
@@ -92,12 +95,9 @@ def lower_expanded_depthwise(
 ) -> Tensor:
     channels = int(w.shape[0])
     slides = conv_axes(_expanded(x, w, expansion), w, group=channels, **window)
-    values = ctx.node.inputs
-    with _as_conv(ctx, (values[0], values[4]), {}):
-        x = ctx.dense(stored_image(ctx, x), channels_last(4))
-        first = _weights(ctx, expansion, expansion_scale, expansion_bias)
-    with _as_conv(ctx, values[:2], {"group": channels, **window}):
-        second = _weights(ctx, w, scale, bias)
+    x = ctx.dense(x, channels_last(4))
+    first = _weights(ctx, expansion, expansion_scale, expansion_bias)
+    second = _weights(ctx, w, scale, bias)
     y = image_output(ctx)
     params = (*window_params(*slides), channels, *epilogue.params, *expansion_epilogue.params)
     macs = x.size * channels + y.size * w.shape[2] * w.shape[3]
@@ -105,21 +105,20 @@ def lower_expanded_depthwise(
     return y
 
 
-@contextmanager
-def _as_conv(
-    ctx: LoweringContext, inputs: Sequence[Any], attributes: dict[str, Any]
-) -> Iterator[None]:
-    """Shows the storage-format registry one of the two convolutions."""
-    node = ctx.node
-    ctx.node = replace(node, op="Conv", inputs=list(inputs), attributes=attributes)
-    try:
-        yield
-    finally:
-        ctx.node = node
+def _convolutions(node: Node) -> dict[int, tuple[Node, int]]:
+    x, w, _, _, expansion, *_ = node.inputs
+    assert w is not None and w.spec is not None
+    first = replace(node, op="Conv", inputs=[x, expansion], attributes={})
+    attributes = {**node.attributes, "group": w.spec.shape[0]}
+    second = replace(node, op="Conv", inputs=[x, w], attributes=attributes)
+    return {0: (first, 0), 4: (first, 1), 1: (second, 1)}
+
+
+expanded_depthwise.parts = _convolutions
 
 
 def _weights(
     ctx: LoweringContext, filters: Tensor, scale: Tensor | None, bias: Tensor | None
 ) -> list[Tensor | None]:
-    panels = stored(ctx, fixed_filters(filters), 1, "filter_panels")
-    return [panels, scale and ctx.dense(scale), stored_bias(ctx, bias)]
+    panels = packed(ctx, fixed_filters(filters), "filter_panels")
+    return [panels, scale and ctx.dense(scale), bias and ctx.dense(bias)]

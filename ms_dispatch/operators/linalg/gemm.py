@@ -10,7 +10,7 @@ from typing import Any
 from ms_dispatch.graph import same
 from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.lowering.weights import kept, packed
+from ms_dispatch.lowering.weights import packed
 from ms_dispatch.opdef.definition import LoweringContext, Operator
 from ms_dispatch.program import Tensor, merge_axes
 
@@ -33,11 +33,6 @@ def swap_last_axes(x: Tensor) -> Tensor:
 def with_axis(x: Tensor, axis: int) -> Tensor:
     """The view with an axis of size 1 before `axis`."""
     return x.view((*x.shape[:axis], 1, *x.shape[axis:]), (*x.strides[:axis], 1, *x.strides[axis:]))
-
-
-def as_kept(ctx: LoweringContext, right: Tensor, op: str) -> Tensor:
-    """Input 1 of a product, by way of the layout that the storage formats of `op` keep it in."""
-    return kept(ctx, right, 1, "panels" if right.is_constant else "contiguous", op=op)
 
 
 def _in_panels(ctx: LoweringContext, right: Tensor) -> Tensor:
@@ -73,11 +68,19 @@ def product_kernels(op: Operator, *precisions: str) -> Callable[[Callable[..., T
     """Registers a lowering that takes an `Arrange` first, once for each algorithm."""
 
     def register(lower: Callable[..., Tensor]) -> None:
-        native = partial(op.native, *precisions, layouts=ANY_LAYOUT, reads_only_weights=True)
-        native(name="matmul", cost=lambda *_, **__: 1.0)(partial(lower, _in_panels))
-        native(name="matmul_dots", when=_is_thin, cost=_dots_cost, weights=(1,))(
-            partial(lower, _by_columns)
-        )
+        native = partial(op.native, layouts=ANY_LAYOUT, reads_only_weights=True)
+        for precision in precisions:
+            reads = {1: ("panels", "contiguous") if precision == "float32" else ("contiguous",)}
+            tiles = native(precision, name="matmul", cost=lambda *_, **__: 1.0, reads=reads)
+            tiles(partial(lower, _in_panels))
+        native(
+            *precisions,
+            name="matmul_dots",
+            when=_is_thin,
+            cost=_dots_cost,
+            reads={1: ("columns",)},
+            weights=(1,),
+        )(partial(lower, _by_columns))
 
     return register
 

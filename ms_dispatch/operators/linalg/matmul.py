@@ -13,7 +13,6 @@ from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, broadc
 from ms_dispatch.opdef.widening import at_least_float32, cast, is_float, is_half
 from ms_dispatch.operators.linalg.gemm import (
     Arrange,
-    as_kept,
     multiply,
     product_kernels,
     swap_last_axes,
@@ -92,7 +91,7 @@ def _lower_product(
 
 @product_kernels(matmul, "float32", "float64")
 def lower_matmul(arrange: Arrange, ctx: LoweringContext, a: Tensor, b: Tensor) -> Tensor:
-    return _lower_product(arrange, ctx, a, as_kept(ctx, b, "MatMul"))
+    return _lower_product(arrange, ctx, a, b)
 
 
 def _gemm_shape(
@@ -186,7 +185,6 @@ def lower_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    b = as_kept(ctx, b, "Gemm")
     a = swap_last_axes(a) if transA and a.ndim > 1 else a
     b = swap_last_axes(b) if transB else b
     scale = None
@@ -239,7 +237,6 @@ def lower_fused_gemm(
     epilogue: Epilogue = UNCHANGED,
     origin: str = "MatMul",
 ) -> Tensor:
-    b = as_kept(ctx, b, origin)
     b = swap_last_axes(b) if transB else b
     return _lower_product(arrange, ctx, a, b, scale, bias, residual, epilogue)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from math import inf, prod
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.graph import Dim
-from ms_dispatch.lowering.weights import kept, packed
+from ms_dispatch.lowering.weights import packed
 from ms_dispatch.lowering.window import has_one_or_two_axes, window_params
 from ms_dispatch.opdef.definition import Array, LoweringContext, Operator, weights_of
 from ms_dispatch.operators.quantized._spills import Narrowed, narrowed
@@ -45,7 +44,7 @@ _WINOGRAD_COST, _DEPTHWISE_COST = 0.5, 0.1
 #: The weights and their zero points.
 _WEIGHTS = (1, 3)
 
-#: `f(task, *inputs, **attributes)`: a node as the kernels see it, and its result.
+#: `f(ctx, *inputs, **attributes)`: a node as the kernels see it, and its result.
 ProductOf = Callable[..., tuple[Product, Tensor]]
 
 
@@ -53,20 +52,23 @@ def register_direct(
     op: Operator, name: str, product_of: ProductOf, when: Callable[..., bool]
 ) -> None:
     """Registers the kernels that take any product: for each ISA level, and each extension."""
+    reads = {1: ("byte_panels",)}
     for extension in ("", "vnni", "dotprod"):
         cost = partial(_direct_cost, extension)
-        lower = partial(_lower, partial(_emit_direct, extension=extension), product_of)
-        op.native(*BYTE_TYPES, name=name, when=when, cost=cost, extension=extension)(lower)
+        lower = partial(_lower, partial(_emit_panels, extension=extension), product_of)
+        op.native(*BYTE_TYPES, name=name, when=when, cost=cost, reads=reads, extension=extension)(
+            lower
+        )
 
 
 def register_convolutions(op: Operator, product_of: ProductOf) -> None:
     register_direct(op, "integer_conv", product_of, has_one_or_two_axes)
-    for name, emit, when, cost in (
-        ("integer_depthwise", _emit_depthwise, _is_depthwise, lambda *_, **__: _DEPTHWISE_COST),
-        ("integer_winograd", _emit_winograd, _suits_winograd, _winograd_cost),
+    for name, layout, emit, when, cost in (
+        ("depthwise", "taps", _emit_depthwise, _is_depthwise, lambda *_, **__: _DEPTHWISE_COST),
+        ("winograd", "winograd", _emit_winograd, _suits_winograd, _winograd_cost),
     ):
-        lower = partial(_lower, emit, product_of)
-        op.native(*BYTE_TYPES, name=name, when=when, cost=cost, weights=_WEIGHTS)(lower)
+        native = partial(op.native, name=f"integer_{name}", reads={1: (layout,)}, weights=_WEIGHTS)
+        native(*BYTE_TYPES, when=when, cost=cost)(partial(_lower, emit, product_of))
 
 
 def _lower(
@@ -86,12 +88,6 @@ def _params(product: Product) -> list[Dim | float]:
     return [*window_params(product.rows, product.columns), *bounds]
 
 
-def _as_kept(ctx: LoweringContext, product: Product) -> Product:
-    if not product.w.is_constant:
-        return product
-    return replace(product, w=kept(ctx, product.w, 1, "byte_panels", op=product.op))
-
-
 def _zero_key(product: Product) -> bytes | None:
     """What a form of the weights that has their zero points taken off is cached under."""
     zero = product.w_zero and product.w_zero.value
@@ -108,7 +104,7 @@ def _emit_depthwise(ctx: LoweringContext, product: Product) -> None:
         taps = product.centred_taps(w).astype(np.float32)
         return np.pad(taps, [(0, 0), (0, -taps.shape[1] % PANEL)])
 
-    taps = ctx.derive(product.w, ("taps", _zero_key(product)), padded_taps)
+    taps = ctx.derive(product.w, ("taps", _zero_key(product)), padded_taps, "taps")
     x, y = (each.transposed((0, 4, 2, 3, 1)) for each in (product.x, product.y))
     scale, bias = (each and each.transposed((1, 0)) for each in (product.scale, product.bias))
     inputs = [x, taps, None, product.x_zero, None, scale, bias, product.y_zero]
@@ -150,13 +146,10 @@ def _centred_filters(product: Product, w: Array) -> Array:
 
 
 def _emit_winograd(ctx: LoweringContext, product: Product) -> None:
-    product = _as_kept(ctx, product)
-    if not product.has_fixed_weights:
-        ctx.note("the storage format of its weights needs the direct method")
-        _emit_panels(ctx, product, "")
-        return
     key = ("points", _zero_key(product))
-    points = ctx.derive(product.w, key, lambda w: _at_points(_centred_filters(product, w)))
+    points = ctx.derive(
+        product.w, key, lambda w: _at_points(_centred_filters(product, w)), "winograd"
+    )
     ctx.note("Winograd with 4x4 points")
     inputs = [product.x, points, None, product.x_zero, None]
     inputs += [product.scale, product.bias, product.y_zero]
@@ -177,10 +170,6 @@ def _at_points(filters: Array) -> Array:
 
 def _direct_cost(extension: str, level: str, *inputs: Any, **attributes: Any) -> float:
     return _BYTE_PRODUCT_COSTS.get(extension or level, 1.0)
-
-
-def _emit_direct(ctx: LoweringContext, product: Product, extension: str) -> None:
-    _emit_panels(ctx, _as_kept(ctx, product), extension)
 
 
 def _emit_panels(ctx: LoweringContext, product: Product, extension: str) -> None:

@@ -38,7 +38,9 @@ class Narrowed:
 
 def narrowed(panels: Constant, runs: int) -> Narrowed:
     """The best form of `panels`, [group, panel, quad, 16, 4], with quads in `runs` equal runs."""
-    quads, *tables = in_layout(panels, "narrow", partial(_narrow, panels, runs)).values()
+    quads, *tables = in_layout(
+        panels, "byte_panels with spills", partial(_narrow, panels, runs)
+    ).values()
     return Narrowed(int(quads.array), tuple(tables))
 
 

@@ -91,8 +91,6 @@ class Product:
     [group, filter].
     """
 
-    #: The ONNX op under which the storage-format registry is asked.
-    op: str
     x: Tensor
     w: Tensor
     y: Tensor

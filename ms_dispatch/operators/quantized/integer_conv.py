@@ -9,7 +9,7 @@ import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Spec, Value
-from ms_dispatch.lowering.weights import channels_last, kept
+from ms_dispatch.lowering.weights import channels_last
 from ms_dispatch.lowering.window import WindowAxis
 from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, operator
 from ms_dispatch.operators.conv.conv import conv, conv_axes, conv_settings
@@ -113,13 +113,13 @@ def conv_product(
     rows, columns, *_ = (*conv_axes(x, w, **window), WindowAxis(1))
     groups, order = window.get("group", 1), channels_last(x.ndim)
     filters, result = w.shape[0] // groups, ctx.output(order=order)
-    x = ctx.dense(kept(ctx, x, 0, "nhwc", op="ConvInteger"), order)
+    x = ctx.dense(x, order)
     x, y = (_in_groups(upright(each), groups) for each in (x, result))
     w = upright(w)
     w = w.view((groups, filters, *w.shape[1:]), (filters * w.strides[0], *w.strides))
     w_zero, scale, bias = (per_filter(ctx, each, groups, filters) for each in (w_zero, scale, bias))
     operands = (x, w.transposed((0, 1, 3, 4, 2)), y, x_zero, w_zero, scale, bias, y_zero)
-    return Product("ConvInteger", *operands, low, high, rows, columns), result
+    return Product(*operands, low, high, rows, columns), result
 
 
 register_convolutions(integer_conv, conv_product)

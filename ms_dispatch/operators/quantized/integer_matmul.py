@@ -127,7 +127,7 @@ def matmul_product(
     b_zero, scale, bias = (
         per_filter(ctx, each, groups, columns, shared=True) for each in (b_zero, scale, bias)
     )
-    return Product("MatMulInteger", x, w, y, a_zero, b_zero, scale, bias, y_zero, low, high), result
+    return Product(x, w, y, a_zero, b_zero, scale, bias, y_zero, low, high), result
 
 
 register_direct(integer_matmul, "integer_matmul", matmul_product, has_plain_parameters)

@@ -354,7 +354,8 @@ def lower_recurrent(ctx: LoweringContext, *inputs: Any, **attributes: Any) -> tu
 
 def _register(op: Operator) -> None:
     when = functools.partial(_has_native_activations, op.key)
-    op.native("float32", layouts=ANY_LAYOUT, when=when)(lower_recurrent)
+    reads = {1: ("panels", "contiguous"), 2: ("panels",)}
+    op.native("float32", layouts=ANY_LAYOUT, when=when, reads=reads)(lower_recurrent)
 
     @op.expansion
     def through_float32(g: Builder, *inputs: Any, **attributes: Any) -> Any:

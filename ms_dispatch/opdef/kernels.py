@@ -1,0 +1,98 @@
+"""The kernels that are registered for built-in ops, as functions of arrays."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ms_dispatch import native, storage
+from ms_dispatch.dispatch import OpEntry, providers
+from ms_dispatch.dispatch.locks import cached_property
+from ms_dispatch.dispatch.out import copy_out
+from ms_dispatch.lowering.weights import in_strides, is_strides, left_as_given
+
+if TYPE_CHECKING:
+    from ms_dispatch.lowering.context import LoweringContext
+    from ms_dispatch.opdef.definition import NativeVariants, Operator
+    from ms_dispatch.program import Tensor
+
+
+#: A C kernel's address and params, the dtype of its result, and how many inputs it has.
+DirectCall = tuple[int, tuple[int, ...], np.dtype[np.generic], int]
+
+
+class EagerKernel:
+    """Runs the Program that the planner makes of a call: by default, of the op's expansion."""
+
+    def __init__(self, op: OpEntry, operator: Operator) -> None:
+        self._op, self.operator = op, operator
+
+    def __call__(self, *arguments: object, out: object = None, **keywords: object) -> object:
+        inputs, attributes = self.operator.signature.normalized(arguments, keywords)
+        function, passed = self.runner.compiled(inputs, attributes)
+        arrays = [np.asarray(inputs[position]) for position in passed]
+        results = function.run(arrays, None, out if type(out) is np.ndarray else None)
+        if out is not None:
+            return copy_out(self.operator.key, tuple(results), out)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    @cached_property
+    def runner(self) -> providers.Runner:
+        return providers.installed.eager_runner(self._op, self)
+
+
+class NativeKernel(EagerKernel):
+    """What is registered for a lowering at one precision and ISA level."""
+
+    def __init__(
+        self, op: OpEntry, operator: Operator, variants: NativeVariants, precision: str, level: str
+    ) -> None:
+        super().__init__(op, operator)
+        self.level, self.reads = level, variants.reads
+        #: The CPU features that it needs, as in "avx2" or "avx512+vnni".
+        self.requirements = "+".join(filter(None, (level, variants.extension)))
+        self.name = f"{variants.stem}[{self.requirements}]"
+        self._variants, self._precision = variants, precision
+
+    def readable(self, position: int, rank: int) -> tuple[str, ...]:
+        """The layouts in which it reads an input: those that it declares, or else any strides."""
+        any_strides = ("contiguous", "nhwc") if rank > 2 else ("contiguous",)
+        return (self.reads or {}).get(position, any_strides)
+
+    def lower(
+        self, ctx: LoweringContext, /, *inputs: Tensor | None, **attributes: object
+    ) -> object:
+        """Emits the tasks of a node, whose inputs are kept as `ctx.formats` says."""
+        if self.reads or (ctx.formats and self.reads is not None):
+            inputs = tuple(x and self._as_kept(ctx, at, x) for at, x in enumerate(inputs))
+        return self._variants.lower(ctx, *inputs, **attributes)
+
+    def _as_kept(self, ctx: LoweringContext, position: int, tensor: Tensor) -> Tensor:
+        """The lowering packs a constant that it can see, so it sees only one that is to be."""
+        kept, is_packable = ctx.formats.get(position), position in (self.reads or {})
+        layout = kept.among(self.readable(position, tensor.ndim)) if kept else None
+        if is_packable and layout not in (None, "contiguous", "nchw"):
+            return tensor
+        if kept and kept.is_required:
+            layout = kept.layouts[0]
+        if kept and layout and is_strides(layout, tensor.ndim) and not kept.expand_dims:
+            tensor = in_strides(ctx, tensor, layout)
+            ctx.note(f"input {position} is kept as {layout}")
+        needs_weights = position in self._variants.weights
+        return left_as_given(ctx, tensor) if is_packable and not needs_weights else tensor
+
+    @property
+    def elementwise(self) -> DirectCall | None:
+        """How the dispatcher may call the C kernel itself, on arrays of one shape."""
+        has_formats = any(op == self.operator.key for op, _ in storage.formats)
+        return None if has_formats else self._elementwise
+
+    @cached_property
+    def _elementwise(self) -> DirectCall | None:
+        describe = self._variants.elementwise
+        direct = describe and self._precision != "any" and describe(np.dtype(self._precision))
+        if not direct:
+            return None
+        name, params, dtype, arity = direct
+        return native.kernel_address(name, self.level), tuple(params), np.dtype(dtype), arity
