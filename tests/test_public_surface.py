@@ -44,7 +44,7 @@ MODULES = {
         register_target(name, extends=, *, alignment=, index_bits=, sources=)
     """,
     "ms_dispatch.fusion": """
-        Subgraph builders
+        Subgraph builders rewrites
         CompilingBuilder() GraphKernelBuilder() builder(device=, dynamic=)
         register(device=, dynamic=) use_compiler()
     """,

@@ -248,9 +248,11 @@ class WatchedRegistry(Registry):
             self.on_change()
 
 
-def snapshot_of(registry: Registry, only: Callable[[Handle], bool] | None = None) -> Registry:
+def snapshot_of(
+    registry: Registry, only: Callable[[Handle], bool] | None = None
+) -> WatchedRegistry:
     """A copy that later changes to the registry, removals included, do not reach."""
-    copy = Registry(registry.name, registry.key_names)
+    copy = WatchedRegistry(registry.name, registry.key_names)
     with write_lock:
         copy._update({key: [*filter(only, kept)] for key, kept in registry._handles.items()})
     return copy

@@ -10,6 +10,7 @@ from ms_dispatch.lazy import lazy_exports as _lazy_exports
 
 if _typing.TYPE_CHECKING:
     from ms_dispatch.fusion.compiled import CompilingBuilder, use_compiler
+    from ms_dispatch.fusion.every_rewrite import rewrites
 
 __all__ = [
     "CompilingBuilder",
@@ -18,6 +19,9 @@ __all__ = [
     "builder",
     "builders",
     "register",
+    "rewrites",
     "use_compiler",
 ]
-__getattr__ = _lazy_exports(__name__, CompilingBuilder="compiled", use_compiler="compiled")
+__getattr__ = _lazy_exports(
+    __name__, CompilingBuilder="compiled", rewrites="every_rewrite", use_compiler="compiled"
+)

@@ -14,7 +14,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
 from ms_dispatch import operators
-from ms_dispatch.fusion.rewriting import Editor, is_fusable
+from ms_dispatch.fusion.editor import Editor, is_fusable
 from ms_dispatch.fusion.subgraph import ROW_REDUCTIONS, Member, Role, Subgraph, spec_of
 from ms_dispatch.graph import Node, NodeOrigin, Shape, Value, constant_of, hint, same, same_shape
 from ms_dispatch.operators.reduction.reduce import reduced_axes

@@ -15,7 +15,8 @@ from ms_dispatch.dispatch.places import ANY
 from ms_dispatch.dispatch.ranking import HOST_TARGETS
 from ms_dispatch.dispatch.registry import Handle
 from ms_dispatch.fusion.clustering import device_of, find_clusters, in_running_order
-from ms_dispatch.fusion.rewriting import Editor, Stage, is_fusable
+from ms_dispatch.fusion.editor import Editor, is_fusable
+from ms_dispatch.fusion.rewriting import Rewrites, Stage
 from ms_dispatch.fusion.subgraph import Subgraph, spec_of
 from ms_dispatch.graph import Choice, Node
 from ms_dispatch.text import printable
@@ -26,14 +27,17 @@ _warned: weakref.WeakSet[Registry] = weakref.WeakSet()
 
 
 def fuse(
-    editor: Editor, builders: Registry, revise: Callable[[Sequence[Node]], None] | None = None
+    editor: Editor,
+    rewrites: Rewrites,
+    builders: Registry,
+    revise: Callable[[Sequence[Node]], None] | None = None,
 ) -> None:
     """Rewrites the graph, and replaces each cluster by one node whose kernel a builder made.
 
     `revise` may change the nodes' choices once quantised layers have become integer ops.
     """
     for stage in Stage:
-        editor.run(stage)
+        editor.run(rewrites.for_graph(stage, editor.ops))
         if stage is Stage.QUANTIZED:
             editor.fold()
             if revise is not None:

@@ -1,25 +1,28 @@
-"""Rewrites of a typed graph: how they are declared, and the editor that applies them."""
+"""The registry of rewrites: how they are declared, loaded, and kept by a session."""
 
 from __future__ import annotations
 
 import enum
-import functools
 import importlib
-import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable, Set
+from typing import TypeVar
 
+from ms_dispatch.dispatch.registry import (
+    Key,
+    WatchedRegistry,
+    caller_source,
+    snapshot_of,
+    write_lock,
+)
 from ms_dispatch.fusion import patterns
-from ms_dispatch.graph import Node, Spec, Value, constant_of, same_shape
-from ms_dispatch.opdef.definition import Builder
-from ms_dispatch.opdef.rules import NeedsValue, as_tuple
+from ms_dispatch.fusion.editor import RewriteFunction
+from ms_dispatch.records import record
 
-if TYPE_CHECKING:
-    from numpy.typing import DTypeLike
+Function = TypeVar("Function", bound=RewriteFunction)
 
 
-class Stage(enum.Enum):
+class Stage(enum.StrEnum):
     """The passes over a graph, in their order."""
 
     SIMPLIFY = enum.auto()
@@ -30,236 +33,89 @@ class Stage(enum.Enum):
     MERGE = enum.auto()
 
 
-class Source(Builder, Protocol):
-    """The planner's builder, which types, folds and picks for the nodes that a rewrite adds."""
+@record(eq=False)
+class Rewrite:
+    """An entry of the registry. Of those under one key, the highest `priority` is tried first."""
 
-    def take_nodes(self) -> list[Node]:
-        """The nodes added since the last call."""
+    function: RewriteFunction
+    priority: int
+    #: It is tried only in a graph that has held one of these ops, or with none, in every graph.
+    needed_ops: tuple[str, ...]
 
-    def fold(self, node: Node) -> Sequence[Value] | None:
-        """The node's outputs as constants, where its inputs are."""
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    def __repr__(self) -> str:
+        return f"<rewrite {self.name} of priority {self.priority}>"
 
 
-Rewrite = Callable[["Editor", Node], Any]
-#: By the module that declares them: each rewrite with its stage and its ops.
-_DECLARED: dict[str, list[tuple[Rewrite, Stage, Sequence[str]]]] = defaultdict(list)
+#: It holds the entries of the modules that have been loaded.
+registry = WatchedRegistry("rewrites", ("stage", "op"))
+#: By module: each rewrite with its keys and its "file:line".
+_declared: dict[str, list[tuple[Rewrite, list[Key], str]]] = defaultdict(list)
+_loaded: set[str] = set()
 
 
-def rewrite(*ops: str, stage: Stage) -> Callable[[Rewrite], Rewrite]:
-    """Declares `f(editor, node)` for nodes of these ops.
+def rewrite(*ops: str, stage: Stage, priority: int = 0) -> Callable[[Function], Function]:
+    """Declares `f(editor, node)` for nodes of these ops, in a module that `patterns` lists.
 
     It looks backwards from the node, and returns the value (or tuple) that replaces the node's
     outputs, or None. The replacement is dropped if a node of it has no native kernel, and the
-    rewrite does not apply if it asks for a value that only a run knows.
+    rewrite does not apply if it asks for a value that only a run knows. Rewrites of one stage
+    that share an op must differ in priority.
     """
 
-    def declare(function: Rewrite) -> Rewrite:
-        _DECLARED[function.__module__].append((function, stage, ops))
+    def declare(function: Function) -> Function:
+        module = function.__module__.rpartition(".")[2]
+        entry = Rewrite(function, priority, patterns.MODULES[module])
+        _declared[module].append((entry, [(stage.value, op) for op in ops], caller_source()))
         return function
 
     return declare
 
 
-@functools.cache
-def _pattern_modules() -> list[str]:
-    names = sorted(os.listdir(patterns.__path__[0]))
-    return [name.removesuffix(".py") for name in names if name.endswith(".py") and name[0] != "_"]
+def load(module: str) -> None:
+    """Registers the rewrites of one of the listed modules, once."""
+    importlib.import_module(f"{patterns.__name__}.{module}")
+    with write_lock:
+        if module not in _loaded:
+            _loaded.add(module)
+            _add_entries(module, registry)
 
 
-def _modules_for(ops: set[str]) -> tuple[str, ...]:
-    needed = patterns.NEEDED_OPS
-    return tuple(
-        name for name in _pattern_modules() if name not in needed or ops.intersection(needed[name])
-    )
+def _add_entries(module: str, to: WatchedRegistry) -> None:
+    for entry, keys, source in _declared[module]:
+        to.add_all([(key, entry) for key in keys], source)
 
 
-@functools.cache
-def _rewrites(modules: tuple[str, ...], stage: Stage) -> dict[str, list[Rewrite]]:
-    """The stage's rewrites of each op, in the order of the modules and then of their lines."""
-    found: dict[str, list[Rewrite]] = {}
-    for name in modules:
-        module = importlib.import_module(f"{patterns.__name__}.{name}")
-        for function, own_stage, ops in _DECLARED[module.__name__]:
-            for op in ops if own_stage is stage else ():
-                found.setdefault(op, []).append(function)
-    return found
+class Rewrites:
+    """The registry as it stands now. A module that is loaded later joins it whole."""
 
+    def __init__(self) -> None:
+        with write_lock:
+            self._registry = snapshot_of(registry)
+            self._pending = patterns.MODULES.keys() - _loaded
 
-def is_fusable(node: Node) -> bool:
-    return node.choice is not None and node.choice.fusable
+    def for_graph(self, stage: Stage, ops: Set[str]) -> dict[str, list[RewriteFunction]]:
+        """The stage's rewrites of each of a graph's ops, in the order in which they are tried."""
 
+        def is_met(needed_ops: tuple[str, ...]) -> bool:
+            return not needed_ops or not ops.isdisjoint(needed_ops)
 
-def is_pinned(node: Node) -> bool:
-    return node.choice is not None and node.choice.is_pinned
+        for module, needed_ops in patterns.MODULES.items():
+            if module in self._pending and is_met(needed_ops):
+                self._join(module)
+        found = {}
+        for op in ops:
+            entries: list[Rewrite] = [*self._registry.lookup(stage.value, op)]
+            entries.sort(key=lambda entry: -entry.priority)
+            found[op] = [entry.function for entry in entries if is_met(entry.needed_ops)]
+        return found
 
-
-class Editor:
-    """A typed graph that knows who writes and who reads each value. It holds no dead node."""
-
-    def __init__(self, source: Source, nodes: Iterable[Node], outputs: Sequence[Value]) -> None:
-        self.source = source
-        self.outputs = list(outputs)
-        #: Where a rewrite may keep notes during one stage.
-        self.memo: dict[Any, Any] = {}
-        self._nodes: list[Node] = []
-        self._writers: dict[Value, Node] = {}
-        self._readers: dict[Value, dict[Node, None]] = defaultdict(dict)
-        self._wanted = set(outputs)
-        self._live: set[Node] = set()
-        #: The ops of all the nodes that the graph has held.
-        self._ops: set[str] = set()
-        self._also: list[tuple[Value, Value]] = []
-        self.set_nodes(nodes)
-
-    @property
-    def nodes(self) -> list[Node]:
-        """The nodes, in an order in which they can run."""
-        return [node for node in self._nodes if node in self._live]
-
-    def set_nodes(self, nodes: Iterable[Node]) -> None:
-        """Replaces all nodes by these, less the ones that no output needs."""
-        self._writers.clear()
-        self._readers.clear()
-        self._live.clear()
-        self._nodes = list(nodes)
-        for node in reversed(self._nodes):
-            if self._is_needed(node):
-                self._link(node)
-
-    def add(self, op: str, /, *inputs: Any, **attributes: Any) -> Any:
-        return self.source.add(op, *inputs, **attributes)
-
-    def constant(self, content: Any, dtype: DTypeLike | None = None) -> Value:
-        return self.source.constant(content, dtype)
-
-    def producer(self, value: Value | None, *ops: str) -> Node | None:
-        """The node that writes `value`, if it is fusable and of one of `ops` (default: any)."""
-        node = self._writers.get(value) if value else None
-        return node if node and is_fusable(node) and (not ops or node.op in ops) else None
-
-    def sole_producer(self, value: Value | None, *ops: str) -> Node | None:
-        """As `producer`, where one node alone reads `value`, and nothing its other outputs."""
-        node = self.producer(value, *ops)
-        if node is None:
-            return None
-        for output in node.writes():
-            if self.uses(output) != (output is value):
-                return None
-        return node
-
-    def consumers(self, value: Value) -> list[Node]:
-        """The nodes that read `value`, fusable or not."""
-        return list(self._readers.get(value, ()))
-
-    def is_output(self, value: Value) -> bool:
-        return value in self._wanted
-
-    def uses(self, value: Value) -> int:
-        """The number of nodes that read `value`, plus one if it leaves the graph."""
-        return len(self._readers.get(value, ())) + (value in self._wanted)
-
-    def spec(self, value: Value | None) -> Spec:
-        """The spec of an input or output of a fusable node."""
-        assert value is not None and value.spec is not None
-        return value.spec
-
-    def scalar(self, value: Value | None) -> Any:
-        """The number in a constant of one element, of any rank, and else None."""
-        constant = value and constant_of(value.spec)
-        return constant.array.item() if constant and all(d == 1 for d in constant.shape) else None
-
-    def replace(self, old: Value, new: Value) -> None:
-        """Also replaces the output of a later node, if the running rewrite succeeds."""
-        self._also.append((old, new))
-
-    def run(self, stage: Stage) -> None:
-        """Offers each fusable node, in order, to the stage's rewrites until one takes it."""
-        self.memo.clear()
-        rewrites = _rewrites(_modules_for(self._ops), stage)
-        done: list[Node] = []
-        for node in self._nodes:
-            if node not in self._live:
-                continue
-            for function in rewrites.get(node.op, ()) if is_fusable(node) else ():
-                added = self._commit(node, self._try(function, node))
-                if added is not None:
-                    done += added
-                    break
-            done.append(node)
-        self._nodes = done
-
-    def fold(self) -> None:
-        """Folds the nodes of constants that were kept for the rewrites to see."""
-        for node in self._nodes:
-            if node in self._live and (values := self.source.fold(node)):
-                self._commit(node, tuple(values))
-
-    def _try(self, function: Rewrite, node: Node) -> Any:
-        try:
-            return function(self, node)
-        except NeedsValue:
-            return None
-
-    def _commit(self, node: Node, result: Any) -> list[Node] | None:
-        """Puts a rewrite's result in the place of the node's outputs. Gives the nodes it added."""
-        added, also, self._also = self.source.take_nodes(), self._also, []
-        if result is None or not all(map(is_fusable, added)):
-            return None
-        pairs = [
-            (old, new)
-            for old, new in zip(node.outputs, as_tuple(result), strict=False)
-            if old and new
-        ]
-        pairs += also
-        for old, new in pairs:
-            assert old.spec and new.spec and old.spec.dtype == new.spec.dtype, (
-                f"{node} changed type"
-            )
-            if not same_shape(old.spec.shape, new.spec.shape) and old.spec.shape != new.spec.shape:
-                raise AssertionError(f"a rewrite of {node} gave {new.spec}, not {old.spec}")
-        replaced = [self._writers[old] for old, _ in pairs]
-        for old, new in pairs:
-            self._redirect(old, new)
-        for each in added:
-            self._link(each)
-        names = self._prune([*added, *replaced])
-        for each in added:
-            each.names = names
-        return added
-
-    def _redirect(self, old: Value, new: Value) -> None:
-        new.name = new.name or old.name
-        for reader in self._readers.pop(old, ()):
-            reader.inputs = [new if value is old else value for value in reader.inputs]
-            self._readers[new][reader] = None
-        if old in self._wanted:
-            self.outputs = [new if value is old else value for value in self.outputs]
-            self._wanted = set(self.outputs)
-
-    def _link(self, node: Node) -> None:
-        self._live.add(node)
-        self._ops.add(node.op)
-        for value in node.writes():
-            self._writers[value] = node
-        for value in filter(None, node.inputs):
-            self._readers[value][node] = None
-
-    def _is_needed(self, node: Node) -> bool:
-        return any(map(self.uses, node.writes()))
-
-    def _prune(self, suspects: list[Node]) -> tuple[str, ...]:
-        """Removes the suspects that are dead, and what only they needed. Gives their names."""
-        dead: list[Node] = []
-        while suspects:
-            node = suspects.pop()
-            if node not in self._live or self._is_needed(node):
-                continue
-            self._live.remove(node)
-            dead.append(node)
-            for value in node.writes():
-                del self._writers[value]
-            for value in filter(None, node.inputs):
-                self._readers[value].pop(node, None)
-                if value in self._writers:
-                    suspects.append(self._writers[value])
-        return tuple(dict.fromkeys(name for node in reversed(dead) for name in node.names))
+    def _join(self, module: str) -> None:
+        load(module)
+        with write_lock:
+            if module in self._pending:
+                _add_entries(module, self._registry)
+                self._pending.remove(module)

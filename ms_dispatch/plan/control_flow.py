@@ -16,7 +16,7 @@ from ms_dispatch.program.inputs import Inputs
 from ms_dispatch.runtime import Plan
 
 if TYPE_CHECKING:
-    from ms_dispatch.fusion.rewriting import Editor
+    from ms_dispatch.fusion.editor import Editor
 
 
 def handles(node: Node) -> bool:

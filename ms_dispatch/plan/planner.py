@@ -28,7 +28,7 @@ from ms_dispatch.runtime.threads import MAX_THREADS
 from ms_dispatch.text import printable
 
 if TYPE_CHECKING:
-    from ms_dispatch.fusion.rewriting import Editor
+    from ms_dispatch.fusion.editor import Editor
     from ms_dispatch.opdef.definition import Operator
     from ms_dispatch.plan.backend import Backend
 
@@ -193,13 +193,13 @@ class Planner:
     ) -> Editor:
         """Typed nodes after fusion, each with a kernel. Most eager calls need none of this."""
         from ms_dispatch import fusion
-        from ms_dispatch.fusion.rewriting import Editor
+        from ms_dispatch.fusion.editor import Editor
 
         editor = Editor(specializer, nodes, outputs)
         with self.picker.without_users_formats() as has_users_formats:
             if self.optimize:
                 revise = self.backend.revise if self.backend else None
-                fusion.fuse(editor, self.snapshot.builders, revise)
+                fusion.fuse(editor, self.snapshot.rewrites, self.snapshot.builders, revise)
             else:
                 editor.fold()
         if has_users_formats:

@@ -19,6 +19,7 @@ from ms_dispatch.storage.layout import layouts
 
 if TYPE_CHECKING:
     from ms_dispatch.dispatch.tuning import PinEntry
+    from ms_dispatch.fusion.rewriting import Rewrites
 
 _DEFAULT_SCOPE: tuple[Place, ...] = (Place("cpu"), Place("reference"))
 _CONVERSIONS = (conversions.io_copy, conversions.calib, conversions.layout)
@@ -62,7 +63,7 @@ class Snapshot:
         self._custom: dict[str, Candidates] = {}
         if builtin_only:
             return
-        self.builders = snapshot_of(_builders())
+        self.builders, self.rewrites = snapshot_of(_builders()), _rewrites()
         for op in dispatch.all_ops():
             kept = self._builtin if op.builtin else self._custom
             kept.setdefault(op.key, Candidates(op, op.kernels, op.pins))
@@ -70,6 +71,10 @@ class Snapshot:
     @cached_property
     def builders(self) -> Registry:
         return snapshot_of(_builders(), only=is_ours)
+
+    @cached_property
+    def rewrites(self) -> Rewrites:
+        return _rewrites()
 
     @property
     def builtin_ops(self) -> list[OpEntry]:
@@ -121,6 +126,12 @@ def _builders() -> Registry:
     from ms_dispatch import fusion
 
     return fusion.builders
+
+
+def _rewrites() -> Rewrites:
+    from ms_dispatch.fusion.rewriting import Rewrites
+
+    return Rewrites()
 
 
 def _revive(

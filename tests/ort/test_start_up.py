@@ -1,15 +1,12 @@
 """A session imports only what its model needs."""
 
 import gc
-import importlib.util
 import subprocess
 import sys
 
 import pytest
 
 import ms_dispatch as msd
-from ms_dispatch import operators
-from ms_dispatch.fusion.patterns import NEEDED_OPS
 from tests.support.models import model, node, random
 
 SCRIPT = """
@@ -45,9 +42,3 @@ def test_the_collector_is_left_as_it_was_found(is_on):
         assert gc.isenabled() == is_on
     finally:
         gc.enable()
-
-
-@pytest.mark.parametrize("name", NEEDED_OPS)
-def test_patterns_wait_for_ops_that_exist(name):
-    assert importlib.util.find_spec(f"ms_dispatch.fusion.patterns.{name}")
-    assert all(map(operators.load, NEEDED_OPS[name]))

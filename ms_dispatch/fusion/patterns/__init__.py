@@ -1,4 +1,4 @@
-"""The rewrites. Every module here whose name has no leading underscore is found automatically."""
+"""The rewrites. A module is imported when a graph first needs it, which keeps start-up short."""
 
 _PRODUCTS = ("MatMul", "Gemm", "ms_dispatch::FusedGemm")
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
@@ -10,18 +10,19 @@ _NORMS = (
     "RMSNormalization",
 )
 
-#: A module listed here is imported, and its rewrites tried, only for a graph that has held one of
-#: these ops. That keeps a session's start-up short. Any other module serves every graph.
-NEEDED_OPS = {
+#: Every module of rewrites. It serves the graphs that have held one of its ops, or with none, all.
+MODULES: dict[str, tuple[str, ...]] = {
     "activations": ("Clip", "Div", "Max", "Min", "Mul", "Reciprocal"),
     "attention": ("Softmax",),
     "convolution": _CONVOLUTIONS,
+    "epilogue": (),
     "fourier": ("Conv",),
     "normalization": ("ReduceMean", "ReduceSum", *_NORMS),
     "phase": ("Atan",),
     "products": (*_PRODUCTS, "Gather"),
     "quantized": (*_QUANTIZED, "ms_dispatch::IntegerConv", "ms_dispatch::IntegerMatMul"),
     "quantized_layers": (*_QUANTIZED, "MaxPool"),
+    "simplify": (),
     "slices": ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Slice", "Split"),
     "softmax": ("ReduceMax",),
     "subnormals": ("Conv",),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch import operators
-from ms_dispatch.fusion.rewriting import Editor
+from ms_dispatch.fusion.editor import Editor
 from ms_dispatch.graph import Array, Node, Value, constant_of
 from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.records import record

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ms_dispatch.fusion.rewriting import Editor
+from ms_dispatch.fusion.editor import Editor
 from ms_dispatch.graph import Node, same_shape
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from math import isclose, prod
 from typing import Any, NamedTuple
 
-from ms_dispatch.fusion.rewriting import Editor
+from ms_dispatch.fusion.editor import Editor
 from ms_dispatch.graph import Node, Value, same, same_shape
 from ms_dispatch.operators.reduction.reduce import Axes, reduced_axes
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 
-from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
+from ms_dispatch.fusion.editor import Editor
+from ms_dispatch.fusion.rewriting import Stage, rewrite
 from ms_dispatch.graph import Node, Value, same_shape
 
 #: Coefficients by power.
@@ -24,7 +25,7 @@ _GELU_ARGUMENTS: dict[str, tuple[str, Polynomial]] = {
 }
 
 
-@rewrite("Mul", "Div", stage=Stage.NAMED)
+@rewrite("Mul", "Div", stage=Stage.NAMED, priority=50)
 def name_product(g: Editor, node: Node) -> Value | None:
     """GELU, SiLU, hard-swish and hard-sigmoid."""
     if g.spec(node.outputs[0]).dtype.name not in _TOLERANCE:
@@ -41,7 +42,7 @@ def name_product(g: Editor, node: Node) -> Value | None:
     return None
 
 
-@rewrite("Div", "Reciprocal", stage=Stage.NAMED)
+@rewrite("Div", "Reciprocal", stage=Stage.NAMED, priority=40)
 def name_logistic(g: Editor, node: Node) -> Value | None:
     """1 / (1 + exp(-x)) and x / (1 + exp(-alpha x))."""
     if g.spec(node.outputs[0]).dtype.name not in _TOLERANCE:

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ms_dispatch.fusion.editor import Editor
 from ms_dispatch.fusion.patterns._scalars import operand_orders, unscaled
-from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
-from ms_dispatch.graph import Node, Shape, same, same_shape
+from ms_dispatch.fusion.rewriting import Stage, rewrite
+from ms_dispatch.graph import Node, Shape, Value, same, same_shape
 from ms_dispatch.records import record
 
 _MAX_AXES = 4
@@ -102,8 +103,8 @@ def _regrouped(g: Editor, x: Any, batch: Shape) -> Any:
     return x if same_shape(x.spec.shape, shape) else g.add("Reshape", x, list(shape), allowzero=1)
 
 
-@rewrite("MatMul", stage=Stage.STRUCTURE)
-def fuse_attention(g: Editor, node: Node) -> Any:
+@rewrite("MatMul", stage=Stage.STRUCTURE, priority=10)
+def fuse_attention(g: Editor, node: Node) -> Value | None:
     weights, v = node.inputs
     y = g.spec(node.outputs[0])
     if weights is v or y.dtype != np.float32 or min(g.spec(x).ndim for x in node.inputs) < 2:

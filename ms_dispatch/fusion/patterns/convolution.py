@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch import native
-from ms_dispatch.fusion.rewriting import Editor, Stage, is_pinned, rewrite
-from ms_dispatch.graph import Node, Shape, constant_of, hint, same_shape
+from ms_dispatch.fusion.editor import Editor, is_pinned
+from ms_dispatch.fusion.rewriting import Stage, rewrite
+from ms_dispatch.graph import Node, Shape, Value, constant_of, hint, same_shape
 from ms_dispatch.lowering.epilogue import UNCHANGED
 from ms_dispatch.lowering.window import likely_size
 from ms_dispatch.opdef.rules import normalize_axes
@@ -25,7 +26,7 @@ _LEAST_EXPANSION = 3
 
 
 @rewrite("Conv", "ConvTranspose", stage=Stage.STRUCTURE)
-def open_epilogue(g: Editor, node: Node) -> Any:
+def open_epilogue(g: Editor, node: Node) -> Value | None:
     """Restates a convolution as the fused op, into whose epilogue later nodes can move."""
     x, w, bias = [*node.inputs, None][:3]
     attributes = node.attributes
@@ -59,7 +60,7 @@ def _without_pad(g: Editor, conv: Node) -> tuple[Any, tuple[int, ...]] | None:
 
 
 @rewrite(_FUSED_CONV, stage=Stage.MERGE)
-def expand_in_bands(g: Editor, node: Node) -> Any:
+def expand_in_bands(g: Editor, node: Node) -> Value | None:
     """Joins a depthwise layer to the 1x1 layer before it, where the image between them is large."""
     expanded, w, scale, bias, residual = _fused_inputs(node)
     first, shape = g.sole_producer(expanded, _FUSED_CONV), g.spec(expanded).shape

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ms_dispatch.fusion.editor import Editor
 from ms_dispatch.fusion.patterns._affine import (
     Affine,
     Precision,
@@ -16,7 +17,7 @@ from ms_dispatch.fusion.patterns._affine import (
     scales_exactly,
 )
 from ms_dispatch.fusion.patterns._scalars import operand_orders
-from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
+from ms_dispatch.fusion.rewriting import Stage, rewrite
 from ms_dispatch.graph import Array, Dim, Node, Shape, Value, constant_of, same, same_shape
 from ms_dispatch.lowering.epilogue import RELU, UNCHANGED, Activation, Epilogue
 from ms_dispatch.records import record
@@ -221,7 +222,7 @@ def _as_affine(
 
 
 @rewrite("Add", "Sub", "Mul", "Div", stage=Stage.EPILOGUE)
-def absorb_arithmetic(g: Editor, node: Node) -> Any:
+def absorb_arithmetic(g: Editor, node: Node) -> Value | None:
     shape = g.spec(node.outputs[0]).shape
     for y, other in operand_orders(node):
         fused = _find(g, y) if same_shape(y.spec.shape, shape) else None
@@ -279,7 +280,7 @@ def _activation(g: Editor, node: Node) -> tuple[Any, Epilogue | None]:
 
 
 @rewrite(*_ACTIVATIONS, "Clip", "PRelu", "Max", "Min", stage=Stage.EPILOGUE)
-def absorb_activation(g: Editor, node: Node) -> Any:
+def absorb_activation(g: Editor, node: Node) -> Value | None:
     x, epilogue = _activation(g, node)
     fused = epilogue and _find(g, x)
     if not epilogue or not fused or not same_shape(x.spec.shape, g.spec(node.outputs[0]).shape):

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.fusion.rewriting import Editor, Stage, is_fusable, rewrite
-from ms_dispatch.graph import Array, Node
+from ms_dispatch.fusion.editor import Editor, is_fusable
+from ms_dispatch.fusion.rewriting import Stage, rewrite
+from ms_dispatch.graph import Array, Node, Value
 from ms_dispatch.opdef.rules import constant, frozen
 
 #: Shorter filters, and lengths with other prime factors, are as fast as a matrix product.
@@ -20,7 +21,7 @@ _ROUNDING = 2 * float(np.finfo(np.float32).eps)
 
 
 @rewrite("Conv", stage=Stage.NAMED)
-def convolution_with_waves(g: Editor, node: Node) -> Any:
+def convolution_with_waves(g: Editor, node: Node) -> Value | None:
     """The cosines and the sines are the two halves of its filters, or it and another's."""
     x = node.inputs[0]
     if x is None or not _has_a_wave_per_bin(g, node):

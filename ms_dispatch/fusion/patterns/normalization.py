@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ms_dispatch.fusion.editor import Editor
 from ms_dispatch.fusion.patterns._affine import Affine, Precision
 from ms_dispatch.fusion.patterns._statistics import (
     Reduction,
@@ -20,7 +21,7 @@ from ms_dispatch.fusion.patterns._statistics import (
     step,
     unexpanded,
 )
-from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
+from ms_dispatch.fusion.rewriting import Stage, rewrite
 from ms_dispatch.graph import Node, Value, same, same_shape
 
 _ROW_NORMS = ("LayerNormalization", "RMSNormalization")
@@ -152,14 +153,14 @@ def _normalized(g: Editor, spread: Spread, scale: Any = None, bias: Any = None) 
     return y
 
 
-@rewrite("Div", stage=Stage.NAMED)
-def norm_by_division(g: Editor, node: Node) -> Any:
+@rewrite("Div", stage=Stage.NAMED, priority=30)
+def norm_by_division(g: Editor, node: Node) -> Value | None:
     spread = _factor(g, node.inputs[1], 0.5, node.outputs[0])
     return _normalized(g, spread) if spread and _is_numerator(g, node.inputs[0], spread) else None
 
 
-@rewrite("Mul", stage=Stage.NAMED)
-def norm_by_reciprocal(g: Editor, node: Node) -> Any:
+@rewrite("Mul", stage=Stage.NAMED, priority=30)
+def norm_by_reciprocal(g: Editor, node: Node) -> Value | None:
     for numerator, factor in either_way(node):
         match = _scaled_factor(g, factor, node.outputs[0])
         if match and _is_numerator(g, numerator, match[0]):
@@ -167,8 +168,8 @@ def norm_by_reciprocal(g: Editor, node: Node) -> Any:
     return None
 
 
-@rewrite("Add", stage=Stage.NAMED)
-def norm_as_batch_normalization(g: Editor, node: Node) -> Any:
+@rewrite("Add", stage=Stage.NAMED, priority=30)
+def norm_as_batch_normalization(g: Editor, node: Node) -> Value | None:
     """TensorFlow's `x * factor + (bias - mean * factor)`."""
     result = node.outputs[0]
     for product, offset in either_way(node):
@@ -185,8 +186,8 @@ def norm_as_batch_normalization(g: Editor, node: Node) -> Any:
     return None
 
 
-@rewrite("Mul", "Add", stage=Stage.NAMED)
-def absorb_row_parameter(g: Editor, node: Node) -> Any:
+@rewrite("Mul", "Add", stage=Stage.NAMED, priority=20)
+def absorb_row_parameter(g: Editor, node: Node) -> Value | None:
     """Gives a normalisation the scale, and then the bias, that it lacks."""
     for value, parameter in either_way(node):
         transpose = g.sole_producer(value, "Transpose")
@@ -210,7 +211,7 @@ def absorb_row_parameter(g: Editor, node: Node) -> Any:
 
 
 @rewrite("Reshape", stage=Stage.NAMED)
-def group_norm_by_instances(g: Editor, node: Node) -> Any:
+def group_norm_by_instances(g: Editor, node: Node) -> Value | None:
     """PyTorch's InstanceNormalization of (images, groups, the rest), which pins the layout."""
     norm = g.sole_producer(node.inputs[0], "InstanceNormalization")
     grouping = g.producer(norm.inputs[0], "Reshape") if norm else None
@@ -229,8 +230,8 @@ def group_norm_by_instances(g: Editor, node: Node) -> Any:
     return g.add("GroupNormalization", x, scale, bias, num_groups=groups, **norm.attributes)
 
 
-@rewrite("Mul", "Add", stage=Stage.NAMED)
-def absorb_channel_parameter(g: Editor, node: Node) -> Any:
+@rewrite("Mul", "Add", stage=Stage.NAMED, priority=10)
+def absorb_channel_parameter(g: Editor, node: Node) -> Value | None:
     """Folds a constant for each channel into the constant scale and bias of a group norm."""
     for value, other in either_way(node):
         norm = g.sole_producer(value, "GroupNormalization", "InstanceNormalization")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
-from ms_dispatch.graph import Node
+from ms_dispatch.fusion.editor import Editor
+from ms_dispatch.fusion.rewriting import Stage, rewrite
+from ms_dispatch.graph import Node, Value
 
 _SELECTIONS = ("Gather", "Slice", "Split", "Squeeze", "Unsqueeze", "Reshape", "Transpose")
 
@@ -17,7 +18,7 @@ def _transform_behind(g: Editor, value: Any) -> Node | None:
 
 
 @rewrite("Atan", stage=Stage.NAMED)
-def phase_of_an_empty_bin(g: Editor, node: Node) -> Any:
+def phase_of_an_empty_bin(g: Editor, node: Node) -> Value | None:
     """Makes it 0, as it was in PyTorch, and not the NaN of 0 / 0.
 
     Such models work elsewhere only because rounding noise keeps a bin from being exactly zero.

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ms_dispatch.fusion.editor import Editor, is_fusable, is_pinned
 from ms_dispatch.fusion.patterns._scalars import operand_orders
 from ms_dispatch.fusion.patterns.epilogue import GEMM
-from ms_dispatch.fusion.rewriting import Editor, Stage, is_fusable, is_pinned, rewrite
-from ms_dispatch.graph import Array, Constant, Node, constant_of, hint, same, same_shape
+from ms_dispatch.fusion.rewriting import Stage, rewrite
+from ms_dispatch.graph import Array, Constant, Node, Value, constant_of, hint, same, same_shape
 from ms_dispatch.lowering.epilogue import UNCHANGED
 from ms_dispatch.operators.linalg.matmul import transpose_matrices
 
@@ -23,7 +24,7 @@ _MAX_TABLE_ELEMENTS = 1 << 18
 
 
 @rewrite("Gemm", stage=Stage.STRUCTURE)
-def open_gemm(g: Editor, node: Node) -> Any:
+def open_gemm(g: Editor, node: Node) -> Value | None:
     """Restates alpha, beta and C as the epilogue that later arithmetic can join."""
     (a, b, c), attributes = (*node.inputs, None)[:3], node.attributes
     alpha, beta = attributes.get("alpha", 1.0), attributes.get("beta", 1.0)
@@ -73,7 +74,7 @@ def _one_hot_indices(g: Editor, hot: Any) -> Any:
 
 
 @rewrite("MatMul", stage=Stage.STRUCTURE)
-def one_hot_product_as_gather(g: Editor, node: Node) -> Any:
+def one_hot_product_as_gather(g: Editor, node: Node) -> Value | None:
     """An index that names no class picks an added row of zeros."""
     hot, weights = node.inputs[0], constant_of(g.spec(node.inputs[1]))
     if weights is None or len(weights.shape) != 2:
@@ -89,8 +90,8 @@ def one_hot_product_as_gather(g: Editor, node: Node) -> Any:
     return g.add("Gather", g.constant(table), rows, axis=0)
 
 
-@rewrite(*_ON_TABLES, stage=Stage.STRUCTURE)
-def compute_on_table(g: Editor, node: Node) -> Any:
+@rewrite(*_ON_TABLES, stage=Stage.STRUCTURE, priority=10)
+def compute_on_table(g: Editor, node: Node) -> Value | None:
     """`f(table[indices])` is `f(table)[indices]`, and that folds."""
     variable = [value for value in node.inputs if not constant_of(g.spec(value))]
     gather = g.sole_producer(variable[0], "Gather") if len(variable) == 1 else None
@@ -154,7 +155,7 @@ def _joined_vectors(
 
 
 @rewrite("MatMul", GEMM, stage=Stage.MERGE)
-def merge_products_of_one_input(g: Editor, node: Node) -> Any:
+def merge_products_of_one_input(g: Editor, node: Node) -> Value | None:
     """Queries, keys and values become one product, and their results views of it."""
     key: Any = _merge_key(g, node)
     if key is None or key in g.memo:

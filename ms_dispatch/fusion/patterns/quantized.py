@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ms_dispatch.fusion.editor import Editor
 from ms_dispatch.fusion.patterns._affine import Affine, Precision, is_moderate, scales_exactly
 from ms_dispatch.fusion.patterns._quantization import (
     clamp_bounds,
@@ -20,7 +21,7 @@ from ms_dispatch.fusion.patterns._quantization import (
     source_of,
     target_of,
 )
-from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
+from ms_dispatch.fusion.rewriting import Stage, rewrite
 from ms_dispatch.graph import Array, Constant, Dim, Node, Value, constant_of, same
 from ms_dispatch.records import record
 
@@ -189,7 +190,7 @@ def absorb_clamp(g: Editor, node: Node) -> Value | None:
     return product.rebuilt(g, low=bounds[0], high=bounds[1])
 
 
-@rewrite("QuantizeLinear", stage=Stage.QUANTIZED)
+@rewrite("QuantizeLinear", stage=Stage.QUANTIZED, priority=10)
 def absorb_quantization(g: Editor, node: Node) -> Value | None:
     product, y = _float_product(g, node.inputs[0]), target_of(g, node)
     if product is None or y is None:

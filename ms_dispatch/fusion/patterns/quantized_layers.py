@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch import operators
+from ms_dispatch.fusion.editor import Editor
 from ms_dispatch.fusion.patterns._quantization import (
     Quantized,
     any_source_of,
@@ -18,7 +19,7 @@ from ms_dispatch.fusion.patterns._quantization import (
     source_of,
     target_of,
 )
-from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
+from ms_dispatch.fusion.rewriting import Stage, rewrite
 from ms_dispatch.graph import Array, Node, Value, same, same_shape
 from ms_dispatch.opdef.rules import normalize_axes
 from ms_dispatch.operators.quantized.integer import BYTE_TYPES

@@ -6,8 +6,9 @@ import math
 from collections.abc import Hashable
 from typing import Any
 
+from ms_dispatch.fusion.editor import Editor
 from ms_dispatch.fusion.patterns._pointwise import POINTWISE_OPS, RIGID_OPS
-from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
+from ms_dispatch.fusion.rewriting import Stage, rewrite
 from ms_dispatch.fusion.subgraph import ROW_REDUCTIONS
 from ms_dispatch.graph import Node, Value, constant_of, items_of, same_shape
 from ms_dispatch.opdef.rules import frozen, ints
@@ -36,12 +37,12 @@ def _unchanged(g: Editor, node: Node, x: Value | None) -> Value | None:
     return x if before.dtype == after.dtype and same_shape(before.shape, after.shape) else None
 
 
-@rewrite("Cast", *_SHAPING, stage=Stage.SIMPLIFY)
+@rewrite("Cast", *_SHAPING, stage=Stage.SIMPLIFY, priority=20)
 def drop_conversion_to_same(g: Editor, node: Node) -> Value | None:
     return _unchanged(g, node, node.inputs[0])
 
 
-@rewrite("Slice", stage=Stage.SIMPLIFY)
+@rewrite("Slice", stage=Stage.SIMPLIFY, priority=20)
 def drop_whole_slice(g: Editor, node: Node) -> Value | None:
     steps = node.inputs[4] if len(node.inputs) > 4 else None
     if steps is not None and any(step != 1 for step in ints(g.spec(steps))):
@@ -49,7 +50,7 @@ def drop_whole_slice(g: Editor, node: Node) -> Value | None:
     return _unchanged(g, node, node.inputs[0])
 
 
-@rewrite(*_NEUTRAL, stage=Stage.SIMPLIFY)
+@rewrite(*_NEUTRAL, stage=Stage.SIMPLIFY, priority=20)
 def drop_neutral_operand(g: Editor, node: Node) -> Value | None:
     if len(node.inputs) != 2:
         return None
@@ -62,13 +63,13 @@ def drop_neutral_operand(g: Editor, node: Node) -> Value | None:
     return None
 
 
-@rewrite("Neg", "Not", "BitwiseNot", stage=Stage.SIMPLIFY)
+@rewrite("Neg", "Not", "BitwiseNot", stage=Stage.SIMPLIFY, priority=20)
 def drop_double_negation(g: Editor, node: Node) -> Value | None:
     first = g.producer(node.inputs[0], node.op)
     return first and first.inputs[0]
 
 
-@rewrite(*POINTWISE_OPS - RIGID_OPS, stage=Stage.SIMPLIFY)
+@rewrite(*POINTWISE_OPS - RIGID_OPS, stage=Stage.SIMPLIFY, priority=10)
 def expand_afterwards(g: Editor, node: Node) -> Value | None:
     """A pointwise op broadcasts by itself, and is cheaper on what has not been expanded."""
     expands = [g.producer(value, "Expand") for value in node.inputs]

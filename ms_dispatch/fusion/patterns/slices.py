@@ -11,8 +11,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ms_dispatch.fusion.editor import Editor, is_fusable
 from ms_dispatch.fusion.patterns._pointwise import POINTWISE_OPS
-from ms_dispatch.fusion.rewriting import Editor, Stage, is_fusable, rewrite
+from ms_dispatch.fusion.rewriting import Stage, rewrite
 from ms_dispatch.graph import Node, Value, hint, same_shape
 from ms_dispatch.opdef.rules import as_tuple
 from ms_dispatch.operators.reduction.reduce import reduced_axes
@@ -58,7 +59,7 @@ def slice_before_computing(g: Editor, node: Node) -> tuple[Value, ...] | None:
 
 
 @rewrite(*_JOINS, stage=Stage.MERGE)
-def join_the_columns_of_short_rows(g: Editor, node: Node) -> Any:
+def join_the_columns_of_short_rows(g: Editor, node: Node) -> Value | None:
     whole, axes = [*node.inputs, None][:2]
     x = g.spec(whole)
     if axes is None or x.dtype.kind != "f" or not g.sole_producer(whole, *POINTWISE_OPS):

@@ -8,6 +8,7 @@ from __future__ import annotations
 from math import inf
 from typing import Any
 
+from ms_dispatch.fusion.editor import Editor
 from ms_dispatch.fusion.patterns._statistics import (
     Reduction,
     beside_number,
@@ -17,8 +18,8 @@ from ms_dispatch.fusion.patterns._statistics import (
     step,
     unexpanded,
 )
-from ms_dispatch.fusion.rewriting import Editor, Stage, rewrite
-from ms_dispatch.graph import Node
+from ms_dispatch.fusion.rewriting import Stage, rewrite
+from ms_dispatch.graph import Node, Value
 
 
 def _below_peak(g: Editor, value: Any) -> Reduction | None:
@@ -52,13 +53,13 @@ def _softmax(g: Editor, node: Node, powers: Any, statistic: Any, total: Any) -> 
 
 
 @rewrite("Div", stage=Stage.NAMED)
-def softmax_by_division(g: Editor, node: Node) -> Any:
+def softmax_by_division(g: Editor, node: Node) -> Value | None:
     total = unexpanded(g, node.inputs[1])
     return _softmax(g, node, node.inputs[0], total, total)
 
 
 @rewrite("Mul", stage=Stage.NAMED)
-def softmax_by_reciprocal(g: Editor, node: Node) -> Any:
+def softmax_by_reciprocal(g: Editor, node: Node) -> Value | None:
     for powers, other in either_way(node):
         factor = unexpanded(g, other)
         if g.producer(powers, "Exp") and (reciprocal := step(g, factor, "Reciprocal")):
@@ -67,7 +68,7 @@ def softmax_by_reciprocal(g: Editor, node: Node) -> Any:
 
 
 @rewrite("Sub", stage=Stage.NAMED)
-def log_softmax(g: Editor, node: Node) -> Any:
+def log_softmax(g: Editor, node: Node) -> Value | None:
     shifted, statistic = node.inputs[0], unexpanded(g, node.inputs[1])
     logarithm = step(g, statistic, "Log")
     match = _summed_powers(g, logarithm.inputs[0]) if logarithm else None

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from ms_dispatch.fusion.editor import Editor, is_fusable
 from ms_dispatch.fusion.patterns._scalars import operand_orders
-from ms_dispatch.fusion.rewriting import Editor, Stage, is_fusable, rewrite
+from ms_dispatch.fusion.rewriting import Stage, rewrite
 from ms_dispatch.graph import Array, Node, Value, constant_of, same_shape
 from ms_dispatch.operators.conv._tiny_weights import holds_tiny, is_tiny
 
