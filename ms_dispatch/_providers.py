@@ -1,4 +1,4 @@
-"""The dispatcher's `Providers`: its only way to the packages that are built on it."""
+"""The dispatcher's `Providers`: its only way to the code that is built on it."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from types import FrameType
+
     import numpy as np
 
-    from ms_dispatch.dispatch import OpEntry
+    from ms_dispatch.dispatch import KernelEntry, OpEntry
     from ms_dispatch.dispatch.providers import Runner, SampleCall
     from ms_dispatch.graph import Spec
     from ms_dispatch.graph.elements import Array
@@ -67,3 +69,15 @@ def eager_runner(op: OpEntry, kernel: EagerKernel) -> Runner:
     from ms_dispatch import eager
 
     return eager.KernelRunner(op, kernel)
+
+
+def reduce_op(op: OpEntry, caller: FrameType | None) -> str | tuple[object, ...]:
+    from ms_dispatch.dispatch import pickling
+
+    return pickling.reduce_op(op, caller)
+
+
+def reduce_kernel(kernel: KernelEntry, caller: FrameType | None) -> tuple[object, ...]:
+    from ms_dispatch.dispatch import pickling
+
+    return pickling.reduce_kernel(kernel, caller)

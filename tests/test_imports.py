@@ -1,6 +1,9 @@
-"""Imports run one way. import-linter sees the statements; this sees imports by name."""
+"""Imports run one way. import-linter orders the packages; this sees what it cannot."""
 
 import ast
+import functools
+import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -45,6 +48,61 @@ def test_no_package_imports_another_by_name():
         if name.split(".")[:2] != [PACKAGE.name, path.relative_to(PACKAGE).parts[0]]
     ]
     assert not hidden
+
+
+def statements_that_run(node):
+    """The import statements under a node, but for those that only a type checker reads."""
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        yield node
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING")):
+        for child in ast.iter_child_nodes(node):
+            if not isinstance(child, ast.expr):
+                yield from statements_that_run(child)
+
+
+@functools.cache
+def import_graph():
+    """For each module of ours, those of ours that it imports, at once or in a function."""
+    paths = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path
+        for path in (*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.pyi"))
+    }
+    paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+    graph = {name: set() for name in paths}
+    for name, path in paths.items():
+        if path.suffix == ".pyi":
+            continue
+        for statement in statements_that_run(ast.parse(path.read_text())):
+            parent = getattr(statement, "module", None)
+            for alias in statement.names:
+                imported = f"{parent}.{alias.name}" if parent else alias.name
+                graph[name] |= {imported if imported in paths else parent} & paths.keys()
+    return graph
+
+
+def test_no_files_import_each_other_in_a_circle():
+    assert "ms_dispatch.dispatch.entries" in import_graph()["ms_dispatch.dispatch.catalog"]
+    graphlib.TopologicalSorter(import_graph()).prepare()
+
+
+def test_no_headers_include_each_other_in_a_circle():
+    sources = PACKAGE.parent / "csrc"
+    graph = {
+        path.relative_to(sources).as_posix(): re.findall(r'#include "(.+)"', path.read_text())
+        for path in sources.rglob("*.h")
+    }
+    assert "simd/vector.h" in graph["simd/math.h"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_a_private_module_is_imported_only_within_its_package():
+    trespasses = [
+        f"{name} imports {imported}"
+        for name, imports in import_graph().items()
+        for imported in imports
+        if "._" in imported and not f"{name}.".startswith(imported.rpartition("._")[0] + ".")
+    ]
+    assert not trespasses
 
 
 def test_the_dispatcher_knows_no_onnx():

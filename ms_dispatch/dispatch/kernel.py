@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from ms_dispatch.dispatch import providers
 from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.dispatch.places import Place
 from ms_dispatch.dispatch.registry import Removable
@@ -89,6 +90,4 @@ class Kernel(Removable):
         return repr(self._entry)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from ms_dispatch.dispatch.pickling import reduce_kernel
-
-        return reduce_kernel(self._entry, sys._getframe().f_back)
+        return providers.installed.reduce_kernel(self._entry, sys._getframe().f_back)

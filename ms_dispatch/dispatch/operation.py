@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from ms_dispatch.dispatch import declarations, ranking, reports
+from ms_dispatch.dispatch import declarations, providers, ranking, reports
 from ms_dispatch.dispatch._core import enable_vectorcall
 from ms_dispatch.dispatch.declarations import Declarations, PlacesOf
 from ms_dispatch.dispatch.kernel import Kernel
@@ -156,9 +156,7 @@ class Op(Router):
         return repr(self._entry)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        from ms_dispatch.dispatch.pickling import reduce_op
-
-        return reduce_op(self._entry, sys._getframe().f_back)
+        return providers.installed.reduce_op(self._entry, sys._getframe().f_back)
 
     def __copy__(self) -> Op:
         return self

@@ -1,4 +1,4 @@
-"""What the dispatcher needs of the packages that are built on it, and so cannot import."""
+"""What the dispatcher needs of the code that is built on it, and so cannot import."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
+    from types import FrameType
+
     import numpy as np
 
-    from ms_dispatch.dispatch.entries import OpEntry
+    from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
 
 #: The arguments and the attributes of a call.
 SampleCall = tuple[Sequence[object], Mapping[str, object]]
@@ -55,6 +57,13 @@ class Providers(Protocol):
     def constant_spec(self, array: np.ndarray[Any, Any]) -> object: ...
 
     def eager_runner(self, op: OpEntry, kernel: Any) -> Runner: ...
+
+    def reduce_op(self, op: OpEntry, caller: FrameType | None) -> str | tuple[object, ...]:
+        """What `__reduce__` answers to the pickler whose frame is `caller`."""
+
+    def reduce_kernel(
+        self, kernel: KernelEntry, caller: FrameType | None
+    ) -> tuple[object, ...]: ...
 
 
 #: Set by the root package before any op can be used.

@@ -13,7 +13,7 @@ from ms_dispatch.graph import Node, Shape, Value, constant_of, hint, same_shape
 from ms_dispatch.lowering.epilogue import UNCHANGED
 from ms_dispatch.lowering.window import likely_size
 from ms_dispatch.opdef.rules import normalize_axes
-from ms_dispatch.operators.conv._tiny_weights import holds_tiny
+from ms_dispatch.operators.conv.tiny_weights import holds_tiny
 
 _FUSED_CONV = "ms_dispatch::FusedConv"
 #: An image of more floats than this leaves the second-level cache between two layers.

@@ -13,7 +13,7 @@ from ms_dispatch.fusion.editor import Editor, is_fusable
 from ms_dispatch.fusion.patterns._scalars import operand_orders
 from ms_dispatch.fusion.rewriting import Stage, rewrite
 from ms_dispatch.graph import Array, Node, Value, constant_of, same_shape
-from ms_dispatch.operators.conv._tiny_weights import holds_tiny, is_tiny
+from ms_dispatch.operators.conv.tiny_weights import holds_tiny, is_tiny
 
 _FUSED_CONV = "ms_dispatch::FusedConv"
 #: Activations that never enlarge a difference more than twice.

@@ -15,7 +15,7 @@ from ms_dispatch.lowering.volumes import has_even_planes, planes, planes_by_tap
 from ms_dispatch.lowering.weights import channels_last, packed
 from ms_dispatch.lowering.window import WindowAxis, as_image, window_params
 from ms_dispatch.operators.conv._layer import Layer, layer_of, runs_down_one_column
-from ms_dispatch.operators.conv._tiny_weights import INPUT_LIMIT, without_tiny_weights
+from ms_dispatch.operators.conv.tiny_weights import INPUT_LIMIT, without_tiny_weights
 from ms_dispatch.program import Tensor
 from ms_dispatch.records import record
 

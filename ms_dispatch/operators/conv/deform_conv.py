@@ -13,7 +13,7 @@ from ms_dispatch.graph import Spec, describe
 from ms_dispatch.lowering.window import window_axes_of
 from ms_dispatch.opdef.definition import Array, operator
 from ms_dispatch.opdef.widening import widened
-from ms_dispatch.operators.image._interpolation import bounded, interpolate, linear_taps
+from ms_dispatch.operators.image.interpolation import bounded, interpolate, linear_taps
 
 
 def _deform_conv_shape(

@@ -12,7 +12,7 @@ from ms_dispatch.graph import Spec, describe
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, operator
 from ms_dispatch.opdef.widening import is_half, widened
-from ms_dispatch.operators.image._interpolation import Tap, bounded, interpolate, linear_taps
+from ms_dispatch.operators.image.interpolation import Tap, bounded, interpolate, linear_taps
 from ms_dispatch.program import Tensor
 
 #: A bin takes at most this many samples along an axis, as in kernels/image/sampling.c.

@@ -13,8 +13,8 @@ from ms_dispatch.graph import Spec, describe
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, ints, operator
 from ms_dispatch.opdef.widening import cast, is_half, widened
-from ms_dispatch.operators.image._interpolation import Tap, bounded, interpolate, linear_taps
 from ms_dispatch.operators.image.coordinates import cubic
+from ms_dispatch.operators.image.interpolation import Tap, bounded, interpolate, linear_taps
 from ms_dispatch.program import Tensor
 
 #: How many pixels along each axis a mode reads. Opset 16 has the names with "bi".

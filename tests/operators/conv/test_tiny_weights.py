@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ms_dispatch.graph import Constant
-from ms_dispatch.operators.conv._tiny_weights import is_tiny
+from ms_dispatch.operators.conv.tiny_weights import is_tiny
 from tests.support.cases import native_kernels
 from tests.support.convolutions import FUSED_CONV, assert_errs_by_rounding, reasons_for
 from tests.support.models import assert_same, model, node, open_session, random
