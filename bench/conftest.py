@@ -11,6 +11,8 @@ import timeit
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+# A benchmark of the cache names a folder of its own.
+os.environ["MS_DISPATCH_CACHE"] = "off"
 
 import pytest
 

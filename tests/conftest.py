@@ -1,5 +1,17 @@
 import os
 
+import pytest
+
 # onnxruntime reports usage to its makers unless this is set before it is imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Nothing that runs outside a test, as modules are collected say, may reach the user's cache.
+os.environ["MS_DISPATCH_CACHE"] = "off"
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    """Each test, with the processes that it starts, has a cache of its own, which starts empty."""
+    folder = tmp_path_factory.getbasetemp() / "caches" / os.urandom(8).hex()
+    monkeypatch.setenv("MS_DISPATCH_CACHE", str(folder))
+    return folder
