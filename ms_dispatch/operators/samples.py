@@ -170,6 +170,11 @@ _RECIPES.update(
             call(np.sort(x(19)), x(3, 7), right=right) for right in (0, 1)
         ],
         "ms_dispatch::CountTrue": lambda x: [call(x(3, 37))],
+        "ms_dispatch::After": lambda x: [call(x(3, 7), x(2))],
+        "ms_dispatch::Append": lambda x: [call(x(3, 7), x(7)), call(x(0, 0), x(5))],
+        "ms_dispatch::Load": lambda x: [call(x(3, 37), [9], -1, 30, steps=(0, -3))],
+        "ms_dispatch::Require": lambda x: [call(np.array(True))],
+        "ms_dispatch::Store": lambda x: [call(x(3, 37), x(9), [2, 9], 1, 30, steps=(1, -3))],
         "ms_dispatch::Lookup": lambda x: [call(x(3, 37), x(256))],
     }
 )

@@ -13,5 +13,7 @@ OPS = {
     "random": "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
     "shapes": "ConstantOfShape Range Shape Size",
     "slicing": "Slice Split",
+    "statements": "ms_dispatch::After ms_dispatch::Append ms_dispatch::Require",
     "views": "Expand Flatten Identity Reshape Squeeze Transpose Unsqueeze",
+    "windows": "ms_dispatch::Load ms_dispatch::Store",
 }

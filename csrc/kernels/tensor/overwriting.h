@@ -1,0 +1,15 @@
+/* How a kernel tells the process what it is about to overwrite, so that this can be undone. */
+#ifndef MSD_KERNELS_OVERWRITING_H
+#define MSD_KERNELS_OVERWRITING_H
+
+#include <stdint.h>
+
+typedef struct MsdJournal MsdJournal;
+struct MsdJournal {
+  /* Notes a part of the array that starts at `array`. Gives one of the following. */
+  int (*save)(MsdJournal *journal, void *array, void *start, int64_t bytes);
+};
+
+enum { MSD_SAVED_PART, MSD_SAVED_ALL, MSD_SAVED_NOTHING };
+
+#endif

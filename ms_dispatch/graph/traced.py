@@ -1,0 +1,35 @@
+"""What capture makes of a function, for the planner or a compiler to run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
+
+from ms_dispatch.graph.atoms import Symbol
+from ms_dispatch.graph.nodes import Graph, Node, Value
+from ms_dispatch.graph.spec import Spec
+
+LOAD, STORE = "ms_dispatch::Load", "ms_dispatch::Store"
+REQUIRE, APPEND = "ms_dispatch::Require", "ms_dispatch::Append"
+
+
+@dataclass(frozen=True, eq=False)
+class TracedSegment:
+    """A pure graph over arrays, untyped as a model's is, and what is known of its values.
+
+    Running it is a transaction: it finishes, or it fails and has changed nothing.
+    """
+
+    graph: Graph
+    #: For every value, those of subgraphs too. Each dim is true of every run.
+    types: Mapping[Value, Spec]
+    #: A symbol is the size of a value's axis or, with no axis, an int64 scalar's element.
+    symbols: Mapping[Symbol, tuple[Value, int | None]]
+    #: By the position of an output, that of the input whose new content it is.
+    updates: Mapping[int, int]
+    #: The nodes that must run though nothing reads them, as they may fail.
+    checks: Set[Node]
+
+    @property
+    def has_loop(self) -> bool:
+        return any(node.op == "Loop" for node in self.graph.walk())
