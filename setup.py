@@ -25,7 +25,7 @@ from setuptools.command.build_py import build_py
 CSRC = Path("csrc")
 KERNEL_SOURCES = sorted((CSRC / "kernels").glob("*/*.c"))
 #: The folders that exported C and run-time compilation read, shipped inside the package.
-SHIPPED_FOLDERS = ("include", "simd", "kernels", "embedded")
+SHIPPED_FOLDERS = ("include", "simd", "kernels", "embedded", "jit")
 
 if platform.machine().lower() in ("x86_64", "amd64"):
     LEVELS = {"baseline": [], "avx2": ["-march=x86-64-v3"], "avx512": ["-march=x86-64-v4"]}

@@ -46,6 +46,39 @@ class Function:
     def _insert(self, executable: Executable, /) -> None: ...
     def _find(self, arguments: Sequence[object], /) -> Executable | None: ...
 
+class Transaction:
+    """Runs a Function on the arguments, and on the address of a journal as one more.
+
+    Each update is (output, input). That output is copied into the input, unless it is None as the
+    Program wrote there itself, and is None in the results. A call that raises has changed nothing.
+    """
+
+    def __new__(cls, function: Function, updates: Sequence[tuple[int, int]], /) -> Transaction: ...
+    def __call__(self, *arguments: object) -> list[Any]: ...
+    def run(self, arguments: tuple[object, ...], control: RunControl | None, /) -> list[Any]: ...
+
+_ArrayType = tuple[Any, int]
+
+class MachineCode:
+    """Runs the kernel at `address` as csrc/jit/run.h describes. An array's type is (dtype, rank).
+
+    An input is (type, order, is updated), and a site (function, arguments, results, gets copies).
+    A failed check raises `failure`. A call that raises has changed nothing.
+    """
+
+    def __new__(
+        cls,
+        address: int,
+        inputs: Sequence[tuple[_ArrayType, str, bool]],
+        constants: Sequence[object],
+        outputs: Sequence[_ArrayType],
+        sites: Sequence[tuple[object, Sequence[_ArrayType], Sequence[_ArrayType], bool]],
+        slot_count: int,
+        failure: type[Exception],
+        /,
+    ) -> MachineCode: ...
+    def __call__(self, *arguments: object) -> list[Any]: ...
+
 class NamedCall:
     """Runs a Function on a dict of feeds.
 

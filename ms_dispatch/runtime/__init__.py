@@ -6,8 +6,10 @@ The names outside `__all__` are for the packages built on this one.
 from typing import TYPE_CHECKING
 
 from ms_dispatch.lazy import lazy_exports
+from ms_dispatch.native._native import MachineCode as MachineCode
 from ms_dispatch.native._native import NamedCall as NamedCall
 from ms_dispatch.native._native import RunControl as RunControl
+from ms_dispatch.native._native import Transaction as Transaction
 from ms_dispatch.runtime import builtin as _builtin  # noqa: F401
 from ms_dispatch.runtime.externals import Externals as Externals
 from ms_dispatch.runtime.externals import Plan as Plan

@@ -1,0 +1,100 @@
+#include "python/machine_code.h"
+
+namespace msd {
+namespace {
+
+struct MachineCodeObject {
+  PyObject ob_base;
+  vectorcallfunc vectorcall;
+  MachineCode code;
+};
+
+MachineCode &code_of(PyObject *self) { return reinterpret_cast<MachineCodeObject *>(self)->code; }
+
+ArrayType array_type(PyObject *described) {
+  PyObject *dtype;
+  int rank;
+  require(PyArg_ParseTuple(described, "O!i", &PyArrayDescr_Type, &dtype, &rank));
+  return {Ref::borrow(dtype), rank};
+}
+
+std::vector<ArrayType> array_types(PyObject *described) {
+  std::vector<ArrayType> types;
+  for (const Ref &item : items_of(described)) types.push_back(array_type(item.get()));
+  return types;
+}
+
+MachineInput machine_input(PyObject *described) {
+  PyObject *type;
+  int order, is_updated;
+  require(PyArg_ParseTuple(described, "OCp", &type, &order, &is_updated));
+  const int flag = order == 'C'   ? NPY_ARRAY_C_CONTIGUOUS
+                   : order == 'F' ? NPY_ARRAY_F_CONTIGUOUS
+                                  : 0;
+  return {array_type(type), flag, is_updated != 0};
+}
+
+CallSite call_site(PyObject *described) {
+  PyObject *function, *arguments, *results;
+  int copies;
+  require(PyArg_ParseTuple(described, "OOOp", &function, &arguments, &results, &copies));
+  return {Ref::borrow(function), array_types(arguments), array_types(results), copies != 0};
+}
+
+PyObject *call(PyObject *self, PyObject *const *arguments, size_t flagged_count, PyObject *names) {
+  MachineCode &code = code_of(self);
+  if (names || static_cast<size_t>(PyVectorcall_NARGS(flagged_count)) != code.inputs.size()) {
+    return PyErr_Format(PyExc_TypeError, "it takes %zu arrays, by position", code.inputs.size());
+  }
+  return entry_point([&] { return run_machine_code(code, arguments); });
+}
+
+PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *) {
+  return entry_point([&] {
+    unsigned long long address;
+    long long slot_count;
+    PyObject *inputs, *constants, *outputs, *sites, *failure;
+    require(PyArg_ParseTuple(arguments, "KOOOOLO", &address, &inputs, &constants, &outputs, &sites,
+                             &slot_count, &failure));
+    MachineCode code{reinterpret_cast<const MsdKernel *>(address)};
+    for (const Ref &item : items_of(inputs)) code.inputs.push_back(machine_input(item.get()));
+    for (const Ref &item : items_of(constants)) {
+      code.constants.push_back(Ref::steal(PyArray_FROM_OF(item.get(), NPY_ARRAY_CARRAY_RO)));
+    }
+    for (const Ref &item : items_of(sites)) code.sites.push_back(call_site(item.get()));
+    code.outputs = array_types(outputs);
+    code.slot_count = slot_count;
+    code.failure = Ref::borrow(failure);
+    Ref self = Ref::steal(type->tp_alloc(type, 0));
+    self.as<MachineCodeObject>()->vectorcall = call;
+    new (&code_of(self.get())) MachineCode(std::move(code));
+    return self;
+  });
+}
+
+void destroy(PyObject *self) {
+  PyObject_GC_UnTrack(self);
+  code_of(self).~MachineCode();
+  Py_TYPE(self)->tp_free(self);
+}
+
+int traverse(PyObject *self, visitproc visit, void *arg) {
+  for (const CallSite &site : code_of(self).sites) Py_VISIT(site.function.get());
+  return 0;
+}
+
+}  // namespace
+
+PyTypeObject machine_code_type = [] {
+  PyTypeObject type = plain_type("ms_dispatch.native._native.MachineCode",
+                                 sizeof(MachineCodeObject), "Runs a compiled function of arrays.");
+  type.tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
+  type.tp_vectorcall_offset = offsetof(MachineCodeObject, vectorcall);
+  type.tp_call = PyVectorcall_Call;
+  type.tp_new = create;
+  type.tp_dealloc = destroy;
+  type.tp_traverse = traverse;
+  return type;
+}();
+
+}  // namespace msd

@@ -1,0 +1,255 @@
+// One run of a captured function's machine code, and the services that jit/run.h promises it.
+#include <algorithm>
+#include <cstdlib>
+
+#include "python/machine_code.h"
+#include "python/process.h"
+#include "runtime/clock.h"
+
+namespace msd {
+namespace {
+
+constexpr int64_t kSignalInterval = 25 * kMillisecond;
+// Longer than Python's switch interval, so that a waiting thread is handed the GIL and not raced.
+constexpr int64_t kLongestHold = 8 * kMillisecond;
+constexpr int64_t kAlignment = 64;
+constexpr int64_t kMaxSlotBytes = int64_t{1} << 56;
+// A workspace that has grown beyond this is not kept.
+constexpr size_t kMaxIdleBytes = 32 << 20;
+
+static_assert(sizeof(npy_intp) == sizeof(int64_t), "the code reads NumPy's shapes where they lie");
+
+JitArray described(PyArrayObject *array) {
+  return {PyArray_DATA(array), reinterpret_cast<const int64_t *>(PyArray_DIMS(array)),
+          reinterpret_cast<const int64_t *>(PyArray_STRIDES(array))};
+}
+
+PyArray_Descr *new_reference(const Ref &dtype) {
+  return reinterpret_cast<PyArray_Descr *>(Py_NewRef(dtype.get()));
+}
+
+Ref new_array(const ArrayType &type, const JitArray &like) {
+  return Ref::steal(PyArray_NewFromDescr(&PyArray_Type, new_reference(type.dtype), type.rank,
+                                         reinterpret_cast<const npy_intp *>(like.shape),
+                                         reinterpret_cast<const npy_intp *>(like.strides),
+                                         like.data, 0, nullptr));
+}
+
+bool fits(PyObject *object, const ArrayType &type, int flags) {
+  if (!PyArray_Check(object)) return false;
+  auto *array = reinterpret_cast<PyArrayObject *>(object);
+  if (PyArray_NDIM(array) != type.rank || !PyArray_CHKFLAGS(array, flags | NPY_ARRAY_ALIGNED) ||
+      !is_same_dtype(PyArray_DESCR(array), type.dtype.as<PyArray_Descr>())) {
+    return false;
+  }
+  const npy_intp *strides = PyArray_STRIDES(array);
+  return flags != 0 || std::all_of(strides, strides + type.rank, [&](npy_intp stride) {
+           return stride % PyArray_ITEMSIZE(array) == 0;
+         });
+}
+
+Ref fitting_copy(PyObject *object, const ArrayType &type, int order) {
+  const int flags = order | NPY_ARRAY_ALIGNED | NPY_ARRAY_ENSURECOPY | NPY_ARRAY_ENSUREARRAY;
+  Ref copy = Ref::steal(PyArray_FromAny(object, new_reference(type.dtype), 0, 0, flags, nullptr));
+  if (PyArray_NDIM(copy.array()) == type.rank) return copy;
+  PyErr_Format(PyExc_TypeError, "an array of rank %d is needed", type.rank);
+  throw PythonError();
+}
+
+std::unique_ptr<Workspace> new_workspace(const MachineCode &code) {
+  auto workspace = std::make_unique<Workspace>();
+  const size_t count = code.inputs.size();
+  workspace->slots.resize(code.slot_count);
+  workspace->inputs.resize(count);
+  for (const Ref &constant : code.constants) {
+    workspace->inputs.push_back(described(constant.array()));
+  }
+  workspace->is_saved.resize(count);
+  workspace->updated.resize(count);
+  workspace->stand_ins.resize(count);
+  workspace->site_results.resize(code.sites.size());
+  return workspace;
+}
+
+class MachineRun : JitRun {
+ public:
+  MachineRun(MachineCode &code, PyObject *const *arguments)
+      : code_(code),
+        arguments_(arguments),
+        workspace_(code.idle ? std::move(code.idle) : new_workspace(code)) {
+    inputs = workspace_->inputs.data();
+    slots = workspace_->slots.data();
+    is_saved = workspace_->is_saved.data();
+    grow = service<&MachineRun::grow_slot>;
+    save = service<&MachineRun::save_part>;
+    poll = service<&MachineRun::let_others_run>;
+    output = service<&MachineRun::make_output>;
+    call_out = service<&MachineRun::call_site>;
+  }
+
+  ~MachineRun() {
+    workspace_->journal.clear();
+    for (Refs &results : workspace_->site_results) results.clear();
+    if (has_stand_ins_)
+      std::fill(workspace_->stand_ins.begin(), workspace_->stand_ins.end(), Ref());
+    if (workspace_->held_bytes() <= kMaxIdleBytes) code_.idle = std::move(workspace_);
+  }
+
+  Ref finish() {
+    for (size_t at = 0; at < code_.inputs.size(); at++) take_argument(at);
+    results_ = Ref::steal(PyList_New(code_.outputs.size()));
+    for (size_t at = 0; at < code_.outputs.size(); at++) {
+      PyList_SET_ITEM(results_.get(), at, Py_NewRef(Py_None));
+    }
+    const int status = code_.kernel->run(static_cast<JitRun *>(this), nullptr);
+    hold_gil();
+    if (status != MSD_OK) {
+      workspace_->journal.roll_back();
+      if (!PyErr_Occurred())
+        PyErr_SetString(code_.failure.get(), "a check failed in compiled code");
+      throw PythonError();
+    }
+    for (size_t at = 0; has_stand_ins_ && at < code_.inputs.size(); at++) {
+      const Ref &stand_in = workspace_->stand_ins[at];
+      if (stand_in && code_.inputs[at].is_updated) {
+        require(PyArray_CopyInto(argument(at), stand_in.array()) == 0);
+      }
+    }
+    return std::move(results_);
+  }
+
+ private:
+  // No exception may unwind through C.
+  template <auto method, typename... Arguments>
+  static int service(JitRun *run, Arguments... arguments) {
+    auto &self = *static_cast<MachineRun *>(run);
+    try {
+      (self.*method)(arguments...);
+      return MSD_OK;
+    } catch (const std::bad_alloc &) {
+      self.hold_gil();
+      PyErr_NoMemory();
+    } catch (const PythonError &) {
+    }
+    return MSD_FAILED;
+  }
+
+  PyArrayObject *argument(size_t at) const {
+    return reinterpret_cast<PyArrayObject *>(arguments_[at]);
+  }
+
+  void take_argument(size_t at) {
+    const MachineInput &input = code_.inputs[at];
+    if (input.is_updated) {
+      if (!PyArray_Check(arguments_[at]) || !PyArray_ISWRITEABLE(argument(at))) {
+        PyErr_SetString(code_.failure.get(), "an array that is written to is read-only");
+        throw PythonError();
+      }
+      workspace_->is_saved[at] = false;
+      workspace_->updated[at] = {PyArray_DATA(argument(at)), PyArray_NBYTES(argument(at))};
+    }
+    if (fits(arguments_[at], input.type, input.order)) {
+      workspace_->inputs[at] = described(argument(at));
+      return;
+    }
+    has_stand_ins_ = true;
+    workspace_->is_saved[at] = true;
+    workspace_->stand_ins[at] = fitting_copy(arguments_[at], input.type, input.order);
+    workspace_->inputs[at] = described(workspace_->stand_ins[at].array());
+  }
+
+  void hold_gil() {
+    if (!released_) return;
+    parking_at_shutdown([&] {
+      PyEval_RestoreThread(std::exchange(released_, nullptr));
+      return true;
+    });
+  }
+
+  void grow_slot(JitSlot *slot, int64_t bytes, int64_t kept) {
+    if (bytes < 0 || bytes > kMaxSlotBytes) throw std::bad_alloc();
+    const int64_t capacity = (std::max(bytes, 2 * slot->capacity) / kAlignment + 1) * kAlignment;
+    void *data = std::aligned_alloc(kAlignment, capacity);
+    if (!data) throw std::bad_alloc();
+    if (kept > 0) std::memcpy(data, slot->data, kept);
+    std::free(slot->data);
+    *slot = {data, capacity};
+  }
+
+  void save_part(int32_t input, void *start, int64_t bytes) {
+    workspace_->journal.save(workspace_->updated[input], start, bytes);
+    workspace_->is_saved[input] = workspace_->updated[input].is_saved();
+  }
+
+  void let_others_run() {
+    const int64_t time = now();
+    if (last_signal_check_ == 0) last_signal_check_ = last_release_ = time;
+    if (time - last_signal_check_ > kSignalInterval && may_handle_signals()) {
+      hold_gil();
+      last_signal_check_ = now();
+      require(parking_at_shutdown(PyErr_CheckSignals) == 0);
+    }
+    // Code that calls out would soon have to wait for the GIL again.
+    if (!released_ && (code_.sites.empty() || time - last_release_ > kLongestHold)) {
+      last_release_ = time;
+      released_ = PyEval_SaveThread();
+    }
+  }
+
+  void make_output(int32_t position, const int64_t *shape, void **data) {
+    hold_gil();
+    Ref array = new_array(code_.outputs[position], {nullptr, shape, nullptr});
+    *data = PyArray_DATA(array.array());
+    PyList_SetItem(results_.get(), position, array.release());
+  }
+
+  void call_site(int32_t index, const JitArray *arguments, JitArray *results) {
+    let_others_run();
+    hold_gil();
+    const CallSite &site = code_.sites[index];
+    Refs &held = workspace_->site_results[index];
+    held.clear();
+    for (size_t at = 0; at < site.arguments.size(); at++) {
+      Ref view = new_array(site.arguments[at], arguments[at]);
+      held.push_back(site.copies ? Ref::steal(PyArray_NewCopy(view.array(), NPY_CORDER)) : view);
+    }
+    static_assert(sizeof(Ref) == sizeof(PyObject *));
+    const Ref list =
+        call_python(site.function.get(), reinterpret_cast<PyObject **>(held.data()), held.size());
+    held.clear();
+    for (size_t at = 0; at < site.results.size(); at++) {
+      Ref result = Ref::steal(PySequence_GetItem(list.get(), at));
+      if (!fits(result.get(), site.results[at], NPY_ARRAY_C_CONTIGUOUS)) {
+        result = fitting_copy(result.get(), site.results[at], NPY_ARRAY_C_CONTIGUOUS);
+      }
+      results[at] = described(result.array());
+      held.push_back(std::move(result));
+    }
+  }
+
+  MachineCode &code_;
+  PyObject *const *arguments_;
+  std::unique_ptr<Workspace> workspace_;
+  Ref results_;
+  bool has_stand_ins_ = false;
+  PyThreadState *released_ = nullptr;
+  int64_t last_signal_check_ = 0, last_release_ = 0;
+};
+
+}  // namespace
+
+Workspace::~Workspace() {
+  for (const JitSlot &slot : slots) std::free(slot.data);
+}
+
+size_t Workspace::held_bytes() const {
+  size_t bytes = journal.held_bytes();
+  for (const JitSlot &slot : slots) bytes += slot.capacity;
+  return bytes;
+}
+
+Ref run_machine_code(MachineCode &code, PyObject *const *arguments) {
+  return MachineRun(code, arguments).finish();
+}
+
+}  // namespace msd
