@@ -1,0 +1,1 @@
+"""Plans the segments of captured functions."""

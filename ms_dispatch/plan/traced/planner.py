@@ -1,0 +1,78 @@
+"""The planner for a traced segment, whose Programs write in place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ms_dispatch.graph import Dim, Expr, Symbol, Value, items_of
+from ms_dispatch.graph.atoms import Application
+from ms_dispatch.graph.traced import TracedSegment
+from ms_dispatch.lowering.context import ProgramBuilder
+from ms_dispatch.plan.planner import Planner
+from ms_dispatch.plan.segment import Segment
+from ms_dispatch.plan.snapshot import Snapshot
+from ms_dispatch.plan.specialize import Specializer
+from ms_dispatch.plan.traced.restating import restated
+from ms_dispatch.program import ObjectSlot, Tensor
+from ms_dispatch.program.coalescing import Coalescer
+from ms_dispatch.program.inputs import Inputs
+from ms_dispatch.runtime import Plan
+
+
+class TracedPlanner(Planner):
+    """Its Programs are for a `Transaction`: after the segment's inputs they take a journal."""
+
+    def __init__(self, segment: TracedSegment, snapshot: Snapshot) -> None:
+        graph = restated(segment)
+        super().__init__(replace(graph, inputs=[*graph.inputs, Value("journal")]), snapshot)
+        self._updates, self._sizes = segment.updates, _scalars_in_sizes(segment)
+        #: Those of the first Program of a run, while it is planned.
+        self._arguments: Inputs | None = None
+
+    def _start(
+        self, segment: Segment, arguments: Sequence[object], inputs: Inputs
+    ) -> tuple[Specializer, list[Value]]:
+        specializer, parameters = super()._start(segment, arguments, inputs)
+        self._arguments = inputs if segment.graph is self.graph else None
+        for value, parameter in zip(segment.graph.inputs, parameters, strict=True):
+            # What follows from a symbol takes no deferred task.
+            if value in self._sizes and parameter.spec is not None:
+                inputs.reveal(parameter.spec)
+        return specializer, parameters
+
+    def _assembled(self, builder: ProgramBuilder, outputs: Sequence[Tensor | ObjectSlot]) -> Plan:
+        operands, updates = builder.inputs.operands, {}
+        if builder.inputs is self._arguments:
+            for output, position in self._updates.items():
+                given, result = operands[position], outputs[output] if outputs else None
+                if isinstance(given, Tensor):
+                    updates[given.buffer] = result.buffer if isinstance(result, Tensor) else None
+        coalescer = Coalescer(builder.tasks, outputs, updates)
+        builder.tasks = coalescer.tasks(journal=operands[-1] if updates else None)
+        outputs = [
+            builder.externals.object_slot(None)
+            if isinstance(output, Tensor) and output.buffer in updates
+            else output
+            for output in map(coalescer.renamed, outputs)
+        ]
+        return super()._assembled(builder, outputs)
+
+
+def _scalars_in_sizes(segment: TracedSegment) -> set[Value]:
+    """The integers that decide some size."""
+    dims: list[Dim] = []
+    for spec in segment.types.values():
+        items = items_of(spec)
+        dims += (*spec.shape, *(items if items is not None and spec.ndim == 1 else ()))
+    sources = (segment.symbols.get(symbol) for dim in dims for symbol in _symbols_in(dim))
+    return {value for value, axis in filter(None, sources) if axis is None}
+
+
+def _symbols_in(dim: Dim) -> Iterator[Symbol]:
+    for atom in (atom for atoms in dim.terms for atom in atoms) if isinstance(dim, Expr) else ():
+        if isinstance(atom, Application):
+            yield from _symbols_in(atom.left)
+            yield from _symbols_in(atom.right)
+        elif isinstance(atom, Symbol):
+            yield atom
