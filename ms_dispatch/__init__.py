@@ -1,6 +1,6 @@
 """A kernel dispatcher, and the inference runtime built on it.
 
-Only the dispatcher is imported here; every other name loads its package on first use.
+Each name loads its package on first use, so that a model whose plan is cached starts at once.
 """
 
 from __future__ import annotations
@@ -9,22 +9,22 @@ import importlib as _importlib
 import typing as _typing
 
 from ms_dispatch import _providers, dispatch
-from ms_dispatch.dispatch import (
-    Kernel,
-    Op,
-    Place,
-    Registry,
-    lookup,
-    op,
-    register_target,
-    set_default_places,
-    use,
-)
 from ms_dispatch.errors import DispatchError, Error
 
 if _typing.TYPE_CHECKING:
     from ms_dispatch import codegen, fusion, ops, ort, runtime, storage
     from ms_dispatch.codegen import export_c
+    from ms_dispatch.dispatch import (
+        Kernel,
+        Op,
+        Place,
+        Registry,
+        lookup,
+        op,
+        register_target,
+        set_default_places,
+        use,
+    )
     from ms_dispatch.dispatch.checking import check
     from ms_dispatch.dispatch.tuning import tune
     from ms_dispatch.graph import Spec
@@ -74,7 +74,11 @@ __all__ = [
 _PACKAGES = ("codegen", "fusion", "ops", "ort", "runtime", "storage")
 _HOMES = {
     "InferenceSession": "ort",
+    "Kernel": "dispatch",
+    "Op": "dispatch",
     "Packed": "storage",
+    "Place": "dispatch",
+    "Registry": "dispatch",
     "Spec": "graph",
     "capture": "tracing",
     "check": "dispatch.checking",
@@ -84,8 +88,13 @@ _HOMES = {
     "get_include": "plugins",
     "install": "ort",
     "load_plugin": "plugins",
+    "lookup": "dispatch",
+    "op": "dispatch",
     "pack": "storage",
+    "register_target": "dispatch",
+    "set_default_places": "dispatch",
     "tune": "dispatch.tuning",
+    "use": "dispatch",
 }
 
 

@@ -65,3 +65,30 @@ class CaptureError(Error, TypeError):
 
 class ExportError(Error, ValueError):
     """A model cannot be written as C."""
+
+
+# The kinds that `ort` tells apart. Users catch their bases.
+
+
+class MissingFileError(ModelError):
+    """A model, or its external data, is not where it should be."""
+
+
+class UnreadableModelError(ModelError):
+    """A file is not an ONNX model, or not a whole one."""
+
+
+class MissingDataError(MissingFileError):
+    """A model's external data is not where the model says."""
+
+
+class UnreadableDataError(UnreadableModelError):
+    """A file of external data does not hold what the model says."""
+
+
+class Terminated(Error, RuntimeError):
+    """A run was stopped by its RunControl."""
+
+
+class OutOfMemory(KernelError, MemoryError):
+    """A run needs more memory than the system gives."""

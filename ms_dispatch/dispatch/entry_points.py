@@ -7,7 +7,6 @@ import sys
 import warnings
 
 from ms_dispatch.dispatch.forks import lock_held_across_forks
-from ms_dispatch.dispatch.registry import recording
 from ms_dispatch.text import printable
 
 GROUP = "ms_dispatch.plugins"
@@ -55,6 +54,8 @@ def _may_advertise(folder: str) -> bool:
 
 def _load_all() -> None:
     from importlib import metadata
+
+    from ms_dispatch.dispatch.registry import recording
 
     for entry in sorted(metadata.entry_points(group=GROUP), key=lambda entry: entry.name):
         with recording() as handles:

@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.errors import ModelError
+from ms_dispatch.errors import (
+    MissingDataError,
+    ModelError,
+    UnreadableDataError,
+    UnreadableModelError,
+)
 from ms_dispatch.importer.reading import (
     LFS_DIAGNOSIS,
     LFS_POINTER,
-    MissingDataError,
-    UnreadableDataError,
-    UnreadableModelError,
     open_file,
     read_bytes,
     too_short,

@@ -12,16 +12,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from ms_dispatch.dispatch.locks import cached_property
-from ms_dispatch.errors import ModelError
+from ms_dispatch.errors import ModelError, UnreadableModelError
 from ms_dispatch.importer.limits import MAX_NESTING
 from ms_dispatch.importer.messages import NO_GRAPH, ModelProto
-from ms_dispatch.importer.reading import (
-    LFS_DIAGNOSIS,
-    LFS_POINTER,
-    UnreadableModelError,
-    open_file,
-    read_bytes,
-)
+from ms_dispatch.importer.reading import LFS_DIAGNOSIS, LFS_POINTER, open_file, read_bytes
 from ms_dispatch.importer.wire import Span, decode
 
 if TYPE_CHECKING:

@@ -7,26 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.errors import ModelError
+from ms_dispatch.errors import MissingFileError, UnreadableModelError
 
 LFS_POINTER = b"version https://git-lfs"
 LFS_DIAGNOSIS = "a Git LFS pointer, not the file itself: run `git lfs pull`"
-
-
-class MissingFileError(ModelError):
-    """A model, or its external data, is not where it should be."""
-
-
-class UnreadableModelError(ModelError):
-    """A file is not an ONNX model, or not a whole one."""
-
-
-class MissingDataError(MissingFileError):
-    """A model's external data is not where the model says."""
-
-
-class UnreadableDataError(UnreadableModelError):
-    """A file of external data does not hold what the model says."""
 
 
 def open_file(path: str, label: str) -> io.BufferedReader:

@@ -3,23 +3,21 @@
 from typing import TYPE_CHECKING
 
 from ms_dispatch.lazy import lazy_exports
-from ms_dispatch.native.abi import call, param_bits, type_code, workspace_bytes
-from ms_dispatch.native.tables import (
-    builtin_address,
-    builtin_kernel,
-    cpu_features,
-    csrc_folder,
-    has_extension,
-    kernel_address,
-    kernel_names,
-    kernel_source,
-    levels,
-)
 
 if TYPE_CHECKING:
+    from ms_dispatch.native.abi import call, param_bits, type_code, workspace_bytes
     from ms_dispatch.native.plugins import load_library
-
-__getattr__ = lazy_exports(__name__, load_library="plugins")
+    from ms_dispatch.native.tables import (
+        builtin_address,
+        builtin_kernel,
+        cpu_features,
+        csrc_folder,
+        has_extension,
+        kernel_address,
+        kernel_names,
+        kernel_source,
+        levels,
+    )
 
 __all__ = [
     "builtin_address",
@@ -37,3 +35,21 @@ __all__ = [
     "type_code",
     "workspace_bytes",
 ]
+
+__getattr__ = lazy_exports(
+    __name__,
+    call="abi",
+    param_bits="abi",
+    type_code="abi",
+    workspace_bytes="abi",
+    builtin_address="tables",
+    builtin_kernel="tables",
+    cpu_features="tables",
+    csrc_folder="tables",
+    has_extension="tables",
+    kernel_address="tables",
+    kernel_names="tables",
+    kernel_source="tables",
+    levels="tables",
+    load_library="plugins",
+)

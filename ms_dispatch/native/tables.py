@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 from ms_dispatch.errors import DispatchError, Error
 from ms_dispatch.native import _native
-from ms_dispatch.program import KernelRef, Provider
 
 if TYPE_CHECKING:
     from pathlib import Path
+
+    from ms_dispatch.program import KernelRef
 
 #: The builds that add one CPU feature to a level. They have the sources that ask for that feature.
 _EXTENDED = {"avx512vnni": ("avx512", "vnni"), "neondot": ("neon", "dotprod")}
@@ -79,6 +80,8 @@ def _features_of(build: str) -> tuple[str, ...]:
 @functools.cache
 def builtin_kernel(name: str, level: str, extension: str = "") -> KernelRef:
     """A built-in kernel at an ISA level, in the build for that extension of it if one is given."""
+    from ms_dispatch.program import KernelRef, Provider
+
     _entry(name)
     if level not in levels():
         raise DispatchError(f"the ISA level {level!r} is not among {', '.join(levels())}")
@@ -87,11 +90,16 @@ def builtin_kernel(name: str, level: str, extension: str = "") -> KernelRef:
 
 def builtin_address(kernel: KernelRef) -> int:
     """The address of a built-in kernel's MsdKernel."""
-    _, addresses = _entry(kernel.name)
-    if kernel.cpu_features not in addresses:
-        features = " with ".join(kernel.cpu_features)
-        raise DispatchError(f"the native kernel {kernel.name!r} is not built for {features}")
-    return addresses[kernel.cpu_features]
+    return address_in_build(kernel.name, kernel.cpu_features)
+
+
+def address_in_build(name: str, features: tuple[str, ...]) -> int:
+    """The same, given its name and the CPU features that its build needs."""
+    _, addresses = _entry(name)
+    if features not in addresses:
+        needed = " with ".join(features)
+        raise DispatchError(f"the native kernel {name!r} is not built for {needed}")
+    return addresses[features]
 
 
 def kernel_address(name: str, level: str) -> int:

@@ -8,8 +8,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from ms_dispatch import errors, runtime
-from ms_dispatch.importer import (
+from ms_dispatch import errors
+from ms_dispatch.errors import (
     MissingDataError,
     MissingFileError,
     UnreadableDataError,
@@ -88,7 +88,7 @@ class DispatchError(errors.DispatchError, NotImplemented):
     """No kernel in the scope serves a node."""
 
 
-class Terminated(runtime.Terminated, Fail, RuntimeError):
+class Terminated(errors.Terminated, Fail, RuntimeError):
     """`RunOptions.terminate` stopped the run."""
 
 
@@ -136,7 +136,7 @@ _COUNTERPARTS: dict[type[errors.Error], type[errors.Error]] = {
     errors.DispatchError: DispatchError,
     errors.ModelError: InvalidGraph,
     errors.UnsupportedError: NotImplemented,
-    runtime.Terminated: Terminated,
+    errors.Terminated: Terminated,
     MissingFileError: NoSuchFile,
     MissingDataError: MissingData,
     UnreadableModelError: InvalidProtobuf,

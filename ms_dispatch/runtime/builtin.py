@@ -1,4 +1,4 @@
-"""The built-in runtime kernels."""
+"""The built-in runtime kernels. Others reach the registry through this module, so it is full."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ from dataclasses import replace
 from ms_dispatch import errors, native
 from ms_dispatch.graph import same
 from ms_dispatch.program import NativeCall, ObjectSlot, Operand, Task, Tensor, tasks
-from ms_dispatch.runtime.kernel import RuntimeKernel, RuntimeNode, register, size_of
+from ms_dispatch.runtime.kernel import RuntimeKernel, RuntimeNode, size_of
+from ms_dispatch.runtime.kernel import create as create
+from ms_dispatch.runtime.kernel import kernels as kernels
+from ms_dispatch.runtime.kernel import register as register
 
 
 def _native(name: str) -> NativeCall:

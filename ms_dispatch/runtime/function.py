@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from typing import TYPE_CHECKING, TypeAlias
 
 from ms_dispatch.dispatch.locks import ForkSafeLock
 from ms_dispatch.errors import InputError
 from ms_dispatch.native import _native
-from ms_dispatch.program import Call, Program
-from ms_dispatch.runtime.externals import Externals, Plan, PlanFunction
-from ms_dispatch.runtime.linker import link
 from ms_dispatch.runtime.threads import MAX_THREADS, default_threads
 
+# Programs from the plan cache come linked, so a Function may never need these.
+if TYPE_CHECKING:
+    from ms_dispatch.program import Program
+    from ms_dispatch.runtime.externals import Externals, Plan, PlanFunction
+
 #: Gives a changed Program, and adds to the externals any Python functions that it brings in.
-Rewrite = Callable[[Program, Externals], Program]
+Rewrite: TypeAlias = "Callable[[Program, Externals], Program]"
 
 
 class Function(_native.Function):
@@ -47,6 +49,8 @@ class Function(_native.Function):
 
     def add(self, plan: Plan, continuations: Sequence[Function] = ()) -> _native.Executable:
         """Links and caches a plan. Unless they are given, its continuations start empty."""
+        from ms_dispatch.runtime.linker import link
+
         continuations = continuations or [*map(self.nest, plan.externals.continuations)]
         executable = _native.Executable(link(plan, continuations, self.threads, self.guard_bytes))
         self._insert(executable)
@@ -70,6 +74,11 @@ class Function(_native.Function):
     def _rewritten(
         self, rewrite: Rewrite | None, of_calls: Rewrite | None, arguments: Sequence[object]
     ) -> Plan:
+        from dataclasses import replace
+
+        from ms_dispatch.program import Call
+        from ms_dispatch.runtime.externals import Plan
+
         image = self._miss(arguments).image
         program, externals = image.plan
         called = {x.action.continuation for x in program.tasks if isinstance(x.action, Call)}

@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 from ms_dispatch.dispatch import Registry
 from ms_dispatch.native._native import RunControl
 from ms_dispatch.program import Program, Task, tasks
+from ms_dispatch.runtime.builtin import kernels
 from ms_dispatch.runtime.externals import Externals
 from ms_dispatch.runtime.function import Function
-from ms_dispatch.runtime.kernel import TaskMaker, kernels
+from ms_dispatch.runtime.kernel import TaskMaker
 from ms_dispatch.runtime.profile import Span
 
 #: A profiler that is never emptied stops recording here.

@@ -6,18 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ms_dispatch.errors import Error, KernelError, ShapeError
+from ms_dispatch.errors import Error, KernelError, OutOfMemory, ShapeError, Terminated
 from ms_dispatch.graph.elements import Array
 from ms_dispatch.program.tasks import Task, describe
 from ms_dispatch.text import printable
-
-
-class Terminated(Error, RuntimeError):
-    """A run was stopped by its RunControl."""
-
-
-class OutOfMemory(KernelError, MemoryError):
-    """A run needs more memory than the system gives."""
 
 
 class Reporter:

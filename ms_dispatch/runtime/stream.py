@@ -16,9 +16,10 @@ from ms_dispatch.graph import Value
 from ms_dispatch.graph.elements import Array
 from ms_dispatch.native._native import NamedCall, RunControl
 from ms_dispatch.program import Buffer, BufferKind, Operand, Program, Tensor
+from ms_dispatch.runtime.builtin import kernels
 from ms_dispatch.runtime.externals import Externals
 from ms_dispatch.runtime.function import Function
-from ms_dispatch.runtime.kernel import TaskMaker, kernels
+from ms_dispatch.runtime.kernel import TaskMaker
 
 Feeds = Mapping[str, object]
 _Operand = TypeVar("_Operand", bound=Operand)

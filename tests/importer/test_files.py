@@ -73,12 +73,12 @@ def test_a_wrong_file_is_called_what_it_is(tmp_path, content, diagnosis, as_file
 def test_a_model_cut_anywhere_is_called_truncated():
     content = adder(random(2)).SerializeToString()
     for length in range(1, len(content)):
-        with pytest.raises(importer.UnreadableModelError, match="truncated"):
+        with pytest.raises(msd.errors.UnreadableModelError, match="truncated"):
             importer.load(content[:length])
 
 
 def test_a_missing_file_and_a_folder_are_refused(tmp_path):
-    with pytest.raises(importer.MissingFileError, match="does not exist"):
+    with pytest.raises(msd.errors.MissingFileError, match="does not exist"):
         importer.load(tmp_path / "nothing.onnx")
     with pytest.raises(msd.Error, match="directory"):
         importer.load(tmp_path)
@@ -172,7 +172,7 @@ def test_a_group_of_unknown_fields_is_skipped():
     content = adder().SerializeToString()
     np.testing.assert_array_equal(weight_of(content + group), WEIGHT)
     for spoiled in (group[:-2], group[:-2] + b"\x2c", group[-2:]):
-        with pytest.raises(importer.UnreadableModelError):
+        with pytest.raises(msd.errors.UnreadableModelError):
             importer.load(content + spoiled)
 
 
