@@ -5,7 +5,7 @@ import numpy as np
 from ms_dispatch import operators
 from ms_dispatch.graph import Constant
 from tests.support.cases import native_kernels, runs_of
-from tests.support.models import model, node, open_session
+from tests.support.models import model, node, open_session, random
 
 FUSED_CONV = "ms_dispatch::FusedConv"
 
@@ -37,3 +37,28 @@ def assert_errs_by_rounding(x, w, scale=None, bias=None, residual=None, **attrib
             np.testing.assert_array_equal(got[~is_finite], want[~is_finite], route)
             wrong = ~(np.abs(got[is_finite] - want[is_finite]) <= allowed)
             assert not wrong.any(), f"{wrong.sum()} outputs are wrong on {route}"
+
+
+def float_network():
+    """A first layer, a 3x3 one, a depthwise and a pointwise one, and a classifier."""
+    nodes = [
+        node("Conv", "x first", "a", strides=[2, 2]),
+        node("Relu", "a", "b"),
+        node("Conv", "b square", "c", pads=[1] * 4),
+        node("Conv", "c depthwise", "d", group=32),
+        node("Conv", "d pointwise", "e"),
+        node("MaxPool", "e", "f", kernel_shape=[2, 2]),
+        node("GlobalAveragePool", "f", "g"),
+        node("Flatten", "g", "h"),
+        node("MatMul", "h dense", "scores"),
+        node("Softmax", "scores", "y"),
+    ]
+    shapes = {
+        "first": (32, 3, 3, 3),
+        "square": (32, 32, 3, 3),
+        "depthwise": (32, 1, 3, 3),
+        "pointwise": (24, 32, 1, 1),
+        "dense": (24, 10),
+    }
+    feed = {"x": random(1, 3, 33, 33)}
+    return model(nodes, feed, {name: random(*shape) / 6 for name, shape in shapes.items()}), feed

@@ -16,7 +16,7 @@ typedef vf ShallowSums[MAX_SHALLOW_ROWS][TILE_VECTORS];
 /* Compile-time constants, so that sums live in registers. */
 typedef struct ShallowShape {
   int rows, vectors;
-  bool is_unrolled; /* see `multiply_unrolled` */
+  bool is_unrolled; /* see `multiply_shallow_unrolled` */
 } ShallowShape;
 
 /* Sums that are not scaled start at their biases. */
@@ -72,9 +72,9 @@ MSD_INLINE void multiply_in_steps(ShallowSums sums, const ShallowGemm *shallow,
 /* A tile of one vector is bound by its number of instructions. AVX-512 can broadcast an input in
  * the one that multiplies it, but only from a constant distance to a pointer. So here the pointers
  * move, once for each unrolled step of consecutive inputs. */
-MSD_INLINE void multiply_unrolled(ShallowSums sums, const ShallowGemm *shallow,
-                                  const float **inputs, const float *weights, const char *upcoming,
-                                  ShallowShape shape) {
+MSD_INLINE void multiply_shallow_unrolled(ShallowSums sums, const ShallowGemm *shallow,
+                                          const float **inputs, const float *weights,
+                                          const char *upcoming, ShallowShape shape) {
   const int64_t *offset = shallow->offsets, *const last = offset + shallow->depth - SHALLOW_UNROLL;
   const volatile int64_t bytes = 2 * shallow->fetches->step;
   for (;; offset += SHALLOW_UNROLL) {
@@ -140,7 +140,7 @@ MSD_INLINE void shallow_tile(const ShallowGemm *shallow, ShallowTile tile,
   ShallowSums sums;
   EACH_SUM(row, v, shape) sums[row][v] = columns->starts[v];
   if (shape.is_unrolled) {
-    multiply_unrolled(sums, shallow, inputs, tile.weights, upcoming, shape);
+    multiply_shallow_unrolled(sums, shallow, inputs, tile.weights, upcoming, shape);
   } else {
     multiply_in_steps(sums, shallow, inputs, tile.weights, upcoming, shape);
   }

@@ -12,9 +12,10 @@ from ms_dispatch.codegen.backend import CoderBackend
 from ms_dispatch.codegen.export import plan_program
 from ms_dispatch.codegen.registry import find_target
 from ms_dispatch.errors import ExportError
+from tests.support.convolutions import float_network
 from tests.support.exported import SANITIZED, WARNINGS, run_exported, shell, side_by_side
 from tests.support.models import assert_same, model, node, random, run_onnxruntime
-from tests.support.needs import require, shared
+from tests.support.needs import ROOT, require, shared
 from tests.support.quantized import BYTES, LAYERS, codes, layer_model
 
 
@@ -25,29 +26,11 @@ def integer_layers():
     return side_by_side(cases)[0]
 
 
-def float_network():
-    """A first layer, a 3x3 one, a depthwise and a pointwise one, and a classifier."""
-    nodes = [
-        node("Conv", "x first", "a", strides=[2, 2]),
-        node("Relu", "a", "b"),
-        node("Conv", "b square", "c", pads=[1] * 4),
-        node("Conv", "c depthwise", "d", group=32),
-        node("Conv", "d pointwise", "e"),
-        node("MaxPool", "e", "f", kernel_shape=[2, 2]),
-        node("GlobalAveragePool", "f", "g"),
-        node("Flatten", "g", "h"),
-        node("MatMul", "h dense", "scores"),
-        node("Softmax", "scores", "y"),
-    ]
-    shapes = {
-        "first": (32, 3, 3, 3),
-        "square": (32, 32, 3, 3),
-        "depthwise": (32, 1, 3, 3),
-        "pointwise": (24, 32, 1, 1),
-        "dense": (24, 10),
-    }
-    feed = {"x": random(1, 3, 33, 33)}
-    return model(nodes, feed, {name: random(*shape) / 6 for name, shape in shapes.items()}), feed
+@pytest.mark.parametrize("family", sorted({c.parent.name for c in ROOT.glob("csrc/kernels/*/*.c")}))
+def test_every_kernel_source_stands_alone(family):
+    """An export includes the tiles that the library only links, and their names might clash."""
+    flags = ["-fsyntax-only", "-Wall", "-Werror", "-Wno-unused", f"-I{ROOT}/csrc/include"]
+    shell("cc", *flags, f"-I{ROOT}/csrc", *ROOT.glob(f"csrc/kernels/{family}/*.c"))
 
 
 def test_the_host_target_runs_the_simd_kernels_on_threads(tmp_path):
