@@ -27,6 +27,7 @@ if _typing.TYPE_CHECKING:
     )
     from ms_dispatch.dispatch.checking import check
     from ms_dispatch.dispatch.tuning import tune
+    from ms_dispatch.foreign import from_pointer
     from ms_dispatch.graph import Spec
     from ms_dispatch.ort import InferenceSession, compare, install
     from ms_dispatch.plan import conversions
@@ -54,6 +55,7 @@ __all__ = [
     "compare",
     "conversions",
     "export_c",
+    "from_pointer",
     "fusion",
     "get_include",
     "install",
@@ -85,6 +87,7 @@ _HOMES = {
     "compare": "ort",
     "conversions": "plan",
     "export_c": "codegen",
+    "from_pointer": "foreign",
     "get_include": "plugins",
     "install": "ort",
     "load_plugin": "plugins",

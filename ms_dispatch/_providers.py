@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from types import FrameType
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from ms_dispatch.dispatch import KernelEntry, OpEntry
+    from ms_dispatch.dispatch.declarations import Declarations
     from ms_dispatch.dispatch.providers import Runner, SampleCall
     from ms_dispatch.graph import Spec
     from ms_dispatch.graph.elements import Array
@@ -81,3 +82,11 @@ def reduce_kernel(kernel: KernelEntry, caller: FrameType | None) -> tuple[object
     from ms_dispatch.dispatch import pickling
 
     return pickling.reduce_kernel(kernel, caller)
+
+
+def foreign_kernel(
+    op: OpEntry, code: Callable[..., Any], declared: Declarations
+) -> tuple[Callable[..., Any], Declarations]:
+    from ms_dispatch import foreign
+
+    return foreign.as_kernel(op, code, declared)

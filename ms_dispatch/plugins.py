@@ -12,15 +12,10 @@ from ms_dispatch.dispatch.declarations import Declarations, checked_opsets
 from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS
 from ms_dispatch.dispatch.registry import Removable
 from ms_dispatch.errors import RegistrationError
-from ms_dispatch.lowering.context import LoweringContext
+from ms_dispatch.foreign.kernels import abi_lowering, lowered_kernel
 from ms_dispatch.native.plugins import PluginKernel
-from ms_dispatch.opdef.definition import NativeVariants, Operator
 from ms_dispatch.opdef.kernels import NativeKernel
-from ms_dispatch.plan.placed import layout_for, order_of
-from ms_dispatch.program import KernelRef, NativeCall, Provider, Task, Tensor
-
-#: The attributes that the C ABI can carry.
-_ATTRIBUTE_TYPES = (int, float, str, tuple, list)
+from ms_dispatch.program import KernelRef, Provider
 
 
 class Plugin(Removable, Sequence[Kernel]):
@@ -57,7 +52,7 @@ def load_plugin(path: str | os.PathLike[str]) -> Plugin:
     path = os.path.abspath(path)
     checked = [(entry, *_op_and_declarations(path, entry)) for entry in native.load_library(path)]
     kernels = [
-        op.add(_as_function(path, entry, op, declared.place), declared, path).public
+        op.add(_as_function(path, entry, op, declared), declared, path).public
         for entry, op, declared in checked
     ]
     return Plugin(path, kernels)
@@ -83,33 +78,10 @@ def _op_and_declarations(path: str, entry: PluginKernel) -> tuple[OpEntry, Decla
     return op, Declarations(place, entry.name, entry.priority, opsets=opsets, native=True)
 
 
-def _as_function(path: str, entry: PluginKernel, op: OpEntry, place: Place) -> NativeKernel:
-    """The kernel as one of our own is: a lowering, which also serves eager calls."""
+def _as_function(
+    path: str, entry: PluginKernel, op: OpEntry, declared: Declarations
+) -> NativeKernel:
     kernel = KernelRef(Provider.PLUGIN, entry.unique_name, library=path)
-    parameters = op.parameters
-    defaults = {
-        name: parameters.defaults[name]
-        for name in parameters.keyword_only
-        if isinstance(parameters.defaults.get(name), _ATTRIBUTE_TYPES)
-    }
-
-    def order_for(tensor: Any) -> tuple[int, ...] | None:
-        return order_of(layout_for(place.layout, tensor))
-
-    def lower(
-        ctx: LoweringContext, *inputs: Tensor | None, **attributes: Any
-    ) -> tuple[Tensor, ...]:
-        if place.layout in ("contiguous", "nhwc"):
-            inputs = tuple(x and ctx.dense(x, order_for(x)) for x in inputs)
-        outputs = tuple(ctx.output(at, order_for(spec)) for at, spec in enumerate(ctx.specs))
-        given = {name: value for name, value in attributes.items() if value is not None}
-        action = NativeCall(kernel, attributes={**defaults, **given})
-        ctx.emit(Task(action, inputs, outputs, ctx.provenance))
-        return outputs
-
-    def rule(*specs: Any, **attributes: Any) -> tuple[Any, ...]:
-        return op.apply_rule(specs, attributes)
-
-    operator = Operator(op.key, op.reference.function, rule, sorted(op.operands), True, False)
-    variants = NativeVariants(lower, (place.precision,), (place.layout,), entry.name)
-    return NativeKernel(op, operator, variants, place.precision, native.levels()[-1])
+    takes_strides = declared.place.layout not in ("contiguous", "nhwc")
+    lower = abi_lowering(op, declared, lambda ctx: kernel, takes_strides)
+    return lowered_kernel(op, declared.place, entry.name, lower)

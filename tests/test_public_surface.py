@@ -28,6 +28,7 @@ MODULES = {
         check(op, args=, attributes=, *, rtol=, atol=, **keywords)
         compare(model, input_feed, *, kernels=, tolerance=, threads=)
         export_c(model, folder, name=, target=, shapes=, state=, threads=) get_include() install()
+        from_pointer(function, arguments)
         load_plugin(path) lookup(op, target=, precision=, layout=)
         op(function=, /, *, name=, domain=, shape=) pack(array, layout, block=, *, expand_dims=)
         register_target(name, array_type, describe=) set_default_places(*places)

@@ -31,10 +31,13 @@ int64_t read_element(PyArrayObject *array, int64_t index) {
   }
 }
 
-bool fits_parameter(const Parameter &parameter, const Ref &argument) {
-  if (!parameter.dtype) return !is_numeric_array(argument.get());
-  if (!PyArray_Check(argument.get())) return false;
-  PyArrayObject *array = argument.array();
+PyObject *object_of(const Ref &argument) { return argument.get(); }
+PyObject *object_of(PyObject *argument) { return argument; }
+
+inline bool fits_parameter(const Parameter &parameter, PyObject *argument) {
+  if (!parameter.dtype) return !is_numeric_array(argument);
+  if (!PyArray_Check(argument)) return false;
+  auto *array = reinterpret_cast<PyArrayObject *>(argument);
   if (static_cast<size_t>(PyArray_NDIM(array)) != parameter.dims.size()) return false;
   for (size_t axis = 0; axis < parameter.dims.size(); axis++) {
     const int64_t dim = parameter.dims[axis];
@@ -93,22 +96,26 @@ Executable::~Executable() {
   }
 }
 
-bool Executable::fits(const Refs &arguments) const {
-  if (arguments.size() != parameters.size()) return false;
-  for (size_t index = 0; index < parameters.size(); index++) {
-    if (!fits_parameter(parameters[index], arguments[index])) return false;
-  }
-  return true;
+std::unique_ptr<Instance> Executable::match(const Refs &arguments) {
+  return match_any(arguments.data(), arguments.size());
 }
 
-std::unique_ptr<Instance> Executable::match(const Refs &arguments) {
-  if (!fits(arguments)) return nullptr;
+std::unique_ptr<Instance> Executable::match(PyObject *const *arguments, size_t count) {
+  return match_any(arguments, count);
+}
+
+template <typename Argument>
+std::unique_ptr<Instance> Executable::match_any(const Argument *arguments, size_t count) {
+  if (count != parameters.size()) return nullptr;
+  for (size_t index = 0; index < count; index++) {
+    if (!fits_parameter(parameters[index], object_of(arguments[index]))) return nullptr;
+  }
   if (idle_.empty())
     idle_.push_back(std::make_unique<Instance>(program, object_slot_contents.size()));
   Frame &frame = idle_.back()->frame;
   int64_t *value = frame.probes();
   for (const Probe &probe : probes) {
-    PyArrayObject *array = arguments[probe.argument].array();
+    auto *array = reinterpret_cast<PyArrayObject *>(object_of(arguments[probe.argument]));
     if (probe.axis == kNone && probe.element >= PyArray_SIZE(array)) return nullptr;
     *value++ =
         probe.axis == kNone ? read_element(array, probe.element) : PyArray_DIM(array, probe.axis);
@@ -126,6 +133,10 @@ void Executable::put_back(std::unique_ptr<Instance> instance) {
   }
   for (int32_t operand : allocated) instance->owners[program.operands[operand].buffer] = Ref();
   for (ScanBuffer &scan_buffer : instance->frame.scan_buffers) scan_buffer = ScanBuffer();
+  put_back_unused(std::move(instance));
+}
+
+void Executable::put_back_unused(std::unique_ptr<Instance> instance) {
   if (idle_.size() < kMaxIdleInstances) idle_.push_back(std::move(instance));
 }
 

@@ -1,6 +1,7 @@
 // A linked Program, with what ties it to Python: its signature, its objects and its frames.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <vector>
 
@@ -49,7 +50,10 @@ class Executable {
 
   // An idle instance whose frame accepts the arguments, or null if they do not match.
   std::unique_ptr<Instance> match(const Refs &arguments);
+  std::unique_ptr<Instance> match(PyObject *const *arguments, size_t count);
   void put_back(std::unique_ptr<Instance> instance);
+  // The same for an instance that has been given no objects.
+  void put_back_unused(std::unique_ptr<Instance> instance);
 
   Ref image;
   Program program;
@@ -63,12 +67,38 @@ class Executable {
   std::vector<int32_t> allocated;                // the operands that get an array of their own
   size_t first_state = 0;                        // those from here on are the next values of state
   std::vector<int32_t> results;                  // the operands that a run returns
+  // It is a row of kernels on arrays, and each result is computed right in an array of its own.
+  bool is_straight = false;
 
  private:
-  bool fits(const Refs &arguments) const;
+  template <typename Argument>
+  std::unique_ptr<Instance> match_any(const Argument *arguments, size_t count);
 
   std::vector<std::unique_ptr<Instance>> idle_;
 };
+
+// Whether a dense tensor can be computed right in this object.
+inline bool can_hold(PyObject *candidate, const MsdTensor &tensor, PyArray_Descr *dtype) {
+  auto *array = reinterpret_cast<PyArrayObject *>(candidate);
+  return PyArray_CheckExact(candidate) && PyArray_ISCARRAY(array) &&
+         PyArray_NDIM(array) == tensor.ndim &&
+         std::equal(tensor.shape, tensor.shape + tensor.ndim, PyArray_DIMS(array)) &&
+         is_same_dtype(PyArray_DESCR(array), dtype);
+}
+
+// An array for a dense tensor, or null with an exception set.
+inline PyObject *new_array(const MsdTensor &tensor, PyArray_Descr *dtype) {
+  Py_INCREF(dtype);
+  const auto *shape = reinterpret_cast<const npy_intp *>(tensor.shape);
+  return PyArray_NewFromDescr(&PyArray_Type, dtype, tensor.ndim, shape, nullptr, nullptr, 0,
+                              nullptr);
+}
+
+// Of contiguous arrays.
+inline bool overlap(PyArrayObject *a, PyArrayObject *b) {
+  return PyArray_BYTES(a) < PyArray_BYTES(b) + PyArray_NBYTES(b) &&
+         PyArray_BYTES(b) < PyArray_BYTES(a) + PyArray_NBYTES(a);
+}
 
 struct ExecutableObject {
   PyObject ob_base;

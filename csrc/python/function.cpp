@@ -5,6 +5,7 @@
 
 #include "python/control.h"
 #include "python/run.h"
+#include "python/straight.h"
 
 namespace msd {
 namespace {
@@ -87,6 +88,24 @@ PyObject *find(PyObject *self, PyObject *values) {
   });
 }
 
+PyObject *resolve_for(PyObject *self, PyObject *pair) {
+  return entry_point([&] {
+    PyObject *arguments, *positions;
+    require(PyArg_ParseTuple(pair, "OO", &arguments, &positions));
+    Refs values = items_of(arguments);
+    std::vector<int32_t> moving;
+    for (const Ref &position : items_of(positions)) {
+      moving.push_back(static_cast<int32_t>(PyLong_AsLong(position.get())));
+    }
+    require(!PyErr_Occurred());
+    return resolve(self, std::move(values), moving);
+  });
+}
+
+PyObject *get_straight_entry(PyObject *, void *) {
+  return PyLong_FromVoidPtr(reinterpret_cast<void *>(call_straight));
+}
+
 PyObject *create(PyTypeObject *type, PyObject *, PyObject *) {
   // Before 3.12, a subclass inherits the vectorcall slot but not the flag that enables it.
   if (type->tp_call == PyVectorcall_Call) type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
@@ -129,11 +148,13 @@ PyMethodDef methods[] = {
      "run(arguments, control=None, out=None, /)"},
     {"_insert", insert, METH_O, nullptr},
     {"_find", find, METH_O, nullptr},
+    {"resolve", resolve_for, METH_VARARGS, "resolve(arguments, moving, /)"},
     {},
 };
 
 PyGetSetDef attributes[] = {
     {"_executables", get_executables},
+    {"straight_entry", get_straight_entry},
     {"arena_bytes", get_arena_bytes, nullptr, "The size of the arenas that it holds."},
     {},
 };

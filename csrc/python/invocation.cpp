@@ -3,14 +3,6 @@
 #include <algorithm>
 
 namespace msd {
-namespace {
-
-bool overlap(PyArrayObject *a, PyArrayObject *b) {
-  return PyArray_BYTES(a) < PyArray_BYTES(b) + PyArray_NBYTES(b) &&
-         PyArray_BYTES(b) < PyArray_BYTES(a) + PyArray_NBYTES(a);
-}
-
-}  // namespace
 
 Invocation::Invocation(Run &run, Match match)
     : run_(run),
@@ -49,12 +41,7 @@ void Invocation::bind_arguments(Refs arguments) {
 }
 
 bool Invocation::can_hold(PyObject *candidate, int32_t operand) const {
-  auto *array = reinterpret_cast<PyArrayObject *>(candidate);
-  const MsdTensor &tensor = frame_.tensor(operand);
-  return PyArray_CheckExact(candidate) && PyArray_ISCARRAY(array) &&
-         PyArray_NDIM(array) == tensor.ndim &&
-         std::equal(tensor.shape, tensor.shape + tensor.ndim, PyArray_DIMS(array)) &&
-         is_same_dtype(PyArray_DESCR(array), executable_.operands[operand].dtype);
+  return msd::can_hold(candidate, frame_.tensor(operand), executable_.operands[operand].dtype);
 }
 
 bool Invocation::can_hold_result(PyObject *out, int32_t operand) const {
@@ -90,11 +77,7 @@ void Invocation::allocate_outputs(PyObject *out) {
     }
     if (!owner) {
       const MsdTensor &tensor = frame_.tensor(operand);
-      PyArray_Descr *dtype = executable_.operands[operand].dtype;
-      Py_INCREF(dtype);
-      PyObject *array = PyArray_NewFromDescr(&PyArray_Type, dtype, tensor.ndim,
-                                             reinterpret_cast<const npy_intp *>(tensor.shape),
-                                             nullptr, nullptr, 0, nullptr);
+      PyObject *array = new_array(tensor, executable_.operands[operand].dtype);
       if (!array) out_of_memory(program_.buffers[buffer].first_step, dense_bytes(tensor));
       owner = Ref::steal(array);
     }

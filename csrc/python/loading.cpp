@@ -121,6 +121,20 @@ void read_step(Executable &executable, const Ref &row) {
   step.kernel = kernel;
 }
 
+bool is_row_of_kernels(const Executable &executable) {
+  const Program &program = executable.program;
+  auto is_kernel = [](const Step &step) { return step.kind == StepKind::Kernel; };
+  auto is_allocated_as = [&](int32_t result, int32_t allocated) {
+    return executable.operands[result].is_whole &&
+           program.operands[result].buffer == program.operands[allocated].buffer;
+  };
+  return !program.steps.empty() && !program.guard_bytes &&
+         executable.object_slot_contents.empty() &&
+         std::all_of(program.steps.begin(), program.steps.end(), is_kernel) &&
+         std::equal(executable.results.begin(), executable.results.end(),
+                    executable.allocated.begin(), executable.allocated.end(), is_allocated_as);
+}
+
 }  // namespace
 
 void Executable::load(PyObject *source) {
@@ -151,6 +165,7 @@ void Executable::load(PyObject *source) {
   program.event_count = integer(field(source, "event_count"));
   program.scan_buffer_count = integer(field(source, "scan_buffer_count"));
   program.guard_bytes = integer(field(source, "guard_bytes"));
+  is_straight = is_row_of_kernels(*this);
 }
 
 }  // namespace msd

@@ -8,6 +8,7 @@
 #include <tuple>
 #include <vector>
 
+#include "python/foreign.h"
 #include "python/kernel_tables.h"
 #include "python/module.h"
 #include "runtime/block.h"
@@ -144,5 +145,10 @@ PYBIND11_MODULE(_native, module) {
   module.def("workspace_bytes", workspace_bytes);
   module.def("run_kernel", run_kernel);
   module.def("plugin_kernels", plugin_kernels);
+  module.def("ufunc_loop",
+             [](py::handle ufunc, int index) { return msd::ufunc_loop(ufunc.ptr(), index); });
+  module.attr("C_FUNCTION_KERNEL") = address_of(msd::c_function_kernel());
+  module.attr("UFUNC_KERNEL") = address_of(msd::ufunc_kernel());
+  module.attr("ABI_VERSION") = MSD_ABI_VERSION;
   if (!msd::add_executor(module.ptr())) throw py::error_already_set();
 }

@@ -19,6 +19,8 @@ enum ArgumentCode : unsigned {
   kUnusual = 0,  // only Python can describe it
   kNone = 1,
   kPlainValue = 2,
+  kListBegin = 3,
+  kListEnd = 4,
   kContiguousBit = 1,
   kChannelsLastBit = 2,
   kRankFourBit = 4,
@@ -82,6 +84,32 @@ enum ArgumentCode : unsigned {
   return is_plain ? kPlainValue : kUnusual;
 }
 
+// Packs a call that has lists of arrays: each as its items' codes, without repeats, in brackets.
+[[gnu::noinline]] inline bool pack_with_lists(PyObject *const *arguments, Py_ssize_t count,
+                                              uint64_t *packed) {
+  uint64_t word = 0;
+  Py_ssize_t length = 0;
+  auto add = [&](unsigned code) {
+    word = word << 8 | code;
+    return code != kUnusual && ++length <= kMaxPackedArguments;
+  };
+  for (Py_ssize_t index = 0; index < count; index++) {
+    PyObject *argument = arguments[index];
+    unsigned code = argument_code(argument);
+    if (code == kUnusual && is_list_or_tuple(Py_TYPE(argument))) {
+      if (!add(kListBegin)) return false;
+      for (Py_ssize_t at = 0; at < PySequence_Fast_GET_SIZE(argument); at++) {
+        const unsigned item = argument_code(PySequence_Fast_GET_ITEM(argument, at));
+        if (item != (word & 0xff) && !add(item)) return false;
+      }
+      code = kListEnd;
+    }
+    if (!add(code)) return false;
+  }
+  *packed = word;
+  return true;
+}
+
 // False where the arguments are too many, or one is unusual.
 [[gnu::always_inline]] inline bool pack_arguments(PyObject *const *arguments, Py_ssize_t count,
                                                   uint64_t *packed) {
@@ -89,7 +117,12 @@ enum ArgumentCode : unsigned {
   uint64_t word = 0;
   for (Py_ssize_t index = 0; index < count; index++) {
     const unsigned code = argument_code(arguments[index]);
-    if (code == kUnusual) return false;
+    if (__builtin_expect(code == kUnusual, 0)) {
+      uint64_t longer = 0;
+      const bool fits = pack_with_lists(arguments, count, &longer);
+      *packed = longer;
+      return fits;
+    }
     word = word << 8 | code;
   }
   *packed = word;

@@ -9,7 +9,9 @@ cimport numpy as cnp
 cnp.import_array()
 
 include "_dispatcher.pxi"
+include "_forwarder.pxi"
 include "_index.pxi"
 include "_lookup.pxi"
 include "_route.pxi"
 include "_scope.pxi"
+include "_shortcut.pxi"

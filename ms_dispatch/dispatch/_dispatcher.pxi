@@ -102,12 +102,14 @@ cdef class Dispatcher:
             if route.may_shortcut and route.elementwise.accept(arguments) == NULL:
                 shortcut = self.make_shortcut(arguments, count, keywords)
         if shortcut is not None and shortcut.function is not None:
+            if shortcut.takes_first_arguments:
+                return shortcut.call(arguments, arguments)
             try:
                 inputs = shortcut.gather(arguments)
             except OverflowError:
                 pass  # The route has the words for a number that does not fit.
             else:
-                return shortcut.call(inputs, arguments)
+                return shortcut.call(items_of(inputs), arguments)
         if route is None:
             route = self.find_route(arguments, count, keywords)
         return follow_conditions(route, arguments, flags, names)
@@ -200,9 +202,16 @@ cdef object dispatch(PyObject *self, Arguments arguments, size_t flags, PyObject
 
 
 def enable_vectorcall(type cls not None):
-    """Makes instances of a Dispatcher subclass callable. Python 3.11 does not pass this on."""
-    if not issubclass(cls, Dispatcher):
-        raise TypeError("only a Dispatcher has a vectorcall slot")
-    cdef Dispatcher sample = Dispatcher.__new__(Dispatcher)
-    set_vectorcall(cls, <char *>&sample.vectorcall - <char *><PyObject *>sample)
+    """Makes the instances of a subclass callable. Python 3.11 does not pass this on."""
+    cdef vectorcallfunc *slot
+    cdef object sample
+    if issubclass(cls, Dispatcher):
+        sample = Dispatcher.__new__(Dispatcher)
+        slot = &(<Dispatcher>sample).vectorcall
+    elif issubclass(cls, Forwarder):
+        sample = Forwarder.__new__(Forwarder)
+        slot = &(<Forwarder>sample).vectorcall
+    else:
+        raise TypeError("only a Dispatcher or a Forwarder has a vectorcall slot")
+    set_vectorcall(cls, <char *>slot - <char *><PyObject *>sample)
     return cls

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol, overload
 
 import numpy as np
 
-from ms_dispatch.dispatch import ranking
+from ms_dispatch.dispatch import providers, ranking
 from ms_dispatch.dispatch.declarations import Declarations
 from ms_dispatch.dispatch.entry_points import load_plugins
 from ms_dispatch.dispatch.instances import Instances
@@ -45,10 +45,14 @@ class KernelEntry:
     def __init__(
         self, op: OpEntry, function: Function, declared: Declarations, source: str
     ) -> None:
-        self.op, self.declared = op, declared
-        #: The function or class that was registered, and the "file:line" where that was done.
-        self.function, self.source = function, source
+        #: What was registered, and the "file:line" where that was done.
+        self.given, self.source = function, source
         self.name: str = declared.name or getattr(function, "__name__", type(function).__name__)
+        if not declared.builtin and _is_foreign_code(function):
+            function, declared = providers.installed.foreign_kernel(op, function, declared)
+        #: The function or class that runs: what was registered, or a kernel made of its code.
+        self.function = function
+        self.op, self.declared = op, declared
         self.place, self.priority = declared.place, declared.priority
         self.inputs, self.outputs = declared.inputs, declared.outputs
         self.opsets, self.version, self.when = declared.opsets, declared.version, declared.when
@@ -144,7 +148,7 @@ class OpEntry:
     def add(self, function: Function, declared: Declarations, source: str) -> KernelEntry:
         """Registers a function or a class as a kernel."""
         if isinstance(function, Kernel):
-            function = function._entry.function
+            function = function._entry.given
         if not callable(function):
             raise RegistrationError(f"a kernel is a function or a class, not {function!r}")
         with write_lock:
@@ -251,6 +255,13 @@ def definition_source(function: Function) -> str:
     """The "file:line" where a function of ours is defined."""
     code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else caller_source()
+
+
+def _is_foreign_code(function: object) -> bool:
+    """Whether it is compiled code. numba wraps its ufuncs in a class of its own."""
+    if isinstance(function, np.ufunc | providers.NativeCode):
+        return True
+    return type(function).__module__.startswith("numba.") and hasattr(function, "ufunc")
 
 
 def _keywords_of(function: Function, builtin: bool) -> tuple[str, ...]:

@@ -7,28 +7,30 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ms_dispatch.dispatch import providers
+from ms_dispatch.dispatch._core import Forwarder, enable_vectorcall
 from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.dispatch.places import Place
 from ms_dispatch.dispatch.registry import Removable
-from ms_dispatch.dispatch.routes import Shadowed
+from ms_dispatch.dispatch.routes import Direct, Shadowed
 from ms_dispatch.errors import RegistrationError
 
 if TYPE_CHECKING:
     from ms_dispatch.dispatch.entries import KernelEntry
 
 
-class Kernel(Removable):
+@enable_vectorcall
+class Kernel(Forwarder, Removable):
     """What `Op.register` gives. Calling it runs it directly, with no dispatch and no checks."""
 
     def __init__(self, entry: KernelEntry, /) -> None:
         self._entry = entry
-        self.__name__, self.__wrapped__ = entry.name, entry.function
-        self.__doc__ = getattr(entry.function, "__doc__", None)
+        self.__name__, self.__wrapped__ = entry.name, entry.given
+        self.__doc__ = getattr(entry.given, "__doc__", None)
         if not entry.builtin:
             self.__qualname__ = getattr(entry.function, "__qualname__", entry.name)
 
-    def __call__(self, /, *arguments: Any, **attributes: Any) -> Any:
-        return self._entry.callable(*arguments, **attributes)
+    def _callee(self) -> Callable[..., Any]:
+        return Direct(self._entry) if self._entry.native else self._entry.callable
 
     @property
     def name(self) -> str:

@@ -62,8 +62,8 @@ def reduce_kernel(kernel: KernelEntry, caller: FrameType | None) -> tuple[Any, .
             return getattr, (op.public, "reference")
         module = getattr(kernel.function, "__module__", None)
         is_found = _is_importable(op) and _has_source(module) and _path_of(kernel.public, module)
-        if not kernel.native and not is_found:
-            return _copy_kernel, (token, op, kernel.function, kernel.declared, kernel.source)
+        if _can_be_copied(kernel) and not is_found:
+            return _copy_kernel, (token, op, kernel.given, kernel.declared, kernel.source)
         if not _is_importable(op):
             return _refuse_native, (token, repr(kernel))
     try:
@@ -71,6 +71,11 @@ def reduce_kernel(kernel: KernelEntry, caller: FrameType | None) -> tuple[Any, .
     except (pickle.PicklingError, AttributeError, TypeError):
         recipe = None
     return _revive, (token, repr(kernel), recipe)
+
+
+def _can_be_copied(kernel: KernelEntry) -> bool:
+    """Of native kernels, only a ufunc means anything to another process."""
+    return not kernel.native or hasattr(kernel.given, "nin")
 
 
 def _sends_by_value(caller: FrameType | None) -> bool:
@@ -169,12 +174,12 @@ def _refuse_native(token: Token, description: str) -> Kernel:
 
 def _recipe(kernel: KernelEntry) -> tuple[Callable[..., KernelEntry], tuple[Any, ...]]:
     """How another process comes by the kernel."""
-    if kernel.builtin or kernel.native or kernel is kernel.op.reference:
+    if kernel.builtin or not _can_be_copied(kernel) or kernel is kernel.op.reference:
         return _find_kernel, (kernel.op, kernel.name, kernel.place)
     module = getattr(kernel.function, "__module__", "")
     if path := _path_of(kernel.public, module):
         return _import_kernel, (module, path)
-    return KernelEntry, (kernel.op, kernel.function, kernel.declared, kernel.source)
+    return KernelEntry, (kernel.op, kernel.given, kernel.declared, kernel.source)
 
 
 def _revive(token: Token, description: str, recipe: bytes | None) -> Kernel:

@@ -3,21 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+
+from ms_dispatch.errors import DispatchError
 
 if TYPE_CHECKING:
     from types import FrameType
 
     import numpy as np
 
+    from ms_dispatch.dispatch.declarations import Declarations
     from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
 
 #: The arguments and the attributes of a call.
 SampleCall = tuple[Sequence[object], Mapping[str, object]]
 
 
+class NativeCode:
+    """Compiled code of this process, which `foreign_kernel` makes a kernel of."""
+
+    __name__: str
+
+    def __call__(self, /, *arguments: object, **attributes: object) -> NoReturn:
+        raise DispatchError(f"{self.__name__} has no op yet: register it, and call the op")
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"{self.__name__} is an address in this process, and cannot be pickled")
+
+
 class Runner(Protocol):
     """Serves the eager calls of one native kernel."""
+
+    def normalized(
+        self, arguments: Sequence[object], keywords: dict[str, object]
+    ) -> tuple[Sequence[object], dict[str, object]]:
+        """A call as its inputs, with numbers and lists as arrays, and its attributes."""
 
     def compiled(
         self, inputs: Sequence[object], attributes: dict[str, object]
@@ -57,6 +77,11 @@ class Providers(Protocol):
     def constant_spec(self, array: np.ndarray[Any, Any]) -> object: ...
 
     def eager_runner(self, op: OpEntry, kernel: Any) -> Runner: ...
+
+    def foreign_kernel(
+        self, op: OpEntry, code: Callable[..., Any], declared: Declarations
+    ) -> tuple[Callable[..., Any], Declarations]:
+        """What runs a NativeCode or a ufunc as a kernel of `op`, and all that holds of it."""
 
     def reduce_op(self, op: OpEntry, caller: FrameType | None) -> str | tuple[object, ...]:
         """What `__reduce__` answers to the pickler whose frame is `caller`."""

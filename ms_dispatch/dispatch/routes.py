@@ -12,7 +12,7 @@ from ms_dispatch.dispatch import ranking, reports, shortcuts
 from ms_dispatch.dispatch._core import Dispatcher, Index, Route, Shortcut, enable_vectorcall
 from ms_dispatch.dispatch.entry_points import load_plugins
 from ms_dispatch.dispatch.out import with_out
-from ms_dispatch.dispatch.places import Place
+from ms_dispatch.dispatch.places import ANY, Place
 from ms_dispatch.dispatch.ranking import Slot
 from ms_dispatch.dispatch.signatures import Parameters
 from ms_dispatch.dispatch.traits import INTERCEPT, ArrayKind, Traits, describe
@@ -128,7 +128,7 @@ class Router(Dispatcher):
         for when, run, kernel in steps:
             if isinstance(run, _Cheapest) and kernel is not None and kernel.native:
                 kernel = run.step(call.inputs, call.attributes).kernel
-            if kernel is None or not kernel.native:
+            if kernel is None or not kernel.native or (when and _may_read_data(kernel)):
                 break
             if when is None or when(*call.inputs, **call.attributes):
                 return call.shortcut_to(kernel, depends_on_shapes)
@@ -232,6 +232,31 @@ class Shadowed(Router):
 
 
 @enable_vectorcall
+class Direct(Router):
+    """A native kernel's own call, which takes the quick ways that its op's call would."""
+
+    def __init__(self, kernel: KernelEntry) -> None:
+        super().__init__(kernel.op)
+        self._kernel = kernel
+        kernel.op.watchers.add(self)
+
+    def _steps(
+        self, places: tuple[Place, ...], arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> list[Step]:
+        arrays = ranking.arrays_of(self._entry, arguments, keywords)
+        (match,) = ranking.match_kernels(self._entry, [self._kernel], [Place(ANY)], arrays)
+        unaided = Step(None, self._kernel.callable)
+        if match.objections:
+            return [unaided]
+        if self._kernel.builtin:
+            return [step_for(self._kernel, arguments, keywords), unaided]
+        return [unaided._replace(kernel=self._kernel)]
+
+    def _intercepted(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._kernel.callable(*arguments, **keywords)
+
+
+@enable_vectorcall
 class Frozen(Router):
     """Dispatches among the kernels, places and pins that a session saw when it was made."""
 
@@ -268,6 +293,11 @@ def _is_native(step: Step) -> bool:
     return step.kernel is not None and step.kernel.native
 
 
+def _may_read_data(kernel: KernelEntry) -> bool:
+    """Whether its `when` is a user's, which may answer otherwise for arrays of the same shapes."""
+    return kernel.when is not None and not (kernel.builtin or kernel.declared.reads_only_weights)
+
+
 def _chain(steps: Sequence[Step], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Route:
     route = None
     for when, call, kernel in reversed(steps):
@@ -286,7 +316,9 @@ def step_for(kernel: KernelEntry, arguments: Sequence[Any], keywords: Mapping[st
     arrays = ranking.arrays_of(op, arguments, attributes)
     viewed = [slot for slot, traits in arrays.items() if ranking.needs_view(kernel, slot, traits)]
     call, when = kernel.callable, kernel.when
-    if isinstance(call, Dispatcher):
+    if kernel.native and _may_read_data(kernel):
+        call = kernel.public  # It has the shortcuts that the op's call cannot take.
+    elif isinstance(call, Dispatcher):
         call = _in_a_frame(call)
     if not kernel.builtin and not isinstance(kernel.function, type):
         call = with_defaults(call, op, kernel.parameters, len(arguments), attributes)

@@ -42,6 +42,11 @@ class KernelRunner:
     def __init__(self, op: OpEntry, kernel: EagerKernel) -> None:
         self._op, self._kernel, self._cache = op, kernel, _Cache()
 
+    def normalized(
+        self, arguments: Sequence[object], keywords: dict[str, object]
+    ) -> tuple[Sequence[object], dict[str, object]]:
+        return self._kernel.operator.signature.normalized(arguments, keywords)
+
     def compiled(
         self, inputs: Sequence[object], attributes: dict[str, object]
     ) -> tuple[runtime.Function, list[int]]:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from ms_dispatch.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from ms_dispatch.native._native import ABI_VERSION, C_FUNCTION_KERNEL, UFUNC_KERNEL, ufunc_loop
     from ms_dispatch.native.abi import call, param_bits, type_code, workspace_bytes
     from ms_dispatch.native.plugins import load_library
     from ms_dispatch.native.tables import (
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "ABI_VERSION",
+    "C_FUNCTION_KERNEL",
+    "UFUNC_KERNEL",
     "builtin_address",
     "builtin_kernel",
     "call",
@@ -33,11 +37,16 @@ __all__ = [
     "load_library",
     "param_bits",
     "type_code",
+    "ufunc_loop",
     "workspace_bytes",
 ]
 
 __getattr__ = lazy_exports(
     __name__,
+    ABI_VERSION="_native",
+    C_FUNCTION_KERNEL="_native",
+    UFUNC_KERNEL="_native",
+    ufunc_loop="_native",
     call="abi",
     param_bits="abi",
     type_code="abi",

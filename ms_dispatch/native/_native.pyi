@@ -1,8 +1,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 _Tensor = tuple[int, int, int, list[int], list[int]] | None
 
+ABI_VERSION: int
+#: The addresses of the MsdKernels in csrc/python/foreign.h. The first is 0 where there is none.
+C_FUNCTION_KERNEL: int
+UFUNC_KERNEL: int
+
+def ufunc_loop(ufunc: np.ufunc, index: int, /) -> tuple[int, int]: ...
 def isa_levels() -> list[tuple[str, bool]]: ...
 def builtin_kernels() -> list[tuple[str, str, str, int]]: ...
 def workspace_bytes(
@@ -39,6 +47,11 @@ class Function:
         self, arguments: Sequence[object], control: RunControl | None = None, out: object = None, /
     ) -> list[Any]:
         """`out` is the first result if that can be computed right in it; else it is left alone."""
+    def resolve(self, arguments: Sequence[object], moving: Sequence[int], /) -> object:
+        """What `resolve` of csrc/python/straight.h gives."""
+    @property
+    def straight_entry(self) -> int:
+        """The address of `call_straight` in that header."""
     @property
     def arena_bytes(self) -> int: ...
     @property

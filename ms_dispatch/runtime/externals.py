@@ -35,8 +35,10 @@ class Externals:
         self.functions[kernel] = function
         return PythonCall(kernel)
 
-    def pointer(self, name: str, address: int) -> KernelRef:
-        """`address` is that of an MsdKernel, which must outlive the Program."""
+    def pointer(self, name: str, address: int, owner: object = None) -> KernelRef:
+        """`address` is that of an MsdKernel. The plan keeps alive the `owner` of its code."""
+        if owner is not None:
+            self.objects.append(owner)
         kernel = KernelRef(Provider.POINTER, f"{name}#{len(self.addresses)}")
         self.addresses[kernel] = address
         return kernel

@@ -1,0 +1,206 @@
+#include "python/straight.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "ms_dispatch/extension.h"
+#include "python/function.h"
+#include "runtime/executor.h"
+
+namespace msd {
+namespace {
+
+PyArrayObject *as_array(PyObject *object) { return reinterpret_cast<PyArrayObject *>(object); }
+
+// Returns the step that failed and sets `message`, or returns kNone.
+int32_t run_kernels(Frame &frame, const char **message) {
+  const Step *step = frame.program.steps.data();
+  for (SizedStep &sized : frame.steps) {
+    if (!sized.is_empty && step->kernel->run(step->state, &sized.call) != MSD_OK) {
+      *message = std::exchange(sized.call.error, nullptr);
+      return static_cast<int32_t>(&sized - frame.steps.data());
+    }
+    step++;
+  }
+  return kNone;
+}
+
+// One small call. A kernel may call back into Python, so the instance is reserved as in any run.
+class StraightCall {
+ public:
+  StraightCall(const Ref &owner, std::unique_ptr<Instance> instance)
+      : owner_(owner),
+        executable_(owner.as<ExecutableObject>()->executable),
+        instance_(std::move(instance)),
+        frame_(instance_->frame) {}
+
+  ~StraightCall() { executable_.put_back_unused(std::move(instance_)); }
+
+  // Empty where the call is one for the executor.
+  Ref run(ArenaPool &arenas, PyObject *const *arguments, PyObject *out) {
+    if (frame_.lay_out() != kNone || frame_.steps[0].work_ahead > kCheckpointWork) return {};
+    if (out && !can_write(out, arguments)) return {};
+    arenas.age();
+    const ArenaPool::Lease arena = arenas.lease(frame_.arena_bytes());
+    if (!arena.owner) return {};
+    for (const Parameter &parameter : executable_.parameters) {
+      frame_.set_base(parameter.slot, PyArray_DATA(as_array(*arguments++)));
+    }
+    Ref results = bind_results(out);
+    frame_.bind(arena.block->data());
+    const char *message;
+    const int32_t failed = run_kernels(frame_, &message);
+    if (failed == kNone) return results;
+    raise(call_method(executable_.reporter, "kernel_failed", "(iy)", failed, message));
+  }
+
+ private:
+  bool can_write(PyObject *out, PyObject *const *arguments) const {
+    if (executable_.results.size() != 1) return false;
+    const int32_t operand = executable_.results[0];
+    auto overlaps = [&](PyObject *argument) { return overlap(as_array(out), as_array(argument)); };
+    return can_hold(out, frame_.tensor(operand), executable_.operands[operand].dtype) &&
+           std::none_of(arguments, arguments + executable_.parameters.size(), overlaps);
+  }
+
+  Ref bind_results(PyObject *out) {
+    const std::vector<int32_t> &operands = executable_.results;
+    if (operands.size() == 1) return bind_result(operands[0], out);
+    Ref results = Ref::steal(PyTuple_New(operands.size()));
+    for (size_t index = 0; index < operands.size(); index++) {
+      PyTuple_SET_ITEM(results.get(), index, bind_result(operands[index], nullptr).release());
+    }
+    return results;
+  }
+
+  Ref bind_result(int32_t operand, PyObject *out) {
+    PyArray_Descr *dtype = executable_.operands[operand].dtype;
+    Ref result = out ? Ref::borrow(out) : Ref::steal(new_array(frame_.tensor(operand), dtype));
+    frame_.set_base(executable_.program.operands[operand].buffer, PyArray_DATA(result.array()));
+    return result;
+  }
+
+  Ref owner_;
+  Executable &executable_;
+  std::unique_ptr<Instance> instance_;
+  Frame &frame_;
+};
+
+// A frame and an arena of its own, so that a run touches nothing of Python's.
+class Resolved : public MsdResolved {
+ public:
+  Resolved(Match match, Refs arguments, const std::vector<int32_t> &moving)
+      : MsdResolved{enter},
+        match_(std::move(match)),
+        executable_(match_.executable.as<ExecutableObject>()->executable),
+        frame_(match_.instance->frame),
+        fixed_(std::move(arguments)),
+        moving_(moving) {
+    const int32_t impossible = frame_.lay_out();
+    if (impossible != kNone) {
+      raise(call_method(executable_.reporter, "impossible", "(i)", impossible));
+    }
+    arena_ = Block::allocate(frame_.arena_bytes());
+    if (!arena_) throw std::bad_alloc();
+    for (size_t index = 0; index < fixed_.size(); index++) {
+      frame_.set_base(executable_.parameters[index].slot, PyArray_DATA(fixed_[index].array()));
+    }
+    for (int32_t input = 0; input < static_cast<int32_t>(moving_.size()); input++) {
+      note_deciding_elements(input);
+      fixed_[moving_[input]] = Ref();
+    }
+    for (int32_t operand : executable_.results) {
+      results_.push_back(frame_.tensor(operand));
+      results_.back().data = nullptr;
+    }
+    input_count = static_cast<int32_t>(moving_.size());
+    output_count = static_cast<int32_t>(results_.size());
+    outputs = results_.data();
+  }
+
+ private:
+  // An element that the Program was planned for, such as one of a reduction's axes.
+  struct DecidingElement {
+    int32_t input;
+    int64_t offset;
+    std::vector<char> bytes;
+  };
+
+  void note_deciding_elements(int32_t input) {
+    PyArrayObject *array = fixed_[moving_[input]].array();
+    for (const Probe &probe : executable_.probes) {
+      if (probe.argument != moving_[input] || probe.axis != kNone) continue;
+      const int64_t offset = probe.element * PyArray_ITEMSIZE(array);
+      const char *first = PyArray_BYTES(array) + offset;
+      deciding_.push_back({input, offset, {first, first + PyArray_ITEMSIZE(array)}});
+    }
+  }
+
+  static int enter(MsdResolved *self, const void *const *inputs, void *const *outputs) {
+    return static_cast<Resolved *>(self)->run_on(inputs, outputs);
+  }
+
+  int run_on(const void *const *inputs, void *const *results) {
+    for (const auto &[input, offset, bytes] : deciding_) {
+      const char *given = static_cast<const char *>(inputs[input]) + offset;
+      if (std::memcmp(given, bytes.data(), bytes.size()) == 0) continue;
+      error = "an input that decides the shapes has other values than it was resolved with";
+      return MSD_FAILED;
+    }
+    for (int32_t position : moving_) {
+      frame_.set_base(executable_.parameters[position].slot, const_cast<void *>(*inputs++));
+    }
+    for (int32_t operand : executable_.results) {
+      frame_.set_base(executable_.program.operands[operand].buffer, *results++);
+    }
+    frame_.bind(arena_->data());
+    if (run_kernels(frame_, &error) == kNone) return MSD_OK;
+    if (!error) error = "the kernel gave no reason";
+    return MSD_FAILED;
+  }
+
+  Match match_;
+  const Executable &executable_;
+  Frame &frame_;
+  Refs fixed_;
+  std::vector<int32_t> moving_;
+  std::vector<DecidingElement> deciding_;
+  std::vector<MsdTensor> results_;
+  std::unique_ptr<Block> arena_;
+};
+
+}  // namespace
+
+PyObject *call_straight(PyObject *self, PyObject *const *arguments, Py_ssize_t count,
+                        PyObject *out) {
+  for (Py_ssize_t index = 0; index < count; index++) {
+    PyObject *argument = arguments[index];
+    if (!PyArray_CheckExact(argument) || !PyArray_ISCARRAY_RO(as_array(argument))) return nullptr;
+  }
+  return entry_point([&] {
+    FunctionObject &function = *reinterpret_cast<FunctionObject *>(self);
+    Refs &cache = function.cache;
+    for (auto entry = cache.begin(); entry != cache.end(); ++entry) {
+      Executable &executable = entry->as<ExecutableObject>()->executable;
+      auto instance = executable.is_straight ? executable.match(arguments, count) : nullptr;
+      if (!instance) continue;
+      if (entry != cache.begin()) std::rotate(cache.begin(), entry, entry + 1);
+      return StraightCall(cache.front(), std::move(instance)).run(function.arenas, arguments, out);
+    }
+    return Ref();
+  });
+}
+
+Ref resolve(PyObject *function, Refs arguments, const std::vector<int32_t> &moving) {
+  normalize(arguments);
+  Match match = find_or_plan(*reinterpret_cast<FunctionObject *>(function), arguments);
+  if (!match.executable.as<ExecutableObject>()->executable.is_straight) return Ref::borrow(Py_None);
+  auto resolved = std::make_unique<Resolved>(std::move(match), std::move(arguments), moving);
+  auto destroy = [](PyObject *capsule) { delete static_cast<Resolved *>(msd_resolved(capsule)); };
+  MsdResolved *visible = resolved.get();
+  Ref capsule = Ref::steal(PyCapsule_New(visible, MSD_RESOLVED_CAPSULE, destroy));
+  resolved.release();
+  return capsule;
+}
+
+}  // namespace msd
