@@ -60,7 +60,7 @@ class Coalescer:
 
     def renamed(self, operand: AnyOperand) -> AnyOperand:
         if isinstance(operand, Tensor) and operand.buffer in self._leaders:
-            return replace(operand, buffer=self._leaders[operand.buffer])  # type: ignore[return-value]
+            return replace(operand, buffer=self._leaders[operand.buffer])
         return operand
 
     def tasks(self, journal: Operand) -> list[Task]:

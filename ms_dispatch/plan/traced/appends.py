@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ms_dispatch.graph import Array, Graph, Node, NodeOrigin, Spec, Value, constant_spec
+from ms_dispatch.graph import Array, Graph, Node, NodeOrigin, Spec, Value, constant_spec, same_shape
 from ms_dispatch.graph.traced import APPEND
 
 #: A Loop's inputs, and its body's, that come before the carried ones.
@@ -37,7 +37,8 @@ def gather_appends(loop: Node, types: Mapping[Value, Spec]) -> list[Node]:
     body, nodes = loop.attributes["body"], [loop]
     for at in reversed(range(len(loop.outputs))):
         before, after = body.inputs[_LOOP_HEAD + at], body.outputs[1 + at]
-        if before is after or before not in types or not _only_appends(body, before, after):
+        grows = before in types and not same_shape(types[before].shape, types[after].shape)
+        if not grows or not _only_appends(body, before, after):
             continue
         spec = types[after]
         is_fixed = all(isinstance(dim, int) for dim in spec.shape[1:])

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ms_dispatch.graph import Dim, Expr, Symbol, Value, items_of
+from ms_dispatch.errors import UnsupportedError
+from ms_dispatch.graph import Dim, Expr, Graph, Symbol, Value, items_of
 from ms_dispatch.graph.atoms import Application
-from ms_dispatch.graph.traced import TracedSegment
+from ms_dispatch.graph.traced import APPEND, STORE, TracedSegment
 from ms_dispatch.lowering.context import ProgramBuilder
 from ms_dispatch.plan.planner import Planner
 from ms_dispatch.plan.segment import Segment
@@ -19,14 +20,23 @@ from ms_dispatch.program.coalescing import Coalescer
 from ms_dispatch.program.inputs import Inputs
 from ms_dispatch.runtime import Plan
 
+_MAX_COPIED_BYTES = 64 << 10
+
+
+class Declined(UnsupportedError):
+    """Python would be quicker for this call."""
+
 
 class TracedPlanner(Planner):
     """Its Programs are for a `Transaction`: after the segment's inputs they take a journal."""
 
     def __init__(self, segment: TracedSegment, snapshot: Snapshot) -> None:
         graph = restated(segment)
-        super().__init__(replace(graph, inputs=[*graph.inputs, Value("journal")]), snapshot)
+        graph = replace(graph, inputs=[*graph.inputs, Value("journal")])
+        super().__init__(graph, snapshot, lazy_branches=False)
         self._updates, self._sizes = segment.updates, _scalars_in_sizes(segment)
+        bodies = (node.attributes["body"] for node in graph.walk() if node.op == "Loop")
+        self._in_loops = {node for body in bodies for node in body.walk()}
         #: Those of the first Program of a run, while it is planned.
         self._arguments: Inputs | None = None
 
@@ -39,6 +49,8 @@ class TracedPlanner(Planner):
             # What follows from a symbol takes no deferred task.
             if value in self._sizes and parameter.spec is not None:
                 inputs.reveal(parameter.spec)
+        if not self._in_loops.isdisjoint(segment.graph.nodes):
+            _decline_long_copies(segment.graph, parameters)
         return specializer, parameters
 
     def _assembled(self, builder: ProgramBuilder, outputs: Sequence[Tensor | ObjectSlot]) -> Plan:
@@ -57,6 +69,15 @@ class TracedPlanner(Planner):
             for output in map(coalescer.renamed, outputs)
         ]
         return super()._assembled(builder, outputs)
+
+
+def _decline_long_copies(trip: Graph, parameters: Sequence[Value]) -> None:
+    """A trip that is a Program of its own copies each array that it writes to."""
+    written = {node.inputs[0] for node in trip.walk() if node.op in (STORE, APPEND)}
+    for value, parameter in zip(trip.inputs, parameters, strict=True):
+        spec = parameter.spec
+        if value in written and spec and spec.size * spec.dtype.itemsize > _MAX_COPIED_BYTES:
+            raise Declined("without machine code, each trip of a loop would copy a large array")
 
 
 def _scalars_in_sizes(segment: TracedSegment) -> set[Value]:

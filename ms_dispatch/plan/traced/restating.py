@@ -68,7 +68,8 @@ class _Restater:
         needed, unread = set(outputs), []
         for node in reversed(nodes):
             is_needed = not needed.isdisjoint(node.outputs)
-            if node in self._checks and not is_needed:
+            # A branch whose condition is known is inlined, and its results go their own ways.
+            if node in self._checks and (node.op == "If" or not is_needed):
                 unread.append([*node.writes()][-1])
             if (is_needed or node in self._checks) and node.op not in _SIZES:
                 needed.update(node.reads())
