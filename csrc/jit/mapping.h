@@ -2,6 +2,7 @@
 #ifndef MSD_JIT_MAPPING_H
 #define MSD_JIT_MAPPING_H
 
+#include "simd/logarithms.h"
 #include "simd/math.h"
 #include "simd/math64.h"
 

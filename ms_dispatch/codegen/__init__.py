@@ -1,9 +1,19 @@
 """Operator coders, which print a model as standalone C."""
 
-from ms_dispatch.codegen.coder import OperatorCoder
-from ms_dispatch.codegen.context import Context
-from ms_dispatch.codegen.export import export_c
-from ms_dispatch.codegen.registry import coders, register, register_target
-from ms_dispatch.codegen.targets import cortex_m, host, portable  # noqa: F401
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from ms_dispatch.lazy import lazy_exports as _lazy_exports
+
+if _TYPE_CHECKING:
+    from ms_dispatch.codegen.public import (
+        Context,
+        OperatorCoder,
+        coders,
+        export_c,
+        register,
+        register_target,
+    )
 
 __all__ = ["Context", "OperatorCoder", "coders", "export_c", "register", "register_target"]
+# A captured loop is printed without the export targets, which load most of the ops.
+__getattr__ = _lazy_exports(__name__, **dict.fromkeys(__all__, "public"))

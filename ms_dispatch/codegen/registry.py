@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ms_dispatch.codegen.coder import OperatorCoder
-from ms_dispatch.codegen.target import PORTABLE, Target
+from ms_dispatch.codegen.target import CAPTURE, PORTABLE, Target
 from ms_dispatch.dispatch import Op, Registry
 from ms_dispatch.dispatch.places import ANY
 from ms_dispatch.dispatch.registry import Handle
@@ -74,11 +74,13 @@ def register_target(
 def _require_name(target: object) -> None:
     if not isinstance(target, str) or not target:
         raise RegistrationError(f"a target is a name, not {target!r}")
+    if target == CAPTURE:
+        raise RegistrationError(f"{CAPTURE!r} is no export target; give the op a kernel instead")
 
 
 def find_target(name: str, error: type[Error]) -> Target:
     """One that only a coder names extends the portable target."""
-    names = sorted({str(key[0]) for key in (*_targets, *coders)})
+    names = sorted({str(key[0]) for key in (*_targets, *coders)} - {CAPTURE})
     if name not in names:
         raise error(f"there is no target {name!r}; the targets are {', '.join(names)}")
     found: Target = _targets.need(name if name in _targets else PORTABLE)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 #: The target that others fall back to, unless they name another.
 PORTABLE = "portable"
+#: Its coders print the loops of captured functions, for this process. Nothing is exported for it.
+CAPTURE = "capture"
 
 
 @dataclass(frozen=True, slots=True)

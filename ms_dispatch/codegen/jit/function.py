@@ -1,0 +1,106 @@
+"""A whole segment as the source of a plugin."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from ms_dispatch.codegen.jit import coders  # noqa: F401
+from ms_dispatch.codegen.jit.arrays import Array, Buffer, Storage, View
+from ms_dispatch.codegen.jit.call_outs import CallSite, spell_vector
+from ms_dispatch.codegen.jit.merging import ArrayVariable, assign
+from ms_dispatch.codegen.jit.printer import Printer
+from ms_dispatch.errors import UnsupportedError
+from ms_dispatch.graph import Dim, Node, Value
+from ms_dispatch.graph.formulas_c import c_type
+from ms_dispatch.graph.traced import TracedSegment
+from ms_dispatch.program import dense_strides
+
+#: How an argument lies: in C's order, in Fortran's, or with any strides.
+Order: TypeAlias = Literal["C", "F", "K"]
+
+_FUNCTION = """\
+#include "jit/prelude.h"
+{preamble}
+
+static int captured(void *state, MsdCall *call) {{
+  JitRun *const run = state;
+  JitSlot *const slots = run->slots;
+  const uint8_t *const is_saved = run->is_saved;
+  int64_t fuel = FULL_FUEL;
+{body}
+  return MSD_OK;
+}}
+
+JIT_PLUGIN(captured)
+"""
+
+
+@dataclass(frozen=True)
+class PrintedSegment:
+    """The source holds nothing of the function but its arithmetic. See csrc/jit/run.h."""
+
+    source: str
+    constants: tuple[Value, ...]
+    sites: tuple[CallSite, ...]
+    slot_count: int
+
+
+def print_segment(
+    segment: TracedSegment, orders: Sequence[Order], is_overridden: Callable[[Node], bool]
+) -> PrintedSegment:
+    """Prints for arguments in those orders. One that is written to must be in C's."""
+    for spec in segment.types.values():
+        if spec.dtype.type.__module__ != "numpy" or spec.dtype.char in "gG":
+            raise UnsupportedError(f"C has no type for {spec.dtype}")
+    printer, graph = Printer(segment, is_overridden), segment.graph
+    memory, updated = printer.memory, set(segment.updates.values())
+    views = [
+        _argument(printer, value, position, order, position in updated)
+        for position, (value, order) in enumerate(zip(graph.inputs, orders, strict=True))
+    ]
+    frame = printer.define(graph.inputs, views)
+    targets = [
+        ArrayVariable(views[position].buffer, printer.dims(graph.inputs[position]))
+        for position in segment.updates.values()
+    ]
+    results = printer.print_graph(graph, frame)
+    memory.frames.append({})
+    memory.pin(results)
+    for position, result in enumerate(results):
+        if position not in segment.updates:
+            _hand_over(printer, position, result)
+    assign(memory, targets, [results[position] for position in segment.updates], is_last=True)
+    lines = (f"  {line}" for line in (*memory.declarations, *printer.source.lines))
+    source = _FUNCTION.format(preamble="\n".join(printer.source.preamble), body="\n".join(lines))
+    sites = tuple(printer.call_outs.sites)
+    return PrintedSegment(source, tuple(printer.constants), sites, len(memory.heap))
+
+
+def _argument(
+    printer: Printer, value: Value, position: int, order: Order, is_updated: bool
+) -> View:
+    source, spec, array = printer.source, printer.types[value], f"run->inputs[{position}]"
+    storage = Storage.UPDATED if is_updated else Storage.BORROWED
+    buffer = Buffer(source.name("x"), spec.dtype, storage, position)
+    source.emit(f"{c_type(spec.dtype)} *const {buffer.name} = {array}.data;")
+    dims: list[Dim] = []
+    for axis, dim in enumerate(printer.known_dims(value)):
+        if isinstance(dim, int):
+            source.require(f"{array}.shape[{axis}] == {dim}")
+        dims.append(dim if isinstance(dim, int) else source.let_size(f"{array}.shape[{axis}]"))
+    if order != "K":
+        axes = range(spec.ndim)
+        return View(buffer, tuple(dims), dense_strides(dims, axes if order == "C" else axes[::-1]))
+    steps = (f"{array}.strides[{axis}] / {spec.dtype.itemsize}" for axis in range(spec.ndim))
+    return View(buffer, tuple(dims), tuple(map(printer.as_dim, steps)))
+
+
+def _hand_over(printer: Printer, position: int, result: Array) -> None:
+    source = printer.source
+    data = source.declare("void *", "NULL")
+    source.emit(f"TRY(run->output(run, {position}, {spell_vector(result.dims)}, &{data}));")
+    buffer = Buffer(source.name("y"), result.dtype, Storage.OUTPUT)
+    source.emit(f"{c_type(result.dtype)} *const {buffer.name} = {data};")
+    printer.memory.write(View.of(buffer, result.dims), result)
