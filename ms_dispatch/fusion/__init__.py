@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from ms_dispatch.fusion import captured_loops as _captured_loops  # noqa: F401
 from ms_dispatch.fusion import interpreted as _interpreted  # noqa: F401
 from ms_dispatch.fusion.pipeline import fuse as fuse
 from ms_dispatch.fusion.registry import GraphKernelBuilder, builder, builders, register

@@ -9,7 +9,7 @@ from ms_dispatch.graph.formulas import BOOL, Expression, Term
 from ms_dispatch.graph.formulas_c import c_type, spell_read, spell_value
 
 #: The primitives that csrc/simd has for whole vectors.
-_VECTOR_FUNCTIONS = frozenset(
+VECTOR_FUNCTIONS = frozenset(
     ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "gelu", "gelu_tanh", "sin", "cos")
 ) | {"log2", "log10"}
 
@@ -83,7 +83,7 @@ def body(expression: Expression) -> str:
         element = spell_read(term, f"((const {c_type(term.dtype)} *)slots[{slot}])[at + lane]")
         lines.append(f"FIRST_LANES(count) {names[term.serial]}[lane] = {element};")
     computed = terms[len(expression.inputs) :]
-    for is_vector, run in itertools.groupby(computed, lambda x: x.operation in _VECTOR_FUNCTIONS):
+    for is_vector, run in itertools.groupby(computed, lambda x: x.operation in VECTOR_FUNCTIONS):
         if is_vector:
             lines += [_vector_call(term, names) for term in run]
         else:

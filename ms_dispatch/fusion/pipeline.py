@@ -16,6 +16,7 @@ from ms_dispatch.dispatch.ranking import HOST_TARGETS
 from ms_dispatch.dispatch.registry import Handle
 from ms_dispatch.fusion.clustering import device_of, find_clusters, in_running_order
 from ms_dispatch.fusion.editor import Editor, is_fusable
+from ms_dispatch.fusion.registry import CAPTURE
 from ms_dispatch.fusion.rewriting import Rewrites, Stage
 from ms_dispatch.fusion.subgraph import Subgraph, spec_of
 from ms_dispatch.graph import Choice, Node
@@ -43,7 +44,7 @@ def fuse(
             if revise is not None:
                 revise(editor.nodes)
     attempt = _Attempt(builders)
-    devices = {device for device, _ in builders} - {*HOST_TARGETS, ANY}
+    devices = {device for device, _ in builders} - {*HOST_TARGETS, ANY, CAPTURE}
     for subgraph in find_clusters(editor, devices):
         attempt.build(subgraph)
     fused = attempt.finish()

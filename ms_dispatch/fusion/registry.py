@@ -10,6 +10,8 @@ from ms_dispatch.errors import RegistrationError
 from ms_dispatch.fusion.subgraph import Subgraph
 
 builders = Registry("graph builders", ("device", "dynamic"))
+#: In place of a device: its builders get whole captured functions that have a loop.
+CAPTURE = "capture"
 
 
 class GraphKernelBuilder:

@@ -1,39 +1,137 @@
-"""Turns a traced segment into a cheap callable."""
+"""Turns a traced segment into a cheap callable: by the planner, and for a loop by a builder."""
 
 from __future__ import annotations
 
+import functools
+import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from ms_dispatch import runtime
+from ms_dispatch.dispatch import Place
+from ms_dispatch.dispatch.registry import Handle, is_ours
 from ms_dispatch.errors import UnsupportedError
+from ms_dispatch.fusion.background import Job
+from ms_dispatch.fusion.compiler import NoCompiler
+from ms_dispatch.fusion.registry import CAPTURE
+from ms_dispatch.graph import Array
 from ms_dispatch.graph.traced import TracedSegment
 from ms_dispatch.plan import Snapshot
 from ms_dispatch.plan.report import Report, report_of
+from ms_dispatch.plan.traced.planner import Declined as Declined
 from ms_dispatch.plan.traced.planner import TracedPlanner
+from ms_dispatch.program import Provenance
+from ms_dispatch.text import printable
+from ms_dispatch.tracing.machine_code import PrintableSegment
 
-
-class Declined(UnsupportedError):
-    """Python would be quicker for this call."""
+Call = Callable[..., list[Any]]
 
 
 class Runner:
     """`call(*arrays)` gives a list of the outputs, with None for those that update an input.
 
-    A call that raises has changed nothing.
+    A call that raises has changed nothing. `call` is replaced as quicker ways become ready.
     """
 
     def __init__(self, segment: TracedSegment) -> None:
-        self._function = runtime.Function(TracedPlanner(segment, Snapshot()).plan)
-        updates = list(segment.updates.items())
-        self.call: Callable[..., list[Any]] = runtime.Transaction(self._function, updates)
+        self._segment, self._snapshot = segment, Snapshot()
+        self._function = runtime.Function(TracedPlanner(segment, self._snapshot).plan)
+        self._planned = runtime.Transaction(self._function, list(segment.updates.items()))
+        self.call: Call = self._call_first if segment.has_loop else self._planned
+        self._loop: PrintableSegment | None = None
+        self._builder: Handle | None = None
+        self._job: Job | None = None
+        self._control = runtime.RunControl()
+        #: Why a loop runs as tasks, while it does.
+        self._why_planned = ""
 
     def report(self) -> Report:
-        return report_of(self._function)
+        """The tasks of the latest run."""
+        if self._builder is None or self._loop is None or self._why_planned:
+            notes = [self._provenance("tasks", self._why_planned)] if self._why_planned else []
+            return Report((*notes, *report_of(self._function).tasks))
+        reason = f"built whole by {_name(self._builder)}, the newest builder for {CAPTURE}"
+        called = (task for _, each in self._loop.call_outs for task in report_of(each).tasks)
+        return Report((self._provenance("machine code", reason, self._builder.source), *called))
 
     def wait(self) -> None:
-        """Blocks until `call` is as fast as it will get."""
+        """Blocks until `call` is as fast as it will get, given the calls so far."""
+        if (job := self._job) is not None:
+            job.wait()
+            self._settle(job)
+
+    def _provenance(self, kernel: str, reason: str, source: str = "") -> Provenance:
+        loops = (node for node in self._segment.graph.walk() if node.op == "Loop")
+        names = tuple(dict.fromkeys(name for node in loops for name in node.names))
+        return Provenance(kernel, Place("cpu"), "Loop", names, reason, source)
+
+    def _call_first(self, *arrays: Array) -> list[Any]:
+        self.call, self._why_planned = self._planned, f"no builder for {CAPTURE} took it"
+        snapshot = self._snapshot
+        if snapshot.places[0].target == "cpu" and all(map(is_ours, snapshot.formats.handles())):
+            self._build(PrintableSegment(self._segment, snapshot, arrays))
+        else:
+            self._why_planned = "machine code would not heed the scope or the storage formats"
+        return self.call(*arrays)
+
+    def _build(self, loop: PrintableSegment) -> None:
+        for builder in self._snapshot.builders.handles(CAPTURE, True):
+            self._loop, self._builder = loop, builder
+            try:
+                kernel = builder.value().build(loop)
+                if isinstance(kernel, Job):
+                    self._start(kernel, loop)
+                elif kernel is not None:
+                    self.call, self._why_planned = kernel, ""
+            except Exception as error:
+                self._give_up(error)
+                return
+            if kernel is not None:
+                return
+
+    def _start(self, job: Job, loop: PrintableSegment) -> None:
+        # A long run starts again as machine code, unless a user's kernel would see that.
+        may_restart = not any(map(loop.is_overridden, self._segment.graph.walk()))
+        job.start(functools.partial(setattr, self._control, "terminate", may_restart))
+        weakref.finalize(self, job.cancel)
+        self._job, self._why_planned = job, "its machine code is being compiled"
+        self.call = functools.partial(self._call_meanwhile, job)
+
+    def _call_meanwhile(self, job: Job, *arrays: Array) -> list[Any]:
+        if not job.is_over:
+            try:
+                return self._planned.run(arrays, self._control)
+            except runtime.Terminated:
+                pass
+        self._settle(job)
+        return self.call(*arrays)
+
+    def _settle(self, job: Job) -> None:
+        self._job = None
+        if job.kernel is not None:
+            self.call, self._why_planned = job.kernel, ""
+        elif job.error is not None:
+            self._give_up(job.error)
+        else:
+            # The process has forked, and the job stayed with the parent.
+            self.call = self._call_first
+
+    def _give_up(self, error: Exception) -> None:
+        assert self._builder is not None
+        self.call = self._planned
+        if isinstance(error, NoCompiler | UnsupportedError):
+            self._why_planned = str(error)
+            return
+        self._why_planned = f"{_name(self._builder)} failed ({type(error).__name__}: {error})"
+        message = f"a captured loop runs without machine code, as {self._why_planned}"
+        warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
+
+
+def _name(builder: Handle) -> str:
+    return str(getattr(builder.value, "__name__", builder.value))
 
 
 def prepare(segment: TracedSegment) -> Runner:
+    """Takes a snapshot of the registries. Planning and compiling wait for the first call."""
     return Runner(segment)

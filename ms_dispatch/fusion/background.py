@@ -1,0 +1,79 @@
+"""Kernels that are made on other threads, one at a time, while the program goes on."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from ms_dispatch.dispatch.locks import ForkSafeLock
+
+_POLL_SECONDS, _LONGEST_EXIT_SECONDS = 0.01, 2.0
+
+_turn = ForkSafeLock()
+_started: weakref.WeakSet[Job] = weakref.WeakSet()
+
+
+class Job:
+    """Once it has been started, `make` gives the `kernel` or raises the `error`.
+
+    `interrupt` is called from another thread, and should make `make` end soon.
+    """
+
+    def __init__(self, make: Callable[[], Any], interrupt: Callable[[], None]) -> None:
+        self.kernel: Callable[..., Any] | None = None
+        self.error: Exception | None = None
+        self._make, self._interrupt = make, interrupt
+        self._is_cancelled, self._process = False, os.getpid()
+        self._thread = threading.Thread(target=self._run, name="ms_dispatch cc", daemon=True)
+        self._on_success: Callable[[], None] = lambda: None
+
+    @property
+    def is_over(self) -> bool:
+        """In a forked child it is, though it may have neither a kernel nor an error."""
+        return bool(self.kernel or self.error) or not self._thread.is_alive()
+
+    def start(self, on_success: Callable[[], None]) -> None:
+        self._on_success = on_success
+        _started.add(self)
+        self._thread.start()
+
+    def wait(self, seconds: float | None = None) -> None:
+        if self._thread.is_alive():
+            self._thread.join(seconds)
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        if self._process == os.getpid():
+            self._interrupt()
+
+    def _run(self) -> None:
+        with _turn():
+            if self._is_cancelled:
+                return
+            try:
+                self.kernel = self._make()
+            except Exception as error:
+                self.error = error
+            else:
+                self._on_success()
+
+
+@atexit.register
+def _cancel_all() -> None:
+    """A process neither waits for a compiler, nor leaves one or its files behind."""
+    deadline = time.monotonic() + _LONGEST_EXIT_SECONDS
+    while (jobs := [job for job in _started if not job.is_over]) and time.monotonic() < deadline:
+        for job in jobs:
+            job.cancel()
+        jobs[0].wait(_POLL_SECONDS)
+
+
+def wait_for_all() -> None:
+    """Blocks until the jobs that have been started are over."""
+    for job in list(_started):
+        job.wait()

@@ -1,0 +1,69 @@
+"""Segments as tasks and as machine code, against their ops' references."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+import ms_dispatch as msd
+from ms_dispatch.tracing.execution import prepare
+from tests.support.segments import RandomSegment, evaluate
+
+
+def check_call(runner, segment, arguments):
+    """Gives whether the call succeeded."""
+    before = [x.copy() for x in arguments]
+    try:
+        wanted = evaluate(segment.graph, [x.copy() for x in before])
+    except msd.Error:
+        with pytest.raises(msd.Error):
+            runner.call(*arguments)
+        np.testing.assert_equal(arguments, before)
+        return False
+    got = runner.call(*arguments)
+    for output, position in segment.updates.items():
+        assert got[output] is None
+        got[output], before[position] = arguments[position], arguments[position]
+    for result, expected in zip(got, wanted, strict=True):
+        np.testing.assert_allclose(result, expected, rtol=1e-9, atol=1e-9, strict=True)
+    np.testing.assert_equal(arguments, before)
+    assert not any(np.shares_memory(got[0], x) for x in (*arguments, got[1]))
+    return True
+
+
+def check_random_segment(seed, is_compiled):
+    random = RandomSegment(seed)
+    with contextlib.nullcontext() if is_compiled else without_machine_code():
+        runner = prepare(random.segment)
+    assert check_call(runner, random.segment, random.arguments(1))
+    runner.wait()
+    assert (runner.report().tasks[0].kernel == "machine code") == is_compiled
+    for integer in (0, 2, 3, 6, 7, 11, 31):
+        arguments = random.arguments(integer)
+        if integer == 7:
+            arguments[:2] = map(np.asfortranarray, arguments[:2])
+        check_call(runner, random.segment, arguments)
+
+
+@contextlib.contextmanager
+def without_machine_code():
+    (handle,) = msd.fusion.builders.handles("capture", True)
+    handle.remove()
+    try:
+        yield
+    finally:
+        msd.fusion.builders.add(handle.key, handle.value)
+
+
+def seeds(quick, total):
+    return [pytest.param(x, marks=[pytest.mark.slow] * (x >= quick)) for x in range(total)]
+
+
+@pytest.mark.parametrize("seed", seeds(20, 300))
+def test_random_segments_as_tasks(seed):
+    check_random_segment(seed, is_compiled=False)
+
+
+@pytest.mark.parametrize("seed", seeds(3, 100))
+def test_random_segments_as_machine_code(seed):
+    check_random_segment(seed, is_compiled=True)
