@@ -36,7 +36,7 @@ lint: build $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/cython-lint ms_dispatch/dispatch/*.pyx ms_dispatch/dispatch/*.pxi
+	$(BIN)/cython-lint ms_dispatch/dispatch/*.pyx ms_dispatch/dispatch/*.pxi ms_dispatch/*.pxd
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 
 bench: build $(VENV)/.bench $(VENV)/.test

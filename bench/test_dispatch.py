@@ -74,6 +74,9 @@ EAGER_CALLS = {
     "plus a bias": ("ops.add(x, b)", "x + b"),
     "leaky_relu": ("ops.leaky_relu(x, alpha=0.1)", "np.where(x < 0, x * 0.1, x)"),
     "reduce_sum": ("ops.reduce_sum(x, [1])", "x.sum(1, keepdims=True)"),
+    "reduce_sum of everything": ("ops.reduce_sum(x)", "np.add.reduce(x, None)"),
+    "reduce_mean": ("ops.reduce_mean(x)", "x.mean()"),
+    "as 8x8, squared": ("ops.matmul(square, square)", "square @ square"),
     "softmax": ("ops.softmax(x, axis=-1)", "e = np.exp(x - x.max()); e / e.sum()"),
     "times a 64x64 matrix": ("ops.matmul(x, w)", "x @ w"),
     "times a packed 64x64 matrix": ("ops.matmul(x, packed)", "x @ w"),
@@ -84,8 +87,16 @@ EAGER_CALLS = {
 def test_eager_op(race, title):
     w = np.ones((64, 64), np.float32)
     names = {"ops": msd.ops, "x": w[:1], "b": w[0], "w": w, "packed": msd.pack(w, "panels")}
+    names["square"] = np.ones((8, 8), np.float32)
     ours, theirs = (PerStatement(statement, **names) for statement in EAGER_CALLS[title])
     race("Dispatch", f"a row of 64 floats: {title}", ours=ours, NumPy=theirs)
+
+
+def test_ufunc_as_a_kernel(race):
+    op = msd.op(first, shape=first)
+    op.register(precision="float32")(np.hypot)
+    ours, theirs = (PerStatement("call(A, A)", call=call) for call in (op, np.hypot))
+    race("Dispatch", "a ufunc as a kernel, on 16 floats", ours=ours, NumPy=theirs)
 
 
 @pytest.mark.parametrize("entries", [100, 10_000, 1_000_000])

@@ -14,6 +14,13 @@ int64_t read_as(const char *data) {
   return static_cast<int64_t>(value);
 }
 
+bool has_element(PyArrayObject *array, int64_t index) {
+  if (!PyArray_IS_C_CONTIGUOUS(array)) return false;
+  int64_t count = 1;
+  for (int axis = 0; axis < PyArray_NDIM(array); axis++) count *= PyArray_DIM(array, axis);
+  return index < count;
+}
+
 // An integer's or a boolean's value, and the bits of anything else.
 int64_t read_element(PyArrayObject *array, int64_t index) {
   const char *data = PyArray_BYTES(array) + index * PyArray_ITEMSIZE(array);
@@ -116,7 +123,7 @@ std::unique_ptr<Instance> Executable::match_any(const Argument *arguments, size_
   int64_t *value = frame.probes();
   for (const Probe &probe : probes) {
     auto *array = reinterpret_cast<PyArrayObject *>(object_of(arguments[probe.argument]));
-    if (probe.axis == kNone && probe.element >= PyArray_SIZE(array)) return nullptr;
+    if (probe.axis == kNone && !has_element(array, probe.element)) return nullptr;
     *value++ =
         probe.axis == kNone ? read_element(array, probe.element) : PyArray_DIM(array, probe.axis);
   }

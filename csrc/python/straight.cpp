@@ -25,6 +25,59 @@ int32_t run_kernels(Frame &frame, const char **message) {
   return kNone;
 }
 
+// Room on the stack for dense copies of small strided arrays, which cost NumPy more than the call.
+class DenseCopies {
+ public:
+  // The array's own data if it is dense, else a copy, or null where there is no room for one.
+  void *data_of(PyArrayObject *array) {
+    return PyArray_IS_C_CONTIGUOUS(array) ? PyArray_DATA(array) : copy(array);
+  }
+
+ private:
+  [[gnu::noinline]] void *copy(PyArrayObject *array) {
+    const int64_t bytes = PyArray_NBYTES(array);
+    if (bytes > kBytes - used_) return nullptr;
+    char *to = room_ + used_;
+    switch (PyArray_ITEMSIZE(array)) {
+      case 1:
+        gather<1>(array, 0, PyArray_BYTES(array), to);
+        break;
+      case 2:
+        gather<2>(array, 0, PyArray_BYTES(array), to);
+        break;
+      case 4:
+        gather<4>(array, 0, PyArray_BYTES(array), to);
+        break;
+      case 8:
+        gather<8>(array, 0, PyArray_BYTES(array), to);
+        break;
+      default:
+        return nullptr;
+    }
+    used_ += (bytes + kAlignment - 1) / kAlignment * kAlignment;
+    return to;
+  }
+
+  // Copies the part of the array from `axis` on, and returns where the copy ends.
+  template <int Width>
+  static char *gather(PyArrayObject *array, int axis, const char *from, char *to) {
+    const npy_intp length = PyArray_DIM(array, axis), stride = PyArray_STRIDE(array, axis);
+    if (axis + 1 < PyArray_NDIM(array)) {
+      for (npy_intp at = 0; at < length; at++) {
+        to = gather<Width>(array, axis + 1, from + at * stride, to);
+      }
+      return to;
+    }
+    for (npy_intp at = 0; at < length; at++)
+      std::memcpy(to + at * Width, from + at * stride, Width);
+    return to + length * Width;
+  }
+
+  static constexpr int64_t kBytes = 4096;
+  alignas(kAlignment) char room_[kBytes];
+  int64_t used_ = 0;
+};
+
 // One small call. A kernel may call back into Python, so the instance is reserved as in any run.
 class StraightCall {
  public:
@@ -43,8 +96,11 @@ class StraightCall {
     arenas.age();
     const ArenaPool::Lease arena = arenas.lease(frame_.arena_bytes());
     if (!arena.owner) return {};
+    DenseCopies copies;
     for (const Parameter &parameter : executable_.parameters) {
-      frame_.set_base(parameter.slot, PyArray_DATA(as_array(*arguments++)));
+      void *data = copies.data_of(as_array(*arguments++));
+      if (!data) return {};
+      frame_.set_base(parameter.slot, data);
     }
     Ref results = bind_results(out);
     frame_.bind(arena.block->data());
@@ -58,7 +114,11 @@ class StraightCall {
   bool can_write(PyObject *out, PyObject *const *arguments) const {
     if (executable_.results.size() != 1) return false;
     const int32_t operand = executable_.results[0];
-    auto overlaps = [&](PyObject *argument) { return overlap(as_array(out), as_array(argument)); };
+    // A strided argument is read from its copy.
+    auto overlaps = [&](PyObject *argument) {
+      PyArrayObject *array = as_array(argument);
+      return PyArray_IS_C_CONTIGUOUS(array) && overlap(as_array(out), array);
+    };
     return can_hold(out, frame_.tensor(operand), executable_.operands[operand].dtype) &&
            std::none_of(arguments, arguments + executable_.parameters.size(), overlaps);
   }
@@ -175,7 +235,7 @@ PyObject *call_straight(PyObject *self, PyObject *const *arguments, Py_ssize_t c
                         PyObject *out) {
   for (Py_ssize_t index = 0; index < count; index++) {
     PyObject *argument = arguments[index];
-    if (!PyArray_CheckExact(argument) || !PyArray_ISCARRAY_RO(as_array(argument))) return nullptr;
+    if (!PyArray_CheckExact(argument) || !PyArray_ISBEHAVED_RO(as_array(argument))) return nullptr;
   }
   return entry_point([&] {
     FunctionObject &function = *reinterpret_cast<FunctionObject *>(self);

@@ -6,7 +6,6 @@
 #include <numpy/arrayobject.h>
 #include <numpy/arrayscalars.h>
 
-#include <algorithm>
 #include <cstring>
 #include <vector>
 
@@ -52,7 +51,11 @@ class Fingerprint {
   std::vector<uint64_t> words() const { return {words_, words_ + length_}; }
 
   bool equals(const std::vector<uint64_t> &other) const {
-    return std::equal(words_, words_ + length_, other.begin(), other.end());
+    // For so few words, a call of memcmp costs more than the comparing.
+    if (other.size() != length_) return false;
+    uint64_t difference = 0;
+    for (size_t index = 0; index < length_; index++) difference |= words_[index] ^ other[index];
+    return difference == 0;
   }
 
  private:
@@ -68,7 +71,7 @@ class Fingerprint {
 
   void add_address(const void *object) { add(reinterpret_cast<uintptr_t>(object)); }
 
-  bool add_argument(PyObject *argument, bool is_positional) {
+  [[gnu::always_inline]] bool add_argument(PyObject *argument, bool is_positional) {
     if (PyArray_CheckExact(argument)) {
       const unsigned code = array_code(reinterpret_cast<PyArrayObject *>(argument));
       add(code);

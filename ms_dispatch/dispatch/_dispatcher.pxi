@@ -102,8 +102,8 @@ cdef class Dispatcher:
             if route.may_shortcut and route.elementwise.accept(arguments) == NULL:
                 shortcut = self.make_shortcut(arguments, count, keywords)
         if shortcut is not None and shortcut.function is not None:
-            if shortcut.takes_first_arguments:
-                return shortcut.call(arguments, arguments)
+            if shortcut.only_borrows:
+                return shortcut.call_borrowing(arguments)
             try:
                 inputs = shortcut.gather(arguments)
             except OverflowError:

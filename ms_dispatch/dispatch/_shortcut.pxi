@@ -7,10 +7,13 @@ from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport uint64_t, uintptr_t
 from libcpp.vector cimport vector
 
-from ms_dispatch.dispatch._cxx cimport Arguments, quick_call, scalar_array
+from ms_dispatch.dispatch._cxx cimport Arguments, PyTuple_GET_ITEM, quick_call, scalar_array
 
 # `call_straight` of csrc/python/straight.h.
 ctypedef PyObject *(*StraightEntry)(PyObject *, Arguments, Py_ssize_t, PyObject *) except? NULL
+
+cdef enum:
+    MAX_BORROWED = 8
 
 
 @cython.final
@@ -29,7 +32,8 @@ cdef class Shortcut:
     cdef tuple sources
     cdef Py_ssize_t out
     cdef bint depends_on_shapes
-    cdef bint takes_first_arguments  # and so needs none gathered
+    cdef vector[Py_ssize_t] positions  # of each source among the arguments, or -1 for an array
+    cdef bint only_borrows  # and so needs no tuple of inputs
 
     def __cinit__(
         self, function=None, sources=(), out=-1, copy_out=None, depends_on_shapes=False, kept=None
@@ -39,10 +43,22 @@ cdef class Shortcut:
         if function is None:
             return
         self.run, self.straight = function.run, <StraightEntry><uintptr_t>function.straight_entry
-        self.takes_first_arguments = True
-        for position, source in enumerate(self.sources):
-            if type(source) is not int or source != position:
-                self.takes_first_arguments = False
+        self.only_borrows = len(self.sources) <= MAX_BORROWED
+        for source in self.sources:
+            self.positions.push_back(<Py_ssize_t>source if type(source) is int else -1)
+            if type(source) is tuple:
+                self.only_borrows = False
+
+    cdef object call_borrowing(self, Arguments arguments):
+        cdef PyObject *inputs[MAX_BORROWED]
+        cdef Py_ssize_t index, position
+        for index in range(<Py_ssize_t>self.positions.size()):
+            position = self.positions[index]
+            if position < 0:
+                inputs[index] = PyTuple_GET_ITEM(<PyObject *>self.sources, index)
+            else:
+                inputs[index] = arguments[position]
+        return self.call(inputs, arguments)
 
     cdef tuple gather(self, Arguments arguments):
         cdef Py_ssize_t index

@@ -48,7 +48,6 @@ class Call:
         self._positions = {name: len(arguments) + at for at, name in enumerate(keywords)}
         # Any number may follow, so the dtype that it takes must not depend on this one's value.
         typical = [type(x)(1) if type(x) in _NUMBERS else x for x in arguments]
-        self.inputs: Sequence[Any]
         self.inputs, self.attributes = op.normalized(typical, keywords)
 
     def shortcut_to(self, kernel: KernelEntry | None, depends_on_shapes: bool) -> Shortcut:
@@ -59,7 +58,8 @@ class Call:
         if out >= 0 and self._given[out] is None:
             out = -1
         if runner is not None and not self._op.builtin:
-            self.inputs, self.attributes = runner.normalized(self.inputs, self.attributes)
+            inputs, self.attributes = runner.normalized(self.inputs, self.attributes)
+            self.inputs = tuple(inputs)
         is_reachable = (
             (out < 0 or type(self._given[out]) is np.ndarray)
             and not any(type(value) is np.ndarray for value in self.attributes.values())

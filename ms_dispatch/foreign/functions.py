@@ -102,7 +102,7 @@ def _from_ctypes(declared: Any) -> CType:
     if not isinstance(declared, type):
         return CType(False, None)
     if issubclass(declared, ctypes._Pointer | ctypes.Array):
-        return CType(True, _from_ctypes(declared._type_).dtype)  # type: ignore[arg-type]
+        return CType(True, _from_ctypes(declared._type_).dtype)
     if issubclass(declared, ctypes.c_void_p | ctypes.c_char_p):
         # That of `numpy.ctypeslib.ndpointer` has a dtype.
         return CType(True, getattr(declared, "_dtype_", None))

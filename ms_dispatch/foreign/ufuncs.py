@@ -23,6 +23,9 @@ from ms_dispatch.program import NativeCall, Task, Tensor, merge_axes
 #: The dtypes of a loop's inputs and then of its outputs.
 Types = tuple[np.dtype[np.generic], ...]
 
+#: NumPy's own numbers. The loops of other types may need Python, and are listed elsewhere.
+_PRECISIONS = frozenset(np.dtype(code).name for code in "?" + np.typecodes["AllInteger"] + "efdFD")
+
 
 def ufunc_kernel(
     op: OpEntry, function: Any, declared: Declarations
@@ -30,7 +33,7 @@ def ufunc_kernel(
     """A native kernel, or else `function` itself where it takes NumPy to choose and run a loop."""
     place = declared.place
     is_plain = place.target in HOST_TARGETS and kernels.takes_tensors(declared)
-    if op.shape is None or place.precision == ANY or not is_plain or function.signature:
+    if op.shape is None or place.precision not in _PRECISIONS or not is_plain or function.signature:
         return function, declared
     subject = f"the ufunc {function.__name__} does not fit {op.key}"
     parameters = op.parameters
@@ -38,6 +41,8 @@ def ufunc_kernel(
     if function.nin < required or not parameters.accepts(function.nin, ()):
         raise RegistrationError(f"{subject}: it takes {function.nin} arrays, and the op {required}")
     wanted = [kernels.input_place(op, declared, at).precision for at in range(function.nin)]
+    if not _PRECISIONS.issuperset({*wanted} - {ANY}):
+        return function, declared
     dtypes = [None if precision == ANY else dtype_of(precision) for precision in wanted]
     if not isinstance(function, np.ufunc) and ANY not in wanted:
         # numba compiles a loop when it is first called for, unless it was told the types.
@@ -45,7 +50,7 @@ def ufunc_kernel(
             function(*[np.empty(0, dtype) for dtype in dtypes])
     ufunc = getattr(function, "ufunc", function)
     loops = _loops(ufunc)
-    if not loops or any(dtype is not None and dtype.isbuiltin != 1 for dtype in dtypes):
+    if not loops:
         return function, declared
     if not any(_takes(types, dtypes) for types in loops):
         raise RegistrationError(
@@ -62,7 +67,7 @@ def _loops(ufunc: np.ufunc) -> dict[Types, tuple[int, int]]:
     for index, spelling in enumerate(ufunc.types):
         types = tuple(map(np.dtype, spelling.replace("->", "")))
         addresses = native.ufunc_loop(ufunc, index)
-        if addresses[0] and all(dtype.kind in "biufc" for dtype in types):
+        if addresses[0] and all(dtype.name in _PRECISIONS for dtype in types):
             loops.setdefault(types, addresses)
     return loops
 

@@ -71,3 +71,20 @@ def test_lists_of_arrays_are_told_apart_with_no_python():
         for expected, listed in calls.items():
             assert [op(*arguments) for arguments in listed] == [expected] * len(listed)
     assert python_calls(op, [a, a]) == 1
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "int64"])
+@pytest.mark.parametrize("length", [2, 20, 400])
+def test_strided_inputs_of_any_size(dtype, length):
+    whole = (10 * random(length, 4, 6)).astype(dtype)
+    views = [whole.T, whole[::-1, 1:, ::2], whole[:, 0, 0], np.broadcast_to(whole[0], (3, 4, 6))]
+    for x in views * 2:
+        np.testing.assert_array_equal(
+            msd.ops.concat(x, x[::-1], axis=0), np.concatenate([x, x[::-1]])
+        )
+
+
+def test_strided_axes_are_read_by_their_strides():
+    x = random(2, 3, 4)
+    for axes in (np.int64([0, 1]), np.int64([0, 1, 2])[::2]) * 2:
+        assert_same(msd.ops.reduce_sum(x, axes), x.sum(tuple(axes), keepdims=True))
