@@ -32,6 +32,12 @@ def load_all_ops() -> None:
     operators.load_all()
 
 
+def reference(key: str) -> Callable[..., object]:
+    from ms_dispatch import operators
+
+    return operators.definition(key).reference
+
+
 def load_layouts() -> None:
     import ms_dispatch.storage  # noqa: F401
 

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import importlib
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
+
+#: When the package was imported. A module that is loaded later may be of a newer build.
+IMPORTED_AT_NS = time.time_ns()
 
 
 def lazy_exports(package: str, **homes: str) -> Callable[[str], Any]:

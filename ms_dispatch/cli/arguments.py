@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import itertools
 import math
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import NoReturn, TypeAlias
 
 from ms_dispatch import __version__
 from ms_dispatch.text import printable
 
 _USAGE_ERROR = 2
+_Commands: TypeAlias = "argparse._SubParsersAction[_Parser]"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,11 +34,11 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     return name, tuple(map(int, parts))
 
 
-def _state(text: str) -> tuple[str, str]:
-    output, separator, input_name = text.partition("=")
+def _pair(form: str, text: str) -> tuple[str, str]:
+    left, separator, right = text.partition("=")
     if not separator:
-        raise argparse.ArgumentTypeError(f"{text!r} is not like OUTPUT=INPUT")
-    return output, input_name
+        raise argparse.ArgumentTypeError(f"{text!r} is not like {form}")
+    return left, right
 
 
 def _count(text: str) -> int:
@@ -92,8 +94,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     report, model, fed = _shared_options()
 
-    def add(name: str, handler: str, summary: str, *shared: _Parser) -> _Parser:
-        command = commands.add_parser(name, help=summary, description=summary, parents=shared)
+    def add(
+        name: str, handler: str, summary: str, *shared: _Parser, under: _Commands = commands
+    ) -> _Parser:
+        command = under.add_parser(name, help=summary, description=summary, parents=shared)
         command.set_defaults(handler=handler.split("."))
         return command
 
@@ -134,11 +138,26 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command.add_argument("--target", default="portable", help="such as portable or cortex-m")
     command.add_argument(
         "--state",
-        type=_state,
+        type=functools.partial(_pair, "OUTPUT=INPUT"),
         action="append",
         default=[],
         metavar="OUTPUT=INPUT",
         help="an output that is kept as an input of the next run",
+    )
+
+    command = add("cache", "cache.list_items", "list, clear or fill the plan cache", report)
+    actions = command.add_subparsers(metavar="ACTION")
+    add("list", "cache.list_items", "list what it holds; the default", report, under=actions)
+    add("clear", "cache.clear", "remove all that it holds", report, under=actions)
+    command = add("fill", "cache.fill", "run a model once, and keep its plans", fed, under=actions)
+    command.add_argument("--shared", action="store_true", help="let other users read the model")
+    command.add_argument(
+        "--config",
+        type=functools.partial(_pair, "KEY=VALUE"),
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="a config entry that the sessions will have",
     )
 
     command = add("exec", "scripts.execute", "run a Python program with onnxruntime swapped out")

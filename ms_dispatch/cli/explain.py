@@ -14,6 +14,10 @@ from ms_dispatch.cli.output import Row, print_json, print_table
 from ms_dispatch.cli.overwriting import is_standard_output
 from ms_dispatch.errors import InputError
 from ms_dispatch.files import replacing
+from ms_dispatch.ort import SessionOptions
+from ms_dispatch.ort.loading import look_up
+from ms_dispatch.ort.runners import Runners
+from ms_dispatch.ort.source import Source
 from ms_dispatch.plan.report import abridged, latest_tasks, report_of
 from ms_dispatch.program import Task
 from ms_dispatch.text import printable
@@ -32,6 +36,7 @@ def explain(options: Namespace) -> int:
     ]
     fallbacks = report_of(runner.function).fallbacks
     rows = [step.row(index) for index, step in enumerate(steps)]
+    cache = _cache_note(options, feed)
     if path:
         text = page.render(Path(options.model).name, steps, fallbacks)
         with replacing(path) as file:
@@ -39,13 +44,27 @@ def explain(options: Namespace) -> int:
         if is_standard_output(path):
             return 0
     if options.json:
-        print_json({"tasks": rows, "fallbacks": fallbacks, "html": path})
+        print_json({"tasks": rows, "fallbacks": fallbacks, "cache": cache, "html": path})
     elif path:
         print(printable(f"Wrote {path}"))
     else:
         print_table(list(map(_for_terminal, rows)))
+        print(printable(f"Plan cache: {cache}"))
         print(printable(f"Nodes that fell back to NumPy: {', '.join(fallbacks) or 'none'}"))
     return 0
+
+
+def _cache_note(options: Namespace, feed: dict[str, object]) -> str:
+    """This command plans anew, for the feed's own sizes. It says what a session would find."""
+    found = look_up(options.model, SessionOptions())
+    if isinstance(found, str):
+        return f"a session would not use it, as {found}"
+    if isinstance(found, Source):
+        runner = Runners(found).runner_for(feed)
+        if runner.cached and runner.cached.find(runner.prepare(feed)):
+            return "a session would find its plan there"
+        return "a session would plan, as no plan that was kept serves these inputs"
+    return f"a session would plan, as {found.why_missing}"
 
 
 def _page_path(options: Namespace) -> str | None:

@@ -16,6 +16,7 @@ from ms_dispatch.cli.overwriting import is_standard_output, require_dispensable
 from ms_dispatch.cli.shapes import shapes_for
 from ms_dispatch.errors import InputError
 from ms_dispatch.ort.runners import Runner
+from ms_dispatch.ort.source import Source
 
 _MAX_SHOWN = 6
 
@@ -29,14 +30,15 @@ def load(options: Namespace, destination: str | None) -> tuple[Runner, dict[str,
     if destination is not None:
         require_dispensable(destination, model, options)
     feed = feed_for(model, options)
-    graph = model.overriding([name for name in model.defaults if name in feed])
     settings = ort.SessionOptions(intra_op_num_threads=options.threads)
-    return Runner(graph, plan.Snapshot(), settings), feed
+    source = Source(model, plan.Snapshot(), settings)
+    overridden = tuple(name for name in model.defaults if name in feed)
+    return Runner(source, source.names("outputs"), overridden), feed
 
 
 def run(options: Namespace) -> int:
     runner, feed = load(options, options.output)
-    names = [value.name for value in runner.planner.graph.outputs]
+    names = list(runner.outputs)
     if options.output is not None:
         saving.require_format(options.output, names)
     outputs = dict(zip(names, runner.call(feed, None), strict=True))

@@ -14,7 +14,7 @@ from ms_dispatch.dispatch.entry_points import load_plugins
 from ms_dispatch.dispatch.kernel import Kernel
 from ms_dispatch.dispatch.operation import Op
 from ms_dispatch.dispatch.places import ANY, Place
-from ms_dispatch.dispatch.registry import WatchedRegistry, write_lock
+from ms_dispatch.dispatch.registry import WatchedRegistry, sees_as_shipped, write_lock
 from ms_dispatch.dispatch.traits import targets
 from ms_dispatch.errors import DispatchError, RegistrationError
 
@@ -128,7 +128,7 @@ def canonical_key(key: str) -> str:
 def find_op(key: str, *, builtin: bool = False) -> OpEntry | None:
     """The op of that name, loaded if need be. With `builtin`, ours even where a user has one."""
     load_plugins()
-    key = canonical_key(key)
+    key, builtin = canonical_key(key), builtin or sees_as_shipped()
 
     def newest() -> OpEntry | None:
         return next((each for each in _defined(key) if each.builtin or not builtin), None)

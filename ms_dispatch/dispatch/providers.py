@@ -60,6 +60,9 @@ class Providers(Protocol):
 
     def load_all_ops(self) -> None: ...
 
+    def reference(self, key: str) -> Callable[..., object]:
+        """A built-in op's reference, as a plan calls it."""
+
     def load_layouts(self) -> None:
         """Registers the layouts that the built-in kernels read."""
 

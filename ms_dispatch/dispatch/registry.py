@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import os
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any, Self
 
@@ -20,6 +22,9 @@ Key = tuple[Hashable, ...]
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _serials = itertools.count()
 _recordings: dict[int, list[Handle]] = {}
+#: Those that ms_dispatch's modules define. An op's own are not among them.
+package_registries: list[Registry] = []
+_is_as_shipped = ContextVar("ms_dispatch.as_shipped", default=False)
 #: Shared by all writers. Readers take no lock.
 write_lock = lock_held_across_forks()
 
@@ -49,6 +54,32 @@ def recording() -> Iterator[list[Handle]]:
         yield handles
     finally:
         del _recordings[threading.get_ident()]
+
+
+@contextlib.contextmanager
+def as_shipped() -> Iterator[None]:
+    """In the block, snapshots and `find_op` see none of what users have added or removed."""
+    token = _is_as_shipped.set(True)
+    try:
+        yield
+    finally:
+        _is_as_shipped.reset(token)
+
+
+def sees_as_shipped() -> bool:
+    return _is_as_shipped.get()
+
+
+def _is_made_by_a_module_of_ours() -> bool:
+    """For the constructor of a Registry to ask."""
+    frame: FrameType = sys._getframe(1)
+    constructed = frame.f_locals["self"]
+    while frame.f_back and frame.f_code.co_name == "__init__":
+        if frame.f_locals.get("self") is not constructed:
+            return False
+        frame = frame.f_back
+    code = frame.f_code
+    return code.co_name == "<module>" and code.co_filename.startswith(_PACKAGE_FOLDER)
 
 
 class Removable:
@@ -125,6 +156,11 @@ class Registry(Index):
             raise RegistrationError(f"a registry's names are strings, not {name!r} and {names!r}")
         super().__init__(name, names)
         self._handles: dict[Key, tuple[Handle, ...]] = {}
+        #: All that ms_dispatch itself has registered, even if it was removed since.
+        self._shipped: list[Handle] = []
+        self._had_others = False
+        if _is_made_by_a_module_of_ours():
+            package_registries.append(self)
 
     def add(self, key: Hashable, value: Any) -> Handle:
         """Registers `value` under a tuple, or under a bare part where keys have only one."""
@@ -190,6 +226,10 @@ class Registry(Index):
     def _add_all(self, items: Iterable[tuple[Key, Any]], source: str) -> list[Handle]:
         with write_lock:
             handles = [Handle(self, key, value, source) for key, value in items]
+            if source.startswith(_PACKAGE_FOLDER):
+                self._shipped += handles
+            else:
+                self._had_others = True
             changes: dict[Key, Sequence[Handle]] = {}
             for handle in handles:
                 older = changes.get(handle.key) or self._handles.get(handle.key, ())
@@ -208,6 +248,14 @@ class Registry(Index):
                 self._handles[key] = tuple(handles)
             else:
                 self._handles.pop(key, None)
+
+    def _departures(self) -> tuple[list[Handle], list[Handle]]:
+        """The registrations that others have added, newest first, and ours that are missing."""
+        with write_lock:
+            if not self._had_others and sum(map(len, self._handles.values())) == len(self._shipped):
+                return [], []
+            present, shipped = self.handles(), set(self._shipped)
+        return [each for each in present if each not in shipped], [*shipped.difference(present)]
 
     def _spell_key(self) -> str:
         return f"a key of registry {self.name!r} is ({', '.join(self.key_names)})"
@@ -254,7 +302,12 @@ def snapshot_of(
     """A copy that later changes to the registry, removals included, do not reach."""
     copy = WatchedRegistry(registry.name, registry.key_names)
     with write_lock:
-        copy._update({key: [*filter(only, kept)] for key, kept in registry._handles.items()})
+        handles: Mapping[Key, Sequence[Handle]] = registry._handles
+        if sees_as_shipped():
+            handles = shipped = collections.defaultdict[Key, list[Handle]](list)
+            for handle in reversed(registry._shipped):
+                shipped[handle.key].append(handle)
+        copy._update({key: [*filter(only, kept)] for key, kept in handles.items()})
     return copy
 
 

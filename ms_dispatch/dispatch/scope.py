@@ -12,7 +12,7 @@ from ms_dispatch.errors import RegistrationError
 
 Places = Place | str | Sequence[Place | str]
 
-_STANDARD_ORDER = ("cpu", "reference")
+STANDARD_PLACES = (Place("cpu"), Place("reference"))
 _scopes: dict[tuple[Place, ...], _core.Scope] = {}
 #: What undoes the innermost `use`, paired with the same for those around it.
 _entered: ContextVar[Any] = ContextVar("ms_dispatch.entered", default=None)
@@ -55,7 +55,7 @@ def use(*places: Places) -> Use:
 
 def set_default_places(*places: Places) -> None:
     """Sets the order outside any `use`, for all threads. With none it is "cpu", "reference"."""
-    _core.set_default_scope(_scope_of(places or _STANDARD_ORDER))
+    _core.set_default_scope(_scope_of(places or STANDARD_PLACES))
 
 
 def current_places() -> tuple[Place, ...]:

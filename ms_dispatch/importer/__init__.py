@@ -1,10 +1,9 @@
 """Reads ONNX models as Graphs."""
 
 from ms_dispatch.importer.files import ModelFile, Source, open_model
-from ms_dispatch.importer.model import Metadata, Model, load, read
+from ms_dispatch.importer.model import Model, load, read
 
 __all__ = [
-    "Metadata",
     "Model",
     "ModelFile",
     "Source",

@@ -45,6 +45,8 @@ class ExternalData:
         self._files = {_plain(name): content for name, content in (files or {}).items()}
         #: The real path of each location that was read from disk.
         self.paths: dict[str, str] = {}
+        #: By real path, what each of those files was like before any of it was read.
+        self.statuses: dict[str, os.stat_result] = {}
 
     def read(self, entries: Mapping[str, str], size: int) -> Array:
         """A copy of the `size` bytes that a tensor's `external_data` points to."""
@@ -107,6 +109,7 @@ class ExternalData:
         # Opening a pipe would wait for ever, and a device is no part of the model.
         if not os.path.isfile(real_path):
             raise UnreadableModelError(f"{label} is not a regular file")
+        self.statuses.setdefault(real_path, os.stat(real_path))
         return real_path
 
 

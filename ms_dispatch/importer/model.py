@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 from ms_dispatch.errors import ModelError
 from ms_dispatch.graph import Graph, Value
@@ -18,19 +19,6 @@ _FIRST_IR_WITH_DEFAULTS = 4
 
 
 @record
-class Metadata:
-    """What a model says about itself, under onnxruntime's names."""
-
-    producer_name: str
-    graph_name: str
-    graph_description: str
-    domain: str
-    description: str
-    version: int
-    custom_metadata_map: dict[str, str]
-
-
-@record
 class Model:
     """Plain data that holds no protobuf and needs no file. It pickles, weights and all."""
 
@@ -38,7 +26,8 @@ class Model:
     graph: Graph
     #: The initializers that are also listed as inputs. In `graph` they are constants.
     defaults: dict[str, Value]
-    metadata: Metadata
+    #: What it says about itself, under the names of onnxruntime's ModelMetadata.
+    metadata: dict[str, Any]
     #: For each input that is a tensor, what its axes stand for, such as "DATA_BATCH", or "".
     denotations: dict[str, tuple[str, ...]]
     #: The names of the initializers that were replaced by given weights.
@@ -78,15 +67,15 @@ def read(
         raise ModelError("there is not enough memory for the model's tensors") from None
     listed = {value.name: value for value in graph.inputs if value.spec is not None}
     graph.inputs = [value for value in graph.inputs if value.spec is None]
-    metadata = Metadata(
-        producer_name=proto.producer_name,
-        graph_name=graph.name,
-        graph_description=proto.graph.doc_string,
-        domain=proto.domain,
-        description=proto.doc_string,
-        version=2**63 - 1 if proto.model_version is None else proto.model_version,
-        custom_metadata_map={entry.key: entry.value for entry in proto.metadata_props},
-    )
+    metadata = {
+        "producer_name": proto.producer_name,
+        "graph_name": graph.name,
+        "graph_description": proto.graph.doc_string,
+        "domain": proto.domain,
+        "description": proto.doc_string,
+        "version": 2**63 - 1 if proto.model_version is None else proto.model_version,
+        "custom_metadata_map": {entry.key: entry.value for entry in proto.metadata_props},
+    }
     defaults = listed if proto.ir_version >= _FIRST_IR_WITH_DEFAULTS else {}
     denotations = {
         info.name: tuple(dim.denotation for dim in tensor.shape.dim)

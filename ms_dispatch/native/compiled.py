@@ -9,44 +9,63 @@ from __future__ import annotations
 import hashlib
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
+from ms_dispatch import cache_folder as shared
 from ms_dispatch.errors import KernelError
 from ms_dispatch.native.plugins import PluginKernel, load_library
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _loaded: dict[str, tuple[PluginKernel, ...]] = {}
+_unkept: dict[str, bytes] = {}
 
 
 def cache_folder() -> Path:
+    """Where libraries are written: the cache, or else the folder for temporary files."""
+    with suppress(OSError):
+        if folder := _kept_folder():
+            shared.create(str(folder))
+            if os.access(folder, os.W_OK):
+                return folder
+    return Path(tempfile.gettempdir())
+
+
+def _kept_folder() -> Path | None:
     """What is in it gets run, so no one else may be able to write there."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ms_dispatch")
-    folder = Path(os.environ.get("MS_DISPATCH_CACHE") or default, "kernels").absolute()
-    folder.parent.mkdir(0o700, parents=True, exist_ok=True)
-    folder.mkdir(0o700, exist_ok=True)
-    status = folder.stat()
-    if status.st_uid != os.getuid() or status.st_mode & 0o022:
-        raise KernelError(f"the kernel cache {folder} can be written by another user")
-    return folder
+    try:
+        return Path(shared.subfolder("kernels")) if shared.root() else None
+    except shared.Unusable as error:
+        raise KernelError(f"the kernel cache is not used: {error}") from None
 
 
 def read_entry(key: str) -> bytes | None:
     """The library under `key`, unless it is missing or damaged."""
-    try:
-        content = (cache_folder() / f"{key}.so").read_bytes()
-    except OSError:
-        return None
-    library, digest = content[:-_DIGEST_BYTES], content[-_DIGEST_BYTES:]
-    return library if hashlib.sha256(library).digest() == digest else None
+    if folder := _kept_folder():
+        path = folder / f"{key}.so"
+        with suppress(OSError, shared.Unusable):
+            shared.require_trusted(str(path), path.stat())
+            content = path.read_bytes()
+            library, digest = content[:-_DIGEST_BYTES], content[-_DIGEST_BYTES:]
+            if hashlib.sha256(library).digest() == digest:
+                shared.mark_used(str(path))
+                return library
+    return _unkept.get(key)
 
 
 def write_entry(key: str, library: bytes) -> None:
-    cache = cache_folder()
-    with tempfile.TemporaryDirectory(dir=cache) as folder:
-        entry = Path(folder, f"{key}.so")
-        entry.write_bytes(library + hashlib.sha256(library).digest())
-        entry.chmod(0o600)
-        entry.replace(cache / entry.name)
+    """One that the cache has no room for serves this process alone."""
+    content, cache = library + hashlib.sha256(library).digest(), cache_folder()
+    if cache == _kept_folder():
+        with suppress(OSError, shared.Unusable):
+            shared.make_room(len(content))
+            with tempfile.TemporaryDirectory(dir=cache) as folder:
+                entry = Path(folder, f"{key}.so")
+                entry.write_bytes(content)
+                entry.chmod(0o600)
+                entry.replace(cache / entry.name)
+            return
+    _unkept[key] = library
 
 
 def load_entry(key: str) -> tuple[PluginKernel, ...]:

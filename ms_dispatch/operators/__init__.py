@@ -42,23 +42,24 @@ def load(key: str) -> Operator | None:
     if key not in MODULES:
         return None
     with _lock:
-        operator = _definition(key)
+        operator = definition(key)
         operator.publish()
         return operator
 
 
+def definition(key: str) -> Operator:
+    """The built-in op of that name. This registers no kernel."""
+    with _lock:
+        if key not in DEFINED:
+            importlib.import_module(MODULES[key])
+        return DEFINED[key]
+
+
 def definitions() -> list[Operator]:
     """Every built-in op, sorted by name. This registers no kernel."""
-    with _lock:
-        return [_definition(key) for key in sorted(MODULES)]
+    return [definition(key) for key in sorted(MODULES)]
 
 
 def load_all() -> list[Operator]:
     """Every built-in op, sorted by name, with its kernels registered."""
     return [operator for key in sorted(MODULES) if (operator := load(key))]
-
-
-def _definition(key: str) -> Operator:
-    if key not in DEFINED:
-        importlib.import_module(MODULES[key])
-    return DEFINED[key]

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import typing as _typing
 
-from ms_dispatch.graph.seeds import set_seed
-from ms_dispatch.importer import Metadata as ModelMetadata
 from ms_dispatch.lazy import lazy_exports as _lazy_exports
 from ms_dispatch.ort.environment import (
     API_VERSION,
@@ -22,6 +20,7 @@ from ms_dispatch.ort.environment import (
     set_default_logger_severity,
     set_default_logger_verbosity,
     set_global_thread_pool_sizes,
+    set_seed,
 )
 from ms_dispatch.ort.loaded import NodeArg
 from ms_dispatch.ort.options import (
@@ -45,6 +44,7 @@ if _typing.TYPE_CHECKING:
         OrtMemType,
         create_and_register_allocator,
     )
+    from ms_dispatch.ort.metadata import ModelMetadata
     from ms_dispatch.ort.values import OrtValue, copy_tensors
 
 __all__ = [
@@ -93,6 +93,7 @@ __getattr__ = _lazy_exports(
     IOBinding="binding",
     compare="comparison",
     install="installation",
+    ModelMetadata="metadata",
     OrtValue="values",
     copy_tensors="values",
     OrtAllocatorType="memory",

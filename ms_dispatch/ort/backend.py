@@ -30,7 +30,7 @@ class BackendRep(base.BackendRep):
             if len(values) != len(names):
                 raise InvalidArgument(f"got {len(values)} inputs for {names}")
             inputs = dict(zip(names, values, strict=True))
-        names = [argument.name for argument in self.session._sess.model.graph.outputs]
+        names = list(self.session._sess.source.names("outputs"))
         return base.namedtupledict("Outputs", names)(*self.session.run(None, inputs))
 
 

@@ -108,6 +108,13 @@ def set_global_thread_pool_sizes(
     )
 
 
+def set_seed(seed: int) -> None:
+    """Makes repeatable the random ops that have no `seed` of their own."""
+    from ms_dispatch.graph import seeds
+
+    seeds.set_seed(seed)
+
+
 def global_thread_pool_sizes() -> tuple[int, int] | None:
     return _settings.thread_pool_sizes
 

@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ms_dispatch import importer, plan
 from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.errors import Error
-from ms_dispatch.graph import Declaration, Value
-from ms_dispatch.graph.dtypes import onnx_name
 from ms_dispatch.ort import errors
-from ms_dispatch.ort.options import RunOptions, SessionOptions
+from ms_dispatch.ort.options import RunOptions
 from ms_dispatch.ort.runners import Call, Feeds, Names, Runners, remember
-from ms_dispatch.plan.collector import collector_paused
-from ms_dispatch.records import record
+from ms_dispatch.ort.source import Port, Source
+
+if TYPE_CHECKING:
+    from ms_dispatch.ort.metadata import ModelMetadata
 
 
-@record(eq=False)
 class NodeArg:
     """An input or an output of a model. A dim is a size, a name or None."""
 
-    name: str
-    type: str
-    shape: list[int | str | None]
+    __slots__ = ("name", "shape", "type")
+
+    def __init__(self, name: str, type: str, shape: list[int | str | None]) -> None:
+        self.name, self.type, self.shape = name, type, shape
+
+    def __repr__(self) -> str:
+        return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self.shape!r})"
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, NodeArg):
@@ -39,17 +39,22 @@ class NodeArg:
 class LoadedModel:
     """A model with its plans. It pickles without them, so the receiver plans for its own CPU."""
 
-    def __init__(
-        self, model: importer.Model, options: SessionOptions, snapshot: plan.Snapshot
-    ) -> None:
-        self.model, self.options, self.snapshot = model, options, snapshot
-        with errors.translating(), collector_paused():
-            self.runners = Runners(model, snapshot, options)
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        with errors.translating():
+            self.runners = Runners(source)
         self.call_all = self.runners.call_for(())
         self.calls: dict[Names, Call] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LoadedModel, (self.model, self.options, self.snapshot)
+        # The snapshot takes along the kernels of the ops that planning has asked for.
+        self._ensure_planned()
+        return LoadedModel, (self.source,)
+
+    def _ensure_planned(self) -> None:
+        """After a hit, has the planner learn what it does when a model is loaded."""
+        if self.source.is_hit:
+            self.runners.main.planner.draft()
 
     def new_call(self, names: Names) -> Call:
         call = self.runners.call_for(names)
@@ -69,45 +74,46 @@ class LoadedModel:
             raise
 
     @cached_property
-    def output_declarations(self) -> list[Declaration]:
+    def output_ports(self) -> list[Port]:
         """What the model declares, and what can be inferred where it leaves out a type or rank."""
-        graph = self.model.graph
-        declared = [value.declared or Declaration() for value in graph.outputs]
-        if all(x.type_name and (x.dtype is None or x.shape is not None) for x in declared):
+        declared = self.source.ports("outputs")
+        if all(kind and (dtype is None or shape is not None) for _, kind, dtype, shape in declared):
             return declared
+        from ms_dispatch.graph.dtypes import onnx_name
         from ms_dispatch.importer.inference import infer_outputs
 
-        planned = self.runners.main.planner.output_dtypes
-        inferred = [
-            replace(found, type_name=f"tensor({onnx_name(planned[value])})", dtype=planned[value])
-            if value in planned
-            else found
-            for value, found in zip(graph.outputs, infer_outputs(graph), strict=True)
-        ]
-        return list(map(_completed, declared, inferred))
+        self._ensure_planned()
+        graph, planned = self.source.model.graph, self.runners.main.planner.output_dtypes
+        ports: list[Port] = []
+        for port, value, found in zip(declared, graph.outputs, infer_outputs(graph), strict=True):
+            name, kind, dtype, shape = port
+            if not kind and value in planned:
+                kind, dtype = f"tensor({onnx_name(planned[value])})", str(planned[value])
+            elif not kind:
+                kind, dtype = found.type_name, None if found.dtype is None else str(found.dtype)
+            ports.append((name, kind, dtype, found.shape if shape is None else shape))
+        return ports
 
     @property
     def inputs_meta(self) -> list[NodeArg]:
-        return [_node_arg(value, value.declared) for value in self.model.graph.inputs]
+        return _node_args(self.source.ports("inputs"))
 
     @property
     def outputs_meta(self) -> list[NodeArg]:
-        return list(map(_node_arg, self.model.graph.outputs, self.output_declarations))
+        return _node_args(self.output_ports)
 
     @property
     def overridable_initializers(self) -> list[NodeArg]:
-        return [_node_arg(value, value.declared) for value in self.model.defaults.values()]
+        return _node_args(self.source.ports("defaults"))
 
     @property
-    def model_meta(self) -> importer.Metadata:
-        return copy.deepcopy(self.model.metadata)
+    def model_meta(self) -> ModelMetadata:
+        from copy import deepcopy
+
+        from ms_dispatch.ort.metadata import ModelMetadata
+
+        return ModelMetadata(**deepcopy(self.source.about["metadata"]))
 
 
-def _completed(declared: Declaration, inferred: Declaration) -> Declaration:
-    shape = inferred.shape if declared.shape is None else declared.shape
-    return replace(declared if declared.type_name else inferred, shape=shape)
-
-
-def _node_arg(value: Value, declared: Declaration | None) -> NodeArg:
-    declared = declared or Declaration()
-    return NodeArg(value.name, declared.type_name, list(declared.shape or ()))
+def _node_args(ports: Sequence[Port]) -> list[NodeArg]:
+    return [NodeArg(name, kind, list(shape or ())) for name, kind, _, shape in ports]

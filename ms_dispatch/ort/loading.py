@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ms_dispatch import importer, plan
+from ms_dispatch.cache_folder import Unusable
 from ms_dispatch.ort import environment, errors
+from ms_dispatch.ort.caching import Lookup
 from ms_dispatch.ort.loaded import LoadedModel
-from ms_dispatch.ort.options import SessionOptions
-from ms_dispatch.plan.collector import collector_paused
+from ms_dispatch.ort.options import DATA_FOLDER_ENTRY, SessionOptions
+from ms_dispatch.ort.source import Source
 
 Kernels = Mapping[str, Callable[..., Any]]
 
-_DATA_FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
 #: Config entries that would change the answers or write a file, and what happens instead.
 _ENTRIES_NOT_HONOURED = {
     "session.set_denormal_as_zero": "subnormal numbers are kept",
@@ -24,52 +24,81 @@ _ENTRIES_NOT_HONOURED = {
 }
 
 
-def load(source: importer.Source, given: SessionOptions, kernels: Kernels | None) -> LoadedModel:
+def load(model: str | bytes, given: SessionOptions, kernels: Kernels | None) -> LoadedModel:
     """Another thread may cancel through `given`, which is otherwise read only at the start."""
     options = given._for_session()
     for key, instead in _ENTRIES_NOT_HONOURED.items():
         if options._entries.get(key, "0") not in ("", "0"):
             environment.warn(f"the config entry {key!r} is not honoured: {instead}")
+    with errors.translating():
+        _stop_if_cancelled(given)
+        found = look_up(model, options, kernels)
+        if isinstance(found, Source):
+            loaded = LoadedModel(found)
+        else:
+            loaded = _read_and_plan(model, options, given, kernels, found)
+    label = repr(model) if isinstance(model, str) else "the model"
+    environment.log_info(
+        options.logid, f"loaded {label}: {loaded.source.about['node_count']} nodes"
+    )
+    return loaded
+
+
+def look_up(
+    model: str | bytes, options: SessionOptions, kernels: Kernels | None = None
+) -> Source | Lookup | str:
+    """What the plan cache has; or else where plans will go, or why they go nowhere."""
+    if not isinstance(model, str):
+        return Source.why_uncached
+    if kernels is not None and (not isinstance(kernels, Mapping) or kernels):
+        return "the session has kernels of its own"
+    try:
+        lookup = Lookup(model, options)
+        return lookup.hit() or lookup
+    except (Unusable, OSError) as error:
+        return str(error)
+
+
+def _read_and_plan(
+    path_or_bytes: str | bytes,
+    options: SessionOptions,
+    given: SessionOptions,
+    kernels: Kernels | None,
+    cache: Lookup | str,
+) -> LoadedModel:
+    from ms_dispatch import importer, plan
+    from ms_dispatch.ort.reading import read_model
+    from ms_dispatch.plan.collector import collector_paused
+
     weights = {name: value.numpy() for name, value in options._initializers.items()}
     files = {name: file.content() for name, file in options._data_files.items()}
-    folder = options._entries.get(_DATA_FOLDER_ENTRY)
+    folder = options._entries.get(DATA_FOLDER_ENTRY)
     destination = None
     if options.optimized_model_filepath:
         from ms_dispatch.ort import saving
 
         destination = saving.Destination(options)
-    with errors.translating(), collector_paused():
-        _stop_if_cancelled(given)
-        with importer.open_model(source, folder, files) as file:
-            model = importer.read(file, keep=kernels or (), weights=weights)
+    with collector_paused():
+        with importer.open_model(path_or_bytes, folder, files) as file:
+            model = read_model(file, options, kernels or (), weights)
             content = file.content[:] if destination else b""
-        _check_initializers(model, options)
-        if options._sizes_by_name or options._sizes_by_denotation:
-            from ms_dispatch.ort.dimensions import fix_dimensions
-
-            fix_dimensions(model, options._sizes_by_name, options._sizes_by_denotation)
         _stop_if_cancelled(given)
-        loaded = LoadedModel(model, options, plan.Snapshot(overrides=kernels))
-        _stop_if_cancelled(given)
-        if destination:
-            destination.write(
-                saving.restate(content, file.external, weights, loaded), file.external
-            )
-            if kernels:
-                environment.warn("the saved model does not hold this session's `kernels`")
-    environment.log_info(options.logid, f"loaded {file.label}: {len(model.graph.nodes)} nodes")
+        source = Source(model, plan.Snapshot(overrides=kernels), options)
+        try:
+            if isinstance(cache, str):
+                raise Unusable(cache)
+            cache.prepare(source, file)
+        except (Unusable, OSError) as error:
+            source.why_uncached = str(error)
+        loaded = LoadedModel(source)
+    _stop_if_cancelled(given)
+    if destination:
+        destination.write(saving.restate(content, file.external, weights, loaded), file.external)
+        if kernels:
+            environment.warn("the saved model does not hold this session's `kernels`")
     return loaded
 
 
 def _stop_if_cancelled(options: SessionOptions) -> None:
     if options._is_cancelled:
         raise errors.ModelLoadCanceled("the load was cancelled by set_load_cancellation_flag")
-
-
-def _check_initializers(model: importer.Model, options: SessionOptions) -> None:
-    unknown = options._initializers.keys() - model.replaced
-    if required := sorted(unknown & options._required_initializers):
-        raise errors.InvalidGraph(f"the model has no initializers {required} to replace")
-    # Models that share weights are given the same options, though each may have only some.
-    if unknown:
-        environment.warn(f"the model has no initializers {sorted(unknown)}: they are not used")

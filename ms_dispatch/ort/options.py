@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import field, fields
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +11,13 @@ import numpy as np
 
 from ms_dispatch import runtime
 from ms_dispatch.ort import environment, errors
-from ms_dispatch.ort.feeds import Array
-from ms_dispatch.records import record
+from ms_dispatch.runtime.threads import default_threads
 
 if TYPE_CHECKING:
+    from ms_dispatch.graph import Array
     from ms_dispatch.ort.values import OrtValue
 
+DATA_FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
 _INTEGER_OPTIONS = (
     "intra_op_num_threads",
     "inter_op_num_threads",
@@ -64,42 +63,75 @@ class _FileInMemory:
         return _FileInMemory, (self.content().tobytes(), self._length)
 
 
-@record(eq=False, frozen=False)
 class SessionOptions:
     """Settings that a session reads once, when it is created."""
 
-    #: 0 or less means as many as the CPU affinity mask and the cgroup quota allow.
-    intra_op_num_threads: int = 0
-    inter_op_num_threads: int = 0
-    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
-    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
-    enable_profiling: bool = False
-    profile_file_prefix: str = "onnxruntime_profile_"
-    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
-    enable_cpu_mem_arena: bool = True
-    enable_mem_pattern: bool = True
-    enable_mem_reuse: bool = True
-    log_severity_level: int = -1
-    log_verbosity_level: int = 0
-    logid: str = ""
-    optimized_model_filepath: str = ""
-    use_deterministic_compute: bool = False
-    use_per_session_threads: bool = True
-    _entries: dict[str, str] = field(default_factory=dict, repr=False)
-    _sizes_by_name: dict[str, int] = field(default_factory=dict, repr=False)
-    _sizes_by_denotation: dict[str, int] = field(default_factory=dict, repr=False)
-    _initializers: dict[str, OrtValue] = field(default_factory=dict, repr=False)
-    #: Those of the initializers that a model must have.
-    _required_initializers: frozenset[str] = field(default=frozenset(), repr=False)
-    _data_files: dict[str, _FileInMemory] = field(default_factory=dict, repr=False)
-    _has_providers: bool = field(default=False, repr=False)
-    _is_cancelled: bool = field(default=False, repr=False)
+    # No dataclass, as defining one would be a tenth of a warm start.
+    __slots__ = (
+        "_data_files",
+        "_entries",
+        "_has_providers",
+        "_initializers",
+        "_is_cancelled",
+        "_required_initializers",
+        "_sizes_by_denotation",
+        "_sizes_by_name",
+        "enable_cpu_mem_arena",
+        "enable_mem_pattern",
+        "enable_mem_reuse",
+        "enable_profiling",
+        "execution_mode",
+        "execution_order",
+        "graph_optimization_level",
+        "inter_op_num_threads",
+        "intra_op_num_threads",
+        "log_severity_level",
+        "log_verbosity_level",
+        "logid",
+        "optimized_model_filepath",
+        "profile_file_prefix",
+        "use_deterministic_compute",
+        "use_per_session_threads",
+    )
+
+    def __init__(self, **settings: object) -> None:
+        #: 0 or less means as many as the CPU affinity mask and the cgroup quota allow.
+        self.intra_op_num_threads = 0
+        self.inter_op_num_threads = 0
+        self.execution_mode = ExecutionMode.ORT_SEQUENTIAL
+        self.graph_optimization_level = GraphOptimizationLevel.ORT_ENABLE_ALL
+        self.enable_profiling = False
+        self.profile_file_prefix = "onnxruntime_profile_"
+        self.execution_order = ExecutionOrder.DEFAULT
+        self.enable_cpu_mem_arena = True
+        self.enable_mem_pattern = True
+        self.enable_mem_reuse = True
+        self.log_severity_level = -1
+        self.log_verbosity_level = 0
+        self.logid = ""
+        self.optimized_model_filepath = ""
+        self.use_deterministic_compute = False
+        self.use_per_session_threads = True
+        self._entries: dict[str, str] = {}
+        self._sizes_by_name: dict[str, int] = {}
+        self._sizes_by_denotation: dict[str, int] = {}
+        self._initializers: dict[str, OrtValue] = {}
+        #: Those of the initializers that a model must have.
+        self._required_initializers: frozenset[str] = frozenset()
+        self._data_files: dict[str, _FileInMemory] = {}
+        self._has_providers = False
+        self._is_cancelled = False
+        for name, value in settings.items():
+            setattr(self, name, value)
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={getattr(self, name)!r}" for name in self.__slots__ if name[0] != "_")
+        return f"SessionOptions({', '.join(shown)})"
 
     def _copy(self) -> SessionOptions:
         """Options that change apart from these, and share their weights."""
-        return SessionOptions(
-            **{each.name: copy.copy(getattr(self, each.name)) for each in fields(SessionOptions)}
-        )
+        values = ((name, getattr(self, name)) for name in SessionOptions.__slots__)
+        return SessionOptions(**{name: x.copy() if type(x) is dict else x for name, x in values})
 
     def _for_session(self) -> SessionOptions:
         """A checked copy, with the numbers of threads that apply."""
@@ -112,6 +144,12 @@ class SessionOptions:
         if not self.use_per_session_threads and (sizes := environment.global_thread_pool_sizes()):
             options.intra_op_num_threads, options.inter_op_num_threads = sizes
         return options
+
+    def _streams(self) -> int:
+        """How many threads share the independent tasks of a run."""
+        if self.execution_mode != ExecutionMode.ORT_PARALLEL:
+            return 1
+        return max(self.inter_op_num_threads, 0) or max(2, default_threads())
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         _add_entry(self._entries, key, value)

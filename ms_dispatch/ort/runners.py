@@ -4,22 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
-from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+from ms_dispatch import runtime
+from ms_dispatch.dispatch.locks import cached_property
+from ms_dispatch.ort.errors import InvalidArgument, WrongType
+from ms_dispatch.ort.source import Ports, Source
 
-from ms_dispatch import plan, runtime
-from ms_dispatch.errors import ModelError, UnsupportedError
-from ms_dispatch.graph import Graph, Value
-from ms_dispatch.importer import Model
-from ms_dispatch.ort import feeds
-from ms_dispatch.ort.errors import InvalidArgument, UnknownOp, WrongType
-from ms_dispatch.ort.options import ExecutionMode, GraphOptimizationLevel, SessionOptions
-from ms_dispatch.plan.specialize import Specializer
-from ms_dispatch.program import Tensor
-from ms_dispatch.runtime.threads import default_threads
+if TYPE_CHECKING:
+    from ms_dispatch.ort.planning import SessionPlanner
+    from ms_dispatch.runtime.cache.function import CachedFunction
 
 Names = tuple[str, ...]
 Feeds = Mapping[str, Any]
@@ -30,78 +24,93 @@ Call = Callable[[Feeds, Control], list[Any]]
 _MAX_VARIANTS = 16
 
 
-class SessionPlanner(plan.Planner):
-    """Refuses a plan that gives an output of another element type than the model declares."""
+class _Planning:
+    """Makes its planner when that is first needed, which after a hit may be never."""
 
-    #: The element type of each output that is a numeric tensor, once a plan has reached the end.
-    output_dtypes: Mapping[Value, np.dtype[Any]] = {}
+    def __init__(self, source: Source, outputs: Names, overridden: Names) -> None:
+        self._arguments = source, outputs, overridden
 
-    def finish(
-        self, specializer: Specializer, parameters: Sequence[Value], outputs: Sequence[Value]
-    ) -> runtime.Plan:
-        planned = super().finish(specializer, parameters, outputs)
-        program = planned.program
-        if program.outputs and list(outputs) == self.graph.outputs:
-            results = zip(outputs, program.outputs, strict=True)
-            dtypes = {value: made.dtype for value, made in results if isinstance(made, Tensor)}
-            for value, dtype in dtypes.items():
-                declared = value.declared
-                if declared and declared.dtype is not None and declared.dtype != dtype:
-                    raise ModelError(
-                        f"output {value.name!r} is declared as {declared.dtype}, "
-                        f"but its node gives {dtype}"
-                    )
-            self.output_dtypes = dtypes
-        return planned
+    @cached_property
+    def planner(self) -> SessionPlanner:
+        from ms_dispatch.ort.planning import planner_for
+
+        return planner_for(*self._arguments)
+
+    def plan(self, arguments: Sequence[object]) -> runtime.Plan:
+        return self.planner.plan(arguments)
+
+    def draft(self) -> runtime.Plan | None:
+        return self.planner.draft()
 
 
 class Runner:
-    """Runs one graph on feeds by name."""
+    """Gives some of a model's outputs from feeds by name, the `overridden` initializers too."""
 
-    def __init__(self, graph: Graph, snapshot: plan.Snapshot, options: SessionOptions) -> None:
-        optimize = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
-        streams = 1
-        if options.execution_mode == ExecutionMode.ORT_PARALLEL:
-            streams = max(options.inter_op_num_threads, 0) or max(2, default_threads())
-        try:
-            self.planner = SessionPlanner(graph, snapshot, optimize=optimize, streams=streams)
-        except UnsupportedError as error:
-            raise UnknownOp(*error.args) from None
-        self.function = runtime.Function(self.planner.plan, max(options.intra_op_num_threads, 0))
-        self.prepare = functools.partial(feeds.prepare, graph.inputs)
-        names = [value.name for value in graph.inputs]
-        self.call = runtime.NamedCall(self.function, names, self.prepare)
+    def __init__(self, source: Source, outputs: Names, overridden: Names = ()) -> None:
+        self.outputs, self._source = outputs, source
+        self._planning = planning = _Planning(source, outputs, overridden)
+        threads = max(source.options.intra_op_num_threads, 0)
+        self.cached: CachedFunction | None = None
+        if source.entry is not None:
+            from ms_dispatch.runtime.cache import function
+
+            route = outputs, overridden
+            self.cached = function.CachedFunction(
+                planning.plan, threads, source.entry, route, planning.draft, bool(overridden)
+            )
+            self.cached.load_first()
+        self.function = self.cached or runtime.Function(planning.plan, threads)
+        fed = [port for port in source.ports("defaults") if port[0] in overridden]
+        self.inputs = Ports(source.ports("inputs") + fed)
+        self.prepare = self.inputs.prepare
+        self.call = runtime.NamedCall(self.function, self.inputs.names, self.prepare)
+
+    @property
+    def planner(self) -> SessionPlanner:
+        return self._planning.planner
+
+    @property
+    def cache_note(self) -> str:
+        """Whether the plan that ran last came from the plan cache, and if not, why."""
+        if self.cached is None:
+            return f"not used, as {self._source.why_uncached}"
+        return ". A later part: ".join(self.cached.notes())
+
+    def add_draft(self) -> None:
+        if (draft := self._planning.draft()) is not None:
+            (self.cached.keep if self.cached else self.function.add)(draft)
 
     def profiler(self) -> runtime.Profiler:
-        return runtime.Profiler(self.function, self.planner.runtime_kernels)
+        return runtime.Profiler(self.function, self._source.runtime_kernels)
 
     def stream(self, state: Mapping[str, str], initial: Feeds) -> runtime.Stream:
-        inputs, outputs = self.planner.graph.inputs, self.planner.graph.outputs
-        given = {value.name: value for value in inputs if value.name in initial}
+        from ms_dispatch.ort import feeds
+
+        given = {value.name: value for value in self.inputs.values if value.name in initial}
         arrays = feeds.prepare(list(given.values()), {name: initial[name] for name in given})
         return runtime.Stream(
             self.function,
-            inputs,
-            [value.name for value in outputs],
+            self.inputs.values,
+            self.outputs,
             self.prepare,
             state,
             {**initial, **dict(zip(given, arrays, strict=True))},
-            self.planner.runtime_kernels,
+            self._source.runtime_kernels,
         )
 
 
 class Runners:
     """The runners of one model. Fewer outputs, or overridden initializers, get their own."""
 
-    def __init__(self, model: Model, snapshot: plan.Snapshot, options: SessionOptions) -> None:
-        self._model, self._snapshot, self._options = model, snapshot, options
-        self._outputs = {value.name: value for value in model.graph.outputs}
-        self._all: Names = tuple(value.name for value in model.graph.outputs)
-        self.main = Runner(model.graph, snapshot, options)
+    def __init__(self, source: Source) -> None:
+        self._source, options = source, source.options
+        self._all = source.names("outputs")
+        self._outputs = dict.fromkeys(self._all)
+        self._defaults = dict.fromkeys(source.names("defaults"))
+        self.main = Runner(source, self._all)
         self._variants: dict[tuple[Names, Names], Runner] = {}
-        draft = self.main.planner.draft()
-        if draft is not None:
-            self.main.function.add(draft)
+        if not source.is_hit:
+            self.main.add_draft()
         self.recording = None
         if options.enable_profiling:
             from ms_dispatch.ort.profiling import Recording
@@ -115,10 +124,12 @@ class Runners:
             if not isinstance(name, str):
                 raise WrongType(f"an output's name is a str, not {name!r}")
             if name not in self._outputs:
-                raise InvalidArgument(feeds.unknown_name("output", name, self._outputs))
+                from ms_dispatch.ort.feeds import unknown_name
+
+                raise InvalidArgument(unknown_name("output", name, self._outputs))
         computed = tuple(name for name in self._all if name in names)
         call = self._call_of(self._runner(computed, ()))
-        if self._model.defaults:
+        if self._defaults:
             call = functools.partial(self._call_overriding, computed, call)
         if names == computed:
             return call
@@ -135,12 +146,12 @@ class Runners:
         )
 
     def _overridden(self, feed: Feeds) -> Names:
-        return tuple(name for name in self._model.defaults if feed.get(name) is not None)
+        return tuple(name for name in self._defaults if feed.get(name) is not None)
 
     def _call_overriding(
         self, outputs: Names, usual: Call, feed: Feeds, control: Control
     ) -> list[Any]:
-        if not isinstance(feed, dict | Mapping) or self._model.defaults.keys().isdisjoint(feed):
+        if not isinstance(feed, dict | Mapping) or self._defaults.keys().isdisjoint(feed):
             return usual(feed, control)
         return self._call_of(self._runner(outputs, self._overridden(feed)))(feed, control)
 
@@ -149,9 +160,7 @@ class Runners:
             return self.main
         runner = self._variants.get((outputs, overridden))
         if runner is None:
-            graph = self._model.overriding(overridden)
-            graph = replace(graph, outputs=[v for v in graph.outputs if v.name in outputs])
-            runner = Runner(_without_dead_nodes(graph), self._snapshot, self._options)
+            runner = Runner(self._source, outputs, overridden)
             remember(self._variants, (outputs, overridden), runner)
         return runner
 
@@ -163,19 +172,12 @@ def remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
     cache[key] = value
 
 
-def _without_dead_nodes(graph: Graph) -> Graph:
-    needed, nodes = set(graph.outputs), []
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.writes()):
-            nodes.append(node)
-            needed.update(node.reads())
-    return replace(graph, nodes=nodes[::-1])
-
-
 def _call_reordered(call: Call, positions: list[int], feed: Feeds, control: Control) -> list[Any]:
     return list(map(call(feed, control).__getitem__, positions))
 
 
 def _call_repeating(call: Call, positions: list[int], feed: Feeds, control: Control) -> list[Any]:
     """Each result belongs to the caller, also where an output is asked for twice."""
+    from copy import deepcopy
+
     return list(map(deepcopy, _call_reordered(call, positions, feed, control)))

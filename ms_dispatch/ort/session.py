@@ -7,10 +7,10 @@ import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ms_dispatch import importer, runtime
+from ms_dispatch import runtime
 from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.errors import Error
-from ms_dispatch.ort import errors, feeds
+from ms_dispatch.ort import errors
 from ms_dispatch.ort.environment import CPU_PROVIDER, Providers, check_providers, warn
 from ms_dispatch.ort.loaded import NodeArg
 from ms_dispatch.ort.loading import Kernels, load
@@ -18,8 +18,10 @@ from ms_dispatch.ort.options import RunOptions, SessionOptions
 from ms_dispatch.ort.runners import Feeds
 
 if TYPE_CHECKING:
+    from ms_dispatch import importer
     from ms_dispatch.ort.binding import IOBinding
     from ms_dispatch.ort.memory import OrtMemoryInfo
+    from ms_dispatch.ort.metadata import ModelMetadata
     from ms_dispatch.ort.values import OrtValue
     from ms_dispatch.plan.report import Report
 
@@ -88,7 +90,7 @@ class InferenceSession:
         return self._sess.overridable_initializers
 
     @cached_property
-    def _model_meta(self) -> importer.Metadata:
+    def _model_meta(self) -> ModelMetadata:
         return self._sess.model_meta
 
     @cached_property
@@ -96,7 +98,9 @@ class InferenceSession:
         return self.get_profiling_start_time_ns()
 
     def _validate_input(self, feed_input_names: Collection[str]) -> None:
-        feeds.require_all(self._sess.model.graph.inputs, feed_input_names)
+        from ms_dispatch.ort.feeds import require_all
+
+        require_all(self._sess.runners.main.inputs.values, feed_input_names)
 
     def run(
         self,
@@ -188,7 +192,7 @@ class InferenceSession:
             self._sess.run(None, input_feed)
         elif not runner.function.programs:
             raise errors.InvalidArgument("this model's plan depends on its inputs: give a feed")
-        return report_of(runner.function)
+        return report_of(runner.function, runner.cache_note)
 
     def stream(self, state: Mapping[str, str], initial: Feeds | None = None) -> runtime.Stream:
         """A function that runs one step, and keeps each output in `state` as the input it maps to.
@@ -198,12 +202,13 @@ class InferenceSession:
         """
         if not isinstance(state, Mapping) or not isinstance(initial, Mapping | None):
             raise errors.WrongType("state maps outputs to inputs, and initial inputs to arrays")
-        defaults = {
-            name: value.spec.value
-            for name, value in self._sess.model.defaults.items()
-            if value.spec and name in state.values()
-        }
+        source = self._sess.source
         with errors.translating():
+            defaults = {
+                name: spec.value
+                for name in source.names("defaults")
+                if name in state.values() and (spec := source.model.defaults[name].spec)
+            }
             return self._sess.runners.runner_for(defaults).stream(
                 state, {**defaults, **(initial or {})}
             )
@@ -235,14 +240,14 @@ class InferenceSession:
     def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
         from ms_dispatch.ort.memory import host_memory
 
-        return [host_memory() for _ in self._sess.model.graph.inputs]
+        return [host_memory() for _ in self._sess.source.ports("inputs")]
 
     def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
         from ms_dispatch.ort.memory import host_memory
 
-        return [host_memory() for _ in self._sess.model.graph.outputs]
+        return [host_memory() for _ in self._sess.source.ports("outputs")]
 
-    def get_modelmeta(self) -> importer.Metadata:
+    def get_modelmeta(self) -> ModelMetadata:
         return self._sess.model_meta
 
     def get_session_options(self) -> SessionOptions:

@@ -10,10 +10,11 @@ import numpy as np
 from ms_dispatch import operators
 from ms_dispatch.dispatch.instances import Instances
 from ms_dispatch.dispatch.routes import with_defaults
-from ms_dispatch.errors import Error, KernelError
+from ms_dispatch.errors import KernelError
 from ms_dispatch.graph import Choice, Node, NodeOrigin
 from ms_dispatch.lowering.context import LoweringContext
-from ms_dispatch.program import Operand, Tensor
+from ms_dispatch.program import Operand, Task, Tensor
+from ms_dispatch.runtime.python_kernels import bound_reference
 from ms_dispatch.storage.layout import Layout
 from ms_dispatch.storage.packed import pack_as
 
@@ -34,6 +35,11 @@ def lower_callback(
     while inputs and inputs[-1] is None:
         inputs.pop()
     function, attributes = _bound(choice, inputs, _attributes_of(ctx.node, choice))
+    if not (packed or choice.overrides) and _is_reference(choice, ctx.node):
+        given = {**ctx.node.attributes}
+        call = ctx.builder.externals.reference(ctx.node.op, given, function)
+        ctx.emit(Task(call, tuple(inputs), tuple(outputs), ctx.provenance))
+        return
     if choice.overrides and choice.kernel and choice.kernel.op.shape is None:
         function = functools.partial(_run_untyped, function)
     if packed:
@@ -41,6 +47,11 @@ def lower_callback(
     if attributes:
         function = functools.partial(function, **attributes)
     ctx.python(function, inputs, outputs)
+
+
+def _is_reference(choice: Choice, node: Node) -> bool:
+    definition = operators.load(node.op) if choice.kernel and choice.kernel.builtin else None
+    return definition is not None and choice.implementation is definition.reference
 
 
 def _attributes_of(node: Node, choice: Choice) -> Mapping[str, object]:
@@ -62,9 +73,7 @@ def _bound(
     assert callable(function)
     if kernel is None or kernel.builtin:
         is_wrapped = not choice.overrides or kernel is not None
-        if is_wrapped and hasattr(function, "prepare"):
-            function, attributes = function.prepare(**attributes), {}
-        return functools.partial(_run_reference, function) if is_wrapped else function, attributes
+        return (bound_reference(function, attributes), {}) if is_wrapped else (function, attributes)
     if "num_outputs" in attributes and not kernel.parameters.accepts(0, ["num_outputs"]):
         attributes = {name: value for name, value in attributes.items() if name != "num_outputs"}
     if not isinstance(function, Instances):
@@ -80,16 +89,6 @@ def _bound(
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
         raise KernelError(f"cannot make an instance of {kernel.name}: {problem}") from error
-
-
-def _run_reference(reference: Function, /, *inputs: object, **attributes: object) -> object:
-    try:
-        with np.errstate(all="ignore"):
-            return reference(*inputs, **attributes)
-    except Error:
-        raise
-    except Exception as error:
-        raise KernelError(f"{type(error).__name__}: {error}") from error
 
 
 def _run_untyped(function: Function, /, *inputs: object, **attributes: object) -> object:

@@ -19,6 +19,8 @@ class Report:
 
     #: Each has `.kernel`, `.place`, `.op`, `.nodes`, `.reason` and `.source`.
     tasks: tuple[Provenance, ...]
+    #: For a session: whether the plan came from the plan cache, and if not, why.
+    cache: str = ""
 
     @property
     def fallbacks(self) -> tuple[str, ...]:
@@ -35,6 +37,8 @@ class Report:
             rows.append(tuple(map(printable, cells)))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        if self.cache:
+            lines.append(printable(f"Plan cache: {self.cache}"))
         fallbacks = printable(", ".join(self.fallbacks))
         lines.append(f"Nodes that fell back to NumPy: {fallbacks or 'none'}")
         return "\n".join(lines)
@@ -42,8 +46,8 @@ class Report:
     __repr__ = __str__
 
 
-def report_of(function: runtime.Function) -> Report:
-    return Report(tuple(explained(task) for _, task in latest_tasks(function)))
+def report_of(function: runtime.Function, cache: str = "") -> Report:
+    return Report(tuple(explained(task) for _, task in latest_tasks(function)), cache)
 
 
 def explained(task: Task) -> Provenance:

@@ -9,7 +9,8 @@ from ms_dispatch import dispatch, runtime, storage
 from ms_dispatch.dispatch import KernelEntry, Op, OpEntry, Place, Registry, snapshot_of
 from ms_dispatch.dispatch.entry_points import load_plugins
 from ms_dispatch.dispatch.locks import cached_property
-from ms_dispatch.dispatch.registry import caller_source, is_ours
+from ms_dispatch.dispatch.registry import WatchedRegistry, as_shipped, caller_source, is_ours
+from ms_dispatch.dispatch.scope import STANDARD_PLACES
 from ms_dispatch.dispatch.traits import targets
 from ms_dispatch.errors import RegistrationError
 from ms_dispatch.graph import Node
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from ms_dispatch.dispatch.tuning import PinEntry
     from ms_dispatch.fusion.rewriting import Rewrites
 
-_DEFAULT_SCOPE: tuple[Place, ...] = (Place("cpu"), Place("reference"))
 _CONVERSIONS = (conversions.io_copy, conversions.calib, conversions.layout)
 
 
@@ -54,7 +54,7 @@ class Snapshot:
         self.observer: Callable[[Node, str, Any], None] | None = None
         self._is_builtin_only = builtin_only
         load_plugins()
-        self.places = _DEFAULT_SCOPE if builtin_only else dispatch.current_places()
+        self.places = STANDARD_PLACES if builtin_only else dispatch.current_places()
         self.targets = snapshot_of(targets)
         self.formats, self.layouts = snapshot_of(storage.formats), snapshot_of(layouts)
         self.runtime_kernels = snapshot_of(runtime.kernels)
@@ -67,6 +67,17 @@ class Snapshot:
         for op in dispatch.all_ops():
             kept = self._builtin if op.builtin else self._custom
             kept.setdefault(op.key, Candidates(op, op.kernels, op.pins))
+
+    @classmethod
+    def as_shipped(cls) -> Snapshot:
+        """As it would have been before anything was registered, removed, pinned or put in scope."""
+        with as_shipped(), dispatch.use(*STANDARD_PLACES):
+            snapshot = cls()
+            snapshot._custom.clear()
+            for op in snapshot.builtin_ops:
+                kernels = [each.value._entry for each in snapshot_of(op.registry).handles()]
+                snapshot._builtin[op.key] = Candidates(op, kernels)
+        return snapshot
 
     @cached_property
     def builders(self) -> Registry:
@@ -142,7 +153,7 @@ def _revive(
 ) -> Snapshot:
     with dispatch.use(*places):
         snapshot = Snapshot(overrides)
-    snapshot.targets = Registry("targets", ("name",))
+    snapshot.targets = WatchedRegistry("targets", ("name",))
     for name, target in own_arrays.items():
         snapshot.targets.add(name, target)
     snapshot._builtin.clear()

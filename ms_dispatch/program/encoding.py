@@ -8,11 +8,10 @@ nests, and only the kinds listed here can be built.
 from __future__ import annotations
 
 import dataclasses
-import enum
 import json
 import struct
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias, get_args
+from typing import Any, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
@@ -22,7 +21,8 @@ from ms_dispatch.errors import ModelError, UnsupportedError
 from ms_dispatch.graph import Assumptions, Expr, Guard, Symbol
 from ms_dispatch.graph.assumptions import Relation
 from ms_dispatch.graph.atoms import Application, Operation
-from ms_dispatch.program.kernels import RUNTIME_LIBRARY, KernelRef, Provider
+from ms_dispatch.graph.elements import Array, frozen_array
+from ms_dispatch.program.kernels import REFERENCE_LIBRARY, RUNTIME_LIBRARY, KernelRef, Provider
 from ms_dispatch.program.tasks import Action, Binding, Program, Provenance, Task, describe
 from ms_dispatch.program.tensors import Buffer, BufferKind, ObjectSlot, Tensor, WeightKey
 
@@ -35,6 +35,8 @@ class Entry(NamedTuple):
 
     program: Program
     continuations: tuple[int, ...]
+    #: What its constant object slots hold.
+    objects: tuple[object, ...] = ()
 
 
 #: The Programs that a run starts with, and then those of each continuation. Guards pick among them.
@@ -63,6 +65,8 @@ _FIELDS[Tensor].remove("items")  # Only lowerings read it.
 _SCHEMA = {kind.__name__: names for kind, names in _FIELDS.items()}
 #: The kinds whose identity means nothing, so that equal ones can share a row.
 _VALUES = (tuple, float, dict, np.dtype, Expr, Provenance)
+_PYTHON_LIBRARIES = (RUNTIME_LIBRARY, REFERENCE_LIBRARY)
+_LITERALS = frozenset((int, bool, str, type(None)))
 
 
 def encode(table: ProgramTable) -> tuple[bytes, list[WeightKey]]:
@@ -108,11 +112,19 @@ def _builders(weights: Sequence[WeightKey]) -> dict[str, Callable[..., object]]:
         "float": lambda digits: struct.unpack("<d", bytes.fromhex(digits))[0],
         "bytes": bytes.fromhex,
         "dtype": dtype_of,
+        "ndarray": _array,
+        "scalar": lambda array: array[()],
         # A Place checks its names when it is called, and this process may not have a user's.
         "Place": lambda *names: tuple.__new__(Place, names),
         "WeightKey": weights.__getitem__,
         "Expr": lambda *terms: Expr({tuple(sorted(m)): c for m, c in terms}, assumptions),
     }
+
+
+def _array(dtype: np.dtype[Any], shape: tuple[int, ...], elements: bytes | list[object]) -> Array:
+    if isinstance(elements, bytes):
+        return np.frombuffer(elements, dtype).reshape(shape)
+    return frozen_array(np.array(elements, object).reshape(shape))
 
 
 class _Writer:
@@ -155,7 +167,12 @@ class _Writer:
             kind, parts = "list" if isinstance(item, list) else "tuple", list(item)
         elif isinstance(item, dict | Expr):
             parts += (item.terms if isinstance(item, Expr) else item).items()
-        elif isinstance(item, float):
+        elif isinstance(item, np.generic):
+            kind, parts = "scalar", [np.asarray(item)]
+        elif isinstance(item, np.ndarray):
+            elements = item.ravel().tolist() if item.dtype.hasobject else item.tobytes()
+            parts += item.dtype, item.shape, elements
+        elif type(item) is float:
             kind, parts = "float", [struct.pack("<d", item).hex()]
         elif isinstance(item, bytes):
             parts.append(item.hex())
@@ -163,23 +180,21 @@ class _Writer:
             kind, parts = "dtype", [str(item)]
         else:
             raise UnsupportedError(f"a Program that holds a {kind} cannot be written")
-        return kind, [x.tolist() if isinstance(x, np.generic | np.ndarray) else x for x in parts]
+        return kind, parts
 
 
 def _is_literal(part: object) -> bool:
-    return part is None or (isinstance(part, int | str) and not isinstance(part, enum.Enum))
+    return type(part) in _LITERALS
 
 
 def _refuse_what_is_alive(item: object) -> None:
-    if isinstance(item, ObjectSlot) and item.constant is not None:
-        what = "a Python object as a constant"
-    elif isinstance(item, Buffer) and item.kind is BufferKind.SHARED:
+    if isinstance(item, Buffer) and item.kind is BufferKind.SHARED:
         what = "memory that its runs share"
     elif not isinstance(item, KernelRef):
         return
     elif item.provider is Provider.POINTER:
         what = "a function pointer as a kernel"
-    elif item.provider is Provider.PYTHON and item.library != RUNTIME_LIBRARY:
+    elif item.provider is Provider.PYTHON and item.library not in _PYTHON_LIBRARIES:
         what = "a Python function as a kernel"
     else:
         return

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 #: The `library` of the Python kernels that the runtime has in every process.
 RUNTIME_LIBRARY = "runtime"
+#: That of the built-in ops' NumPy references. A name is an op's, then "#" and a number.
+REFERENCE_LIBRARY = "references"
 
 
 class Provider(enum.Enum):
@@ -19,7 +21,7 @@ class Provider(enum.Enum):
     COMPILED = "compiled"
     #: An MsdKernel that this process made, and no other can find.
     POINTER = "function pointer"
-    #: A function of this process, unless `library` is RUNTIME_LIBRARY.
+    #: A function of this process, unless it has one of the libraries above.
     PYTHON = "Python"
     #: It exists only as the C that a coder prints, for the export target that `library` names.
     TARGET = "export target"

@@ -8,8 +8,10 @@ from collections.abc import Callable
 import numpy as np
 
 from ms_dispatch import native
+from ms_dispatch.dispatch import providers
 from ms_dispatch.errors import DispatchError, UnsupportedError
 from ms_dispatch.program import KernelRef, NativeCall, Provider, PythonCall
+from ms_dispatch.program.kernels import REFERENCE_LIBRARY
 from ms_dispatch.runtime.externals import Externals
 from ms_dispatch.runtime.image import AttributeRow
 
@@ -42,12 +44,15 @@ def kernel_address(kernel: KernelRef, externals: Externals) -> int:
 
 def python_callee(call: PythonCall, externals: Externals) -> Callable[..., object]:
     """A callable that takes nothing but the task's inputs."""
-    if call.kernel in externals.functions:
-        function = externals.functions[call.kernel]
-    else:
-        from ms_dispatch.runtime.python_kernels import FUNCTIONS
+    from ms_dispatch.runtime.python_kernels import FUNCTIONS, bound_reference
 
-        function = FUNCTIONS[call.kernel]
+    kernel, functions = call.kernel, externals.functions
+    if kernel.library == REFERENCE_LIBRARY:
+        if kernel not in functions:
+            reference = providers.installed.reference(kernel.name.rpartition("#")[0])
+            functions[kernel] = bound_reference(reference, call.attributes)
+        return functions[kernel]
+    function = functions[kernel] if kernel in functions else FUNCTIONS[kernel]
     return functools.partial(function, **call.attributes) if call.attributes else function
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 from typing import NamedTuple, TypeAlias
 
 from ms_dispatch.program import KernelRef, ObjectSlot, Program, Provider, PythonCall
+from ms_dispatch.program.kernels import REFERENCE_LIBRARY
 from ms_dispatch.records import record
 from ms_dispatch.storage.weights import WeightStore
 
@@ -34,6 +35,14 @@ class Externals:
         kernel = KernelRef(Provider.PYTHON, f"function {len(self.functions)}")
         self.functions[kernel] = function
         return PythonCall(kernel)
+
+    def reference(
+        self, op: str, attributes: Mapping[str, object], bound: Callable[..., object]
+    ) -> PythonCall:
+        """`bound` is the op's reference with those attributes, as another process can make it."""
+        kernel = KernelRef(Provider.PYTHON, f"{op}#{len(self.functions)}", (), REFERENCE_LIBRARY)
+        self.functions[kernel] = bound
+        return PythonCall(kernel, attributes)
 
     def pointer(self, name: str, address: int, owner: object = None) -> KernelRef:
         """`address` is that of an MsdKernel. The plan keeps alive the `owner` of its code."""

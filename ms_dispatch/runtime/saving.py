@@ -26,7 +26,9 @@ def save(function: Function, path: str | os.PathLike[str]) -> None:
         for (program, externals), continuations in each.linked:
             first = len(functions)
             functions += continuations
-            table[-1].append(Entry(program, tuple(range(first, len(functions)))))
+            table[-1].append(
+                Entry(program, tuple(range(first, len(functions))), (*externals.objects,))
+            )
             weights.update(externals.weights)
     text, keys = encode(table)
     write_weights(path, WeightStore((key, weights[key]) for key in keys), text)
@@ -43,10 +45,11 @@ def load(path: str | os.PathLike[str], threads: int = 0) -> Function:
     except ModelError as error:
         raise ModelError(f"cannot load the Programs in {os.fspath(path)}: {error}") from None
     refuse = functools.partial(_refuse, os.fspath(path))
-    root, externals = Function(refuse, threads), Externals(weights)
+    root = Function(refuse, threads)
     functions = [root, *(root.nest(refuse) for _ in table[1:])]
     for function, entries in zip(functions, table, strict=True):
-        for program, continuations in reversed(entries):
+        for program, continuations, objects in reversed(entries):
+            externals = Externals(weights, list(objects))
             function.add(Plan(program, externals), [functions[at] for at in continuations])
     return root
 

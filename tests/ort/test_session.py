@@ -164,7 +164,7 @@ def test_eight_threads_give_the_serial_answers_from_the_first_run():
 def test_dropping_a_session_frees_its_weights():
     session = open_session(LAYER)
     assert_same(session.run(["y"], FEED), [Y])
-    weight = weakref.ref(constant_of(session._sess.model.graph.nodes[0].inputs[1].spec))
+    weight = weakref.ref(constant_of(session._sess.source.model.graph.nodes[0].inputs[1].spec))
     del session
     gc.collect()
     assert weight() is None

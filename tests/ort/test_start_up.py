@@ -18,7 +18,7 @@ UNUSED = """
     codegen tracing fusion.compiled fusion.patterns.quantized fusion.patterns.convolution
     operators.conv.conv ort.binding ort.comparison plan.branches plan.convert
     plan.loops plan.report plan.streams importer.inference ort.dlpack ort.memory ort.profiling
-    ort.saving ort.values ort.dimensions importer.external
+    ort.saving ort.values ort.dimensions
 """
 
 

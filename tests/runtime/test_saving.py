@@ -337,18 +337,12 @@ def drawing():
     return drafted(net)
 
 
-def giving_strings():
-    net = model([node("Identity", "words", "y")], {}, {"words": np.array(["a"], object)})
-    return drafted(net)
-
-
 @pytest.mark.parametrize(
     ("make", "message"),
     [
         (calling_a_pointer, "'n0'.*function pointer"),
         (calling_python, "'mine'.*Python function"),
         (drawing, "'draw'.*memory that its runs share"),
-        (giving_strings, "Python object"),
     ],
 )
 def test_what_only_this_process_has_cannot_be_written(make, message, tmp_path):

@@ -5,6 +5,8 @@ Only ops that move elements are folded, so no value changes.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import onnx
 from onnx import helper, numpy_helper
 
@@ -14,6 +16,7 @@ from ms_dispatch.ort.loaded import LoadedModel
 from ms_dispatch.ort.options import SessionOptions
 from ms_dispatch.ort.runners import Runner
 from ms_dispatch.ort.saving import parts
+from ms_dispatch.ort.source import Source
 
 _MOVES = {
     "Concat",
@@ -76,7 +79,9 @@ def _results(
     outputs = [Value(name) for name in node.output]
     move = Node(node.op_type, inputs, list(outputs), attributes, (node.name,), opset)
     try:
-        arrays = Runner(Graph([], outputs, [move]), loaded.snapshot, SessionOptions()).call({})
+        model = replace(loaded.source.model, graph=Graph([], outputs, [move]), defaults={})
+        source = Source(model, loaded.source.snapshot, SessionOptions())
+        arrays = Runner(source, source.names("outputs")).call({})
     except Error:  # No run may ever reach this node, and one that does will say what is wrong.
         return {}
     return dict(zip(node.output, map(numpy_helper.from_array, arrays), strict=True))

@@ -20,6 +20,7 @@ from ms_dispatch.ort.loaded import LoadedModel
 from ms_dispatch.ort.options import GraphOptimizationLevel
 from ms_dispatch.ort.saving import parts
 from ms_dispatch.ort.saving.folding import fold_weights
+from ms_dispatch.ort.source import Ports
 
 
 def restate(
@@ -38,7 +39,7 @@ def restate(
     for body in (*parts.all_graphs(model), *model.functions):
         _sort_nodes(body)
     _declare_interface(model.graph, loaded)
-    if loaded.options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL:
+    if loaded.source.options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL:
         fold_weights(model, loaded)
     return model
 
@@ -89,11 +90,11 @@ def _sort_nodes(body: onnx.GraphProto | onnx.FunctionProto) -> None:
 
 
 def _declare_interface(graph: onnx.GraphProto, loaded: LoadedModel) -> None:
-    inputs = {value.name: value.declared for value in loaded.model.graph.inputs}
+    inputs = {value.name: value.declared for value in loaded.source.model.graph.inputs}
     for info in graph.input:
         _declare(info, inputs.get(info.name) or Declaration())
-    for info, declared in zip(graph.output, loaded.output_declarations, strict=True):
-        _declare(info, declared)
+    for info, value in zip(graph.output, Ports(loaded.output_ports).values, strict=True):
+        _declare(info, value.declared or Declaration())
 
 
 def _declare(info: onnx.ValueInfoProto, declared: Declaration) -> None:

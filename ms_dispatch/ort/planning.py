@@ -1,0 +1,67 @@
+"""The planner for one way of calling a session."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch import plan, runtime
+from ms_dispatch.errors import ModelError, UnsupportedError
+from ms_dispatch.graph import Graph, Value
+from ms_dispatch.ort.errors import UnknownOp
+from ms_dispatch.ort.options import GraphOptimizationLevel
+from ms_dispatch.ort.source import Source
+from ms_dispatch.plan.specialize import Specializer
+from ms_dispatch.program import Tensor
+
+
+class SessionPlanner(plan.Planner):
+    """Refuses a plan that gives an output of another element type than the model declares."""
+
+    #: The element type of each output that is a numeric tensor, once a plan has reached the end.
+    output_dtypes: Mapping[Value, np.dtype[Any]] = {}
+
+    def finish(
+        self, specializer: Specializer, parameters: Sequence[Value], outputs: Sequence[Value]
+    ) -> runtime.Plan:
+        planned = super().finish(specializer, parameters, outputs)
+        program = planned.program
+        if program.outputs and list(outputs) == self.graph.outputs:
+            results = zip(outputs, program.outputs, strict=True)
+            dtypes = {value: made.dtype for value, made in results if isinstance(made, Tensor)}
+            for value, dtype in dtypes.items():
+                declared = value.declared
+                if declared and declared.dtype is not None and declared.dtype != dtype:
+                    raise ModelError(
+                        f"output {value.name!r} is declared as {declared.dtype}, "
+                        f"but its node gives {dtype}"
+                    )
+            self.output_dtypes = dtypes
+        return planned
+
+
+def planner_for(
+    source: Source, outputs: Collection[str], overridden: Collection[str]
+) -> SessionPlanner:
+    """For those outputs, with these initializers as further inputs."""
+    graph, options = source.model.overriding(overridden), source.options
+    if overridden or len(outputs) < len(graph.outputs):
+        wanted = [value for value in graph.outputs if value.name in outputs]
+        graph = _without_dead_nodes(replace(graph, outputs=wanted))
+    optimize = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        return SessionPlanner(graph, source.snapshot, optimize, streams=options._streams())
+    except UnsupportedError as error:
+        raise UnknownOp(*error.args) from None
+
+
+def _without_dead_nodes(graph: Graph) -> Graph:
+    needed, nodes = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.writes()):
+            nodes.append(node)
+            needed.update(node.reads())
+    return replace(graph, nodes=nodes[::-1])

@@ -1,0 +1,123 @@
+"""The cache's files, which are mapped so that processes share them, and replaced by rename alone.
+
+A file holds blobs, then a record of plain values that lists their digests, then a trailer with the
+digest of that record. So any damage is noticed, and nothing need be flushed to the disk.
+"""
+
+from __future__ import annotations
+
+import marshal
+import mmap
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from io import BufferedWriter
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_128
+
+from ms_dispatch.cache_folder import Unusable, require_trusted
+
+_MAGIC, _VERSION = b"\x89MSDPLAN", 2
+#: The magic, the version, the length of the record and its digest.
+_TRAILER = struct.Struct("<8sQQ16s")
+#: Blobs start on a cache line, so that no vector load straddles two.
+_ALIGNMENT = 64
+#: A mapping holds a file descriptor, so smaller files are read.
+_LEAST_MAPPED = 2**18
+_CHUNK = 2**18
+
+
+class Damaged(Unusable):
+    """A file is not as it was written."""
+
+
+def digest_of(content: bytes | memoryview) -> bytes:
+    return xxh3_128(content).digest()
+
+
+def digest_of_file(path: str, copy: BufferedWriter | None = None) -> bytes:
+    """The file is read, not mapped, as its owner may cut it short meanwhile."""
+    digest, chunk = xxh3_128(), memoryview(bytearray(_CHUNK))
+    with open(path, "rb", buffering=0) as file:
+        while size := file.readinto(chunk):
+            digest.update(chunk[:size])
+            if copy:
+                copy.write(chunk[:size])
+    return digest.digest()
+
+
+def read(path: str, label: object) -> tuple[Any, dict[bytes, memoryview]]:
+    """A file's record, and its blobs by the digests that they should have.
+
+    Raises Damaged unless it was written with that label, which says where it belongs.
+    """
+    with open(path, "rb", buffering=0) as file:
+        status = os.fstat(file.fileno())
+        require_trusted(path, status)
+        if status.st_size < _LEAST_MAPPED:
+            spare = np.empty(status.st_size + _ALIGNMENT, np.uint8)
+            start = -spare.__array_interface__["data"][0] % _ALIGNMENT
+            content = spare.data[start : start + status.st_size]
+            content = content[: file.readinto(content)].toreadonly()
+        else:
+            content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    end = len(content) - _TRAILER.size
+    if end < 0:
+        raise Damaged
+    magic, version, size, digest = _TRAILER.unpack(content[end:])
+    text = content[max(end - size, 0) : end]
+    if (magic, version, size, digest) != (_MAGIC, _VERSION, len(text), digest_of(text)):
+        raise Damaged
+    found, record, spans, blobs_end = marshal.loads(text)
+    if (found, blobs_end) != (label, end - size):
+        raise Damaged
+    return record, {digest: content[start:stop] for digest, (start, stop) in spans.items()}
+
+
+def are_intact(blobs: dict[bytes, memoryview]) -> bool:
+    return all(digest_of(blob) == digest for digest, blob in blobs.items())
+
+
+class Writer:
+    """Takes the blobs of a file, and then its record."""
+
+    def __init__(self, file: BufferedWriter) -> None:
+        self._file = file
+        self._spans: dict[bytes, tuple[int, int]] = {}
+
+    def add(self, digest: bytes, blob: memoryview) -> None:
+        start = self._align()
+        self._file.write(blob)
+        self._spans[digest] = start, self._file.tell()
+
+    def add_file(self, path: str) -> bytes:
+        """Copies a file as a blob, and gives the digest of what was copied."""
+        start = self._align()
+        digest = digest_of_file(path, self._file)
+        self._spans[digest] = start, self._file.tell()
+        return digest
+
+    def finish(self, label: Any, record: Any) -> None:
+        text = marshal.dumps((label, record, self._spans, self._file.tell()))
+        self._file.write(text + _TRAILER.pack(_MAGIC, _VERSION, len(text), digest_of(text)))
+
+    def _align(self) -> int:
+        self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+        return self._file.tell()
+
+
+@contextmanager
+def writing(path: str) -> Iterator[Writer]:
+    """The file appears all at once, for its owner alone, if the block succeeds."""
+    draft = f"{path}.{os.urandom(8).hex()}.draft"
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            yield Writer(file)
+        os.replace(draft, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(draft)
+        raise
