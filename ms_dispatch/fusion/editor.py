@@ -80,6 +80,12 @@ class Editor:
         node = self._writers.get(value) if value else None
         return node if node and is_fusable(node) and (not ops or node.op in ops) else None
 
+    def builtin_writer(self, value: Value | None, *ops: str) -> Node | None:
+        """As `producer`, but it may also be a node that only its NumPy reference runs."""
+        node = self._writers.get(value) if value else None
+        is_ours = node and not (node.choice and node.choice.overrides)
+        return node if node and is_ours and node.op in ops else None
+
     def sole_producer(self, value: Value | None, *ops: str) -> Node | None:
         """As `producer`, where one node alone reads `value`, and nothing its other outputs."""
         node = self.producer(value, *ops)

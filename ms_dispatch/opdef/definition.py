@@ -110,6 +110,8 @@ class Operator:
         self.pure, self.fold_late = pure, fold_late
         self.signature = Signature(key, reference, tuple(operands), takes_lists=shape is None)
         self.expand: Callable[..., Any] | None = None
+        #: The expansion of a node that has no native kernel.
+        self.expand_if_need_be: Callable[..., Any] | None = None
         #: `as_written`, for an op that stands for several nodes.
         self.parts: Callable[[Node], Mapping[int, tuple[Node, int]]] | None = None
         #: A pointwise op's formula.
@@ -172,6 +174,11 @@ class Operator:
     def expansion(self, function: Function) -> Function:
         """Registers `f(g, *inputs, **attributes)`, which builds the op from others, or None."""
         self.expand = function
+        return function
+
+    def last_resort(self, function: Function) -> Function:
+        """As `expansion`, but only for a node that has no native kernel."""
+        self.expand_if_need_be = function
         return function
 
     def expand_eagerly(self, *precisions: str, when: Callable[..., bool] | None = None) -> None:

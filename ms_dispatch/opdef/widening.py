@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError
-from ms_dispatch.graph import Value
+from ms_dispatch.graph import Spec, Value
 from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.opdef.definition import Array, Builder, Operator
+
+#: A smaller or thinner matrix is quicker to multiply by as float32, and takes little room.
+_MIN_NARROW_WEIGHTS, _MIN_NARROW_SIDE = 4096, 16
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
@@ -19,6 +22,11 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 def is_half(dtype: np.dtype[Any]) -> bool:
     return dtype.itemsize == 2 and is_float(dtype)
+
+
+def is_worth_keeping_narrow(weights: Spec) -> bool:
+    sides = [side for side in weights.shape if isinstance(side, int) and side >= _MIN_NARROW_SIDE]
+    return weights.ndim == len(sides) == 2 and sides[0] * sides[1] >= _MIN_NARROW_WEIGHTS
 
 
 def require_float(x: Any) -> None:

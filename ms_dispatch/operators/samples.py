@@ -20,6 +20,7 @@ from ms_dispatch.graph import Array
 from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.lowering.epilogue import Activation, Epilogue
 from ms_dispatch.storage import pack
+from ms_dispatch.storage.code_panels import Codes, Coding
 
 Case = tuple[tuple[Any, ...], dict[str, Any]]
 Recipe = Callable[["Draw"], Iterable[Case]]
@@ -300,6 +301,40 @@ def _fused_gemm(x: Draw) -> Iterator[Case]:
         epilogue = Epilogue(activation, alpha=0.25, beta=0.75)
         yield call(x(7, 19), x(19, 35), x(35), x(35), x(7, 35), epilogue=epilogue)
     yield call(x(5, 67), pack(x(67, 3), "panels"))
+
+
+@recipe("ms_dispatch::PackedMatMul")
+def _packed_product(x: Draw) -> Iterator[Case]:
+    """Rounding to 8 bits does not change signs."""
+    weights = _weights(x.of("uint8")(35, 32), None, x(35), None, x.small(35, 2))
+    for rows in (1, 13):
+        coding = Coding(Codes.BYTES, 4, 64, 35, 32)
+        yield call(np.sign(x(rows, 64)), *weights, coding=coding, may_round=True)
+
+
+@recipe("ms_dispatch::PackedGather")
+def _packed_gather(x: Draw) -> Iterator[Case]:
+    table, scales = _weights(x.of("uint8")(35, 32), x.of("float32")(35, 2))
+    yield call(table, x.indices(35, 3), scales, coding=Coding(Codes.BYTES, 4, 64, 35, 32))
+
+
+@recipe("com.microsoft::MoE")
+def _experts(x: Draw) -> Iterator[Case]:
+    up, down = _weights(x.small(3, 19, 8), x.small(3, 8, 19))
+    yield call(x(7, 8), x(7, 3), up, None, down, k=2)
+
+
+@recipe("com.microsoft::QMoE")
+def _quantized_experts(x: Draw) -> Iterator[Case]:
+    layer = _weights(x.of("uint8")(3, 16, 8), x.small(3, 16), None)
+    yield call(x(7, 16), x(7, 3), *layer, *layer, k=2)
+    # Equal columns give equal results, which rounding to 8 bits does not change either.
+    even = _weights(x.of("uint8")(3, 1, 8).repeat(16, 1), x.small(3, 1).repeat(16, 1), None)
+    yield call(np.sign(x(7, 16)), x(7, 3), *even, *layer, k=2, accuracy_level=4)
+
+
+def _weights(*arrays: Array | None) -> list[Any]:
+    return [None if each is None else pack(each, "contiguous") for each in arrays]
 
 
 @recipe("ms_dispatch::LocateTrue")

@@ -13,11 +13,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ms_dispatch import operators
-from ms_dispatch.graph import Node, Spec, Value
+from ms_dispatch.graph import Node, Spec, Value, constant_of
 from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.opdef.definition import Builder, Operator
 from ms_dispatch.opdef.rules import as_tuple
-from ms_dispatch.opdef.widening import is_half
+from ms_dispatch.opdef.widening import is_half, is_worth_keeping_narrow
 
 _SINGLE = np.dtype(np.float32)
 
@@ -28,18 +28,32 @@ _NORMS = {
     "SimplifiedLayerNormalization", "Softmax", "com.microsoft::SkipLayerNormalization",
     "com.microsoft::SkipSimplifiedLayerNormalization",
 }  # fmt: skip
+#: These layers read the inputs at some positions in 16 bits.
+_NARROW_INPUTS = {
+    "com.microsoft::MoE": (2, 4),
+    "com.microsoft::QMoE": (3, 6, 11, 12),
+    "ms_dispatch::PackedMatMul": (1, 5, 6),
+}
 #: The ops that sum or reduce. Each starts a segment in float32.
 _LAYERS = _NORMS | {
     "Attention", "AveragePool", "Conv", "ConvTranspose", "Einsum", "Gemm", "GlobalAveragePool",
     "GlobalLpPool", "GlobalMaxPool", "GRU", "LSTM", "MatMul", "MaxPool", "ReduceL1", "ReduceL2",
     "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum",
-    "ReduceSumSquare", "RNN",
+    "ReduceSumSquare", "RNN", *_NARROW_INPUTS,
 }  # fmt: skip
 #: These carry it on, as pointwise ops do. Any other op reads its input rounded.
 _CARRIERS = {
     "Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape", "Resize",
     "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze",
 }  # fmt: skip
+
+
+def widens_weights(node: Node, result: Spec) -> bool:
+    """Whether it is a Cast of a 16-bit matrix to float32, which a product may do without."""
+    source = node.inputs[0].spec if node.op == "Cast" and node.inputs[0] else None
+    if source is None or result.dtype != _SINGLE or not is_half(source.dtype):
+        return False
+    return constant_of(source) is not None and is_worth_keeping_narrow(source)
 
 
 class Unrounded:
@@ -83,7 +97,9 @@ class Unrounded:
             x = self._widened(g, self._before_cast[node.inputs[0]])
             return as_tuple(g.add(node.op, x, *node.inputs[1:], **node.attributes))
         carries = follows and (node.op in _CARRIERS or definition.formula is not None)
-        if not (carries or (node.op in _LAYERS and any(map(_is_half, node.inputs)))):
+        narrow = _NARROW_INPUTS.get(node.op, ())
+        has_halves = any(_is_half(x) for at, x in enumerate(node.inputs) if at not in narrow)
+        if not (carries or (node.op in _LAYERS and has_halves)):
             return None
         return tuple(
             self._rounded(g, result, spec) if is_half(spec.dtype) else result
@@ -100,7 +116,8 @@ class Unrounded:
         return bool(definition and definition.formula and any(map(_is_half, node.inputs)))
 
     def _in_float32(self, g: Builder, node: Node) -> tuple[Value, ...]:
-        inputs = [self._widened(g, value) for value in node.inputs]
+        narrow = _NARROW_INPUTS.get(node.op, ())
+        inputs = [x if at in narrow else self._widened(g, x) for at, x in enumerate(node.inputs)]
         return as_tuple(g.add(node.op, *inputs, **node.attributes))
 
     def _widened(self, g: Builder, value: Value | None) -> Value | None:

@@ -31,7 +31,7 @@ from ms_dispatch.opdef.definition import Operator
 from ms_dispatch.opdef.rules import NeedsValue, as_tuple, errors_naming
 from ms_dispatch.plan.fold import Folder
 from ms_dispatch.plan.formats import unread_formats
-from ms_dispatch.plan.halves import Unrounded
+from ms_dispatch.plan.halves import Unrounded, widens_weights
 from ms_dispatch.plan.shape_values import spec_of_dims, track, whole_number
 
 if TYPE_CHECKING:
@@ -335,7 +335,8 @@ class Specializer:
     ) -> Values | None:
         """What replaces a built-in node: constants, symbolic integers, or a composite's parts."""
         if specs is not None:
-            known = None if definition.fold_late else self._folder.fold(definition, node, specs)
+            is_late = definition.fold_late or widens_weights(node, specs[0])
+            known = None if is_late else self._folder.fold(definition, node, specs)
             known = known or track(definition, node, specs)
             if known is not None:
                 return _values(known)
@@ -346,6 +347,8 @@ class Specializer:
         results = specs and self._unrounded.restate(self, definition, node, specs)
         if not results and definition.expand:
             results = definition.expand(self, *node.inputs, **node.attributes)
+        if not results and definition.expand_if_need_be and specs and not _is_native(node):
+            results = definition.expand_if_need_be(self, *node.inputs, **node.attributes)
         return as_tuple(results) if results else None
 
     def _run_untyped(self, node: Node) -> Values:
@@ -374,6 +377,10 @@ def _typed_by(rule: Callable[..., object], node: Node) -> list[Spec]:
     results = rule(*node.input_specs, **node.attributes)
     specs = tuple(results) if isinstance(results, list) else as_tuple(results)
     return [checked(spec) for spec in specs[: len(node.outputs) or None]]
+
+
+def _is_native(node: Node) -> bool:
+    return node.choice is not None and node.choice.fusable
 
 
 def _needs_no_run(node: Node) -> bool:

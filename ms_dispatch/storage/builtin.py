@@ -11,6 +11,16 @@ from ms_dispatch.storage.layout import layouts
 #: The columns in a panel, as in csrc/kernels/linalg/gemm_tile_interface.h.
 PANEL = 16
 _MAX_PLANES = 4
+#: Weights of few bits, with their scales and zero points. See `code_panels.py`.
+CODE_PANELS = "code_panels"
+#: The inputs of onnxruntime's ops that hold such weights.
+_CODED_INPUTS = {
+    "GatherBlockQuantized": (0,),
+    "MatMulBnb4": (1,),
+    "MatMulNBits": (1,),
+    "MoE": (2, 4),
+    "QMoE": (2, 5),
+}
 
 LAYOUTS = {
     "contiguous": BlockedLayout("...", "..."),
@@ -46,6 +56,10 @@ def register_all() -> None:
         register(op).set_index_format(0, _channels_last).set_index_format(1, weights)
     register("MatMulInteger").set_index_format(1, _for_weights("byte_panels"))
     for op in ("MatMul", "Gemm"):
-        register(op).set_index_format(1, _for_weights("panels", "columns"))
+        register(op).set_index_format(1, _for_weights("panels", "columns", CODE_PANELS))
+    for op, positions in _CODED_INPUTS.items():
+        config = register(f"com.microsoft::{op}")
+        for position in positions:
+            config.set_index_format(position, _for_weights(CODE_PANELS))
     for op in ("RNN", "GRU", "LSTM", "ms_dispatch::QuantizedStateLSTM"):
         register(op).set_index_format(1, panels).set_index_format(2, panels)

@@ -1,14 +1,13 @@
 """Every algorithm is a kernel: costs rank them, and pins and removals hold, fused or not."""
 
-import contextlib
-
 import numpy as np
 import pytest
 
 import ms_dispatch as msd
 from ms_dispatch import native
-from ms_dispatch.dispatch import entry_of, tuning
+from ms_dispatch.dispatch import tuning
 from ms_dispatch.errors import Error
+from tests.support.cases import removed
 from tests.support.models import assert_matches_onnxruntime, model, node, open_session, random
 
 BEST = native.levels()[-1]
@@ -31,20 +30,6 @@ def kernels(nodes, constants, x=X):
 
 def layer(op="Conv", inputs="x w", **attributes):
     return [node(op, inputs, "c", **attributes), node("Relu", "c", "y")]
-
-
-@contextlib.contextmanager
-def removed(op, which):
-    entry = entry_of(op)
-    gone = [kernel for kernel in entry.kernels if kernel.native and which(kernel.name)]
-    assert gone
-    for kernel in gone:
-        kernel.public.remove()
-    try:
-        yield
-    finally:
-        for kernel in reversed(gone):
-            entry.add(kernel.function, kernel.declared, kernel.source)
 
 
 @pytest.fixture

@@ -1,11 +1,12 @@
 """Checks a built-in op's native kernels against its reference, on every ISA level."""
 
+import contextlib
 import os
 
 import numpy as np
 
 from ms_dispatch import native, operators, runtime
-from ms_dispatch.dispatch import Place, rank_kernels
+from ms_dispatch.dispatch import Place, entry_of, rank_kernels
 from ms_dispatch.graph import Constant, constant_spec
 from ms_dispatch.opdef.rules import as_tuple
 from tests.aarch64 import emulator
@@ -37,6 +38,21 @@ def fitting_kernels(key, inputs, attributes, constants=()):
     levels = {kernel.level for kernel in kernels}
     assert levels == set(native.levels()), f"{key} has native kernels for {levels} only"
     return list(kernels)
+
+
+@contextlib.contextmanager
+def removed(op, which):
+    """Takes out the native kernels of an op whose names `which` picks."""
+    entry = entry_of(op)
+    gone = [kernel for kernel in entry.kernels if kernel.native and which(kernel.name)]
+    assert gone
+    for kernel in gone:
+        kernel.public.remove()
+    try:
+        yield
+    finally:
+        for kernel in reversed(gone):
+            entry.add(kernel.function, kernel.declared, kernel.source)
 
 
 def native_kernels(key, inputs, attributes, constants=()):

@@ -18,6 +18,7 @@ MODULES: dict[str, tuple[str, ...]] = {
     "epilogue": (),
     "fourier": ("Conv",),
     "normalization": ("ReduceMean", "ReduceSum", *_NORMS),
+    "packed_weights": ("Cast", "DequantizeLinear", "ms_dispatch::PackedGather"),
     "phase": ("Atan",),
     "products": (*_PRODUCTS, "Gather"),
     "quantized": (*_QUANTIZED, "ms_dispatch::IntegerConv", "ms_dispatch::IntegerMatMul"),

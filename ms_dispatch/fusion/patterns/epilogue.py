@@ -24,8 +24,9 @@ from ms_dispatch.records import record
 
 GEMM = "ms_dispatch::FusedGemm"
 _CONV_TRANSPOSE = "ms_dispatch::FusedConvTranspose"
-#: The ops whose inputs are (x, weights, scale, bias, residual), and the axis of their channels.
-_CHANNEL_AXES = {GEMM: -1, "ms_dispatch::FusedConv": 1, _CONV_TRANSPOSE: 1}
+_PACKED = "ms_dispatch::PackedMatMul"
+#: The ops whose inputs start (x, weights, scale, bias, residual), and the axis of their channels.
+_CHANNEL_AXES = {GEMM: -1, _PACKED: -1, "ms_dispatch::FusedConv": 1, _CONV_TRANSPOSE: 1}
 #: An epilogue reaches through up to `_MAX_VIEWS` of these.
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 _MAX_VIEWS = 4
@@ -43,12 +44,16 @@ class _Fused:
     #: Where the channels are after the views; None where they are no axis of their own.
     axis: int | None
     epilogue: Epilogue
+    #: Those after the residual.
+    further_inputs: tuple[Any, ...]
     scale: Any = None
     bias: Any = None
     residual: Any = None
 
     @property
     def precision(self) -> Precision:
+        if self.op == _PACKED:
+            return Precision.UNKNOWN
         weights = self.operands[1].spec
         if self.op == GEMM:
             axis = -2 if self.attributes.get("transB") else -1
@@ -58,7 +63,8 @@ class _Fused:
 
     def build(self, g: Editor) -> Any:
         attributes = {**self.attributes, "epilogue": self.epilogue}
-        y = g.add(self.op, *self.operands, self.scale, self.bias, self.residual, **attributes)
+        addends = self.scale, self.bias, self.residual
+        y = g.add(self.op, *self.operands, *addends, *self.further_inputs, **attributes)
         for view in self.views:
             y = g.add(view.op, y, *view.inputs[1:], **view.attributes)
         return y
@@ -71,7 +77,9 @@ def _find(g: Editor, value: Any) -> _Fused | None:
         views.insert(0, view)
         value = view.inputs[0]
     node = g.sole_producer(value, "MatMul", *_CHANNEL_AXES)
-    if node is None or value.spec.dtype != np.float32 or g.spec(node.inputs[1]).ndim < 2:
+    if node is None or value.spec.dtype != np.float32:
+        return None
+    if node.op != _PACKED and g.spec(node.inputs[1]).ndim < 2:
         return None
     op = GEMM if node.op == "MatMul" else node.op
     axis: int | None = _CHANNEL_AXES[op] % value.spec.ndim
@@ -87,7 +95,8 @@ def _find(g: Editor, value: Any) -> _Fused | None:
         value.spec.shape[_CHANNEL_AXES[op]],
         axis,
         epilogue,
-        *addends,
+        tuple(addends[3:]),
+        *addends[:3],
     )
 
 
@@ -156,7 +165,7 @@ def _with_scale_and_bias(
         return None
     affine = _affine_of(fused)
     affine = affine and _then(affine, factor, addend)
-    if affine is None or (fused.op != GEMM and not affine.may_join_sums):
+    if affine is None or (fused.op not in (GEMM, _PACKED) and not affine.may_join_sums):
         return None
     scale, bias = (
         None if each is None else np.full(int(fused.channels), each, np.float32)

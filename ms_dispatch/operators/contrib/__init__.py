@@ -16,7 +16,6 @@ OPS = {
     "linalg": "com.microsoft::CDist com.microsoft::Inverse",
     "low_bit": """
         com.microsoft::GatherBlockQuantized com.microsoft::MatMulBnb4 com.microsoft::MatMulNBits
-        ms_dispatch::ScaleGroups
     """,
     "qlinear": """
         com.microsoft::DequantizeLinear com.microsoft::NhwcMaxPool com.microsoft::QGemm

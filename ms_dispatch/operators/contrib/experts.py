@@ -4,35 +4,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ms_dispatch.errors import ShapeError, UnsupportedError
 from ms_dispatch.graph import Spec, describe
-from ms_dispatch.opdef.definition import Array, operator
+from ms_dispatch.lowering.epilogue import RELU, UNCHANGED, Activation, Epilogue
+from ms_dispatch.lowering.packed_products import INT8_LEVEL, packed_weights
+from ms_dispatch.opdef.definition import Array, LoweringContext, Operator, operator
 from ms_dispatch.opdef.widening import require_float
 from ms_dispatch.operators.contrib._composite import refuse_any
+from ms_dispatch.operators.contrib._routing import RoutedTokens
+from ms_dispatch.operators.quantized.packed_matmul import register_products, suits_kernels
+from ms_dispatch.program import Tensor
 from ms_dispatch.records import record
+from ms_dispatch.storage.code_panels import Codes, Coding
 
-#: One layer of the experts: from an expert's number and its tokens to their results.
-Layer = Callable[[int, Array], Array]
-
-
-def _sigmoid(x: Array) -> Array:
-    return np.asarray(1 / (1 + np.exp(-x)))
-
-
-def _gelu(x: Array) -> Array:
-    """With tanh, as onnxruntime has it for experts."""
-    return np.asarray(0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
-
-
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "identity": lambda x: x,
-    "relu": lambda x: np.maximum(x, 0),
-    "gelu": _gelu,
-    "silu": lambda x: x * _sigmoid(x),
+#: GELU is with tanh, as onnxruntime has it for experts.
+_ACTIVATIONS = {
+    "identity": UNCHANGED,
+    "relu": RELU,
+    "gelu": Epilogue(Activation.GELU_TANH),
+    "silu": Epilogue(Activation.SILU, 1.0),
 }
 
 
@@ -69,6 +64,13 @@ class _Mixture:
             raise ShapeError(f"k is {self.k}, for scores of {describe(router.shape)}")
         return Spec(x.dtype, x.shape)
 
+    def width_after(self, up: _Layer) -> int:
+        """Of the activated results of the first layer."""
+        width, rest = divmod(up.coding.columns, 2 if self.activation_type == "swiglu" else 1)
+        if rest:
+            raise ShapeError(f"swiglu cannot halve the {up.coding.columns} results of fc1")
+        return width
+
     def routes(self, scores: Array) -> tuple[Array, Array]:
         """Each token's experts, of equals the last, and their shares of the softmax."""
         scores = scores.astype(np.float32)
@@ -78,16 +80,13 @@ class _Mixture:
 
     def activated(self, x: Array) -> Array:
         if self.activation_type != "swiglu":
-            return _ACTIVATIONS[self.activation_type](x)
+            return _ACTIVATIONS[self.activation_type].apply(x)
         gate, linear = (x[:, ::2], x[:, 1::2]) if self.swiglu_fusion == 1 else np.split(x, 2, 1)
         gate = np.minimum(gate, self.swiglu_limit)
         linear = linear.clip(-self.swiglu_limit, self.swiglu_limit) + self.activation_beta
-        return np.asarray(gate * _sigmoid(self.activation_alpha * gate) * linear)
+        return np.asarray(Epilogue(Activation.SILU, self.activation_alpha).apply(gate) * linear)
 
-    def mixed(self, x: Array, chosen: Array, shares: Array, up: Layer, down: Layer) -> Array:
-        if self.normalize_routing_weights:
-            totals = shares.sum(1, keepdims=True)
-            shares = shares / np.where(totals == 0, 1, totals)
+    def mixed(self, x: Array, chosen: Array, shares: Array, up: _Layer, down: _Layer) -> Array:
         tokens = x.reshape(len(chosen), x.shape[-1]).astype(np.promote_types(x.dtype, np.float32))
         y = np.zeros_like(tokens)
         for expert in np.unique(chosen).tolist():
@@ -97,15 +96,124 @@ class _Mixture:
         return y.reshape(x.shape).astype(x.dtype)
 
 
-def _layer(matrix_of: Callable[[int], Array], biases: Array | None) -> Layer:
-    def apply(expert: int, x: Array) -> Array:
-        y: Array = x @ matrix_of(expert).reshape(-1, x.shape[1]).astype(x.dtype, copy=False).T
-        return y if biases is None else y + biases[expert].astype(x.dtype)
+@record
+class _Layer:
+    """One layer of all the experts. Its parts are arrays, Specs or Tensors."""
 
-    return apply
+    coding: Coding
+    weights: Any
+    scales: Any
+    zeros: Any
+    biases: Any
+
+    def __call__(self, expert: int, x: Array) -> Array:
+        """Only this expert's weights are expanded."""
+        parts = (self.weights, self.scales, self.zeros)
+        own: Any = [None if x is None else x.reshape(len(self.weights), -1)[expert] for x in parts]
+        one = replace(self.coding, matrices=1)
+        weights = (one.by_column(own[0]) if self.scales is None else one.expanded(*own))[0]
+        y: Array = x @ weights.astype(x.dtype, copy=False).T
+        return y if self.biases is None else y + self.biases[expert].astype(x.dtype)
 
 
-def _moe_shape(
+def _layer_of(
+    bits: int, block: int, depth: int, weights: Any, scales: Any, zeros: Any, biases: Any
+) -> _Layer:
+    """The weights' memory is [expert, column, depth], whatever older models say of their shape."""
+    if weights.ndim != 3 or depth < 1:
+        raise ShapeError(f"weights of {describe(weights.shape)} are no matrices of depth {depth}")
+    experts, each = int(weights.shape[0]), int(math.prod(weights.shape[1:]))
+    if scales is None:
+        require_float(weights)
+        coding = Coding(Codes.FLOATS, bits, depth, each // depth, depth, matrices=experts)
+    else:
+        require_float(scales)
+        columns = each * 8 // bits // depth
+        blocks = int(scales.size) // max(1, experts * columns)
+        block = block if block > 0 and blocks > 1 else -(-depth // max(1, blocks))
+        is_by_column = scales.ndim == 2 and blocks == 1
+        coding = Coding(Codes.BYTES, bits, depth, columns, block, False, experts, is_by_column)
+    coding.check(weights, scales, zeros)
+    if biases is not None and tuple(biases.shape) != (experts, coding.columns):
+        shapes = describe(biases.shape, weights.shape)
+        raise ShapeError(f"biases and weights of {shapes} do not fit")
+    return _Layer(coding, weights, scales, zeros, biases)
+
+
+@record
+class _Experts:
+    """A node of MoE or QMoE."""
+
+    mixture: _Mixture
+    x: Any
+    scores: Any
+    up: _Layer
+    down: _Layer
+    #: The shares of the experts, where they are not the softmax of the scores.
+    shares: Any = None
+    normalizes: bool = False
+
+    def result(self) -> Spec:
+        spec = self.mixture.result_of(self.x, self.scores, self.up.weights, self.down.weights)
+        if self.down.coding.columns != self.x.shape[-1]:
+            shapes = describe(self.x.shape, self.up.weights.shape, self.down.weights.shape)
+            raise ShapeError(f"tokens and weights of {shapes} do not fit")
+        if self.shares is not None and tuple(self.shares.shape) != tuple(self.scores.shape):
+            raise ShapeError(f"router_weights must be of shape {describe(self.scores.shape)}")
+        return spec
+
+    def compute(self) -> Array:
+        self.result()
+        chosen, shares = self.mixture.routes(self.scores)
+        if self.shares is not None:
+            shares = np.take_along_axis(self.shares, chosen, 1).astype(np.float32)
+        if self.normalizes:
+            totals = shares.sum(1, keepdims=True)
+            shares = shares / np.where(totals == 0, 1, totals)
+        return self.mixture.mixed(self.x, chosen, shares, self.up, self.down)
+
+    def suits_kernels(self) -> bool:
+        return all(
+            suits_kernels(layer.coding, layer.weights if layer.scales is None else layer.scales)
+            for layer in (self.up, self.down)
+        )
+
+    def lower(self, ctx: LoweringContext, rounding: str | None) -> Tensor:
+        mixture = self.mixture
+        up, down = (
+            (
+                packed_weights(ctx, x.coding, x.weights, x.scales, x.zeros),
+                x.coding.columns,
+                x.biases,
+            )
+            for x in (self.up, self.down)
+        )
+        tokens = RoutedTokens(ctx, self.x, self.scores, self.shares, mixture.k, self.normalizes)
+        tokens.multiply(*up, rounding, _ACTIVATIONS.get(mixture.activation_type, UNCHANGED))
+        if mixture.activation_type == "swiglu":
+            factors = mixture.activation_alpha, mixture.activation_beta, mixture.swiglu_limit
+            tokens.swiglu(mixture.swiglu_fusion == 1, *factors)
+        tokens.multiply(*down, rounding)
+        return tokens.mixed()
+
+
+def _register(
+    op: Operator,
+    experts_of: Callable[..., _Experts],
+    packed: tuple[int, ...],
+    weights: tuple[int, ...],
+    may_round: Callable[..., bool] | None = None,
+) -> None:
+    def lower(rounding: str | None, ctx: LoweringContext, *inputs: Any, **options: Any) -> Tensor:
+        return experts_of(*inputs, **options).lower(ctx, rounding)
+
+    def suits(*inputs: Any, **attributes: Any) -> bool:
+        return experts_of(*inputs, **attributes).suits_kernels()
+
+    register_products(op, "experts", lower, packed, weights, suits, may_round)
+
+
+def _float_experts(
     x: Any,
     router_probs: Any,
     fc1_weights: Any,
@@ -115,12 +223,21 @@ def _moe_shape(
     fc3_weights: Any = None,
     fc3_bias: Any = None,
     **attributes: Any,
-) -> Spec:
+) -> _Experts:
     refuse_any(fc3_experts_weights=fc3_weights, fc3_experts_bias=fc3_bias)
-    return _Mixture(**attributes).result_of(x, router_probs, fc1_weights, fc2_weights)
+    mixture, bits = _Mixture(**attributes), 8 * fc1_weights.dtype.itemsize
+    mixture.result_of(x, router_probs, fc1_weights, fc2_weights)
+    up = _layer_of(bits, 0, int(x.shape[-1]), fc1_weights, None, None, fc1_bias)
+    down = _layer_of(bits, 0, mixture.width_after(up), fc2_weights, None, None, fc2_bias)
+    normalizes = bool(mixture.normalize_routing_weights)
+    return _Experts(mixture, x, router_probs, up, down, normalizes=normalizes)
 
 
-@operator("com.microsoft::MoE", shape=_moe_shape)
+def _moe_shape(*inputs: Any, **attributes: Any) -> Spec:
+    return _float_experts(*inputs, **attributes).result()
+
+
+@operator("com.microsoft::MoE", shape=_moe_shape, operands=(2, 4))
 def mixture_of_experts(
     x: Array,
     router_probs: Array,
@@ -132,11 +249,11 @@ def mixture_of_experts(
     **attributes: Any,
 ) -> Array:
     """Two layers for each of a token's experts, weighted by the softmax of `router_probs`."""
-    _moe_shape(x, router_probs, fc1_weights, fc1_bias, fc2_weights, fc2_bias, *fc3, **attributes)
-    mixture = _Mixture(**attributes)
-    up, down = _layer(fc1_weights.__getitem__, fc1_bias), _layer(fc2_weights.__getitem__, fc2_bias)
-    return mixture.mixed(x, *mixture.routes(router_probs), up, down)
+    layers = (fc1_weights, fc1_bias, fc2_weights, fc2_bias, *fc3)
+    return _float_experts(x, router_probs, *layers, **attributes).compute()
 
+
+_register(mixture_of_experts, _float_experts, (2, 4), (2, 4))
 
 #: The inputs of QMoE, in order.
 _QMOE_INPUTS = (
@@ -145,11 +262,13 @@ _QMOE_INPUTS = (
     *("fc1_zero_points", "fc2_zero_points", "fc3_zero_points", "router_weights"),
     *(f"fc{n}_{part}_scale" for part in ("global", "act", "act_block") for n in (1, 2)),
 )
+#: The weights, scales and zero points among them.
+_QMOE_WEIGHTS = (2, 3, 5, 6, 11, 12)
 
 
 @record(kw_only=True)
 class _QuantizedMixture(_Mixture):
-    """The attributes of QMoE. Activations stay in floats, whatever `accuracy_level` allows."""
+    """The attributes of QMoE."""
 
     expert_weight_bits: int = 4
     fc1_expert_weight_bits: int = 0
@@ -160,57 +279,43 @@ class _QuantizedMixture(_Mixture):
     weights_prepacked: int = -1
     accuracy_level: int = 0
 
-    def bits_of(self, layer: str) -> int:
-        bits: int = getattr(self, f"{layer}_expert_weight_bits") or self.expert_weight_bits
+    def layer(self, name: str, depth: int, inputs: dict[str, Any]) -> _Layer:
+        bits: int = getattr(self, f"{name}_expert_weight_bits") or self.expert_weight_bits
         if bits not in (2, 4, 8) or self.quant_type != "int":
             raise UnsupportedError(f"{self.quant_type!r} weights of {bits} bits are not supported")
-        return bits
-
-    def layer(self, name: str, inputs: dict[str, Any]) -> Layer:
-        """A layer that dequantises an expert's weights each time it is used."""
-        bits, zero_points = self.bits_of(name), inputs.get(f"{name}_zero_points")
-
-        def matrix_of(expert: int) -> Array:
-            scales = inputs[f"{name}_scales"][expert].astype(np.float32)
-            levels = _unpacked(inputs[f"{name}_experts_weights"][expert], bits)
-            zeros: Array | int = 2 ** (bits - 1)
-            if zero_points is not None:
-                zeros = _unpacked(zero_points[expert], bits)[..., : scales.shape[-1], None]
-            return np.asarray((levels.reshape(*scales.shape, -1) - zeros) * scales[..., None])
-
-        return _layer(matrix_of, inputs.get(f"{name}_experts_bias"))
+        parts = ("experts_weights", "scales", "zero_points", "experts_bias")
+        return _layer_of(bits, self.block_size, depth, *(inputs.get(f"{name}_{x}") for x in parts))
 
 
-def _unpacked(packed: Array, bits: int) -> Array:
-    """The numbers along the last axis as floats. A byte has the first in its lowest bits."""
-    numbers = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
-    return np.asarray(numbers.reshape(*packed.shape[:-1], -1), np.float32)
+def _quantized_experts(*inputs: Any, **attributes: Any) -> _Experts:
+    named = {name: x for name, x in zip(_QMOE_INPUTS, inputs, strict=False) if x is not None}
+    mixture = _QuantizedMixture(**attributes)
+    for layer in ("fc1", "fc2"):
+        if not named.keys() >= {f"{layer}_experts_weights", f"{layer}_scales"}:
+            raise ShapeError(f"{layer} needs weights and scales")
+    refuse_any(**{n: x for n, x in named.items() if n.startswith("fc3") or n.endswith("_scale")})
+    refuse_any(weights_prepacked=int(mixture.weights_prepacked == 1))
+    x, scores, shares = named["input"], named["router_probs"], named.get("router_weights")
+    mixture.result_of(x, scores, named["fc1_experts_weights"], named["fc2_experts_weights"])
+    up = mixture.layer("fc1", int(x.shape[-1]), named)
+    down = mixture.layer("fc2", mixture.width_after(up), named)
+    # Unlike its MoE, onnxruntime's QMoE takes the softmax over the chosen experts alone.
+    normalizes = bool(mixture.normalize_routing_weights) or shares is None
+    return _Experts(mixture, x, scores, up, down, shares, normalizes)
 
 
 def _qmoe_shape(*inputs: Any, **attributes: Any) -> Spec:
-    named = {name: x for name, x in zip(_QMOE_INPUTS, inputs, strict=False) if x is not None}
-    mixture, weights = _QuantizedMixture(**attributes), []
-    for layer in ("fc1", "fc2"):
-        mixture.bits_of(layer)
-        if not named.keys() >= {f"{layer}_experts_weights", f"{layer}_scales"}:
-            raise ShapeError(f"{layer} needs weights and scales")
-        weights.append(named[f"{layer}_experts_weights"])
-    refuse_any(**{n: x for n, x in named.items() if n.startswith("fc3") or n.endswith("_scale")})
-    refuse_any(weights_prepacked=int(mixture.weights_prepacked == 1))
-    return mixture.result_of(named["input"], named["router_probs"], *weights)
+    return _quantized_experts(*inputs, **attributes).result()
 
 
-@operator("com.microsoft::QMoE", shape=_qmoe_shape)
+@operator("com.microsoft::QMoE", shape=_qmoe_shape, operands=_QMOE_WEIGHTS)
 def quantized_mixture_of_experts(*inputs: Array | None, **attributes: Any) -> Array:
     """As MoE, with integer weights that have a scale for each row, or for each of its blocks."""
-    _qmoe_shape(*inputs, **attributes)
-    named: dict[str, Any] = dict(zip(_QMOE_INPUTS, inputs, strict=False))
-    mixture = _QuantizedMixture(**attributes)
-    chosen, shares = mixture.routes(named["router_probs"])
-    if named.get("router_weights") is None:
-        # Unlike its MoE, onnxruntime's QMoE takes the softmax over the chosen experts alone.
-        shares /= shares.sum(1, keepdims=True)
-    else:
-        shares = np.take_along_axis(named["router_weights"], chosen, 1).astype(np.float32)
-    up, down = mixture.layer("fc1", named), mixture.layer("fc2", named)
-    return mixture.mixed(named["input"], chosen, shares, up, down)
+    return _quantized_experts(*inputs, **attributes).compute()
+
+
+def _may_round(*inputs: Any, accuracy_level: int = 0, **attributes: Any) -> bool:
+    return accuracy_level == INT8_LEVEL
+
+
+_register(quantized_mixture_of_experts, _quantized_experts, (2, 5), _QMOE_WEIGHTS, _may_round)

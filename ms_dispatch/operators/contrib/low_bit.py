@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
-from ms_dispatch.errors import InputError, ShapeError, UnsupportedError
-from ms_dispatch.graph import Spec, ceil_div, describe
-from ms_dispatch.opdef.definition import Array, operator
+from ms_dispatch.errors import ShapeError, UnsupportedError
+from ms_dispatch.graph import ceil_div, describe
+from ms_dispatch.lowering.packed_products import INT8_LEVEL
 from ms_dispatch.opdef.rules import normalize_axis
 from ms_dispatch.operators.contrib._composite import (
     Add,
@@ -17,18 +18,12 @@ from ms_dispatch.operators.contrib._composite import (
     described,
     int64s,
     number_like,
-    plus,
     positions_up_to,
     refuse_any,
 )
+from ms_dispatch.storage.code_panels import DEPTH_UNIT, INTEGER_CODES, Codes, Coding
 
-#: What the codes of bitsandbytes stand for. FP4's highest bit is its sign.
-_FP4_SIZES = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
-_NF4 = (
-    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
-    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
-)
-_CODEBOOKS = {0: (*_FP4_SIZES, *-_FP4_SIZES), 1: _NF4}
+_PRODUCT = "ms_dispatch::PackedMatMul"
 
 
 def _first_along(add: Add, x: Any, count: Any, axis: int = -1) -> Any:
@@ -51,22 +46,6 @@ def _check_blocks(bits: int, block_size: int) -> None:
         raise UnsupportedError(f"blocks of {block_size} numbers of {bits} bits are not supported")
 
 
-def _scale_groups_shape(levels: Spec | Array, *others: Spec | Array) -> Spec:
-    return Spec(levels.dtype, levels.shape)
-
-
-@operator("ms_dispatch::ScaleGroups", shape=_scale_groups_shape, operands=(3,))
-def scale_groups(levels: Array, scales: Array, zeros: Array, groups: Array) -> Array:
-    """Dequantises columns that each name their group.
-
-    It is one op so that it folds: the gathered scales alone would be too much of a growth.
-    """
-    if groups.shape != levels.shape[1:] or np.any((groups < 0) | (groups >= scales.shape[1])):
-        raise InputError(f"g_idx must give each input feature one of {scales.shape[1]} groups")
-    zeros = np.broadcast_to(zeros, scales.shape)
-    return np.asarray((levels - zeros[:, groups]) * scales[:, groups])
-
-
 @composite("com.microsoft::MatMulNBits")
 def matmul_n_bits(
     add: Add,
@@ -84,31 +63,16 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     **others: Any,
 ) -> Any:
-    """A product with weights of a few bits, scaled in blocks. They are expanded to floats."""
+    """A product with weights of a few bits, scaled in blocks."""
     refuse_any(**others)
     _check_blocks(bits, block_size)
-    blocks, dtype = ceil_div(K, block_size), described(scales).dtype
-
-    def by_row(packed: Any, columns: Any) -> Any:
-        numbers = _unpacked(add, add("Reshape", packed, int64s(N, -1)), bits)
-        return cast_to(add, _first_along(add, numbers, columns), dtype)
-
-    if zero_points is None:
-        zeros = np.full((1, 1), 2 ** (bits - 1), dtype)
-    elif described(zero_points).dtype == np.uint8:
-        zeros = by_row(zero_points, blocks)
-    else:
-        zeros = add("Reshape", cast_to(add, zero_points, dtype), [N, blocks])
-    scales = add("Reshape", scales, [N, blocks])
-    if g_idx is None:
-        levels = add("Reshape", by_row(b, blocks * block_size), [N, blocks, block_size])
-        scales, zeros = (add("Unsqueeze", x, int64s(2)) for x in (scales, zeros))
-        weights = add("Reshape", add("Mul", add("Sub", levels, zeros), scales), int64s(N, -1))
-        weights = _first_along(add, weights, K)
-    else:
-        groups = _first_along(add, g_idx, K)
-        weights = add("ms_dispatch::ScaleGroups", by_row(b, K), scales, zeros, groups)
-    return plus(add, add("MatMul", a, add("Transpose", weights)), bias)
+    return add(
+        _PRODUCT,
+        *(a, b, None, bias, None, scales, zero_points, g_idx),
+        coding=Coding(Codes.BYTES, bits, K, N, block_size),
+        may_round=accuracy_level == INT8_LEVEL,
+        origin="com.microsoft::MatMulNBits",
+    )
 
 
 @composite("com.microsoft::MatMulBnb4")
@@ -127,16 +91,24 @@ def matmul_bnb4(
 ) -> Any:
     """A product with FP4 or NF4 weights, whose blocks run on from row to row."""
     _check_blocks(4, block_size)
-    if quant_type not in _CODEBOOKS:
+    if quant_type not in (0, 1):
         raise UnsupportedError(f"the quant_type {quant_type} is neither 0 (FP4) nor 1 (NF4)")
     count, blocks = N * K, ceil_div(N * K, block_size)
     if described(b).size < ceil_div(count, 2) or described(absmax).size < blocks:
         shapes = describe(described(b).shape, described(absmax).shape)
         raise ShapeError(f"codes and scales of {shapes} are too few for {N} by {K} weights")
+    # Blocks of this length end with the rows.
+    coding = Coding(Codes.NF4 if quant_type else Codes.FP4, 4, K, N, math.gcd(K, block_size))
+    if transB and coding.block % DEPTH_UNIT == 0 and 2 * described(b).size == count:
+        if described(absmax).size != coding.scale_count:
+            owners = np.arange(coding.scale_count) * coding.block // block_size
+            absmax = add("Gather", add("Reshape", absmax, int64s(-1)), owners)
+        origin = "com.microsoft::MatMulBnb4"
+        return add(_PRODUCT, a, b, None, None, None, absmax, coding=coding, origin=origin)
     codes = _unpacked(add, add("Reshape", b, int64s(-1)), 4, highest_first=True)
     codes = add("Pad", _first_along(add, codes, count), [0, blocks * block_size - count])
     codes = cast_to(add, add("Reshape", codes, [blocks, block_size]), np.int32)
-    levels = add("Gather", np.array(_CODEBOOKS[quant_type], described(absmax).dtype), codes)
+    levels = add("Gather", np.array(coding.codebook, described(absmax).dtype), codes)
     scales = _first_along(add, add("Reshape", absmax, int64s(-1, 1)), blocks, axis=0)
     weights = add("Reshape", add("Mul", levels, scales), int64s(-1))
     weights = add("Reshape", _first_along(add, weights, count), [N, K])
@@ -170,8 +142,9 @@ def gather_block_quantized(
     rank, last = len(shape), len(shape) - 1
     axis, blocked = normalize_axis(gather_axis, rank), normalize_axis(quantize_axis, rank)
     is_packed = in_bytes and bits != 8
+    if in_bytes:
+        _check_blocks(bits, block_size or 1)
     if is_packed:
-        _check_blocks(bits, block_size)
         if axis == last or blocked != last:
             raise UnsupportedError("packed blocks lie along the last axis, which is not gathered")
         shape[last] *= 8 // bits
@@ -182,6 +155,13 @@ def gather_block_quantized(
         size != counts[at] and (at == blocked or size != 1) for at, size in enumerate(given)
     ):
         raise ShapeError(f"the scales have the shape {describe(given)}, not {describe(counts)}")
+    kind = (Codes.BYTES, bits) if in_bytes else INTEGER_CODES.get(described(data).dtype.name)
+    is_embedding = (axis, blocked, rank) == (0, 1, 2) and list(given) == counts
+    if kind and is_embedding and all(type(size) is int and size for size in shape):
+        coding = Coding(*kind, shape[1], shape[0], block)
+        indices = cast_to(add, indices, np.int64)
+        y = add("ms_dispatch::PackedGather", data, indices, scales, zero_points, coding=coding)
+        return cast_to(add, y, described(scales).dtype)
     rows, is_valid = _rows_to_gather(add, indices, shape[axis])
 
     def gathered(table: Any, at: Any, is_in_bytes: bool) -> Any:

@@ -10,5 +10,8 @@ OPS = {
     "integer_matmul": "MatMulInteger QLinearMatMul ms_dispatch::IntegerMatMul",
     "integer_pool": "ms_dispatch::IntegerAveragePool ms_dispatch::IntegerMaxPool",
     "packed_blocks": "DequantizePacked",
+    "packed_matmul": """
+        ms_dispatch::ExpandWeights ms_dispatch::PackedGather ms_dispatch::PackedMatMul
+    """,
     "quantize": "DequantizeLinear DynamicQuantizeLinear QuantizeLinear",
 }

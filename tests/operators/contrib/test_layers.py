@@ -59,7 +59,7 @@ def test_an_unknown_activation_is_refused():
 
 
 @pytest.mark.parametrize(("bits", "zeros"), [(4, None), (4, "packed"), (4, "real"), (8, "packed")])
-def test_weights_of_a_few_bits_are_expanded_once(bits, zeros):
+def test_weights_of_a_few_bits_stay_packed(bits, zeros):
     depth, columns, blocks = 40, 5, 3
     packed_zeros = levels(0, 256, columns * -(-blocks * bits // 8))
     inputs = {
@@ -70,7 +70,8 @@ def test_weights_of_a_few_bits_are_expanded_once(bits, zeros):
         "bias": random(columns),
     }
     sizes = {"K": depth, "N": columns, "bits": bits, "block_size": 16}
-    assert kernels_that_match("MatMulNBits", random(2, 3, depth), inputs, **sizes) == ["matmul"]
+    ran = kernels_that_match("MatMulNBits", random(2, 3, depth), inputs, **sizes)
+    assert ran == ["packed_matmul"]
 
 
 @pytest.mark.parametrize("per_column", [False, True])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ms_dispatch as msd
+from tests.support.cases import check_op
 from tests.support.fusing import kernels
 from tests.support.models import (
     assert_matches_onnxruntime,
@@ -152,7 +153,8 @@ def test_mixture_of_experts(activation, routing):
     inputs = {"x": random(2, 3, 16), "router": router}
     inputs |= {"up": random(4, width, 16) / 4, "up_bias": random(4, width) if routing else None}
     inputs |= {"down": random(4, 16, 24) / 4, "down_bias": random(4, 16)}
-    check("MoE", inputs, "x router", **activation, **routing)
+    session = check("MoE", inputs, "x router", **activation, **routing)
+    assert all(task.kernel.startswith("experts[") for task in session.explain().tasks)
 
 
 def quantized_experts(bits, block, has_zeros):
@@ -192,6 +194,25 @@ def test_experts_of_eight_bits_in_blocks_keep_float_activations():
     assert_same(open_session(net).run(None, feeds), want, atol=1e-4)
 
 
+@pytest.mark.parametrize("fusion", [1, 2])
+@pytest.mark.parametrize(("bits", "block"), [(4, 16), (8, 0)])
+def test_the_kernels_of_quantized_experts(bits, block, fusion):
+    inputs = quantized_experts(bits, block, True) | {"x": random(37, 32), "router": random(37, 4)}
+    options = {"k": 2, "expert_weight_bits": bits, "block_size": block, **CLAMPED}
+    options |= {"swiglu_fusion": fusion, "constants": range(2, 13)}
+    check_op("com.microsoft::QMoE", *inputs.values(), atol=1e-5, runs="experts[", **options)
+    rounding = {"accuracy_level": 4, "atol": 0.1, "runs": "experts_int8"}
+    check_op("com.microsoft::QMoE", *inputs.values(), **rounding, **options)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("tokens", [0, 1, 37])
+def test_the_kernels_of_float_experts(tokens, dtype):
+    up, down = random(5, 21, 19, dtype=dtype), random(5, 19, 21, dtype=dtype)
+    inputs = random(tokens, 19), random(tokens, 5).round(), up, random(5, 21), down, random(5, 19)
+    check_op("com.microsoft::MoE", *inputs, constants=(2, 4), atol=1e-4, k=3)
+
+
 @pytest.mark.parametrize("normalize", [0, 1])
 def test_experts_that_are_weighted_apart_from_their_choice(normalize):
     inputs = quantized_experts(4, 0, False) | {
@@ -209,6 +230,8 @@ def test_experts_that_are_weighted_apart_from_their_choice(normalize):
         ({}, {"swiglu_fusion": 0}, "swiglu_fusion"),
         ({}, {"k": 5}, "k is 5"),
         ({"g": octets(4, 48, 16)}, {}, "fc3"),
+        ({"d": octets(4, 31, 24)}, {}, "scales have the shape"),
+        ({"c": random(4, 95)}, {}, "biases"),
         ({"router": random(5, 3)}, {}, "experts"),
     ],
 )
