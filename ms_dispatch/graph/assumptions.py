@@ -40,12 +40,12 @@ class Assumptions:
         #: Atoms that a guard has shown to equal something simpler.
         self._equals: dict[Atom, Dim] = {}
 
-    def size(self, name: str, hint: int) -> Expr:
-        """A new symbol for the size of an axis, guarded to be at least 1."""
+    def size(self, name: str, hint: int, least: int = 1) -> Expr:
+        """A new symbol for the size of an axis, guarded to be at least `least`."""
         symbol = self.integer(name, hint)
-        self._guard(symbol - 1, Relation.NOT_NEGATIVE)
+        self._guard(symbol - least, Relation.NOT_NEGATIVE)
         self._guard(MAX_DIM - symbol, Relation.NOT_NEGATIVE)
-        symbol.symbol.low, symbol.symbol.high = 1, MAX_DIM
+        symbol.symbol.low, symbol.symbol.high = least, MAX_DIM
         return Expr(symbol.terms, self)
 
     def integer(self, name: str, hint: int) -> Expr:

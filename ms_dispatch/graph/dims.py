@@ -10,12 +10,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from ms_dispatch.graph.atoms import INT64_BOUNDS, Atom, Bounds, Operation, Symbol
+from ms_dispatch.graph.atoms import INT64_BOUNDS, Application, Atom, Bounds, Operation, Symbol
 
 if TYPE_CHECKING:
     from ms_dispatch.graph.assumptions import Assumptions
@@ -190,6 +190,19 @@ def polynomial(terms: Terms, assumptions: Assumptions) -> Dim:
 def hint(dim: Dim) -> int:
     """The value at the sizes being planned for. Good for heuristics only: it records no guard."""
     return dim.hint if isinstance(dim, Expr) else dim
+
+
+def evaluate(dim: Dim, values: Mapping[Atom, int]) -> int:
+    """The value where the symbols have these."""
+
+    def value_of(atom: Atom) -> int:
+        if not isinstance(atom, Application):
+            return values[atom]
+        return atom.operation.apply(evaluate(atom.left, values), evaluate(atom.right, values))
+
+    if not isinstance(dim, Expr):
+        return dim
+    return sum(c * math.prod(map(value_of, monomial)) for monomial, c in dim.terms.items())
 
 
 def describe(*shapes: Sequence[Dim]) -> str:

@@ -30,6 +30,11 @@ class Declaration:
     shape: tuple[int | str | None, ...] | None = None
 
 
+def may_be_cache(shape: Sequence[int | str | None] | None) -> bool:
+    """Whether a declared shape fits a decoder's [batch, heads, open positions, width]."""
+    return shape is not None and len(shape) == 4 and not isinstance(shape[2], int)
+
+
 @final
 @record(eq=False, frozen=False)
 class Value:

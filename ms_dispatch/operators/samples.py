@@ -283,6 +283,18 @@ def _attention(x: Draw) -> Iterator[Case]:
     yield call(q, k.swapaxes(2, 3).copy(), v, x.of(bool)(5, 7), x(5, 7), scale=0.25, fill=-9.0)
 
 
+@recipe("ms_dispatch::CachedAttention")
+def _cached_attention(x: Draw) -> Iterator[Case]:
+    for count in (1, 5):
+        cache = x(2, 2, 7, 19), x(2, 2, 7, 11), x(2, 2, count, 19), x(2, 2, count, 11)
+        yield call(x(2, 6, count, 19), *cache, np.array([8, 3]), scale=0.25)
+
+
+@recipe("ms_dispatch::CacheJoin")
+def _cache_join(x: Draw) -> Iterator[Case]:
+    yield call(x(2, 3, 7, 19), x(2, 3, 2, 19), np.array([9, 4]), np.array([9]))
+
+
 @recipe("QuantizeLinear")
 def _quantize(x: Draw) -> Iterator[Case]:
     yield call(x(3, 37), np.array(0.05, x.dtype), np.array(3, np.int8))

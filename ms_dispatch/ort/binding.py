@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Sequence
 from copy import deepcopy
 from math import prod
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ms_dispatch.errors import Error
+from ms_dispatch.graph.nodes import may_be_cache
 from ms_dispatch.importer.bits import stored_size
 from ms_dispatch.ort.errors import (
     BoundRunError,
@@ -19,6 +21,7 @@ from ms_dispatch.ort.errors import (
     WrongType,
     WrongValue,
     require_integer,
+    translating,
 )
 from ms_dispatch.ort.feeds import unknown_name, unwrap
 from ms_dispatch.ort.values import (
@@ -34,11 +37,15 @@ from ms_dispatch.ort.values import (
 if TYPE_CHECKING:
     from ms_dispatch.ort.loaded import LoadedModel
     from ms_dispatch.ort.options import RunOptions
+    from ms_dispatch.ort.runners import Call
     from ms_dispatch.ort.session import InferenceSession
 
 
 class IOBinding:
-    """Bound inputs are read where they lie. Results are copied into bound output memory."""
+    """Bound inputs are read where they lie. Results are copied into bound output memory.
+
+    Where GroupQueryAttention's past and present share memory, only the new positions are written.
+    """
 
     def __init__(self, session: InferenceSession) -> None:
         self._session = session._sess
@@ -50,6 +57,10 @@ class IOBinding:
         self._results: dict[str, OrtValue] = {}
         #: The results that were handed out. Later runs write into these, and replace the others.
         self._held: set[str] = set()
+        self._caches = {x.name for x in self._session.inputs_meta if may_be_cache(x.shape)}
+        #: What runs the model with the outputs that share a cache's memory, once that is known.
+        self._call: Call | None = None
+        self._shared: dict[str, str] = {}
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         is_array = hasattr(arr_on_cpu, "__array__") or hasattr(arr_on_cpu, "__dlpack__")
@@ -57,6 +68,8 @@ class IOBinding:
             kind = type(arr_on_cpu).__name__
             raise RuntimeException(f"input {name!r} is bound to an array, not to a {kind}")
         self._inputs[name] = arr_on_cpu
+        if name in self._caches:
+            self._call = None
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         content = require_ortvalue(ortvalue)._content
@@ -106,9 +119,11 @@ class IOBinding:
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
+        self._call = None
 
     def clear_binding_outputs(self) -> None:
         self._targets.clear()
+        self._call = None
         self._results.clear()
         self._held.clear()
 
@@ -126,6 +141,8 @@ class IOBinding:
 
     def _bind_output(self, name: str, target: OrtValue | None) -> None:
         _require_name(name)
+        if name not in self._targets or self._targets[name] is not target:
+            self._call = None
         self._targets[name] = target
         self._results.pop(name, None)
         self._held.discard(name)
@@ -142,23 +159,42 @@ class IOBinding:
         if not self._targets:
             raise RuntimeException("no output is bound")
         try:
-            outputs = session.run(list(self._targets), self._inputs, run_options)
+            self._call = self._call or self._new_call()
+            with translating():
+                outputs = self._call(self._inputs, run_options)
         except Error as error:
             if isinstance(error, RuntimeError | TypeError):
                 raise
             raise BoundRunError(str(error)) from error
         results = dict(zip(self._targets, outputs, strict=True))
-        for name, target in self._targets.items():
+        targets = [
+            (name, target)
+            for name, target in self._targets.items()
+            if results[name] is not None or name not in self._shared
+        ]
+        for name, target in targets:
             if target is not None and not _fits(results[name], target):
                 raise RuntimeException(
                     f"output {name!r} is {_describe(OrtValue(results[name]))}, "
                     f"but is bound to {_describe(target)}"
                 )
-        for name, target in self._targets.items():
+        for name, target in targets:
             if target is not None:
                 target._store(results[name])
             else:
                 self._keep(name, results[name])
+
+    def _new_call(self) -> Call:
+        names = tuple(self._targets)
+        pasts = {_memory(self._inputs.get(name)): name for name in self._caches}
+        pasts.pop(None, None)
+        self._shared = {
+            name: pasts[memory]
+            for name, target in (self._targets.items() if pasts else ())
+            if target is not None and (memory := _memory(target._content)) in pasts
+        }
+        sharing = self._shared and self._session.runners.call_sharing(names, self._shared)
+        return sharing or functools.partial(self._session.run, names)
 
     def _keep(self, name: str, result: Any) -> None:
         if name not in self._held:
@@ -172,6 +208,13 @@ class IOBinding:
 def _require_name(name: object) -> None:
     if not isinstance(name, str):
         raise WrongType(f"a name is a str, not {name!r}")
+
+
+def _memory(value: object) -> tuple[object, ...] | None:
+    """Equal for arrays that are the same memory. None unless a run can write it where it lies."""
+    if not (isinstance(value, np.ndarray) and value.flags.carray and value.dtype.isnative):
+        return None
+    return (value.ctypes.data, value.shape, value.dtype) if value.size else None
 
 
 def _fits(result: Any, target: OrtValue) -> bool:

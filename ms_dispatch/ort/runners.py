@@ -98,6 +98,17 @@ class Runner:
             self._source.runtime_kernels,
         )
 
+    def sharing(self, shared: Mapping[str, str]) -> Call:
+        """As `call`, but it may write an output into the input that it maps to, and give None."""
+        from ms_dispatch.runtime.caches import grown_where_bound
+
+        inputs, outputs = self.inputs.names, self.outputs
+        places = {outputs.index(output): inputs.index(name) for output, name in shared.items()}
+        rewrite = functools.partial(grown_where_bound, self._source.runtime_kernels, places)
+        key = ("shared", *sorted(places.items()))
+        function = self.function.adapted(key, list, rewrite, lambda program, _: program)
+        return runtime.NamedCall(function, inputs, self.prepare)
+
 
 class Runners:
     """The runners of one model. Fewer outputs, or overridden initializers, get their own."""
@@ -135,6 +146,19 @@ class Runners:
             return call
         rearranged = _call_reordered if len(set(names)) == len(names) else _call_repeating
         return functools.partial(rearranged, call, [computed.index(name) for name in names])
+
+    def call_sharing(self, names: Names, shared: Mapping[str, str]) -> Call | None:
+        """As `call_for`, with outputs that share an input's memory. See `Runner.sharing`.
+
+        None where runs are being recorded, or a name is unknown.
+        """
+        if self.recording or not self._outputs.keys() >= set(names):
+            return None
+        computed = tuple(name for name in self._all if name in names)
+        call = self._runner(computed, ()).sharing(shared)
+        if self._defaults:
+            call = functools.partial(self._call_overriding, computed, call)
+        return functools.partial(_call_reordered, call, [computed.index(name) for name in names])
 
     def runner_for(self, feed: Feeds) -> Runner:
         """The runner that gives all the outputs where these inputs are fed."""

@@ -14,6 +14,7 @@ from ms_dispatch.errors import InputError, UnsupportedError
 from ms_dispatch.graph import Graph, Node, Spec, Value, hint
 from ms_dispatch.lowering.context import ProgramBuilder
 from ms_dispatch.plan import control_flow
+from ms_dispatch.plan.caches import find_caches
 from ms_dispatch.plan.collector import collector_paused
 from ms_dispatch.plan.lower import Lowerer
 from ms_dispatch.plan.pick import Picker
@@ -67,6 +68,8 @@ class Planner:
         self._whole = Segment(
             graph, [value.declared and value.declared.shape for value in graph.inputs]
         )
+        #: The inputs that are a decoder's past keys and values.
+        self.caches = find_caches(graph)
         unknown = [
             node
             for node in graph.walk()
@@ -113,6 +116,8 @@ class Planner:
                 dim if isinstance(dim, int) else size if axis else _DRAFT_BATCH
                 for axis, dim in enumerate(declared.shape)
             ]
+            if value in self.caches:
+                sizes[2] = 0  # Only then does a mask of all positions fit the new ones.
             arguments.append(Spec(declared.dtype, sizes))
         return _plan_made_up(functools.partial(self.plan_segment, self._whole), arguments)
 
@@ -134,7 +139,8 @@ class Planner:
         for value, shape, argument in zip(
             segment.graph.inputs, segment.shapes, arguments, strict=True
         ):
-            parameters.append(Value(value.name, inputs.add(argument, value.name, shape)))
+            spec = inputs.add(argument, value.name, shape, value in self.caches)
+            parameters.append(Value(value.name, spec))
             specializer.typed[value] = parameters[-1]
         return specializer, parameters
 

@@ -38,29 +38,39 @@ class Inputs:
         self.assumptions = Assumptions()
         self.operands: list[Tensor | ObjectSlot] = []
         self.bindings: list[Binding] = []
+        #: The buffers of the inputs that are a decoder's past keys or values.
+        self.caches: set[Buffer] = set()
         self._named: dict[tuple[str, int], Dim] = {}
         #: By the id of its spec, each array whose elements no symbol stands for yet.
         self._hidden: dict[int, tuple[Spec, int, Array]] = {}
 
     def add(
-        self, argument: object, name: str = "", declared: Sequence[int | str | None] | None = None
+        self,
+        argument: object,
+        name: str = "",
+        declared: Sequence[int | str | None] | None = None,
+        is_cache: bool = False,
     ) -> Spec | None:
         """Appends an input and returns its spec, or None for anything but a numeric array.
 
         A size stays fixed where `declared` gives it. Axes of one name and size share a symbol.
+        A size of 0 stays fixed too, but for a cache's length: a prompt's plan serves the next step.
         """
         if not is_numeric_array(argument):
             self.operands.append(ObjectSlot())
             return None
         if declared is None or len(declared) != argument.ndim:
             declared = [None] * argument.ndim
+        growing_axis = argument.ndim - 2 if is_cache else None
         shape = [
-            self._dim(name, axis, size, label)
+            self._dim(name, axis, size, label, least=0 if axis == growing_axis else 1)
             for axis, (size, label) in enumerate(zip(argument.shape, declared, strict=True))
         ]
         spec = Spec(argument.dtype.newbyteorder("="), shape)
         self._hidden[id(spec)] = (spec, len(self.operands), argument)
         buffer = Buffer(BufferKind.INPUT, spec.size * spec.dtype.itemsize)
+        if is_cache:
+            self.caches.add(buffer)
         self.operands.append(Tensor(buffer, spec.dtype, spec.shape, dense_strides(spec.shape)))
         return spec
 
@@ -114,13 +124,13 @@ class Inputs:
             learn(spec, constant=Constant(array))
         return True
 
-    def _dim(self, name: str, axis: int, size: int, label: int | str | None) -> Dim:
-        if size == label or not 1 <= size <= MAX_DIM:
+    def _dim(self, name: str, axis: int, size: int, label: int | str | None, least: int) -> Dim:
+        if size == label or not least <= size <= MAX_DIM:
             return size
         key = (label, size) if isinstance(label, str) else None
         if key in self._named:
             return self._named[key]
-        symbol = self.assumptions.size(key[0] if key else f"{name}_{axis}", size)
+        symbol = self.assumptions.size(key[0] if key else f"{name}_{axis}", size, least)
         self.bindings.append(Binding(symbol.symbol, len(self.operands), axis=axis))
         if key:
             self._named[key] = symbol

@@ -89,6 +89,40 @@ def _spare_for(source: Operand, workspace: Tensor) -> Operand:
     return source and ObjectSlot()
 
 
+@register("cache_append")
+class CacheAppend(RuntimeKernel):
+    """Writes input 0 as the last positions of the cache that output 0 views.
+
+    Input 1 may say where each sequence ends instead; zeros then follow, up to `zeros_end`. What
+    starts among the `committed` positions is left in outputs 1 and 2, for `cache_commit`.
+    """
+
+    def tasks(self) -> list[Task]:
+        params = self.node.attributes["committed"], self.node.attributes["zeros_end"]
+        append = replace(_native("cache_append"), params=params)
+        return [self.task(append, self.node.inputs, self.node.outputs)]
+
+
+@register("cache_commit")
+class CacheCommit(RuntimeKernel):
+    """Ends a step: makes `lengths` the state called `name`, and writes what the appends left.
+
+    That is two inputs, and one of `zeros_ends`, for each cache among the outputs. Only a stream
+    has lengths: its first output holds them.
+    """
+
+    def tasks(self) -> list[Task]:
+        attributes, caches, made = self.node.attributes, self.node.outputs, []
+        if "lengths" in attributes:
+            kept, *caches = caches
+            write = replace(_native("store_params"), params=tuple(attributes["lengths"]))
+            made += self.task(write, (), [kept]), self.task(tasks.Store(attributes["name"]), [kept])
+        if caches:
+            commit = replace(_native("cache_commit"), params=tuple(attributes["zeros_ends"]))
+            made.append(self.task(commit, self.node.inputs, caches))
+        return made
+
+
 @register("label_set")
 class LabelSet(RuntimeKernel):
     """Places the attribute `label`."""

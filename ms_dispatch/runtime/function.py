@@ -71,8 +71,37 @@ class Function(_native.Function):
         plan = functools.partial(self._rewritten, rewrite, rewrite if calls_too else None)
         return self._variants.setdefault(key, self.nest(plan))
 
+    def adapted(
+        self,
+        key: Hashable,
+        original: Callable[[Sequence[object]], Sequence[object]],
+        first: Rewrite,
+        later: Rewrite,
+    ) -> Function:
+        """A variant with other arguments, which `original` turns into this Function's.
+
+        `first` changes the Programs that a run starts with, and `later` those of deferred tasks.
+        """
+
+        def plan(arguments: Sequence[object]) -> Plan:
+            return self._rewritten(later, None, original(arguments), first)
+
+        return self._variants.setdefault(key, self.nest(plan))
+
+    def serves(self, arguments: Sequence[object]) -> bool:
+        """Whether it has a Program for these arguments already."""
+        return self._find(arguments) is not None
+
+    def program_for(self, arguments: Sequence[object]) -> Program:
+        """The Program that serves these arguments, which is planned if need be."""
+        return self._miss(arguments).image.plan.program
+
     def _rewritten(
-        self, rewrite: Rewrite | None, of_calls: Rewrite | None, arguments: Sequence[object]
+        self,
+        rewrite: Rewrite | None,
+        of_calls: Rewrite | None,
+        arguments: Sequence[object],
+        instead: Rewrite | None = None,
     ) -> Plan:
         from dataclasses import replace
 
@@ -88,6 +117,7 @@ class Function(_native.Function):
         ]
         functions = dict(externals.functions)
         externals = replace(externals, functions=functions, continuations=continuations)
+        rewrite = instead or rewrite
         return Plan(rewrite(program, externals) if rewrite else program, externals)
 
     def _miss(self, arguments: Sequence[object]) -> _native.Executable:

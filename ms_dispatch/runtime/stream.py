@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -14,9 +14,12 @@ from ms_dispatch.dispatch import Registry
 from ms_dispatch.errors import Error, InputError
 from ms_dispatch.graph import Value
 from ms_dispatch.graph.elements import Array
+from ms_dispatch.graph.nodes import may_be_cache
 from ms_dispatch.native._native import NamedCall, RunControl
 from ms_dispatch.program import Buffer, BufferKind, Operand, Program, Tensor
+from ms_dispatch.runtime import room
 from ms_dispatch.runtime.builtin import kernels
+from ms_dispatch.runtime.caches import LENGTHS, find_caches, grown_in_stream
 from ms_dispatch.runtime.externals import Externals
 from ms_dispatch.runtime.function import Function
 from ms_dispatch.runtime.kernel import TaskMaker
@@ -31,7 +34,7 @@ class Stream:
     `state` maps outputs to the inputs that they become. An input that `initial` leaves out starts
     as zeros. A step that fails leaves the state as it was. Streams are independent of each other.
     While a step is under way, another step or a reset raises, and `state` and copies are of the
-    state before it.
+    state before it. A decoder's cache grows in place where it can.
     """
 
     def __init__(
@@ -52,14 +55,25 @@ class Stream:
         _require_among(list(initial), list(state.values()), "initial", "a state input")
         if len(set(state.values())) < len(state):
             raise InputError(f"state feeds one input from two outputs: {dict(state)}")
-        self._initial = {
+        self._initial: dict[str, Any] = {
             name: copy.deepcopy(initial[name]) if name in initial else _zeros(by_name[name])
             for name in state.values()
         }
         fed_back = tuple((list(output_names).index(output), name) for output, name in state.items())
         rewrite = functools.partial(_keep_state, runtime_kernels, dict(fed_back))
-        self._function = function.variant(("state", fed_back), rewrite, calls_too=False)
         self._input_names, self._prepare = list(by_name), prepare
+        self._make_room: Callable[[Sequence[object]], Sequence[object]] | None = None
+        declared = (by_name[name].declared for name in state.values())
+        if not any(each and may_be_cache(each.shape) for each in declared):
+            self._function = function.variant(("state", fed_back), rewrite, calls_too=False)
+        else:
+            places = {output: self._input_names.index(name) for output, name in fed_back}
+            original = functools.partial(room.model_arguments, list(places.values()))
+            first = functools.partial(_grow_caches, runtime_kernels, dict(fed_back), places)
+            self._function = function.adapted(("state", fed_back), original, first, rewrite)
+            self._make_room = functools.partial(_with_room, function, self._function, places)
+            self._input_names.append(LENGTHS)
+            self._initial = room.as_given(self._initial)
         self._start_from(self._initial)
 
     def __call__(self, feeds: Feeds, run_options: RunControl | None = None) -> list[Any]:
@@ -69,7 +83,7 @@ class Stream:
     def state(self) -> dict[str, Any]:
         """A copy of what the next step will be given, by input name."""
         # Another thread's step may end during a deep copy, but not during a shallow one.
-        return copy.deepcopy(self._state.copy())
+        return copy.deepcopy(room.committed(self._state.copy()))
 
     def reset(self) -> None:
         """Goes back to the initial state."""
@@ -79,16 +93,19 @@ class Stream:
         """An independent stream that goes on from the same state."""
         twin = object.__new__(Stream)
         vars(twin).update(vars(self))
-        twin._start_from(self._state)
+        twin._start_from(room.branched(self._state.copy()))
         return twin
 
     def __deepcopy__(self, memo: object) -> Stream:
         return self.__copy__()
 
     def _start_from(self, state: Feeds) -> None:
-        # A step writes to no array that anything else holds, so these can be shared.
+        # A step writes only to caches that were given room, so the other arrays can be shared.
         self._state = dict(state)
         with_state = functools.partial(_prepare_with_state, self._prepare, self._state)
+        if self._make_room is not None:
+            parts = with_state, self._make_room, self._input_names, self._state
+            with_state = functools.partial(_prepare_with_room, *parts)
         self._call = NamedCall(self._function, self._input_names, with_state, self._state, _busy)
 
 
@@ -122,18 +139,59 @@ def _prepare_with_state(
     for name in state:
         if name in feeds:
             raise InputError(f"the input {name!r} is the stream's state, and cannot be fed")
-    return prepare({**feeds, **state})
+    return prepare({**feeds, **{name: x for name, x in state.items() if name != LENGTHS}})
+
+
+def _prepare_with_room(
+    prepare: Callable[[Feeds], Sequence[object]],
+    make_room: Callable[[Sequence[object]], Sequence[object]],
+    names: Sequence[str],
+    state: dict[str, object],
+    feeds: Feeds,
+) -> Sequence[object]:
+    arguments = make_room([*prepare(feeds), state[LENGTHS]])
+    # The state is the same as before, in other arrays. One update shows readers all or none.
+    state.update({name: x for name, x in zip(names, arguments, strict=True) if name in state})
+    return arguments
+
+
+def _with_room(
+    model: Function, step: Function, places: Mapping[int, int], arguments: Sequence[object]
+) -> Sequence[object]:
+    if step.serves(arguments):
+        return arguments
+    program = model.program_for(room.model_arguments(list(places.values()), arguments))
+    return room.with_room(program, places, arguments)
+
+
+def _grow_caches(
+    registry: Registry,
+    fed_back: Mapping[int, str],
+    places: Mapping[int, int],
+    program: Program,
+    externals: Externals,
+) -> Program:
+    caches, make = find_caches(program, places), TaskMaker(registry, externals, "State")
+    program, commit = grown_in_stream(program, caches, list(places.values()), make)
+    program = _keep_state(registry, fed_back, program, externals, {x.output for x in caches})
+    return replace(program, tasks=[*program.tasks, *commit])
 
 
 def _keep_state(
-    registry: Registry, fed_back: Mapping[int, str], program: Program, externals: Externals
+    registry: Registry,
+    fed_back: Mapping[int, str],
+    program: Program,
+    externals: Externals,
+    grown: Collection[int] = (),
 ) -> Program:
+    """Stores the outputs that are state, but for those that have `grown` in place."""
     if not program.outputs:
         return program
-    program = _with_state_buffers(program, fed_back)
+    stored = {position: name for position, name in fed_back.items() if position not in grown}
+    program = _with_state_buffers(program, stored)
     make = TaskMaker(registry, externals, "State")
-    kept = [program.outputs[position] for position in fed_back]
-    stores = make("assign", "keeps the state for the next step", kept, names=[*fed_back.values()])
+    kept = [program.outputs[position] for position in stored]
+    stores = make("assign", "keeps the state for the next step", kept, names=[*stored.values()])
     others = [output for at, output in enumerate(program.outputs) if at not in fed_back]
     return replace(program, tasks=[*program.tasks, *stores], outputs=tuple(others))
 
@@ -144,6 +202,8 @@ def _with_state_buffers(program: Program, positions: Iterable[int]) -> Program:
     state = {
         x.buffer: Buffer(BufferKind.STATE, x.buffer.size) for x in outputs if isinstance(x, Tensor)
     }
+    if not state:
+        return program
 
     def moved(x: _Operand) -> _Operand:
         if isinstance(x, Tensor) and x.buffer in state:

@@ -3,6 +3,7 @@ import pytest
 
 import ms_dispatch as msd
 from tests.support.cases import check_op
+from tests.support.decoders import repeated
 from tests.support.models import (
     assert_matches_onnxruntime,
     assert_same,
@@ -82,6 +83,24 @@ def test_fewer_axes(batch):
 def test_keys_and_values_that_the_heads_share():
     feeds = inputs() | {"k": random(2, 1, 8, 19), "v": random(19, 10)}
     assert is_fused("MatMul q k > s; Softmax s > p; MatMul p v > y", feeds)
+
+
+@pytest.mark.parametrize("op", ["MatMul", "Attention"])
+@pytest.mark.parametrize(("axis", "is_shared"), [(2, True), (1, False)])
+def test_heads_that_are_repeated_are_not_copied(op, axis, is_shared):
+    """Along axis 1 the heads take turns, which is no group."""
+    feeds = {"q": random(2, 6, 7, 8), "k": random(2, 2, 19, 8), "v": random(2, 2, 19, 10)}
+    constants = {"two": [axis], "group": [3] + [1] * (4 - axis), "all_heads": [2, 6]}
+    nodes = [
+        node("Transpose", "k_repeated", "columns", perm=(0, 1, 3, 2)),
+        node("MatMul", "q columns", "s"),
+        node("Softmax", "s", "p"),
+        node("MatMul", "p v_repeated", "y"),
+    ]
+    nodes = nodes if op == "MatMul" else [node(op, "q k_repeated v_repeated", "y")]
+    net = model([*repeated("k"), *repeated("v"), *nodes], feeds, constants, opset=23)
+    tasks = assert_matches_onnxruntime(net, feeds).explain().tasks
+    assert (len(tasks) == 1) == is_shared
 
 
 def test_look_alikes_stay_apart():

@@ -13,7 +13,7 @@ _NORMS = (
 #: Every module of rewrites. It serves the graphs that have held one of its ops, or with none, all.
 MODULES: dict[str, tuple[str, ...]] = {
     "activations": ("Clip", "Div", "Max", "Min", "Mul", "Reciprocal"),
-    "attention": ("Softmax",),
+    "attention": ("Attention", "Softmax"),
     "convolution": _CONVOLUTIONS,
     "epilogue": (),
     "fourier": ("Conv",),

@@ -15,6 +15,8 @@ from ms_dispatch.graph import Node, Shape, Value, same, same_shape
 from ms_dispatch.records import record
 
 _MAX_AXES = 4
+#: Swaps the last two of those axes.
+_SWAP = (0, 1, 3, 2)
 #: A scale of the scores this near to 1 is an ordinary float32, even times those of the operands.
 _MAX_SCALE = 1e9
 #: Moving an operand's scale past the product changes where the sums overflow and underflow.
@@ -103,6 +105,46 @@ def _regrouped(g: Editor, x: Any, batch: Shape) -> Any:
     return x if same_shape(x.spec.shape, shape) else g.add("Reshape", x, list(shape), allowzero=1)
 
 
+def _before_repeating(g: Editor, x: Any) -> tuple[Any, int]:
+    """The heads that an Expand and a Reshape repeat to give `x`, and how often they do."""
+    reshape = g.producer(x, "Reshape")
+    expand = reshape and g.producer(reshape.inputs[0], "Expand")
+    if expand is None or x.spec.ndim != _MAX_AXES or g.spec(expand.outputs[0]).ndim != 5:
+        return x, 1
+    batch, heads, group, *rest = g.spec(expand.outputs[0]).shape
+    is_repeat = same_shape(g.spec(expand.inputs[0]).shape, (batch, heads, 1, *rest))
+    if not (is_repeat and same_shape(x.spec.shape, (batch, heads * group, *rest))):
+        return x, 1
+    if not isinstance(group, int) or group < 1:
+        return x, 1
+    source, shape = expand.inputs[0], (batch, heads, *rest)
+    unsqueeze = g.producer(source, "Unsqueeze", "Reshape")
+    if unsqueeze and same_shape(g.spec(unsqueeze.inputs[0]).shape, shape):
+        return unsqueeze.inputs[0], group
+    return g.add("Reshape", source, list(shape), allowzero=1), group
+
+
+def _shared_heads(g: Editor, k: Any, v: Any) -> tuple[Any, Any, int] | None:
+    """Transposed keys, and values, before their heads were repeated; and how often that was."""
+    transpose = g.producer(k, "Transpose")
+    is_swapped = transpose is not None and tuple(transpose.attributes.get("perm", ())) == _SWAP
+    k, group = _before_repeating(g, transpose.inputs[0] if transpose and is_swapped else k)
+    v, of_values = _before_repeating(g, v)
+    if group == 1 or group != of_values:
+        return None
+    return g.add("Transpose", k, perm=_SWAP) if is_swapped else k, v, group
+
+
+@rewrite("Attention", stage=Stage.STRUCTURE, priority=10)
+def share_repeated_heads(g: Editor, node: Node) -> Value | None:
+    q, k, v, *others = node.inputs
+    (k, group), (v, of_values) = _before_repeating(g, k), _before_repeating(g, v)
+    if group == 1 or group != of_values or any(others[1:3]) or len(node.outputs) > 1:
+        return None
+    result: Value = g.add("Attention", q, k, v, *others, **node.attributes)
+    return result
+
+
 @rewrite("MatMul", stage=Stage.STRUCTURE, priority=10)
 def fuse_attention(g: Editor, node: Node) -> Value | None:
     weights, v = node.inputs
@@ -128,5 +170,7 @@ def fuse_attention(g: Editor, node: Node) -> Value | None:
         operands = [_regrouped(g, x, batch) for x in operands]
     keep = g.add("Not", scores.keep) if scores.is_inverted else scores.keep
     attributes = {"scale": scores.scale, "fill": scores.fill, "zeroes_nan": zeroes_nan}
+    if shared := _shared_heads(g, *operands[1:]):
+        *operands[1:], attributes["group"] = shared
     result = g.add("ms_dispatch::FusedAttention", *operands, keep, scores.bias, **attributes)
     return _regrouped(g, result, y.shape[:-2])

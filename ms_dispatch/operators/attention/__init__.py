@@ -3,6 +3,7 @@
 #: The ops that each module defines.
 OPS = {
     "attention": "Attention ms_dispatch::FusedAttention",
+    "cached": "ms_dispatch::CacheJoin ms_dispatch::CachedAttention",
     "linear_attention": "LinearAttention",
     "rotary": "RotaryEmbedding",
 }

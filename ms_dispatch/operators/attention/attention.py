@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Dim, Shape, Spec, describe
+from ms_dispatch.graph import Dim, Shape, Spec, describe, same
+from ms_dispatch.lowering.caches import join_cache
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, broadcast_shapes, operator
 from ms_dispatch.opdef.widening import (
@@ -20,71 +20,19 @@ from ms_dispatch.opdef.widening import (
     require_float,
     widened,
 )
-from ms_dispatch.operators.linalg.gemm import with_axis, with_dense_rows
+from ms_dispatch.operators.attention._heads import (
+    HEADS_SECOND,
+    UNBOUNDED,
+    Undefined,
+    check_heads,
+    emit_attention,
+    for_each_query_head,
+    order_like,
+    softmax,
+)
+from ms_dispatch.operators.linalg.gemm import with_axis
 from ms_dispatch.program import Tensor
 from ms_dispatch.records import record
-
-#: Swaps heads and positions.
-_HEADS_SECOND = (0, 2, 1, 3)
-_UNBOUNDED = -1
-
-
-class _Undefined(enum.IntEnum):
-    """What becomes of weights that are NaN. Numbered as in csrc/kernels/attention/attention.c."""
-
-    STAYS_NAN = 0
-    ZERO_IF_BLIND = 1
-    ZERO = 2
-
-
-def _softmax(scores: Array) -> Array:
-    powers = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
-    return np.asarray(powers / powers.sum(-1, keepdims=True))
-
-
-def _for_each_query_head(x: Array, heads: int) -> Array:
-    """Keys or values in float64, with each head repeated for the query heads that share it."""
-    return np.repeat(widened(x), heads // max(x.shape[1], 1), axis=1)
-
-
-def _check_heads(q: Shape, k: Shape, v: Shape) -> None:
-    """Checks shapes of the form [batch, heads, positions, width]."""
-    fits = len(q) == len(k) == len(v) == 4 and k[:3] == v[:3] and (q[0], q[3]) == (k[0], k[3])
-    if not fits or k[1] == 0 or q[1] % k[1] != 0:
-        raise ShapeError(f"queries, keys and values of {describe(q, k, v)} do not fit together")
-
-
-def _emit(
-    ctx: LoweringContext,
-    operands: tuple[Tensor, Tensor, Tensor],
-    y: Tensor,
-    masks: tuple[Tensor | None, Tensor | None],
-    lengths: Tensor | None,
-    params: tuple[Dim | float, ...],
-) -> None:
-    """Calls the kernel, on tensors of rank 4 and masks that broadcast to the scores."""
-    q, k, v = operands
-    scores = (*y.shape[:3], k.shape[2])
-    rows = [
-        mask and with_dense_rows(ctx, mask.broadcast_to((*mask.shape[:-1], scores[3])))
-        for mask in masks
-    ]
-    inputs = [
-        with_dense_rows(ctx, q),
-        k,
-        v,
-        *(x and x.broadcast_to(scores) for x in rows),
-        lengths,
-    ]
-    ctx.call(
-        "attention_f32", inputs, [y], params, macs=math.prod(scores) * (q.shape[3] + y.shape[3])
-    )
-
-
-def _order_like(queries: Tensor) -> tuple[int, ...]:
-    """Heads that were split off the last axis lie so that joining them again costs nothing."""
-    last = queries.ndim - 1
-    return (*(axis for axis in queries.order if axis != last), last)
 
 
 @record(kw_only=True)
@@ -93,10 +41,10 @@ class _Options:
 
     is_causal: int = 0
     kv_num_heads: int | None = None
-    left_window_size: int = _UNBOUNDED
+    left_window_size: int = UNBOUNDED
     q_num_heads: int | None = None
     qk_matmul_output_mode: int = 0
-    right_window_size: int = _UNBOUNDED
+    right_window_size: int = UNBOUNDED
     scale: float | None = None
     softcap: float = 0.0
     softmax_precision: int | None = None
@@ -105,7 +53,7 @@ class _Options:
     def window(self) -> tuple[int, int]:
         """How many earlier and later keys a query sees."""
         sizes = self.left_window_size, 0 if self.is_causal else self.right_window_size
-        if min(sizes) < _UNBOUNDED:
+        if min(sizes) < UNBOUNDED:
             raise ShapeError(f"a window size must be at least -1, not {min(sizes)}")
         return min(sizes[0], 2**40), min(sizes[1], 2**40)
 
@@ -139,15 +87,15 @@ def _attention_shape(
     require_float(q)
     is_joined = q.ndim == 3
     q, k, v = _Options(**attributes).split(
-        q, k, v, lambda x, shape: Spec(x.dtype, [shape[axis] for axis in _HEADS_SECOND])
+        q, k, v, lambda x, shape: Spec(x.dtype, [shape[axis] for axis in HEADS_SECOND])
     )
-    _check_heads(q.shape, k.shape, v.shape)
+    check_heads(q.shape, k.shape, v.shape)
     batch, heads, queries, _ = q.shape
     keys = k.shape[2]
     if past_key is not None or past_value is not None:
         if past_key is None or past_value is None or nonpad_kv_seqlen is not None:
             raise InputError("past_key and past_value go together, and without nonpad_kv_seqlen")
-        _check_heads(q.shape, past_key.shape, past_value.shape)
+        check_heads(q.shape, past_key.shape, past_value.shape)
         if (past_value.shape[1], past_value.shape[3]) != (v.shape[1], v.shape[3]):
             raise ShapeError(f"the values {describe(past_value.shape, v.shape)} cannot be joined")
         keys = keys + past_key.shape[2]
@@ -183,9 +131,9 @@ def _visible(options: _Options, scores: Array, past: int, lengths: Array | None)
         lengths = lengths[:, None, None, None]
         visible, positions = visible & (keys < lengths), queries + lengths - len(queries)
     left, right = options.window
-    if left != _UNBOUNDED:
+    if left != UNBOUNDED:
         visible = visible & (keys >= positions - left)
-    if right != _UNBOUNDED:
+    if right != UNBOUNDED:
         visible = visible & (keys <= positions + right)
     return visible
 
@@ -206,22 +154,20 @@ def attention(
     """Scaled dot-product attention; then all keys, all values and the scores, on request."""
     inputs = (q, k, v, attn_mask, past_key, past_value, nonpad_kv_seqlen)
     (spec,), options = _attention_shape(*inputs, **attributes), _Options(**attributes)
-    q, k, v = options.split(q, k, v, lambda x, shape: x.reshape(shape).transpose(_HEADS_SECOND))
+    q, k, v = options.split(q, k, v, lambda x, shape: x.reshape(shape).transpose(HEADS_SECOND))
     past = 0 if past_key is None else past_key.shape[2]
     if past_key is not None and past_value is not None:
         k, v = np.concatenate([past_key, k], axis=2), np.concatenate([past_value, v], axis=2)
     with np.errstate(all="ignore"):
-        raw = widened(q) @ _for_each_query_head(k, q.shape[1]).swapaxes(2, 3)
+        raw = widened(q) @ for_each_query_head(k, q.shape[1]).swapaxes(2, 3)
         raw = capped = raw * options.factor(q.shape[3])
         if options.softcap > 0:
             capped = options.softcap * np.tanh(raw / options.softcap)
         masked = capped if attn_mask is None else capped + _additive(attn_mask, k.shape[2])
         masked = np.where(_visible(options, raw, past, nonpad_kv_seqlen), masked, -np.inf)
-        weights = np.where((masked == -np.inf).all(-1, keepdims=True), 0, _softmax(masked))
-        y = weights @ _for_each_query_head(v, q.shape[1])
-        y = (y.transpose(_HEADS_SECOND).reshape(spec.shape) if spec.ndim == 3 else y).astype(
-            q.dtype
-        )
+        weights = np.where((masked == -np.inf).all(-1, keepdims=True), 0, softmax(masked))
+        y = weights @ for_each_query_head(v, q.shape[1])
+        y = (y.transpose(HEADS_SECOND).reshape(spec.shape) if spec.ndim == 3 else y).astype(q.dtype)
         scores = (raw, capped, masked, weights)[options.qk_matmul_output_mode].astype(q.dtype)
     return (y, k, v, scores)[:num_outputs] if num_outputs > 1 else y
 
@@ -256,14 +202,6 @@ def _is_native(
     return num_outputs < 4 and (attn_mask is None or attn_mask.dtype in (bool, np.float32))
 
 
-def _appended(ctx: LoweringContext, past: Tensor, x: Tensor) -> Tensor:
-    length = past.shape[2]
-    present = ctx.allocate(x.dtype, (*x.shape[:2], length + x.shape[2], x.shape[3]))
-    ctx.copy(past, present.sliced(2, 0, length))
-    ctx.copy(x, present.sliced(2, length, x.shape[2]))
-    return present
-
-
 @attention.native("float32", layouts=ANY_LAYOUT, when=_is_native)
 def lower_attention(
     ctx: LoweringContext,
@@ -279,23 +217,26 @@ def lower_attention(
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
     options, is_joined = _Options(**attributes), q.ndim == 3
-    q, k, v = options.split(q, k, v, lambda x, to: ctx.reshape(x, to).transposed(_HEADS_SECOND))
+    q, k, v = options.split(q, k, v, lambda x, to: ctx.reshape(x, to).transposed(HEADS_SECOND))
     if past_key and past_value:
-        k, v = _appended(ctx, past_key, k), _appended(ctx, past_value, v)
-    order = _HEADS_SECOND if is_joined else _order_like(q)
+        k, v = join_cache(ctx, past_key, k), join_cache(ctx, past_value, v)
+    order = HEADS_SECOND if is_joined else order_like(q)
     y = ctx.allocate(q.dtype, (*q.shape[:3], v.shape[3]), order)
     covered = attn_mask.shape[-1] if attn_mask and attn_mask.ndim else k.shape[2]
     operands = q, k.sliced(2, 0, covered), v.sliced(2, 0, covered)
     masks = (attn_mask, None) if attn_mask and attn_mask.dtype == bool else (None, attn_mask)
     scoring = options.factor(q.shape[3]), max(float(options.softcap), 0.0), -math.inf
     past = past_key.shape[2] if past_key else 0
-    params = (*scoring, past, *options.window, int(_Undefined.ZERO_IF_BLIND))
-    _emit(ctx, operands, y, masks, nonpad_kv_seqlen, params)
-    return ctx.reshape(y.transposed(_HEADS_SECOND), ctx.specs[0].shape) if is_joined else y, k, v
+    params = (*scoring, past, *options.window, int(Undefined.ZERO_IF_BLIND))
+    emit_attention(ctx, operands, y, masks, nonpad_kv_seqlen, params)
+    return ctx.reshape(y.transposed(HEADS_SECOND), ctx.specs[0].shape) if is_joined else y, k, v
 
 
-def _fused_attention_shape(q: Spec, k: Spec, v: Spec, *masks: Any, **attributes: Any) -> Spec:
-    batch = broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+def _fused_attention_shape(
+    q: Spec, k: Spec, v: Spec, *masks: Any, group: int = 1, **attributes: Any
+) -> Spec:
+    shared = [x.shape[:-2] if group == 1 else (x.shape[0], x.shape[1] * group) for x in (k, v)]
+    batch = broadcast_shapes(q.shape[:-2], *shared)
     return Spec(q.dtype, (*batch, q.shape[-2], v.shape[-1]))
 
 
@@ -310,13 +251,19 @@ def fused_attention(
     scale: float = 1.0,
     fill: float = -math.inf,
     zeroes_nan: bool = False,
+    group: int = 1,
 ) -> Array:
-    """`softmax(where(keep, q @ k * scale, fill) + bias) @ v`, at ranks up to 4."""
+    """`softmax(where(keep, q @ k * scale, fill) + bias) @ v`, at ranks up to 4.
+
+    At rank 4, each head of `k` and `v` may serve a `group` of successive heads.
+    """
+    if group != 1:
+        k, v = np.repeat(k, group, axis=1), np.repeat(v, group, axis=1)
     with np.errstate(all="ignore"):
         scores = (widened(q) @ widened(k) * scale).astype(q.dtype)
         if keep is not None:
             scores = np.where(keep, scores, fill)
-        weights = _softmax(widened(scores if bias is None else scores + bias))
+        weights = softmax(widened(scores if bias is None else scores + bias))
         if zeroes_nan:
             weights = np.where(np.isnan(weights), 0, weights)
         return np.asarray(weights @ widened(v), q.dtype)
@@ -334,13 +281,17 @@ def lower_fused_attention(
     scale: float = 1.0,
     fill: float = -math.inf,
     zeroes_nan: bool = False,
+    group: int = 1,
 ) -> Tensor:
     batch = ctx.specs[0].shape[:-2]
-    y = heads = ctx.output(0, _order_like(q.broadcast_to((*batch, *q.shape[-2:]))))
+    y = heads = ctx.output(0, order_like(q.broadcast_to((*batch, *q.shape[-2:]))))
     while heads.ndim < 4:
         heads = with_axis(heads, 0)
-    q, k, v = (x.broadcast_to((*heads.shape[:2], *x.shape[-2:])) for x in (q, k, v))
-    undefined = _Undefined.ZERO if zeroes_nan else _Undefined.STAYS_NAN
-    params = (float(scale), 0.0, float(fill), 0, _UNBOUNDED, _UNBOUNDED, int(undefined))
-    _emit(ctx, (q, k.transposed((0, 1, 3, 2)), v), heads, (keep, bias), None, params)
+    q = q.broadcast_to((*heads.shape[:2], *q.shape[-2:]))
+    is_shared = all(x.ndim < 3 or same(x.shape[-3], 1) for x in (k, v))
+    shared = heads.shape[0], 1 if is_shared else heads.shape[1] // group
+    k, v = (x.broadcast_to((*shared, *x.shape[-2:])) for x in (k, v))
+    undefined = Undefined.ZERO if zeroes_nan else Undefined.STAYS_NAN
+    params = (float(scale), 0.0, float(fill), 0, UNBOUNDED, UNBOUNDED, int(undefined))
+    emit_attention(ctx, (q, k.transposed((0, 1, 3, 2)), v), heads, (keep, bias), None, params)
     return y

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +12,11 @@ from ms_dispatch.errors import ShapeError, UnsupportedError
 from ms_dispatch.graph import Dim, describe
 from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.opdef.rules import ints
+from ms_dispatch.opdef.widening import is_half
 from ms_dispatch.operators.contrib._composite import (
     Add,
     by_head,
+    cast_to,
     composite,
     described,
     heads_joined,
@@ -41,6 +44,15 @@ def _rotated(add: Add, x: Any, cos: Any, sin: Any, positions: Any, **attributes:
 def _counted_from(add: Add, starts: Any, count: Dim) -> Any:
     """A row of `count` successive positions for each of the starts."""
     return add("Add", add("Reshape", starts, int64s(-1, 1)), positions_up_to(add, count))
+
+
+def _counted_on_in_prompt(add: Add, places: Any, count: Dim, total: Dim) -> Any:
+    """A first prompt counts on from the first position alone. The plan serves later steps too."""
+    first = add("Gather", add("Reshape", places, int64s(-1)), int64s(0))
+    counted = _counted_from(add, first, count)
+    if tuple(described(places).shape[-1:]) != (count,) and count == total:
+        return counted
+    return add("Where", add("Equal", [count], [total]), counted, places)
 
 
 def _narrowed(add: Add, cache: Any, width: int) -> Any:
@@ -90,48 +102,17 @@ def _unpacked(add: Add, packed: Any, heads: int, kv_heads: int) -> Any:
     return add("Split", joined, int64s(heads, kv_heads, kv_heads), axis=1, num_outputs=3)
 
 
-def _cache_with(add: Add, past: Any, x: Any, starts: Any, total: Dim) -> Any:
-    """Each sequence's past up to its start, then `x`, then zeros up to at least `total`."""
-    if past is None:
-        past = add("Slice", x, int64s(0), int64s(0), int64s(2))
-    if described(past).ndim != 4:
-        raise ShapeError(f"a past cannot have the shape {describe(described(past).shape)}")
-    capacity = described(past).shape[2]
-    places = add("Unsqueeze", positions_up_to(add, capacity), int64s(1))
-    is_kept = add("Less", places, add("Unsqueeze", starts, int64s(1, 2, 3)))
-    cache = add("Where", is_kept, past, number_like(past, 0))
-    if total > capacity:
-        cache = add("Pad", cache, [0, total - capacity], None, int64s(2))
-    return add("TensorScatter", cache, x, starts)
-
-
-def _hiding_padding(add: Add, bias: Any, lengths: Any, total: Dim) -> Any:
-    """The mask that adds the bias, if there is one, to the keys within each sequence's length."""
-    is_seen = add("Less", positions_up_to(add, total), add("Unsqueeze", lengths, int64s(1, 2, 3)))
-    return is_seen if bias is None else add("Where", is_seen, bias, number_like(bias, -np.inf))
-
-
-def _attention_with_sinks(
-    add: Add, parts: Sequence[Any], mask: Any, sinks: Any, starts: Any, window: int, **options: Any
+def _attend(
+    add: Add, q: Any, cache: Sequence[Any], lengths: Any, *scores: Any, **attributes: Any
 ) -> Any:
-    """Causal attention in which each head has one more score, its sink, with no value.
-
-    The sink is a key of zeros that every query sees, so causality must be in the mask.
-    """
-    q, k, v = parts
-    (batch, heads, count, _), total = described(q).shape, described(mask).shape[-1]
-    zero, hidden = number_like(q, 0), number_like(q, -np.inf)
-    places = add("Unsqueeze", _counted_from(add, starts, count), int64s(1, 3))
-    distances = add("Sub", places, positions_up_to(add, total))
-    is_seen = add("GreaterOrEqual", distances, int64s(0))
-    if window > 0:
-        is_seen = add("And", is_seen, add("Less", distances, int64s(window)))
-    if described(mask).dtype == np.bool_:
-        mask = add("Where", mask, zero, hidden)
-    mask = add("Expand", add("Where", is_seen, mask, hidden), [batch, heads, count, total])
-    sinks = add("Expand", add("Reshape", sinks, int64s(-1, 1, 1)), [batch, heads, count, 1])
-    k, v = (add("Pad", x, int64s(1, 0), None, int64s(2)) for x in (k, v))
-    return add("Attention", q, k, v, add("Concat", sinks, mask, axis=3), **options)
+    """CachedAttention. Its kernel takes float32, and the keys and values as float16 too."""
+    dtype = described(q).dtype
+    if not is_half(dtype):
+        return add("ms_dispatch::CachedAttention", q, *cache, lengths, *scores, **attributes)
+    q, *wide = (None if x is None else cast_to(add, x, np.float32) for x in (q, *scores))
+    if dtype != np.float16:
+        cache = [cast_to(add, x, np.float32) for x in cache]
+    return cast_to(add, _attend(add, q, cache, lengths, *wide, **attributes), dtype)
 
 
 @composite("com.microsoft::GroupQueryAttention")
@@ -178,27 +159,31 @@ def group_query_attention(
 
     # A prompt that is padded on the right has fewer tokens than there are queries.
     lengths = add("Add", add("Cast", add("Reshape", seqlens_k, int64s(-1)), to=_INT64), int64s(1))
-    ends = add("Max", lengths, [count])
-    starts = add("Sub", ends, [count])
     if do_rotary:
         places = position_ids
         if places is None:
-            places = _counted_from(add, starts, count)
-        elif count == total:  # A first prompt counts on from the first position alone.
-            first = add("Gather", add("Reshape", places, int64s(-1)), int64s(0))
-            places = _counted_from(add, first, count)
+            places = _counted_from(add, add("Sub", add("Max", lengths, [count]), [count]), count)
+        else:
+            places = _counted_on_in_prompt(add, places, count, total)
         angles = cos_cache, sin_cache, places
         q, k = (_rotated(add, x, *angles, interleaved=rotary_interleaved) for x in (q, k))
-    k, v = (
-        _cache_with(add, past_key, k, starts, total),
-        _cache_with(add, past_value, v, starts, total),
+    pasts = [
+        add("Slice", x, int64s(0), int64s(0), int64s(2)) if past is None else past
+        for past, x in ((past_key, k), (past_value, v))
+    ]
+    if head_sink is None and smooth_softmax == 1:
+        head_sink = number_like(q, 0)
+    if attention_bias is not None and described(attention_bias).shape[-1:] != (total,):
+        attention_bias = add("Expand", attention_bias, [total])
+    presents = [
+        add("ms_dispatch::CacheJoin", past, x, lengths, [total])
+        for past, x in zip(pasts, (k, v), strict=True)
+    ]
+    y = _attend(
+        add,
+        *(q, [*pasts, k, v], lengths, attention_bias, head_sink),
+        scale=scale or 1 / math.sqrt(max(int(described(q).shape[3]), 1)),
+        softcap=softcap,
+        left_window_size=max(local_window_size - 1, -1),
     )
-    mask = _hiding_padding(add, attention_bias, lengths, total)
-    options = {"softcap": softcap, **({"scale": scale} if scale else {})}
-    if head_sink is None and smooth_softmax != 1:
-        window = {"is_causal": 1, "left_window_size": max(local_window_size - 1, -1)}
-        y = add("Attention", q, k, v, mask, None, None, ends, **window, **options)
-    else:
-        sinks = number_like(q, 0) if head_sink is None else head_sink
-        y = _attention_with_sinks(add, (q, k, v), mask, sinks, starts, local_window_size, **options)
-    return heads_joined(add, y), k, v
+    return heads_joined(add, y), *presents

@@ -8,6 +8,7 @@ import numpy as np
 
 from ms_dispatch.errors import InputError, KernelError, ShapeError
 from ms_dispatch.graph import Dim, Spec, describe, hint, same
+from ms_dispatch.lowering.caches import join_cache
 from ms_dispatch.lowering.lines import ANY_LAYOUT, split_around
 from ms_dispatch.opdef.definition import Array, LoweringContext, ints, normalize_axis, operator
 from ms_dispatch.program import Tensor
@@ -35,6 +36,9 @@ def concat(*inputs: Array, axis: int) -> Array:
 @concat.native("any", layouts=ANY_LAYOUT)
 def lower_concat(ctx: LoweringContext, *inputs: Tensor, axis: int) -> Tensor:
     axis = normalize_axis(axis, inputs[0].ndim)
+    is_cache = inputs[0].buffer in ctx.builder.inputs.caches and inputs[0].ndim == 4
+    if is_cache and axis == 2 and len(inputs) == 2 and not ctx.builder.for_coders:
+        return join_cache(ctx, *inputs)
     parts = [x for x in inputs if not same(x.shape[axis], 0)] or [inputs[0]]
     if len(parts) == 1:
         return parts[0]
