@@ -112,9 +112,9 @@ class CacheCommit(RuntimeKernel):
     """
 
     def tasks(self) -> list[Task]:
-        attributes, caches, made = self.node.attributes, self.node.outputs, []
+        attributes, caches, made = self.node.attributes, list(self.node.outputs), list[Task]()
         if "lengths" in attributes:
-            kept, *caches = caches
+            kept = caches.pop(0)
             write = replace(_native("store_params"), params=tuple(attributes["lengths"]))
             made += self.task(write, (), [kept]), self.task(tasks.Store(attributes["name"]), [kept])
         if caches:

@@ -14,6 +14,7 @@ from ms_dispatch.program import BufferKind
 from tests.plan.test_control_flow import FLOATS, body, branch, function_for, if_model, loop_model
 from tests.plan.test_parallel_streams import parallel_session, random_graph
 from tests.runtime.test_threads import counting_loop
+from tests.support import decoders
 from tests.support.calls import python_calls
 from tests.support.models import assert_same, graph, model, node, open_session, random
 from tests.support.programs import Sketch
@@ -56,6 +57,12 @@ def skipping_an_ill_formed_branch():
     return function_for(net, lazy_branches=False)(np.array(False), random(2))
 
 
+def decoding():
+    form = decoders.FORMS[0]
+    step = open_session(decoders.decoder(form)).stream(decoders.STATE, decoders.caches())
+    return step(decoders.step_feeds(form, 1, 1))
+
+
 ONES = {"x": np.ones(2, np.float32)}
 FEATURES = {
     "memcpy label_switch": lambda: open_session(chooser()).run(None, {"flag": True, **ONES}),
@@ -69,6 +76,7 @@ FEATURES = {
         random_graph(1)
     ).run(None, {"x": random(3, 3)}),
     "assign": lambda: open_session(accumulator()).stream(state={"sum": "total"})(ONES),
+    "cache_append cache_commit": decoding,
     "profiling": lambda: open_session(chooser()).profile({"flag": True, **ONES}),
 }
 
