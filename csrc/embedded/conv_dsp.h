@@ -1,6 +1,5 @@
 /* 8-bit convolution on the DSP instructions, two pixels by two filters at a time.
  *
- * A quad is four consecutive terms of a sum. The weights are int8 [group, filter pair, quad, 2, 4].
  * The patches of two pixels are int16 [quad, 2, 4], with each quad in the order 0, 2, 1, 3, in
  * which the instructions unpack bytes. */
 #include "embedded/dsp.h"
@@ -10,15 +9,15 @@ enum { QUAD_WORDS = 4 };
 
 /* Writes a tap whose channels are whole quads; `from` is NULL for one in the padding. */
 DSP_INLINE uint32_t *gather_quads(const uint8_t *from, int32_t channels, uint32_t flips,
-                                  uint32_t minus_zeros, uint32_t *to) {
+                                  int32_t padding, uint32_t *to) {
   uint32_t *const end = to + channels / 4 * QUAD_WORDS;
   if (!from) {
-    for (; to != end; to += QUAD_WORDS) to[0] = to[1] = 0;
+    for (; to != end; to += QUAD_WORDS) to[0] = to[1] = pair_of(padding, padding);
   }
   for (; to != end; to += QUAD_WORDS, from += 4) {
     const uint32_t bytes = load_word(from) ^ flips;
-    to[0] = add_even_bytes(minus_zeros, bytes);
-    to[1] = add_odd_bytes(minus_zeros, bytes);
+    to[0] = even_bytes(bytes);
+    to[1] = odd_bytes(bytes);
   }
   return to;
 }
@@ -28,29 +27,29 @@ DSP_INLINE void write_term(uint32_t *patch, uint32_t term, int16_t value) {
   memcpy(word + (term & 2), &value, sizeof value);
 }
 
-/* Copies one group's window, less the zero point, to one pixel's half of the patches. */
-DSP_OUTLINE void gather_half(const IntegerLayer *layer, int32_t pixel, const uint8_t *x,
-                             int32_t zero, uint32_t *patch) {
+/* Copies one group's window, as int8 values, to one pixel's half of the patches. */
+DSP_OUTLINE void gather_half(const IntegerLayer *layer, const Band *band, int32_t pixel,
+                             const uint8_t *x, int32_t zero, uint32_t *patch) {
   const Window *window = &layer->window;
-  const int32_t channels = window->channels, flip = layer->x_flip;
+  const int32_t channels = window->channels, flip = layer->x_flip ^ 0x80;
   const uint32_t flips = (uint32_t)flip * 0x01010101u;
   if (layer->is_pointwise && channels % 4 == 0) {
-    const uint8_t *from = x + pixel * window->groups * channels;
-    gather_quads(from, channels, flips, pair_of(-zero, -zero), patch);
+    const uint8_t *from = x + pointwise_index(window, band, pixel);
+    gather_quads(from, channels, flips, zero, patch);
     return;
   }
-  const Place place = place_of(window, pixel);
+  const Place place = place_of(window, band, pixel);
   uint32_t term = 0;
   for (int32_t row = 0; row < window->rows.kernel; row++) {
     for (int32_t column = 0; column < window->columns.kernel; column++) {
       const uint8_t *from =
           is_inside(&place, row, column) ? x + tap_index(window, &place, row, column) : NULL;
       if (channels % 4 == 0) {
-        patch = gather_quads(from, channels, flips, pair_of(-zero, -zero), patch);
+        patch = gather_quads(from, channels, flips, zero, patch);
         continue;
       }
       for (int32_t channel = 0; channel < channels; channel++) {
-        write_term(patch, term++, (int16_t)(from ? (from[channel] ^ flip) - zero : 0));
+        write_term(patch, term++, (int16_t)(from ? (int8_t)(from[channel] ^ flip) : zero));
       }
     }
   }
@@ -115,8 +114,22 @@ DSP_INLINE void rescale_pixels(uint32_t sum, uint32_t next_sum, const int32_t *f
   to[step] = next;
 }
 
-/* The common case: two pixels, whole pairs of symmetric filters, and bytes for results. */
-DSP_OUTLINE void apply_filter_pairs(const IntegerLayer *layer, const uint32_t *patches,
+/* The common case: whole pairs of symmetric filters, and bytes for results. */
+DSP_OUTLINE void apply_pairs_to_one(const IntegerLayer *layer, const uint32_t *patch, int32_t quads,
+                                    const uint8_t *weights, const int32_t *filter, uint8_t *to) {
+  const Range range = layer->y_range;
+  for (uint8_t *const end = to + layer->window.filters; to != end; to += 2) {
+    uint32_t sums[4];
+    multiply_one(patch, weights, (uint32_t)quads, sums);
+    weights += 8 * quads;
+    const uint8_t next = rescale((int32_t)sums[1], filter + FILTER_WORDS, range);
+    to[0] = rescale((int32_t)sums[0], filter, range);
+    to[1] = next;
+    filter += 2 * FILTER_WORDS;
+  }
+}
+
+DSP_OUTLINE void apply_pairs_to_two(const IntegerLayer *layer, const uint32_t *patches,
                                     int32_t quads, const uint8_t *weights, const int32_t *filter,
                                     uint8_t *to) {
   const int32_t step = layer->window.filters * layer->window.groups;
@@ -134,7 +147,7 @@ DSP_OUTLINE void apply_filter_pairs(const IntegerLayer *layer, const uint32_t *p
 /* One group's results for the gathered pixels, from element `first` of y on. */
 DSP_OUTLINE void apply_filters(const IntegerLayer *layer, int32_t pixels, const uint32_t *patches,
                                int32_t quads, const uint8_t *weights, const int32_t *filter,
-                               void *y, int32_t first) {
+                               int32_t zero, void *y, int32_t first) {
   const int32_t count = layer->window.filters, step = count * layer->window.groups;
   uint32_t patch_sums[2] = {0, 0}, sums[4];
   for (int32_t pixel = 0; layer->weights_have_zero && pixel < pixels; pixel++) {
@@ -149,7 +162,8 @@ DSP_OUTLINE void apply_filters(const IntegerLayer *layer, int32_t pixels, const 
       const uint32_t excess = (uint32_t)weight_zero_of(filter) * patch_sums[pixel];
       const int32_t sum = (int32_t)(sums[2 * pixel + (i & 1)] - excess);
       if (layer->keeps_sums) {
-        ((int32_t *)y)[first + i + pixel * step] = sum;
+        const uint32_t offset = (uint32_t)zero * (uint32_t)filter[FILTER_BIAS];
+        ((int32_t *)y)[first + i + pixel * step] = (int32_t)((uint32_t)sum - offset);
       } else {
         ((uint8_t *)y)[first + i + pixel * step] = rescale(sum, filter, layer->y_range);
       }
@@ -157,26 +171,29 @@ DSP_OUTLINE void apply_filters(const IntegerLayer *layer, int32_t pixels, const 
   }
 }
 
-static void conv_dsp(const IntegerLayer *layer, const void *x, const void *x_zero,
-                     const int8_t *weights, const int32_t *filters, void *y, uint32_t *patches) {
+static void conv_cortex_m(const IntegerLayer *layer, const Band *band, const void *x,
+                          const void *x_zero, const int32_t *weights, const int32_t *filters,
+                          void *y, uint32_t *patches) {
   const Window *window = &layer->window;
   const int32_t quads = (window->rows.kernel * window->columns.kernel * window->channels + 3) / 4;
   const int32_t group_bytes = (window->filters + 1) / 2 * quads * 8;
-  const int32_t zero = *(const uint8_t *)x_zero ^ layer->x_flip, total = output_pixels(window);
+  const int32_t zero = signed_zero(layer, x_zero), total = pixels_in(window, band);
   const int is_common = window->filters % 2 == 0 && !layer->weights_have_zero && !layer->keeps_sums;
   for (int32_t pixel = 0; pixel < total; pixel += 2) {
     const int32_t pixels = pixel + 1 < total ? 2 : 1;
     for (int32_t group = 0; group < window->groups; group++) {
       const uint8_t *first = (const uint8_t *)x + group * window->channels;
-      gather_half(layer, pixel, first, zero, patches);
-      if (pixels == 2) gather_half(layer, pixel + 1, first, zero, patches + 2);
+      gather_half(layer, band, pixel, first, zero, patches);
+      if (pixels == 2) gather_half(layer, band, pixel + 1, first, zero, patches + 2);
       const uint8_t *own = (const uint8_t *)weights + group * group_bytes;
       const int32_t *filter = filters + group * window->filters * FILTER_WORDS;
       const int32_t at = (pixel * window->groups + group) * window->filters;
       if (is_common && pixels == 2) {
-        apply_filter_pairs(layer, patches, quads, own, filter, (uint8_t *)y + at);
+        apply_pairs_to_two(layer, patches, quads, own, filter, (uint8_t *)y + at);
+      } else if (is_common) {
+        apply_pairs_to_one(layer, patches, quads, own, filter, (uint8_t *)y + at);
       } else {
-        apply_filters(layer, pixels, patches, quads, own, filter, y, at);
+        apply_filters(layer, pixels, patches, quads, own, filter, zero, y, at);
       }
     }
   }

@@ -19,14 +19,15 @@ static int32_t gather_patch(const IntegerLayer *layer, const Place *place, const
   return sum;
 }
 
-static void conv_int8(const IntegerLayer *layer, const void *x, const void *x_zero,
-                      const int8_t *weights, const int32_t *filters, void *y, int16_t *patch) {
+static void conv_int8(const IntegerLayer *layer, const Band *band, const void *x,
+                      const void *x_zero, const int8_t *weights, const int32_t *filters, void *y,
+                      int16_t *patch) {
   const Window *window = &layer->window;
   const int32_t terms = window->rows.kernel * window->columns.kernel * window->channels;
   const int32_t zero = *(const uint8_t *)x_zero ^ layer->x_flip;
   int32_t written = 0;
-  for (int32_t pixel = 0; pixel < output_pixels(window); pixel++) {
-    const Place place = place_of(window, pixel);
+  for (int32_t pixel = 0; pixel < pixels_in(window, band); pixel++) {
+    const Place place = place_of(window, band, pixel);
     const int8_t *weight = weights;
     const int32_t *filter = filters;
     for (int32_t group = 0; group < window->groups; group++) {

@@ -19,9 +19,10 @@ static void conv_transpose_f32(const Window *window, const float *x, const float
   const int32_t terms = window->rows.kernel * window->columns.kernel * window->channels;
   const int32_t channels = window->groups * window->channels;
   const int32_t size = window->images * window->rows.in * window->columns.in * channels;
+  const Band whole = {0, window->images * window->rows.out, 0}, *band = &whole;
   for (int32_t i = 0; i < size; i++) y[i] = bias ? bias[i % channels] : 0;
-  for (int32_t pixel = 0; pixel < output_pixels(window); pixel++) {
-    const Place place = place_of(window, pixel);
+  for (int32_t pixel = 0; pixel < pixels_in(window, band); pixel++) {
+    const Place place = place_of(window, band, pixel);
     for (int32_t filter = 0; filter < window->groups * window->filters; filter++) {
       float *group = y + filter / window->filters * window->channels;
       spread_value(window, &place, *x++, weights + filter * terms, group);

@@ -1,14 +1,15 @@
 /* 8-bit depthwise convolution. The weights, less their zero points, are [row, column, channel]. */
 #include "embedded/integer_layer.h"
 
-static void depthwise_int8(const IntegerLayer *layer, const void *x, const void *x_zero,
-                           const int16_t *weights, const int32_t *filters, void *y) {
+static void depthwise_int8(const IntegerLayer *layer, const Band *band, const void *x,
+                           const void *x_zero, const int16_t *weights, const int32_t *filters,
+                           void *y) {
   const Window *window = &layer->window;
   const int32_t channels = window->groups, flip = layer->x_flip;
   const int32_t zero = *(const uint8_t *)x_zero ^ flip;
   uint8_t *to = y;
-  for (int32_t pixel = 0; pixel < output_pixels(window); pixel++) {
-    const Place place = place_of(window, pixel);
+  for (int32_t pixel = 0; pixel < pixels_in(window, band); pixel++) {
+    const Place place = place_of(window, band, pixel);
     for (int32_t channel = 0; channel < channels; channel++) {
       int32_t sum = 0;
       for (int32_t row = place.rows.first; row < place.rows.end; row++) {

@@ -57,6 +57,10 @@ DSP_INLINE uint32_t add_low_product(uint32_t sum, uint32_t a, uint32_t b) {
   DSP_INSTRUCTION("smlabb %0, %1, %2, %3", "r"(a), "r"(b), "r"(sum));
 }
 
+DSP_INLINE uint32_t add_low_by_high(uint32_t sum, uint32_t a, uint32_t b) {
+  DSP_INSTRUCTION("smlabt %0, %1, %2, %3", "r"(a), "r"(b), "r"(sum));
+}
+
 DSP_INLINE uint32_t add_high_product(uint32_t sum, uint32_t a, uint32_t b) {
   DSP_INSTRUCTION("smlatt %0, %1, %2, %3", "r"(a), "r"(b), "r"(sum));
 }
@@ -78,6 +82,10 @@ DSP_INLINE uint32_t add_odd_bytes(uint32_t pair, uint32_t x) {
 
 DSP_INLINE uint32_t add_low_product(uint32_t sum, uint32_t a, uint32_t b) {
   return sum + (uint32_t)((int16_t)a * (int16_t)b);
+}
+
+DSP_INLINE uint32_t add_low_by_high(uint32_t sum, uint32_t a, uint32_t b) {
+  return add_low_product(sum, a, b >> 16);
 }
 
 DSP_INLINE uint32_t add_high_product(uint32_t sum, uint32_t a, uint32_t b) {

@@ -14,4 +14,15 @@ typedef struct IntegerLayer {
   Range y_range;
 } IntegerLayer;
 
+/* The input's zero point, once that input has been made int8. */
+static inline int32_t signed_zero(const IntegerLayer *layer, const void *x_zero) {
+  return (*(const uint8_t *)x_zero ^ layer->x_flip) - 128;
+}
+
+/* The index of the input pixel that a pixel of a pointwise layer reads. */
+static inline int32_t pointwise_index(const Window *window, const Band *band, int32_t pixel) {
+  const int32_t skipped = (band->first - band->x_row) * window->columns.in;
+  return (skipped + pixel) * window->groups * window->channels;
+}
+
 #endif

@@ -1,27 +1,12 @@
-/* float32 average and maximum pooling. A NaN wins a maximum. */
-#include <math.h>
+/* float32 average and maximum pooling. */
+#include "embedded/float_pool.h"
 
-#include "embedded/pool_layer.h"
-
-static void pool_f32(const Pool *pool, const float *x, float *restrict y) {
+static void pool_f32(const Pool *pool, const Band *band, const float *x, float *y) {
   const Window *window = &pool->window;
-  const int32_t channels = window->groups;
-  for (int32_t pixel = 0; pixel < output_pixels(window); pixel++, y += channels) {
-    const Place place = place_of(window, pixel);
-    for (int32_t i = 0; i < channels; i++) y[i] = pool->averages ? 0 : -INFINITY;
-    for (int32_t row = place.rows.first; row < place.rows.end; row++) {
-      for (int32_t column = place.columns.first; column < place.columns.end; column++) {
-        const float *from = x + tap_index(window, &place, row, column);
-        for (int32_t i = 0; i < channels; i++) {
-          if (pool->averages) {
-            y[i] += from[i];
-          } else if (from[i] > y[i] || isnan(from[i])) {
-            y[i] = from[i];
-          }
-        }
-      }
-    }
-    const float divisor = pool->averages ? (float)divisor_at(pool, &place) : 1;
-    for (int32_t i = 0; i < channels; i++) y[i] /= divisor;
+  for (int32_t pixel = 0; pixel < pixels_in(window, band); pixel++, y += window->groups) {
+    const Place place = place_of(window, band, pixel);
+    start_pixel(pool, y);
+    pool_rows(pool, &place, place.rows, x, y);
+    finish_pixel(pool, &place, y);
   }
 }

@@ -1,19 +1,11 @@
 /* 8-bit average and maximum pooling. */
-#include "embedded/pool_layer.h"
-#include "embedded/rescale.h"
+#include "embedded/integer_pool.h"
 
-typedef struct IntegerPool {
-  Pool pool;
-  int32_t x_flip, x_zero;
-  int32_t multiplier, shifts; /* these apply to a value with 12 bits after the point */
-  Range y_range;
-} IntegerPool;
-
-static void pool_int8(const IntegerPool *layer, const void *x, void *y) {
+static void pool_int8(const IntegerPool *layer, const Band *band, const void *x, void *y) {
   const Window *window = &layer->pool.window;
   uint8_t *to = y;
-  for (int32_t pixel = 0; pixel < output_pixels(window); pixel++) {
-    const Place place = place_of(window, pixel);
+  for (int32_t pixel = 0; pixel < pixels_in(window, band); pixel++) {
+    const Place place = place_of(window, band, pixel);
     const int32_t divisor = divisor_at(&layer->pool, &place);
     for (int32_t channel = 0; channel < window->groups; channel++) {
       int32_t sum = 0, most = -layer->x_zero;
@@ -26,9 +18,7 @@ static void pool_int8(const IntegerPool *layer, const void *x, void *y) {
           at += window->columns.dilation * window->groups;
         }
       }
-      const int32_t pooled =
-          layer->pool.averages ? (int32_t)((int64_t)sum * 4096 / divisor) : most * 4096;
-      *to++ = to_range(scaled(pooled, layer->multiplier, layer->shifts), layer->y_range);
+      *to++ = pooled_byte(layer, layer->pool.averages ? sum : most, divisor);
     }
   }
 }

@@ -24,4 +24,13 @@ static inline int32_t divisor_at(const Pool *pool, const Place *place) {
   return count ? count : 1;
 }
 
+/* Of a pool with one output pixel, the taps that lie in a band of the input's rows. */
+static inline Taps taps_in_band(const Place *place, const Band *band) {
+  Taps taps = place->rows;
+  const int32_t first = band->first - taps.origin, end = first + band->count;
+  if (taps.first < first) taps.first = first;
+  if (taps.end > end) taps.end = end;
+  return taps;
+}
+
 #endif

@@ -13,6 +13,9 @@ typedef enum { FLOAT16, FLOAT32, FLOAT64, INT8, UINT8, INT16, UINT16 } ElementKi
 /* The layer of the checks that are made after the run. */
 enum { OUTPUTS = -1 };
 
+/* The offset of a result that is never whole, and is checked band by band. */
+#define IN_BANDS ((size_t)-1)
+
 typedef struct Check {
   int layer;
   size_t offset; /* in the arena */
@@ -25,7 +28,9 @@ typedef struct Check {
 
 typedef struct Progress {
   const Check *next, *end;
-  const Check *failed;
+  const Check *failed; /* the first to fail in the order of the layers, if not of time */
+  size_t element;
+  double got, due;
 } Progress;
 
 static double half_value(uint16_t bits) {
@@ -54,33 +59,55 @@ static double element_at(const void *data, ElementKind kind, size_t index) {
   }
 }
 
-static int passes(const Check *check, const void *data) {
-  for (size_t i = 0; i < check->count; i++) {
-    const double got = element_at(data, check->kind, i * check->step);
+/* `data` is `size` bytes of the check's result, from byte `first` on. */
+static void compare(Progress *progress, const Check *check, unsigned char *data, size_t first,
+                    size_t size) {
+  static const size_t widths[] = {2, 4, 8, 1, 1, 2, 2};
+  const size_t width = widths[check->kind], start = first / width;
+  if (progress->failed && progress->failed <= check) return;
+  for (size_t i = (start + check->step - 1) / check->step; i < check->count; i++) {
+    const size_t at = i * check->step - start;
+    if (at >= size / width) break;
+    const double got = element_at(data, check->kind, at);
     const double due = element_at(check->expected, check->kind, i);
     if (got == due || fabs(got - due) <= check->tolerance || (isnan(got) && isnan(due))) continue;
-    printf("FAILED at %s\n", check->subject);
-    printf("  element %lu is %g, not %g\n", (unsigned long)(i * check->step), got, due);
-    return 0;
+    progress->failed = check;
+    progress->element = i * check->step;
+    progress->got = got;
+    progress->due = due;
+    return;
   }
-  return 1;
+  if (check->kind >= INT8) {
+    const size_t left = check->count * width - first;
+    memcpy(data, (const unsigned char *)check->expected + first, size < left ? size : left);
+  }
+}
+
+static inline void check_band(Progress *progress, int layer, unsigned char *data, size_t first,
+                              size_t size) {
+  for (const Check *check = progress->next; check != progress->end; check++) {
+    if (check->layer != layer || check->offset != IN_BANDS) continue;
+    compare(progress, check, data, first, size);
+    return;
+  }
 }
 
 static void run_checks(Progress *progress, void *arena, int layer) {
-  for (; !progress->failed && progress->next != progress->end; progress->next++) {
+  for (; progress->next != progress->end && progress->next->layer == layer; progress->next++) {
     const Check *check = progress->next;
-    unsigned char *data = (unsigned char *)arena + check->offset;
-    if (check->layer != layer) return;
-    if (!passes(check, data)) progress->failed = check;
-    if (check->kind >= INT8) {
-      memcpy(data, check->expected, check->count * (check->kind >= INT16 ? 2 : 1));
-    }
+    if (check->offset == IN_BANDS) continue;
+    compare(progress, check, (unsigned char *)arena + check->offset, 0, SIZE_MAX);
   }
 }
 
 /* Prints the result, and returns the program's exit status. */
 static int verdict(const Progress *progress, int run_status) {
-  if (progress->failed) return 1;
+  if (progress->failed) {
+    printf("FAILED at %s\n", progress->failed->subject);
+    printf("  element %lu is %g, not %g\n", (unsigned long)progress->element, progress->got,
+           progress->due);
+    return 1;
+  }
   if (run_status != 0 || progress->next != progress->end) {
     printf("FAILED before %s\n",
            progress->next != progress->end ? progress->next->subject : "the end");

@@ -31,22 +31,28 @@ static inline Taps taps_at(const Axis *axis, int32_t index) {
   return taps;
 }
 
+/* The rows that one call makes, counted through all the images. y points at the first of them, and
+ * x at row `x_row` of the input. */
+typedef struct Band {
+  int32_t first, count, x_row;
+} Band;
+
 /* One output pixel, and where its window lies. */
 typedef struct Place {
-  int32_t image;
+  int32_t top; /* the row of x under its first tap */
   Taps rows, columns;
 } Place;
 
-static inline int32_t output_pixels(const Window *window) {
-  return window->images * window->rows.out * window->columns.out;
+static inline int32_t pixels_in(const Window *window, const Band *band) {
+  return band->count * window->columns.out;
 }
 
-static inline Place place_of(const Window *window, int32_t pixel) {
-  const int32_t line = pixel / window->columns.out;
+static inline Place place_of(const Window *window, const Band *band, int32_t pixel) {
+  const int32_t line = band->first + pixel / window->columns.out;
   Place place;
-  place.image = line / window->rows.out;
   place.rows = taps_at(&window->rows, line % window->rows.out);
   place.columns = taps_at(&window->columns, pixel % window->columns.out);
+  place.top = line / window->rows.out * window->rows.in + place.rows.origin - band->x_row;
   return place;
 }
 
@@ -58,8 +64,7 @@ static inline int is_inside(const Place *place, int32_t row, int32_t column) {
 /* The index of the first element under a tap. */
 static inline int32_t tap_index(const Window *window, const Place *place, int32_t row,
                                 int32_t column) {
-  const int32_t line =
-      place->image * window->rows.in + place->rows.origin + row * window->rows.dilation;
+  const int32_t line = place->top + row * window->rows.dilation;
   const int32_t pixel =
       line * window->columns.in + place->columns.origin + column * window->columns.dilation;
   return pixel * window->groups * window->channels;

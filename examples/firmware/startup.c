@@ -1,4 +1,4 @@
-/* Starts a C program on QEMU's mps2-an386 board, a Cortex-M4, with stdio through semihosting. */
+/* Starts a C program on QEMU's Cortex-M4 or Cortex-M55 board, with stdio through semihosting. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,7 +11,7 @@ void initialise_monitor_handles(void);
 int main(void);
 
 void reset(void) {
-  COPROCESSOR_ACCESS |= 0xFu << 20; /* switches the FPU on */
+  COPROCESSOR_ACCESS |= 0xFu << 20; /* switches the FPU and Helium on */
   __asm__ volatile("dsb\n isb");
   memset(bss_start, 0, (size_t)(bss_end - bss_start));
   initialise_monitor_handles();

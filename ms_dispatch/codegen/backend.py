@@ -12,9 +12,11 @@ from ms_dispatch.codegen.coder import NodeLowering, OperatorCoder, TaskCoder
 from ms_dispatch.codegen.nodes import coded_node, coder_names, onnx_name, precision_of
 from ms_dispatch.codegen.refusals import Refusals
 from ms_dispatch.codegen.registry import candidates
+from ms_dispatch.codegen.rows.cuts import Pointwise
 from ms_dispatch.codegen.spelling import has_c_type
 from ms_dispatch.codegen.target import Target
 from ms_dispatch.dispatch import Place, Registry
+from ms_dispatch.dispatch.places import ANY
 from ms_dispatch.fusion.interpreted import LoopKernel
 from ms_dispatch.graph import Choice, Dim, Graph, Node, NodeOrigin, Spec
 from ms_dispatch.lowering.context import LoweringContext
@@ -161,11 +163,36 @@ def _lower_whole(
     def order(x: Tensor | Spec) -> tuple[int, ...] | None:
         return channels_last(x.ndim) if layout == "nhwc" and x.ndim > 2 else None
 
+    if layout == ANY and _is_elementwise(inputs, ctx.specs):
+        return _lower_flat(ctx, inputs)
     dense = tuple(x and ctx.dense(x, order(x)) for x in inputs)
     outputs = tuple(spec and ctx.output(at, order(spec)) for at, spec in enumerate(ctx.specs))
     action = NativeCall(KernelRef(Provider.TARGET, ctx.node.op))
     macs = _macs(ctx.node, [*filter(None, dense)], outputs[0])
     ctx.emit(Task(action, dense, outputs, ctx.provenance, macs=macs))
+    return outputs
+
+
+def _is_elementwise(inputs: Sequence[Tensor | None], results: Sequence[Spec | None]) -> bool:
+    """Whether all have one shape, but for inputs of a single element."""
+    shapes = {tuple(x.shape) for x in inputs if x and x.size != 1}
+    return len(shapes) == 1 and all(tuple(y.shape) in shapes for y in results if y)
+
+
+def _lower_flat(ctx: LoweringContext, inputs: Sequence[Tensor | None]) -> object:
+    """One task on flat runs of elements, in the order of the first input that is no constant."""
+
+    def flat(x: Tensor | None) -> Tensor | None:
+        return x and x.view((x.size,), (1,))
+
+    order = min((x for x in inputs if x and x.size != 1), key=lambda x: x.is_constant).order
+    dense = [x and (x if x.size == 1 else ctx.dense(x, order)) for x in inputs]
+    outputs = tuple(spec and ctx.output(at, order) for at, spec in enumerate(ctx.specs))
+    # A coder may look at the value of a constant, which must therefore be given whole.
+    has_table = any(x and x.size != 1 and x.is_constant for x in dense)
+    attributes = {} if has_table else {"rows": Pointwise()}
+    action = NativeCall(KernelRef(Provider.TARGET, ctx.node.op), attributes=attributes)
+    ctx.emit(Task(action, tuple(map(flat, dense)), tuple(map(flat, outputs)), ctx.provenance))
     return outputs
 
 

@@ -7,6 +7,8 @@ from typing import ClassVar, NamedTuple
 
 from ms_dispatch.codegen.context import CodedTensor, Context
 from ms_dispatch.codegen.nodes import CodedNode
+from ms_dispatch.codegen.rows.cuts import RowAccess
+from ms_dispatch.codegen.rows.turns import BandTask
 from ms_dispatch.codegen.writer import CWriter
 from ms_dispatch.graph import Node
 from ms_dispatch.program import Task
@@ -15,7 +17,8 @@ from ms_dispatch.program import Task
 class OperatorCoder:
     """Prints one node as C. Every coder is prepared before the first one emits."""
 
-    #: "contiguous", or "nhwc" to have the tensors of rank 3 and above with their channels last.
+    #: "contiguous"; "nhwc" to have the tensors of rank 3 and above with their channels last; or
+    #: "any" for a pointwise coder, which gets flat runs of elements in the order that they lie in.
     layout: ClassVar[str] = "contiguous"
 
     # The export makes a coder without arguments, and then sets these.
@@ -53,10 +56,20 @@ class TaskCoder(OperatorCoder):
     The tasks that the planner adds, such as copies and jumps, go to the TaskCoder under their op.
     """
 
+    #: Whether it is only a faster form of the fallback target's coder, and so gives way to a
+    #: user's coder for that target.
+    refines: ClassVar[bool] = False
+
     task: Task
     writer: CWriter
+    #: Set before `prepare`, where the task is printed for a band of its rows.
+    band: BandTask | None = None
 
     @classmethod
     def lowering(cls, node: Node, native: NodeLowering | None) -> NodeLowering | None:
         """None passes the node on. `native` is that of the kernel which a session would run."""
         raise NotImplementedError(f"{cls.__name__} has no lowering")
+
+    def row_access(self) -> RowAccess | None:
+        """How the task's rows read its inputs, if it can be printed for a band of them."""
+        return None

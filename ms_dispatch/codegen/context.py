@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ms_dispatch.codegen import spelling
+from ms_dispatch.codegen.rows.turns import BandTask
 from ms_dispatch.codegen.writer import CWriter
 from ms_dispatch.errors import ExportError
 from ms_dispatch.graph import Array
@@ -20,6 +21,8 @@ class Block:
     """A task, and what its coder has printed and asked for."""
 
     task: Task
+    #: What is printed in its place, where it takes turns with its neighbours.
+    band: BandTask | None = None
     lines: list[str] = field(default_factory=list)
     scratch: list[Tensor] = field(default_factory=list)
     flash_bytes: int = 0
@@ -120,6 +123,10 @@ class Context:
             return "NULL"
         if isinstance(tensor, CodedTensor):
             tensor = tensor._tensor
+        move = self._block.band and self._block.band.moves.get(tensor)
+        return f"({self._address(tensor)} + {move})" if move else self._address(tensor)
+
+    def _address(self, tensor: Tensor) -> str:
         offset, constant = int(tensor.offset), tensor.buffer.constant
         if constant is not None:
             name = self.constant(constant.array.reshape(-1).view(tensor.dtype))

@@ -10,15 +10,16 @@ from ms_dispatch.codegen.backend import Step
 from ms_dispatch.codegen.coder import OperatorCoder, TaskCoder
 from ms_dispatch.codegen.context import Block, CodedTensor, Context
 from ms_dispatch.codegen.interface import Interface
-from ms_dispatch.codegen.memory import Memory, plan_memory
+from ms_dispatch.codegen.memory import Memory, plan_bands, plan_memory
 from ms_dispatch.codegen.nodes import coded_node, onnx_name, precision_of
 from ms_dispatch.codegen.refusals import refusal
 from ms_dispatch.codegen.registry import candidates
+from ms_dispatch.codegen.rows.cuts import RowAccess
 from ms_dispatch.codegen.target import Target
 from ms_dispatch.codegen.writer import CWriter
 from ms_dispatch.errors import ExportError
 from ms_dispatch.graph import Node
-from ms_dispatch.program import Operand, Task, Tensor
+from ms_dispatch.program import NativeCall, Operand, Task, Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,9 +54,9 @@ def layers_of(tasks: Sequence[Task], steps: Sequence[Step], writer: CWriter) -> 
         chosen = step.coder if step and op == node.op else None
         coder, block = (chosen or _task_coder(op, node, writer.target))(), Block(task)
         coder.node = coded_node(node)
-        coder.inputs, coder.outputs = _coded_tensors(task.inputs), _coded_tensors(task.outputs)
+        _give(coder, task)
         if isinstance(coder, TaskCoder):
-            coder.task, coder.writer = task, writer
+            coder.writer = writer
         layers.append(Layer(node, coder, Context(writer, block), block))
     _link_neighbours(layers)
     return layers
@@ -67,6 +68,12 @@ def _task_coder(op: str, node: Node, target: Target) -> type[OperatorCoder]:
         if issubclass(coder, TaskCoder):
             return coder
     raise refusal(target, [f"{node}: there is no coder for its {op} task"])
+
+
+def _give(coder: OperatorCoder, task: Task) -> None:
+    coder.inputs, coder.outputs = _coded_tensors(task.inputs), _coded_tensors(task.outputs)
+    if isinstance(coder, TaskCoder):
+        coder.task = task
 
 
 def _coded_tensors(operands: Sequence[Operand]) -> tuple[CodedTensor | None, ...]:
@@ -87,7 +94,8 @@ def _link_neighbours(layers: Sequence[Layer]) -> None:
 
 
 def print_layers(layers: Sequence[Layer], interface: Interface, writer: CWriter) -> Memory:
-    """Prepares the coders, lays out the arena, and lets them emit."""
+    """Interleaves layers, prepares their coders, lays out the arena, and lets them emit."""
+    _interleave(layers, interface)
     _for_each(layers, "prepare", writer.target)
     memory = plan_memory([layer.block for layer in layers], interface)
     if memory.size >= 2 ** (writer.target.index_bits - 1):
@@ -95,6 +103,26 @@ def print_layers(layers: Sequence[Layer], interface: Interface, writer: CWriter)
     writer.offsets, writer.is_laid_out = memory.offsets, True
     _for_each(layers, "emit", writer.target)
     return memory
+
+
+def _interleave(layers: Sequence[Layer], interface: Interface) -> None:
+    tasks, accesses = [layer.task for layer in layers], [*map(_row_access, layers)]
+    for layer, band in zip(layers, plan_bands(tasks, accesses, interface), strict=True):
+        if band is None:
+            continue
+        layer.block.band = band
+        _give(layer.coder, band.task)
+        if isinstance(layer.coder, TaskCoder):
+            layer.coder.band = band
+        if band.slides:
+            layer.context.include_source("embedded/slide_rows.h")
+
+
+def _row_access(layer: Layer) -> RowAccess | None:
+    if isinstance(layer.coder, TaskCoder):
+        return layer.coder.row_access()
+    action = layer.task.action
+    return action.attributes.get("rows") if isinstance(action, NativeCall) else None
 
 
 def _for_each(layers: Sequence[Layer], method: str, target: Target) -> None:

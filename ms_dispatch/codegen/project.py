@@ -12,6 +12,7 @@ from ms_dispatch.codegen import spelling
 from ms_dispatch.codegen.backend import Step
 from ms_dispatch.codegen.interface import Interface, Port
 from ms_dispatch.codegen.layers import Layer
+from ms_dispatch.codegen.rows.turns import BandTask, on_its_turn
 from ms_dispatch.codegen.spelling import comment, indented
 from ms_dispatch.codegen.writer import CWriter
 from ms_dispatch.graph import Graph
@@ -67,7 +68,11 @@ class Project:
                 views[step.position] += comment(text)
         lines = ["(void)arena;"]
         for index, layer in enumerate(self.layers):
-            lines += ["", *views.pop(index, ()), *self._layer(index, layer)]
+            own = [*views.pop(index, ()), *self._layer(index, layer)]
+            lines += [
+                "",
+                *(self._in_stage(index, band, own) if (band := layer.block.band) else own),
+            ]
         lines += [line for rest in views.values() for line in rest]
         named = {name for step in self.steps for name in step.node.names}
         named.update(name for layer in self.layers for name in layer.task.provenance.nodes)
@@ -85,9 +90,24 @@ class Project:
         spec = result and result.spec
         shape = f" -> {spec.dtype}{list(spec.shape)}" if spec else ""
         lines = comment(f"Layer {index}: {layer.title}{shape}")
+        if band := layer.block.band:
+            hook = f"{self.writer.name.upper()}_AFTER_BAND(arena, {index}"
+            return lines + on_its_turn(band, layer.block.lines, self.writer.offsets, hook)
         lines += ["{", *indented(layer.block.lines), "}"]
-        if layer.task.outputs:
-            lines.append(f"{self.writer.name.upper()}_AFTER_LAYER(arena, {index});")
+        return [*lines, self._after(index)] if layer.task.outputs else lines
+
+    def _after(self, index: int) -> str:
+        return f"{self.writer.name.upper()}_AFTER_LAYER(arena, {index});"
+
+    def _in_stage(self, index: int, band: BandTask, own: list[str]) -> list[str]:
+        """A layer's lines within the loop of its stage, which the first opens and the last ends."""
+        turns, lines = band.stage.turns, indented(own)
+        if band.turn is turns[0]:
+            text = f"Layers {index} to {index + len(turns) - 1} take turns, a band of rows each."
+            head = f"for (int32_t trip = 0; trip < {band.stage.trips}; trip++) {{"
+            lines = [*(comment(text) if len(turns) > 1 else ()), head, *lines]
+        if band.turn is turns[-1]:
+            lines += ["}", *map(self._after, range(index + 1 - len(turns), index + 1))]
         return lines
 
     def _address(self, port: Port) -> str:

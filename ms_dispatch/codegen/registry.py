@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ms_dispatch.codegen.coder import OperatorCoder
+from ms_dispatch.codegen.coder import OperatorCoder, TaskCoder
 from ms_dispatch.codegen.target import CAPTURE, PORTABLE, Target
 from ms_dispatch.dispatch import Op, Registry
 from ms_dispatch.dispatch.places import ANY
@@ -35,8 +35,9 @@ def register(target: str, precision: DTypeLike, op: str | Op) -> Callable[[Coder
     def add(coder: Coder) -> Coder:
         if not (isinstance(coder, type) and issubclass(coder, OperatorCoder)):
             raise RegistrationError(f"a coder is a subclass of OperatorCoder, not {coder!r}")
-        if coder.layout not in ("contiguous", "nchw", "nhwc"):
-            raise RegistrationError(f'a layout is "contiguous" or "nhwc", not {coder.layout!r}')
+        if coder.layout not in ("contiguous", "nchw", "nhwc", ANY):
+            layouts = '"contiguous", "nhwc" or "any"'
+            raise RegistrationError(f"a layout is {layouts}, not {coder.layout!r}")
         coders.add(key, coder)
         return coder
 
@@ -90,6 +91,10 @@ def find_target(name: str, error: type[Error]) -> Target:
 def candidates(target: Target, precision: str, *ops: str) -> Iterator[type[OperatorCoder]]:
     """The coders for any of `ops`, best first: by target, then users' before ours, then by key."""
     keys = [(each, op) for op in (*ops, ANY) for each in dict.fromkeys((precision, ANY))]
-    for name in target.lineage:
-        found = (coder for key in keys for coder in coders.lookup(name, *key))
-        yield from sorted(found, key=lambda coder: coder.__module__.startswith("ms_dispatch."))
+    ranked = []
+    for distance, name in enumerate(target.lineage):
+        for coder in (coder for key in keys for coder in coders.lookup(name, *key)):
+            is_ours = coder.__module__.startswith("ms_dispatch.")
+            refines = is_ours and issubclass(coder, TaskCoder) and coder.refines
+            ranked.append(((distance + refines, is_ours), coder))
+    return (coder for _, coder in sorted(ranked, key=lambda pair: pair[0]))

@@ -12,7 +12,6 @@ from ms_dispatch.codegen import spelling
 from ms_dispatch.codegen.known_answers import KnownAnswers
 from ms_dispatch.codegen.project import Project
 from ms_dispatch.graph import Array
-from ms_dispatch.program import Buffer
 
 #: Of a longer layer of floats, this many evenly spaced elements are checked.
 _MAX_SAMPLED = 256
@@ -36,12 +35,11 @@ def _selftest(project: Project, answers: KnownAnswers) -> str:
     for at, x in enumerate(answers.inputs):
         arrays += spelling.array_definition(f"sample_{at}", x)
         fill.append(f"  memcpy({name}_input(arena, {at}), sample_{at}, {x.nbytes});")
-    for layer, title, buffer, values in _subjects(project, answers):
+    for layer, title, offset, values in _subjects(project, answers):
         expected, step, tolerance = _comparison(values, is_output=layer == "OUTPUTS")
         array, kind = f"expected_{len(checks)}", expected.dtype.name.upper()
         arrays += spelling.array_definition(array, expected)
-        place = layer, project.writer.offsets[buffer]
-        fields = [*place, kind, expected.size, step, f"{tolerance:.3g}", array]
+        fields = [layer, offset, kind, expected.size, step, f"{tolerance:.3g}", array]
         checks.append(f"    {{{', '.join(map(str, fields))},\n     {_string(title)}}},")
     return project.writer.fill(
         "selftest.c",
@@ -51,13 +49,18 @@ def _selftest(project: Project, answers: KnownAnswers) -> str:
     )
 
 
-def _subjects(project: Project, answers: KnownAnswers) -> Iterator[tuple[str, str, Buffer, Array]]:
-    """When each buffer is checked, what the failure is called, and what the buffer should hold."""
+def _subjects(project: Project, answers: KnownAnswers) -> Iterator[tuple[str, str, str, Array]]:
+    """When a buffer is checked, what a failure is called, where it lies, and its due values."""
+    offsets = project.writer.offsets
     for answer in answers.layers:
         title = f"layer {answer.layer}: {project.layers[answer.layer].title}"
-        yield str(answer.layer), title, answer.buffer, answer.values
+        band = project.layers[answer.layer].block.band
+        if band and band.turn.cut.result is answer.buffer:
+            yield str(answer.layer), title, "IN_BANDS", answer.values
+        elif answer.buffer in offsets and (not band or band.result.buffer is answer.buffer):
+            yield str(answer.layer), title, str(offsets[answer.buffer]), answer.values
     for port, values in zip(project.interface.outputs, answers.outputs, strict=True):
-        yield "OUTPUTS", f"output {port.name}", port.tensor.buffer, values.ravel()
+        yield "OUTPUTS", f"output {port.name}", str(offsets[port.tensor.buffer]), values.ravel()
 
 
 def _comparison(values: Array, is_output: bool) -> tuple[Array, int, float]:

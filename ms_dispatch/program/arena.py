@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from ms_dispatch.graph import hint, same, same_shape
 from ms_dispatch.program.tasks import ActivateStreams, Jump, Label, Switch, Task
@@ -19,43 +20,83 @@ _MAX_ATTEMPTS, _MAX_PAIRS = 48, 1_000_000
 Lifetime = tuple[int, int]
 
 
-def lay_out(tasks: Sequence[Task], search: bool = False) -> list[Buffer]:
+class Lead(NamedTuple):
+    """Lets a result be written over an input that it follows at a distance of `size` bytes.
+
+    It holds only if the result is born where `stretch` starts, and the input dies where it ends.
+    """
+
+    result: Buffer
+    source: Buffer
+    size: int
+    stretch: Lifetime
+
+
+#: For a lower and an upper buffer, how far apart they start, if not by the lower one's size.
+_Distances = Mapping[tuple[Buffer, Buffer], int]
+
+
+def lay_out(tasks: Sequence[Task]) -> list[Buffer]:
     """Sets `below` and `overwrites` of every arena buffer, and lists them from the bottom up.
 
-    The order is chosen at the sizes being planned for, and is safe at any other. With `search`
-    it is the best of many, for a device that has no byte to spare.
+    The order is chosen at the sizes being planned for, and is safe at any other.
     """
     lifetimes = find_lifetimes(tasks)
     followers = _reuse_in_place(tasks, lifetimes)
-    floor = [] if search else _set_aside(lifetimes)
+    floor = _set_aside(lifetimes)
     overlapping = _find_overlapping(lifetimes)
-    sizes = {buffer: hint(buffer.size) if search else _footprint(buffer) for buffer in lifetimes}
-    order = sorted(overlapping if search else lifetimes, key=sizes.__getitem__, reverse=True)
-    starts = (_lowest_stacking if search else _first_fit)(order, sizes, overlapping)
+    sizes = {buffer: _footprint(buffer) for buffer in lifetimes}
+    order = sorted(lifetimes, key=sizes.__getitem__, reverse=True)
+    starts = _first_fit(order, sizes, overlapping)
     for buffer, start in starts.items():
         below = [other for other in overlapping[buffer] if starts[other] < start]
         buffer.below = tuple(below or floor[-1:])
     return [*floor, *sorted(starts, key=starts.__getitem__), *followers]
 
 
-def fixed_offsets(arena: Sequence[Buffer]) -> dict[Buffer, int]:
-    """Where each buffer that `lay_out` listed starts, if no size is open."""
-    offsets: dict[Buffer, int] = {}
-    for buffer in arena:
-        ends = (_aligned(offsets[other] + int(other.size)) for other in buffer.below)
-        offsets[buffer] = offsets[buffer.overwrites] if buffer.overwrites else max(ends, default=0)
-    return offsets
+def fixed_offsets(tasks: Sequence[Task], leads: Sequence[Lead] = ()) -> dict[Buffer, int]:
+    """Where each arena buffer starts, if no size is open.
+
+    It is the lowest of many stackings, for a device that has no byte to spare.
+    """
+    lifetimes = find_lifetimes(tasks)
+    for buffer in lifetimes:
+        buffer.overwrites = None
+    followers = _reuse_in_place(tasks, lifetimes)
+    distances = {}
+    for result, source, size, stretch in leads:
+        source = source.overwrites or source
+        if (lifetimes[result][0], lifetimes[source][1]) == stretch:
+            distances[result, source] = min(size, int(result.size))
+    overlapping = _find_overlapping(lifetimes)
+    sizes = {buffer: int(buffer.size) for buffer in overlapping}
+    starts = _lowest_stacking(sizes, overlapping, distances)
+    return starts | {buffer: starts[buffer.overwrites or buffer] for buffer in followers}
 
 
 def _first_fit(
-    order: Sequence[Buffer], sizes: Mapping[Buffer, int], overlapping: Mapping[Buffer, list[Buffer]]
+    order: Sequence[Buffer],
+    sizes: Mapping[Buffer, int],
+    overlapping: Mapping[Buffer, list[Buffer]],
+    distances: _Distances | None = None,
 ) -> dict[Buffer, int]:
     """Starts each buffer in turn as low as it meets none that is live with it."""
     starts: dict[Buffer, int] = {}
     ends: dict[Buffer, int] = {}
     for buffer in order:
         start, size = 0, sizes[buffer]
-        for taken, end in sorted((starts[r], ends[r]) for r in overlapping[buffer] if r in starts):
+        if distances:
+            obstacles = [
+                (
+                    starts[other] + size - distances.get((buffer, other), size),
+                    _aligned(starts[other] + distances.get((other, buffer), sizes[other])),
+                )
+                for other in overlapping[buffer]
+                if other in starts
+            ]
+        else:
+            obstacles = [(starts[r], ends[r]) for r in overlapping[buffer] if r in starts]
+        for taken, end in sorted(obstacles):
             if start + size <= taken:
                 break
             start = max(start, end)
@@ -64,17 +105,24 @@ def _first_fit(
 
 
 def _lowest_stacking(
-    order: Sequence[Buffer], sizes: Mapping[Buffer, int], overlapping: Mapping[Buffer, list[Buffer]]
+    sizes: Mapping[Buffer, int], overlapping: Mapping[Buffer, list[Buffer]], distances: _Distances
 ) -> dict[Buffer, int]:
     """Stacks again and again, each time starting with the buffer that reached highest."""
+    orders = [sorted(sizes, key=sizes.__getitem__, reverse=True)]
+    if distances:
+        # A result can slip under its input only if it is placed first. The latest are listed last.
+        linked = {buffer for pair in distances for buffer in pair}
+        latest_first = [buffer for buffer in reversed(list(sizes)) if buffer in linked]
+        orders.append([*latest_first, *(buffer for buffer in orders[0] if buffer not in linked)])
     pairs = sum(map(len, overlapping.values()))
     attempts = []
-    for _ in range(min(_MAX_ATTEMPTS, 1 + _MAX_PAIRS // (1 + pairs)) if order else 0):
-        starts = _first_fit(order, sizes, overlapping)
-        ends = {buffer: start + sizes[buffer] for buffer, start in starts.items()}
-        highest = max(order, key=ends.__getitem__)
-        attempts.append((ends[highest], starts))
-        order = [highest, *(buffer for buffer in order if buffer is not highest)]
+    for order in filter(None, orders):
+        for _ in range(min(_MAX_ATTEMPTS, 1 + _MAX_PAIRS // (1 + pairs))):
+            starts = _first_fit(order, sizes, overlapping, distances)
+            ends = {buffer: start + sizes[buffer] for buffer, start in starts.items()}
+            highest = max(order, key=ends.__getitem__)
+            attempts.append((ends[highest], starts))
+            order = [highest, *(buffer for buffer in order if buffer is not highest)]
     return min(attempts, key=lambda attempt: attempt[0], default=(0, {}))[1]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ms_dispatch.program import Buffer, BufferKind, KernelRef, Provider, PythonCall, Task, Tensor
-from ms_dispatch.program.arena import fixed_offsets, lay_out
+from ms_dispatch.program.arena import Lead, fixed_offsets, lay_out
 from ms_dispatch.program.tasks import ActivateStreams, Jump, Label
 
 
@@ -103,9 +103,10 @@ def test_a_search_is_safe_never_higher_and_sometimes_lower():
             reads = rng.sample(made[-5:], min(len(made), 2))
             made.append(tensor(64 * rng.randrange(1, 40)))
             tasks.append(step(reads, made[-1]))
-        arena = lay_out(tasks, search=search)
-        placed = ranges(arena)
-        assert fixed_offsets(arena) == {buffer: span.start for buffer, span in placed.items()}
+        if search:
+            placed = {x: range(at, at + x.size) for x, at in fixed_offsets(tasks).items()}
+        else:
+            placed = ranges(lay_out(tasks))
         for at, task in enumerate(tasks):
             live = {x for later in tasks[at:] for x in later.inputs if x in made[:at]}
             assert not any(overlap(placed, x, task.outputs[0]) for x in live)
@@ -113,3 +114,11 @@ def test_a_search_is_safe_never_higher_and_sometimes_lower():
 
     savings = [height(seed, False) - height(seed, True) for seed in range(20)]
     assert min(savings) >= 0 and max(savings) > 0
+
+
+def test_a_result_overlaps_an_input_that_dies_with_its_lead():
+    x, y = tensor(1024), tensor(1024)
+    tasks, lead = [step([], x), step([], y), step([x], y)], Lead(y.buffer, x.buffer, 100, (1, 2))
+    assert fixed_offsets(tasks, [lead]) == {y.buffer: 0, x.buffer: 128}
+    offsets = fixed_offsets([*tasks, step([x], y)], [lead])
+    assert abs(offsets[x.buffer] - offsets[y.buffer]) == x.buffer.size, "x is read again"

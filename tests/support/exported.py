@@ -1,8 +1,9 @@
-"""Compiles exported C and runs it: on this machine under the sanitizers, or on QEMU's Cortex-M4."""
+"""Compiles exported C and runs it: on this machine under the sanitizers, or under QEMU."""
 
 import os
 import shutil
 import subprocess
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -13,16 +14,46 @@ WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 STRICT = ["-std=c99", "-pedantic-errors", *WARNINGS]
 SANITIZED = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 _BOARD = ROOT / "examples" / "firmware"
-_M4 = [
-    *["-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16", "-O2"],
-    *["-nostartfiles", "--specs=nano.specs", "--specs=rdimon.specs", "-Wl,--gc-sections"],
-    *["-T", _BOARD / "mps2-an386.ld", _BOARD / "startup.c"],
+_GCC = [
+    *["arm-none-eabi-gcc", "-mthumb", "-mfloat-abi=hard", "-O2", "-nostartfiles"],
+    *["--specs=nano.specs", "--specs=rdimon.specs", "-Wl,--gc-sections", _BOARD / "startup.c"],
 ]
 _QEMU = [
-    *["qemu-system-arm", "-M", "mps2-an386", "-nographic", "-monitor", "none", "-serial", "none"],
-    *["-nic", "none", "-semihosting-config", "enable=on,target=native"],
-    *["-icount", "shift=0", "-kernel"],
+    *["qemu-system-arm", "-nographic", "-monitor", "none", "-serial", "none", "-nic", "none"],
+    *["-semihosting-config", "enable=on,target=native", "-icount", "shift=0"],
 ]
+
+
+class Core(NamedTuple):
+    board: str
+    flags: list[str]
+    #: Under `-icount shift=0` an instruction takes a nanosecond.
+    instructions_per_tick: float
+
+
+CORES = {
+    "m4": Core("mps2-an386", ["-mcpu=cortex-m4", "-mfpu=fpv4-sp-d16"], 1000 / 25),
+    "m55": Core("mps3-an547", ["-mcpu=cortex-m55"], 1000 / 32),
+}
+
+_COUNTER = r"""
+#include <stdio.h>
+#include "net.h"
+
+static unsigned char arena[NET_ARENA_BYTES] __attribute__((aligned(64)));
+
+int main(void) {
+  enum { CONTROL, RELOAD, VALUE };
+  volatile uint32_t *const systick = (volatile uint32_t *)0xE000E010;
+  systick[RELOAD] = 0xFFFFFF;
+  systick[CONTROL] = 5;
+  while (!systick[VALUE]) {}
+  const uint32_t before = systick[VALUE];
+  const int status = net_run(arena);
+  printf("%lu\n", (unsigned long)(before - systick[VALUE]));
+  return status;
+}
+"""
 
 _DRIVER = """\
 #include <stdio.h>
@@ -55,12 +86,14 @@ def shell(*words, check=True):
     return done
 
 
-def run_program(folder, sources, flags=(*STRICT, *SANITIZED), on_m4=False, check=True):
+def run_program(folder, sources, flags=(*STRICT, *SANITIZED), core=None, check=True):
     program = folder / "program"
-    if on_m4:
-        require(shutil.which("arm-none-eabi-gcc") and shutil.which(_QEMU[0]), "no Arm GCC or QEMU")
-        shell("arm-none-eabi-gcc", *_M4, f"-I{folder}", "-o", program, *sources, "-lm")
-        return shell(*_QEMU, program, check=check)
+    if core:
+        require(shutil.which(_GCC[0]) and shutil.which(_QEMU[0]), "no Arm GCC or QEMU")
+        board, own_flags, _ = CORES[core]
+        options = [*own_flags, *WARNINGS, "-T", _BOARD / f"{board}.ld", f"-I{folder}"]
+        shell(*_GCC, *options, "-o", program, *sources, "-lm")
+        return shell(*_QEMU, "-M", board, "-kernel", program, check=check)
     shell("cc", *flags, f"-I{folder}", "-o", program, *sources, "-lm", "-pthread")
     return shell(program, check=check)
 
@@ -92,6 +125,15 @@ def run_exported(folder, feeds, like, **how):
 def run_selftest(folder, **how):
     kernels = [path for path in folder.glob("*.c") if path.name != "net.c"]
     return run_program(folder, [folder / "net_selftest" / "selftest.c", *kernels], **how)
+
+
+def instructions(folder, core):
+    """How many one run takes. Under QEMU the count is exact."""
+    counter = folder / "driver" / "counter.c"
+    counter.parent.mkdir(exist_ok=True)
+    counter.write_text(_COUNTER)
+    ticks = int(run_program(folder, [counter, *folder.glob("*.c")], core=core).stdout)
+    return round(ticks * CORES[core].instructions_per_tick)
 
 
 def side_by_side(cases):

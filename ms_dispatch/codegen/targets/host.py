@@ -13,6 +13,7 @@ from ms_dispatch.codegen.coder import NodeLowering
 from ms_dispatch.codegen.context import CodedTensor, Context
 from ms_dispatch.codegen.nodes import builtin_name
 from ms_dispatch.codegen.registry import register, register_target
+from ms_dispatch.codegen.rows.cuts import RowAccess
 from ms_dispatch.codegen.targets.portable.printing import MOVEMENTS, PLANNERS_OPS, PortableCoder
 from ms_dispatch.codegen.writer import CWriter
 from ms_dispatch.graph import Node
@@ -64,6 +65,9 @@ class HostCoder(PortableCoder):
     @classmethod
     def lowering(cls, node: Node, native: NodeLowering | None) -> NodeLowering | None:
         return native
+
+    def row_access(self) -> RowAccess | None:
+        return None if self._kernel_call() else super().row_access()
 
     def prepare(self, context: Context) -> None:
         if action := self._kernel_call():

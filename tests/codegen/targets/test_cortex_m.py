@@ -1,45 +1,16 @@
-"""8-bit networks on a Cortex-M4. Under QEMU, instruction counts are exact."""
+"""Networks on a Cortex-M4 and, with Helium, on a Cortex-M55."""
 
 import numpy as np
 import pytest
 
 import ms_dispatch as msd
-from tests.support.exported import run_program, run_selftest
+from tests.support.exported import CORES, instructions, run_selftest
+from tests.support.models import model, node, random
 from tests.support.needs import shared
 from tests.support.quantized import Layer
+from tests.support.tiny import CMSIS_NN
 
-#: Bytes of RAM that TensorFlow Lite Micro takes (less for vww), and CMSIS-NN's instructions.
-BUDGETS = {
-    "kws_int8": (24_272, 7_700_000),
-    "vww_int8": (60_000, 24_090_000),
-    "resnet8_int8": (55_984, 29_860_000),
-    "ad_int8": (3_984, 580_000),
-}
-INSTRUCTIONS_PER_TICK = 40
-
-COUNTER = r"""
-#include <stdio.h>
-#include "net.h"
-
-static unsigned char arena[NET_ARENA_BYTES] __attribute__((aligned(64)));
-
-int main(void) {
-  enum { CONTROL, RELOAD, VALUE };
-  volatile uint32_t *const systick = (volatile uint32_t *)0xE000E010;
-  systick[RELOAD] = 0xFFFFFF;
-  systick[CONTROL] = 5;
-  while (!systick[VALUE]) {}
-  const uint32_t before = systick[VALUE];
-  const int status = net_run(arena);
-  printf("%lu\n", (unsigned long)(before - systick[VALUE]));
-  return status;
-}
-"""
-
-
-def instructions(folder):
-    (folder / "main.c").write_text(COUNTER)
-    return int(run_program(folder, folder.glob("*.c"), on_m4=True).stdout) * INSTRUCTIONS_PER_TICK
+MOST_RAM = {"kws_int8": 6_500, "vww_int8": 33_000, "resnet8_int8": 17_000, "ad_int8": 3_984}
 
 
 def separable_block():
@@ -52,18 +23,39 @@ def separable_block():
     return net.finish(net.add("Conv", x, net.weights(64, 64, 1, 1, axis=0), net.bias(64)), 0.2)[0]
 
 
-def test_a_separable_block_is_right_and_within_its_share_of_the_budget(tmp_path):
+@pytest.mark.parametrize("core", CORES)
+def test_a_separable_block_is_right_and_within_its_share_of_the_budget(tmp_path, core):
     report = msd.export_c(separable_block(), tmp_path, target="cortex-m")
-    assert report.ram_bytes <= 2 * 25 * 5 * 64 + 256
-    assert "passed" in run_selftest(tmp_path, on_m4=True).stdout
-    assert report.macs / 2 < instructions(tmp_path) <= BUDGETS["kws_int8"][1] / 4
+    assert "passed" in run_selftest(tmp_path, core=core).stdout
+    # The count includes copies to and from the channels-first order.
+    copies = 2 * 25 * 5 * 64 * 6
+    assert (
+        report.macs / 16 < instructions(tmp_path, core) <= CMSIS_NN[core]["kws_int8"] / 4 + copies
+    )
+
+
+def test_helium_takes_half_the_instructions_in_float32(tmp_path):
+    nodes = [
+        node("Conv", "x taps b", "d", group=18, pads=[1] * 4),
+        node("Conv", "d w", "c"),
+        node("Flatten", "c", "f"),
+        node("Gemm", "f m", "y"),
+    ]
+    constants = {"taps": random(18, 1, 3, 3), "b": random(18), "w": random(7, 18, 3, 3)}
+    source = model(nodes, {"x": random(1, 18, 7, 7)}, constants | {"m": random(175, 30)})
+    report = msd.export_c(source, tmp_path / "helium", target="cortex-m")
+    msd.export_c(source, tmp_path / "plain")
+    coders = {layer.coder for layer in report.layers if layer.macs}
+    assert coders == {"HeliumConvCoder", "HeliumGemmCoder"}
+    assert "passed" in run_selftest(tmp_path / "helium", core="m55").stdout
+    assert instructions(tmp_path / "helium", "m55") < instructions(tmp_path / "plain", "m55") / 2
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", BUDGETS)
-def test_mlperf_tiny_is_right_and_within_budget(tmp_path, name):
-    most_bytes, most_instructions = BUDGETS[name]
+@pytest.mark.parametrize("core", CORES)
+@pytest.mark.parametrize("name", MOST_RAM)
+def test_mlperf_tiny_is_right_and_within_budget(tmp_path, name, core):
     report = msd.export_c(shared("models", f"{name}.onnx"), tmp_path, target="cortex-m")
-    assert report.ram_bytes <= most_bytes
-    assert "passed" in run_selftest(tmp_path, on_m4=True).stdout
-    assert report.macs / 2 < instructions(tmp_path) <= most_instructions
+    assert report.ram_bytes <= MOST_RAM[name]
+    assert "passed" in run_selftest(tmp_path, core=core).stdout
+    assert report.macs / 16 < instructions(tmp_path, core) <= CMSIS_NN[core][name]

@@ -5,13 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from math import inf, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ms_dispatch.codegen.targets.portable.lowering import call, coder, compute, loop, window_fields
-from ms_dispatch.codegen.targets.portable.windows import pool_fields
+from ms_dispatch.codegen.rows.cuts import Pointwise
+from ms_dispatch.codegen.targets.portable.lowering import (
+    call,
+    coder,
+    compute,
+    loop,
+    row_window,
+    window_fields,
+)
+from ms_dispatch.codegen.targets.portable.windows import pool_fields, pool_rows
 from ms_dispatch.errors import ExportError
 from ms_dispatch.graph import Array, Shape, Spec, constant_of
 from ms_dispatch.graph.formulas import Term, cast, maximum, minimum, rint
@@ -30,11 +38,22 @@ from ms_dispatch.operators.quantized.integer_pool import Pooling, pooled_images
 from ms_dispatch.program import Tensor
 
 CONV, MATMUL = "ms_dispatch::IntegerConv", "ms_dispatch::IntegerMatMul"
-#: Gives a product's C function, the weights as that reads them, and its scratch. The flag tells
-#: whether a depthwise kernel can serve.
-KernelChooser = Callable[[LoweringContext, Product, bool], tuple[str, Tensor, list[Tensor]]]
+ARITHMETIC = "ms_dispatch::IntegerAdd ms_dispatch::IntegerMul"
 #: The bits after the point of what each kernel rescales, as in its C.
 _ADDEND_BITS, _POOLED_BITS, _SHARE_BITS, _POWER_BITS = 21, 12, 24, 30
+
+
+class Kernel(NamedTuple):
+    """A product's C function, the weights and filters' words as it reads them, and scratch."""
+
+    function: str
+    weights: Tensor
+    words: Array
+    scratch: list[Tensor]
+
+
+#: Gets the filters' words of rescale.h, and whether the results are bytes rather than sums.
+KernelChooser = Callable[[LoweringContext, Product, Array, bool], Kernel]
 
 
 def _fixed_point(scale: ArrayLike) -> tuple[Array, Array]:
@@ -75,13 +94,16 @@ def _is_fixed(*tensors: Tensor | None) -> bool:
     return all(x is None or x.is_constant for x in tensors)
 
 
+def centred_weights(product: Product) -> Array:
+    zeros = _known(product.w_zero, product.w.shape[:2]).astype(np.int64)
+    return np.asarray(_known(product.w, product.w.shape) - zeros[..., None, None, None])
+
+
 def _can_rescale(product: Product) -> bool:
     """Whether fixed point turns every sum of these constant weights into its byte."""
     if product.y_zero is None or not _is_fixed(product.scale, product.bias, product.y_zero):
         return False
-    w, filters = _known(product.w, product.w.shape), product.w.shape[:2]
-    zeros = _known(product.w_zero, filters).astype(np.int32)
-    reach = 255 * abs(w - zeros[..., None, None, None]).sum((2, 3, 4), np.int64)
+    filters, reach = product.w.shape[:2], 255 * abs(centred_weights(product)).sum((2, 3, 4))
     bias = _known(product.bias, filters).astype(np.int64)
     return _fits_fixed_point(_known(product.scale, filters), reach + abs(bias))
 
@@ -109,20 +131,22 @@ def filter_rows(ctx: LoweringContext, product: Product) -> Tensor:
     return ctx.reshape(ctx.derive(product.w, "int8", as_int8), shape)
 
 
-def plain_kernel(
-    ctx: LoweringContext, product: Product, is_depthwise: bool
-) -> tuple[str, Tensor, list[Tensor]]:
-    if is_depthwise:
-        return "depthwise_int8", ctx.constant(depthwise_taps(product)), []
+def runs_depthwise(product: Product, rescales: bool) -> bool:
+    return product.is_depthwise and rescales and prod(product.w.shape[2:]) < 2**15
+
+
+def plain_kernel(ctx: LoweringContext, product: Product, words: Array, rescales: bool) -> Kernel:
+    if runs_depthwise(product, rescales):
+        return Kernel("depthwise_int8", ctx.constant(depthwise_taps(product)), words, [])
     weights = filter_rows(ctx, product)
-    return "conv_int8", weights, [ctx.allocate(np.int16, weights.shape[2:])]
+    return Kernel("conv_int8", weights, words, [ctx.allocate(np.int16, weights.shape[2:])])
 
 
 def _emit_convolution(
     ctx: LoweringContext, choose: KernelChooser, product: Product, y: Tensor, rescales: bool
 ) -> None:
     groups, filters, *_, channels = product.w.shape
-    terms, words = prod(product.w.shape[2:]), _filter_words(product, rescales)
+    words = _filter_words(product, rescales)
     x, y = ctx.dense(product.x.transposed((0, 2, 3, 1, 4))), y.transposed((0, 2, 3, 1, 4))
     low, high = bounds_within(y.dtype, product.low, product.high) if rescales else (0, 0)
     fields = {
@@ -136,11 +160,10 @@ def _emit_convolution(
         "keeps_sums": not rescales,
         "y_range": {"zero": _known(product.y_zero, (1,))[0], "low": int(low), "high": int(high)},
     }
-    is_depthwise = product.is_depthwise and rescales and terms < 2**15
-    function, weights, scratch = choose(ctx, product, is_depthwise)
+    function, weights, words, scratch = choose(ctx, product, words, rescales)
     x_zero = product.x_zero or ctx.constant(np.zeros((), x.dtype))
-    inputs = [x, x_zero, weights, ctx.constant(words)]
-    call(ctx, function, "IntegerLayer", fields, inputs, [y, *scratch], macs=product.macs)
+    inputs, rows = [x, x_zero, weights, ctx.constant(words)], row_window(x, y, product.rows)
+    call(ctx, function, "IntegerLayer", fields, inputs, [y, *scratch], macs=product.macs, rows=rows)
 
 
 def _emit_stacked_sums(ctx: LoweringContext, product: Product, y: Tensor) -> None:
@@ -217,9 +240,9 @@ def lower_integer_matmul(ctx: LoweringContext, *inputs: Any, **bounds: Any) -> T
     return lower_product(ctx, plain_kernel, *matmul_product(ctx, *inputs, **bounds))
 
 
-@coder("ms_dispatch::IntegerAdd ms_dispatch::IntegerMul", *BYTE_TYPES)
-def lower_integer_arithmetic(
+def emit_arithmetic(
     ctx: LoweringContext,
+    function: str,
     a: Tensor,
     b: Tensor,
     *,
@@ -230,21 +253,32 @@ def lower_integer_arithmetic(
     y, views = aligned_operands(ctx, a, b)
     multiplies = ctx.node.op.endswith("Mul")
     unit = prod(scales) if multiplies else max(map(abs, scales)) / 2**_ADDEND_BITS
-    fields: dict[str, object] = dict(zip(("outer", "rows", "columns"), views[2].shape, strict=True))
-    for name, x, zero, scale in zip("ab", views, zeros, scales, strict=False):
-        steps = dict(zip(("outer_step", "row_step", "column_step"), x.strides, strict=True))
-        weight = 1 if multiplies else round(scale / unit)
-        fields[name] = {"flip": _flip(x), "zero": zero + _flip(x), "weight": weight, **steps}
-    largest = 255**2 if multiplies else 510 << _ADDEND_BITS
-    fields |= {"multiplies": multiplies, **_rescaling(unit, largest, Target(**target))}
-    call(ctx, "arithmetic_int8", "ArithmeticLayer", fields, views[:2], views[2:], in_place=(0, 1))
+    rescaling = _rescaling(unit, 255**2 if multiplies else 510 << _ADDEND_BITS, Target(**target))
+
+    def describe(*tensors: Tensor) -> dict[str, object]:
+        sizes = zip(("outer", "rows", "columns"), tensors[2].shape, strict=True)
+        fields: dict[str, object] = dict(sizes)
+        for name, x, zero, scale in zip("ab", tensors, zeros, scales, strict=False):
+            steps = dict(zip(("outer_step", "row_step", "column_step"), x.strides, strict=True))
+            weight = 1 if multiplies else round(scale / unit)
+            fields[name] = {"flip": _flip(x), "zero": zero + _flip(x), "weight": weight, **steps}
+        return fields | {"multiplies": multiplies, **rescaling}
+
+    operands = views[:2], views[2:]
+    call(ctx, function, "ArithmeticLayer", describe, *operands, in_place=(0, 1), rows=Pointwise())
     return y
+
+
+@coder(ARITHMETIC, *BYTE_TYPES)
+def lower_integer_arithmetic(ctx: LoweringContext, *inputs: Any, **attributes: Any) -> Tensor:
+    return emit_arithmetic(ctx, "arithmetic_int8", *inputs, **attributes)
 
 
 @coder("ms_dispatch::Lookup", *BYTE_TYPES)
 def lower_lookup(ctx: LoweringContext, x: Tensor, table: Tensor) -> Tensor:
     y = ctx.output(order=x.order)
-    loop(ctx, "$2 = (&$1)[(uint8_t)$0];", [x, ctx.dense(table).view((), ())], [y], in_place=(0,))
+    inputs = [x, ctx.dense(table).view((), ())]
+    loop(ctx, "$2 = (&$1)[(uint8_t)$0];", inputs, [y], in_place=(0,), rows=Pointwise())
     return y
 
 
@@ -262,7 +296,10 @@ def lower_integer_pool(ctx: LoweringContext, x: Tensor, **attributes: Any) -> Te
         "x_zero": x_zero + _flip(x),
         **_rescaling(scale / 2**_POOLED_BITS, 255 << _POOLED_BITS, target),
     }
-    call(ctx, "pool_int8", "IntegerPool", fields, [source], [into])
+    function, outputs, rows = "pool_int8", [into], pool_rows(source, into, slides[0])
+    if rows.folds:
+        function, outputs = "global_pool_int8", [into, ctx.allocate(np.int32, (into.size,))]
+    call(ctx, function, "IntegerPool", fields, [source], outputs, rows=rows)
     return y
 
 

@@ -17,7 +17,7 @@ from ms_dispatch.program import Tensor
 #: What each row reduction combines with.
 _FOLDS = {"sum": "add", "mean": "add", "max": "maximum", "min": "minimum", "product": "multiply"}
 #: A longer row of float32 is summed in double precision.
-_LONGEST_SINGLE_SUM = 4096
+LONGEST_SINGLE_SUM = 4096
 
 
 def bind(context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[str]:
@@ -140,7 +140,7 @@ class ExpressionPrinter:
     def _reduction(self, term: Term) -> list[str]:
         kind, name = term.operation.removeprefix("row_"), self._names[term.serial]
         length, dtype = self._shape[-1], term.dtype
-        if _FOLDS[kind] == "add" and dtype == np.float32 and length > _LONGEST_SINGLE_SUM:
+        if _FOLDS[kind] == "add" and dtype == np.float32 and length > LONGEST_SINGLE_SUM:
             dtype = np.dtype(np.float64)
         start, total = spelling.literal(_identity(kind, dtype)), f"{name}_all"
         step = Term(_FOLDS[kind], dtype, term.arguments * 2)

@@ -10,6 +10,7 @@ from typing import TypeVar
 from ms_dispatch.codegen.coder import NodeLowering
 from ms_dispatch.codegen.nodes import builtin_name
 from ms_dispatch.codegen.registry import register
+from ms_dispatch.codegen.rows.cuts import Pointwise, RowAccess, RowWindow
 from ms_dispatch.codegen.spelling import Fields
 from ms_dispatch.codegen.target import PORTABLE
 from ms_dispatch.codegen.targets.portable.printing import PortableCoder
@@ -28,7 +29,11 @@ NUMBERS = (*REALS, "int8", "uint8", "int32", "int64")
 
 
 def coder(
-    ops: str, *precisions: str, when: Callable[..., bool] | None = None, target: str = PORTABLE
+    ops: str,
+    *precisions: str,
+    when: Callable[..., bool] | None = None,
+    target: str = PORTABLE,
+    refines: bool = False,
 ) -> Callable[[Lower], Lower]:
     """Registers a coder with the decorated lowering, for ops whose names spaces separate.
 
@@ -46,6 +51,7 @@ def coder(
 
         words = lower.__name__.removeprefix("lower_").title().replace("_", "")
         Coder.__name__ = Coder.__qualname__ = f"{words}Coder"
+        Coder.refines = refines
         for op in ops.split():
             for precision in precisions:
                 register(target, precision, builtin_name(op))(Coder)
@@ -58,15 +64,20 @@ def call(
     ctx: LoweringContext,
     function: str,
     struct: str,
-    fields: Fields,
+    fields: Fields | Callable[..., Fields],
     inputs: Sequence[Tensor | None],
     outputs: Sequence[Tensor | None],
     *,
     in_place: Sequence[int] = (),
     macs: Dim = 0,
+    rows: RowAccess | None = None,
 ) -> None:
-    """Calls `function(&struct, inputs..., outputs...)`, of csrc/embedded/`function`.h."""
-    layer = {"struct": struct, "fields": fields}
+    """Calls `function(&struct, inputs..., outputs...)`, of csrc/embedded/`function`.h.
+
+    With a RowWindow for `rows`, a Band follows the struct. A pointwise function may be called for
+    a part of its tensors, so its `fields` are a function of those.
+    """
+    layer = {"struct": struct, "fields": fields, "rows": rows}
     ctx.call(function, inputs, outputs, in_place=in_place, macs=macs, attributes=layer)
 
 
@@ -79,6 +90,7 @@ def loop(
     headers: Sequence[str] = (),
     in_place: Sequence[int] = (),
     macs: Dim = 0,
+    rows: Pointwise | None = None,
 ) -> None:
     """Runs C statements for each element of the first output, to which all tensors broadcast.
 
@@ -88,7 +100,8 @@ def loop(
     views = [x.broadcast_to(shape).transposed(order) for x in (*inputs, *outputs)]
     merged, strides = merge_axes(views[0].shape, [x.strides for x in views])
     views = [x.view(merged, steps) for x, steps in zip(views, strides, strict=True)]
-    code, count = {"body": textwrap.dedent(body).strip(), "headers": headers}, len(inputs)
+    code = {"body": textwrap.dedent(body).strip(), "headers": headers, "rows": rows}
+    count = len(inputs)
     ctx.call("loop", views[:count], views[count:], in_place=in_place, macs=macs, attributes=code)
 
 
@@ -131,6 +144,12 @@ def window_fields(
 
     counts = {"images": x.shape[0], "groups": groups, "channels": channels, "filters": filters}
     return {**counts, "rows": axis(rows, 1), "columns": axis(columns, 2)}
+
+
+def row_window(x: Tensor, y: Tensor, rows: WindowAxis) -> RowWindow:
+    """How the rows of y read those of x. Both are [image, row, column, ...]."""
+    (images, x_rows), (height, width) = map(int, x.shape[:2]), map(int, y.shape[1:3])
+    return RowWindow(height, width, x_rows, rows.span, rows.stride, int(rows.before), images)
 
 
 def starts(x: Tensor, axis: int) -> Tensor:

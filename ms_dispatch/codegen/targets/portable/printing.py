@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike
 from ms_dispatch.codegen import spelling
 from ms_dispatch.codegen.coder import NodeLowering, TaskCoder
 from ms_dispatch.codegen.context import Context
+from ms_dispatch.codegen.rows.cuts import Pointwise, RowAccess, RowWindow
+from ms_dispatch.codegen.rows.turns import BandTask
 from ms_dispatch.codegen.targets.portable.loops import ExpressionPrinter, bind, element, nested
 from ms_dispatch.errors import ExportError
 from ms_dispatch.fusion.pipeline import FUSED_OP
@@ -30,6 +32,14 @@ class PortableCoder(TaskCoder):
         """An integer op of ours shares the key of an Add or a Mul, but is no expression."""
         return None if node.op.startswith("ms_dispatch::") else native
 
+    def row_access(self) -> RowAccess | None:
+        action = self.task.action
+        if not isinstance(action, NativeCall):
+            return None
+        if expression := action.attributes.get("expression"):
+            return None if any(term.per_row for term in expression.terms()) else Pointwise()
+        return Pointwise() if action.name == "copy" else action.attributes.get("rows")
+
     def emit(self, context: Context) -> None:
         action = self.task.action
         inputs, outputs = (
@@ -37,7 +47,7 @@ class PortableCoder(TaskCoder):
             for operands in (self.task.inputs, self.task.outputs)
         )
         if isinstance(action, NativeCall):
-            _native_call(context, action, inputs, outputs)
+            _native_call(context, action, inputs, outputs, self.band)
         elif isinstance(action, Jump):
             context.emit(f"goto {self.writer.label(action.label)};")
         elif isinstance(action, Switch) and inputs[0]:
@@ -51,6 +61,7 @@ def _native_call(
     action: NativeCall,
     inputs: Sequence[Tensor | None],
     outputs: Sequence[Tensor | None],
+    band: BandTask | None,
 ) -> None:
     given, read, written = action.attributes, [*filter(None, inputs)], [*filter(None, outputs)]
     if "expression" in given:
@@ -61,9 +72,16 @@ def _native_call(
         _loop(context, given["body"], read, written)
     elif "struct" in given:
         context.include_source(f"embedded/{action.name}.h")
-        layer = context.parameters(given["struct"], given["fields"])
+        fields = given["fields"](*read, *written) if callable(given["fields"]) else given["fields"]
+        structs = [f"&{context.parameters(given['struct'], fields)}"]
+        if isinstance(window := given["rows"], RowWindow):
+            if band:
+                context.emit(f"const Band band = {{band_first, band_count, {band.x_row}}};")
+            else:
+                context.emit(f"static const Band band = {{0, {window.images * window.rows}, 0}};")
+            structs.append("&band")
         pointers = map(context.pointer, (*inputs, *outputs))
-        context.emit(*spelling.call(action.name, [f"&{layer}", *pointers]))
+        context.emit(*spelling.call(action.name, [*structs, *pointers]))
     elif action.name in MOVEMENTS:
         MOVEMENTS[action.name](context, *inputs, *outputs, *action.params)
     else:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from ms_dispatch.codegen import spelling
@@ -18,14 +20,15 @@ def emit_product(
     c: Tensor | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
+    dot: str = "dot_f32",
 ) -> None:
-    """`y = alpha * a @ b + beta * c`, for matrices or stacks of them."""
+    """`y = alpha * a @ b + beta * c`, for matrices or stacks of them. `dot` names a C function."""
     rank, depth, kind = b.ndim, a.shape[-1], spelling.c_type(y.dtype)
     if b.is_constant:
         b = ctx.dense(b, (*range(rank - 2), rank - 1, rank - 2))
     steps = a.strides[-1], b.strides[-2]
     is_dot = steps == (1, 1) and y.dtype == np.float32
-    body = f"const float sum = dot_f32(&$0, &$1, {depth});"
+    body = f"const float sum = {dot}(&$0, &$1, {depth});"
     if not is_dot:
         body = (
             f"const {kind} *row = &$0, *column = &$1;\n{kind} sum = 0;\n"
@@ -35,7 +38,7 @@ def emit_product(
     terms = [_times(alpha, "sum", y), *([_times(beta, "$2", y)] if c and beta else [])]
     inputs = [a.sliced(a.ndim - 1, 0, 1), b.sliced(rank - 2, 0, 1), *([c] if c and beta else [])]
     body += f"\n${len(inputs)} = {' + '.join(terms)};"
-    loop(ctx, body, inputs, [y], headers=["dot_f32"] if is_dot else [], macs=y.size * depth)
+    loop(ctx, body, inputs, [y], headers=[dot] if is_dot else [], macs=y.size * depth)
 
 
 def swapped(x: Tensor) -> Tensor:
@@ -46,21 +49,20 @@ def _times(factor: float, value: str, like: Tensor) -> str:
     return value if factor == 1 else f"{spelling.literal(like.dtype.type(factor))} * {value}"
 
 
-@coder("MatMul", *REALS)
-def lower_matmul(ctx: LoweringContext, a: Tensor, b: Tensor) -> Tensor:
+def emit_matmul(ctx: LoweringContext, dot: str, a: Tensor, b: Tensor) -> Tensor:
     y = ctx.output()
     shape = list(y.shape)
     if b.ndim == 1:
         b, shape = b.view((*b.shape, 1), (*b.strides, 0)), [*shape, 1]
     if a.ndim == 1:
         a, shape = a.view((1, *a.shape), (0, *a.strides)), [*shape[:-1], 1, shape[-1]]
-    emit_product(ctx, a, b, ctx.reshape(y, shape))
+    emit_product(ctx, a, b, ctx.reshape(y, shape), dot=dot)
     return y
 
 
-@coder("Gemm", *REALS)
-def lower_gemm(
+def emit_gemm(
     ctx: LoweringContext,
+    dot: str,
     a: Tensor,
     b: Tensor,
     c: Tensor | None = None,
@@ -76,5 +78,15 @@ def lower_gemm(
         a, into = a.broadcast_to((1, *a.shape)), y.broadcast_to((1, *y.shape))
     elif transA:
         a = swapped(a)
-    emit_product(ctx, a, b, into, c, alpha, beta)
+    emit_product(ctx, a, b, into, c, alpha, beta, dot)
     return y
+
+
+@coder("MatMul", *REALS)
+def lower_matmul(ctx: LoweringContext, a: Tensor, b: Tensor) -> Tensor:
+    return emit_matmul(ctx, "dot_f32", a, b)
+
+
+@coder("Gemm", *REALS)
+def lower_gemm(ctx: LoweringContext, *inputs: Any, **attributes: Any) -> Tensor:
+    return emit_gemm(ctx, "dot_f32", *inputs, **attributes)

@@ -7,7 +7,9 @@ from math import prod
 
 import numpy as np
 
+from ms_dispatch.codegen.targets.portable.loops import LONGEST_SINGLE_SUM
 from ms_dispatch.codegen.targets.portable.lowering import NUMBERS, REALS, coder, compute
+from ms_dispatch.codegen.targets.portable.windows import emit_pool
 from ms_dispatch.graph.formulas import (
     Term,
     cast,
@@ -20,9 +22,10 @@ from ms_dispatch.graph.formulas import (
     where,
 )
 from ms_dispatch.lowering.context import LoweringContext
+from ms_dispatch.lowering.window import WindowAxis
 from ms_dispatch.opdef.rules import normalize_axis
 from ms_dispatch.operators.reduction.reduce import reduced_axes
-from ms_dispatch.program import Tensor
+from ms_dispatch.program import Tensor, dense_strides
 
 
 def _sum(x: Term) -> Term:
@@ -59,7 +62,25 @@ def _as_rows(ctx: LoweringContext, x: Tensor, axes: Sequence[int]) -> Tensor:
     return ctx.reshape(moved, (*moved.shape[: len(kept)], prod(x.shape[axis] for axis in axes)))
 
 
+def _as_image(x: Tensor, axes: Sequence[int]) -> Tensor | None:
+    """`x` as one float32 image with its channels last, if these axes are its rows and columns."""
+    order = [axis for axis in x.order if x.shape[axis] != 1]
+    if x.dtype != np.float32 or not x.is_dense(x.order) or not 1 < len(order) <= 3 or x.size == 0:
+        return None
+    *plane, channels = (x.shape[axis] for axis in order)
+    is_pool = [axis for axis in order if axis in axes] == order[:-1]
+    shape = (1, plane[0], prod(plane[1:]), channels)
+    is_short = prod(plane) <= LONGEST_SINGLE_SUM
+    return x.view(shape, dense_strides(shape)) if is_pool and is_short else None
+
+
 def _reduce(ctx: LoweringContext, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+    if op in _GLOBAL_POOLS.values() and (image := _as_image(x, axes)):
+        y = ctx.output()
+        _, height, width, channels = map(int, image.shape)
+        slides = WindowAxis(1, height), WindowAxis(1, width)
+        emit_pool(ctx, image, ctx.reshape(y, (1, 1, 1, channels)), slides, op == "ReduceMean")
+        return y
     (y,) = compute(ctx, (_REDUCTIONS | _OF_REALS)[op], _as_rows(ctx, x, axes))
     return ctx.reshape(y, ctx.specs[0].shape)
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from ms_dispatch.codegen.targets.portable.lowering import call, coder, window_fields
+from ms_dispatch.codegen.rows.cuts import RowWindow
+from ms_dispatch.codegen.targets.portable.lowering import call, coder, row_window, window_fields
 from ms_dispatch.graph import Spec
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.weights import channels_last
@@ -23,22 +24,31 @@ def _two_axes(slides: Sequence[WindowAxis]) -> tuple[WindowAxis, WindowAxis]:
     return slides[0], slides[1] if len(slides) > 1 else WindowAxis(1)
 
 
-@coder("Conv", "float32", when=has_one_or_two_axes)
-def lower_conv(
-    ctx: LoweringContext, x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any
+def emit_conv(
+    ctx: LoweringContext,
+    family: str,
+    x: Tensor,
+    w: Tensor,
+    b: Tensor | None = None,
+    **attributes: Any,
 ) -> Tensor:
+    """Calls conv_`family` or depthwise_`family`."""
     slides, groups = _two_axes(conv_axes(x, w, **attributes)), attributes.get("group", 1)
     y, source, into = pooled_images(ctx, x)
     channels, filters = w.shape[1], w.shape[0] // groups
     is_depthwise = channels == filters == 1
     weights = ctx.dense(upright(w), (2, 3, 1, 0) if is_depthwise else channels_last(4))
     fields = window_fields(source, into, *slides, groups, channels, filters)
-    if x.ndim == 3:  # The kernel joins the taps of a row into one run.
-        fields["rows"], fields["columns"] = fields["columns"], fields["rows"]
-    function = "depthwise_f32" if is_depthwise else "conv_f32"
-    inputs = [source, weights, b and ctx.dense(b)]
-    call(ctx, function, "Window", fields, inputs, [into], macs=y.size * prod(w.shape[1:]))
+    function = f"{'depthwise' if is_depthwise else 'conv'}_{family}"
+    inputs, rows = [source, weights, b and ctx.dense(b)], row_window(source, into, slides[0])
+    macs = y.size * prod(w.shape[1:])
+    call(ctx, function, "Window", fields, inputs, [into], macs=macs, rows=rows)
     return y
+
+
+@coder("Conv", "float32", when=has_one_or_two_axes)
+def lower_conv(ctx: LoweringContext, *inputs: Any, **attributes: Any) -> Tensor:
+    return emit_conv(ctx, "f32", *inputs, **attributes)
 
 
 @coder("ConvTranspose", "float32", when=has_one_or_two_axes)
@@ -68,6 +78,28 @@ def pool_fields(
     }
 
 
+def pool_rows(source: Tensor, into: Tensor, rows: WindowAxis) -> RowWindow:
+    """A pool to one pixel folds, so that its input need never be whole."""
+    if prod(into.shape[:3]) != 1 or rows.dilation != 1 or source.size == 0:
+        return row_window(source, into, rows)
+    height, width = map(int, source.shape[1:3])
+    return RowWindow(height, width, height, folds=True)
+
+
+def emit_pool(
+    ctx: LoweringContext,
+    source: Tensor,
+    into: Tensor,
+    slides: Sequence[WindowAxis],
+    averages: bool,
+    counts_padding: int = 0,
+) -> None:
+    fields = pool_fields(source, into, slides, averages, counts_padding)
+    rows = pool_rows(source, into, slides[0])
+    function = "global_pool_f32" if rows.folds else "pool_f32"
+    call(ctx, function, "Pool", fields, [source], [into], rows=rows)
+
+
 def _has_one_output(x: Spec, *, num_outputs: int = 1, **attributes: object) -> bool:
     return has_one_or_two_axes(x) and num_outputs == 1
 
@@ -76,6 +108,5 @@ def _has_one_output(x: Spec, *, num_outputs: int = 1, **attributes: object) -> b
 def lower_pool(ctx: LoweringContext, x: Tensor, **attributes: Any) -> Tensor:
     y, source, into = pooled_images(ctx, x)
     counting = ctx.node.op == "AveragePool", attributes.get("count_include_pad", 0)
-    fields = pool_fields(source, into, pool_axes(x, **attributes), *counting)
-    call(ctx, "pool_f32", "Pool", fields, [source], [into])
+    emit_pool(ctx, source, into, pool_axes(x, **attributes), *counting)
     return y

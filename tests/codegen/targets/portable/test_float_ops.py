@@ -96,16 +96,16 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("on_m4", [False, True])
-def test_ops(tmp_path, on_m4):
+@pytest.mark.parametrize("core", [None, "m4", pytest.param("m55", marks=pytest.mark.slow)])
+def test_ops(tmp_path, core):
     source, feed = side_by_side(CASES)
-    msd.export_c(source, tmp_path, target="cortex-m" if on_m4 else "portable")
+    msd.export_c(source, tmp_path, target="cortex-m" if core else "portable")
     want = [(name, y) for name, case in CASES.items() for y in run_onnxruntime(*case)]
-    (got,) = run_exported(tmp_path, [feed], [y for _, y in want], on_m4=on_m4)
+    (got,) = run_exported(tmp_path, [feed], [y for _, y in want], core=core)
     for result, (name, expected) in zip(got, want, strict=True):
         np.testing.assert_allclose(result, expected, 1e-4, 1e-5, err_msg=name)
-    if on_m4:
-        assert "passed" in run_selftest(tmp_path, on_m4=True).stdout
+    if core:
+        assert "passed" in run_selftest(tmp_path, core="m4").stdout
 
 
 def test_attention(tmp_path):

@@ -22,13 +22,14 @@ CASES["saturated"] = saturated()
 
 
 @pytest.mark.parametrize(
-    ("target", "on_m4"), [("portable", False), ("cortex-m", False), ("cortex-m", True)]
+    ("target", "core"),
+    [("portable", None), ("cortex-m", None), ("cortex-m", "m4"), ("cortex-m", "m55")],
 )
-def test_layers(tmp_path, target, on_m4):
+def test_layers(tmp_path, target, core):
     source, feed = side_by_side(CASES)
     msd.export_c(source, tmp_path, target=target)
     want = run_onnxruntime(source, feed)
-    (got,) = run_exported(tmp_path, [feed], want, on_m4=on_m4)
+    (got,) = run_exported(tmp_path, [feed], want, core=core)
     apart = dict(zip(CASES, map(steps_apart, got, want), strict=True))
     assert {name: steps for name, steps in apart.items() if steps > 1} == {}
     assert np.mean([(a == b).mean() for a, b in zip(got, want, strict=True)]) > 0.98
@@ -40,7 +41,7 @@ def test_a_quantised_network_needs_no_floating_point(tmp_path):
     report = msd.export_c(source, tmp_path, target="cortex-m")
     code = [path.read_text() for path in report.files if path.parent == tmp_path]
     assert not any(re.search(r"\b(float|double)\b", text) for text in code)
-    assert "passed" in run_selftest(tmp_path, on_m4=True).stdout
+    assert "passed" in run_selftest(tmp_path, core="m4").stdout
 
 
 def float_result():
@@ -73,13 +74,15 @@ def round_trip():
     return model(nodes, feed, {"s": abs(random(3)) / 40, "z": codes(3)}), feed
 
 
-@pytest.mark.parametrize("target", ["portable", "cortex-m"])
-def test_products_whose_results_are_not_bytes(tmp_path, target):
+@pytest.mark.parametrize(
+    ("target", "core"), [("portable", None), ("cortex-m", None), ("cortex-m", "m55")]
+)
+def test_products_whose_results_are_not_bytes(tmp_path, target, core):
     cases = {make.__name__: make() for make in (float_result, dynamic, sums, round_trip)}
     source, feed = side_by_side(cases)
     msd.export_c(source, tmp_path, target=target)
     want = run_onnxruntime(source, feed)
-    assert_same(run_exported(tmp_path, [feed], want)[0], want)
+    assert_same(run_exported(tmp_path, [feed], want, core=core)[0], want)
 
 
 @pytest.mark.parametrize("target", ["portable", "host"])
