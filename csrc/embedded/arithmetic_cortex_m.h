@@ -30,8 +30,8 @@ DSP_INLINE void arithmetic_lanes(const ArithmeticLayer *layer, const uint8_t *a,
   store_in_range(y + i, steps, layer->y_range, count);
 }
 
-static void arithmetic_cortex_m(const ArithmeticLayer *layer, const void *a, const void *b,
-                                void *y) {
+DSP_OUTLINE void arithmetic_cortex_m(const ArithmeticLayer *layer, const void *a, const void *b,
+                                     void *y) {
   uint8_t *to = y;
   for (int32_t outer = 0; outer < layer->outer; outer++) {
     for (int32_t row = 0; row < layer->rows; row++, to += layer->columns) {

@@ -29,16 +29,14 @@ static inline void apply_block_in_lanes(const Runs *runs, const float *x,
           : "lr", "memory");
     }
   }
-  const float sums[FILTER_BLOCK] = {sum_of_lanes(s0), sum_of_lanes(s1), sum_of_lanes(s2),
-                                    sum_of_lanes(s3)};
   const mve_pred16_t lanes = vctp32q((uint32_t)count);
-  float32x4_t results = vldrwq_f32(sums);
+  float32x4_t results = {sum_of_lanes(s0), sum_of_lanes(s1), sum_of_lanes(s2), sum_of_lanes(s3)};
   if (bias) results = vaddq_f32(results, vldrwq_z_f32(bias, lanes));
   vstrwq_p_f32(y, results, lanes);
 }
 
-static void conv_f32_cortex_m(const Window *window, const Band *band, const float *x,
-                              const float *weights, const float *bias, float *y) {
+DSP_OUTLINE void conv_f32_cortex_m(const Window *window, const Band *band, const float *x,
+                                   const float *weights, const float *bias, float *y) {
   for_each_filter_block(apply_block_in_lanes, window, band, x, weights, bias, y);
 }
 #else

@@ -19,8 +19,8 @@ DSP_INLINE void add_tap(const float *x, const float *w, float *y, int32_t count)
                    : "lr", "memory");
 }
 
-static void depthwise_f32_cortex_m(const Window *window, const Band *band, const float *x,
-                                   const float *weights, const float *bias, float *y) {
+DSP_OUTLINE void depthwise_f32_cortex_m(const Window *window, const Band *band, const float *x,
+                                        const float *weights, const float *bias, float *y) {
   const int32_t channels = window->groups;
   for (int32_t pixel = 0; pixel < pixels_in(window, band); pixel++, y += channels) {
     const Place place = place_of(window, band, pixel);

@@ -1,4 +1,7 @@
-/* Whether the compiler has Helium, the vector instructions of the Cortex-M55 and M85. */
+/* Whether the compiler has Helium, the vector instructions of the Cortex-M55 and M85.
+ *
+ * GCC 12 may move a scalar store past a vector load of the same memory. So a function that loads or
+ * stores vectors is kept out of line, and does not touch that memory in any other way. */
 #ifndef MSD_EMBEDDED_HELIUM_H
 #define MSD_EMBEDDED_HELIUM_H
 
