@@ -160,7 +160,7 @@ def _can_be_hosted(turn: Turn) -> bool:
         return False
     (reader,) = turn.readers
     task, is_in_step = reader.cut.task, (reader.delay, reader.height) == (turn.delay, turn.height)
-    spent = (x.buffer for at in task.in_place if isinstance(x := task.inputs[at], Tensor))
+    spent = [x.buffer for at in task.in_place if isinstance(x := task.inputs[at], Tensor)]
     return is_in_step and reader.row_bytes == turn.row_bytes and turn.cut.result in spent
 
 
