@@ -115,10 +115,10 @@ def cost_groups(matches: Iterable[Match]) -> Iterator[list[Match]]:
 
 
 def by_cost(
-    matches: Iterable[Match], arguments: Sequence[Any], attributes: Mapping[str, Any]
+    groups: Iterable[list[Match]], arguments: Sequence[Any], attributes: Mapping[str, Any]
 ) -> Iterator[Match]:
-    """Fitting matches in the order of choice for one call. Costs are asked as late as can be."""
-    for group in cost_groups(matches):
+    """The matches of `cost_groups` in the order of one call. Costs are asked as late as can be."""
+    for group in groups:
         # A kernel that is registered at several places has one cost.
         rivals = {match.kernel.name: match.kernel.cost for match in group}
         if len(rivals) == 1:
@@ -149,7 +149,7 @@ def rank_kernels(
     matches = match_kernels(op, kernels, places, arrays, opset)
     accepted, refused = [], [match for match in matches if match.objections]
     fitting = (match for match in matches if not match.objections)
-    for match in by_cost(fitting, arguments, attributes):
+    for match in by_cost(cost_groups(fitting), arguments, attributes):
         if allows(
             match.kernel, arguments if planning else as_seen_by(match.kernel, arguments), attributes
         ):
@@ -183,7 +183,7 @@ def first_choice(
     fitting = [match for match in matches if not match.objections]
     only_ours = all(match.kernel.builtin for match in fitting)
     accepted: list[Match] = []
-    for match in by_cost(fitting, specs, attributes):
+    for match in by_cost(cost_groups(fitting), specs, attributes):
         if allows(match.kernel, specs, attributes):
             accepted.append(match)
             best = accepted[0].kernel

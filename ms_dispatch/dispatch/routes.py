@@ -38,7 +38,8 @@ class _Cheapest:
 
     def __init__(self, matches: Sequence[ranking.Match], steps: Sequence[Step]) -> None:
         """There is a step for each match, and last comes one for a miss."""
-        self._matches, self._steps = matches, {step.kernel: step for step in steps}
+        self._steps = {step.kernel: step for step in steps}
+        self._groups = list(ranking.cost_groups(matches))
         asked = (match.kernel for match in matches if match.kernel.when or match.kernel.cost)
         self.depends_on_shapes = not all(kernel.declared.reads_only_weights for kernel in asked)
 
@@ -47,7 +48,7 @@ class _Cheapest:
 
     def step(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Step:
         attributes = {name: value for name, value in keywords.items() if name != "out"}
-        for match in ranking.by_cost(self._matches, arguments, attributes):
+        for match in ranking.by_cost(self._groups, arguments, attributes):
             step = self._steps[match.kernel]
             if step.when is None or step.when(*arguments, **keywords):
                 return step

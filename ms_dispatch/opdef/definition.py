@@ -89,6 +89,7 @@ class NativeVariants:
     elementwise: Callable[[np.dtype[Any]], Any] | None = None
     #: The layouts of the inputs that it packs. None where only its Place says what it reads.
     reads: Mapping[int, tuple[str, ...]] | None = None
+    eager_only: bool = False
 
 
 class Operator:
@@ -198,10 +199,12 @@ class Operator:
         layouts: Sequence[str] = ("contiguous",),
         priority: int = 0,
         elementwise: Callable[[np.dtype[Any]], Any] | None = None,
+        eager_only: bool = False,
     ) -> Callable[[Function], Function]:
         """Registers a lowering `f(ctx, *tensors, **attributes)` for each precision and ISA level.
 
-        In a Program a lowering gets any strides; `layouts` says which eager calls it serves.
+        In a Program a lowering gets any strides; `layouts` says which eager calls it serves, and
+        with `eager_only` it serves no Program.
         `priority`, from -5 to 5, ranks the lowerings of one op. `elementwise(dtype)` may name
         a kernel for eager calls on equal shapes: (name, params, result dtype, inputs).
 
@@ -230,6 +233,7 @@ class Operator:
                 extension,
                 elementwise,
                 reads or {},
+                eager_only,
             )
             self._variants.append(variants)
             if self._op is not None:
@@ -304,6 +308,7 @@ class Operator:
                     native=True,
                     builtin=True,
                     level=kernel.requirements,
+                    eager_only=variants.eager_only,
                 )
                 kernels += [(kernel, declared._replace(place=place)) for place in places]
         op.add_all(kernels, definition_source(variants.lower))

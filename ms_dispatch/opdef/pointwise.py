@@ -27,6 +27,8 @@ Formula = Callable[..., Element]
 #: The kinds of data that an op takes, as NumPy's letters.
 FLOATS, INTEGERS, NUMBERS, TRUTHS, ANYTHING = "f", "iu", "fiu", "b", "fiubcO"
 _FLOAT32 = np.dtype(np.float32)
+#: An eager call copies strided inputs for a native kernel. NumPy reads longer ones where they lie.
+_MAX_COPIED = 4096
 
 
 def pointwise(
@@ -98,6 +100,18 @@ def add_kernels(
     op.formula = formula
     precisions = [dtype.name for dtype in DOMAIN_OF if dtype.kind in kinds]
     op.native(*precisions, when=when, elementwise=elementwise if is_direct else None)(lower)
+    if reals := [name for name in ("float32", "float64") if name in precisions]:
+        name, fits = f"{lower.__name__}_strided", functools.partial(_is_small_and_strided, when)
+        op.native(*reals, name=name, layouts=("any",), when=fits, eager_only=True)(lower)
+
+
+def _is_small_and_strided(
+    when: Callable[..., bool] | None, /, *inputs: Any, **attributes: Any
+) -> bool:
+    arrays = [x for x in inputs if isinstance(x, np.ndarray)]
+    if all(x.flags.c_contiguous for x in arrays) or any(x.size > _MAX_COPIED for x in arrays):
+        return False
+    return when is None or when(*inputs, **attributes)
 
 
 def _term_for(x: Tensor) -> Term:

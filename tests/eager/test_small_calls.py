@@ -88,3 +88,12 @@ def test_strided_axes_are_read_by_their_strides():
     x = random(2, 3, 4)
     for axes in (np.int64([0, 1]), np.int64([0, 1, 2])[::2]) * 2:
         assert_same(msd.ops.reduce_sum(x, axes), x.sum(tuple(axes), keepdims=True))
+
+
+def test_small_strided_pointwise_calls_are_native():
+    for x, is_native in ((random(8, 8), True), (random(80, 80), False)):
+        assert msd.ops.sub.resolve(x.T, x).native is is_native
+        for _ in range(2):
+            assert_same(msd.ops.sub(x.T, x), x.T - x)
+            assert_same(msd.ops.mul(x[::2, 1], 3.0), x[::2, 1] * 3)
+        assert (python_calls(msd.ops.sub, x.T, x) == 0) is is_native

@@ -62,7 +62,7 @@ class ConvKernels:
             )(partial(lower, each.emit))
 
     def _can_run(self, algorithm: Algorithm, x: Any, w: Any, *_: object, **attributes: Any) -> bool:
-        if algorithm not in self._call(x, w, **attributes).fitting:
+        if algorithm not in self._call(x, w, attributes).fitting:
             return False
         if algorithm.when_filters is None:
             return True
@@ -72,9 +72,10 @@ class ConvKernels:
     def _cost(
         self, algorithm: Algorithm, level: str, x: Any, w: Any, *_: object, **attributes: Any
     ) -> float:
-        return self._call(x, w, **attributes).cost(algorithm, level)
+        return self._call(x, w, attributes).cost(algorithm, level)
 
-    def _call(self, x: Any, w: Any, /, epilogue: object = None, **window: Any) -> _Call:
+    def _call(self, x: Any, w: Any, window: dict[str, Any]) -> _Call:
+        window.pop("epilogue", None)
         key = x.shape, w.shape, repr(window)
         call = self._remembered.get(key)
         if call is None:
