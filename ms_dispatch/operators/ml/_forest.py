@@ -159,3 +159,26 @@ class Trees:
     def _check_votes(self) -> None:
         if not len(self.voters) == len(self.targets) == len(self.weights):
             raise InputError("the lists that describe the trees' leaves differ in length")
+
+
+class NodeIndex:
+    """Finds nodes by their tree's id and their own. Of two with the same ids, the last counts."""
+
+    def __init__(self, trees: Array, nodes: Array) -> None:
+        self._trees, self._nodes = np.unique(trees), np.unique(nodes)
+        numbers = self._numbered(trees, nodes)
+        self._order = np.argsort(numbers, kind="stable")
+        self._sorted, self._ids = numbers[self._order], (trees[self._order], nodes[self._order])
+
+    def _numbered(self, trees: Array, nodes: Array) -> Array:
+        if len(trees) != len(nodes):
+            raise InputError("the lists that describe the trees differ in length")
+        return self._trees.searchsorted(trees) * len(self._nodes) + self._nodes.searchsorted(nodes)
+
+    def positions(self, trees: Array, nodes: Array) -> Array:
+        """-1 stands for a node that does not exist."""
+        at = self._sorted.searchsorted(self._numbered(trees, nodes), side="right") - 1
+        if not len(self._order):
+            return at
+        is_found = (self._ids[0][at] == trees) & (self._ids[1][at] == nodes)
+        return np.where(is_found, self._order[at], -1)

@@ -11,8 +11,9 @@ from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Dim, Spec, Value
 from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, constant, operator
 from ms_dispatch.operators.ml import _ml as ml
-from ms_dispatch.operators.ml._forest import Column, Tables, Test, Trees
+from ms_dispatch.operators.ml._forest import Column, NodeIndex, Tables, Test, Trees
 from ms_dispatch.operators.ml._ml import ml_op
+from ms_dispatch.operators.ml._ranges import are_ranges, as_ranges
 from ms_dispatch.program import Tensor
 
 #: In the order of their numbers in the kernel, and in TreeEnsemble.
@@ -20,6 +21,8 @@ _KERNEL_AGGREGATES = ("SUM", "MIN", "MAX")
 _AGGREGATES = ("AVERAGE", *_KERNEL_AGGREGATES)
 #: The reference walks this many pairs of a row and a tree at once.
 _WALKS_AT_ONCE = 1 << 16
+#: How many features become keys in the time that the general kernel walks one tree.
+_KEYS_PER_WALK = 60
 
 
 def _check(shape: Sequence[Dim], tables: Tables, targets: int) -> None:
@@ -68,10 +71,34 @@ def _descend(x: Array, rows: Array, trees: Tables) -> Array:
     return at
 
 
-@forest.native("float32", "float64")
+@forest.native("float32", "float64", cost=lambda *_, **__: 1.0)
 def lower_forest(ctx: LoweringContext, *inputs: Tensor, targets: int, aggregate: str) -> Tensor:
     y = ctx.output(0)
     ctx.call("forest", [ctx.dense(x) for x in inputs], [y], [_KERNEL_AGGREGATES.index(aggregate)])
+    return y
+
+
+def _features_read(nodes: Array) -> int:
+    return int(nodes[:, Column.FEATURE].max(initial=0)) + 1
+
+
+def _sums_ranges(x: Spec, nodes: Spec, *_: Spec, targets: int, aggregate: str) -> bool:
+    return aggregate == "SUM" and are_ranges(constant(nodes))
+
+
+def _cost_of_ranges(level: str, x: Spec, *tables: Spec, targets: int, aggregate: str) -> float:
+    """A walk is several times as quick, but each feature is converted whether it is read or not."""
+    nodes, _, roots, *_ = map(constant, tables)
+    return 0.2 + _features_read(nodes) / (_KEYS_PER_WALK * max(1, len(roots)))
+
+
+@forest.native("float32", when=_sums_ranges, cost=_cost_of_ranges, weights=(1, 2, 3, 4, 5))
+def lower_forest_ranges(
+    ctx: LoweringContext, x: Tensor, *given: Tensor, targets: int, aggregate: str
+) -> Tensor:
+    tables, y = Tables(*map(constant, given)), ctx.output(0)
+    inputs = [ctx.dense(x), *map(ctx.constant, as_ranges(tables))]
+    ctx.call("forest_ranges", inputs, [y], [_features_read(tables.nodes)])
     return y
 
 
@@ -99,12 +126,10 @@ def _reals(lists: dict[str, Any], name: str) -> Array:
 def _trees_by_id(lists: dict[str, Any], vote: str) -> Trees:
     """Reads the older ops' attributes, which name a node by its tree's id and its own."""
     tree_ids, node_ids = (_integers(lists.get(f"nodes_{x}ids", ())) for x in ("tree", "node"))
-    ids = zip(tree_ids.tolist(), node_ids.tolist(), strict=True)
-    position = {pair: at for at, pair in enumerate(ids)}
+    index = NodeIndex(tree_ids, node_ids)
 
     def positions(trees: Array, name: str) -> Array:
-        pairs = zip(trees.tolist(), lists.get(name, ()), strict=True)
-        return _integers([position.get(pair, -1) for pair in pairs])
+        return index.positions(trees, _integers(lists.get(name, ())))
 
     numbers = {test.name: test.value for test in Test if test != Test.BRANCH_MEMBER}
     return Trees(
