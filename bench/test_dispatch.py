@@ -47,7 +47,7 @@ def by_type(x: int, y: int):  # noqa: F811
     return y
 
 
-def test_call(race):
+def test_call(race, msd_registries):
     op = msd.op(first)
     op.register(precision="float32", layout="contiguous")(first)
     race(

@@ -27,6 +27,7 @@ if _typing.TYPE_CHECKING:
     )
     from ms_dispatch.dispatch.checking import check
     from ms_dispatch.dispatch.tuning import tune
+    from ms_dispatch.dispatch.tuning_file import tuning
     from ms_dispatch.foreign import from_pointer
     from ms_dispatch.graph import Spec
     from ms_dispatch.ort import InferenceSession, compare, install
@@ -70,6 +71,7 @@ __all__ = [
     "set_default_places",
     "storage",
     "tune",
+    "tuning",
     "use",
 ]
 
@@ -98,6 +100,7 @@ _HOMES = {
     "set_default_places": "dispatch",
     "tune": "dispatch.tuning",
     "use": "dispatch",
+    "tuning": "dispatch.tuning_file",
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -58,6 +59,16 @@ def sample_calls(op: OpEntry) -> Iterable[SampleCall]:
     from ms_dispatch.operators.samples import cases_for
 
     return cases_for(op)
+
+
+def cpu_name() -> str:
+    from ms_dispatch.native import processor
+
+    return processor.cpu_name()
+
+
+def release() -> str:
+    return str(sys.modules[__package__].__version__)
 
 
 def spec(dtype: np.dtype[np.generic], shape: Sequence[int]) -> Spec:

@@ -28,6 +28,15 @@ for target in ("portable", "host"):
     subprocess.run(["cc", "-c", *Path(target).resolve().glob("*.c")], cwd=target, check=True)
 subprocess.run([Path(sys.prefix, "bin", "ms-dispatch"), "run", "net.onnx"], check=True)
 """
+USE_THE_PLUGIN = """
+import ms_dispatch as msd
+
+def test_registers(msd_registries):
+    msd.ops.relu.register(name="mine")(abs)
+
+def test_finds_it_gone():
+    assert "mine" not in [kernel.name for kernel in msd.ops.relu.kernels]
+"""
 
 
 def run(*command, cwd):
@@ -74,7 +83,11 @@ def dist(tmp_path_factory):
 
 
 def test_wheel(dist, tmp_path):
-    install_and_use(venv(sys.executable, tmp_path), *dist.glob("*.whl"), tmp_path)
+    python = venv(sys.executable, tmp_path)
+    install_and_use(python, *dist.glob("*.whl"), tmp_path)
+    run(python, "-m", "pip", "install", "-q", "pytest", cwd=tmp_path)
+    (tmp_path / "test_user.py").write_text(USE_THE_PLUGIN)
+    run(python, "-m", "pytest", "test_user.py", cwd=tmp_path)
 
 
 def test_sdist_on_the_newest_python(dist, tmp_path):

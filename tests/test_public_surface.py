@@ -32,7 +32,7 @@ MODULES = {
         load_plugin(path) lookup(op, target=, precision=, layout=)
         op(function=, /, *, name=, domain=, shape=) pack(array, layout, block=, *, expand_dims=)
         register_target(name, array_type, describe=) set_default_places(*places)
-        tune(op, args, attributes=, **keywords) use(*places)
+        tune(op, args, attributes=, **keywords) tuning(path) use(*places)
     """,
     "ms_dispatch.errors": """
         CaptureError CheckError DispatchError Error ExportError InputError KernelError ModelError
@@ -75,7 +75,7 @@ MODULES = {
 }
 OBJECTS = {
     "Op": """
-        domain kernels name reference
+        domain kernels name pins reference pin(kernel, when=)
         explain(*arguments, **keywords)
         register(target=, precision=, layout=, *, name=, priority=, inputs=, outputs=, opsets=,
             version=, when=)
@@ -86,6 +86,7 @@ OBJECTS = {
     "Spec": "dtype ndim shape size value",
     "use()": "",
     "tune()": "kernel timings remove()",
+    "tuning()": "remove()",
     "load_plugin()": "remove()",
     "Registry": """
         key_names name
@@ -235,6 +236,8 @@ def instances(tmp_path_factory):
     with msd.storage.register("Any").set_index_format(0, lambda node, spec: None) as config:
         info = config.info(0)
     exported = msd.export_c(source, tmp_path_factory.mktemp("surface"))
+    tuning = msd.tuning(tmp_path_factory.mktemp("tuning") / "tuning.json")
+    tuning.remove()
     return {
         "Op": op,
         "Kernel": op.reference,
@@ -242,6 +245,7 @@ def instances(tmp_path_factory):
         "Spec": msd.Spec("float32", (2,)),
         "use()": msd.use("cpu"),
         "tune()": msd.tune(op, (random(2),)),
+        "tuning()": tuning,
         "load_plugin()": Plugin("", []),
         "Registry": registry,
         "Registry.add()": registry.add("key", None),

@@ -54,14 +54,14 @@ def _amount(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a finite number of at least 0")
 
 
-def _script(text: str) -> str:
+def _existing(text: str) -> str:
     if not os.path.exists(text):
         raise argparse.ArgumentTypeError(f"{text!r} does not exist")
     return text
 
 
 def _shared_options() -> tuple[_Parser, ...]:
-    """The options of any report, of any command on a model, and of those that run it."""
+    """The options of any report, of any command on a model, and of those that run it or plan."""
     report = _Parser(add_help=False)
     report.add_argument("--json", action="store_true", help="print JSON instead of tables")
     model = _Parser(add_help=False, parents=[report])
@@ -85,14 +85,18 @@ def _shared_options() -> tuple[_Parser, ...]:
         help="a .npy, .npz, .json or .pb file, or JSON (sr=16000); other inputs are generated",
     )
     fed.add_argument("--seed", type=int, default=0, help="of the generated inputs")
-    return report, model, fed
+    tuned = _Parser(add_help=False)
+    tuned.add_argument(
+        "--tuning", type=_existing, metavar="FILE", help="pin the kernels that `tune` saved there"
+    )
+    return report, model, fed, tuned
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(prog="ms-dispatch", description="Run, explain, check and export ONNX models.")
     parser.add_argument("--version", action="version", version=f"ms-dispatch {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    report, model, fed = _shared_options()
+    report, model, fed, tuned = _shared_options()
 
     def add(
         name: str, handler: str, summary: str, *shared: _Parser, under: _Commands = commands
@@ -107,7 +111,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command = add("check", "registry.check", "check every kernel against its reference", report)
     command.add_argument("ops", nargs="*", metavar="OP", help="only these ops")
 
-    command = add("run", "models.run", "run a model and summarise its outputs", fed)
+    command = add("run", "models.run", "run a model and summarise its outputs", fed, tuned)
     command.add_argument(
         "-o",
         "--output",
@@ -115,7 +119,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="save the outputs as .npz or .json, or one as .npy or .pb",
     )
 
-    command = add("explain", "explain.explain", "show each task's kernel, reason and time", fed)
+    command = add(
+        "explain", "explain.explain", "show each task's kernel, reason and time", fed, tuned
+    )
     command.add_argument(
         "--html",
         nargs="?",
@@ -124,10 +130,17 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="write one self-contained page; by default MODEL's name with .html, in this folder",
     )
 
-    command = add("bench", "bench.bench", "time a model, beside onnxruntime if installed", fed)
+    command = add(
+        "bench", "bench.bench", "time a model, beside onnxruntime if installed", fed, tuned
+    )
     command.add_argument("--seconds", type=_amount, default=2.0, help="for each engine; default: 2")
 
-    command = add("compare", "models.compare", "find where tuned and reference results part", fed)
+    command = add("tune", "tune.tune", "find and save the fastest kernel for each node", fed)
+    command.add_argument("-o", "--output", required=True, metavar="FILE", help="made, or added to")
+
+    command = add(
+        "compare", "models.compare", "find where tuned and reference results part", fed, tuned
+    )
     command.add_argument(
         "--tolerance", type=_amount, help="as a share of a tensor's largest element"
     )
@@ -160,8 +173,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="a config entry that the sessions will have",
     )
 
-    command = add("exec", "scripts.execute", "run a Python program with onnxruntime swapped out")
-    command.add_argument("script", type=_script, metavar="SCRIPT")
+    command = add(
+        "exec", "scripts.execute", "run a Python program with onnxruntime swapped out", tuned
+    )
+    command.add_argument("script", type=_existing, metavar="SCRIPT")
     command.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARG").required = False
     return parser.parse_args(_keeping_the_model(sys.argv[1:] if argv is None else argv))
 

@@ -29,6 +29,8 @@ def is_standard_output(path: str) -> bool:
 
 def _files_read(model: importer.Model, options: Namespace) -> Iterator[tuple[str, str | Path]]:
     yield "the model", options.model
+    if getattr(options, "tuning", None):
+        yield "the tuning file", options.tuning
     for path in input_files(model, options):
         yield "the input file", path
     if os.path.isfile(options.model):

@@ -53,7 +53,7 @@ def _kernel_row(kernel: dispatch.KernelEntry) -> Row:
 
 def check(options: Namespace) -> int:
     """Raises, after the report, if a kernel is wrong or could not be checked."""
-    ops = list(map(need_op, options.ops)) or [op for op in _all_ops() if op.builtin and _tuned(op)]
+    ops = list(map(need_op, options.ops)) or [*filter(_can_be_checked, _all_ops())]
     rows = [_check(op) for op in progress(ops, "Checking kernels")]
     failed = [row["op"] for row in rows if row["problem"]]
     if options.json:
@@ -65,6 +65,12 @@ def check(options: Namespace) -> int:
     if failed:
         raise CheckError(f"the check failed for {', '.join(failed)}")
     return 0
+
+
+def _can_be_checked(op: dispatch.OpEntry) -> bool:
+    """A random op has no one right answer."""
+    definition = operators.load(op.key) if op.builtin else None
+    return definition is not None and definition.pure and bool(_tuned(op))
 
 
 def _check(op: dispatch.OpEntry) -> Row:

@@ -13,6 +13,7 @@ from ms_dispatch.dispatch.entries import Function, Normalize, OpEntry
 from ms_dispatch.dispatch.entry_points import load_plugins
 from ms_dispatch.dispatch.kernel import Kernel
 from ms_dispatch.dispatch.operation import Op
+from ms_dispatch.dispatch.pins import tuning_files
 from ms_dispatch.dispatch.places import ANY, Place
 from ms_dispatch.dispatch.registry import WatchedRegistry, sees_as_shipped, write_lock
 from ms_dispatch.dispatch.traits import targets
@@ -114,9 +115,7 @@ def define_builtin(
             [((defined.key,), defined.public)], defined.reference.source
         )
         for each in in_front:
-            older = each.handle
-            (each.handle,) = ops.add_all([(older.key, older.value)], older.source)
-            older.remove()
+            ops.renew(each.handle)
     return defined
 
 
@@ -192,4 +191,4 @@ def forget_routes() -> None:
 
 
 lookup = make_lookup(ops, Op, _lookup)
-targets.on_change = forget_routes
+targets.on_change = tuning_files.on_change = forget_routes

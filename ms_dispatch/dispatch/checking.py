@@ -1,28 +1,29 @@
-"""Runs an op's kernels against its reference."""
+"""Checks an op's kernels against its reference, on an example and on variations of it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from ms_dispatch.dispatch import providers, ranking
+from ms_dispatch.dispatch import providers, ranking, variations
 from ms_dispatch.dispatch.catalog import need_op
-from ms_dispatch.dispatch.comparison import difference
-from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
+from ms_dispatch.dispatch.comparison import absolute_tolerance, difference
+from ms_dispatch.dispatch.entries import KernelEntry, OpEntry, entry_of
 from ms_dispatch.dispatch.kernel import Kernel
 from ms_dispatch.dispatch.operation import Op
 from ms_dispatch.dispatch.places import ANY, Place
 from ms_dispatch.dispatch.reports import spell_call
-from ms_dispatch.dispatch.routes import step_for
+from ms_dispatch.dispatch.trials import Trial, as_arguments
+from ms_dispatch.dispatch.variations import Example
 from ms_dispatch.errors import CheckError, InputError
 
-Array = np.ndarray[Any, Any]
+#: How often inputs are nudged, to learn whether the reference's answer hangs on their rounding.
+_NUDGES = 3
 
 
 def check(
-    op: Op | str,
+    op: Op | Kernel | str,
     args: Sequence[Any] | None = None,
     attributes: Mapping[str, Any] | None = None,
     *,
@@ -30,177 +31,127 @@ def check(
     atol: float | None = None,
     **keywords: Any,
 ) -> tuple[Kernel, ...]:
-    """Raises CheckError unless every kernel that fits the arguments agrees with the reference.
+    """Raises CheckError unless a kernel, or all that fit of an op's, agree with the reference.
 
-    Each runs, whatever the scope, on copies of the arguments in every layout that it accepts,
-    and must leave them unchanged. The op's attributes are given as a mapping or as keywords.
-    With no arguments, a built-in op is checked on generated cases. The tolerances follow from
-    the dtype unless given. Returns the kernels that were run.
+    Each runs, whatever the scope, on copies of the arguments in many sizes and in every layout
+    that it accepts, and must leave them unchanged. A single kernel gets them in its own precision.
+    The op's attributes are given as a mapping or as keywords. With no arguments, a built-in op is
+    checked on generated cases. The tolerances follow from the dtype unless given. Returns the
+    kernels that were run, and raises if there were none.
     """
-    entry = need_op(op)
-    cases: Iterable[providers.SampleCall]
+    single = entry_of(op) if isinstance(op, Kernel) else None
+    entry = entry_of(op).op if isinstance(op, Kernel) else need_op(op)
     if args is not None:
         cases = [(as_arguments(args), {**(attributes or {}), **keywords})]
+    elif attributes or keywords:
+        raise InputError(f"check({entry.key}) was given attributes, but no arguments")
     elif entry.builtin:
-        cases = providers.installed.sample_calls(entry)
+        cases = [(tuple(x), dict(named)) for x, named in providers.installed.sample_calls(entry)]
     else:
         raise InputError(f"check({op}) needs arguments: cases are generated for built-in ops")
-    checked: dict[KernelEntry, None] = {}
-    failures: dict[KernelEntry, CheckError] = {}
-    for case in cases:
-        given, named = entry.normalized(*case)
-        for arrangement, arranged in _arrangements(given):
-            kernels = [each for each in _fitting(entry, arranged, named) if each not in failures]
-            if not kernels and arrangement:
-                continue
-            trial = Trial(entry, arranged, named, arrangement, rtol, atol)
-            for kernel in kernels:
-                checked[kernel] = None
-                if failure := trial.failure(kernel):
-                    failures[kernel] = failure
-    if failures:
-        first = next(iter(failures.values()))
-        raise CheckError("\n".join(map(str, failures.values()))) from first.__cause__
-    return tuple(kernel.public for kernel in checked)
+    kernels = [single] if single else [k for k in entry.kernels if k is not entry.reference]
+    examples = [Example(*entry.normalized(*case)) for case in cases]
+    if single and args is not None:
+        examples = [variations.in_precision_of(single, example) for example in examples]
+    # The generated cases have the sizes that our own kernels call for.
+    resized = [kernel for kernel in kernels if args is not None or not kernel.builtin]
+    run = _Run(entry, rtol, atol)
+    for example in examples:
+        run.as_given(kernels, example)
+        run.in_other_sizes(resized, example)
+    if run.failures:
+        first = next(iter(run.failures.values()))
+        raise CheckError("\n".join(map(str, run.failures.values()))) from first.__cause__
+    if not run.checked:
+        raise CheckError(f"nothing was checked: {_why_none_ran(entry, kernels, examples)}")
+    return tuple(kernel.public for kernel in run.checked)
 
 
-class Trial:
-    """One call of an op, with the reference's answer to it."""
+class _Run:
+    """Gathers the kernels that ran, and the first failure of each."""
 
-    def __init__(
-        self,
-        op: OpEntry,
-        arguments: Sequence[Any],
-        attributes: Mapping[str, Any],
-        arrangement: str = "",
-        rtol: float | None = None,
-        atol: float | None = None,
-    ) -> None:
-        self._op, self._arguments, self._attributes = op, arguments, attributes
-        self._arrangement, self._tolerances = arrangement, (rtol, atol)
-        self._expected, self._left_by_reference = self._run(op.reference)
+    def __init__(self, op: OpEntry, rtol: float | None, atol: float | None) -> None:
+        self._op, self._rtol, self._atol = op, rtol, atol
+        self.checked: dict[KernelEntry, None] = {}
+        self.failures: dict[KernelEntry, CheckError] = {}
 
-    def failure(self, kernel: KernelEntry) -> CheckError | None:
-        """What is wrong with the kernel on this call, if anything."""
-        cause = None
+    def as_given(self, kernels: Sequence[KernelEntry], example: Example) -> None:
+        for arrangement, arranged in variations.arrangements(example.arguments):
+            call = example._replace(arguments=arranged)
+            fitting = self._fitting(kernels, call)
+            if fitting or not arrangement:
+                trial = Trial(self._op, *call, arrangement, self._rtol, self._atol)
+                for kernel in fitting:
+                    self._note(kernel, trial.failure(kernel))
+
+    def in_other_sizes(self, kernels: Sequence[KernelEntry], example: Example) -> None:
+        """Passes over the sizes that the reference or the shape rule refuses."""
+        if not kernels:
+            return
+        with warnings.catch_warnings(action="ignore"):  # such as of the mean of nothing
+            usual_atol = absolute_tolerance(Trial(self._op, *example).expected)
+            for old, new, resized in variations.resizings(example):
+                for arrangement, arranged in variations.arrangements(resized.arguments):
+                    call = resized._replace(arguments=arranged)
+                    try:
+                        fitting = self._fitting(kernels, call)
+                        trial = self._trial_if_valid(call, arrangement) if fitting else None
+                    except Exception:
+                        break
+                    for kernel in fitting:
+                        assert trial is not None
+                        failure = trial.failure(kernel)
+                        if failure and self._is_rounding(kernel, call, usual_atol, new > old):
+                            continue
+                        # Agreeing on empty arrays alone shows nothing.
+                        if failure or new:
+                            self._note(kernel, failure)
+
+    def _trial_if_valid(self, call: Example, arrangement: str) -> Trial:
+        if self._op.shape is not None and not self._op.builtin:
+            specs = [
+                providers.installed.spec(x.dtype, x.shape) if hasattr(x, "dtype") else x
+                for x in call.arguments
+            ]
+            self._op.apply_rule(specs, call.attributes)
+        return Trial(self._op, *call, arrangement, self._rtol, self._atol)
+
+    def _is_rounding(
+        self, kernel: KernelEntry, call: Example, usual_atol: float | None, has_repeats: bool
+    ) -> bool:
+        """Whether a failure is the fault of the values that resizing left.
+
+        The few results of a small call may all be cancellations, so they get the tolerance of the
+        example's. Repeated elements make ties and singular matrices, which have no one answer.
+        """
+        trial = Trial(self._op, *call, "", self._rtol, usual_atol)
+        if not has_repeats:
+            return self._atol is None and usual_atol is not None and not trial.failure(kernel)
         try:
-            problem = self._problem(kernel, *self._run(kernel))
-        except Exception as error:
-            problem, cause = f"it raised {type(error).__name__}: {error}", error
-        if problem is None:
-            return None
-        call = spell_call(self._op, self._arguments, self._attributes)
-        failure = CheckError(
-            f"kernel {kernel.name} ({kernel.place}, {kernel.source}) fails "
-            f"on {call}{self._arrangement and f' with {self._arrangement} copies'}: {problem}"
-        )
-        failure.__cause__ = cause
-        return failure
+            others = [Trial(self._op, *variations.nudged(call, n)).expected for n in range(_NUDGES)]
+        except Exception:
+            return False
+        return any(difference(other, trial.expected) for other in others)
 
-    def _run(self, kernel: KernelEntry) -> tuple[Any, dict[int | str, Any]]:
-        """The result, and the arguments as the kernel left them."""
-        arguments = [copy_of(argument) for argument in self._arguments]
-        attributes = {name: copy_of(value) for name, value in self._attributes.items()}
-        with np.errstate(all="ignore"):
-            result = step_for(kernel, arguments, attributes).call(*arguments, **attributes)
-        return result, _by_slot(arguments, attributes)
+    def _fitting(self, kernels: Sequence[KernelEntry], call: Example) -> list[KernelEntry]:
+        sound = [kernel for kernel in kernels if kernel not in self.failures]
+        return [verdict.kernel for verdict in _verdicts(self._op, sound, call) if verdict.accepted]
 
-    def _problem(
-        self, kernel: KernelEntry, result: Any, left: Mapping[int | str, Any]
-    ) -> str | None:
-        for slot, original in _by_slot(self._arguments, self._attributes).items():
-            if not isinstance(original, np.ndarray):
-                continue
-            # Where the reference itself writes to an argument, kernels must write the same.
-            expected = self._left_by_reference[slot]
-            is_written = difference(expected, original, 0, 0) is not None
-            if found := difference(
-                left[slot], expected, *(self._tolerances if is_written else (0, 0))
-            ):
-                verb = "wrote wrongly to" if is_written else "modified"
-                return f"it {verb} its input, {self._op.spell_argument(slot)}: {found}"
-        return difference(result, self._expected, *self._tolerances) or _broken_declaration(
-            kernel, result
-        )
+    def _note(self, kernel: KernelEntry, failure: CheckError | None) -> None:
+        self.checked[kernel] = None
+        if failure:
+            self.failures[kernel] = failure
 
 
-def _by_slot(arguments: Sequence[Any], attributes: Mapping[str, Any]) -> dict[int | str, Any]:
-    return dict([*enumerate(arguments), *attributes.items()])
+def _verdicts(op: OpEntry, kernels: Sequence[KernelEntry], call: Example) -> list[ranking.Verdict]:
+    return ranking.rank_kernels(op, kernels, [Place(ANY)], *call, pins=())
 
 
-def as_arguments(arguments: Any) -> tuple[Any, ...]:
-    """A lone array stands for a tuple of one."""
-    return tuple(arguments) if isinstance(arguments, tuple | list) else (arguments,)
-
-
-def copy_of(value: Any) -> Any:
-    """An array's copy with the same strides and alignment, in memory of its own."""
-    if isinstance(value, list):
-        return [copy_of(item) for item in value]
-    if not isinstance(value, np.ndarray):
-        return value
-    if type(value) is not np.ndarray or value.dtype.hasobject or value.size == 0:
-        return value.copy("K")
-    low, high = np.lib.array_utils.byte_bounds(value)
-    misalignment = low % value.dtype.alignment
-    memory = np.zeros(high - low + misalignment, np.uint8)
-    start = value.ctypes.data - low + misalignment
-    copy: Array = np.ndarray(value.shape, value.dtype, memory, start, value.strides)
-    copy[...] = value
-    return copy
-
-
-def _fitting(
-    op: OpEntry, arguments: Sequence[Any], attributes: Mapping[str, Any]
-) -> list[KernelEntry]:
-    kernels = [kernel for kernel in op.kernels if kernel is not op.reference]
-    verdicts = ranking.rank_kernels(op, kernels, [Place(ANY)], arguments, attributes, pins=())
-    return [verdict.kernel for verdict in verdicts if verdict.accepted]
-
-
-def _broken_declaration(kernel: KernelEntry, result: Any) -> str | None:
-    results = result if isinstance(result, tuple) else (result,)
-    for position, place in kernel.outputs.items():
-        if position >= len(results):
-            return f"it declares output {position}, but gave {len(results)} results"
-        dtype = getattr(results[position], "dtype", None)
-        if isinstance(dtype, np.dtype) and place.precision not in (ANY, str(dtype)):
-            return f"it declares output {position} as {place.precision}, but gave {dtype}"
-    return None
-
-
-def _strided(array: Array) -> Array:
-    roomy = np.zeros((*array.shape[:-1], 2 * array.shape[-1] + 1), array.dtype)
-    view = roomy[..., 1::2]
-    view[...] = array
-    return view
-
-
-def _channels_last(array: Array) -> Array:
-    if array.ndim != 4:
-        return array.copy()
-    return array.transpose(0, 2, 3, 1).copy().transpose(0, 3, 1, 2)
-
-
-_ARRANGEMENTS: dict[str, Callable[[Array], Array]] = {
-    "contiguous": np.ascontiguousarray,
-    "Fortran-ordered": np.asfortranarray,
-    "strided": _strided,
-    "reversed": lambda array: np.flip(np.flip(array).copy()),
-    "channels-last": _channels_last,
-}
-
-
-def _arrangements(arguments: Sequence[Any]) -> Iterator[tuple[str, list[Any]]]:
-    """The arguments as given, and then with each other arrangement of their elements."""
-
-    def strides(values: Sequence[Any]) -> list[Any]:
-        return [value.strides for value in values if isinstance(value, np.ndarray)]
-
-    yield "", list(arguments)
-    seen = [strides(arguments)]
-    for name, arrange in _ARRANGEMENTS.items():
-        arranged = [arrange(x) if type(x) is np.ndarray and x.ndim else x for x in arguments]
-        if strides(arranged) not in seen:
-            seen.append(strides(arranged))
-            yield name, arranged
+def _why_none_ran(op: OpEntry, kernels: Sequence[KernelEntry], examples: Sequence[Example]) -> str:
+    if not kernels:
+        return f"{op.key} has no kernel but its reference"
+    if not examples:
+        return f"no cases can be generated for {op.key}"
+    nearest = _verdicts(op, kernels, examples[0])[0]
+    call = spell_call(op, *examples[0])
+    return f"no kernel fits {call}; the nearest is {nearest.kernel.name}, but {nearest.reason}"

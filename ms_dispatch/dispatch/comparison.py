@@ -40,6 +40,37 @@ def difference(
     return None
 
 
+def absolute_tolerance(expected: Any) -> float | None:
+    """The least default `atol` among these results; None unless all are arrays of floats."""
+    tolerances = []
+    for result in expected if isinstance(expected, tuple) else (expected,):
+        if not isinstance(result, np.ndarray | np.generic | float):
+            return None
+        array = np.asarray(result)
+        if not _has_floats(array):
+            return None
+        tolerances.append(_relative_tolerance(array) * _typical(np.abs(array.astype(complex))))
+    return min(tolerances, default=None)
+
+
+def _has_floats(array: Array) -> bool:
+    return array.dtype.kind in "fc" or is_floating(array.dtype.name)
+
+
+def _relative_tolerance(array: Array) -> float:
+    width = array.itemsize // (2 if array.dtype.kind == "c" else 1)
+    return _TOLERANCES.get(width, _FINEST_TOLERANCE)
+
+
+def _typical(sizes: Array) -> float:
+    """Sums cancel, so an element may be off in proportion to a typical one.
+
+    The median keeps one huge element from excusing all the others.
+    """
+    counted = sizes[np.isfinite(sizes) & (sizes > 0)]
+    return float(np.median(counted)) if counted.size else 0.01
+
+
 def _spell_kind(value: Any) -> str:
     if isinstance(value, tuple | list):
         return f"{len(value)} results"
@@ -76,15 +107,12 @@ def _excess(actual: Array, expected: Array, rtol: float | None, atol: float | No
     if kind in "iu":
         error = np.maximum(np.abs(actual.astype(np.float64) - expected), 1)
         return np.where(agrees | (error <= (atol or 0)), 0, error)
-    if kind not in "fc" and not is_floating(expected.dtype.name):
+    if not _has_floats(expected):
         return np.logical_not(agrees)
-    default = _TOLERANCES.get(expected.itemsize // (2 if kind == "c" else 1), _FINEST_TOLERANCE)
+    default = _relative_tolerance(expected)
     wide = np.complex128 if kind == "c" else np.float64
     error, size = np.abs(actual.astype(wide) - expected.astype(wide)), np.abs(expected.astype(wide))
     if atol is None:
-        # Sums cancel, so an element may be off in proportion to a typical one. The median keeps
-        # one huge element from excusing all the others.
-        typical = size[np.isfinite(size) & (size > 0)]
-        atol = default * (float(np.median(typical)) if typical.size else 0.01)
+        atol = default * _typical(size)
     is_close = np.isfinite(error) & (error <= atol + (default if rtol is None else rtol) * size)
     return np.where(agrees | is_close, 0, np.nan_to_num(error, nan=np.inf))

@@ -7,7 +7,7 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, overload
+from typing import Any, Protocol, overload
 
 import numpy as np
 
@@ -18,14 +18,18 @@ from ms_dispatch.dispatch.instances import Instances
 from ms_dispatch.dispatch.kernel import Kernel
 from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.dispatch.operation import Op
+from ms_dispatch.dispatch.pins import PinEntry, tuning_files
 from ms_dispatch.dispatch.places import ANY, Place
-from ms_dispatch.dispatch.registry import Handle, WatchedRegistry, caller_source, write_lock
+from ms_dispatch.dispatch.registry import (
+    Handle,
+    WatchedRegistry,
+    caller_source,
+    unrecorded,
+    write_lock,
+)
 from ms_dispatch.dispatch.signatures import Parameters
 from ms_dispatch.dispatch.wrappers import is_superseded
 from ms_dispatch.errors import RegistrationError
-
-if TYPE_CHECKING:
-    from ms_dispatch.dispatch.tuning import PinEntry
 
 Function = Callable[..., Any]
 #: Turns a built-in op's lists and numbers into arrays: (arguments, keywords) to the same.
@@ -119,8 +123,9 @@ class OpEntry:
         self.operands = frozenset(operands)
         #: The keywords that a call is expected to use.
         self.keywords = _keywords_of(function, builtin)
-        #: What `tune` decided, newest first.
-        self.pins: tuple[PinEntry, ...] = ()
+        #: What `pin` and `tune` decided.
+        self.own_pins = WatchedRegistry(f"pins of {self.key}", ("kernel",), self.changed)
+        self._listed_pins: dict[None, tuple[PinEntry, ...]] = {}
         #: Whoever besides `public` remembers something that depends on this op's kernels.
         self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
         #: Each Kernel, under its place.
@@ -129,7 +134,8 @@ class OpEntry:
         self.public = Op(self)
         declared = Declarations(_REFERENCE_PLACE, "reference", _REFERENCE_PRIORITY, builtin=builtin)
         source = definition_source(function) if builtin else caller_source()
-        self.reference = self.add(function, declared, source)
+        with unrecorded():
+            self.reference = self.add(function, declared, source)
 
     @property
     def kernels(self) -> tuple[KernelEntry, ...]:
@@ -139,6 +145,18 @@ class OpEntry:
         listed = self._listed
         if not listed:
             listed[None] = tuple([handle.value._entry for handle in self.registry.handles()])
+        return listed[None]
+
+    @property
+    def pins(self) -> tuple[PinEntry, ...]:
+        """Its own pins, newest first, and then those of the open tuning files."""
+        if not (len(self.own_pins) or len(tuning_files)):
+            return ()
+        listed = self._listed_pins
+        if not listed:
+            own = [handle.value for handle in self.own_pins.handles()]
+            saved = [pin for file in tuning_files.handles() for pin in file.value.pins_for(self)]
+            listed[None] = (*own, *saved)
         return listed[None]
 
     @cached_property
@@ -178,7 +196,7 @@ class OpEntry:
 
     def changed(self) -> None:
         """Drops all that was derived from the kernels and pins."""
-        self._listed = {}
+        self._listed, self._listed_pins = {}, {}
         self.public._forget()
         if self.watchers:
             for watcher in list(self.watchers):

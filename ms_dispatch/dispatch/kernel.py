@@ -85,7 +85,7 @@ class Kernel(Forwarder, Removable):
         if entry.handle is not None:
             entry.handle.remove()
         for pin in entry.op.pins:
-            if pin.kernel is entry:
+            if pin.kernel is entry and pin.handle is not None:
                 pin.remove()
 
     def __repr__(self) -> str:

@@ -15,6 +15,7 @@ from ms_dispatch.dispatch import declarations, providers, ranking, reports
 from ms_dispatch.dispatch._core import enable_vectorcall
 from ms_dispatch.dispatch.declarations import Declarations, PlacesOf
 from ms_dispatch.dispatch.kernel import Kernel
+from ms_dispatch.dispatch.pins import ConditionalPin, Pin, PinEntry
 from ms_dispatch.dispatch.places import ANY, Place
 from ms_dispatch.dispatch.ranking import Slot, Verdict
 from ms_dispatch.dispatch.registry import caller_source
@@ -25,7 +26,6 @@ from ms_dispatch.errors import RegistrationError
 
 if TYPE_CHECKING:
     from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
-    from ms_dispatch.dispatch.tuning import PinEntry
 
 Function = Callable[..., Any]
 
@@ -114,6 +114,24 @@ class Op(Router):
             return self._entry.add(function, declared, source).public
 
         return add(target) if callable(target) else add
+
+    def pin(self, kernel: Kernel, when: Function | None = None) -> Pin:
+        """Makes one of the op's kernels win wherever it fits and is in scope.
+
+        `when(*arguments, **attributes)` narrows that to some calls. The newest pin comes first.
+        """
+        if not isinstance(kernel, Kernel) or kernel._entry not in self._entry.kernels:
+            raise RegistrationError(f"{kernel!r} is not a registered kernel of {self}")
+        declarations.checked_scalars(None, 0, None, when)
+        source = caller_source()
+        entry, reason = kernel._entry, f"pinned at {source}"
+        pin = PinEntry(entry, reason) if when is None else ConditionalPin(entry, reason, when)
+        return pin.add(source)
+
+    @property
+    def pins(self) -> tuple[Pin, ...]:
+        """Those of `pin` and `tune`, newest first, and then those of open tuning files."""
+        return tuple(pin.public for pin in self._entry.pins)
 
     def resolve(self, /, *arguments: Any, **keywords: Any) -> Kernel:
         """The Kernel that this call would run."""

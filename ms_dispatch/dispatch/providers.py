@@ -75,6 +75,12 @@ class Providers(Protocol):
     def sample_calls(self, op: OpEntry) -> Iterable[SampleCall]:
         """Calls on which to check the kernels of a built-in op."""
 
+    def cpu_name(self) -> str:
+        """What tells this machine's timings from those of another."""
+
+    def release(self) -> str:
+        """The version of the built-in kernels."""
+
     def spec(self, dtype: np.dtype[np.generic], shape: Sequence[int]) -> object: ...
 
     def constant_spec(self, array: np.ndarray[Any, Any]) -> object: ...

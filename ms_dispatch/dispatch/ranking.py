@@ -31,7 +31,7 @@ from ms_dispatch.dispatch.traits import (
 
 if TYPE_CHECKING:
     from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
-    from ms_dispatch.dispatch.tuning import PinEntry
+    from ms_dispatch.dispatch.pins import PinEntry
 
 #: The targets whose kernels take ndarrays and nothing else.
 HOST_TARGETS = ("cpu", "reference")
@@ -45,7 +45,8 @@ class Verdict(NamedTuple):
     kernel: KernelEntry
     accepted: bool
     reason: str
-    is_pinned: bool = False
+    #: The pin that made it win, if one did.
+    pin: PinEntry | None = None
 
 
 class Match(NamedTuple):
@@ -157,10 +158,17 @@ def rank_kernels(
         else:
             refused.append(match._replace(objections=("its when= predicate is false",)))
     refused.sort(key=lambda match: distance(match, arrays))
-    pins = op.pins if pins is None else pins
-    pins = [pin for pin in pins if pin.is_for(arrays) and pin.fits(*arguments, **attributes)]
-    verdicts = _justify(accepted, pins)
+    in_play = pins_in_play(op.pins if pins is None else pins, [m.kernel for m in accepted], arrays)
+    verdicts = _justify(accepted, [pin for pin in in_play if pin.fits(*arguments, **attributes)])
     return verdicts + [Verdict(m.kernel, False, "; ".join(m.objections)) for m in refused]
+
+
+def pins_in_play(
+    pins: Iterable[PinEntry], fitting: Sequence[KernelEntry], arrays: Mapping[Slot, Traits]
+) -> dict[PinEntry, KernelEntry]:
+    """The pins that may decide calls of this kind, each with the fitting kernel that it names."""
+    named = ((pin, next(filter(pin.names, fitting), None)) for pin in pins if pin.is_for(arrays))
+    return {pin: kernel for pin, kernel in named if kernel is not None}
 
 
 def distance(match: Match, arrays: Mapping[Slot, Traits]) -> tuple[int, int]:
@@ -370,7 +378,7 @@ def _justify(accepted: list[Match], pins: Sequence[PinEntry]) -> list[Verdict]:
     for pin in pins:
         if pinned := next(filter(pin.names, kernels), None):
             others = [Verdict(k, True, "another is pinned") for k in kernels if k is not pinned]
-            return [Verdict(pinned, True, pin.reason, is_pinned=True), *others]
+            return [Verdict(pinned, True, pin.reason, pin), *others]
     if not accepted:
         return []
     best, *rest = accepted

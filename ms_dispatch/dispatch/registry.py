@@ -25,6 +25,9 @@ _recordings: dict[int, list[Handle]] = {}
 #: Those that ms_dispatch's modules define. An op's own are not among them.
 package_registries: list[Registry] = []
 _is_as_shipped = ContextVar("ms_dispatch.as_shipped", default=False)
+#: For each registry and key that changed: the registrations that undoing it all must leave there.
+_Journal = dict[tuple["Registry", Key], list["Handle"]]
+_journals: list[_Journal] = []
 #: Shared by all writers. Readers take no lock.
 write_lock = lock_held_across_forks()
 
@@ -82,6 +85,39 @@ def _is_made_by_a_module_of_ours() -> bool:
     return code.co_name == "<module>" and code.co_filename.startswith(_PACKAGE_FOLDER)
 
 
+@contextlib.contextmanager
+def restoring() -> Iterator[None]:
+    """Undoes what any thread adds to, removes from or clears in any registry within the block.
+
+    What ms_dispatch itself registers meanwhile, as its parts load, stays.
+    """
+    journal: _Journal = {}
+    with write_lock:
+        _journals.append(journal)
+    try:
+        yield
+    finally:
+        with write_lock:
+            _journals[:] = [other for other in _journals if other is not journal]
+            for (registry, key), kept in journal.items():
+                for handle in registry._handles.get(key, ()):
+                    handle._registry = None
+                for handle in kept:
+                    handle._registry = registry
+                registry._change({key: sorted(kept, key=lambda handle: -handle._serial)})
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """What is registered in the block is a part of its registry's owner, and never undone."""
+    with write_lock:
+        journals, _journals[:] = _journals[:], []
+        try:
+            yield
+        finally:
+            _journals[:] = journals
+
+
 class Removable:
     """A registration. As a context manager it removes itself."""
 
@@ -113,7 +149,7 @@ class Handle(Removable):
             registry, self._registry = self._registry, None
             if registry is not None:
                 kept = [other for other in registry._handles.get(self.key, ()) if other is not self]
-                registry._update({self.key: kept})
+                registry._change({self.key: kept})
 
     def __repr__(self) -> str:
         return f"<registration of {self.value!r} under {self.key} at {self.source}>"
@@ -134,7 +170,7 @@ class Cleared:
                 merged = [*self._registry._handles.get(key, ())]
                 merged += [handle for handle in handles if handle._registry is not None]
                 restored[key] = sorted(merged, key=lambda handle: -handle._serial)
-            self._registry._update(restored)
+            self._registry._change(restored)
 
     def __enter__(self) -> Self:
         return self
@@ -201,7 +237,7 @@ class Registry(Index):
         """Empties the registry, until `restore` is called on the result."""
         with write_lock:
             handles = self._handles.copy()
-            self._update(dict.fromkeys(handles, ()))
+            self._change(dict.fromkeys(handles, ()))
         return Cleared(self, handles)
 
     def __len__(self) -> int:
@@ -234,11 +270,21 @@ class Registry(Index):
             for handle in handles:
                 older = changes.get(handle.key) or self._handles.get(handle.key, ())
                 changes[handle.key] = (handle, *older)
-            self._update(changes)
+            self._change(changes)
+            for journal in _journals:
+                for handle in filter(is_ours, handles):
+                    journal[self, handle.key].append(handle)
         if _recordings:
             recorded = _recordings.get(threading.get_ident(), [])
             recorded += [handle for handle in handles if not is_ours(handle)]
         return handles
+
+    def _change(self, changes: Mapping[Key, Sequence[Handle]]) -> None:
+        """As `_update`, in a way that `restoring` can undo."""
+        for journal in _journals:
+            for key in changes:
+                journal.setdefault((self, key), [*self._handles.get(key, ())])
+        self._update(changes)
 
     def _update(self, changes: Mapping[Key, Sequence[Handle]]) -> None:
         """Gives each key those registrations. The caller holds the writers' lock."""
@@ -289,6 +335,13 @@ class WatchedRegistry(Registry):
     def add_all(self, items: Iterable[tuple[Key, Any]], source: str) -> list[Handle]:
         """Registers values under well-formed keys, as one change made at `source`."""
         return self._add_all(items, source)
+
+    def renew(self, handle: Handle) -> None:
+        """Makes one of its registrations the newest."""
+        with write_lock:
+            others = [other for other in self._handles[handle.key] if other is not handle]
+            handle._serial = next(_serials)
+            self._change({handle.key: [handle, *others]})
 
     def _update(self, changes: Mapping[Key, Sequence[Handle]]) -> None:
         super()._update(changes)

@@ -20,7 +20,7 @@ from ms_dispatch.dispatch.wrappers import calls_next_of
 
 if TYPE_CHECKING:
     from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
-    from ms_dispatch.dispatch.tuning import PinEntry
+    from ms_dispatch.dispatch.pins import PinEntry
 
 Function = Callable[..., Any]
 
@@ -148,12 +148,15 @@ class Router(Dispatcher):
         matches = [match for match in matches if not match.objections]
         fitting = [match.kernel for match in matches]
         steps, miss = [], Step(None, functools.partial(self._miss, places))
-        pins = [pin for pin in self._pins() if pin.kernel in fitting and pin.is_for(arrays)]
+        pins = ranking.pins_in_play(self._pins(), fitting, arrays)
         # Pins that only confirm the usual choice need no test of shapes.
-        if any(pin.kernel is not fitting[0] or pin.kernel.cost for pin in pins):
-            for pin in pins:
-                when, call, kernel = step_for(pin.kernel, arguments, keywords)
-                steps.append(Step(_both(pin.fits, when), call, kernel))
+        if any(kernel is not fitting[0] or kernel.cost for kernel in pins.values()):
+            for pin, pinned in pins.items():
+                step = step_for(pinned, arguments, keywords)
+                test = pin.test_for(arguments, keywords)
+                steps.append(step._replace(when=_both(test, step.when)) if test else step)
+                if steps[-1].when is None:
+                    return steps
         for group in ranking.cost_groups(matches):
             kernel = group[0].kernel
             if any(match.kernel.name != kernel.name for match in group):

@@ -71,7 +71,7 @@ class Choice:
     kernel: KernelEntry | None = None
     #: Whether a user supplied it. Such a node is never folded, expanded or fused.
     overrides: bool = False
-    #: Whether `tune` chose it. A rewrite then leaves the node in a form that runs the same kernel.
+    #: Whether a pin chose it. A rewrite then leaves the node in a form that runs the same kernel.
     is_pinned: bool = False
     #: How NumPy computes a node that stands for a cluster, and so has no op to tell.
     reference: Callable[..., Any] | None = None

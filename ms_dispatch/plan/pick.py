@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ms_dispatch import operators
+from ms_dispatch import native, operators
 from ms_dispatch.dispatch import KernelEntry, Place, Verdict, ranking
 from ms_dispatch.dispatch.instances import Instances
 from ms_dispatch.dispatch.places import ANY
@@ -25,7 +25,7 @@ from ms_dispatch.records import record
 from ms_dispatch.storage.configs import Format
 
 if TYPE_CHECKING:
-    from ms_dispatch.dispatch.tuning import PinEntry
+    from ms_dispatch.dispatch.pins import PinEntry
     from ms_dispatch.plan.backend import Backend
 
 Specs = Sequence[Spec | None]
@@ -147,8 +147,8 @@ class Picker:
             return contest.settled
         verdict = self._winner(contest, node)
         choice = verdict and self._choice(node, verdict.kernel, verdict.reason)
-        if choice and verdict and verdict.is_pinned:
-            return replace(choice, is_pinned=True)
+        if choice and verdict and verdict.pin:
+            return _held_by(verdict.pin, choice, is_fused=origin is not None)
         if (
             choice
             and contest.is_on_types_alone
@@ -234,11 +234,9 @@ class Picker:
         matches.sort(key=lambda match: match.order)
         if is_synthetic:
             matches.sort(key=lambda match: not match.kernel.builtin)
-        pins = [
-            pin
-            for pin in found.pins
-            if pin.is_for(arrays) and (pin.kernel.level or not is_synthetic)
-        ]
+        fitting = [match.kernel for match in matches if not match.objections]
+        in_play = ranking.pins_in_play(found.pins, fitting, arrays)
+        pins = [pin for pin in in_play if pin.kernel.level or not is_synthetic]
         return _Contest(arrays, matches, pins, plain.pins if plain else (), allows_native)
 
     def _winner(self, contest: _Contest, node: Node) -> Verdict | None:
@@ -247,7 +245,7 @@ class Picker:
         pins += [pin for pin in contest.origins_pins if pin.fits_fused(specs, attributes)]
         verdict = ranking.first_choice(contest.matches, pins, specs, attributes)
         if verdict and verdict.kernel is verdict.kernel.op.reference and self.prefers_tuned:
-            return Verdict(verdict.kernel, True, _why_numpy(verdict, contest))
+            return verdict._replace(reason=_why_numpy(verdict, contest))
         return verdict
 
     def _first_of(
@@ -330,6 +328,13 @@ class Picker:
         )
 
 
+def _held_by(pin: PinEntry, choice: Choice, is_fused: bool) -> Choice:
+    """A kernel that was pinned by hand below the best ISA level would be lost in a fused one."""
+    is_best = pin.kernel.level.partition("+")[0] == native.levels()[-1]
+    fusable = choice.fusable and (is_best or is_fused or not pin.is_by_hand)
+    return replace(choice, fusable=fusable, is_pinned=pin.holds_back_rewrites)
+
+
 def _is_for_run_time(node: Node, found: Candidates) -> bool:
     return not node.reads_only_arrays and _has_users_kernels(found)
 
@@ -374,7 +379,7 @@ def _apply_users_rule(found: Candidates, /, *specs: Any, **attributes: Any) -> t
 
 def _why_numpy(verdict: Verdict, contest: _Contest) -> str:
     others = [match for match in contest.matches if match.kernel is not verdict.kernel]
-    if verdict.is_pinned or not (others or verdict.kernel.builtin):
+    if verdict.pin or not (others or verdict.kernel.builtin):
         return f"its NumPy reference: {verdict.reason}"
     if not others and contest.allows_native:
         return "fell back to NumPy: the op has no other kernel"

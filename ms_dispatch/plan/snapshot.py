@@ -19,7 +19,7 @@ from ms_dispatch.records import record
 from ms_dispatch.storage.layout import layouts
 
 if TYPE_CHECKING:
-    from ms_dispatch.dispatch.tuning import PinEntry
+    from ms_dispatch.dispatch.pins import PinEntry
     from ms_dispatch.fusion.rewriting import Rewrites
 
 _CONVERSIONS = (conversions.io_copy, conversions.calib, conversions.layout)

@@ -343,6 +343,8 @@ class Specializer:
             learn(specs[0], whole=whole_number(node, specs[0]))
         if not (self.picker.prefers_tuned and (specs is not None or node.reads_only_arrays)):
             return None
+        if node.choice and node.choice.is_pinned and not node.choice.fusable:
+            return None
         self._source, self._restating = node, False
         results = specs and self._unrounded.restate(self, definition, node, specs)
         if not results and definition.expand:

@@ -6,6 +6,7 @@ import pytest
 import ms_dispatch as msd
 from ms_dispatch.dispatch import entry_of
 from ms_dispatch.errors import CheckError, InputError
+from pytest_ms_dispatch import each_kernel
 from tests.support.models import random
 
 X = random(3, 4)
@@ -95,6 +96,78 @@ def test_check_generates_cases_for_builtin_ops_only(double):
         msd.check(double)
     with pytest.raises(msd.DispatchError, match="did you mean Relu"):
         msd.check("relu")
+
+
+def drops_a_tail_of(width):
+    def whole_vectors(x):
+        y, end = np.zeros_like(x), x.shape[-1] // width * width
+        y[..., :end] = 2 * x[..., :end]
+        return y
+
+    return whole_vectors
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message"),
+    [
+        (drops_a_tail_of(8), r"\(2, 1\)"),
+        (lambda x: np.where(np.arange(x.shape[1]) < 64, x + x, 0), r"\(2, 65\)"),
+        (lambda x: x + x + 0 * x.max(), "zero-size"),
+        (lambda x: x * (2 if len(x) % 2 == 0 else 3), r"\(1, 64\)"),
+    ],
+)
+@pytest.mark.parametrize("alone", [False, True])
+def test_check_varies_sizes(double, kernel, message, alone):
+    registered = double.register()(kernel)
+    with pytest.raises(CheckError, match=message):
+        msd.check(registered if alone else double, (random(2, 64),))
+
+
+def test_check_keeps_to_the_sizes_that_the_kernel_and_the_reference_take(double):
+    whole = double.register(when=lambda x: x.shape[-1] % 8 == 0)(drops_a_tail_of(8))
+    assert msd.check(double, (random(2, 64),)) == (whole,)
+    luma = msd.op(lambda rgb: rgb @ np.float32([0.25, 0.5, 0.25]))
+    msd.check(luma.register()(lambda x: (x[:, 0] + x[:, 2]) / 4 + x[:, 1] / 2), (random(5, 3),))
+
+
+def test_check_forgives_the_ties_and_singular_matrices_that_resizing_makes():
+    order = msd.op(lambda x: np.argsort(x, kind="stable"))
+    last_first = order.register()(lambda x: len(x) - 1 - np.argsort(x[::-1], kind="stable"))
+    msd.check(last_first, (random(20),))
+    inverse = msd.op(lambda a: np.linalg.inv(a))
+    msd.check(inverse.register()(lambda a: np.linalg.inv(a.T).T), (random(5, 5, dtype=float),))
+
+
+def test_check_takes_one_kernel_in_its_own_precision():
+    take = msd.op(lambda x, at: x[at])
+    declared = {"precision": "float32", "inputs": {"at": msd.Place("cpu", "int32")}}
+    seen, example = set(), (np.arange(9.0), np.array([0, 5, 2]))
+    right = take.register(**declared)(
+        lambda x, at: seen.add((x.dtype.name, at.dtype.name)) or x[at]
+    )
+    wrong = take.register(**declared)(lambda x, at: x[at - 1])
+    assert msd.check(right, example) == (right,) and seen == {("float32", "int32")}
+    with pytest.raises(CheckError, match="elements differ"):
+        msd.check(wrong, example)
+
+
+@each_kernel("Relu", (X,))
+def test_check_takes_a_builtin_kernel(kernel):
+    assert msd.check(kernel, (X.astype(np.float64),)) == (kernel,)
+
+
+def test_checking_nothing_is_an_error(double):
+    with pytest.raises(CheckError, match="no kernel but its reference"):
+        msd.check(double, (X,))
+    for_empty = double.register(when=lambda x: x.size == 0)(np.copy)
+    with pytest.raises(CheckError, match=r"nothing was checked.*predicate is false"):
+        msd.check(for_empty, (X,))
+    for_empty.remove()
+    double.register(precision="float64")(np.copy)
+    with pytest.raises(CheckError, match="is float32, not float64"):
+        msd.check(double, (X,))
+    with pytest.raises(CheckError, match="nothing was checked"):
+        msd.check("RandomNormalLike")
 
 
 @pytest.fixture

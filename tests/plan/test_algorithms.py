@@ -10,6 +10,8 @@ from ms_dispatch.errors import Error
 from tests.support.cases import removed
 from tests.support.models import assert_matches_onnxruntime, model, node, open_session, random
 
+pytestmark = pytest.mark.usefixtures("msd_registries")
+
 BEST = native.levels()[-1]
 X, W = random(1, 32, 20, 20), random(32, 32, 3, 3) / 17
 PACKED = msd.pack(W, "filter_panels")
@@ -120,6 +122,22 @@ def test_a_pin_overrules_the_cost_for_its_own_window(pin):
             want = chosen(X, PACKED, **attributes)
             np.testing.assert_array_equal(msd.ops.conv(X, PACKED, **attributes), want)
     assert kernels(layer(**PADDED), {"w": W}) == [winograd]
+
+
+@pytest.mark.parametrize("level", native.levels())
+def test_a_pin_by_hand_decides_the_nodes_that_its_predicate_allows(level):
+    name = f"conv_direct[{level}]"
+    direct = next(kernel for kernel in msd.ops.conv.kernels if kernel.name == name)
+    msd.ops.conv.pin(direct, when=lambda x, w, group, **_: x.shape[-1] == 20 and group == 1)
+    assert kernels(layer(), {"w": W})[0] == name
+    assert kernels(layer(), {"w": W}, random(1, 32, 24, 24)) == [f"conv_winograd[{BEST}]"]
+    assert msd.ops.conv.resolve(X, PACKED).name == name
+
+
+def test_fusion_does_not_take_a_node_from_a_kernel_pinned_by_hand():
+    msd.ops.gelu.pin(msd.ops.gelu.reference)
+    msd.ops.neg.pin(msd.ops.neg.resolve(X))
+    assert kernels([node("Neg", "x", "n"), node("Gelu", "n", "y")], {})[-1] == "reference"
 
 
 def test_a_pin_does_not_force_winograd_on_filters_that_it_would_spoil(pin):

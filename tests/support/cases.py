@@ -7,6 +7,7 @@ import numpy as np
 
 from ms_dispatch import native, operators, runtime
 from ms_dispatch.dispatch import Place, entry_of, rank_kernels
+from ms_dispatch.dispatch.registry import restoring
 from ms_dispatch.graph import Constant, constant_spec
 from ms_dispatch.opdef.rules import as_tuple
 from tests.aarch64 import emulator
@@ -46,13 +47,10 @@ def removed(op, which):
     entry = entry_of(op)
     gone = [kernel for kernel in entry.kernels if kernel.native and which(kernel.name)]
     assert gone
-    for kernel in gone:
-        kernel.public.remove()
-    try:
+    with restoring():
+        for kernel in gone:
+            kernel.public.remove()
         yield
-    finally:
-        for kernel in reversed(gone):
-            entry.add(kernel.function, kernel.declared, kernel.source)
 
 
 def native_kernels(key, inputs, attributes, constants=()):

@@ -22,6 +22,17 @@ Patch = Callable[[ModuleType], None]
 
 #: multiprocessing, and the packages that were forked from it.
 _POOL_PACKAGES = ("multiprocessing", "multiprocess", "billiard")
+#: The tuning files that are open for good, here and in the workers.
+_tuning_paths: list[str] = []
+
+
+def keep_tuning(path: str) -> None:
+    """Opens a tuning file for the rest of this process, and for the workers that get the swap."""
+    from ms_dispatch.dispatch.tuning_file import tuning
+
+    if path not in _tuning_paths:
+        tuning(path)
+        _tuning_paths.append(path)
 
 
 def pass_on_the_swap() -> None:
@@ -46,7 +57,8 @@ def _start_up_code() -> str:
         *(entry for entry in sys.path if isinstance(entry, str)),
         str(Path(__file__).parents[3]),
     ]
-    return f"import sys; sys.path[:] = {path!a}; import ms_dispatch; ms_dispatch.install(); "
+    code = f"import sys; sys.path[:] = {path!a}; import ms_dispatch; ms_dispatch.install(); "
+    return code + "".join(f"{__name__}.keep_tuning({each!a}); " for each in _tuning_paths)
 
 
 class _InstallOnArrival:
