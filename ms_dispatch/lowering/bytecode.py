@@ -22,7 +22,7 @@ OPERATIONS = (
     *("copysign", "floor", "ceil", "rint", "sqrt", "exp", "expm1", "log", "log1p", "tanh"),
     *("sigmoid", "erf", "gelu", "gelu_tanh", "sin", "cos", "tan", "asin", "acos", "atan"),
     *("sinh", "cosh", "asinh", "acosh", "atanh"),
-    *("log2", "log10", "exp2", "cbrt", "erfc", "atan2", "hypot"),
+    *("log2", "log10", "exp2", "cbrt", "erfc", "atan2"),
     *("to_float32", "to_float64", "to_int32", "to_int64", "to_uint64"),
     *("to_float16", "to_odd_float32", "to_int8", "to_int16"),
     *("from_bool", "from_int8", "from_uint8", "from_int16", "from_uint16", "from_uint32"),

@@ -23,7 +23,6 @@ STEP(NAMED(remainder), Element, Element, LIBM(fmod)(a, b))
 STEP(NAMED(power), Element, Element, LIBM(pow)(a, b))
 STEP(NAMED(copysign), Element, Element, LIBM(copysign)(a, b))
 STEP(NAMED(atan2), Element, Element, LIBM(atan2)(a, b))
-STEP(NAMED(hypot), Element, Element, LIBM(hypot)(a, b))
 LIBM_STEP(fabs)
 LIBM_STEP(floor)
 LIBM_STEP(ceil)
@@ -144,7 +143,6 @@ static Step *const NAMED(steps)[OPERATION_COUNT] = {
     [OP_CBRT] = NAMED(cbrt),
     [OP_ERFC] = NAMED(erfc),
     [OP_ATAN2] = NAMED(atan2),
-    [OP_HYPOT] = NAMED(hypot),
     [OP_TO_INT32] = NAMED(to_int32),
     [OP_TO_INT64] = NAMED(to_int64),
     [OP_TO_UINT64] = NAMED(to_uint64),

@@ -71,7 +71,6 @@ enum Operation {
   OP_CBRT,
   OP_ERFC,
   OP_ATAN2,
-  OP_HYPOT,
   OP_TO_FLOAT32,
   OP_TO_FLOAT64,
   OP_TO_INT32,

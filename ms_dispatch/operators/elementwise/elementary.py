@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from ms_dispatch.graph import formulas as f
 from ms_dispatch.graph.formulas import Element
 from ms_dispatch.opdef.pointwise import pointwise
@@ -41,7 +43,14 @@ def atan2(y: Element, x: Element) -> Element:
 
 @pointwise("ms_dispatch::Hypot")
 def hypot(a: Element, b: Element) -> Element:
-    return f.hypot(a, b)
+    """Powers of two keep the squares in range. Unlike libm's, this runs on whole vectors."""
+    limit, step = (2.0**500, 2.0**600) if a.dtype.itemsize == 8 else (2.0**50, 2.0**90)
+    a, b = abs(a), abs(b)
+    is_large, is_small = a + b > limit, a + b < 1 / limit
+    x, y = (f.where(is_large, v * (1 / step), f.where(is_small, v * step, v)) for v in (a, b))
+    length = f.sqrt(x * x + y * y)
+    length = f.where(is_large, length * step, f.where(is_small, length * (1 / step), length))
+    return f.where((a == math.inf) | (b == math.inf), math.inf, length)
 
 
 @pointwise("ms_dispatch::CopySign")
