@@ -19,8 +19,9 @@ from ms_dispatch.codegen.jit.arrays import (
     rearranged,
     size_of,
 )
-from ms_dispatch.codegen.jit.source import Source, spell_dim
+from ms_dispatch.codegen.jit.source import Index, Source, spell_dim
 from ms_dispatch.graph import Dim, Expr, Shape, Value, hint, same, same_shape
+from ms_dispatch.graph.dims import bounds
 from ms_dispatch.graph.formulas_c import c_type
 
 #: The values of one graph that will yet be read.
@@ -28,6 +29,8 @@ Frame: TypeAlias = dict[Value, Array]
 
 #: A thread's stack may be small.
 _MAX_STACK_BYTES, _MAX_STACK_ARRAY_BYTES = 48 << 10, 8 << 10
+#: In elements.
+_MIN_STENCIL_ROW = 16
 _OWN = (Storage.STACK, Storage.HEAP, Storage.UPDATED)
 
 
@@ -133,16 +136,40 @@ class Memory:
         content = self.broadcast(content, target.dims)
         if isinstance(content, View) and _is_same_place(content, target):
             return
-        with self.source.diverted([]) as lines, self.source.nest(target.dims, "INDEPENDENT") as at:
-            reader = Reader(self.source)
-            self.source.emit(f"{target.element(at)} = {reader.read(content, at)};")
+        with self.source.diverted([]) as lines:
+            at, reader = self._move(target, content)
         read = (address for buffer, address in reader.addresses if buffer is target.buffer)
-        if not all(_is_harmless(address - target.address(at), target) for address in read):
+        distances = [address - target.address(at) for address in read]
+        is_direct = all(_is_harmless(distance, target) for distance in distances)
+        if not is_direct and not _is_stencil(distances, target):
             self.write(target, self.copy(content), can_fail_later)
             return
         if can_fail_later:
             self.save(target)
-        self.source.emit(*lines)
+        if is_direct:
+            self.source.emit(*lines)
+        else:
+            self._write_a_row_behind(target, content)
+
+    def _write_a_row_behind(self, target: View, content: Array) -> None:
+        """Each row waits until the next is computed. That needs room for two, not for all."""
+        source, (rows, *dims) = self.source, target.dims
+        waiting = self.allocate(target.dtype, (2, *dims))
+        with source.nest([rows + 1]) as (row,):
+            with source.block(f"if ({spell_dim(row)} < {spell_dim(rows)})"):
+                newer = _row_of(waiting, source.let_size(f"{spell_dim(row)} & 1"))
+                self._move(newer, _row_of(content, row))
+            with source.block(f"if ({spell_dim(row)} > 0)"):
+                older = _row_of(waiting, source.let_size(f"~{spell_dim(row)} & 1"))
+                self._move(_row_of(target, row - 1), older)
+
+    def _move(self, target: Array, content: Array) -> tuple[Index, Reader]:
+        """Prints one loop nest. Gives its index, and what has read the content there."""
+        assert isinstance(target, View)
+        reader = Reader(self.source)
+        with self.source.nest(target.dims, "INDEPENDENT") as index:
+            self.source.emit(f"{target.element(index)} = {reader.read(content, index)};")
+        return index, reader
 
     def save(self, view: View) -> None:
         """Has the run note what a part of an argument holds, before that is overwritten."""
@@ -203,3 +230,19 @@ def _is_harmless(distance: Dim, target: View) -> bool:
     if any(isinstance(each, Expr) for each in (distance, *reaches)):
         return False
     return abs(distance) > sum(map(abs, reaches))
+
+
+def _is_stencil(distances: Sequence[Dim], target: View) -> bool:
+    """Whether the target has long rows in rising order, and no read reaches two rows back."""
+    if len(target.dims) < 2 or hint(prod(target.dims[1:])) < _MIN_STENCIL_ROW:
+        return False
+    pitch, *strides = target.strides
+    reach = sum((dim - 1) * stride for dim, stride in zip(target.dims[1:], strides, strict=True))
+    gaps = (distance + 2 * pitch - reach - 1 for distance in distances)
+    margins = (*strides, pitch - reach - 1, *gaps)
+    return all(bounds(margin)[0] >= 0 for margin in margins)
+
+
+def _row_of(array: Array, row: Dim) -> Array:
+    dims = array.dims[1:]
+    return rearranged(array, dims, [Walk(row), *(Walk(0, axis) for axis in range(len(dims)))])

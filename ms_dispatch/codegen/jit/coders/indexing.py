@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ms_dispatch.codegen.jit.arrays import Array, Reader, View, Walk, derived, rearranged, scalar
+from ms_dispatch.codegen.jit.arrays import Array, Reader, View, Walk, derived, rearranged, size_of
 from ms_dispatch.codegen.jit.coders.windows import checked_index
 from ms_dispatch.codegen.jit.printer import Printer, coder
 from ms_dispatch.codegen.jit.source import Index, spell_dim
@@ -165,25 +165,38 @@ def scatter_nd(
     return target
 
 
-@coder("ms_dispatch::CountTrue")
-def count_true(printer: Printer, node: Node, mask: Array) -> Array:
-    source = printer.source
-    count = source.declare("int64_t", "0")
-    with source.nest(mask.dims) as index:
-        source.emit(f"{count} += {Reader(source).read(mask, index)};")
-    return scalar(printer.dtype(node.outputs[0]), count)
-
-
-@coder("ms_dispatch::LocateTrue")
-def locate_true(printer: Printer, node: Node, mask: Array, count: Array) -> Array:
-    source = printer.source
-    result = printer.memory.allocate(count.dtype, printer.dims(node.outputs[0]))
-    found = source.declare("int64_t", "0")
-    has_room = f"if ({found} < {spell_dim(result.dims[1])})"
+@coder("NonZero", finds_sizes=True)
+def non_zero(printer: Printer, node: Node, mask: Array) -> Array | None:
+    if mask.dtype != bool:
+        return None
+    source, dtype = printer.source, printer.dtype(node.outputs[0])
+    room = printer.memory.allocate(dtype, (len(mask.dims), size_of(mask)))
+    # A formula is vectorised only in a loop of its own.
+    mask, found = _selectable(printer, mask), source.declare("int64_t", "0")
     # Every position is written, and only a true one is kept: a branch would be mispredicted.
-    with source.nest(mask.dims) as index, source.block(has_room):
+    with source.nest(mask.dims) as index:
         for axis, position in enumerate(index):
-            place = result.element((axis, source.as_dim(found)))
-            source.emit(f"{place} = {spell_dim(position)};")
+            source.emit(f"{room.element((axis, source.as_dim(found)))} = {spell_dim(position)};")
         source.emit(f"{found} += {Reader(source).read(mask, index)};")
-    return result
+    return replace(room, dims=(len(mask.dims), source.let_size(found)))
+
+
+@coder("ms_dispatch::SearchSorted")
+def search_sorted(
+    printer: Printer, node: Node, ordered: Array, keys: Array, *, right: int = 0
+) -> Array | None:
+    if ordered.dtype.kind not in "iuf" or ordered.dtype == "float16":
+        return None
+    source, ordered = printer.source, _selectable(printer, ordered)
+    places = printer.memory.allocate(printer.dtype(node.outputs[0]), keys.dims)
+    source.charge(16 * size_of(keys))
+    with source.nest(keys.dims) as index:
+        key, first = Reader(source).read(keys, index), source.declare("int64_t", "0")
+        length = source.declare("int64_t", spell_dim(size_of(ordered)))
+        with source.block(f"for (; {length} > 0; {length} /= 2)"):
+            middle = Reader(source).read(ordered, (source.let_size(f"{first} + {length} / 2"),))
+            a, b = (key, middle) if right else (middle, key)
+            is_less = f"(({a} < {b}) | (({b} != {b}) & ({a} == {a})))"
+            source.emit(f"{first} += {'!' * right}{is_less} ? {length} - {length} / 2 : 0;")
+        source.emit(f"{places.element(index)} = {first};")
+    return places
