@@ -30,17 +30,22 @@ class Job:
         self._make, self._interrupt = make, interrupt
         self._is_cancelled, self._process = False, os.getpid()
         self._thread = threading.Thread(target=self._run, name="ms_dispatch cc", daemon=True)
-        self._on_success: Callable[[], None] = lambda: None
+        self.on_success: Callable[[], None] = lambda: None
+        self._starting, self._has_ended = threading.Lock(), False
 
     @property
     def is_over(self) -> bool:
         """In a forked child it is, though it may have neither a kernel nor an error."""
-        return bool(self.kernel or self.error) or not self._thread.is_alive()
+        return self._has_ended or self._process != os.getpid()
 
-    def start(self, on_success: Callable[[], None]) -> None:
-        self._on_success = on_success
-        _started.add(self)
-        self._thread.start()
+    def start(self) -> None:
+        """Any later call does nothing."""
+        if self._starting.acquire(blocking=False):
+            _started.add(self)
+            try:
+                self._thread.start()
+            except RuntimeError as error:
+                self.error, self._has_ended = error, True
 
     def wait(self, seconds: float | None = None) -> None:
         if self._thread.is_alive():
@@ -52,15 +57,15 @@ class Job:
             self._interrupt()
 
     def _run(self) -> None:
-        with _turn():
-            if self._is_cancelled:
-                return
-            try:
-                self.kernel = self._make()
-            except Exception as error:
-                self.error = error
-            else:
-                self._on_success()
+        try:
+            with _turn():
+                self.kernel = None if self._is_cancelled else self._make()
+        except Exception as error:
+            self.error = error
+        finally:
+            self._has_ended = True
+        if self.kernel is not None:
+            self.on_success()
 
 
 @atexit.register

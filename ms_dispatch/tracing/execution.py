@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 import warnings
 import weakref
 from collections.abc import Callable
@@ -26,6 +27,9 @@ from ms_dispatch.text import printable
 from ms_dispatch.tracing.machine_code import PrintableSegment
 
 Call = Callable[..., list[Any]]
+
+#: The compiler starts with the second call, or once the first has taken this long.
+_LONG_CALL_SECONDS = 0.2
 
 
 class Runner:
@@ -58,6 +62,7 @@ class Runner:
     def wait(self) -> None:
         """Blocks until `call` is as fast as it will get, given the calls so far."""
         if (job := self._job) is not None:
+            job.start()
             job.wait()
             self._settle(job)
 
@@ -73,7 +78,16 @@ class Runner:
             self._build(PrintableSegment(self._segment, snapshot, arrays))
         else:
             self._why_planned = "machine code would not heed the scope or the storage formats"
-        return self.call(*arrays)
+        if (job := self._job) is None:
+            return self.call(*arrays)
+        # Many a segment serves one call, and then gives way to one for any size.
+        timer = threading.Timer(_LONG_CALL_SECONDS, job.start)
+        timer.daemon = True
+        timer.start()
+        try:
+            return self._call_until_done(job, arrays)
+        finally:
+            timer.cancel()
 
     def _build(self, loop: PrintableSegment) -> None:
         for builder in self._snapshot.builders.handles(CAPTURE, True):
@@ -81,7 +95,7 @@ class Runner:
             try:
                 kernel = builder.value().build(loop)
                 if isinstance(kernel, Job):
-                    self._start(kernel, loop)
+                    self._await(kernel, loop)
                 elif kernel is not None:
                     self.call, self._why_planned = kernel, ""
             except Exception as error:
@@ -90,15 +104,19 @@ class Runner:
             if kernel is not None:
                 return
 
-    def _start(self, job: Job, loop: PrintableSegment) -> None:
+    def _await(self, job: Job, loop: PrintableSegment) -> None:
         # A long run starts again as machine code, unless a user's kernel would see that.
         may_restart = not any(map(loop.is_overridden, self._segment.graph.walk()))
-        job.start(functools.partial(setattr, self._control, "terminate", may_restart))
+        job.on_success = functools.partial(setattr, self._control, "terminate", may_restart)
         weakref.finalize(self, job.cancel)
-        self._job, self._why_planned = job, "its machine code is being compiled"
+        self._job, self._why_planned = job, "its machine code is not ready yet"
         self.call = functools.partial(self._call_meanwhile, job)
 
     def _call_meanwhile(self, job: Job, *arrays: Array) -> list[Any]:
+        job.start()
+        return self._call_until_done(job, arrays)
+
+    def _call_until_done(self, job: Job, arrays: tuple[Array, ...]) -> list[Any]:
         if not job.is_over:
             try:
                 return self._planned.run(arrays, self._control)
