@@ -20,12 +20,16 @@
 /* Precedes a loop whose trips may run in any order. Unrolled first, it would stay scalar. */
 #ifdef __clang__
 #define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#define JIT_FUNCTION static
 #else
 #define INDEPENDENT _Pragma("GCC ivdep") _Pragma("GCC unroll 1")
+/* GCC would make a short copy or fill a string instruction, which is slow to start. */
+#define JIT_FUNCTION static __attribute__((optimize("no-tree-loop-distribute-patterns")))
 #endif
 
 /* The work between two polls, in elements. */
 #define FULL_FUEL (1 << 20)
+#define STRIP_TRIPS (1 << 14)
 #define POLL_IF_OUT_OF(fuel) \
   if (UNLIKELY(fuel < 0)) {  \
     TRY(run->poll(run));     \
@@ -59,6 +63,13 @@ JIT_INLINE int64_t from_front(int64_t index, int64_t size) {
 }
 
 JIT_INLINE int is_inside(int64_t index, int64_t size) { return (uint64_t)index < (uint64_t)size; }
+
+/* As a branch, this keeps the rare negative index out of the way of the address. */
+#define WRAP_OR_RETURN(index, size)            \
+  if (UNLIKELY(!is_inside(index, size))) {     \
+    REQUIRE(index < 0 && index + (size) >= 0); \
+    index += size;                             \
+  }
 
 /* Whether `length` indices, from `start` on and `step` apart, all lie within `size`. */
 JIT_INLINE int is_slice_inside(int64_t start, int64_t length, int64_t step, int64_t size) {

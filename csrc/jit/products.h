@@ -9,6 +9,7 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 /* Two multiply-adds start in a cycle and take four, so eight sums keep a core busy. */
 #define MAX_SUMS 8
+#define MAX_DOTS 12
 #endif
 
 /* out[rows, columns] = left[rows, depth] right[depth, columns]. The output is dense. */
@@ -74,41 +75,47 @@ JIT_INLINE void V(multiply_by_tiles)(const V(Product) p) {
   for (; row < p.rows; row++) V(strip)(p, row, 1);
 }
 
-/* One row with `columns` columns, a constant. Each has MAX_SUMS / columns sums. */
-JIT_INLINE void V(dots)(const V(Product) p, int64_t row, int64_t column, int columns) {
+/* `rows` and `columns` are constants. Where they are few, each result has several sums. */
+JIT_INLINE void V(dots)(const V(Product) p, int64_t row, int64_t column, int rows, int columns) {
   const REAL *left = p.left + row * p.left_row_stride;
   const REAL *right = p.right + column * p.right_column_stride;
-  const int chains = columns == 1 ? 4 : MAX_SUMS / columns;
-  VECTOR sums[MAX_SUMS];
-  UNROLLED for (int at = 0; at < columns * chains; at++) sums[at] = V(splat)(0);
+  const int results = rows * columns, chains = results < 4 ? 4 / results : results == 4 ? 2 : 1;
+  VECTOR sums[MAX_DOTS];
+  UNROLLED for (int at = 0; at < results * chains; at++) sums[at] = V(splat)(0);
   int64_t k = 0;
   for (; k + chains * WIDTH <= p.depth; k += chains * WIDTH) {
-    UNROLLED for (int at = 0; at < columns * chains; at++) {
-      const int64_t first = k + at / columns * WIDTH;
-      const REAL *from = right + at % columns * p.right_column_stride + first;
-      sums[at] = V(fma)(V(load)(left + first), V(load)(from), sums[at]);
+    UNROLLED for (int at = 0; at < results * chains; at++) {
+      const int64_t first = k + at / results * WIDTH;
+      const VECTOR a = V(load)(left + at % rows * p.left_row_stride + first);
+      const VECTOR b = V(load)(right + at % results / rows * p.right_column_stride + first);
+      sums[at] = V(fma)(a, b, sums[at]);
     }
   }
-  UNROLLED for (int at = columns; at < columns * chains; at++) sums[at % columns] += sums[at];
+  UNROLLED for (int at = results; at < results * chains; at++) sums[at % results] += sums[at];
   for (; k < p.depth; k += WIDTH) {
     const int lanes = dim_min(WIDTH, p.depth - k);
-    UNROLLED for (int at = 0; at < columns; at++) {
-      const REAL *from = right + at * p.right_column_stride + k;
-      sums[at] = V(fma)(V(load_lanes)(left + k, lanes), V(load_lanes)(from, lanes), sums[at]);
+    UNROLLED for (int at = 0; at < results; at++) {
+      const VECTOR a = V(load_lanes)(left + at % rows * p.left_row_stride + k, lanes);
+      const VECTOR b = V(load_lanes)(right + at / rows * p.right_column_stride + k, lanes);
+      sums[at] = V(fma)(a, b, sums[at]);
     }
   }
-  UNROLLED for (int at = 0; at < columns; at++) {
-    p.out[row * p.columns + column + at] = V(sum_lanes)(sums[at]);
+  UNROLLED for (int at = 0; at < results; at++) {
+    p.out[(row + at % rows) * p.columns + column + at / rows] = V(sum_lanes)(sums[at]);
   }
+}
+
+JIT_INLINE void V(strip_of_dots)(const V(Product) p, int64_t row, int rows) {
+  int64_t column = 0;
+  for (; column + 4 <= p.columns; column += 4) V(dots)(p, row, column, rows, 4);
+  for (; column < p.columns; column++) V(dots)(p, row, column, rows, 1);
 }
 
 /* For operands that are both contiguous along the depth. */
 JIT_INLINE void V(multiply_by_dots)(const V(Product) p) {
-  for (int64_t row = 0; row < p.rows; row++) {
-    int64_t column = 0;
-    for (; column + 4 <= p.columns; column += 4) V(dots)(p, row, column, 4);
-    for (; column < p.columns; column++) V(dots)(p, row, column, 1);
-  }
+  int64_t row = 0;
+  for (; row + 3 <= p.rows; row += 3) V(strip_of_dots)(p, row, 3);
+  for (; row < p.rows; row++) V(strip_of_dots)(p, row, 1);
 }
 
 #undef WIDTH

@@ -59,11 +59,11 @@ def seeds(quick, total):
     return [pytest.param(x, marks=[pytest.mark.slow] * (x >= quick)) for x in range(total)]
 
 
-@pytest.mark.parametrize("seed", seeds(20, 300))
+@pytest.mark.parametrize("seed", seeds(14, 300))
 def test_random_segments_as_tasks(seed):
     check_random_segment(seed, is_compiled=False)
 
 
-@pytest.mark.parametrize("seed", seeds(3, 100))
+@pytest.mark.parametrize("seed", seeds(2, 100))
 def test_random_segments_as_machine_code(seed):
     check_random_segment(seed, is_compiled=True)

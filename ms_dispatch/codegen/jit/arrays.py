@@ -155,9 +155,9 @@ class Reader:
 
     def _load(self, view: View, index: Index) -> str:
         self.addresses.append((view.buffer, view.address(index)))
-        # NumPy takes any byte but zero for a truth.
-        suffix = " != 0" if view.dtype.kind == "b" else ""
-        return self.source.let(c_type(view.dtype), view.element(index) + suffix)
+        # NumPy takes any byte but zero for a truth, and so does the conversion.
+        kind = "_Bool" if view.dtype.kind == "b" else c_type(view.dtype)
+        return self.source.let(kind, view.element(index))
 
 
 class Walk(NamedTuple):

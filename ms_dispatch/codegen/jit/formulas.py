@@ -17,6 +17,8 @@ from ms_dispatch.graph.formulas_c import c_type, spell, spell_literal, spell_val
 if TYPE_CHECKING:
     from ms_dispatch.codegen.jit.printer import Printer
 
+_LOGIC = {"and": "&", "or": "|", "xor": "!="}
+
 
 def expression_of(printer: Printer, node: Node) -> Expression | None:
     """With a Term for each input that is present. None for a node that has no formula."""
@@ -79,6 +81,8 @@ def _literal(term: Term, dims: Shape) -> Array:
 def _operation(term: Term, arguments: Sequence[Array], dims: Shape) -> Array:
     def compute(reader: Reader, index: Index) -> str:
         source, names = reader.source, [reader.read(x, index) for x in arguments]
+        if term.dtype.kind == "b":
+            return source.let("_Bool", _spell_truth(term, names))
         if not _is_checked(term):
             return source.let(c_type(term.dtype), spell_value(term, names))
         inputs = tuple(variable(x.dtype) for x in arguments)
@@ -91,6 +95,12 @@ def _operation(term: Term, arguments: Sequence[Array], dims: Shape) -> Array:
         return copies[0]
 
     return derived(term.dtype, dims, arguments, compute)
+
+
+def _spell_truth(term: Term, names: Sequence[str]) -> str:
+    """A truth that is never taken for a byte stays a mask in a vectorised loop."""
+    symbol = _LOGIC.get(term.operation)
+    return f" {symbol} ".join(names) if symbol else spell_value(term, names)
 
 
 def _mapped(memory: Memory, term: Term, argument: Array) -> View:

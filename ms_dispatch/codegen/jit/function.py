@@ -24,7 +24,7 @@ _FUNCTION = """\
 #include "jit/prelude.h"
 {preamble}
 
-static int captured(void *state, MsdCall *call) {{
+JIT_FUNCTION int captured(void *state, MsdCall *call) {{
   JitRun *const run = state;
   JitSlot *const slots = run->slots;
   const uint8_t *const is_saved = run->is_saved;

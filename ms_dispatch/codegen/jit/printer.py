@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -19,6 +20,7 @@ from ms_dispatch.codegen.jit.arrays import (
     vector_of,
 )
 from ms_dispatch.codegen.jit.call_outs import CallOuts
+from ms_dispatch.codegen.jit.hoisting import CountedLoop
 from ms_dispatch.codegen.jit.memory import Frame, Memory
 from ms_dispatch.codegen.jit.source import Source, spell_dim
 from ms_dispatch.codegen.jit.uses import Uses
@@ -67,8 +69,10 @@ class Printer:
         self.call_outs = CallOuts(self.memory)
         #: The constant arrays that the code reads. They follow the arguments.
         self.constants: dict[Value, View] = {}
-        #: The checks that have been printed on every path to here.
-        self.checked: set[Hashable] = set()
+        #: The checks that have been printed on every path to here, each with what it gave.
+        self.checked: dict[Hashable, Dim] = {}
+        #: The loop whose every trip runs the node being printed, if it is known how many it makes.
+        self.counted: CountedLoop | None = None
         #: The captures of the node being printed that nothing after it reads.
         self.dying: list[Value] = []
         self._argument_count = len(segment.graph.inputs)
@@ -119,7 +123,7 @@ class Printer:
         nodes = [node for node in graph.nodes if not self._gives_sizes(node)]
         uses = Uses(nodes, graph.outputs, self._passes_through)
         frame = {value: array for value, array in frame.items() if uses.is_read(value)}
-        checked, self.checked = self.checked, set(self.checked)
+        checked, self.checked = self.checked, dict(self.checked)
         self.memory.frames.append(frame)
         for node in nodes:
             with self.memory.pinning():
@@ -129,13 +133,24 @@ class Printer:
         self.checked = checked
         return outputs
 
+    @contextlib.contextmanager
+    def within(self, loop: CountedLoop | None) -> Iterator[None]:
+        """Brackets the printing of a subgraph."""
+        outer, self.counted = self.counted, loop
+        try:
+            yield
+        finally:
+            self.counted = outer
+
     def define(self, values: Sequence[Value], arrays: Sequence[Array]) -> Frame:
         """Binds the symbols that the values define, and gives their arrays in terms of those."""
         arrays = [x if x.dims else self._evaluated(x) for x in arrays]
         for value, array in zip(values, arrays, strict=True):
             for symbol, axis in self._defined.get(value, ()):
                 if axis is None:
-                    name = self.source.let("int64_t", Reader(self.source).read(array))
+                    name = Reader(self.source).read(array)
+                    is_trip = self.counted is not None and name == str(self.counted.trip)
+                    name = name if is_trip else self.source.let("int64_t", name)
                     self._sizes[symbol] = self.source.as_dim(name, symbol.low)
                 else:
                     self._sizes[symbol] = array.dims[axis]
@@ -214,7 +229,7 @@ class Printer:
         return replace(array, dims=dims)
 
     def _constant(self, value: Value, content: Elements) -> Array:
-        if content.size == 1 and content.dtype.kind != "c":
+        if content.dtype.kind != "c" and _is_uniform(content):
             element = scalar(
                 content.dtype, f"(({c_type(content.dtype)}){spell_literal(content.flat[0])})"
             )
@@ -254,3 +269,8 @@ class Printer:
         if atom not in self._sizes:
             raise _Unbound(f"the size {atom} is not known")
         return self._sizes[atom]
+
+
+def _is_uniform(content: Elements) -> bool:
+    bits = content.reshape(-1).view(f"u{content.itemsize}")
+    return bool(bits.size and (bits == bits[0]).all())

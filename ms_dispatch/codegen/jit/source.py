@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from ms_dispatch.graph import Assumptions, Dim, Expr, Symbol, hint, same
-from ms_dispatch.graph.atoms import INT64_BOUNDS
+from ms_dispatch.graph.atoms import INT64_BOUNDS, Atom
 from ms_dispatch.graph.formulas_c import spell_literal
 
 #: One position in an array.
@@ -75,6 +75,10 @@ class Source:
             symbol = Symbol(text, _NOMINAL_SIZE, low, INT64_BOUNDS[1])
             self._variables[text] = Expr({(symbol,): 1}, self._assumptions)
         return self._variables[text]
+
+    def variables(self) -> set[Atom]:
+        """Those of all the dims that have been made so far."""
+        return {dim.symbol for dim in self._variables.values()}
 
     def let_size(self, expression: str) -> Expr:
         return self.as_dim(self.let("int64_t", expression), 0)

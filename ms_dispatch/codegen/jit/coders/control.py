@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ms_dispatch.codegen.jit.arrays import Array, Buffer, Reader, View, scalar
+from ms_dispatch.codegen.jit.formulas import expression_of
+from ms_dispatch.codegen.jit.hoisting import CountedLoop
 from ms_dispatch.codegen.jit.merging import (
     ArrayVariable,
     ScalarVariable,
@@ -13,10 +16,13 @@ from ms_dispatch.codegen.jit.merging import (
     new_variable,
 )
 from ms_dispatch.codegen.jit.printer import Printer, coder
-from ms_dispatch.graph import Graph, Node, Value
+from ms_dispatch.codegen.jit.source import Source, spell_dim
+from ms_dispatch.graph import Dim, Graph, Node, Value
 
 #: The ops that overwrite their first input where they can.
 _OVERWRITING = ("ms_dispatch::Store", "ms_dispatch::Append", "ScatterElements", "ScatterND")
+_SCALAR_READS = ("ms_dispatch::Load", "Identity", "Reshape")
+_NOT_STRAIGHT = ("for (", "REQUIRE(", "TRY(", "return ", "RETURN", "fuel -=", "POLL")
 
 
 @coder("ms_dispatch::Require")
@@ -34,7 +40,7 @@ def loop(
     *initial: Array,
     body: Graph,
 ) -> Sequence[Array]:
-    source, memory, reader = printer.source, printer.memory, Reader(printer.source)
+    source, memory = printer.source, printer.memory
     trip_value, going_value, *carried = body.inputs
     # What has yet to start is held in the frame, so that no variable takes over its memory.
     frame, waiting = memory.frames[-1], [Value() for _ in initial]
@@ -43,15 +49,63 @@ def loop(
     for value, key in zip(carried, waiting, strict=True):
         variables.append(_start(printer, value, frame.pop(key)))
     going = ScalarVariable(printer.dtype(going_value), source.declare("_Bool", "1"))
-    assign(memory, [going], [condition or scalar(printer.dtype(going_value), "1")])
-    trip = source.name("trip")
-    test = f"{trip} < {reader.read(limit)} && {going.name}" if limit else going.name
-    with source.block(f"for (int64_t {trip} = 0; {test}; {trip}++)"):
-        source.emit(f"fuel -= {4 * len(body.nodes) + 1};", "POLL_IF_OUT_OF(fuel)")
-        numbers = [scalar(printer.dtype(trip_value), trip), scalar(printer.dtype(going_value), "1")]
+    assign(memory, [going], [condition or scalar(going.dtype, "1")])
+    trip, count = source.name("trip"), limit and printer.integer(node.inputs[0], limit)
+    counted = CountedLoop(source, count, trip) if count is not None and not condition else None
+    with source.diverted([]) as lines, printer.within(counted):
+        numbers = [scalar(printer.dtype(trip_value), trip), scalar(going.dtype, "1")]
         inputs = printer.define(body.inputs, [*numbers, *(x.current(source) for x in variables)])
-        assign(memory, [going, *variables], printer.print_graph(body, inputs))
+        goes_on, *results = printer.print_graph(body, inputs)
+        if condition:
+            assign(memory, [going], [goes_on])
+        assign(memory, variables, results)
+    cost = 4 * len(body.nodes) + 1
+    if count is not None and counted and counted.lines:
+        with source.block(f"if ({spell_dim(count)} > 0)"):
+            source.emit(*counted.lines)
+    if count is not None and counted and _is_straight(lines):
+        _print_in_strips(source, trip, count, cost, _sums_pragma(printer, body, variables), lines)
+    else:
+        test = going.name if count is None else f"{trip} < {spell_dim(count)} && {going.name}"
+        with source.block(f"for (int64_t {trip} = 0; {test}; {trip}++)"):
+            source.emit(f"fuel -= {cost};", "POLL_IF_OUT_OF(fuel)", *lines)
     return [variable.current(source) for variable in variables]
+
+
+def _is_straight(lines: Sequence[str]) -> bool:
+    """Whether the statements have no loop, call or exit."""
+    return not any(word in line for line in lines for word in _NOT_STRAIGHT)
+
+
+def _print_in_strips(
+    source: Source, trip: str, count: Dim, cost: int, pragma: str, lines: Sequence[str]
+) -> None:
+    """Polls between strips of trips, so that the compiler may vectorise each strip."""
+    start, limit = source.name("strip"), spell_dim(count)
+    with source.block(f"for (int64_t {start} = 0; {start} < {limit}; {start} += STRIP_TRIPS)"):
+        end = source.let("int64_t", f"dim_min({start} + STRIP_TRIPS, {limit})")
+        source.emit(f"fuel -= {cost} * ({end} - {start});", "POLL_IF_OUT_OF(fuel)", pragma)
+        with source.block(f"for (int64_t {trip} = {start}; {trip} < {end}; {trip}++)"):
+            source.emit(*lines)
+
+
+def _sums_pragma(printer: Printer, body: Graph, variables: Sequence[Variable]) -> str:
+    """Lets a loop that does nothing but add up floats split its sums among lanes."""
+    reads = Counter((*body.outputs, *(value for node in body.nodes for value in node.reads())))
+    sums = {node.outputs[0]: node.inputs for node in body.nodes if node.op == "Add"}
+    names = []
+    for variable, before, after in zip(variables, body.inputs[2:], body.outputs[1:], strict=True):
+        is_sum = before in sums.get(after, ()) and reads[before] == reads[after] == 1
+        if not (is_sum and isinstance(variable, ScalarVariable) and variable.dtype.char in "fd"):
+            return ""
+        names.append(variable.name)
+    # An array that is computed on the way has one place for all the trips.
+    is_scalar = all(
+        not printer.types[next(node.writes())].ndim
+        and (node.op in _SCALAR_READS or expression_of(printer, node))
+        for node in body.nodes
+    )
+    return "" if not (is_scalar and names) else f"#pragma omp simd reduction(+: {', '.join(names)})"
 
 
 def _start(printer: Printer, value: Value, initial: Array) -> Variable:
@@ -79,7 +133,7 @@ def if_(
     dims = [printer.known_dims(value) for value in node.writes()]
     branches: list[tuple[list[str], list[Array]]] = []
     for graph in (then_branch, else_branch):
-        with source.diverted([]) as lines:
+        with source.diverted([]) as lines, printer.within(None):
             branches.append((lines, printer.print_graph(graph, owned)))
     memory.pin(array for _, results in branches for array in results)
     variables: list[Variable] = []

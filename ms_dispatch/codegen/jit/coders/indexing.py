@@ -22,7 +22,7 @@ def _checked(printer: Printer, value: Value | None, indices: Array, sizes: Seque
     indices = printer.memory.copy(indices) if indices.cost else indices
     key = ("indices", value, *map(structure, sizes))
     if key not in printer.checked:
-        printer.checked.add(key)
+        printer.checked[key] = 0
         strays = source.declare("int64_t", "0")
         with source.nest(indices.dims if len(sizes) == 1 else indices.dims[:-1]) as index:
             for at, size in enumerate(map(spell_dim, sizes)):
@@ -171,8 +171,10 @@ def non_zero(printer: Printer, node: Node, mask: Array) -> Array | None:
         return None
     source, dtype = printer.source, printer.dtype(node.outputs[0])
     room = printer.memory.allocate(dtype, (len(mask.dims), size_of(mask)))
-    # A formula is vectorised only in a loop of its own.
-    mask, found = _selectable(printer, mask), source.declare("int64_t", "0")
+    # A formula is vectorised only in a loop of its own, and best with wide results.
+    if mask.cost:
+        mask = printer.memory.copy(replace(mask, dtype=dtype))
+    found = source.declare("int64_t", "0")
     # Every position is written, and only a true one is kept: a branch would be mispredicted.
     with source.nest(mask.dims) as index:
         for axis, position in enumerate(index):

@@ -14,16 +14,20 @@ from ms_dispatch.graph.dims import bounds, structure
 
 def checked_index(printer: Printer, index: Dim, size: Dim) -> Dim:
     """The index counted from the front. The run fails unless it lies within `size`."""
-    source = printer.source
+    source, key = printer.source, ("index", structure(index), structure(size))
+    if key in printer.checked:
+        return printer.checked[key]
     if bounds(index)[1] < 0:
         index = index + size
     elif bounds(index)[0] < 0:
-        index = source.as_dim(f"from_front({spell_dim(index)}, {spell_dim(size)})")
-    key = ("index", structure(index), structure(size))
+        name = source.declare("int64_t", spell_dim(index))
+        source.emit(f"WRAP_OR_RETURN({name}, {spell_dim(size)});")
+        printer.checked[key] = source.let_size(name)
+        return printer.checked[key]
     is_inside = isinstance(index, int) and isinstance(size, int) and 0 <= index < size
-    if not is_inside and key not in printer.checked:
-        printer.checked.add(key)
+    if not (is_inside or (printer.counted and printer.counted.check_index(index, size))):
         source.require(f"is_inside({spell_dim(index)}, {spell_dim(size)})")
+    printer.checked[key] = index
     return index
 
 
@@ -72,8 +76,25 @@ def store(
     whole = printer.memory.writable(x)
     window = rearranged(whole, dims, walks)
     assert isinstance(window, View)
-    printer.memory.write(window, content)
+    is_saved = not dims and _save_before_loop(printer, window, walks, x.dims)
+    printer.memory.write(window, content, can_fail_later=not is_saved)
     return whole
+
+
+def _save_before_loop(printer: Printer, element: View, walks: Sequence[Walk], sizes: Shape) -> bool:
+    """Has the run note at once the row of an argument that the trips write element by element."""
+    loop = printer.counted
+    if loop is None or element.buffer.storage is not Storage.UPDATED:
+        return False
+    places = loop.progression(element.offset)
+    if places is None or abs(places.step) > 1:
+        return False
+    if not all(loop.check_index(x.start, size) for x, size in zip(walks, sizes, strict=True)):
+        return False
+    low, high = (places.first, places.last)[:: places.step or 1]
+    with printer.source.diverted(loop.lines):
+        printer.memory.save(View(element.buffer, (high - low + 1,), (1,), low))
+    return True
 
 
 @coder("ms_dispatch::Append", finds_sizes=True)
