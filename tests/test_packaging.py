@@ -20,6 +20,7 @@ import numpy as np
 import ms_dispatch as msd
 
 assert sys.prefix in msd.__file__
+assert Path(msd.__file__).with_suffix(".pxd").exists()
 x = np.linspace(-1, 1, 8, dtype=np.float32).reshape(2, 4)
 (y,) = msd.InferenceSession("net.onnx").run(None, {"x": x})
 np.testing.assert_allclose(y, np.tanh(x @ np.load("w.npy")), atol=1e-5)

@@ -38,7 +38,7 @@ class FunctionPointer(ForeignCode):
     def __init__(self, function: object, arguments: str) -> None:
         self._owner, self._function = function, inspect_function(function)
         self._arguments = listing.parse(arguments)
-        self.__name__ = self._function.name
+        self.__name__, self.__doc__ = self._function.name, f"A C function of ({arguments})."
         if not native.C_FUNCTION_KERNEL:
             raise UnsupportedError("from_pointer knows the calls of x86-64 and aarch64 only")
 

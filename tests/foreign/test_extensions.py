@@ -6,7 +6,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,9 +22,7 @@ X = random(5, 7)
 
 
 def run(*arguments, cwd):
-    # Cython looks for a .pxd along sys.path, where an editable install may have no entry.
-    home = str(Path(msd.__file__).parents[1])
-    environment = {**os.environ, "PYTHONPATH": home, "CFLAGS": "-O0 -g0", "CXXFLAGS": "-O0 -g0"}
+    environment = {**os.environ, "CFLAGS": "-O0 -g0", "CXXFLAGS": "-O0 -g0"}
     command = [sys.executable, *arguments]
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

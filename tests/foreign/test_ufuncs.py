@@ -89,3 +89,17 @@ def test_its_kernel_travels_to_another_process(pickler):
         sent = pickler.dumps(kernel)
     script = f"import pickle, numpy; k = pickle.loads({sent!r}); print(k.native, k(numpy.ones(1)))"
     assert run_script(script).split() == ["True", "[-1.]"]
+
+
+def test_the_plan_cache_keeps_no_address(tmp_path):
+    path = tmp_path / "relu.onnx"
+    path.write_bytes(model([node("Relu", "x", "y")], {"x": X}))
+    # Not even the same name and version make the plan of one serve the other.
+    for ufunc in (np.negative, np.sqrt):
+        script = f"""
+            import numpy as np, ms_dispatch as msd
+            msd.ops.relu.register(precision="float64", name="k", version=1)(np.{ufunc.__name__})
+            session = msd.InferenceSession({str(path)!r})
+            print(session.run(None, {{"x": np.full((3, 4), 4.0)}})[0][0, 0])
+        """
+        assert float(run_script(script)) == ufunc(4.0)
