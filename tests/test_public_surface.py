@@ -94,7 +94,7 @@ OBJECTS = {
     """,
     "Registry.add()": "key source value remove()",
     "Registry.clear()": "restore()",
-    "Packed": "block data dtype layout ndim shape",
+    "Packed": "block data dtype layout ndim shape size",
     "storage.register()": "op info(index) remove() set_index_format(index, choose, expand_dims=)",
     "storage.config().info()": "expand_dims choose(node, spec)",
     "RuntimeKernel": """

@@ -44,6 +44,9 @@ class Runner(Protocol):
     ) -> tuple[Any, list[int]]:
         """The runtime's Function for such calls, and the positions of the inputs that it takes."""
 
+    def run_guarded(self, /, *arguments: object, **keywords: object) -> object:
+        """One call, which raises if the kernel writes just outside its results."""
+
     #: `plan(slots, attributes, arrays)` gives the plan that such a Function would make.
     @property
     def plan(self) -> Callable[..., object]: ...

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from ms_dispatch.dispatch.comparison import difference
 from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
 from ms_dispatch.dispatch.places import ANY
+from ms_dispatch.dispatch.providers import Runner
 from ms_dispatch.dispatch.reports import spell_call
 from ms_dispatch.dispatch.routes import step_for
 from ms_dispatch.errors import CheckError
@@ -56,7 +57,7 @@ class Trial:
         arguments = [copy_of(argument) for argument in self._arguments]
         attributes = {name: copy_of(value) for name, value in self._attributes.items()}
         with np.errstate(all="ignore"):
-            result = step_for(kernel, arguments, attributes).call(*arguments, **attributes)
+            result = _caller(kernel, arguments, attributes)(*arguments, **attributes)
         return result, _by_slot(arguments, attributes)
 
     def _problem(
@@ -76,6 +77,16 @@ class Trial:
         return difference(result, self.expected, *self._tolerances) or _broken_declaration(
             kernel, result
         )
+
+
+def _caller(
+    kernel: KernelEntry, arguments: Sequence[Any], attributes: Mapping[str, Any]
+) -> Callable[..., object]:
+    """At an odd size a user's native code may write past its results, so they get guard bytes."""
+    runner: Runner | None = getattr(kernel.function, "runner", None)
+    if kernel.native and not kernel.builtin and runner is not None:
+        return runner.run_guarded
+    return step_for(kernel, arguments, attributes).call
 
 
 def _spoil_free_memory(like: Any) -> None:

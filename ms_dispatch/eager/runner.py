@@ -6,6 +6,8 @@ import functools
 import weakref
 from collections.abc import Hashable, Sequence
 
+import numpy as np
+
 from ms_dispatch import runtime, storage
 from ms_dispatch.dispatch import OpEntry
 from ms_dispatch.dispatch.registry import write_lock
@@ -36,6 +38,12 @@ class _Cache:
         return by_cache.setdefault(self, {})
 
 
+def _slots_of(inputs: Sequence[object]) -> tuple[Slot, ...]:
+    return tuple(
+        [as_constant(x) if isinstance(x, storage.Packed) else x is not None for x in inputs]
+    )
+
+
 class KernelRunner:
     """Serves the eager calls of one kernel of `op`."""
 
@@ -54,9 +62,7 @@ class KernelRunner:
 
         It has the attributes and any packed inputs built in.
         """
-        slots = tuple(
-            [as_constant(x) if isinstance(x, storage.Packed) else x is not None for x in inputs]
-        )
+        slots = _slots_of(inputs)
         if self._cache.change_count != changes.count:
             self._cache = _Cache()
         cache, key = self._cache, (slots, frozen(attributes))
@@ -77,6 +83,15 @@ class KernelRunner:
     ) -> runtime.Plan:
         """A Program that is not kept, for a call whose `arguments` fill the slots that are True."""
         return CallPlanner(self._kernel, slots, attributes).plan(arguments)
+
+    def run_guarded(self, /, *arguments: object, **keywords: object) -> object:
+        """One call, on poisoned memory between guard bytes. A stray write raises KernelError."""
+        inputs, attributes = self.normalized(arguments, keywords)
+        slots = _slots_of(inputs)
+        arrays = [np.asarray(x) for x, slot in zip(inputs, slots, strict=True) if slot is True]
+        plan = functools.partial(self.plan, slots, attributes)
+        results = runtime.Function(plan, guard_bytes=True)(*arrays)
+        return results[0] if len(results) == 1 else tuple(results)
 
     def _watch(self, planner: CallPlanner, arguments: Sequence[object]) -> runtime.Plan:
         """Plans, and follows the ops whose kernels run the parts of a composite."""

@@ -1,3 +1,5 @@
+import contextlib
+import ctypes
 import time
 
 import numpy as np
@@ -121,6 +123,23 @@ def test_check_varies_sizes(double, kernel, message, alone):
     registered = double.register()(kernel)
     with pytest.raises(CheckError, match=message):
         msd.check(registered if alone else double, (random(2, 64),))
+
+
+@pytest.mark.parametrize(
+    ("written", "message"),
+    [(lambda n: n, None), (lambda n: -(-n // 8) * 8, "outside"), (lambda n: min(n, 16), "differ")],
+)
+def test_check_catches_native_code_that_writes_too_much_or_too_little(written, message):
+    floats = ctypes.POINTER(ctypes.c_float)
+
+    @ctypes.CFUNCTYPE(None, floats, floats, ctypes.c_int64)
+    def clear(x, out, n):
+        ctypes.memset(out, 0, 4 * written(n))
+
+    op = msd.op(shape=lambda x: x)(lambda x: np.zeros_like(x))
+    kernel = op.register(precision="float32")(msd.from_pointer(clear, "x, out, x.size"))
+    with pytest.raises(CheckError, match=message) if message else contextlib.nullcontext():
+        assert msd.check(kernel, (random(16),)) == (kernel,)
 
 
 def test_check_keeps_to_the_sizes_that_the_kernel_and_the_reference_take(double):
