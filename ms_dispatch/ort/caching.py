@@ -15,7 +15,8 @@ from ms_dispatch.errors import ModelError
 from ms_dispatch.ort.options import DATA_FOLDER_ENTRY, SessionOptions
 from ms_dispatch.ort.source import Source
 from ms_dispatch.runtime.cache import files, key
-from ms_dispatch.runtime.cache.entry import Entry, Stamp, stamp_of
+from ms_dispatch.runtime.cache.entry import Entry
+from ms_dispatch.runtime.cache.files import Stamp, stamp_of
 
 if TYPE_CHECKING:
     from ms_dispatch.dispatch import Registry

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, get_args
 
 import numpy as np
@@ -64,7 +64,7 @@ _FIELDS: dict[type, list[str]] = {
 _FIELDS[Tensor].remove("items")  # Only lowerings read it.
 _SCHEMA = {kind.__name__: names for kind, names in _FIELDS.items()}
 #: The kinds whose identity means nothing, so that equal ones can share a row.
-_VALUES = (tuple, float, dict, np.dtype, Expr, Provenance)
+_VALUES = (tuple, float, dict, np.dtype, Provenance)
 _PYTHON_LIBRARIES = (RUNTIME_LIBRARY, REFERENCE_LIBRARY)
 _LITERALS = frozenset((int, bool, str, type(None)))
 
@@ -131,28 +131,52 @@ class _Writer:
     def __init__(self) -> None:
         self.rows: list[list[object]] = []
         self.weights: dict[WeightKey, int] = {}
-        #: By its id, each object's row. The object is held, so that its id stays its own.
-        self._positions: dict[int, tuple[int, object]] = {}
-        self._shared: dict[str, int] = {}
+        #: By its id, what refers to each object's row.
+        self._references: dict[int, tuple[int]] = {}
+        #: Every object that was met, so that its id stays its own.
+        self._held: list[object] = []
+        self._shared: dict[Hashable, tuple[int]] = {}
 
     def add(self, root: object) -> None:
         """Works with a stack, as buffers and dims can lie on each other as deep as a graph is."""
-        pending = [(root, *self._take_apart(root))]
+        references = self._references
+        pending = [self._begin(root)]
         while pending:
-            item, kind, parts = pending[-1]
-            missing = [x for x in parts if not _is_literal(x) and id(x) not in self._positions]
-            if missing:
-                pending += [(part, *self._take_apart(part)) for part in missing]
-                continue
-            pending.pop()
-            if id(item) not in self._positions:
-                row = [kind, *(x if _is_literal(x) else [self._positions[id(x)][0]] for x in parts)]
-                position = len(self.rows)
-                if isinstance(item, _VALUES):
-                    position = self._shared.setdefault(repr(row), position)
-                if position == len(self.rows):
-                    self.rows.append(row)
-                self._positions[id(item)] = position, item
+            item, row, parts = pending[-1]
+            for part in parts:
+                if type(part) in _LITERALS:
+                    row.append(part)
+                elif known := references.get(id(part)) or self._known_dim(part):
+                    row.append(known)
+                else:
+                    pending.append(self._begin(part))
+                    break
+            else:
+                pending.pop()
+                reference = references[id(item)] = self._finish(item, row)
+                if pending:
+                    pending[-1][1].append(reference)
+
+    def _known_dim(self, part: object) -> tuple[int] | None:
+        return self._shared.get((Expr, part.key)) if type(part) is Expr else None
+
+    def _begin(self, item: object) -> tuple[object, list[object], Iterator[object]]:
+        self._held.append(item)
+        if type(item) is tuple:
+            return item, ["tuple"], iter(item)
+        kind, parts = self._take_apart(item)
+        return item, [kind], iter(parts)
+
+    def _finish(self, item: object, row: list[object]) -> tuple[int]:
+        new = reference = (len(self.rows),)
+        if type(item) is Expr:
+            self._shared[Expr, item.key] = new
+        elif isinstance(item, _VALUES):
+            # True equals 1, so the types count too.
+            reference = self._shared.setdefault((*row, *map(type, row)), new)
+        if reference is new:
+            self.rows.append(row)
+        return reference
 
     def _take_apart(self, item: object) -> tuple[str, list[object]]:
         _refuse_what_is_alive(item)
@@ -181,10 +205,6 @@ class _Writer:
         else:
             raise UnsupportedError(f"a Program that holds a {kind} cannot be written")
         return kind, parts
-
-
-def _is_literal(part: object) -> bool:
-    return type(part) in _LITERALS
 
 
 def _refuse_what_is_alive(item: object) -> None:

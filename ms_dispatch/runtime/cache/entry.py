@@ -15,22 +15,17 @@ from ms_dispatch import cache_folder
 from ms_dispatch.cache_folder import Unusable
 from ms_dispatch.dispatch.locks import ForkSafeLock
 from ms_dispatch.runtime.cache import files, key
+from ms_dispatch.runtime.cache.files import Stamp, stamp_of
 
 #: Plain values, as `flattening` makes them. All have "name", "route" and "weights".
 StoredPlan: TypeAlias = dict[str, Any]
 #: Which Function a plan belongs to: a session's way of calling, or a plan's continuation.
 Route: TypeAlias = tuple[object, ...]
-#: What `stat` says of a file's content.
-Stamp: TypeAlias = tuple[int, int, int, int]
 
 _MODEL, _PLAN = "model", ".plan"
 _MAX_PLANS = 256
 #: No write leaves less of the disk free than the smaller of these bytes and this share of it.
 _RESERVE_BYTES, _RESERVE_SHARE = 2**30, 0.05
-
-
-def stamp_of(status: os.stat_result) -> Stamp:
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 def read_about(folder: str) -> dict[str, Any]:

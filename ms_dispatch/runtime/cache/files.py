@@ -13,12 +13,15 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import BufferedWriter
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from xxhash import xxh3_128
 
 from ms_dispatch.cache_folder import Unusable, require_trusted
+
+#: What `stat` says of a file's content.
+Stamp: TypeAlias = tuple[int, int, int, int]
 
 _MAGIC, _VERSION = b"\x89MSDPLAN", 2
 #: The magic, the version, the length of the record and its digest.
@@ -34,13 +37,17 @@ class Damaged(Unusable):
     """A file is not as it was written."""
 
 
+def stamp_of(status: os.stat_result) -> Stamp:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
 def digest_of(content: bytes | memoryview) -> bytes:
     return xxh3_128(content).digest()
 
 
 def digest_of_file(path: str, copy: BufferedWriter | None = None) -> bytes:
     """The file is read, not mapped, as its owner may cut it short meanwhile."""
-    digest, chunk = xxh3_128(), memoryview(bytearray(_CHUNK))
+    digest, chunk = xxh3_128(), np.empty(_CHUNK, np.uint8).data
     with open(path, "rb", buffering=0) as file:
         while size := file.readinto(chunk):
             digest.update(chunk[:size])
@@ -71,7 +78,10 @@ def read(path: str, label: object) -> tuple[Any, dict[bytes, memoryview]]:
     text = content[max(end - size, 0) : end]
     if (magic, version, size, digest) != (_MAGIC, _VERSION, len(text), digest_of(text)):
         raise Damaged
-    found, record, spans, blobs_end = marshal.loads(text)
+    try:
+        found, record, spans, blobs_end = marshal.loads(text)
+    except (ValueError, TypeError, EOFError):
+        raise Damaged from None  # Another version of Python wrote it.
     if (found, blobs_end) != (label, end - size):
         raise Damaged
     return record, {digest: content[start:stop] for digest, (start, stop) in spans.items()}

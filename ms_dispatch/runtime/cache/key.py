@@ -70,11 +70,11 @@ def _build() -> tuple[object, ...]:
 def _digest_of_code() -> str:
     """Reading it all is a large part of a start, so the digest is kept while no file changes."""
     code = require_same_code()
-    stamps = [(x.st_size, x.st_mtime_ns, x.st_ctime_ns, x.st_ino) for _, x in code]
-    stamp, folder = key_of(stamps), cache_folder.subfolder("builds")
+    stamps = [files.stamp_of(status) for _, status in code]
+    folder = cache_folder.subfolder("builds")
     memo = os.path.join(folder, key_of(_PACKAGE, sys.version))
     with suppress(OSError, Unusable):
-        known, _ = files.read(memo, stamp)
+        known, _ = files.read(memo, stamps)
         cache_folder.mark_used(memo)
         return str(known)
     digest = key_of([(path, files.digest_of_file(path)) for path, _ in code])
@@ -82,7 +82,7 @@ def _digest_of_code() -> str:
         with suppress(OSError, Unusable):
             cache_folder.create(folder)
             with files.writing(memo) as writer:
-                writer.finish(stamp, digest)
+                writer.finish(stamps, digest)
     return digest
 
 
