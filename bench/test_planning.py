@@ -1,4 +1,4 @@
-"""Start-up, and how planning grows with the size of a graph."""
+"""Loading without the plan cache, and how planning grows with the size of a graph."""
 
 import statistics
 import subprocess
@@ -12,18 +12,6 @@ import pytest
 import ms_dispatch.ort
 from bench.corpus import MODELS
 from tests.support.models import model, node, random
-
-FIRST_ANSWER = """
-import sys, time
-import numpy as np
-feed = {"input": np.zeros((1, 576), "f4"), "state": np.zeros((2, 1, 128), "f4")}
-feed["sr"] = np.array(16000)
-start = time.perf_counter()
-import {package}
-imported = time.perf_counter()
-{package}.InferenceSession(sys.argv[1]).run(None, feed)
-print(imported - start, time.perf_counter() - start)
-"""
 
 LOAD = """
 import sys, time
@@ -45,22 +33,6 @@ def in_new_process(script, path):
     return [float(word) for word in done.stdout.split()]
 
 
-def test_first_answer_in_a_new_process(benchmark):
-    path, times = MODELS["Silero VAD"].path(), {"ms_dispatch": [], "onnxruntime": []}
-
-    def take_turns():
-        for package, each in times.items():
-            each.append(in_new_process(FIRST_ANSWER.replace("{package}", package), path))
-
-    benchmark.group = "Start-up"
-    benchmark.pedantic(take_turns, rounds=7)
-    columns = {}
-    for package, each in times.items():
-        imported, answered = (statistics.median(column) * 1e3 for column in zip(*each, strict=True))
-        columns[package] = f"{answered:.0f} ms (import: {imported:.0f} ms)"
-    benchmark.extra_info.update(title="Silero VAD, import to first answer", columns=columns)
-
-
 def test_a_session_is_ready(benchmark):
     entry = MODELS["MiniLM, 16 tokens"]
     path, feed = str(entry.path()), entry.feed(1)
@@ -72,7 +44,7 @@ def test_a_session_is_ready(benchmark):
             engine.InferenceSession(path).run(None, feed)
             each.append(time.perf_counter() - start)
 
-    benchmark.group = "Start-up"
+    benchmark.group = "Loading without the plan cache"
     benchmark.pedantic(take_turns, rounds=5)
     ours, theirs = (f"{statistics.median(each) * 1e3:.0f} ms" for each in times.values())
     columns = {"ms_dispatch": ours, "onnxruntime": theirs}

@@ -11,13 +11,13 @@ import dataclasses
 import json
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias, get_args
+from typing import Any, get_args
 
 import numpy as np
 
 from ms_dispatch.dispatch import Place
 from ms_dispatch.dispatch.places import dtype_of
-from ms_dispatch.errors import ModelError, UnsupportedError
+from ms_dispatch.errors import UnsupportedError
 from ms_dispatch.graph import Assumptions, Expr, Guard, Symbol
 from ms_dispatch.graph.assumptions import Relation
 from ms_dispatch.graph.atoms import Application, Operation
@@ -25,22 +25,6 @@ from ms_dispatch.graph.elements import Array, frozen_array
 from ms_dispatch.program.kernels import REFERENCE_LIBRARY, RUNTIME_LIBRARY, KernelRef, Provider
 from ms_dispatch.program.tasks import Action, Binding, Program, Provenance, Task, describe
 from ms_dispatch.program.tensors import Buffer, BufferKind, ObjectSlot, Tensor, WeightKey
-
-#: Raise it when a field changes its meaning. A change of the fields is noticed without that.
-VERSION = 1
-
-
-class Entry(NamedTuple):
-    """A Program, and for each of its continuations, where that is in the table."""
-
-    program: Program
-    continuations: tuple[int, ...]
-    #: What its constant object slots hold.
-    objects: tuple[object, ...] = ()
-
-
-#: The Programs that a run starts with, and then those of each continuation. Guards pick among them.
-ProgramTable: TypeAlias = list[list[Entry]]
 
 _RECORDS = (
     Program,
@@ -56,50 +40,43 @@ _RECORDS = (
 #: The attributes that are the arguments of each class, in order.
 _FIELDS: dict[type, list[str]] = {
     **{kind: [field.name for field in dataclasses.fields(kind)] for kind in _RECORDS},
-    **{kind: [*kind._fields] for kind in (Entry, KernelRef)},
+    KernelRef: [*KernelRef._fields],
     **{kind: ["value"] for kind in (BufferKind, Provider, Relation, Operation)},
     Symbol: ["name", "hint", "low", "high"],
     Application: ["operation", "left", "right", "hint", "low", "high"],
 }
 _FIELDS[Tensor].remove("items")  # Only lowerings read it.
-_SCHEMA = {kind.__name__: names for kind, names in _FIELDS.items()}
 #: The kinds whose identity means nothing, so that equal ones can share a row.
 _VALUES = (tuple, float, dict, np.dtype, Provenance)
 _PYTHON_LIBRARIES = (RUNTIME_LIBRARY, REFERENCE_LIBRARY)
 _LITERALS = frozenset((int, bool, str, type(None)))
 
 
-def encode(table: ProgramTable) -> tuple[bytes, list[WeightKey]]:
-    """The table as text, and the weights that it names by their positions.
+def encode(program: Program, objects: Sequence[object]) -> tuple[bytes, list[WeightKey]]:
+    """A Program and its constant objects as text, and the weights that it names by position.
 
     Raises UnsupportedError for anything that only this process has, such as a Python callback.
     """
     writer = _Writer()
-    for program in (entry.program for entries in table for entry in entries):
-        for task in program.tasks:
-            try:
-                writer.add(task)
-            except UnsupportedError as error:
-                raise UnsupportedError(f"{describe(task)}: {error}") from None
-    writer.add(table)
-    document = {"version": VERSION, "fields": _SCHEMA, "rows": writer.rows}
-    return json.dumps(document, separators=(",", ":")).encode(), list(writer.weights)
+    for task in program.tasks:
+        try:
+            writer.add(task)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{describe(task)}: {error}") from None
+    writer.add([program, *objects])
+    return json.dumps(writer.rows, separators=(",", ":")).encode(), list(writer.weights)
 
 
-def decode(text: bytes, weights: Sequence[WeightKey]) -> ProgramTable:
+def decode(text: bytes, weights: Sequence[WeightKey]) -> tuple[Program, list[object]]:
     """What `encode` was given, with these weights.
 
-    The rows are trusted as code is: whoever keeps them must notice damage.
+    The rows are trusted as code is: whoever keeps them must notice damage, and another build.
     """
-    document = json.loads(text)
-    if (document["version"], document["fields"]) != (VERSION, _SCHEMA):
-        raise ModelError("its Programs were written by another version of ms_dispatch")
-    builders, built = _builders(weights), list[object]()
-    for kind, *parts in document["rows"]:
+    builders, built = _builders(weights), list[Any]()
+    for kind, *parts in json.loads(text):
         built.append(builders[kind](*[built[x[0]] if type(x) is list else x for x in parts]))
-    table = built[-1]
-    assert isinstance(table, list)
-    return table
+    program, *objects = built[-1]
+    return program, objects
 
 
 def _builders(weights: Sequence[WeightKey]) -> dict[str, Callable[..., object]]:

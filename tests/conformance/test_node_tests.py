@@ -1,6 +1,7 @@
 """ONNX's own node tests, through InferenceSession. Every exception is listed by name."""
 
 import re
+import shutil
 import warnings
 
 import numpy as np
@@ -62,13 +63,13 @@ def assert_similar(got, want, case):
         Runner.assert_similar_outputs([want], [got], case.rtol, case.atol)
 
 
-def run(case):
-    source = case.model.SerializeToString()
-    session = open_session(source)
+def run(case, source=None):
+    session = open_session(source or case.model.SerializeToString())
     for inputs, expected in case.data_sets:
         names = (info.name for info in case.model.graph.input)
         feeds = dict(zip(names, plain(inputs), strict=False))
         assert_similar(session.run(None, feeds), plain(expected), case)
+    return session
 
 
 @pytest.mark.parametrize("places", [("cpu", "reference"), ("reference",)], ids="-".join)
@@ -86,3 +87,15 @@ def test_every_case_passes_or_is_a_known_refusal(cases, places):
     assert not failures, "\n".join(failures)
     assert refused == REFUSED
     assert len(cases) > 2000
+
+
+@pytest.mark.slow
+def test_every_case_passes_from_the_plan_cache(cases, tmp_path, cache_folder):
+    missed = {}
+    for case in (case for case in cases if case.name not in REFUSED):
+        (path := tmp_path / "case.onnx").write_bytes(case.model.SerializeToString())
+        run(case, path)
+        if (note := run(case, path).explain().cache) != "the plan came from the cache":
+            missed[case.name] = note
+        shutil.rmtree(cache_folder, ignore_errors=True)
+    assert {name: note for name, note in missed.items() if "random numbers" not in note} == {}

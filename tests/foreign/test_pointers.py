@@ -15,10 +15,10 @@ from scipy import LowLevelCallable
 
 import ms_dispatch as msd
 from ms_dispatch.errors import InputError, RegistrationError, ShapeError, UnsupportedError
-from ms_dispatch.runtime.saving import save
 from tests.support.calls import python_calls
 from tests.support.foreign import X, Y, assert_is_native_axpy, define, new_axpy, session_of
 from tests.support.models import model, node, open_session
+from tests.support.saving import save
 
 DOUBLES = POINTER(c_double)
 AXPY = "x, y, out, x.size"
@@ -255,7 +255,7 @@ def test_a_plan_keeps_the_owner_alive_and_is_never_saved(tmp_path):
         function, _ = kernel._entry.function.runner.compiled((X, Y), {})
         function(X, Y)
     with pytest.raises(UnsupportedError, match="function pointer"):
-        save(function, tmp_path / "programs")
+        save(function, "programs")
     del callback, kernel, function
     gc.collect()
     np.testing.assert_array_equal(session.run(None, {"x": X, "y": Y})[0], 2 * X + Y)

@@ -282,6 +282,21 @@ def test_other_registries_pins_and_scopes_miss(path, change):
     assert note(path) == FOUND
 
 
+def test_loading_every_part_of_the_package_changes_no_key():
+    assert run_script("""
+        import importlib, pkgutil
+        import ms_dispatch as msd
+        from ms_dispatch import operators
+        from ms_dispatch.runtime.cache import key
+
+        for module in pkgutil.walk_packages(msd.__path__, "ms_dispatch."):
+            if module.name.split(".")[1] not in ("__main__", "cli", "testing"):
+                importlib.import_module(module.name)
+        operators.load_all()
+        print(key.departures())
+    """).split() == ["[]"]
+
+
 def entry_of(name):
     return msd.dispatch.find_op(name)
 

@@ -132,8 +132,8 @@ def test_a_program_that_was_written_has_its_caches_still(form):
     session = open_session(decoder(form))
     session.run(None, step_feeds(form, 3, 3) | caches())
     program = session._sess.runners.main.function.programs[0]
-    ((entry,),) = encoding.decode(*encoding.encode([[encoding.Entry(program, ())]]))
-    assert len(find_caches(entry.program, {2: 3, 3: 4})) == 2
+    decoded, _ = encoding.decode(*encoding.encode(program, ()))
+    assert len(find_caches(decoded, {2: 3, 3: 4})) == 2
 
 
 @pytest.mark.parametrize("name", ["cache_append", "cache_commit"])

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 import ms_dispatch as msd
-from ms_dispatch import importer, native, plan, runtime
-from ms_dispatch.errors import KernelError, ModelError, ShapeError, UnsupportedError
+from ms_dispatch import importer, plan, runtime
+from ms_dispatch.errors import KernelError, ShapeError, UnsupportedError
 from ms_dispatch.graph import Expr, Symbol, constant_of
-from ms_dispatch.program import Call, Deferred, KernelRef, NativeCall, Provider, encoding
-from ms_dispatch.runtime.saving import load, save
+from ms_dispatch.program import Call, Deferred, KernelRef, NativeCall, Provider
+from ms_dispatch.runtime.cache.function import FOUND
 from tests.plan.test_control_flow import body, both_ways, branch, if_model, loop_model, trips
 from tests.plan.test_parallel_streams import random_graph
 from tests.runtime.test_runtime_kernels import accumulator
@@ -24,6 +24,7 @@ from tests.support.needs import require
 from tests.support.processes import run_script
 from tests.support.programs import build_probes, function_of, probes
 from tests.support.quantized import Layer
+from tests.support.saving import load, save
 
 
 def function_for(net, kernels=None, **options):
@@ -122,13 +123,13 @@ CASES += [parallel_streams, rare_types]
 LINK_AND_RUN = """
     import pathlib, pickle
     from ms_dispatch import runtime
-    from ms_dispatch.runtime.saving import load
+    from tests.support.saving import load
 
     folder = pathlib.Path({folder!r})
     calls = pickle.loads((folder / "calls").read_bytes())
     results = {{}}
     for name in calls:
-        function = load(folder / name, threads=2)
+        function = load(name, threads=2)
         if name == "stream":
             state = dict(total=calls[name][0][0] * 0)
             step = runtime.NamedCall(function, ["x", "total"], None, state)
@@ -158,33 +159,36 @@ def test_a_new_process_links_saved_programs_and_gets_the_same_bits(tmp_path):
     for case in CASES:
         function, calls[case.__name__] = case()
         want[case.__name__] = [function(*arguments) for arguments in calls[case.__name__]]
-        save(function, tmp_path / case.__name__)
+        save(function, case.__name__)
     step = open_session(accumulator()).stream({"sum": "total"})
     calls["stream"] = [[random(2, seed=seed)] for seed in range(4)]
     want["stream"] = [step({"x": x}) for (x,) in calls["stream"]]
-    save(step._function, tmp_path / "stream")
+    save(step._function, "stream")
 
     got = run_elsewhere(tmp_path, calls)
     for name in calls:
         assert bits(got[name]) == bits(want[name]), name
 
 
-def saved(case, folder):
+def saved(case):
     function, calls = case()
     results = [function(*arguments) for arguments in calls]
-    save(function, folder / "saved")
-    return folder / "saved", calls, results
+    save(function, "saved")
+    return "saved", calls, results
 
 
 @pytest.mark.parametrize(("case", "action"), [(deferred, Deferred), (called_body, Call)])
-def test_programs_lie_under_a_tasks_index(case, action, tmp_path):
-    (program, _), continuations = load(saved(case, tmp_path)[0]).linked[0]
+def test_programs_lie_under_a_tasks_index(case, action):
+    name, calls, _ = saved(case)
+    function = load(name)
+    function(*calls[-1])
+    (program, _), continuations = function.linked[0]
     (index, *_) = [x.action.continuation for x in program.tasks if isinstance(x.action, action)]
-    assert continuations[index].programs
+    assert continuations[index].notes() == [FOUND]
 
 
-def test_guards_pick_among_saved_programs_and_refuse_the_rest(tmp_path):
-    function = load(saved(guards, tmp_path)[0])
+def test_guards_pick_among_saved_programs_and_refuse_the_rest():
+    function = load(saved(guards)[0])
     assert len(function.programs) > 1
     for a, b in ((random(9), random(9, seed=1)), (random(1), random(70)), (random(3), random(1))):
         np.testing.assert_array_equal(function(a, b)[0], a + b)
@@ -226,34 +230,32 @@ def test_a_program_holds_nothing_alive_even_where_its_plan_does():
         assert isinstance(leaf, int | float | str | np.dtype | None), leaf
 
 
-def test_packed_weights_are_mapped_once_and_their_originals_released(tmp_path):
+def test_packed_weights_are_mapped_once_and_their_originals_released():
     graph = importer.load(network()).graph
     dense = constant_of(next(x for x in graph.nodes if x.op == "MatMul").inputs[1].spec)
     original = weakref.ref(dense.array)
     function = runtime.Function(plan.Planner(graph, plan.Snapshot()).plan)
-    for _ in range(2):
-        function.add(function.plan([random(1, 3, 24, 24)]))
+    for side in (24, 9):
+        function.add(function.plan([random(1, 3, side, side)]))
     assert original() is None
-    save(function, tmp_path / "saved")
+    save(function, "saved")
 
-    first, second = (each.externals.weights for each, _ in load(tmp_path / "saved").linked)
-    assert first == second
+    first, second = (each.externals.weights for each, _ in load("saved").linked)
+    addresses = [{x.array.ctypes.data for x in each.values()} for each in (first, second)]
+    assert len(addresses[0] & addresses[1]) > 2
     assert {"panels", "filter_panels"} <= {key.layout.rpartition("/")[2] for key in first}
     arrays = [constant.array for constant in first.values()]
     assert all(x.ctypes.data % 64 == 0 and not x.flags.writeable for x in arrays)
-    assert (tmp_path / "saved").stat().st_size < 1.5 * sum(x.nbytes for x in arrays)
 
 
-def test_what_was_loaded_can_be_profiled_and_saved_again_over_its_own_file(tmp_path):
-    path, calls, want = saved(called_body, tmp_path)
-    function = load(path)
+def test_what_was_loaded_can_be_profiled():
+    name, calls, want = saved(called_body)
+    function = load(name)
     assert runtime.Profiler(function).measure(calls[-1])
-    save(function, path)
-    for each in (function, load(path)):
-        assert bits(each(*arguments) for arguments in calls) == bits(want)
+    assert bits(function(*arguments) for arguments in calls) == bits(want)
 
 
-def test_a_long_chain_of_buffers_and_sizes_takes_no_stack(tmp_path):
+def test_a_long_chain_of_buffers_and_sizes_takes_no_stack():
     def write(sketch, x):
         size = x.shape[0]
         for _ in range(1500):
@@ -262,13 +264,12 @@ def test_a_long_chain_of_buffers_and_sizes_takes_no_stack(tmp_path):
 
     function = function_of(write)
     want = function(np.ones(7))
-    save(function, tmp_path / "saved")
-    assert bits([load(tmp_path / "saved")(np.ones(7))]) == bits([want])
+    save(function, "saved")
+    assert bits([load("saved")(np.ones(7))]) == bits([want])
 
 
-def test_plugins_and_compiled_kernels_are_found_again(tmp_path, monkeypatch):
+def test_plugins_and_compiled_kernels_are_found_again(tmp_path, cache_folder):
     require(shutil.which("cc"), "a C compiler")
-    monkeypatch.setenv("MS_DISPATCH_CACHE", str(tmp_path / "cache"))
     echo = KernelRef(Provider.PLUGIN, "echo", library=build_probes(tmp_path))
     functions = {
         "plugin": function_of(
@@ -283,17 +284,17 @@ def test_plugins_and_compiled_kernels_are_found_again(tmp_path, monkeypatch):
     want = {name: [function(random(50))] for name, function in functions.items()}
     assert functions["compiled"].programs[0].tasks[0].action.kernel.provider is Provider.COMPILED
     for name, function in functions.items():
-        save(function, tmp_path / name)
+        save(function, name)
     calls = dict.fromkeys(functions, ((random(50),),))
     got = run_elsewhere(tmp_path, calls)
     assert all(bits(got[name]) == bits(want[name]) for name in want)
 
-    shutil.rmtree(tmp_path / "cache")
-    with pytest.raises(AssertionError, match=r"KernelError.*has lost its entry"):
+    shutil.rmtree(cache_folder / "kernels")
+    with pytest.raises(AssertionError, match="no Program of compiled serves"):
         run_elsewhere(tmp_path, calls)
 
 
-def test_an_ill_formed_branch_still_fails_when_taken(tmp_path):
+def test_an_ill_formed_branch_still_fails_when_taken():
     class Broken:
         def __init__(self):
             raise OSError("no such device")
@@ -302,19 +303,17 @@ def test_an_ill_formed_branch_still_fails_when_taken(tmp_path):
             return x
 
     net = if_model(branch(node("Sin", "e", "a", name="broken")), branch(node("Neg", "e", "b")))
-    save(drafted(net, kernels={"broken": Broken}), tmp_path / "saved")
+    save(drafted(net, kernels={"broken": Broken}), "saved")
     with pytest.raises(KernelError, match="no such device"):
-        load(tmp_path / "saved")(np.array(True), random(3))
+        load("saved")(np.array(True), random(3))
 
 
-def test_scanned_items_that_differ_still_fail(tmp_path):
+def test_scanned_items_that_differ_still_fail():
     step = body([node("Concat", "v v", "w", axis=0)], {"v": (np.float32, None)}, "go w v")
     function = function_for(loop_model(step, outputs="y items"))
-    for _ in range(2):
+    for get in (lambda: function, lambda: save(function, "saved") or load("saved")):
         with pytest.raises(ShapeError, match="items of a scan output differ"):
-            function(np.array(2), random(3))
-        save(function, tmp_path / "saved")
-        function = load(tmp_path / "saved")
+            get()(np.array(2), random(3))
 
 
 def calling_a_pointer():
@@ -345,37 +344,7 @@ def drawing():
         (drawing, "'draw'.*memory that its runs share"),
     ],
 )
-def test_what_only_this_process_has_cannot_be_written(make, message, tmp_path):
+def test_what_only_this_process_has_cannot_be_written(make, message, cache_folder):
     with pytest.raises(UnsupportedError, match=message):
-        save(make(), tmp_path / "saved")
-    assert not list(tmp_path.iterdir())
-
-
-def test_a_damaged_file_is_an_error(tmp_path):
-    path = saved(int8, tmp_path)[0]
-    whole, rng = path.read_bytes(), np.random.default_rng(0)
-    spoiled = [b"", whole + b"\0", rng.bytes(len(whole))]
-    for at in [*range(40), *rng.integers(len(whole), size=200), len(whole) - 1]:
-        flipped = whole[at] ^ 1 << int(rng.integers(8))
-        spoiled += [whole[:at], whole[:at] + bytes([flipped]) + whole[at + 1 :]]
-    for content in spoiled:
-        path.unlink()
-        path.write_bytes(content)
-        with pytest.raises(ModelError, match="cannot load the Programs in"):
-            load(path)
-
-
-@pytest.mark.parametrize("change", [("VERSION", 0), ("_SCHEMA", {})])
-def test_programs_of_another_version_are_refused(change, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(encoding, *change)
-        path = saved(guards, tmp_path)[0]
-    with pytest.raises(ModelError, match="another version"):
-        load(path)
-
-
-def test_a_kernel_for_another_cpu_is_refused(tmp_path, monkeypatch):
-    path = saved(guards, tmp_path)[0]
-    monkeypatch.setattr(native, "cpu_features", frozenset)
-    with pytest.raises(msd.DispatchError, match=f"needs {native.levels()[-1]}"):
-        load(path)
+        save(make(), "saved")
+    assert not cache_folder.exists()

@@ -3,7 +3,6 @@
 import numpy as np
 
 from ms_dispatch.graph import Constant
-from ms_dispatch.storage.weight_file import map_weights, write_weights
 from ms_dispatch.storage.weights import WeightStore, in_layout
 
 
@@ -27,15 +26,3 @@ def test_the_parts_of_a_layout_are_made_once_and_keyed_by_their_source():
 def test_layouts_that_are_spelled_alike_get_different_keys():
     weights = Constant(np.ones(5))
     assert len({key_of(split(weights, tag)["codes"]) for tag in range(3)}) == 3
-
-
-def test_a_mapped_file_keeps_the_parts_together_under_a_source_of_its_own(tmp_path):
-    weights, store = Constant(np.float32(3)), WeightStore()
-    for constant in (weights, *split(weights).values()):
-        store.buffer(constant)
-    write_weights(tmp_path / "weights", store, b"some text")
-    mapped, text = map_weights(tmp_path / "weights")
-    assert text == b"some text" and [key[1:] for key in mapped] == [key[1:] for key in store]
-    assert len({key.source for key in mapped}) == 1 and not mapped.keys() & store.keys()
-    for got, want in zip(mapped.values(), store.values(), strict=True):
-        np.testing.assert_array_equal(got.array, want.array, strict=True)

@@ -17,7 +17,7 @@ import numpy as np
 
 from ms_dispatch.graph import Array, Constant
 from ms_dispatch.program import Call, Deferred, NativeCall, Program, Provider, Tensor, WeightKey
-from ms_dispatch.program.encoding import Entry, decode, encode
+from ms_dispatch.program.encoding import decode, encode
 from ms_dispatch.program.inputs import is_numeric_array
 from ms_dispatch.runtime.cache.entry import Route, StoredPlan
 from ms_dispatch.runtime.cache.files import digest_of
@@ -45,7 +45,7 @@ def flatten(
     Raises UnsupportedError where it needs what only this process has.
     """
     program, externals = image.plan
-    text, keys = encode([[Entry(program, (), tuple(externals.objects))]])
+    text, keys = encode(program, externals.objects)
     arrays = [externals.weights[key].array for key in keys]
     numbers: dict[int, int] = {}
     weights = [
@@ -75,9 +75,9 @@ def restore(stored: StoredPlan, arrays: Sequence[Array]) -> Plan:
     """Sources get new numbers, as the old ones may be in use here."""
     numbers = defaultdict[int, int](sources.__next__)
     keys = [WeightKey(numbers[source], *rest) for _, _, _, source, *rest in stored["weights"]]
-    ((entry,),) = decode(stored["program"], keys)
+    program, objects = decode(stored["program"], keys)
     weights = WeightStore(zip(keys, map(Constant, arrays), strict=True))
-    return Plan(entry.program, Externals(weights, list(entry.objects)))
+    return Plan(program, Externals(weights, objects))
 
 
 def handovers(program: Program) -> list[object]:

@@ -31,8 +31,8 @@ _LOADED_AT_ONCE = 4
 class CachedFunction(Function):
     """Its plans lie in `entry` under `route`; with no route they are not kept.
 
-    `draft` plans for made-up inputs. A plan that read the elements of an argument at one of the
-    positions `private` holds them, and is never written.
+    `draft` plans for made-up inputs. If the arguments are `private`, a plan that has read any of
+    their elements is never written.
     """
 
     def __init__(
@@ -67,24 +67,26 @@ class CachedFunction(Function):
         """Links a plan that was made for these arguments, or else a draft, and writes it."""
         continuations = [self._nested(each, None) for each in plan.externals.continuations]
         executable = self.add(plan, continuations)
+        self._notes[id(executable)] = note = f"planned here, as {self._entry.why_missing}"
         try:
             name = self._write(executable, arguments)
-        except (Unusable, UnsupportedError, OSError) as error:
+        except (Unusable, UnsupportedError, OSError, MemoryError) as error:
             outcome = f"it was not kept: {error}"
         else:
             outcome = "it has been kept"
             for index, each in enumerate(continuations):
                 each._route = name, index
-        self._notes[id(executable)] = f"planned here, as {self._entry.why_missing}; {outcome}"
+        self._notes[id(executable)] = f"{note}; {outcome}"
         return executable
 
     def notes(self) -> list[str]:
         """Where the plan that ran last came from, and those that it went on to."""
         notes, functions = [], [self]
-        for function in functions:
-            for latest in function._executables[:1]:
-                notes.append(function._notes[id(latest)])
-                functions += latest.image.continuations
+        with self._planning():
+            for function in functions:
+                for latest in function._executables[:1]:
+                    notes.append(function._notes[id(latest)])
+                    functions += latest.image.continuations
         return list(dict.fromkeys(notes))
 
     def _miss(self, arguments: Sequence[object]) -> Executable:
