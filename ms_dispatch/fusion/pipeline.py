@@ -55,6 +55,11 @@ def fuse(
         editor.set_nodes(in_running_order(nodes))
 
 
+def has_warned(builders: Registry) -> bool:
+    """Whether nodes were left unfused that one of these builders should have taken."""
+    return builders in _warned
+
+
 class _Attempt:
     """Offers subgraphs to the builders, newest first."""
 

@@ -10,12 +10,14 @@ import numpy as np
 
 from ms_dispatch import plan, runtime
 from ms_dispatch.errors import ModelError, UnsupportedError
+from ms_dispatch.fusion.pipeline import has_warned
 from ms_dispatch.graph import Graph, Value
 from ms_dispatch.ort.errors import UnknownOp
 from ms_dispatch.ort.options import GraphOptimizationLevel
 from ms_dispatch.ort.source import Source
 from ms_dispatch.plan.specialize import Specializer
 from ms_dispatch.program import Tensor
+from ms_dispatch.runtime.cache.entry import Entry
 
 
 class SessionPlanner(plan.Planner):
@@ -23,11 +25,15 @@ class SessionPlanner(plan.Planner):
 
     #: The element type of each output that is a numeric tensor, once a plan has reached the end.
     output_dtypes: Mapping[Value, np.dtype[Any]] = {}
+    entry: Entry | None = None
 
     def finish(
         self, specializer: Specializer, parameters: Sequence[Value], outputs: Sequence[Value]
     ) -> runtime.Plan:
         planned = super().finish(specializer, parameters, outputs)
+        if self.entry and has_warned(self.snapshot.builders):
+            # Next time it may work, with a compiler say; if not, it must warn again.
+            self.entry.refusal = "a graph builder has failed"
         program = planned.program
         if program.outputs and list(outputs) == self.graph.outputs:
             results = zip(outputs, program.outputs, strict=True)
@@ -53,9 +59,11 @@ def planner_for(
         graph = _without_dead_nodes(replace(graph, outputs=wanted))
     optimize = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        return SessionPlanner(graph, source.snapshot, optimize, streams=options._streams())
+        planner = SessionPlanner(graph, source.snapshot, optimize, streams=options._streams())
     except UnsupportedError as error:
         raise UnknownOp(*error.args) from None
+    planner.entry = source.entry
+    return planner
 
 
 def _without_dead_nodes(graph: Graph) -> Graph:

@@ -20,6 +20,7 @@ from ms_dispatch.dispatch import departures
 from ms_dispatch.runtime.cache import key
 from tests.plan.test_control_flow import body, branch, if_model, loop_model
 from tests.support.models import assert_same, model, model_proto, node, random
+from tests.support.needs import require
 from tests.support.processes import run_script
 
 X = {"x": random(3, 8)}
@@ -314,6 +315,35 @@ def test_a_python_kernel_that_runs_is_never_kept(path, cache_folder):
     with msd.ops.softmax.register(priority=99, version="1")(lambda x, **_: x):
         assert "Python function" in note(path)
     assert not files_in(cache_folder)
+
+
+@pytest.fixture
+def chain(tmp_path):
+    nodes = [node("Tanh", "x", "t"), node("Mul", "t x", "u"), node("Sin", "u", "y")]
+    (tmp_path / "chain.onnx").write_bytes(model(nodes, X))
+    return tmp_path / "chain.onnx"
+
+
+def test_compiled_kernels_are_kept_once_the_compiler_works(chain, cache_folder, monkeypatch):
+    require(shutil.which("cc"), "a C compiler")
+    with msd.fusion.use_compiler():
+        with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="unfused"):
+            patch.setenv("CC", "false")
+            assert "builder has failed" in note(chain)
+        assert "has been kept" in note(chain)
+        report = msd.InferenceSession(chain).explain(X)
+    assert report.cache == FOUND and "CompilingBuilder" in report.tasks[0].reason
+    assert "CompilingBuilder" not in str(msd.InferenceSession(chain).explain(X))
+
+
+def test_a_tuning_file_counts_by_its_pins(path, tmp_path):
+    notes = []
+    for rows in (3, 4):
+        with msd.tuning(tmp_path / "tuning.json"):
+            msd.tune(msd.ops.softmax, [random(rows, 8)]).remove()
+        with msd.tuning(tmp_path / "tuning.json"):
+            notes += [note(path) == FOUND, note(path) == FOUND]
+    assert notes == [False, True, False, True]
 
 
 def test_another_cpu_or_build_misses(path, monkeypatch):

@@ -50,6 +50,8 @@ class Entry:
         self.sources: dict[str, bytes] = {}
         #: Why a plan that is not here is not.
         self.why_missing = "nothing was kept for this model, options, registries, CPU and build"
+        #: Why no more plans are to be written, if that is so.
+        self.refusal = ""
         self.weights: dict[bytes, memoryview] = {}
         self._copies: dict[bytes, memoryview] = {}
         self._plans: dict[str, StoredPlan] = {}
@@ -114,6 +116,8 @@ class Entry:
         with self._writing():
             if plan["name"] in self._written_plans:
                 return
+            if self.refusal:
+                raise Unusable(self.refusal)
             if len(self._written_plans) >= _MAX_PLANS:
                 raise Unusable(f"a model keeps at most {_MAX_PLANS} plans")
             key.require_same_code()
