@@ -129,7 +129,7 @@ class Router(Dispatcher):
         for when, run, kernel in steps:
             if isinstance(run, _Cheapest) and kernel is not None and kernel.native:
                 kernel = run.step(call.inputs, call.attributes).kernel
-            if kernel is None or not kernel.native or (when and _may_read_data(kernel)):
+            if kernel is None or not kernel.native or (when and call.has_plain_numbers):
                 break
             if when is None or when(*call.inputs, **call.attributes):
                 return call.shortcut_to(kernel, depends_on_shapes)
@@ -297,11 +297,6 @@ def _is_native(step: Step) -> bool:
     return step.kernel is not None and step.kernel.native
 
 
-def _may_read_data(kernel: KernelEntry) -> bool:
-    """Whether its `when` is a user's, which may answer otherwise for arrays of the same shapes."""
-    return kernel.when is not None and not (kernel.builtin or kernel.declared.reads_only_weights)
-
-
 def _chain(steps: Sequence[Step], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Route:
     route = None
     for when, call, kernel in reversed(steps):
@@ -320,9 +315,7 @@ def step_for(kernel: KernelEntry, arguments: Sequence[Any], keywords: Mapping[st
     arrays = ranking.arrays_of(op, arguments, attributes)
     viewed = [slot for slot, traits in arrays.items() if ranking.needs_view(kernel, slot, traits)]
     call, when = kernel.callable, kernel.when
-    if kernel.native and _may_read_data(kernel):
-        call = kernel.public  # It has the shortcuts that the op's call cannot take.
-    elif isinstance(call, Dispatcher):
+    if isinstance(call, Dispatcher):
         call = _in_a_frame(call)
     if not kernel.builtin and not isinstance(kernel.function, type):
         call = with_defaults(call, op, kernel.parameters, len(arguments), attributes)

@@ -49,6 +49,10 @@ class Call:
         # Any number may follow, so the dtype that it takes must not depend on this one's value.
         typical = [type(x)(1) if type(x) in _NUMBERS else x for x in arguments]
         self.inputs, self.attributes = op.normalized(typical, keywords)
+        #: Whether a predicate may ask about a number whose value the fingerprint leaves out.
+        self.has_plain_numbers = not op.builtin and any(
+            isinstance(x, (*_NUMBERS, np.number)) for x in arguments
+        )
 
     def shortcut_to(self, kernel: KernelEntry | None, depends_on_shapes: bool) -> Shortcut:
         """With no kernel, or one that cannot be reached so, it says to take the route."""

@@ -56,9 +56,8 @@ class FunctionPointer(ForeignCode):
         kernel = lowered_kernel(op, declared.place, self.__name__, call.lower, call.numbers)
         if call.takes_everything:
             return kernel, declared
-        if declared.when is None:
-            return kernel, declared._replace(when=call.serves, reads_only_weights=True)
-        return kernel, declared._replace(when=_both(call.serves, declared.when))
+        when = _both(call.serves, declared.when) if declared.when else call.serves
+        return kernel, declared._replace(when=when)
 
 
 def _both(ours: Callable[..., bool], users: Callable[..., bool]) -> Callable[..., bool]:

@@ -165,10 +165,19 @@ def test_an_attribute_that_the_function_is_not_given_must_have_its_default(libra
         kernel(X, Y, a=3)
 
 
-def test_a_users_predicate_sees_the_data_of_every_call(library):
-    op = define(lambda x, y: -x)
-    register(op, library.axpy, AXPY, when=lambda x, y: x.min() >= 0)
-    np.testing.assert_array_equal([op(X, Y), op(X - 1, Y), op(X, Y)], [2 * X + Y, 1 - X, 2 * X + Y])
+def test_a_predicate_is_asked_once_for_each_shape(library):
+    op = define(lambda x, y, *, unused=0: -x)
+    register(op, library.axpy, AXPY, when=lambda x, y, unused: x.size > 4)
+    for _ in range(2):
+        np.testing.assert_array_equal(op(X, Y), 2 * X + Y)
+        np.testing.assert_array_equal(op(X[:1], Y[:1]), -X[:1])
+    assert python_calls(op, X, Y) == 0
+
+
+def test_a_predicate_sees_each_number_that_is_given_by_position(library):
+    op = define(lambda x, gain=1.0, shift=0: -x)
+    register(op, library.affine, "x, out, x.size, gain, shift", when=lambda x, gain: gain < 3)
+    np.testing.assert_array_equal([op(X, 2.0), op(X, 4.0), op(X, 0.5)], [2 * X, -X, X / 2])
 
 
 def test_the_function_never_reads_beyond_an_input(library):
