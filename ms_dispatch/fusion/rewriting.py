@@ -6,6 +6,7 @@ import enum
 import importlib
 from collections import defaultdict
 from collections.abc import Callable, Set
+from dataclasses import dataclass
 from typing import TypeVar
 
 from ms_dispatch.dispatch.registry import (
@@ -17,7 +18,6 @@ from ms_dispatch.dispatch.registry import (
 )
 from ms_dispatch.fusion import patterns
 from ms_dispatch.fusion.editor import RewriteFunction
-from ms_dispatch.records import record
 
 Function = TypeVar("Function", bound=RewriteFunction)
 
@@ -33,7 +33,7 @@ class Stage(enum.StrEnum):
     MERGE = enum.auto()
 
 
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Rewrite:
     """An entry of the registry. Of those under one key, the highest `priority` is tried first."""
 

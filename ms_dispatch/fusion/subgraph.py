@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,6 @@ from ms_dispatch.graph import Expr, Node, Shape, Spec, Value, constant_of, formu
 from ms_dispatch.graph.dims import simplify
 from ms_dispatch.graph.formulas import Expression, Term
 from ms_dispatch.opdef.definition import Operator
-from ms_dispatch.records import record
 
 #: The reductions that may join a cluster, and what `formulas.reduce_rows` calls them.
 ROW_REDUCTIONS = {"ReduceSum": "sum", "ReduceMean": "mean", "ReduceMax": "max", "ReduceMin": "min"}
@@ -27,7 +27,7 @@ class Role(enum.Enum):
     VIEW = enum.auto()
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Member:
     """A node, and how it lies in its cluster's space: the shape that the kernel loops over."""
 
@@ -51,7 +51,7 @@ class Member:
         return next(self.node.writes())
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Read:
     """A value from outside as one input of the Expression: broadcast to `shape`, these `axes`."""
 
@@ -119,7 +119,7 @@ class Subgraph:
         return f"<Subgraph of {', '.join(self.ops)}>"
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Traced:
     """A subgraph as one Expression over `space`."""
 

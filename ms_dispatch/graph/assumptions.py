@@ -5,12 +5,12 @@ from __future__ import annotations
 import enum
 import itertools
 import math
+from dataclasses import dataclass
 from typing import Any
 
 from ms_dispatch.graph import division
 from ms_dispatch.graph.atoms import INT64_BOUNDS, Application, Atom, Operation, Symbol
 from ms_dispatch.graph.dims import MAX_DIM, Dim, Expr, bounds, hint, polynomial, structure
-from ms_dispatch.records import record
 
 
 class Relation(enum.Enum):
@@ -19,7 +19,7 @@ class Relation(enum.Enum):
     NOT_NEGATIVE = ">= 0"
 
 
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Guard:
     """An assumption that a plan rests on."""
 

@@ -11,12 +11,12 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from ms_dispatch.errors import KernelError
-from ms_dispatch.records import record
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -107,7 +107,7 @@ class Term:
         raise TypeError("a formula cannot branch on an element; use `where`")
 
 
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Expression:
     """What a pointwise kernel computes: a Term for each of its input and output tensors."""
 

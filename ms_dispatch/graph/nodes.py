@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol, final
 
 import numpy as np
 
 from ms_dispatch.graph.spec import Spec
-from ms_dispatch.records import record
 from ms_dispatch.text import printable
 
 if TYPE_CHECKING:
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @final
-@record
+@dataclass(frozen=True, slots=True)
 class Declaration:
     """What a model says about an input or an output. Any part may be missing, or false."""
 
@@ -36,7 +35,7 @@ def may_be_cache(shape: Sequence[int | str | None] | None) -> bool:
 
 
 @final
-@record(eq=False, frozen=False)
+@dataclass(eq=False, slots=True)
 class Value:
     """An edge of a graph. Values are told apart by identity; names are for messages."""
 
@@ -56,7 +55,7 @@ class Lowerable(Protocol):
 
 
 @final
-@record
+@dataclass(frozen=True, slots=True)
 class Choice:
     """The kernel that will run a node, and why."""
 
@@ -91,7 +90,7 @@ class NodeOrigin(enum.Enum):
 
 
 @final
-@record(eq=False, frozen=False)
+@dataclass(eq=False, slots=True)
 class Node:
     """One use of an op. None stands for an optional input or output that was left out."""
 
@@ -154,7 +153,7 @@ class Node:
         return filter(None, self.outputs)
 
 
-@record(eq=False, frozen=False)
+@dataclass(eq=False, slots=True)
 class Graph:
     """Nodes in an order in which they can run. A constant is a value that no node writes."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ms_dispatch.dispatch.locks import cached_property
@@ -16,7 +17,6 @@ from ms_dispatch.importer.messages import (
     domain_of,
 )
 from ms_dispatch.importer.wire import decode
-from ms_dispatch.records import record
 
 if TYPE_CHECKING:
     from ms_dispatch.importer.standard import StandardBodies
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _Key = tuple[str, str, str]
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Body:
     """A FunctionProto, and the AttributeProtos that apply where a call gives none."""
 

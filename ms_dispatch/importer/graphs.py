@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any
 
@@ -30,7 +30,6 @@ from ms_dispatch.importer.messages import (
 from ms_dispatch.importer.ordering import arrange
 from ms_dispatch.importer.tensors import Array, read_sparse_tensor, read_tensor, read_type
 from ms_dispatch.importer.wire import integers
-from ms_dispatch.records import record
 from ms_dispatch.text import printable
 
 
@@ -74,7 +73,7 @@ _CONSTANT_FORMS = {
 _MACHINE_SPECIFIC_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class _Scope:
     """What the names in one graph or function body mean."""
 

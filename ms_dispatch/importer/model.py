@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ms_dispatch.errors import ModelError
@@ -12,13 +12,12 @@ from ms_dispatch.importer.files import ModelFile, Source, open_model
 from ms_dispatch.importer.graphs import GraphReader
 from ms_dispatch.importer.ordering import arrange
 from ms_dispatch.importer.tensors import Array
-from ms_dispatch.records import record
 
 #: Before this IR version every initializer had to be listed as an input, so that means nothing.
 _FIRST_IR_WITH_DEFAULTS = 4
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Model:
     """Plain data that holds no protobuf and needs no file. It pickles, weights and all."""
 

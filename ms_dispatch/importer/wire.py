@@ -11,13 +11,13 @@ import functools
 import re
 import struct
 from collections.abc import Callable
+from dataclasses import dataclass
 from mmap import mmap
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from ms_dispatch.importer.limits import MAX_NESTING
-from ms_dispatch.records import record
 
 Content = bytes | mmap
 AnyMessage = TypeVar("AnyMessage", bound="Message")
@@ -54,7 +54,7 @@ _WIRE_TYPES: dict[Kind | str, tuple[int, ...]] = {
 }
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Span:
     """A stretch of serialized content."""
 
@@ -66,7 +66,7 @@ class Span:
         return self.content[self.start : self.end]
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class _Field:
     number: int
     #: A Kind, or the name of a Message class.

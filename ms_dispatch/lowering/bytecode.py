@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ms_dispatch.errors import UnsupportedError
 from ms_dispatch.graph.formulas import BOOL, Expression, Term
-from ms_dispatch.records import record
 
 # These follow the enums and limits of pointwise_program.h.
 DOMAINS = ("float32", "float64", "int32", "int64", "uint64", "narrow_types")
@@ -54,7 +54,7 @@ _CHEAP = _EXACT.union(
 )
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Bytecode:
     params: tuple[int, ...]
     #: The inputs that are no longer read once the first output has been written.
@@ -62,7 +62,7 @@ class Bytecode:
     reduces_rows: bool
 
 
-@record(eq=False, frozen=False)
+@dataclass(eq=False, slots=True)
 class _Step:
     """A block of elements of `width` bytes: an instruction's result, an input or a literal."""
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import enum
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
 from ms_dispatch.graph import Array
-from ms_dispatch.records import record
 
 
 class Activation(enum.IntEnum):
@@ -26,7 +26,7 @@ class Activation(enum.IntEnum):
     HARD_SWISH = 9
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Epilogue:
     """`activation(sums * scale + bias + residual) * gain + offset`, less its three tensors.
 

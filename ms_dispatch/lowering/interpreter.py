@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ms_dispatch.graph import Shape, hint, same, same_shape
 from ms_dispatch.graph.formulas import Expression
 from ms_dispatch.lowering.bytecode import compile_expression
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.program import Tensor, dense_strides, merge_axes
-from ms_dispatch.records import record
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Loop:
     """A pointwise computation, ready to be a task: its tensors have one shape, merged and in the
     order of memory. With rows, the last axis is the reduced one, and per-row outputs have size 1.

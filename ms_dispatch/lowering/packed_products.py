@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -11,7 +12,6 @@ from ms_dispatch.graph import Array, Constant, same
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
 from ms_dispatch.program import Tensor
-from ms_dispatch.records import record
 from ms_dispatch.storage.builtin import CODE_PANELS
 from ms_dispatch.storage.code_panels import Codes, Coding, from_panels, to_panels
 from ms_dispatch.storage.weights import in_layout
@@ -24,7 +24,7 @@ INT8_LEVEL = 4
 ROUNDING_COSTS = {"": 0.4, "vnni": 0.25, "dotprod": 0.25}
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class PackedWeights:
     """The inputs and params by which a kernel knows its weights."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,6 @@ import numpy as np
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Array, Dim, ceil_div, describe, hint, maximum, minimum
 from ms_dispatch.program import Tensor
-from ms_dispatch.records import record
 
 Ints = Sequence[int] | None
 
@@ -18,7 +18,7 @@ Ints = Sequence[int] | None
 _LARGEST_ATTRIBUTE = 2**30
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class WindowAxis:
     """One axis. Tap t of output o reads input `o * stride - before + t * dilation`."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
@@ -27,7 +27,6 @@ from ms_dispatch.opdef.rules import (
     normalize_axis,
 )
 from ms_dispatch.opdef.signature import Signature
-from ms_dispatch.records import record
 from ms_dispatch.storage.packed import Packed, as_constant
 
 if TYPE_CHECKING:
@@ -71,7 +70,7 @@ class Builder(Protocol):
         """A Value for an array, a Constant, a number, or dims (which may be symbolic)."""
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class NativeVariants:
     """A lowering, and the kernels that are registered for it."""
 

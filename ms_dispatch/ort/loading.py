@@ -68,7 +68,6 @@ def _read_and_plan(
 ) -> LoadedModel:
     from ms_dispatch import importer, plan
     from ms_dispatch.ort.reading import read_model
-    from ms_dispatch.plan.collector import collector_paused
 
     weights = {name: value.numpy() for name, value in options._initializers.items()}
     files = {name: file.content() for name, file in options._data_files.items()}
@@ -78,19 +77,18 @@ def _read_and_plan(
         from ms_dispatch.ort import saving
 
         destination = saving.Destination(options)
-    with collector_paused():
-        with importer.open_model(path_or_bytes, folder, files) as file:
-            model = read_model(file, options, kernels or (), weights)
-            content = file.content[:] if destination else b""
-        _stop_if_cancelled(given)
-        source = Source(model, plan.Snapshot(overrides=kernels), options)
-        try:
-            if isinstance(cache, str):
-                raise Unusable(cache)
-            cache.prepare(source, file)
-        except (Unusable, OSError) as error:
-            source.why_uncached = str(error)
-        loaded = LoadedModel(source)
+    with importer.open_model(path_or_bytes, folder, files) as file:
+        model = read_model(file, options, kernels or (), weights)
+        content = file.content[:] if destination else b""
+    _stop_if_cancelled(given)
+    source = Source(model, plan.Snapshot(overrides=kernels), options)
+    try:
+        if isinstance(cache, str):
+            raise Unusable(cache)
+        cache.prepare(source, file)
+    except (Unusable, OSError) as error:
+        source.why_uncached = str(error)
+    loaded = LoadedModel(source)
     _stop_if_cancelled(given)
     if destination:
         destination.write(saving.restate(content, file.external, weights, loaded), file.external)

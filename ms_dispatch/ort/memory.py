@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from enum import IntEnum
 
 from ms_dispatch.ort.environment import warn
 from ms_dispatch.ort.errors import RuntimeException, WrongType, require_integer
 from ms_dispatch.ort.values import require_cpu
-from ms_dispatch.records import record
 
 _HOST = "Cpu"
 _CPU_DEVICE_TYPE = 0
@@ -27,7 +27,7 @@ class OrtMemType(IntEnum):
     DEFAULT = 0
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class OrtDevice:
     """A device on which memory may lie."""
 

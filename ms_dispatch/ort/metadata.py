@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ms_dispatch.records import record
+from dataclasses import dataclass
 
 
-@record
+@dataclass(slots=True)
 class ModelMetadata:
     """What a model says about itself."""
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -42,12 +42,11 @@ from ms_dispatch.plan.subgraphs import (
 from ms_dispatch.program import NativeCall, ObjectSlot, Operand, Task, Tensor
 from ms_dispatch.program.inputs import NeedsRealInputs
 from ms_dispatch.program.tasks import Append, Label
-from ms_dispatch.records import record
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class _Loop:
     """The parts of a Loop node whose inputs are typed."""
 

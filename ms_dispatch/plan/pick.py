@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from ms_dispatch import native, operators
@@ -21,7 +21,6 @@ from ms_dispatch.opdef.rules import frozen
 from ms_dispatch.plan.formats import formats_of, layout_rank, missing_weights
 from ms_dispatch.plan.overrides import Overrides
 from ms_dispatch.plan.snapshot import Candidates, Snapshot
-from ms_dispatch.records import record
 from ms_dispatch.storage.configs import Format
 
 if TYPE_CHECKING:
@@ -31,7 +30,7 @@ if TYPE_CHECKING:
 Specs = Sequence[Spec | None]
 
 
-@record(eq=False, frozen=False)
+@dataclass(eq=False, slots=True)
 class _Contest:
     """An op's kernels, matched against the types of a node."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import final
 
 from ms_dispatch.dispatch import Place
@@ -9,13 +10,12 @@ from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS, precision_of, rank_o
 from ms_dispatch.graph import Spec
 from ms_dispatch.plan.conversions import NHWC
 from ms_dispatch.program import ObjectSlot, Tensor
-from ms_dispatch.records import record
 
 HOST = "cpu"
 
 
 @final
-@record
+@dataclass(frozen=True, slots=True)
 class PlacedValue:
     """A value as it is kept somewhere. On the host, in a layout of ndarrays, it is a Tensor."""
 

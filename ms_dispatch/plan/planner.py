@@ -15,7 +15,6 @@ from ms_dispatch.graph import Graph, Node, Spec, Value, hint
 from ms_dispatch.lowering.context import ProgramBuilder
 from ms_dispatch.plan import control_flow
 from ms_dispatch.plan.caches import find_caches
-from ms_dispatch.plan.collector import collector_paused
 from ms_dispatch.plan.lower import Lowerer
 from ms_dispatch.plan.pick import Picker
 from ms_dispatch.plan.segment import Segment, remainder
@@ -121,7 +120,6 @@ class Planner:
             arguments.append(Spec(declared.dtype, sizes))
         return _plan_made_up(functools.partial(self.plan_segment, self._whole), arguments)
 
-    @collector_paused()
     def plan_segment(
         self, segment: Segment, arguments: Sequence[object], inputs: Inputs | None = None
     ) -> Plan:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ms_dispatch import runtime
 from ms_dispatch.program import Call, Deferred, Program, Provenance, Task, Tensor
-from ms_dispatch.records import record
 from ms_dispatch.text import printable
 
 _MAX_NODES_SHOWN, _LONGEST_NAME = 3, 32
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Report:
     """The tasks of a plan, in order. It prints as a table."""
 

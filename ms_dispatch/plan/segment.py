@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 
 from ms_dispatch.graph import Dim, Expr, Graph, Node, Value, constant_of
 from ms_dispatch.graph.dims import simplify
 from ms_dispatch.plan.specialize import Specializer
-from ms_dispatch.records import record
 
 DeclaredShape = Sequence[int | str | None] | None
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Segment:
     """A whole graph, the part that a deferred task left, or a loop's body."""
 

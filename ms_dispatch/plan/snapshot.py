@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, final
 
 from ms_dispatch import dispatch, runtime, storage
@@ -15,7 +16,6 @@ from ms_dispatch.dispatch.traits import targets
 from ms_dispatch.errors import RegistrationError
 from ms_dispatch.graph import Node
 from ms_dispatch.plan import conversions
-from ms_dispatch.records import record
 from ms_dispatch.storage.layout import layouts
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _CONVERSIONS = (conversions.io_copy, conversions.calib, conversions.layout)
 
 
 @final
-@record
+@dataclass(frozen=True, slots=True)
 class Candidates:
     """An op, with the kernels and pins that it had."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,9 @@ from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.plan.control_flow import ModelSpecializer, SubgraphPlanner
 from ms_dispatch.plan.lower import Emitter, Lowerer
 from ms_dispatch.program import ObjectSlot, Operand, Tensor
-from ms_dispatch.records import record
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Body:
     """A subgraph that has been typed and optimised."""
 

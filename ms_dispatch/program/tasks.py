@@ -6,18 +6,17 @@ It is all numbers and names. Kernels, weights, Python objects and continuations 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any
 
 from ms_dispatch.dispatch import Place
 from ms_dispatch.graph import Dim, Guard, Symbol
 from ms_dispatch.program.kernels import KernelRef
 from ms_dispatch.program.tensors import Buffer, ObjectSlot, Operand, Tensor
-from ms_dispatch.records import record
 from ms_dispatch.text import printable
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class NativeCall:
     """Runs a kernel through the C ABI."""
 
@@ -32,7 +31,7 @@ class NativeCall:
         return self.kernel.name
 
 
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class PythonCall:
     """Runs `kernel(*inputs, **attributes)` on read-only views of its tensors.
 
@@ -44,7 +43,7 @@ class PythonCall:
     attributes: Mapping[str, object] = field(default_factory=dict)
 
 
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Deferred:
     """Ends the Program: what follows is planned from the real values of the task's inputs.
 
@@ -55,59 +54,59 @@ class Deferred:
     continuation: int
 
 
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Call:
     """Runs the Program under `continuation` that serves the task's inputs, for its outputs."""
 
     continuation: int
 
 
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Label:
     """A place that jumps lead to. Labels are told apart by identity."""
 
     name: str = ""
 
 
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Jump:
     """Goes on at a label."""
 
     label: Label
 
 
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Switch:
     """Goes on at the label that the task's input selects: one bool, int32 or int64."""
 
     labels: tuple[Label, ...]
 
 
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Assign:
     """Gives the task's output the value of its input, where either is an ObjectSlot."""
 
 
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Store:
     """Makes the task's input the state called `name`, once the run has succeeded."""
 
     name: str
 
 
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Append:
     """Adds the task's C-contiguous input to a scan buffer, which grows outside the arena."""
 
 
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Collect:
     """Empties a scan buffer into an ObjectSlot, as one array. Its input gives an item's shape."""
 
     scan_buffer: Append
 
 
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class ActivateStreams:
     """Waits for the active streams, and shares the tasks that follow among `count` of them.
 
@@ -117,28 +116,28 @@ class ActivateStreams:
     count: int
 
 
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class SwitchStream:
     """The tasks that follow belong to this stream."""
 
     stream: int
 
 
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Send:
     """Tells the other streams that this one has come so far."""
 
     event: int
 
 
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Receive:
     """Waits until another stream has sent the event."""
 
     event: int
 
 
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Mark:
     """Reads the clock: before a task, or after it with that task as `subject`."""
 
@@ -149,7 +148,7 @@ Control = Label | Jump | Switch | ActivateStreams | SwitchStream | Send | Receiv
 Action = NativeCall | PythonCall | Deferred | Call | Assign | Store | Append | Collect | Control
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Provenance:
     """Why a task exists, as `explain` tells it."""
 
@@ -164,7 +163,7 @@ class Provenance:
     source: str = ""
 
 
-@record(eq=False, frozen=False)
+@dataclass(eq=False, slots=True)
 class Task:
     """One step. A native task whose outputs are all empty is skipped."""
 
@@ -188,7 +187,7 @@ def describe(task: Task) -> str:
     return f"{'node' if len(nodes) == 1 else 'nodes'} {', '.join(map(repr, nodes))} ({op})"
 
 
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Binding:
     """Where a symbol gets its value: the size of an input's axis, or one of its elements.
 
@@ -201,7 +200,7 @@ class Binding:
     element: int | None = None
 
 
-@record(eq=False, frozen=False)
+@dataclass(eq=False, slots=True)
 class Program:
     """Serves a call whose arguments match `inputs` and for which every guard holds.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple, final
 
@@ -12,7 +12,6 @@ import numpy as np
 
 from ms_dispatch.graph import Constant, Dim, Shape, hint, same
 from ms_dispatch.graph.elements import Array
-from ms_dispatch.records import record
 
 
 class BufferKind(enum.Enum):
@@ -46,7 +45,7 @@ class WeightKey(NamedTuple):
         return "" if steps.endswith(")") else steps.rpartition("/")[2]
 
 
-@record(eq=False, frozen=False)
+@dataclass(eq=False, slots=True)
 class Buffer:
     """A run of `size` bytes."""
 
@@ -63,7 +62,7 @@ class Buffer:
 
 
 @final
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Tensor:
     """A strided view of a buffer. `strides` and `offset` count elements."""
 
@@ -167,7 +166,7 @@ class Tensor:
         return None if runs else self.view(shape, strides)
 
 
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class ObjectSlot:
     """A slot for a Python object: a sequence, a map, strings, or an array of unforeseen shape."""
 

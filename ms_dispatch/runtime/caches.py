@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,7 +29,6 @@ from ms_dispatch.program import (
     Tensor,
     dense_strides,
 )
-from ms_dispatch.records import record
 from ms_dispatch.runtime.externals import Externals
 from ms_dispatch.runtime.kernel import TaskMaker
 
@@ -42,7 +41,7 @@ WHOLE = -1
 _INT64 = np.dtype(np.int64)
 
 
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Cache:
     """An input that a task extends into an output, and that nothing else needs to be dense."""
 

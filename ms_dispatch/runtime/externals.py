@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from ms_dispatch.program import KernelRef, ObjectSlot, Program, Provider, PythonCall
 from ms_dispatch.program.kernels import REFERENCE_LIBRARY
-from ms_dispatch.records import record
 from ms_dispatch.storage.weights import WeightStore
 
 #: Gives a plan that serves these arguments.
 PlanFunction: TypeAlias = Callable[[Sequence[object]], "Plan"]
 
 
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Externals:
     """All that is alive about one Program. Each method adds to it, and gives the Program's part."""
 

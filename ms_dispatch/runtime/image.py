@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ms_dispatch.graph.elements import Array
 from ms_dispatch.native._native import Function
-from ms_dispatch.records import record
 from ms_dispatch.runtime.externals import Plan
 from ms_dispatch.runtime.reporter import Reporter
 
@@ -126,7 +126,7 @@ class AttributeRow(NamedTuple):
     values: Array
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Image:
     """The executor borrows the objects in these lists, so they must never change."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,13 +13,12 @@ from ms_dispatch.errors import KernelError, RegistrationError
 from ms_dispatch.graph import Dim, same
 from ms_dispatch.program import Buffer, BufferKind, Operand, Provenance, Task, Tensor
 from ms_dispatch.program.tasks import Action
-from ms_dispatch.records import record
 from ms_dispatch.runtime.externals import Externals
 
 kernels = Registry("runtime kernels", ("name",))
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class RuntimeNode:
     """One use of a runtime kernel."""
 
@@ -95,7 +94,7 @@ def create(name: str) -> RuntimeKernel:
     return kernel
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class TaskMaker:
     """Makes tasks from the kernels of a registry, on behalf of one op in one Program."""
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ms_dispatch.files import replacing
 from ms_dispatch.program import Task
-from ms_dispatch.records import record
 from ms_dispatch.text import printable
 
 
@@ -25,7 +25,7 @@ class Span(NamedTuple):
     traffic: int
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class TaskProfile:
     """All executions of one task."""
 

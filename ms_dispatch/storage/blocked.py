@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import product
 from math import prod
 
@@ -11,12 +12,11 @@ import numpy as np
 from ms_dispatch import native
 from ms_dispatch.errors import InputError
 from ms_dispatch.program import merge_axes
-from ms_dispatch.records import record
 from ms_dispatch.storage.layout import Array
 from ms_dispatch.storage.memory import aligned_zeros
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Piece:
     """A box of an array that is also a box of its split form, so one strided copy moves it."""
 
@@ -24,7 +24,7 @@ class Piece:
     in_split: tuple[slice, ...]
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Tiling:
     """A blocked layout at one shape.
 

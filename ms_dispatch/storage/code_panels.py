@@ -6,12 +6,12 @@ csrc/kernels/quantized/packed_matrix.h describes the panels.
 from __future__ import annotations
 
 import enum
+from dataclasses import dataclass
 
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Spec, describe
-from ms_dispatch.records import record
 from ms_dispatch.storage.builtin import LAYOUTS, PANEL
 from ms_dispatch.storage.layout import Array
 
@@ -49,7 +49,7 @@ INTEGER_CODES = {
 }
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Coding:
     """How the weights of `matrices` matrices are given. A weight is `(code - zero) * scale`.
 

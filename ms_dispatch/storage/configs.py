@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -12,7 +13,6 @@ from ms_dispatch.dispatch.catalog import canonical_key
 from ms_dispatch.dispatch.registry import Removable, WatchedRegistry
 from ms_dispatch.errors import RegistrationError
 from ms_dispatch.graph import Node, Spec
-from ms_dispatch.records import record
 from ms_dispatch.storage.layout import is_mask
 
 Choose = Callable[[Node, Spec], str | tuple[str, ...] | None]
@@ -21,7 +21,7 @@ Choose = Callable[[Node, Spec], str | tuple[str, ...] | None]
 formats = WatchedRegistry("storage formats", ("op", "index"))
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class FormatInfo:
     """How one input is kept.
 
@@ -32,7 +32,7 @@ class FormatInfo:
     expand_dims: str = ""
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Format:
     """What a `choose` said of one input of a node."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -10,7 +11,6 @@ import numpy as np
 from ms_dispatch import dispatch
 from ms_dispatch.dispatch.registry import WatchedRegistry
 from ms_dispatch.errors import InputError, RegistrationError
-from ms_dispatch.records import record
 
 Array = np.ndarray[Any, Any]
 Size = TypeVar("Size")
@@ -30,7 +30,7 @@ class Layout(Hashable, Protocol):
         """The array of that shape from which `pack` made `data`."""
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class _FunctionLayout:
     packer: Callable[[Array, int], Array]
     unpacker: Callable[[Array, tuple[int, ...], int], Array]

@@ -1,12 +1,8 @@
 """A session imports only what its model needs."""
 
-import gc
 import subprocess
 import sys
 
-import pytest
-
-import ms_dispatch as msd
 from tests.support.models import model, node, random
 
 SCRIPT = """
@@ -29,16 +25,3 @@ def test_a_dense_layer_loads_no_part_that_it_does_not_use(tmp_path):
     loaded = set(subprocess.check_output([sys.executable, "-c", SCRIPT, path], text=True).split())
     assert "ms_dispatch.fusion.patterns.epilogue" in loaded
     assert not loaded & {"onnx", *(f"ms_dispatch.{name}" for name in UNUSED.split())}
-
-
-@pytest.mark.parametrize("is_on", [True, False])
-def test_the_collector_is_left_as_it_was_found(is_on):
-    (gc.enable if is_on else gc.disable)()
-    try:
-        msd.InferenceSession(model([node("Relu", "x", "y")], {"x": random(2)}))
-        assert gc.isenabled() == is_on
-        with pytest.raises(msd.Error):
-            msd.InferenceSession(b"no model")
-        assert gc.isenabled() == is_on
-    finally:
-        gc.enable()

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import enum
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
 from ms_dispatch.graph import Array, Constant
-from ms_dispatch.records import record
 
 #: Scales within this factor of 1 leave the range of float32 only for data that is near its ends.
 _MAX_SCALE = 2.0**32
@@ -79,7 +79,7 @@ def may_pass_residual(addend: Array, precision: Precision) -> bool:
     return not addend.any() or (is_bias and precision is Precision.ROUNDED)
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Affine:
     """`x * scale + bias`. Each is one float32 or one for each channel, or None for no such step."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from math import inf
 from typing import Any
 
@@ -11,12 +12,11 @@ from ms_dispatch import operators
 from ms_dispatch.fusion.editor import Editor
 from ms_dispatch.graph import Array, Node, Value, constant_of
 from ms_dispatch.graph.dtypes import number_of
-from ms_dispatch.records import record
 
 _BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Quantized:
     """8-bit data with constant, positive scales: one, or one for each index along `axis`."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,6 @@ from ms_dispatch.fusion.editor import Editor
 from ms_dispatch.fusion.patterns._scalars import operand_orders, unscaled
 from ms_dispatch.fusion.rewriting import Stage, rewrite
 from ms_dispatch.graph import Node, Shape, Value, same, same_shape
-from ms_dispatch.records import record
 
 _MAX_AXES = 4
 #: Swaps the last two of those axes.
@@ -23,7 +22,7 @@ _MAX_SCALE = 1e9
 _MAX_MOVED_SCALE = 2.0**8
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class _Scores:
     """`where(keep, q @ k * scale, fill) + bias`."""
 

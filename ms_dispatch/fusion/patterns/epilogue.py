@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,6 @@ from ms_dispatch.fusion.patterns._scalars import operand_orders
 from ms_dispatch.fusion.rewriting import Stage, rewrite
 from ms_dispatch.graph import Array, Dim, Node, Shape, Value, constant_of, same, same_shape
 from ms_dispatch.lowering.epilogue import RELU, UNCHANGED, Activation, Epilogue
-from ms_dispatch.records import record
 
 GEMM = "ms_dispatch::FusedGemm"
 _CONV_TRANSPOSE = "ms_dispatch::FusedConvTranspose"
@@ -32,7 +31,7 @@ _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 _MAX_VIEWS = 4
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class _Fused:
     """A node that has an epilogue, and the views between it and the value that was asked for."""
 

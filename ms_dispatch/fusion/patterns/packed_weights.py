@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,12 @@ from ms_dispatch.fusion.editor import Editor, is_pinned
 from ms_dispatch.fusion.rewriting import Stage, rewrite
 from ms_dispatch.graph import Constant, Node, Value, constant_of, same_shape
 from ms_dispatch.opdef.widening import is_half, is_worth_keeping_narrow
-from ms_dispatch.records import record
 from ms_dispatch.storage.code_panels import INTEGER_CODES, Codes, Coding
 
 _PRODUCT, _GATHER = "ms_dispatch::PackedMatMul", "ms_dispatch::PackedGather"
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class _Narrow:
     """A constant matrix before it was widened."""
 

@@ -6,7 +6,7 @@ a bias, a clamp, and at last the QuantizeLinear. Dynamic quantisation joins this
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import inf, prod
 from typing import Any
 
@@ -23,7 +23,6 @@ from ms_dispatch.fusion.patterns._quantization import (
 )
 from ms_dispatch.fusion.rewriting import Stage, rewrite
 from ms_dispatch.graph import Array, Constant, Dim, Node, Value, constant_of, same
-from ms_dispatch.records import record
 
 _CONV, _MATMUL = "ms_dispatch::IntegerConv", "ms_dispatch::IntegerMatMul"
 #: A longer sum of products could pass the range of int32.
@@ -34,7 +33,7 @@ _MAX_SHIFT = 2.0**-6
 _SAMPLE, _MIN_LEVELS = 4096, 16
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class _Product:
     """An integer product, with the inputs that follow its operands and their zero points."""
 

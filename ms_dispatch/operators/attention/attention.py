@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -32,10 +33,9 @@ from ms_dispatch.operators.attention._heads import (
 )
 from ms_dispatch.operators.linalg.gemm import with_axis
 from ms_dispatch.program import Tensor
-from ms_dispatch.records import record
 
 
-@record(kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class _Options:
     """The attributes of Attention."""
 

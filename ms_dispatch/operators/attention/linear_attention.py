@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,11 @@ from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Shape, Spec, describe
 from ms_dispatch.opdef.definition import Array, operator
 from ms_dispatch.opdef.widening import require_float, widened
-from ms_dispatch.records import record
 
 _RULES = ("linear", "gated", "delta", "gated_delta")
 
 
-@record(kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class _Options:
     """The attributes of LinearAttention."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,6 @@ from ms_dispatch.operators.contrib._composite import refuse_any
 from ms_dispatch.operators.contrib._routing import RoutedTokens
 from ms_dispatch.operators.quantized.packed_matmul import register_products, suits_kernels
 from ms_dispatch.program import Tensor
-from ms_dispatch.records import record
 from ms_dispatch.storage.code_panels import Codes, Coding
 
 #: GELU is with tanh, as onnxruntime has it for experts.
@@ -31,7 +30,7 @@ _ACTIVATIONS = {
 }
 
 
-@record(kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class _Mixture:
     """The attributes that MoE and QMoE share."""
 
@@ -96,7 +95,7 @@ class _Mixture:
         return y.reshape(x.shape).astype(x.dtype)
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class _Layer:
     """One layer of all the experts. Its parts are arrays, Specs or Tensors."""
 
@@ -140,7 +139,7 @@ def _layer_of(
     return _Layer(coding, weights, scales, zeros, biases)
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class _Experts:
     """A node of MoE or QMoE."""
 
@@ -266,7 +265,7 @@ _QMOE_INPUTS = (
 _QMOE_WEIGHTS = (2, 3, 5, 6, 11, 12)
 
 
-@record(kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class _QuantizedMixture(_Mixture):
     """The attributes of QMoE."""
 

@@ -6,7 +6,7 @@ A cost is a share of the time that the direct method takes on the same ISA level
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from ms_dispatch.graph import Constant
@@ -16,7 +16,6 @@ from ms_dispatch.operators.conv import _winograd
 from ms_dispatch.operators.conv._convolve import Convolution, Emit
 from ms_dispatch.operators.conv._layer import Layer
 from ms_dispatch.program import Tensor
-from ms_dispatch.records import record
 from ms_dispatch.storage.builtin import PANEL
 
 #: The cost of an algorithm on a layer that it can run, but is not made for.
@@ -36,7 +35,7 @@ _MAX_SHALLOW_INPUTS = 64
 _MAX_SHALLOW_WEIGHTS = 8192
 
 
-@record(eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Algorithm:
     """One way to convolve images."""
 

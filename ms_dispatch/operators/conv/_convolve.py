@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
@@ -17,7 +17,6 @@ from ms_dispatch.lowering.window import WindowAxis, as_image, window_params
 from ms_dispatch.operators.conv._layer import Layer, layer_of, runs_down_one_column
 from ms_dispatch.operators.conv.tiny_weights import INPUT_LIMIT, without_tiny_weights
 from ms_dispatch.program import Tensor
-from ms_dispatch.records import record
 
 _SWAPPED = (0, 1, 3, 2)
 
@@ -25,7 +24,7 @@ _SWAPPED = (0, 1, 3, 2)
 Emit = Callable[[LoweringContext, "Convolution"], None]
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Convolution:
     """Signals, images or volumes (N, C, ...), filters (M, C / groups, ...), and the output `y`.
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import isqrt, prod
 from typing import TypeVar
 
 from ms_dispatch.graph import Dim, same
 from ms_dispatch.lowering.window import WindowAxis
-from ms_dispatch.records import record
 
 Verdict = TypeVar("Verdict")
 
@@ -19,7 +18,7 @@ Verdict = TypeVar("Verdict")
 _SIZE_CLASSES = (3072, 768, 192, 48, 1)
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Layer:
     """A convolution of `images` images. `inputs` and `outputs` count the channels of one group."""
 

@@ -7,7 +7,7 @@ filter. So each phase is an ordinary convolution, which writes a strided view of
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import product
 from math import gcd, prod
 from typing import Any
@@ -39,7 +39,6 @@ from ms_dispatch.operators.conv._filters import (
 from ms_dispatch.operators.conv._kernels import ConvKernels
 from ms_dispatch.operators.conv._layer import Layer, layer_of
 from ms_dispatch.program import Tensor
-from ms_dispatch.records import record
 
 
 def spreads_of(
@@ -178,7 +177,7 @@ def fused_conv_transpose(
     return epilogue.apply(conv_transpose(x, w, **attributes), scale, bias, residual, axis=1)
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class _Phases:
     """`count` neighbouring phases of one axis that slide alike, from phase `first` on."""
 

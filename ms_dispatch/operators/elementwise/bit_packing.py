@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,11 @@ from ms_dispatch.graph import Dim, Spec, ceil_div
 from ms_dispatch.graph.dtypes import dtype_of
 from ms_dispatch.opdef.definition import Array, normalize_axis, operator
 from ms_dispatch.opdef.scalars import scalar
-from ms_dispatch.records import record
 
 _UINT8 = 2
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Code:
     """Each `group_size` codes are the digits of one number in base `radix`."""
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
+from dataclasses import dataclass
 from math import ceil
 from typing import Any
 
 import numpy as np
 
 from ms_dispatch.graph import Array, Dim, Real, same
-from ms_dispatch.records import record
 
 
 class Coordinates(enum.IntEnum):
@@ -34,7 +34,7 @@ class Rounding(enum.IntEnum):
     CEIL = 3
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class AxisResize:
     """What becomes of one axis. With no scale, that is the ratio of the sizes."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -14,7 +15,6 @@ from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Dim, Shape, Spec, constant_of, same_shape
 from ms_dispatch.opdef.definition import Array, Builder, broadcast_shapes, operator
 from ms_dispatch.opdef.widening import at_least_float32, cast, is_float, is_half
-from ms_dispatch.records import record
 
 #: An axis is labelled by its letter, or by its distance from the end of an ellipsis.
 Label = str | int
@@ -87,7 +87,7 @@ def einsum(*inputs: Array, equation: str) -> Array:
     return np.asarray(y).astype(dtype, copy=False)
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class _Factor:
     """A Value of the graph, and the labels of its axes."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -9,7 +10,6 @@ import numpy as np
 
 from ms_dispatch.errors import InputError
 from ms_dispatch.graph import Array
-from ms_dispatch.records import record
 
 
 class Test(IntEnum):
@@ -88,7 +88,7 @@ def _require_no_cycle(children: Array) -> None:
         raise InputError("a tree has a cycle")
 
 
-@record(frozen=False)
+@dataclass(slots=True)
 class Trees:
     """Trees as the ops describe them. Nodes are referred to by position."""
 

@@ -10,12 +10,12 @@ as a spill, which the kernel adds afterwards.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from ms_dispatch.graph import Array, Constant
-from ms_dispatch.records import record
 from ms_dispatch.storage.memory import aligned_zeros
 from ms_dispatch.storage.weights import in_layout
 
@@ -27,7 +27,7 @@ _MAX_SPILLS, _MAX_SPILLS_FOR_PAIRS = 0.3, 0.08
 _SPILL = np.dtype([("weights", np.int8, _QUAD_BYTES), ("run", np.int32), ("quad", np.int32)])
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Narrowed:
     #: Of how many quads in a row the products can be added in 16 bits: 0, 1 or 2.
     quads: int

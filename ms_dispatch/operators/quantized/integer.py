@@ -12,6 +12,7 @@ The attributes `low` and `high` then bound the result.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from math import inf, prod
 from typing import Any
 
@@ -22,7 +23,6 @@ from ms_dispatch.graph import Dim, same
 from ms_dispatch.lowering.window import WindowAxis
 from ms_dispatch.opdef.definition import Array, LoweringContext
 from ms_dispatch.program import Tensor
-from ms_dispatch.records import record
 
 BYTE_TYPES = ("int8", "uint8")
 #: The inputs that the precision of a kernel says nothing about: all but the first.
@@ -82,7 +82,7 @@ def finished(
     return rounded(total.astype(np.float32) * scale, y_zero, y_zero.dtype, low, high)
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Product:
     """An integer convolution as every target's kernels see it.
 

@@ -6,6 +6,7 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,6 @@ from ms_dispatch.opdef.widening import (
 )
 from ms_dispatch.operators.linalg.gemm import multiply, swap_last_axes, with_dense_rows
 from ms_dispatch.program import Tensor
-from ms_dispatch.records import record
 
 Function = Callable[[Array], Array]
 #: A direction's hidden state, and LSTM's cell.
@@ -65,7 +65,7 @@ _ACTIVATIONS: dict[str, tuple[tuple[float, ...], Callable[..., Epilogue | Functi
 }
 
 
-@record(kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class _Layer:
     """The attributes of a node of one of the three ops."""
 
@@ -160,7 +160,7 @@ def _rounded_to_bytes(h: Array) -> Array:
     return np.asarray(np.rint(h / scale).clip(-zero, 255 - zero) * scale)
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class _Direction:
     """The reference of a step, with one direction's weights."""
 
