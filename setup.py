@@ -1,4 +1,4 @@
-"""Builds the two extensions: `dispatch._core` (Cython) and `native._native` (pybind11)."""
+"""Builds the extensions: `dispatch._core` and `tracing._entry` (Cython), and `native._native`."""
 
 from __future__ import annotations
 
@@ -146,11 +146,12 @@ dispatch = Extension(
     ["ms_dispatch/dispatch/_core.pyx", *cxx_sources("registry")],
     language="c++",
 )
+entry = Extension("ms_dispatch.tracing._entry", ["ms_dispatch/tracing/_entry.pyx"], language="c++")
 native = Extension(
     "ms_dispatch.native._native", [*cxx_sources("python", "runtime"), *map(str, KERNEL_SOURCES)]
 )
 
 setup(
-    ext_modules=[*cythonize([dispatch], build_dir="build/cython", language_level=3), native],
+    ext_modules=[*cythonize([dispatch, entry], build_dir="build/cython", language_level=3), native],
     cmdclass={"build_ext": BuildExtensions, "build_py": BuildPackage},
 )

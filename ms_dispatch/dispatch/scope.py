@@ -13,6 +13,9 @@ from ms_dispatch.errors import RegistrationError
 Places = Place | str | Sequence[Place | str]
 
 STANDARD_PLACES = (Place("cpu"), Place("reference"))
+#: The same object for as long as the order of places is the same.
+current_scope = _core.current_scope
+
 _scopes: dict[tuple[Place, ...], _core.Scope] = {}
 #: What undoes the innermost `use`, paired with the same for those around it.
 _entered: ContextVar[Any] = ContextVar("ms_dispatch.entered", default=None)

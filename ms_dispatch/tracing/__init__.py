@@ -1,4 +1,4 @@
-"""Captures functions of NumPy arrays into the pipeline that models take."""
+"""Compiles Python functions of NumPy arrays, by interpreting them over abstract values."""
 
 from ms_dispatch.tracing.captured import capture
 

@@ -1,82 +1,132 @@
-"""Calls of ops, built-in or a user's, inside a traced function."""
+"""Calls of anything: Python functions are inlined, and a library's are translated."""
 
 from __future__ import annotations
 
-import inspect
+import dataclasses
+import types
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ms_dispatch import dispatch, operators, storage
-from ms_dispatch.storage.packed import as_constant
-from ms_dispatch.tracing.sizes import Size, dims_of
-from ms_dispatch.tracing.trace import Interruption, current
-from ms_dispatch.tracing.tracer import Tracer, lift, tracers_in, traces, write_out
+from ms_dispatch import dispatch
+from ms_dispatch.tracing import boundary, classes
+from ms_dispatch.tracing.control import for_each_option
+from ms_dispatch.tracing.objects import (
+    ABSENT,
+    Either,
+    Function,
+    Instance,
+    Partial,
+    Primitive,
+    is_constant,
+)
+from ms_dispatch.tracing.op_nodes import call_op
+from ms_dispatch.tracing.outside import outside
+from ms_dispatch.tracing.table import TRACED, traces
+from ms_dispatch.tracing.trace import refuse
+from ms_dispatch.tracing.tracer import Tracer, lift, name_of
+
+#: How to interpret each of Python's own functions. These take the interpreter's objects.
+BUILTINS: dict[Any, Callable[..., Any]] = {}
 
 
-@traces("op")
-def _call_op(op: dispatch.Op, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """A node where the op's shape rule can tell its outputs, and else a call between Programs."""
-    keywords = dict(keywords or {})
-    entry = dispatch.entry_of(op)
-    definition = operators.load(entry.key)
-    is_builtin = definition is not None and definition.publish() is entry
-    out = keywords.pop("out", None) if is_builtin else None
-    result = None
-    if entry.shape is not None and dispatch.find_op(entry.key) is entry:
-        if definition is not None and is_builtin:
-            result = _builtin_node(definition, arguments, keywords)
-        else:
-            result = _user_node(op, arguments, keywords)
-    if result is None:
-        answers = current().answers
-        if not answers:
-            raise Interruption(op, (arguments, keywords))
-        result = answers.pop(0)
-    return result if out is None else write_out(result, out)
+@traces("call")
+def call(callee: Any, *arguments: Any, **keywords: Any) -> Any:
+    return call_with(callee, arguments, keywords)
 
 
-def call_builtin(key: str, *arguments: Any) -> Any:
-    """Unlike `node`, this also serves where only a run can tell the result's shape."""
-    definition = operators.load(key)
-    assert definition is not None
-    return _call_op(definition.publish().public, arguments, {})
+def call_with(callee: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    if isinstance(callee, Function):
+        return TRACED["inline"](callee, arguments, keywords)
+    if isinstance(callee, Partial):
+        given = (*callee.arguments, *arguments)
+        return call_with(callee.function, given, {**callee.keywords, **keywords})
+    if isinstance(callee, Primitive):
+        return callee.run(*arguments, **keywords)
+    if isinstance(callee, Either):
+        return for_each_option(lambda option: call_with(option, arguments, keywords), callee)
+    if isinstance(callee, Instance):
+        if not isinstance(classes.defined(callee.cls, "__call__"), types.FunctionType):
+            name = name_of(callee.real) if hasattr(callee.cls, "__qualname__") else "it"
+            refuse(f"{name} is not a function that can be compiled")
+        return call_with(classes.special_method(callee, "__call__"), arguments, keywords)
+    if isinstance(callee, dispatch.Op):
+        return boundary.with_real(lambda *a, **k: call_op(callee, a, k), arguments, keywords, False)
+    if not is_constant(callee) or not callable(callee):
+        raise TypeError("the object is not callable")
+    if callee in BUILTINS:
+        return BUILTINS[callee](*arguments, **keywords)
+    if isinstance(callee, type) and issubclass(callee, np.number | np.bool_):
+        return boundary.with_real(lambda x=0: _numpy_scalar(callee, x), arguments, keywords)
+    if callee in TRACED or boundary.is_pure(callee):
+        return boundary.call_pure(callee, arguments, keywords)
+    if isinstance(callee, type):
+        return _construct(callee, arguments, keywords)
+    refuse(f"{name_of(callee)} is not compiled")
 
 
-def _builtin_node(definition: operators.Operator, arguments: Any, keywords: dict[str, Any]) -> Any:
-    # A later trace repeats this one's nodes, so a random draw must not be one of them.
-    if not definition.pure:
-        return None
-    signature = definition.signature
-    named = {name: keywords[name] for name in signature.inputs if name in keywords}
-    attributes = {name: value for name, value in keywords.items() if name not in named}
-    inputs = [_operand(x) for x in signature.by_position(arguments, named)]
-    return _add(definition.key, inputs, attributes)
+def _numpy_scalar(cls: type, x: Any) -> Any:
+    if is_constant(x):
+        return cls(x)
+    result = lift(x, cls)
+    return result if result.ndim else Tracer(result.value)
 
 
-def _user_node(op: dispatch.Op, arguments: Any, keywords: dict[str, Any]) -> Any:
-    bound = inspect.signature(op).bind(*arguments, **keywords)
-    if not all(x is None or isinstance(x, (Tracer, np.ndarray)) for x in bound.args):
-        return None
-    return _add(str(op), [_operand(x) for x in bound.args], bound.kwargs)
+def _construct(cls: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    if cls.__bases__ == (tuple,) and "_fields" in vars(cls):
+        return cls(*arguments, **keywords)
+    is_plain = classes.owner_of(cls, "__new__") in (object, types.SimpleNamespace)
+    if not is_plain or hasattr(cls, "__del__") or getattr(cls, "__abstractmethods__", None):
+        refuse(f"making a {cls.__name__} is not compiled")
+    classes.require_plain(cls, "__getattribute__")
+    made, initializer = Instance(cls), classes.defined(cls, "__init__")
+    if cls is types.SimpleNamespace and not arguments:
+        for name, content in keywords.items():
+            made.set(name, content)
+    elif dataclasses.is_dataclass(cls) and _is_generated(initializer):
+        _fill_dataclass(made, arguments, keywords)
+    elif initializer is not object.__init__ or arguments or keywords:
+        result = call_with(classes.bound_to(made, cls, "__init__"), arguments, keywords)
+        if result is not None:
+            raise TypeError("__init__() should return None")
+    return made
 
 
-def _operand(given: Any) -> Any:
-    if isinstance(given, storage.Packed):
-        return current().builder.constant(as_constant(given))
-    if isinstance(given, (Tracer, np.ndarray)) or tracers_in(given):
-        return lift(given).value
-    if isinstance(given, (list, tuple)) and any(isinstance(x, Size) for x in given):
-        return dims_of(given)
-    return given.dim if isinstance(given, Size) else given
+def _is_generated(initializer: object) -> bool:
+    return (
+        isinstance(initializer, types.FunctionType)
+        and initializer.__code__.co_filename == "<string>"
+    )
 
 
-def _add(key: str, inputs: list[Any], attributes: dict[str, Any]) -> Any:
-    if tracers_in(attributes):
-        return None
-    plain = {name: int(x) if isinstance(x, Size) else x for name, x in attributes.items()}
-    result = current().add(key, *inputs, **plain)
-    values = result if isinstance(result, tuple) else (result,)
-    if any(value.spec is None for value in values):
-        return None
-    return tuple(map(Tracer, values)) if isinstance(result, tuple) else Tracer(result)
+def _fill_dataclass(made: Instance, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+    """Does what the `__init__` does that dataclasses writes, and whose source is not kept."""
+    cls: Any = classes.owner_of(made.cls, "__init__")
+    fields, code = dataclasses.fields(cls), cls.__init__.__code__
+    names = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
+    is_hooked = (
+        not cls.__dataclass_params__.frozen and made.cls.__setattr__ is not object.__setattr__
+    )
+    members = [classes.defined(made.cls, field.name) for field in fields]
+    if (
+        is_hooked
+        or set(names) - {x.name for x in fields}
+        or not all(map(classes.is_inert, members))
+    ):
+        refuse(f"making a {cls.__name__} is not compiled")
+    given = dict(zip(names[: code.co_argcount - 1], arguments, strict=False))
+    if len(given) < len(arguments) or not keywords.keys() <= set(names) - given.keys():
+        raise TypeError(f"the arguments do not fit {cls.__name__}")
+    given |= keywords
+    for field in fields:
+        content = given.get(field.name, ABSENT)
+        if content is ABSENT and field.default is not dataclasses.MISSING:
+            content = outside().fixed(field.default)
+        elif content is ABSENT and field.default_factory is not dataclasses.MISSING:
+            content = call(outside().fixed(field.default_factory))
+        elif content is ABSENT and field.init:
+            raise TypeError(f"{cls.__name__} is missing the argument {field.name!r}")
+        made.set(field.name, content)
+    if hasattr(cls, "__post_init__"):
+        call(classes.bound_to(made, made.cls, "__post_init__"))

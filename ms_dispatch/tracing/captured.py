@@ -1,187 +1,205 @@
-"""A captured function: traces on demand, and runs the Programs that result."""
+"""A captured function: compiles variants on demand, and decides what runs as Python."""
 
 from __future__ import annotations
 
-import enum
 import functools
 import sys
 import types
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from ms_dispatch import dispatch, runtime
+from ms_dispatch.dispatch.forks import lock_held_across_forks
 from ms_dispatch.errors import CaptureError
-from ms_dispatch.graph import Graph, Value
-from ms_dispatch.plan import Planner, Snapshot
-from ms_dispatch.plan.report import Report, report_of
-from ms_dispatch.plan.specialize import Specializer
-from ms_dispatch.program.inputs import Inputs
+from ms_dispatch.tracing import classes
+from ms_dispatch.tracing._entry import Entry, Variant, watch_error_state
+from ms_dispatch.tracing.execution import Declined
+from ms_dispatch.tracing.explanation import Explanation
+from ms_dispatch.tracing.history import History
+from ms_dispatch.tracing.interpreter import Notes, interpret
+from ms_dispatch.tracing.refusals import Location, PythonLine, Refusal
+from ms_dispatch.tracing.splitting import Split, split
 
-# Importing these fills the table of traced functions.
-from ms_dispatch.tracing import calls, derived, reductions, ufuncs  # noqa: F401
-from ms_dispatch.tracing.sizes import Size
-from ms_dispatch.tracing.surroundings import swapped
-from ms_dispatch.tracing.trace import Interruption, Trace, active, refuse
-from ms_dispatch.tracing.tracer import Memory, Tracer, lift, tracers_in
-from ms_dispatch.tracing.trees import ARRAY, SCALAR, Branch, Fixed, Leaf, Tree, flatten, real_array
+Function = Callable[..., Any]
+Arguments = tuple[Any, ...]
 
-#: How many sets of non-array arguments a function keeps Programs for.
-_MAX_SIGNATURES = 128
-_INTEGER = Leaf(int)
+_MAX_VARIANTS = 8
+#: Beyond so many, a function is compiled again only if it has served calls enough to pay for it.
+_FREE_COMPILATIONS, _CALLS_PER_COMPILATION = 32, 1000
+#: A variant is replaced once more than one in so many of its runs fail for nothing.
+_CALLS_PER_FAILURE = 8
+_MAX_SPLITS, _MAX_CALLEES = 32, 64
+_compiling = lock_held_across_forks()
 
-
-@dataclass(eq=False, slots=True)
-class Ending:
-    """What a Program's outputs are: the function's result, or the arguments of `call`."""
-
-    tree: Tree
-    call: Callable[..., Any] | None
-    #: What runs after the call, by the structure of its result.
-    following: dict[Tree, TracedSegment] = field(default_factory=dict)
+# NumPy has no public name for it. Without it, each call asks np.geterr().
+if variable := getattr(sys.modules.get("numpy._core.umath"), "_extobj_contextvar", None):
+    watch_error_state(variable)
 
 
-class TracedSegment:
-    """A function from its start to its end, or to the next call that must run by itself.
-
-    Its inputs are the arrays among the arguments, and then among the results of earlier calls.
-    """
-
-    def __init__(self, function: Callable[..., Any], trees: tuple[Tree, ...]) -> None:
-        self.function, self.trees = function, trees
-        self.run = runtime.Function(self._plan)
-
-    def after(self, ending: Ending, tree: Tree) -> TracedSegment:
-        if tree not in ending.following:
-            if len(ending.following) >= _MAX_SIGNATURES:
-                ending.following.clear()
-            ending.following[tree] = TracedSegment(self.function, (*self.trees, tree))
-        return ending.following[tree]
-
-    def _plan(self, arrays: Sequence[Any]) -> runtime.Plan:
-        planner, inputs = Planner(Graph([], [], []), Snapshot()), Inputs()
-        trace = Trace(Specializer(planner.picker, inputs))
-        parameters = [Value(f"x{at}", inputs.add(x, f"x{at}")) for at, x in enumerate(arrays)]
-        for parameter, array in zip(parameters, arrays, strict=True):
-            if parameter.spec is None:
-                raise CaptureError(f"arrays of {array.dtype} cannot be captured")
-        outputs: list[Value] = []
-        with trace.running():
-            call, result = self._trace(trace, parameters)
-            tree = flatten(result, _traced_array, outputs)
-            _refuse_hidden_arrays(tree)
-        trace.builder.settle(parameters)
-        plan = planner.finish(trace.builder, parameters, outputs)
-        plan.program.outputs += (plan.externals.object_slot(Ending(tree, call)),)
-        return plan
-
-    def _trace(self, trace: Trace, parameters: Sequence[Value]) -> tuple[Any, Any]:
-        """The call that interrupted the function and its arguments, or None and the result."""
-        outcome: tuple[Any, Any]
-        values = iter(parameters)
-        own, *answered = self.trees
-        arguments, keywords = own.build(Tracer(x, Memory(is_argument=True)) for x in values)
-        trace.answers = [tree.build(map(Tracer, values)) for tree in answered]
-        given = tracers_in((arguments, keywords))
-        with swapped(self.function, arguments, keywords):
-            try:
-                outcome = None, self.function(*arguments, **keywords)
-            except Interruption as interruption:
-                outcome = interruption.function, interruption.arguments
-        if [*map(id, tracers_in((arguments, keywords)))] != [*map(id, given)]:
-            refuse("a captured function must not change a list or dict among its arguments")
-        return outcome
-
-
-def _traced_array(candidate: Any) -> tuple[Value, Leaf] | None:
-    if isinstance(candidate, Size):
-        return lift(candidate).value, _INTEGER
-    if isinstance(candidate, (Tracer, np.ndarray)):
-        is_scalar = isinstance(candidate, Tracer) and candidate.is_scalar
-        return lift(candidate).value, SCALAR if is_scalar else ARRAY
-    return None
-
-
-def _refuse_hidden_arrays(tree: Tree) -> None:
-    """Any other object might hold traced arrays, which no later call would replace."""
-    if isinstance(tree, Branch):
-        for child in tree.children:
-            _refuse_hidden_arrays(child)
-    elif isinstance(tree, Fixed):
-        plain = (type(None), int, float, complex, str, bytes, np.generic, np.dtype, type, enum.Enum)
-        if not isinstance(tree.content, plain):
-            kind = type(tree.content).__name__
-            refuse(f"a {kind} cannot be a result; use arrays in tuples, lists and dicts")
-
-
-class Captured:
+class Captured(Entry):
     """Behaves like the function that it wraps. See `capture`."""
 
     __name__: str
     __qualname__: str
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Function, strict: bool = False, depth: int = 0) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function = function
-        self._legs: dict[Hashable, TracedSegment] = {}
+        self._function, self._strict = function, strict
+        #: How many splits it has come out of. Only the user's own function, at 0, warns.
+        self._depth = depth
+        self._history, self._splits = History(), dict[object, Split | None]()
+        self._retired_calls, self._has_warned = 0, False
+        #: Why it has stopped compiling, if it has.
+        self._surrender: Notes | None = None
 
-    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        leg = None
-        if not keywords:
-            for argument in arguments:
-                if type(argument) is not np.ndarray:
-                    break
-            else:
-                leg = self._legs.get((len(arguments), dispatch.current_places()))
-        if leg is not None and active() is None:
-            outputs = leg.run(*arguments)
-            ending = outputs.pop()
-            if ending.call is None:
-                return outputs[0] if ending.tree is ARRAY else ending.tree.build(iter(outputs))
-            return self._finish(leg, list(arguments), outputs, ending)
-        if active() is not None:
-            return self._function(*arguments, **keywords)
-        leg, arrays = self._first_leg(arguments, keywords)
-        *outputs, ending = leg.run(*arrays)
-        return self._finish(leg, arrays, outputs, ending)
-
-    def explain(self, /, *arguments: Any, **keywords: Any) -> Report:
-        """The tasks of the latest trace. Arguments, if given, are run first."""
+    def explain(self, /, *arguments: Any, **keywords: Any) -> Explanation:
+        """What the latest call ran. Arguments, if given, are run first."""
         if arguments or keywords:
             self(*arguments, **keywords)
-            leg, _ = self._first_leg(arguments, keywords)
-        elif self._legs:
-            leg = next(reversed(self._legs.values()))
-        else:
+        if self._latest is None and self._surrender is None:
             raise CaptureError(
                 "there is nothing to explain yet: call the function, or pass arguments"
             )
-        return report_of(leg.run)
+        tasks = tuple(task for runner in self._runners() for task in runner.report().tasks)
+        return Explanation(tasks, python_lines=tuple(dict.fromkeys(self._python_lines())))
 
-    def _first_leg(self, arguments: Any, keywords: Any) -> tuple[TracedSegment, list[Any]]:
-        arrays: list[Any] = []
-        tree = flatten((arguments, keywords), real_array, arrays)
-        only_arrays = not keywords and all(isinstance(x, np.ndarray) for x in arguments)
-        key = (len(arguments) if only_arrays else tree, dispatch.current_places())
-        leg = self._legs.get(key)
-        if leg is None:
-            if len(self._legs) >= _MAX_SIGNATURES:
-                self._legs.clear()
-            leg = self._legs[key] = TracedSegment(self._function, (tree,))
-        return leg, arrays
+    def _parts(self) -> Iterator[tuple[Variant | None, Notes]]:
+        """What served its latest call, and then those of the pieces that it is split into."""
+        variant = None if self._surrender else self._latest
+        notes = self._surrender or (variant and variant.notes)
+        if notes:
+            yield variant, notes
+            for part in notes.split.parts() if notes.split else ():
+                yield from part._parts()
 
-    def _finish(
-        self, leg: TracedSegment, arrays: list[Any], outputs: list[Any], ending: Ending
+    def _runners(self) -> list[Any]:
+        return [x.runner for x, _ in self._parts() if x and x.runner and x.forward is None]
+
+    def _python_lines(self) -> list[PythonLine]:
+        return [notes.refusal.python_line for _, notes in self._parts() if notes.refusal]
+
+    def _ignores_errors(self) -> bool:
+        return set(np.geterr().values()) <= {"ignore", "warn"}
+
+    def _compile(self, arguments: Arguments, keywords: dict[str, Any]) -> Variant | None:
+        """Called where no variant serves. With None, the plain function runs."""
+        with _compiling:
+            calls = self._retired_calls + sum(variant.calls for variant in self._variants)
+            if self._history.compilations >= _FREE_COMPILATIONS + calls // _CALLS_PER_COMPILATION:
+                self._stop_compiling()
+                return None
+            start = _start_of(self._function)
+            variant = interpret(self._function, arguments, keywords, self._history, start)
+            notes: Notes = variant.notes
+            if notes.is_error:
+                variant.forward = functools.partial(self._confirm_error, variant)
+            elif notes.refusal:
+                self._leave_to_python(variant)
+            elif self._depth and not notes.is_worthwhile:
+                variant.forward = self._function
+            for oldest in self._variants[_MAX_VARIANTS - 1 :]:
+                self._retire(oldest)
+            self._variants = (variant, *self._variants)
+        return variant
+
+    def _retire(self, variant: Variant) -> None:
+        with _compiling:
+            self._retired_calls += variant.calls
+            self._variants = tuple(each for each in self._variants if each is not variant)
+
+    def _stop_compiling(self) -> None:
+        reason = "what it reads changes its types or its structure too often"
+        refusal = Refusal(reason, _start_of(self._function))
+        if self._strict:
+            raise CaptureError(str(refusal.python_line))
+        self._surrender, self._forward = Notes(refusal=refusal), self._function
+        self._warn(refusal.python_line)
+
+    def _confirm_error(self, variant: Variant, /, *arguments: Any, **keywords: Any) -> Any:
+        """Interpreting raised. If the plain function does not, that was a limit of ours."""
+        try:
+            result = self._function(*arguments, **keywords)
+        except BaseException:
+            # Its guards need not tell a bad call from a good one, so it cannot be kept for long.
+            self._history.errors += 1
+            if self._history.errors < _MAX_VARIANTS:
+                self._history.compilations -= 1
+                self._retire(variant)
+            raise
+        if variant.calls > 1:
+            self._retire(variant)
+        else:
+            self._leave_to_python(variant)
+        return result
+
+    def _recover(
+        self, variant: Variant, failure: Exception, arguments: Arguments, keywords: dict[str, Any]
     ) -> Any:
-        while ending.call is not None:
-            arguments, keywords = ending.tree.build(iter(outputs))
-            leg = leg.after(
-                ending, flatten(ending.call(*arguments, **keywords), real_array, arrays)
-            )
-            *outputs, ending = leg.run(*arrays)
-        return ending.tree.build(iter(outputs))
+        """A run has failed, and changed nothing. The plain function most likely raises."""
+        result = self._function(*arguments, **keywords)
+        notes: Notes = variant.notes
+        if isinstance(failure, Declined):
+            return result
+        notes.failures += 1
+        reason = f"a compiled run could not go on ({str(failure).partition(chr(10))[0]})"
+        notes.refusal = (*notes.doubts, Refusal(reason, notes.blame(failure)))[0]
+        if notes.failures > 1 and notes.failures * _CALLS_PER_FAILURE > variant.calls:
+            if notes.has_speculated and self._history.speculates:
+                self._history.distrust(str(notes.refusal.location))
+                self._retire(variant)
+            else:
+                self._leave_to_python(variant)
+        return result
+
+    def _leave_to_python(self, variant: Variant) -> None:
+        notes: Notes = variant.notes
+        assert notes.refusal is not None
+        if self._strict:
+            self._retire(variant)
+            self._history.compilations -= 1
+            raise CaptureError(str(notes.refusal.python_line)) from notes.refusal.__cause__
+        notes.refusal.__cause__ = notes.refusal.__context__ = notes.refusal.__traceback__ = None
+        notes.split = self._split(notes.refusal.location)
+        if notes.split is None:
+            variant.forward = self._function
+            self._warn(notes.refusal.python_line)
+        elif self._depth:
+            variant.forward = notes.split.driver
+        else:
+            variant.forward = functools.partial(self._try_split, variant)
+
+    def _try_split(self, variant: Variant, /, *arguments: Any, **keywords: Any) -> Any:
+        """The first call of a driver shows whether any of its pieces compiles."""
+        notes: Notes = variant.notes
+        assert notes.split is not None
+        variant.forward = notes.split.driver
+        result = notes.split.driver(*arguments, **keywords)
+        if not self._runners() and (lines := self._python_lines()):
+            self._warn(lines[0])
+        return result
+
+    def _split(self, location: Location) -> Split | None:
+        function = self._function
+        if self._depth >= _MAX_SPLITS:
+            return None
+        callees = _Callees(self._depth + 1)
+        if not isinstance(function, types.FunctionType):
+            inner = callees.enter(function)
+            return None if inner is function else Split(inner, callees.parts)
+        key = (location.node, location.is_in_callee, id(function.__defaults__))
+        if key not in self._splits:
+            found = split(function, location, callees.capture, callees.enter)
+            self._splits[key] = found and Split(found[0], lambda: [*found[1], *callees.parts()])
+        return self._splits[key]
+
+    def _warn(self, line: PythonLine) -> None:
+        if not self._depth and not self._has_warned:
+            self._has_warned = True
+            name = getattr(self, "__qualname__", type(self._function).__name__)
+            message = f"the captured function {name} runs as Python, because of {line}"
+            warnings.warn_explicit(message, RuntimeWarning, line.file, line.line)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -191,19 +209,56 @@ class Captured:
         holder: Any = sys.modules.get(self.__module__)
         for name in getattr(self, "__qualname__", "").split("."):
             holder = getattr(holder, name, None)
-        return self.__qualname__ if holder is self else (capture, (self._function,))
+        return self.__qualname__ if holder is self else (Captured, (self._function, self._strict))
 
     def __repr__(self) -> str:
         return f"<captured {self._function!r}>"
 
 
-def capture(function: Callable[..., Any]) -> Captured:
-    """Turns a function of NumPy arrays into fused native tasks, with the same results.
+class _Callees:
+    """Captures the functions that a driver calls, each once."""
 
-    It is traced on the first call, and again for other dtypes, ranks or non-array arguments.
-    Arrays that it closes over are weights, copied when traced. Branching on an array's value,
-    writing to an argument or an unknown NumPy call raises an error that names the line.
+    def __init__(self, depth: int) -> None:
+        self.capture = functools.partial(Captured, depth=depth)
+        self._captured: dict[types.FunctionType, Captured] = {}
+
+    def parts(self) -> list[Captured]:
+        return list(self._captured.values())
+
+    def enter(self, callee: Any) -> Any:
+        """What does the same as the callee, and is compiled where it can be."""
+        cls = type(callee)
+        if cls is types.FunctionType:
+            if callee not in self._captured and len(self._captured) < _MAX_CALLEES:
+                self._captured[callee] = self.capture(callee)
+            return self._captured.get(callee, callee)
+        if cls is types.MethodType:
+            return types.MethodType(self.enter(callee.__func__), callee.__self__)
+        if cls is Captured:
+            return self.enter(callee._function)
+        if cls is functools.partial:
+            inner = self.enter(callee.func)
+            return lambda *given, **named: inner(*callee.args, *given, **callee.keywords | named)
+        method = classes.defined(cls, "__call__")
+        is_python = isinstance(method, types.FunctionType)
+        return types.MethodType(self.enter(method), callee) if is_python else callee
+
+
+def _start_of(function: Any) -> Location:
+    function = (
+        getattr(function, "func", function) if type(function) is functools.partial else function
+    )
+    inner = function if hasattr(function, "__code__") else type(function).__call__
+    code = getattr(inner, "__code__", None)
+    return Location(code.co_filename, code.co_firstlineno) if code else Location("<built-in>", 0)
+
+
+def capture(function: Function, *, strict: bool = False) -> Captured:
+    """Compiles a function of NumPy arrays and Python numbers, with its loops and its state.
+
+    The result does what the function does, on every call. What cannot be compiled runs as Python,
+    and `explain()` tells where and why. With `strict`, that raises an `msd.Error` instead.
     """
     if not callable(function):
         raise CaptureError(f"capture takes a function, not {type(function).__name__}")
-    return Captured(function)
+    return Captured(function, strict)

@@ -1,62 +1,47 @@
-"""The stand-in for an array while a function is traced."""
+"""Arrays and numbers that only a run can tell, and how translations make nodes of them."""
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Shape, Spec, Value, constant_of, describe, items_of
-from ms_dispatch.graph.dims import simplify
+from ms_dispatch.graph import Dim, Expr, Shape, Spec, Value, same_shape
+from ms_dispatch.graph.assumptions import Relation
+from ms_dispatch.graph.atoms import INT64_BOUNDS
+from ms_dispatch.graph.dims import MAX_DIM, simplify
 from ms_dispatch.graph.dtypes import number_of
-from ms_dispatch.opdef.rules import constant
-from ms_dispatch.tracing.sizes import Size, dims_of, size_of
-from ms_dispatch.tracing.trace import current, refuse
-from ms_dispatch.tracing.trees import ARRAY, Leaf, flatten
+from ms_dispatch.tracing import inference
+from ms_dispatch.tracing.memory import Memory
+from ms_dispatch.tracing.sizes import Size, Symbolic, dims_of, size_of
+from ms_dispatch.tracing.table import ATTRIBUTES, METHODS, TRACED, VIEWING, Translation, traces
+from ms_dispatch.tracing.trace import INT64, current, refuse, tick
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+if TYPE_CHECKING:
+    from ms_dispatch.tracing.views import Region
 
-#: How to trace each of NumPy's functions. The other modules of this package fill it.
-TRACED: dict[Any, Callable[..., Any]] = {}
-
-
-def traces(*functions: Any) -> Callable[[Function], Function]:
-    """Declares how these functions are traced. It takes their arguments, or a part of them."""
-
-    def declare(implementation: Function) -> Function:
-        TRACED.update(dict.fromkeys(functions, implementation))
-        return implementation
-
-    return declare
+#: A function and its further arguments, by which NumPy makes a view of a real array.
+Replay = tuple[Any, ...]
+_PYTHON_TYPES = {"b": bool, "f": float, "c": complex}
 
 
-@dataclass(eq=False)
-class Memory:
-    """What an array shares with its views."""
-
-    is_argument: bool = False
-    #: Counts writes, so that a view knows when to read its parent again.
-    version: int = 0
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Window:
     """How a view is made from its parent, and how the parent changes with it."""
 
     parent: Tracer
     read: Callable[[Tracer], Tracer]
-    #: None where NumPy gives a view or a copy, depending on strides that a trace does not know.
     write: Callable[[Tracer, Tracer], Tracer] | None
-
-
-def _forward(function: Callable[..., Any]) -> Any:
-    return lambda self, *arguments, **keywords: function(self, *arguments, **keywords)
+    replay: Replay | None
+    #: For a view that is a part of its parent, which part.
+    region: Region | None = None
 
 
 def _augmented(ufunc: np.ufunc) -> Any:
@@ -65,42 +50,32 @@ def _augmented(ufunc: np.ufunc) -> Any:
 
 
 class Tracer(NDArrayOperatorsMixin):
-    """Records what is done to it. Like an array it can be written to, and its views follow."""
+    """An ndarray or a NumPy scalar. An array can be written to, and its views follow."""
 
     def __init__(
         self, value: Value, memory: Memory | None = None, window: Window | None = None
     ) -> None:
-        self._value, self._window = value, window
-        self._trace, self.memory = current(), memory or Memory()
-        self._version = self.memory.version
-        #: Makes the real array, for one that depends on sizes alone.
-        self.materialize: Callable[[], np.ndarray[Any, Any]] | None = None
+        self.spec: Spec = current().types[value]
+        self.memory, self.window = memory or Memory(value), window
+        self.serial = tick()
+        self.is_scalar = self.ndim == 0 and window is None and memory is None
+        #: Whether NumPy's array is known to be C-contiguous, or at least to have its axes in order.
+        self.is_dense = self.is_ordered = True
+        #: Where NumPy gives a view or a copy, depending on strides, how it does so.
+        self.derivation: Window | None = None
+        #: After a branch or a loop, the older arrays that this may be, by their serial numbers,
+        #: and the int64 scalar that tells which. None if it may also be some view of one.
+        self.candidates: dict[int, Tracer] | None = {}
+        self.identity: Value | None = None
 
     @property
     def value(self) -> Value:
-        if current() is not self._trace:
-            refuse("an array is left over from another tracing")
-        if self._version != self.memory.version:
-            if self._window is None or self._window.write is None:
-                refuse("this array may share memory with a reshaped one that was written to")
-            self._value = self._window.read(Tracer(self._window.parent.value)).value
-            self._version = self.memory.version
-        return self._value
-
-    @property
-    def is_scalar(self) -> bool:
-        """Of rank 0, only views and arguments are arrays."""
-        return self.ndim == 0 and self._window is None and not self.memory.is_argument
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        """Makes `isinstance` take the branch that it would for the real thing."""
-        return self.dtype.type if self.is_scalar else np.ndarray
-
-    @property
-    def spec(self) -> Spec:
-        assert self._value.spec is not None
-        return self._value.spec
+        content, window = self.memory.value, self.window
+        if window is None:
+            return content
+        return current().cached(
+            (self.serial, content), lambda: window.read(Tracer(window.parent.value)).value
+        )
 
     @property
     def dims(self) -> Shape:
@@ -109,10 +84,6 @@ class Tracer(NDArrayOperatorsMixin):
     @property
     def shape(self) -> tuple[Any, ...]:
         return tuple(map(size_of, self.spec.shape))
-
-    @shape.setter
-    def shape(self, shape: Any) -> None:
-        refuse("setting the shape cannot be captured; use reshape")
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -126,97 +97,66 @@ class Tracer(NDArrayOperatorsMixin):
     def size(self) -> Any:
         return size_of(self.spec.size)
 
-    @property
-    def itemsize(self) -> int:
-        return self.dtype.itemsize
-
-    @property
-    def real(self) -> Tracer:
-        return self
-
-    @property
-    def T(self) -> Any:
-        return np.transpose(self)
-
-    @property
-    def mT(self) -> Any:
-        return np.swapaxes(self, -1, -2)
-
     def viewed(
         self,
         read: Callable[[Tracer], Tracer],
         write: Callable[[Tracer, Tracer], Tracer] | None = None,
+        replay: Replay | None = None,
+        region: Region | None = None,
     ) -> Tracer:
-        """`read(self)` as a view. `write(parent, view)` gives the parent after a write to it."""
-        parent = self.copy() if self.is_scalar else self
-        return Tracer(read(self.copy()).value, parent.memory, Window(parent, read, write))
+        """`read(self)` as a view. `write(parent, view)` gives the parent after a write to it.
+
+        With no `write`, only the strides would tell whether NumPy gives a view or a copy.
+        """
+        parent = self.as_array()
+        value, window = read(self.copy()).value, Window(parent, read, write, replay, region)
+        if write is None:
+            result = Tracer(value).as_array()
+            result.memory.may_be(parent.memory.family)
+            result.derivation, result.candidates = window, None
+        else:
+            result = Tracer(value, parent.memory, window)
+            current().scope.cache[result.serial, parent.memory.value] = value
+        result.is_dense = result.is_ordered = False
+        return result
 
     def assign(self, content: Tracer) -> None:
         """Overwrites every element. `content` has this array's dtype and shape."""
-        if self.memory.is_argument:
-            refuse("a captured function must not write to an argument; copy it first")
-        value, window = content.value, self._window
-        if window is not None and window.write is not None:
-            window.parent.assign(window.write(Tracer(window.parent.value), content))
+        if self.is_scalar:
+            raise TypeError("a NumPy scalar cannot be written to")
+        window = self.window
+        if window is None:
+            self.memory.write(content.value)
         else:
-            self.memory.version += 1
-        self._value, self._version, self.materialize = value, self.memory.version, None
+            assert window.write is not None
+            window.parent.assign(window.write(Tracer(window.parent.value), content))
 
     def known(self) -> np.ndarray[Any, Any] | None:
-        """A read-only array of the elements, where they do not depend on the arguments'."""
-        spec = self.value.spec
-        assert spec is not None
-        if constant_of(spec) is None and items_of(spec) is None and self.materialize is None:
-            return None
-        array = self.materialize() if self.materialize else constant(spec)
-        array.flags.writeable = False
+        """A read-only array of the elements, where they are constant."""
+        return current().types[self.value].value
+
+    def as_array(self) -> Tracer:
+        """A 0-d array in place of a NumPy scalar."""
+        if not self.is_scalar:
+            return self
+        array = self.copy()
+        array.is_scalar = False
         return array
 
-    def astype(
-        self, dtype: DTypeLike, order: str = "K", casting: Any = "unsafe", *, copy: bool = True
-    ) -> Tracer:
-        if not np.can_cast(self.dtype, np.dtype(dtype), casting):
-            refuse(f"{self.dtype} cannot be cast to {np.dtype(dtype)} under the rule {casting!r}")
-        if np.dtype(dtype) == self.dtype:
-            return self.copy() if copy else self
-        return lift(self, dtype)
+    def as_dim(self, low: int | None = None) -> Dim:
+        if self.ndim or self.dtype.kind not in "iu":
+            raise TypeError("only an integer scalar can be an index or a size")
+        trace, limits = current(), np.iinfo(self.dtype)
+        if self.dtype == np.uint64:
+            require(self <= INT64_BOUNDS[1])
+        least, most = (limits.min, min(limits.max, INT64_BOUNDS[1]))
+        if low is not None:
+            least, most = low, min(most, MAX_DIM)
+        return trace.dim_in(lift(self, INT64).value, least, most)
 
     def copy(self, order: str = "C") -> Tracer:
+        """The present elements in memory of their own. Of rank 0, that is a NumPy scalar."""
         return Tracer(self.value)
-
-    def __copy__(self, memo: Any = None) -> Tracer:
-        return self.copy()
-
-    __deepcopy__ = __copy__
-
-    def reshape(self, *shape: Any, **options: Any) -> Any:
-        return np.reshape(self, shape[0] if len(shape) == 1 else shape, **options)
-
-    def transpose(self, *axes: Any) -> Any:
-        is_one = len(axes) == 1 and not isinstance(axes[0], (int, np.integer))
-        return np.transpose(self, axes[0] if is_one else axes or None)
-
-    def flatten(self, order: Any = "C") -> Any:
-        return np.ravel(self.copy(), order)
-
-    def conj(self) -> Tracer:
-        return self
-
-    def fill(self, value: Any) -> None:
-        if not self.is_scalar:
-            self[...] = value
-
-    def clip(self, min: Any = None, max: Any = None, **options: Any) -> Any:
-        return np.clip(self, min, max, **options)
-
-    all, any, dot = _forward(np.all), _forward(np.any), _forward(np.dot)
-    argmax, argmin, argsort = _forward(np.argmax), _forward(np.argmin), _forward(np.argsort)
-    cumprod, cumsum = _forward(np.cumprod), _forward(np.cumsum)
-    max, mean, min = _forward(np.max), _forward(np.mean), _forward(np.min)
-    prod, std, sum, var = _forward(np.prod), _forward(np.std), _forward(np.sum), _forward(np.var)
-    ravel, repeat, round = _forward(np.ravel), _forward(np.repeat), _forward(np.round)
-    squeeze, swapaxes, take = _forward(np.squeeze), _forward(np.swapaxes), _forward(np.take)
-    diagonal, trace = _forward(np.diagonal), _forward(np.trace)
 
     __iadd__, __isub__ = _augmented(np.add), _augmented(np.subtract)
     __imul__, __itruediv__ = _augmented(np.multiply), _augmented(np.divide)
@@ -234,18 +174,17 @@ class Tracer(NDArrayOperatorsMixin):
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("len() of unsized object")
-        return int(self.dims[0])
+        return current().pin(self.dims[0])
 
     def __iter__(self) -> Iterator[Any]:
         return iter([self[index] for index in range(len(self))])
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray[Any, Any]:
-        array = self.known()
+        array, pins = self.known(), current().pins
+        if array is None and self.is_scalar and self.value in pins:
+            array = np.array(pins[self.value](None), self.dtype)
         if array is None:
-            refuse(
-                "the values of an array are needed, which are not known while tracing "
-                "(a branch on a value, a write into a real array, or a call that cannot be traced)"
-            )
+            refuse("it needs the elements of an array, which only a run can tell")
         return np.array(array, dtype, copy=copy or None)
 
     def __bool__(self) -> bool:
@@ -260,137 +199,217 @@ class Tracer(NDArrayOperatorsMixin):
     def __index__(self) -> int:
         return self.__array__().__index__()
 
-    def __round__(self, digits: int | None = None) -> Any:
-        return round(float(self)) if digits is None else np.round(self, digits)
-
-    def __format__(self, specification: str) -> str:
-        return format(self.__array__(), specification) if specification else repr(self)
-
     def __repr__(self) -> str:
-        return f"<traced array: {self.dtype}, shape {self.spec.shape}>"
+        return f"<array of {self.dtype}, shape {self.spec.shape}>"
 
     def __getattr__(self, name: str) -> Any:
+        if name in ATTRIBUTES:
+            return ATTRIBUTES[name](self)
+        if name in METHODS:
+            return functools.partial(translate, f"ndarray.{name}", METHODS[name], self)
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"an array has no attribute {name!r}")
-        member, complaint = getattr(np.ndarray, name), f"ndarray.{name} cannot be captured"
-        if callable(member):
-            return lambda *given, **named: on_real_arrays(member, (self, *given), named, complaint)
-        array = self.known()
-        if array is None or name == "flat":
-            refuse(complaint)
-        return getattr(array, name)
+        refuse(f"ndarray.{name} is not compiled")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return TRACED["ufunc"](ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
-        implementation = TRACED.get(function)
-        name = f"{function.__module__}.{function.__name__}"
-        if implementation is None:
-            return on_real_arrays(function, arguments, keywords, f"{name} cannot be captured")
-        current().refuse_kept_lists(arguments)
-        keywords = dict(keywords)
-        out = keywords.pop("out", None)
-        try:
-            inspect.signature(implementation).bind(*arguments, **keywords)
-        except TypeError as error:
-            return on_real_arrays(function, arguments, keywords, f"{name} as captured: {error}")
-        result = implementation(*arguments, **keywords)
-        return result if out is None else write_out(result, out)
-
-    def __msd_trace__(self, op: Any, arguments: Any, keywords: Any) -> Any:
-        return TRACED["op"](op, arguments, keywords)
+        return call_function(function, arguments, keywords)
 
 
-def node(op: str, *inputs: Any, **attributes: Any) -> Any:
-    """Adds a node, and gives a Tracer for each output. Inputs are as for `Builder.add`."""
-    values = [x.value if isinstance(x, Tracer) else x for x in inputs]
-    result = current().add(op, *values, **attributes)
-    return tuple(map(Tracer, result)) if isinstance(result, tuple) else Tracer(result)
+class Number(Symbolic):
+    """A Python float, bool or complex, as a scalar of NumPy's type for it."""
+
+    __slots__ = ("tracer",)
+
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = lift(tracer, _PYTHON_TYPES[tracer.dtype.kind]).copy()
+
+    @property
+    def type(self) -> type:
+        return _PYTHON_TYPES[self.tracer.dtype.kind]
+
+    def as_dim(self, low: int | None = None) -> Dim:
+        if self.type is not bool:
+            raise TypeError(f"a {self.type.__name__} cannot be an index or a size")
+        return current().dim_in(lift(self.tracer, INT64).value, 0, 1)
+
+    def __bool__(self) -> bool:
+        return bool(self.tracer)
+
+    def __float__(self) -> float:
+        return float(self.tracer)
+
+    def __repr__(self) -> str:
+        return f"<{self.type.__name__}>"
+
+
+def name_of(function: object) -> str:
+    module = (getattr(function, "__module__", None) or "").partition("._")[0]
+    name = getattr(function, "__qualname__", None) or type(function).__name__
+    return name if module in ("", "builtins") else f"{module}.{name}"
+
+
+@traces("function")
+def call_function(function: Any, arguments: Any, keywords: Any) -> Any:
+    if function not in TRACED:
+        refuse(f"{name_of(function)} is not compiled")
+    result = translate(name_of(function), TRACED[function], *arguments, **keywords)
+    is_shared = TRACED[function] in VIEWING or keywords.get("out") is not None
+    return result if is_shared or not isinstance(result, Tracer) else _detached(result)
+
+
+def _detached(x: Tracer) -> Tracer:
+    """An array of the same kind that shares its memory with nothing."""
+    copy = x.copy() if x.is_scalar else x.copy().as_array()
+    copy.is_dense = copy.is_ordered = x.is_dense or x.ndim < 2
+    return copy
+
+
+_signature = functools.cache(inspect.signature)
+
+
+def translate(name: str, translation: Translation, /, *arguments: Any, **keywords: Any) -> Any:
+    """Calls a translation. A parameter that it declares a Tracer gets one, whatever is given.
+
+    Unless it takes `out=` itself, that is done for it.
+    """
+    signature = _signature(translation)
+    out = None if "out" in signature.parameters else keywords.pop("out", None)
+    try:
+        bound = signature.bind(*arguments, **keywords)
+    except TypeError as error:
+        refuse(f"{name} is not compiled with these arguments ({error})")
+    for parameter, given in bound.arguments.items():
+        if signature.parameters[parameter].annotation == "Tracer":
+            bound.arguments[parameter] = lift(given)
+    result = translation(*bound.args, **bound.kwargs)
+    if out is None:
+        return result
+    if not isinstance(out, Tracer) or out.dtype != result.dtype or out.dims != result.dims:
+        refuse(f"{name} is compiled only with an out= of its result's dtype and shape")
+    return write_out(result, out)
+
+
+def node(op: str, *inputs: Any, dims: Any = None, **attributes: Any) -> Any:
+    """Adds a node, and gives a Tracer for each output. `dims` states those of the outputs."""
+    given = [_as_operand(x) for x in inputs]
+    values = inference.add(op, given, attributes, None if dims is None else tuple(dims_of(dims)))
+    return Tracer(values[0]) if len(values) == 1 else tuple(map(Tracer, values))
+
+
+def typed_node(
+    op: str,
+    inputs: Sequence[Tracer | None],
+    dtype: np.dtype[Any],
+    dims: Sequence[Dim],
+    may_fail: bool = False,
+    **attributes: Any,
+) -> Tracer:
+    """Adds a node of one output, whose inputs the caller has checked. This asks no shape rule."""
+    trace, values = current(), [None if x is None else x.value for x in inputs]
+    result = trace.emit(op, values, Spec(dtype, dims), may_fail=may_fail, **attributes)
+    return Tracer(result)
+
+
+def require_at_least(size: Dim, least: Dim) -> None:
+    current().require(current().compare(size - least, Relation.NOT_NEGATIVE))
+
+
+def _as_operand(given: object) -> object:
+    if isinstance(given, list | tuple) and any(isinstance(x, Size) for x in given):
+        return dims_of(given)
+    if isinstance(given, Number):
+        return given.tracer.value
+    if isinstance(given, Size):
+        return given.dim
+    return given.value if isinstance(given, Tracer) else given
+
+
+def require(condition: Any) -> None:
+    """Makes a run fail, and so Python take over, unless every element is true."""
+    if isinstance(condition, bool | np.bool_):
+        current().require(bool(condition))
+    else:
+        truth = lift(condition, bool)
+        current().require((truth.all() if truth.ndim else truth).value)
+
+
+def is_symbolic(operand: object) -> bool:
+    """Whether it is, or its nested tuples and lists hold, anything that is not constant."""
+    if isinstance(operand, list | tuple):
+        return any(map(is_symbolic, operand))
+    return isinstance(operand, Tracer | Symbolic | Expr)
 
 
 def lift(operand: Any, dtype: DTypeLike | None = None) -> Tracer:
     """Anything that NumPy takes for an array, as a Tracer of that dtype."""
     trace = current()
-    if isinstance(operand, Size):
-        operand = Tracer(trace.builder.constant(operand.dim))
-    elif isinstance(operand, (list, tuple)) and tracers_in(operand):
-        trace.refuse_kept_lists([operand])
-        operand = TRACED[np.stack](operand)
+    if isinstance(operand, Size | Expr):
+        dim = operand.dim if isinstance(operand, Size) else operand
+        if dtype is not None and np.dtype(dtype).kind in "iu" and np.dtype(dtype) != INT64:
+            # NumPy raises for a Python int that the type cannot hold.
+            limits = np.iinfo(np.dtype(dtype).name)
+            for margin in (dim - limits.min, min(limits.max, INT64_BOUNDS[1]) - dim):
+                trace.require(trace.compare(margin, Relation.NOT_NEGATIVE))
+        operand = Tracer(trace.integer(dim))
+    elif isinstance(operand, Number):
+        operand = operand.tracer
+        if dtype is not None and np.dtype(dtype).kind in "iu" and operand.dtype.kind != "b":
+            limits = np.iinfo(np.dtype(dtype).name)
+            require((operand > float(limits.min) - 1) & (operand < float(limits.max)))
+    elif isinstance(operand, list | tuple) and is_symbolic(operand):
+        operand = TRACED[np.stack]([lift(item, dtype) for item in operand])
     elif not isinstance(operand, Tracer):
-        is_array = isinstance(operand, np.ndarray)
-        operand = Tracer(trace.weight(operand if is_array else np.array(operand, dtype)))
+        is_array = isinstance(operand, np.ndarray | np.generic)
+        operand = Tracer(trace.constant(operand if is_array else np.array(operand, dtype)))
     if dtype is not None and np.dtype(dtype) != operand.dtype:
-        operand = node("Cast", operand, to=number_of(dtype))
+        if "c" in (np.dtype(dtype).kind, operand.dtype.kind):
+            operand = TRACED["complex cast"](operand, np.dtype(dtype))
+        else:
+            operand = node("Cast", operand, to=number_of(dtype))
     tracer: Tracer = operand
     return tracer
 
 
 def is_weak(operand: Any) -> bool:
     """Whether it is a Python number, which adapts to the dtype of the arrays beside it."""
-    return type(operand) in (bool, int, float, Size)
+    return type(operand) in (bool, int, float, complex, Size, Number)
+
+
+def python_type(number: Any) -> type:
+    """bool, int, float or complex."""
+    if isinstance(number, Number):
+        return number.type
+    return int if isinstance(number, Size) else type(number)
 
 
 def promoted(*operands: Any) -> list[Tracer]:
     """The operands in the dtype that NumPy would combine them in."""
     operands = tuple(x if is_weak(x) else lift(x) for x in operands)
-    kinds = [0 if isinstance(x, Size) else x if is_weak(x) else x.dtype for x in operands]
-    dtype = np.result_type(*kinds)
+    dtype = np.result_type(*(python_type(x)() if is_weak(x) else x.dtype for x in operands))
     return [lift(x, dtype) for x in operands]
 
 
 def broadcast(x: Tracer, shape: Any) -> Tracer:
-    dims = dims_of(shape)
-    result: Tracer = node("Expand", x, dims)
-    if result.dims != tuple(dims):
-        raise ShapeError(f"{describe(x.dims)} does not broadcast to {describe(dims)}")
+    dims = tuple(dims_of(shape))
+    if same_shape(x.dims, dims):
+        return x.copy()
+    result: Tracer = node("Expand", inference.stretched(x.value, dims), dims)
+    if result.ndim != len(dims):
+        raise ShapeError("an array does not broadcast to fewer axes")
     return result
 
 
 def write_out(result: Tracer, out: Any, where: Any = True) -> Tracer:
     """Does what `out=` and `where=` ask, as in an augmented assignment."""
     if not isinstance(out, Tracer):
-        refuse(
-            "a captured function can write only to arrays that it has computed from its arguments "
-            "or made with np.zeros and the like"
-        )
+        raise TypeError("out= must be an array")
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):
-        refuse(f"a result of {result.dtype} cannot be written to an array of {out.dtype}")
+        raise TypeError(f"a result of {result.dtype} cannot be written to an array of {out.dtype}")
     result = lift(result, out.dtype)
     if where is not True:
         result = node("Where", lift(where, bool), result, out)
     out.assign(broadcast(result, out.dims))
     return out
-
-
-def _a_tracer(candidate: Any) -> tuple[Tracer, Leaf] | None:
-    return (candidate, ARRAY) if isinstance(candidate, Tracer) else None
-
-
-def tracers_in(root: Any) -> list[Tracer]:
-    """Those in nested tuples, lists and dicts."""
-    found: list[Tracer] = []
-    flatten(root, _a_tracer, found)
-    return found
-
-
-def on_real_arrays(
-    function: Callable[..., Any], arguments: Any, keywords: Any, complaint: str
-) -> Any:
-    """Calls a function that cannot be traced, provided that its arrays are constants."""
-    tracers: list[Tracer] = []
-    tree = flatten((arguments, keywords), _a_tracer, tracers)
-    originals: list[Any] = [tracer.known() for tracer in tracers]
-    if any(array is None for array in originals):
-        refuse(complaint)
-    arrays = [array.copy() for array in originals]
-    arguments, keywords = tree.build(iter(arrays))
-    result = function(*arguments, **keywords)
-    for tracer, array, original in zip(tracers, arrays, originals, strict=True):
-        if array.tobytes() != original.tobytes():
-            tracer.assign(lift(array))
-        for part in result if isinstance(result, (list, tuple)) else [result]:
-            # A write to a view of the copy would be lost.
-            if isinstance(part, np.ndarray) and np.may_share_memory(part, array):
-                part.flags.writeable = False
-    return result

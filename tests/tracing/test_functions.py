@@ -1,4 +1,4 @@
-"""Each NumPy spelling gives NumPy's values and dtypes, at the traced sizes and at others."""
+"""Each NumPy spelling gives NumPy's values and dtypes, at the first sizes and at others."""
 
 import math
 
@@ -8,15 +8,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import ms_dispatch as msd
 from tests.support import models
+from tests.support.captures import assert_alike as assert_same
+from tests.support.captures import assert_compiled
 
 RNG = np.random.default_rng(0)
 W = RNG.standard_normal((6, 4)).astype(np.float32)
 TABLE = RNG.standard_normal((20, 3)).astype(np.float32)
 LAYERS = [(TABLE, W)]
-
-
-def assert_same(got, want):
-    models.assert_same(got, want, rtol=2e-5, atol=2e-6)
 
 
 def accumulate(x):
@@ -73,6 +71,17 @@ def change_a_constant_in_place(x):
     return x @ matrix
 
 
+def write_by_masks_and_indices(x):
+    y, counts = x.copy(), np.zeros(len(x))
+    y[y > 0] *= 2
+    y[:, x.argmax(1)] = x[:, :1]
+    y[x[:, 0] < 0, 1:3] = [1, 2]
+    y[np.arange(len(x)), x.argmin(1)] -= 1
+    np.put_along_axis(y, x.argsort(1)[:, 2:3], 9, 1)
+    np.add.at(counts, x.argmax(0), x[0])
+    return y, counts
+
+
 def kinds(x):
     answers = isinstance(x, np.ndarray), np.isscalar(x.sum()), isinstance(x.shape[0], int)
     return [x * answer for answer in answers]
@@ -121,7 +130,110 @@ MATRIX_FUNCTIONS = {
     ),
     "results": lambda x: {"same": x, "weights": W, "number": 3, "nothing": None},
     "eager ops": lambda x: msd.ops.softmax(msd.ops.reshape(x, [x.shape[0], 2, 3]), axis=1),
-    "op of unknown shape": lambda x: msd.ops.non_zero(x > 0) * 2,
+    "masks": lambda x: (
+        x[x > 0],
+        x[x[:, 0] > 0],
+        x[:, x[0] > 0],
+        np.nonzero(x > 1),
+        np.argwhere(x > 0),
+    ),
+    "write by masks and indices": write_by_masks_and_indices,
+    "complex": lambda x: [
+        (z := x + 1j * x[::-1]) * z.conj(),
+        1 / z,
+        np.exp(z),
+        np.sqrt(z),
+        z**3,
+        z @ z.T,
+    ],
+    "complex parts": lambda x: [
+        abs(z := x * (1 - 2j)),
+        np.angle(z),
+        z.imag,
+        z.sum(0),
+        np.log(z),
+        z.var(),
+    ],
+    "fourier": lambda x: (
+        np.fft.fft(x),
+        np.fft.rfft(x, 8, norm="ortho"),
+        np.fft.irfft(x),
+        np.fft.ifft2(x),
+    ),
+    "frequencies": lambda x: (
+        np.fft.fftshift(x),
+        np.fft.fftfreq(len(x)),
+        np.fft.rfftfreq(len(x), 0.5),
+    ),
+    "systems": lambda x: (
+        np.linalg.solve(a := x.astype(float) @ x.T + np.eye(len(x)), x[:, 0]),
+        np.linalg.inv(a),
+    ),
+    "factors": lambda x: (np.linalg.cholesky(a := x @ x.T), np.linalg.det(a), np.linalg.slogdet(a)),
+    "decompositions": lambda x: (
+        np.linalg.svd(x),
+        np.linalg.qr(x),
+        np.linalg.eigvalsh(x @ x.T),
+        np.linalg.pinv(x),
+    ),
+    "searches": lambda x: (
+        np.searchsorted(np.sort(x[0]), x, "right"),
+        np.interp(x, [-1, 0, 2], W[:3, 0]),
+    ),
+    "counts": lambda x: (
+        np.bincount(k := x.argmax(0)),
+        np.bincount(k, x[0], 9),
+        np.unique(k, return_counts=True),
+    ),
+    "partitions": lambda x: (
+        np.argpartition(x, 2),
+        np.partition(x, -2, None),
+        np.argsort(x > 0),
+        np.argsort(x.round()),
+    ),
+    "quantiles": lambda x: (
+        np.percentile(x.astype(float), [10, 75], 1),
+        np.quantile(x.astype(float), 0.3),
+    ),
+    "ranges": lambda x: (
+        np.arange(len(x), 0, -2),
+        np.arange(0, len(x), 0.4),
+        np.linspace(0, 1, len(x)),
+    ),
+    "grids": lambda x: (
+        np.meshgrid(x[0], x[:, 0]),
+        np.kron(x, W),
+        np.cross(x[:, :3], x[:, 3:]),
+        np.tri(len(x)),
+    ),
+    "positions": lambda x: (
+        np.unravel_index(x.argmax(), x.shape),
+        np.delete(x, x[0].argmax(), 1),
+        x[np.ix_([1], [0, 2])],
+    ),
+    "running extremes": lambda x: (
+        np.maximum.accumulate(x),
+        np.nanmax(x, 0),
+        np.repeat(x[0], x.argmax(0)),
+    ),
+    "polynomials": lambda x: (
+        np.polyval(W[0], x),
+        np.sinc(x),
+        np.cov(x),
+        np.isin(x.argmax(1), [0, 1]),
+    ),
+    "correlations": lambda x: [
+        np.correlate(a, b, m) for a, b in ((x[0], W[0]), (W[0], x[0])) for m in ("full", "same")
+    ],
+    "math": lambda x: (
+        math.floor(v := x[0, 0]),
+        math.exp(v),
+        math.log(abs(v), 3),
+        math.atan2(v, 2),
+        round(v),
+    ),
+    "lists": lambda x: (x[0].tolist(), x[:, 0].tolist(), x.argmax(1).tolist(), x[0, 0].item()),
+    "shifts": lambda x: ((k := (x * 99).astype(np.int32)) >> 2, k << 3, k**2, k**3, k % 7, k // -3),
     "accumulate": accumulate,
     "write through views": write_through_views,
     "causal mask": causal_mask,
@@ -149,12 +261,13 @@ MATRIX_FUNCTIONS = {
 
 @pytest.mark.parametrize("name", MATRIX_FUNCTIONS)
 def test_function(name):
-    function, traces = MATRIX_FUNCTIONS[name], []
-    fast = msd.capture(lambda x: traces.append(1) or function(x))
+    function = MATRIX_FUNCTIONS[name]
+    fast, rng = msd.capture(function, strict=True), np.random.default_rng(0)
     for rows in (3, 5, 2):
-        x = RNG.standard_normal((rows, 6)).astype(np.float32)
+        x = rng.standard_normal((rows, 6)).astype(np.float32)
         assert_same(fast(x), function(x))
-    assert len(traces) == (2 if name == "op of unknown shape" else 1)
+        assert_compiled(fast)
+    assert len(fast._variants) <= 2, "one for the first sizes, and one for any"
 
 
 def test_a_table_can_be_indexed_by_an_argument():
@@ -175,14 +288,11 @@ def test_slices_may_have_computed_bounds():
     def window(x, at):
         return TABLE[at : at + x.shape[0]] * x[: at + 1, None, -1].sum(), x[:, at:]
 
-    traces = []
-    fast = msd.capture(lambda *arguments: traces.append(1) or window(*arguments))
+    fast = msd.capture(window, strict=True)
     x = RNG.standard_normal((4, 6)).astype(np.float32)
-    for at in np.int32([2, 3, 4, 5]):
+    for at in np.int32([2, 3, 4, 5, 18, 0, -3, 30, 17, -20]):
         assert_same(fast(x, at), window(x, at))
-    assert len(traces) <= 4, "one for each stretch, and none for each position"
-    for at in np.int32([18, 0, -3, 30]):
-        assert_same(fast(x, at), window(x, at))
+    assert_compiled(fast)
 
 
 SPECIAL = [0.0, -0.0, 0.5, -1.5, 2.5, 1, -1, 3, -7, 100, np.inf, -np.inf, np.nan]
@@ -203,7 +313,7 @@ def test_ufunc_on_special_values(name, dtype):
     ufunc = getattr(np, name)
     values = np.array(SPECIAL if dtype.startswith("float") else WHOLE).astype(dtype)
     arguments = np.meshgrid(values, values)[: ufunc.nin]
-    fast = msd.capture(lambda *arrays: ufunc(*arrays))
+    fast = msd.capture(ufunc, strict=True)
     with np.errstate(all="ignore"):
         try:
             want = ufunc(*arguments)
@@ -212,8 +322,10 @@ def test_ufunc_on_special_values(name, dtype):
                 fast(*arguments)
             return
     got = fast(*arguments)
-    if want.dtype == np.float16:
-        np.testing.assert_allclose(got, want, rtol=2e-3, strict=True)
+    assert_compiled(fast)
+    tolerance = 2e-3 if want.dtype == np.float16 else 2e-5
+    if want.dtype.kind == "f":
+        np.testing.assert_allclose(got, want, rtol=tolerance, atol=2e-6, strict=True)
     else:
         assert_same(got, want)
 
@@ -250,6 +362,6 @@ def test_random_functions_agree_on_every_route(seed):
     y = rng.integers(-3, 4, (5, 19)).astype(["float32", "int16", "int64"][seed % 3])
     with np.errstate(all="ignore"):
         want = function(x, y)
-    assert_same(msd.capture(function)(x, y), want)
-    with msd.use("reference"):
-        assert_same(msd.capture(function)(x, y), want)
+    for places in (["cpu", "reference"], ["reference"]):
+        with msd.use(places):
+            models.assert_same(msd.capture(function, strict=True)(x, y), want, 2e-5, 2e-6)

@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from ms_dispatch.tracing.library import complex_numbers
+from ms_dispatch.tracing.library.indexing import nonzero
 from ms_dispatch.tracing.sizes import Size
+from ms_dispatch.tracing.table import traces
 from ms_dispatch.tracing.trace import refuse
 from ms_dispatch.tracing.tracer import (
-    TRACED,
+    Tracer,
     is_weak,
     lift,
     node,
-    on_real_arrays,
     promoted,
-    traces,
+    python_type,
+    require,
     write_out,
 )
 
-#: The ufuncs, NumPy's and SciPy's, that are one ONNX op.
+_HOMES = ("numpy", "scipy.special")
+#: The ufuncs, NumPy's and SciPy's, that are one op.
 _OPS = {
     "absolute": "Abs", "add": "Add", "arccos": "Acos", "arccosh": "Acosh", "arcsin": "Asin",
     "arcsinh": "Asinh", "arctan": "Atan", "arctanh": "Atanh", "bitwise_and": "BitwiseAnd",
@@ -32,9 +37,11 @@ _OPS = {
     "greater_equal": "GreaterOrEqual", "invert": "BitwiseNot", "isinf": "IsInf", "isnan": "IsNaN",
     "less": "Less", "less_equal": "LessOrEqual", "log": "Log", "log1p": "Log1p",
     "matmul": "MatMul", "maximum": "Max", "minimum": "Min", "multiply": "Mul", "negative": "Neg",
-    "positive": "Identity", "power": "Pow", "reciprocal": "Reciprocal", "rint": "Round",
+    "power": "Pow", "reciprocal": "Reciprocal", "rint": "Round",
     "sign": "Sign", "sin": "Sin", "sinh": "Sinh", "sqrt": "Sqrt", "subtract": "Sub", "tan": "Tan",
-    "tanh": "Tanh",
+    "tanh": "Tanh", "arctan2": "ms_dispatch::Atan2", "cbrt": "ms_dispatch::Cbrt",
+    "copysign": "ms_dispatch::CopySign", "erfc": "ms_dispatch::Erfc", "exp2": "ms_dispatch::Exp2",
+    "hypot": "ms_dispatch::Hypot", "log10": "ms_dispatch::Log10", "log2": "ms_dispatch::Log2",
 }  # fmt: skip
 _BOOLEAN_OPS = {
     "absolute": "Identity", "add": "Or", "bitwise_and": "And", "bitwise_or": "Or",
@@ -43,16 +50,16 @@ _BOOLEAN_OPS = {
     "minimum": "And", "multiply": "And", "not_equal": "Xor",
 }  # fmt: skip
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-_SCANS: dict[str, Callable[..., Any]] = {"add": np.cumsum, "multiply": np.cumprod}
+_SCANS: dict[str, Callable[..., Any]] = {
+    "add": np.cumsum,
+    "multiply": np.cumprod,
+    "maximum": lambda x, axis: node("ms_dispatch::CumExtreme", x, axis=int(axis), largest=1),
+    "minimum": lambda x, axis: node("ms_dispatch::CumExtreme", x, axis=int(axis), largest=0),
+}
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "add": np.sum, "logical_and": np.all, "logical_or": np.any, "maximum": np.max,
     "minimum": np.min, "multiply": np.prod,
 }  # fmt: skip
-
-
-def _is_negative(x: Any) -> Any:
-    """The sign bit, so also of -0."""
-    return (x < 0) | (1 / x < 0)
 
 
 def _float_floor_divide(a: Any, b: Any) -> Any:
@@ -79,16 +86,18 @@ def _integer_floor_divide(a: Any, b: Any) -> Any:
     return np.where(b == 0, 0, np.where(negates, 0 - a, quotient))
 
 
-def _arctan2(y: Any, x: Any) -> Any:
-    ratio = np.where(y == 0, y, np.where(abs(x) == abs(y), np.sign(y), y / abs(x)))
-    angle = np.arctan(np.where(np.isnan(x), x, ratio))
-    return np.where(_is_negative(x), np.copysign(math.pi, y) - angle, angle)
+def _integer_power(base: Any, exponent: Any) -> Any:
+    require(exponent >= 0)
+    return node("Pow", base, exponent)
 
 
-def _hypot(a: Any, b: Any) -> Any:
-    large, small = np.maximum(abs(a), abs(b)), np.minimum(abs(a), abs(b))
-    length = np.where(large == 0, large, large * np.sqrt(1 + np.square(small / large)))
-    return np.where(np.isinf(a) | np.isinf(b), math.inf, length)
+def _shift(direction: str, x: Any, count: Any) -> Any:
+    """Counts that are negative, or as large as the type is wide, are left to NumPy."""
+    require((count >= 0) & (count < 8 * x.dtype.itemsize))
+    if direction == "RIGHT" and x.dtype.kind == "i":
+        shifted = node("BitShift", np.where(x < 0, ~x, x), count, direction=direction)
+        return np.where(x < 0, ~shifted, shifted)
+    return node("BitShift", x, count, direction=direction)
 
 
 def _logaddexp(a: Any, b: Any) -> Any:
@@ -96,49 +105,52 @@ def _logaddexp(a: Any, b: Any) -> Any:
 
 
 _FORMULAS: dict[str, Callable[..., Any]] = {
-    "arctan2": _arctan2,
-    "conjugate": np.copy,
-    "copysign": lambda a, b: np.where(_is_negative(b), -abs(a), abs(a)),
+    "conjugate": Tracer.copy,
     "deg2rad": lambda x: x * (math.pi / 180),
     "degrees": lambda x: x * (180 / math.pi),
-    "exp2": lambda x: 2**x,
+    "float_power": np.power,
     "floor_divide": _float_floor_divide,
     "fmax": lambda a, b: np.where((a >= b) | np.isnan(b), a, b),
     "fmin": lambda a, b: np.where((a <= b) | np.isnan(b), a, b),
     "fmod": lambda a, b: node("Mod", a, b, fmod=1),
     "heaviside": lambda x, at_zero: np.where(x == 0, at_zero, np.maximum(np.sign(x), 0)),
-    "hypot": _hypot,
     "isfinite": lambda x: ~(np.isnan(x) | np.isinf(x)),
-    "log10": lambda x: np.log(x) / math.log(10),
-    "log2": lambda x: np.log(x) / math.log(2),
     "logaddexp": _logaddexp,
     "matvec": lambda a, b: (a @ b[..., None])[..., 0].copy(),
     "not_equal": lambda a, b: ~(a == b),
+    "positive": Tracer.copy,
     "rad2deg": lambda x: x * (180 / math.pi),
     "radians": lambda x: x * (math.pi / 180),
     "remainder": _float_remainder,
+    "signbit": lambda x: np.copysign(1, x) < 0,
     "square": lambda x: x * x,
     "trunc": lambda x: np.where(x < 0, np.ceil(x), np.floor(x)),
     "vecdot": lambda a, b: np.einsum("...i,...i->...", a, b),
     "vecmat": lambda a, b: (a[..., None, :] @ b)[..., 0, :].copy(),
 }
 _INTEGER_FORMULAS: dict[str, Callable[..., Any] | None] = {
-    "ceil": np.copy,
-    "floor": np.copy,
+    "ceil": Tracer.copy,
+    "floor": Tracer.copy,
     "floor_divide": _integer_floor_divide,
     "fmod": functools.partial(_integer_rest, fmod=1),
     "isinf": lambda x: x != x,
     "isnan": lambda x: x != x,
-    "left_shift": functools.partial(node, "BitShift", direction="LEFT"),
+    "left_shift": functools.partial(_shift, "LEFT"),
     "negative": lambda x: 0 - x,
+    "power": _integer_power,
     "reciprocal": None,
     "remainder": functools.partial(_integer_rest, fmod=0),
-    "right_shift": functools.partial(node, "BitShift", direction="RIGHT"),
-    "trunc": np.copy,
+    "right_shift": functools.partial(_shift, "RIGHT"),
+    "trunc": Tracer.copy,
 }
 
 
-def _implementation(name: str, kind: str) -> Callable[..., Any] | None:
+def _implementation(ufunc: np.ufunc, kind: str) -> Callable[..., Any] | None:
+    name = ufunc.__name__
+    if not any(getattr(sys.modules.get(home), name, None) is ufunc for home in _HOMES):
+        return None
+    if kind == "c":
+        return complex_numbers.FORMULAS.get(name)
     if kind == "b" and name in _BOOLEAN_OPS:
         return functools.partial(node, _BOOLEAN_OPS[name])
     if kind in "biu" and name in _INTEGER_FORMULAS:
@@ -150,8 +162,10 @@ def _loop_dtypes(ufunc: np.ufunc, operands: list[Any], dtype: Any) -> tuple[np.d
     """The dtypes in which NumPy would read the operands, and then that of its result."""
     if ufunc.__name__.startswith("logical_"):
         return (np.dtype(bool),) * ufunc.nargs
-    weak: dict[type, Any] = {Size: int, int: int, float: float, bool: np.dtype(bool)}
-    given = [weak[type(x)] if is_weak(x) else x.dtype for x in operands]
+    given = [python_type(x) if is_weak(x) else x.dtype for x in operands]
+    if all(map(is_weak, operands)):
+        given = [*map(np.dtype, given)]
+    given = [np.dtype(bool) if each is bool else each for each in given]
     signature = (None,) * ufunc.nin + (dtype and np.dtype(dtype),)
     return ufunc.resolve_dtypes((*given, None), signature=signature)
 
@@ -174,15 +188,16 @@ def _call(ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: Any) -> Any:
     if ufunc.__name__ in _COMPARISONS:
         operands = _comparable(*operands)
     *dtypes, result = _loop_dtypes(ufunc, operands, dtype)
-    if len(set(dtypes)) > 1 or dtypes[0].kind not in "biuf":
+    if len(set(dtypes)) > 1 or dtypes[0].kind not in "biufc":
         return None
     working = dtypes[0]
     if working.kind == "b" and ufunc.__name__ not in _BOOLEAN_OPS:
         working = np.dtype(np.int32)
-    implementation = _implementation(ufunc.__name__, working.kind)
+    implementation = _implementation(ufunc, working.kind)
     if implementation is None:
         return None
-    return lift(implementation(*(lift(lift(x, dtypes[0]), working) for x in operands)), result)
+    found = implementation(*(lift(lift(x, dtypes[0]), working) for x in operands))
+    return None if found is None else lift(found, result).copy()
 
 
 @traces("ufunc")
@@ -194,24 +209,29 @@ def _ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[
         where = rest.pop("where", True)
     if method == "__call__" and ufunc.nout == 1 and rest.keys() <= {"dtype"}:
         result = _call(ufunc, inputs, rest.get("dtype"))
+    elif ufunc is np.divmod and method == "__call__" and not options:
+        return _call(np.floor_divide, inputs, None), _call(np.remainder, inputs, None)
     elif method == "reduce" and name in _REDUCTIONS:
-        result = _REDUCTIONS[name](*inputs, **{"axis": 0, **rest})
+        result = _REDUCTIONS[name](*map(lift, inputs), **{"axis": 0, **rest})
     elif method == "accumulate" and name in _SCANS:
-        result = _SCANS[name](*inputs, **{"axis": 0, **rest})
+        result = _SCANS[name](*map(lift, inputs), **{"axis": 0, **rest})
     elif method == "outer" and not rest:
         left, right = map(lift, inputs)
         result = ufunc(left[(..., *[None] * right.ndim)], right)
     if result is None:
         called = name if method == "__call__" else f"{name}.{method}"
         how = f" with {', '.join(rest)}=" if rest else ""
-        complaint = f"{called}{how} cannot be captured"
-        return on_real_arrays(getattr(ufunc, method), inputs, options, complaint)
+        refuse(f"{called}{how} is not compiled for these types")
     return result if out is None else write_out(result, out, where)
 
 
 @traces(np.where)
-def _where(condition: Any, x: Any, y: Any) -> Any:
-    return node("Where", lift(condition, bool), *promoted(x, y))
+def _where(condition: Tracer, /, *choices: Any) -> Any:
+    if not choices:
+        return nonzero(condition)
+    pick = functools.partial(node, "Where", lift(condition, bool))
+    x, y = promoted(*choices)
+    return (complex_numbers.linear(pick, x, y) if x.dtype.kind == "c" else pick(x, y)).as_array()
 
 
 @traces(np.clip)
@@ -234,33 +254,31 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
 
 
 @traces(np.round, np.around)
-def _round(a: Any, decimals: int = 0) -> Any:
+def _round(a: Tracer, decimals: int = 0) -> Any:
+    decimals = int(decimals)
     if a.dtype.kind != "f":
-        return a.copy() if decimals >= 0 else refuse("integers cannot be rounded to tens")
+        refuse("rounding is compiled for floats")
     scale = 10.0 ** abs(decimals)
     return np.rint(a * scale) / scale if decimals >= 0 else np.rint(a / scale) * scale
 
 
 @traces(np.nan_to_num)
-def _nan_to_num(x: Any, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+def _nan_to_num(x: Tracer, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    if x.dtype.kind == "c":
+        refuse("nan_to_num is not compiled for complex numbers")
     if x.dtype.kind != "f":
         return x.copy()
     limits = np.finfo(x.dtype)
     result = np.where(x == math.inf, limits.max if posinf is None else posinf, x)
     result = np.where(x == -math.inf, limits.min if neginf is None else neginf, result)
-    return lift(np.where(np.isnan(x), nan, result), x.dtype)
-
-
-@traces(np.astype)
-def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
-    return x.astype(dtype, copy=copy)
+    return lift(np.where(np.isnan(x), nan, result), x.dtype).copy()
 
 
 @traces(np.result_type)
 def _result_type(*operands: Any) -> Any:
     return np.result_type(
-        *(getattr(x, "dtype", x) if not isinstance(x, type) else x for x in operands)
+        *(
+            x.dtype if isinstance(x, Tracer) else python_type(x)() if is_weak(x) else x
+            for x in operands
+        )
     )
-
-
-TRACED[np.copy] = lambda a, order="K": a.copy()

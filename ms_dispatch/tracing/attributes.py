@@ -1,0 +1,228 @@
+"""Reading and writing attributes."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import types
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.tracing import boundary, classes, containers, control
+from ms_dispatch.tracing._entry import Code
+from ms_dispatch.tracing.calls import call
+from ms_dispatch.tracing.objects import (
+    ABSENT,
+    Either,
+    Instance,
+    Partial,
+    Primitive,
+    is_constant,
+    like,
+)
+from ms_dispatch.tracing.outside import outside
+from ms_dispatch.tracing.sizes import Symbolic
+from ms_dispatch.tracing.table import METHODS
+from ms_dispatch.tracing.trace import refuse
+from ms_dispatch.tracing.tracer import Number, Tracer, lift, python_type
+
+#: These load their members on first use, which is safe to let them do.
+_LAZY_PACKAGES = ("numpy", "scipy", "ms_dispatch")
+_ARRAY_FACTS = ("shape", "dtype", "ndim", "size")
+_FRESHLY_LAID_OUT = ("copy", "flatten")
+
+
+@dataclass(frozen=True, eq=False)
+class Super:
+    """What `super()` gives."""
+
+    after: type
+    receiver: Instance
+
+
+def get_attribute(x: Any, name: str) -> Any:
+    return control.present(find_attribute(x, name), AttributeError(name))
+
+
+def find_attribute(x: Any, name: str) -> Any:
+    """The attribute, or ABSENT."""
+    if isinstance(x, Either):
+        return control.for_each_option(lambda option: find_attribute(option, name), x)
+    if name == "__class__":
+        return classes.type_of(x)
+    if isinstance(x, Instance):
+        return _of_instance(x, name)
+    if isinstance(x, Super):
+        return _of_super(x, name)
+    if isinstance(x, Tracer):
+        return _of_array(x, name)
+    if isinstance(x, types.ModuleType):
+        return _of_module(x, name)
+    if isinstance(x, type):
+        return _of_class(x, name)
+    if isinstance(x, tuple) and type(x) is not tuple:
+        return _of_named_tuple(x, name)
+    if is_constant(x):
+        return _of_constant(x, name)
+    if name in containers.METHODS.get(type(x), ()):
+        return Primitive(functools.partial(containers.METHODS[type(x)][name], x))
+    if isinstance(x, Symbolic) and name in ("real", "imag"):
+        if python_type(x) is complex:
+            return boundary.with_real(lambda: Number(getattr(lift(x), name)), ())
+        if python_type(x) is not bool:
+            return x if name == "real" else python_type(x)()
+    if hasattr(cls := classes.type_of(x), name) or cls is types.FunctionType:
+        refuse(f"{cls.__name__}.{name} is not compiled")
+    return ABSENT
+
+
+def _of_array(x: Tracer, name: str) -> Any:
+    if not hasattr(classes.type_of(x), name):
+        return ABSENT
+    if name in _ARRAY_FACTS:
+        return getattr(x, name)
+    if name == "copy":
+        return Primitive(functools.partial(_copy, x))
+    if name in METHODS:
+        is_kept = name not in _FRESHLY_LAID_OUT
+        return Primitive(
+            lambda *given, **named: boundary.with_real(
+                lambda _, *a, **k: getattr(x, name)(*a, **k), (x, *given), named, is_kept
+            )
+        )
+    if name.startswith("_") or name in vars(Tracer) or name in vars(x):
+        refuse(f"ndarray.{name} is not compiled")
+    return boundary.from_real(getattr(x, name))
+
+
+def _copy(x: Tracer, order: str = "C") -> Tracer:
+    copy = x.copy() if x.is_scalar else x.copy().as_array()
+    copy.is_dense = copy.is_ordered = order == "C" or (order != "F" and x.is_ordered)
+    return copy
+
+
+def _of_module(module: types.ModuleType, name: str) -> Any:
+    members = vars(module)
+    if name not in members and "__getattr__" in members:
+        if module.__name__.partition(".")[0] not in _LAZY_PACKAGES:
+            refuse(f"the module {module.__name__} makes its attributes on demand")
+        member = getattr(module, name, ABSENT)
+        if name not in members:
+            return outside().fixed(member)
+    return outside().fixed(members).get(name)
+
+
+def _of_class(cls: type, name: str) -> Any:
+    if name in ("__name__", "__qualname__"):
+        return getattr(cls, name)
+    member = classes.defined(cls, name)
+    is_plain = classes.is_inert(member) or isinstance(member, property | enum.property)
+    if type(cls) not in classes.PLAIN_METACLASSES or member is ABSENT or not is_plain:
+        refuse(f"{cls.__name__}.{name} is not compiled")
+    return outside().class_attribute(cls, name)
+
+
+def _of_constant(x: Any, name: str) -> Any:
+    if isinstance(x, enum.Enum) and name not in ("name", "value"):
+        refuse(f"{type(x).__name__}.{name} is not compiled")
+    member = getattr(x, name, ABSENT)
+    if is_constant(member):
+        return member
+    if not isinstance(member, types.BuiltinMethodType):
+        refuse(f"{type(x).__name__}.{name} is not compiled")
+
+    def run(*given: Any, **named: Any) -> Any:
+        complaint = f"{type(x).__name__}.{name} is compiled only for constants"
+        return boundary.on_constants(member, given, named, complaint)
+
+    if isinstance(x, tuple) and name in containers.METHODS[tuple]:
+        return Primitive(functools.partial(containers.METHODS[tuple][name], x))
+    return Primitive(lambda *given, **named: boundary.with_real(run, given, named))
+
+
+def _of_named_tuple(x: Any, name: str) -> Any:
+    if name in x._fields:
+        return x[x._fields.index(name)]
+    if name == "_replace":
+
+        def replace(**changes: object) -> tuple[Any, ...]:
+            if not changes.keys() <= set(x._fields):
+                raise ValueError("a field is not known")
+            return like(
+                x, [changes.get(field, item) for field, item in zip(x._fields, x, strict=True)]
+            )
+
+        return Primitive(replace)
+    member = classes.defined(type(x), name)
+    if isinstance(member, property):
+        return call(_accessor(type(x), name, "fget"), x)
+    return ABSENT if member is ABSENT else classes.bound_to(x, type(x), name)
+
+
+def _accessor(cls: type, name: str, role: str) -> Any:
+    """A property's getter or setter."""
+    member, guards = classes.defined(cls, name), outside().guards
+    guards.check(Code.IS, guards.find(Code.CLASS_ATTRIBUTE, guards.constant(cls), name), member)
+    if type(member) is not property or getattr(member, role) is None:
+        refuse(f"{cls.__name__}.{name} is not compiled")
+    return outside().fixed(getattr(member, role))
+
+
+def _of_instance(x: Instance, name: str) -> Any:
+    if issubclass(x.cls, np.ndarray):
+        refuse(classes.describe(x))
+    classes.require_plain(x.cls, "__getattribute__")
+    member = classes.defined(x.cls, name)
+    if isinstance(member, property):
+        return call(_accessor(x.cls, name, "fget"), x)
+    is_cached = isinstance(member, functools.cached_property) and name in getattr(
+        x.real, "__dict__", ()
+    )
+    if is_cached:
+        assert x.source is not None
+        guards = outside().guards
+        guards.find(Code.ITEM, guards.find(Code.ATTRIBUTE, x.source, "__dict__"), name)
+    elif not classes.is_inert(member):
+        refuse(f"{x.cls.__name__}.{name} is not compiled")
+    found = x.get(name)
+    is_shared = member is not ABSENT and not isinstance(member, types.MemberDescriptorType)
+    if x.source is None and is_shared:
+        shared = classes.bound_to(x, x.cls, name)
+        return control.for_each_option(lambda each: shared if each is ABSENT else each, found)
+    if found is ABSENT and (fallback := classes.special_method(x, "__getattr__")):
+        return call(fallback, name)
+    return found
+
+
+def _of_super(x: Super, name: str) -> Any:
+    owner = classes.owner_of(x.receiver.cls, name, x.after)
+    if owner is object and name == "__init__":
+        return Primitive(lambda: None)
+    if owner is None or isinstance(vars(owner)[name], classmethod):
+        refuse(f"super().{name} is not compiled")
+    if isinstance(vars(owner)[name], property):
+        return call(_accessor(owner, name, "fget"), x.receiver)
+    return classes.bound_to(x.receiver, owner, name)
+
+
+def set_attribute(x: Any, name: str, content: object) -> None:
+    if isinstance(x, Either):
+        return control.for_each_option(lambda option: set_attribute(option, name, content), x)
+    if isinstance(x, types.ModuleType) and type(x) is types.ModuleType:
+        return outside().fixed(vars(x)).set(name, content)
+    if not isinstance(x, Instance):
+        kind = "method" if isinstance(x, Partial) else classes.type_of(x).__name__
+        refuse(f"setting an attribute of a {kind} is not compiled")
+    classes.require_plain(x.cls, "__setattr__")
+    member = classes.defined(x.cls, name)
+    if isinstance(member, property):
+        call(_accessor(x.cls, name, "fset"), x, content)
+    elif (
+        isinstance(member, types.MemberDescriptorType) and "__slots__" in vars(member.__objclass__)
+    ) or (x.cls.__dictoffset__ and not hasattr(type(member), "__set__")):
+        x.set(name, content)
+    else:
+        refuse(f"setting {x.cls.__name__}.{name} is not compiled")
+    return None

@@ -1,0 +1,227 @@
+"""Calls translations and pure library functions, which take real lists and dicts."""
+
+from __future__ import annotations
+
+import functools
+import types
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.graph import Expr
+from ms_dispatch.graph.assumptions import Relation
+from ms_dispatch.tracing import lists
+from ms_dispatch.tracing.classes import describe
+from ms_dispatch.tracing.control import for_each_option
+from ms_dispatch.tracing.objects import (
+    DictObject,
+    Either,
+    ListObject,
+    Range,
+    Series,
+    is_constant,
+    like,
+)
+from ms_dispatch.tracing.sizes import Symbolic, size_of
+from ms_dispatch.tracing.table import TRACED
+from ms_dispatch.tracing.trace import current, refuse
+from ms_dispatch.tracing.tracer import Tracer, is_weak, lift, name_of, python_type
+
+_PURE_MODULES = ("math", "cmath", "numpy", "numpy.linalg", "numpy.fft", "numpy.lib.stride_tricks")
+#: How the names of NumPy's functions start that touch files, settings or the screen.
+_IMPURE = (
+    *("load", "save", "fromfile", "fromregex", "genfromtxt", "memmap", "get", "show", "info"),
+    *("seterr", "setbuf", "set_", "print", "errstate", "test", "array2", "array_str", "array_repr"),
+)
+
+
+def is_pure(function: object) -> bool:
+    """Whether it is a library's, and its result follows from its arguments alone."""
+    if isinstance(function, types.BuiltinFunctionType) and isinstance(function.__self__, np.ufunc):
+        return function.__name__ != "at"
+    if isinstance(function, np.ufunc):
+        return "vectorized" not in function.__name__
+    name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None)
+    return module in _PURE_MODULES and not name.startswith(_IMPURE)
+
+
+def to_real(x: Any) -> Any:
+    """An argument as translations take it. A list of changing length becomes an array."""
+    if isinstance(x, Tracer | Symbolic) or is_constant(x):
+        return x
+    if isinstance(x, tuple):
+        return like(x, [*map(to_real, x)])
+    if isinstance(x, slice):
+        return slice(*(to_real(bound) for bound in (x.start, x.stop, x.step)))
+    if isinstance(x, ListObject):
+        parts = lists.parts_of(x)
+        return _as_array(lists.stacked(parts)) if lists.has_stack(parts) else [*map(to_real, parts)]
+    if isinstance(x, DictObject):
+        return {key: to_real(item) for key, item in x.items().items()}
+    if isinstance(x, Range):
+        return TRACED[np.arange](*map(size_of, (x.start, x.stop, x.step)))
+    if isinstance(x, Either):
+        return _one_number(x)
+    refuse("an iterator is given to NumPy" if isinstance(x, Series) else describe(x))
+
+
+def _one_number(x: Either) -> Tracer:
+    """Inside a list or an index, it does not matter whose number it is, Python's or NumPy's."""
+    options = [option for _, option in x.options]
+    is_number = [is_weak(each) or getattr(each, "ndim", None) == 0 for each in options]
+    dtypes = {
+        np.dtype(python_type(x)) if is_weak(x) else getattr(x, "dtype", None) for x in options
+    }
+    if not all(is_number) or len(dtypes) > 1:
+        raise _Undecided(x)
+    return lists.one_scalar(x)
+
+
+class _Undecided(Exception):
+    """An argument holds an Either that takes a branch for each option."""
+
+
+def _as_array(stack: lists.Stack) -> Tracer:
+    columns = [rows for _, rows, _ in stack.by_column()]
+    pattern = stack.layout.pattern
+    # An empty list tells NumPy neither the dtype nor the shape of its items.
+    current().require(current().compare(stack.length - 1, Relation.NOT_NEGATIVE))
+
+    def joined(pattern: Any, remaining: Iterator[Tracer]) -> Any:
+        if pattern is None:
+            return next(remaining).copy()
+        return TRACED[np.stack]([joined(each, remaining) for each in pattern], 1)
+
+    return joined(pattern, iter(columns))
+
+
+def from_real(x: Any) -> Any:
+    """What a translation or a library function gave, as the interpreter has it."""
+    if isinstance(x, np.ndarray):
+        if type(x) is not np.ndarray:
+            refuse(f"a {type(x).__name__} is not compiled")
+        array = lift(x).as_array()
+        array.is_dense = array.is_ordered = x.flags.c_contiguous
+        return array
+    if isinstance(x, Tracer):
+        known = x.known() if x.is_scalar else None
+        return x if known is None else known[()]
+    if isinstance(x, tuple):
+        return like(x, [*map(from_real, x)])
+    if isinstance(x, ListObject):
+        return x
+    if isinstance(x, list):
+        return ListObject([*map(from_real, x)])
+    if not (isinstance(x, Symbolic | Expr) or is_constant(x)):
+        refuse(f"a {type(x).__name__} is not compiled")
+    return size_of(x) if isinstance(x, Expr) else x
+
+
+def _replaced(x: Any, either: Either, option: object) -> Any:
+    if isinstance(x, ListObject):
+        return ListObject([_replaced(part, either, option) for part in lists.parts_of(x)])
+    if isinstance(x, tuple):
+        return like(x, [_replaced(item, either, option) for item in x])
+    if isinstance(x, slice):
+        return slice(*_replaced((x.start, x.stop, x.step), either, option))
+    return option if x is either else x
+
+
+def leaves_of(x: object) -> Iterator[object]:
+    if isinstance(x, dict):
+        x = list(x.values())
+    if isinstance(x, slice):
+        x = (x.start, x.stop, x.step)
+    if isinstance(x, list | tuple):
+        for item in x:
+            yield from leaves_of(item)
+    else:
+        yield x
+
+
+def with_real(
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    keywords: Mapping[str, Any] = {},
+    keeps_order: bool = True,
+) -> Any:
+    """Calls a translation. Where it `keeps_order`, NumPy lays a result out as its operands are."""
+
+    def run(*given: Any) -> Any:
+        try:
+            real = [*map(to_real, given)]
+        except _Undecided as undecided:
+            (either,) = undecided.args
+            return for_each_option(lambda x: run(*_replaced(given, either, x)), either)
+        arrays = [leaf for leaf in leaves_of(real) if isinstance(leaf, Tracer)]
+        named = dict(zip(keywords, real[len(arguments) :], strict=True))
+        result = function(*real[: len(arguments)], **named)
+        if keeps_order and not all(array.is_ordered or array.ndim < 2 for array in arrays):
+            for leaf in leaves_of(result):
+                is_new = isinstance(leaf, Tracer) and not any(leaf is array for array in arrays)
+                if is_new and leaf.window is None and leaf.ndim > 1:  # type: ignore[attr-defined]
+                    leaf.is_dense = leaf.is_ordered = False  # type: ignore[attr-defined]
+        return from_real(result)
+
+    return for_each_option(run, *arguments, *keywords.values())
+
+
+def call_pure(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """A library's function: translated, or simply called where its arguments are constant."""
+    return with_real(functools.partial(_call_pure, function), arguments, keywords)
+
+
+def _call_pure(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    leaves = list(leaves_of((arguments, keywords)))
+    is_known = not any(isinstance(leaf, Tracer | Symbolic) for leaf in leaves)
+    if is_known and (function not in TRACED or not _may_be_large(function)):
+        return evaluated(function, arguments, keywords)
+    if isinstance(function, np.ufunc):
+        if len(arguments) > function.nin:
+            keywords["out"] = arguments[function.nin :]
+        elif isinstance(keywords.get("out"), Tracer):
+            keywords["out"] = (keywords["out"],)
+        if keywords.get("out", ()) is None:
+            del keywords["out"]
+        return TRACED["ufunc"](function, "__call__", arguments[: function.nin], keywords)
+    if isinstance(getattr(function, "__self__", None), np.ufunc) and function not in TRACED:
+        if isinstance(keywords.get("out"), Tracer):
+            keywords["out"] = (keywords["out"],)
+        return TRACED["ufunc"](function.__self__, function.__name__, arguments, keywords)
+    if function in TRACED:
+        return TRACED["function"](function, arguments, keywords)
+    return on_constants(function, arguments, keywords, f"{name_of(function)} is not compiled")
+
+
+def _may_be_large(function: object) -> bool:
+    """These are better filled on each run than copied from a constant."""
+    return any(function is each for each in (np.zeros, np.ones, np.empty, np.full))
+
+
+def evaluated(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="error"):
+        return function(*arguments, **keywords)
+
+
+def on_constants(
+    function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any], complaint: str
+) -> Any:
+    """Calls a pure function that has no translation, provided that its arrays are constant."""
+    arrays: list[np.ndarray[Any, Any]] = []
+
+    def known(x: Any) -> Any:
+        if isinstance(x, list | tuple):
+            return type(x)(map(known, x))
+        if isinstance(x, Tracer) and (array := x.known()) is not None:
+            arrays.append(array)
+            return array[()] if x.is_scalar else array
+        return refuse(complaint) if isinstance(x, Tracer | Symbolic) else x
+
+    given, named = known(tuple(arguments)), {name: known(x) for name, x in keywords.items()}
+    result = evaluated(function, given, named)
+    for leaf in leaves_of(result):
+        if isinstance(leaf, np.ndarray) and any(np.may_share_memory(leaf, x) for x in arrays):
+            refuse(complaint)
+    return result

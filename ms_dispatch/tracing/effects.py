@@ -1,0 +1,272 @@
+"""What follows a segment's run: making its result, and storing what the function assigned."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import types
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal, NoReturn
+
+import numpy as np
+
+from ms_dispatch.graph import Expr, Value
+from ms_dispatch.tracing import lists
+from ms_dispatch.tracing._entry import make_tuple, numpy_scalar, python_scalar
+from ms_dispatch.tracing.memory import Memory
+from ms_dispatch.tracing.objects import (
+    ABSENT,
+    UNREAD,
+    DictObject,
+    Either,
+    Fields,
+    Function,
+    ListObject,
+    Mutable,
+    Partial,
+    Range,
+    Unusable,
+    is_constant,
+    options_of,
+)
+from ms_dispatch.tracing.outside import outside
+from ms_dispatch.tracing.refusals import Refusal
+from ms_dispatch.tracing.sizes import Symbolic
+from ms_dispatch.tracing.trace import Slot, current, refuse
+from ms_dispatch.tracing.tracer import Tracer, Window, lift
+from ms_dispatch.tracing.views import read_only
+
+#: A register, an output of the segment, or the result of a step, by its number among those.
+Reference = tuple[Literal["register", "output", "step"], int]
+Step = tuple[Callable[..., object], Sequence[Reference]]
+
+
+class Effects:
+    """The steps, given every array that outlives the call. `arrays` are those that it met."""
+
+    def __init__(self, result: object, escaping: Sequence[Tracer]) -> None:
+        self.outputs: dict[Value, int] = {}
+        self.output_values: list[Value] = []
+        self.steps: list[Step] = []
+        self.arrays: dict[int, Tracer] = {}
+        self.written: set[Mutable] = set()
+        self._escaping = escaping
+        self._inputs = {each.value: each.source.register for each in outside().inputs}
+        self._built: dict[int, tuple[object, Reference]] = {}
+        self.result = self._build(result)
+        stores: list[Step] = []
+        for mutable in list(outside().mutables):
+            found = self._stores_into(mutable)
+            stores += found
+            self.written.update([mutable] if found else [])
+        self.steps += stores
+
+    @classmethod
+    def of(cls, result: object) -> Effects:
+        """How an array is made depends on which others leave, so this repeats until all are met."""
+        effects = cls(result, [])
+        while len(effects.arrays) > len(effects._escaping):
+            met = {id(x): x for x in (*effects._escaping, *effects.arrays.values())}
+            effects = cls(result, list(met.values()))
+        return effects
+
+    def _stores_into(self, mutable: Mutable) -> list[Step]:
+        assert mutable.source is not None
+        holder: Reference = ("register", mutable.source.register)
+        if isinstance(mutable, ListObject):
+            parts = mutable.slot.content
+            if mutable.keeps_its_items and len(parts) == 1:
+                return []
+            _blame(mutable.slot)
+            if mutable.keeps_its_items:
+                return [(list.extend, [holder, self._list(parts[1:])])]
+            return [(operator.setitem, [holder, self._build(slice(None)), self._list(parts)])]
+        assert isinstance(mutable, Fields)
+        stores: list[Step] = []
+        for key in mutable.written:
+            slot = mutable.slots[key]
+            if slot.content is UNREAD:
+                continue
+            _blame(slot)
+            is_item = isinstance(mutable, DictObject)
+            store: Any = operator.setitem if is_item else setattr
+            if any(option is ABSENT for _, option in options_of(slot.content)):
+                store = _put_item if is_item else _put_attribute
+            stores.append((store, [holder, self._build(key), self._build(slot.content)]))
+        return stores
+
+    def _step(self, function: Callable[..., object], *arguments: Reference) -> Reference:
+        self.steps.append((function, arguments))
+        return "step", len(self.steps) - 1
+
+    def _call(self, function: Callable[..., object], *arguments: object) -> Reference:
+        return self._step(function, *map(self._build, arguments))
+
+    def _output(self, value: Value, is_shared: bool = False) -> Reference:
+        """An array of its own, unless it is only read."""
+        if is_shared and value in self.outputs:
+            return "output", self.outputs[value]
+        self.output_values.append(value)
+        if is_shared:
+            self.outputs[value] = len(self.output_values) - 1
+        return "output", len(self.output_values) - 1
+
+    def _build(self, x: Any) -> Reference:
+        if id(x) not in self._built:
+            self._built[id(x)] = (x, self._make(x))
+        return self._built[id(x)][1]
+
+    def _make(self, x: Any) -> Reference:
+        if is_constant(x):
+            return _constant(x)
+        if isinstance(x, Mutable | Function | Partial) and x.source is not None:
+            return "register", x.source.register
+        if isinstance(x, Tracer) and not x.is_scalar:
+            self.arrays[id(x)] = x
+            return self._array(x)
+        if isinstance(x, Tracer | Symbolic | Expr | Value):
+            return self._number(x)
+        if type(x) is tuple:
+            return self._call(make_tuple, *x)
+        if isinstance(x, tuple):
+            return self._step(tuple.__new__, _constant(type(x)), self._call(make_tuple, *x))
+        if isinstance(x, slice | Range):
+            return self._call(slice if isinstance(x, slice) else range, x.start, x.stop, x.step)
+        if isinstance(x, Either):
+            *flagged, (_, last) = x.options
+            return self._call(_first_flagged, last, *(each for pair in flagged for each in pair))
+        if isinstance(x, ListObject):
+            return self._list(x.slot.content)
+        if isinstance(x, Fields):
+            items = {key: x.get(key) for key in x.written if x.get(key) is not ABSENT}
+            maker = _make_dict if isinstance(x, DictObject) else _make_instance
+            return self._call(maker, x.cls, tuple(items), *items.values())
+        if isinstance(x, Unusable):
+            raise x.refusal
+        reason = "a function or an iterator that is made here outlives the call"
+        raise Refusal(reason, getattr(x, "location", current().location))
+
+    def _number(self, x: Any) -> Reference:
+        value = x if isinstance(x, Value) else lift(x).value
+        convert = numpy_scalar if isinstance(x, Tracer) else python_scalar
+        known = current().types[value].value
+        if known is not None:
+            return _constant(convert(known))
+        return self._step(convert, self._output(value, is_shared=True))
+
+    def _list(self, parts: Sequence[object]) -> Reference:
+        if not lists.has_stack(parts):
+            return self._call(_make_list, *parts)
+        pieces = []
+        for part in parts:
+            if isinstance(part, lists.Stack):
+                maker = functools.partial(_rows_as_items, part.layout)
+                pieces.append(self._call(maker, *part.arrays))
+            else:
+                pieces.append(self._call(_make_list, part))
+        return self._step(_joined, *pieces)
+
+    def _array(self, x: Tracer) -> Reference:
+        memory = x.memory
+        leaving = {each.memory for each in self._escaping}
+        doubtful = {other for other in memory.aliases if other.is_outside or other in leaving}
+        is_younger = any(other.slot.born < memory.slot.born for other in doubtful)
+        is_alone = not any(other.memory is memory and other is not x for other in self._escaping)
+        if x.window is not None:
+            if memory.is_outside or doubtful or not is_alone or _is_read_only(x):
+                return self._replayed(x.window)
+            return self._output(x.value)
+        if memory.is_outside:
+            return "register", self._inputs[memory.initial]  # type: ignore[index]
+        if not is_younger:
+            return self._output(x.value)
+        if x.derivation is not None and memory.value is memory.initial:
+            return self._replayed(x.derivation)
+        older = {other for other in doubtful if other.slot.born < memory.slot.born}
+        candidates = {at: c for at, c in (x.candidates or {}).items() if c.memory in older}
+        if x.identity is None or older != {each.memory for each in candidates.values()}:
+            _refuse_doubt(memory)
+        if x.candidates is None:
+            _refuse_doubt(memory)
+        choices = self._call(_make_dict, dict, tuple(candidates), *candidates.values())
+        return self._step(dict.get, choices, self._number(x.identity), self._output(x.value))
+
+    def _replayed(self, window: Window) -> Reference:
+        if window.replay is None:
+            refuse("a view of this kind outlives the call, beside the array that it is a view of")
+        function, *arguments = window.replay
+        return self._call(function, window.parent, *arguments)
+
+
+def _is_read_only(x: Tracer) -> bool:
+    window = x.window
+    return window is not None and (window.write is read_only or _is_read_only(window.parent))
+
+
+def _refuse_doubt(memory: Memory) -> NoReturn:
+    reason = "only a run can tell which memory an array made here shares, and it outlives the call"
+    raise Refusal(reason, memory.location)
+
+
+def _blame(slot: Slot) -> None:
+    current().location = slot.location or current().location
+
+
+def _constant(content: object) -> Reference:
+    return "register", outside().guards.constant(content).register
+
+
+def _first_flagged(otherwise: object, *pairs: object) -> object:
+    for at in range(0, len(pairs), 2):
+        if pairs[at]:
+            return pairs[at + 1]
+    return otherwise
+
+
+def _make_list(*items: object) -> list[object]:
+    return list(items)
+
+
+def _joined(*pieces: list[object]) -> list[object]:
+    return [item for piece in pieces for item in piece]
+
+
+def _make_dict(cls: type, keys: tuple[Hashable, ...], *items: object) -> dict[Hashable, object]:
+    return {key: item for key, item in zip(keys, items, strict=True) if item is not ABSENT}
+
+
+def _make_instance(cls: Any, names: tuple[str, ...], *contents: object) -> object:
+    made = cls.__new__(cls)
+    store = setattr if isinstance(made, types.SimpleNamespace) else object.__setattr__
+    for name, content in zip(names, contents, strict=True):
+        if content is not ABSENT:
+            store(made, name, content)
+    return made
+
+
+def _put_item(holder: dict[Hashable, object], key: Hashable, content: object) -> None:
+    if content is ABSENT:
+        holder.pop(key, None)
+    else:
+        holder[key] = content
+
+
+def _put_attribute(holder: object, name: str, content: object) -> None:
+    if content is not ABSENT:
+        setattr(holder, name, content)
+
+
+def _rows_as_items(layout: lists.Layout, *arrays: np.ndarray[Any, Any]) -> list[Any]:
+    remaining, columns = iter(arrays), []
+    for column in layout.columns:
+        rows = next(remaining)
+        if np.ndarray in column.types:
+            columns.append([rows[at, ...].copy() for at in range(len(rows))])
+        elif column.is_mixed:
+            pairs = zip(rows, next(remaining), strict=True)
+            columns.append([row.item() if is_python else row for row, is_python in pairs])
+        else:
+            columns.append(rows.tolist() if column.is_python else list(rows))
+    if layout.pattern is None:
+        return columns[0]
+    return [lists.filled(layout.pattern, iter(row)) for row in zip(*columns, strict=True)]

@@ -1,0 +1,58 @@
+"""The data that an array shares with its views, and which other data it may be."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ms_dispatch.graph import Value
+from ms_dispatch.tracing.refusals import Location, Refusal
+from ms_dispatch.tracing.trace import Slot, current, tick
+
+_UNSURE = "only a run can tell whether an array made here shares memory with one that is written"
+
+
+class Stale:
+    """The content of a memory after a write to one that it may or may not be."""
+
+    def __init__(self, location: Location) -> None:
+        #: Where the doubt arose. Running that as Python removes it.
+        self.location = location
+
+
+class Memory:
+    """The elements behind an array. A write gives them another Value."""
+
+    def __init__(self, value: Value | Stale, is_outside: bool = False) -> None:
+        self.is_outside = is_outside
+        self.slot = Slot(value, 0 if is_outside else tick())
+        self.initial = value
+        #: The others that this one is on some runs: after a branch, say, that picks one of two.
+        self.aliases: set[Memory] = set()
+        self.location = current().location
+
+    @property
+    def value(self) -> Value:
+        content: Value | Stale = self.slot.content
+        if isinstance(content, Stale):
+            raise Refusal(_UNSURE, content.location)
+        return content
+
+    @property
+    def family(self) -> set[Memory]:
+        return {self, *self.aliases}
+
+    def may_be(self, others: Iterable[Memory]) -> None:
+        for other in others:
+            if other is not self:
+                self.aliases.add(other)
+                other.aliases.add(self)
+
+    def write(self, value: Value) -> None:
+        trace = current()
+        for other in self.aliases:
+            younger = max(self, other, key=lambda memory: memory.slot.born)
+            if other.is_outside:
+                raise Refusal(_UNSURE, younger.location)
+            if not isinstance(other.slot.content, Stale):
+                trace.write(other.slot, Stale(younger.location))
+        trace.write(self.slot, value)

@@ -1,0 +1,416 @@
+"""Reads what the function finds outside itself, each thing as an input or under a guard."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import contextvars
+import enum
+import functools
+import itertools
+import types
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.dispatch.registry import is_ours
+from ms_dispatch.fusion.registry import builders
+from ms_dispatch.graph import Dim, Spec, Value
+from ms_dispatch.graph.dims import MAX_DIM
+from ms_dispatch.graph.dtypes import is_numeric
+from ms_dispatch.tracing import lists
+from ms_dispatch.tracing._entry import Code, Entry
+from ms_dispatch.tracing.definitions import definition_of
+from ms_dispatch.tracing.guards import Guards
+from ms_dispatch.tracing.history import History
+from ms_dispatch.tracing.memory import Memory
+from ms_dispatch.tracing.objects import (
+    ABSENT,
+    UNREAD,
+    DictObject,
+    Fields,
+    Function,
+    Instance,
+    ListObject,
+    Mutable,
+    Partial,
+    Source,
+    is_constant,
+    like,
+)
+from ms_dispatch.tracing.scalars import MAX_INTEGER
+from ms_dispatch.tracing.sizes import size_of
+from ms_dispatch.tracing.trace import INT64, current, refuse
+from ms_dispatch.tracing.tracer import Number, Tracer
+
+#: A longer list or tuple is not read item by item.
+MAX_ITEMS = 1024
+_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
+_FLOATS, _INTEGERS, _FEW_NUMBERS = (float, np.float64), (int, np.int64), 32
+_BY_VALUE = (str, bytes, range, frozenset)
+_active: contextvars.ContextVar[Outside] = contextvars.ContextVar("outside")
+
+
+@dataclass(eq=False)
+class Input:
+    """An array or a number that each call hands to the segment."""
+
+    source: Source
+    value: Value
+    #: For an array: its tracer, and the numbers of its guard.
+    array: Tracer | None = None
+    form: list[int] | None = None
+
+
+class Outside:
+    """Looks at real objects, and never runs or changes them."""
+
+    def __init__(self, history: History) -> None:
+        self.history, self.guards = history, Guards()
+        self.inputs: list[Input] = []
+        self.mutables: list[Mutable] = []
+        #: The numbers that were taken for constants, by the slot that they were read for.
+        self.constants: dict[tuple[int, Hashable], Source] = {}
+        self._known: dict[int, tuple[object, Source, Any]] = {}
+        self._read: dict[Source, Any] = {}
+        self._with_open_sizes: set[int] = set()
+        self._sizes: dict[Hashable, tuple[Dim, Source, int]] = {}
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+
+    def arguments(
+        self, arguments: tuple[object, ...], keywords: dict[str, object]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        guards = self.guards
+        guards.check(Code.LENGTH, guards.ARGUMENTS, numbers=[len(arguments)])
+        guards.check(Code.KEYS, guards.KEYWORDS, tuple(keywords))
+        if not all(map(is_ours, builders.handles("cpu", True))):
+            # A user's builder for sizes that vary would not be asked about constant ones.
+            self._with_open_sizes = {*map(id, (*arguments, *keywords.values()))}
+        return [
+            self.read(guards.find(Code.INDEX, guards.ARGUMENTS, at), argument, is_argument=True)
+            for at, argument in enumerate(arguments)
+        ], {
+            name: self.read(guards.find(Code.ITEM, guards.KEYWORDS, name), each, is_argument=True)
+            for name, each in keywords.items()
+        }
+
+    def fixed(self, real: object) -> Any:
+        """An object that is the same on every call, though what it holds may not be."""
+        return self.read(self.guards.constant(real), real)
+
+    def class_attribute(self, cls: type, name: str) -> Any:
+        source = self.guards.find(Code.CLASS_ATTRIBUTE, self.guards.constant(cls), name)
+        return self.read(source, getattr(cls, name))
+
+    def read(self, source: Source, real: object, is_argument: bool = False) -> Any:
+        """What stands for the object that is found there."""
+        if source not in self._read:
+            self._read[source] = self._classify(source, real, is_argument)
+        return self._read[source]
+
+    def source_of(self, stand_in: object) -> Source | None:
+        """Where the object is from that this stands for, if it has an identity."""
+        return next((source for _, source, each in self._known.values() if each is stand_in), None)
+
+    def _classify(self, source: Source, real: Any, is_argument: bool) -> Any:
+        cls = type(real)
+        if cls in (int, float, complex) or (issubclass(cls, np.generic) and _is_plain(real.dtype)):
+            return self._number(source, real, is_argument)
+        if cls in _BY_VALUE or (cls is slice and _has_plain_bounds(real)):
+            self.guards.check(Code.EQUAL, source, real)
+            return real
+        is_numeric_subclass = isinstance(real, int | float) and not isinstance(
+            real, enum.Enum | bool
+        )
+        if not issubclass(cls, tuple | slice) and is_constant(real) and not is_numeric_subclass:
+            self.guards.check(Code.IS, source, real)
+            return real
+        if cls is types.MethodType:
+            function = self.read(self.guards.find(Code.METHOD_FUNCTION, source), real.__func__)
+            receiver = self.read(self.guards.find(Code.METHOD_SELF, source), real.__self__)
+            return Partial(function, (receiver,), {}, source)
+        if id(real) in self._known:
+            _, first, stand_in = self._known[id(real)]
+            if not issubclass(cls, tuple):
+                self.guards.check(Code.SAME, source, other=first)
+                return stand_in
+        stand_in = self._object(source, real)
+        self._known[id(real)] = (real, source, stand_in)
+        if isinstance(stand_in, Mutable):
+            self.mutables.append(stand_in)
+        return stand_in
+
+    def _object(self, source: Source, real: Any) -> Any:
+        cls, guards = type(real), self.guards
+        if cls is np.ndarray and _is_plain(real.dtype) and max(real.shape, default=0) <= MAX_DIM:
+            return self._array(source, real)
+        if cls is types.FunctionType:
+            return self._function(source, real)
+        guards.check(Code.TYPE, source, cls)
+        if cls is np.ndarray:
+            guards.check(Code.DTYPE, source, real.dtype)
+        elif _is_plain_tuple(cls) and len(real) <= MAX_ITEMS:
+            return like(real, self._items(source, real))
+        elif cls is list:
+            return self._list(source, real)
+        elif cls in _DICTS:
+            return self._dict(source, real)
+        elif isinstance(real, Entry):
+            guards.check(Code.IS, source, real)
+            return Partial(self.fixed(real._function), (), {}, source)
+        elif cls is functools.partial:
+            function, given, named = (
+                self._attribute(source, real, name) for name in ("func", "args", "keywords")
+            )
+            return Partial(function, given, named.items(), source)
+        instance = Instance(cls, source, lambda name: self._field(instance, name))
+        instance.real = real
+        return instance
+
+    def _number(self, source: Source, real: Any, is_argument: bool) -> Any:
+        trace, cls = current(), type(real)
+        is_variable = self.history.is_variable(source.path, real) or is_argument
+        if not is_variable or (cls is int and abs(real) > MAX_INTEGER):
+            self.guards.check(Code.EQUAL, source, real)
+            return real
+        value = trace.new_value(Spec(INT64 if cls is int else np.dtype(cls), ()))
+        self.inputs.append(Input(source, value))
+
+        @functools.cache
+        def pin(axis: None) -> object:
+            self._pin(source.path, repr(real), "a number that keeps changing decides the structure")
+            self.guards.check(Code.EQUAL, source, real)
+            return real
+
+        trace.pins[value] = pin
+        if cls is int:
+            is_signed = self.history.has_changed((source.path, "sign"), real < 0) or real < 0
+            high = MAX_DIM if abs(real) <= MAX_DIM else MAX_INTEGER
+            low = -high if is_signed else 0
+            self.guards.check(Code.BETWEEN, source, numbers=(low, high))
+            return size_of(trace.dim_in(value, low, high, real))
+        self.guards.check(Code.TYPE, source, cls)
+        if isinstance(real, np.int64):
+            trace.dim_in(value, example=int(real))
+        return Tracer(value) if isinstance(real, np.generic) else Number(Tracer(value))
+
+    def _array(self, source: Source, real: np.ndarray[Any, Any]) -> Tracer:
+        trace = current()
+        value = trace.new_value(Spec(real.dtype, real.shape))
+        form = [real.flags.c_contiguous, False, real.ndim, *real.shape]
+        self.guards.check(Code.ARRAY, source, real.dtype, numbers=form)
+        dims: list[Dim] = list(real.shape)
+        for axis, size in enumerate(real.shape):
+            path = (source.path, real.ndim, axis)
+            if self.history.has_changed(path, size) or id(real) in self._with_open_sizes:
+                form[3 + axis], dims[axis] = -1, self._size(source, value, axis, size, path)
+        trace.types[value].shape = tuple(dims)
+
+        def pin(axis: Any) -> None:
+            reason = "a size that keeps changing decides the structure"
+            self._pin((source.path, axis), real.shape[axis], reason)
+            form[3 + axis] = real.shape[axis]
+
+        trace.pins[value] = pin
+        array = Tracer(value, Memory(value, is_outside=True))
+        array.serial = -array.serial
+        array.is_dense = array.is_ordered = real.flags.c_contiguous
+        self.inputs.append(Input(source, value, array, form))
+        self._known[id(real)] = (real, source, array)
+        return array
+
+    def _pin(self, path: Hashable, content: Hashable, complaint: str) -> None:
+        if not self.history.may_pin(path, content):
+            refuse(complaint)
+
+    def _size(self, source: Source, value: Value, axis: int, size: int, path: Hashable) -> Dim:
+        """Axes whose sizes have always changed together share a symbol."""
+        record = self.history.record(path)
+        if record not in self._sizes:
+            self._sizes[record] = (current().size_of_axis(value, axis, size), source, axis)
+        dim, first, first_axis = self._sizes[record]
+        if (first, first_axis) != (source, axis):
+            self.guards.check(Code.SAME_SIZE, source, other=first, numbers=(axis, first_axis))
+        return dim
+
+    def _items(self, source: Source, real: Any) -> tuple[Any, ...]:
+        if len(real) > MAX_ITEMS:
+            refuse(f"it reads a list of more than {MAX_ITEMS} items")
+        self.guards.check(Code.LENGTH, source, numbers=[len(real)])
+        return tuple(self._item(source, real, at) for at in range(len(real)))
+
+    def _item(self, source: Source, real: Any, at: int) -> Any:
+        if not -len(real) <= at < len(real):
+            self.guards.check(Code.LENGTH, source, numbers=[len(real)])
+            raise IndexError("list index out of range")
+        return self.read(self.guards.find(Code.INDEX, source, at), real[at])
+
+    def _list(self, source: Source, real: list[object]) -> ListObject:
+        made = ListObject(source=source)
+        made.slot.load = functools.cache(lambda: self._list_parts(source, real))
+        made.load_item = functools.partial(self._item, source, real)
+        return made
+
+    def _list_parts(self, source: Source, real: list[Any]) -> tuple[Any, ...]:
+        """Numbers of one type are read as a vector, if they are many or their count changes."""
+        path, classes = (source.path, "length"), set(map(type, real))
+        is_open = self.history.has_changed(path, len(real)) or len(real) > _FEW_NUMBERS
+        cls = classes.pop() if is_open and len(classes) == 1 else object
+        if cls in _FLOATS or (cls in _INTEGERS and max(map(abs, map(int, real))) <= MAX_INTEGER):
+            rows = self._array(self.guards.find(Code.NUMBERS, source, cls), np.array(real))
+            return (lists.stack_of(rows, cls),)
+        self._pin(path, len(real), "it reads a list whose length keeps changing")
+        return self._items(source, real)
+
+    def _dict(self, source: Source, real: dict[Hashable, object]) -> DictObject:
+        def load(key: Hashable) -> object:
+            if key not in real:
+                self.guards.check(Code.NO_ITEM, source, key)
+                return ABSENT
+            found = self.constants[source.register, key] = self.guards.find(Code.ITEM, source, key)
+            return self.read(found, real[key])
+
+        @functools.cache
+        def load_keys() -> tuple[Hashable, ...]:
+            if len(real) > MAX_ITEMS or not is_constant(tuple(real)):
+                refuse("it goes through a large dict, or one whose keys are not plain constants")
+            self.guards.check(Code.KEYS, source, tuple(real))
+            return tuple(real)
+
+        made = DictObject(type(real), source, load)
+        made.load_keys = load_keys
+        return made
+
+    def _attribute(self, source: Source, real: object, name: str) -> Any:
+        return self.read(self.guards.find(Code.ATTRIBUTE, source, name), getattr(real, name))
+
+    def _field(self, instance: Instance, name: str) -> Any:
+        """Only for names that no code of the user's stands behind."""
+        source = instance.source
+        assert source is not None
+        try:
+            real = object.__getattribute__(instance.real, name)
+        except ValueError:
+            refuse("it reads a variable of an enclosing function that is not bound yet")
+        except AttributeError:
+            self.guards.check(Code.NO_ATTRIBUTE, source, name)
+            return ABSENT
+        found = self.constants[source.register, name] = self.guards.find(
+            Code.ATTRIBUTE, source, name
+        )
+        return self.read(found, real)
+
+    def _function(self, source: Source, real: types.FunctionType) -> Function:
+        guards, code = self.guards, real.__code__
+        guards.check(Code.FUNCTION, source, code, guards.constant(real.__globals__))
+
+        def free(name: str) -> tuple[Fields, str] | None:
+            if name not in code.co_freevars:
+                return None
+            cells, at = (
+                guards.find(Code.ATTRIBUTE, source, "__closure__"),
+                code.co_freevars.index(name),
+            )
+            assert real.__closure__ is not None
+            return self._item(cells, real.__closure__, at), "cell_contents"
+
+        def keyword_defaults() -> dict[str, Any]:
+            found = self._attribute(source, real, "__kwdefaults__")
+            return found.items() if found else {}
+
+        return Function(
+            real.__qualname__,
+            functools.partial(definition_of, real),
+            functools.partial(self.fixed, real.__globals__),
+            lambda: self._attribute(source, real, "__defaults__") or (),
+            keyword_defaults,
+            free,
+            source,
+            born=0,
+        )
+
+    def expect_written_numbers_to_change(self) -> bool:
+        """Tells whether a number that the function changes has been taken for a constant."""
+        stale: list[Hashable] = []
+        for mutable in self.mutables:
+            assert mutable.source is not None
+            for key, before, after in _changes(mutable):
+                found = self.constants.get((mutable.source.register, key))
+                found = found or self.guards.find(Code.INDEX, mutable.source, key)
+                stale += _changed_numbers(found.path, before, after)
+        for path in stale:
+            self.history.expect_change(path)
+        return bool(stale)
+
+    def keep_apart(self, written: set[Mutable]) -> None:
+        """Guards that nothing which is written is reached in a second way too."""
+        for first, second in itertools.combinations(self.mutables, 2):
+            if (first in written or second in written) and _could_interfere(first, second):
+                assert first.source is not None
+                self.guards.check(Code.DISTINCT, first.source, other=second.source)
+
+    def allow_writes(self, written: Input) -> None:
+        """Guards that an input is writable, and overlaps no other."""
+        assert written.form is not None
+        written.form[1] = True
+        others = [
+            x.source.register for x in self.inputs if x.array is not None and x is not written
+        ]
+        if others:
+            self.guards.check(Code.APART, written.source, numbers=(len(others), *others))
+
+
+def _changes(mutable: Mutable) -> Iterator[tuple[Hashable, object, object]]:
+    """The keys that were both read and written, with their contents before and after."""
+    if isinstance(mutable, Fields):
+        for key in mutable.written:
+            load: Any = mutable.slots[key].load
+            content = mutable.slots[key].content
+            if load.cache_info().currsize and content is not UNREAD and load() is not ABSENT:
+                yield key, load(), content
+    elif isinstance(mutable, ListObject) and not mutable.keeps_its_items:
+        load = mutable.slot.load
+        if load.cache_info().currsize:
+            yield from zip(itertools.count(), load(), mutable.slot.content, strict=False)
+
+
+def _changed_numbers(path: Hashable, before: Any, after: Any) -> Iterator[Hashable]:
+    if isinstance(before, tuple) and isinstance(after, tuple):
+        for at, pair in enumerate(zip(before, after, strict=False)):
+            yield from _changed_numbers((path, int(Code.INDEX), at), *pair)
+    elif before is not after and (
+        type(before) in (int, float, complex) or isinstance(before, np.number)
+    ):
+        yield path
+
+
+def _could_interfere(first: Mutable, second: Mutable) -> bool:
+    if isinstance(first, Fields) and isinstance(second, Fields) and first.cls not in _DICTS:
+        return first.cls is second.cls and not first.slots.keys().isdisjoint(second.slots)
+    return first.cls is second.cls
+
+
+def _is_plain(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biufc" and dtype.isnative and is_numeric(dtype)
+
+
+def _is_plain_tuple(cls: type) -> bool:
+    """A tuple, or a named one that holds nothing else."""
+    return cls is tuple or (cls.__bases__ == (tuple,) and "_fields" in vars(cls))
+
+
+def _has_plain_bounds(real: slice) -> bool:
+    return all(type(bound) in (int, type(None)) for bound in (real.start, real.stop, real.step))
+
+
+def outside() -> Outside:
+    return _active.get()

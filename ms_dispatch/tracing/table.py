@@ -1,0 +1,51 @@
+"""The tables that say how functions, array methods and array attributes become nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+Translation = Callable[..., Any]
+Declared = TypeVar("Declared", bound=Translation)
+
+#: By the function itself. A few names, such as "ufunc" and "getitem", stand for syntax.
+TRACED: dict[Any, Translation] = {}
+#: The translations whose results may be their arguments, or views of them. Others' are copied.
+VIEWING: set[Translation] = set()
+METHODS: dict[Hashable, Translation] = {}
+ATTRIBUTES: dict[Hashable, Translation] = {}
+
+
+def traces(*functions: Hashable) -> Callable[[Declared], Declared]:
+    """Declares how these functions are translated. It takes their arguments, or a part of them."""
+    return _adding(TRACED, functions)
+
+
+def traces_view(*functions: Hashable) -> Callable[[Declared], Declared]:
+    """The same for functions that may give an argument itself, or a view of it."""
+
+    def declare(translation: Declared) -> Declared:
+        VIEWING.add(translation)
+        return traces(*functions)(translation)
+
+    return declare
+
+
+def method(*names: str) -> Callable[[Declared], Declared]:
+    """The same for methods of arrays. It takes the array first."""
+    return _adding(METHODS, names)
+
+
+def attribute(*names: str) -> Callable[[Declared], Declared]:
+    """The same for attributes of arrays. It takes the array alone."""
+    return _adding(ATTRIBUTES, names)
+
+
+def _adding(
+    table: dict[Hashable, Translation], keys: tuple[Hashable, ...]
+) -> Callable[[Declared], Declared]:
+    def declare(translation: Declared) -> Declared:
+        table.update(dict.fromkeys(keys, translation))
+        return translation
+
+    return declare

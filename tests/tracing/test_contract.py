@@ -1,0 +1,329 @@
+"""Each story is told twice, with `capture` and without, and must come out the same."""
+
+import collections
+import dataclasses
+import enum
+import functools
+import itertools
+import math
+import types
+
+import numpy as np
+import pytest
+
+import ms_dispatch as msd
+from tests.support.captures import assert_alike, assert_compiled, outcome
+
+pytestmark = pytest.mark.usefixtures("without_machine_code")
+STORIES = []
+story = STORIES.append
+
+
+def vector():
+    return np.array([1.0, -2.0, 3.0, 0.5])
+
+
+@story
+def state_of_every_kind(capture):
+    model = types.SimpleNamespace(t=0, w=np.ones(4), log=[], stats={"peak": 0.0}, last=None)
+    calls = 0
+
+    def step(x):
+        nonlocal calls
+        calls, model.t = calls + 1, model.t + 2
+        model.w *= 0.5
+        model.log.append(x.sum())
+        model.stats["peak"] = max(model.stats["peak"], x[0])
+        before, model.last = model.last, x * model.t
+        return before
+
+    step = capture(step)
+    return [step(vector() * n) for n in range(4)], model, calls
+
+
+@story
+def changes_between_calls(capture):
+    settings = {"gain": 1.0, "w": np.ones(4), "layers": [np.abs], "on": True}
+
+    def step(x):
+        for layer in settings["layers"]:
+            x = layer(x)
+        return x * settings["w"] * settings["gain"] if settings["on"] else x
+
+    step, results = capture(step), []
+    for change in (
+        lambda: settings["w"].fill(2),
+        lambda: settings.update(gain=3),
+        lambda: settings.update(gain=-0.0),
+        lambda: settings.update(gain=2.0, w=np.ones((2, 1), np.float32)),
+        lambda: settings["layers"].append(np.negative),
+        lambda: settings.update(on=False),
+    ):
+        results.append(step(vector()))
+        change()
+    return results, step(vector())
+
+
+@story
+def results_share_memory_as_they_would(capture):
+    def step(x, image):
+        state = x * 2
+        return (
+            x,
+            image[0, 1:],
+            state,
+            state[::2],
+            x * 2,
+            np.asarray(x),
+            np.broadcast_to(x + 1, (2, 4)),
+        )
+
+    x, image = vector(), np.ones((2, 3))
+    results = capture(step)(x, image)
+    for at, result in enumerate(results[:-1]):
+        result += at + 1
+    return results, x, image, results[0] is x, results[-1].flags.writeable
+
+
+@story
+def one_array_given_twice(capture):
+    def step(a, b):
+        a += 1
+        return a * b, a is b
+
+    step, x = capture(step), vector()
+    return step(x, vector()), step(x, x), step(x, vector()), x
+
+
+@story
+def buffers_swapped_in_a_loop(capture):
+    def relax(u, steps):
+        old, new = u.copy(), u.copy()
+        for _ in range(steps):
+            new[1:-1] = (old[2:] + old[:-2]) / 2
+            old, new = new, old
+        return old
+
+    relax = capture(relax)
+    return [relax(vector(), steps) for steps in (3, 4, 0, 1)]
+
+
+@story
+def an_exception_leaves_what_was_done_before_it(capture):
+    model = types.SimpleNamespace(count=0, seen=np.zeros(4))
+
+    def step(at, divisor):
+        model.count += 1
+        model.seen[0] += 1
+        model.seen[at] += 1
+        if at == 2:
+            raise KeyError(at)
+        return 1 / divisor + math.sqrt(at)
+
+    step = capture(step)
+    calls = [(1, 1.0), (9, 1.0), (2, 1.0), (3, 0.0), (-1, 1.0), (0, 2.0)]
+    return [outcome(step, *call) for call in calls], model
+
+
+@story
+def bad_shapes_between_good_ones(capture):
+    step = capture(lambda a, b: (a + b).max())
+    sizes = [(3, 2), (3, 3), (4, 4), (4, 1), (1, 4), (0, 0), (2, 5), (5, 5)]
+    return [outcome(step, np.ones(m), np.ones(n)) for m, n in sizes]
+
+
+@story
+def exact_integers(capture):
+    step = capture(lambda x, n: (x + n, x**n, x // n, n // 3, -n % 5, n**2, x > n * 100))
+    return [outcome(step, np.arange(4, dtype=np.uint8), n) for n in (2, 7, 300, -1, 0, 3)]
+
+
+@story
+def logarithms_at_powers(capture):
+    return capture(lambda n: (np.log10(10.0**n) == n, np.log2(2.0**n) == n))(np.arange(16))
+
+
+@story
+def jumps(capture):
+    def first_rise(x, limit):
+        total = 0
+        for at, value in enumerate(x):
+            if value < 0:
+                continue
+            while total < limit:
+                total += 1
+                if total == 3:
+                    break
+            else:
+                return at, total
+        return None
+
+    step = capture(first_rise)
+    return [step(np.tile(vector(), n), limit) for n in (3, 4) for limit in (0, 2, 3, 9)]
+
+
+@story
+def lazy_iterators(capture):
+    def step(x, limit):
+        y = x.copy()
+        for value in (y[at] for at in range(len(y))):
+            y[-1] += value
+        sums = list(itertools.accumulate(map(abs, x)))
+        return y, sums, any(v > limit for v in x), [*filter(lambda v: v > limit, x)]
+
+    step = capture(step)
+    return [step(np.tile(vector(), n), n - 1.5) for n in (1, 3, 5)]
+
+
+@story
+def sorting_lists(capture):
+    def step(x):
+        ranked = sorted(enumerate(x), key=lambda pair: pair[1], reverse=True)
+        return (
+            ranked[:3],
+            sorted((int(v), -at) for at, v in enumerate(x)),
+            max(zip(x, range(99), strict=False)),
+        )
+
+    step = capture(step)
+    return [step(np.tile(vector(), n)) for n in (1, 3, 4)]
+
+
+@story
+def a_list_that_grows_from_call_to_call(capture):
+    history = []
+
+    def step(x):
+        history.append(float(x.sum()))
+        return sum(history[-3:]) / len(history), np.array(history).max()
+
+    step = capture(step)
+    return [step(vector() * n) for n in range(40)], history
+
+
+@story
+def classes(capture):
+    class Mode(enum.Enum):
+        ADD, SCALE = 1, 2
+
+    @dataclasses.dataclass
+    class Point:
+        x: float
+        y: float = 0.0
+
+        def __add__(self, other):
+            return Point(self.x + other.x, self.y + other.y)
+
+    class Base:
+        def step(self, x):
+            return Point(x[0], x[1])
+
+    class Derived(Base):
+        __offset = 2.0
+
+        def step(self, x, mode):
+            match mode:
+                case Mode.ADD:
+                    return super().step(x) + Point(self.__offset)
+                case _:
+                    return functools.reduce(lambda a, b: a * b, x)
+
+    step = capture(Derived().step)
+    return [step(vector(), mode) for mode in Mode]
+
+
+@pytest.mark.parametrize("story", STORIES)
+def test_it_compiles_whole(story):
+    made = []
+
+    def capture(function):
+        made.append(msd.capture(function, strict=True))
+        return made[-1]
+
+    assert_alike(story(capture), story(lambda function: function))
+    assert_compiled(made[0])
+
+
+MIXED_STORIES = []
+mixed = MIXED_STORIES.append
+
+
+@mixed
+def overlapping_arguments(capture):
+    def step(a, b):
+        a *= 2
+        return a + b
+
+    step, x = capture(step), vector()
+    return step(x[:2], x[2:]), step(x[:3], x[1:]), step(x[::2], x[1::2]), x
+
+
+@mixed
+def a_read_only_argument(capture):
+    def step(x):
+        x[0] = 1
+
+    return outcome(capture(step), np.broadcast_to(0.0, 3))
+
+
+@mixed
+def errors_asked_for(capture):
+    step = capture(lambda x: np.sqrt(x) + 1)
+    quiet = outcome(step, vector())
+    with np.errstate(invalid="raise"), pytest.raises(FloatingPointError):
+        step(vector())
+    return quiet
+
+
+@mixed
+def integers_of_any_size(capture):
+    def factorial(n):
+        return math.prod(range(1, n + 1))
+
+    step = capture(factorial)
+    return [step(n) for n in (5, 30, 6, 40, 50, 7)]
+
+
+@mixed
+def a_handled_exception(capture):
+    def step(a):
+        scale = 1
+        try:
+            scale = 2
+            return np.linalg.inv(a) * scale
+        except np.linalg.LinAlgError:
+            return a * scale
+
+    step = capture(step)
+    return [step(np.eye(2) * n) for n in (1, 0, 0, 0, 2)]
+
+
+@mixed
+def a_reshape_that_may_be_a_view(capture):
+    def step(x):
+        y = x + 1
+        flat = y.reshape(-1)
+        flat += 1
+        return y * 2
+
+    step, x = capture(step), np.ones((2, 3))
+    return step(x), step(x.T)
+
+
+@mixed
+def keys_that_keep_changing(capture):
+    counts = collections.Counter()
+    table = {n: vector() * n for n in range(50)}
+
+    def step(key):
+        counts[key % 3] += 1
+        return np.tanh(table[key]) * 2
+
+    step = capture(step)
+    return [step(key) for key in range(50)], dict(counts)
+
+
+@pytest.mark.filterwarnings("ignore:the captured function")
+@pytest.mark.parametrize("story", MIXED_STORIES)
+def test_python_takes_over(story):
+    assert_alike(story(msd.capture), story(lambda function: function))

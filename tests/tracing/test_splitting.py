@@ -1,0 +1,115 @@
+"""A line that cannot be compiled runs as Python, between compiled pieces."""
+
+import functools
+import linecache
+
+import numpy as np
+import pytest
+
+import ms_dispatch as msd
+from tests.support.captures import assert_alike, outcome
+
+pytestmark = [pytest.mark.usefixtures("without_machine_code"), pytest.mark.filterwarnings("error")]
+TOTAL = 0.0
+
+
+def in_an_expression(x, rng):
+    return np.tanh(x * 2 + 1) + rng.normal(size=3)  # python
+
+
+def in_a_loop(x, rng, steps=6):
+    h = x * 2 + 1
+    for step in range(steps):
+        h = np.tanh(h) * step
+        if h[0] > rng.random() + 2:  # python
+            break
+        h = h * h + 1
+    else:
+        h = -h - 1
+    return h * 3 + step
+
+
+def dropout(x, rng):
+    kept = rng.random(x.shape) > 0.5  # python
+    return x * kept * 2
+
+
+def in_a_helper(x, rng):
+    return dropout(np.exp(x) + 1, rng)  # python
+
+
+def with_a_global(x, rng):
+    global TOTAL
+    TOTAL = x.sum() * 2
+    draw = rng.random()  # python
+    return x * TOTAL + draw
+
+
+def with_a_closure(x, rng):
+    def scaled(y):
+        return y * gain
+
+    gain = x * 2 + 1
+    first = scaled(x)
+    draw = rng.random()  # python
+    gain = np.sin(gain) * draw
+    return first + scaled(x) * 2
+
+
+def with_an_unbound_variable(x, rng):
+    y = np.sin(x) * 2
+    if rng.random() > 0.5:  # python
+        z = y * y + 1
+    return z * y + 1
+
+
+class Base:
+    def __call__(self, x):
+        return x * 2 + 1
+
+
+class InAMethod(Base):
+    def __call__(self, x, rng):
+        self.__last = super().__call__(x) * 3
+        return self.__last * self.__last + rng.random()  # python
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(in_an_expression, in_a_loop, in_a_helper, with_a_global, with_a_closure),
+        *(with_an_unbound_variable, InAMethod(), functools.partial(in_a_loop, steps=2)),
+    ],
+)
+def test_the_random_stream_is_kept_and_the_rest_is_compiled(function):
+    fast, streams = msd.capture(function), [np.random.default_rng(0) for _ in range(2)]
+    for scale in range(8):
+        x = np.arange(3.0) / (scale + 1)
+        assert_alike(outcome(fast, x, streams[0]), outcome(function, x, streams[1]))
+    assert_alike(*streams)
+    report = fast.explain()
+    lines = [linecache.getline(each.file, each.line) for each in report.python_lines]
+    assert report.tasks and lines and all("# python" in line for line in lines), report
+
+
+def test_output_comes_in_order_and_once(capsys):
+    def step(x):
+        for n in range(2):
+            x = x * 2 + 1
+            print(n, x)
+        return x
+
+    msd.capture(step)(np.zeros(1))
+    assert capsys.readouterr().out == "0 [1.]\n1 [3.]\n"
+
+
+def test_only_the_calls_that_reach_the_line_are_split():
+    def step(x, verbose):
+        y = x * 2 + 1
+        if verbose:
+            print(y)
+        return y
+
+    fast = msd.capture(step)
+    assert fast.explain(np.ones(2), True).python_lines
+    assert not fast.explain(np.ones(2), False).python_lines
