@@ -1,4 +1,4 @@
-"""Runs magika and Silero VAD on ms_dispatch and on onnxruntime, and times one dispatch."""
+"""Runs magika and Silero VAD on ms_dispatch and on onnxruntime, a NumPy loop, and one dispatch."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ import numpy as np
 import onnxruntime
 
 import ms_dispatch as msd
+from ms_dispatch.fusion.background import wait_for_all
 
 ROOT = Path(__file__).resolve().parent.parent
 FILES = (
@@ -37,7 +38,7 @@ def print_race(ours: Any, theirs: Any, peer: str, unit: str, number: int, **name
     """Times two calls in turns, and prints their medians."""
     timers = [timeit.Timer(call, globals=names) for call in (ours, theirs)]
     rounds = [[min(timer.repeat(5, number)) / number for timer in timers] for _ in range(7)]
-    scale = {"ms": 1e3, "ns": 1e9}[unit]
+    scale = {"ms": 1e3, "us": 1e6, "ns": 1e9}[unit]
     mine, other = (statistics.median(times) * scale for times in zip(*rounds, strict=True))
     print(f"  ms_dispatch {mine:.1f} {unit}, {peer} {other:.1f} {unit}: {other / mine:.1f}x\n")
 
@@ -107,6 +108,35 @@ def show_silero() -> None:
     print_race(ours, theirs, "onnxruntime", "ms", 1)
 
 
+class Compressor:
+    """Turns loud sound down, sample by sample, a little ahead of time. Plain NumPy."""
+
+    def __init__(self) -> None:
+        self.delayed, self.head, self.level = np.zeros(64), 0, 0.0
+
+    def process(self, block: np.ndarray[Any, Any], threshold: float = 0.5) -> np.ndarray[Any, Any]:
+        out = np.empty_like(block)
+        for n, sample in enumerate(block):
+            rate = 0.2 if abs(sample) > self.level else 0.001
+            self.level += rate * (abs(sample) - self.level)
+            out[n] = self.delayed[self.head] * threshold / max(self.level, threshold)
+            self.delayed[self.head] = sample
+            self.head = (self.head + 1) % len(self.delayed)
+        return out
+
+
+def show_capture() -> None:
+    print("A stateful NumPy loop, unchanged, on blocks of 4,096 samples")
+    plain, fast = Compressor().process, msd.capture(Compressor().process, strict=True)
+    blocks = np.random.default_rng(0).standard_normal((8, 4096))
+    difference = max(np.abs(fast(block) - plain(block)).max() for block in blocks)
+    print(f"  the answers differ by at most {difference:.1e}")
+    wait_for_all()  # The C compiler works in the background.
+    fast(blocks[0])
+    print_kernels(fast)
+    print_race(lambda: fast(blocks[0]), lambda: plain(blocks[0]), "NumPy", "us", 3)
+
+
 def show_dispatch() -> None:
     print("One dispatched call of a Python kernel")
 
@@ -129,4 +159,5 @@ def show_dispatch() -> None:
 if __name__ == "__main__":
     show_magika()
     show_silero()
+    show_capture()
     show_dispatch()
