@@ -162,7 +162,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     actions = command.add_subparsers(metavar="ACTION")
     add("list", "cache.list_items", "list what it holds; the default", report, under=actions)
     add("clear", "cache.clear", "remove all that it holds", report, under=actions)
-    command = add("fill", "cache.fill", "run a model once, and keep its plans", fed, under=actions)
+    command = add(
+        "fill", "cache.fill", "run a model once, and keep its plans", fed, tuned, under=actions
+    )
     command.add_argument("--shared", action="store_true", help="let other users read the model")
     command.add_argument(
         "--config",

@@ -114,5 +114,5 @@ def _items(value: object, kind: type[_Value]) -> tuple[_Value, ...] | None:
 
 def _typed(value: object, kind: type[_Value]) -> _Value:
     if not isinstance(value, kind):
-        raise ValueError(f"{json.dumps(value):.40} stands where a {kind.__name__} belongs")
+        raise ValueError(f"{json.dumps(value):.40} is not of type {kind.__name__}")
     return value
