@@ -21,7 +21,7 @@ DSP_INLINE void depthwise_lanes(const int32_t count, const IntegerLayer *layer, 
   for (const int32_t *tap = list->first; tap != list->end; tap += 2) {
     const uint8_t *from = x + tap[0];
     const int16_t *own = (const void *)((const uint8_t *)weights + tap[1]);
-    const uint16x8_t bytes = count == 8 ? vldrbq_u16(from) : vldrbq_z_u16(from, lanes);
+    const uint16x8_t bytes = load_eight(from, count);
     const int16x8_t factors = count == 8 ? vldrhq_s16(own) : vldrhq_z_s16(own, lanes);
     const int16x8_t values =
         vsubq_n_s16(vreinterpretq_s16_u16(veorq_u16(bytes, flips)), (int16_t)zero);
@@ -30,15 +30,7 @@ DSP_INLINE void depthwise_lanes(const int32_t count, const IntegerLayer *layer, 
   }
   even = rescale_alternate(even, filter, (count + 1) / 2);
   odd = rescale_alternate(odd, filter + FILTER_WORDS, count / 2);
-  int16x8_t values = vqmovntq_s32(vqmovnbq_s32(vreinterpretq_s16_s32(even), even), odd);
-  values = vqaddq_n_s16(values, (int16_t)layer->y_range.zero);
-  values = vmaxq_s16(values, vdupq_n_s16((int16_t)layer->y_range.low));
-  values = vminq_s16(values, vdupq_n_s16((int16_t)layer->y_range.high));
-  if (count == 8) {
-    vstrbq_s16((int8_t *)y, values);
-  } else {
-    vstrbq_p_s16((int8_t *)y, values, lanes);
-  }
+  store_eight_in_range(y, even, odd, layer->y_range, count);
 }
 
 DSP_OUTLINE void depthwise_pixel(const IntegerLayer *layer, const TapList *list, const uint8_t *x,

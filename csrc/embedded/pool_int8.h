@@ -1,4 +1,7 @@
 /* 8-bit average and maximum pooling. */
+#ifndef MSD_EMBEDDED_POOL_INT8_H
+#define MSD_EMBEDDED_POOL_INT8_H
+
 #include "embedded/integer_pool.h"
 
 static void pool_int8(const IntegerPool *layer, const Band *band, const void *x, void *y) {
@@ -22,3 +25,5 @@ static void pool_int8(const IntegerPool *layer, const Band *band, const void *x,
     }
   }
 }
+
+#endif

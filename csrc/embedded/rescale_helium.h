@@ -28,4 +28,23 @@ DSP_INLINE void store_in_range(uint8_t *to, int32x4_t steps, Range range, int32_
   }
 }
 
+/* The first `count` of eight bytes. */
+DSP_INLINE uint16x8_t load_eight(const uint8_t *from, int32_t count) {
+  return count >= 8 ? vldrbq_u16(from) : vldrbq_z_u16(from, vctp16q((uint32_t)count));
+}
+
+/* Writes the first `count` of eight results, which `even` and `odd` hold in turns. */
+DSP_INLINE void store_eight_in_range(uint8_t *to, int32x4_t even, int32x4_t odd, Range range,
+                                     int32_t count) {
+  int16x8_t values = vqmovntq_s32(vqmovnbq_s32(vreinterpretq_s16_s32(even), even), odd);
+  values = vqaddq_n_s16(values, (int16_t)range.zero);
+  values = vmaxq_s16(values, vdupq_n_s16((int16_t)range.low));
+  values = vminq_s16(values, vdupq_n_s16((int16_t)range.high));
+  if (count >= 8) {
+    vstrbq_s16((int8_t *)to, values);
+  } else {
+    vstrbq_p_s16((int8_t *)to, values, vctp16q((uint32_t)count));
+  }
+}
+
 #endif

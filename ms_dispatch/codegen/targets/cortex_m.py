@@ -29,6 +29,8 @@ _helium_coder = partial(_coder, refines=True)
 
 #: Helium loads four quads of a filter pair at once, of which the last pair may have only one.
 _SPARE_WORDS = 6
+#: Helium divides the sum of a window of no more taps exactly.
+_MOST_AVERAGED = 45
 
 
 def _as_words(pairs: Array) -> Array:
@@ -71,6 +73,13 @@ def lower_dsp_matmul(ctx: LoweringContext, *inputs: Any, **bounds: Any) -> Tenso
 @_helium_coder(integer.ARITHMETIC, *BYTE_TYPES)
 def lower_helium_arithmetic(ctx: LoweringContext, *inputs: Any, **attributes: Any) -> Tensor:
     return integer.emit_arithmetic(ctx, "arithmetic_cortex_m", *inputs, **attributes)
+
+
+@_helium_coder(integer.POOLS, *BYTE_TYPES, when=has_one_or_two_axes)
+def lower_helium_pool(ctx: LoweringContext, x: Tensor, **attributes: Any) -> Tensor:
+    taps = prod(attributes.get("kernel_shape") or x.shape[2:])
+    fits = "Max" in ctx.node.op or taps <= _MOST_AVERAGED
+    return integer.emit_pool(ctx, "pool_cortex_m" if fits else "pool_int8", x, **attributes)
 
 
 @_helium_coder("Conv", "float32", when=has_one_or_two_axes)

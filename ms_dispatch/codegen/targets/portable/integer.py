@@ -39,6 +39,7 @@ from ms_dispatch.program import Tensor
 
 CONV, MATMUL = "ms_dispatch::IntegerConv", "ms_dispatch::IntegerMatMul"
 ARITHMETIC = "ms_dispatch::IntegerAdd ms_dispatch::IntegerMul"
+POOLS = "ms_dispatch::IntegerAveragePool ms_dispatch::IntegerMaxPool"
 #: The bits after the point of what each kernel rescales, as in its C.
 _ADDEND_BITS, _POOLED_BITS, _SHARE_BITS, _POWER_BITS = 21, 12, 24, 30
 
@@ -282,12 +283,8 @@ def lower_lookup(ctx: LoweringContext, x: Tensor, table: Tensor) -> Tensor:
     return y
 
 
-@coder(
-    "ms_dispatch::IntegerAveragePool ms_dispatch::IntegerMaxPool",
-    *BYTE_TYPES,
-    when=has_one_or_two_axes,
-)
-def lower_integer_pool(ctx: LoweringContext, x: Tensor, **attributes: Any) -> Tensor:
+def emit_pool(ctx: LoweringContext, function: str, x: Tensor, **attributes: Any) -> Tensor:
+    """`function` serves all but a pool to one pixel."""
     slides, target, x_zero, scale, counts_padding = Pooling.of(x, **attributes)
     y, source, into = pooled_images(ctx, x)
     fields = {
@@ -296,11 +293,16 @@ def lower_integer_pool(ctx: LoweringContext, x: Tensor, **attributes: Any) -> Te
         "x_zero": x_zero + _flip(x),
         **_rescaling(scale / 2**_POOLED_BITS, 255 << _POOLED_BITS, target),
     }
-    function, outputs, rows = "pool_int8", [into], pool_rows(source, into, slides[0])
+    outputs, rows = [into], pool_rows(source, into, slides[0])
     if rows.folds:
         function, outputs = "global_pool_int8", [into, ctx.allocate(np.int32, (into.size,))]
     call(ctx, function, "IntegerPool", fields, [source], outputs, rows=rows)
     return y
+
+
+@coder(POOLS, *BYTE_TYPES, when=has_one_or_two_axes)
+def lower_integer_pool(ctx: LoweringContext, x: Tensor, **attributes: Any) -> Tensor:
+    return emit_pool(ctx, "pool_int8", x, **attributes)
 
 
 @coder("ms_dispatch::IntegerSoftmax", *BYTE_TYPES)

@@ -21,18 +21,19 @@ CASES = {f"{name}_{kind.__name__}": layer_model(name, kind) for name in LAYERS f
 CASES["saturated"] = saturated()
 
 
-@pytest.mark.parametrize(
-    ("target", "core"),
-    [("portable", None), ("cortex-m", None), ("cortex-m", "m4"), ("cortex-m", "m55")],
-)
-def test_layers(tmp_path, target, core):
+def test_layers(tmp_path):
     source, feed = side_by_side(CASES)
-    msd.export_c(source, tmp_path, target=target)
     want = run_onnxruntime(source, feed)
-    (got,) = run_exported(tmp_path, [feed], want, core=core)
+    msd.export_c(source, tmp_path / "portable")
+    (got,) = run_exported(tmp_path / "portable", [feed], want)
     apart = dict(zip(CASES, map(steps_apart, got, want), strict=True))
     assert {name: steps for name, steps in apart.items() if steps > 1} == {}
     assert np.mean([(a == b).mean() for a, b in zip(got, want, strict=True)]) > 0.98
+    msd.export_c(source, tmp_path, target="cortex-m")
+    for core in (None, "m4", "m55"):
+        (own,) = run_exported(tmp_path, [feed], want, core=core)
+        apart = dict(zip(CASES, map(steps_apart, own, got), strict=True))
+        assert {name for name, steps in apart.items() if steps} == set(), f"on {core}"
 
 
 def test_a_quantised_network_needs_no_floating_point(tmp_path):
