@@ -48,33 +48,34 @@ DSP_OUTLINE void gather_window(const IntegerLayer *layer, const Band *band, int3
   "vmlava.s8 %[" second "], q1, q2\n"
 #define PAIR_CLOBBERS "lr", "d0", "d1", "d2", "d3", "d4", "d5", "memory"
 
-/* For each of 1 or 2 `pixels`, the sums of a pair of filters, as the halves of one number. */
-DSP_INLINE void multiply_pair(const int pixels, const int8_t *a, const int8_t *b,
-                              const int32_t *pair, int32_t terms, uint64_t *sums) {
-  uint32_t a0 = 0, a1 = 0, b0 = 0, b1 = 0;
-  if (pixels == 1) {
-    __asm__(HELIUM_LOOP(8, "%[terms]", LOAD_PAIR MULTIPLY_PIXEL("a", "a0", "a1"))
-            : [a0] "+&Te"(a0), [a1] "+&Te"(a1), [a] "+&r"(a), [pair] "+&r"(pair)
-            : [terms] "r"(terms)
-            : PAIR_CLOBBERS);
-  } else {
-    __asm__(HELIUM_LOOP(8, "%[terms]",
-                        LOAD_PAIR MULTIPLY_PIXEL("a", "a0", "a1") MULTIPLY_PIXEL("b", "b0", "b1"))
-            : [a0] "+&Te"(a0), [a1] "+&Te"(a1), [b0] "+&Te"(b0), [b1] "+&Te"(b1), [a] "+&r"(a),
-              [b] "+&r"(b), [pair] "+&r"(pair)
-            : [terms] "r"(terms)
-            : PAIR_CLOBBERS);
-  }
-  sums[0] = a0 | (uint64_t)a1 << 32;
-  sums[1] = b0 | (uint64_t)b1 << 32;
-}
-
-/* This is vcreateq_s32, which GCC 12 gets wrong. */
-DSP_INLINE int32x4_t lanes_of(uint64_t low, uint64_t high) {
-  int32x4_t lanes;
-  __asm__("vmov %e0, %Q1, %R1\nvmov %f0, %Q2, %R2" : "=w"(lanes) : "r"(low), "r"(high));
-  return lanes;
-}
+/* For each of 1 or 2 `pixels`, puts the sums of a pair of filters in one half of its vector in
+ * `sums`: "e" is the lower half, and "f" the upper. */
+#define MULTIPLY_PAIR(half, pixels, tile, weights, sums)                                        \
+  do {                                                                                          \
+    const int8_t *a = (tile)->patches[0], *b = (tile)->patches[1];                              \
+    const int32_t *pair = (weights);                                                            \
+    uint32_t a0 = 0, a1 = 0, b0 = 0, b1 = 0;                                                    \
+    if ((pixels) == 1) {                                                                        \
+      __asm__(HELIUM_LOOP(8, "%[terms]",                                                        \
+                          LOAD_PAIR MULTIPLY_PIXEL("a", "a0", "a1")) "vmov %" half              \
+                                                                     "[first], %[a0], %[a1]\n"  \
+              : [a0] "+&Te"(a0), [a1] "+&Te"(a1), [a] "+&r"(a), [pair] "+&r"(pair),             \
+                [first] "+w"((sums)[0])                                                         \
+              : [terms] "r"((tile)->terms)                                                      \
+              : PAIR_CLOBBERS);                                                                 \
+    } else {                                                                                    \
+      __asm__(                                                                                  \
+          HELIUM_LOOP(8, "%[terms]",                                                            \
+                      LOAD_PAIR MULTIPLY_PIXEL("a", "a0", "a1") MULTIPLY_PIXEL(                 \
+                          "b", "b0", "b1")) "vmov %" half                                       \
+                                            "[first], %[a0], %[a1]\n"                           \
+                                            "vmov %" half "[second], %[b0], %[b1]\n"            \
+          : [a0] "+&Te"(a0), [a1] "+&Te"(a1), [b0] "+&Te"(b0), [b1] "+&Te"(b1), [a] "+&r"(a),   \
+            [b] "+&r"(b), [pair] "+&r"(pair), [first] "+w"((sums)[0]), [second] "+w"((sums)[1]) \
+          : [terms] "r"((tile)->terms)                                                          \
+          : PAIR_CLOBBERS);                                                                     \
+    }                                                                                           \
+  } while (0)
 
 /* One group's work on one or two pixels. */
 typedef struct Tile {
@@ -87,24 +88,23 @@ typedef struct Tile {
 /* The common case: whole fours of symmetric filters, and bytes for results. */
 DSP_INLINE void apply_fours(const int pixels, const IntegerLayer *layer, const Tile *tile) {
   const int32_t step = layer->window.filters * layer->window.groups;
-  const int32_t *pair = tile->weights, *filter = tile->filters;
+  const int32_t *next = tile->weights, *filter = tile->filters;
   const uint32x4_t places = vmulq_n_u32(vidupq_n_u32(0, 1), FILTER_WORDS);
   const Range range = layer->y_range;
-  for (uint8_t *to = tile->y, *const end = to + layer->window.filters; to != end; to += 4) {
-    uint64_t low[2], high[2];
-    multiply_pair(pixels, tile->patches[0], tile->patches[1], pair, tile->terms, low);
-    pair += tile->pair_words;
-    multiply_pair(pixels, tile->patches[0], tile->patches[1], pair, tile->terms, high);
-    pair += tile->pair_words;
+  int32x4_t sums[2] = {vdupq_n_s32(0), vdupq_n_s32(0)};
+  for (uint8_t *to = tile->y, *const end = to + layer->window.filters / 4 * 4; to != end; to += 4) {
+    MULTIPLY_PAIR("e", pixels, tile, next, sums);
+    MULTIPLY_PAIR("f", pixels, tile, next + tile->pair_words, sums);
+    next += 2 * tile->pair_words;
     const int32x4_t bias = gather_words(filter + FILTER_BIAS, places, 4);
     const int32x4_t multipliers = gather_words(filter + FILTER_MULTIPLIER, places, 4);
     const int32x4_t shifts = gather_words(filter + FILTER_SHIFTS, places, 4);
     filter += 4 * FILTER_WORDS;
-    const int32x4_t first = vaddq_s32(lanes_of(low[0], high[0]), bias);
-    store_in_range(to, scaled_lanes(first, multipliers, shifts), range, 4);
+    sums[0] = scaled_lanes(vaddq_s32(sums[0], bias), multipliers, shifts);
+    store_in_range(to, sums[0], range, 4);
     if (pixels == 1) continue;
-    const int32x4_t second = vaddq_s32(lanes_of(low[1], high[1]), bias);
-    store_in_range(to + step, scaled_lanes(second, multipliers, shifts), range, 4);
+    sums[1] = scaled_lanes(vaddq_s32(sums[1], bias), multipliers, shifts);
+    store_in_range(to + step, sums[1], range, 4);
   }
 }
 
@@ -125,32 +125,39 @@ DSP_INLINE int32_t sum_of_patch(const int8_t *patch, int32_t terms) {
   return sum;
 }
 
-/* Any other case. Of one pixel, both patches are the same. */
-DSP_OUTLINE void apply_filters(const IntegerLayer *layer, const Tile *tile, int32_t pixels) {
-  const int32_t count = layer->window.filters, step = count * layer->window.groups;
+/* Writes the first `count` of four results from element `at` of the tile's y on. */
+DSP_INLINE void finish_four(const IntegerLayer *layer, const Tile *tile, const int32_t *filter,
+                            int32x4_t sums, int32_t patch_sum, int32_t at, int32_t count) {
   const uint32x4_t places = vmulq_n_u32(vidupq_n_u32(0, 1), FILTER_WORDS);
-  const int8_t *a = tile->patches[0], *b = tile->patches[1];
-  const int32_t patch_sums[2] = {sum_of_patch(a, tile->terms), sum_of_patch(b, tile->terms)};
-  for (int32_t i = 0; i < count; i += 4) {
+  const int32x4_t bias = gather_words(filter + FILTER_BIAS, places, count);
+  const int32x4_t shifts = gather_words(filter + FILTER_SHIFTS, places, count);
+  sums = vsubq_s32(sums, vmulq_n_s32(vshrq_n_s32(shifts, 16), patch_sum));
+  if (layer->keeps_sums) {
+    sums = vsubq_s32(sums, vmulq_n_s32(bias, tile->zero));
+    vstrwq_p_s32((int32_t *)(void *)tile->y + at, sums, vctp32q((uint32_t)count));
+  } else {
+    const int32x4_t multipliers = gather_words(filter + FILTER_MULTIPLIER, places, count);
+    sums = scaled_lanes(vaddq_s32(sums, bias), multipliers, shifts);
+    store_in_range(tile->y + at, sums, layer->y_range, count);
+  }
+}
+
+/* Any case, for the filters from `first` on. Of one pixel, both patches are the same. */
+DSP_OUTLINE void apply_filters(const IntegerLayer *layer, const Tile *tile, int32_t pixels,
+                               int32_t first) {
+  const int32_t count = layer->window.filters, step = count * layer->window.groups;
+  int32_t patch_sums[2] = {0, 0};
+  for (int32_t pixel = 0; layer->weights_have_zero && pixel < pixels; pixel++) {
+    patch_sums[pixel] = sum_of_patch(tile->patches[pixel], tile->terms);
+  }
+  int32x4_t sums[2] = {vdupq_n_s32(0), vdupq_n_s32(0)};
+  for (int32_t i = first; i < count; i += 4) {
     const int32_t left = count - i, *filter = tile->filters + i * FILTER_WORDS;
-    const int32_t *pair = tile->weights + i / 2 * tile->pair_words;
-    uint64_t low[2], high[2] = {0, 0};
-    multiply_pair(2, a, b, pair, tile->terms, low);
-    if (left > 2) multiply_pair(2, a, b, pair + tile->pair_words, tile->terms, high);
-    const int32x4_t bias = gather_words(filter + FILTER_BIAS, places, left);
-    const int32x4_t multipliers = gather_words(filter + FILTER_MULTIPLIER, places, left);
-    const int32x4_t shifts = gather_words(filter + FILTER_SHIFTS, places, left);
-    for (int32_t pixel = 0; pixel < pixels; pixel++) {
-      const int32x4_t excess = vmulq_n_s32(vshrq_n_s32(shifts, 16), patch_sums[pixel]);
-      int32x4_t sums = vsubq_s32(lanes_of(low[pixel], high[pixel]), excess);
-      if (layer->keeps_sums) {
-        sums = vsubq_s32(sums, vmulq_n_s32(bias, tile->zero));
-        vstrwq_p_s32((int32_t *)(void *)tile->y + pixel * step + i, sums, vctp32q((uint32_t)left));
-      } else {
-        sums = scaled_lanes(vaddq_s32(sums, bias), multipliers, shifts);
-        store_in_range(tile->y + pixel * step + i, sums, layer->y_range, left);
-      }
-    }
+    const int32_t *next = tile->weights + i / 2 * tile->pair_words;
+    MULTIPLY_PAIR("e", 2, tile, next, sums);
+    if (left > 2) MULTIPLY_PAIR("f", 2, tile, next + tile->pair_words, sums);
+    finish_four(layer, tile, filter, sums[0], patch_sums[0], i, left);
+    if (pixels == 2) finish_four(layer, tile, filter, sums[1], patch_sums[1], step + i, left);
   }
 }
 
@@ -161,7 +168,8 @@ static void conv_cortex_m(const IntegerLayer *layer, const Band *band, const voi
   const int32_t total = pixels_in(window, band), width = layer->keeps_sums ? 4 : 1;
   const int32_t x_step = window->groups * window->channels;
   const int32_t y_step = window->groups * window->filters * width;
-  const int is_common = window->filters % 4 == 0 && !layer->weights_have_zero && !layer->keeps_sums;
+  const int32_t common =
+      layer->weights_have_zero || layer->keeps_sums ? 0 : window->filters / 4 * 4;
   const int reads_in_place = layer->is_pointwise && layer->x_flip;
   Tile tile;
   tile.terms = window->rows.kernel * window->columns.kernel * window->channels;
@@ -185,11 +193,8 @@ static void conv_cortex_m(const IntegerLayer *layer, const Band *band, const voi
         tile.patches[1] = b;
       }
       tile.y = (uint8_t *)y + pixel * y_step + group * window->filters * width;
-      if (is_common) {
-        (second ? apply_fours_to_two : apply_fours_to_one)(layer, &tile);
-      } else {
-        apply_filters(layer, &tile, 1 + second);
-      }
+      if (common) (second ? apply_fours_to_two : apply_fours_to_one)(layer, &tile);
+      if (common < window->filters) apply_filters(layer, &tile, 1 + second, common);
     }
   }
 }

@@ -16,6 +16,9 @@
 #define HAS_HELIUM_FLOAT 0
 #endif
 
+/* A loop of `count` > 0 trips, with no overhead. It takes lr. */
+#define COUNTED_LOOP(count, body) "dls lr, " count "\n1:\n" body "le lr, 1b\n"
+
 /* A loop over `count` > 0 lanes of that many bits, whose last trip leaves out the lanes too many.
  * GCC does not make these of C. It takes lr. */
 #define HELIUM_LOOP(bits, count, body) "dlstp." #bits " lr, " count "\n1:\n" body "letp lr, 1b\n"

@@ -42,7 +42,7 @@ def test_the_output_is_deterministic_and_has_only_the_kernels_in_use(tmp_path):
         msd.export_c(network(), tmp_path / folder)
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
     kernels = {path.stem.removeprefix("net_embedded_") for path in tmp_path.glob("a/*embedded*")}
-    assert kernels == {"conv_f32", "dot_f32", "filter_blocks", "runs", "window"}
+    assert kernels == {"conv_f32", "dot_f32", "runs", "window"}
     source = (tmp_path / "a" / "net.c").read_text()
     assert all(f"({name})" in source for name in ("conv", "relu", "flatten", "dense"))
 
@@ -134,7 +134,7 @@ def test_states_may_trade_places(tmp_path):
 def test_the_selftest_names_the_first_layer_that_differs(tmp_path):
     msd.export_c(network(), tmp_path)
     kernel = tmp_path / "net_embedded_conv_f32.h"
-    kernel.write_text(kernel.read_text().replace("bias[i] : sums[i];", "bias[i] : sums[i] + 1;"))
+    kernel.write_text(kernel.read_text().replace(" : sums[i];", " : sums[i] + 1;"))
     done = run_selftest(tmp_path, check=False)
     assert done.returncode == 1 and re.match(r"FAILED at layer \d+: Conv \(conv\)", done.stdout)
 

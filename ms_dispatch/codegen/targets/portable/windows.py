@@ -37,7 +37,7 @@ def emit_conv(
     y, source, into = pooled_images(ctx, x)
     channels, filters = w.shape[1], w.shape[0] // groups
     is_depthwise = channels == filters == 1
-    weights = ctx.dense(upright(w), (2, 3, 1, 0) if is_depthwise else channels_last(4))
+    weights = ctx.dense(upright(w), (2, 3, 1, 0))
     fields = window_fields(source, into, *slides, groups, channels, filters)
     function = f"{'depthwise' if is_depthwise else 'conv'}_{family}"
     inputs, rows = [source, weights, b and ctx.dense(b)], row_window(source, into, slides[0])
