@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,10 +15,9 @@ from ms_dispatch.program import Program
 from ms_dispatch.program.arena import ALIGNMENT
 from ms_dispatch.runtime.caches import LENGTHS, POSITIONS, WHOLE, find_caches
 
-#: Room costs no memory until it is written.
-_MIN_CAPACITY = 256
-#: Added to a capacity, so that heads do not start in the same sets of the processor's caches.
-_SKEW = 5
+#: A full cache gains a quarter, or at least so many positions.
+_MIN_ROOM = 64
+_Key = TypeVar("_Key")
 
 
 def as_given(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -36,11 +35,12 @@ def committed(state: Mapping[str, Any]) -> dict[str, Any]:
 
 def branched(state: Mapping[str, Any]) -> dict[str, Any]:
     """The state, with copies of the arrays that steps write to."""
-    branch = dict(state)
-    for (name, x), length in zip(state.items(), state.get(LENGTHS, ()), strict=False):
-        if length != WHOLE:
-            branch[name] = _in_room(_filled(x, length), x.shape[POSITIONS])
-    return branch
+    caches = {
+        name: (_filled(x, length), x.shape[POSITIONS])
+        for (name, x), length in zip(state.items(), state.get(LENGTHS, ()), strict=False)
+        if length != WHOLE
+    }
+    return {**state, **_moved(caches)}
 
 
 def model_arguments(state_inputs: Sequence[int], arguments: Sequence[Any]) -> list[Any]:
@@ -57,33 +57,43 @@ def with_room(program: Program, fed_back: Mapping[int, int], arguments: Sequence
     given = model_arguments(state_inputs, arguments)
     symbols = _symbols(program, given)
     caches = {cache.input: cache for cache in find_caches(program, fed_back)}
-    result, lengths = list(given), np.full(len(state_inputs), WHOLE, np.int64)
+    result, lengths = dict(enumerate(given)), np.full(len(state_inputs), WHOLE, np.int64)
+    full = {}
     for element, index in enumerate(state_inputs):
         held, was_cache = arguments[index], arguments[-1][element] != WHOLE
         if index in caches:
             needed = evaluate(caches[index].present.shape[POSITIONS], symbols)
-            has_room = was_cache and needed <= held.shape[POSITIONS]
-            capacity = max(2 * needed, _MIN_CAPACITY) + _SKEW
-            result[index] = held if has_room else _in_room(given[index], capacity)
-            lengths[element] = given[index].shape[POSITIONS]
+            result[index], lengths[element] = held, given[index].shape[POSITIONS]
+            if not was_cache or needed > held.shape[POSITIONS]:
+                # With an odd capacity, heads start in different sets of the processor's caches.
+                full[index] = given[index], (needed + max(needed // 4, _MIN_ROOM)) | 1
         elif was_cache:
             result[index] = given[index].copy()
-    return [*result, lengths]
+    return [*(result | _moved(full)).values(), lengths]
 
 
 def _filled(value: Any, length: int) -> Any:
     return value if length == WHOLE else value[:, :, :length]
 
 
-def _in_room(cache: Array, capacity: int) -> Array:
-    batch, heads, length, width = cache.shape
-    shape = batch, heads, capacity, width
-    size = math.prod(shape) * cache.itemsize
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    room = memory[start : start + size].view(cache.dtype).reshape(shape)
-    room[:, :, :length] = cache
-    return room
+def _moved(caches: Mapping[_Key, tuple[Array, int]]) -> dict[_Key, Array]:
+    """Copies each cache into an array of the capacity beside it.
+
+    They all lie in one allocation, for which NumPy asks for huge pages. Those are a third quicker
+    to read through.
+    """
+    shapes = [(*x.shape[:POSITIONS], capacity, x.shape[3]) for x, capacity in caches.values()]
+    sizes = [
+        math.prod(shape) * x.itemsize for shape, (x, _) in zip(shapes, caches.values(), strict=True)
+    ]
+    memory = np.empty(sum(sizes) + ALIGNMENT * len(sizes), np.uint8)
+    moved, start, address = {}, 0, memory.ctypes.data
+    for (key, (x, _)), shape, size in zip(caches.items(), shapes, sizes, strict=True):
+        start += -(address + start) % ALIGNMENT
+        moved[key] = memory[start : start + size].view(x.dtype).reshape(shape)
+        moved[key][:, :, : x.shape[POSITIONS]] = x
+        start += size
+    return moved
 
 
 def _symbols(program: Program, arguments: Sequence[Array]) -> dict[Atom, int]:

@@ -7,6 +7,9 @@
 /* A tile has so many rows, of four sums each. */
 #define DECODING_ROWS (VECTOR_REGISTERS == 16 ? 3 : 4)
 #define FETCHED_BYTES 64
+/* Keys and values go in bands of about this size, so that one band and the next, which is fetched
+ * meanwhile, stay in the first-level cache. */
+#define BAND_FLOATS 1024
 
 /* Rows of floats. */
 typedef struct HeadRows {
@@ -14,7 +17,7 @@ typedef struct HeadRows {
   int64_t count, width, stride;
 } HeadRows;
 
-/* The rows that the next product reads. Fetching them meanwhile keeps memory busy all the time. */
+/* The rows that are read next. Fetching them meanwhile keeps memory busy all the time. */
 typedef struct UpcomingRows {
   const char *next;
   int64_t count, bytes, stride;
@@ -24,7 +27,7 @@ typedef struct UpcomingRows {
 MSD_INLINE void fetch_upcoming(UpcomingRows *upcoming) {
   for (int64_t row = 0; row < upcoming->pace && upcoming->count > 0; row++) {
     for (int64_t byte = 0; byte < upcoming->bytes; byte += FETCHED_BYTES) {
-      __builtin_prefetch(upcoming->next + byte, 0, 2);
+      __builtin_prefetch(upcoming->next + byte);
     }
     upcoming->next += upcoming->stride;
     upcoming->count--;
@@ -90,10 +93,14 @@ MSD_INLINE void score_tile(const float *const *queries, int rows, HeadRows keys,
 
 /* `vectors` vectors of the weighted sums of the values, of which the last has `count` lanes. */
 MSD_INLINE void mix_strip(const float *weights, int64_t stride, int rows, HeadRows values,
-                          int vectors, int count, float *out, UpcomingRows *upcoming) {
+                          int vectors, int count, float *out, bool accumulates,
+                          UpcomingRows *upcoming) {
   vf sums[DECODING_ROWS][4];
   UNROLLED for (int row = 0; row < rows; row++) {
-    UNROLLED for (int v = 0; v < vectors; v++) sums[row][v] = vf_zero();
+    UNROLLED for (int v = 0; v < vectors; v++) {
+      const float *from = out + row * values.width + v * LANES;
+      sums[row][v] = accumulates ? load_lanes(from, v < vectors - 1 ? LANES : count) : vf_zero();
+    }
   }
   for (int64_t key = 0; key < values.count; key++) {
     if (key % 4 == 0) fetch_upcoming(upcoming);
@@ -118,17 +125,17 @@ MSD_INLINE void mix_strip(const float *weights, int64_t stride, int rows, HeadRo
 }
 
 MSD_INLINE void mix_tile(const float *weights, int64_t stride, int rows, HeadRows values,
-                         float *out, UpcomingRows *upcoming) {
+                         float *out, bool accumulates, UpcomingRows *upcoming) {
   for (int64_t left = values.width; left > 0;) {
     const int64_t columns = left >= 4 * LANES   ? 4 * LANES
                             : left >= 2 * LANES ? 2 * LANES
                                                 : min_i64(left, LANES);
     if (columns == 4 * LANES) {
-      mix_strip(weights, stride, rows, values, 4, LANES, out, upcoming);
+      mix_strip(weights, stride, rows, values, 4, LANES, out, accumulates, upcoming);
     } else if (columns == 2 * LANES) {
-      mix_strip(weights, stride, rows, values, 2, LANES, out, upcoming);
+      mix_strip(weights, stride, rows, values, 2, LANES, out, accumulates, upcoming);
     } else {
-      mix_strip(weights, stride, rows, values, 1, (int)columns, out, upcoming);
+      mix_strip(weights, stride, rows, values, 1, (int)columns, out, accumulates, upcoming);
     }
     values.data += columns;
     out += columns;
@@ -136,30 +143,60 @@ MSD_INLINE void mix_tile(const float *weights, int64_t stride, int rows, HeadRow
   }
 }
 
+MSD_INLINE int64_t band_rows(HeadRows all) {
+  return max_i64(8, BAND_FLOATS / 4 / max_i64(1, all.width) * 4);
+}
+
+MSD_INLINE HeadRows band_from(HeadRows all, int64_t first, int64_t most) {
+  return (HeadRows){all.data + first * all.stride, min_i64(most, all.count - first), all.width,
+                    all.stride};
+}
+
+/* The band from `first` on, which after the last one is the start of what comes `afterwards`. */
+MSD_INLINE UpcomingRows upcoming_band(HeadRows all, int64_t first, int64_t most,
+                                      UpcomingRows afterwards, int64_t pace) {
+  UpcomingRows band = afterwards;
+  if (first < all.count) {
+    const int64_t size = sizeof(float);
+    band = (UpcomingRows){(const char *)(all.data + first * all.stride), all.count - first,
+                          all.width * size, all.stride * size};
+  }
+  band.count = min_i64(band.count, most);
+  band.pace = pace;
+  return band;
+}
+
 /* scores[row][key], in rows that lie `stride` apart, is queries[row] times that key. */
 static void score_keys(const float *const *queries, int64_t rows, HeadRows keys, float *scores,
-                       int64_t stride, UpcomingRows upcoming) {
-  const int64_t height = even_share(rows, DECODING_ROWS);
-  upcoming.pace = parts_of(4, parts_of(rows, height));
-  for (int64_t row = 0; row < rows; row += height) {
-    const int64_t count = min_i64(height, rows - row);
-    UNROLLED for (int each = 1; each <= DECODING_ROWS; each++) {
-      if (each != count) continue;
-      score_tile(queries + row, each, keys, scores + row * stride, stride, &upcoming);
+                       int64_t stride, UpcomingRows afterwards) {
+  const int64_t height = even_share(rows, DECODING_ROWS), most = band_rows(keys);
+  const int64_t pace = parts_of(4, parts_of(rows, height));
+  for (int64_t first = 0; first < keys.count; first += most) {
+    const HeadRows band = band_from(keys, first, most);
+    UpcomingRows upcoming = upcoming_band(keys, first + most, most, afterwards, pace);
+    for (int64_t row = 0; row < rows; row += height) {
+      UNROLLED for (int count = 1; count <= DECODING_ROWS; count++) {
+        if (count != min_i64(height, rows - row)) continue;
+        score_tile(queries + row, count, band, scores + row * stride + first, stride, &upcoming);
+      }
     }
   }
 }
 
 /* Each dense row of `out` is the sum of the values under a row of weights. */
 static void mix_values(const float *weights, int64_t stride, int64_t rows, HeadRows values,
-                       float *out, UpcomingRows upcoming) {
-  const int64_t height = even_share(rows, DECODING_ROWS);
-  upcoming.pace = parts_of(4, parts_of(rows, height) * parts_of(values.width, 4 * LANES));
-  for (int64_t row = 0; row < rows; row += height) {
-    const int64_t count = min_i64(height, rows - row);
-    UNROLLED for (int each = 1; each <= DECODING_ROWS; each++) {
-      if (each != count) continue;
-      mix_tile(weights + row * stride, stride, each, values, out + row * values.width, &upcoming);
+                       float *out, UpcomingRows afterwards) {
+  const int64_t height = even_share(rows, DECODING_ROWS), most = band_rows(values);
+  const int64_t pace = parts_of(4, parts_of(rows, height) * parts_of(values.width, 4 * LANES));
+  for (int64_t first = 0; first < max_i64(1, values.count); first += most) {
+    const HeadRows band = band_from(values, first, most);
+    UpcomingRows upcoming = upcoming_band(values, first + most, most, afterwards, pace);
+    for (int64_t row = 0; row < rows; row += height) {
+      UNROLLED for (int count = 1; count <= DECODING_ROWS; count++) {
+        if (count != min_i64(height, rows - row)) continue;
+        mix_tile(weights + row * stride + first, stride, count, band, out + row * values.width,
+                 first > 0, &upcoming);
+      }
     }
   }
 }
