@@ -39,6 +39,10 @@ def specialize(specializer: ModelSpecializer, node: Node) -> tuple[Value, ...]:
     assert spec is not None
     if constant_of(spec) is not None or items_of(spec) is not None:
         return specializer.inline(graphs[bool(constant(spec).item())])
+    inputs = specializer.inputs
+    if inputs.caches and inputs.holds(spec) and specializer.planner.lazy_branches:
+        # A merged decoder gets a plan for each value, as no cache grows in place across a branch.
+        raise NeedsValue(spec)
     specializer.await_unforeseen(node)
     bodies = None if _is_worth_deferring(specializer, graphs) else _type_both(specializer, graphs)
     if bodies is None:

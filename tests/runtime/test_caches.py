@@ -10,7 +10,15 @@ import ms_dispatch.ort as ort
 from ms_dispatch.program import NativeCall, encoding
 from ms_dispatch.runtime.caches import find_caches
 from tests.support.decoders import FORMS, STATE, caches, decoder, step_feeds
-from tests.support.models import assert_same, node, open_session, run_onnxruntime
+from tests.support.models import (
+    assert_same,
+    graph,
+    model,
+    node,
+    open_session,
+    random,
+    run_onnxruntime,
+)
 
 GROUPED = FORMS[0]
 every_form = pytest.mark.parametrize("form", FORMS)
@@ -115,6 +123,22 @@ def test_a_cache_that_another_node_reads_is_copied(form, read):
     for length in (3, 4):
         assert_in_step(step, runs, step_feeds(form, 1, length))
     assert kernels(step._function) >= {"cache_append", "cache_join"}
+
+
+def test_a_merged_decoder_grows_its_cache_in_the_branch_that_has_one():
+    attend = node("Attention", "x all all", "mixed")
+    later = graph([node("Concat", "past x", "all", axis=2), attend], outputs="mixed all")
+    first = graph([node("Neg", "x", "all"), attend], outputs="mixed all")
+    choice = node("If", "use_cache_branch", "y present", then_branch=later, else_branch=first)
+    inputs = {name: (np.float32, [1, 2, f"{name}_length", 8]) for name in ("x", "past")}
+    net = model([choice], inputs | {"use_cache_branch": (bool, [1])}, {}, "y present", opset=23)
+    past = random(1, 2, 0, 8)
+    step = open_session(net).stream({"present": "past"}, {"past": past})
+    for seed, flag in enumerate([False, True, True, False, True]):
+        feeds = {"x": random(1, 2, 2, 8, seed=seed), "use_cache_branch": np.array([flag])}
+        y, past = run_onnxruntime(net, feeds | {"past": past})
+        assert_same([step(feeds), step.state], [[y], {"past": past}])
+    assert kernels(step._function) & {"cache_append", "cache_join"} == {"cache_append"}
 
 
 @every_form

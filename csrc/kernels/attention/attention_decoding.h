@@ -10,6 +10,8 @@
 #include "kernels/attention/attention_weights.h"
 
 #define MAX_DECODING_QUERIES 4
+/* Packing more keys than a chunk has does not pay for so few either, as a drafted reply has. */
+#define MAX_DRAFTED_QUERIES 8
 #define KEY_CHUNK 256
 /* Whole vectors on every level, with room for a row's last one to start anywhere. */
 #define CHUNK_STRIDE (KEY_CHUNK + 16)
@@ -44,7 +46,8 @@ MSD_INLINE bool has_dense_rows(const MsdTensor *tensor) {
 
 static bool is_decoding(const AttentionJob *job) {
   const MsdTensor *inputs = job->call->inputs;
-  return job->queries <= MAX_DECODING_QUERIES && has_dense_rows(&inputs[ATTENTION_KEYS]) &&
+  const int64_t most = job->keys > KEY_CHUNK ? MAX_DRAFTED_QUERIES : MAX_DECODING_QUERIES;
+  return job->queries <= most && has_dense_rows(&inputs[ATTENTION_KEYS]) &&
          has_dense_rows(&inputs[ATTENTION_VALUES]);
 }
 

@@ -36,7 +36,7 @@ def test_cached_attention(count, lengths, group, dtype, attributes):
     check_op(CACHED, *step(count, lengths, group, dtype=dtype), scale=0.2, **attributes, **CLOSE)
 
 
-@pytest.mark.parametrize("count", [2, 6])
+@pytest.mark.parametrize("count", [2, 6, 9])
 def test_a_bias_and_sinks(count):
     bias, sinks = random(2, 1, count, 300), np.float32([0, 3, -np.inf, 200, -200, 1])
     bias[0, 0, 0], bias[1, 0, 1, :280] = -np.inf, -np.inf
