@@ -5,7 +5,7 @@ import numpy as np
 from tests.support.models import model, node, random
 
 HEADS, KV_HEADS, WIDTH = 6, 2, 24
-FORMS = ("GroupQueryAttention", "Attention", "Concat")
+FORMS = ("GroupQueryAttention", "Attention", "Concat", "MultiHeadAttention")
 STATE = {"keys": "past_keys", "values": "past_values"}
 
 
@@ -13,6 +13,13 @@ def _by_head(name):
     return [
         node("Reshape", f"{name} split", f"{name}_split"),
         node("Transpose", f"{name}_split", f"{name}_heads", perm=(0, 2, 1, 3)),
+    ]
+
+
+def _joined(name):
+    return [
+        node("Transpose", f"{name}_repeated", f"{name}_by_position", perm=(0, 2, 1, 3)),
+        node("Reshape", f"{name}_by_position join", f"{name}_joined"),
     ]
 
 
@@ -35,11 +42,21 @@ def _nodes(form):
     if form == "Attention":
         heads = {"q_num_heads": HEADS, "kv_num_heads": KV_HEADS}
         return [node(form, "q k v mask past_keys past_values", "y keys values", "layer", **heads)]
-    return [
-        *(*_by_head("q"), *_by_head("k"), *_by_head("v")),
+    grown = [
+        *(*_by_head("k"), *_by_head("v")),
         node("Concat", "past_keys k_heads", "keys", axis=-2),
         node("Concat", "past_values v_heads", "values", axis=-2),
         *(*repeated("keys"), *repeated("values")),
+    ]
+    if form == "MultiHeadAttention":
+        inputs = "q keys_joined values_joined _ _ bias"
+        return [
+            *(*grown, *_joined("keys"), *_joined("values")),
+            node("Unsqueeze", "mask front", "bias"),
+            node(f"com.microsoft::{form}", inputs, "y", num_heads=HEADS),
+        ]
+    return [
+        *(*grown, *_by_head("q")),
         node("Transpose", "keys_repeated", "columns", perm=(0, 1, 3, 2)),
         node("MatMul", "q_heads columns", "scores"),
         node("Add", "scores mask", "masked"),
@@ -66,6 +83,8 @@ def decoder(form, dtype=np.float32, more=(), outputs=""):
         inputs["mask"] = dtype, ["new", "total"]
     constants = {
         "split": [0, 0, -1, WIDTH],
+        "join": [0, 0, -1],
+        "front": [0, 1],
         "two": [2],
         "group": [HEADS // KV_HEADS, 1, 1],
         "all_heads": [-1, HEADS],

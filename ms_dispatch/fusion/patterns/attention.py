@@ -14,8 +14,8 @@ from ms_dispatch.fusion.rewriting import Stage, rewrite
 from ms_dispatch.graph import Node, Shape, Value, same, same_shape
 
 _MAX_AXES = 4
-#: Swaps the last two of those axes.
-_SWAP = (0, 1, 3, 2)
+#: These swap the last two of those axes, and the middle two.
+_SWAP, _HEADS_SECOND = (0, 1, 3, 2), (0, 2, 1, 3)
 #: A scale of the scores this near to 1 is an ordinary float32, even times those of the operands.
 _MAX_SCALE = 1e9
 #: Moving an operand's scale past the product changes where the sums overflow and underflow.
@@ -104,9 +104,23 @@ def _regrouped(g: Editor, x: Any, batch: Shape) -> Any:
     return x if same_shape(x.spec.shape, shape) else g.add("Reshape", x, list(shape), allowzero=1)
 
 
+def _transposed_from(g: Editor, x: Any, perm: tuple[int, ...]) -> Any:
+    node = g.producer(x, "Transpose")
+    return node.inputs[0] if node and tuple(node.attributes.get("perm", ())) == perm else None
+
+
+def _before_joining(g: Editor, x: Any) -> Any:
+    """Looks through heads that were joined and split again, as for MultiHeadAttention."""
+    source = _transposed_from(g, x, _HEADS_SECOND)
+    while reshape := g.producer(source, "Reshape"):
+        source = reshape.inputs[0]
+    source = _transposed_from(g, source, _HEADS_SECOND)
+    return source if source and same_shape(source.spec.shape, x.spec.shape) else x
+
+
 def _before_repeating(g: Editor, x: Any) -> tuple[Any, int]:
     """The heads that an Expand and a Reshape repeat to give `x`, and how often they do."""
-    reshape = g.producer(x, "Reshape")
+    reshape = g.producer(_before_joining(g, x), "Reshape")
     expand = reshape and g.producer(reshape.inputs[0], "Expand")
     if expand is None or x.spec.ndim != _MAX_AXES or g.spec(expand.outputs[0]).ndim != 5:
         return x, 1
@@ -125,13 +139,12 @@ def _before_repeating(g: Editor, x: Any) -> tuple[Any, int]:
 
 def _shared_heads(g: Editor, k: Any, v: Any) -> tuple[Any, Any, int] | None:
     """Transposed keys, and values, before their heads were repeated; and how often that was."""
-    transpose = g.producer(k, "Transpose")
-    is_swapped = transpose is not None and tuple(transpose.attributes.get("perm", ())) == _SWAP
-    k, group = _before_repeating(g, transpose.inputs[0] if transpose and is_swapped else k)
+    unswapped = _transposed_from(g, k, _SWAP)
+    k, group = _before_repeating(g, unswapped or k)
     v, of_values = _before_repeating(g, v)
     if group == 1 or group != of_values:
         return None
-    return g.add("Transpose", k, perm=_SWAP) if is_swapped else k, v, group
+    return g.add("Transpose", k, perm=_SWAP) if unswapped else k, v, group
 
 
 @rewrite("Attention", stage=Stage.STRUCTURE, priority=10)
