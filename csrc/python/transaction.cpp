@@ -49,6 +49,8 @@ struct Update {
 struct Transaction {
   Ref function;
   std::vector<Update> updates;
+  // The arguments whose transposes the function takes.
+  std::vector<size_t> transposed;
   std::unique_ptr<UndoLog> idle;
 };
 
@@ -77,6 +79,11 @@ Ref run_logged(const Transaction &transaction, UndoLog &log, PyObject *const *va
                ControlObject *control) {
   Refs arguments(count + 1, log.address);
   for (size_t at = 0; at < count; at++) arguments[at] = Ref::borrow(values[at]);
+  for (const size_t at : transaction.transposed) {
+    if (at < count && PyArray_Check(values[at])) {
+      arguments[at] = Ref::steal(PyArray_Transpose(arguments[at].array(), nullptr));
+    }
+  }
   normalize(arguments);
   Refs written;
   written.reserve(transaction.updates.size());
@@ -144,12 +151,16 @@ PyObject *run(PyObject *self, PyObject *arguments) {
 
 PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *) {
   return entry_point([&] {
-    PyObject *function, *updates;
-    require(PyArg_ParseTuple(arguments, "O!O", &function_type, &function, &updates));
+    PyObject *function, *updates, *transposed;
+    require(PyArg_ParseTuple(arguments, "O!OO", &function_type, &function, &updates, &transposed));
     Transaction transaction{Ref::borrow(function)};
     for (const Ref &pair : items_of(updates)) {
       Update &update = transaction.updates.emplace_back();
       require(PyArg_ParseTuple(pair.get(), "nn", &update.output, &update.input));
+    }
+    for (const Ref &position : items_of(transposed)) {
+      transaction.transposed.push_back(PyLong_AsSize_t(position.get()));
+      require(!PyErr_Occurred());
     }
     Ref self = Ref::steal(type->tp_alloc(type, 0));
     self.as<TransactionObject>()->vectorcall = call;

@@ -64,9 +64,12 @@ class Transaction:
 
     Each update is (output, input). That output is copied into the input, unless it is None as the
     Program wrote there itself, and is None in the results. A call that raises has changed nothing.
+    The function gets the transposes of the arguments at the positions `transposed`.
     """
 
-    def __new__(cls, function: Function, updates: Sequence[tuple[int, int]], /) -> Transaction: ...
+    def __new__(
+        cls, function: Function, updates: Sequence[tuple[int, int]], transposed: Sequence[int], /
+    ) -> Transaction: ...
     def __call__(self, *arguments: object) -> list[Any]: ...
     def run(self, arguments: tuple[object, ...], control: RunControl | None, /) -> list[Any]: ...
 

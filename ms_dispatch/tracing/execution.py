@@ -40,9 +40,8 @@ class Runner:
 
     def __init__(self, segment: TracedSegment) -> None:
         self._segment, self._snapshot = segment, Snapshot()
-        self._function = runtime.Function(TracedPlanner(segment, self._snapshot).plan)
-        self._planned = runtime.Transaction(self._function, list(segment.updates.items()))
-        self.call: Call = self._call_first if segment.has_loop else self._planned
+        self._use_planner([])
+        self.call: Call = self._call_first
         self._loop: PrintableSegment | None = None
         self._builder: Handle | None = None
         self._job: Job | None = None
@@ -71,7 +70,19 @@ class Runner:
         names = tuple(dict.fromkeys(name for node in loops for name in node.names))
         return Provenance(kernel, Place("cpu"), "Loop", names, reason, source)
 
+    def _use_planner(self, transposed: list[int]) -> None:
+        planner = TracedPlanner(self._segment, self._snapshot, transposed)
+        self._function, updates = runtime.Function(planner.plan), [*self._segment.updates.items()]
+        self._planned = runtime.Transaction(self._function, updates, transposed)
+
     def _call_first(self, *arrays: Array) -> list[Any]:
+        # A Program reads C's order, so weights that lie in Fortran's would be copied on each call.
+        turned = {at for at, x in enumerate(arrays) if x.flags.fnc}
+        if transposed := sorted(turned.difference(self._segment.updates.values())):
+            self._use_planner(transposed)
+        if not self._segment.has_loop:
+            self.call = self._planned
+            return self.call(*arrays)
         self.call, self._why_planned = self._planned, f"no builder for {CAPTURE} took it"
         snapshot = self._snapshot
         if snapshot.places[0].target == "cpu" and all(map(is_ours, snapshot.formats.handles())):

@@ -13,6 +13,7 @@ from ms_dispatch.errors import KernelError
 from ms_dispatch.graph import Array, Declaration, Graph, Node, NodeOrigin, Value
 from ms_dispatch.graph.traced import TracedSegment
 from ms_dispatch.plan import Planner, Snapshot
+from ms_dispatch.plan.traced.restating import with_reversed_inputs
 
 if TYPE_CHECKING:
     from ms_dispatch.codegen.jit.call_outs import CallSite
@@ -71,6 +72,7 @@ class PrintableSegment:
         own = {value: self._declared(value) for value in site.arguments}
         node = site.node.reading([value and own.get(value, value) for value in site.node.inputs])
         graph = Graph(list(own.values()), list(node.writes()), [node])
+        graph = with_reversed_inputs(graph, {own[value] for value in site.reversed})
         return runtime.Function(Planner(graph, self._snapshot).plan)
 
     def _declared(self, value: Value) -> Value:

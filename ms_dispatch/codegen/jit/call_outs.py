@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ms_dispatch.codegen.jit.arrays import Array, Buffer, Storage, View
 from ms_dispatch.codegen.jit.memory import Memory
@@ -17,6 +17,8 @@ class CallSite:
     node: Node
     #: Its inputs that are not constants, each once.
     arguments: tuple[Value, ...]
+    #: Those that are given with their axes reversed, as they then need no copy.
+    reversed: frozenset[Value]
 
 
 def spell_vector(dims: Sequence[Dim]) -> str:
@@ -31,8 +33,11 @@ class CallOuts:
     def print(self, node: Node, given: Mapping[Value, Array], types: Sequence[Spec]) -> list[View]:
         """The node's results, with the sizes that they turn out to have."""
         source, site = self._memory.source, len(self.sites)
-        self.sites.append(CallSite(node, tuple(given)))
-        views = [self._memory.stored(array) for array in given.values()]
+        stored = {value: self._memory.stored(array) for value, array in given.items()}
+        turned = {value: _reversed(view) for value, view in stored.items() if not view.is_dense}
+        turned = {value: view for value, view in turned.items() if view.is_dense}
+        self.sites.append(CallSite(node, tuple(given), frozenset(turned)))
+        views = (stored | turned).values()
         results = source.name("r")
         source.emit(f"JitArray {results}[{len(types)}];")
         with source.block():
@@ -45,6 +50,10 @@ class CallOuts:
         name = source.let(f"{c_type(spec.dtype)} *const", f"{array}.data")
         dims = [source.let_size(f"{array}.shape[{axis}]") for axis in range(spec.ndim)]
         return View.of(Buffer(name, spec.dtype, Storage.BORROWED), dims)
+
+
+def _reversed(view: View) -> View:
+    return replace(view, dims=view.dims[::-1], strides=view.strides[::-1])
 
 
 def _described(view: View) -> str:

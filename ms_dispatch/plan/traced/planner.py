@@ -14,7 +14,7 @@ from ms_dispatch.plan.planner import Planner
 from ms_dispatch.plan.segment import Segment
 from ms_dispatch.plan.snapshot import Snapshot
 from ms_dispatch.plan.specialize import Specializer
-from ms_dispatch.plan.traced.restating import restated
+from ms_dispatch.plan.traced.restating import restated, with_reversed_inputs
 from ms_dispatch.program import ObjectSlot, Tensor
 from ms_dispatch.program.coalescing import Coalescer
 from ms_dispatch.program.inputs import Inputs
@@ -28,10 +28,16 @@ class Declined(UnsupportedError):
 
 
 class TracedPlanner(Planner):
-    """Its Programs are for a `Transaction`: after the segment's inputs they take a journal."""
+    """Its Programs are for a `Transaction`: after the segment's inputs they take a journal.
 
-    def __init__(self, segment: TracedSegment, snapshot: Snapshot) -> None:
+    They take the transposes of the inputs at the positions `transposed`.
+    """
+
+    def __init__(
+        self, segment: TracedSegment, snapshot: Snapshot, transposed: Sequence[int] = ()
+    ) -> None:
         graph = restated(segment)
+        graph = with_reversed_inputs(graph, {graph.inputs[at] for at in transposed})
         graph = replace(graph, inputs=[*graph.inputs, Value("journal")])
         super().__init__(graph, snapshot, lazy_branches=False)
         self._updates, self._sizes = segment.updates, _scalars_in_sizes(segment)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +20,19 @@ def restated(segment: TracedSegment) -> Graph:
     """It has the segment's inputs and outputs. Where that has no output, it has one."""
     outputs = segment.graph.outputs or [_token()]
     return _Restater(segment).restate(replace(segment.graph, outputs=outputs), 0)
+
+
+def with_reversed_inputs(graph: Graph, chosen: Collection[Value]) -> Graph:
+    """The same, but that it takes the transposes of those inputs."""
+    inputs, nodes = list(graph.inputs), list[Node]()
+    for at, value in enumerate(graph.inputs):
+        if value in chosen:
+            declared = value.declared
+            declared = declared and replace(declared, shape=declared.shape and declared.shape[::-1])
+            inputs[at] = Value(value.name, declared=declared)
+            add_node(nodes, "Transpose", inputs[at])
+            nodes[-1].outputs = [value]
+    return replace(graph, inputs=inputs, nodes=[*nodes, *graph.nodes])
 
 
 def _token() -> Value:
