@@ -20,11 +20,11 @@
 /* Precedes a loop whose trips may run in any order. Unrolled first, it would stay scalar. */
 #ifdef __clang__
 #define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
-#define JIT_FUNCTION static
+#define JIT_FUNCTION static __attribute__((noinline))
 #else
 #define INDEPENDENT _Pragma("GCC ivdep") _Pragma("GCC unroll 1")
 /* GCC would make a short copy or fill a string instruction, which is slow to start. */
-#define JIT_FUNCTION static __attribute__((optimize("no-tree-loop-distribute-patterns")))
+#define JIT_FUNCTION static __attribute__((noinline, optimize("no-tree-loop-distribute-patterns")))
 #endif
 
 /* The work between two polls, in elements. */

@@ -41,6 +41,8 @@ struct Workspace {
   Journal journal;
   // For each argument that does not lie as the code needs it, a copy that does.
   Refs stand_ins;
+  // The latest results of rank 0. The caller usually takes the number, and lets go of the array.
+  Refs scalars;
   std::vector<Refs> site_results;
 };
 

@@ -67,6 +67,7 @@ std::unique_ptr<Workspace> new_workspace(const MachineCode &code) {
   workspace->is_saved.resize(count);
   workspace->updated.resize(count);
   workspace->stand_ins.resize(count);
+  workspace->scalars.resize(code.outputs.size());
   workspace->site_results.resize(code.sites.size());
   return workspace;
 }
@@ -198,7 +199,11 @@ class MachineRun : JitRun {
 
   void make_output(int32_t position, const int64_t *shape, void **data) {
     hold_gil();
-    Ref array = new_array(code_.outputs[position], {nullptr, shape, nullptr});
+    const ArrayType &type = code_.outputs[position];
+    Ref &spare = workspace_->scalars[position];
+    const bool is_spare = spare && !spare.is_shared() && fits(spare.get(), type, NPY_ARRAY_CARRAY);
+    Ref array = is_spare ? spare : new_array(type, {nullptr, shape, nullptr});
+    if (type.rank == 0) spare = array;
     *data = PyArray_DATA(array.array());
     PyList_SetItem(results_.get(), position, array.release());
   }

@@ -24,13 +24,17 @@ _FUNCTION = """\
 #include "jit/prelude.h"
 {preamble}
 
-JIT_FUNCTION int captured(void *state, MsdCall *call) {{
-  JitRun *const run = state;
+JIT_FUNCTION int run_segment({parameters}) {{
   JitSlot *const slots = run->slots;
   const uint8_t *const is_saved = run->is_saved;
   int64_t fuel = FULL_FUEL;
 {body}
   return MSD_OK;
+}}
+
+static int captured(void *state, MsdCall *call) {{
+  JitRun *const run = state;
+  return run_segment({arguments});
 }}
 
 JIT_PLUGIN(captured)
@@ -50,7 +54,7 @@ class PrintedSegment:
 def print_segment(
     segment: TracedSegment, orders: Sequence[Order], is_overridden: Callable[[Node], bool]
 ) -> PrintedSegment:
-    """Prints for arguments in those orders. One that is written to must be in C's."""
+    """Prints for arguments in those orders. One that is written to is in C's, and overlaps none."""
     for spec in segment.types.values():
         if spec.dtype.type.__module__ != "numpy" or spec.dtype.char in "gG":
             raise UnsupportedError(f"C has no type for {spec.dtype}")
@@ -73,7 +77,14 @@ def print_segment(
             _hand_over(printer, position, result)
     assign(memory, targets, [results[position] for position in segment.updates], is_last=True)
     lines = (f"  {line}" for line in (*memory.declarations, *printer.source.lines))
-    source = _FUNCTION.format(preamble="\n".join(printer.source.preamble), body="\n".join(lines))
+    # Only on parameters does a compiler heed `restrict`.
+    parameters = (f"{c_type(view.dtype)} *restrict {view.buffer.name}" for view in views)
+    source = _FUNCTION.format(
+        preamble="\n".join(printer.source.preamble),
+        parameters=", ".join(["JitRun *run", *parameters]),
+        arguments=", ".join(["run", *(f"run->inputs[{at}].data" for at in range(len(views)))]),
+        body="\n".join(lines),
+    )
     sites = tuple(printer.call_outs.sites)
     return PrintedSegment(source, tuple(printer.constants), sites, len(memory.heap))
 
@@ -84,7 +95,6 @@ def _argument(
     source, spec, array = printer.source, printer.types[value], f"run->inputs[{position}]"
     storage = Storage.UPDATED if is_updated else Storage.BORROWED
     buffer = Buffer(source.name("x"), spec.dtype, storage, position)
-    source.emit(f"{c_type(spec.dtype)} *const {buffer.name} = {array}.data;")
     dims: list[Dim] = []
     for axis, dim in enumerate(printer.known_dims(value)):
         if isinstance(dim, int):

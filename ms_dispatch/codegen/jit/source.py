@@ -26,14 +26,14 @@ _MIN_VECTORIZED = 4
 
 
 def spell_dim(dim: Dim) -> str:
-    """C that may stand beside any operator."""
+    """C that may stand beside any operator. Equal dims are spelled alike."""
     if not isinstance(dim, Expr):
         text = str(dim) if abs(dim) < 2**15 else spell_literal(np.uint64(dim % 2**64).view("i8"))
         return f"({text})" if dim < 0 else text
-    terms = [
+    terms = sorted(
         " * ".join(([] if factor == 1 and atoms else [spell_dim(factor)]) + [*map(str, atoms)])
         for atoms, factor in dim.terms.items()
-    ]
+    )
     return terms[0] if len(terms) == 1 and terms[0].isidentifier() else f"({' + '.join(terms)})"
 
 
@@ -126,3 +126,9 @@ class Source:
                 loops.enter_context(self.block(head))
                 index[axis] = self.as_dim(name, 0)
             yield tuple(index)
+
+
+def is_straight(lines: Sequence[str]) -> bool:
+    """Whether the statements have no loop, call or exit, and move no buffer."""
+    words = ("for (", "REQUIRE(", "TRY(", "return ", "RETURN", "fuel -=", "slots")
+    return not any(word in line for line in lines for word in words)

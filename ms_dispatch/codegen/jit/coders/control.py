@@ -16,13 +16,12 @@ from ms_dispatch.codegen.jit.merging import (
     new_variable,
 )
 from ms_dispatch.codegen.jit.printer import Printer, coder
-from ms_dispatch.codegen.jit.source import Source, spell_dim
-from ms_dispatch.graph import Dim, Graph, Node, Value
+from ms_dispatch.codegen.jit.trips import Trips
+from ms_dispatch.graph import Graph, Node, Value
 
 #: The ops that overwrite their first input where they can.
 _OVERWRITING = ("ms_dispatch::Store", "ms_dispatch::Append", "ScatterElements", "ScatterND")
 _SCALAR_READS = ("ms_dispatch::Load", "Identity", "Reshape")
-_NOT_STRAIGHT = ("for (", "REQUIRE(", "TRY(", "return ", "RETURN", "fuel -=", "POLL")
 
 
 @coder("ms_dispatch::Require")
@@ -59,34 +58,13 @@ def loop(
         if condition:
             assign(memory, [going], [goes_on])
         assign(memory, variables, results)
-    cost = 4 * len(body.nodes) + 1
-    if count is not None and counted and counted.lines:
-        with source.block(f"if ({spell_dim(count)} > 0)"):
-            source.emit(*counted.lines)
-    if count is not None and counted and _is_straight(lines):
-        _print_in_strips(source, trip, count, cost, _sums_pragma(printer, body, variables), lines)
-    else:
-        test = going.name if count is None else f"{trip} < {spell_dim(count)} && {going.name}"
-        with source.block(f"for (int64_t {trip} = 0; {test}; {trip}++)"):
-            source.emit(f"fuel -= {cost};", "POLL_IF_OUT_OF(fuel)", *lines)
+    lines = counted.with_recurrences_in_variables(lines) if counted else lines
+    trips = Trips(trip, count, going.name if condition else None, lines, 4 * len(body.nodes) + 1)
+    # Capture carries a flag for a variable whose type changes in the first trip, as a sum's may.
+    is_first_special = any(x.spec is not None and x.spec.dtype == bool for x in body.outputs[1:])
+    before = counted.lines if counted else []
+    trips.print(source, before, is_first_special, _sums_pragma(printer, body, variables))
     return [variable.current(source) for variable in variables]
-
-
-def _is_straight(lines: Sequence[str]) -> bool:
-    """Whether the statements have no loop, call or exit."""
-    return not any(word in line for line in lines for word in _NOT_STRAIGHT)
-
-
-def _print_in_strips(
-    source: Source, trip: str, count: Dim, cost: int, pragma: str, lines: Sequence[str]
-) -> None:
-    """Polls between strips of trips, so that the compiler may vectorise each strip."""
-    start, limit = source.name("strip"), spell_dim(count)
-    with source.block(f"for (int64_t {start} = 0; {start} < {limit}; {start} += STRIP_TRIPS)"):
-        end = source.let("int64_t", f"dim_min({start} + STRIP_TRIPS, {limit})")
-        source.emit(f"fuel -= {cost} * ({end} - {start});", "POLL_IF_OUT_OF(fuel)", pragma)
-        with source.block(f"for (int64_t {trip} = {start}; {trip} < {end}; {trip}++)"):
-            source.emit(*lines)
 
 
 def _sums_pragma(printer: Printer, body: Graph, variables: Sequence[Variable]) -> str:
@@ -95,6 +73,8 @@ def _sums_pragma(printer: Printer, body: Graph, variables: Sequence[Variable]) -
     sums = {node.outputs[0]: node.inputs for node in body.nodes if node.op == "Add"}
     names = []
     for variable, before, after in zip(variables, body.inputs[2:], body.outputs[1:], strict=True):
+        if after.spec is not None and not reads[before] and isinstance(variable, ScalarVariable):
+            continue
         is_sum = before in sums.get(after, ()) and reads[before] == reads[after] == 1
         if not (is_sum and isinstance(variable, ScalarVariable) and variable.dtype.char in "fd"):
             return ""

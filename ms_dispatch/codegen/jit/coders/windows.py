@@ -76,6 +76,8 @@ def store(
     whole = printer.memory.writable(x)
     window = rearranged(whole, dims, walks)
     assert isinstance(window, View)
+    if printer.counted and not dims:
+        printer.counted.written.append(window)
     is_saved = not dims and _save_before_loop(printer, window, walks, x.dims)
     printer.memory.write(window, content, can_fail_later=not is_saved)
     return whole
