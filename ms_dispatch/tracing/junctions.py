@@ -220,8 +220,14 @@ class Junction:
             flags = {at: part.flag or trace.constant(True) for at, part in kinds[kind].items()}
             self.cells[key, kind, "flag"] = Cell(BOOL, (), flags)
         for kind, parts in kinds.items():
-            if kind[0] in ("data", "python", "scalar", "array") and not _is_fixed(parts):
+            if kind[0] in ("data", "python", "scalar", "array") and self._varies(key, kind):
                 self._add_value_cell(key, kind, parts)
+
+    def _varies(self, key: Key, kind: Kind) -> bool:
+        """A constant that shares a cell is read from it too, so that no run tells the two apart."""
+        kinds, name = self._parts[key], _cell_name(key, kind)
+        is_shared = any(other != kind and _cell_name(key, other) == name for other in kinds)
+        return is_shared or not _is_fixed(kinds[kind])
 
     def _add_value_cell(self, key: Key, kind: Kind, parts: Mapping[int, Part]) -> None:
         trace = current()
@@ -342,7 +348,7 @@ class Junction:
                 for name, child in zip(names, self._children(key, kind, len(names)), strict=True):
                     fields.set(name, child)
                 return fields
-        if _is_fixed(parts):
+        if not self._varies(key, kind):
             return example
         if _cell_name(key, kind) not in self.cells:
             return next(part.content for part in parts.values() if part.value is None)
