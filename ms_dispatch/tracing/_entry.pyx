@@ -1,7 +1,7 @@
-# cython: auto_pickle=False, boundscheck=False, wraparound=False
+# cython: auto_pickle=False, binding=False, boundscheck=False, wraparound=False
 """The call of a captured function: checks guards, gathers inputs, runs, and applies the effects.
 
-All of it works on a list of registers. The first two hold the call's arguments and keywords.
+All of it works on numbered registers. The first two hold the call's arguments and keywords.
 """
 
 cimport cython
@@ -12,7 +12,7 @@ from cpython.float cimport PyFloat_AS_DOUBLE, PyFloat_Check
 from cpython.long cimport PyLong_AsLongLong, PyLong_AsLongLongAndOverflow, PyLong_CheckExact
 from cpython.object cimport Py_EQ, Py_SIZE, PyObject, PyObject_GenericGetAttr
 from cpython.object cimport PyObject_RichCompareBool
-from cpython.ref cimport Py_XDECREF
+from cpython.ref cimport Py_INCREF, Py_XDECREF
 from cpython.sequence cimport PySequence_Fast_GET_ITEM
 from libc.stdint cimport int64_t
 from libc.string cimport memcmp, memset
@@ -160,7 +160,7 @@ cdef (char *, char *) extent(cnp.ndarray array) noexcept:
     return low, high
 
 
-cdef bint is_apart(cnp.ndarray array, list registers, const int64_t *others) noexcept:
+cdef bint is_apart(cnp.ndarray array, PyObject **registers, const int64_t *others) noexcept:
     """`others` is a count, and so many registers that hold arrays."""
     cdef char *low
     cdef char *high
@@ -211,7 +211,7 @@ cdef inline object find(const Guard *guard, object subject):
     if guard.code == ITEM:
         found = PyDict_GetItemWithError(subject, <object>guard.operand)
     elif guard.code == INDEX:
-        index = <object>guard.operand
+        index = PyLong_AsLongLong(<object>guard.operand)
         index += Py_SIZE(subject) if index < 0 else 0
         if 0 <= index < Py_SIZE(subject):
             found = PySequence_Fast_GET_ITEM(subject, index)
@@ -228,7 +228,7 @@ cdef inline object find(const Guard *guard, object subject):
 
 
 cdef inline bint holds(
-    const Guard *guard, object subject, list registers, const int64_t *numbers
+    const Guard *guard, object subject, PyObject **registers, const int64_t *numbers
 ) except -1:
     cdef int overflow = 0
     cdef int64_t number
@@ -252,7 +252,7 @@ cdef inline bint holds(
     elif code == NO_ATTRIBUTE:
         return attribute_of(subject, <object>guard.operand, False) is MISS
     elif code == SAME or code == DISTINCT:
-        return (subject is registers[guard.other]) == (code == SAME)
+        return (<PyObject *>subject == registers[guard.other]) == (code == SAME)
     elif code == BETWEEN:
         if not PyLong_CheckExact(subject):
             return False
@@ -266,11 +266,11 @@ cdef inline bint holds(
     return (
         PyFunction_Check(subject)
         and PyFunction_GET_CODE(subject) == guard.operand
-        and PyFunction_GET_GLOBALS(subject) == <PyObject *>registers[guard.other]
+        and PyFunction_GET_GLOBALS(subject) == registers[guard.other]
     )
 
 
-cdef object call(object function, list registers, const vector[Py_ssize_t] &positions):
+cdef object call(object function, PyObject **registers, const vector[Py_ssize_t] &positions):
     cdef PyObject *few[16]
     cdef vector[PyObject *] many
     cdef PyObject **values = few
@@ -279,8 +279,35 @@ cdef object call(object function, list registers, const vector[Py_ssize_t] &posi
         many.resize(positions.size())
         values = many.data()
     for at in range(positions.size()):
-        values[at] = <PyObject *>registers[positions[at]]
+        values[at] = registers[positions[at]]
     return PyObject_Vectorcall(function, values, positions.size(), NULL)
+
+
+@cython.final
+cdef class Registers:
+    """Those of one call. It borrows a Variant's constants, and holds what the call puts in it."""
+
+    cdef vector[PyObject *] items
+    cdef vector[PyObject *] held
+
+    cdef inline int put(self, Py_ssize_t at, object content) except -1:
+        self.held.push_back(<PyObject *>content)
+        Py_INCREF(content)
+        self.items[at] = <PyObject *>content
+        return 0
+
+    cdef inline int append(self, object content) except -1:
+        self.items.push_back(NULL)
+        return self.put(self.items.size() - 1, content)
+
+    cdef void release(self) noexcept:
+        cdef size_t at
+        for at in range(self.held.size()):
+            Py_XDECREF(self.held[at])
+        self.held.clear()
+
+    def __dealloc__(self):
+        self.release()
 
 
 @cython.final
@@ -293,6 +320,8 @@ cdef class Variant:
     """
 
     cdef list registers
+    #: Those of the latest call, for the next.
+    cdef Registers idle
     cdef list operands
     cdef vector[Guard] guards
     cdef vector[int64_t] numbers
@@ -318,31 +347,48 @@ cdef class Variant:
             for number in numbers:
                 self.numbers.push_back(number)
         for register, dtype in inputs:
-            self.inputs.push_back(register)
-            if dtype is not None:
+            if dtype is None:
+                self.inputs.push_back(register)
+            else:
+                self.inputs.push_back(len(self.registers) + self.boxed.size())
                 self.boxed.push_back(register)
                 self.boxes.append(cnp.PyArray_SimpleNew(0, NULL, dtype.num))
         for function, arguments in effects:
             self.effects.append(function)
             self.effect_arguments.push_back(arguments)
 
-    cdef list match(self, tuple arguments, dict keywords):
+    cdef Registers match(self, tuple arguments, dict keywords):
         """The registers, or None where a guard fails."""
-        cdef list registers = self.registers[:]
+        cdef Registers registers = self.idle
         cdef const Guard *guard
         cdef size_t at
-        registers[0], registers[1] = arguments, keywords
+        self.idle = None
+        if registers is None:
+            registers = Registers.__new__(Registers)
+            for constant in self.registers:
+                registers.items.push_back(<PyObject *>constant)
+        cdef PyObject **items = registers.items.data()
+        items[0], items[1] = <PyObject *>arguments, <PyObject *>keywords
         for at in range(self.guards.size()):
             guard = &self.guards[at]
-            subject = registers[guard.subject]
             if guard.code <= RESULT:
-                found = find(guard, subject)
+                found = find(guard, <object>items[guard.subject])
                 if found is MISS:
-                    return None
-                registers[guard.other] = found
-            elif not holds(guard, subject, registers, self.numbers.data() + guard.first_number):
-                return None
-        return registers
+                    break
+                registers.put(guard.other, found)
+            elif not holds(
+                guard, <object>items[guard.subject], items, self.numbers.data() + guard.first_number
+            ):
+                break
+        else:
+            return registers
+        self.put_back(registers)
+        return None
+
+    cdef void put_back(self, Registers registers) noexcept:
+        registers.release()
+        registers.items.resize(len(self.registers))
+        self.idle = registers
 
     cdef object box(self, Py_ssize_t at, object number):
         """The number as a 0-d array: the same one each time, unless a run still has it."""
@@ -359,19 +405,25 @@ cdef class Variant:
             array[()] = number
         return array
 
-    cdef object run(self, list registers):
-        """The segment's outputs. The registers of numbers are left as they were."""
+    cdef list run(self, Registers registers):
+        """The segment's outputs. Its numbers are boxed in registers of their own meanwhile."""
         cdef size_t at
-        cdef list given = registers[:] if self.boxed.size() else registers
         for at in range(self.boxed.size()):
-            given[self.boxed[at]] = self.box(at, registers[self.boxed[at]])
-        return call(self.runner.call, given, self.inputs)
+            registers.append(self.box(at, <object>registers.items[self.boxed[at]]))
+        outputs = call(self.runner.call, registers.items.data(), self.inputs)
+        registers.items.resize(len(self.registers))
+        return outputs
 
-    cdef object commit(self, list registers):
+    cdef object commit(self, Registers registers, list outputs):
         cdef size_t at
+        for output in outputs:
+            registers.append(output)
         for at in range(self.effect_arguments.size()):
-            registers.append(call(self.effects[at], registers, self.effect_arguments[at]))
-        return registers[self.result]
+            done = call(self.effects[at], registers.items.data(), self.effect_arguments[at])
+            registers.append(done)
+        result = <object>registers.items[self.result]
+        self.put_back(registers)
+        return result
 
 
 def numpy_scalar(cnp.ndarray array not None):
@@ -410,7 +462,7 @@ cdef class Entry:
 
     def __call__(self, /, *arguments, **keywords):
         cdef Variant variant
-        cdef list registers
+        cdef Registers registers
         for variant in self._variants:
             registers = variant.match(arguments, keywords)
             if registers is not None:
@@ -425,9 +477,10 @@ cdef class Entry:
         variant.calls += 1
         self._latest = variant
         if variant.forward is not None:
+            variant.put_back(registers)
             return variant.forward(*arguments, **keywords)
         if variant.runner is None:
-            return variant.commit(registers)
+            return variant.commit(registers, [])
         if not self.is_quiet():
             return self._function(*arguments, **keywords)
         try:
@@ -435,8 +488,8 @@ cdef class Entry:
         except Exception as error:
             failure = error
         else:
-            registers.extend(outputs)
-            return variant.commit(registers)
+            return variant.commit(registers, outputs)
+        variant.put_back(registers)
         return self._recover(variant, failure, arguments, keywords)
 
     cdef bint is_quiet(self) except -1:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from ms_dispatch.plan.report import Report
-from ms_dispatch.records import record
 from ms_dispatch.tracing.refusals import PythonLine
 
 
-@record
+@dataclass(frozen=True, repr=False)
 class Explanation(Report):
     """The compiled tasks in order, and then the lines that run as Python."""
 
