@@ -33,7 +33,7 @@ def check_call(runner, segment, arguments):
 
 def check_random_segment(seed, is_compiled):
     random = RandomSegment(seed)
-    with contextlib.nullcontext() if is_compiled else without_machine_code():
+    with contextlib.nullcontext() if is_compiled else without_the_builder():
         runner = prepare(random.segment)
     assert check_call(runner, random.segment, random.arguments(1))
     runner.wait()
@@ -46,7 +46,7 @@ def check_random_segment(seed, is_compiled):
 
 
 @contextlib.contextmanager
-def without_machine_code():
+def without_the_builder():
     (handle,) = msd.fusion.builders.handles("capture", True)
     handle.remove()
     try:
