@@ -76,7 +76,7 @@ def pytest_benchmark_update_machine_info(config, machine_info):
     from ms_dispatch import native
 
     setup = [f"ISA level {native.levels()[-1]}"]
-    for package in ("numpy", "onnxruntime", "openvino"):
+    for package in ("numpy", "numba", "onnxruntime", "openvino"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             setup.append(f"{package} {importlib.metadata.version(package)}")
     machine_info["setup"] = ", ".join(setup)
