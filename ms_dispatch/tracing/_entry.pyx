@@ -44,6 +44,7 @@ cpdef enum Code:
     METHOD_FUNCTION
     METHOD_SELF
     NUMBERS
+    LISTED
     RESULT
     # These only check.
     NO_ITEM
@@ -219,6 +220,8 @@ cdef inline object find(const Guard *guard, object subject):
         return attribute_of(subject, <object>guard.operand, guard.code == CLASS_ATTRIBUTE)
     elif guard.code == RESULT:
         return subject()
+    elif guard.code == LISTED:
+        return list(subject)
     elif guard.code == NUMBERS:
         return as_vector(<list>subject, guard.operand)
     elif PyMethod_Check(subject):

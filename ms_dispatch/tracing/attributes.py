@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import enum
 import functools
 import types
@@ -10,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.tracing import boundary, classes, containers, control
+from ms_dispatch.tracing import boundary, classes, containers, control, deques
 from ms_dispatch.tracing._entry import Code
 from ms_dispatch.tracing.calls import call
 from ms_dispatch.tracing.objects import (
     ABSENT,
     Either,
     Instance,
+    ListObject,
     Partial,
     Primitive,
     is_constant,
@@ -66,8 +68,12 @@ def find_attribute(x: Any, name: str) -> Any:
         return _of_named_tuple(x, name)
     if is_constant(x):
         return _of_constant(x, name)
-    if name in containers.METHODS.get(type(x), ()):
-        return Primitive(functools.partial(containers.METHODS[type(x)][name], x))
+    is_deque = isinstance(x, ListObject) and x.cls is collections.deque
+    methods = deques.METHODS if is_deque else containers.METHODS.get(type(x), {})
+    if name in methods:
+        return Primitive(functools.partial(methods[name], x))
+    if is_deque and name == "maxlen":
+        return x.maxlen
     if isinstance(x, Symbolic) and name in ("real", "imag"):
         if python_type(x) is complex:
             return boundary.with_real(lambda: Number(getattr(lift(x), name)), ())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import math
@@ -13,7 +14,16 @@ import numpy as np
 
 from ms_dispatch.graph import Dim, maximum, minimum
 from ms_dispatch.graph.assumptions import Relation
-from ms_dispatch.tracing import attributes, boundary, classes, control, lists, operations, prelude
+from ms_dispatch.tracing import (
+    attributes,
+    boundary,
+    classes,
+    control,
+    deques,
+    lists,
+    operations,
+    prelude,
+)
 from ms_dispatch.tracing.calls import BUILTINS, call_with
 from ms_dispatch.tracing.containers import get_item, pairs_of
 from ms_dispatch.tracing.inference import require_equal
@@ -219,6 +229,12 @@ def _product(*iterables: Any, repeat: int = 1) -> Series:
     return iterator(math.prod(source.length for source in sources), item, sources)
 
 
+def _next(iterator: Any, /, *default: Any) -> Any:
+    if not isinstance(iterator, Generator):
+        refuse("next is compiled for a generator that is made in the call")
+    return _inlined(prelude.first)(iterator, *default)
+
+
 BUILTINS[map], BUILTINS[filter] = _inlined(prelude.mapped), _inlined(prelude.filtered)
 BUILTINS[itertools.accumulate] = _inlined(prelude.accumulated)
 BUILTINS[itertools.chain], BUILTINS[itertools.count] = (
@@ -227,6 +243,12 @@ BUILTINS[itertools.chain], BUILTINS[itertools.count] = (
 )
 BUILTINS[sorted] = _inlined(
     prelude.ordered, Primitive(lambda *given: _sorting_order(*given), Location("", 0))
+)
+
+
+BUILTINS[next], BUILTINS[collections.deque] = _next, deques.make
+BUILTINS[np.ndindex] = lambda *shape: _product(
+    *map(_range, shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape)
 )
 
 

@@ -165,8 +165,6 @@ class Captured(Entry):
         if notes.split is None:
             variant.forward = self._function
             self._warn(notes.refusal.python_line)
-        elif self._depth:
-            variant.forward = notes.split.driver
         else:
             variant.forward = functools.partial(self._try_split, variant)
 
@@ -177,6 +175,8 @@ class Captured(Entry):
         variant.forward = notes.split.driver
         result = notes.split.driver(*arguments, **keywords)
         if not self._runners() and (lines := self._python_lines()):
+            if all(part._latest for part in notes.split.parts()):
+                variant.forward = self._function
             self._warn(lines[0])
         return result
 

@@ -42,6 +42,7 @@ _NOTHING = object()
 def get_item(x: Any, key: Any) -> Any:
     if isinstance(x, Either) or isinstance(key, Either):
         return control.for_each_option(get_item, x, key)
+    _check_sliceable(x, key)
     if is_constant(x) and is_constant(key) and not isinstance(x, type):
         return boundary.from_real(x[key])
     if isinstance(x, Tracer | np.generic):
@@ -72,14 +73,18 @@ def _as_index(key: Any) -> Any:
 
 
 def _item(x: tuple[Any, ...] | ListObject, index: Dim) -> Any:
-    if isinstance(x, ListObject) and x.keeps_its_items and isinstance(index, int):
+    if isinstance(x, ListObject) and x.keeps_its_items and x.load_item and isinstance(index, int):
         added = x.slot.content[1:]
-        assert x.load_item is not None
         if not added or (index < -len(added) and not lists.has_stack(added)):
             return x.load_item(index + len(added))
         if -len(added) <= index < 0 and not lists.has_stack(added[index:]):
             return added[index]
     return item_at(lists.parts_of(x), index)
+
+
+def _check_sliceable(x: object, key: object) -> None:
+    if isinstance(key, slice) and isinstance(x, ListObject) and x.cls is not list:
+        raise TypeError("a deque cannot be sliced")
 
 
 def _constant_slice(key: slice) -> slice:
@@ -97,6 +102,7 @@ def _sliced(x: tuple[Any, ...] | ListObject, key: slice) -> Any:
 
 
 def set_item(x: Any, key: Any, content: Any) -> None:
+    _check_sliceable(x, key)
     if isinstance(x, Either) or isinstance(key, Either):
         control.for_each_option(lambda *each: set_item(each[0], each[1], content), x, key)
     elif isinstance(x, Tracer):
@@ -127,6 +133,7 @@ def _set_in_list(x: ListObject, key: Any, content: Any) -> None:
 
 
 def delete_item(x: Any, key: Any) -> None:
+    _check_sliceable(x, key)
     if isinstance(x, DictObject):
         _pop_key(x, key)
     elif isinstance(x, ListObject) and isinstance(key, slice):

@@ -8,11 +8,13 @@ import copy
 import functools
 import inspect
 import linecache
+import os
 import types
 import warnings
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from ms_dispatch.tracing.names import bound_names, declared, in_scope
 from ms_dispatch.tracing.trace import refuse
@@ -21,6 +23,8 @@ FunctionNode = ast.FunctionDef | ast.Lambda
 _SUSPENDS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 FUTURE_FLAGS = __future__.annotations.compiler_flag
 _MAX_FILES = 32
+_STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
+_PACKAGE = os.path.join(Path(__file__).parent.parent, "")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +45,15 @@ class Definition:
         given = self.node.args
         listed = [*given.posonlyargs, *given.args, given.vararg, *given.kwonlyargs, given.kwarg]
         return [each.arg for each in listed if each]
+
+    @functools.cached_property
+    def is_library(self) -> bool:
+        """Whether it is ours, Python's or SciPy's, so that its caller's line answers for it."""
+        folders = Path(self.file).parts
+        if "site-packages" in folders and "scipy" in folders:
+            return True
+        is_standard = self.file.startswith(_STANDARD_LIBRARY) and "site-packages" not in folders
+        return is_standard or self.file.startswith(_PACKAGE)
 
     @functools.cached_property
     def is_generator(self) -> bool:

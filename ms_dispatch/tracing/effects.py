@@ -79,8 +79,8 @@ class Effects:
                 return []
             _blame(mutable.slot)
             if mutable.keeps_its_items:
-                return [(list.extend, [holder, self._list(parts[1:])])]
-            return [(operator.setitem, [holder, self._build(slice(None)), self._list(parts)])]
+                return [(mutable.cls.extend, [holder, self._list(parts[1:])])]  # type: ignore[attr-defined]
+            return [(_refill, [holder, self._list(parts)])]
         assert isinstance(mutable, Fields)
         stores: list[Step] = []
         for key in mutable.written:
@@ -136,11 +136,12 @@ class Effects:
             *flagged, (_, last) = x.options
             return self._call(_first_flagged, last, *(each for pair in flagged for each in pair))
         if isinstance(x, ListObject):
-            return self._list(x.slot.content)
+            items = self._list(x.slot.content)
+            return items if x.cls is list else self._step(x.cls, items, _constant(x.maxlen))
         if isinstance(x, Fields):
-            items = {key: x.get(key) for key in x.written if x.get(key) is not ABSENT}
+            fields = {key: x.get(key) for key in x.written if x.get(key) is not ABSENT}
             maker = _make_dict if isinstance(x, DictObject) else _make_instance
-            return self._call(maker, x.cls, tuple(items), *items.values())
+            return self._call(maker, x.cls, tuple(fields), *fields.values())
         if isinstance(x, Unusable):
             raise x.refusal
         reason = "a function or an iterator that is made here outlives the call"
@@ -225,6 +226,11 @@ def _first_flagged(otherwise: object, *pairs: object) -> object:
 
 def _make_list(*items: object) -> list[object]:
     return list(items)
+
+
+def _refill(holder: Any, items: list[object]) -> None:
+    holder.clear()
+    holder.extend(items)
 
 
 def _joined(*pieces: list[object]) -> list[object]:

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ms_dispatch.tracing import control, lists, operations, prelude
+from ms_dispatch.tracing import control, lists, operations
 from ms_dispatch.tracing.attributes import get_attribute, set_attribute
 from ms_dispatch.tracing.calls import call_with
 from ms_dispatch.tracing.containers import get_item, pairs_of, set_item
@@ -39,14 +39,14 @@ class Evaluator:
 
     def __init__(self, frame: Frame) -> None:
         self.frame = frame
-        self._is_prelude = frame.definition.file == prelude.__file__
+        self._is_library = frame.definition.is_library
 
     def at(self, node: ast.expr | ast.stmt) -> None:
         """Notes where any node or refusal that follows comes from."""
         trace, frame = current(), self.frame
         if frame.is_root:
             trace.location = Location(frame.definition.file, node.lineno, node)
-        elif not self._is_prelude:
+        elif not self._is_library:
             trace.location = Location(frame.definition.file, node.lineno, trace.location.node, True)
 
     def evaluate(self, node: ast.expr) -> Any:

@@ -22,7 +22,7 @@ from ms_dispatch.tracing.outside import Input, Outside
 from ms_dispatch.tracing.pruning import pruned
 from ms_dispatch.tracing.refusals import Location, Refusal
 from ms_dispatch.tracing.splitting import Split
-from ms_dispatch.tracing.trace import Trace
+from ms_dispatch.tracing.trace import Scope, Trace
 
 
 @dataclass(eq=False)
@@ -134,6 +134,8 @@ def _compiled(trace: Trace, outside: Outside, result: object) -> Variant:
     checked = {node.name: trace.locations[node] for node in graph.walk() if node in checks}
     variant.notes = Notes(segment, has_speculated=trace.has_speculated, doubts=trace.doubts)
     variant.notes.checked = checked or {"": trace.location._replace(node=None)}
+    # The segment's dims keep the trace alive, which must not keep this call's arguments.
+    trace.pins, trace.scope = {}, Scope(None)
     return variant
 
 

@@ -208,7 +208,7 @@ class Junction:
         if (path, id(x)) in self._containers:
             return ("alias", *self._containers[path, id(x)]), None, ()
         if isinstance(x, ListObject):
-            return ("list", len(x.slot.content)), None, x.slot.content
+            return ("list", len(x.slot.content), x.cls, x.maxlen), None, x.slot.content
         if not isinstance(x, Fields):
             return ("opaque", None), None, ()
         items = {name: x.get(name) for name in x.written if x.get(name) is not ABSENT}
@@ -339,8 +339,8 @@ class Junction:
                 return like(example, self._children(key, kind, count))
             case ("stack", layout, *_):
                 return lists.Stack(layout, self._children(key, kind, len(example.arrays)))
-            case ("list", count, *_):
-                made = self._built[key, kind] = ListObject()
+            case ("list", count, cls, maxlen, *_):
+                made = self._built[key, kind] = ListObject().made_like(cls, maxlen)
                 made.slot.content = self._children(key, kind, count)
                 return made
             case ("fields", holder, cls, names, *_):

@@ -137,7 +137,7 @@ class Instance(Fields):
 
 
 class ListObject(Mutable):
-    """A list. Its slot holds a tuple of items, among which a Stack stands for many.
+    """A list or a deque. Its slot holds a tuple of items, among which a Stack stands for many.
 
     An UNREAD at the front stands for all that the real list has.
     """
@@ -145,8 +145,14 @@ class ListObject(Mutable):
     def __init__(self, parts: Sequence[object] = (), source: Source | None = None) -> None:
         super().__init__(list, source)
         self.slot = ListSlot((UNREAD,) if source else tuple(parts), self.born)
+        #: For a deque, how many items it keeps.
+        self.maxlen: int | None = None
         #: Reads one item of the real list, and is indifferent to its length.
         self.load_item: Callable[[int], object] | None = None
+
+    def made_like(self, cls: type, maxlen: int | None) -> ListObject:
+        self.cls, self.maxlen = cls, maxlen
+        return self
 
     @property
     def keeps_its_items(self) -> bool:

@@ -140,6 +140,8 @@ def _by_methods(function: Operator, a: Any, b: Any) -> Any:
 
 
 def _on_sequences(function: Operator, a: Any, b: Any) -> Any:
+    if any(isinstance(x, ListObject) and x.cls is not list for x in (a, b)):
+        refuse("this operation on a deque is not compiled")
     if function is operator.mul:
         sequence, count = (a, b) if isinstance(a, tuple | ListObject) else (b, a)
         return _repeated(sequence, count)
@@ -174,7 +176,7 @@ def in_place(function: Operator, a: Any, b: Any) -> Any:
             lambda other: UFUNCS[function](a, other, out=(a,)), [b], {}, False
         )
     if isinstance(a, ListObject):
-        if function is not operator.add or isinstance(b, Tracer):
+        if function is not operator.add or isinstance(b, Tracer) or a.cls is not list:
             refuse("this operation on a list is not compiled")
         a.slot.assign((*a.slot.content, *as_list(b).slot.content))
         return a

@@ -162,6 +162,13 @@ class Outside:
             return like(real, self._items(source, real))
         elif cls is list:
             return self._list(source, real)
+        elif cls is collections.deque:
+            guards.check(Code.EQUAL, guards.find(Code.ATTRIBUTE, source, "maxlen"), real.maxlen)
+            made = ListObject(source=source).made_like(cls, real.maxlen)
+            made.slot.load = functools.cache(
+                lambda: self._list_parts(guards.find(Code.LISTED, source), list(real))
+            )
+            return made
         elif cls in _DICTS:
             return self._dict(source, real)
         elif isinstance(real, Entry):
@@ -345,8 +352,10 @@ class Outside:
             assert mutable.source is not None
             for key, before, after in _changes(mutable):
                 found = self.constants.get((mutable.source.register, key))
-                found = found or self.guards.find(Code.INDEX, mutable.source, key)
-                stale += _changed_numbers(found.path, before, after)
+                path = mutable.source.path
+                path = (path, int(Code.LISTED), None) if mutable.cls is collections.deque else path
+                path = found.path if found else (path, int(Code.INDEX), key)
+                stale += _changed_numbers(path, before, after)
         for path in stale:
             self.history.expect_change(path)
         return bool(stale)

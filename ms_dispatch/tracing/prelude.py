@@ -101,6 +101,14 @@ def filtered(test: Callable[[Any], object] | None, items: Iterable[Any], /) -> I
     return (item for item in items if (item if test is None else test(item)))
 
 
+def first(items: Iterable[Any], default: Any = _NOTHING, /) -> Any:
+    for item in items:
+        return item
+    if default is _NOTHING:
+        raise StopIteration
+    return default
+
+
 def numbered(items: Iterable[Any], at: int) -> Iterator[tuple[int, Any]]:
     for item in items:
         yield at, item

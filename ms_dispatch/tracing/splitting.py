@@ -184,8 +184,7 @@ class _Rewriter:
         outputs = [] if returns else sorted(assigned & (live | self._shared))
         body = list(block)
         if outputs:
-            body.append(ast.copy_location(ast.Return(_names(outputs, ast.Load)), block[-1]))
-            body[-1].is_added = True  # type: ignore[attr-defined]
+            body.append(_added_return(_names(outputs, ast.Load), block[-1]))
         call = self._call(body, bound)
         if call is None:
             return None
@@ -230,8 +229,7 @@ class _Rewriter:
             node, ast.BinOp | ast.Call | ast.Compare | ast.Subscript | ast.ListComp
         )
         if computes and self._may_move(node) and not bound_names([node]):
-            body: list[ast.stmt] = [ast.copy_location(ast.Return(node), node)]
-            return self._call(body, bound) or node
+            return self._call([_added_return(node, node)], bound) or node
         if not isinstance(node, ast.AST) or isinstance(node, (ast.Lambda, *COMPREHENSIONS)):
             return node
         for field, child in ast.iter_fields(node):
@@ -282,6 +280,13 @@ def _is_library_call(call: ast.Call) -> bool:
         root = root.value
     name = getattr(root, "id", "")
     return name in ("np", "numpy", "math") or hasattr(builtins, name)
+
+
+def _added_return(value: ast.expr, place: ast.AST) -> ast.stmt:
+    """A refusal of this one is final: splitting there would only make the same piece again."""
+    statement = ast.copy_location(ast.Return(value), place)
+    statement.is_added = True  # type: ignore[attr-defined]
+    return statement
 
 
 def _load(name: str) -> ast.Name:

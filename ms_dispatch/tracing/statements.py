@@ -20,7 +20,7 @@ from ms_dispatch.tracing.expressions import OPERATORS, Evaluator
 from ms_dispatch.tracing.frames import Frame, Jump, bound_arguments
 from ms_dispatch.tracing.iteration import iterate, while_true
 from ms_dispatch.tracing.objects import ABSENT, Either, Function, Generator
-from ms_dispatch.tracing.refusals import Raises
+from ms_dispatch.tracing.refusals import Raises, Refusal
 from ms_dispatch.tracing.scalars import as_bool
 from ms_dispatch.tracing.table import traces
 from ms_dispatch.tracing.trace import current, refuse
@@ -46,7 +46,9 @@ def _run_body(
     trace = current()
     outer, definition = trace.location, function.definition()
     if trace.depth == _MAX_DEPTH:
-        refuse(f"calls are nested more than {_MAX_DEPTH} deep, as in a recursion")
+        # With no node to blame, the function is not split, which would only slow each level down.
+        reason = f"calls are nested more than {_MAX_DEPTH} deep, as in a recursion"
+        raise Refusal(reason, outer._replace(node=None))
     frame = Frame(function, definition.locals, function.parent, is_root=outer.node is None)
     frame.consumer = consumer
     for name, content in bound.items():

@@ -352,7 +352,7 @@ class Detector:
         return self.state
 
 
-@program(vectors(3), "append", "mean")
+@program(vectors(3))
 class MovingAverage:
     def __init__(self):
         self.recent = collections.deque(maxlen=3)
@@ -361,6 +361,35 @@ class MovingAverage:
         self.recent.append(x)
         mean = np.mean(self.recent, axis=0)
         return np.tanh(x - mean) * 2
+
+
+@program(signal)
+class MedianFilter:
+    def __init__(self):
+        self.window = collections.deque(maxlen=5)
+
+    def __call__(self, block):
+        out = np.empty_like(block)
+        for n, sample in enumerate(block):
+            self.window.append(sample)
+            out[n] = sorted(self.window)[len(self.window) // 2]
+        return out
+
+
+@program(lambda rng: (rng.random((7, 7)) < 0.3,))
+def breadth_first():
+    def search(linked):
+        depth, queue = np.full(len(linked), -1), collections.deque([0])
+        depth[0] = 0
+        while queue:
+            node = queue.popleft()
+            for other in range(len(linked)):
+                if linked[node, other] and depth[other] < 0:
+                    depth[other] = depth[node] + 1
+                    queue.append(other)
+        return depth
+
+    return search
 
 
 @program(lambda rng: (complex(*rng.uniform(-1, 1, 2)),))

@@ -1,9 +1,11 @@
 """The captured function as an object: when it compiles, and what it says of itself."""
 
+import gc
 import importlib.util
 import linecache
 import pickle
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -24,6 +26,10 @@ def doubled(x):
 
 def halved(x):
     return x / 2
+
+
+def fibonacci(n):
+    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
 
 
 def test_it_looks_like_its_function_and_pickles():
@@ -98,6 +104,17 @@ def test_threads_share_one_function():
             assert_alike(got, x / 2)
 
 
+def test_it_keeps_no_argument_alive():
+    fast = msd.capture(lambda x, n: x[:n] * len(x), strict=True)
+    for size in (3, 4):
+        x = np.ones(size)
+        fast(x, 2)
+        watch = weakref.ref(x)
+        del x
+        gc.collect()
+        assert watch() is None
+
+
 def test_strict_raises_at_the_line_before_anything_has_run():
     def step(x):
         x += 1
@@ -115,6 +132,7 @@ def test_strict_raises_at_the_line_before_anything_has_run():
         (eval("lambda x: x * 2"), X, "source of <lambda> is not available"),
         (halved, np.ma.masked_less(X, 2), "MaskedArray"),
         (lambda x: repr(x), X, "repr"),
+        (fibonacci, 15, "recursion"),
     ],
 )
 def test_what_stays_wholly_in_python_warns_once(function, argument, reason):
