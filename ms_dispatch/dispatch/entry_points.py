@@ -42,9 +42,13 @@ def _may_advertise(folder: str) -> bool:
     except OSError:
         return False
     for name in names:
-        if name.endswith((".dist-info", ".egg-info")):
+        if not name.endswith((".dist-info", ".egg-info")):
+            continue
+        path = f"{folder or '.'}/{name}/entry_points.txt"
+        # Most have none, and asking is much quicker than failing to open it.
+        if os.access(path, os.F_OK):
             try:
-                with open(os.path.join(folder, name, "entry_points.txt"), "rb") as file:
+                with open(path, "rb", buffering=0) as file:
                     if GROUP.encode() in file.read():
                         return True
             except OSError:

@@ -7,6 +7,7 @@ import shutil
 import stat
 import subprocess
 import sys
+import time
 from collections import defaultdict
 
 import numpy as np
@@ -357,11 +358,14 @@ def test_another_cpu_or_build_misses(path, monkeypatch):
 def test_the_build_goes_by_the_content_of_the_code(tmp_path, monkeypatch):
     (code := tmp_path / "package" / "kernel.py").parent.mkdir()
     monkeypatch.setattr(key, "_PACKAGE", str(code.parent))
+    monkeypatch.setattr(key, "_SETTLED_NS", 0)
     digests = []
     for text in ("one", "two", "one"):
         code.write_text(text)
         os.utime(code, ns=(0, 0))
         digests.append(key._digest_of_code())
+        assert key._digest_of_code() == digests[-1]
+        time.sleep(0.02)  # A file's times are coarse.
     assert digests[0] == digests[2] != digests[1]
     os.utime(code, ns=(0, lazy.IMPORTED_AT_NS + 1))
     with pytest.raises(folder_module.Unusable, match="changed on disk"):

@@ -7,7 +7,6 @@ digest of that record. So any damage is noticed, and nothing need be flushed to 
 from __future__ import annotations
 
 import marshal
-import mmap
 import os
 import struct
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ from xxhash import xxh3_128
 
 from ms_dispatch.cache_folder import Unusable, require_trusted
 
-#: What `stat` says of a file's content.
+#: What `stat` says of a file's content: its size, when it was modified and changed, its inode.
 Stamp: TypeAlias = tuple[int, int, int, int]
 
 _MAGIC, _VERSION = b"\x89MSDPLAN", 2
@@ -70,6 +69,8 @@ def read(path: str, label: object) -> tuple[Any, dict[bytes, memoryview]]:
             content = spare.data[start : start + status.st_size]
             content = content[: file.readinto(content)].toreadonly()
         else:
+            import mmap
+
             content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     end = len(content) - _TRAILER.size
     if end < 0:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
+import marshal
 import os
 import sys
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from importlib.machinery import PathFinder
 
@@ -53,10 +53,16 @@ def departures() -> list[object]:
         raise Unusable(f"{error} has no version, so it could change unnoticed") from None
 
 
-def require_same_code() -> list[tuple[str, os.stat_result]]:
+def require_same_code() -> dict[str, files.Stamp]:
     """The package's files, which must still be those that this process runs."""
-    code = sorted(_code_under(_PACKAGE))
-    if any(status.st_mtime_ns > lazy.IMPORTED_AT_NS for _, status in code):
+    code, folders = {}, [_PACKAGE]
+    for folder in folders:
+        for item in os.scandir(folder):
+            if item.name.endswith(_CODE):
+                code[item.path] = files.stamp_of(item.stat())
+            elif item.name not in ("__pycache__", "csrc") and item.is_dir():
+                folders.append(item.path)
+    if max(modified for _, modified, _, _ in code.values()) > lazy.IMPORTED_AT_NS:
         raise Unusable("ms_dispatch has changed on disk since it was imported")
     return code
 
@@ -70,28 +76,21 @@ def _build() -> tuple[object, ...]:
 def _digest_of_code() -> str:
     """Reading it all is a large part of a start, so the digest is kept while no file changes."""
     code = require_same_code()
-    stamps = [files.stamp_of(status) for _, status in code]
+    # In this version of the format, equal values give equal bytes.
+    stamps = files.digest_of(marshal.dumps(list(code.values()), 2))
     folder = cache_folder.subfolder("builds")
     memo = os.path.join(folder, key_of(_PACKAGE, sys.version))
     with suppress(OSError, Unusable):
         known, _ = files.read(memo, stamps)
         cache_folder.mark_used(memo)
         return str(known)
-    digest = key_of([(path, files.digest_of_file(path)) for path, _ in code])
-    if all(status.st_ctime_ns < time.time_ns() - _SETTLED_NS for _, status in code):
+    digest = key_of([(path, files.digest_of_file(path)) for path in sorted(code)])
+    if max(changed for _, _, changed, _ in code.values()) < time.time_ns() - _SETTLED_NS:
         with suppress(OSError, Unusable):
             cache_folder.create(folder)
             with files.writing(memo) as writer:
                 writer.finish(stamps, digest)
     return digest
-
-
-def _code_under(folder: str) -> Iterator[tuple[str, os.stat_result]]:
-    for item in os.scandir(folder):
-        if item.name.endswith(_CODE):
-            yield item.path, item.stat()
-        elif item.is_dir() and item.name not in ("__pycache__", "csrc"):
-            yield from _code_under(item.path)
 
 
 def _onnx_version() -> bytes | None:
