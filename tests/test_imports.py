@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import ms_dispatch
+from ms_dispatch.runtime.cache.key import SKIPPED_FOLDERS
 
 PACKAGE = Path(ms_dispatch.__file__).parent
 IMPORTERS = ("import_module", "__import__")
@@ -105,6 +106,14 @@ def test_a_private_module_is_imported_only_within_its_package():
         if "._" in imported and not f"{name}.".startswith(imported.rpartition("._")[0] + ".")
     ]
     assert not trespasses
+
+
+def test_no_session_runs_code_that_the_plan_caches_key_leaves_out():
+    def is_skipped(name):
+        return not set(name.split(".")).isdisjoint(SKIPPED_FOLDERS)
+
+    importers = {name for name, imports in import_graph().items() if any(map(is_skipped, imports))}
+    assert {name for name in importers if not is_skipped(name)} == {"ms_dispatch.__main__"}
 
 
 def test_the_dispatcher_knows_no_onnx():

@@ -32,12 +32,14 @@ def registries() -> list[Registry]:
 
 def described() -> list[object]:
     """Nothing, unless something was registered, removed, pinned or put in scope."""
-    found = [_plain(pin) for op in all_ops() if op.builtin for pin in op.pins]
+    found: list[object] = []
     for registry in registries():
         added, removed = registry._departures()
         if added or removed:
             missing = sorted(repr((each.key, each.source, _name(each.value))) for each in removed)
             found.append((registry.name, [*map(_registration, added)], missing))
+    # These include the pins of tuning files, which no registry lists.
+    found += [_plain(op.pins) for op in all_ops() if op.builtin and op.pins]
     found.sort(key=repr)
     places = current_places()
     return found if places == STANDARD_PLACES else [*found, [*map(tuple, places)]]

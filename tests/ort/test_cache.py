@@ -309,6 +309,8 @@ def test_a_callback_needs_a_version(path):
             assert note(path).startswith(expected)
     with unused_kernel(None):
         assert "test_cache.py" in note(path) and "has no version" in note(path)
+    with msd.ops.softmax.pin(msd.lookup("Softmax", "reference")[0], when=lambda x, **_: False):
+        assert "test_cache.py" in note(path) and "has no version" in note(path)
     assert "kernels of its own" in note(path, kernels={"Softmax": lambda x, **_: x})
 
 

@@ -116,8 +116,6 @@ class Entry:
         with self._writing():
             if plan["name"] in self._written_plans:
                 return
-            if self.refusal:
-                raise Unusable(self.refusal)
             if len(self._written_plans) >= _MAX_PLANS:
                 raise Unusable(f"a model keeps at most {_MAX_PLANS} plans")
             key.require_same_code()

@@ -69,9 +69,7 @@ def read(path: str, label: object) -> tuple[Any, dict[bytes, memoryview]]:
             content = spare.data[start : start + status.st_size]
             content = content[: file.readinto(content)].toreadonly()
         else:
-            import mmap
-
-            content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            content = _mapped(file.fileno())
     end = len(content) - _TRAILER.size
     if end < 0:
         raise Damaged
@@ -86,6 +84,16 @@ def read(path: str, label: object) -> tuple[Any, dict[bytes, memoryview]]:
     if (found, blobs_end) != (label, end - size):
         raise Damaged
     return record, {digest: content[start:stop] for digest, (start, stop) in spans.items()}
+
+
+def _mapped(descriptor: int) -> memoryview:
+    import mmap
+
+    mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+    # Private weights lie on huge pages too: see storage/memory.py.
+    with suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(mapping)
 
 
 def are_intact(blobs: dict[bytes, memoryview]) -> bool:

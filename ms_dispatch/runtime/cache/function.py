@@ -103,11 +103,18 @@ class CachedFunction(Function):
 
         if self._route is None:
             raise Unusable("the part before it was not")
+        if self._entry.refusal:
+            raise Unusable(self._entry.refusal)
         bindings = executable.image.plan.program.bindings
         if self._is_private and any(each.element is not None for each in bindings):
             raise Unusable("it may hold the elements of an initializer that was fed")
         stored, weights = flatten(executable.image, self._route, arguments)
-        self._entry.write(stored, weights)
+        try:
+            self._entry.write(stored, weights)
+        except (Unusable, OSError) as error:
+            # Trying again would only slow each later plan.
+            self._entry.refusal = str(error)
+            raise
         return str(stored["name"])
 
     def _load(self, stored: StoredPlan) -> None:

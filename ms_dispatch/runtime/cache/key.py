@@ -20,6 +20,8 @@ from ms_dispatch.runtime.cache import files
 
 _PACKAGE = os.path.dirname(lazy.__file__)
 _CODE = (".py", ".so", ".pyd")
+#: No session runs any code from these, and looking at each file is a seventh of a warm start.
+SKIPPED_FOLDERS = ("__pycache__", "csrc", "cli", "codegen", "tracing")
 #: A file's times are coarse, so they tell nothing of one that changed more recently than this.
 _SETTLED_NS = 2 * 10**9
 #: Until these are imported, nothing can have been registered, pinned or put in scope.
@@ -60,7 +62,7 @@ def require_same_code() -> dict[str, files.Stamp]:
         for item in os.scandir(folder):
             if item.name.endswith(_CODE):
                 code[item.path] = files.stamp_of(item.stat())
-            elif item.name not in ("__pycache__", "csrc") and item.is_dir():
+            elif item.name not in SKIPPED_FOLDERS and item.is_dir():
                 folders.append(item.path)
     if max(modified for _, modified, _, _ in code.values()) > lazy.IMPORTED_AT_NS:
         raise Unusable("ms_dispatch has changed on disk since it was imported")
