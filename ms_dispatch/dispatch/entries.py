@@ -7,13 +7,13 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Protocol, overload
+from typing import Any, Generic, Protocol, TypeVar, overload
 
 import numpy as np
 
 from ms_dispatch.dispatch import providers, ranking
 from ms_dispatch.dispatch.declarations import Declarations
-from ms_dispatch.dispatch.entry_points import load_plugins
+from ms_dispatch.dispatch.entry_points import is_loading, load_plugins
 from ms_dispatch.dispatch.instances import Instances
 from ms_dispatch.dispatch.kernel import Kernel
 from ms_dispatch.dispatch.locks import cached_property
@@ -32,6 +32,7 @@ from ms_dispatch.dispatch.wrappers import is_superseded
 from ms_dispatch.errors import RegistrationError
 
 Function = Callable[..., Any]
+_Value = TypeVar("_Value")
 #: Turns a built-in op's lists and numbers into arrays: (arguments, keywords) to the same.
 Normalize = Callable[[Sequence[Any], dict[str, Any]], tuple[Sequence[Any], dict[str, Any]]]
 
@@ -94,6 +95,23 @@ class Watcher(Protocol):
         """Drops what was derived from an op's kernels."""
 
 
+class _until_changed(Generic[_Value]):
+    """A property that stays a plain attribute until its op changes, so guards run no Python."""
+
+    def __init__(self, compute: Callable[[OpEntry], _Value]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, op: OpEntry, owner: type | None = None) -> _Value:
+        if op is None:
+            return self
+        revision, value = op.revision, self._compute(op)
+        with write_lock:
+            # While plugins load, other threads must come this way, to wait for them.
+            if revision == op.revision and not is_loading():
+                vars(op)[self._compute.__name__] = value
+        return value
+
+
 class OpEntry:
     """An op's definition, its kernels and its pins."""
 
@@ -125,39 +143,30 @@ class OpEntry:
         self.keywords = _keywords_of(function, builtin)
         #: What `pin` and `tune` decided.
         self.own_pins = WatchedRegistry(f"pins of {self.key}", ("kernel",), self.changed)
-        self._listed_pins: dict[None, tuple[PinEntry, ...]] = {}
         #: Whoever besides `public` remembers something that depends on this op's kernels.
         self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
         #: Each Kernel, under its place.
         self.registry = WatchedRegistry(f"kernels of {self.key}", Place._fields, self.changed)
-        self._listed: dict[None, tuple[KernelEntry, ...]] = {}
+        #: How often its kernels or pins have changed.
+        self.revision = 0
         self.public = Op(self)
         declared = Declarations(_REFERENCE_PLACE, "reference", _REFERENCE_PRIORITY, builtin=builtin)
         source = definition_source(function) if builtin else caller_source()
         with unrecorded():
             self.reference = self.add(function, declared, source)
 
-    @property
+    @_until_changed
     def kernels(self) -> tuple[KernelEntry, ...]:
         """Every kernel, the reference included, newest first."""
         load_plugins()
-        # A change replaces the dict, so a list that it overtakes is not kept.
-        listed = self._listed
-        if not listed:
-            listed[None] = tuple([handle.value._entry for handle in self.registry.handles()])
-        return listed[None]
+        return tuple([handle.value._entry for handle in self.registry.handles()])
 
-    @property
+    @_until_changed
     def pins(self) -> tuple[PinEntry, ...]:
         """Its own pins, newest first, and then those of the open tuning files."""
-        if not (len(self.own_pins) or len(tuning_files)):
-            return ()
-        listed = self._listed_pins
-        if not listed:
-            own = [handle.value for handle in self.own_pins.handles()]
-            saved = [pin for file in tuning_files.handles() for pin in file.value.pins_for(self)]
-            listed[None] = (*own, *saved)
-        return listed[None]
+        own = [handle.value for handle in self.own_pins.handles()]
+        saved = [pin for file in tuning_files.handles() for pin in file.value.pins_for(self)]
+        return (*own, *saved)
 
     @cached_property
     def parameters(self) -> Parameters:
@@ -196,7 +205,10 @@ class OpEntry:
 
     def changed(self) -> None:
         """Drops all that was derived from the kernels and pins."""
-        self._listed, self._listed_pins = {}, {}
+        with write_lock:
+            self.revision += 1
+            for name in ("kernels", "pins"):
+                vars(self).pop(name, None)
         self.public._forget()
         if self.watchers:
             for watcher in list(self.watchers):

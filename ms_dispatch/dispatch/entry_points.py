@@ -33,6 +33,10 @@ def load_plugins() -> None:
             _has_finished = True
 
 
+def is_loading() -> bool:
+    return _started_in is not None and not _has_finished
+
+
 def _may_advertise(folder: str) -> bool:
     """A quick look, as importing importlib.metadata takes longer than loading a small model."""
     try:
