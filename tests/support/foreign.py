@@ -25,7 +25,7 @@ def session_of(op, inputs="x", **attributes):
 
 
 def assert_is_native_axpy(op, kernel):
-    """It runs with no Python: eagerly on any strides, by itself, and among a model's views."""
+    """It runs with no Python: on any strides, by itself, among a model's views, and captured."""
     assert kernel.native and op.resolve(X, Y) is kernel
     for x, y in [(X, Y), (X.T, Y.T), (X[::-1, ::2], Y[:, 1::2]), (X[:0], Y[:0]), (X, Y[0])]:
         for call in (op, kernel):
@@ -42,3 +42,7 @@ def assert_is_native_axpy(op, kernel):
         expected = 2 * (2 * X[:rows].T + Y[:rows].T) + X[:rows].T
         np.testing.assert_array_equal(session.run(None, feeds)[0], expected)
     assert [task.kernel for task in session.explain(feeds).tasks].count(kernel.name) == 2
+    twice = msd.capture(lambda x, y: op(x, op(x, y)), strict=True)
+    for _ in range(2):
+        np.testing.assert_array_equal(twice(X, Y), 2 * X + (2 * X + Y))
+    assert python_calls(twice, X, Y) == 0
