@@ -27,7 +27,7 @@ MODULES = {
         Registry(name, key_names) Spec(dtype, shape) capture(function, *, strict=)
         check(op, args=, attributes=, *, rtol=, atol=, **keywords)
         compare(model, input_feed, *, kernels=, tolerance=, threads=)
-        export_c(model, folder, name=, target=, shapes=, state=, threads=) get_include() install()
+        export_c(model, folder, name=, target=, shapes=, state=, threads=) get_include() install(*, skip_padding=)
         from_pointer(function, arguments)
         load_plugin(path) lookup(op, target=, precision=, layout=)
         op(function=, /, *, name=, domain=, shape=) pack(array, layout, block=, *, expand_dims=)
@@ -68,7 +68,7 @@ MODULES = {
             **ignored)
         RunOptions() compare(model, input_feed, *, kernels=, tolerance=, threads=)
         disable_telemetry_events() enable_telemetry_events() get_all_providers()
-        get_available_providers() get_build_info() get_device() get_version_string() install()
+        get_available_providers() get_build_info() get_device() get_version_string() install(*, skip_padding=)
         preload_dlls(cuda=, cudnn=, msvc=, directory=) set_default_logger_severity(severity)
         set_default_logger_verbosity(verbosity) set_seed(seed)
     """,

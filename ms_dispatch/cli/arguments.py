@@ -178,6 +178,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command = add(
         "exec", "scripts.execute", "run a Python program with onnxruntime swapped out", tuned
     )
+    command.add_argument(
+        "--skip-padding",
+        action="store_true",
+        default=None,
+        help="do no work on padded positions, which become zeros in the outputs",
+    )
     command.add_argument("script", type=_existing, metavar="SCRIPT")
     command.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARG").required = False
     return parser.parse_args(_keeping_the_model(sys.argv[1:] if argv is None else argv))

@@ -12,12 +12,13 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
 from ms_dispatch.ort import install
+from ms_dispatch.settings import Settings
 
 
 def execute(options: Namespace) -> int:
     """Runs the script as `python SCRIPT ARG ...` would, with `install()` in force."""
     sys.argv = [options.script, *options.arguments]
-    install()
+    install(**{name: getattr(options, name) for name in Settings._fields})
     sys.path.insert(0, os.path.dirname(os.path.realpath(options.script)))
     if options.script.endswith(".pyc") or pkgutil.get_importer(options.script):
         runpy.run_path(options.script, run_name="__main__")

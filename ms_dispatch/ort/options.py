@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ms_dispatch import runtime
-from ms_dispatch.ort import environment, errors
+from ms_dispatch.ort import entries, environment, errors
 from ms_dispatch.runtime.threads import default_threads
 
 if TYPE_CHECKING:
@@ -134,13 +134,14 @@ class SessionOptions:
         return SessionOptions(**{name: x.copy() if type(x) is dict else x for name, x in values})
 
     def _for_session(self) -> SessionOptions:
-        """A checked copy, with the numbers of threads that apply."""
+        """A checked copy, with the numbers of threads and the config entries that apply."""
         for name in _INTEGER_OPTIONS:
             errors.require_integer(name, getattr(self, name))
         for name in _PATH_OPTIONS:
             if not isinstance(getattr(self, name), str | os.PathLike):
                 raise errors.WrongType(f"{name} is a path, not {getattr(self, name)!r}")
         options = self._copy()
+        options._entries = entries.with_defaults(self._entries)
         if not self.use_per_session_threads and (sizes := environment.global_thread_pool_sizes()):
             options.intra_op_num_threads, options.inter_op_num_threads = sizes
         return options

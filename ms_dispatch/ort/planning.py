@@ -12,6 +12,7 @@ from ms_dispatch import plan, runtime
 from ms_dispatch.errors import ModelError, UnsupportedError
 from ms_dispatch.fusion.pipeline import has_warned
 from ms_dispatch.graph import Graph, Value
+from ms_dispatch.ort.entries import settings_of
 from ms_dispatch.ort.errors import UnknownOp
 from ms_dispatch.ort.options import GraphOptimizationLevel
 from ms_dispatch.ort.source import Source
@@ -58,8 +59,11 @@ def planner_for(
         wanted = [value for value in graph.outputs if value.name in outputs]
         graph = _without_dead_nodes(replace(graph, outputs=wanted))
     optimize = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
+    streams, settings = options._streams(), settings_of(options._entries)
     try:
-        planner = SessionPlanner(graph, source.snapshot, optimize, streams=options._streams())
+        planner = SessionPlanner(
+            graph, source.snapshot, optimize, streams=streams, settings=settings
+        )
     except UnsupportedError as error:
         raise UnknownOp(*error.args) from None
     planner.entry = source.entry

@@ -25,6 +25,7 @@ from ms_dispatch.program.inputs import Inputs, NeedsRealInputs
 from ms_dispatch.runtime import Plan
 from ms_dispatch.runtime.kernel import TaskMaker
 from ms_dispatch.runtime.threads import MAX_THREADS
+from ms_dispatch.settings import Settings
 from ms_dispatch.text import printable
 
 if TYPE_CHECKING:
@@ -57,7 +58,9 @@ class Planner:
         streams: int = 1,
         lazy_branches: bool = True,
         backend: Backend | None = None,
+        settings: Settings | None = None,
     ) -> None:
+        self.settings = settings or Settings()
         self.graph, self.snapshot, self.optimize = graph, snapshot, optimize
         self.streams, self.lazy_branches = min(streams, MAX_THREADS), lazy_branches
         self.runtime_kernels = snapshot.runtime_kernels

@@ -6,18 +6,22 @@ import sys
 import warnings
 from pathlib import Path
 
+from ms_dispatch.ort import entries
 from ms_dispatch.ort.installation import capi, package, workers
 from ms_dispatch.ort.installation.finders import NAME, find_elsewhere
 
 
-def install() -> None:
+def install(*, skip_padding: bool | None = None) -> None:
     """From here on, `import onnxruntime` gives ms_dispatch.ort, whether or not it is installed.
 
     So it does in the workers that this process starts. An installed onnxruntime still supplies its
     tools and its C library. Modules that have already imported it keep it, and a warning says so.
+
+    A keyword is the default of the config entry `ms_dispatch.KEYWORD`, in all later sessions.
     """
     import ms_dispatch.ort as ort
 
+    entries.set_defaults(skip_padding=skip_padding)
     if sys.modules.get(NAME) is ort:
         return
     if sys.modules.get(NAME) is not None:

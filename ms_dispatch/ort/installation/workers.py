@@ -16,6 +16,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
+from ms_dispatch.ort import entries
 from ms_dispatch.ort.installation.finders import find_elsewhere
 
 Patch = Callable[[ModuleType], None]
@@ -57,7 +58,8 @@ def _start_up_code() -> str:
         *(entry for entry in sys.path if isinstance(entry, str)),
         str(Path(__file__).parents[3]),
     ]
-    code = f"import sys; sys.path[:] = {path!a}; import ms_dispatch; ms_dispatch.install(); "
+    code = f"import sys; sys.path[:] = {path!a}; import ms_dispatch; "
+    code += f"ms_dispatch.install(**{entries.defaults!a}); "
     return code + "".join(f"{__name__}.keep_tuning({each!a}); " for each in _tuning_paths)
 
 
