@@ -187,11 +187,11 @@ cdef object as_vector(list numbers, PyObject *cls):
     """The items as float64 or int64, provided that all are of that very type, and fit 63 bits."""
     cdef cnp.npy_intp at, count = len(numbers)
     cdef bint is_float = issubclass(<object>cls, float)
-    cdef cnp.ndarray vector = cnp.PyArray_SimpleNew(
+    cdef cnp.ndarray result = cnp.PyArray_SimpleNew(
         1, &count, cnp.NPY_FLOAT64 if is_float else cnp.NPY_INT64
     )
-    cdef double *floats = <double *>cnp.PyArray_DATA(vector)
-    cdef int64_t *integers = <int64_t *>cnp.PyArray_DATA(vector)
+    cdef double *floats = <double *>cnp.PyArray_DATA(result)
+    cdef int64_t *integers = <int64_t *>cnp.PyArray_DATA(result)
     cdef int overflow = 0
     for at in range(count):
         number = numbers[at]
@@ -203,7 +203,7 @@ cdef object as_vector(list numbers, PyObject *cls):
             integers[at] = PyLong_AsLongLongAndOverflow(number, &overflow)
             if overflow or not -MAX_INTEGER <= integers[at] <= MAX_INTEGER:
                 return MISS
-    return vector
+    return result
 
 
 cdef inline object find(const Guard *guard, object subject):
