@@ -86,6 +86,22 @@ def _divide(first: Tracer, second: Tracer) -> Tracer:
     return from_parts(lift(real * scale), lift(imag * scale))
 
 
+def _absolute(z: Tracer) -> Tracer:
+    real, imag = parts_of(z)
+    size = lift(np.hypot(real, imag))
+    current().cached(("sides", size.value), lambda: (real.value, imag.value))
+    return size
+
+
+def squared(x: Tracer) -> Tracer:
+    """`x * x`. Where `x` is a magnitude, as in a power spectrum, that takes no root."""
+    sides = current().cached(("sides", x.value), lambda: None)
+    if sides is None:
+        return lift(x * x)
+    real, imag = map(Tracer, sides)
+    return lift(np.where(np.isinf(real) | np.isinf(imag), np.inf, real * real + imag * imag))
+
+
 def _exp(z: Tracer) -> Tracer:
     real, imag = parts_of(z)
     size: Any = np.exp(real)
@@ -124,7 +140,7 @@ def _equal(first: Tracer, second: Tracer) -> Any:
 
 #: By the name of the ufunc.
 FORMULAS: dict[str, Callable[..., Any]] = {
-    "absolute": lambda z: np.hypot(*parts_of(z)),
+    "absolute": _absolute,
     "add": lambda a, b: linear(np.add, a, b),
     "conjugate": lambda z: from_parts(parts_of(z)[0], -parts_of(z)[1]),
     "divide": _divide,

@@ -37,7 +37,7 @@ _OPS = {
     "greater_equal": "GreaterOrEqual", "invert": "BitwiseNot", "isinf": "IsInf", "isnan": "IsNaN",
     "less": "Less", "less_equal": "LessOrEqual", "log": "Log", "log1p": "Log1p",
     "matmul": "MatMul", "maximum": "Max", "minimum": "Min", "multiply": "Mul", "negative": "Neg",
-    "power": "Pow", "reciprocal": "Reciprocal", "rint": "Round",
+    "reciprocal": "Reciprocal", "rint": "Round",
     "sign": "Sign", "sin": "Sin", "sinh": "Sinh", "sqrt": "Sqrt", "subtract": "Sub", "tan": "Tan",
     "tanh": "Tanh", "arctan2": "ms_dispatch::Atan2", "cbrt": "ms_dispatch::Cbrt",
     "copysign": "ms_dispatch::CopySign", "erfc": "ms_dispatch::Erfc", "exp2": "ms_dispatch::Exp2",
@@ -123,7 +123,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "radians": lambda x: x * (math.pi / 180),
     "remainder": _float_remainder,
     "signbit": lambda x: np.copysign(1, x) < 0,
-    "square": lambda x: x * x,
+    "square": complex_numbers.squared,
     "trunc": lambda x: np.where(x < 0, np.ceil(x), np.floor(x)),
     "vecdot": lambda a, b: np.einsum("...i,...i->...", a, b),
     "vecmat": lambda a, b: (a[..., None, :] @ b)[..., 0, :].copy(),
@@ -145,6 +145,12 @@ _INTEGER_FORMULAS: dict[str, Callable[..., Any] | None] = {
 }
 
 
+def _float_power(x: Tracer, exponent: Tracer) -> Any:
+    known = exponent.known()
+    is_square = known is not None and not known.ndim and known == 2
+    return complex_numbers.squared(x) if is_square else node("Pow", x, exponent)
+
+
 def _implementation(ufunc: np.ufunc, kind: str) -> Callable[..., Any] | None:
     name = ufunc.__name__
     if not any(getattr(sys.modules.get(home), name, None) is ufunc for home in _HOMES):
@@ -155,6 +161,8 @@ def _implementation(ufunc: np.ufunc, kind: str) -> Callable[..., Any] | None:
         return functools.partial(node, _BOOLEAN_OPS[name])
     if kind in "biu" and name in _INTEGER_FORMULAS:
         return _INTEGER_FORMULAS[name]
+    if name == "power":
+        return _float_power
     return functools.partial(node, _OPS[name]) if name in _OPS else _FORMULAS.get(name)
 
 
