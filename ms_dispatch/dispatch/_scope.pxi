@@ -49,7 +49,7 @@ def set_default_scope(Scope scope not None):
 
 
 cpdef Scope current_scope():
-    return scope_variable.get(default_scope)
+    return scope_variable.get(default_scope) if has_entered_scope else default_scope
 
 
 cdef inline uint64_t current_scope_number() except 0:

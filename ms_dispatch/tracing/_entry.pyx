@@ -46,6 +46,8 @@ cpdef enum Code:
     NUMBERS
     LISTED
     RESULT
+    # Where the subject is the operand, this skips as many steps as its number says.
+    SKIP
     # These only check.
     NO_ITEM
     NO_ATTRIBUTE
@@ -372,13 +374,17 @@ cdef class Variant:
                 registers.items.push_back(<PyObject *>constant)
         cdef PyObject **items = registers.items.data()
         items[0], items[1] = <PyObject *>arguments, <PyObject *>keywords
-        for at in range(self.guards.size()):
+        at = 0
+        while at < self.guards.size():
             guard = &self.guards[at]
+            at += 1
             if guard.code <= RESULT:
                 found = find(guard, <object>items[guard.subject])
                 if found is MISS:
                     break
                 registers.put(guard.other, found)
+            elif guard.code == SKIP:
+                at += self.numbers[guard.first_number] * (items[guard.subject] == guard.operand)
             elif not holds(
                 guard, <object>items[guard.subject], items, self.numbers.data() + guard.first_number
             ):

@@ -159,7 +159,7 @@ class Outside:
         if cls is np.ndarray:
             guards.check(Code.DTYPE, source, real.dtype)
         elif _is_plain_tuple(cls) and len(real) <= MAX_ITEMS:
-            return like(real, self._items(source, real))
+            return self._tuple(source, real)
         elif cls is list:
             return self._list(source, real)
         elif cls is collections.deque:
@@ -248,6 +248,17 @@ class Outside:
         if (first, first_axis) != (source, axis):
             self.guards.check(Code.SAME_SIZE, source, other=first, numbers=(axis, first_axis))
         return dim
+
+    def _tuple(self, source: Source, real: tuple[Any, ...]) -> Any:
+        """The very same tuple of constants needs no check of its items."""
+        if not all(type(item) in (int, float, str) for item in real):
+            return like(real, self._items(source, real))
+        steps, skipped = self.guards.steps, [0]
+        self.guards.check(Code.SKIP, source, real, numbers=skipped)
+        first, items = len(steps), self._items(source, real)
+        if all(item is constant for item, constant in zip(items, real, strict=True)):
+            skipped[0] = len(steps) - first
+        return like(real, items)
 
     def _items(self, source: Source, real: Any) -> tuple[Any, ...]:
         if len(real) > MAX_ITEMS:
