@@ -246,6 +246,8 @@ BUILTINS[sorted] = _inlined(
 )
 
 
+for _name in ("softmax", "log_softmax", "logsumexp"):
+    BUILTINS["scipy.special._logsumexp", _name] = _inlined(getattr(prelude, _name))
 BUILTINS[next], BUILTINS[collections.deque] = _next, deques.make
 BUILTINS[np.ndindex] = lambda *shape: _product(
     *map(_range, shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape)
@@ -289,6 +291,13 @@ def _tuple(iterable: Any = (), /) -> tuple[Any, ...]:
 
 
 BUILTINS[dict] = lambda source=(), /, **named: DictObject.of(pairs_of(source) | named)
+
+
+@builtin(("copy", "copy"), ("copy", "deepcopy"))
+def _copy(x: Any, /) -> Any:
+    if isinstance(x, Tracer):
+        return call_with(attributes.get_attribute(x, "copy"), ["K"], {})
+    return x if is_weak(x) else refuse("copy is compiled for arrays and numbers")
 
 
 @builtin(type)

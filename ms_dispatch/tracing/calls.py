@@ -28,6 +28,7 @@ from ms_dispatch.tracing.trace import refuse
 from ms_dispatch.tracing.tracer import Tracer, lift, name_of
 
 #: How to interpret each of Python's own functions. These take the interpreter's objects.
+#: One that is written in Python stands under its module and its name.
 BUILTINS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -38,6 +39,8 @@ def call(callee: Any, *arguments: Any, **keywords: Any) -> Any:
 
 def call_with(callee: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     if isinstance(callee, Function):
+        if known := BUILTINS.get(callee.home):
+            return known(*arguments, **keywords)
         return TRACED["inline"](callee, arguments, keywords)
     if isinstance(callee, Partial):
         given = (*callee.arguments, *arguments)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ms_dispatch.graph import Dim
 from ms_dispatch.tracing import boundary, control, lists, prelude
+from ms_dispatch.tracing._entry import Code
 from ms_dispatch.tracing.calls import call
 from ms_dispatch.tracing.classes import describe, special_method
 from ms_dispatch.tracing.iteration import (
@@ -25,6 +26,7 @@ from ms_dispatch.tracing.objects import (
     ABSENT,
     DictObject,
     Either,
+    Instance,
     ListObject,
     Range,
     is_constant,
@@ -34,7 +36,7 @@ from ms_dispatch.tracing.outside import outside
 from ms_dispatch.tracing.sizes import dim_of
 from ms_dispatch.tracing.table import TRACED
 from ms_dispatch.tracing.trace import current, refuse
-from ms_dispatch.tracing.tracer import Tracer, lift
+from ms_dispatch.tracing.tracer import Tracer, lift, promoted
 
 _NOTHING = object()
 
@@ -54,6 +56,8 @@ def get_item(x: Any, key: Any) -> Any:
         return control.present(found, KeyError(key))
     if isinstance(x, tuple | ListObject):
         return _sliced(x, key) if isinstance(key, slice) else _item(x, dim_of(key))
+    if isinstance(x, Instance) and (x.real is np.r_ or x.real is np.c_):
+        return _joined(x, key)
     if method := special_method(x, "__getitem__"):
         return call(method, key)
     if isinstance(x, range | Range) and not isinstance(key, slice):
@@ -61,6 +65,21 @@ def get_item(x: Any, key: Any) -> Any:
         if 0 <= at < series.length:
             return series.item(at)
     refuse(describe(x))
+
+
+def _joined(joiner: Instance, key: Any) -> Any:
+    """`np.r_[...]` and `np.c_[...]`, for arrays and numbers."""
+    assert joiner.source is not None
+    outside().guards.check(Code.IS, joiner.source, joiner.real)
+    parts = key if isinstance(key, tuple) else (key,)
+    if any(isinstance(part, slice | str) for part in parts):
+        refuse("np.r_ and np.c_ are compiled for arrays and numbers")
+    join = np.column_stack if joiner.real is np.c_ else np.concatenate
+
+    def run(*given: Any) -> Any:
+        return TRACED[join]([np.atleast_1d(part) for part in promoted(*given)])
+
+    return boundary.with_real(run, parts)
 
 
 def _as_index(key: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -9,14 +10,14 @@ from ms_dispatch.graph import Dim, Graph, Node, Spec, Value, same
 from ms_dispatch.graph.dims import MAX_DIM, bounds
 from ms_dispatch.graph.traced import REQUIRE
 from ms_dispatch.tracing.junctions import Junction
-from ms_dispatch.tracing.objects import ABSENT, Either, Unusable, options_of
+from ms_dispatch.tracing.objects import ABSENT, Either, Mutable, Unusable, options_of
 from ms_dispatch.tracing.refusals import Raises, Refusal
 from ms_dispatch.tracing.trace import BOOL, INT64, Scope, Slot, current, refuse, tick
 from ms_dispatch.tracing.tracer import lift, node
 
 #: A bool scalar, or a bool that is known.
 Flag = Value | bool
-_MAX_PASSES = 10
+_MAX_PASSES = 7
 #: A branch of so few of these ops, on scalars, is cheaper to compute than to jump over.
 _MAX_FLATTENED = 24
 _HARMLESS = frozenset(
@@ -172,6 +173,21 @@ def loop(count: Dim | None, starts: Flag, make_trip: Callable[[Dim], Flag]) -> N
     The body is gone through until what it leaves in the slots is of the kinds that it found there.
     """
     trace = current()
+    outer = trace.stacks_lists
+    try:
+        has_settled = _try_loop(count, starts, make_trip)
+        if not has_settled and not outer:
+            # A list that is made anew on each trip, as by `items + [item]`, may grow all the same.
+            trace.stacks_lists = True
+            has_settled = _try_loop(count, starts, make_trip)
+    finally:
+        trace.stacks_lists = outer
+    if not has_settled:
+        refuse("the types of what this loop changes do not settle")
+
+
+def _try_loop(count: Dim | None, starts: Flag, make_trip: Callable[[Dim], Flag]) -> bool:
+    trace = current()
     location, born = trace.location, tick()
     paths = [Scope(trace.scope)]
     junction = Junction(born, paths, is_loop=True)
@@ -182,12 +198,15 @@ def loop(count: Dim | None, starts: Flag, make_trip: Callable[[Dim], Flag]) -> N
             head = junction.new_values()
             junction.unpack(head)
             goes_on = settled(make_trip(trace.dim_in(trip, 0, max(most - 1, 1))))
+            _merge_new_objects([slot for slot in body.changes if slot.born < born], born)
         trace.location, paths = location, [*paths, body]
         narrower, junction = junction, Junction(born, paths, is_loop=True)
         if junction.signature == narrower.signature:
             break
+        if junction.has_lists_of_many_lengths and not trace.stacks_lists:
+            return False
     else:
-        refuse("the types of what this loop changes do not settle")
+        return False
 
     last = len(paths) - 1
     initial, carried = junction.pack(0), junction.pack(last)
@@ -203,6 +222,31 @@ def loop(count: Dim | None, starts: Flag, make_trip: Callable[[Dim], Flag]) -> N
     added.outputs = list(values.values())
     makes_a_trip = starts is True and (count is None or bounds(count)[0] > 0)
     junction.unpack(values, [last] if makes_a_trip else None)
+    return True
+
+
+def _merge_new_objects(slots: Sequence[Slot], born: int) -> None:
+    """Makes one list or instance of several that a variable may hold, if nothing else holds them.
+
+    Or else each pass over `if done: break` and `state = State(...)` would add an option.
+    """
+    holders: collections.Counter[Mutable] = collections.Counter()
+    waiting = [slot.content for slot in slots]
+    while waiting:
+        for _, x in options_of(waiting.pop()):
+            if isinstance(x, tuple):
+                waiting += x
+            elif isinstance(x, Mutable) and x.born > born:
+                holders[x] += 1
+                waiting += x.contents() if holders[x] == 1 else ()
+
+    def is_own(x: object) -> bool:
+        return isinstance(x, Mutable) and holders[x] == 1
+
+    for slot in slots:
+        if sum(is_own(option) for _, option in options_of(slot.content)) > 1:
+            merged = for_each_option(lambda x: x.copied() if is_own(x) else x, slot.content)
+            current().write(slot, merged)
 
 
 def _as_value(flag: Flag) -> Value:

@@ -222,7 +222,15 @@ class Evaluator:
         return format(content, self.evaluate(node.format_spec) if node.format_spec else "")
 
     def _Call(self, node: ast.Call) -> Any:
-        callee = self.evaluate(node.func)
+        if not isinstance(node.func, ast.Attribute):
+            return self._call(node, self.evaluate(node.func))
+        name = node.func.attr
+        return control.for_each_option(
+            lambda owner: self._call(node, get_attribute(owner, name)),
+            self.evaluate(node.func.value),
+        )
+
+    def _call(self, node: ast.Call, callee: Any) -> Any:
         arguments = self._spread(node.args)
         keywords: dict[str, Any] = {}
         for each in node.keywords:

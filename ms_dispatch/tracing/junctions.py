@@ -6,6 +6,7 @@ outputs of an If or the carried values of a Loop, and is put together again from
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -111,6 +112,11 @@ class Junction:
         sharing = self._sharing(range(len(self._paths)))
         return frozenset(kinds.items()), frozenset(cells.items()), frozenset(sharing.items())
 
+    @property
+    def has_lists_of_many_lengths(self) -> bool:
+        lengths = ({x[1] for x in kinds if x[0] == "list"} for kinds in self._parts.values())
+        return any(len(each) > 1 for each in lengths)
+
     def pack(self, path: int) -> list[Value]:
         """What a path gives for each cell."""
         trace, values = current(), []
@@ -208,7 +214,11 @@ class Junction:
         if (path, id(x)) in self._containers:
             return ("alias", *self._containers[path, id(x)]), None, ()
         if isinstance(x, ListObject):
-            return ("list", len(x.slot.content), x.cls, x.maxlen), None, x.slot.content
+            parts = x.slot.content
+            if parts and (lists.has_stack(parts) or current().stacks_lists):
+                with contextlib.suppress(Refusal):
+                    parts = (lists.stacked(parts),)
+            return ("list", len(parts), x.cls, x.maxlen), None, parts
         if not isinstance(x, Fields):
             return ("opaque", None), None, ()
         items = {name: x.get(name) for name in x.written if x.get(name) is not ABSENT}

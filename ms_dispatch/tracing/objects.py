@@ -5,6 +5,7 @@ Constants stand for themselves, and so do tuples and slices of these objects.
 
 from __future__ import annotations
 
+import abc
 import enum
 import functools
 import types
@@ -64,12 +65,20 @@ class Source:
     path: Hashable
 
 
-class Mutable:
+class Mutable(abc.ABC):
     """An object with an identity: one from outside, or one that the function makes."""
 
     def __init__(self, cls: type, source: Source | None = None) -> None:
         self.cls, self.source = cls, source
         self.born = 0 if source else tick()
+
+    @abc.abstractmethod
+    def contents(self) -> Sequence[Any]:
+        """What one that the function has made holds now."""
+
+    @abc.abstractmethod
+    def copied(self) -> Mutable:
+        """A shallow copy of one that the function has made."""
 
 
 class Fields(Mutable):
@@ -83,6 +92,15 @@ class Fields(Mutable):
         #: The keys that have been written to, in the order in which that first happened.
         self.written: dict[Any, None] = {}
         self._load = load
+
+    def contents(self) -> Sequence[Any]:
+        return [*map(self.get, self.written)]
+
+    def copied(self) -> Fields:
+        copy = type(self)(self.cls)
+        for key in self.written:
+            copy.set(key, self.get(key))
+        return copy
 
     def slot(self, key: Hashable) -> Slot:
         if key not in self.slots:
@@ -150,6 +168,12 @@ class ListObject(Mutable):
         #: Reads one item of the real list, and is indifferent to its length.
         self.load_item: Callable[[int], object] | None = None
 
+    def contents(self) -> Sequence[Any]:
+        return tuple(self.slot.content)
+
+    def copied(self) -> ListObject:
+        return ListObject(self.slot.content).made_like(self.cls, self.maxlen)
+
     def made_like(self, cls: type, maxlen: int | None) -> ListObject:
         self.cls, self.maxlen = cls, maxlen
         return self
@@ -183,6 +207,8 @@ class Function:
     #: The slot of one of its free variables, or None for a global.
     free: Callable[[str], tuple[Fields, str] | None]
     source: Source | None = None
+    #: For one from outside, the names of its module and of itself.
+    home: tuple[str, str] | None = None
     #: For one that is defined during the call, the frame that defined it.
     parent: Frame | None = None
     born: int = field(default_factory=tick)

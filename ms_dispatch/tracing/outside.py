@@ -353,6 +353,7 @@ class Outside:
             keyword_defaults,
             free,
             source,
+            (real.__module__, real.__qualname__),
             born=0,
         )
 

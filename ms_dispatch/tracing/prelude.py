@@ -1,4 +1,4 @@
-"""Python's functions that loop or branch, written out so that they can be inlined.
+"""Python's functions that loop or branch, and a few of SciPy's, written to be inlined.
 
 These are interpreted, and never run.
 """
@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 _NOTHING = NotImplemented
 
@@ -159,6 +161,27 @@ def precedes(
         if not a == b:  # noqa: SIM201
             return is_less(a, b)
     return is_less(len(first), len(second))
+
+
+def softmax(x: Any, axis: Any = None) -> Any:
+    powers = np.exp(x - np.max(x, axis, keepdims=True))
+    return powers / np.sum(powers, axis, keepdims=True)
+
+
+def log_softmax(x: Any, axis: Any = None) -> Any:
+    peak = np.max(x, axis, keepdims=True)
+    shifted = x - np.where(np.isfinite(peak), peak, 0)
+    return shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
+
+
+def logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    a = np.asarray(a)
+    if a.dtype.kind != "f" or not a.ndim:
+        raise TypeError
+    peak = np.max(a, axis, keepdims=True)
+    peak = np.where(np.isfinite(peak), peak, 0)
+    total = np.log(np.sum(np.exp(a - peak), axis, keepdims=True)) + peak
+    return np.sum(total, axis, keepdims=keepdims)
 
 
 def quotient_and_rest(a: Any, b: Any, /) -> tuple[Any, Any]:

@@ -87,6 +87,8 @@ class Trace:
         #: How many copies unrolling makes of the present line, and whether a loop around it could
         #: yet be unrolled.
         self.copies, self.can_unroll = 1, False
+        #: Whether even a list of known length leaves a branch as a Stack.
+        self.stacks_lists = False
         #: How many calls are being inlined.
         self.depth = 0
         self.types: dict[Value, Spec] = {}

@@ -233,6 +233,24 @@ def conjugate_gradients():
     return solve
 
 
+@program(rows(4))
+def greedy_decoder():
+    table = weights(4, 4)
+
+    def decode(biases):
+        tokens, best = [1], None
+        while len(tokens) < len(biases):
+            logits = table[tokens].mean(0) + biases[len(tokens)]
+            if best is None or logits.max() > best.max():
+                best = logits
+            if logits.argmax() == 0 and len(tokens) > 5:
+                break
+            tokens = [*tokens, int(logits.argmax())]
+        return tokens, best.copy()
+
+    return decode
+
+
 @program(rows(5))
 def ctc_decoder():
     def decode(logits, blank=0):

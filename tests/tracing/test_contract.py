@@ -163,6 +163,27 @@ def jumps(capture):
 
 
 @story
+def objects_made_anew_on_each_trip(capture):
+    @dataclasses.dataclass
+    class State:
+        total: float
+        count: int = 0
+
+    def step(x, limit):
+        state = State(0.0)
+        for value in x:
+            if state.total > limit:
+                break
+            if value > 0:
+                state = State(state.total + value, state.count + 1)
+            state.count += 10
+        return state
+
+    step = capture(step)
+    return [step(np.tile(vector(), n), limit) for n in (3, 4) for limit in (-1.0, 5.0, 99.0)]
+
+
+@story
 def lazy_iterators(capture):
     def step(x, limit):
         y = x.copy()

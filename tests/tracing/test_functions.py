@@ -1,5 +1,6 @@
 """Each NumPy spelling gives NumPy's values and dtypes, at the first sizes and at others."""
 
+import copy
 import math
 
 import numpy as np
@@ -233,6 +234,38 @@ MATRIX_FUNCTIONS = {
         round(v),
     ),
     "lists": lambda x: (x[0].tolist(), x[:, 0].tolist(), x.argmax(1).tolist(), x[0, 0].item()),
+    "least squares": lambda x: [
+        np.linalg.lstsq(a, a[:, 0] + 1.0) for a in (x.astype(float), x.T.astype(float))
+    ],
+    "histograms": lambda x: (
+        np.histogram(y := x.astype(float)),
+        np.histogram(y, 3, (-1, 1)),
+        np.histogram(y, [0, 1, 3]),
+    ),
+    "calculus": lambda x: (
+        np.gradient(x),
+        np.gradient(x[0], 0.5),
+        np.trapezoid(x, dx=2),
+        np.unwrap(x.astype(float) * 5),
+    ),
+    "tapers": lambda x: (
+        np.hanning(len(x)),
+        np.hamming(len(x)),
+        np.blackman(len(x)),
+        np.corrcoef(x[0], x[1]),
+    ),
+    "more joins": lambda x: (
+        np.r_[x[0], 1.0, [2]],
+        np.c_[x, x[:, 0]],
+        np.dstack([x, x]),
+        np.block([[x, x], [x[0], x[1]]]),
+    ),
+    "insertion": lambda x: (
+        np.insert(x, x.argmax(), 7),
+        np.insert(x[0], -1, x[1]),
+        np.array(x, ndmin=3),
+        copy.deepcopy(x),
+    ),
     "shifts": lambda x: ((k := (x * 99).astype(np.int32)) >> 2, k << 3, k**2, k**3, k % 7, k // -3),
     "accumulate": accumulate,
     "write through views": write_through_views,
@@ -268,6 +301,17 @@ def test_function(name):
         assert_same(fast(x), function(x))
         assert_compiled(fast)
     assert len(fast._variants) <= 2, "one for the first sizes, and one for any"
+
+
+def test_scipys_special_functions():
+    from scipy import special
+
+    def function(x):
+        sums = special.logsumexp(x), special.logsumexp(x, 1), special.logsumexp(x, 0, keepdims=True)
+        return special.softmax(x, axis=-1), special.log_softmax(x), special.expit(x), sums
+
+    for x in (W, np.where(W > 0, W, -np.inf).T.astype(float)):
+        assert_same(msd.capture(function, strict=True)(x), function(x))
 
 
 def test_a_table_can_be_indexed_by_an_argument():

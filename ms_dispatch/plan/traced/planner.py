@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -44,13 +45,14 @@ class TracedPlanner(Planner):
         bodies = (node.attributes["body"] for node in graph.walk() if node.op == "Loop")
         self._in_loops = {node for body in bodies for node in body.walk()}
         #: Those of the first Program of a run, while it is planned.
-        self._arguments: Inputs | None = None
+        self._arguments: weakref.WeakSet[Inputs] = weakref.WeakSet()
 
     def _start(
         self, segment: Segment, arguments: Sequence[object], inputs: Inputs
     ) -> tuple[Specializer, list[Value]]:
         specializer, parameters = super()._start(segment, arguments, inputs)
-        self._arguments = inputs if segment.graph is self.graph else None
+        if segment.graph is self.graph:
+            self._arguments.add(inputs)
         for value, parameter in zip(segment.graph.inputs, parameters, strict=True):
             # What follows from a symbol takes no deferred task.
             if value in self._sizes and parameter.spec is not None:
@@ -61,7 +63,7 @@ class TracedPlanner(Planner):
 
     def _assembled(self, builder: ProgramBuilder, outputs: Sequence[Tensor | ObjectSlot]) -> Plan:
         operands, updates = builder.inputs.operands, {}
-        if builder.inputs is self._arguments:
+        if builder.inputs in self._arguments:
             for output, position in self._updates.items():
                 given, result = operands[position], outputs[output] if outputs else None
                 if isinstance(given, Tensor):

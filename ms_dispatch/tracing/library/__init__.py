@@ -7,6 +7,7 @@ from ms_dispatch.tracing.library import (  # noqa: F401
     linear_algebra,
     making,
     methods,
+    numerical,
     ordering,
     python_math,
     reductions,

@@ -141,9 +141,10 @@ def _order(a: Tracer) -> Dim:
 
 
 def _factors(op: str, inputs: list[Tracer], specs: list[Spec], **attributes: Any) -> list[Tracer]:
-    """A node that runs even if nothing reads it, as it may fail. It has these in the end."""
+    """A node that runs even if nothing reads it, as it may fail. It works in double precision."""
     trace = current()
-    doubled = [Spec(np.result_type(spec.dtype, float), spec.shape) for spec in specs]
+    wider = {"f": np.float64, "c": np.complex128}
+    doubled = [Spec(wider.get(spec.dtype.kind, spec.dtype), spec.shape) for spec in specs]
     added = trace.append(f"ms_dispatch::{op}", [x.value for x in inputs], doubled, attributes)
     trace.checks.add(added)
     pairs = zip(added.writes(), specs, strict=True)
@@ -231,6 +232,21 @@ def _qr(a: Tracer, mode: str = "reduced") -> Any:
     specs = [Spec(dtype, (*batch, rows, inner)), Spec(dtype, (*batch, inner, columns))]
     factors = _factors("Qr", [a], specs, full=full)
     return factors[1] if mode == "r" else _named(np.linalg.qr, factors)
+
+
+@traces(np.linalg.lstsq)
+def _lstsq(a: Tracer, b: Tracer, rcond: Any = None) -> tuple[Any, ...]:
+    if np.result_type(a.dtype, b.dtype) != np.float64 or a.ndim != 2 or b.ndim not in (1, 2):
+        refuse("lstsq is compiled for a matrix of float64")
+    sides = views.reshaped(b, (*b.dims, 1)) if b.ndim == 1 else b
+    rows, columns, count = require_equal(a.dims[0], b.dims[0]), a.dims[1], sides.dims[1]
+    specs = [Spec(float, (columns, count)), Spec(float, (count,)), Spec(np.int32, ())]
+    specs.append(Spec(float, (minimum(rows, columns),)))
+    inputs, cutoff = [lift(a, float), lift(sides, float)], rcond and float(rcond)
+    x, residuals, rank, values = _factors("LeastSquares", inputs, specs, cutoff=cutoff)
+    has_residuals = (rank == lift(columns)) & (lift(rows) > lift(columns))
+    residuals = residuals[broadcast(has_residuals, [count])]
+    return views.reshaped(x, [columns]) if b.ndim == 1 else x, residuals, rank, values
 
 
 @traces(np.linalg.pinv)

@@ -136,10 +136,11 @@ def _asarray(a: Any, dtype: Any = None) -> Tracer:
 
 
 @traces(np.array)
-def _array(object: Any, dtype: Any = None, *, copy: Any = True) -> Tracer:
+def _array(object: Any, dtype: Any = None, *, copy: Any = True, ndmin: int = 0) -> Tracer:
     if copy is not True:
         refuse("np.array is compiled where it copies")
-    return lift(object, dtype).copy().as_array()
+    array = lift(object, dtype)
+    return views.reshaped(array, [*[1] * (ndmin - array.ndim), *array.dims]).as_array()
 
 
 @traces_view(np.ascontiguousarray)

@@ -161,6 +161,34 @@ def _vstack(tup: Any, *, dtype: Any = None) -> Any:
     return _concatenate([at_least(2, lift(x)) for x in tup], dtype=dtype)
 
 
+@traces(np.dstack)
+def _dstack(tup: Any) -> Any:
+    parts = [at_least(2, lift(x)) for x in tup]
+    return _concatenate([x[..., None] if x.ndim == 2 else x for x in parts], 2)
+
+
+@traces(np.block)
+def _block(arrays: Any) -> Any:
+    rows = [[*map(lift, row)] if isinstance(row, list) else [] for row in arrays]
+    if not isinstance(arrays, list) or not all(
+        row and max(x.ndim for x in row) <= 2 for row in rows
+    ):
+        refuse("block is compiled for a list of lists of matrices")
+    if any(isinstance(x, list | tuple) for row in arrays for x in row):
+        refuse("block is compiled for two levels of lists")
+    return _concatenate([_concatenate([at_least(2, x) for x in row], 1) for row in rows])
+
+
+@traces(np.insert)
+def _insert(arr: Tracer, obj: Any, values: Any) -> Any:
+    if not views.is_integer(obj) or lift(values).ndim > 1:
+        refuse("insert is compiled for one position in the flattened array")
+    line = flat(arr)
+    require_at_least(line.dims[0], dim_of(obj))
+    require_at_least(line.dims[0], -dim_of(obj))
+    return _concatenate([line[:obj], at_least(1, lift(values, arr.dtype)), line[obj:]])
+
+
 @traces(np.column_stack)
 def _column_stack(tup: Any) -> Any:
     return _concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in map(lift, tup)], 1)
