@@ -18,7 +18,7 @@ import numpy as np
 from ms_dispatch.dispatch import Place
 from ms_dispatch.dispatch.places import dtype_of
 from ms_dispatch.errors import UnsupportedError
-from ms_dispatch.graph import Assumptions, Expr, Guard, Symbol
+from ms_dispatch.graph import Assumptions, Declaration, Expr, Guard, Symbol
 from ms_dispatch.graph.assumptions import Relation
 from ms_dispatch.graph.atoms import Application, Operation
 from ms_dispatch.graph.elements import Array, frozen_array
@@ -32,6 +32,7 @@ _RECORDS = (
     Binding,
     Provenance,
     Guard,
+    Declaration,
     Buffer,
     Tensor,
     ObjectSlot,

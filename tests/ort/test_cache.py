@@ -3,6 +3,7 @@
 import gc
 import os
 import pickle
+import re
 import shutil
 import stat
 import subprocess
@@ -183,9 +184,10 @@ def strings():
         node("ai.onnx.ml::LabelEncoder", "x", "word", **encode),
         node("StringConcat", "word mark", "y"),
         node("ai.onnx.ml::ZipMap", "scores", "z", classlabels_strings=["a", "b"]),
+        node("Optional", [], "none", type=onnx.helper.make_tensor_type_proto(1, [2])),
     ]
     inputs = {"x": (np.int64, ["n"]), "scores": (np.float32, ["n", 2])}
-    net = model(nodes, inputs, {"mark": np.array(["!"], object)}, "y z")
+    net = model(nodes, inputs, {"mark": np.array(["!"], object)}, "y z none")
     return net, lambda turn: [np.arange(turn + 2), random(turn + 2, 2)]
 
 
@@ -548,3 +550,23 @@ def test_weights_are_mapped_for_as_long_as_their_session_lives(tmp_path, cache_f
         assert not is_mapped()
     finally:
         gc.enable()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_table_is_checked_without_staying_in_memory(tmp_path, cache_folder):
+    feed, table = {"x": np.array([1])}, np.ones((2**13, 2**10), np.float32)
+    (path := tmp_path / "net.onnx").write_bytes(
+        model([node("Gather", "w x", "y")], feed, {"w": table})
+    )
+    session = warm(path, feed)
+    with open("/proc/self/smaps") as maps:
+        resident = re.search(
+            rf"{re.escape(str(cache_folder))}.*\.plan\n(?:.*\n)*?Rss: +(\d+)", maps.read()
+        )
+    assert int(resident[1]) * 1024 < table.nbytes / 4
+    del session
+    (file,) = cache_folder.rglob("*.plan")
+    with open(file, "r+b") as spoiled:
+        spoiled.seek(table.nbytes - 1)
+        spoiled.write(b"x")
+    assert "was damaged" in note(path, feed=feed)

@@ -28,8 +28,9 @@ _TRAILER = struct.Struct("<8sQQ16s")
 #: Blobs start on a cache line, so that no vector load straddles two.
 _ALIGNMENT = 64
 #: A mapping holds a file descriptor, so smaller files are read.
-_LEAST_MAPPED = 2**18
+_MIN_MAPPED = 2**18
 _CHUNK = 2**18
+_MAX_RESIDENT = 2**23
 
 
 class Damaged(Unusable):
@@ -63,7 +64,7 @@ def read(path: str, label: object) -> tuple[Any, dict[bytes, memoryview]]:
     with open(path, "rb", buffering=0) as file:
         status = os.fstat(file.fileno())
         require_trusted(path, status)
-        if status.st_size < _LEAST_MAPPED:
+        if status.st_size < _MIN_MAPPED:
             spare = np.empty(status.st_size + _ALIGNMENT, np.uint8)
             start = -spare.__array_interface__["data"][0] % _ALIGNMENT
             content = spare.data[start : start + status.st_size]
@@ -97,7 +98,22 @@ def _mapped(descriptor: int) -> memoryview:
 
 
 def are_intact(blobs: dict[bytes, memoryview]) -> bool:
-    return all(digest_of(blob) == digest for digest, blob in blobs.items())
+    largest_first = sorted(blobs.items(), key=lambda item: -len(item[1]))
+    return all(_digest_of_blob(blob) == digest for digest, blob in largest_first)
+
+
+def _digest_of_blob(blob: memoryview) -> bytes:
+    """A large one may be a table, of which runs read little, so it does not stay resident."""
+    if len(blob) <= _MAX_RESIDENT or not hasattr(blob.obj, "madvise"):
+        return digest_of(blob)
+    import mmap
+
+    digest = xxh3_128()
+    for start in range(0, len(blob), _MAX_RESIDENT):
+        digest.update(blob[start : start + _MAX_RESIDENT])
+        with suppress(OSError):
+            blob.obj.madvise(mmap.MADV_DONTNEED)
+    return digest.digest()
 
 
 class Writer:
