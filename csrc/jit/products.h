@@ -2,11 +2,11 @@
  * just the tiles that those need. Include it once for each type, with REAL as the type, VECTOR as
  * its vector, and V(name) as the name of a function of such vectors. */
 #include "jit/prelude.h"
+#include "kernels/common/common.h"
 #include "simd/math64.h"
 
 #define WIDTH ((int)(VECTOR_BYTES / sizeof(REAL)))
-#ifndef UNROLLED
-#define UNROLLED _Pragma("GCC unroll 16")
+#ifndef MAX_SUMS
 /* Two multiply-adds start in a cycle and take four, so eight sums keep a core busy. */
 #define MAX_SUMS 8
 #define MAX_DOTS 12
