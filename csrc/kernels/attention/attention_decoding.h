@@ -40,15 +40,15 @@ typedef struct KeyChunk {
   int64_t position; /* of the first row */
 } KeyChunk;
 
-MSD_INLINE bool has_dense_rows(const MsdTensor *tensor) {
+MSD_INLINE bool has_contiguous_rows(const MsdTensor *tensor) {
   return tensor->strides[3] == 1 || tensor->shape[3] == 1;
 }
 
 static bool is_decoding(const AttentionJob *job) {
   const MsdTensor *inputs = job->call->inputs;
   const int64_t most = job->keys > KEY_CHUNK ? MAX_DRAFTED_QUERIES : MAX_DECODING_QUERIES;
-  return job->queries <= most && has_dense_rows(&inputs[ATTENTION_KEYS]) &&
-         has_dense_rows(&inputs[ATTENTION_VALUES]);
+  return job->queries <= most && has_contiguous_rows(&inputs[ATTENTION_KEYS]) &&
+         has_contiguous_rows(&inputs[ATTENTION_VALUES]);
 }
 
 MSD_INLINE int64_t chunks_for(const AttentionJob *job, int64_t keys) {

@@ -82,7 +82,7 @@ MSD_INLINE void *head_row(const MsdTensor *tensor, int64_t batch, int64_t head, 
   return (char *)tensor->data + offset * item_size(tensor);
 }
 
-MSD_INLINE int64_t sequence_length(const MsdTensor *lengths, int64_t batch) {
+MSD_INLINE int64_t valid_keys(const MsdTensor *lengths, int64_t batch) {
   const int64_t length = ((const int64_t *)lengths->data)[batch * lengths->strides[0]];
   return max_i64(0, min_i64(length, INT32_MAX));
 }
@@ -91,7 +91,7 @@ MSD_INLINE int64_t sequence_length(const MsdTensor *lengths, int64_t batch) {
 MSD_INLINE int64_t first_position(const AttentionJob *job, int64_t batch) {
   const MsdTensor *lengths = optional_input(job->call, ATTENTION_LENGTHS);
   if (!lengths) return job->call->params[ATTENTION_FIRST_POSITION];
-  const int64_t position = sequence_length(lengths, batch) - job->queries;
+  const int64_t position = valid_keys(lengths, batch) - job->queries;
   return job->has_new_keys ? max_i64(0, position) : position;
 }
 
@@ -104,7 +104,7 @@ static KeyRange visible_keys(const AttentionJob *job, int64_t batch, int64_t que
   const int64_t *params = job->call->params;
   const MsdTensor *lengths = optional_input(job->call, ATTENTION_LENGTHS);
   const int64_t position = first_position(job, batch) + query;
-  KeyRange range = {0, lengths ? min_i64(job->keys, sequence_length(lengths, batch)) : job->keys};
+  KeyRange range = {0, lengths ? min_i64(job->keys, valid_keys(lengths, batch)) : job->keys};
   if (params[ATTENTION_RIGHT_WINDOW] >= 0) {
     range.end = max_i64(0, min_i64(range.end, position + params[ATTENTION_RIGHT_WINDOW] + 1));
   }

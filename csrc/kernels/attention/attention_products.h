@@ -9,7 +9,7 @@
 #define FETCHED_BYTES 64
 /* Keys and values go in bands of about this size, so that one band and the next, which is fetched
  * meanwhile, stay in the first-level cache. */
-#define BAND_FLOATS 1024
+#define KEY_BAND_FLOATS 1024
 
 /* Rows of floats. */
 typedef struct HeadRows {
@@ -143,8 +143,8 @@ MSD_INLINE void mix_tile(const float *weights, int64_t stride, int rows, HeadRow
   }
 }
 
-MSD_INLINE int64_t band_rows(HeadRows all) {
-  return max_i64(8, BAND_FLOATS / 4 / max_i64(1, all.width) * 4);
+MSD_INLINE int64_t rows_per_band(HeadRows all) {
+  return max_i64(8, KEY_BAND_FLOATS / 4 / max_i64(1, all.width) * 4);
 }
 
 MSD_INLINE HeadRows band_from(HeadRows all, int64_t first, int64_t most) {
@@ -169,7 +169,7 @@ MSD_INLINE UpcomingRows upcoming_band(HeadRows all, int64_t first, int64_t most,
 /* scores[row][key], in rows that lie `stride` apart, is queries[row] times that key. */
 static void score_keys(const float *const *queries, int64_t rows, HeadRows keys, float *scores,
                        int64_t stride, UpcomingRows afterwards) {
-  const int64_t height = even_share(rows, DECODING_ROWS), most = band_rows(keys);
+  const int64_t height = even_share(rows, DECODING_ROWS), most = rows_per_band(keys);
   const int64_t pace = parts_of(4, parts_of(rows, height));
   for (int64_t first = 0; first < keys.count; first += most) {
     const HeadRows band = band_from(keys, first, most);
@@ -186,7 +186,7 @@ static void score_keys(const float *const *queries, int64_t rows, HeadRows keys,
 /* Each dense row of `out` is the sum of the values under a row of weights. */
 static void mix_values(const float *weights, int64_t stride, int64_t rows, HeadRows values,
                        float *out, UpcomingRows afterwards) {
-  const int64_t height = even_share(rows, DECODING_ROWS), most = band_rows(values);
+  const int64_t height = even_share(rows, DECODING_ROWS), most = rows_per_band(values);
   const int64_t pace = parts_of(4, parts_of(rows, height) * parts_of(values.width, 4 * LANES));
   for (int64_t first = 0; first < max_i64(1, values.count); first += most) {
     const HeadRows band = band_from(values, first, most);
