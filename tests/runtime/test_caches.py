@@ -100,6 +100,25 @@ def test_padded_sequences_and_steps_back_overwrite_only_when_they_succeed(dtype)
     assert "cache_join" not in kernels(step._function)
 
 
+def test_any_lengths_give_what_runs_give():
+    step, runs = loops(decoder(GROUPED), caches(batch=2))
+    draw, refused = np.random.default_rng(0).integers, 0
+    for seed in range(150):
+        count, size = draw(1, 7), runs.state["past_keys"].shape[2]
+        feeds = step_feeds(GROUPED, count, *draw(0, size + count + 3, 2), seed=seed)
+        feeds["total"] = np.array(feeds["total"] + draw(-1, 3), np.int32)
+        try:
+            want = runs(feeds)
+        except msd.Error:
+            refused += 1
+            with pytest.raises(msd.Error):
+                step(feeds)
+        else:
+            assert_same(step(feeds), want, 0, 0)
+        assert_same(step.state, runs.state, 0, 0)
+    assert 0 < refused < 100
+
+
 @every_form
 def test_copies_branch_and_a_reset_starts_again(form):
     initial = caches(3)

@@ -83,15 +83,31 @@ static int cache_append(void *state, MsdCall *call) {
   return MSD_OK;
 }
 
+/* After a step back, clears the positions from `first` on that a longer sequence left. It stops at
+ * one that is clear already, since a cache may have far more than were ever used. */
+static void clear_leftovers(const MsdTensor *cache, int64_t batch, int64_t first) {
+  const size_t bytes = (size_t)(cache->shape[3] * item_size(cache));
+  for (int64_t head = 0; head < cache->shape[1]; head++) {
+    for (int64_t at = first; at < cache->shape[2]; at++) {
+      char *position = cache_position(cache, batch, head, at);
+      if (position[0] == 0 && memcmp(position, position + 1, bytes - 1) == 0) break;
+      memset(position, 0, bytes);
+    }
+  }
+}
+
 /* Writes what was staged into each output. It has two inputs for each, the positions and their
- * starts, and a param, where the zeros after them end. It can neither fail nor be stopped. */
+ * starts, and a param, where the zeros after them end, or 0 for none. It can neither fail nor be
+ * stopped. */
 static int cache_commit(void *state, MsdCall *call) {
   for (int32_t index = 0; index < call->output_count; index++) {
     const MsdTensor *cache = &call->outputs[index], *staged = &call->inputs[2 * index];
     const int64_t *starts = call->inputs[2 * index + 1].data;
     for (int64_t batch = 0; batch < cache->shape[0]; batch++) {
-      if (starts[batch] == NOT_STAGED) continue;
-      write_positions(cache, batch, starts[batch], staged, staged->shape[2], call->params[index]);
+      if (starts[batch] == NOT_STAGED || cache->shape[3] == 0) continue;
+      const int64_t count = staged->shape[2], zeros_end = call->params[index];
+      write_positions(cache, batch, starts[batch], staged, count, zeros_end);
+      if (zeros_end > 0) clear_leftovers(cache, batch, max_i64(starts[batch] + count, zeros_end));
     }
   }
   return MSD_OK;
