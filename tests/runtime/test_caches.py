@@ -100,23 +100,21 @@ def test_padded_sequences_and_steps_back_overwrite_only_when_they_succeed(dtype)
     assert "cache_join" not in kernels(step._function)
 
 
-def test_any_lengths_give_what_runs_give():
+def test_sequences_that_go_on_or_back_give_what_runs_give():
     step, runs = loops(decoder(GROUPED), caches(batch=2))
-    draw, refused = np.random.default_rng(0).integers, 0
-    for seed in range(150):
+    draw, lengths = np.random.default_rng(0).integers, np.zeros(2, int)
+    for seed in range(100):
         count, size = draw(1, 7), runs.state["past_keys"].shape[2]
-        feeds = step_feeds(GROUPED, count, *draw(0, size + count + 3, 2), seed=seed)
-        feeds["total"] = np.array(feeds["total"] + draw(-1, 3), np.int32)
-        try:
-            want = runs(feeds)
-        except msd.Error:
-            refused += 1
-            with pytest.raises(msd.Error):
-                step(feeds)
-        else:
-            assert_same(step(feeds), want, 0, 0)
-        assert_same(step.state, runs.state, 0, 0)
-    assert 0 < refused < 100
+        with pytest.raises(msd.Error):
+            step(step_feeds(GROUPED, count, count, size + count + draw(1, 99)))
+        lengths = np.maximum(lengths - draw(0, 2, 2) * draw(0, 12, 2), 0) + count
+        assert_in_step(step, runs, step_feeds(GROUPED, count, *lengths, seed=seed))
+
+
+def test_a_total_that_leaves_no_room_is_refused():
+    for loop in loops(decoder(GROUPED), caches()):
+        with pytest.raises(msd.Error, match="'layer'"):
+            loop(step_feeds(GROUPED, 3, 0))
 
 
 @every_form

@@ -54,7 +54,10 @@ def _joined(past: Array, new: Array, lengths: Array, size: int) -> Array:
 def _cache_join_shape(past: Any, new: Any, lengths: Any, total: Any) -> Spec:
     _check_cache(past, new, lengths)
     (least,) = ints(total)
-    return Spec(new.dtype, (*new.shape[:2], maximum(past.shape[2], least), new.shape[3]))
+    shape = (*new.shape[:2], maximum(past.shape[2], least), new.shape[3])
+    if shape[2] < new.shape[2]:
+        raise ShapeError(f"a cache and new positions of {describe(shape, new.shape)} do not fit")
+    return Spec(new.dtype, shape)
 
 
 @operator("ms_dispatch::CacheJoin", shape=_cache_join_shape, operands=(2, 3))
