@@ -34,6 +34,8 @@ def cells(result: Result) -> dict[str, str]:
     row = {"Time": duration(result["seconds"])}
     if result.get("flops"):
         row["GFLOP/s"] = f"{result['flops'] / result['seconds'] / 1e9:.3g}"
+    if "tokens_per_second" in result:
+        row["Tokens/s"] = f"{result['tokens_per_second']:,.0f}"
     for peer, ratio in result["speedups"].items():
         row[f"Against {peer}"] = f"{ratio:.2f}x" if round(ratio, 2) >= 1 else f"**{ratio:.2f}x**"
     return row
