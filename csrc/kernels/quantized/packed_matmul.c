@@ -7,8 +7,6 @@
 #define STRIP_FLOATS (STRIP_DEPTH * PART_PANELS * PANEL)
 #define STRIP_PANELS (TILE_COLUMNS / PANEL)
 #define BAND_ROWS 288
-/* With no more rows than this, each is quicker to multiply alone. */
-#define MAX_LONE_ROWS 2
 
 /* Entry `index` of 16 floats. Only the lowest four bits of an index count. */
 MSD_INLINE vf looked_up(const float *codebook, vu index) {

@@ -5,7 +5,9 @@
 #define ROUNDED_TILE_ROWS (LANES == 4 ? 4 : 5)
 #define ROUNDED_TILE_PANELS (LANES == 16 ? 2 : 1)
 #define ROUNDED_TILE_VECTORS (ROUNDED_TILE_PANELS * PANEL_VECTORS)
+/* The workspace is the same on every level. */
 #define MAX_ROUNDED_TILE_PANELS 2
+#define MAX_PADDING_ROWS 2
 /* The staged rows of a band share the second-level cache with a widened strip. */
 #define ROUNDED_BAND_BYTES (320 * 1024)
 #define MIN_ROUNDED_BAND_ROWS 64
@@ -23,6 +25,11 @@ MSD_INLINE int64_t run_of(const PackedMatrix *w) {
   if (w->codes.element == ELEMENT_NIBBLE) return short_run(w->block);
 #endif
   return rounded_block(w->block);
+}
+
+/* Whether the weights are of the commonest kind, whose runs have code of their own with no loop. */
+MSD_INLINE bool has_runs_of_32_nibbles(const PackedMatrix *w) {
+  return w->codes.element == ELEMENT_NIBBLE && run_of(w) == 32 && w->depth % 32 == 0;
 }
 
 /* Adds, in each lane, the products of four codes and four terms. The first of a run adds to 0. */
@@ -104,8 +111,8 @@ MSD_INLINE int8_t *staged_rows(const PackedProduct *p, int64_t row) {
 }
 
 /* A row that was staged alone, times a panel of each stream. */
-MSD_INLINE void multiply_rounded_row_as(Element element, const PackedProduct *p, int64_t row,
-                                        const int64_t *panels) {
+MSD_INLINE void multiply_rounded_row_as(Element element, bool in_32s, const PackedProduct *p,
+                                        int64_t row, const int64_t *panels) {
   const PackedMatrix *w = &p->w;
   const int64_t depth = w->depth, run = run_of(w);
   const int8_t *terms = staged_rows(p, row);
@@ -114,10 +121,16 @@ MSD_INLINE void multiply_rounded_row_as(Element element, const PackedProduct *p,
   vf totals[STREAM_VECTORS] = {{0}};
   UNROLLED for (int s = 0; s < ROW_STREAMS; s++) lines[s] = line_of(&w->codes, panels[s], 0);
   for (int64_t k = 0, block = 0, block_end = w->block; k < depth; factors++) {
-    const int64_t end = min_i64(depth, k + run);
     vu sums[STREAM_VECTORS] = {{0}};
-    add_row_unit(element, true, sums, lines, terms + k);
-    while ((k += DEPTH_UNIT) < end) add_row_unit(element, false, sums, lines, terms + k);
+    if (in_32s) {
+      add_row_unit(element, true, sums, lines, terms + k);
+      add_row_unit(element, false, sums, lines, terms + k + DEPTH_UNIT);
+      k += 2 * DEPTH_UNIT;
+    } else {
+      for (const int64_t end = min_i64(depth, k + run); k < end; k += DEPTH_UNIT) {
+        add_row_unit(element, false, sums, lines, terms + k);
+      }
+    }
     UNROLLED for (int v = 0; v < STREAM_VECTORS; v++) {
       const int64_t panel = panels[v / PANEL_VECTORS];
       const vf zero = load_biased_zeros(element, w, panel, block, v % PANEL_VECTORS);
@@ -137,10 +150,12 @@ MSD_INLINE void multiply_rounded_row_as(Element element, const PackedProduct *p,
 
 static __attribute__((noinline)) void multiply_rounded_row(const PackedProduct *p, int64_t row,
                                                            const int64_t *panels) {
-  if (p->w.codes.element == ELEMENT_NIBBLE) {
-    multiply_rounded_row_as(ELEMENT_NIBBLE, p, row, panels);
+  if (has_runs_of_32_nibbles(&p->w)) {
+    multiply_rounded_row_as(ELEMENT_NIBBLE, true, p, row, panels);
+  } else if (p->w.codes.element == ELEMENT_NIBBLE) {
+    multiply_rounded_row_as(ELEMENT_NIBBLE, false, p, row, panels);
   } else {
-    multiply_rounded_row_as(ELEMENT_BYTE, p, row, panels);
+    multiply_rounded_row_as(ELEMENT_BYTE, false, p, row, panels);
   }
 }
 
@@ -188,8 +203,9 @@ MSD_INLINE void add_tile_unit(Element element, bool is_first, RoundedSums sums, 
 }
 
 /* A tile of staged rows times a widened strip. It fetches a line from `ahead` on in each run. */
-MSD_INLINE void multiply_rounded_tile_as(Element element, const PackedProduct *p, int64_t first_row,
-                                         int64_t panel, const vi *strip, const char *ahead) {
+MSD_INLINE void multiply_rounded_tile_as(Element element, bool in_32s, const PackedProduct *p,
+                                         int64_t first_row, int64_t panel, const vi *strip,
+                                         const char *ahead) {
   const int64_t depth = p->w.depth, run = run_of(&p->w);
   const int8_t *terms = staged_rows(p, first_row);
   const RunFactors *factors = (const RunFactors *)(terms + ROUNDED_TILE_ROWS * depth);
@@ -198,11 +214,17 @@ MSD_INLINE void multiply_rounded_tile_as(Element element, const PackedProduct *p
     UNROLLED for (int v = 0; v < ROUNDED_TILE_VECTORS; v++) totals[row][v] = vf_zero();
   }
   for (int64_t k = 0; k < depth; ahead += CACHE_LINE) {
-    const int64_t end = min_i64(depth, k + run);
     RoundedSums sums = {{{0}}};
     __builtin_prefetch(ahead, 0, 2);
-    add_tile_unit(element, true, sums, &strip, &terms);
-    while ((k += DEPTH_UNIT) < end) add_tile_unit(element, false, sums, &strip, &terms);
+    if (in_32s) {
+      add_tile_unit(element, true, sums, &strip, &terms);
+      add_tile_unit(element, false, sums, &strip, &terms);
+      k += 2 * DEPTH_UNIT;
+    } else {
+      for (const int64_t end = min_i64(depth, k + run); k < end; k += DEPTH_UNIT) {
+        add_tile_unit(element, false, sums, &strip, &terms);
+      }
+    }
     UNROLLED for (int row = 0; row < ROUNDED_TILE_ROWS; row++, factors++) {
       UNROLLED for (int v = 0; v < ROUNDED_TILE_VECTORS; v++) {
         totals[row][v] = add_run_sums(element, totals[row][v], sums[row][v], factors, (vf)strip[v],
@@ -211,20 +233,21 @@ MSD_INLINE void multiply_rounded_tile_as(Element element, const PackedProduct *p
     }
     strip += 2 * ROUNDED_TILE_VECTORS;
   }
-  const int64_t stride = p->out_stride;
+  const int64_t stride = p->out_stride, rows = p->rows - first_row;
   UNROLLED for (int v = 0; v < ROUNDED_TILE_VECTORS; v++) {
     const int64_t column = panel * PANEL + v * LANES;
     const int count = lanes_left(column, p->columns);
     float *out = p->out + first_row * stride + column;
     for (int row = 0; count > 0 && row < ROUNDED_TILE_ROWS; row++) {
-      store_lanes(out + row * stride, totals[row][v], count);
+      if (row < rows) store_lanes(out + row * stride, totals[row][v], count);
     }
   }
 }
 
 /* The rows before this one are staged in tiles, and the others alone. */
 MSD_INLINE int64_t tiled_rows(const PackedProduct *p) {
-  return p->rows / ROUNDED_TILE_ROWS * ROUNDED_TILE_ROWS;
+  const int64_t rest = p->rows % ROUNDED_TILE_ROWS;
+  return rest > MAX_LONE_ROWS ? p->rows : p->rows - rest;
 }
 
 MSD_INLINE void multiply_rounded_strip_as(Element element, const PackedProduct *p,
@@ -237,7 +260,11 @@ MSD_INLINE void multiply_rounded_strip_as(Element element, const PackedProduct *
   const char *ahead = line_of(&w->scales, next, 0);
   for (int64_t row = part->first_row; row < min_i64(part->end_row, tiled_rows(p));
        row += ROUNDED_TILE_ROWS) {
-    multiply_rounded_tile_as(element, p, row, panel, strip, ahead);
+    if (element == ELEMENT_NIBBLE && has_runs_of_32_nibbles(w)) {
+      multiply_rounded_tile_as(element, true, p, row, panel, strip, ahead);
+    } else {
+      multiply_rounded_tile_as(element, false, p, row, panel, strip, ahead);
+    }
     if (row == part->first_row) {
       ahead = line_of(&w->codes, next, 0);
     } else if (ahead < line_of(&w->codes, next + ROUNDED_TILE_PANELS, 0)) {
@@ -263,7 +290,8 @@ MSD_INLINE int64_t strip_bytes(int64_t depth) {
 }
 
 MSD_INLINE int64_t strip_offset(const MsdCall *call, int64_t depth, int32_t thread) {
-  const int64_t staged = call->inputs[PACKED_X].shape[0] * staged_row_bytes(depth);
+  const int64_t staged =
+      (call->inputs[PACKED_X].shape[0] + MAX_PADDING_ROWS) * staged_row_bytes(depth);
   return round_up(staged, CACHE_LINE) + thread * strip_bytes(depth);
 }
 
@@ -297,13 +325,14 @@ static void multiply_rounded_part(void *context, int64_t item, int32_t thread) {
 static void round_tile_of_rows(void *context, int64_t item, int32_t thread) {
   const PackedProduct *p = context;
   const int64_t first = item * ROUNDED_TILE_ROWS, run = run_of(&p->w);
-  for (int64_t row = first; row < min_i64(p->rows, first + ROUNDED_TILE_ROWS); row++) {
-    const float *x = p->x + row * p->x_stride;
+  const bool is_tiled = first < tiled_rows(p);
+  for (int64_t row = first; row < (is_tiled ? first + ROUNDED_TILE_ROWS : p->rows); row++) {
+    const int64_t source = min_i64(row, p->rows - 1); /* the last row also pads its tile */
+    const float *x = p->x + source * p->x_stride;
     if (needs_arranging(p)) {
-      arrange_row(p, row, scratch_of(p, thread));
+      arrange_row(p, source, scratch_of(p, thread));
       x = scratch_of(p, thread);
     }
-    const bool is_tiled = row < tiled_rows(p);
     round_row(&p->w, run, x, staged_rows(p, is_tiled ? first : row),
               is_tiled ? (int)(row - first) : 0, is_tiled ? ROUNDED_TILE_ROWS : 1);
   }

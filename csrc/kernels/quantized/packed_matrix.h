@@ -17,6 +17,8 @@
 #define FETCH_LEAD 2048
 /* Reading a weight takes about as long as this many multiply-adds with it. */
 #define ROWS_PER_READ 4
+/* With no more rows than this, each is quicker to multiply alone. */
+#define MAX_LONE_ROWS 2
 
 typedef enum Element {
   ELEMENT_NIBBLE,
