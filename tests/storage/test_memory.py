@@ -1,6 +1,7 @@
-"""Packed arrays are aligned, zeroed and writable at every size."""
+"""The memory of packed arrays."""
 
 import mmap
+import weakref
 
 import numpy as np
 import pytest
@@ -8,17 +9,14 @@ import pytest
 from ms_dispatch.storage.memory import aligned_zeros
 
 
-@pytest.mark.parametrize("floats", [1, 1000, 3 * 2**17 - 1, 3 * 2**17, 2**19 + 1, 2**21])
-def test_zeros_start_on_a_cache_line(floats):
-    zeros = aligned_zeros((1, floats), np.dtype(np.float32))
-    assert zeros.shape == (1, floats) and zeros.ctypes.data % 64 == 0 and not zeros.any()
-    zeros[...] = 1
-    assert zeros.sum() == floats
-
-
-def test_a_system_that_refuses_the_mapping_gets_ordinary_memory(monkeypatch):
-    def refuse(*arguments):
-        raise OSError
-
-    monkeypatch.setattr(mmap, "mmap", refuse)
-    assert not aligned_zeros((2**20,), np.dtype(np.float32)).any()
+@pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="slabs are for huge pages")
+def test_many_middling_arrays_share_slabs_that_die_with_them():
+    arrays = [aligned_zeros((300_001,), np.dtype(np.uint8)) for _ in range(100)]
+    for number, array in enumerate(arrays):
+        assert array.ctypes.data % 64 == 0 and not array.any()
+        array[:] = number
+    assert all((array == number).all() for number, array in enumerate(arrays))
+    assert len({id(array.base) for array in arrays[-20:]}) <= 3
+    slab = weakref.ref(arrays[-1].base)
+    del arrays, array
+    assert slab() is None

@@ -1,9 +1,15 @@
 /* Integer convolution and matrix product, over weights packed in panels. */
-#include "kernels/quantized/integer_tile.h"
+#include "kernels/quantized/integer_outliers.h"
 #include "kernels/quantized/integer_window.h"
 
 #define INTEGER_BAND_BYTES (128 * 1024)
 #define TILE_PANELS (INTEGER_TILE_FILTERS / PANEL_FILTERS)
+/* With fewer filters than this, looking for outliers takes longer than it saves. */
+#define MIN_FILTERS_FOR_WINDOW 96
+/* One pixel reads weights of this size in several streams, each fetched that far ahead. */
+#define STREAMED_WEIGHT_BYTES (64 * 1024)
+#define WEIGHT_STREAMS (INTEGER_TILE_VECTORS == 2 ? 4 : 2)
+#define STREAM_LEAD 1536
 
 /* The terms of one output's sum: a grid of runs that are each contiguous in the staged input. */
 typedef struct Runs {
@@ -20,6 +26,7 @@ typedef struct IntegerConv {
   Factors factors;
   bool bytes;          /* whether activations are staged as bytes, or else as words */
   int64_t pixel_bytes; /* when staged */
+  uint8_t zero;        /* of the staged activations, before STAGED_FLIP */
   int64_t parts;       /* into which a band's filters are split among threads */
   int64_t work;
 } IntegerConv;
@@ -147,15 +154,16 @@ typedef struct Spill {
   int32_t run, quad;
 } Spill;
 
-MSD_INLINE void add_spills_as(Factors factors, const Runs *runs, const Spill *spill,
-                              const Spill *end, int64_t lane, const uint8_t *const *pixels,
-                              TileSums sums, int vector) {
-  const TileShape shape = {INTEGER_TILE_ROWS, 1, factors};
+MSD_INLINE void add_spills_as(int rows, const Runs *runs, const Spill *spill, const Spill *end,
+                              int64_t lane, const uint8_t *const *pixels, TileSums sums,
+                              int vector) {
+  const TileShape shape = {rows, 1, factors_for(1)};
   TileSums spilled = {{{0}}};
   for (; spill < end; spill++) {
     const uint32_t run = (uint32_t)spill->run, columns = (uint32_t)runs->columns;
-    const int64_t at = run / columns * runs->row_bytes + run % columns * runs->column_bytes +
-                       spill->quad * staged_quad_bytes(factors);
+    int64_t at = spill->quad * staged_quad_bytes(shape.factors);
+    if (run) at += run / columns * runs->row_bytes + run % columns * runs->column_bytes;
+    if (rows == 1) __builtin_prefetch((const char *)spill + STREAM_LEAD);
     add_quad(shape, spilled, pixels, at, spill->weights + 4 * lane, 0);
   }
   UNROLLED for (int row = 0; row < shape.rows; row++) sums[row][vector] += spilled[row][0];
@@ -163,14 +171,19 @@ MSD_INLINE void add_spills_as(Factors factors, const Runs *runs, const Spill *sp
 
 /* Completes the sums of a tile's vector number `vector`, whose first filter is `filter`. */
 static inline void add_spills(const IntegerConv *conv, int64_t group, int64_t filter,
-                              const uint8_t *const *pixels, TileSums sums, int vector) {
+                              const IntegerTile *tile, TileSums sums, int vector) {
   const MsdTensor *inputs = conv->call->inputs;
   const int64_t panel = group * inputs[INTEGER_WEIGHTS].shape[1] + filter / PANEL_FILTERS;
   const int32_t *starts = (const int32_t *)inputs[INTEGER_SPILL_STARTS].data + panel;
   const Spill *spills = inputs[INTEGER_SPILLS].data;
   if (starts[0] == starts[1]) return;
-  add_spills_as(factors_for(1), &conv->runs, spills + starts[0], spills + starts[1],
-                filter % PANEL_FILTERS, pixels, sums, vector);
+  const Spill *first = spills + starts[0], *end = spills + starts[1];
+  const int64_t lane = filter % PANEL_FILTERS;
+  if (tile->rows == 1) {
+    add_spills_as(1, &conv->runs, first, end, lane, tile->pixels, sums, vector);
+  } else {
+    add_spills_as(INTEGER_TILE_ROWS, &conv->runs, first, end, lane, tile->pixels, sums, vector);
+  }
 }
 
 /* The sum of a pixel's terms, each less the zero point: what a weight's zero point multiplies. */
@@ -190,11 +203,14 @@ static inline uint32_t sum_of_terms(const IntegerConv *conv, const uint8_t *pixe
   return sum - (uint32_t)(runs->rows * runs->columns * runs->terms) * zero;
 }
 
-/* One thread's part of the workspace: the staged band, and two tables with an entry a pixel. */
+/* One thread's part of the workspace: the staged band, and three tables with an entry a pixel. */
 typedef struct Staged {
   uint8_t *input;
   const uint8_t **pixels; /* where each output pixel's window starts, padded to whole tiles */
   uint32_t *term_sums;    /* filled only for weights with a zero point */
+  /* Where activations were clamped: a list, and where the outliers of each pixel end in it. */
+  const Outliers *outliers;
+  uint32_t *outlier_ends;
 } Staged;
 
 MSD_INLINE int64_t table_length(const IntegerConv *conv) {
@@ -202,7 +218,7 @@ MSD_INLINE int64_t table_length(const IntegerConv *conv) {
 }
 
 MSD_INLINE int64_t staged_bytes(const IntegerConv *conv) {
-  return conv->bands.bytes + table_length(conv) * (int64_t)(sizeof(void *) + sizeof(uint32_t));
+  return conv->bands.bytes + table_length(conv) * (int64_t)(sizeof(void *) + 2 * sizeof(uint32_t));
 }
 
 static inline Staged index_band(const IntegerConv *conv, uint8_t *memory, int64_t rows) {
@@ -212,7 +228,8 @@ static inline Staged index_band(const IntegerConv *conv, uint8_t *memory, int64_
   const int64_t row_step =
       call->params[INTEGER_ROW_STRIDE] * conv->bands.staged_columns * conv->pixel_bytes;
   const uint8_t **pixels = (const uint8_t **)(memory + conv->bands.bytes);
-  const Staged staged = {memory, pixels, (uint32_t *)(pixels + table_length(conv))};
+  uint32_t *term_sums = (uint32_t *)(pixels + table_length(conv));
+  const Staged staged = {memory, pixels, term_sums, NULL, term_sums + table_length(conv)};
   int64_t count = 0;
   for (int64_t row = 0; row < rows; row++) {
     for (int64_t column = 0; column < columns; column++) {
@@ -220,11 +237,61 @@ static inline Staged index_band(const IntegerConv *conv, uint8_t *memory, int64_
     }
   }
   if (optional_input(call, INTEGER_WEIGHT_ZERO)) {
-    const uint8_t zero = unsigned_x_zero(call);
-    for (int64_t i = 0; i < count; i++) staged.term_sums[i] = sum_of_terms(conv, pixels[i], zero);
+    for (int64_t i = 0; i < count; i++)
+      staged.term_sums[i] = sum_of_terms(conv, pixels[i], conv->zero);
   }
   while (count % INTEGER_TILE_ROWS) pixels[count++] = memory;
   return staged;
+}
+
+/* Whether a band of a matrix product, whose weights would take words, may be clamped instead. */
+MSD_INLINE bool may_clamp(const IntegerConv *conv, int64_t pixels) {
+  const int64_t *params = conv->call->params, terms = conv->runs.terms;
+  const bool is_pixelwise = params[INTEGER_KERNEL_ROWS] * params[INTEGER_KERNEL_COLUMNS] *
+                                params[INTEGER_ROW_STRIDE] * params[INTEGER_COLUMN_STRIDE] ==
+                            1;
+  return !conv->bytes && factors_for(2) == BYTES_BY_QUAD_PAIRS && is_pixelwise && terms % 8 == 0 &&
+         pixels > 1 && pixels * terms <= INT32_MAX &&
+         conv->call->outputs[0].shape[AXIS_CHANNEL] / conv->parts >= MIN_FILTERS_FOR_WINDOW;
+}
+
+/* Stages a band as clamped bytes if that is worth it, and then changes `conv` to match. The list
+ * of outliers takes the room that words would have needed. */
+static inline bool stage_clamped(IntegerConv *conv, const uint8_t *image, int64_t first_row,
+                                 int64_t rows, uint8_t *memory, Staged *staged) {
+  const int64_t pixels = rows * conv->call->outputs[0].shape[AXIS_COLUMN], terms = conv->runs.terms;
+  if (!may_clamp(conv, pixels)) return false;
+  IntegerConv narrow = *conv;
+  narrow.bytes = true;
+  narrow.pixel_bytes = terms;
+  stage_band(&narrow, image, first_row, rows, memory);
+  const ByteWindow window = choose_byte_window(memory, (int32_t)(pixels * terms), conv->zero);
+  if (!window.narrow_quads) return false;
+  *staged = index_band(&narrow, memory, rows);
+  Outliers *const outliers = (Outliers *)(memory + pixels * terms), *end = outliers;
+  for (int64_t pixel = 0; pixel < pixels; pixel++) {
+    end = clamp_to_window(window, memory + pixel * terms, terms, end);
+    staged->outlier_ends[pixel] = (uint32_t)(end - outliers);
+  }
+  staged->outliers = outliers;
+  narrow.factors = factors_for(window.narrow_quads);
+  narrow.zero -= window.start;
+  *conv = narrow;
+  return true;
+}
+
+static inline void add_tile_outliers(const Staged *staged, int64_t pixel, const IntegerTile *tile,
+                                     TileSums sums) {
+  const Outliers *first = staged->outliers + (pixel ? staged->outlier_ends[pixel - 1] : 0);
+  for (int row = 0; row < tile->rows; row++) {
+    const Outliers *end = staged->outliers + staged->outlier_ends[pixel + row];
+    if (fits_one_vector(tile->filters)) {
+      add_outliers(first, end, 1, &tile->panels, sums[row]);
+    } else {
+      add_outliers(first, end, INTEGER_TILE_VECTORS, &tile->panels, sums[row]);
+    }
+    first = end;
+  }
 }
 
 /* uint8 weights were lowered by 128 when they were packed. */
@@ -242,19 +309,26 @@ MSD_INLINE void store_rows(ResultKind kind, Rescaler rescaler, TileSums sums, in
     store_results(&rescaler, sums[row][vector], to + row * stride);
 }
 
-/* All `count` pixels of a band, for one tile of filters. */
+MSD_INLINE const int8_t *panel_of(const IntegerConv *conv, int64_t group, int64_t filter) {
+  const MsdTensor *weights = &conv->call->inputs[INTEGER_WEIGHTS];
+  return (const int8_t *)weights->data + group * weights->strides[0] +
+         filter / PANEL_FILTERS * conv->runs.panel_bytes;
+}
+
+/* All `count` pixels of a band, for one tile of filters. Of a single pixel, `products` may hold
+ * those with the panels already. */
 static inline void convolve_filters(const IntegerConv *conv, const Staged *staged, int64_t count,
-                                    int64_t group, int64_t filter, uint8_t *to) {
+                                    int64_t group, int64_t filter, uint8_t *to,
+                                    const vu *products) {
   const MsdCall *call = conv->call;
-  const MsdTensor *y = &call->outputs[0], *weights = &call->inputs[INTEGER_WEIGHTS];
+  const MsdTensor *y = &call->outputs[0];
   const MsdTensor *weight_zero = optional_input(call, INTEGER_WEIGHT_ZERO);
   const bool has_spills = optional_input(call, INTEGER_SPILLS);
   const int64_t filters = min_i64(INTEGER_TILE_FILTERS, y->shape[AXIS_CHANNEL] - filter);
   const int64_t width = item_size(y), pixel_bytes = y->strides[AXIS_COLUMN] * width;
   const int vectors = (int)ceil_div(filters, LANES);
-  const uint32_t staged_zero = (uint32_t)(unsigned_x_zero(call) - (conv->bytes ? STAGED_FLIP : 0));
-  const int8_t *panel = (const int8_t *)weights->data + group * weights->strides[0] +
-                        filter / PANEL_FILTERS * conv->runs.panel_bytes;
+  const uint32_t staged_zero = (uint32_t)(conv->zero - (conv->bytes ? STAGED_FLIP : 0));
+  const int8_t *panel = panel_of(conv, group, filter);
 
   Rescaler rescalers[INTEGER_TILE_VECTORS];
   vu weight_zeros[INTEGER_TILE_VECTORS];
@@ -274,10 +348,15 @@ static inline void convolve_filters(const IntegerConv *conv, const Staged *stage
     const int64_t lead = number < TILE_PANELS ? (TILE_PANELS + number) * panel_bytes : 0;
     const IntegerTile tile = {rows, filters, staged->pixels + pixel, {panel, panel_bytes, lead}};
     TileSums sums;
-    multiply_pixels(conv, &tile, sums);
+    if (products) {
+      memcpy(sums[0], products, sizeof sums[0]);
+    } else {
+      multiply_pixels(conv, &tile, sums);
+    }
+    if (staged->outliers) add_tile_outliers(staged, pixel, &tile, sums);
     for (int v = 0; v < vectors; v++) {
       uint8_t *first = to + pixel * pixel_bytes + (filter + v * LANES) * width;
-      if (has_spills) add_spills(conv, group, filter + v * LANES, staged->pixels + pixel, sums, v);
+      if (has_spills) add_spills(conv, group, filter + v * LANES, &tile, sums, v);
       if (weight_zero) {
         for (int row = 0; row < rows; row++) {
           sums[row][v] -= weight_zeros[v] * staged->term_sums[pixel + row];
@@ -292,8 +371,55 @@ static inline void convolve_filters(const IntegerConv *conv, const Staged *stage
   }
 }
 
+MSD_INLINE void multiply_streams_as(Factors factors, const Runs *runs, const uint8_t *pixel,
+                                    const int8_t *panel, int64_t stream_bytes, TileSums *result) {
+  const TileShape shape = {1, INTEGER_TILE_VECTORS, factors};
+  TileSums sums[WEIGHT_STREAMS];
+  UNROLLED for (int s = 0; s < WEIGHT_STREAMS; s++) {
+    UNROLLED for (int v = 0; v < shape.vectors; v++) sums[s][0][v] = (vu){0};
+  }
+  for (int64_t quad = 0; quad < runs->quads; quad++, panel += QUAD_BYTES) {
+    UNROLLED for (int s = 0; s < WEIGHT_STREAMS; s++) {
+      const int8_t *weights = panel + s * stream_bytes;
+      UNROLLED for (int i = 0; i < TILE_PANELS; i++) {
+        __builtin_prefetch(weights + i * runs->panel_bytes + STREAM_LEAD);
+      }
+      add_quad(shape, sums[s], &pixel, quad * staged_quad_bytes(factors), weights,
+               runs->panel_bytes);
+    }
+  }
+  UNROLLED for (int s = 0; s < WEIGHT_STREAMS; s++) copy_sums(shape, result[s], sums[s]);
+}
+
+/* One pixel is bound by memory, which is quickest in a few long streams. This takes it through
+ * whole tiles of filters from `first` on, and gives the first tile that it leaves. */
+static inline int64_t convolve_in_streams(const IntegerConv *conv, const Staged *staged,
+                                          int64_t group, int64_t first, int64_t end, uint8_t *to) {
+  const Runs *runs = &conv->runs;
+  const int64_t whole = conv->call->outputs[0].shape[AXIS_CHANNEL] / INTEGER_TILE_FILTERS;
+  const int64_t length = (min_i64(end, whole) - first) / WEIGHT_STREAMS;
+  const int64_t stream_bytes = length * TILE_PANELS * runs->panel_bytes;
+  if (runs->rows * runs->columns != 1 || WEIGHT_STREAMS * stream_bytes < STREAMED_WEIGHT_BYTES) {
+    return first;
+  }
+  for (int64_t tile = first; tile < first + length; tile++) {
+    const int8_t *panel = panel_of(conv, group, tile * INTEGER_TILE_FILTERS);
+    TileSums sums[WEIGHT_STREAMS];
+    if (conv->bytes) {
+      multiply_streams_as(BYTES_BY_BYTES, runs, staged->pixels[0], panel, stream_bytes, sums);
+    } else {
+      multiply_streams_as(WORDS_BY_BYTES, runs, staged->pixels[0], panel, stream_bytes, sums);
+    }
+    for (int s = 0; s < WEIGHT_STREAMS; s++) {
+      convolve_filters(conv, staged, 1, group, (tile + s * length) * INTEGER_TILE_FILTERS, to,
+                       sums[s][0]);
+    }
+  }
+  return first + WEIGHT_STREAMS * length;
+}
+
 static void convolve_integer_band(void *context, int64_t item, int32_t thread) {
-  const IntegerConv *conv = context;
+  IntegerConv own = *(const IntegerConv *)context, *conv = &own;
   const MsdCall *call = conv->call;
   const MsdTensor *y = &call->outputs[0];
   const int64_t part = item % conv->parts, band = item / conv->parts;
@@ -305,12 +431,18 @@ static void convolve_integer_band(void *context, int64_t item, int32_t thread) {
   const int64_t end = tiles * (part + 1) / conv->parts;
 
   uint8_t *memory = (uint8_t *)call->workspace + thread * staged_bytes(conv);
-  stage_band(conv, address_of_row(&call->inputs[INTEGER_X], image, group, 0), first_row, rows,
-             memory);
-  const Staged staged = index_band(conv, memory, rows);
-  for (int64_t tile = tiles * part / conv->parts; tile < end; tile++) {
-    convolve_filters(conv, &staged, rows * y->shape[AXIS_COLUMN], group,
-                     tile * INTEGER_TILE_FILTERS, address_of_row(y, image, group, first_row));
+  const uint8_t *x = address_of_row(&call->inputs[INTEGER_X], image, group, 0);
+  Staged staged;
+  if (!stage_clamped(conv, x, first_row, rows, memory, &staged)) {
+    stage_band(conv, x, first_row, rows, memory);
+    staged = index_band(conv, memory, rows);
+  }
+  const int64_t pixels = rows * y->shape[AXIS_COLUMN];
+  uint8_t *to = address_of_row(y, image, group, first_row);
+  int64_t tile = tiles * part / conv->parts;
+  if (pixels == 1) tile = convolve_in_streams(conv, &staged, group, tile, end, to);
+  for (; tile < end; tile++) {
+    convolve_filters(conv, &staged, pixels, group, tile * INTEGER_TILE_FILTERS, to, NULL);
   }
 }
 
@@ -324,6 +456,7 @@ static inline int64_t integer_conv_workspace(void *state, const MsdCall *call) {
 static inline int integer_conv(void *state, MsdCall *call) {
   (void)state;
   IntegerConv conv = plan_integer_conv(call);
+  conv.zero = unsigned_x_zero(call);
   const int64_t *shape = call->outputs[0].shape;
   const int64_t items = shape[AXIS_IMAGE] * shape[AXIS_GROUP] * conv.bands.count * conv.parts;
   for_each_item(call, items, conv.work, convolve_integer_band, &conv);

@@ -205,3 +205,25 @@ def test_spilled_weights_can_be_rebuilt():
     panels = Constant(whole.copy())
     assert narrowed(panels, runs=2).tables
     np.testing.assert_array_equal(panels.array, whole)
+
+
+@pytest.mark.parametrize("spread", [6, 22, 200])
+@pytest.mark.parametrize(("dtype", "zero"), [(np.uint8, 0), (np.uint8, 250), (np.int8, -9)])
+def test_activations_with_a_few_outliers_stay_exact(dtype, zero, spread):
+    """Full weights, with activations that fit 6 bits, 7 or neither, but for some extremes."""
+    rng, limits = np.random.default_rng(spread), np.iinfo(dtype)
+    a = zero + rng.normal(0, spread, (23, 136)).round()
+    a.flat[::151], a.flat[1::302] = limits.max, limits.min
+    a = a.clip(limits.min, limits.max).astype(dtype)
+    b = rng.choice(np.int8([-128, -128, 127, 127, 5]), (136, 213))
+    for b_zero in (None, codes(213, dtype=np.int8)):
+        check_op("MatMulInteger", a, b, np.array(zero, dtype), b_zero, constants=(1, 3))
+
+
+@pytest.mark.parametrize("share_of_large", [0, 0.005, 1])
+def test_one_row_reads_large_weights_in_streams(share_of_large):
+    rng = np.random.default_rng(0)
+    b = rng.integers(-30, 30, (602, 741), np.int8)
+    b[rng.random(b.shape) < share_of_large] = -128
+    a, zero = codes(1, 602, dtype=np.uint8), np.array(7, np.uint8)
+    check_op("MatMulInteger", a, b, zero, codes(741, dtype=np.int8), constants=(1, 3))
