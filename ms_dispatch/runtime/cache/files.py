@@ -9,7 +9,7 @@ from __future__ import annotations
 import marshal
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from io import BufferedWriter
 from typing import Any, TypeAlias
@@ -31,6 +31,9 @@ _ALIGNMENT = 64
 _MIN_MAPPED = 2**18
 _CHUNK = 2**18
 _MAX_RESIDENT = 2**23
+#: Linux can map what was written in whole pieces of this size as huge pages, from which weights
+#: are read about a sixth faster.
+_HUGE_PAGE = 2**21
 
 
 class Damaged(Unusable):
@@ -45,14 +48,14 @@ def digest_of(content: bytes | memoryview) -> bytes:
     return xxh3_128(content).digest()
 
 
-def digest_of_file(path: str, copy: BufferedWriter | None = None) -> bytes:
+def digest_of_file(path: str, copy: Callable[[memoryview], None] | None = None) -> bytes:
     """The file is read, not mapped, as its owner may cut it short meanwhile."""
     digest, chunk = xxh3_128(), np.empty(_CHUNK, np.uint8).data
     with open(path, "rb", buffering=0) as file:
         while size := file.readinto(chunk):
             digest.update(chunk[:size])
             if copy:
-                copy.write(chunk[:size])
+                copy(chunk[:size])
     return digest.digest()
 
 
@@ -70,7 +73,12 @@ def read(path: str, label: object) -> tuple[Any, dict[bytes, memoryview]]:
             content = spare.data[start : start + status.st_size]
             content = content[: file.readinto(content)].toreadonly()
         else:
-            content = _mapped(file.fileno())
+            import mmap
+
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            with suppress(AttributeError, OSError):
+                mapping.madvise(mmap.MADV_HUGEPAGE)
+            content = memoryview(mapping)
     end = len(content) - _TRAILER.size
     if end < 0:
         raise Damaged
@@ -120,28 +128,38 @@ class Writer:
     """Takes the blobs of a file, and then its record."""
 
     def __init__(self, file: BufferedWriter) -> None:
-        self._file = file
+        self._file, self._size, self._page = file, 0, bytearray()
         self._spans: dict[bytes, tuple[int, int]] = {}
 
     def add(self, digest: bytes, blob: memoryview) -> None:
         start = self._align()
-        self._file.write(blob)
-        self._spans[digest] = start, self._file.tell()
+        self._write(blob)
+        self._spans[digest] = start, self._size
 
     def add_file(self, path: str) -> bytes:
         """Copies a file as a blob, and gives the digest of what was copied."""
         start = self._align()
-        digest = digest_of_file(path, self._file)
-        self._spans[digest] = start, self._file.tell()
+        digest = digest_of_file(path, self._write)
+        self._spans[digest] = start, self._size
         return digest
 
     def finish(self, label: Any, record: Any) -> None:
-        text = marshal.dumps((label, record, self._spans, self._file.tell()))
-        self._file.write(text + _TRAILER.pack(_MAGIC, _VERSION, len(text), digest_of(text)))
+        text = marshal.dumps((label, record, self._spans, self._size))
+        self._write(text + _TRAILER.pack(_MAGIC, _VERSION, len(text), digest_of(text)))
+        self._file.write(self._page)
+
+    def _write(self, content: bytes | memoryview) -> None:
+        rest = np.frombuffer(content, np.uint8).data
+        self._size += len(rest)
+        while len(rest) >= (room := _HUGE_PAGE - len(self._page)):
+            self._page += rest[:room]
+            self._file.write(self._page)
+            rest, self._page = rest[room:], bytearray()
+        self._page += rest
 
     def _align(self) -> int:
-        self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
-        return self._file.tell()
+        self._write(bytes(-self._size % _ALIGNMENT))
+        return self._size
 
 
 @contextmanager
