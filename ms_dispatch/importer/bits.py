@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ms_dispatch.graph.sub_bytes import split_bytes
+
 Array = np.ndarray[Any, Any]
 
 _NARROW_BITS = {
@@ -34,6 +36,8 @@ def stored_size(dtype: np.dtype[Any], count: int) -> int:
 def unpack_bits(data: Array, dtype: np.dtype[Any], count: int) -> Array:
     """The first `count` elements in these bytes, each in a byte of its own."""
     bits = bits_of(dtype)
+    if 8 % bits == 0:
+        return split_bytes(data, bits)[:count].view(dtype)
     stream = np.unpackbits(data, count=count * bits, bitorder="little")
     return np.packbits(stream.reshape(count, bits), axis=1, bitorder="little").view(dtype).ravel()
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Spec, describe
+from ms_dispatch.graph.sub_bytes import join_bytes, split_bytes
 from ms_dispatch.storage.builtin import LAYOUTS, PANEL
 from ms_dispatch.storage.layout import Array
 
@@ -177,9 +178,9 @@ class Coding:
         codes, codebook = self.unsigned(weights)[..., : self.depth], self.codebook
         levels = codes.astype(np.float32) if codebook is None else codebook[codes]
         owners = np.arange(self.depth) // self.block if groups is None else self._owners(groups)
-        levels -= self.centre if zeros is None else self.zeros_by_block(zeros)[..., owners]
+        levels -= self.centre if zeros is None else self.zeros_by_block(zeros).take(owners, 2)
         with np.errstate(all="ignore"):
-            levels *= self.scales_by_block(scales).astype(np.float32)[..., owners]
+            levels *= self.scales_by_block(scales).astype(np.float32).take(owners, 2)
         return levels
 
     def _owners(self, groups: Array) -> Array:
@@ -216,13 +217,14 @@ class Coding:
         if self._is_in_panels_order(order):
             packed = self._lowest_first(self.by_column(weights))
         else:
-            steps = slice(None) if order is None else order
-            packed = join_bytes(self.unsigned(weights)[..., steps], self.panel_bits)
+            packed = self.unsigned(weights)
+            packed = join_bytes(packed if order is None else packed.take(order, 2), self.panel_bits)
         depth = self.depth if order is None else len(order)
         length = (depth + -depth % DEPTH_UNIT) * self.panel_bits // 8
         if packed.shape[2] < length:
             packed = np.pad(packed, [(0, 0), (0, 0), (0, length - packed.shape[2])])
-        packed = np.ascontiguousarray(packed[..., :length])
+        if packed.shape[2] > length or not packed.flags.c_contiguous:
+            packed = LAYOUTS["contiguous"].pack(packed[..., :length], PANEL)
         return to_panels(packed.view(np.uint32))
 
     def _is_in_panels_order(self, order: Array | None) -> bool:
@@ -243,30 +245,11 @@ class Coding:
             return self._lowest_first(packed[..., : self.depth // self._per_element])
         codes = split_bytes(packed, self.panel_bits)
         if order is not None:
-            codes = codes[..., np.argsort(order)[-self.depth :]]
+            codes = codes.take(np.argsort(order)[-self.depth :], 2)
         codes = codes[..., : self.depth]
         if self.codes is Codes.BYTES:
             return join_bytes(codes, self.bits)
         return self.as_given(codes ^ self.centre)
-
-
-def split_bytes(packed: Array, bits: int) -> Array:
-    """The numbers in the bytes along the last axis. A byte has the first in its lowest bits."""
-    per_byte = 8 // bits
-    numbers = np.empty((*packed.shape[:-1], packed.shape[-1] * per_byte), np.uint8)
-    for place in range(per_byte):
-        numbers[..., place::per_byte] = packed >> place * bits & (1 << bits) - 1
-    return numbers
-
-
-def join_bytes(numbers: Array, bits: int) -> Array:
-    """Undoes `split_bytes`."""
-    per_byte = 8 // bits
-    packed = numbers if bits == 8 else numbers[..., ::per_byte].copy("K")
-    for place in range(1, per_byte):
-        some = numbers[..., place::per_byte]
-        packed[..., : some.shape[-1]] |= some << place * bits
-    return packed
 
 
 def to_panels(by_column: Array) -> Array:

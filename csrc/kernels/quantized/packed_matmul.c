@@ -79,7 +79,7 @@ MSD_INLINE void multiply_row_as(Element element, const PackedProduct *p, int64_t
     }
   }
   for (int v = 0; v < STREAM_VECTORS; v++) {
-    store_sums(p, row, panels[v / PANEL_VECTORS], v % PANEL_VECTORS, totals[v]);
+    store_row_sums(p, row, panels[v / PANEL_VECTORS], v % PANEL_VECTORS, totals[v]);
   }
 }
 

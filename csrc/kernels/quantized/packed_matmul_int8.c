@@ -60,14 +60,12 @@ MSD_INLINE vu add_code_products(Element element, bool is_first, vu sums, vi code
 #endif
 }
 
-/* Adds the integer sums of a run to the totals. */
-MSD_INLINE vf add_run_sums(Element element, vf totals, vu sums, const RunFactors *factors, vf zero,
-                           vf scale) {
+/* The integer sums of a run, times the activations' scale, plus `offset`. */
+MSD_INLINE vf scaled_sums(Element element, vu sums, const RunFactors *factors, vf offset) {
 #if defined(SUMS_BYTE_PRODUCTS_IN_WORDS)
   if (element == ELEMENT_NIBBLE) sums = dot_words((vi)sums, splat_i32(0x00010001));
 #endif
-  const vf centred = vf_fma(zero, vf_splat(factors->negated_sum), to_floats((vi)sums));
-  return vf_fma(centred * factors->scale, scale, totals);
+  return vf_fma(to_floats((vi)sums), vf_splat(factors->scale), offset);
 }
 
 /* Quad number `quad` of a run of packed lines, as a byte for each code. */
@@ -78,11 +76,7 @@ MSD_INLINE vi load_code_quad(Element element, const char *lines, int quad, int v
   return (vi)(load_words(lines + quad / 2 * QUAD_BYTES, vector) >> quad % 2 * 4 & 0x0F0F0F0F);
 }
 
-MSD_INLINE vf load_biased_zeros(Element element, const PackedMatrix *w, int64_t panel,
-                                int64_t block, int vector) {
-  const vf zeros = load_zeros(w, panel, block, vector);
-  return element == ELEMENT_BYTE ? zeros - (float)BYTE_CODE_BIAS : zeros;
-}
+MSD_INLINE float code_bias(Element element) { return element == ELEMENT_BYTE ? BYTE_CODE_BIAS : 0; }
 
 /* The bytes of a panel's codes for 16 steps of the depth. */
 MSD_INLINE int unit_bytes(Element element) {
@@ -115,6 +109,7 @@ MSD_INLINE void multiply_rounded_row_as(Element element, bool in_32s, const Pack
                                         int64_t row, const int64_t *panels) {
   const PackedMatrix *w = &p->w;
   const int64_t depth = w->depth, run = run_of(w);
+  const bool has_zeros = w->zeros.data;
   const int8_t *terms = staged_rows(p, row);
   const RunFactors *factors = (const RunFactors *)(terms + depth);
   const char *lines[ROW_STREAMS];
@@ -133,9 +128,10 @@ MSD_INLINE void multiply_rounded_row_as(Element element, bool in_32s, const Pack
     }
     UNROLLED for (int v = 0; v < STREAM_VECTORS; v++) {
       const int64_t panel = panels[v / PANEL_VECTORS];
-      const vf zero = load_biased_zeros(element, w, panel, block, v % PANEL_VECTORS);
+      vf offset = vf_splat(factors->offset);
+      if (has_zeros) offset *= load_zeros(w, panel, block, v % PANEL_VECTORS) - code_bias(element);
       const vf scale = load_scales(w, panel, block, v % PANEL_VECTORS);
-      totals[v] = add_run_sums(element, totals[v], sums[v], factors, zero, scale);
+      totals[v] = vf_fma(scaled_sums(element, sums[v], factors, offset), scale, totals[v]);
       if (v % PANEL_VECTORS == 0) fetch_later_scales(w, panel, block);
     }
     if (k == block_end) {
@@ -144,7 +140,7 @@ MSD_INLINE void multiply_rounded_row_as(Element element, bool in_32s, const Pack
     }
   }
   for (int v = 0; v < STREAM_VECTORS; v++) {
-    store_sums(p, row, panels[v / PANEL_VECTORS], v % PANEL_VECTORS, totals[v]);
+    store_row_sums(p, row, panels[v / PANEL_VECTORS], v % PANEL_VECTORS, totals[v]);
   }
 }
 
@@ -170,6 +166,7 @@ MSD_INLINE void widen_strip_as(Element element, const PackedMatrix *w, int64_t f
     vi *to = strip + i * PANEL_VECTORS;
     for (int64_t k = 0, block = 0; k < depth; to += 2 * ROUNDED_TILE_VECTORS) {
       if (k == (block + 1) * w->block) block++;
+      __builtin_prefetch(line_of(&w->scales, panel + ROUNDED_TILE_PANELS, block), 0, 2);
       for (const int64_t end = min_i64(depth, k + run); k < end; k += DEPTH_UNIT) {
         UNROLLED for (int quad = 0; quad < DEPTH_UNIT / 4; quad++, to += ROUNDED_TILE_VECTORS) {
           UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
@@ -179,13 +176,14 @@ MSD_INLINE void widen_strip_as(Element element, const PackedMatrix *w, int64_t f
         lines += unit_bytes(element);
       }
       UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
-        to[v] = (vi)load_biased_zeros(element, w, panel, block, v);
+        to[v] = (vi)(load_zeros(w, panel, block, v) - code_bias(element));
         to[ROUNDED_TILE_VECTORS + v] = (vi)load_scales(w, panel, block, v);
       }
     }
   }
 }
 
+typedef vf RoundedTotals[ROUNDED_TILE_ROWS][ROUNDED_TILE_VECTORS];
 typedef vu RoundedSums[ROUNDED_TILE_ROWS][ROUNDED_TILE_VECTORS];
 
 MSD_INLINE void add_tile_unit(Element element, bool is_first, RoundedSums sums, const vi **strip,
@@ -202,20 +200,37 @@ MSD_INLINE void add_tile_unit(Element element, bool is_first, RoundedSums sums, 
   *terms += ROUNDED_TILE_ROWS * DEPTH_UNIT;
 }
 
-/* A tile of staged rows times a widened strip. It fetches a line from `ahead` on in each run. */
+/* `parameters` are a run's zero points and scales, in a widened strip. */
+MSD_INLINE void add_to_totals(Element element, bool has_zeros, RoundedTotals totals,
+                              RoundedSums sums, const RunFactors *factors, const vi *parameters) {
+  UNROLLED for (int row = 0; row < ROUNDED_TILE_ROWS; row++) {
+    const vf offset = vf_splat(factors[row].offset);
+    UNROLLED for (int v = 0; v < ROUNDED_TILE_VECTORS; v++) {
+      const vf scaled = scaled_sums(element, sums[row][v], factors + row,
+                                    has_zeros ? offset * (vf)parameters[v] : offset);
+      totals[row][v] = vf_fma(scaled, (vf)parameters[ROUNDED_TILE_VECTORS + v], totals[row][v]);
+    }
+  }
+}
+
+/* A tile of staged rows times a widened strip. Each run fetches `pace` lines from `ahead` on. */
 MSD_INLINE void multiply_rounded_tile_as(Element element, bool in_32s, const PackedProduct *p,
                                          int64_t first_row, int64_t panel, const vi *strip,
-                                         const char *ahead) {
+                                         const char *ahead, int pace) {
   const int64_t depth = p->w.depth, run = run_of(&p->w);
   const int8_t *terms = staged_rows(p, first_row);
   const RunFactors *factors = (const RunFactors *)(terms + ROUNDED_TILE_ROWS * depth);
-  vf totals[ROUNDED_TILE_ROWS][ROUNDED_TILE_VECTORS];
+  RoundedTotals totals;
   UNROLLED for (int row = 0; row < ROUNDED_TILE_ROWS; row++) {
     UNROLLED for (int v = 0; v < ROUNDED_TILE_VECTORS; v++) totals[row][v] = vf_zero();
   }
-  for (int64_t k = 0; k < depth; ahead += CACHE_LINE) {
+  for (int64_t k = 0; k < depth;) {
     RoundedSums sums = {{{0}}};
-    __builtin_prefetch(ahead, 0, 2);
+    int fetches = pace;
+    do {
+      __builtin_prefetch(ahead, 0, 2);
+      ahead += CACHE_LINE;
+    } while (__builtin_expect(--fetches, 0));
     if (in_32s) {
       add_tile_unit(element, true, sums, &strip, &terms);
       add_tile_unit(element, false, sums, &strip, &terms);
@@ -225,12 +240,12 @@ MSD_INLINE void multiply_rounded_tile_as(Element element, bool in_32s, const Pac
         add_tile_unit(element, false, sums, &strip, &terms);
       }
     }
-    UNROLLED for (int row = 0; row < ROUNDED_TILE_ROWS; row++, factors++) {
-      UNROLLED for (int v = 0; v < ROUNDED_TILE_VECTORS; v++) {
-        totals[row][v] = add_run_sums(element, totals[row][v], sums[row][v], factors, (vf)strip[v],
-                                      (vf)strip[ROUNDED_TILE_VECTORS + v]);
-      }
+    if (p->w.zeros.data) {
+      add_to_totals(element, true, totals, sums, factors, strip);
+    } else {
+      add_to_totals(element, false, totals, sums, factors, strip);
     }
+    factors += ROUNDED_TILE_ROWS;
     strip += 2 * ROUNDED_TILE_VECTORS;
   }
   const int64_t stride = p->out_stride, rows = p->rows - first_row;
@@ -254,22 +269,18 @@ MSD_INLINE void multiply_rounded_strip_as(Element element, const PackedProduct *
                                           const PackedPart *part, int64_t panel, vi *strip) {
   const PackedMatrix *w = &p->w;
   widen_strip_as(element, w, panel, strip);
-  /* Between them, the first tiles fetch the next strip's scales and then its codes. */
-  const int64_t next = panel + ROUNDED_TILE_PANELS;
-  const int64_t share = parts_of(w->depth, run_of(w)) * CACHE_LINE;
-  const char *ahead = line_of(&w->scales, next, 0);
-  for (int64_t row = part->first_row; row < min_i64(part->end_row, tiled_rows(p));
-       row += ROUNDED_TILE_ROWS) {
+  /* Between them, the tiles fetch the next strip's codes. */
+  const int64_t end = min_i64(part->end_row, tiled_rows(p)), runs = parts_of(w->depth, run_of(w));
+  const int64_t lines = ROUNDED_TILE_PANELS * w->codes.panel_bytes / CACHE_LINE;
+  const int pace = (int)parts_of(lines, runs * parts_of(end - part->first_row, ROUNDED_TILE_ROWS));
+  const char *ahead = line_of(&w->codes, panel + ROUNDED_TILE_PANELS, 0);
+  for (int64_t row = part->first_row, fetched = 0; row < end; row += ROUNDED_TILE_ROWS) {
     if (element == ELEMENT_NIBBLE && has_runs_of_32_nibbles(w)) {
-      multiply_rounded_tile_as(element, true, p, row, panel, strip, ahead);
+      multiply_rounded_tile_as(element, true, p, row, panel, strip, ahead, pace);
     } else {
-      multiply_rounded_tile_as(element, false, p, row, panel, strip, ahead);
+      multiply_rounded_tile_as(element, false, p, row, panel, strip, ahead, pace);
     }
-    if (row == part->first_row) {
-      ahead = line_of(&w->codes, next, 0);
-    } else if (ahead < line_of(&w->codes, next + ROUNDED_TILE_PANELS, 0)) {
-      ahead += share;
-    }
+    if ((fetched += pace * runs) < lines) ahead += pace * runs * CACHE_LINE;
   }
 }
 
@@ -325,6 +336,7 @@ static void multiply_rounded_part(void *context, int64_t item, int32_t thread) {
 static void round_tile_of_rows(void *context, int64_t item, int32_t thread) {
   const PackedProduct *p = context;
   const int64_t first = item * ROUNDED_TILE_ROWS, run = run_of(&p->w);
+  const float zero = p->w.zeros.data ? 1 : p->w.centre - code_bias(p->w.codes.element);
   const bool is_tiled = first < tiled_rows(p);
   for (int64_t row = first; row < (is_tiled ? first + ROUNDED_TILE_ROWS : p->rows); row++) {
     const int64_t source = min_i64(row, p->rows - 1); /* the last row also pads its tile */
@@ -333,7 +345,7 @@ static void round_tile_of_rows(void *context, int64_t item, int32_t thread) {
       arrange_row(p, source, scratch_of(p, thread));
       x = scratch_of(p, thread);
     }
-    round_row(&p->w, run, x, staged_rows(p, is_tiled ? first : row),
+    round_row(&p->w, run, zero, x, staged_rows(p, is_tiled ? first : row),
               is_tiled ? (int)(row - first) : 0, is_tiled ? ROUNDED_TILE_ROWS : 1);
   }
 }

@@ -244,8 +244,8 @@ MSD_INLINE PackedPart part_of(const PackedProduct *p, int64_t item) {
 }
 
 /* Stores vector number `vector` of a panel's sums in one row, or nothing where it is padding. */
-MSD_INLINE void store_sums(const PackedProduct *p, int64_t row, int64_t panel, int vector,
-                           vf sums) {
+MSD_INLINE void store_row_sums(const PackedProduct *p, int64_t row, int64_t panel, int vector,
+                               vf sums) {
   const int64_t column = panel * PANEL + vector * LANES;
   if (column >= p->columns) return;
   store_lanes(p->out + row * p->out_stride + column, sums, lanes_left(column, p->columns));

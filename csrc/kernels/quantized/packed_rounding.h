@@ -14,7 +14,8 @@
 
 typedef struct RunFactors {
   float scale;
-  float negated_sum; /* of the terms: what a zero point is multiplied by */
+  /* What a zero point of 1 adds to the scaled sum or, where all have the same, what that adds. */
+  float offset;
 } RunFactors;
 
 MSD_INLINE int64_t staged_row_bytes(int64_t depth) {
@@ -89,9 +90,9 @@ MSD_INLINE int32_t round_sixteen(const float *x, float factor, bool for_nibbles,
 #endif
 }
 
-/* Stages `x` as row number `row` of a tile of `height` rows. */
-static inline void round_row(const PackedMatrix *w, int64_t run, const float *restrict x,
-                             int8_t *restrict tile, int row, int height) {
+/* Stages `x` as row number `row` of a tile of `height` rows. The offsets are those of `zero`. */
+static inline void round_row(const PackedMatrix *w, int64_t run, float zero,
+                             const float *restrict x, int8_t *restrict tile, int row, int height) {
   const int64_t depth = w->depth, block = rounded_block(w->block);
   const bool for_nibbles = w->codes.element == ELEMENT_NIBBLE;
   RunFactors *factors = (RunFactors *)(tile + height * depth) + row;
@@ -99,6 +100,7 @@ static inline void round_row(const PackedMatrix *w, int64_t run, const float *re
   for (int64_t k = 0; k < depth;) {
     const int64_t end = min_i64(depth, k + block);
     const float largest = largest_magnitude(x + k, end - k);
+    const float scale = largest * (1.0f / 127);
     const float factor = largest > 128 / FLT_MAX ? 127.0f / largest : 0.0f;
     for (; k < end; factors += height) {
       int32_t sum = 0;
@@ -106,7 +108,7 @@ static inline void round_row(const PackedMatrix *w, int64_t run, const float *re
         sum += round_sixteen(x + k, factor, for_nibbles, terms);
         terms += height * DEPTH_UNIT;
       }
-      *factors = (RunFactors){largest * (1.0f / 127), (float)-sum};
+      *factors = (RunFactors){scale, -zero * (float)sum * scale};
     }
   }
 }

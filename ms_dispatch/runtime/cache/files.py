@@ -73,12 +73,7 @@ def read(path: str, label: object) -> tuple[Any, dict[bytes, memoryview]]:
             content = spare.data[start : start + status.st_size]
             content = content[: file.readinto(content)].toreadonly()
         else:
-            import mmap
-
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            with suppress(AttributeError, OSError):
-                mapping.madvise(mmap.MADV_HUGEPAGE)
-            content = memoryview(mapping)
+            content = _mapped(file.fileno())
     end = len(content) - _TRAILER.size
     if end < 0:
         raise Damaged

@@ -10,8 +10,9 @@ import pytest
 import ms_dispatch as msd
 from ms_dispatch import operators
 from ms_dispatch.lowering.epilogue import Activation, Epilogue
-from ms_dispatch.storage.code_panels import INTEGER_CODES, Codes, Coding, join_bytes
+from ms_dispatch.storage.code_panels import INTEGER_CODES, Codes, Coding
 from tests.support.cases import check_op, removed
+from tests.support.exported import SANITIZED, WARNINGS, run_selftest
 from tests.support.models import (
     assert_matches_onnxruntime,
     assert_same,
@@ -279,7 +280,7 @@ def test_16_bit_weights_stay_so_and_take_an_epilogue(dtype):
 def tied(side, changed=False):
     _, weights, scales, _ = in_bytes(4, side, side, 32)
     constants = {"w": weights, "s": scales, "shape": np.int64([side, -1])}
-    constants["other"] = join_bytes(octets(side, side) % 16, 4)
+    constants["other"] = octets(side, side // 2, seed=1)
     nodes = [
         node("Reshape", f"{'other' if changed else 'w'} shape", "table"),
         node("com.microsoft::GatherBlockQuantized", "table x s", "h", block_size=32),
@@ -322,3 +323,14 @@ def test_weights_are_held_once_and_never_as_floats(build, x, bytes_a_weight, tmp
         tracemalloc.stop()
     assert held < 1.3 * bytes_a_weight * SIDE**2
     assert peak < (bytes_a_weight + 3.5) * SIDE**2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["host", "portable"])
+def test_exported_c_passes_its_self_test(target, tmp_path):
+    _, weights, scales, _ = in_bytes(4, 96, 40, 32)
+    sizes = {"K": 96, "N": 40, "block_size": 32, "accuracy_level": 4}
+    product = node("com.microsoft::MatMulNBits", "x w s", "y", **sizes)
+    net = model([product], {"x": random(7, 96)}, {"w": weights, "s": scales})
+    msd.export_c(net, tmp_path, name="net", target=target)
+    run_selftest(tmp_path, flags=[*WARNINGS, *SANITIZED])
