@@ -213,10 +213,10 @@ MSD_INLINE void add_to_totals(Element element, bool has_zeros, RoundedTotals tot
   }
 }
 
-/* A tile of staged rows times a widened strip. Each run fetches `pace` lines from `ahead` on. */
+/* A tile of staged rows times a widened strip. Each run fetches `pace` bytes from `ahead` on. */
 MSD_INLINE void multiply_rounded_tile_as(Element element, bool in_32s, const PackedProduct *p,
                                          int64_t first_row, int64_t panel, const vi *strip,
-                                         const char *ahead, int pace) {
+                                         const char *ahead, int64_t pace) {
   const int64_t depth = p->w.depth, run = run_of(&p->w);
   const int8_t *terms = staged_rows(p, first_row);
   const RunFactors *factors = (const RunFactors *)(terms + ROUNDED_TILE_ROWS * depth);
@@ -224,13 +224,10 @@ MSD_INLINE void multiply_rounded_tile_as(Element element, bool in_32s, const Pac
   UNROLLED for (int row = 0; row < ROUNDED_TILE_ROWS; row++) {
     UNROLLED for (int v = 0; v < ROUNDED_TILE_VECTORS; v++) totals[row][v] = vf_zero();
   }
-  for (int64_t k = 0; k < depth;) {
+  for (int64_t k = 0; k < depth; ahead += pace) {
     RoundedSums sums = {{{0}}};
-    int fetches = pace;
-    do {
-      __builtin_prefetch(ahead, 0, 2);
-      ahead += CACHE_LINE;
-    } while (__builtin_expect(--fetches, 0));
+    __builtin_prefetch(ahead, 0, 2);
+    __builtin_prefetch(ahead + pace / 2, 0, 2);
     if (in_32s) {
       add_tile_unit(element, true, sums, &strip, &terms);
       add_tile_unit(element, false, sums, &strip, &terms);
@@ -271,16 +268,16 @@ MSD_INLINE void multiply_rounded_strip_as(Element element, const PackedProduct *
   widen_strip_as(element, w, panel, strip);
   /* Between them, the tiles fetch the next strip's codes. */
   const int64_t end = min_i64(part->end_row, tiled_rows(p)), runs = parts_of(w->depth, run_of(w));
-  const int64_t lines = ROUNDED_TILE_PANELS * w->codes.panel_bytes / CACHE_LINE;
-  const int pace = (int)parts_of(lines, runs * parts_of(end - part->first_row, ROUNDED_TILE_ROWS));
+  const int64_t tiles = parts_of(end - part->first_row, ROUNDED_TILE_ROWS);
+  const int64_t pace = parts_of(ROUNDED_TILE_PANELS * w->codes.panel_bytes, runs * tiles);
   const char *ahead = line_of(&w->codes, panel + ROUNDED_TILE_PANELS, 0);
-  for (int64_t row = part->first_row, fetched = 0; row < end; row += ROUNDED_TILE_ROWS) {
+  for (int64_t row = part->first_row; row < end; row += ROUNDED_TILE_ROWS) {
     if (element == ELEMENT_NIBBLE && has_runs_of_32_nibbles(w)) {
       multiply_rounded_tile_as(element, true, p, row, panel, strip, ahead, pace);
     } else {
       multiply_rounded_tile_as(element, false, p, row, panel, strip, ahead, pace);
     }
-    if ((fetched += pace * runs) < lines) ahead += pace * runs * CACHE_LINE;
+    ahead += pace * runs;
   }
 }
 
