@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.graph import Expr
-from ms_dispatch.graph.assumptions import Relation
-from ms_dispatch.tracing import lists
+from ms_dispatch.tracing import lists, views
 from ms_dispatch.tracing.classes import describe
 from ms_dispatch.tracing.control import for_each_option
+from ms_dispatch.tracing.list_layouts import Column
 from ms_dispatch.tracing.objects import (
     DictObject,
     Either,
@@ -26,8 +26,16 @@ from ms_dispatch.tracing.objects import (
 )
 from ms_dispatch.tracing.sizes import Symbolic, size_of
 from ms_dispatch.tracing.table import TRACED
-from ms_dispatch.tracing.trace import current, refuse
-from ms_dispatch.tracing.tracer import Tracer, is_weak, lift, name_of, python_type
+from ms_dispatch.tracing.trace import refuse
+from ms_dispatch.tracing.tracer import (
+    Tracer,
+    is_weak,
+    lift,
+    name_of,
+    python_type,
+    require,
+    require_at_least,
+)
 
 _PURE_MODULES = ("math", "cmath", "numpy", "numpy.linalg", "numpy.fft", "numpy.lib.stride_tricks")
 #: How the names of NumPy's functions start that touch files, settings or the screen.
@@ -84,10 +92,9 @@ class _Undecided(Exception):
 
 
 def _as_array(stack: lists.Stack) -> Tracer:
-    columns = [rows for _, rows, _ in stack.by_column()]
-    pattern = stack.layout.pattern
     # An empty list tells NumPy neither the dtype nor the shape of its items.
-    current().require(current().compare(stack.length - 1, Relation.NOT_NEGATIVE))
+    require_at_least(stack.length, 1)
+    columns, pattern = [_column_as_array(*each) for each in stack.by_column()], stack.layout.pattern
 
     def joined(pattern: Any, remaining: Iterator[Tracer]) -> Any:
         if pattern is None:
@@ -95,6 +102,34 @@ def _as_array(stack: lists.Stack) -> Tracer:
         return TRACED[np.stack]([joined(each, remaining) for each in pattern], 1)
 
     return joined(pattern, iter(columns))
+
+
+def _column_as_array(column: Column, first: Any, second: Any) -> Tracer:
+    if column.is_ragged:
+        count, length = first.shape[0], second.shape[0] // first.shape[0]
+        require(first == (TRACED[np.arange](count) + 1) * length)
+        return views.reshaped(second, [count, length, *second.dims[1:]])
+    floats = [at for at, cls in enumerate(column.types) if issubclass(cls, float)]
+    if 0 < len(floats) < len(column.types):
+        # Of integers alone, NumPy would make another dtype.
+        require(np.isin(second, floats).any())
+    return lift(first)
+
+
+def _joined_already(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """What joining a ragged list along its first axis gives, or None for any other call."""
+    is_join = any(function is each for each in (np.concatenate, np.hstack, np.vstack))
+    if not is_join or len(arguments) != 1 or not isinstance(arguments[0], ListObject):
+        return None
+    parts, axis = lists.parts_of(arguments[0]), keywords.get("axis", 0)
+    if not lists.has_stack(parts) or keywords.keys() - {"axis"} or type(axis) is not int or axis:
+        return None
+    stack = lists.stacked(parts)
+    joined = stack.arrays[-1]
+    if not stack.layout.is_ragged or function is (np.vstack if joined.ndim == 1 else np.hstack):
+        return None
+    require_at_least(stack.length, 1)
+    return joined.copy()
 
 
 def from_real(x: Any) -> Any:
@@ -170,6 +205,8 @@ def with_real(
 
 def call_pure(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     """A library's function: translated, or simply called where its arguments are constant."""
+    if (joined := _joined_already(function, arguments, keywords)) is not None:
+        return joined
     return with_real(functools.partial(_call_pure, function), arguments, keywords)
 
 

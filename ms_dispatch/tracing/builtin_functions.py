@@ -158,6 +158,8 @@ def _complex(real: Any = 0, imag: Any = 0) -> Any:
 def _round(x: Any, ndigits: Any = None) -> Any:
     if is_constant((x, ndigits)):
         return round(x, ndigits)
+    if isinstance(x, Tracer) and x.dtype == bool:
+        raise TypeError("NumPy's bool cannot be rounded")
     if ndigits is None and (is_weak(x) or getattr(x, "is_scalar", False)):
         scalar = _scalar(x)
         return truncated(lift(np.rint(scalar)) if scalar.dtype.kind == "f" else scalar)
@@ -269,7 +271,7 @@ def _sorting_order(keys: ListObject, reverse: Any) -> Any:
     stack = lists.stacked(parts)
     order: Any = None
     for _, rows, _ in reversed(list(stack.by_column())):
-        if rows.ndim != 1 or rows.dtype.kind not in "if":
+        if stack.layout.is_ragged or rows.ndim != 1 or rows.dtype.kind not in "if":
             refuse("sorted is compiled for keys that are numbers, or tuples of numbers")
         require(rows == rows)
         ranks = rows if order is None else rows[order]

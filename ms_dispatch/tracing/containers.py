@@ -86,7 +86,8 @@ def _as_index(key: Any) -> Any:
     """A list of integers is an index even while it is empty."""
     if isinstance(key, ListObject) and lists.has_stack(parts := lists.parts_of(key)):
         stack = lists.stacked(parts)
-        if stack.layout.pattern is None and stack.arrays[0].dtype.kind in "iu":
+        is_flat = stack.layout.pattern is None and not stack.layout.is_ragged
+        if is_flat and stack.arrays[0].dtype.kind in "iu":
             return stack.arrays[0].copy() if stack.arrays[0].ndim == 1 else key
     return key
 
@@ -254,7 +255,7 @@ def _copy(x: DictObject) -> DictObject:
     return DictObject.of(x.items())
 
 
-METHODS: dict[type, dict[str, Callable[..., Any]]] = {
+METHODS: dict[type, dict[str, Any]] = {
     ListObject: {
         "append": _append,
         "clear": lambda x: x.slot.assign(()),

@@ -264,6 +264,21 @@ def _final_sizes(count: Any, ends: Any) -> dict[tuple[Hashable, int], Dim]:
     return sizes
 
 
+def all_or_nothing(run: Callable[[], None]) -> None:
+    """Keeps what `run` does, unless it raises."""
+    trace = current()
+    with trace.inside(Scope(trace.scope)) as scope:
+        run()
+    _adopt(scope)
+
+
+def _adopt(scope: Scope) -> None:
+    trace = current()
+    trace.scope.nodes += scope.nodes
+    for slot, content in scope.changes.items():
+        trace.write(slot, content)
+
+
 def attempt(run: Callable[[], Flag]) -> Flag | None:
     """Keeps what `run` does, and gives its flag, only if that takes no node."""
     trace = current()
@@ -271,6 +286,5 @@ def attempt(run: Callable[[], Flag]) -> Flag | None:
         goes_on = run()
     if scope.nodes:
         return None
-    for slot, content in scope.changes.items():
-        trace.write(slot, content)
+    _adopt(scope)
     return goes_on

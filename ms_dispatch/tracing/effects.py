@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, NoReturn
-
-import numpy as np
 
 from ms_dispatch.graph import Expr, Value
 from ms_dispatch.tracing import lists
@@ -161,8 +158,7 @@ class Effects:
         pieces = []
         for part in parts:
             if isinstance(part, lists.Stack):
-                maker = functools.partial(_rows_as_items, part.layout)
-                pieces.append(self._call(maker, *part.arrays))
+                pieces.append(self._call(part.layout.items, *part.arrays))
             else:
                 pieces.append(self._call(_make_list, part))
         return self._step(_joined, *pieces)
@@ -260,19 +256,3 @@ def _put_item(holder: dict[Hashable, object], key: Hashable, content: object) ->
 def _put_attribute(holder: object, name: str, content: object) -> None:
     if content is not ABSENT:
         setattr(holder, name, content)
-
-
-def _rows_as_items(layout: lists.Layout, *arrays: np.ndarray[Any, Any]) -> list[Any]:
-    remaining, columns = iter(arrays), []
-    for column in layout.columns:
-        rows = next(remaining)
-        if np.ndarray in column.types:
-            columns.append([rows[at, ...].copy() for at in range(len(rows))])
-        elif column.is_mixed:
-            pairs = zip(rows, next(remaining), strict=True)
-            columns.append([row.item() if is_python else row for row, is_python in pairs])
-        else:
-            columns.append(rows.tolist() if column.is_python else list(rows))
-    if layout.pattern is None:
-        return columns[0]
-    return [lists.filled(layout.pattern, iter(row)) for row in zip(*columns, strict=True)]

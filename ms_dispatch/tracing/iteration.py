@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.graph import Dim, Expr, hint, maximum, same
+from ms_dispatch.graph.assumptions import Relation
 from ms_dispatch.graph.dims import ceil_div
 from ms_dispatch.tracing import control, lists, views
 from ms_dispatch.tracing.boundary import from_real
 from ms_dispatch.tracing.classes import describe, special_method
 from ms_dispatch.tracing.control import Flag
 from ms_dispatch.tracing.inference import require_equal
+from ms_dispatch.tracing.memory import UNSURE
 from ms_dispatch.tracing.objects import (
     DictObject,
     Either,
@@ -183,7 +187,7 @@ def for_each(series: Series, visit: Callable[[Any], Flag]) -> None:
         return goes_on
 
     if isinstance(count, Expr):
-        return control.loop(count, True, trip)
+        return _loop(count, trip)
     if series.holds_objects or count * trace.copies <= _FEW_COPIES:
         return _unroll(range(count), trip)
     done = 0
@@ -199,7 +203,7 @@ def for_each(series: Series, visit: Callable[[Any], Flag]) -> None:
     is_short, location = (count - done) * trace.copies <= MAX_COPIES, trace.location
     outer, trace.can_unroll = trace.can_unroll, trace.can_unroll or is_short
     try:
-        return control.loop(count - done, True, lambda at: trip(at + done))
+        return _loop(count - done, lambda at: trip(at + done))
     except Refusal:
         if not is_short:
             raise
@@ -207,6 +211,43 @@ def for_each(series: Series, visit: Callable[[Any], Flag]) -> None:
         trace.can_unroll = outer
     trace.location = location
     return _unroll(range(done, count), trip)
+
+
+def _loop(count: Dim, trip: Callable[[Dim], Flag]) -> None:
+    """Where buffers take turns, the body holds as many trips as bring each back to its place."""
+    trace = current()
+    location = trace.location
+    try:
+        return control.loop(count, True, trip)
+    except Refusal as refusal:
+        if refusal.reason != UNSURE or refusal.location != location:
+            raise
+        for period in (2, 3):
+            trace.location = location
+            with contextlib.suppress(Refusal):
+                return control.all_or_nothing(
+                    functools.partial(_loop_by_periods, count, trip, period)
+                )
+        raise
+
+
+def _loop_by_periods(count: Dim, trip: Callable[[Dim], Flag], period: int) -> None:
+    def whole(turn: Dim) -> Flag:
+        for at in range(period):
+            if control.settled(trip(turn * period + at)) is not True:
+                refuse("a loop that swaps arrays may end early")
+        return True
+
+    def rest(at: Dim, left: int) -> None:
+        def again() -> None:
+            trip(at)
+            rest(at + 1, left - 1)
+
+        if left:
+            control.branch(current().compare(count - at - 1, Relation.NOT_NEGATIVE), again)
+
+    control.loop(count // period, True, whole)
+    rest(count // period * period, period - 1)
 
 
 def _unroll(positions: range, trip: Callable[[Dim], Flag]) -> None:

@@ -17,6 +17,7 @@ import numpy as np
 from ms_dispatch.graph import Dim, Spec, Value, same
 from ms_dispatch.graph.dims import MAX_DIM, bounds, structure
 from ms_dispatch.tracing import lists
+from ms_dispatch.tracing.list_layouts import Layout
 from ms_dispatch.tracing.memory import Memory, Stale
 from ms_dispatch.tracing.objects import (
     ABSENT,
@@ -159,7 +160,7 @@ class Junction:
         for slot, content in zip(self._slots, contents, strict=True):
             current().write(slot, content)
 
-    def _layout(self, slot: ListSlot) -> tuple[bool, lists.Layout | None]:
+    def _layout(self, slot: ListSlot) -> tuple[bool, Layout | None]:
         """Whether every path keeps the real list's items, and how to stack those of a list."""
         contents = [path.changes.get(slot, slot.content) for path in self._paths]
         keeps = all(parts and parts[0] is UNREAD for parts in contents)
@@ -389,7 +390,7 @@ class Junction:
 _DESCRIPTIONS = {"Series": "iterator", "Generator": "generator", "Range": "range", "slice": "slice"}
 
 
-def _list_content(slot: ListSlot, keeps: bool, layout: lists.Layout | None) -> tuple[Any, ...]:
+def _list_content(slot: ListSlot, keeps: bool, layout: Layout | None) -> tuple[Any, ...]:
     parts = slot.content[1:] if keeps else lists.expanded(slot, slot.content)
     parts = parts if layout is None else (lists.stacked(parts, layout),)
     return (UNREAD, *parts) if keeps else parts

@@ -2,46 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ms_dispatch.graph import Dim, Spec, maximum, same
 from ms_dispatch.graph.traced import APPEND
 from ms_dispatch.tracing import views
-from ms_dispatch.tracing.objects import UNREAD, Either, ListObject, ListSlot, like, options_of
+from ms_dispatch.tracing.list_layouts import (
+    PYTHON_TYPES,
+    Column,
+    Layout,
+    filled,
+    leaves_of,
+    type_of_leaf,
+)
+from ms_dispatch.tracing.objects import UNREAD, Either, ListObject, ListSlot, options_of
 from ms_dispatch.tracing.scalars import as_python
 from ms_dispatch.tracing.sizes import size_of
-from ms_dispatch.tracing.table import traces
-from ms_dispatch.tracing.trace import BOOL, current, refuse
-from ms_dispatch.tracing.tracer import Tracer, broadcast, is_weak, lift, node, python_type
+from ms_dispatch.tracing.table import TRACED, traces
+from ms_dispatch.tracing.trace import INT64, current, refuse
+from ms_dispatch.tracing.tracer import Tracer, broadcast, lift, node, require
 
-
-class Column(NamedTuple):
-    """What one place in a list's items holds: arrays, or scalars of NumPy's, Python's or both."""
-
-    dtype: np.dtype[Any]
-    #: None for a size that is not constant.
-    dims: tuple[int | None, ...]
-    types: frozenset[type]
-
-    @property
-    def is_mixed(self) -> bool:
-        return len(self.types) > 1
-
-    @property
-    def is_python(self) -> bool:
-        return self.types <= {bool, int, float, complex}
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How the items of a list are built: `pattern` is None, or a tuple of patterns."""
-
-    pattern: Any
-    columns: tuple[Column, ...]
+#: A float64 holds every integer up to this one.
+_MAX_EXACT = 2**53
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,55 +35,47 @@ class Stack:
     """Any number of items."""
 
     layout: Layout
-    #: An array for each column. After that of a mixed one, whether each row is a Python number.
     arrays: tuple[Tracer, ...]
 
     @property
     def length(self) -> Dim:
         return self.arrays[0].dims[0]
 
-    def by_column(self) -> Iterator[tuple[Column, Tracer, Tracer | None]]:
-        arrays = iter(self.arrays)
-        for column in self.layout.columns:
-            yield column, next(arrays), next(arrays) if column.is_mixed else None
+    def by_column(self) -> Iterator[tuple[Column, Tracer, Any]]:
+        return self.layout.by_column(self.arrays)
 
     def item(self, index: Dim) -> Any:
-        leaves = []
-        for column, rows, flags in self.by_column():
-            leaf: Any = views.index(rows, [index]).copy()
-            if np.ndarray in column.types:
-                leaf = _sharing(leaf.as_array(), [rows])
-            elif flags is not None:
-                flag = views.index(flags, [index]).value
-                leaf = Either(((flag, as_python(leaf)), (current().negation(flag), leaf)))
-            leaves.append(as_python(leaf) if column.is_python else leaf)
-        return filled(self.layout.pattern, iter(leaves))
+        return filled(self.layout.pattern, (_leaf(index, *each) for each in self.by_column()))
 
     def sliced(self, key: slice) -> Stack:
+        if self.layout.is_ragged:
+            refuse("a list of arrays of differing lengths is sliced")
         arrays = (_sharing(views.index(x, [key]).copy(), [x]) for x in self.arrays)
         return Stack(self.layout, tuple(arrays))
 
     def replacing(self, index: Dim, item: object) -> Stack:
         arrays = []
         for rows, row in zip(self.arrays, _rows(item, self.layout), strict=True):
-            arrays.append(_sharing(rows.copy(), []))
-            if not all(map(same, rows.dims[1:], row.dims)):
+            if self.layout.is_ragged or not all(map(same, rows.dims[1:], row.dims)):
                 refuse("the items of a list that is indexed by a computed number differ in shape")
+            arrays.append(_sharing(rows.copy(), []))
             views.store(arrays[-1], [index], row)
             _sharing(arrays[-1], [rows, row])
         return Stack(self.layout, tuple(arrays))
 
 
-def filled(pattern: Any, leaves: Iterator[Any]) -> Any:
-    return next(leaves) if pattern is None else like(pattern, [filled(x, leaves) for x in pattern])
-
-
-def _pattern(item: object) -> Any:
-    return like(item, [*map(_pattern, item)]) if isinstance(item, tuple) else None
-
-
-def _leaves(item: object) -> list[Any]:
-    return [leaf for x in item for leaf in _leaves(x)] if isinstance(item, tuple) else [item]
+def _leaf(index: Dim, column: Column, first: Tracer, second: Any) -> Any:
+    row = views.index(first, [index]).copy()
+    if column.is_ragged:
+        start = views.index(node("Concat", lift([0]), first, axis=0)[:-1], [index])
+        return _sharing(views.index(second, [slice(start, row)]).copy(), [second])
+    if column.types == (np.ndarray,):
+        return _sharing(row.as_array(), [first])
+    numbers = [as_python(lift(row, x)) if x in PYTHON_TYPES else lift(row, x) for x in column.types]
+    if not column.is_mixed:
+        return numbers[0]
+    code = views.index(second, [index])
+    return Either(tuple(((code == at).value, number) for at, number in enumerate(numbers)))
 
 
 def _sharing(array: Tracer, others: Sequence[Tracer]) -> Tracer:
@@ -109,79 +87,63 @@ def _sharing(array: Tracer, others: Sequence[Tracer]) -> Tracer:
     return array
 
 
-def _columns_of(leaf: object) -> Iterator[Column]:
-    for _, option in options_of(leaf):
-        if is_weak(option):
-            yield Column(np.dtype(python_type(option)), (), frozenset([python_type(option)]))
-        elif isinstance(option, Tracer | np.number | np.bool_):
-            x = lift(option)
-            dims = tuple(dim if isinstance(dim, int) else None for dim in x.dims)
-            yield Column(x.dtype, dims, frozenset([x.dtype.type if x.is_scalar else np.ndarray]))
-        else:
-            refuse("a list of changing length holds something other than numbers and arrays")
-
-
-def _joined(columns: Sequence[Column]) -> Column:
-    types = frozenset(kind for column in columns for kind in column.types)
-    kinds = {(column.dtype, len(column.dims)) for column in columns}
-    if len(kinds) > 1 or (np.ndarray in types and len(types) > 1):
-        refuse("the items of a list of changing length differ in type or rank")
-    dims = []
-    for sizes in zip(*(column.dims for column in columns), strict=True):
-        if len(set(sizes) - {None}) > 1:
-            refuse("the items of a list of changing length differ in shape")
-        dims.append(sizes[0] if len(set(sizes)) == 1 else None)
-    return Column(columns[0].dtype, tuple(dims), types)
-
-
 def layout_of(parts: Sequence[Any]) -> Layout:
     """One that serves all of these items and Stacks."""
-    patterns = [x.layout.pattern if isinstance(x, Stack) else _pattern(x) for x in parts]
-    if len(set(map(repr, patterns))) != 1:
-        refuse("the items of a list of changing length differ in structure")
-    rows = [
-        [[column] for column in part.layout.columns]
-        if isinstance(part, Stack)
-        else [[*_columns_of(leaf)] for leaf in _leaves(part)]
-        for part in parts
-    ]
-    columns = [_joined([x for found in place for x in found]) for place in zip(*rows, strict=True)]
-    if not columns:
-        refuse("a list of changing length holds empty tuples")
-    return Layout(patterns[0], tuple(columns))
+    return Layout.joining([x.layout if isinstance(x, Stack) else Layout.of(x) for x in parts])
 
 
-def one_scalar(leaf: object) -> Tracer:
-    """The number or array, whichever of several types of one dtype it has."""
+def _exactly(x: object, dtype: np.dtype[Any] | None) -> Tracer:
+    if dtype is not None and lift(x).dtype != dtype:
+        require((lift(x) >= -_MAX_EXACT) & (lift(x) <= _MAX_EXACT))
+    return lift(x, dtype)
+
+
+def one_scalar(leaf: object, dtype: np.dtype[Any] | None = None) -> Tracer:
+    """The number or array, whichever of several types it has."""
+    return _chosen(leaf, lambda option: _exactly(option, dtype))
+
+
+def _chosen(leaf: object, convert: Callable[[Any], Tracer]) -> Tracer:
     *others, (_, last) = options_of(leaf)
-    result = lift(last)
+    result = convert(last)
     for flag, option in others:
-        if lift(option).value is not result.value:
-            result = node("Where", flag, lift(option), result)
+        if (own := convert(option)).value is not result.value:
+            result = node("Where", flag, own, result)
     return result
 
 
 def _rows(item: object, layout: Layout) -> Iterator[Tracer]:
-    for leaf, column in zip(_leaves(item), layout.columns, strict=True):
-        yield one_scalar(leaf)
+    """What the item adds to each array of a Stack that is not ragged."""
+    for leaf, column in zip(leaves_of(item), layout.columns, strict=True):
+        yield one_scalar(leaf, column.dtype)
         if column.is_mixed:
-            flags = [True if flag is None else flag for flag, x in options_of(leaf) if is_weak(x)]
-            flag = flags[0] if flags else False
-            yield lift(flag) if isinstance(flag, bool) else Tracer(flag)
+            yield _chosen(leaf, lambda x, types=column.types: lift(types.index(type_of_leaf(x))))  # type: ignore[misc]
 
 
 def _widened(stack: Stack, layout: Layout) -> Iterator[Tracer]:
-    for (own, rows, flags), column in zip(stack.by_column(), layout.columns, strict=True):
-        yield rows
+    """Its arrays, in a layout that serves its own."""
+    for (own, first, second), column in zip(stack.by_column(), layout.columns, strict=True):
+        if own.is_ragged:
+            yield from (first, second)
+        elif column.is_ragged:
+            count, length = first.shape[:2]
+            yield (TRACED[np.arange](count) + 1) * length
+            yield _sharing(views.reshaped(first, [count * length, *first.dims[2:]]), [first])
+        else:
+            yield _exactly(first, column.dtype)
         if column.is_mixed:
-            yield broadcast(lift(own.is_python), rows.dims[:1]) if flags is None else flags
+            codes = lift([*map(column.types.index, own.types)])
+            yield broadcast(codes, first.dims) if second is None else codes[second]
 
 
 def _empty(layout: Layout) -> Iterator[Tracer]:
     for column in layout.columns:
-        yield lift(np.zeros([0, *(dim or 0 for dim in column.dims)], column.dtype))
+        dims = [dim or 0 for dim in column.dims]
+        if column.is_ragged:
+            yield lift(np.zeros(0, INT64))
+        yield lift(np.zeros([0, *dims[column.is_ragged :]], column.dtype))
         if column.is_mixed:
-            yield lift(np.zeros(0, BOOL))
+            yield lift(np.zeros(0, INT64))
 
 
 def _appended(rows: Tracer, row: Tracer) -> Tracer:
@@ -190,9 +152,18 @@ def _appended(rows: Tracer, row: Tracer) -> Tracer:
         grown = lift(np.array([*known[0], known[1]]))
     else:
         spec = Spec(rows.dtype, (rows.dims[0] + 1, *row.dims))
-        trace = current()
-        grown = Tracer(trace.emit(APPEND, [rows.value, row.value], spec))
+        grown = Tracer(current().emit(APPEND, [rows.value, row.value], spec))
     return _sharing(grown, [rows, row] if row.ndim or not row.is_scalar else [])
+
+
+def _extended(layout: Layout, arrays: Sequence[Tracer], item: object) -> list[Tracer]:
+    if not layout.is_ragged:
+        return [*map(_appended, arrays, _rows(item, layout))]
+    if layout.pattern is not None or None in layout.columns[0].dims[1:]:
+        refuse("a list of changing length holds arrays that differ in shape")
+    (ends, joined), array = arrays, one_scalar(item)
+    longer = _sharing(node("Concat", joined, array, axis=0), [joined, array])
+    return [_appended(ends, lift(longer.shape[0])), longer]
 
 
 def stacked(parts: Sequence[Any], layout: Layout | None = None) -> Stack:
@@ -201,9 +172,11 @@ def stacked(parts: Sequence[Any], layout: Layout | None = None) -> Stack:
     arrays = list(_empty(layout))
     for at, part in enumerate(parts):
         if not isinstance(part, Stack):
-            arrays = [*map(_appended, arrays, _rows(part, layout))]
+            arrays = _extended(layout, arrays, part)
         elif at == 0:
             arrays = list(_widened(part, layout))
+        elif layout.is_ragged:
+            refuse("two lists of arrays of differing lengths are joined")
         else:
             pairs = zip(arrays, _widened(part, layout), strict=True)
             arrays = [_sharing(node("Concat", *pair, axis=0), pair) for pair in pairs]
@@ -256,11 +229,13 @@ def rows_as_list(array: Tracer) -> ListObject:
 
 def stack_of(vector: Tracer, cls: type) -> Stack:
     """The elements, as numbers of that type."""
-    return Stack(Layout(None, (Column(vector.dtype, (), frozenset([cls])),)), (vector.copy(),))
+    return Stack(Layout(None, (Column(vector.dtype, (), (cls,)),)), (vector.copy(),))
 
 
 def repeated(item: object, count: Dim) -> Stack:
     """What `[item] * count` holds."""
     once = stacked([item])
+    if once.layout.is_ragged:
+        refuse("an array whose length only a run can tell is repeated in a list")
     grown = (broadcast(x, (maximum(count, 0), *x.dims[1:])) for x in once.arrays)
     return Stack(once.layout, tuple(_sharing(x, once.arrays) for x in grown))

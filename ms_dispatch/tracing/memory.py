@@ -8,7 +8,7 @@ from ms_dispatch.graph import Value
 from ms_dispatch.tracing.refusals import Location, Refusal
 from ms_dispatch.tracing.trace import Slot, current, tick
 
-_UNSURE = "only a run can tell whether an array made here shares memory with one that is written"
+UNSURE = "only a run can tell whether an array made here shares memory with one that is written"
 
 
 class Stale:
@@ -34,7 +34,7 @@ class Memory:
     def value(self) -> Value:
         content: Value | Stale = self.slot.content
         if isinstance(content, Stale):
-            raise Refusal(_UNSURE, content.location)
+            raise Refusal(UNSURE, content.location)
         return content
 
     @property
@@ -52,7 +52,7 @@ class Memory:
         for other in self.aliases:
             younger = max(self, other, key=lambda memory: memory.slot.born)
             if other.is_outside:
-                raise Refusal(_UNSURE, younger.location)
+                raise Refusal(UNSURE, younger.location)
             if not isinstance(other.slot.content, Stale):
                 trace.write(other.slot, Stale(younger.location))
         trace.write(self.slot, value)

@@ -68,7 +68,14 @@ _STATEMENTS = [
     *("u = {V}", "v = {V}", "u, v = v, u", "self.h = {V}", "self.table['bias'] = {V} * 0.5"),
     *("{W}[{I} % 4] = {F}", "{W}[1:3] = {V}[2:]", "{W} *= 0.5", "{W}[:] = {V}", "xs[{I}:] *= 0.9"),
     *("self.m[{I} % 4] = {V}", "self.m[{I} % 4, 1:] -= 0.1", "u[u > 0.123] = {F}", "i = {I}"),
-    *("s = {F}", "self.t += 1", "self.level = {F}", "self.on = {C}", "found.append(float({F}))"),
+    *(
+        "s = {F}",
+        "self.t += 1",
+        "self.level = {F}",
+        "self.on = {C}",
+        "found.append({F})",
+        "found.append({I})",
+    ),
     *("self.table['count'] = {I}", "self.log.append(float({F}))", "s = self.rng.random()"),
 ]
 _BLOCKS = ["if {C}:", "if {C}:", "for i in range({I} % 11):", "for s in {L}:", "for i in range(2):"]

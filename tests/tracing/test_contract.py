@@ -109,6 +109,49 @@ def buffers_swapped_in_a_loop(capture):
 
 
 @story
+def the_callers_buffers_take_turns(capture):
+    plate = types.SimpleNamespace(before=np.zeros(4), spare=np.zeros(4))
+
+    def wave(now, steps):
+        before, after = plate.before, plate.spare
+        for _ in range(steps):
+            after[1:-1] = now[2:] + now[:-2] - before[1:-1]
+            before, now, after = now, after, before
+        plate.before, plate.spare = before, after
+        return now
+
+    wave, now, results = capture(wave), vector(), []
+    for steps in (3, 4, 0, 8, 1):
+        given, now = now, wave(now, steps)
+        results.append((now.copy(), now is given, plate.before is given))
+    return results, plate
+
+
+@story
+def ints_and_floats_in_one_list(capture):
+    def step(x):
+        clipped, best = [max(0, value) for value in x], [0] * len(x)
+        for at in range(1, len(x)):
+            best[at] = max(best[at - 1], clipped[at])
+        return clipped, best, np.array(best), sorted(clipped)
+
+    step = capture(step)
+    return [step(np.tile(vector(), n)) for n in (3, 4, 5)]
+
+
+@story
+def blocks_of_differing_lengths(capture):
+    def step(x):
+        blocks = []
+        for start in range(0, len(x), 5):
+            blocks.append(x[start : start + 5] * 2)
+        return np.concatenate(blocks), blocks[-1].sum(), [block + 1 for block in blocks]
+
+    step = capture(step)
+    return [step(np.tile(vector(), n)) for n in range(3, 24)]
+
+
+@story
 def an_exception_leaves_what_was_done_before_it(capture):
     model = types.SimpleNamespace(count=0, seen=np.zeros(4))
 

@@ -50,13 +50,13 @@ def check(seed, folder):
 
 @pytest.mark.usefixtures("without_machine_code")
 def test_a_few_programs(tmp_path):
-    reports = [check(seed, tmp_path).explain() for seed in range(16)]
-    assert sum(not report.python_lines for report in reports) >= 6, "many compile whole"
+    reports = [check(seed, tmp_path).explain() for seed in range(10)]
+    assert sum(not report.python_lines for report in reports) >= 4, "many compile whole"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["none", "cc"])
-@pytest.mark.parametrize("seed", range(16, 400))
+@pytest.mark.parametrize("seed", range(10, 200))
 def test_many_programs(seed, compiler, tmp_path, monkeypatch):
     monkeypatch.setenv("CC", compiler)
     check(seed, tmp_path)

@@ -1,0 +1,138 @@
+"""How the items of a list of changing length are kept in arrays: as a column for each leaf."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ms_dispatch.tracing.objects import like, options_of
+from ms_dispatch.tracing.trace import INT64, current, refuse
+from ms_dispatch.tracing.tracer import Tracer, is_weak, lift, python_type
+
+PYTHON_TYPES = (bool, int, float, complex)
+_FLOAT64 = np.dtype(float)
+
+
+class Column(NamedTuple):
+    """What one place in a list's items holds: arrays, or scalars of one or several types.
+
+    It is kept as an array with a row for each item. A mixed column has a second array, of the
+    positions of the rows' types in `types`. A ragged one has where each item ends, and then all
+    the items, joined along their first axis.
+    """
+
+    dtype: np.dtype[Any]
+    #: None for a size that is not constant.
+    dims: tuple[int | None, ...]
+    types: tuple[type, ...]
+    is_ragged: bool = False
+
+    @property
+    def is_mixed(self) -> bool:
+        return len(self.types) > 1
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the items of a list are built: `pattern` is None, or a tuple of patterns."""
+
+    pattern: Any
+    columns: tuple[Column, ...]
+
+    @classmethod
+    def of(cls, item: object) -> Layout:
+        return cls(_pattern(item), tuple(_joined([*_columns_of(x)]) for x in leaves_of(item)))
+
+    @classmethod
+    def joining(cls, layouts: Sequence[Layout]) -> Layout:
+        if len({repr(each.pattern) for each in layouts}) != 1:
+            refuse("the items of a list of changing length differ in structure")
+        columns = tuple(map(_joined, zip(*(each.columns for each in layouts), strict=True)))
+        if not columns:
+            refuse("a list of changing length holds empty tuples")
+        return cls(layouts[0].pattern, columns)
+
+    @property
+    def is_ragged(self) -> bool:
+        return any(column.is_ragged for column in self.columns)
+
+    def by_column(self, arrays: Sequence[Any]) -> Iterator[tuple[Column, Any, Any]]:
+        """Each column, with its first array and its second or None."""
+        remaining = iter(arrays)
+        for column in self.columns:
+            has_two = column.is_mixed or column.is_ragged
+            yield column, next(remaining), next(remaining) if has_two else None
+
+    def items(self, *arrays: np.ndarray[Any, Any]) -> list[Any]:
+        """The real list that real arrays stand for."""
+        columns = [_real_leaves(*each) for each in self.by_column(arrays)]
+        if self.pattern is None:
+            return columns[0]
+        return [filled(self.pattern, iter(row)) for row in zip(*columns, strict=True)]
+
+
+def _real_leaves(column: Column, first: Any, second: Any) -> list[Any]:
+    if column.is_ragged:
+        return [part.copy() for part in np.split(second, first)[:-1]]
+    if column.is_mixed:
+        pairs = zip(first.tolist(), second.tolist(), strict=True)
+        return [column.types[code](number) for number, code in pairs]
+    if column.types == (np.ndarray,):
+        return [first[at, ...].copy() for at in range(len(first))]
+    return first.tolist() if column.types[0] in PYTHON_TYPES else list(first)
+
+
+def filled(pattern: Any, leaves: Iterator[Any]) -> Any:
+    return next(leaves) if pattern is None else like(pattern, [filled(x, leaves) for x in pattern])
+
+
+def _pattern(item: object) -> Any:
+    return like(item, [*map(_pattern, item)]) if isinstance(item, tuple) else None
+
+
+def leaves_of(item: object) -> list[Any]:
+    return [leaf for x in item for leaf in leaves_of(x)] if isinstance(item, tuple) else [item]
+
+
+def type_of_leaf(leaf: object) -> type:
+    if is_weak(leaf):
+        return python_type(leaf)
+    if not isinstance(leaf, Tracer | np.number | np.bool_):
+        refuse("a list of changing length holds something other than numbers and arrays")
+    return lift(leaf).dtype.type if lift(leaf).is_scalar else np.ndarray
+
+
+def _columns_of(leaf: object) -> Iterator[Column]:
+    trace = current()
+    for _, option in options_of(leaf):
+        cls = type_of_leaf(option)
+        if cls in PYTHON_TYPES:
+            # The leaf may belong to another scope, so this must add no node.
+            yield Column(np.dtype(cls), (), (cls,))
+            continue
+        x = lift(option)
+        # Lengths that only a run can tell are usually equal.
+        may_vary = x.ndim > 0 and not trace.guesses.is_seen(x.dims[0])
+        trace.has_speculated |= may_vary and trace.speculates
+        dims = tuple(dim if isinstance(dim, int) else None for dim in x.dims)
+        yield Column(x.dtype, dims, (cls,), may_vary and not trace.speculates)
+
+
+def _joined(columns: Sequence[Column]) -> Column:
+    types = tuple(sorted({cls for column in columns for cls in column.types}, key=str))
+    dtypes = {column.dtype for column in columns}
+    if dtypes == {INT64, _FLOAT64} and np.ndarray not in types:
+        dtypes = {_FLOAT64}
+    has_ranks = len({len(column.dims) for column in columns}) > 1
+    if len(dtypes) > 1 or has_ranks or (np.ndarray in types and len(types) > 1):
+        refuse("the items of a list of changing length differ in type or rank")
+    axes = [set(sizes) for sizes in zip(*(column.dims for column in columns), strict=True)]
+    differ = [len(sizes - {None}) > 1 for sizes in axes]
+    if any(differ[1:]):
+        refuse("the items of a list of changing length differ in shape")
+    dims = tuple(sizes.pop() if len(sizes) == 1 else None for sizes in axes)
+    is_ragged = any(differ) or any(column.is_ragged for column in columns)
+    return Column(dtypes.pop(), dims, types, is_ragged)
