@@ -14,7 +14,7 @@ from ms_dispatch.errors import KernelError
 from ms_dispatch.graph import Choice, Node, NodeOrigin
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.program import Operand, Task, Tensor
-from ms_dispatch.runtime.python_kernels import bound_reference
+from ms_dispatch.runtime.references import bound_reference
 from ms_dispatch.storage.layout import Layout
 from ms_dispatch.storage.packed import pack_as
 

@@ -35,3 +35,8 @@ class KernelRef(NamedTuple):
     #: What the CPU must have: an ISA level, and then any extensions of it.
     cpu_features: tuple[str, ...] = ()
     library: str = ""
+
+    @property
+    def op(self) -> str:
+        """The op whose reference it is, if it is one."""
+        return self.name.rpartition("#")[0] if self.library == REFERENCE_LIBRARY else ""

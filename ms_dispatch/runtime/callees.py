@@ -14,6 +14,7 @@ from ms_dispatch.program import KernelRef, NativeCall, Provider, PythonCall
 from ms_dispatch.program.kernels import REFERENCE_LIBRARY
 from ms_dispatch.runtime.externals import Externals
 from ms_dispatch.runtime.image import AttributeRow
+from ms_dispatch.runtime.references import bound_reference
 
 # MsdAttributeKind.
 _INTS, _FLOATS, _STRING = range(3)
@@ -44,12 +45,12 @@ def kernel_address(kernel: KernelRef, externals: Externals) -> int:
 
 def python_callee(call: PythonCall, externals: Externals) -> Callable[..., object]:
     """A callable that takes nothing but the task's inputs."""
-    from ms_dispatch.runtime.python_kernels import FUNCTIONS, bound_reference
+    from ms_dispatch.runtime.python_kernels import FUNCTIONS
 
     kernel, functions = call.kernel, externals.functions
     if kernel.library == REFERENCE_LIBRARY:
         if kernel not in functions:
-            reference = providers.installed.reference(kernel.name.rpartition("#")[0])
+            reference = providers.installed.reference(kernel.op)
             functions[kernel] = bound_reference(reference, call.attributes)
         return functions[kernel]
     function = functions[kernel] if kernel in functions else FUNCTIONS[kernel]

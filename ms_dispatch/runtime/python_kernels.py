@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -29,27 +28,6 @@ def stack_items(
     shape = list(map(int, item_shape))
     shape.insert(axis % rank, 0)
     return np.empty(shape, dtype_of(dtype))
-
-
-def bound_reference(
-    reference: Callable[..., object], attributes: Mapping[str, object]
-) -> Callable[..., object]:
-    """A reference as a function of its inputs. One that has a `prepare` step takes that now."""
-    if hasattr(reference, "prepare"):
-        return functools.partial(_run_reference, reference.prepare(**attributes))
-    return functools.partial(_run_reference, reference, **attributes)
-
-
-def _run_reference(
-    reference: Callable[..., object], /, *inputs: object, **attributes: object
-) -> object:
-    try:
-        with np.errstate(all="ignore"):
-            return reference(*inputs, **attributes)
-    except errors.Error:
-        raise
-    except Exception as error:
-        raise errors.KernelError(f"{type(error).__name__}: {error}") from error
 
 
 def _fail(*, error: str, message: str) -> None:

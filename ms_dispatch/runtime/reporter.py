@@ -9,6 +9,7 @@ import numpy as np
 from ms_dispatch.errors import Error, KernelError, OutOfMemory, ShapeError, Terminated
 from ms_dispatch.graph.elements import Array
 from ms_dispatch.program.tasks import Task, describe
+from ms_dispatch.runtime import references
 from ms_dispatch.text import printable
 
 
@@ -72,13 +73,7 @@ class Reporter:
             f"where dtype {target.dtype} and shape {target.shape} are expected"
         )
 
-    def unshared(self, value: object) -> object:
-        """A boxed result for the caller, which may have been an input or a constant."""
-        if isinstance(value, np.ndarray):
-            return value.copy()
-        if isinstance(value, list):
-            return [self.unshared(item) for item in value]
-        return value.copy() if isinstance(value, dict) else value
+    unshared = staticmethod(references.unshared)
 
 
 def _as_array(result: object) -> Array | None:

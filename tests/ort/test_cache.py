@@ -112,6 +112,20 @@ def test_a_new_process_plans_nothing_and_loads_nothing_that_does(path):
     assert not {"onnx", "dataclasses", "ms_dispatch.dispatch.registry"} & set(modules)
 
 
+def test_a_classifiers_maps_load_no_op_either(tmp_path):
+    nodes = [
+        node("Softmax", "x", "p"),
+        node("ai.onnx.ml::ZipMap", "p", "y", classlabels_int64s=[3, 5]),
+    ]
+    (path := tmp_path / "net.onnx").write_bytes(model(nodes, {"x": random(1, 2)}))
+    note(path, feed={"x": random(1, 2)})
+    assert run_script(f"""
+        import numpy as np, ms_dispatch as msd
+        print(msd.InferenceSession({str(path)!r}).run(None, dict(x=np.ones((1, 2), "f4"))))
+        print("ms_dispatch.graph" in sys.modules)
+    """).splitlines() == ["[[{3: 0.5, 5: 0.5}]]", "False"]
+
+
 def test_a_hit_offers_all_that_a_session_does_without_planning(path, plannings):
     fresh, session = uncached(path), warm(path)
     want, step = fresh.run(None, X), fresh.stream({"y": "x"}, X)

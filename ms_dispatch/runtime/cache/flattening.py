@@ -16,7 +16,16 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.graph import Array, Constant
-from ms_dispatch.program import Call, Deferred, NativeCall, Program, Provider, Tensor, WeightKey
+from ms_dispatch.program import (
+    Call,
+    Deferred,
+    NativeCall,
+    Program,
+    Provider,
+    PythonCall,
+    Tensor,
+    WeightKey,
+)
 from ms_dispatch.program.encoding import decode, encode
 from ms_dispatch.program.inputs import is_numeric_array
 from ms_dispatch.runtime.cache.entry import Route, StoredPlan
@@ -24,6 +33,7 @@ from ms_dispatch.runtime.cache.files import digest_of
 from ms_dispatch.runtime.cache.key import key_of
 from ms_dispatch.runtime.externals import Externals, Plan
 from ms_dispatch.runtime.image import Image, StepRow
+from ms_dispatch.runtime.references import AT_HAND
 from ms_dispatch.storage.weights import WeightStore, sources
 
 #: The fields of an Image that the process which loads it supplies.
@@ -135,12 +145,14 @@ class _Tables:
         return list(self._recipes), plain, tables
 
     def _steps(self) -> list[StepRow]:
-        """With each native call in place of its address."""
+        """With each call in place of its address or its function."""
         rows = []
         for row, task in zip(self._image.steps, self._image.plan.program.tasks, strict=True):
             if isinstance(task.action, NativeCall):
                 changes: Mapping[str, Any] = {"kernel_address": task.action, "subject": list}
                 row = row._replace(**changes)
+            elif isinstance(task.action, PythonCall):
+                row = row._replace(subject=task.action)
             elif row.kernel_address:
                 raise _NeedsLinking
             rows.append(row)
@@ -167,6 +179,8 @@ class _Tables:
             return "continuation", self._continuations[id(cell)]
         if cell is list:
             return ("no attributes",)
+        if isinstance(cell, PythonCall) and cell.kernel.op in AT_HAND:
+            return "reference", cell.kernel.op, _plain(list(cell.attributes.items()))
         if isinstance(cell, NativeCall):
             if cell.kernel.provider is Provider.BUILT_IN and not cell.attributes:
                 return "kernel", cell.kernel.name, cell.kernel.cpu_features

@@ -1,0 +1,58 @@
+"""How a plan calls an op's reference. It imports little, as a warm start may need it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ms_dispatch.errors import Error, KernelError, ShapeError
+
+if TYPE_CHECKING:
+    from ms_dispatch.graph import Array
+
+
+def bound_reference(
+    reference: Callable[..., object], attributes: Mapping[str, object]
+) -> Callable[..., object]:
+    """A reference as a function of its inputs. One that has a `prepare` step takes that now."""
+    if hasattr(reference, "prepare"):
+        return functools.partial(_run_reference, reference.prepare(**attributes))
+    return functools.partial(_run_reference, reference, **attributes)
+
+
+def _run_reference(
+    reference: Callable[..., object], /, *inputs: object, **attributes: object
+) -> object:
+    try:
+        with np.errstate(all="ignore"):
+            return reference(*inputs, **attributes)
+    except Error:
+        raise
+    except Exception as error:
+        raise KernelError(f"{type(error).__name__}: {error}") from error
+
+
+def unshared(value: object) -> object:
+    """A boxed result for the caller, which may have been an input or a constant."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, list):
+        return [unshared(item) for item in value]
+    return value.copy() if isinstance(value, dict) else value
+
+
+def zip_map(
+    x: Array, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
+) -> list[dict[Any, float]]:
+    labels = classlabels_strings or classlabels_int64s
+    if x.ndim not in (1, 2) or x.shape[-1] != len(labels):
+        raise ShapeError(f"scores of shape {x.shape} do not fit {len(labels)} labels")
+    return [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(x).tolist()]
+
+
+#: The references that a cached plan finds without loading the ops, which would treble its start.
+#: ZipMap ends most classifiers.
+AT_HAND: dict[str, Callable[..., object]] = {"ai.onnx.ml::ZipMap": zip_map}
