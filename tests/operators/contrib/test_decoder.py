@@ -27,7 +27,7 @@ def one_node(op, inputs, outputs, feeds, **attributes):
         for name, x in feeds.items()
     }
     if "bias" in feeds:
-        kinds["bias"] = (np.float32, [None] * 4)
+        kinds["bias"] = (feeds["bias"].dtype, [None] * 4)
     return model(
         [node(f"com.microsoft::{op}", inputs, outputs, **attributes)], kinds, ANGLES, outputs
     )
@@ -75,6 +75,14 @@ def test_group_query_attention(inputs, attributes, target):
     feeds = [step_feeds(inputs, *step) for step in STEPS.values()]
     with msd.use(target):
         assert_matches_onnxruntime(grouped(inputs, feeds[0], **attributes), *feeds)
+
+
+@pytest.mark.parametrize("step", ["a prompt", "tokens after padded prompts"])
+def test_group_query_attention_in_float16(step):
+    inputs = "q k v past_k past_v last total _ _ _ bias"
+    feeds = step_feeds(inputs, *STEPS[step])
+    halves = {name: x.astype("f2") if x.dtype == "f4" else x for name, x in feeds.items()}
+    assert_matches_onnxruntime(grouped(inputs, halves), halves, rtol=4e-3, atol=4e-3)
 
 
 def test_group_query_attention_needs_no_past():
