@@ -204,7 +204,8 @@ class Coding:
 
     @property
     def padded_block(self) -> int:
-        return self.block + -self.block % DEPTH_UNIT
+        block = min(self.block, self.depth)
+        return block + -block % DEPTH_UNIT
 
     @property
     def panel_bits(self) -> int:

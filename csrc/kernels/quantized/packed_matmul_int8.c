@@ -312,7 +312,8 @@ static void multiply_rounded_part(void *context, int64_t item, int32_t thread) {
   const PackedPart part = part_of(p, item);
   const int64_t first_lone_row = max_i64(part.first_row, tiled_rows(p));
   /* Lone rows go through the panels of the last few strips, while those are in the cache. */
-  const int64_t batch = first_lone_row > part.first_row ? PART_PANELS : p->w.panels;
+  const bool is_mixed = part.first_row < first_lone_row && first_lone_row < part.end_row;
+  const int64_t batch = is_mixed ? PART_PANELS : p->w.panels;
   for (PackedPart some = part; some.first_panel < part.end_panel; some.first_panel += batch) {
     some.end_panel = min_i64(part.end_panel, some.first_panel + batch);
     for (int64_t panel = some.first_panel;

@@ -1,4 +1,4 @@
-"""Keeps weights narrow where a model widens them only to multiply by them."""
+"""Keeps weights narrow where a model widens them only to multiply by them or look them up."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from ms_dispatch.fusion.editor import Editor, is_pinned
 from ms_dispatch.fusion.rewriting import Stage, rewrite
 from ms_dispatch.graph import Constant, Node, Value, constant_of, same_shape
-from ms_dispatch.opdef.widening import is_half, is_worth_keeping_narrow
+from ms_dispatch.opdef.widening import cast, is_half, is_worth_keeping_narrow
 from ms_dispatch.storage.code_panels import INTEGER_CODES, Codes, Coding
 
 _PRODUCT, _GATHER = "ms_dispatch::PackedMatMul", "ms_dispatch::PackedGather"
@@ -82,6 +82,21 @@ def multiply_by_narrow_weights(g: Editor, node: Node) -> Value | None:
     return result
 
 
+@rewrite("Gather", stage=Stage.QUANTIZED, priority=-10)
+def gather_from_narrow_table(g: Editor, node: Node) -> Value | None:
+    """Each row has its own scales. The indices go through a Gather, which checks them."""
+    table, indices = node.inputs
+    narrow = _narrow_form(g, table, by_rows=False) if not node.attributes.get("axis") else None
+    if narrow is None or narrow.scales is None or narrow.coding.by_rows:
+        return None
+    if g.spec(narrow.scales).size != narrow.coding.scale_count:
+        return None
+    rows = g.add("Gather", np.arange(narrow.coding.columns, dtype=np.int64), indices, axis=0)
+    y = g.add(_GATHER, narrow.weights, rows, narrow.scales, narrow.zeros, coding=narrow.coding)
+    result: Value = cast(g, y, g.spec(table).dtype)
+    return result
+
+
 def _becomes_alias(copy: Constant | None, original: Constant | None) -> bool:
     """Whether both hold the same bytes. If so, `copy` lets go of its own."""
     if copy is None or original is None or copy is original:
@@ -89,7 +104,7 @@ def _becomes_alias(copy: Constant | None, original: Constant | None) -> bool:
 
     def compare() -> bool:
         mine, theirs = (each.array.reshape(-1).view(np.uint8) for each in (copy, original))
-        is_same = copy.dtype == original.dtype and mine.data == theirs.data
+        is_same = copy.dtype == original.dtype and np.array_equal(mine, theirs)
         if is_same:
             copy.release(original.elements.read)
         return is_same

@@ -18,7 +18,7 @@ from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, Operat
 from ms_dispatch.opdef.widening import cast, require_float
 from ms_dispatch.program import Tensor
 from ms_dispatch.storage.builtin import CODE_PANELS
-from ms_dispatch.storage.code_panels import Coding
+from ms_dispatch.storage.code_panels import Codes, Coding
 
 #: The weights, their scales, their zero points and their groups.
 _WEIGHTS = (1, 5, 6, 7)
@@ -237,6 +237,8 @@ def _gather_then_expand(
     g: Builder, weights: Value, indices: Any, *parts: Value | None, coding: Coding
 ) -> Any:
     """GatherBlockQuantized is made of plain ops for any table but a matrix."""
+    if coding.codes is Codes.UNSIGNED and coding.bits == 8:
+        return None  # It would centre such bytes on 128.
     table, *others = (
         each and g.add("Reshape", each, [coding.columns, 1, -1]) for each in (weights, *parts)
     )

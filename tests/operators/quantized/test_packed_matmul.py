@@ -297,6 +297,36 @@ def test_an_embedding_beside_the_logits(changed):
     assert stems(session) == ["packed_gather", "packed_matmul"]
 
 
+def test_a_table_without_its_format_is_gathered_by_plain_ops():
+    with msd.storage.register("com.microsoft::GatherBlockQuantized") as config:
+        config.set_index_format(0, lambda *_: ())
+        session = assert_matches_onnxruntime(tied(64), {"x": np.int64([3, -1, 64])}, atol=1e-4)
+    assert not {"packed_gather", "reference"} & {*stems(session)}
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, np.uint8])
+@pytest.mark.parametrize(("axis", "block"), [(1, 32), (0, 0), (0, 32), (1, 0)])
+def test_a_dequantized_table_stays_packed_if_each_row_has_its_scales(dtype, axis, block):
+    each = [80] if not block else [80, 3] if axis else [3, 80]
+    nodes = [node("DequantizeLinear", "q s", "w", axis=axis, block_size=block)]
+    constants = {"q": elements(dtype, 80, 80), "s": random(*each)}
+    net = model([*nodes, node("Gather", "w x", "y")], {"x": (np.int32, [None])}, constants)
+    session = assert_matches_onnxruntime(net, {"x": np.int32([79, -2, 0])})
+    assert ("packed_gather" in stems(session)) == (bool(axis) == bool(block))
+    with pytest.raises(msd.Error, match="Gather"):
+        session.run(None, {"x": np.int32([80])})
+
+
+def test_a_block_may_be_longer_than_any_depth():
+    parts = {"w": octets(8, 16), "s": random(8)}
+    sizes = {"K": 32, "N": 8, "block_size": 2**63 - 1}
+    net = model(
+        [node("com.microsoft::MatMulNBits", "x w s", "y", **sizes)], {"x": random(2, 32)}, parts
+    )
+    want = random(2, 32) @ Coding(Codes.BYTES, 4, 32, 8, 32).expanded(*parts.values())[0].T
+    assert_same(open_session(net).run(None, {"x": random(2, 32)}), [want], atol=1e-4)
+
+
 SIDE = 768
 
 
