@@ -12,7 +12,7 @@ from ms_dispatch.dispatch.scope import current_scope
 from ms_dispatch.graph import Declaration, Expr, Value
 from ms_dispatch.graph.dims import simplify
 from ms_dispatch.graph.traced import TracedSegment
-from ms_dispatch.tracing import builtin_functions, library, statements  # noqa: F401 (these fill the tables)
+from ms_dispatch.tracing import builtin_functions, library, statements, writes  # noqa: F401 (these fill the tables)
 from ms_dispatch.tracing._entry import Code, Variant
 from ms_dispatch.tracing.calls import call_with
 from ms_dispatch.tracing.effects import Effects, Reference
@@ -74,7 +74,7 @@ def interpret(
             with trace.running(), outside.reading(), np.errstate(all="ignore"):
                 callee = outside.fixed(function)
                 result = call_with(callee, *outside.arguments(arguments, keywords))
-                if not outside.expect_written_numbers_to_change():
+                if not writes.expect_written_numbers_to_change(outside):
                     return _compiled(trace, outside, result)
             continue
         except Refusal as refusal:
@@ -96,8 +96,8 @@ def _compiled(trace: Trace, outside: Outside, result: object) -> Variant:
         # Only its checks matter, but a graph must give something.
         outputs = [trace.constant(True)]
     for each in written:
-        outside.allow_writes(each)
-    outside.keep_apart(effects.written)
+        writes.allow_writes(outside, each)
+    writes.keep_apart(outside, effects.written)
 
     graph = pruned(trace, [x.value for x in outside.inputs], outputs + [x.value for x in written])
     graph.outputs = outputs

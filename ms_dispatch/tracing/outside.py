@@ -7,7 +7,6 @@ import contextlib
 import contextvars
 import enum
 import functools
-import itertools
 import types
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -28,7 +27,6 @@ from ms_dispatch.tracing.history import History
 from ms_dispatch.tracing.memory import Memory
 from ms_dispatch.tracing.objects import (
     ABSENT,
-    UNREAD,
     DictObject,
     Fields,
     Function,
@@ -356,68 +354,6 @@ class Outside:
             (real.__module__, real.__qualname__),
             born=0,
         )
-
-    def expect_written_numbers_to_change(self) -> bool:
-        """Tells whether a number that the function changes has been taken for a constant."""
-        stale: list[Hashable] = []
-        for mutable in self.mutables:
-            assert mutable.source is not None
-            for key, before, after in _changes(mutable):
-                found = self.constants.get((mutable.source.register, key))
-                path = mutable.source.path
-                path = (path, int(Code.LISTED), None) if mutable.cls is collections.deque else path
-                path = found.path if found else (path, int(Code.INDEX), key)
-                stale += _changed_numbers(path, before, after)
-        for path in stale:
-            self.history.expect_change(path)
-        return bool(stale)
-
-    def keep_apart(self, written: set[Mutable]) -> None:
-        """Guards that nothing which is written is reached in a second way too."""
-        for first, second in itertools.combinations(self.mutables, 2):
-            if (first in written or second in written) and _could_interfere(first, second):
-                assert first.source is not None
-                self.guards.check(Code.DISTINCT, first.source, other=second.source)
-
-    def allow_writes(self, written: Input) -> None:
-        """Guards that an input is writable, and overlaps no other."""
-        assert written.form is not None
-        written.form[1] = True
-        others = [
-            x.source.register for x in self.inputs if x.array is not None and x is not written
-        ]
-        if others:
-            self.guards.check(Code.APART, written.source, numbers=(len(others), *others))
-
-
-def _changes(mutable: Mutable) -> Iterator[tuple[Hashable, object, object]]:
-    """The keys that were both read and written, with their contents before and after."""
-    if isinstance(mutable, Fields):
-        for key in mutable.written:
-            load: Any = mutable.slots[key].load
-            content = mutable.slots[key].content
-            if load.cache_info().currsize and content is not UNREAD and load() is not ABSENT:
-                yield key, load(), content
-    elif isinstance(mutable, ListObject) and not mutable.keeps_its_items:
-        load = mutable.slot.load
-        if load.cache_info().currsize:
-            yield from zip(itertools.count(), load(), mutable.slot.content, strict=False)
-
-
-def _changed_numbers(path: Hashable, before: Any, after: Any) -> Iterator[Hashable]:
-    if isinstance(before, tuple) and isinstance(after, tuple):
-        for at, pair in enumerate(zip(before, after, strict=False)):
-            yield from _changed_numbers((path, int(Code.INDEX), at), *pair)
-    elif before is not after and (
-        type(before) in (int, float, complex) or isinstance(before, np.number)
-    ):
-        yield path
-
-
-def _could_interfere(first: Mutable, second: Mutable) -> bool:
-    if isinstance(first, Fields) and isinstance(second, Fields) and first.cls not in _DICTS:
-        return first.cls is second.cls and not first.slots.keys().isdisjoint(second.slots)
-    return first.cls is second.cls
 
 
 def _is_plain(dtype: np.dtype[Any]) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import builtins
 import copy
+import enum
 import types
 import warnings
 from collections.abc import Callable, Sequence, Set
@@ -46,7 +47,9 @@ _OPERATIONS = (ast.BinOp, ast.AugAssign, ast.Call, ast.Compare, ast.Subscript)
 _MIN_OPERATIONS = 2
 #: These go through a generator at once.
 _CONSUMERS = {"sum", "any", "all", "min", "max", "list", "tuple", "dict", "sorted"}
-_ENTER = "<enter>"
+_ENTER, _UNBOUND, _IS_UNBOUND = "<enter>", "<unbound>", "<is unbound>"
+_NAME_ERROR = "<NameError>"
+_Marker = enum.Enum("_Marker", "UNBOUND")
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +92,8 @@ def split(
         piece = _function(node, function, cells)
         remember(piece.__code__, Definition(node, definition.file))
         pieces[name] = capture(piece)
-    cells |= {name: types.CellType(each) for name, each in {**pieces, _ENTER: enter}.items()}
+    helpers: dict[str, Any] = {_ENTER: enter, _UNBOUND: _Marker.UNBOUND, _NAME_ERROR: NameError}
+    cells |= {name: types.CellType(each) for name, each in (pieces | helpers).items()}
     driver = _function(rewriter.define(definition.node.args, body), function, cells)
     driver.__defaults__, driver.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
     return driver, list(pieces.values())
@@ -108,6 +112,8 @@ class _Rewriter:
         ]
         #: The variables that a function made here can see. Only the driver can give them a value.
         self._shared = _seen_by_closures(body) & set(bound_names(body)) & self._locals
+        #: Those that may be read after an exception in the present block, which a piece would lose.
+        self._handled: Set[str] = set()
         #: The variables that may lose their value again.
         self._fleeting = {
             getattr(node, "id", getattr(node, "name", None))
@@ -136,9 +142,11 @@ class _Rewriter:
     ) -> list[ast.stmt]:
         """`bound` have values before it. `live` may be read after it, and `kept` after a jump."""
         result: list[ast.stmt] = []
+        # Statements are rewritten in place, so this is worked out first.
+        bound_before = [bound | surely_bound(block[:at]) for at in range(len(block))]
         at = 0
         while at < len(block):
-            before = bound | surely_bound(block[:at])
+            before = bound_before[at]
             end = at
             while end < len(block) and self._may_move(block[end]):
                 end += 1
@@ -148,7 +156,7 @@ class _Rewriter:
                 after = _live_before(block[stop:], live) | kept
                 call = self._piece(block[at:stop], before, after, is_tail and stop == len(block))
                 if call is not None:
-                    result.append(call)
+                    result += call
                     at = stop
                     break
             else:
@@ -173,31 +181,39 @@ class _Rewriter:
 
     def _piece(
         self, block: list[ast.stmt], bound: Set[str], live: Set[str], is_last: bool
-    ) -> ast.stmt | None:
-        """A statement that does what these do by calling a piece, if they can be one."""
+    ) -> list[ast.stmt] | None:
+        """Statements that do what these do by calling a piece, if they can be one."""
         returns = any(isinstance(node, ast.Return) for node in in_scope(block))
         if returns and not (is_last or isinstance(block[-1], ast.Return)):
             return None
         assigned = self._locals.intersection(bound_names(block))
-        if returns and assigned & self._shared:
+        if (returns and assigned & self._shared) or assigned & self._handled:
             return None
         outputs = [] if returns else sorted(assigned & (live | self._shared))
-        body = list(block)
-        if outputs:
-            body.append(_added_return(_names(outputs, ast.Load), block[-1]))
-        call = self._call(body, bound)
-        if call is None:
+        body = [*block, _added_return(_names(outputs, ast.Load), block[-1])] if outputs else block
+        doubtful = (exposed_reads(body) & self._locals) - (bound - self._fleeting)
+        needed = doubtful & exposed_reads(block)
+        if not _is_worthwhile(block) or (doubtful - needed) & self._shared:
             return None
+        if needed & assigned and len(block) > 1:
+            # Such a variable most likely gets its first value here, as in a loop.
+            return None
+        in_python = [*map(_Undeclare().visit, copy.deepcopy(block))] if needed else []
+        call = self._call(body)
         statement: ast.stmt = ast.Return(call) if returns else ast.Expr(call)
-        if outputs:
-            statement = ast.Assign([_names(outputs, ast.Store)], call)
-        return ast.copy_location(statement, block[0])
+        result = [ast.Assign([_names(outputs, ast.Store)], call) if outputs else statement]
+        # A variable that the piece may leave without a value goes through it as a marker.
+        for name in sorted(doubtful - needed):
+            mark = ast.Assign([_names([name], ast.Store)], _load(_UNBOUND))
+            is_marked = ast.Compare(_load(name), [ast.Is()], [_load(_UNBOUND)])
+            unmark = ast.If(is_marked, [ast.Delete([_names([name], ast.Del)])], [])
+            result = [_if_unbound([name], [mark], []), *result, unmark]
+        if needed:
+            result = [_if_unbound(sorted(needed), in_python, result)]
+        return [ast.copy_location(each, block[0]) for each in result]
 
-    def _call(self, body: list[ast.stmt], bound: Set[str]) -> ast.expr | None:
-        inputs = sorted(exposed_reads(body) & self._locals)
-        if not _is_worthwhile(body) or not set(inputs) <= bound - self._fleeting:
-            return None
-        name = f"<piece {len(self.pieces)}>"
+    def _call(self, body: list[ast.stmt]) -> ast.expr:
+        inputs, name = sorted(exposed_reads(body) & self._locals), f"<piece {len(self.pieces)}>"
         parameters = ast.arguments([], [*map(ast.arg, inputs)], None, [], [], None, [])
         self.pieces[name] = self.define(parameters, body)
         return ast.copy_location(ast.Call(_load(name), [*map(_load, inputs)], []), body[0])
@@ -214,10 +230,14 @@ class _Rewriter:
         elif isinstance(node, ast.If):
             node.body = self.block(node.body, bound, live, kept)
             node.orelse = self.block(node.orelse, bound, live, kept)
+        elif isinstance(node, ast.With):
+            # Its manager may swallow an exception.
+            outer, self._handled = self._handled, self._handled | live | kept | self._shared
+            node.body = self.block(node.body, bound, live, kept)
+            self._handled = outer
         elif not isinstance(
             node, ast.Assign | ast.AugAssign | ast.Expr | ast.Return | ast.AnnAssign
         ):
-            # A piece that raises loses its variables, which a handler may need.
             return node
         for field in ("value", "test", "iter"):
             if (expression := getattr(node, field, None)) is not None:
@@ -229,7 +249,10 @@ class _Rewriter:
             node, ast.BinOp | ast.Call | ast.Compare | ast.Subscript | ast.ListComp
         )
         if computes and self._may_move(node) and not bound_names([node]):
-            return self._call([_added_return(node, node)], bound) or node
+            body = [_added_return(node, node)]
+            if _is_worthwhile(body) and read_names(node) & self._locals <= bound - self._fleeting:
+                return self._call(body)
+            return node
         if not isinstance(node, ast.AST) or isinstance(node, (ast.Lambda, *COMPREHENSIONS)):
             return node
         for field, child in ast.iter_fields(node):
@@ -287,6 +310,16 @@ def _added_return(value: ast.expr, place: ast.AST) -> ast.stmt:
     statement = ast.copy_location(ast.Return(value), place)
     statement.is_added = True  # type: ignore[attr-defined]
     return statement
+
+
+def _if_unbound(names: Sequence[str], then: list[ast.stmt], otherwise: list[ast.stmt]) -> ast.stmt:
+    """The `then` is no handler, so that what it raises has no NameError for its context."""
+    note = [
+        ast.Assign([_names([_IS_UNBOUND], ast.Store)], ast.Constant(flag)) for flag in (False, True)
+    ]
+    handler = ast.ExceptHandler(_load(_NAME_ERROR), None, [note[1]])
+    probe = ast.Try([ast.Expr(_names(names, ast.Load)), note[0]], [handler], [], [])
+    return ast.If(ast.Constant(True), [probe, ast.If(_load(_IS_UNBOUND), then, otherwise)], [])
 
 
 def _load(name: str) -> ast.Name:

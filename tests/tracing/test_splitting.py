@@ -1,5 +1,6 @@
 """A line that cannot be compiled runs as Python, between compiled pieces."""
 
+import contextlib
 import functools
 import linecache
 
@@ -63,6 +64,24 @@ def with_an_unbound_variable(x, rng):
     return z * y + 1
 
 
+def after_a_loop_that_may_make_no_trip(x, rng):
+    count = int(rng.integers(3))  # python
+    for at in range(count):
+        y = np.sin(x) * at
+    draw = rng.random()  # python
+    return y * draw + at
+
+
+def in_a_with_block(x, rng):
+    result = x
+    with contextlib.suppress(IndexError):  # python
+        result = x * 2 + 1
+        at = rng.integers(5)  # python
+        scaled = np.tanh(x) * at
+        result = result + scaled[at]
+    return result * result + 1
+
+
 class Base:
     def __call__(self, x):
         return x * 2 + 1
@@ -79,6 +98,7 @@ class InAMethod(Base):
     [
         *(in_an_expression, in_a_loop, in_a_helper, with_a_global, with_a_closure),
         *(with_an_unbound_variable, InAMethod(), functools.partial(in_a_loop, steps=2)),
+        *(after_a_loop_that_may_make_no_trip, in_a_with_block),
     ],
 )
 def test_the_random_stream_is_kept_and_the_rest_is_compiled(function):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from ms_dispatch.graph import Shape, Spec, Value
+from ms_dispatch.graph import Shape, Spec, Value, same
 from ms_dispatch.tracing import views
 from ms_dispatch.tracing.inference import broadcast_dims, require_equal
 from ms_dispatch.tracing.library.making import counting
@@ -31,7 +31,8 @@ def _coordinates(mask: Tracer) -> Tracer:
     trace, mask = current(), lift(mask, bool)
     if not mask.ndim:
         refuse("a mask without axes is not compiled")
-    if (known := mask.known()) is not None:
+    known = np.zeros([0] * mask.ndim) if same(mask.spec.size, 0) else mask.known()
+    if known is not None:
         return lift(np.array(np.nonzero(known)))
 
     def locate() -> Value:

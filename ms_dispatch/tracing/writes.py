@@ -1,0 +1,81 @@
+"""What must be guarded, or read as an input, because the function writes to it."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ms_dispatch.tracing._entry import Code
+from ms_dispatch.tracing.objects import ABSENT, UNREAD, DictObject, Fields, ListObject, Mutable
+from ms_dispatch.tracing.outside import Input, Outside
+
+
+def expect_written_numbers_to_change(outside: Outside) -> bool:
+    """Tells whether a number that the function changes has been taken for a constant."""
+    stale: list[Hashable] = []
+    for mutable in outside.mutables:
+        assert mutable.source is not None
+        for key, before, after in _changes(mutable):
+            found = outside.constants.get((mutable.source.register, key))
+            path = mutable.source.path
+            path = (path, int(Code.LISTED), None) if mutable.cls is collections.deque else path
+            path = found.path if found else (path, int(Code.INDEX), key)
+            stale += _changed_numbers(path, before, after)
+    for path in stale:
+        outside.history.expect_change(path)
+    return bool(stale)
+
+
+def keep_apart(outside: Outside, written: set[Mutable]) -> None:
+    """Guards that nothing which is written is reached in a second way too."""
+    for first, second in itertools.combinations(outside.mutables, 2):
+        if (first in written or second in written) and _could_interfere(first, second):
+            assert first.source is not None
+            outside.guards.check(Code.DISTINCT, first.source, other=second.source)
+
+
+def allow_writes(outside: Outside, written: Input) -> None:
+    """Guards that an input is writable, and overlaps no other."""
+    assert written.form is not None
+    written.form[1] = True
+    others = [x.source.register for x in outside.inputs if x.array is not None and x is not written]
+    if others:
+        outside.guards.check(Code.APART, written.source, numbers=(len(others), *others))
+
+
+def _changes(mutable: Mutable) -> Iterator[tuple[Hashable, object, object]]:
+    """The keys that were both read and written, with their contents before and after."""
+    if isinstance(mutable, Fields):
+        for key in mutable.written:
+            load: Any = mutable.slots[key].load
+            content = mutable.slots[key].content
+            if load.cache_info().currsize and content is not UNREAD and load() is not ABSENT:
+                yield key, load(), content
+    elif isinstance(mutable, ListObject) and not mutable.keeps_its_items:
+        load = mutable.slot.load
+        if load.cache_info().currsize:
+            yield from zip(itertools.count(), load(), mutable.slot.content, strict=False)
+
+
+def _changed_numbers(path: Hashable, before: Any, after: Any) -> Iterator[Hashable]:
+    if isinstance(before, tuple) and isinstance(after, tuple):
+        for at, pair in enumerate(zip(before, after, strict=False)):
+            yield from _changed_numbers((path, int(Code.INDEX), at), *pair)
+    elif before is not after and (
+        type(before) in (int, float, complex) or isinstance(before, np.number)
+    ):
+        yield path
+
+
+def _could_interfere(first: Mutable, second: Mutable) -> bool:
+    if (
+        isinstance(first, Fields)
+        and isinstance(second, Fields)
+        and not isinstance(first, DictObject)
+    ):
+        return first.cls is second.cls and not first.slots.keys().isdisjoint(second.slots)
+    return first.cls is second.cls
