@@ -12,7 +12,9 @@ from ms_dispatch.dispatch.scope import current_scope
 from ms_dispatch.graph import Declaration, Expr, Value
 from ms_dispatch.graph.dims import simplify
 from ms_dispatch.graph.traced import TracedSegment
-from ms_dispatch.tracing import builtin_functions, library, statements, writes  # noqa: F401 (these fill the tables)
+
+# The first three fill the tables by which calls and statements are interpreted.
+from ms_dispatch.tracing import builtin_functions, library, statements, writes  # noqa: F401
 from ms_dispatch.tracing._entry import Code, Variant
 from ms_dispatch.tracing.calls import call_with
 from ms_dispatch.tracing.effects import Effects, Reference

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.tracing._entry import Code
-from ms_dispatch.tracing.objects import ABSENT, UNREAD, DictObject, Fields, ListObject, Mutable
+from ms_dispatch.tracing.objects import ABSENT, UNREAD, Fields, ListObject, Mutable
 from ms_dispatch.tracing.outside import Input, Outside
 
 
