@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.tracing._entry import Code
-from ms_dispatch.tracing.objects import ABSENT, UNREAD, Fields, ListObject, Mutable
+from ms_dispatch.tracing.objects import ABSENT, UNREAD, Fields, Instance, ListObject, Mutable
 from ms_dispatch.tracing.outside import Input, Outside
 
 
@@ -72,10 +72,6 @@ def _changed_numbers(path: Hashable, before: Any, after: Any) -> Iterator[Hashab
 
 
 def _could_interfere(first: Mutable, second: Mutable) -> bool:
-    if (
-        isinstance(first, Fields)
-        and isinstance(second, Fields)
-        and not isinstance(first, DictObject)
-    ):
+    if isinstance(first, Instance) and isinstance(second, Instance):
         return first.cls is second.cls and not first.slots.keys().isdisjoint(second.slots)
     return first.cls is second.cls
