@@ -53,6 +53,8 @@ class Runner:
         """The tasks of the latest run."""
         if self._builder is None or self._loop is None or self._why_planned:
             notes = [self._provenance("tasks", self._why_planned)] if self._why_planned else []
+            if why := self._planner.why_declined:
+                notes.append(self._provenance("Python", f"calls are left to Python where {why}"))
             return Report((*notes, *report_of(self._function).tasks))
         reason = f"built whole by {_name(self._builder)}, the newest builder for {CAPTURE}"
         called = (task for _, each in self._loop.call_outs for task in report_of(each).tasks)
@@ -71,7 +73,7 @@ class Runner:
         return Provenance(kernel, Place("cpu"), "Loop", names, reason, source)
 
     def _use_planner(self, transposed: list[int]) -> None:
-        planner = TracedPlanner(self._segment, self._snapshot, transposed)
+        planner = self._planner = TracedPlanner(self._segment, self._snapshot, transposed)
         self._function, updates = runtime.Function(planner.plan), [*self._segment.updates.items()]
         self._planned = runtime.Transaction(self._function, updates, transposed)
 

@@ -180,4 +180,4 @@ def test_tasks_leave_a_loop_that_would_copy_much_to_python():
     with without_the_builder():
         fast = msd.capture(prefix_means, strict=True)
         assert_alike(fast(x), prefix_means(x))
-    assert "store" not in " ".join(kernels(fast))
+    assert "Python" in kernels(fast)

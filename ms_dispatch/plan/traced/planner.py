@@ -42,6 +42,8 @@ class TracedPlanner(Planner):
         graph = replace(graph, inputs=[*graph.inputs, Value("journal")])
         super().__init__(graph, snapshot, lazy_branches=False)
         self._updates, self._sizes = segment.updates, _scalars_in_sizes(segment)
+        #: Set once a call has been left to Python.
+        self.why_declined = ""
         bodies = (node.attributes["body"] for node in graph.walk() if node.op == "Loop")
         self._in_loops = {node for body in bodies for node in body.walk()}
         #: Those of the first Program of a run, while it is planned.
@@ -57,8 +59,10 @@ class TracedPlanner(Planner):
             # What follows from a symbol takes no deferred task.
             if value in self._sizes and parameter.spec is not None:
                 inputs.reveal(parameter.spec)
-        if not self._in_loops.isdisjoint(segment.graph.nodes):
-            _decline_long_copies(segment.graph, parameters)
+        is_trip = not self._in_loops.isdisjoint(segment.graph.nodes)
+        if is_trip and _copies_much(segment.graph, parameters):
+            self.why_declined = "each trip of a loop would copy a large array"
+            raise Declined(self.why_declined)
         return specializer, parameters
 
     def _assembled(self, builder: ProgramBuilder, outputs: Sequence[Tensor | ObjectSlot]) -> Plan:
@@ -79,13 +83,11 @@ class TracedPlanner(Planner):
         return super()._assembled(builder, outputs)
 
 
-def _decline_long_copies(trip: Graph, parameters: Sequence[Value]) -> None:
+def _copies_much(trip: Graph, parameters: Sequence[Value]) -> bool:
     """A trip that is a Program of its own copies each array that it writes to."""
     written = {node.inputs[0] for node in trip.walk() if node.op in (STORE, APPEND)}
-    for value, parameter in zip(trip.inputs, parameters, strict=True):
-        spec = parameter.spec
-        if value in written and spec and spec.size * spec.dtype.itemsize > _MAX_COPIED_BYTES:
-            raise Declined("without machine code, each trip of a loop would copy a large array")
+    specs = (x.spec for value, x in zip(trip.inputs, parameters, strict=True) if value in written)
+    return any(spec and spec.size * spec.dtype.itemsize > _MAX_COPIED_BYTES for spec in specs)
 
 
 def _scalars_in_sizes(segment: TracedSegment) -> set[Value]:
