@@ -139,3 +139,12 @@ def element_by_element(x, y):
     for i in range(len(x)):
         x[i] = x[i - 2] + np.searchsorted(edges, x[i]) - np.searchsorted(edges, edges[i], "right")
     return dot
+
+
+@program(floats([None, 150], dtype=np.float32))
+def long_lines(xs):
+    found = []
+    for x in xs:
+        x = np.where(x > 2.7, np.nan, x.round(1))
+        found.append((x.argmax(), x[::-1].argmin(), (x > 2).argmax(), x[: len(xs)].argmin()))
+    return found

@@ -12,7 +12,7 @@ from ms_dispatch.graph import Dim, Node, hint, same
 from ms_dispatch.graph.formulas_c import c_type
 
 #: Up to these, in multiply-adds and in elements of an operand, a product is printed.
-_MAX_WORK, _MAX_OPERAND = 1 << 20, 1 << 16
+_MAX_WORK, _MAX_OPERAND = 1 << 18, 1 << 16
 #: From this depth on, dot products cost less than to transpose the right operand.
 _MIN_DOT_DEPTH = 32
 _TILE_ROWS = 4

@@ -19,7 +19,7 @@ from ms_dispatch.codegen.jit.arrays import (
 )
 from ms_dispatch.codegen.jit.printer import Printer, coder
 from ms_dispatch.codegen.jit.source import Index, Source, spell_dim
-from ms_dispatch.graph import Node, Shape, same
+from ms_dispatch.graph import Dim, Node, Shape, hint, same
 from ms_dispatch.graph.formulas import Term, variable
 from ms_dispatch.graph.formulas_c import c_type, spell_literal, spell_value
 
@@ -31,6 +31,7 @@ _STEPS = {
     "ReduceMax": ("maximum", "max"),
     "ReduceMin": ("minimum", "min"),
 }
+_SEARCHED_BLOCK = 64
 _FLOAT64 = np.dtype(np.float64)
 
 
@@ -155,6 +156,13 @@ def arg_extreme(
         """The first NaN beats all."""
         return f"!({element} {'<=' if node.op == 'ArgMax' else '>='} {best}) & ({best} == {best})"
 
+    if _runs_along(x, [axis]) and hint(length) > _SEARCHED_BLOCK:
+        lines = memory.copy(moved) if moved.cost else moved
+        with source.nest(kept) as outer:
+            extreme = _total(source, node.op.replace("Arg", "Reduce"), lines, outer)
+            position = _first_place(source, lines, outer, source.let(c_type(x.dtype), extreme))
+            source.emit(f"{positions.element(outer)} = {position};")
+        return _shaped(printer, node, positions)
     if _runs_along(x, [axis]):
         with source.nest(kept) as outer:
             best, position = source.declare(c_type(x.dtype), worst), source.declare("int64_t", "0")
@@ -174,6 +182,26 @@ def arg_extreme(
         source.emit(f"{bests.element(outer)} = {wins} ? {element} : {best};")
         source.emit(f"{positions.element(outer)} = {wins} ? {spell_dim(index[axis])} : {position};")
     return _shaped(printer, node, positions)
+
+
+def _first_place(source: Source, x: Array, outer: Index, wanted: str) -> str:
+    """Where a line first has that element or a NaN. Whole blocks are dismissed by vectors."""
+    place, length = source.declare("int64_t", "0"), spell_dim(x.dims[-1])
+
+    def is_found(offset: Dim) -> str:
+        element = Reader(source).read(x, (*outer, source.as_dim(place, 0) + offset))
+        return f"({element} == {wanted}) | ({element} != {element})"
+
+    with source.block(
+        f"for (; {place} + {_SEARCHED_BLOCK} < {length}; {place} += {_SEARCHED_BLOCK})"
+    ):
+        found = source.declare(f"int{8 * x.dtype.itemsize}_t", "0")
+        with source.nest([_SEARCHED_BLOCK], f"#pragma omp simd reduction(|: {found})") as (at,):
+            source.emit(f"{found} |= {is_found(at)};")
+        source.emit(f"if ({found}) break;")
+    with source.block(f"for (; {place} + 1 < {length}; {place}++)"):
+        source.emit(f"if ({is_found(0)}) break;")
+    return place
 
 
 @coder("CumSum", "CumProd")
