@@ -49,7 +49,8 @@ def loop(
         variables.append(_start(printer, value, frame.pop(key)))
     going = ScalarVariable(printer.dtype(going_value), source.declare("_Bool", "1"))
     assign(memory, [going], [condition or scalar(going.dtype, "1")])
-    trip, count = source.name("trip"), limit and printer.integer(node.inputs[0], limit)
+    trip = source.name("trip")
+    count = None if limit is None else printer.integer(node.inputs[0], limit)
     counted = CountedLoop(source, count, trip) if count is not None and not condition else None
     with source.diverted([]) as lines, printer.within(counted):
         numbers = [scalar(printer.dtype(trip_value), trip), scalar(going.dtype, "1")]

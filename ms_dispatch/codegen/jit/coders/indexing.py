@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ms_dispatch.codegen.jit.arrays import Array, Reader, View, Walk, derived, rearranged, size_of
+from ms_dispatch.codegen.jit.arrays import (
+    Array,
+    Computed,
+    Reader,
+    View,
+    Walk,
+    derived,
+    rearranged,
+    size_of,
+)
 from ms_dispatch.codegen.jit.coders.windows import checked_index
 from ms_dispatch.codegen.jit.printer import Printer, coder
 from ms_dispatch.codegen.jit.source import Index, spell_dim
@@ -172,7 +181,7 @@ def non_zero(printer: Printer, node: Node, mask: Array) -> Array | None:
     source, dtype = printer.source, printer.dtype(node.outputs[0])
     room = printer.memory.allocate(dtype, (len(mask.dims), size_of(mask)))
     # A formula is vectorised only in a loop of its own, and best with wide results.
-    if mask.cost:
+    if isinstance(mask, Computed) and mask.cost:
         mask = printer.memory.copy(replace(mask, dtype=dtype))
     found = source.declare("int64_t", "0")
     # Every position is written, and only a true one is kept: a branch would be mispredicted.
