@@ -1,6 +1,7 @@
 """Segments as tasks and as machine code, against their ops' references."""
 
 import contextlib
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -67,3 +68,42 @@ def test_random_segments_as_tasks(seed):
 @pytest.mark.parametrize("seed", seeds(2, 100))
 def test_random_segments_as_machine_code(seed):
     check_random_segment(seed, is_compiled=True)
+
+
+def cache_step(cache, row, position, probe):
+    evicted = cache[position].copy()
+    cache[position] = row
+    if row[0] > 0:
+        cache[0, 0] += 1
+    return cache[position - 2 : position + 1] @ evicted + cache[probe[0], 0]
+
+
+def test_a_step_writes_to_its_cache_in_place_and_undoes_that_on_failure():
+    fast, cache = msd.capture(cache_step, strict=True), np.ones((100_000, 8))
+    fast(cache, np.full(8, 2.0), 5, np.array([5]))
+    tracemalloc.start()
+    try:
+        result = fast(cache, np.full(8, 3.0), 6, np.array([0]))
+        allocated = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_array_equal(result, [11, 19, 27])
+    assert allocated + fast._latest.runner._function.arena_bytes < cache.nbytes / 20
+    with pytest.raises(IndexError):
+        fast(cache, np.full(8, 4.0), 7, np.array([len(cache)]))
+    assert cache[0, 0] == 4, "only the plain function's write has stayed"
+
+
+def test_weights_in_fortran_order_are_not_copied():
+    weights, x = np.arange(60_000.0).reshape(200, 300).T, np.ones(200)
+    fast = msd.capture(lambda weights, x: weights @ x, strict=True)
+    fast(weights, x)
+    tracemalloc.start()
+    try:
+        result = fast(weights, x)
+        allocated = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_array_equal(result, weights @ x)
+    assert allocated < weights.nbytes / 20
+    np.testing.assert_array_equal(fast(weights[::-1], x), weights[::-1] @ x)
