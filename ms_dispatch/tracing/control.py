@@ -63,15 +63,19 @@ def without(content: object, test: Callable[[Any], bool]) -> Any:
     return options[0][1] if len(options) == 1 else Either(tuple(options))  # type: ignore[arg-type]
 
 
+def require_usable(content: object) -> None:
+    for _, option in options_of(content):
+        if isinstance(option, Unusable):
+            raise option.refusal
+
+
 def present(content: object, error: Exception) -> Any:
     """What a slot holds, for code that raises `error` if it is empty."""
     if not isinstance(content, Either | Unusable):
         if content is ABSENT:
             raise error
         return content
-    for _, option in options_of(content):
-        if isinstance(option, Unusable):
-            raise option.refusal
+    require_usable(content)
     current().require(negation(flag_where(content, lambda option: option is ABSENT)))
     return without(content, lambda option: option is ABSENT)
 

@@ -167,6 +167,9 @@ class Effects:
         memory = x.memory
         leaving = {each.memory for each in self._escaping}
         doubtful = {other for other in memory.aliases if other.is_outside or other in leaving}
+        for cousin in doubtful & memory.cousins:
+            shared = memory.aliases & cousin.aliases
+            doubtful = (doubtful - {cousin}) | (shared - memory.cousins)
         is_younger = any(other.slot.born < memory.slot.born for other in doubtful)
         is_alone = not any(other.memory is memory and other is not x for other in self._escaping)
         if x.window is not None:

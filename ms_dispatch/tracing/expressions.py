@@ -57,6 +57,7 @@ class Evaluator:
         if handler is None:
             refuse(f"a {type(node).__name__} expression is not compiled")
         result = handler(node)
+        control.require_usable(result)
         trace.location = outer
         return result
 

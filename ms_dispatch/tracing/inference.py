@@ -46,7 +46,11 @@ def _add(
             dims = _broadcast_operands(inputs)
         elif definition.key in _DIMS:
             dims = _DIMS[definition.key](inputs, **attributes)
-    specs = infer(definition.shape, inputs, attributes, dims)
+    if dims is not None and definition.key in ("Concat", "MatMul") and inputs[0]:
+        # Runs check that the sizes agree, which the rule could only guess at.
+        specs = [Spec(trace.types[inputs[0]].dtype, dims)]
+    else:
+        specs = infer(definition.shape, inputs, attributes, dims)
     if _can_fold(definition, inputs, specs):
         arrays = [value and value.spec and value.spec.value for value in inputs]
         results = as_tuple(definition.reference(*arrays, **attributes))

@@ -77,6 +77,8 @@ class Sharing(NamedTuple):
     #: The keys of earlier arrays, and the older memories, that it shares with on some path.
     peers: frozenset[Key]
     older: frozenset[Memory]
+    #: The peers that it shares with only on paths on which both are older arrays.
+    cousins: frozenset[Key]
     candidates: frozenset[int] | None
     is_dense: bool
     is_ordered: bool
@@ -157,6 +159,9 @@ class Junction:
             if array is not None and sharing.twin is None:
                 peers = [self._built[peer].memory for peer in sharing.peers if peer in self._built]
                 array.memory.may_be([*sharing.older, *peers])
+                for cousin in (self._built[x].memory for x in sharing.cousins if x in self._built):
+                    array.memory.cousins.add(cousin)
+                    cousin.cousins.add(array.memory)
         for slot, content in zip(self._slots, contents, strict=True):
             current().write(slot, content)
 
@@ -176,6 +181,9 @@ class Junction:
                 kind, value, children = self._examine(option, key, path)
             except Refusal as refusal:
                 kind, value, children, option = ("unusable",), None, (), Unusable(refusal)
+            if isinstance(option, Unusable) and path in kinds.get(kind, ()):
+                # One is enough for any use of the whole to be refused.
+                continue
             while path in kinds.get(kind, ()):
                 kind = (*kind, "again")
             kinds.setdefault(kind, {})[path] = Part(flag, option, value)
@@ -280,18 +288,23 @@ class Junction:
         }
         found: dict[tuple[Key, Kind], Sharing] = {}
         for name, own in arrays.items():
-            twin, peers = None, set()
+            twin, peers, cousins = None, set(), set()
             for other in found:
                 theirs = arrays[other]
                 if own.keys() == theirs.keys() and all(own[at] is theirs[at] for at in own):
                     twin = twin or (other if self._is_certain(other) else None)
-                if any(own[at].memory in theirs[at].memory.family for at in own if at in theirs):
+                pairs = [(own[at], theirs[at]) for at in own if at in theirs]
+                shared = [x for a, b in pairs if a.memory in b.memory.family for x in (a, b)]
+                if shared:
                     peers.add(other)
+                    if all(x.serial < self._born and x.identity is None for x in shared):
+                        cousins.add(other)
             older = {m for x in own.values() for m in x.memory.family if m.slot.born < self._born}
             found[name] = Sharing(
                 twin,
                 frozenset(peers),
                 frozenset(older),
+                frozenset(cousins),
                 self._candidates(list(own.values())),
                 all(x.is_dense for x in own.values()),
                 all(x.is_ordered for x in own.values()),

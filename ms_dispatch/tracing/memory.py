@@ -28,6 +28,8 @@ class Memory:
         self.initial = value
         #: The others that this one is on some runs: after a branch, say, that picks one of two.
         self.aliases: set[Memory] = set()
+        #: Those among them that it is only where both are one older array, as after `h = c = x`.
+        self.cousins: set[Memory] = set()
         self.location = current().location
 
     @property

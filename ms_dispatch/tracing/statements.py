@@ -120,6 +120,9 @@ class Executor(Evaluator):
 
     def _trip(self, body: Sequence[ast.stmt]) -> Flag:
         self.frame.jump.assign(Jump.NONE)
+        if self.frame.result.content is not ABSENT:
+            # A trip that returned was the last.
+            self.frame.result.assign(ABSENT)
         self.run(body)
         self._land(Jump.CONTINUE)
         return self._is_jump(Jump.NONE)
@@ -212,12 +215,13 @@ class Executor(Evaluator):
         self.run(node.body)
         self._unless_jumping(node.orelse)
         if node.finalbody:
-            jump = self.frame.jump.content
+            jump, result = self.frame.jump.content, self.frame.result.content
             self.frame.jump.assign(Jump.NONE)
             self.run(node.finalbody)
             if self.frame.jump.content is not Jump.NONE:
                 refuse("a jump out of a finally clause is not compiled")
             self.frame.jump.assign(jump)
+            self.frame.result.assign(result)
 
     def _With(self, node: ast.With) -> None:
         for item in node.items:

@@ -109,6 +109,49 @@ def buffers_swapped_in_a_loop(capture):
 
 
 @story
+def buffers_swapped_until_a_return(capture):
+    def relax(u):
+        old, new = u.copy(), u.copy()
+        while True:
+            new[1:-1] = (old[2:] + old[:-2]) / 2
+            change = abs(new - old).max()
+            old, new = new, old
+            if change < 1e-3:
+                return old
+
+    relax = capture(relax)
+    return [relax(np.tile(vector(), n)) for n in (1, 2)]
+
+
+@story
+def two_states_that_start_as_one(capture):
+    def cell(xs):
+        h = c = np.zeros(2)
+        for x in xs:
+            c = c * 0.5 + x
+            h = np.tanh(c)
+        return h, c
+
+    cell = capture(cell)
+    results = [cell(np.ones((n, 2))) for n in (9, 10, 0, 1)]
+    return results, [h is c for h, c in results]
+
+
+@story
+def a_vector_that_grows_beside_a_slice(capture):
+    def levinson(r):
+        a = np.array([1.0])
+        for m in range(1, len(r)):
+            k = -np.dot(a, r[m:0:-1]) / 9
+            a = np.append(a, 0)
+            a = a + k * a[::-1]
+        return a
+
+    levinson = capture(levinson)
+    return [levinson(np.tile(vector(), n)) for n in (3, 4)]
+
+
+@story
 def the_callers_buffers_take_turns(capture):
     plate = types.SimpleNamespace(before=np.zeros(4), spare=np.zeros(4))
 
