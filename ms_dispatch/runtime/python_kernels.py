@@ -17,9 +17,10 @@ def stack_items(
     items: Sequence[Array], item_shape: Sequence[int], *, dtype: str, axis: int, reverse: bool
 ) -> Array:
     """The items of a scan output as one array. The dtype and shape are for when there is none."""
-    kinds = list(dict.fromkeys(f"{item.dtype}{list(item.shape)}" for item in items))
+    kinds = dict.fromkeys((item.dtype, item.shape) for item in items)
     if len(kinds) > 1:
-        raise errors.ShapeError(f"the items of a scan output differ: {kinds[0]}, then {kinds[1]}")
+        first, second, *_ = (f"{kind}{list(sizes)}" for kind, sizes in kinds)
+        raise errors.ShapeError(f"the items of a scan output differ: {first}, then {second}")
     rank = 1 + (items[0].ndim if items else len(item_shape))
     if not -rank <= axis < rank:
         raise errors.ShapeError(f"axis {axis} is out of range for rank {rank}")
