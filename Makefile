@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-NATIVE_SOURCES := $(shell find csrc -type f) $(wildcard ms_dispatch/dispatch/*.pyx ms_dispatch/dispatch/*.px[di]) setup.py
+CYTHON_FILES := $(shell find ms_dispatch -name '*.pyx' -o -name '*.px[di]')
+NATIVE_SOURCES := $(shell find csrc -type f) $(CYTHON_FILES) setup.py
 C_FILES := $(shell find csrc examples tests -name '*.[ch]' -o -name '*.cpp')
 
 export ORT_DISABLE_TELEMETRY := 1
@@ -36,7 +37,7 @@ lint: build $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/cython-lint ms_dispatch/dispatch/*.pyx ms_dispatch/dispatch/*.pxi ms_dispatch/*.pxd
+	$(BIN)/cython-lint $(CYTHON_FILES)
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 
 bench: build $(VENV)/.bench $(VENV)/.test

@@ -147,11 +147,17 @@ dispatch = Extension(
     language="c++",
 )
 entry = Extension("ms_dispatch.tracing._entry", ["ms_dispatch/tracing/_entry.pyx"], language="c++")
+objects = Extension(
+    "ms_dispatch.native.objects", ["ms_dispatch/native/objects.pyx"], language="c++"
+)
 native = Extension(
     "ms_dispatch.native._native", [*cxx_sources("python", "runtime"), *map(str, KERNEL_SOURCES)]
 )
 
 setup(
-    ext_modules=[*cythonize([dispatch, entry], build_dir="build/cython", language_level=3), native],
+    ext_modules=[
+        *cythonize([dispatch, entry, objects], build_dir="build/cython", language_level=3),
+        native,
+    ],
     cmdclass={"build_ext": BuildExtensions, "build_py": BuildPackage},
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -37,6 +37,14 @@ def reference(key: str) -> Callable[..., object]:
     from ms_dispatch import operators
 
     return operators.definition(key).reference
+
+
+def object_kernel(key: str, attributes: Mapping[str, object]) -> Callable[..., object]:
+    from ms_dispatch import operators
+
+    kernel = operators.definition(key).object_kernel
+    assert kernel is not None
+    return kernel.bound(attributes)
 
 
 def load_layouts() -> None:

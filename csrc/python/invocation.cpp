@@ -3,6 +3,33 @@
 #include <algorithm>
 
 namespace msd {
+namespace {
+
+constexpr Py_ssize_t kSlotAndResult = 2;
+
+// A boxed result for the caller. It may have been an input or a constant, unless it has no more
+// references than the `known` ones.
+Ref unshared(PyObject *value, Py_ssize_t known) {
+  const bool is_fresh = Py_REFCNT(value) <= known;
+  if (PyArray_Check(value)) {
+    auto *array = reinterpret_cast<PyArrayObject *>(value);
+    if (is_fresh && PyArray_CHKFLAGS(array, NPY_ARRAY_CARRAY | NPY_ARRAY_OWNDATA)) {
+      return Ref::borrow(value);
+    }
+    return Ref::steal(parking_at_shutdown([&] { return PyArray_NewCopy(array, NPY_CORDER); }));
+  }
+  if (PyDict_Check(value)) return is_fresh ? Ref::borrow(value) : Ref::steal(PyDict_Copy(value));
+  if (!PyList_Check(value)) return Ref::borrow(value);
+  require(Py_EnterRecursiveCall(" in a sequence") == 0);
+  struct Leaving {
+    ~Leaving() { Py_LeaveRecursiveCall(); }
+  } leaving;
+  Refs items = items_of(value);
+  for (Ref &item : items) item = unshared(item.get(), is_fresh ? kSlotAndResult : 0);
+  return list_of(std::move(items));
+}
+
+}  // namespace
 
 Invocation::Invocation(Run &run, Match match)
     : run_(run),
@@ -126,7 +153,7 @@ Refs Invocation::results(bool for_caller) {
   for (int32_t operand : executable_.results) {
     Ref result = owned_value(operand);
     if (for_caller && executable_.operands[operand].object_slot != kNone) {
-      result = call_method(executable_.reporter, "unshared", "(O)", result.get());
+      result = unshared(result.get(), kSlotAndResult);
     }
     values.push_back(std::move(result));
   }

@@ -1,4 +1,5 @@
 // NamedCall: runs a Function on a dict of feeds, with no Python where a cached Program matches.
+#include <algorithm>
 #include <cstddef>
 
 #include "python/control.h"
@@ -15,6 +16,7 @@ struct NamedCallObject {
   PyObject *function;
   PyObject *names;  // a tuple
   PyObject *prepare;
+  PyObject *texts;       // a dict of the declared shapes of the string inputs, or null
   PyObject *state;       // a dict, or null
   PyObject *busy_error;  // makes the exception for a second writer of the state
   // The generation of the process in which the state has a writer, or 0. The GIL guards it.
@@ -68,7 +70,26 @@ class StateClaim {
   NamedCallObject &owner_;
 };
 
-// Returns false unless the feeds and the state hold a numeric array for each name, and no more.
+// Whether `value` is a dense array of str, in the shape that its input declares: None, or a tuple
+// in which the integers count.
+bool is_ready_text(const NamedCallObject &self, PyObject *name, PyObject *value) {
+  PyObject *declared = self.texts ? PyDict_GetItem(self.texts, name) : nullptr;
+  if (!declared || !PyArray_CheckExact(value)) return false;
+  auto *array = reinterpret_cast<PyArrayObject *>(value);
+  if (PyArray_TYPE(array) != NPY_OBJECT || !PyArray_ISCARRAY_RO(array)) return false;
+  if (PyTuple_Check(declared)) {
+    if (PyTuple_GET_SIZE(declared) != PyArray_NDIM(array)) return false;
+    for (int axis = 0; axis < PyArray_NDIM(array); axis++) {
+      PyObject *dim = PyTuple_GET_ITEM(declared, axis);
+      if (PyLong_Check(dim) && PyLong_AsLongLong(dim) != PyArray_DIM(array, axis)) return false;
+    }
+  }
+  auto *items = static_cast<PyObject **>(PyArray_DATA(array));
+  return std::all_of(items, items + PyArray_SIZE(array),
+                     [](PyObject *item) { return item && PyUnicode_CheckExact(item); });
+}
+
+// Returns false unless the feeds and the state hold a ready array for each name, and no more.
 bool gather(const NamedCallObject &self, PyObject *feeds, Refs &arguments) {
   if (!PyDict_CheckExact(feeds)) return false;
   const Py_ssize_t count = PyTuple_GET_SIZE(self.names);
@@ -79,7 +100,7 @@ bool gather(const NamedCallObject &self, PyObject *feeds, Refs &arguments) {
     PyObject *name = PyTuple_GET_ITEM(self.names, index);
     PyObject *value = PyDict_GetItem(feeds, name);
     if (!value && self.state) value = PyDict_GetItem(self.state, name);
-    if (!value || !is_numeric_array(value)) return false;
+    if (!value || !(is_numeric_array(value) || is_ready_text(self, name, value))) return false;
     arguments.push_back(Ref::borrow(value));
   }
   return true;
@@ -140,13 +161,14 @@ PyObject *set_state(PyObject *self, PyObject *values) {
 }
 
 PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-  static const char *keyword_names[] = {"function", "input_names", "prepare",
-                                        "state",    "busy_error",  nullptr};
+  static const char *keyword_names[] = {"function",   "input_names", "prepare", "state",
+                                        "busy_error", "texts",       nullptr};
   return entry_point([&] {
     PyObject *function, *names, *prepare, *state = nullptr, *busy_error = PyExc_RuntimeError;
+    PyObject *texts = nullptr;
     require(PyArg_ParseTupleAndKeywords(
-        arguments, keywords, "O!OO|O!O", const_cast<char **>(keyword_names), &function_type,
-        &function, &names, &prepare, &PyDict_Type, &state, &busy_error));
+        arguments, keywords, "O!OO|O!OO!", const_cast<char **>(keyword_names), &function_type,
+        &function, &names, &prepare, &PyDict_Type, &state, &busy_error, &PyDict_Type, &texts));
     Ref name_tuple = Ref::steal(PySequence_Tuple(names));
     Ref self = Ref::steal(type->tp_alloc(type, 0));
     NamedCallObject &made = named_call_of(self.get());
@@ -155,6 +177,7 @@ PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     made.function = Py_NewRef(function);
     made.names = name_tuple.release();
     made.prepare = Py_NewRef(prepare);
+    made.texts = Py_XNewRef(texts);
     made.state = Py_XNewRef(state);
     made.busy_error = Py_NewRef(busy_error);
     return self;
@@ -165,7 +188,7 @@ void destroy(PyObject *self) {
   PyObject_GC_UnTrack(self);
   const NamedCallObject &named = named_call_of(self);
   for (PyObject *part :
-       {named.function, named.names, named.prepare, named.state, named.busy_error}) {
+       {named.function, named.names, named.prepare, named.texts, named.state, named.busy_error}) {
     Py_XDECREF(part);
   }
   named.spares.~Refs();
@@ -175,7 +198,7 @@ void destroy(PyObject *self) {
 int traverse(PyObject *self, visitproc visit, void *arg) {
   const NamedCallObject &named = named_call_of(self);
   for (PyObject *part :
-       {named.function, named.names, named.prepare, named.state, named.busy_error}) {
+       {named.function, named.names, named.prepare, named.texts, named.state, named.busy_error}) {
     Py_VISIT(part);
   }
   return 0;

@@ -66,6 +66,9 @@ class Providers(Protocol):
     def reference(self, key: str) -> Callable[..., object]:
         """A built-in op's reference, as a plan calls it."""
 
+    def object_kernel(self, key: str, attributes: Mapping[str, object]) -> Callable[..., object]:
+        """A built-in op's compiled kernel on strings or maps, as a function of its inputs."""
+
     def load_layouts(self) -> None:
         """Registers the layouts that the built-in kernels read."""
 

@@ -101,6 +101,7 @@ class NamedCall:
     Unless the feeds are exactly the named arrays and match a cached Program, `prepare(feeds)`
     gives the arguments. `state` holds more of the named arrays, and a run's Store tasks update it.
     While one call is under way, another or `set_state` then raises `busy_error()`.
+    `texts` has the declared shapes of the inputs that take arrays of str.
     """
 
     def __new__(
@@ -110,6 +111,7 @@ class NamedCall:
         prepare: Callable[[Any], Sequence[Any]],
         state: dict[str, Any] = ...,
         busy_error: Callable[[], Exception] = ...,
+        texts: dict[str, tuple[int | str | None, ...] | None] = ...,
     ) -> NamedCall: ...
     def set_state(self, values: dict[str, Any], /) -> None: ...
     def __call__(

@@ -17,7 +17,7 @@ from ms_dispatch.dispatch.places import ANY
 from ms_dispatch.graph import Array, Constant, Node, Spec, Value, constant_of
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.lowering.context import LoweringContext
-from ms_dispatch.opdef.kernels import EagerKernel, NativeKernel
+from ms_dispatch.opdef.kernels import EagerKernel, NativeKernel, ObjectKernel
 from ms_dispatch.opdef.rules import (
     NeedsValue,
     broadcast_shapes,
@@ -51,6 +51,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 #: Where the priorities of built-in kernels start.
 _PRIORITY = -100
+#: Below every kernel of the C ABI.
+_OBJECT_PRIORITY = 2 * _PRIORITY
 
 #: The ops of every family that has been imported.
 DEFINED: dict[str, Operator] = {}
@@ -119,6 +121,8 @@ class Operator:
         self._upgrades: dict[int, Callable[..., Any]] = {}
         self._variants: list[NativeVariants] = []
         self._eager_expansions: list[tuple[str, Callable[..., bool] | None]] = []
+        #: Its compiled kernel on Python objects, if it has one.
+        self.object_kernel: ObjectKernel | None = None
         self._op: dispatch.OpEntry | None = None
 
     def __call__(self, *inputs: Any, **attributes: Any) -> Any:
@@ -241,6 +245,21 @@ class Operator:
 
         return register
 
+    def on_objects(
+        self, precision: str = ANY, *, when: Callable[..., bool] | None = None
+    ) -> Callable[[Function], Function]:
+        """Registers a compiled kernel for strings or maps, which no kernel of the C ABI takes.
+
+        `bind(objects, **attributes)` gives a function of the module `native.objects`, and the
+        settings that it takes before the inputs.
+        """
+
+        def register(bind: Function) -> Function:
+            self.object_kernel = ObjectKernel(self, bind, precision, when)
+            return bind
+
+        return register
+
     def publish(self) -> dispatch.OpEntry:
         """The op as the dispatcher knows it. The first call registers its kernels."""
         if self._op is None:
@@ -256,6 +275,12 @@ class Operator:
                 self._register(self._op, variants)
             for precision, when in self._eager_expansions:
                 self._register_expansion(self._op, precision, when)
+            if kernel := self.object_kernel:
+                place = _cpu_place(kernel.precision, ANY)
+                declared = Declarations(
+                    place, kernel.name, _OBJECT_PRIORITY, when=kernel.when, builtin=True
+                )
+                self._op.add(kernel, declared, definition_source(kernel.bind))
         return self._op
 
     def _register_expansion(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,6 +12,7 @@ from ms_dispatch.dispatch import OpEntry, providers
 from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.dispatch.out import copy_out
 from ms_dispatch.lowering.weights import in_strides, is_strides, left_as_given
+from ms_dispatch.runtime.references import Binding, bound_object_kernel
 
 if TYPE_CHECKING:
     from ms_dispatch.lowering.context import LoweringContext
@@ -96,3 +98,24 @@ class NativeKernel(EagerKernel):
             return None
         name, params, dtype, arity = direct
         return native.kernel_address(name, self.level), tuple(params), np.dtype(dtype), arity
+
+
+class ObjectKernel:
+    """What is registered for a function of `native.objects`."""
+
+    def __init__(
+        self,
+        operator: Operator,
+        bind: Callable[..., Binding],
+        precision: str,
+        when: Callable[..., bool] | None,
+    ) -> None:
+        self.operator, self.bind, self.precision, self.when = operator, bind, precision, when
+        self.name = f"{bind.__name__.removeprefix('_').removeprefix('bind_')}[objects]"
+
+    def __call__(self, *arguments: object, **keywords: object) -> object:
+        inputs, attributes = self.operator.signature.normalized(arguments, keywords)
+        return self.bound(attributes)(*inputs)
+
+    def bound(self, attributes: Mapping[str, object]) -> Callable[..., object]:
+        return bound_object_kernel(self.bind, self.operator.reference, attributes)

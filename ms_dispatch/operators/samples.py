@@ -379,6 +379,12 @@ def _boxes(x: Draw) -> Iterator[Case]:
     yield call(corners, x(1, 2, 7), np.array([5]), np.array([0.5], x.dtype))
 
 
+@recipe("ms_dispatch::CouplePairs")
+def _couple_pairs(x: Draw) -> Iterator[Case]:
+    for classes in (2, 5):
+        yield call(1 / (1 + np.exp(x(37, classes * (classes - 1) // 2))), classes=classes)
+
+
 @recipe("ms_dispatch::Forest")
 def _forest(x: Draw) -> Iterator[Case]:
     """One tree: a test of feature 2, and two leaves."""
@@ -387,3 +393,4 @@ def _forest(x: Draw) -> Iterator[Case]:
     )
     tables = nodes, np.zeros(3), np.array([0], np.int32), np.array([0, 1], np.int32), np.ones(2)
     yield call(x(37, 3), *tables, targets=2, aggregate="SUM")
+    yield call(x(37, 3), *_weights(*tables), targets=2, aggregate="SUM")

@@ -63,7 +63,9 @@ class Runner:
         fed = [port for port in source.ports("defaults") if port[0] in overridden]
         self.inputs = Ports(source.ports("inputs") + fed)
         self.prepare = self.inputs.prepare
-        self.call = runtime.NamedCall(self.function, self.inputs.names, self.prepare)
+        self.call = runtime.NamedCall(
+            self.function, self.inputs.names, self.prepare, texts=self.inputs.texts
+        )
 
     @property
     def planner(self) -> SessionPlanner:

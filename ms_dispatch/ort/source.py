@@ -69,6 +69,12 @@ class Ports:
     def __init__(self, ports: Sequence[Port]) -> None:
         self.names = [name for name, *_ in ports]
         self._ports = ports
+        #: The declared shapes of the tensors of strings.
+        self.texts = {
+            name: None if shape is None else tuple(shape)
+            for name, type_name, _, shape in ports
+            if type_name == "tensor(string)"
+        }
 
     @cached_property
     def values(self) -> list[Value]:

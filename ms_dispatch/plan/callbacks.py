@@ -13,7 +13,9 @@ from ms_dispatch.dispatch.routes import with_defaults
 from ms_dispatch.errors import KernelError
 from ms_dispatch.graph import Choice, Node, NodeOrigin
 from ms_dispatch.lowering.context import LoweringContext
+from ms_dispatch.opdef.kernels import ObjectKernel
 from ms_dispatch.program import Operand, Task, Tensor
+from ms_dispatch.program.kernels import OBJECT_LIBRARY, REFERENCE_LIBRARY
 from ms_dispatch.runtime.references import bound_reference
 from ms_dispatch.storage.layout import Layout
 from ms_dispatch.storage.packed import pack_as
@@ -35,9 +37,10 @@ def lower_callback(
     while inputs and inputs[-1] is None:
         inputs.pop()
     function, attributes = _bound(choice, inputs, _attributes_of(ctx.node, choice))
-    if not (packed or choice.overrides) and _is_reference(choice, ctx.node):
-        given = {**ctx.node.attributes}
-        call = ctx.builder.externals.reference(ctx.node.op, given, function)
+    if not (packed or choice.overrides) and (library := _library_of(choice, ctx.node)):
+        call = ctx.builder.externals.builtin(
+            library, ctx.node.op, {**ctx.node.attributes}, function
+        )
         ctx.emit(Task(call, tuple(inputs), tuple(outputs), ctx.provenance))
         return
     if choice.overrides and choice.kernel and choice.kernel.op.shape is None:
@@ -49,9 +52,13 @@ def lower_callback(
     ctx.python(function, inputs, outputs)
 
 
-def _is_reference(choice: Choice, node: Node) -> bool:
+def _library_of(choice: Choice, node: Node) -> str | None:
+    """Where any process finds the node's kernel by the name of its op."""
+    if isinstance(choice.implementation, ObjectKernel):
+        return OBJECT_LIBRARY
     definition = operators.load(node.op) if choice.kernel and choice.kernel.builtin else None
-    return definition is not None and choice.implementation is definition.reference
+    is_reference = definition is not None and choice.implementation is definition.reference
+    return REFERENCE_LIBRARY if is_reference else None
 
 
 def _attributes_of(node: Node, choice: Choice) -> Mapping[str, object]:
@@ -71,6 +78,8 @@ def _bound(
     """What to call, and with which keywords. A user's function is called with nothing between."""
     function, kernel = choice.implementation, choice.kernel
     assert callable(function)
+    if isinstance(function, ObjectKernel):
+        return function.bound(attributes), {}
     if kernel is None or kernel.builtin:
         is_wrapped = not choice.overrides or kernel is not None
         return (bound_reference(function, attributes), {}) if is_wrapped else (function, attributes)

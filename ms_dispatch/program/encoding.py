@@ -22,7 +22,13 @@ from ms_dispatch.graph import Assumptions, Declaration, Expr, Guard, Symbol
 from ms_dispatch.graph.assumptions import Relation
 from ms_dispatch.graph.atoms import Application, Operation
 from ms_dispatch.graph.elements import Array, frozen_array
-from ms_dispatch.program.kernels import REFERENCE_LIBRARY, RUNTIME_LIBRARY, KernelRef, Provider
+from ms_dispatch.program.kernels import (
+    OBJECT_LIBRARY,
+    REFERENCE_LIBRARY,
+    RUNTIME_LIBRARY,
+    KernelRef,
+    Provider,
+)
 from ms_dispatch.program.tasks import Action, Binding, Program, Provenance, Task, describe
 from ms_dispatch.program.tensors import Buffer, BufferKind, ObjectSlot, Tensor, WeightKey
 
@@ -49,7 +55,7 @@ _FIELDS: dict[type, list[str]] = {
 _FIELDS[Tensor].remove("items")  # Only lowerings read it.
 #: The kinds whose identity means nothing, so that equal ones can share a row.
 _VALUES = (tuple, float, dict, np.dtype, Provenance)
-_PYTHON_LIBRARIES = (RUNTIME_LIBRARY, REFERENCE_LIBRARY)
+_PYTHON_LIBRARIES = (RUNTIME_LIBRARY, REFERENCE_LIBRARY, OBJECT_LIBRARY)
 _LITERALS = frozenset((int, bool, str, type(None)))
 
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 RUNTIME_LIBRARY = "runtime"
 #: That of the built-in ops' NumPy references. A name is an op's, then "#" and a number.
 REFERENCE_LIBRARY = "references"
+#: The same for their compiled kernels on strings and maps.
+OBJECT_LIBRARY = "objects"
 
 
 class Provider(enum.Enum):
@@ -38,5 +40,6 @@ class KernelRef(NamedTuple):
 
     @property
     def op(self) -> str:
-        """The op whose reference it is, if it is one."""
-        return self.name.rpartition("#")[0] if self.library == REFERENCE_LIBRARY else ""
+        """The op whose reference or kernel on objects it is, if it is one."""
+        is_of_op = self.library in (REFERENCE_LIBRARY, OBJECT_LIBRARY)
+        return self.name.rpartition("#")[0] if is_of_op else ""

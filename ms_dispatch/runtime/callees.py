@@ -48,10 +48,13 @@ def python_callee(call: PythonCall, externals: Externals) -> Callable[..., objec
     from ms_dispatch.runtime.python_kernels import FUNCTIONS
 
     kernel, functions = call.kernel, externals.functions
-    if kernel.library == REFERENCE_LIBRARY:
+    if kernel.op:
         if kernel not in functions:
-            reference = providers.installed.reference(kernel.op)
-            functions[kernel] = bound_reference(reference, call.attributes)
+            functions[kernel] = (
+                bound_reference(providers.installed.reference(kernel.op), call.attributes)
+                if kernel.library == REFERENCE_LIBRARY
+                else providers.installed.object_kernel(kernel.op, call.attributes)
+            )
         return functions[kernel]
     function = functions[kernel] if kernel in functions else FUNCTIONS[kernel]
     return functools.partial(function, **call.attributes) if call.attributes else function

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from ms_dispatch.program import KernelRef, ObjectSlot, Program, Provider, PythonCall
-from ms_dispatch.program.kernels import REFERENCE_LIBRARY
 from ms_dispatch.storage.weights import WeightStore
 
 #: Gives a plan that serves these arguments.
@@ -35,11 +34,11 @@ class Externals:
         self.functions[kernel] = function
         return PythonCall(kernel)
 
-    def reference(
-        self, op: str, attributes: Mapping[str, object], bound: Callable[..., object]
+    def builtin(
+        self, library: str, op: str, attributes: Mapping[str, object], bound: Callable[..., object]
     ) -> PythonCall:
-        """`bound` is the op's reference with those attributes, as another process can make it."""
-        kernel = KernelRef(Provider.PYTHON, f"{op}#{len(self.functions)}", (), REFERENCE_LIBRARY)
+        """`bound` is that library's kernel with those attributes, as any process can make it."""
+        kernel = KernelRef(Provider.PYTHON, f"{op}#{len(self.functions)}", (), library)
         self.functions[kernel] = bound
         return PythonCall(kernel, attributes)
 

@@ -1,9 +1,10 @@
-"""How a plan calls an op's reference. It imports little, as a warm start may need it."""
+"""How a plan calls an op's Python side. It imports little, as a warm start may need it."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from ms_dispatch.errors import Error, KernelError, ShapeError
 
 if TYPE_CHECKING:
     from ms_dispatch.graph import Array
+
+#: A function of `native.objects`, and the settings that it takes before the inputs.
+Binding = tuple[Callable[..., object], *tuple[object, ...]]
 
 
 def bound_reference(
@@ -35,13 +39,15 @@ def _run_reference(
         raise KernelError(f"{type(error).__name__}: {error}") from error
 
 
-def unshared(value: object) -> object:
-    """A boxed result for the caller, which may have been an input or a constant."""
-    if isinstance(value, np.ndarray):
-        return value.copy()
-    if isinstance(value, list):
-        return [unshared(item) for item in value]
-    return value.copy() if isinstance(value, dict) else value
+def bound_object_kernel(
+    bind: Callable[..., Binding], reference: Callable[..., object], attributes: Mapping[str, object]
+) -> Callable[..., object]:
+    """The same for a compiled kernel. What it declines goes to the reference, which says why."""
+    from ms_dispatch.native import objects
+
+    otherwise = functools.cache(lambda: bound_reference(reference, attributes))
+    kernel, *settings = bind(objects, **attributes)
+    return objects.Attempt(kernel, tuple(settings), lambda *inputs: otherwise()(*inputs))
 
 
 def zip_map(
@@ -53,6 +59,16 @@ def zip_map(
     return [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(x).tolist()]
 
 
-#: The references that a cached plan finds without loading the ops, which would treble its start.
-#: ZipMap ends most classifiers.
-AT_HAND: dict[str, Callable[..., object]] = {"ai.onnx.ml::ZipMap": zip_map}
+def bind_zip_map(
+    objects: ModuleType,
+    *,
+    classlabels_int64s: Sequence[int] = (),
+    classlabels_strings: Sequence[str] = (),
+) -> Binding:
+    labels = tuple(classlabels_strings or classlabels_int64s)
+    return objects.zip_map, labels, dict.fromkeys(labels)
+
+
+#: The compiled kernels, with their references, that a cached plan finds without loading the ops,
+#: which would treble its start. ZipMap ends most classifiers.
+AT_HAND = {"ai.onnx.ml::ZipMap": (bind_zip_map, zip_map)}

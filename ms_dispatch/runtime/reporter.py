@@ -9,7 +9,6 @@ import numpy as np
 from ms_dispatch.errors import Error, KernelError, OutOfMemory, ShapeError, Terminated
 from ms_dispatch.graph.elements import Array
 from ms_dispatch.program.tasks import Task, describe
-from ms_dispatch.runtime import references
 from ms_dispatch.text import printable
 
 
@@ -72,8 +71,6 @@ class Reporter:
             f"{self._kernel(step)} gave {got} as result {output}, "
             f"where dtype {target.dtype} and shape {target.shape} are expected"
         )
-
-    unshared = staticmethod(references.unshared)
 
 
 def _as_array(result: object) -> Array | None:

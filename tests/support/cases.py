@@ -43,9 +43,11 @@ def fitting_kernels(key, inputs, attributes, constants=()):
 
 @contextlib.contextmanager
 def removed(op, which):
-    """Takes out the native kernels of an op whose names `which` picks."""
+    """Takes out the kernels of an op whose names `which` picks."""
     entry = entry_of(op)
-    gone = [kernel for kernel in entry.kernels if kernel.native and which(kernel.name)]
+    gone = [
+        kernel for kernel in entry.kernels if kernel is not entry.reference and which(kernel.name)
+    ]
     assert gone
     with restoring():
         for kernel in gone:

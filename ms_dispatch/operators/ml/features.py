@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,11 @@ from ms_dispatch.opdef.definition import Array, Builder, operator
 from ms_dispatch.opdef.prepared import prepared
 from ms_dispatch.operators.ml import _ml as ml
 from ms_dispatch.operators.ml._ml import ml_op
-from ms_dispatch.operators.ml.vocabulary import Vocabulary
 from ms_dispatch.runtime import references
+from ms_dispatch.runtime.references import Binding
 
 _NORMS = {"MAX": "ReduceMax", "L1": "ReduceL1", "L2": "ReduceL2"}
+_NO_INDEX = np.array(2**62)
 _CAST_TARGETS = {"TO_FLOAT": np.float32, "TO_INT64": np.int64, "TO_STRING": object}
 
 
@@ -81,10 +83,22 @@ def array_feature_extractor(x: Array, y: Array) -> Array:
 
 
 @array_feature_extractor.expansion
-def _extract_constant_features(g: Builder, x: Value, y: Value) -> Value | None:
-    if x.spec is None or x.spec.ndim < 2 or y.spec is None or y.spec.value is None:
+def _gather_features(g: Builder, x: Value, y: Value) -> Value | None:
+    if x.spec is None or y.spec is None or not x.spec.ndim or x.spec.dtype.hasobject:
         return None
-    return None if np.any(y.spec.value < 0) else g.add("Gather", x, y.spec.value.ravel(), axis=-1)
+    if x.spec.ndim == 1:
+        x = g.add("Unsqueeze", x, np.array([0]))
+    if y.spec.value is not None:
+        indices = y.spec.value.ravel()
+        return None if np.any(indices < 0) else g.add("Gather", x, indices, axis=-1)
+    # Gather would count a negative index from the end, so it gets one that is beyond the end.
+    y = g.add("Reshape", ml.cast(g, y, np.int64), [y.spec.size], allowzero=1)
+    return g.add("Gather", x, g.add("Where", g.add("Less", y, 0), _NO_INDEX, y), axis=-1)
+
+
+@array_feature_extractor.on_objects("object")
+def _bind_take_features(objects: ModuleType) -> Binding:
+    return (objects.take_features,)
 
 
 @operator("ai.onnx.ml::FeatureVectorizer", shape=None)
@@ -98,85 +112,16 @@ def feature_vectorizer(*inputs: Array, inputdimensions: Sequence[int]) -> Array:
     return np.concatenate(blocks, axis=1)
 
 
-@prepared("ai.onnx.ml::OneHotEncoder")
-def one_hot_encoder(
-    *, cats_int64s: Sequence[int] = (), cats_strings: Sequence[str] = (), zeros: int = 1
-) -> Callable[[Array], Array]:
-    categories = cats_strings or cats_int64s
-    vocabulary = Vocabulary(categories)
-
-    def encoded(x: Array) -> Array:
-        found = vocabulary.positions(x.astype(np.int64) if x.dtype.kind == "f" else x).ravel()
-        known = np.flatnonzero(found >= 0)
-        if not zeros and len(known) < len(found):
-            raise InputError(f"{x.ravel()[found < 0].tolist()[0]!r} is not among the categories")
-        y = np.zeros((*x.shape, len(categories)), np.float32)
-        y.put(known * len(categories) + found[known], 1)
-        return y
-
-    return encoded
-
-
-def _translator(
-    keys: Sequence[Any], values: Any, default: Any, dtype: Any
-) -> Callable[[Array], Array]:
-    if len(keys) != len(values):
-        raise InputError(f"there are {len(keys)} keys and {len(values)} values")
-    vocabulary, table = Vocabulary(keys), np.array([*values, default], dtype)
-    return lambda x: table[vocabulary.positions(x).ravel()].reshape(x.shape)
-
-
-@prepared("ai.onnx.ml::CategoryMapper")
-def category_mapper(
-    *,
-    cats_int64s: Sequence[int] = (),
-    cats_strings: Sequence[str] = (),
-    default_int64: int = -1,
-    default_string: str = "_Unused",
-) -> Callable[[Array], Array]:
-    to_strings = _translator(cats_int64s, cats_strings, default_string, object)
-    to_integers = _translator(cats_strings, cats_int64s, default_int64, np.int64)
-    return lambda x: to_strings(x) if x.dtype.kind in "iu" else to_integers(x)
-
-
-@prepared("ai.onnx.ml::LabelEncoder")
-def label_encoder(
-    *,
-    keys_floats: Sequence[float] = (),
-    keys_int64s: Sequence[int] = (),
-    keys_strings: Sequence[str] = (),
-    keys_tensor: Array | None = None,
-    values_floats: Sequence[float] = (),
-    values_int64s: Sequence[int] = (),
-    values_strings: Sequence[str] = (),
-    values_tensor: Array | None = None,
-    default_float: float = -0.0,
-    default_int64: int = -1,
-    default_string: str = "_Unused",
-    default_tensor: Array | None = None,
-) -> Callable[[Array], Array]:
-    keys = keys_floats or keys_int64s or keys_strings
-    values = values_tensor
-    if values is None:
-        dtype = np.float32 if values_floats else np.int64 if values_int64s else object
-        values = np.array(values_floats or values_int64s or values_strings, dtype)
-    defaults = {"f": default_float, "O": default_string}
-    default = defaults.get(values.dtype.kind, default_int64)
-    return _translator(
-        keys if keys_tensor is None else keys_tensor.tolist(),
-        values,
-        default if default_tensor is None else default_tensor.item(),
-        values.dtype,
-    )
-
-
-@label_encoder.upgrade(before=2)
-def _label_encoder_1(
-    g: Builder, x: Value, *, classes_strings: Sequence[str] = (), **defaults: Any
-) -> Value:
-    indices = tuple(range(len(classes_strings)))
-    op = "ai.onnx.ml::CategoryMapper"
-    return g.add(op, x, cats_strings=classes_strings, cats_int64s=indices, **defaults)
+@feature_vectorizer.expansion
+def _join_features(g: Builder, *inputs: Value, inputdimensions: Sequence[int]) -> Value | None:
+    if len(inputs) != len(inputdimensions) or min(inputdimensions, default=-1) < 0:
+        return None
+    blocks = []
+    for x, width in zip(inputs, inputdimensions, strict=True):
+        block = g.add("Flatten", ml.cast(g, x, np.float32), axis=int(ml.spec_of(x).ndim > 1))
+        missing = width - int(ml.spec_of(block).shape[1])
+        blocks.append(g.add("Pad", block, np.array([0, 0, 0, missing])) if missing else block)
+    return g.add("Concat", *blocks, axis=1)
 
 
 @prepared("ai.onnx.ml::DictVectorizer")
@@ -217,3 +162,4 @@ def cast_map(
 
 
 zip_map = operator("ai.onnx.ml::ZipMap", shape=None)(references.zip_map)
+zip_map.on_objects()(references.bind_zip_map)

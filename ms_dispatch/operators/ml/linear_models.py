@@ -7,11 +7,12 @@ from itertools import combinations
 
 import numpy as np
 
-from ms_dispatch.errors import InputError
+from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Spec, Value
-from ms_dispatch.opdef.definition import Array, Builder, operator
+from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, operator
 from ms_dispatch.operators.ml import _ml as ml
 from ms_dispatch.operators.ml._ml import ml_op
+from ms_dispatch.program import Tensor
 
 #: libsvm's constants, on which its probabilities depend.
 _LEAST_PROBABILITY, _COUPLING_TOLERANCE, _COUPLING_ROUNDS = 1e-7, 0.005, 100
@@ -164,6 +165,8 @@ def svm_classifier(
 
 
 def _couple_pairs_shape(pairwise: Spec, *, classes: int) -> Spec:
+    if classes < 2 or pairwise.ndim != 2 or pairwise.shape[1] != classes * (classes - 1) // 2:
+        raise ShapeError(f"rows with a probability for each pair of {classes} classes are needed")
     return Spec(pairwise.dtype, (pairwise.shape[0], classes))
 
 
@@ -191,3 +194,10 @@ def couple_pairs(pairwise: Array, *, classes: int) -> Array:
             p[:, at] += unsettled * residual()[:, at] / q[:, at, at]
             p /= p.sum(axis=1, keepdims=True)
     return p.astype(pairwise.dtype)
+
+
+@couple_pairs.native("float32")
+def lower_couple_pairs(ctx: LoweringContext, pairwise: Tensor, *, classes: int) -> Tensor:
+    y = ctx.output(0)
+    ctx.call("couple_pairs_f32", [ctx.dense(pairwise)], [y])
+    return y

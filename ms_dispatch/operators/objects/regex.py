@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Protocol
 
 import numpy as np
@@ -11,8 +13,13 @@ from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.opdef.definition import Array
 from ms_dispatch.opdef.prepared import prepared
 from ms_dispatch.operators.objects.text import padded_rows, strings_of
+from ms_dispatch.runtime.references import Binding
 
 _START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
+#: In RE2's syntax, what matches one character whatever stands round it.
+_ONE = r"\[\^?(?:\\.|[^][\\^])(?:\\.|[^][\\])*\]|\\[dDsSwWnrt\W]|\\[pP]\{\w+\}|[^][\\.^$|()?*+{}]"
+_RUN = re.compile(rf"(?P<one>{_ONE})(?P<more>(?P=one)*)(?:\+|\{{(?P<least>[1-9]\d{{0,2}}),\}})")
+_SEPARATOR = re.compile(rf"(?P<one>{_ONE})\+?")
 
 
 class _Match(Protocol):
@@ -129,3 +136,51 @@ def tokenizer(
         return padded_rows(rows, pad_value, *x.shape)
 
     return tokens_of
+
+
+def _as_runs(separators: Sequence[str], tokenexp: str) -> tuple[str, bool, int] | None:
+    """Where the tokens are the longest runs of some characters, as they nearly always are.
+
+    Gives a pattern for one character, whether a run's match it or do not, and the shortest run.
+    """
+    if separators:
+        found = [_SEPARATOR.fullmatch(separator) for separator in separators]
+        ones = [match["one"] for match in found if match]
+        return ("|".join(ones), False, 1) if len(ones) == len(found) else None
+    # The boundaries of a word are those of a run of its characters.
+    if tokenexp.startswith(r"\b\w") and tokenexp.endswith(r"\b"):
+        tokenexp = tokenexp[2:-2]
+    if match := _RUN.fullmatch(tokenexp):
+        return (
+            match["one"],
+            True,
+            len(match["more"]) // len(match["one"]) + int(match["least"] or 1),
+        )
+    return None
+
+
+def _tokens_are_runs(
+    x: object, *, separators: Sequence[str] = (), tokenexp: str = "", **_: object
+) -> bool:
+    return _as_runs(separators, tokenexp) is not None
+
+
+@tokenizer.on_objects(when=_tokens_are_runs)
+def _bind_tokenize_runs(
+    objects: ModuleType,
+    *,
+    mark: int,
+    mincharnum: int,
+    pad_value: str,
+    separators: Sequence[str] = (),
+    tokenexp: str = "",
+) -> Binding:
+    """RE2 is asked about each character once, and not about each token."""
+    _splitter(separators, tokenexp, mincharnum)
+    runs = _as_runs(separators, tokenexp)
+    assert runs is not None
+    one, is_member, shortest = runs
+    match = _compiled(one).fullmatch
+    members = objects.CharacterClass(lambda c: (match(c.encode()) is not None) == is_member)
+    marks = (_START_OF_TEXT, _END_OF_TEXT) if mark else ()
+    return objects.tokenize, members, max(shortest, mincharnum), marks, pad_value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from ms_dispatch.lowering.caches import join_cache
 from ms_dispatch.lowering.lines import ANY_LAYOUT, split_around
 from ms_dispatch.opdef.definition import Array, LoweringContext, ints, normalize_axis, operator
 from ms_dispatch.program import Tensor
+from ms_dispatch.runtime.references import Binding
 
 
 def _concat_shape(*inputs: Any, axis: int) -> Spec:
@@ -31,6 +33,11 @@ def _concat_shape(*inputs: Any, axis: int) -> Spec:
 def concat(*inputs: Array, axis: int) -> Array:
     """The inputs, one after another along `axis`."""
     return np.concatenate(inputs, axis)
+
+
+@concat.on_objects("object")
+def _bind_concat(objects: ModuleType, *, axis: int) -> Binding:
+    return objects.concatenate, axis
 
 
 @concat.native("any", layouts=ANY_LAYOUT)
@@ -70,6 +77,11 @@ def gather(data: Array, indices: Array, *, axis: int = 0) -> Array:
     if indices.size and not -size <= int(indices.min()) <= int(indices.max()) < size:
         raise KernelError(f"an index is out of range for an axis of {size}")
     return np.asarray(np.take(data, indices.astype(np.int64), axis), data.dtype)
+
+
+@gather.on_objects("object")
+def _bind_gather(objects: ModuleType, *, axis: int = 0) -> Binding:
+    return objects.take, axis
 
 
 def _has_wide_indices(data: Spec, indices: Spec, *, axis: int = 0) -> bool:

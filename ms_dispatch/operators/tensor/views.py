@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from ms_dispatch.opdef.definition import (
     operator,
 )
 from ms_dispatch.program import Tensor
+from ms_dispatch.runtime.references import Binding
 
 
 @operator("Identity", shape=lambda input: Spec(input.dtype, input.shape))
@@ -72,6 +74,11 @@ def reshape(data: Array, shape: Array, *, allowzero: int = 0) -> Array:
     return data.reshape(_reshaped(data, shape, allowzero))
 
 
+@reshape.on_objects("object")
+def _bind_reshape(objects: ModuleType, *, allowzero: int = 0) -> Binding:
+    return (objects.reshape,)
+
+
 def _flattened(shape: Shape, axis: int) -> Shape:
     axis = axis if axis == len(shape) else normalize_axis(axis, len(shape))
     return prod(shape[:axis]), prod(shape[axis:])
@@ -81,6 +88,11 @@ def _flattened(shape: Shape, axis: int) -> Shape:
 def flatten(input: Array, *, axis: int = 1) -> Array:
     """A matrix whose rows span the axes before `axis`."""
     return input.reshape(_flattened(input.shape, axis))
+
+
+@flatten.on_objects("object")
+def _bind_flatten(objects: ModuleType, *, axis: int = 1) -> Binding:
+    return objects.flatten, axis
 
 
 def _squeezed(shape: Shape, axes: Any) -> Shape:

@@ -28,6 +28,7 @@ from ms_dispatch.program import (
 )
 from ms_dispatch.program.encoding import decode, encode
 from ms_dispatch.program.inputs import is_numeric_array
+from ms_dispatch.program.kernels import OBJECT_LIBRARY
 from ms_dispatch.runtime.cache.entry import Route, StoredPlan
 from ms_dispatch.runtime.cache.files import digest_of
 from ms_dispatch.runtime.cache.key import key_of
@@ -179,8 +180,10 @@ class _Tables:
             return "continuation", self._continuations[id(cell)]
         if cell is list:
             return ("no attributes",)
-        if isinstance(cell, PythonCall) and cell.kernel.op in AT_HAND:
-            return "reference", cell.kernel.op, _plain(list(cell.attributes.items()))
+        if isinstance(cell, PythonCall) and cell.kernel.library == OBJECT_LIBRARY:
+            if cell.kernel.op not in AT_HAND:
+                raise _NeedsLinking
+            return "objects", cell.kernel.op, _plain(list(cell.attributes.items()))
         if isinstance(cell, NativeCall):
             if cell.kernel.provider is Provider.BUILT_IN and not cell.attributes:
                 return "kernel", cell.kernel.name, cell.kernel.cpu_features

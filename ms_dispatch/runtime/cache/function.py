@@ -17,7 +17,7 @@ from ms_dispatch.native._native import Executable
 from ms_dispatch.native.tables import address_in_build
 from ms_dispatch.runtime.cache.entry import Entry, Route, StoredPlan
 from ms_dispatch.runtime.function import Function
-from ms_dispatch.runtime.references import AT_HAND, bound_reference, unshared
+from ms_dispatch.runtime.references import AT_HAND, bound_object_kernel
 
 if TYPE_CHECKING:
     from ms_dispatch.graph import Array
@@ -169,8 +169,6 @@ def _argument(example: tuple[str, tuple[int, ...], bytes] | None) -> Array | Non
 class _Decoded:
     """The Program of a stored plan, which only explaining, profiling, streams and errors need."""
 
-    unshared = staticmethod(unshared)
-
     def __init__(self, stored: StoredPlan, weights: Sequence[Array]) -> None:
         self._stored, self._weights = stored, weights
 
@@ -217,7 +215,7 @@ class _StoredImage:
             "weight": self._weights.__getitem__,
             "continuation": self.continuations.__getitem__,
             "kernel": address_in_build,
-            "reference": lambda op, pairs: bound_reference(AT_HAND[op], dict(pairs)),
+            "objects": lambda op, pairs: bound_object_kernel(*AT_HAND[op], dict(pairs)),
             "no attributes": lambda: list,
         }
         recipes, plain, tables = marshal.loads(self._tables)

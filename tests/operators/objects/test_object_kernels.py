@@ -1,0 +1,168 @@
+"""The compiled kernels on strings and maps against their references, and what they replace."""
+
+import numpy as np
+import pytest
+
+import ms_dispatch as msd
+from ms_dispatch import operators
+from tests.support.calls import python_calls
+from tests.support.cases import removed
+from tests.support.models import model, node, open_session, random
+
+WORDS = np.array([["b", "z", "ÄΣ"], ["a", "b", ""]], object)
+NUMBERS = np.array([[2, 9, -(2**63)], [1, 2, 2**63 - 1]])
+TOKENS = np.array([list("abcabca"), list("ccabxab")], object)
+POOL = {"pool_strings": list("abc" + "abca" + "abc"), "ngram_counts": [0, 3, 7]}
+POOL |= {"ngram_indexes": [5, 0, 1, 2, 2, 4], "weights": [0.5, 1.5, 2, 3, 4, 5.25]}
+ML = "ai.onnx.ml::"
+CALLS = [
+    ("Gather", [WORDS, np.array([[-1], [0]])], {"axis": 1}),
+    ("Gather", [WORDS[0], np.array(1)], {}),
+    ("Concat", [WORDS, WORDS[:, :1]], {"axis": -1}),
+    ("Reshape", [WORDS, np.array([-1, 2])], {}),
+    ("Reshape", [WORDS, np.array([0, 1, 3])], {}),
+    *(("Flatten", [WORDS], {"axis": axis}) for axis in (-1, 0, 2)),
+    (f"{ML}ArrayFeatureExtractor", [WORDS[0], np.array([[2], [0]])], {}),
+    (f"{ML}ArrayFeatureExtractor", [WORDS, np.array([1])], {}),
+    (f"{ML}OneHotEncoder", [WORDS], {"cats_strings": ["a", "b", "a"]}),
+    (f"{ML}OneHotEncoder", [np.float32([1, 2.5])], {"cats_int64s": [2, 1], "zeros": 0}),
+    (f"{ML}CategoryMapper", [WORDS], {"cats_strings": ["a", "b"], "cats_int64s": [5, 6]}),
+    (f"{ML}CategoryMapper", [NUMBERS], {"cats_strings": ["a", "b"], "cats_int64s": [1, 2]}),
+    (f"{ML}LabelEncoder", [WORDS], {"keys_strings": ["", "b"], "values_floats": [0.5, 1.5]}),
+    (f"{ML}ZipMap", [random(2, 5).T], {"classlabels_strings": ["a", "b"]}),
+    (f"{ML}ZipMap", [random(3)], {"classlabels_int64s": [4, 5, 4]}),
+    ("StringNormalizer", [WORDS[:1]], {"case_change_action": "LOWER", "stopwords": ["Z"]}),
+    ("StringNormalizer", [WORDS[0, :1]], {"stopwords": ["b"]}),
+    *(
+        ("TfIdfVectorizer", [TOKENS], POOL | {"mode": mode, "max_skip_count": skips} | lengths)
+        for mode in ("TF", "IDF", "TFIDF")
+        for skips in (0, 2)
+        for lengths in [{"min_gram_length": 1 + skips // 2, "max_gram_length": 3}]
+    ),
+]
+
+
+def assert_kernel_is_the_reference(op, inputs, attributes):
+    definition = operators.load(op)
+    got, want = definition.object_kernel(*inputs, **attributes), definition(*inputs, **attributes)
+    if isinstance(want, list):
+        assert got == want
+    else:
+        np.testing.assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.parametrize(("op", "inputs", "attributes"), CALLS, ids=[op for op, *_ in CALLS])
+def test_a_kernel_gives_what_its_reference_gives(op, inputs, attributes):
+    assert_kernel_is_the_reference(op, inputs, attributes)
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes", "problem"),
+    [
+        ("Gather", [WORDS, np.array([2])], {}, "out of range"),
+        (f"{ML}ArrayFeatureExtractor", [WORDS, np.array([-1])], {}, "out of range"),
+        (f"{ML}OneHotEncoder", [WORDS], {"cats_strings": ["b"], "zeros": 0}, "'z' is not among"),
+        (f"{ML}OneHotEncoder", [NUMBERS], {"cats_strings": ["b"]}, "cannot be looked up"),
+        (f"{ML}ZipMap", [random(2, 3)], {"classlabels_int64s": [1]}, "do not fit 1 labels"),
+    ],
+    ids=range(5),
+)
+def test_the_reference_says_what_is_wrong(op, inputs, attributes, problem):
+    with pytest.raises(msd.Error, match=problem):
+        operators.load(op).object_kernel(*inputs, **attributes)
+
+
+RUNS = ["[a-zA-Z0-9_]+", r"\b\w\w+\b", r"\S+", r"[^\s,]{2,}", r"\p{L}+", "aa+", r"[\]ä]+"]
+SPLITS = [{"tokenexp": pattern} for pattern in RUNS]
+SPLITS += [{"separators": found} for found in ([" "], [r"\.", r"\s+", "[,ä]"])]
+
+
+@pytest.mark.parametrize("split", SPLITS, ids=str)
+def test_runs_are_the_tokens_that_re2_finds(split):
+    rng, op = np.random.default_rng(0), "com.microsoft::Tokenizer"
+    texts = ["".join(rng.choice([*"aaab_1 \t.,]äß語"], size)) for size in range(60)]
+    for mark, shortest in [(0, 1), (1, 3)]:
+        attributes = {"mark": mark, "mincharnum": shortest, "pad_value": "#", **split}
+        assert operators.load(op).object_kernel.when(None, **attributes)
+        assert_kernel_is_the_reference(op, [np.array(texts, object).reshape(6, 10)], attributes)
+
+
+@pytest.mark.parametrize(
+    "split",
+    [{"tokenexp": text} for text in ("ab+", r"\w+?", r"\w*", r"\b\S+\b", r"\w+|,", ".", r"\w{2,3}")]
+    + [{"separators": found} for found in ([""], [", "], [" ", r"\b"], ["."], [r"\s*"])],
+    ids=str,
+)
+def test_other_patterns_are_left_to_re2(split):
+    assert not operators.load("com.microsoft::Tokenizer").object_kernel.when(None, **split)
+
+
+def pipeline():
+    linear = {"coefficients": [1.0, 0.0, 0.0, 1.0], "intercepts": [0.0, 0.5]}
+    labels = {"classlabels_strings": ["no", "yes"]}
+    nodes = [
+        node(f"{ML}OneHotEncoder", "x", "hot", cats_strings=["a", "b"]),
+        node(f"{ML}LinearClassifier", "hot", "y scores", **linear, **labels),
+        node(f"{ML}ZipMap", "scores", "z", **labels),
+    ]
+    return model(nodes, {"x": WORDS[:, 0]}, outputs="y z"), {"x": WORDS[:, 0].copy()}
+
+
+def test_a_pipeline_runs_with_no_python():
+    source, feeds = pipeline()
+    with msd.use("cpu"):
+        session = open_session(source)
+    labels, scores = session.run(None, feeds)
+    assert (labels.tolist(), scores[1]) == (["yes", "no"], {"no": 1.0, "yes": 0.5})
+    assert python_calls(session.run, None, feeds) <= 1
+
+
+def test_a_removed_kernel_leaves_the_reference():
+    source, feeds = pipeline()
+    with removed(
+        operators.load(f"{ML}ZipMap").publish().public, lambda name: name == "zip_map[objects]"
+    ):
+        assert "fell back to NumPy" in open_session(source).explain(feeds).tasks[-1].reason
+
+
+def test_feeds_of_strings_are_still_checked_and_results_are_the_callers():
+    session = open_session(model([node("Identity", "x", "y")], {"x": WORDS}))
+    for _ in range(2):
+        assert not np.shares_memory(session.run(None, {"x": WORDS})[0], WORDS)
+    assert session.run(None, {"x": np.array([[1, b"b", "c"]] * 2, object)})[0][0, 1] == "b"
+    with pytest.raises(msd.Error, match="axis 0"):
+        session.run(None, {"x": WORDS[:1]})
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "attributes"),
+    [
+        ("LabelEncoder", NUMBERS, {"keys_int64s": [1, 2, 4, 2], "values_int64s": [5, 6, 7, 8]}),
+        ("LabelEncoder", NUMBERS, {"keys_int64s": [10**9, 2], "values_floats": [0.5, 1.5]}),
+        ("LabelEncoder", NUMBERS, {"keys_int64s": [9, 1], "values_strings": ["a", "b"]}),
+        (
+            "LabelEncoder",
+            np.float32([0.5, np.nan, -0.0, 7, np.inf]),
+            {"keys_floats": [np.nan, 0.0, 0.5], "values_int64s": [1, 2, 3]},
+        ),
+        ("OneHotEncoder", np.float32([[1, 2.5, 7]]), {"cats_int64s": [2, 1]}),
+        ("FeatureVectorizer", NUMBERS[:, :2], {"inputdimensions": [1]}),
+        ("FeatureVectorizer", NUMBERS[0, :2], {"inputdimensions": [4]}),
+    ],
+    ids=range(7),
+)
+def test_numbers_are_encoded_by_native_kernels(op, x, attributes):
+    with msd.use("cpu"):
+        session = open_session(model([node(ML + op, "x", "y", **attributes)], {"x": x}))
+    assert ML + op not in [task.op for task in session.explain({"x": x}).tasks]
+    want = operators.load(ML + op)(x, **attributes)
+    np.testing.assert_array_equal(session.run(None, {"x": x})[0], want, strict=True)
+
+
+def test_computed_features_are_gathered_and_a_negative_index_is_refused():
+    feeds = {"x": random(5), "at": np.array([[4], [0]])}
+    with msd.use("cpu"):
+        session = open_session(model([node(f"{ML}ArrayFeatureExtractor", "x at", "y")], feeds))
+    assert session.run(None, feeds)[0].tolist() == [feeds["x"][[4, 0]].tolist()]
+    with pytest.raises(msd.Error, match="out of range"):
+        session.run(None, feeds | {"at": np.array([[-1], [0]])})
