@@ -47,6 +47,8 @@ def support(key: str, schema: defs.OpSchema) -> tuple[str, str]:
         return "composite" if has_body else "refused", ""
     if types := native_types(definition):
         return "native", types
+    if definition.object_kernel:
+        return "native", "all"
     return "composite" if definition.expand else "reference", ""
 
 
