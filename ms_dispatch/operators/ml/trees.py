@@ -9,7 +9,14 @@ import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Dim, Spec, Value
-from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, constant, operator
+from ms_dispatch.opdef.definition import (
+    Array,
+    Builder,
+    LoweringContext,
+    constant,
+    operator,
+    weights_of,
+)
 from ms_dispatch.operators.ml import _ml as ml
 from ms_dispatch.operators.ml._forest import Column, NodeIndex, Tables, Test, Trees
 from ms_dispatch.operators.ml._ml import ml_op
@@ -82,13 +89,19 @@ def _features_read(nodes: Array) -> int:
     return int(nodes[:, Column.FEATURE].max(initial=0)) + 1
 
 
+def _table(given: object) -> Array:
+    weights = weights_of(given)
+    assert weights is not None
+    return weights.array
+
+
 def _sums_ranges(x: Spec, nodes: Spec, *_: Spec, targets: int, aggregate: str) -> bool:
-    return aggregate == "SUM" and are_ranges(constant(nodes))
+    return aggregate == "SUM" and are_ranges(_table(nodes))
 
 
 def _cost_of_ranges(level: str, x: Spec, *tables: Spec, targets: int, aggregate: str) -> float:
     """A walk is several times as quick, but each feature is converted whether it is read or not."""
-    nodes, _, roots, *_ = map(constant, tables)
+    nodes, _, roots, *_ = map(_table, tables)
     return 0.2 + _features_read(nodes) / (_KEYS_PER_WALK * max(1, len(roots)))
 
 
