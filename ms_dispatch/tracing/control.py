@@ -224,7 +224,7 @@ def _try_loop(count: Dim | None, starts: Flag, make_trip: Callable[[Dim], Flag])
     ends = zip(junction.cells, initial, inputs[2:], carried, strict=True)
     values = junction.new_values(_final_sizes(count, ends) if is_whole else {})
     added.outputs = list(values.values())
-    makes_a_trip = starts is True and (count is None or bounds(count)[0] > 0)
+    makes_a_trip = starts is True and (count is None or trace.makes_a_trip(count))
     junction.unpack(values, [last] if makes_a_trip else None)
     return True
 

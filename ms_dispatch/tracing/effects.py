@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn
 from ms_dispatch.graph import Expr, Value
 from ms_dispatch.tracing import lists
 from ms_dispatch.tracing._entry import make_tuple, numpy_scalar, python_scalar
-from ms_dispatch.tracing.memory import Memory
+from ms_dispatch.tracing.memory import UNSURE_OF_RESULT, Memory
 from ms_dispatch.tracing.objects import (
     ABSENT,
     UNREAD,
@@ -204,8 +204,7 @@ def _is_read_only(x: Tracer) -> bool:
 
 
 def _refuse_doubt(memory: Memory) -> NoReturn:
-    reason = "only a run can tell which memory an array made here shares, and it outlives the call"
-    raise Refusal(reason, memory.location)
+    raise Refusal(UNSURE_OF_RESULT, memory.location)
 
 
 def _blame(slot: Slot) -> None:

@@ -16,6 +16,8 @@ class History:
     def __init__(self) -> None:
         #: Whether to rely on what is usual. That ends where runs fail for nothing.
         self.speculates = True
+        #: Whether it takes a loop to make a trip, which tells its results from what it began with.
+        self.expects_trips = False
         #: The lines at which it has ended already.
         self.unusual: set[str] = set()
         #: How often it was compiled, and how often that ended in an exception which was real.

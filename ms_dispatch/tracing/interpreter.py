@@ -20,6 +20,7 @@ from ms_dispatch.tracing.calls import call_with
 from ms_dispatch.tracing.effects import Effects, Reference
 from ms_dispatch.tracing.execution import prepare
 from ms_dispatch.tracing.history import History
+from ms_dispatch.tracing.memory import UNSURE, UNSURE_OF_RESULT
 from ms_dispatch.tracing.outside import Input, Outside
 from ms_dispatch.tracing.pruning import pruned
 from ms_dispatch.tracing.refusals import Location, Refusal
@@ -80,6 +81,9 @@ def interpret(
                     return _compiled(trace, outside, result)
             continue
         except Refusal as refusal:
+            if refusal.reason in (UNSURE, UNSURE_OF_RESULT) and not history.expects_trips:
+                history.expects_trips = True
+                continue
             notes = Notes(refusal=refusal)
         except Exception as error:
             reason = f"{type(error).__name__}: {error}"

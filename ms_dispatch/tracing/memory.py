@@ -9,6 +9,7 @@ from ms_dispatch.tracing.refusals import Location, Refusal
 from ms_dispatch.tracing.trace import Slot, current, tick
 
 UNSURE = "only a run can tell whether an array made here shares memory with one that is written"
+UNSURE_OF_RESULT = "only a run can tell which memory an array made here shares, and it is kept"
 
 
 class Stale:

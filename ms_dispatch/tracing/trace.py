@@ -106,6 +106,13 @@ class Trace:
         """Whether it may rely here on what is usual, and have runs check that."""
         return self._history.speculates and str(self.location) not in self._history.unusual
 
+    def makes_a_trip(self, count: Dim) -> bool:
+        """Whether a loop of that many trips may be taken to make one."""
+        if bounds(count)[0] > 0:
+            return True
+        may_guess = self._history.expects_trips and self.guesses.is_seen(count)
+        return may_guess and self.speculate(count - 1, Relation.NOT_NEGATIVE)
+
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         token = _active.set(self)

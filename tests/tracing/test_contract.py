@@ -152,6 +152,18 @@ def a_vector_that_grows_beside_a_slice(capture):
 
 
 @story
+def a_write_after_a_loop_that_began_with_an_argument(capture):
+    def peak(h, xs):
+        for x in xs:
+            h = np.maximum(h, x)
+        h /= 2
+        return h
+
+    peak, h = capture(peak), vector()
+    return [peak(h, np.ones((n, 4))) for n in (9, 10, 1)], h
+
+
+@story
 def the_callers_buffers_take_turns(capture):
     plate = types.SimpleNamespace(before=np.zeros(4), spare=np.zeros(4))
 
@@ -363,6 +375,17 @@ def overlapping_arguments(capture):
 
     step, x = capture(step), vector()
     return step(x[:2], x[2:]), step(x[:3], x[1:]), step(x[::2], x[1::2]), x
+
+
+@mixed
+def a_loop_that_makes_no_trip_for_once(capture):
+    def peak(h, xs):
+        for x in xs:
+            h = np.maximum(h, x)
+        h /= 2
+
+    peak, h = capture(peak), vector()
+    return [peak(h, np.ones((n, 4))) for n in (9, 10, 0, 3, 0, 0, 0, 2)], h
 
 
 @mixed
