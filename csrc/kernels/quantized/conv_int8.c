@@ -391,6 +391,23 @@ MSD_INLINE void multiply_streams_as(Factors factors, const Runs *runs, const uin
   UNROLLED for (int s = 0; s < WEIGHT_STREAMS; s++) copy_sums(shape, result[s], sums[s]);
 }
 
+/* Fetches what completes the sums of a tile of filters: their sums, scales and first spills. */
+MSD_INLINE void fetch_filter_tables(const MsdCall *call, int64_t group, int64_t filter) {
+  const int32_t tables[] = {INTEGER_WEIGHT_SUMS, INTEGER_SCALE};
+  UNROLLED for (int i = 0; i < 2; i++) {
+    const MsdTensor *table = optional_input(call, tables[i]);
+    if (!table) continue;
+    const int64_t at = group * table->strides[0] + filter * table->strides[1];
+    __builtin_prefetch((const int32_t *)table->data + at);
+  }
+  if (!optional_input(call, INTEGER_SPILLS)) return;
+  const int64_t panel = group * call->inputs[INTEGER_WEIGHTS].shape[1] + filter / PANEL_FILTERS;
+  const int32_t *starts = (const int32_t *)call->inputs[INTEGER_SPILL_STARTS].data + panel;
+  const char *spills = (const char *)((const Spill *)call->inputs[INTEGER_SPILLS].data + starts[0]);
+  const int64_t bytes = min_i64(STREAM_LEAD, (starts[1] - starts[0]) * (int64_t)sizeof(Spill));
+  for (int64_t at = 0; at < bytes; at += QUAD_BYTES) __builtin_prefetch(spills + at, 0, 2);
+}
+
 /* One pixel is bound by memory, which is quickest in a few long streams. This takes it through
  * whole tiles of filters from `first` on, and gives the first tile that it leaves. */
 static inline int64_t convolve_in_streams(const IntegerConv *conv, const Staged *staged,
@@ -405,6 +422,9 @@ static inline int64_t convolve_in_streams(const IntegerConv *conv, const Staged 
   for (int64_t tile = first; tile < first + length; tile++) {
     const int8_t *panel = panel_of(conv, group, tile * INTEGER_TILE_FILTERS);
     TileSums sums[WEIGHT_STREAMS];
+    for (int s = 0; s < WEIGHT_STREAMS; s++) {
+      fetch_filter_tables(conv->call, group, (tile + s * length) * INTEGER_TILE_FILTERS);
+    }
     if (conv->bytes) {
       multiply_streams_as(BYTES_BY_BYTES, runs, staged->pixels[0], panel, stream_bytes, sums);
     } else {
