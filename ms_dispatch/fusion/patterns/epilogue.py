@@ -241,8 +241,8 @@ def absorb_arithmetic(g: Editor, node: Node) -> Value | None:
             steps = _as_affine(node, y is node.inputs[0], constant)
             if steps is None:
                 return None
-            fused = _with_scale_and_bias(fused, *steps) or _with_gain_and_offset(fused, *steps)
-            return fused.build(g) if fused else None
+            merged = _with_scale_and_bias(fused, *steps) or _with_gain_and_offset(fused, *steps)
+            return None if merged is None else merged.build(g)
         has_room = fused.residual is None and fused.epilogue == UNCHANGED
         if node.op == "Add" and has_room and same_shape(other.spec.shape, shape):
             return replace(fused, residual=_before_views(g, fused, other)).build(g)
