@@ -14,7 +14,7 @@ from ms_dispatch.graph import Expr
 from ms_dispatch.tracing import lists, views
 from ms_dispatch.tracing.classes import describe
 from ms_dispatch.tracing.control import for_each_option
-from ms_dispatch.tracing.list_layouts import Column
+from ms_dispatch.tracing.list_layouts import Column, Record
 from ms_dispatch.tracing.objects import (
     DictObject,
     Either,
@@ -64,7 +64,7 @@ def to_real(x: Any) -> Any:
     if isinstance(x, slice):
         return slice(*(to_real(bound) for bound in (x.start, x.stop, x.step)))
     if isinstance(x, ListObject):
-        parts = lists.parts_of(x)
+        parts = lists.unopened_parts(x)
         return _as_array(lists.stacked(parts)) if lists.has_stack(parts) else [*map(to_real, parts)]
     if isinstance(x, DictObject):
         return {key: to_real(item) for key, item in x.items().items()}
@@ -99,6 +99,8 @@ def _as_array(stack: lists.Stack) -> Tracer:
     def joined(pattern: Any, remaining: Iterator[Tracer]) -> Any:
         if pattern is None:
             return next(remaining).copy()
+        if isinstance(pattern, Record):
+            pattern = pattern.patterns if pattern.keys is None else refuse("NumPy is given dicts")
         return TRACED[np.stack]([joined(each, remaining) for each in pattern], 1)
 
     return joined(pattern, iter(columns))

@@ -98,7 +98,7 @@ def _item(x: tuple[Any, ...] | ListObject, index: Dim) -> Any:
         if not added or (index < -len(added) and not lists.has_stack(added)):
             return x.load_item(index + len(added))
         if -len(added) <= index < 0 and not lists.has_stack(added[index:]):
-            return added[index]
+            return lists.parts_of((added[index],))[0]
     return item_at(lists.parts_of(x), index)
 
 

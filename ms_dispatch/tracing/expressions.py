@@ -17,7 +17,7 @@ from ms_dispatch.tracing.definitions import Definition, FunctionNode
 from ms_dispatch.tracing.frames import Frame
 from ms_dispatch.tracing.iteration import as_list, items_of, iterate
 from ms_dispatch.tracing.names import bound_names
-from ms_dispatch.tracing.objects import DictObject, Function, Generator, ListObject
+from ms_dispatch.tracing.objects import DictObject, Function, Generator, ListObject, Primitive
 from ms_dispatch.tracing.refusals import Location
 from ms_dispatch.tracing.scalars import as_bool
 from ms_dispatch.tracing.trace import Slot, current, refuse, tick
@@ -233,6 +233,9 @@ class Evaluator:
 
     def _call(self, node: ast.Call, callee: Any) -> Any:
         arguments = self._spread(node.args)
+        is_append = isinstance(callee, Primitive) and getattr(node.func, "attr", "") == "append"
+        if is_append and len(node.args) == len(arguments) == 1:
+            _as_item(node.args[0], arguments[0])
         keywords: dict[str, Any] = {}
         for each in node.keywords:
             added = {each.arg: self.evaluate(each.value)} if each.arg else self._mapping(each.value)
@@ -272,11 +275,13 @@ class Evaluator:
 
         return Generator(run)
 
-    def _GeneratorExp(self, node: ast.GeneratorExp | ast.ListComp) -> Generator:
+    def _GeneratorExp(self, node: ast.GeneratorExp) -> Generator:
         return self._generate(node.generators, lambda inner: inner.evaluate(node.elt))
 
     def _ListComp(self, node: ast.ListComp) -> ListObject:
-        return as_list(self._GeneratorExp(node))
+        return as_list(
+            self._generate(node.generators, lambda x: _as_item(node.elt, x.evaluate(node.elt)))
+        )
 
     def _DictComp(self, node: ast.DictComp) -> DictObject:
         made = DictObject(dict)
@@ -290,6 +295,13 @@ class Evaluator:
         )
         iterate(pairs, add)
         return made
+
+
+def _as_item(node: ast.expr, item: Any) -> Any:
+    """What the expression gave, which goes straight into a list."""
+    if isinstance(node, ast.List | ast.Dict):
+        item.is_unshared = True
+    return item
 
 
 def _compared(op: ast.cmpop, left: Any, right: Any) -> Any:

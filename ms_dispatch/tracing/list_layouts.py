@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ms_dispatch.tracing.objects import like, options_of
+from ms_dispatch.tracing.objects import DictObject, Mutable, like, options_of
 from ms_dispatch.tracing.trace import INT64, current, refuse
 from ms_dispatch.tracing.tracer import Tracer, is_weak, lift, python_type
 
@@ -37,7 +37,7 @@ class Column(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """How the items of a list are built: `pattern` is None, or a tuple of patterns."""
+    """How the items of a list are built: `pattern` is None, a Record, or a tuple of patterns."""
 
     pattern: Any
     columns: tuple[Column, ...]
@@ -85,15 +85,31 @@ def _real_leaves(column: Column, first: Any, second: Any) -> list[Any]:
     return first.tolist() if column.types[0] in PYTHON_TYPES else list(first)
 
 
+@dataclass(frozen=True)
+class Record:
+    """The pattern of a list, or with `keys` a dict, that nothing holds but the list around it."""
+
+    patterns: tuple[Any, ...]
+    keys: tuple[Any, ...] | None
+
+
 def filled(pattern: Any, leaves: Iterator[Any]) -> Any:
+    if isinstance(pattern, Record):
+        items = filled(pattern.patterns, leaves)
+        return list(items) if pattern.keys is None else dict(zip(pattern.keys, items, strict=True))
     return next(leaves) if pattern is None else like(pattern, [filled(x, leaves) for x in pattern])
 
 
 def _pattern(item: object) -> Any:
+    if isinstance(item, Mutable) and item.is_unshared:
+        keys = tuple(item.written) if isinstance(item, DictObject) else None
+        return Record(tuple(map(_pattern, item.contents())), keys)
     return like(item, [*map(_pattern, item)]) if isinstance(item, tuple) else None
 
 
 def leaves_of(item: object) -> list[Any]:
+    if isinstance(item, Mutable) and item.is_unshared:
+        item = tuple(item.contents())
     return [leaf for x in item for leaf in leaves_of(x)] if isinstance(item, tuple) else [item]
 
 

@@ -15,11 +15,12 @@ from ms_dispatch.tracing.list_layouts import (
     PYTHON_TYPES,
     Column,
     Layout,
+    Record,
     filled,
     leaves_of,
     type_of_leaf,
 )
-from ms_dispatch.tracing.objects import UNREAD, Either, ListObject, ListSlot, options_of
+from ms_dispatch.tracing.objects import UNREAD, Either, ListObject, ListSlot, Mutable, options_of
 from ms_dispatch.tracing.scalars import as_python
 from ms_dispatch.tracing.sizes import size_of
 from ms_dispatch.tracing.table import TRACED, traces
@@ -192,6 +193,17 @@ def expanded(slot: ListSlot, parts: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def parts_of(sequence: ListObject | tuple[Any, ...]) -> tuple[Any, ...]:
+    parts = unopened_parts(sequence)
+    for part in parts:
+        if isinstance(part, Mutable):
+            part.is_unshared = False
+        elif isinstance(part, Stack) and isinstance(part.layout.pattern, Record):
+            refuse("it reads from a list of changing length that holds lists or dicts")
+    return parts
+
+
+def unopened_parts(sequence: ListObject | tuple[Any, ...]) -> tuple[Any, ...]:
+    """The same, for a caller that keeps no item."""
     if isinstance(sequence, tuple):
         return tuple(sequence)
     return expanded(sequence.slot, sequence.slot.content)
@@ -215,7 +227,7 @@ def items_of(sequence: ListObject | tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def length_of(sequence: ListObject | tuple[Any, ...]) -> Any:
-    return size_of(sum(x.length if isinstance(x, Stack) else 1 for x in parts_of(sequence)))
+    return size_of(sum(x.length if isinstance(x, Stack) else 1 for x in unopened_parts(sequence)))
 
 
 @traces("rows as list")

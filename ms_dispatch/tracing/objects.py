@@ -71,6 +71,8 @@ class Mutable(abc.ABC):
     def __init__(self, cls: type, source: Source | None = None) -> None:
         self.cls, self.source = cls, source
         self.born = 0 if source else tick()
+        #: Whether it was spelled out as an item of a list, and has not been looked at since.
+        self.is_unshared = False
 
     @abc.abstractmethod
     def contents(self) -> Sequence[Any]:

@@ -183,6 +183,20 @@ def the_callers_buffers_take_turns(capture):
 
 
 @story
+def lists_and_dicts_as_items(capture):
+    def step(x):
+        found, rows = [], []
+        for at, value in enumerate(x):
+            if value > 0:
+                found.append({"at": at, "span": (value, len(found))})
+            rows.append([at, value * 2])
+        return found, np.array(rows), [[value, -value] for value in x]
+
+    step = capture(step)
+    return [step(np.tile(vector(), n)) for n in (3, 4, 5)]
+
+
+@story
 def ints_and_floats_in_one_list(capture):
     def step(x):
         clipped, best = [max(0, value) for value in x], [0] * len(x)
@@ -386,6 +400,20 @@ def a_loop_that_makes_no_trip_for_once(capture):
 
     peak, h = capture(peak), vector()
     return [peak(h, np.ones((n, 4))) for n in (9, 10, 0, 3, 0, 0, 0, 2)], h
+
+
+@mixed
+def an_item_that_is_changed_later(capture):
+    def step(x):
+        rows, last = [], [0.0]
+        for value in x:
+            last[0] += 1
+            rows.append([value])
+            last = rows[-1]
+        return rows
+
+    step = capture(step)
+    return [step(np.tile(vector(), n)) for n in (3, 4, 70)]
 
 
 @mixed
