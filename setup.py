@@ -1,4 +1,4 @@
-"""Builds the extensions: `dispatch._core` and `tracing._entry` (Cython), and `native._native`."""
+"""Builds the extensions: the Cython modules, and `native._native`."""
 
 from __future__ import annotations
 
@@ -26,6 +26,13 @@ CSRC = Path("csrc")
 KERNEL_SOURCES = sorted((CSRC / "kernels").glob("*/*.c"))
 #: The folders that exported C and run-time compilation read, shipped inside the package.
 SHIPPED_FOLDERS = ("include", "simd", "kernels", "embedded", "jit")
+#: Those that have no other source. `dispatch._core` has.
+CYTHON_MODULES = (
+    "ms_dispatch.graph.dims",
+    "ms_dispatch.importer.wire",
+    "ms_dispatch.native.objects",
+    "ms_dispatch.tracing._entry",
+)
 
 if platform.machine().lower() in ("x86_64", "amd64"):
     LEVELS = {"baseline": [], "avx2": ["-march=x86-64-v3"], "avx512": ["-march=x86-64-v4"]}
@@ -146,17 +153,16 @@ dispatch = Extension(
     ["ms_dispatch/dispatch/_core.pyx", *cxx_sources("registry")],
     language="c++",
 )
-entry = Extension("ms_dispatch.tracing._entry", ["ms_dispatch/tracing/_entry.pyx"], language="c++")
-objects = Extension(
-    "ms_dispatch.native.objects", ["ms_dispatch/native/objects.pyx"], language="c++"
-)
+alone = [
+    Extension(name, [name.replace(".", "/") + ".pyx"], language="c++") for name in CYTHON_MODULES
+]
 native = Extension(
     "ms_dispatch.native._native", [*cxx_sources("python", "runtime"), *map(str, KERNEL_SOURCES)]
 )
 
 setup(
     ext_modules=[
-        *cythonize([dispatch, entry, objects], build_dir="build/cython", language_level=3),
+        *cythonize([dispatch, *alone], build_dir="build/cython", language_level=3),
         native,
     ],
     cmdclass={"build_ext": BuildExtensions, "build_py": BuildPackage},

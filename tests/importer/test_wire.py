@@ -16,8 +16,9 @@ EDGES = [0, 1, 127, 128, 300, 2**31, 2**63 - 1, -1, -128, -(2**63)]
 
 def assert_same(ours, theirs):
     """Every field that we declare has protobuf's number, and reads as protobuf reads it."""
-    for tag, (name, kind, is_repeated) in ours._fields.items():
-        assert theirs.DESCRIPTOR.fields_by_name[name].number == tag >> 3
+    for field in filter(None, ours.fields):
+        name, kind = field.name, field.kind
+        assert theirs.DESCRIPTOR.fields_by_name[name].number == field.number
         found, expected = getattr(ours, name), getattr(theirs, name)
         if kind is Kind.INTEGERS:
             width = {"int32_data": np.int32, "uint64_data": np.uint64}.get(name, np.int64)
@@ -26,7 +27,7 @@ def assert_same(ours, theirs):
         elif kind in (Kind.FLOATS, Kind.DOUBLES):
             numbers = np.frombuffer(found, "f4" if kind is Kind.FLOATS else "f8")
             np.testing.assert_array_equal(numbers, list(expected))
-        elif is_repeated:
+        elif field.is_repeated:
             for each, other in zip(found, expected, strict=True):
                 assert_same_value(each, other)
         elif theirs.HasField(name):
