@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import compileall
+import functools
 import os
 import platform
 import re
@@ -11,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,7 +38,11 @@ CYTHON_MODULES = (
 
 if platform.machine().lower() in ("x86_64", "amd64"):
     LEVELS = {"baseline": [], "avx2": ["-march=x86-64-v3"], "avx512": ["-march=x86-64-v4"]}
-    EXTENSIONS = {"vnni": ("avx512vnni", ["-march=x86-64-v4", "-mavx512vnni"])}
+    VNNI_FLAGS = ["-march=x86-64-v4", "-mavx512vnni"]
+    EXTENSIONS = {
+        "vnni": ("avx512vnni", VNNI_FLAGS),
+        "amx": ("avx512amx", [*VNNI_FLAGS, "-DMSD_AMX=1"]),
+    }
 elif platform.machine().lower() in ("aarch64", "arm64"):
     LEVELS = {"neon": []}
     EXTENSIONS = {"dotprod": ("neondot", ["-march=armv8.2-a+dotprod"])}
@@ -51,6 +57,19 @@ CXX_FLAGS = ["-std=c++17", "-O2", "-DNDEBUG", "-pthread", "-fno-plt"]
 PYTHON_HEADERS = (sysconfig.get_path("include"), numpy.get_include(), pybind11.get_include())
 
 
+def program_of(compiler: str) -> list[str]:
+    return shlex.split(os.environ.get(compiler) or sysconfig.get_config_var(compiler))
+
+
+@functools.cache
+def assembles_amx() -> bool:
+    """The kernels use no intrinsics for AMX, but an old assembler lacks its instructions."""
+    probe = b'void probe(void) { __asm__("tdpbf16ps %tmm2, %tmm1, %tmm0"); }'
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*program_of("CC"), "-xc", "-c", "-", "-o", str(Path(folder, "probe.o"))]
+        return subprocess.run(command, input=probe, capture_output=True).returncode == 0
+
+
 @dataclass(frozen=True)
 class Unit:
     """One run of the compiler."""
@@ -61,8 +80,7 @@ class Unit:
 
     def command(self, target: Path) -> list[str]:
         compiler, flags = ("CC", "CFLAGS") if self.source.suffix == ".c" else ("CXX", "CXXFLAGS")
-        program = os.environ.get(compiler) or sysconfig.get_config_var(compiler)
-        words = [*shlex.split(program), *COMMON_FLAGS, *self.flags]
+        words = [*program_of(compiler), *COMMON_FLAGS, *self.flags]
         words += shlex.split(os.environ.get(flags, ""))
         return [*words, "-MMD", "-c", str(self.source), "-o", str(target)]
 
@@ -86,10 +104,16 @@ def is_fresh(target: Path) -> bool:
 
 
 def kernel_builds(source: Path) -> dict[str, list[str]]:
-    """The flags of a kernel source's builds: every ISA level, and the extensions that it names."""
+    """The flags of a kernel source's builds: every ISA level, and the extensions that it names.
+
+    One that defines MSD_EXTENSIONS_ONLY is built for those alone.
+    """
     named = re.search(r'#define MSD_EXTENSIONS "(.*)"', source.read_text())
     features = named[1].split() if named else []
-    return LEVELS | dict(EXTENSIONS[feature] for feature in features if feature in EXTENSIONS)
+    if "amx" in features and not assembles_amx():
+        features.remove("amx")
+    extended = dict(EXTENSIONS[feature] for feature in features if feature in EXTENSIONS)
+    return extended if "#define MSD_EXTENSIONS_ONLY" in source.read_text() else LEVELS | extended
 
 
 def units_of(source: Path) -> list[Unit]:

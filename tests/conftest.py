@@ -15,3 +15,12 @@ def cache_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.getbasetemp() / "caches" / os.urandom(8).hex()
     monkeypatch.setenv("MS_DISPATCH_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture
+def amx():
+    """The kernels for AMX, on any CPU. It gives the stand-in for the system, if there is one."""
+    from tests.support.amx import modelled
+
+    with modelled() as machine:
+        yield machine

@@ -3,6 +3,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
+#include <cstring>
 #include <optional>
 #include <string>
 #include <tuple>
@@ -11,6 +13,7 @@
 #include "python/foreign.h"
 #include "python/kernel_tables.h"
 #include "python/module.h"
+#include "runtime/amx.h"
 #include "runtime/block.h"
 #include "runtime/cpu.h"
 #include "runtime/thread_pool.h"
@@ -26,10 +29,15 @@ using TensorList = std::vector<std::optional<TensorFields>>;
 
 uintptr_t address_of(const MsdKernel *kernel) { return reinterpret_cast<uintptr_t>(kernel); }
 
+// A level that the compiler could not build is not supported.
 py::list isa_levels() {
   py::list levels;
+  const auto tables = msd::kernel_tables();
   for (const auto &level : msd::isa_levels()) {
-    levels.append(py::make_tuple(level.name, level.supported));
+    const bool is_built = std::any_of(tables.begin(), tables.end(), [&](const auto &table) {
+      return std::strcmp(table.level, level.name) == 0;
+    });
+    levels.append(py::make_tuple(level.name, level.supported && is_built));
   }
   return levels;
 }
@@ -141,6 +149,7 @@ py::list plugin_kernels(const std::string &path) {
 
 PYBIND11_MODULE(_native, module) {
   module.def("isa_levels", isa_levels);
+  module.def("request_amx", msd::request_amx);
   module.def("builtin_kernels", builtin_kernels);
   module.def("workspace_bytes", workspace_bytes);
   module.def("run_kernel", run_kernel);

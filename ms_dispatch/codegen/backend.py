@@ -76,7 +76,7 @@ class CoderBackend:
         self.snapshot.builders = _builders_for(target)
         self.refusals = Refusals(graph, self.snapshot, target)
         self.check = self.refusals.check
-        self._target, self._kernels = target, Picker(self.snapshot)
+        self._target, self._kernels = target, Picker(self.snapshot, uses_tiles=False)
 
     def choose(self, node: Node, results: Sequence[Spec] | None) -> Choice | None:
         is_early = node.op in _QUANTIZABLE or node.origin is NodeOrigin.SYNTHETIC

@@ -15,7 +15,11 @@ if TYPE_CHECKING:
     from ms_dispatch.program import KernelRef
 
 #: The builds that add one CPU feature to a level. They have the sources that ask for that feature.
-_EXTENDED = {"avx512vnni": ("avx512", "vnni"), "neondot": ("neon", "dotprod")}
+_EXTENDED = {
+    "avx512vnni": ("avx512", "vnni"),
+    "avx512amx": ("avx512", "amx"),
+    "neondot": ("neon", "dotprod"),
+}
 
 #: A kernel's source file, and its address in every build, by the CPU features that the build needs.
 _Entry = tuple[str, dict[tuple[str, ...], int]]
@@ -43,6 +47,15 @@ def levels() -> tuple[str, ...]:
 def has_extension(level: str, extension: str) -> bool:
     """Whether `extension` is a feature that extends `level`, and can be used here."""
     return (level, extension) in map(_features_of, _allowed_builds())
+
+
+@functools.cache
+def is_permitted(feature: str) -> bool:
+    """Whether the system lets this process use a feature that the CPU has.
+
+    Asking for AMX enlarges the process's signal frames, so only a plan that wants it should.
+    """
+    return feature != "amx" or _native.request_amx()
 
 
 @functools.cache
@@ -99,6 +112,8 @@ def address_in_build(name: str, features: tuple[str, ...]) -> int:
     if features not in addresses:
         needed = " with ".join(features)
         raise DispatchError(f"the native kernel {name!r} is not built for {needed}")
+    if not is_permitted(features[-1]):
+        raise DispatchError(f"the system does not let {name!r} use {features[-1]} in this process")
     return addresses[features]
 
 

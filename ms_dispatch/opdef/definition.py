@@ -314,6 +314,8 @@ class Operator:
                 when = functools.partial(_with_weights, weights, when)
             if precision == ANY:
                 when = functools.partial(_numbers_only, when)
+            if variants.extension == "amx":
+                when = functools.partial(_with_tiles, when)
             # Among equals the newest wins, which should be the first layout listed.
             places = [_cpu_place(precision, layout) for layout in reversed(variants.layouts)]
             for rank, level in enumerate(native.levels()):
@@ -377,6 +379,11 @@ def weights_of(argument: object) -> Constant | None:
     if isinstance(argument, Packed):
         return as_constant(argument)
     return constant_of(argument) if isinstance(argument, Spec) else None
+
+
+def _with_tiles(when: Callable[..., bool] | None, /, *inputs: Any, **attributes: Any) -> bool:
+    """The system is asked last, and so only for a kernel that will be chosen."""
+    return (when is None or when(*inputs, **attributes)) and native.is_permitted("amx")
 
 
 def _with_weights(

@@ -55,13 +55,19 @@ class Picker:
 
     Users' kernels serve the nodes that the model wrote. Those that the planner makes, the parts
     of a composite say, go to users' kernels only where the scope leaves nothing of ours.
-    A `backend` makes every choice itself.
+    A `backend` makes every choice itself. Only this process is sure to have asked for AMX's tiles,
+    so C that will run elsewhere is picked without `uses_tiles`.
     """
 
     def __init__(
-        self, snapshot: Snapshot, graph: Graph | None = None, backend: Backend | None = None
+        self,
+        snapshot: Snapshot,
+        graph: Graph | None = None,
+        backend: Backend | None = None,
+        *,
+        uses_tiles: bool = True,
     ) -> None:
-        self.snapshot, self._backend = snapshot, backend
+        self.snapshot, self._backend, self._uses_tiles = snapshot, backend, uses_tiles
         #: Whether composites should be taken apart, to reach native kernels.
         self.prefers_tuned = snapshot.places[0].target != "reference"
         #: Whether the Program will run outside this process.
@@ -217,6 +223,8 @@ class Picker:
             for kernel in found.kernels
             if (allows_native or not kernel.native) and self._can_give(kernel, results)
         ]
+        if not self._uses_tiles:
+            kernels = [kernel for kernel in kernels if not kernel.level.endswith("+amx")]
         plain = self.snapshot.builtin(origin) if origin else None
         if plain is not None:
             left = {(each.name, each.place.precision) for each in plain.kernels if each.builtin}

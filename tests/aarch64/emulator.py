@@ -52,6 +52,7 @@ def _build():
     builds = [
         (source, level)
         for source in sorted(ROOT.glob("csrc/kernels/*/*.c"))
+        if "#define MSD_EXTENSIONS_ONLY" not in source.read_text()
         for level in (LEVELS if _has_dot_products(source) else ["neon"])
     ]
     with open(folder / "lock", "w") as lock:

@@ -35,9 +35,10 @@ def test_a_wrong_cap_names_the_right_ones():
 
 def test_every_kernel_is_built_for_every_level_from_a_shipped_source():
     for name in native.kernel_names():
-        addresses = {native.kernel_address(name, level) for level in native.levels()}
-        assert len(addresses) == len(native.levels())
-        assert (native.csrc_folder() / "kernels" / f"{native.kernel_source(name)}.c").exists()
+        source = native.csrc_folder() / "kernels" / f"{native.kernel_source(name)}.c"
+        if "#define MSD_EXTENSIONS_ONLY" not in source.read_text():
+            addresses = {native.kernel_address(name, level) for level in native.levels()}
+            assert len(addresses) == len(native.levels())
 
 
 @pytest.mark.parametrize(("name", "level"), [("nothing", native.levels()[0]), ("copy", "sparc")])
