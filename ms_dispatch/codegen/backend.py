@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 
 from ms_dispatch import fusion, native, operators
@@ -97,10 +97,10 @@ class CoderBackend:
                 self.refusals.add_without_coder(node)
             elif isinstance(built := node.choice.implementation, LoopKernel):
                 kernel = _CodedKernel(self, None, NodeLowering(built.lower, built.level))
-                node.choice = replace(node.choice, implementation=kernel)
+                node.choice = node.choice._replace(implementation=kernel)
             elif isinstance(built, type) and issubclass(built, OperatorCoder):
                 kernel = _CodedKernel(self, built, _whole(built))
-                node.choice = replace(node.choice, implementation=kernel)
+                node.choice = node.choice._replace(implementation=kernel)
 
     def reference(self, node: Node) -> Callable[..., object]:
         if node.choice and node.choice.reference:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
@@ -63,8 +62,7 @@ def _flat(ctx: LoweringContext, loop: Loop) -> Loop:
     ):
         return loop
     inputs = (x if x.is_dense() else ctx.derive(x, "broadcast", np.array) for x in loop.inputs)
-    return replace(
-        loop,
+    return loop._replace(
         inputs=tuple(x.view((size,), (1,)) for x in inputs),
         outputs=tuple(y.view((size,), (1,)) for y in loop.outputs),
     )

@@ -6,7 +6,6 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from ms_dispatch.dispatch import KernelEntry, OpEntry, Place, Registry
@@ -101,7 +100,7 @@ class _Attempt:
     def _leave_unfused(self, subgraphs: Sequence[Subgraph], why: str, warn: bool = True) -> None:
         for node in (node for subgraph in subgraphs for node in subgraph.nodes):
             choice = _choice_of(node)
-            node.choice = replace(choice, reason=f"{choice.reason}; unfused, as {why}")
+            node.choice = choice._replace(reason=f"{choice.reason}; unfused, as {why}")
         if warn and self._builders not in _warned:
             _warned.add(self._builders)
             message = f"the nodes {', '.join(subgraphs[0].ops)} run unfused, as {why}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,8 +51,7 @@ class Member:
         return next(self.node.writes())
 
 
-@dataclass(frozen=True, slots=True)
-class Read:
+class Read(NamedTuple):
     """A value from outside as one input of the Expression: broadcast to `shape`, these `axes`."""
 
     value: Value
@@ -119,8 +118,7 @@ class Subgraph:
         return f"<Subgraph of {', '.join(self.ops)}>"
 
 
-@dataclass(frozen=True, slots=True)
-class Traced:
+class Traced(NamedTuple):
     """A subgraph as one Expression over `space`."""
 
     expression: Expression

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.errors import ModelError
@@ -24,8 +23,7 @@ if TYPE_CHECKING:
 _Key = tuple[str, str, str]
 
 
-@dataclass(frozen=True, slots=True)
-class Body:
+class Body(NamedTuple):
     """A FunctionProto, and the AttributeProtos that apply where a call gives none."""
 
     function: FunctionProto

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from ms_dispatch.errors import ModelError
 from ms_dispatch.graph import Graph, Value
@@ -17,8 +17,7 @@ from ms_dispatch.importer.tensors import Array
 _FIRST_IR_WITH_DEFAULTS = 4
 
 
-@dataclass(frozen=True, slots=True)
-class Model:
+class Model(NamedTuple):
     """Plain data that holds no protobuf and needs no file. It pickles, weights and all."""
 
     #: Its inputs are those that must be fed.

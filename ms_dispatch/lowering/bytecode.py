@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,8 +54,7 @@ _CHEAP = _EXACT.union(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Bytecode:
+class Bytecode(NamedTuple):
     params: tuple[int, ...]
     #: The inputs that are no longer read once the first output has been written.
     spent_inputs: tuple[int, ...]

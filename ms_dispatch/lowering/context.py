@@ -120,7 +120,7 @@ class LoweringContext:
 
     def note(self, text: str) -> None:
         """Adds to the reason that `explain` gives for the tasks emitted from here on."""
-        self.provenance = replace(self.provenance, reason=f"{self.provenance.reason}; {text}")
+        self.provenance = self.provenance._replace(reason=f"{self.provenance.reason}; {text}")
 
     def allocate(
         self, dtype: DTypeLike, shape: Sequence[Dim], order: Sequence[int] | None = None
@@ -245,7 +245,7 @@ class LoweringContext:
     @contextlib.contextmanager
     def _acting_as(self, kernel: str, op: str, reason: str) -> Iterator[None]:
         own = self.provenance
-        self.provenance = replace(own, kernel=f"{kernel}[{self.level}]", op=op, reason=reason)
+        self.provenance = own._replace(kernel=f"{kernel}[{self.level}]", op=op, reason=reason)
         try:
             yield
         finally:

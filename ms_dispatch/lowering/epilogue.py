@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,8 +26,7 @@ class Activation(enum.IntEnum):
     HARD_SWISH = 9
 
 
-@dataclass(frozen=True, slots=True)
-class Epilogue:
+class Epilogue(NamedTuple):
     """`activation(sums * scale + bias + residual) * gain + offset`, less its three tensors.
 
     A fused op takes those as its last inputs, and this as its attribute `epilogue`.

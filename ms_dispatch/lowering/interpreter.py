@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ms_dispatch.graph import Shape, hint, same, same_shape
 from ms_dispatch.graph.formulas import Expression
@@ -12,8 +12,7 @@ from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.program import Tensor, dense_strides, merge_axes
 
 
-@dataclass(frozen=True, slots=True)
-class Loop:
+class Loop(NamedTuple):
     """A pointwise computation, ready to be a task: its tensors have one shape, merged and in the
     order of memory. With rows, the last axis is the reduced one, and per-row outputs have size 1.
     """

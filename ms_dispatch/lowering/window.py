@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,8 +17,7 @@ Ints = Sequence[int] | None
 _LARGEST_ATTRIBUTE = 2**30
 
 
-@dataclass(frozen=True, slots=True)
-class WindowAxis:
+class WindowAxis(NamedTuple):
     """One axis. Tap t of output o reads input `o * stride - before + t * dilation`."""
 
     outputs: Dim

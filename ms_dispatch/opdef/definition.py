@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -72,8 +72,7 @@ class Builder(Protocol):
         """A Value for an array, a Constant, a number, or dims (which may be symbolic)."""
 
 
-@dataclass(frozen=True, slots=True)
-class NativeVariants:
+class NativeVariants(NamedTuple):
     """A lowering, and the kernels that are registered for it."""
 
     lower: Callable[..., Any]

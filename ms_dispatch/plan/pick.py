@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ms_dispatch import native, operators
@@ -339,7 +339,7 @@ def _held_by(pin: PinEntry, choice: Choice, is_fused: bool) -> Choice:
     """A kernel that was pinned by hand below the best ISA level would be lost in a fused one."""
     is_best = pin.kernel.level.partition("+")[0] == native.levels()[-1]
     fusable = choice.fusable and (is_best or is_fused or not pin.is_by_hand)
-    return replace(choice, fusable=fusable, is_pinned=pin.holds_back_rewrites)
+    return choice._replace(fusable=fusable, is_pinned=pin.holds_back_rewrites)
 
 
 def _is_for_run_time(node: Node, found: Candidates) -> bool:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import final
+from typing import NamedTuple, final
 
 from ms_dispatch.dispatch import Place
 from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS, precision_of, rank_of_layout
@@ -15,8 +14,7 @@ HOST = "cpu"
 
 
 @final
-@dataclass(frozen=True, slots=True)
-class PlacedValue:
+class PlacedValue(NamedTuple):
     """A value as it is kept somewhere. On the host, in a layout of ndarrays, it is a Tensor."""
 
     operand: Tensor | ObjectSlot

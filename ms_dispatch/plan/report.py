@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ms_dispatch import runtime
 from ms_dispatch.program import Call, Deferred, Program, Provenance, Task, Tensor
@@ -54,7 +54,7 @@ def explained(task: Task) -> Provenance:
     keys = [operand.buffer.weight for operand in task.inputs if isinstance(operand, Tensor)]
     layouts = dict.fromkeys(key.stored_as for key in keys if key and key.stored_as)
     notes = (f"a weight is kept as {layout}" for layout in layouts)
-    return replace(task.provenance, reason="; ".join((task.provenance.reason, *notes)))
+    return task.provenance._replace(reason="; ".join((task.provenance.reason, *notes)))
 
 
 def abridged(names: Sequence[str]) -> str:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, final
+from typing import TYPE_CHECKING, Any, NamedTuple, final
 
 from ms_dispatch import dispatch, runtime, storage
 from ms_dispatch.dispatch import KernelEntry, Op, OpEntry, Place, Registry, snapshot_of
@@ -26,8 +25,7 @@ _CONVERSIONS = (conversions.io_copy, conversions.calib, conversions.layout)
 
 
 @final
-@dataclass(frozen=True, slots=True)
-class Candidates:
+class Candidates(NamedTuple):
     """An op, with the kernels and pins that it had."""
 
     op: OpEntry

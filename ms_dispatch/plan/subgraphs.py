@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +16,7 @@ from ms_dispatch.plan.lower import Emitter, Lowerer
 from ms_dispatch.program import ObjectSlot, Operand, Tensor
 
 
-@dataclass(frozen=True, slots=True)
-class Body:
+class Body(NamedTuple):
     """A subgraph that has been typed and optimised."""
 
     #: Its own inputs, and then stand-ins for `captured`.

@@ -36,7 +36,6 @@ _RECORDS = (
     Program,
     Task,
     Binding,
-    Provenance,
     Guard,
     Declaration,
     Buffer,
@@ -47,14 +46,14 @@ _RECORDS = (
 #: The attributes that are the arguments of each class, in order.
 _FIELDS: dict[type, list[str]] = {
     **{kind: [field.name for field in dataclasses.fields(kind)] for kind in _RECORDS},
-    KernelRef: [*KernelRef._fields],
+    **{kind: [*kind._fields] for kind in (KernelRef, Provenance)},
     **{kind: ["value"] for kind in (BufferKind, Provider, Relation, Operation)},
     Symbol: ["name", "hint", "low", "high"],
     Application: ["operation", "left", "right", "hint", "low", "high"],
 }
 _FIELDS[Tensor].remove("items")  # Only lowerings read it.
 #: The kinds whose identity means nothing, so that equal ones can share a row.
-_VALUES = (tuple, float, dict, np.dtype, Provenance)
+_VALUES = (tuple, float, dict, np.dtype)
 _PYTHON_LIBRARIES = (RUNTIME_LIBRARY, REFERENCE_LIBRARY, OBJECT_LIBRARY)
 _LITERALS = frozenset((int, bool, str, type(None)))
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ms_dispatch.dispatch import Place
 from ms_dispatch.graph import Dim, Guard, Symbol
@@ -148,8 +148,7 @@ Control = Label | Jump | Switch | ActivateStreams | SwitchStream | Send | Receiv
 Action = NativeCall | PythonCall | Deferred | Call | Assign | Store | Append | Collect | Control
 
 
-@dataclass(frozen=True, slots=True)
-class Provenance:
+class Provenance(NamedTuple):
     """Why a task exists, as `explain` tells it."""
 
     #: The name of the registered kernel that made the task, and its Place.

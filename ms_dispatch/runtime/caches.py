@@ -236,7 +236,7 @@ class _Appends:
             self._staged += staged
             self._targets.append(target)
             self._zeros_ends.append(zeros_end)
-        make = replace(self._make, op=cache.join.provenance.op, nodes=cache.join.provenance.nodes)
+        make = self._make._replace(op=cache.join.provenance.op, nodes=cache.join.provenance.nodes)
         self._tasks[cache.join] = make(
             "cache_append",
             "adds positions to a cache in place",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -94,8 +94,7 @@ def create(name: str) -> RuntimeKernel:
     return kernel
 
 
-@dataclass(frozen=True, slots=True)
-class TaskMaker:
+class TaskMaker(NamedTuple):
     """Makes tasks from the kernels of a registry, on behalf of one op in one Program."""
 
     registry: Registry

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import product
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,16 +16,14 @@ from ms_dispatch.storage.layout import Array
 from ms_dispatch.storage.memory import aligned_zeros
 
 
-@dataclass(frozen=True, slots=True)
-class Piece:
+class Piece(NamedTuple):
     """A box of an array that is also a box of its split form, so one strided copy moves it."""
 
     in_array: tuple[slice, ...]
     in_split: tuple[slice, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Tiling:
+class Tiling(NamedTuple):
     """A blocked layout at one shape.
 
     The split form of an array has two axes, block and place in the block, for each blocked axis.

@@ -6,7 +6,7 @@ csrc/kernels/quantized/packed_matrix.h describes the panels.
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -50,8 +50,7 @@ INTEGER_CODES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Coding:
+class Coding(NamedTuple):
     """How the weights of `matrices` matrices are given. A weight is `(code - zero) * scale`.
 
     Each column has its codes together, and then a scale for each `block` of them. With

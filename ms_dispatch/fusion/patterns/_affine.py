@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import enum
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -79,8 +79,7 @@ def may_pass_residual(addend: Array, precision: Precision) -> bool:
     return not addend.any() or (is_bias and precision is Precision.ROUNDED)
 
 
-@dataclass(frozen=True, slots=True)
-class Affine:
+class Affine(NamedTuple):
     """`x * scale + bias`. Each is one float32 or one for each channel, or None for no such step."""
 
     precision: Precision

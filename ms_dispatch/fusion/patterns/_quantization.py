@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,8 +15,7 @@ from ms_dispatch.graph.dtypes import number_of
 _BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 
 
-@dataclass(frozen=True, slots=True)
-class Quantized:
+class Quantized(NamedTuple):
     """8-bit data with constant, positive scales: one, or one for each index along `axis`."""
 
     data: Value

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,8 +21,7 @@ _MAX_SCALE = 1e9
 _MAX_MOVED_SCALE = 2.0**8
 
 
-@dataclass(frozen=True, slots=True)
-class _Scores:
+class _Scores(NamedTuple):
     """`where(keep, q @ k * scale, fill) + bias`."""
 
     q: Any
@@ -68,8 +66,8 @@ def _filled(g: Editor, value: Any) -> _Scores | None:
     x, fill = (if_false, g.scalar(if_true)) if is_inverted else (if_true, g.scalar(if_false))
     shape = value.spec.shape
     scores = _product(g, x) if fill is not None and same_shape(g.spec(x).shape, shape) else None
-    return scores and replace(
-        scores, keep=keep, is_inverted=is_inverted, fill=fill, masked_shape=shape
+    return scores and scores._replace(
+        keep=keep, is_inverted=is_inverted, fill=fill, masked_shape=shape
     )
 
 
@@ -81,7 +79,7 @@ def _biased(g: Editor, value: Any) -> _Scores | None:
     for x, bias in operand_orders(add):
         scores = _filled(g, x) if same_shape(x.spec.shape, shape) else None
         if scores and same_shape(scores.masked_shape or shape, shape):
-            return replace(scores, bias=bias, masked_shape=shape)
+            return scores._replace(bias=bias, masked_shape=shape)
     return None
 
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,8 +30,7 @@ _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 _MAX_VIEWS = 4
 
 
-@dataclass(frozen=True, slots=True)
-class _Fused:
+class _Fused(NamedTuple):
     """A node that has an epilogue, and the views between it and the value that was asked for."""
 
     op: str
@@ -170,7 +168,7 @@ def _with_scale_and_bias(
         None if each is None else np.full(int(fused.channels), each, np.float32)
         for each in (affine.scale, affine.bias)
     )
-    return replace(fused, scale=scale, bias=bias)
+    return fused._replace(scale=scale, bias=bias)
 
 
 def _with_gain_and_offset(
@@ -188,8 +186,7 @@ def _with_gain_and_offset(
     if merged is None:
         return None
     # Adding -0 leaves the sign of a zero as the multiplication alone would.
-    epilogue = replace(
-        first,
+    epilogue = first._replace(
         gain=1.0 if merged.scale is None else float(merged.scale),
         offset=-0.0 if merged.bias is None else float(merged.bias),
     )
@@ -202,7 +199,7 @@ def _with_gain_and_offset(
             rounded_twice = level * np.float32(epilogue.gain) + np.float32(epilogue.offset)
         if not want == rounded_once == rounded_twice:
             return None
-    return replace(fused, epilogue=epilogue)
+    return fused._replace(epilogue=epilogue)
 
 
 def _saturated_levels(epilogue: Epilogue) -> list[np.float32]:
@@ -245,7 +242,7 @@ def absorb_arithmetic(g: Editor, node: Node) -> Value | None:
             return None if merged is None else merged.build(g)
         has_room = fused.residual is None and fused.epilogue == UNCHANGED
         if node.op == "Add" and has_room and same_shape(other.spec.shape, shape):
-            return replace(fused, residual=_before_views(g, fused, other)).build(g)
+            return fused._replace(residual=_before_views(g, fused, other)).build(g)
     return None
 
 
@@ -301,4 +298,4 @@ def absorb_activation(g: Editor, node: Node) -> Value | None:
         epilogue = Epilogue(Activation.CLIP, low, high)
     elif first != UNCHANGED:
         return None
-    return replace(fused, epilogue=epilogue).build(g)
+    return fused._replace(epilogue=epilogue).build(g)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +16,7 @@ from ms_dispatch.storage.code_panels import INTEGER_CODES, Codes, Coding
 _PRODUCT, _GATHER = "ms_dispatch::PackedMatMul", "ms_dispatch::PackedGather"
 
 
-@dataclass(frozen=True, slots=True)
-class _Narrow:
+class _Narrow(NamedTuple):
     """A constant matrix before it was widened."""
 
     coding: Coding
@@ -57,7 +55,7 @@ def _dequantized(g: Editor, node: Node, shape: Coding) -> _Narrow | None:
         block = 0
     elif along_depth != bool(block):
         return None
-    coding = replace(shape, codes=kind[0], bits=kind[1], block=block or shape.depth)
+    coding = shape._replace(codes=kind[0], bits=kind[1], block=block or shape.depth)
     return _Narrow(coding, weights, scales, zeros)
 
 

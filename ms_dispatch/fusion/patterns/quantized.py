@@ -6,9 +6,8 @@ a bias, a clamp, and at last the QuantizeLinear. Dynamic quantisation joins this
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
 from math import inf, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,8 +32,7 @@ _MAX_SHIFT = 2.0**-6
 _SAMPLE, _MIN_LEVELS = 4096, 16
 
 
-@dataclass(frozen=True, slots=True)
-class _Product:
+class _Product(NamedTuple):
     """An integer product, with the inputs that follow its operands and their zero points."""
 
     node: Node
@@ -160,7 +158,7 @@ def absorb_scale(g: Editor, node: Node) -> Value | None:
         affine = _affine_of(g, product)
         if merged := affine and affine.times(known.reshape(-1)):
             scale = g.add("Mul", product.scale, known.reshape(-1))
-            return replace(product, scale=scale, bias=merged.bias).rebuilt(g)
+            return product._replace(scale=scale, bias=merged.bias).rebuilt(g)
     return None
 
 
@@ -171,12 +169,12 @@ def absorb_bias(g: Editor, node: Node) -> Value | None:
         if product is None or product.is_bounded or not _is_per_filter(g, product.node, addend):
             continue
         if product.bias is None:
-            return replace(product, bias=_flat(g, addend)).rebuilt(g)
+            return product._replace(bias=_flat(g, addend)).rebuilt(g)
         affine, known = _affine_of(g, product), known_value(g, addend)
         if affine is None or known is None or not np.isfinite(known).all():
             continue
         if merged := affine.plus(known.reshape(-1)):
-            return replace(product, bias=merged.bias).rebuilt(g)
+            return product._replace(bias=merged.bias).rebuilt(g)
     return None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -109,7 +109,7 @@ class _Layer:
         """Only this expert's weights are expanded."""
         parts = (self.weights, self.scales, self.zeros)
         own: Any = [None if x is None else x.reshape(len(self.weights), -1)[expert] for x in parts]
-        one = replace(self.coding, matrices=1)
+        one = self.coding._replace(matrices=1)
         weights = (one.by_column(own[0]) if self.scales is None else one.expanded(*own))[0]
         y: Array = x @ weights.astype(x.dtype, copy=False).T
         return y if self.biases is None else y + self.biases[expert].astype(x.dtype)

@@ -6,8 +6,8 @@ A cost is a share of the time that the direct method takes on the same ISA level
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from ms_dispatch.graph import Constant
 from ms_dispatch.lowering.context import LoweringContext
@@ -35,8 +35,7 @@ _MAX_SHALLOW_INPUTS = 64
 _MAX_SHALLOW_WEIGHTS = 8192
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Algorithm:
+class Algorithm(NamedTuple):
     """One way to convolve images."""
 
     emit: Emit
@@ -182,8 +181,7 @@ def _channelwise_cost(layer: Layer, level: str) -> float:
 def channelwise(ctx: LoweringContext, conv: Convolution) -> None:
     """A depthwise layer of few channels and long filters, one channel at a time."""
     for at in range(conv.groups):
-        channel = replace(
-            conv,
+        channel = conv._replace(
             x=conv.x.sliced(1, at, 1),
             filters=conv.filters.sliced(0, at, 1),
             y=conv.y.sliced(1, at, 1),

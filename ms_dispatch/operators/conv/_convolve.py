@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,8 +24,7 @@ _SWAPPED = (0, 1, 3, 2)
 Emit = Callable[[LoweringContext, "Convolution"], None]
 
 
-@dataclass(frozen=True, slots=True)
-class Convolution:
+class Convolution(NamedTuple):
     """Signals, images or volumes (N, C, ...), filters (M, C / groups, ...), and the output `y`.
 
     The channels of `y` and `residual` are adjacent, and `scale` and `bias` are dense.
@@ -49,7 +48,7 @@ class Convolution:
         elif runs_down_one_column(self.x.shape, self.slides):
             self.with_axes_swapped().emit(ctx, algorithm)
         elif restated := without_tiny_weights(ctx, self.filters, self.scale, self.bias):
-            algorithm(ctx, replace(self, filters=restated[0], scale=restated[1]))
+            algorithm(ctx, self._replace(filters=restated[0], scale=restated[1]))
             self._emit_for_large_inputs(ctx)
         else:
             algorithm(ctx, self)
@@ -90,8 +89,7 @@ class Convolution:
     def _viewed(
         self, view: Callable[[Tensor], Tensor], slides: tuple[WindowAxis, ...]
     ) -> Convolution:
-        return replace(
-            self,
+        return self._replace(
             x=view(self.x),
             filters=view(self.filters),
             y=view(self.y),
@@ -112,8 +110,7 @@ class Convolution:
             if not (is_last and has_even_planes(y)):
                 y = ctx.allocate(y.dtype, y.shape, channels_last(5))
             plane = filters.sliced(2, tap, 1)
-            replace(
-                self,
+            self._replace(
                 x=planes(ctx, inputs),
                 filters=ctx.reshape(plane, (*plane.shape[:2], *plane.shape[3:])),
                 y=planes(ctx, y),

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import isqrt, prod
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ms_dispatch.graph import Dim, same
 from ms_dispatch.lowering.window import WindowAxis
@@ -18,8 +17,7 @@ Verdict = TypeVar("Verdict")
 _SIZE_CLASSES = (3072, 768, 192, 48, 1)
 
 
-@dataclass(frozen=True, slots=True)
-class Layer:
+class Layer(NamedTuple):
     """A convolution of `images` images. `inputs` and `outputs` count the channels of one group."""
 
     images: Dim
@@ -74,8 +72,8 @@ class Layer:
             size if isinstance(size, int) else filler
             for size, filler in zip(sizes, fillers, strict=True)
         )
-        rows, columns = replace(self.rows, outputs=height), replace(self.columns, outputs=width)
-        return replace(self, images=images, rows=rows, columns=columns)
+        rows, columns = self.rows._replace(outputs=height), self.columns._replace(outputs=width)
+        return self._replace(images=images, rows=rows, columns=columns)
 
 
 def layer_of(

@@ -74,10 +74,10 @@ def spreads_of(
         slide = WindowAxis(0, kernels[axis], steps[axis], gaps[axis], margins[axis])
         full = (size - 1) * slide.stride + slide.span + extras[axis]
         if wanted is None:
-            slide = replace(slide, outputs=full - margins[axis] - margins[rank + axis])
+            slide = slide._replace(outputs=full - margins[axis] - margins[rank + axis])
         else:
             before, _ = split_padding(maximum(0, full - wanted[axis]), auto_pad)
-            slide = replace(slide, outputs=wanted[axis], before=before)
+            slide = slide._replace(outputs=wanted[axis], before=before)
         if slide.outputs < 0:
             raise ShapeError(f"the pads {margins} leave nothing of axis {axis + 2}")
         result.append(slide)
@@ -228,7 +228,7 @@ def _layers(x: Any, w: Any, **attributes: Any) -> list[Layer]:
         filters = phases[-1].count * groups * int(w.shape[1])
         layers.append(layer_of(x.shape, [each.slide for each in phases], groups, filters))
     # The outputs of one phase among several are not evenly spaced.
-    return layers if len(layers) == 1 else [replace(each, is_pixelwise=False) for each in layers]
+    return layers if len(layers) == 1 else [each._replace(is_pixelwise=False) for each in layers]
 
 
 def _phase_filters(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import reduce
 from math import prod
 from typing import Any
@@ -53,7 +52,7 @@ def pool_axes(
 
 def _with_overhang_as_padding(slide: WindowAxis, size: Dim) -> WindowAxis:
     reach = (slide.outputs - 1) * slide.stride + slide.span - slide.before
-    return replace(slide, after=maximum(slide.after, reach - size))
+    return slide._replace(after=maximum(slide.after, reach - size))
 
 
 def _pool_shape(x: Spec, **attributes: Any) -> Spec:
@@ -154,7 +153,7 @@ def average_pool(
     if count_include_pad:
         margins = [(0, 0), (0, 0), *((int(s.before), int(s.after)) for s in slides)]
         padded = np.pad(counted, margins, constant_values=1)
-        counts = _window_sums(padded, [replace(slide, before=0) for slide in slides])
+        counts = _window_sums(padded, [slide._replace(before=0) for slide in slides])
     else:
         counts = _window_sums(counted, slides)
     with np.errstate(all="ignore"):

@@ -10,8 +10,8 @@ as a spill, which the kernel adds afterwards.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,8 +27,7 @@ _MAX_SPILLS, _MAX_SPILLS_FOR_PAIRS = 0.3, 0.08
 _SPILL = np.dtype([("weights", np.int8, _QUAD_BYTES), ("run", np.int32), ("quad", np.int32)])
 
 
-@dataclass(frozen=True, slots=True)
-class Narrowed:
+class Narrowed(NamedTuple):
     #: Of how many quads in a row the products can be added in 16 bits: 0, 1 or 2.
     quads: int
     #: The panels without their spills, the spills, and where those of each panel start. Empty

@@ -12,9 +12,8 @@ The attributes `low` and `high` then bound the result.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from math import inf, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -82,8 +81,7 @@ def finished(
     return rounded(total.astype(np.float32) * scale, y_zero, y_zero.dtype, low, high)
 
 
-@dataclass(frozen=True, slots=True)
-class Product:
+class Product(NamedTuple):
     """An integer convolution as every target's kernels see it.
 
     `x` and `y` are [image, group, row, column, channel], with adjacent channels and evenly spaced

@@ -225,7 +225,7 @@ def packed_gather(
         None if part is None else coding.by_column(part)[0, rows]
         for part in (weights, scales, zeros)
     ]
-    y[is_valid] = replace(coding, columns=len(rows), by_rows=False).expanded(*picked)[0]
+    y[is_valid] = coding._replace(columns=len(rows), by_rows=False).expanded(*picked)[0]
     return y
 
 

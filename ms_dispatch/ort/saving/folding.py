@@ -5,8 +5,6 @@ Only ops that move elements are folded, so no value changes.
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import onnx
 from onnx import helper, numpy_helper
 
@@ -79,7 +77,7 @@ def _results(
     outputs = [Value(name) for name in node.output]
     move = Node(node.op_type, inputs, list(outputs), attributes, (node.name,), opset)
     try:
-        model = replace(loaded.source.model, graph=Graph([], outputs, [move]), defaults={})
+        model = loaded.source.model._replace(graph=Graph([], outputs, [move]), defaults={})
         source = Source(model, loaded.source.snapshot, SessionOptions())
         arrays = Runner(source, source.names("outputs")).call({})
     except Error:  # No run may ever reach this node, and one that does will say what is wrong.
