@@ -60,7 +60,8 @@ def test_speed(benchmark, kernel, size):
 """
 
 
-def test_registrations_are_undone_and_kernels_are_grouped_by_op(tmp_path):
+def test_registrations_are_undone_and_kernels_are_grouped_by_op(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # which turns benchmarks off
     (tmp_path / "test_user.py").write_text(TESTS)
     plugins = ["--disable-plugin-autoload", "-p", "pytest_ms_dispatch", "-p", "benchmark"]
     options = ["-o", f"pythonpath={ROOT}", "--strict-markers", "--benchmark-json", "out.json"]
