@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "kernels/common/token_spans.h"
+
 namespace msd {
 namespace {
 
@@ -36,6 +38,20 @@ int64_t read_element(PyArrayObject *array, int64_t index) {
     default:
       return read_as<int64_t>(data);
   }
+}
+
+int64_t count_tokens(PyArrayObject *marks, const Probe &probe) {
+  const uint8_t code = PyArray_ISBOOL(marks)    ? MSD_BOOL
+                       : PyArray_ISFLOAT(marks) ? MSD_FLOAT
+                                                : MSD_INT;
+  const MsdDType dtype = {code, static_cast<uint8_t>(8 * PyArray_ITEMSIZE(marks)), 1};
+  const int64_t width = PyArray_DIM(marks, 1);
+  int64_t count = 0;
+  for (int64_t row = 0; row < PyArray_DIM(marks, 0); row++) {
+    count += token_span(dtype, PyArray_DATA(marks), row, width, probe.element, probe.padding_flags)
+                 .length;
+  }
+  return count;
 }
 
 PyObject *object_of(const Ref &argument) { return argument.get(); }
@@ -123,6 +139,11 @@ std::unique_ptr<Instance> Executable::match_any(const Argument *arguments, size_
   int64_t *value = frame.probes();
   for (const Probe &probe : probes) {
     auto *array = reinterpret_cast<PyArrayObject *>(object_of(arguments[probe.argument]));
+    if (probe.padding_flags != kNone) {
+      if (!PyArray_ISCARRAY_RO(array)) return nullptr;
+      *value++ = count_tokens(array, probe);
+      continue;
+    }
     if (probe.axis == kNone && !has_element(array, probe.element)) return nullptr;
     *value++ =
         probe.axis == kNone ? read_element(array, probe.element) : PyArray_DIM(array, probe.axis);

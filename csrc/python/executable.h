@@ -23,6 +23,7 @@ struct Probe {
   int32_t argument;
   int32_t axis;
   int64_t element;
+  int32_t padding_flags;  // unless kNone, it counts the tokens that `element` does not mark
 };
 
 struct OperandInfo {

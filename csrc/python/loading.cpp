@@ -50,10 +50,10 @@ void read_parameter(Executable &executable, const Ref &row) {
 }
 
 void read_probe(Executable &executable, const Ref &row) {
-  int argument, axis;
+  int argument, axis, padding_flags;
   long long element;
-  unpack(row, "iiL", &argument, &axis, &element);
-  executable.probes.push_back({argument, axis, element});
+  unpack(row, "iiLi", &argument, &axis, &element, &padding_flags);
+  executable.probes.push_back({argument, axis, element, padding_flags});
 }
 
 void read_buffer(Executable &executable, const Ref &row) {

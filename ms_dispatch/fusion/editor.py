@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ms_dispatch.graph import Node, Spec, Value, constant_of, same_shape
@@ -13,9 +14,26 @@ from ms_dispatch.opdef.rules import NeedsValue, as_tuple
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
+    from ms_dispatch.program.inputs import Inputs
+
 #: What takes the place of a node's outputs, or None where they stay.
 Replacement = Value | tuple[Value | None, ...] | None
 RewriteFunction = Callable[["Editor", Node], Replacement]
+#: Stands for the op in the key of a rewrite that looks at all nodes.
+WHOLE_GRAPH = "graph"
+
+
+@dataclass(slots=True)
+class PaddingRequest:
+    """Lets a session's graph skip padding, and tells what came of that."""
+
+    inputs: Inputs
+    #: The typed inputs of the Program, any of which may be the mask.
+    parameters: Sequence[Value]
+    #: Whether the user has allowed zeros at the padded positions of the outputs.
+    is_asked: bool
+    #: Empty once the padding is skipped.
+    why_not: str = "the model has no matrix product, or the rewrite is not in use"
 
 
 class Source(Builder, Protocol):
@@ -44,6 +62,7 @@ class Editor:
         self.outputs = list(outputs)
         #: Where a rewrite may keep notes during one stage.
         self.memo: dict[Any, Any] = {}
+        self.padding: PaddingRequest | None = None
         self._nodes: list[Node] = []
         self._writers: dict[Value, Node] = {}
         self._readers: dict[Value, dict[Node, None]] = defaultdict(dict)
@@ -59,8 +78,10 @@ class Editor:
         """The nodes, in an order in which they can run."""
         return [node for node in self._nodes if node in self._live]
 
-    def set_nodes(self, nodes: Iterable[Node]) -> None:
+    def set_nodes(self, nodes: Iterable[Node], outputs: Sequence[Value] | None = None) -> None:
         """Replaces all nodes by these, less the ones that no output needs."""
+        if outputs is not None:
+            self.outputs, self._wanted = list(outputs), set(outputs)
         self._writers.clear()
         self._readers.clear()
         self._live.clear()
@@ -124,6 +145,8 @@ class Editor:
     def run(self, rewrites: Mapping[str, Sequence[RewriteFunction]]) -> None:
         """Offers each fusable node, in order, to the rewrites of its op until one takes it."""
         self.memo.clear()
+        for function in rewrites.get(WHOLE_GRAPH, ()):
+            function(self, Node(WHOLE_GRAPH, [], []))
         done: list[Node] = []
         for node in self._nodes:
             if node not in self._live:
@@ -211,3 +234,36 @@ class Editor:
                 if value in self._writers:
                     suspects.append(self._writers[value])
         return tuple(dict.fromkeys(name for node in reversed(dead) for name in node.names))
+
+
+class Rebuilder:
+    """Lists a graph's nodes anew, in order. The graph stays as it is until `commit`."""
+
+    def __init__(self, editor: Editor) -> None:
+        self._editor, self._nodes, self._is_native = editor, list[Node](), True
+        self._replacements: dict[Value, Value] = {}
+
+    def current(self, value: Value) -> Value:
+        return self._replacements.get(value, value)
+
+    def replace(self, old: Value, new: Value) -> None:
+        """For the nodes that are listed from now on, and for the outputs."""
+        new.name = new.name or old.name
+        self._replacements[old] = new
+
+    def keep(self, node: Node) -> None:
+        inputs = [value and self.current(value) for value in node.inputs]
+        self._nodes.append(node if inputs == node.inputs else replace(node, inputs=inputs))
+
+    def take(self, source: Node | None = None) -> None:
+        """Lists the nodes that have been added, under the names of the one that they serve."""
+        for node in self._editor.source.take_nodes():
+            node.names = source.names if source else ()
+            self._is_native &= is_fusable(node)
+            self._nodes.append(node)
+
+    def commit(self) -> bool:
+        """Takes effect only if each new node has a native kernel, and tells whether it did."""
+        if self._is_native:
+            self._editor.set_nodes(self._nodes, [*map(self.current, self._editor.outputs)])
+        return self._is_native

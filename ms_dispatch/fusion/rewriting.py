@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import importlib
 from collections import defaultdict
 from collections.abc import Callable, Set
@@ -17,7 +18,7 @@ from ms_dispatch.dispatch.registry import (
     write_lock,
 )
 from ms_dispatch.fusion import patterns
-from ms_dispatch.fusion.editor import RewriteFunction
+from ms_dispatch.fusion.editor import WHOLE_GRAPH, Editor, RewriteFunction
 
 Function = TypeVar("Function", bound=RewriteFunction)
 
@@ -29,6 +30,7 @@ class Stage(enum.StrEnum):
     QUANTIZED = enum.auto()
     NAMED = enum.auto()
     STRUCTURE = enum.auto()
+    ROWS = enum.auto()
     EPILOGUE = enum.auto()
     MERGE = enum.auto()
 
@@ -75,6 +77,18 @@ def rewrite(*ops: str, stage: Stage, priority: int = 0) -> Callable[[Function], 
     return declare
 
 
+def graph_rewrite(
+    *, stage: Stage, priority: int = 0
+) -> Callable[[Callable[[Editor], None]], RewriteFunction]:
+    """Declares `f(editor)`, which rebuilds the graph as a whole. Its key is `(stage, "graph")`."""
+
+    def declare(function: Callable[[Editor], None]) -> RewriteFunction:
+        of_any_node = functools.wraps(function)(lambda editor, _: function(editor))
+        return rewrite(WHOLE_GRAPH, stage=stage, priority=priority)(of_any_node)
+
+    return declare
+
+
 def load(module: str) -> None:
     """Registers the rewrites of one of the listed modules, once."""
     importlib.import_module(f"{patterns.__name__}.{module}")
@@ -107,7 +121,7 @@ class Rewrites:
             if module in self._pending and is_met(needed_ops):
                 self._join(module)
         found = {}
-        for op in ops:
+        for op in (*ops, WHOLE_GRAPH):
             entries: list[Rewrite] = [*self._registry.lookup(stage.value, op)]
             entries.sort(key=lambda entry: -entry.priority)
             found[op] = [entry.function for entry in entries if is_met(entry.needed_ops)]

@@ -283,6 +283,32 @@ def _attention(x: Draw) -> Iterator[Case]:
     yield call(q, k.swapaxes(2, 3).copy(), v, x.of(bool)(5, 7), x(5, 7), scale=0.25, fill=-9.0)
 
 
+_SPANS = np.array([[0, 7, 0], [2, 3, 7], [0, 1, 10]])
+
+
+@recipe("ms_dispatch::TokenSpans")
+def _token_spans(x: Draw) -> Iterator[Case]:
+    marks = np.array([[1, 1, 0], [0, 1, 0], [1, 0, 1], [0, 0, 0]], x.dtype)
+    yield call(marks)
+    yield call(marks, is_anchored=True)
+
+
+@recipe("ms_dispatch::PackTokens")
+def _pack_tokens(x: Draw) -> Iterator[Case]:
+    yield call(x(3, 7, 19), _SPANS, np.array([11]))
+
+
+@recipe("ms_dispatch::UnpackTokens")
+def _unpack_tokens(x: Draw) -> Iterator[Case]:
+    yield call(x(1, 11, 19), _SPANS, np.array([7]))
+
+
+@recipe("ms_dispatch::RaggedAttention")
+def _ragged_attention(x: Draw) -> Iterator[Case]:
+    operands = x(1, 4, 11, 19), x(1, 2, 11, 19), x(1, 2, 11, 5), _SPANS, np.array([7])
+    yield call(*operands, x.of(bool)(3, 1, 1, 7), x(4, 7, 7), scale=0.25, fill=-9.0)
+
+
 @recipe("ms_dispatch::CachedAttention")
 def _cached_attention(x: Draw) -> Iterator[Case]:
     for count in (1, 5):

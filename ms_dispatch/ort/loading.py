@@ -11,6 +11,7 @@ from ms_dispatch.ort.caching import Lookup
 from ms_dispatch.ort.loaded import LoadedModel
 from ms_dispatch.ort.options import DATA_FOLDER_ENTRY, SessionOptions
 from ms_dispatch.ort.source import Source
+from ms_dispatch.text import printable
 
 Kernels = Mapping[str, Callable[..., Any]]
 
@@ -35,6 +36,8 @@ def load(model: str | bytes, given: SessionOptions, kernels: Kernels | None) -> 
         found = look_up(model, options, kernels)
         if isinstance(found, Source):
             loaded = LoadedModel(found)
+            if note := found.about.get("padding"):
+                environment.warn(printable(note))
         else:
             loaded = _read_and_plan(model, options, given, kernels, found)
     label = repr(model) if isinstance(model, str) else "the model"

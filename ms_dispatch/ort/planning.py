@@ -10,15 +10,18 @@ import numpy as np
 
 from ms_dispatch import plan, runtime
 from ms_dispatch.errors import ModelError, UnsupportedError
+from ms_dispatch.fusion.editor import PaddingRequest
 from ms_dispatch.fusion.pipeline import has_warned
 from ms_dispatch.graph import Graph, Value
 from ms_dispatch.ort.entries import settings_of
+from ms_dispatch.ort.environment import warn
 from ms_dispatch.ort.errors import UnknownOp
 from ms_dispatch.ort.options import GraphOptimizationLevel
 from ms_dispatch.ort.source import Source
 from ms_dispatch.plan.specialize import Specializer
 from ms_dispatch.program import Tensor
 from ms_dispatch.runtime.cache.entry import Entry
+from ms_dispatch.text import printable
 
 
 class SessionPlanner(plan.Planner):
@@ -27,11 +30,47 @@ class SessionPlanner(plan.Planner):
     #: The element type of each output that is a numeric tensor, once a plan has reached the end.
     output_dtypes: Mapping[Value, np.dtype[Any]] = {}
     entry: Entry | None = None
+    #: The request of the latest plan in which the user has asked for padding to be skipped.
+    _asked: PaddingRequest | None = None
+
+    @property
+    def padding_note(self) -> str:
+        """Why the padding is computed though it was not to be; else empty."""
+        why_not = self._asked and self._asked.why_not
+        return f"skip_padding has no effect: {why_not}" if why_not else ""
+
+    def padding_request(
+        self, specializer: Specializer, parameters: Sequence[Value], outputs: Sequence[Value] | None
+    ) -> PaddingRequest | None:
+        if self.snapshot.observer is not None:
+            return None  # It is shown every result, padded positions and all.
+        is_last = outputs is not None and list(outputs) == self.graph.outputs
+        request = PaddingRequest(
+            specializer.inputs, parameters, is_last and self.settings.skip_padding
+        )
+        if request.is_asked:
+            self._asked = request
+        return request
+
+    def _tell_of_padding(self, earlier_note: str) -> None:
+        """A session that finds its plans in the cache takes the note from their entry."""
+        note = self.padding_note
+        if note and note != earlier_note:
+            warn(printable(note))
+        if self.entry is None:
+            return
+        if not self.entry.sources:
+            self.entry.about.setdefault("padding", note)
+        if self.entry.about.get("padding", "") != note:
+            self.entry.refusal = "skip_padding has an effect on only some of the model's plans"
 
     def finish(
         self, specializer: Specializer, parameters: Sequence[Value], outputs: Sequence[Value]
     ) -> runtime.Plan:
+        earlier, note = self._asked, self.padding_note
         planned = super().finish(specializer, parameters, outputs)
+        if self._asked is not earlier:
+            self._tell_of_padding(note)
         if self.entry and has_warned(self.snapshot.builders):
             # Next time it may work, with a compiler say; if not, it must warn again.
             self.entry.refusal = "a graph builder has failed"

@@ -78,6 +78,13 @@ class Runner:
             return f"not used, as {self._source.why_uncached}"
         return ". A later part: ".join(self.cached.notes())
 
+    @property
+    def padding_note(self) -> str:
+        """Why skip_padding has no effect, if it was asked for and has none."""
+        if "planner" in vars(self._planning):
+            return self.planner.padding_note
+        return str(self._source.about.get("padding", ""))
+
     def add_draft(self) -> None:
         if (draft := self._planning.draft()) is not None:
             (self.cached.keep if self.cached else self.function.add)(draft)

@@ -192,7 +192,7 @@ class InferenceSession:
             self._sess.run(None, input_feed)
         elif not runner.function.programs:
             raise errors.InvalidArgument("this model's plan depends on its inputs: give a feed")
-        return report_of(runner.function, runner.cache_note)
+        return report_of(runner.function, runner.cache_note, runner.padding_note)
 
     def stream(self, state: Mapping[str, str], initial: Feeds | None = None) -> runtime.Stream:
         """A function that runs one step, and keeps each output in `state` as the input it maps to.

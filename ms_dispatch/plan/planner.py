@@ -29,7 +29,7 @@ from ms_dispatch.settings import Settings
 from ms_dispatch.text import printable
 
 if TYPE_CHECKING:
-    from ms_dispatch.fusion.editor import Editor
+    from ms_dispatch.fusion.editor import Editor, PaddingRequest
     from ms_dispatch.opdef.definition import Operator
     from ms_dispatch.plan.backend import Backend
 
@@ -158,7 +158,8 @@ class Planner:
         """The Program of a typed graph whose inputs are `parameters`."""
         rest = remainder(specializer, outputs)
         wanted = [specializer.lookup(value) for value in (rest.graph.inputs if rest else outputs)]
-        editor = self.optimized(specializer, specializer.take_nodes(), wanted)
+        padding = self.padding_request(specializer, parameters, None if rest else outputs)
+        editor = self.optimized(specializer, specializer.take_nodes(), wanted, padding)
         if self.backend is not None:
             waiting = rest.graph.nodes if rest else []
             self.backend.check(waiting, [*filter(specializer.waits_for_no_other, waiting)])
@@ -174,6 +175,12 @@ class Planner:
         else:
             branches.defer_branches(self, lowerer, rest, condition, editor.outputs)
         return self._assembled(lowerer.builder, ())
+
+    def padding_request(
+        self, specializer: Specializer, parameters: Sequence[Value], outputs: Sequence[Value] | None
+    ) -> PaddingRequest | None:
+        """What lets a Program skip padding. It has no `outputs` if it ends in a deferred task."""
+        return None
 
     def specialize_control(
         self, specializer: control_flow.ModelSpecializer, node: Node
@@ -196,13 +203,18 @@ class Planner:
         return builder.finish(outputs)
 
     def optimized(
-        self, specializer: Specializer, nodes: Sequence[Node], outputs: Sequence[Value]
+        self,
+        specializer: Specializer,
+        nodes: Sequence[Node],
+        outputs: Sequence[Value],
+        padding: PaddingRequest | None = None,
     ) -> Editor:
         """Typed nodes after fusion, each with a kernel. Most eager calls need none of this."""
         from ms_dispatch import fusion
         from ms_dispatch.fusion.editor import Editor
 
         editor = Editor(specializer, nodes, outputs)
+        editor.padding = padding
         with self.picker.without_users_formats() as has_users_formats:
             if self.optimize:
                 revise = self.backend.revise if self.backend else None

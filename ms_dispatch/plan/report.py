@@ -20,6 +20,8 @@ class Report:
     tasks: tuple[Provenance, ...]
     #: For a session: whether the plan came from the plan cache, and if not, why.
     cache: str = ""
+    #: For a session: why `skip_padding` has no effect, if it was asked for and has none.
+    padding: str = ""
 
     @property
     def fallbacks(self) -> tuple[str, ...]:
@@ -36,6 +38,8 @@ class Report:
             rows.append(tuple(map(printable, cells)))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        if self.padding:
+            lines.append(printable(self.padding))
         if self.cache:
             lines.append(printable(f"Plan cache: {self.cache}"))
         fallbacks = printable(", ".join(self.fallbacks))
@@ -45,8 +49,8 @@ class Report:
     __repr__ = __str__
 
 
-def report_of(function: runtime.Function, cache: str = "") -> Report:
-    return Report(tuple(explained(task) for _, task in latest_tasks(function)), cache)
+def report_of(function: runtime.Function, cache: str = "", padding: str = "") -> Report:
+    return Report(tuple(explained(task) for _, task in latest_tasks(function)), cache, padding)
 
 
 def explained(task: Task) -> Provenance:

@@ -29,6 +29,7 @@ from ms_dispatch.program.kernels import (
     KernelRef,
     Provider,
 )
+from ms_dispatch.program.padding import Padding
 from ms_dispatch.program.tasks import Action, Binding, Program, Provenance, Task, describe
 from ms_dispatch.program.tensors import Buffer, BufferKind, ObjectSlot, Tensor, WeightKey
 
@@ -36,6 +37,7 @@ _RECORDS = (
     Program,
     Task,
     Binding,
+    Padding,
     Guard,
     Declaration,
     Buffer,

@@ -12,6 +12,7 @@ from ms_dispatch.graph import Assumptions, Constant, Dim, Real, Spec, learn
 from ms_dispatch.graph.dims import MAX_DIM, simplify
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.graph.elements import Array
+from ms_dispatch.program.padding import Padding
 from ms_dispatch.program.tasks import Binding
 from ms_dispatch.program.tensors import Buffer, BufferKind, ObjectSlot, Tensor, dense_strides
 
@@ -123,6 +124,13 @@ class Inputs:
                 int(symbol)
             learn(spec, constant=Constant(array))
         return True
+
+    def count_tokens(self, spec: Spec, padding: Padding) -> Dim:
+        """A symbol for the number of tokens that a held input marks, counted before each run."""
+        _, index, marks = self._hidden[id(spec)]
+        count = self.assumptions.size("tokens", int(padding.spans(marks)[:, 1].sum()))
+        self.bindings.append(Binding(count.symbol, index, padding=padding))
+        return count
 
     def _dim(self, name: str, axis: int, size: int, label: int | str | None, least: int) -> Dim:
         if size == label or not least <= size <= MAX_DIM:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ms_dispatch.dispatch import Place
 from ms_dispatch.graph import Dim, Guard, Symbol
 from ms_dispatch.program.kernels import KernelRef
+from ms_dispatch.program.padding import Padding
 from ms_dispatch.program.tensors import Buffer, ObjectSlot, Operand, Tensor
 from ms_dispatch.text import printable
 
@@ -190,13 +191,15 @@ def describe(task: Task) -> str:
 class Binding:
     """Where a symbol gets its value: the size of an input's axis, or one of its elements.
 
-    An integer or boolean element is read as its value, and any other as its bits.
+    An integer or boolean element is read as its value, and any other as its bits. With `padding`,
+    the symbol is the number of tokens in the input's spans.
     """
 
     symbol: Symbol
     input: int
     axis: int | None = None
     element: int | None = None
+    padding: Padding | None = None
 
 
 @dataclass(eq=False, slots=True)

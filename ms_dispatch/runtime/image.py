@@ -80,6 +80,8 @@ class ProbeRow(NamedTuple):
     argument: int
     axis: int
     element: int
+    #: Those of a Padding whose mark is `element`, where the probe counts tokens; else NONE.
+    padding_flags: int = NONE
 
 
 class BufferRow(NamedTuple):

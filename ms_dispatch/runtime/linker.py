@@ -22,6 +22,7 @@ from ms_dispatch.program import (
     Tensor,
     tasks,
 )
+from ms_dispatch.program.tasks import Binding
 from ms_dispatch.runtime.callees import attribute_rows, kernel_address, python_callee
 from ms_dispatch.runtime.externals import Externals, Plan
 from ms_dispatch.runtime.image import (
@@ -106,6 +107,14 @@ def link(plan: Plan, continuations: Sequence[Function], threads: int, guard_byte
     )
 
 
+def _probe(binding: Binding) -> ProbeRow:
+    if binding.padding is not None:
+        return ProbeRow(binding.input, NONE, binding.padding.mark, binding.padding.flags)
+    if binding.axis is None:
+        return ProbeRow(binding.input, NONE, binding.element or 0)
+    return ProbeRow(binding.input, binding.axis, 0)
+
+
 def _signature(program: Program) -> tuple[list[ProbeRow], list[list[int]], ShapeCode]:
     """What is read from the arguments, their fixed dims, and the code that checks the rest."""
     shapes = [given.shape if isinstance(given, Tensor) else () for given in program.inputs]
@@ -115,12 +124,7 @@ def _signature(program: Program) -> tuple[list[ProbeRow], list[list[int]], Shape
         for axis, dim in enumerate(shape)
         if isinstance(dim, Expr)
     }
-    bound = {
-        binding.symbol: ProbeRow(binding.input, NONE, binding.element or 0)
-        if binding.axis is None
-        else ProbeRow(binding.input, binding.axis, 0)
-        for binding in program.bindings
-    }
+    bound = {binding.symbol: _probe(binding) for binding in program.bindings}
     probes = {row: index for index, row in enumerate(dict.fromkeys([*free, *bound.values()]))}
     code = ShapeCode(len(probes))
     for symbol, row in bound.items():

@@ -103,6 +103,8 @@ def _symbols(program: Program, arguments: Sequence[Array]) -> dict[Atom, int]:
         array = arguments[binding.input]
         if binding.axis is not None:
             values[binding.symbol] = array.shape[binding.axis]
+        elif binding.padding is not None:
+            values[binding.symbol] = int(binding.padding.spans(array)[:, 1].sum())
         else:
             kind = "i" if array.dtype.kind == "i" or array.itemsize == 8 else "u"
             values[binding.symbol] = array.view(f"{kind}{array.itemsize}").item(

@@ -1,6 +1,7 @@
 /* Scaled dot-product attention, a few queries at a time, so that their scores stay in cache. */
 #include "kernels/attention/attention_decoding.h"
 #include "kernels/common/stopping.h"
+#include "kernels/common/token_spans.h"
 #include "kernels/linalg/gemm_product.h"
 
 /* Where the parts of one thread's workspace start, in floats. */
@@ -111,11 +112,9 @@ static RightMatrix head_matrix(const AttentionJob *job, int32_t input, int64_t b
   return plain_matrix(spare, width, 1);
 }
 
-static void attend_part(void *context, int64_t item, int32_t thread) {
-  const AttentionSplit *split = context;
+static void attend_in(float *workspace, const AttentionSplit *split, int64_t item) {
   const AttentionJob *job = split->job;
   const AttentionScratch at = split->at;
-  float *workspace = (float *)job->call->workspace + thread * at.total;
   const int64_t first_head = item / split->parts * split->heads;
   /* Under a causal mask the last part is the longest, so it starts first. */
   const int64_t first = (split->parts - 1 - item % split->parts) * split->part_size;
@@ -141,6 +140,11 @@ static void attend_part(void *context, int64_t item, int32_t thread) {
       attend_block(job, &head, query, min_i64(QUERY_BLOCK, end - query));
     }
   }
+}
+
+static void attend_part(void *context, int64_t item, int32_t thread) {
+  const AttentionSplit *split = context;
+  attend_in((float *)split->job->call->workspace + thread * split->at.total, split, item);
 }
 
 MSD_INLINE bool shares_evenly(int64_t items, int32_t threads) {
@@ -183,4 +187,93 @@ static int64_t attention_f32_workspace(void *state, const MsdCall *call) {
   return floats * (int64_t)sizeof(float);
 }
 
-MSD_KERNELS(MSD_KERNEL(attention_f32, attention_f32_workspace))
+/* Ragged attention: the queries, keys and values of all rows lie in one long sequence, and the
+ * masks are those of the padded batch. Its spans stand in the place of the lengths. */
+enum { RAGGED_SPANS = ATTENTION_LENGTHS };
+enum { RAGGED_WIDTH = ATTENTION_UNDEFINED + 1 };
+
+/* The call of ordinary attention on one row. The output is the last of its tensors. */
+typedef struct RaggedRow {
+  MsdCall call;
+  MsdTensor tensors[RAGGED_SPANS + 1];
+  int64_t shapes[RAGGED_SPANS + 1][4];
+} RaggedRow;
+
+static AttentionJob ragged_job(RaggedRow *row, const MsdCall *call, int64_t batch, TokenSpan span) {
+  for (int32_t index = 0; index <= RAGGED_SPANS; index++) {
+    const MsdTensor *whole = index == RAGGED_SPANS ? &call->outputs[0] : &call->inputs[index];
+    MsdTensor *part = &row->tensors[index];
+    *part = *whole;
+    if (whole->ndim < 0) continue;
+    const bool is_mask = index == ATTENTION_KEEP || index == ATTENTION_BIAS;
+    int64_t *shape = row->shapes[index];
+    shape[0] = 1;
+    shape[1] = whole->shape[1];
+    shape[2] = span.length;
+    shape[3] = is_mask ? span.length : whole->shape[3];
+    part->shape = shape;
+    if (!whole->data) continue; /* as when the workspace is sized */
+    part->data = is_mask
+                     ? (char *)head_row(whole, batch, 0, span.start) + span.start * item_size(whole)
+                     : head_row(whole, 0, 0, span.offset);
+  }
+  row->call = *call;
+  row->call.inputs = row->tensors;
+  row->call.input_count = RAGGED_SPANS;
+  row->call.outputs = &row->tensors[RAGGED_SPANS];
+  return attention_job(&row->call);
+}
+
+/* The floats that a thread needs for a row of any length. The shortest are not packed. */
+static int64_t ragged_scratch(const MsdCall *call) {
+  const int64_t lengths[] = {DOT_PRODUCT_WIDTH, call->params[RAGGED_WIDTH]};
+  int64_t most = 0;
+  for (int index = 0; index < 2; index++) {
+    RaggedRow row;
+    const AttentionJob job = ragged_job(&row, call, 0, (TokenSpan){0, lengths[index], 0});
+    most = max_i64(most, attention_scratch(&job).total);
+  }
+  return most;
+}
+
+typedef struct RaggedSplit {
+  const MsdCall *call;
+  int64_t heads, parts, scratch;
+} RaggedSplit;
+
+static void attend_ragged_part(void *context, int64_t item, int32_t thread) {
+  const RaggedSplit *ragged = context;
+  const MsdCall *call = ragged->call;
+  const int64_t per_row = ragged->heads * ragged->parts, batch = item / per_row;
+  const TokenSpan span = ((const TokenSpan *)call->inputs[RAGGED_SPANS].data)[batch];
+  const int64_t part_size = round_up(ceil_div(span.length, ragged->parts), QUERY_BLOCK);
+  if ((ragged->parts - 1 - item % ragged->parts) * part_size >= span.length) return;
+  RaggedRow row;
+  const AttentionJob job = ragged_job(&row, call, batch, span);
+  const AttentionSplit split = {&job, attention_scratch(&job), 1, ragged->parts, part_size};
+  attend_in((float *)call->workspace + thread * ragged->scratch, &split, item % per_row);
+}
+
+static int ragged_attention_f32(void *state, MsdCall *call) {
+  const MsdTensor *spans = &call->inputs[RAGGED_SPANS];
+  const int64_t *shape = call->outputs[0].shape, heads = spans->shape[0] * shape[1];
+  if (!spans_fit(spans, call->params[RAGGED_WIDTH], shape[2])) return fail(call, SPANS_DO_NOT_FIT);
+  int64_t scores = 0;
+  for (int64_t row = 0; row < spans->shape[0]; row++) {
+    const int64_t length = ((const TokenSpan *)spans->data)[row].length;
+    scores += shape[1] * (length + 8) * length;
+  }
+  const int64_t work = scores * (call->inputs[ATTENTION_KEYS].shape[3] + shape[3] + 32);
+  const int32_t threads = useful_threads(call, work);
+  const int64_t parts = shares_evenly(heads, threads) ? 1 : threads;
+  RaggedSplit ragged = {call, shape[1], parts, ragged_scratch(call)};
+  for_each_item(call, heads * parts, work, attend_ragged_part, &ragged);
+  return MSD_OK;
+}
+
+static int64_t ragged_attention_f32_workspace(void *state, const MsdCall *call) {
+  return call->threads->count * ragged_scratch(call) * (int64_t)sizeof(float);
+}
+
+MSD_KERNELS(MSD_KERNEL(attention_f32, attention_f32_workspace),
+            MSD_KERNEL(ragged_attention_f32, ragged_attention_f32_workspace))

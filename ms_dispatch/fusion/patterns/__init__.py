@@ -1,6 +1,7 @@
 """The rewrites. A module is imported when a graph first needs it, which keeps start-up short."""
 
 _PRODUCTS = ("MatMul", "Gemm", "ms_dispatch::FusedGemm")
+_QUANTIZED_PRODUCTS = ("ms_dispatch::IntegerMatMul", "ms_dispatch::PackedMatMul")
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _QUANTIZED = ("QuantizeLinear", "DequantizeLinear")
 _NORMS = (
@@ -19,6 +20,7 @@ MODULES: dict[str, tuple[str, ...]] = {
     "fourier": ("Conv",),
     "normalization": ("ReduceMean", "ReduceSum", *_NORMS),
     "packed_weights": ("Cast", "DequantizeLinear", "ms_dispatch::PackedGather"),
+    "padding": (*_PRODUCTS, *_QUANTIZED_PRODUCTS),
     "phase": ("Atan",),
     "products": (*_PRODUCTS, "Gather"),
     "quantized": (*_QUANTIZED, "ms_dispatch::IntegerConv", "ms_dispatch::IntegerMatMul"),
@@ -27,4 +29,5 @@ MODULES: dict[str, tuple[str, ...]] = {
     "slices": ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Slice", "Split"),
     "softmax": ("ReduceMax",),
     "subnormals": ("Conv",),
+    "unread_rows": ("Gather", "Slice"),
 }

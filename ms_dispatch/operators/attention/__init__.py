@@ -5,5 +5,9 @@ OPS = {
     "attention": "Attention ms_dispatch::FusedAttention",
     "cached": "ms_dispatch::CacheJoin ms_dispatch::CachedAttention",
     "linear_attention": "LinearAttention",
+    "ragged": """
+        ms_dispatch::PackTokens ms_dispatch::RaggedAttention ms_dispatch::TokenSpans
+        ms_dispatch::UnpackTokens
+    """,
     "rotary": "RotaryEmbedding",
 }

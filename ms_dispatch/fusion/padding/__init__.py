@@ -1,0 +1,1 @@
+"""Proves that no output depends on padding, and restates a graph for the real tokens alone."""
