@@ -123,7 +123,7 @@ OBJECTS = {
         run_with_ort_values(output_names, input_dict_ort_values, run_options=)
         set_providers(providers=, provider_options=) stream(state, initial=)
     """,
-    "InferenceSession.explain()": "cache fallbacks tasks",
+    "InferenceSession.explain()": "cache fallbacks padding tasks",
     "InferenceSession.explain().tasks": "kernel nodes op place reason source",
     "InferenceSession.profile()": "seconds tasks save(path)",
     "InferenceSession.profile().tasks": """

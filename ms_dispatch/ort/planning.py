@@ -27,6 +27,7 @@ from ms_dispatch.text import printable
 class SessionPlanner(plan.Planner):
     """Refuses a plan that gives an output of another element type than the model declares."""
 
+    skips_padding = True
     #: The element type of each output that is a numeric tensor, once a plan has reached the end.
     output_dtypes: Mapping[Value, np.dtype[Any]] = {}
     entry: Entry | None = None
@@ -42,13 +43,8 @@ class SessionPlanner(plan.Planner):
     def padding_request(
         self, specializer: Specializer, parameters: Sequence[Value], outputs: Sequence[Value] | None
     ) -> PaddingRequest | None:
-        if self.snapshot.observer is not None:
-            return None  # It is shown every result, padded positions and all.
-        is_last = outputs is not None and list(outputs) == self.graph.outputs
-        request = PaddingRequest(
-            specializer.inputs, parameters, is_last and self.settings.skip_padding
-        )
-        if request.is_asked:
+        request = super().padding_request(specializer, parameters, outputs)
+        if request and request.is_asked:
             self._asked = request
         return request
 

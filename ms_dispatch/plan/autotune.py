@@ -27,7 +27,7 @@ from ms_dispatch.plan.snapshot import Snapshot
 from ms_dispatch.plan.specialize import Specializer
 
 if TYPE_CHECKING:
-    from ms_dispatch.fusion.editor import Editor
+    from ms_dispatch.fusion.editor import Editor, PaddingRequest
 
 #: Two plans take turns for this long, and within these numbers of turns.
 _SECONDS, _MIN_TURNS, _MAX_TURNS = 0.1, 3, 30
@@ -112,15 +112,21 @@ class _Nodes:
 class _SurveyingPlanner(Planner):
     """Notes the sites of the graphs that it plans, loop bodies and continuations included."""
 
+    skips_padding = True
+
     def __init__(self, graph: Graph, finds_rivals: bool) -> None:
         super().__init__(graph, Snapshot())
         self._finds_rivals = finds_rivals
         self.sites: dict[Site, _Nodes] = {}
 
     def optimized(
-        self, specializer: Specializer, nodes: Sequence[Node], outputs: Sequence[Value]
+        self,
+        specializer: Specializer,
+        nodes: Sequence[Node],
+        outputs: Sequence[Value],
+        padding: PaddingRequest | None = None,
     ) -> Editor:
-        editor = super().optimized(specializer, nodes, outputs)
+        editor = super().optimized(specializer, nodes, outputs, padding)
         for node in editor.nodes:
             kernel = node.choice and node.choice.kernel
             if kernel and kernel.handle and node.names and node.reads_only_arrays:

@@ -49,6 +49,9 @@ class Planner:
     A `backend` supplies the kernels of a Program that will run outside this process.
     """
 
+    #: Whether its Programs may have the executor count the tokens of a padded batch.
+    skips_padding = False
+
     def __init__(
         self,
         graph: Graph,
@@ -180,7 +183,14 @@ class Planner:
         self, specializer: Specializer, parameters: Sequence[Value], outputs: Sequence[Value] | None
     ) -> PaddingRequest | None:
         """What lets a Program skip padding. It has no `outputs` if it ends in a deferred task."""
-        return None
+        from ms_dispatch.fusion.editor import PaddingRequest
+
+        # An observer is shown every result, padded positions and all.
+        if not self.skips_padding or self.snapshot.observer is not None:
+            return None
+        is_last = outputs is not None and list(outputs) == self.graph.outputs
+        is_asked = is_last and self.settings.skip_padding
+        return PaddingRequest(specializer.inputs, parameters, is_asked)
 
     def specialize_control(
         self, specializer: control_flow.ModelSpecializer, node: Node

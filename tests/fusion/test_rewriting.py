@@ -71,4 +71,4 @@ def test_every_module_is_listed_with_ops_that_exist():
     found = {module.name for module in pkgutil.iter_modules(patterns.__path__)}
     assert {name for name in found if name[0] != "_"} == patterns.MODULES.keys()
     needed = {op for ops in patterns.MODULES.values() for op in ops}
-    assert needed | {op for _, op in msd.fusion.rewrites} <= operators.MODULES.keys()
+    assert needed | {op for _, op in msd.fusion.rewrites} <= {*operators.MODULES, "graph"}

@@ -115,5 +115,5 @@ class Joint:
         found: list[Cell | None] = []
         for position, facts in enumerate(self.inputs):
             own = tuple(case[place] for place in self._places.get(position, ()))
-            found.append(facts and (facts.cells.get(own) or facts.cells[Token.REAL,]))
+            found.append((facts.cells.get(own) or facts.cells[(Token.REAL,)]) if facts else None)
         return found

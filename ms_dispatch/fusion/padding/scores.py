@@ -86,9 +86,8 @@ def _projection(g: Editor, x: Value | None, token_shape: TokenShape) -> _Project
     if found is None:
         return None
     weights, bias, columns = found
-    if node.op in RESHAPES and columns.size == math.prod(shape):
-        columns = columns.reshape(shape)
-    elif _picks_a_token(node, columns):
+    is_view = node.op in RESHAPES or _picks_a_token(node, columns)
+    if is_view and columns.size == math.prod(shape):
         columns = columns.reshape(shape)
     elif node.op in _SELECTIONS and not _cuts_tokens(node, columns):
         definition = operators.load(node.op)

@@ -63,7 +63,7 @@ def _narrowed(g: Editor, reads: _Reads) -> dict[Node, _Row]:
         factors = Flow(node).backward(first.factor)
         # A product's columns are not rows: its weights would have to be cut.
         if any(factors) and not (node.op in PRODUCTS and factors[0] is None):
-            reads[node] = [factor and _Row(factor, first.index) for factor in factors]
+            reads[node] = [_Row(factor, first.index) if factor else None for factor in factors]
             narrowed[node] = first
     return narrowed
 
