@@ -18,6 +18,7 @@ from ms_dispatch.ort.environment import warn
 from ms_dispatch.ort.errors import UnknownOp
 from ms_dispatch.ort.options import GraphOptimizationLevel
 from ms_dispatch.ort.source import Source
+from ms_dispatch.plan.backlog import Backlog
 from ms_dispatch.plan.specialize import Specializer
 from ms_dispatch.program import Tensor
 from ms_dispatch.runtime.cache.entry import Entry
@@ -61,10 +62,14 @@ class SessionPlanner(plan.Planner):
             self.entry.refusal = "skip_padding has an effect on only some of the model's plans"
 
     def finish(
-        self, specializer: Specializer, parameters: Sequence[Value], outputs: Sequence[Value]
+        self,
+        specializer: Specializer,
+        parameters: Sequence[Value],
+        outputs: Sequence[Value],
+        backlog: Backlog | None = None,
     ) -> runtime.Plan:
         earlier, note = self._asked, self.padding_note
-        planned = super().finish(specializer, parameters, outputs)
+        planned = super().finish(specializer, parameters, outputs, backlog)
         if self._asked is not earlier:
             self._tell_of_padding(note)
         if self.entry and has_warned(self.snapshot.builders):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from ms_dispatch.dispatch.locks import cached_property
-from ms_dispatch.graph import Graph, Node, Value
+from ms_dispatch.graph import Node, Value
 from ms_dispatch.opdef.rules import NeedsValue
 from ms_dispatch.plan.pick import Picker
 from ms_dispatch.plan.segment import Segment
@@ -41,21 +41,24 @@ class SubgraphPlanner(Protocol):
 
 
 class ModelSpecializer(Specializer):
-    """Types a graph that may have control flow. `graph` is None for a subgraph."""
+    """Types a graph that may have control flow. `segment` is None for a subgraph."""
 
     def __init__(
-        self, planner: SubgraphPlanner, inputs: Inputs, graph: Graph | None = None
+        self, planner: SubgraphPlanner, inputs: Inputs, segment: Segment | None = None
     ) -> None:
         super().__init__(planner.picker, inputs)
-        self.planner, self._graph = planner, graph
+        self.planner, self._segment = planner, segment
 
     @property
     def is_nested(self) -> bool:
-        return self._graph is None
+        return self._segment is None
 
     @cached_property
     def node_count(self) -> int:
-        return sum(1 for _ in self._graph.walk()) if self._graph else 0
+        if self._segment is None:
+            return 0
+        graph, backlog = self._segment.graph, self._segment.backlog
+        return sum(1 for _ in graph.walk()) + (backlog.size if backlog else 0)
 
     def nested(self) -> ModelSpecializer:
         """One for a subgraph, which shares this plan's symbols and guards."""
@@ -65,13 +68,6 @@ class ModelSpecializer(Specializer):
         """Leaves a node pending if it reads an object slot, until a deferred task sees it."""
         if any(self.lookup(value) in self.unforeseen for value in node.reads()):
             raise NeedsValue(None)
-
-    def visit(self, source: Node) -> None:
-        # Each deferred task of a chain goes through all that follows, so this must be quick.
-        if self.late.isdisjoint(source.inputs):
-            super().visit(source)
-        else:
-            self._postpone(source)
 
     def _specialize(self, node: Node) -> tuple[Value, ...]:
         if not handles(node):

@@ -14,6 +14,7 @@ from ms_dispatch.errors import InputError, UnsupportedError
 from ms_dispatch.graph import Graph, Node, Spec, Value, hint
 from ms_dispatch.lowering.context import ProgramBuilder
 from ms_dispatch.plan import control_flow
+from ms_dispatch.plan.backlog import Backlog
 from ms_dispatch.plan.caches import find_caches
 from ms_dispatch.plan.lower import Lowerer
 from ms_dispatch.plan.pick import Picker
@@ -131,13 +132,14 @@ class Planner:
     ) -> Plan:
         specializer, parameters = self._start(segment, arguments, inputs or Inputs())
         specializer.visit_all(segment.graph.nodes)
-        return self.finish(specializer, parameters, segment.graph.outputs)
+        backlog = segment.backlog and segment.backlog.visit_ready(specializer, segment.graph.nodes)
+        return self.finish(specializer, parameters, segment.graph.outputs, backlog)
 
     def _start(
         self, segment: Segment, arguments: Sequence[object], inputs: Inputs
     ) -> tuple[Specializer, list[Value]]:
         """A specializer that knows the inputs of a segment, and their typed values."""
-        specializer = control_flow.ModelSpecializer(self, inputs, segment.graph)
+        specializer = control_flow.ModelSpecializer(self, inputs, segment)
         specializer.typed.update(segment.constants)
         parameters = []
         for value, shape, argument in zip(
@@ -156,15 +158,19 @@ class Planner:
         return lowerer
 
     def finish(
-        self, specializer: Specializer, parameters: Sequence[Value], outputs: Sequence[Value]
+        self,
+        specializer: Specializer,
+        parameters: Sequence[Value],
+        outputs: Sequence[Value],
+        backlog: Backlog | None = None,
     ) -> Plan:
         """The Program of a typed graph whose inputs are `parameters`."""
-        rest = remainder(specializer, outputs)
+        rest = remainder(specializer, outputs, backlog)
         wanted = [specializer.lookup(value) for value in (rest.graph.inputs if rest else outputs)]
         padding = self.padding_request(specializer, parameters, None if rest else outputs)
         editor = self.optimized(specializer, specializer.take_nodes(), wanted, padding)
         if self.backend is not None:
-            waiting = rest.graph.nodes if rest else []
+            waiting = [*rest.graph.nodes, *rest.backlog.nodes] if rest and rest.backlog else []
             self.backend.check(waiting, [*filter(specializer.waits_for_no_other, waiting)])
         lowerer = self._lower(specializer.inputs, parameters, editor.nodes)
         if rest is None:

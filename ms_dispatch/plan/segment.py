@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from ms_dispatch.graph import Dim, Expr, Graph, Node, Value, constant_of
 from ms_dispatch.graph.dims import simplify
+from ms_dispatch.plan.backlog import Backlog
 from ms_dispatch.plan.specialize import Specializer
 
 DeclaredShape = Sequence[int | str | None] | None
@@ -21,6 +22,8 @@ class Segment:
     shapes: Sequence[DeclaredShape]
     #: The values that earlier segments found to be constant.
     constants: Mapping[Value, Value] = field(default_factory=dict)
+    #: The nodes that wait for those of the graph, and join it as they become ready.
+    backlog: Backlog | None = None
 
     @classmethod
     def reading(
@@ -29,6 +32,7 @@ class Segment:
         reads: Iterable[Value],
         nodes: Sequence[Node],
         outputs: Sequence[Value],
+        backlog: Backlog | None = None,
     ) -> Segment:
         """`nodes`, whose inputs are those among `reads` that are not constant."""
         inputs, shapes, constants = [], [], {}
@@ -39,28 +43,42 @@ class Segment:
                 continue
             inputs.append(value)
             shapes.append(typed.spec and [_label(simplify(dim)) for dim in typed.spec.shape])
-        return cls(Graph(inputs, list(outputs), list(nodes)), shapes, constants)
+        return cls(Graph(inputs, list(outputs), list(nodes)), shapes, constants, backlog)
 
     def knowing(self, value: Value, constant: Value) -> Segment:
         """The same nodes, with one input fewer."""
         kept = [at for at, given in enumerate(self.graph.inputs) if given is not value]
         graph = replace(self.graph, inputs=[self.graph.inputs[at] for at in kept])
-        return Segment(graph, [self.shapes[at] for at in kept], {**self.constants, value: constant})
+        shapes = [self.shapes[at] for at in kept]
+        return Segment(graph, shapes, {**self.constants, value: constant}, self.backlog)
 
 
 def _label(dim: Dim) -> int | str:
     return str(dim) if isinstance(dim, Expr) else dim
 
 
-def remainder(specializer: Specializer, outputs: Sequence[Value]) -> Segment | None:
-    """The pending nodes that `outputs` need, with the values that they read as inputs."""
+def remainder(
+    specializer: Specializer, outputs: Sequence[Value], backlog: Backlog | None = None
+) -> Segment | None:
+    """What `outputs` still need, with the values that it reads as inputs.
+
+    That is pending nodes, and what is left of the `backlog` of the segment that was typed.
+    """
+    late = specializer.late
+    unknown = {x for x in outputs if x in late or (backlog and backlog.lacks(x, specializer))}
+    if not unknown:
+        return None
     needed, nodes = dict.fromkeys(outputs), []
+    if backlog:
+        needed |= dict.fromkeys(backlog.unread) | dict.fromkeys(
+            backlog.awaited(specializer.pending)
+        )
     for node in reversed(specializer.pending):
         if not needed.keys().isdisjoint(node.outputs):
             nodes.append(node)
-            for value in node.reads():
-                needed[value] = None
-    if not nodes:
-        return None
-    reads = [value for value in needed if value not in specializer.late]
-    return Segment.reading(specializer, reads, nodes[::-1], outputs)
+            needed |= dict.fromkeys(node.reads())
+    reads = [value for value in needed if value not in late and value not in unknown]
+    nodes.reverse()
+    if backlog is None:
+        nodes, backlog = Backlog.split(nodes, specializer)
+    return Segment.reading(specializer, reads, nodes, outputs, backlog)

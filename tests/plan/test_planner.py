@@ -6,6 +6,7 @@ import pytest
 import ms_dispatch as msd
 from ms_dispatch import importer, runtime
 from ms_dispatch.plan import Planner, Snapshot
+from ms_dispatch.plan.specialize import Specializer
 from ms_dispatch.program import BufferKind, Deferred
 from tests.support.models import (
     assert_matches_onnxruntime,
@@ -277,3 +278,20 @@ def test_a_rewrite_that_asks_for_a_fed_value_does_not_apply():
     feed = {"x": random(3, 2), "axes": np.zeros(0, np.int64)}
     nodes = [node("Abs", "x", "a"), node("ReduceSum", "a axes", "y")]
     assert_matches_onnxruntime(model(nodes, feed), feed)
+
+
+def test_chained_shapes_from_data_take_visits_in_proportion_to_their_nodes(monkeypatch):
+    nodes, links = [node("Neg", "one", "minus_one"), node("Abs", "x0", "early")], 40
+    for at in range(links):
+        nodes += [
+            node("NonZero", f"x{at}", f"found{at}"),
+            node("Reshape", f"found{at} minus_one", f"flat{at}"),
+            node("Gather", f"early flat{at}", f"x{at + 1}"),
+        ]
+    feed, outputs = {"x0": (np.float32, ["n"])}, f"x{links} found3 early"
+    net = Counted(model(nodes, feed, {"one": np.array([1])}, outputs))
+    visits, visit = [], Specializer.visit
+    monkeypatch.setattr(Specializer, "visit", lambda *x: visits.append(1) or visit(*x))
+    net.run(np.float32([1, 2, -3, 4, 0]))
+    # In the first plan, once its inputs exist, and again if it then needed their values.
+    assert net.plans > links and len(visits) <= 3 * len(nodes)
