@@ -90,6 +90,11 @@ def items() -> list[tuple[float, int, str]]:
     return sorted(found)
 
 
+def has_room(size: int) -> bool:
+    """Whether that many more bytes fit beside all that is there."""
+    return size + sum(each for _, each, _ in items()) <= size_limit()
+
+
 def make_room(size: int, within: str = "") -> None:
     """Drops the least recently used items until `size` more bytes fit, in the item `within`."""
     limit, present = size_limit(), items()

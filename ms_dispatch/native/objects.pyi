@@ -3,6 +3,9 @@ from collections.abc import Callable, Hashable, Sequence
 from ms_dispatch.graph import Array
 
 class Attempt:
+    kernel: Callable[..., object]
+    settings: tuple[object, ...]
+    otherwise: Callable[..., object]
     def __init__(
         self,
         kernel: Callable[..., object],
@@ -12,9 +15,11 @@ class Attempt:
     def __call__(self, *inputs: object) -> object: ...
 
 class CharacterClass:
+    holds: Callable[[str], bool]
     def __init__(self, holds: Callable[[str], bool]) -> None: ...
 
 class Grams:
+    arguments: tuple[object, ...]
     def __init__(
         self,
         numbers: dict[Hashable, int],

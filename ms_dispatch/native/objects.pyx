@@ -19,8 +19,8 @@ cnp.import_array()
 cdef class Attempt:
     """Calls `kernel(*settings, *inputs)`, and where that declines, `otherwise(*inputs)`."""
 
-    cdef object kernel, otherwise
-    cdef tuple settings
+    cdef readonly object kernel, otherwise
+    cdef readonly tuple settings
 
     def __init__(self, kernel, tuple settings, otherwise):
         self.kernel, self.settings, self.otherwise = kernel, settings, otherwise
@@ -196,7 +196,7 @@ def normalize(recase, fold, set stopped, x):
 cdef class CharacterClass:
     """Remembers what `holds(character)` answers."""
 
-    cdef object holds
+    cdef readonly object holds
     cdef uint8_t[128] ascii
     cdef dict others
 
@@ -250,6 +250,7 @@ def tokenize(CharacterClass members, Py_ssize_t shortest, tuple marks, str fille
 cdef class Grams:
     """A pool of n-grams. `numbers` has a lone token as itself, and longer n-grams as tuples."""
 
+    cdef readonly tuple arguments
     cdef dict numbers
     cdef vector[int64_t] columns
     cdef vector[double] weights
@@ -257,6 +258,7 @@ cdef class Grams:
     cdef bint are_strings, counts_once
 
     def __init__(self, numbers, columns, weights, lengths, skips, are_strings, counts_once):
+        self.arguments = numbers, columns, weights, lengths, skips, are_strings, counts_once
         self.numbers, self.columns, self.weights = numbers, columns, weights
         self.width, self.shortest, self.longest = max(columns) + 1, lengths.start, lengths.stop - 1
         self.skips, self.are_strings, self.counts_once = skips, are_strings, counts_once

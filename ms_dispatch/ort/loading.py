@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from ms_dispatch.cache_folder import Unusable
@@ -91,7 +92,8 @@ def _read_and_plan(
         cache.prepare(source, file)
     except (Unusable, OSError) as error:
         source.why_uncached = str(error)
-    loaded = LoadedModel(source)
+    with source.entry.copying_ahead() if source.entry else nullcontext():
+        loaded = LoadedModel(source)
     _stop_if_cancelled(given)
     if destination:
         destination.write(saving.restate(content, file.external, weights, loaded), file.external)

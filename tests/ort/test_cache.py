@@ -126,6 +126,57 @@ def test_a_classifiers_maps_load_no_op_either(tmp_path):
     """).splitlines() == ["[[{3: 0.5, 5: 0.5}]]", "False"]
 
 
+def test_kernels_on_strings_load_their_ops_only_for_what_they_do_not_know(tmp_path):
+    grams = {"max_gram_length": 2, "min_gram_length": 1, "max_skip_count": 0, "mode": "TF"}
+    grams |= {"ngram_counts": [0, 2], "ngram_indexes": [0, 1, 2]}
+    split = {"mark": 0, "mincharnum": 1, "pad_value": "#", "tokenexp": "[a-z\u00e9]+"}
+    categories = {"cats_strings": ["a", "b"], "cats_int64s": [7, 8]}
+    nodes = [
+        node("StringNormalizer", "x", "low", case_change_action="LOWER", stopwords=["no"]),
+        node("com.microsoft::Tokenizer", "low", "words", **split),
+        node("TfIdfVectorizer", "words", "y", pool_strings=["a", "\u00e9", "a", "b"], **grams),
+        node("ai.onnx.ml::CategoryMapper", "words", "z", **categories),
+        node("ai.onnx.ml::CategoryMapper", "z", "back", **categories),
+    ]
+    net = model(nodes, {"x": (object, ["n"])}, outputs="y z back")
+    (path := tmp_path / "net.onnx").write_bytes(net)
+    texts = [["A b-a", "No", "c"], ["a \u00c9 \u00fcb", "no", "c"]]
+    feeds = [{"x": np.array(each, object)} for each in texts]
+    note(path, feed=feeds[0])
+    want = [ascii(msd.InferenceSession(net).run(None, feed)) for feed in feeds]
+    assert (
+        run_script(f"""
+        import numpy as np, ms_dispatch as msd
+        session = msd.InferenceSession({str(path)!r})
+        for text in {texts!a}:
+            answer = ascii(session.run(None, dict(x=np.array(text, object))))
+            print(*answer.split(), "ms_dispatch.graph" in sys.modules)
+    """).split()
+        == f"{want[0]} False {want[1]} True".split()
+    )
+
+
+@pytest.mark.parametrize("can_send", [True, False])
+def test_a_large_model_is_copied_while_it_is_planned(tmp_path, monkeypatch, plannings, can_send):
+    if not can_send:
+        monkeypatch.delattr(os, "sendfile")
+    onnx.save(layer(width=2**17), path := tmp_path / "net.onnx")
+    want, session = uncached(path).run(["z"], X), warm(path)
+    path.unlink()
+    plannings.clear()
+    assert_identical(session.run(["z"], X), want)
+    assert plannings
+
+
+def test_a_copy_that_no_plan_follows_is_removed(tmp_path, monkeypatch):
+    onnx.save(layer(width=2**17), path := tmp_path / "net.onnx")
+    monkeypatch.setattr(plan.Planner, "draft", lambda _: None)
+    session = msd.InferenceSession(path)
+    assert not os.listdir(folder_module.subfolder("plans"))
+    session.run(None, X)
+    assert msd.InferenceSession(path).explain(X).cache == FOUND
+
+
 def test_a_hit_offers_all_that_a_session_does_without_planning(path, plannings):
     fresh, session = uncached(path), warm(path)
     want, step = fresh.run(None, X), fresh.stream({"y": "x"}, X)

@@ -14,7 +14,6 @@ from ms_dispatch.opdef.definition import Array, Builder, operator
 from ms_dispatch.opdef.prepared import prepared
 from ms_dispatch.operators.ml import _ml as ml
 from ms_dispatch.operators.ml._ml import ml_op
-from ms_dispatch.runtime import references
 from ms_dispatch.runtime.references import Binding
 
 _NORMS = {"MAX": "ReduceMax", "L1": "ReduceL1", "L2": "ReduceL2"}
@@ -161,5 +160,22 @@ def cast_map(
     return np.array([list(map(float, values))]).astype(_CAST_TARGETS[cast_to])
 
 
-zip_map = operator("ai.onnx.ml::ZipMap", shape=None)(references.zip_map)
-zip_map.on_objects()(references.bind_zip_map)
+@operator("ai.onnx.ml::ZipMap", shape=None)
+def zip_map(
+    x: Array, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
+) -> list[dict[Any, float]]:
+    labels = classlabels_strings or classlabels_int64s
+    if x.ndim not in (1, 2) or x.shape[-1] != len(labels):
+        raise ShapeError(f"scores of shape {x.shape} do not fit {len(labels)} labels")
+    return [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(x).tolist()]
+
+
+@zip_map.on_objects()
+def _bind_zip_map(
+    objects: ModuleType,
+    *,
+    classlabels_int64s: Sequence[int] = (),
+    classlabels_strings: Sequence[str] = (),
+) -> Binding:
+    labels = tuple(classlabels_strings or classlabels_int64s)
+    return objects.zip_map, labels, dict.fromkeys(labels)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -14,21 +13,9 @@ from ms_dispatch.opdef.definition import Array, operator
 from ms_dispatch.opdef.prepared import prepared
 from ms_dispatch.operators.objects.text import padded_rows, string_array, strings_of
 from ms_dispatch.runtime.references import Binding
+from ms_dispatch.text import lowered, raised
 
-
-def _in_case(change: Callable[[str], str], word: str) -> str:
-    """Character for character, so "ß" does not become "SS", nor a last "Σ" a final sigma."""
-    changed = change(word)
-    if len(changed) == len(word) and "Σ" not in word:
-        return changed
-    return "".join(changed if len(changed := change(c)) == 1 else c for c in word)
-
-
-_CASE_CHANGES: dict[str, Callable[[str], str]] = {
-    "NONE": str,
-    "LOWER": functools.partial(_in_case, str.lower),
-    "UPPER": functools.partial(_in_case, str.upper),
-}
+_CASE_CHANGES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": lowered, "UPPER": raised}
 
 
 @operator("StringConcat", shape=None)

@@ -7,8 +7,9 @@ in the first file that needed it, and other plans name it by its digest.
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
 from ms_dispatch import cache_folder
@@ -26,6 +27,8 @@ _MODEL, _PLAN = "model", ".plan"
 _MAX_PLANS = 256
 #: No write leaves less of the disk free than the smaller of these bytes and this share of it.
 _RESERVE_BYTES, _RESERVE_SHARE = 2**30, 0.05
+#: A smaller model is copied in about the time that a thread takes to start and to get its turns.
+_MIN_COPIED_AHEAD = 2**22
 
 
 def read_about(folder: str) -> dict[str, Any]:
@@ -59,6 +62,7 @@ class Entry:
         self._written_weights: set[bytes] = set()
         self._uncopied: dict[str, bytes | Stamp] = {}
         self._writing = ForkSafeLock()
+        self._ahead: _CopyAhead | None = None
 
     def read_model(self) -> bool:
         """Whether there is an entry. Its `sources` have yet to be compared with the model's."""
@@ -111,6 +115,24 @@ class Entry:
         self.about, self._uncopied = about, dict(sources)
         self.sources, self._copies = {}, {}
 
+    @contextmanager
+    def copying_ahead(self) -> Iterator[None]:
+        """Has a thread copy the model meanwhile. The copy stays only if a plan is written."""
+        with suppress(OSError, Unusable, RuntimeError):
+            size = sum(map(os.path.getsize, self._uncopied))
+            if size >= _MIN_COPIED_AHEAD and cache_folder.has_room(size):
+                self._make_room(size)
+                cache_folder.create(self.folder)
+                ahead = _CopyAhead(self._copy_model, os.path.join(self.folder, _MODEL))
+                ahead.start()
+                self._ahead = ahead
+        try:
+            yield
+        finally:
+            if self._ahead is not None:
+                self._ahead.discard()
+                self._ahead = None
+
     def write(self, plan: StoredPlan, weights: Mapping[bytes, memoryview]) -> None:
         """Adds a plan. Raises Unusable or OSError, and leaves the entry whole, if it cannot."""
         with self._writing():
@@ -122,10 +144,15 @@ class Entry:
             new = {
                 each: blob for each, blob in weights.items() if each not in self._written_weights
             }
-            sizes = [*map(len, new.values()), *map(os.path.getsize, self._uncopied), plan["size"]]
-            self._make_room(sum(sizes))
+            copied = self._ahead and self._ahead.result()
+            to_copy = () if copied else map(os.path.getsize, self._uncopied)
+            self._make_room(sum([*map(len, new.values()), *to_copy, plan["size"]]))
             if self._uncopied:
-                self._copy_model()
+                cache_folder.create(self.folder)
+                path = os.path.join(self.folder, _MODEL)
+                if not (copied and self._ahead and self._ahead.publish()):
+                    copied = self._copy_model(path)
+                self.sources, self._uncopied = copied, {}
             with files.writing(os.path.join(self.folder, plan["name"] + _PLAN)) as writer:
                 for digest, blob in new.items():
                     writer.add(digest, blob)
@@ -166,16 +193,49 @@ class Entry:
             if disk.f_blocks and disk.f_bavail * disk.f_frsize - size < reserve:
                 raise Unusable("the disk is nearly full")
 
-    def _copy_model(self) -> None:
-        cache_folder.create(self.folder)
+    def _copy_model(self, target: str) -> dict[str, bytes]:
+        """Gives the digests of what was copied."""
         sources = {}
-        with files.writing(os.path.join(self.folder, _MODEL)) as writer:
+        with files.writing(target) as writer:
             for path, before in self._uncopied.items():
                 sources[path] = writer.add_file(path)
                 if before not in (sources[path], stamp_of(os.stat(path))):
                     raise Unusable(f"{path} has changed since it was loaded")
             writer.finish(self.name, (self.about, sources))
-        self.sources, self._uncopied = sources, {}
+        return sources
+
+
+class _CopyAhead(threading.Thread):
+    """Copies a model to a draft of `path`. A failure is left for the second try to report."""
+
+    def __init__(self, copy: Callable[[str], dict[str, bytes]], path: str) -> None:
+        super().__init__(name="ms_dispatch cache")
+        self._copy, self._path, self._draft = copy, path, files.draft_of(path)
+        self._sources: dict[str, bytes] = {}
+
+    def run(self) -> None:
+        with suppress(OSError, Unusable, MemoryError):
+            self._sources = self._copy(self._draft)
+
+    def result(self) -> dict[str, bytes]:
+        """The digests of what was copied, or none after a failure."""
+        self.join()
+        return self._sources
+
+    def publish(self) -> bool:
+        """False where another process has removed the draft."""
+        with suppress(FileNotFoundError):
+            os.replace(self._draft, self._path)
+            return True
+        return False
+
+    def discard(self) -> None:
+        """Removes the draft unless it was published, and the folder if it is then empty."""
+        self.join()
+        with suppress(OSError):
+            os.unlink(self._draft)
+        with suppress(OSError):
+            os.rmdir(os.path.dirname(self._path))
 
 
 def _lacks_weights(plan: StoredPlan, present: Mapping[bytes, memoryview]) -> bool:

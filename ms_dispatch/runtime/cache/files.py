@@ -9,9 +9,10 @@ from __future__ import annotations
 import marshal
 import os
 import struct
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from io import BufferedWriter
+from io import BufferedRandom
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -122,9 +123,11 @@ def _digest_of_blob(blob: memoryview) -> bytes:
 class Writer:
     """Takes the blobs of a file, and then its record."""
 
-    def __init__(self, file: BufferedWriter) -> None:
-        self._file, self._size, self._page = file, 0, bytearray()
+    def __init__(self, file: BufferedRandom) -> None:
+        self._file, self._size = file, 0
         self._spans: dict[bytes, tuple[int, int]] = {}
+        #: Holds what is not yet written, as it does not reach the end of a huge page.
+        self._page, self._held = np.empty(_HUGE_PAGE, np.uint8), 0
 
     def add(self, digest: bytes, blob: memoryview) -> None:
         start = self._align()
@@ -134,35 +137,68 @@ class Writer:
     def add_file(self, path: str) -> bytes:
         """Copies a file as a blob, and gives the digest of what was copied."""
         start = self._align()
-        digest = digest_of_file(path, self._write)
+        if self._send(path):
+            digest = _digest_of_blob(_mapped(self._file.fileno())[start:])
+        else:
+            digest = digest_of_file(path, self._write)
         self._spans[digest] = start, self._size
         return digest
 
     def finish(self, label: Any, record: Any) -> None:
         text = marshal.dumps((label, record, self._spans, self._size))
         self._write(text + _TRAILER.pack(_MAGIC, _VERSION, len(text), digest_of(text)))
-        self._file.write(self._page)
+        self._flush()
+
+    def _send(self, path: str) -> bool:
+        """Has the system copy a file, which takes neither the GIL nor a detour. False if not."""
+        if sys.platform != "linux" or not hasattr(os, "sendfile"):
+            return False
+        self._flush()
+        start = self._size
+        with open(path, "rb", buffering=0) as source:
+            try:
+                while size := os.sendfile(self._file.fileno(), source.fileno(), None, 2**30):
+                    self._size += size
+            except OSError:
+                if self._size > start:
+                    raise
+        return self._size > start
 
     def _write(self, content: bytes | memoryview) -> None:
-        rest = np.frombuffer(content, np.uint8).data
-        self._size += len(rest)
-        while len(rest) >= (room := _HUGE_PAGE - len(self._page)):
-            self._page += rest[:room]
-            self._file.write(self._page)
-            rest, self._page = rest[room:], bytearray()
-        self._page += rest
+        rest = np.frombuffer(content, np.uint8)
+        while rest.size:
+            room = _HUGE_PAGE - self._size % _HUGE_PAGE
+            part, rest = rest[:room], rest[room:]
+            self._size += part.size
+            if part.size == _HUGE_PAGE:
+                self._file.write(part.data)
+                continue
+            self._page[self._held : self._held + part.size] = part
+            self._held += part.size
+            if part.size == room:
+                self._flush()
+
+    def _flush(self) -> None:
+        self._file.write(self._page[: self._held].data)
+        self._file.flush()
+        self._held = 0
 
     def _align(self) -> int:
         self._write(bytes(-self._size % _ALIGNMENT))
         return self._size
 
 
+def draft_of(path: str) -> str:
+    """A name beside that path, which no other process will use or read."""
+    return f"{path}.{os.urandom(8).hex()}.draft"
+
+
 @contextmanager
 def writing(path: str) -> Iterator[Writer]:
     """The file appears all at once, for its owner alone, if the block succeeds."""
-    draft = f"{path}.{os.urandom(8).hex()}.draft"
+    draft = draft_of(path)
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(draft, "xb+", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             yield Writer(file)
         os.replace(draft, path)
     except BaseException:

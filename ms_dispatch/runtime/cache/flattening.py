@@ -11,6 +11,7 @@ import marshal
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,6 @@ from ms_dispatch.runtime.cache.files import digest_of
 from ms_dispatch.runtime.cache.key import key_of
 from ms_dispatch.runtime.externals import Externals, Plan
 from ms_dispatch.runtime.image import Image, StepRow
-from ms_dispatch.runtime.references import AT_HAND
 from ms_dispatch.storage.weights import WeightStore, sources
 
 #: The fields of an Image that the process which loads it supplies.
@@ -42,6 +42,13 @@ _SUPPLIED = ("plan", "continuations", "reporter", "threads", "guard_bytes")
 _PLAIN = frozenset((int, bool, str, type(None)))
 #: By its id, the digest of each weight that is alive. Plans share most of theirs.
 _digests: dict[int, tuple[bytes, weakref.ref[Array]]] = {}
+
+
+class _Bound:
+    """The kernel on objects that a step calls."""
+
+    def __init__(self, step: int, kernel: Any) -> None:
+        self.step, self.kernel = step, kernel
 
 
 class _NeedsLinking(Exception):
@@ -147,13 +154,15 @@ class _Tables:
 
     def _steps(self) -> list[StepRow]:
         """With each call in place of its address or its function."""
-        rows = []
+        rows: list[StepRow] = []
         for row, task in zip(self._image.steps, self._image.plan.program.tasks, strict=True):
             if isinstance(task.action, NativeCall):
                 changes: Mapping[str, Any] = {"kernel_address": task.action, "subject": list}
                 row = row._replace(**changes)
             elif isinstance(task.action, PythonCall):
-                row = row._replace(subject=task.action)
+                if task.action.kernel.library != OBJECT_LIBRARY:
+                    raise _NeedsLinking
+                row = row._replace(subject=_Bound(len(rows), row.subject))
             elif row.kernel_address:
                 raise _NeedsLinking
             rows.append(row)
@@ -180,10 +189,11 @@ class _Tables:
             return "continuation", self._continuations[id(cell)]
         if cell is list:
             return ("no attributes",)
-        if isinstance(cell, PythonCall) and cell.kernel.library == OBJECT_LIBRARY:
-            if cell.kernel.op not in AT_HAND:
-                raise _NeedsLinking
-            return "objects", cell.kernel.op, _plain(list(cell.attributes.items()))
+        if isinstance(cell, _Bound):
+            from ms_dispatch.runtime.cache import bindings
+
+            with suppress(ValueError):
+                return "objects", cell.step, bindings.stored(cell.kernel)
         if isinstance(cell, NativeCall):
             if cell.kernel.provider is Provider.BUILT_IN and not cell.attributes:
                 return "kernel", cell.kernel.name, cell.kernel.cpu_features

@@ -6,7 +6,7 @@ import functools
 import marshal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -17,10 +17,10 @@ from ms_dispatch.native._native import Executable
 from ms_dispatch.native.tables import address_in_build
 from ms_dispatch.runtime.cache.entry import Entry, Route, StoredPlan
 from ms_dispatch.runtime.function import Function
-from ms_dispatch.runtime.references import AT_HAND, bound_object_kernel
 
 if TYPE_CHECKING:
     from ms_dispatch.graph import Array
+    from ms_dispatch.program import PythonCall
     from ms_dispatch.runtime.externals import Plan, PlanFunction
     from ms_dispatch.runtime.reporter import Reporter
 
@@ -184,6 +184,17 @@ class _Decoded:
 
         return Reporter(self.plan.program.tasks)
 
+    def object_kernel(self, step: int, binding: bytes) -> object:
+        from ms_dispatch.runtime.cache import bindings
+
+        return bindings.restored(binding, functools.partial(self._callee, step))
+
+    def _callee(self, step: int) -> object:
+        from ms_dispatch.runtime.callees import python_callee
+
+        program, externals = self.plan
+        return python_callee(cast("PythonCall", program.tasks[step].action), externals)
+
     def __getattr__(self, name: str) -> Any:
         """It stands in for the Program's Reporter."""
         return getattr(self._reporter, name)
@@ -215,7 +226,7 @@ class _StoredImage:
             "weight": self._weights.__getitem__,
             "continuation": self.continuations.__getitem__,
             "kernel": address_in_build,
-            "objects": lambda op, pairs: bound_object_kernel(*AT_HAND[op], dict(pairs)),
+            "objects": self.reporter.object_kernel,
             "no attributes": lambda: list,
         }
         recipes, plain, tables = marshal.loads(self._tables)
