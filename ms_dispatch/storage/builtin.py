@@ -10,7 +10,7 @@ from ms_dispatch.storage.layout import layouts
 
 #: The columns in a panel, as in csrc/kernels/linalg/gemm_tile_interface.h.
 PANEL = 16
-_MAX_PLANES = 4
+MAX_PLANES = 4
 #: Weights of few bits, with their scales and zero points. See `code_panels.py`.
 CODE_PANELS = "code_panels"
 #: The inputs of onnxruntime's ops that hold such weights.
@@ -39,7 +39,7 @@ LAYOUTS = {
 
 def _channels_last(node: Node, image: Spec) -> tuple[str, ...] | None:
     """A first layer's few planes stay as they come: the kernel interleaves a band at a time."""
-    return ("nhwc",) if image.ndim > 2 and hint(image.shape[1]) > _MAX_PLANES else None
+    return ("nhwc",) if image.ndim > 2 and hint(image.shape[1]) > MAX_PLANES else None
 
 
 def _for_weights(*offered: str) -> Choose:

@@ -94,6 +94,18 @@ def test_a_bias_that_rounding_would_move_stays_float():
     assert "quantize" in assert_within_one_step(*net.finish(y, 1.1e-3))
 
 
+@pytest.mark.parametrize(("steps", "is_absorbed"), [(20, True), (2e5, False)])
+def test_a_bias_at_the_end_of_int32_is_absorbed_if_making_room_moves_nothing(steps, is_absorbed):
+    """As onnxruntime's quantiser leaves a dead filter."""
+    net = Layer(np.uint8)
+    scales = np.float32([0.003, steps * 0.08 / 0.05 / 2**31, 0.002])
+    w = net.add("DequantizeLinear", codes(3, 16, 1, 1), scales, axis=0)
+    bias = np.int32([70, 2**31 - 1000, -900])
+    bias = net.add("DequantizeLinear", bias, scales * np.float32(0.05), axis=0)
+    y = net.add("Conv", net.input(1, 16, 5, 5), w, bias)
+    assert ("quantize" not in assert_within_one_step(*net.finish(y, 0.08))) == is_absorbed
+
+
 def test_a_pair_with_other_parameters_is_not_dropped():
     net = Layer(np.int8)
     assert assert_within_one_step(*net.finish(net.input(300), 0.05, zero=-6)) == ["lookup"]

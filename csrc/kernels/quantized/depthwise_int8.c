@@ -1,9 +1,10 @@
 /* Integer depthwise convolution: one group, whose filter i reads channel i.
  *
- * The sums are taken in float32, where one instruction multiplies and adds. They are exact: the
- * lowering sends only windows whose sums stay below 2^24. The weights are [tap, channel], less
- * their zero points, with the channels padded to a multiple of 16. */
-#include "kernels/quantized/integer_window.h"
+ * Where depthwise_nibbles.h does not apply, the sums are taken in float32, where one instruction
+ * multiplies and adds. They are exact: the lowering sends only windows whose sums stay below 2^24.
+ * The weights are [tap, channel], less their zero points, with the channels padded to a multiple
+ * of 16. */
+#include "kernels/quantized/depthwise_nibbles.h"
 
 #define DEPTHWISE_BAND_BYTES (24 * 1024)
 #define DEPTHWISE_PIXELS 8
@@ -145,7 +146,11 @@ static void convolve_depthwise_band(void *context, int64_t item, int32_t thread)
   const uint8_t *from = address_of_row(&call->inputs[INTEGER_X], image, 0, 0);
   uint8_t *to = address_of_row(y, image, 0, first_row);
   vf *staged = (vf *)((uint8_t *)call->workspace + thread * plan->bands.bytes);
-  for (int64_t channel = 0; channel < channels; channel += LANES) {
+  int64_t channel = 0;
+#if defined(MSD_AVX2)
+  channel = convolve_in_nibbles(call, &plan->bands, from, first_row, rows, staged, to);
+#endif
+  for (; channel < channels; channel += LANES) {
     stage_channels(plan, from + channel, lanes_left(channel, channels), first_row, rows, staged);
     if (is_3x3_to_bytes(call)) {
       convolve_channels_3x3(plan, staged, channel, rows, to + channel);

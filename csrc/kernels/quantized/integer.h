@@ -65,11 +65,15 @@ MSD_INLINE void store_bytes(uint8_t *to, vi lanes, int count) {
 typedef struct Quantizer {
   vf low, high;
   vi zero;
+  int16_t lowest, above_lowest; /* the least result, and how far the zero point lies above it */
 } Quantizer;
 
 MSD_INLINE Quantizer make_quantizer(int32_t zero, double low, double high) {
-  return (Quantizer){vf_splat((float)(low - zero)), vf_splat((float)(high - zero)),
-                     splat_i32(zero)};
+  /* Results of float32 have bounds of any size, and no use for `lowest`. */
+  const double least = low < high ? low : high;
+  const int16_t lowest = (int16_t)(least > -256 && least < 256 ? __builtin_rint(least) : 0);
+  return (Quantizer){vf_splat((float)(low - zero)), vf_splat((float)(high - zero)), splat_i32(zero),
+                     lowest, (int16_t)(zero - lowest)};
 }
 
 /* Only the low byte of each lane counts. Adding 1.5 * 2^23 leaves a float's nearest integer, with
@@ -77,6 +81,39 @@ MSD_INLINE Quantizer make_quantizer(int32_t zero, double low, double high) {
 MSD_INLINE vi quantize_steps(const Quantizer *quantizer, vf steps) {
   const vf bounded = vf_at_most(vf_at_least(steps, quantizer->low), quantizer->high);
   return (vi)(bounded + 12582912.0f) + quantizer->zero;
+}
+
+typedef uint8_t vb __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
+
+#if defined(MSD_AVX2)
+/* Two vectors as words above the least result, interleaved by halves as x86 packs them. */
+MSD_INLINE __m256i quantize_to_words(const Quantizer *quantizer, vf first, vf second) {
+  const __m256i words = _mm256_packs_epi32(_mm256_cvtps_epi32(vf_at_most(first, quantizer->high)),
+                                           _mm256_cvtps_epi32(vf_at_most(second, quantizer->high)));
+  return _mm256_adds_epi16(words, _mm256_set1_epi16(quantizer->above_lowest));
+}
+
+/* The results for four vectors: the first halves of all, and then their second halves. */
+MSD_INLINE vb quantize_interleaved(const Quantizer *quantizer, const vf steps[4]) {
+  const __m256i bytes = _mm256_packus_epi16(quantize_to_words(quantizer, steps[0], steps[1]),
+                                            quantize_to_words(quantizer, steps[2], steps[3]));
+  return (vb)bytes + (uint8_t)quantizer->lowest;
+}
+#endif
+
+/* The results for four vectors, in order. A NaN becomes the least. */
+MSD_INLINE vb quantize_four(const Quantizer *quantizer, const vf steps[4]) {
+#if defined(MSD_AVX2)
+  return (vb)_mm256_permutevar8x32_epi32((__m256i)quantize_interleaved(quantizer, steps),
+                                         _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+#else
+  uint8_t bytes[VECTOR_BYTES];
+  UNROLLED for (int i = 0; i < 4; i++) {
+    const vf ordered = vf_select(steps[i] == steps[i], steps[i], quantizer->low);
+    store_bytes(bytes + i * LANES, quantize_steps(quantizer, ordered), LANES);
+  }
+  return *(const vb *)bytes;
+#endif
 }
 
 #endif

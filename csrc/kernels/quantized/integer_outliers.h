@@ -1,76 +1,212 @@
 /* Makes staged activations narrow, so that x86 without VNNI can multiply them as bytes, exactly.
  *
- * Its byte product saturates unless the weights or the activations are small. Where weights fill
- * their range, activations mostly do not: a few outliers set their scale. So they are clamped to
- * a window round their zero point, and what that cuts off is added afterwards, in words. */
+ * Its byte product adds two products in 16 bits. No int8 weights can overflow a word while the
+ * activations that meet in it sum to at most 256. Most do, even those of two or four quads, as a
+ * few outliers set their scale. So a band is counted from a floor a little below its zero point,
+ * and clamped where it falls below that or breaks the bound. What was cut off is added afterwards,
+ * in words. */
 #ifndef MSD_KERNELS_INTEGER_OUTLIERS_H
 #define MSD_KERNELS_INTEGER_OUTLIERS_H
 
-#include "kernels/quantized/integer_tile.h"
+#include "kernels/quantized/integer_strip.h"
 
 /* What was cut off from a quad of one pixel's terms. */
-typedef struct Outliers {
+typedef struct Outlier {
   int16_t excess[4];
-  int32_t quad;
+  int32_t quad, pixel;
+} Outlier;
+
+/* The list of a band's outliers has room for a quarter of its quads. A bit a quad marks them. */
+MSD_INLINE int64_t outlier_list_bytes(const IntegerConv *conv) { return conv->bands.bytes / 2; }
+
+MSD_INLINE int64_t outlier_bytes(const IntegerConv *conv) {
+  return round_up(outlier_list_bytes(conv) + conv->bands.bytes / 64 + 8, 64);
+}
+
+/* In order of their pixels. */
+typedef struct Outliers {
+  const Outlier *first, *end;
+  int64_t to_clamped; /* from a staged byte to its clamped copy */
 } Outliers;
 
-/* The values from `start` on that stay as they are. */
-typedef struct ByteWindow {
-  int start, width;
-  int narrow_quads; /* as `factors_for` takes it: 0 where no window will do */
-} ByteWindow;
+#if defined(SUMS_BYTE_PRODUCTS_IN_WORDS)
 
-/* The narrowest window that has few enough outliers to be quicker than the next. At one in 20
- * terms, their list still takes less room than the terms do. */
-static inline ByteWindow choose_byte_window(const uint8_t *terms, int32_t count, uint8_t zero) {
-  for (int narrow_quads = 2; narrow_quads; narrow_quads--) {
-    const int width = 128 / narrow_quads;
-    const uint8_t start = (uint8_t)min_i64(256 - width, max_i64(0, zero - width / 2));
-    int32_t outliers = 0;
-    for (int32_t i = 0; i < count; i++) outliers += (uint8_t)(terms[i] - start) >= (uint8_t)width;
-    if (outliers <= count / (narrow_quads == 2 ? 64 : 20)) {
-      return (ByteWindow){start, width, narrow_quads};
-    }
-  }
-  return (ByteWindow){0};
+#define CLAMPED_BYTES 32
+#define MOST_SAMPLES 48
+
+typedef struct Clamp {
+  int quads; /* whose products are added in words: 1, 2 or 4, and 0 for no clamp */
+  uint8_t floor;
+} Clamp;
+
+/* Clamps eight quads, and gives a bit for each that lost something. */
+MSD_INLINE uint8_t clamp_quads(Clamp clamp, const uint8_t *from, __m256i *clamped) {
+  const __m256i terms = _mm256_loadu_si256((const __m256i *)from);
+  const __m256i floor = _mm256_set1_epi8((char)clamp.floor);
+  const __m256i raised = _mm256_subs_epu8(terms, floor);
+  __m256i sums = _mm256_maddubs_epi16(raised, _mm256_set1_epi8(1));
+  if (clamp.quads > 1) sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0xB1));
+  if (clamp.quads > 2) sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0x4E));
+  const __m256i fits = _mm256_cmpgt_epi16(_mm256_set1_epi16(257), sums);
+  const __m256i share = _mm256_set1_epi8((char)(128 / clamp.quads));
+  *clamped = _mm256_min_epu8(raised, _mm256_or_si256(fits, share));
+  const __m256i is_whole = _mm256_cmpeq_epi32(_mm256_add_epi8(*clamped, floor), terms);
+  return (uint8_t)~_mm256_movemask_ps(_mm256_castsi256_ps(is_whole));
 }
 
-/* Counts a pixel's terms, a multiple of 8, from the window's start, and clamps them to it. Lists
- * the outliers from `next` on, and gives the end of the list. */
-static inline Outliers *clamp_to_window(ByteWindow window, uint8_t *terms, int64_t count,
-                                        Outliers *next) {
-  typedef uint8_t Eight __attribute__((vector_size(8), aligned(1), may_alias));
-  const uint64_t beyond = (uint8_t)-window.width * UINT64_C(0x0101010101010101);
-  for (int64_t first = 0; first < count; first += 8) {
-    const Eight shifted = *(Eight *)(terms + first) - (uint8_t)window.start;
-    if (__builtin_expect(!((uint64_t)shifted & beyond), 1)) {
-      *(Eight *)(terms + first) = shifted;
-      continue;
+/* The share of the quads in `vectors` vectors that a clamp would cut, going by a sample. */
+static inline float share_of_outliers(Clamp clamp, const uint8_t *terms, int64_t vectors) {
+  const int64_t samples = min_i64(MOST_SAMPLES, ceil_div(vectors, 4));
+  int cut = 0;
+  for (int64_t i = 1; i <= samples; i++) {
+    /* Multiples of the golden ratio favour no row and no channel. */
+    const int64_t vector = (i * 40503 % 65536) * vectors / 65536;
+    __m256i clamped;
+    cut += __builtin_popcount(clamp_quads(clamp, terms + vector * CLAMPED_BYTES, &clamped));
+  }
+  return (float)cut / (float)(8 * samples);
+}
+
+/* About how many cycles a quad of one pixel takes for a tile of filters. */
+MSD_INLINE float quad_cycles(int narrow_quads) {
+  return narrow_quads == 0 ? 3.3f : narrow_quads == 1 ? 2.05f : narrow_quads == 2 ? 1.75f : 1.58f;
+}
+
+/* Whether a clamp of so many quads lines up with every run, and could repay its own pass. */
+MSD_INLINE bool may_clamp(const IntegerConv *conv, const Band *band, int quads) {
+  const int narrow_quads = (int)conv->call->params[INTEGER_NARROW_QUADS];
+  const float tiles = (float)(band->end_tile - band->first_tile);
+  return conv->call->inputs[INTEGER_X].shape[AXIS_CHANNEL] % (4 * quads) == 0 &&
+         tiles * (quad_cycles(narrow_quads) - quad_cycles(quads)) > 1;
+}
+
+/* The clamp with which the band is quickest. */
+static inline Clamp choose_clamp(const IntegerConv *conv, const Band *band, int64_t bytes) {
+  const float tiles = (float)(band->end_tile - band->first_tile), outlier_cycles = 6 + 20 / tiles;
+  /* Spills multiply the terms as they were staged, so both must be counted from the same floor. */
+  const int zero = optional_input(conv->call, INTEGER_SPILLS) ? 0 : conv->zero;
+  float least = quad_cycles((int)conv->call->params[INTEGER_NARROW_QUADS]);
+  Clamp best = {0};
+  for (int quads = 1; quads <= 4; quads *= 2) {
+    if (!may_clamp(conv, band, quads)) continue;
+    const Clamp clamp = {quads, (uint8_t)max_i64(0, zero - 76 / quads)};
+    const float share = share_of_outliers(clamp, band->staged, bytes / CLAMPED_BYTES);
+    const float cycles = quad_cycles(quads) + share * outlier_cycles;
+    if (cycles >= least) break;
+    least = cycles;
+    best = clamp;
+  }
+  return best;
+}
+
+MSD_INLINE void clamp_terms(Clamp clamp, const uint8_t *from, int64_t bytes, uint8_t *to,
+                            uint8_t *marks) {
+  for (int64_t at = 0; at < bytes; at += CLAMPED_BYTES) {
+    __m256i clamped;
+    *marks++ = clamp_quads(clamp, from + at, &clamped);
+    _mm256_storeu_si256((__m256i *)(to + at), clamped);
+  }
+}
+
+MSD_INLINE __m128i four_words(const uint8_t *bytes) {
+  int32_t quad;
+  memcpy(&quad, bytes, sizeof quad);
+  return _mm_cvtepu8_epi16(_mm_cvtsi32_si128(quad));
+}
+
+/* The list of outliers while it is being made. */
+typedef struct OutlierList {
+  Outlier *next, *limit;
+  const uint8_t *staged, *clamped, *marks;
+  __m128i floor; /* in each word */
+} OutlierList;
+
+/* Lists those of the `quads` quads from byte `at` of the band on; `place` names the first of
+ * them. Says whether there was room. */
+MSD_INLINE bool list_run(OutlierList *list, uint64_t at, int64_t quads, Outlier place) {
+  enum { AT_ONCE = 56 }; /* the bits that a load has left, however it must be shifted */
+  for (int64_t first = 0; first < quads; first += AT_ONCE, at += 4 * AT_ONCE) {
+    uint64_t marks;
+    memcpy(&marks, list->marks + at / CLAMPED_BYTES, sizeof marks);
+    marks = marks >> (at / 4 % 8) & ((UINT64_C(1) << min_i64(AT_ONCE, quads - first)) - 1);
+    for (; marks; marks &= marks - 1) {
+      if (list->next == list->limit) return false;
+      const int quad = __builtin_ctzll(marks);
+      const __m128i kept = _mm_add_epi16(four_words(list->clamped + at + 4 * quad), list->floor);
+      const __m128i excess = _mm_sub_epi16(four_words(list->staged + at + 4 * quad), kept);
+      _mm_storel_epi64((__m128i *)list->next->excess, excess);
+      list->next->quad = place.quad + (int32_t)(first + quad);
+      list->next++->pixel = place.pixel;
     }
-    for (int64_t at = first; at < first + 8; at += 4) {
-      Outliers found = {.quad = (int32_t)(at / 4)};
-      int any = 0;
-      for (int i = 0; i < 4; i++) {
-        const int term = terms[at + i] - window.start;
-        terms[at + i] = (uint8_t)min_i64(window.width - 1, max_i64(0, term));
-        any |= found.excess[i] = (int16_t)(term - terms[at + i]);
+  }
+  return true;
+}
+
+static inline bool list_outliers(Runs runs, const Band *band, OutlierList *result) {
+  OutlierList list = *result;
+  for (int32_t pixel = 0; pixel < band->pixels; pixel++) {
+    const int64_t window = band->windows[pixel] - list.staged;
+    Outlier place = {.pixel = pixel};
+    for (int64_t row = 0; row < runs.rows; row++) {
+      for (int64_t column = 0; column < runs.columns; column++) {
+        const int64_t at = window + row * runs.row_bytes + column * runs.column_bytes;
+        if (!list_run(&list, (uint64_t)at, runs.quads, place)) return false;
+        place.quad += (int32_t)runs.quads;
       }
-      if (any) *next++ = found;
     }
   }
-  return next;
+  *result = list;
+  return true;
 }
 
-/* Adds the products of one pixel's outliers to its sums. */
-MSD_INLINE void add_outliers(const Outliers *outliers, const Outliers *end, int vectors,
-                             const Panels *panels, vu *sums) {
+/* Stages and indexes a band with a clamped copy, if that is worth it, and then changes `conv` to
+ * match. The copy takes the room that words would have needed. Says whether the band is staged. */
+static inline bool stage_clamped(IntegerConv *conv, const Band *band, Outliers *outliers) {
+  const bool is_small = band->pixels <= INT32_MAX && conv->runs.panel_bytes <= INT32_MAX;
+  const bool may_gain =
+      may_clamp(conv, band, 1) || may_clamp(conv, band, 2) || may_clamp(conv, band, 4);
+  if (band->pixels < 2 || !is_small || !may_gain) return false;
+  IntegerConv narrow = *conv;
+  use_factors(&narrow, BYTES_BY_BYTES);
+  const int64_t bytes =
+      stage_band(&narrow, band->x, band->first_row, band->rows, band->staged) - band->staged;
+  const Clamp clamp = bytes < CLAMPED_BYTES ? (Clamp){0} : choose_clamp(conv, band, bytes);
+  if (!clamp.quads && !conv->bytes) return false;
+  index_band(&narrow, band);
+  if (!clamp.quads) return true;
+
+  uint8_t *clamped = band->staged + conv->bands.bytes / 2;
+  uint8_t *marks = band->spare + outlier_list_bytes(conv);
+  clamp_terms(clamp, band->staged, bytes, clamped, marks);
+  OutlierList list = {(Outlier *)band->spare,     (Outlier *)marks, band->staged, clamped, marks,
+                      _mm_set1_epi16(clamp.floor)};
+  if (!list_outliers(narrow.runs, band, &list)) return conv->bytes;
+  *outliers = (Outliers){(const Outlier *)band->spare, list.next, clamped - band->staged};
+  narrow.factors = factors_for(clamp.quads);
+  narrow.zero -= clamp.floor;
+  *conv = narrow;
+  return true;
+}
+
+#else
+MSD_INLINE bool stage_clamped(IntegerConv *conv, const Band *band, Outliers *outliers) {
+  (void)conv, (void)band, (void)outliers;
+  return false;
+}
+#endif
+
+/* Adds the products of the outliers of the strip from pixel `first` on, and moves on past them. */
+MSD_INLINE void add_outliers(Outliers *outliers, int64_t first, int vectors, Panels panels,
+                             PixelSums *sums) {
   const TileShape shape = {1, vectors, WORDS_BY_BYTES};
-  TileSums excess = {{{0}}};
-  for (; outliers < end; outliers++) {
-    const uint8_t *words = (const uint8_t *)outliers->excess;
-    add_quad(shape, excess, &words, 0, panels->first + outliers->quad * QUAD_BYTES, panels->bytes);
+  const Outlier *next = outliers->first, *const end = outliers->end;
+  for (; next != end && next->pixel < first + STRIP_PIXELS; next++) {
+    const uint8_t *words = (const uint8_t *)next->excess;
+    TileSums excess = {{{0}}};
+    add_quad(shape, excess, &words, 0, panels.first + next->quad * QUAD_BYTES, panels.bytes);
+    UNROLLED for (int v = 0; v < vectors; v++) sums[next->pixel - first][v] += excess[0][v];
   }
-  UNROLLED for (int v = 0; v < vectors; v++) sums[v] += excess[0][v];
+  outliers->first = next;
 }
 
 #endif

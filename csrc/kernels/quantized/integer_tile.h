@@ -40,11 +40,12 @@ MSD_INLINE bool fits_one_vector(int64_t filters) {
 #define STAGED_FLIP 0
 #endif
 
-/* The types of the staged activations and of the weights. With BYTES_BY_QUAD_PAIRS, the products
- * of two quads are added in 16 bits before they are widened. */
+/* The types of the staged activations and of the weights. With BYTES_BY_TWO_QUADS and
+ * BYTES_BY_FOUR_QUADS, the products of that many are added in 16 bits before they are widened. */
 typedef enum Factors {
   BYTES_BY_BYTES,
-  BYTES_BY_QUAD_PAIRS,
+  BYTES_BY_TWO_QUADS,
+  BYTES_BY_FOUR_QUADS,
   WORDS_BY_BYTES,
   WORDS_BY_WORDS
 } Factors;
@@ -58,7 +59,8 @@ typedef enum Factors {
  * can be added in 16 bits. */
 MSD_INLINE Factors factors_for(int64_t narrow_quads) {
 #if defined(SUMS_BYTE_PRODUCTS_IN_WORDS)
-  return narrow_quads == 2 ? BYTES_BY_QUAD_PAIRS : narrow_quads ? BYTES_BY_BYTES : WORDS_BY_BYTES;
+  if (narrow_quads > 1) return narrow_quads == 2 ? BYTES_BY_TWO_QUADS : BYTES_BY_FOUR_QUADS;
+  return narrow_quads ? BYTES_BY_BYTES : WORDS_BY_BYTES;
 #elif defined(MSD_NEON) || defined(MSD_AVX512)
   (void)narrow_quads;
   return BYTES_BY_BYTES;
@@ -69,7 +71,7 @@ MSD_INLINE Factors factors_for(int64_t narrow_quads) {
 }
 
 MSD_INLINE bool stages_bytes(Factors factors) {
-  return factors == BYTES_BY_BYTES || factors == BYTES_BY_QUAD_PAIRS;
+  return factors != WORDS_BY_BYTES && factors != WORDS_BY_WORDS;
 }
 
 /* In each lane, the sum of the products of two pairs of int16. */
@@ -104,6 +106,12 @@ MSD_INLINE vw dot_bytes(vi staged, vi weights) {
 #else
   return (vw)_mm256_maddubs_epi16((__m256i)staged, (__m256i)weights);
 #endif
+}
+
+/* As `added`, for words. */
+MSD_INLINE vw added_words(vw sums, vw terms) {
+  __asm__ volatile("vpaddw %1, %0, %0" : "+v"(sums) : "v"(terms));
+  return sums;
 }
 
 MSD_INLINE vu add_word_pairs(vu sums, vw words) {
@@ -204,10 +212,10 @@ MSD_INLINE void add_quad(TileShape shape, TileSums sums, const uint8_t *const *p
   }
 }
 
-/* As two calls of `add_quad` would, and in fewer steps where products are summed in words. */
+#if defined(SUMS_BYTE_PRODUCTS_IN_WORDS)
+/* As two calls of `add_quad` would, in fewer steps. */
 MSD_INLINE void add_two_quads(TileShape shape, TileSums sums, const uint8_t *const *pixels,
                               int64_t at, const int8_t *quad, int64_t panel_bytes) {
-#if defined(SUMS_BYTE_PRODUCTS_IN_WORDS)
   vi weights[INTEGER_TILE_VECTORS][2];
   UNROLLED for (int v = 0; v < shape.vectors; v++) {
     weights[v][0] = load_quad_vector(quad, panel_bytes, v);
@@ -221,10 +229,52 @@ MSD_INLINE void add_two_quads(TileShape shape, TileSums sums, const uint8_t *con
       sums[row][v] = add_word_pairs(sums[row][v], words);
     }
   }
-#else
-  add_quad(shape, sums, pixels, at, quad, panel_bytes);
-  add_quad(shape, sums, pixels, at + 4, quad + QUAD_BYTES, panel_bytes);
+}
+
+/* As four calls would. The words take the registers, so `sums` had better be in memory. */
+MSD_INLINE void add_four_quads(TileShape shape, TileSums sums, const uint8_t *const *pixels,
+                               int64_t at, const int8_t *quad, int64_t panel_bytes) {
+  vw words[INTEGER_TILE_ROWS][INTEGER_TILE_VECTORS];
+  UNROLLED for (int i = 0; i < 4; i++) {
+    vi weights[INTEGER_TILE_VECTORS];
+    UNROLLED for (int v = 0; v < shape.vectors; v++) {
+      weights[v] = load_quad_vector(quad + i * QUAD_BYTES, panel_bytes, v);
+    }
+    UNROLLED for (int row = 0; row < shape.rows; row++) {
+      const vi staged = splat_four_bytes(pixels[row] + at + 4 * i);
+      UNROLLED for (int v = 0; v < shape.vectors; v++) {
+        const vw products = dot_bytes(staged, weights[v]);
+        words[row][v] = i ? added_words(words[row][v], products) : products;
+      }
+    }
+  }
+  UNROLLED for (int row = 0; row < shape.rows; row++) {
+    UNROLLED for (int v = 0; v < shape.vectors; v++) {
+      sums[row][v] += dot_words((vi)words[row][v], splat_i32(0x00010001));
+    }
+  }
+}
 #endif
+
+MSD_INLINE int quads_at_once(Factors factors) {
+  return factors == BYTES_BY_FOUR_QUADS ? 4 : factors == BYTES_BY_TWO_QUADS ? 2 : 1;
+}
+
+/* Adds as many quads as the factors take at once. */
+MSD_INLINE void add_quads(TileShape shape, TileSums sums, const uint8_t *const *pixels, int64_t at,
+                          const int8_t *quad, int64_t panel_bytes) {
+  switch (shape.factors) {
+#if defined(SUMS_BYTE_PRODUCTS_IN_WORDS)
+    case BYTES_BY_FOUR_QUADS:
+      add_four_quads(shape, sums, pixels, at, quad, panel_bytes);
+      break;
+    case BYTES_BY_TWO_QUADS:
+      add_two_quads(shape, sums, pixels, at, quad, panel_bytes);
+      break;
+#endif
+    default:
+      add_quad(shape, sums, pixels, at, quad, panel_bytes);
+  }
 }
 
 /* The panels of a tile's filters. */
@@ -237,17 +287,16 @@ typedef struct Panels {
 /* Adds a run of `quads` quads, from `at` bytes into each pixel on, and moves the panels on. */
 MSD_INLINE void add_run(TileShape shape, TileSums sums, const uint8_t *const *pixels, int64_t at,
                         int64_t quads, Panels *panels) {
-  const int unroll = shape.factors == BYTES_BY_QUAD_PAIRS ? 2 : 1;
+  const int unroll = quads_at_once(shape.factors);
+  const int fetched = shape.factors == WORDS_BY_WORDS ? 0 : unroll;
   const int64_t step = staged_quad_bytes(shape.factors);
   for (const int64_t end = at + quads * step; at < end; at += unroll * step) {
     OPAQUE(at); /* one index for all rows, in place of a pointer each */
     OPAQUE(panels->first);
-    if (shape.factors != WORDS_BY_WORDS) __builtin_prefetch(panels->first + panels->lead, 0, 2);
-    if (unroll == 2) {
-      add_two_quads(shape, sums, pixels, at, panels->first, panels->bytes);
-    } else {
-      add_quad(shape, sums, pixels, at, panels->first, panels->bytes);
+    UNROLLED for (int i = 0; i < fetched; i++) {
+      __builtin_prefetch(panels->first + panels->lead + i * QUAD_BYTES, 0, 2);
     }
+    add_quads(shape, sums, pixels, at, panels->first, panels->bytes);
     panels->first += unroll * quad_bytes(shape.factors);
   }
 }

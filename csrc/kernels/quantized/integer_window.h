@@ -1,9 +1,10 @@
 /* The arguments, geometry and last step of the integer convolutions.
  *
  * x is [image, group, row, column, channel] and y is [image, group, row, column, filter], with
- * channels and filters adjacent in memory and y's rows evenly spaced pixels. A matrix product is
- * a 1x1 convolution of a single column. Work is cut into bands of output rows: the input under a
- * band is staged in the workspace, padded and converted, so the inner loops have no edges. */
+ * channels and filters adjacent in memory and y's rows evenly spaced pixels. Kernels that read
+ * panels also take an x with adjacent columns. A matrix product is a 1x1 convolution of a single
+ * column. Work is cut into bands of output rows: the input under a band is staged in the
+ * workspace, padded and converted, so the inner loops have no edges. */
 #ifndef MSD_KERNELS_INTEGER_WINDOW_H
 #define MSD_KERNELS_INTEGER_WINDOW_H
 
@@ -129,16 +130,19 @@ MSD_INLINE Rescaler make_rescaler(const MsdCall *call, int64_t group, int64_t fi
   return rescaler;
 }
 
+MSD_INLINE vf scaled_sums(const Rescaler *rescaler, vu sums) {
+  return to_floats((vi)(sums + rescaler->offset)) * rescaler->scale;
+}
+
 MSD_INLINE void store_results(const Rescaler *rescaler, vu sums, uint8_t *to) {
-  const vi total = (vi)(sums + rescaler->offset);
-  const vf scaled = to_floats(total) * rescaler->scale;
+  const vf scaled = scaled_sums(rescaler, sums);
   if (rescaler->kind == RESULT_BYTES) {
     store_bytes(to, quantize_steps(&rescaler->bounds, scaled), rescaler->count);
   } else if (rescaler->kind == RESULT_FLOATS) {
     const vf raised = vf_at_least(scaled + rescaler->bias, rescaler->bounds.low);
     store_lanes(to, vf_at_most(raised, rescaler->bounds.high), rescaler->count);
   } else {
-    store_lanes(to, (vf)total, rescaler->count);
+    store_lanes(to, (vf)(sums + rescaler->offset), rescaler->count);
   }
 }
 

@@ -1,5 +1,6 @@
 /* The 8-bit layers without weights: arithmetic, table look-up, pooling and softmax. */
 #include "kernels/quantized/integer.h"
+#include "simd/math.h"
 
 /* Every kernel here that rounds starts its params with these. */
 enum { LAYER_Y_ZERO, LAYER_LOW, LAYER_HIGH, LAYER_OWN_PARAMS };
@@ -8,6 +9,15 @@ MSD_INLINE Quantizer layer_quantizer(const MsdCall *call) {
   const int64_t *params = call->params;
   return make_quantizer((int32_t)params[LAYER_Y_ZERO], (double)params[LAYER_LOW],
                         (double)params[LAYER_HIGH]);
+}
+
+MSD_INLINE vb greater_bytes(vb a, vb b) {
+#if defined(MSD_AVX2)
+  return (vb)_mm256_max_epu8((__m256i)a, (__m256i)b);
+#else
+  const vb is_greater = (vb)(a > b);
+  return (a & is_greater) | (b & ~is_greater);
+#endif
 }
 
 /* Reads a tensor's bytes as distances from their zero point. */
@@ -19,40 +29,90 @@ MSD_INLINE Centring make_centring(const MsdTensor *tensor, int64_t zero) {
   return (Centring){sign_flip(tensor), (int32_t)zero + sign_flip(tensor)};
 }
 
-/* `step` is 1, or 0 for an operand that is the same along the row. */
-MSD_INLINE vi load_centred(Centring centring, const uint8_t *row, int64_t index, int64_t step,
-                           int count) {
-  const vi bytes = step ? load_bytes(row + index, count) : splat_i32(*row);
-  return (bytes ^ centring.flip) - centring.zero;
+/* As floats. A byte in the low bits of 2^23 is that much above it, which spares a conversion. */
+MSD_INLINE vf centred_floats(Centring centring, vi bytes) {
+  return (vf)(bytes ^ (0x4B000000 | centring.flip)) - (8388608.0f + (float)centring.zero);
 }
 
 enum { PAIR_MULTIPLIES = LAYER_OWN_PARAMS, PAIR_A_ZERO, PAIR_B_ZERO, PAIR_A_SCALE, PAIR_B_SCALE };
 
+/* A thread takes about this many elements at a time. */
+#define LAYER_ITEM_SIZE 32768
+
+/* An operand along a row. `step` is 1, or 0 where it is the same all along. */
+typedef struct Operand {
+  const uint8_t *row;
+  int64_t step;
+  Centring centring;
+  float scale;
+} Operand;
+
+MSD_INLINE Operand pair_operand(const MsdCall *call, int which) {
+  const MsdTensor *x = &call->inputs[which];
+  return (Operand){x->data, x->strides[2], make_centring(x, call->params[PAIR_A_ZERO + which]),
+                   (float)real_param(call, PAIR_A_SCALE + which)};
+}
+
+MSD_INLINE vf operand_steps(Operand x, int64_t index, int count) {
+  const vi bytes = x.step ? load_bytes(x.row + index, count) : splat_i32(*x.row);
+  return centred_floats(x.centring, bytes) * x.scale;
+}
+
+MSD_INLINE vf combined_steps(bool multiplies, Operand a, Operand b, int64_t index, int count) {
+  const vf left = operand_steps(a, index, count), right = operand_steps(b, index, count);
+  return multiplies ? left * right : left + right;
+}
+
+MSD_INLINE void combine_run(bool multiplies, const Quantizer *quantizer, Operand a, Operand b,
+                            int64_t i, int64_t end, uint8_t *to) {
+  if (a.step && b.step) {
+    for (; i + 4 * LANES <= end; i += 4 * LANES) {
+      vf steps[4];
+      UNROLLED for (int v = 0; v < 4; v++) {
+        steps[v] = combined_steps(multiplies, a, b, i + v * LANES, LANES);
+      }
+      *(vb *)(to + i) = quantize_four(quantizer, steps);
+    }
+  }
+  for (; i < end; i += LANES) {
+    const int count = lanes_left(i, end);
+    store_bytes(to + i, quantize_steps(quantizer, combined_steps(multiplies, a, b, i, count)),
+                count);
+  }
+}
+
+static void combine_item(void *context, int64_t item, int32_t thread) {
+  (void)thread;
+  const MsdCall *call = context;
+  const MsdTensor *y = &call->outputs[0];
+  const Quantizer quantizer = layer_quantizer(call);
+  const int64_t *a_strides = call->inputs[0].strides, *b_strides = call->inputs[1].strides;
+  const int64_t columns = y->shape[2], first = item * LAYER_ITEM_SIZE;
+  const int64_t end = min_i64(element_count(y), first + LAYER_ITEM_SIZE);
+  const Operand whole_a = pair_operand(call, 0), whole_b = pair_operand(call, 1);
+  int64_t outer = first / columns / y->shape[1], row = first / columns % y->shape[1];
+  for (int64_t start = first - first % columns; start < end; start += columns) {
+    Operand a = whole_a, b = whole_b;
+    a.row += outer * a_strides[0] + row * a_strides[1];
+    b.row += outer * b_strides[0] + row * b_strides[1];
+    const int64_t from = max_i64(0, first - start), until = min_i64(columns, end - start);
+    if (call->params[PAIR_MULTIPLIES]) {
+      combine_run(true, &quantizer, a, b, from, until, (uint8_t *)y->data + start);
+    } else {
+      combine_run(false, &quantizer, a, b, from, until, (uint8_t *)y->data + start);
+    }
+    if (++row == y->shape[1]) {
+      row = 0;
+      outer++;
+    }
+  }
+}
+
 /* The sum or product of two scaled operands. All are [outer, row, column], and y is dense. */
 static inline int integer_arithmetic(void *state, MsdCall *call) {
   (void)state;
-  const MsdTensor *a = &call->inputs[0], *b = &call->inputs[1], *y = &call->outputs[0];
-  const Quantizer quantizer = layer_quantizer(call);
-  const Centring a_centring = make_centring(a, call->params[PAIR_A_ZERO]);
-  const Centring b_centring = make_centring(b, call->params[PAIR_B_ZERO]);
-  const float a_scale = (float)real_param(call, PAIR_A_SCALE);
-  const float b_scale = (float)real_param(call, PAIR_B_SCALE);
-  const int multiplies = call->params[PAIR_MULTIPLIES] != 0;
-  const int64_t columns = y->shape[2], a_step = a->strides[2], b_step = b->strides[2];
-  uint8_t *to = y->data;
-  for (int64_t outer = 0; outer < y->shape[0]; outer++) {
-    for (int64_t row = 0; row < y->shape[1]; row++, to += columns) {
-      const uint8_t *a_row = (const uint8_t *)a->data + outer * a->strides[0] + row * a->strides[1];
-      const uint8_t *b_row = (const uint8_t *)b->data + outer * b->strides[0] + row * b->strides[1];
-      for (int64_t i = 0; i < columns; i += LANES) {
-        const int count = lanes_left(i, columns);
-        const vf left = to_floats(load_centred(a_centring, a_row, i, a_step, count)) * a_scale;
-        const vf right = to_floats(load_centred(b_centring, b_row, i, b_step, count)) * b_scale;
-        const vf steps = multiplies ? left * right : left + right;
-        store_bytes(to + i, quantize_steps(&quantizer, steps), count);
-      }
-    }
-  }
+  const int64_t size = element_count(&call->outputs[0]);
+  for_each_item(call, ceil_div(size, LAYER_ITEM_SIZE), 2 * size, combine_item, call);
   return MSD_OK;
 }
 
@@ -85,6 +145,26 @@ MSD_INLINE PoolingSpan pooling_span(const MsdCall *call, int axis, int64_t index
   return span;
 }
 
+/* The maxima of a window for whole vectors of channels, as bytes. Gives the first that it leaves.
+ */
+MSD_INLINE int64_t pool_greatest_bytes(const MsdTensor *x, const uint8_t *image, PoolingSpan rows,
+                                       PoolingSpan columns, uint8_t *to) {
+  const int64_t channels = x->shape[3], row_bytes = x->shape[2] * channels;
+  const vb flip = (vb){0} + sign_flip(x);
+  int64_t channel = 0;
+  for (; channel + VECTOR_BYTES <= channels; channel += VECTOR_BYTES) {
+    vb most = {0};
+    for (int64_t row = rows.start; row < rows.end; row++) {
+      for (int64_t column = columns.start; column < columns.end; column++) {
+        const uint8_t *from = image + row * row_bytes + column * channels + channel;
+        most = greater_bytes(most, *(const vb *)from ^ flip);
+      }
+    }
+    *(vb *)(to + channel) = most ^ flip;
+  }
+  return channel;
+}
+
 /* Average or maximum. x and y are dense [image, row, column, channel]. */
 static inline int integer_pool(void *state, MsdCall *call) {
   (void)state;
@@ -101,13 +181,14 @@ static inline int integer_pool(void *state, MsdCall *call) {
     for (int64_t pixel = 0; pixel < y->shape[2]; pixel++, to += channels) {
       const PoolingSpan columns = pooling_span(call, 1, pixel);
       const float divisor = (float)max_i64(1, rows.divisor * columns.divisor);
-      for (int64_t channel = 0; channel < channels; channel += LANES) {
+      int64_t channel = averages ? 0 : pool_greatest_bytes(x, image, rows, columns, to);
+      for (; channel < channels; channel += LANES) {
         const int count = lanes_left(channel, channels);
         vi sum = {0}, most = splat_i32(-centring.zero);
         for (int64_t row = rows.start; row < rows.end; row++) {
           for (int64_t column = columns.start; column < columns.end; column++) {
             const int64_t at = row * row_bytes + column * channels + channel;
-            const vi values = load_centred(centring, image, at, 1, count);
+            const vi values = (load_bytes(image + at, count) ^ centring.flip) - centring.zero;
             sum += values;
             most = (vi)vf_select(values > most, (vf)values, (vf)most);
           }
@@ -120,32 +201,115 @@ static inline int integer_pool(void *state, MsdCall *call) {
   return MSD_OK;
 }
 
-enum { SOFTMAX_STEPS_IN_ONE = LAYER_OWN_PARAMS };
+enum { SOFTMAX_STEPS_IN_ONE = LAYER_OWN_PARAMS, SOFTMAX_X_SCALE };
 
-/* x and y are dense [row, column]. The second input holds exp(-d * scale) for d from 0 to 255. */
+/* Rows up to this long go through the softmax side by side, each in a lane. */
+#define SHORT_ROW 32
+
+typedef struct IntegerSoftmax {
+  Quantizer quantizer;
+  int64_t columns;
+  float x_scale, steps_in_one;
+  uint8_t flip;
+} IntegerSoftmax;
+
+/* The exponential of unsigned bytes, over that of `most`. The bound keeps clear of subnormals. */
+MSD_INLINE vf softmax_powers(const IntegerSoftmax *softmax, vi bytes, vi most) {
+  return vf_exp_bounded(vf_at_least(to_floats(bytes - most) * softmax->x_scale, vf_splat(-60.0f)));
+}
+
+/* Up to VECTOR_BYTES rows. */
+MSD_INLINE void softmax_short_rows(const IntegerSoftmax *softmax, const uint8_t *from, int rows,
+                                   uint8_t *to) {
+  const int64_t columns = softmax->columns;
+  uint8_t across[SHORT_ROW + 1][VECTOR_BYTES], *const most = across[SHORT_ROW];
+  vb greatest = {0};
+  for (int64_t column = 0; column < columns; column++) {
+    *(vb *)across[column] = (vb){0};
+    _Pragma("GCC unroll 8") for (int row = 0; row < rows; row++) {
+      across[column][row] = from[row * columns + column];
+    }
+  }
+  for (int64_t column = 0; column < columns; column++) {
+    *(vb *)across[column] ^= softmax->flip;
+    greatest = greater_bytes(greatest, *(vb *)across[column]);
+  }
+  *(vb *)most = greatest;
+
+  vf powers[SHORT_ROW][4], factors[4] = {{0}};
+  for (int64_t column = 0; column < columns; column++) {
+    UNROLLED for (int v = 0; v < 4; v++) {
+      powers[column][v] = softmax_powers(softmax, load_bytes(across[column] + v * LANES, LANES),
+                                         load_bytes(most + v * LANES, LANES));
+      factors[v] += powers[column][v];
+    }
+  }
+  UNROLLED for (int v = 0; v < 4; v++) factors[v] = softmax->steps_in_one / factors[v];
+  for (int64_t column = 0; column < columns; column++) {
+    UNROLLED for (int v = 0; v < 4; v++) powers[column][v] *= factors[v];
+    *(vb *)across[column] = quantize_four(&softmax->quantizer, powers[column]);
+    _Pragma("GCC unroll 8") for (int row = 0; row < rows; row++) {
+      to[row * columns + column] = across[column][row];
+    }
+  }
+}
+
+MSD_INLINE void softmax_row(const IntegerSoftmax *softmax, const uint8_t *from, uint8_t *to) {
+  const int64_t columns = softmax->columns;
+  const uint8_t flip = softmax->flip;
+  uint8_t greatest = 0;
+  for (int64_t i = 0; i < columns; i++) {
+    const uint8_t value = from[i] ^ flip;
+    greatest = value > greatest ? value : greatest;
+  }
+  const vi most = splat_i32(greatest);
+  vf totals = vf_zero();
+  for (int64_t i = 0; i < columns; i += LANES) {
+    const int count = lanes_left(i, columns);
+    const vf powers = softmax_powers(softmax, load_bytes(from + i, count) ^ flip, most);
+    totals += vf_select(vi_first_lanes(count), powers, vf_zero());
+  }
+  const float factor = softmax->steps_in_one / vf_sum_lanes(totals);
+  for (int64_t i = 0; i < columns; i += LANES) {
+    const int count = lanes_left(i, columns);
+    const vf powers = softmax_powers(softmax, load_bytes(from + i, count) ^ flip, most);
+    store_bytes(to + i, quantize_steps(&softmax->quantizer, powers * factor), count);
+  }
+}
+
+MSD_INLINE int64_t softmax_item_rows(const MsdTensor *x) {
+  const int64_t rows = ceil_div(LAYER_ITEM_SIZE / 4, max_i64(1, x->shape[1]));
+  return x->shape[1] <= SHORT_ROW ? round_up(rows, VECTOR_BYTES) : rows;
+}
+
+static void softmax_item(void *context, int64_t item, int32_t thread) {
+  (void)thread;
+  const MsdCall *call = context;
+  const MsdTensor *x = &call->inputs[0];
+  const int64_t columns = x->shape[1], most_rows = softmax_item_rows(x);
+  const IntegerSoftmax softmax = {layer_quantizer(call), columns,
+                                  (float)real_param(call, SOFTMAX_X_SCALE),
+                                  (float)real_param(call, SOFTMAX_STEPS_IN_ONE), sign_flip(x)};
+  const int64_t end = min_i64(x->shape[0], (item + 1) * most_rows);
+  for (int64_t row = item * most_rows; row < end;) {
+    const uint8_t *from = (const uint8_t *)x->data + row * columns;
+    uint8_t *to = (uint8_t *)call->outputs[0].data + row * columns;
+    const int rows = columns <= SHORT_ROW ? (int)min_i64(VECTOR_BYTES, end - row) : 1;
+    if (rows > 1) {
+      softmax_short_rows(&softmax, from, rows, to);
+    } else {
+      softmax_row(&softmax, from, to);
+    }
+    row += rows;
+  }
+}
+
+/* x and y are dense [row, column]. */
 static inline int integer_softmax(void *state, MsdCall *call) {
   (void)state;
   const MsdTensor *x = &call->inputs[0];
-  const float *powers = call->inputs[1].data;
-  const Quantizer quantizer = layer_quantizer(call);
-  const uint8_t flip = sign_flip(x);
-  const int64_t columns = x->shape[1];
-  for (int64_t row = 0; row < x->shape[0]; row++) {
-    const uint8_t *from = (const uint8_t *)x->data + row * columns;
-    uint8_t *to = (uint8_t *)call->outputs[0].data + row * columns;
-    uint8_t most = 0;
-    double total = 0;
-    for (int64_t i = 0; i < columns; i++) most = (from[i] ^ flip) > most ? from[i] ^ flip : most;
-    for (int64_t i = 0; i < columns; i++) total += powers[most - (from[i] ^ flip)];
-    const float factor = (float)(real_param(call, SOFTMAX_STEPS_IN_ONE) / total);
-    for (int64_t i = 0; i < columns; i += LANES) {
-      const int count = lanes_left(i, columns);
-      vf shares = vf_zero();
-      for (int lane = 0; lane < count; lane++)
-        shares[lane] = powers[most - (from[i + lane] ^ flip)];
-      store_bytes(to + i, quantize_steps(&quantizer, shares * factor), count);
-    }
-  }
+  const int64_t items = ceil_div(x->shape[0], softmax_item_rows(x));
+  for_each_item(call, items, 16 * element_count(x), softmax_item, call);
   return MSD_OK;
 }
 

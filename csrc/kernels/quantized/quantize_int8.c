@@ -15,10 +15,14 @@ static inline void quantize_run(const float *from, int64_t size, float scale, in
                                 int32_t lowest, uint8_t *to) {
   const Quantizer quantizer = make_quantizer(zero, lowest, lowest + 255);
   int64_t i = 0;
-  for (; i + LANES <= size; i += LANES) {
-    quantize_lanes(&quantizer, from + i, vf_splat(scale), to + i, LANES);
+  for (; i + 4 * LANES <= size; i += 4 * LANES) {
+    vf steps[4];
+    UNROLLED for (int v = 0; v < 4; v++) steps[v] = vf_load(from + i + v * LANES) / scale;
+    *(vb *)(to + i) = quantize_four(&quantizer, steps);
   }
-  if (i < size) quantize_lanes(&quantizer, from + i, vf_splat(scale), to + i, (int)(size - i));
+  for (; i < size; i += LANES) {
+    quantize_lanes(&quantizer, from + i, vf_splat(scale), to + i, lanes_left(i, size));
+  }
 }
 
 MSD_INLINE int32_t zero_point_at(const MsdTensor *zeros, int64_t index) {

@@ -181,11 +181,22 @@ MSD_INLINE void store_patches_as(ResultKind kind, Rescaler rescaler, PatchCursor
     transform_products(products, patch, vector, sums);
     uint8_t *to = at.first + at.row * at.row_bytes + at.column * at.pixel_bytes;
     const bool has_right = at.column + 1 < at.columns;
-    store_results(&rescaler, sums[0][0], to);
-    if (has_right) store_results(&rescaler, sums[0][1], to + at.pixel_bytes);
-    if (at.row + 1 < at.rows) {
-      store_results(&rescaler, sums[1][0], to + at.row_bytes);
-      if (has_right) store_results(&rescaler, sums[1][1], to + at.row_bytes + at.pixel_bytes);
+    const bool has_below = at.row + 1 < at.rows;
+    if (kind == RESULT_BYTES && rescaler.count == LANES && has_right && has_below) {
+      vf steps[4];
+      UNROLLED for (int i = 0; i < 4; i++) steps[i] = scaled_sums(&rescaler, sums[i / 2][i % 2]);
+      const vb bytes = quantize_four(&rescaler.bounds, steps);
+      UNROLLED for (int i = 0; i < 4; i++) {
+        memcpy(to + i / 2 * at.row_bytes + i % 2 * at.pixel_bytes,
+               (const uint8_t *)&bytes + i * LANES, LANES);
+      }
+    } else {
+      store_results(&rescaler, sums[0][0], to);
+      if (has_right) store_results(&rescaler, sums[0][1], to + at.pixel_bytes);
+      if (has_below) store_results(&rescaler, sums[1][0], to + at.row_bytes);
+      if (has_below && has_right) {
+        store_results(&rescaler, sums[1][1], to + at.row_bytes + at.pixel_bytes);
+      }
     }
     at.column += 2;
     if (at.column >= at.columns) {

@@ -21,7 +21,7 @@ from ms_dispatch.fusion.patterns._quantization import (
     target_of,
 )
 from ms_dispatch.fusion.rewriting import Stage, rewrite
-from ms_dispatch.graph import Array, Constant, Dim, Node, Value, constant_of, same
+from ms_dispatch.graph import Array, Constant, Node, Value, constant_of, same
 
 _CONV, _MATMUL = "ms_dispatch::IntegerConv", "ms_dispatch::IntegerMatMul"
 #: A longer sum of products could pass the range of int32.
@@ -82,9 +82,36 @@ def _joint_scale(*scales: Array | float) -> Array | None:
     return np.asarray(exact, np.float32) if is_normal.all() else None
 
 
-def _most_sum(g: Editor, product: Node) -> Dim:
+def _sum_bounds(g: Editor, product: Node) -> tuple[Array, Array]:
+    """The least and the greatest sum of each filter, as far as its operands are known."""
     x, w = (g.spec(each) for each in product.inputs[:2])
-    return 255**2 * (prod(w.shape[1:]) if product.op == _CONV else x.shape[-1])
+    given = [input_at(product, index) for index in (1, 2, 3)]
+    weights, x_zero, w_zero = (known_value(g, each) if each else np.zeros(()) for each in given)
+    if weights is None or x_zero is None or w_zero is None or (product.op != _CONV and w.ndim != 2):
+        most = np.asarray(2.0**31)
+        return -most, most
+    filters = weights.reshape(len(weights), -1) if product.op == _CONV else weights.T
+    filters = filters.astype(np.int16) - w_zero.astype(np.int16).reshape(-1, 1)
+    positive, negative = filters.clip(0).sum(1, float), filters.clip(None, 0).sum(1, float)
+    limits = np.iinfo(x.dtype)
+    least, most = limits.min - float(x_zero.item()), limits.max - float(x_zero.item())
+    return positive * least + negative * most, positive * most + negative * least
+
+
+def _beside_the_sums(g: Editor, product: Node, bias: Array) -> Array | None:
+    """The nearest bias that no sum takes out of int32.
+
+    A quantiser leaves little room where it shrinks a dead filter's scale until its bias just fits.
+    """
+    x, w = (g.spec(each) for each in product.inputs[:2])
+    terms = prod(w.shape[1:]) if product.op == _CONV else x.shape[-1]
+    if not np.isfinite(bias).all():
+        return None
+    if 255**2 * terms + int(abs(bias).max(initial=0)) < 2**31:
+        return bias
+    least, most = _sum_bounds(g, product)
+    low, high = -(2**31) - least, 2**31 - 1 - most
+    return np.asarray(bias.clip(low, high)) if (low <= high).all() else None
 
 
 def _is_per_filter(g: Editor, product: Node, value: Value | None) -> bool:
@@ -199,13 +226,11 @@ def absorb_quantization(g: Editor, node: Node) -> Value | None:
         steps = np.asarray(scale / y.scales)
         if bias is not None:
             exact = bias.astype(np.float64) / scale
-            bias = np.rint(exact)
-            # The bias must fit beside the sum, and rounding it must not move the result.
+            bias = _beside_the_sums(g, product.node, np.rint(exact))
+            # Rounding the bias must not move the result.
             # Where sums fall on ties, the least remainder of it decides how they are rounded.
             most_shift = 0 if scales_exactly(steps) else _MAX_SHIFT
-            if not (abs(bias) < 2**31).all() or (abs((bias - exact) * steps) > most_shift).any():
-                return None
-            if _most_sum(g, product.node) + int(abs(bias).max(initial=0)) >= 2**31:
+            if bias is None or (abs((bias - exact) * steps) > most_shift).any():
                 return None
             bias = bias.astype(np.int32)
     if not np.isfinite(steps).all():

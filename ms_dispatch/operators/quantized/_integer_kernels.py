@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from math import inf, prod
 from typing import Any
 
 import numpy as np
 
-from ms_dispatch.graph import Dim
+from ms_dispatch.graph import Dim, same
 from ms_dispatch.lowering.weights import packed
-from ms_dispatch.lowering.window import has_one_or_two_axes, window_params
+from ms_dispatch.lowering.window import WindowAxis, has_one_or_two_axes, window_params
 from ms_dispatch.opdef.definition import Array, LoweringContext, Operator, weights_of
 from ms_dispatch.operators.quantized._spills import Narrowed, narrowed
 from ms_dispatch.operators.quantized.integer import (
@@ -62,7 +63,7 @@ def register_direct(
 
 
 def register_convolutions(op: Operator, product_of: ProductOf) -> None:
-    register_direct(op, "integer_conv", product_of, has_one_or_two_axes)
+    register_direct(op, "integer_conv", partial(product_of, takes_planes=True), has_one_or_two_axes)
     for name, layout, emit, when, cost in (
         ("depthwise", "taps", _emit_depthwise, _is_depthwise, lambda *_, **__: _DEPTHWISE_COST),
         ("winograd", "winograd", _emit_winograd, _suits_winograd, _winograd_cost),
@@ -172,7 +173,21 @@ def _direct_cost(extension: str, level: str, *inputs: Any, **attributes: Any) ->
     return _BYTE_PRODUCT_COSTS.get(extension or level, 1.0)
 
 
+def _without_skipped_pixels(product: Product) -> Product:
+    """A stride along which the window is one pixel, as a view of the pixels that it reads."""
+    x, slides = product.x, [product.rows, product.columns]
+    for at, slide in enumerate(slides):
+        is_unpadded = same(slide.before, 0) and same(slide.after, 0)
+        if slide.kernel == 1 and slide.stride > 1 and is_unpadded and same(x.strides[-1], 1):
+            x, slides[at] = (
+                x.sliced(2 + at, 0, slide.outputs, slide.stride),
+                WindowAxis(slide.outputs),
+            )
+    return replace(product, x=x, rows=slides[0], columns=slides[1])
+
+
 def _emit_panels(ctx: LoweringContext, product: Product, extension: str) -> None:
+    product = _without_skipped_pixels(product)
     panels, sums = _panels(ctx, product)
     narrow = Narrowed(0)
     if panels.buffer.constant is not None and (extension or ctx.level) not in _BYTE_PRODUCT_COSTS:

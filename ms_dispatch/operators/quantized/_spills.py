@@ -21,8 +21,8 @@ from ms_dispatch.storage.weights import in_layout
 
 _QUAD_BYTES = 64
 _LARGEST_SUM = 128
-#: The spills, as a share of all quads, at which words and single quads are as fast.
-_MAX_SPILLS, _MAX_SPILLS_FOR_PAIRS = 0.3, 0.08
+#: With more spills, as a share of all quads, it is quicker for the kernel to narrow activations.
+_MAX_SPILLS, _MAX_SPILLS_FOR_PAIRS = 0.04, 0.04
 #: `Spill` in csrc/kernels/quantized/conv_int8.c.
 _SPILL = np.dtype([("weights", np.int8, _QUAD_BYTES), ("run", np.int32), ("quad", np.int32)])
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Spec, Value
+from ms_dispatch.graph import Dim, Spec, Value, same
 from ms_dispatch.lowering.weights import channels_last
 from ms_dispatch.lowering.window import WindowAxis
 from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, operator
@@ -25,6 +25,7 @@ from ms_dispatch.operators.quantized.integer import (
 )
 from ms_dispatch.operators.quantized.integer_matmul import combined_scale
 from ms_dispatch.program import Tensor
+from ms_dispatch.storage.builtin import MAX_PLANES
 
 
 def _integer_shape(
@@ -88,11 +89,11 @@ def upright(x: Tensor) -> Tensor:
     return x if x.ndim == 4 else x.view((*x.shape, 1), (*x.strides, x.strides[-1]))
 
 
-def _in_groups(x: Tensor, groups: int) -> Tensor:
-    """An image as [image, group, row, column, channel]."""
+def _in_groups(x: Tensor, groups: int, plane: Dim = 1) -> Tensor:
+    """An image whose channels lie `plane` apart, as [image, group, row, column, channel]."""
     (batch, channels, *sizes), (outer, _, *steps) = x.shape, x.strides
     channels //= groups
-    return x.view((batch, groups, *sizes, channels), (outer, channels, *steps, 1))
+    return x.view((batch, groups, *sizes, channels), (outer, channels * plane, *steps, plane))
 
 
 def conv_product(
@@ -107,14 +108,22 @@ def conv_product(
     *,
     low: float = -inf,
     high: float = inf,
+    takes_planes: bool = False,
     **window: Any,
 ) -> tuple[Product, Tensor]:
-    """The node as the kernels see it, and its result."""
+    """The node as the kernels see it, and its result.
+
+    With `takes_planes`, a picture's few channels may stay in planes, with adjacent columns.
+    """
     rows, columns, *_ = (*conv_axes(x, w, **window), WindowAxis(1))
     groups, order = window.get("group", 1), channels_last(x.ndim)
     filters, result = w.shape[0] // groups, ctx.output(order=order)
-    x = ctx.dense(x, order)
-    x, y = (_in_groups(upright(each), groups) for each in (x, result))
+    is_picture = x.ndim == 4 and w.shape[1] * groups <= MAX_PLANES and same(x.strides[-1], 1)
+    if takes_planes and is_picture:
+        x = _in_groups(x, groups, x.strides[1])
+    else:
+        x = _in_groups(upright(ctx.dense(x, order)), groups)
+    y = _in_groups(upright(result), groups)
     w = upright(w)
     w = w.view((groups, filters, *w.shape[1:]), (filters * w.strides[0], *w.strides))
     w_zero, scale, bias = (per_filter(ctx, each, groups, filters) for each in (w_zero, scale, bias))

@@ -145,7 +145,6 @@ def lower_integer_softmax(
     ctx: LoweringContext, x: Tensor, *, x_scale: float, steps_in_one: float, **target: Any
 ) -> Tensor:
     y, rows, y_rows = softmax_rows(ctx, x)
-    powers = ctx.constant(softmax_powers(x_scale).astype(np.float32))
-    params = (*Target(**target).params, steps_in_one)
-    ctx.call("integer_softmax", [rows, powers], [y_rows], params, in_place=(0,))
+    params = (*Target(**target).params, steps_in_one, x_scale)
+    ctx.call("integer_softmax", [rows], [y_rows], params, in_place=(0,))
     return y

@@ -13,7 +13,13 @@ TARGETS = [{"to": 3, "y_zero": -5}, {"to": 2, "y_zero": 100, "low": 100.0, "high
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     ("a", "b"),
-    [((37,), (37,)), ((3, 16), ()), ((2, 1, 19), (5, 1)), ((2, 1, 3, 1, 4), (3, 1, 2, 1))],
+    [
+        ((37,), (37,)),
+        ((3, 91, 250), (91, 250)),
+        ((3, 16), ()),
+        ((2, 1, 19), (5, 1)),
+        ((2, 1, 3, 1, 4), (3, 1, 2, 1)),
+    ],
 )
 def test_arithmetic(op, target, a, b):
     inputs, scales = (codes(*a), codes(*b, dtype=np.uint8)), (0.7, -0.4 if op == "Add" else 0.02)
@@ -26,7 +32,7 @@ def test_lookup(dtype):
 
 
 @pytest.mark.parametrize("dtype", BYTES)
-@pytest.mark.parametrize("channels", [1, 16, 21])
+@pytest.mark.parametrize("channels", [1, 16, 21, 75])
 @pytest.mark.parametrize(
     "window",
     [
@@ -44,7 +50,8 @@ def test_pools(dtype, channels, window):
 
 
 @pytest.mark.parametrize("dtype", BYTES)
-@pytest.mark.parametrize("columns", [1, 10, 35])
-def test_softmax(dtype, columns):
-    x = codes(2, 3, columns, dtype=dtype)
+@pytest.mark.parametrize("columns", [1, 2, 10, 32, 35])
+@pytest.mark.parametrize("rows", [1, 6, 321])
+def test_softmax(dtype, rows, columns):
+    x = codes(rows, columns, dtype=dtype)
     check_op("ms_dispatch::IntegerSoftmax", x, x_scale=0.03, steps_in_one=256.0, to=3, y_zero=-128)

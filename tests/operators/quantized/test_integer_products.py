@@ -91,6 +91,20 @@ def test_depthwise_3x3_to_bytes(channels, strides):
     check_op(CONV, *inputs, constants=WEIGHTS, group=channels, strides=strides, pads=(1, 0, 2, 1))
 
 
+@pytest.mark.parametrize("kernel", [(3, 3), (1, 2), (4, 4), (5, 5), (7, 9), (9, 9)])
+@pytest.mark.parametrize("w_type", BYTES)
+def test_depthwise_extremes_do_not_saturate(kernel, w_type):
+    """Only the last channels have weights beyond int8 once they are centred."""
+    x, w = codes(1, 70, 11, 12, dtype=np.uint8), codes(70, 1, *kernel, dtype=w_type)
+    limits = np.iinfo(w_type)
+    x[:, :4], w[0:4:2], w[1:4:2] = 255, limits.min, limits.max
+    w_zero = np.where(np.arange(70) < 66, limits.min + 128, limits.max).astype(w_type)
+    scale, bias = np.float32([3e-3 / w[0].size]), codes(70).astype(np.int32)
+    inputs = x, w, np.uint8(3), w_zero, scale, bias, np.int8(-4)
+    window = {"group": 70, "pads": (1, 0, 2, 3), "dilations": (1, 1 + (kernel[1] < 5))}
+    check_op(CONV, *inputs, constants=WEIGHTS, low=-100.0, **window)
+
+
 def test_a_depthwise_window_too_large_for_float32_stays_exact():
     x, w = np.full((1, 2, 23, 23), 255, np.uint8), np.full((2, 1, 23, 23), 255, np.uint8)
     assert (check_op(CONV, x, w, constants=(1,), group=2) == 529 * 255**2).all()
@@ -190,8 +204,8 @@ def test_other_windows_are_convolved_directly(window):
 @pytest.mark.parametrize("large", [-128, 127])
 @pytest.mark.parametrize(("channels", "narrow_quads"), [(19, 1), (24, 2)])
 def test_a_few_large_weights_are_spilled_and_stay_exact(channels, narrow_quads, large, window):
-    w = codes(42, channels, 2, 3) // 4
-    w[::9, 4:7, 1, 1] = w[-1, -2:, -1, -1] = w[0, :8, 0, 0] = large
+    w = codes(170, channels, 2, 3) // 4
+    w[::60, 4:7, 1, 1] = w[-1, -2:, -1, -1] = w[0, :8, 0, 0] = large
     x = np.maximum(codes(2, channels * window.get("group", 1), 7, 9, dtype=np.uint8), 200)
     check_op(CONV, x, w, np.uint8(3), constants=(1, 2), **window)
     for task in kernel_calls(CONV, x, w, **window):
@@ -207,17 +221,68 @@ def test_spilled_weights_can_be_rebuilt():
     np.testing.assert_array_equal(panels.array, whole)
 
 
-@pytest.mark.parametrize("spread", [6, 22, 200])
+@pytest.mark.parametrize("spread", [3, 9, 22, 200])
 @pytest.mark.parametrize(("dtype", "zero"), [(np.uint8, 0), (np.uint8, 250), (np.int8, -9)])
 def test_activations_with_a_few_outliers_stay_exact(dtype, zero, spread):
-    """Full weights, with activations that fit 6 bits, 7 or neither, but for some extremes."""
+    """Full weights, with activations of each width that is told apart, and some extremes."""
     rng, limits = np.random.default_rng(spread), np.iinfo(dtype)
-    a = zero + rng.normal(0, spread, (23, 136)).round()
+    a = zero + rng.normal(0, spread, (87, 272)).round()
     a.flat[::151], a.flat[1::302] = limits.max, limits.min
     a = a.clip(limits.min, limits.max).astype(dtype)
-    b = rng.choice(np.int8([-128, -128, 127, 127, 5]), (136, 213))
+    b = rng.choice(np.int8([-128, -128, 127, 127, 5]), (272, 213))
     for b_zero in (None, codes(213, dtype=np.int8)):
         check_op("MatMulInteger", a, b, np.array(zero, dtype), b_zero, constants=(1, 3))
+
+
+@pytest.mark.parametrize("quads", [1, 2, 4])
+@pytest.mark.parametrize("weight", [-128, 127])
+def test_activations_at_the_bound_of_a_word_stay_exact(quads, weight):
+    a = np.full((40, 64), 128 // quads, np.uint8)
+    a[::7, 5] += 1
+    check_op("MatMulInteger", a, np.full((64, 64), weight, np.int8), constants=(1,))
+
+
+@pytest.mark.parametrize("window", [{"strides": (2, 1)}, {"dilations": (1, 2)}, {"group": 2}])
+@pytest.mark.parametrize(("zero", "spread"), [(0, 8), (0, 40), (131, 4), (131, 20)])
+@pytest.mark.parametrize("weights", ["full", "narrow", "spilled"])
+def test_windows_over_outliers_stay_exact(weights, zero, spread, window):
+    rng = np.random.default_rng(spread)
+    x = zero + rng.laplace(0, spread, (1, 32 * window.get("group", 1), 13, 10))
+    x = x.clip(0, 255).astype(np.uint8)
+    x.flat[::301] = 255
+    w = codes(150, 32, 3, 3) // (1 if weights == "full" else 2)
+    w[::70, :2, 1, 1] = -128 if weights == "spilled" else 0
+    check_op(CONV, x, w, np.uint8(zero), constants=(1, 2), pads=(1, 2, 0, 1), **window)
+
+
+def test_outliers_that_overflow_their_list_stay_exact():
+    """Each lies under many windows."""
+    x = np.zeros((1, 16, 12, 12), np.uint8)
+    x[:, :2, ::3, ::2] = 255
+    check_op(CONV, x, codes(128, 16, 5, 5), constants=(1,), pads=(2, 2, 2, 2))
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_a_picture_is_read_from_its_planes(channels):
+    x, w = codes(2, channels, 9, 70), codes(20, channels, 3, 3)
+    check_op(CONV, x, w, np.int8(5), constants=(1,), strides=(2, 2), pads=(1, 1, 1, 1))
+    check_op(CONV, x, w[..., :1, :1] // 4, constants=(1,), strides=(2, 3))
+    source = model([node("ConvInteger", "x w", "y")], {"x": x}, {"w": w})
+    assert open_session(source).explain().tasks[0].kernel.startswith("integer_conv")
+
+
+@pytest.mark.parametrize("pads", [(0, 0, 0, 0), (1, 0, 0, 2)])
+def test_a_strided_pointwise_convolution(pads):
+    x, w = codes(2, 24, 9, 8), codes(20, 24, 1, 1)
+    check_op(CONV, x, w, np.int8(5), constants=(1,), strides=(2, 3), pads=pads)
+
+
+@pytest.mark.parametrize("scale", [2e-3, 1e7])
+@pytest.mark.parametrize("bounds", [{}, {"low": 3.0, "high": 90.0}, {"low": 90.0, "high": 3.0}])
+@pytest.mark.parametrize("dtype", BYTES)
+def test_results_keep_within_their_bounds(dtype, bounds, scale):
+    inputs = codes(9, 40), codes(40, 70), None, None, np.float32(scale), None, dtype(20)
+    check_op(MATMUL, *inputs, constants=(1, 4, 6), **bounds)
 
 
 @pytest.mark.parametrize("share_of_large", [0, 0.005, 1])
