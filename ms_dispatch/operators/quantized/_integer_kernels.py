@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from math import inf, prod
 from typing import Any
@@ -183,7 +182,7 @@ def _without_skipped_pixels(product: Product) -> Product:
                 x.sliced(2 + at, 0, slide.outputs, slide.stride),
                 WindowAxis(slide.outputs),
             )
-    return replace(product, x=x, rows=slides[0], columns=slides[1])
+    return product._replace(x=x, rows=slides[0], columns=slides[1])
 
 
 def _emit_panels(ctx: LoweringContext, product: Product, extension: str) -> None:
