@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import reprlib
+from collections.abc import Sequence
 
 from ms_dispatch.dispatch import OpEntry
 from ms_dispatch.errors import ModelError
@@ -30,8 +31,9 @@ def check_attributes(node: Node, op: OpEntry | None) -> None:
         if expected is None:
             continue
         description, is_list, types = expected
-        samples = value[:1] if isinstance(value, tuple) else (value,)
-        if isinstance(value, tuple) != is_list or not all(isinstance(x, types) for x in samples):
+        has_items = isinstance(value, Sequence) and not isinstance(value, str)
+        samples = value[:1] if has_items else (value,)
+        if has_items != is_list or not all(isinstance(x, types) for x in samples):
             raise ModelError(
                 f"{node}: attribute {name!r} must be {description}, not {reprlib.repr(value)}"
             )

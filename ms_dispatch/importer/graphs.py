@@ -29,7 +29,7 @@ from ms_dispatch.importer.messages import (
 )
 from ms_dispatch.importer.ordering import arrange
 from ms_dispatch.importer.tensors import Array, read_sparse_tensor, read_tensor, read_type
-from ms_dispatch.importer.wire import integers
+from ms_dispatch.importer.wire import integer_array, integers
 from ms_dispatch.text import printable
 
 
@@ -69,6 +69,8 @@ _CONSTANT_FORMS = {
     "value_string": (_Kind.STRING, object),
     "value_strings": (_Kind.STRINGS, object),
 }
+#: The ops of this prefix have millions of numbers, which stay in arrays from this length on.
+_FORESTS, _LONG_LIST_BYTES = "ai.onnx.ml::TreeEnsemble", 2**12
 #: onnxruntime's optimizer writes these for the CPU or the device that it runs on.
 _MACHINE_SPECIFIC_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
 
@@ -256,6 +258,13 @@ class GraphReader:
 
     def _attribute(self, node: Node, attribute: AttributeProto, home: _Scope, depth: int) -> Any:
         kind = attribute.type
+        is_long = len(attribute.ints) + len(attribute.floats) >= _LONG_LIST_BYTES
+        if is_long and node.op.startswith(_FORESTS) and kind in (_Kind.INTS, _Kind.FLOATS):
+            from ms_dispatch.graph.numbers import Numbers
+
+            if kind == _Kind.INTS:
+                return Numbers(integer_array(attribute.ints))
+            return Numbers(np.frombuffer(attribute.floats, "<f4"))
         if kind in _PLAIN_ATTRIBUTES:
             return _PLAIN_ATTRIBUTES[kind](attribute)
         if kind == _Kind.TENSOR:

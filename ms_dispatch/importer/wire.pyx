@@ -27,6 +27,7 @@ cdef enum:
 cdef enum:
     # A Message declares only fields of lower numbers than this.
     MAX_FIELDS = 32
+    LONGEST_VARINT = 10
 
 #: A subgraph lies in an attribute, in a node, in a graph; and the deepest holds types and tensors.
 cdef int DEEPEST = 3 * (MAX_NESTING + 3)
@@ -146,11 +147,8 @@ cdef class Reader:
                 present = bytearray() if field.holds >= INTEGERS else []
                 setattr(message, field.name, present)
             self.extend(present, field, depth)
-            # A forest has millions of numbers, each behind the same tag.
-            while tag < 0x80 and self.position < end and self.data[self.position] == tag:
-                self.position += 1
-                self.pass_value(tag, end, depth)
-                self.extend(present, field, depth)
+            if field.holds >= INTEGERS and tag & 7 != DELIMITED and tag < 0x80:
+                self.take_run(present, tag, end)
         return message
 
     cdef int pass_value(self, uint64_t tag, Py_ssize_t end, int depth) except -1:
@@ -235,6 +233,27 @@ cdef class Reader:
         PyByteArray_Resize(items, before + length)
         memcpy(PyByteArray_AS_STRING(items) + before, self.data + self.start, length)
         return 0
+
+    cdef int take_run(self, items, uint8_t tag, Py_ssize_t end) except -1:
+        """Adds the whole numbers that follow, each behind this tag: a forest has millions."""
+        cdef const uint8_t* data = self.data
+        cdef Py_ssize_t at = self.position, filled = len(<bytearray>items), room = filled, length
+        cdef Py_ssize_t width = 0 if tag & 7 == VARINT else 4 if tag & 7 == FIXED_32 else 8
+        cdef char* packed = NULL
+        while end - at > LONGEST_VARINT and data[at] == tag:
+            length = width or 1
+            while not width and length < LONGEST_VARINT and data[at + length] >= 0x80:
+                length += 1
+            if not width and data[at + length] >= 0x80:
+                break
+            if filled + LONGEST_VARINT > room:
+                room = 2 * filled + LONGEST_VARINT
+                PyByteArray_Resize(items, room)
+                packed = PyByteArray_AS_STRING(items)
+            memcpy(packed + filled, data + at + 1, LONGEST_VARINT)
+            filled, at = filled + length, at + 1 + length
+        self.position = at
+        return PyByteArray_Resize(items, filled)
 
     cdef Span span(self, Py_ssize_t start, Py_ssize_t end):
         cdef Span span = Span.__new__(Span)

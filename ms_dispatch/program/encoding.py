@@ -187,6 +187,8 @@ class _Writer:
             parts.append(item.hex())
         elif isinstance(item, np.dtype):
             kind, parts = "dtype", [str(item)]
+        elif isinstance(item, Sequence) and not isinstance(item, str):
+            kind, parts = "tuple", list(item)
         else:
             raise UnsupportedError(f"a Program that holds a {kind} cannot be written")
         return kind, parts

@@ -38,6 +38,8 @@ class Column(IntEnum):
 
 
 CHILDREN = slice(Column.IF_FALSE, Column.IF_NAN + 1)
+#: Ids index a table, unless that would be this many times as long as they are.
+_MAX_SPREAD = 4
 
 
 class Tables(NamedTuple):
@@ -57,27 +59,32 @@ class Tables(NamedTuple):
         integers, reals = ("int32", (), 1), ("float64", (), 1)
         if kinds != [("int32", (len(Column),), 2), reals, integers, integers, reals]:
             raise InputError("the tables of a forest have the wrong types or shapes")
-        nodes = self.nodes.astype(np.int64)
-        last_vote = nodes[:, Column.FIRST_VOTE] + nodes[:, Column.VOTE_COUNT]
+        nodes = self.nodes
+        last_vote = nodes[:, Column.FIRST_VOTE].astype(np.int64) + nodes[:, Column.VOTE_COUNT]
         if len(nodes) != count or len(self.votes) != len(self.weights) or np.any(nodes < 0):
             raise InputError("the trees' lists differ in length, or hold a negative index")
         _require_below(nodes[:, Column.TESTS_EQUALITY], 2, "test")
-        _require_below(np.append(nodes[:, CHILDREN], self.roots), count, "node")
+        children = nodes[:, CHILDREN].T.copy()
+        _require_below(children, count, "node")
+        _require_below(self.roots, count, "node")
         _require_below(last_vote, len(self.votes) + 1, "vote")
         _require_below(self.votes, targets, "target")
-        _require_no_cycle(nodes[:, CHILDREN])
+        _require_no_cycle(children.T)
         return int(nodes[:, Column.FEATURE].max(initial=0)) + 1
 
 
 def _require_below(indices: Array, limit: int, kind: str) -> None:
-    wrong = indices[(indices < 0) | (indices >= limit)]
-    if wrong.size:
+    if indices.size and not 0 <= indices.min() <= indices.max() < limit:
+        wrong = indices[(indices < 0) | (indices >= limit)]
         raise InputError(f"a tree refers to {kind} {wrong[0]}, and there are {limit}")
 
 
 def _require_no_cycle(children: Array) -> None:
     """Takes away the nodes that nothing leads to, level by level; a cycle would stay."""
-    leads_on = children != np.arange(len(children))[:, None]
+    own = np.arange(len(children), dtype=children.dtype)[:, None]
+    if (children >= own).all():  # Exporters list a node before its children.
+        return
+    leads_on = children != own
     parents = np.bincount(children[leads_on], minlength=len(children))
     free = np.flatnonzero(parents == 0)
     while free.size:
@@ -123,19 +130,22 @@ class Trees:
         _require_below(tests, len(Test), "mode")
         is_leaf = tests == Test.LEAF
         features = np.where(is_leaf, 0, self.features)
-        _require_below(np.append(features, self.targets), 2**31, "index")
-        if_true = np.where(is_leaf, np.arange(count), self.if_true)
-        if_false = np.where(is_leaf, np.arange(count), self.if_false)
-        _require_below(np.concatenate([if_true, if_false, self.roots, self.voters]), count, "node")
-        if np.any(~is_leaf & ((if_true == np.arange(count)) | (if_false == np.arange(count)))):
+        for indices in (features, self.targets):
+            _require_below(indices, 2**31, "index")
+        own = np.arange(count)
+        if_true, if_false = (np.where(is_leaf, own, x) for x in (self.if_true, self.if_false))
+        for indices in (if_true, if_false, self.roots, self.voters):
+            _require_below(indices, count, "node")
+        if np.any(~is_leaf & ((if_true == own) | (if_false == own))):
             raise InputError("a tree has a cycle")
 
         # x < t is x <= the double before t, and the other tests are negations.
         thresholds = self.thresholds.astype(np.float64)
         strict = (tests == Test.BRANCH_LT) | (tests == Test.BRANCH_GTE)
-        before = np.where(thresholds == -np.inf, np.nan, np.nextafter(thresholds, -np.inf))
+        at = thresholds[strict]
+        thresholds[strict] = np.where(at == -np.inf, np.nan, np.nextafter(at, -np.inf))
         is_reversed = (tests == Test.BRANCH_GTE) | (tests == Test.BRANCH_GT)
-        negated = (is_reversed & ~np.isnan(thresholds)) | (tests == Test.BRANCH_NEQ)
+        negated = (is_reversed & ~np.isnan(self.thresholds)) | (tests == Test.BRANCH_NEQ)
         nan_is_true = (self.nan_is_true != 0) | (tests == Test.BRANCH_NEQ)
         vote_counts = np.bincount(self.voters, minlength=count)
         order = np.argsort(self.voters, kind="stable")
@@ -149,8 +159,8 @@ class Trees:
             vote_counts,
         )
         return Tables(
-            np.stack(columns, axis=1).astype(np.int32),
-            np.where(strict, before, thresholds),
+            np.stack(columns, dtype=np.int32, casting="unsafe").T.copy(),
+            thresholds,
             self.roots.astype(np.int32),
             self.targets[order].astype(np.int32),
             self.weights[order].astype(np.float64),
@@ -165,20 +175,39 @@ class NodeIndex:
     """Finds nodes by their tree's id and their own. Of two with the same ids, the last counts."""
 
     def __init__(self, trees: Array, nodes: Array) -> None:
-        self._trees, self._nodes = np.unique(trees), np.unique(nodes)
-        numbers = self._numbered(trees, nodes)
-        self._order = np.argsort(numbers, kind="stable")
-        self._sorted, self._ids = numbers[self._order], (trees[self._order], nodes[self._order])
+        self._trees, self._nodes = _Ranks(trees), _Ranks(nodes)
+        pairs = self._paired(trees, nodes)
+        self._pairs = _Ranks(pairs)
+        # The last entry is for the rank -1.
+        self._positions = np.full(self._pairs.count + 1, -1)
+        np.maximum.at(self._positions, self._pairs.of(pairs), np.arange(len(pairs)))
 
-    def _numbered(self, trees: Array, nodes: Array) -> Array:
+    def _paired(self, trees: Array, nodes: Array) -> Array:
         if len(trees) != len(nodes):
             raise InputError("the lists that describe the trees differ in length")
-        return self._trees.searchsorted(trees) * len(self._nodes) + self._nodes.searchsorted(nodes)
+        trees, nodes = self._trees.of(trees), self._nodes.of(nodes)
+        pairs = trees * self._nodes.count + nodes
+        pairs[(trees < 0) | (nodes < 0)] = -1
+        return pairs
 
     def positions(self, trees: Array, nodes: Array) -> Array:
         """-1 stands for a node that does not exist."""
-        at = self._sorted.searchsorted(self._numbered(trees, nodes), side="right") - 1
-        if not len(self._order):
-            return at
-        is_found = (self._ids[0][at] == trees) & (self._ids[1][at] == nodes)
-        return np.where(is_found, self._order[at], -1)
+        return self._positions[self._pairs.of(self._paired(trees, nodes))]
+
+
+class _Ranks:
+    """Gives each of some ids a number below `count`. Small ones, as is usual, keep their own."""
+
+    def __init__(self, ids: Array) -> None:
+        largest = int(ids.max(initial=0))
+        are_small = ids.min(initial=0) >= 0 and largest <= _MAX_SPREAD * len(ids)
+        self._sorted = None if are_small else np.unique(ids)
+        self.count = largest + 1 if self._sorted is None else len(self._sorted)
+
+    def of(self, ids: Array) -> Array:
+        """Any other id gets -1, or a number that none of those has."""
+        if self._sorted is None:
+            is_known = (ids >= 0) & (ids < self.count)
+            return ids if is_known.all() else np.where(is_known, ids, -1)
+        at = np.minimum(self._sorted.searchsorted(ids), self.count - 1)
+        return np.where(self._sorted[at] == ids, at, -1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -129,7 +130,7 @@ def _scores(g: Builder, x: Value, trees: Trees, targets: int, aggregate: str, ba
 
 
 def _integers(values: Any) -> Array:
-    return np.array(values, np.int64).ravel()
+    return np.asarray(values, np.int64).ravel()
 
 
 def _reals(lists: dict[str, Any], name: str) -> Array:
@@ -146,7 +147,7 @@ def _trees_by_id(lists: dict[str, Any], vote: str) -> Trees:
 
     numbers = {test.name: test.value for test in Test if test != Test.BRANCH_MEMBER}
     return Trees(
-        tests=_integers([numbers.get(mode, -1) for mode in lists.get("nodes_modes", ())]),
+        tests=np.fromiter(map(numbers.get, lists.get("nodes_modes", ()), repeat(-1)), np.int8),
         features=_integers(lists.get("nodes_featureids", ())),
         thresholds=_reals(lists, "nodes_values"),
         if_true=positions(tree_ids, "nodes_truenodeids"),
@@ -189,7 +190,7 @@ def tree_ensemble_classifier(
 ) -> tuple[Value, Value]:
     labels = ml.class_labels(classlabels_int64s, classlabels_strings)
     trees, base = _trees_by_id(lists, "class"), _reals(lists, "base_values")
-    if len(labels) == 2 and len(np.unique(trees.targets)) == 1:
+    if len(labels) == 2 and len(trees.targets) and not np.ptp(trees.targets):
         # Exporters write a binary model's one score, its second class's, under either class id.
         trees.targets = 0 * trees.targets
         score = ml.cast(g, _scores(g, x, trees, 1, "SUM", base[-1:]), np.float32)

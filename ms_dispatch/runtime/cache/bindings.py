@@ -37,6 +37,7 @@ def restored(content: bytes, bind: Callable[[], Any]) -> objects.Attempt:
             lambda c: c in ascii if c.isascii() else bind().settings[position].holds(c)
         )
 
+    kernel: Any
     kernel, *settings = (
         characters(position, *parts) if kind == "characters" else _made(kind, *parts)
         for position, (kind, *parts) in enumerate(marshal.loads(content), -1)

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
+import ms_dispatch as msd
 from ms_dispatch import operators
 from ms_dispatch.operators.ml import _forest
 from tests.support.cases import check_op, removed
-from tests.support.models import model, node, open_session
+from tests.support.models import assert_matches_onnxruntime, model, node, open_session, random
 
 FOREST, TABLES = "ms_dispatch::Forest", (1, 2, 3, 4, 5)
 FEATURES, TARGETS = 5, 3
@@ -76,3 +77,38 @@ def test_removing_the_ranges_leaves_the_general_kernel():
         operators.load(FOREST).publish().public, lambda name: name.startswith("forest_ranges")
     ):
         assert open_session(source).explain().tasks[0].kernel.startswith("forest[")
+
+
+@pytest.mark.parametrize(("spread", "first"), [(1, 0), (1, -3), (10**12, 0), (7, 5)])
+def test_nodes_are_found_by_any_ids_and_the_last_of_equals_counts(spread, first):
+    rng = np.random.default_rng(0)
+    ids, asked = (first + spread * rng.integers(*ends, (2, 60)) for ends in ((0, 8), (-1, 10)))
+    known = {pair: at for at, pair in enumerate(zip(*ids, strict=True))}
+    want = [known.get(pair, -1) for pair in zip(*asked, strict=True)]
+    assert _forest.NodeIndex(*ids).positions(*asked).tolist() == want
+
+
+def test_long_lists_stay_arrays_and_read_as_tuples_to_a_users_kernel():
+    op, trees, seen = "ai.onnx.ml::TreeEnsembleRegressor", np.arange(1500), {}
+    lists = {
+        "nodes_treeids": trees.repeat(3).tolist(),
+        "nodes_nodeids": [0, 1, 2] * len(trees),
+        "nodes_featureids": [1, 0, 0] * len(trees),
+        "nodes_modes": ["BRANCH_LT", "LEAF", "LEAF"] * len(trees),
+        "nodes_values": random(3 * len(trees)).tolist(),
+        "nodes_truenodeids": [1, 0, 0] * len(trees),
+        "nodes_falsenodeids": [2, 0, 0] * len(trees),
+        "target_treeids": trees.repeat(2).tolist(),
+        "target_nodeids": [1, 2] * len(trees),
+        "target_ids": [0, 0] * len(trees),
+        "target_weights": (np.arange(2.0 * len(trees)) % 8).tolist(),
+    }
+    feed = {"x": random(5, 2)}
+    net = model([node(op, "x", "y", n_targets=1, **lists)], feed)
+    assert_matches_onnxruntime(net, feed)
+    kernels = {op: lambda x, **attributes: seen.update(attributes) or x}
+    msd.InferenceSession(net, kernels=kernels).run(None, feed)
+    assert all(seen[name] == tuple(items) for name, items in lists.items())
+    ids = seen["nodes_treeids"]
+    assert (ids[-1], ids[2:4], len(ids)) == (1499, (0, 1), 4500)
+    assert np.shares_memory(np.asarray(ids), np.asarray(ids))
