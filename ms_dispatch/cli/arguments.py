@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import NoReturn, TypeAlias
 
 from ms_dispatch import __version__
+from ms_dispatch.settings import SPELLINGS
 from ms_dispatch.text import printable
 
 _USAGE_ERROR = 2
@@ -85,18 +86,23 @@ def _shared_options() -> tuple[_Parser, ...]:
         help="a .npy, .npz, .json or .pb file, or JSON (sr=16000); other inputs are generated",
     )
     fed.add_argument("--seed", type=int, default=0, help="of the generated inputs")
-    tuned = _Parser(add_help=False)
-    tuned.add_argument(
+    planned = _Parser(add_help=False)
+    planned.add_argument(
         "--tuning", type=_existing, metavar="FILE", help="pin the kernels that `tune` saved there"
     )
-    return report, model, fed, tuned
+    planned.add_argument(
+        "--matmul-precision",
+        choices=list(SPELLINGS["matmul_precision"]),
+        help="high and medium let a CPU with AMX multiply in bfloat16; default: highest",
+    )
+    return report, model, fed, planned
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(prog="ms-dispatch", description="Run, explain, check and export ONNX models.")
     parser.add_argument("--version", action="version", version=f"ms-dispatch {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    report, model, fed, tuned = _shared_options()
+    report, model, fed, planned = _shared_options()
 
     def add(
         name: str, handler: str, summary: str, *shared: _Parser, under: _Commands = commands
@@ -111,7 +117,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command = add("check", "registry.check", "check every kernel against its reference", report)
     command.add_argument("ops", nargs="*", metavar="OP", help="only these ops")
 
-    command = add("run", "models.run", "run a model and summarise its outputs", fed, tuned)
+    command = add("run", "models.run", "run a model and summarise its outputs", fed, planned)
     command.add_argument(
         "-o",
         "--output",
@@ -120,7 +126,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
 
     command = add(
-        "explain", "explain.explain", "show each task's kernel, reason and time", fed, tuned
+        "explain", "explain.explain", "show each task's kernel, reason and time", fed, planned
     )
     command.add_argument(
         "--html",
@@ -131,7 +137,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
 
     command = add(
-        "bench", "bench.bench", "time a model, beside onnxruntime if installed", fed, tuned
+        "bench", "bench.bench", "time a model, beside onnxruntime if installed", fed, planned
     )
     command.add_argument("--seconds", type=_amount, default=2.0, help="for each engine; default: 2")
 
@@ -139,7 +145,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command.add_argument("-o", "--output", required=True, metavar="FILE", help="made, or added to")
 
     command = add(
-        "compare", "models.compare", "find where tuned and reference results part", fed, tuned
+        "compare", "models.compare", "find where tuned and reference results part", fed, planned
     )
     command.add_argument(
         "--tolerance", type=_amount, help="as a share of a tensor's largest element"
@@ -163,7 +169,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("list", "cache.list_items", "list what it holds; the default", report, under=actions)
     add("clear", "cache.clear", "remove all that it holds", report, under=actions)
     command = add(
-        "fill", "cache.fill", "run a model once, and keep its plans", fed, tuned, under=actions
+        "fill", "cache.fill", "run a model once, and keep its plans", fed, planned, under=actions
     )
     command.add_argument("--shared", action="store_true", help="let other users read the model")
     command.add_argument(
@@ -176,7 +182,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
 
     command = add(
-        "exec", "scripts.execute", "run a Python program with onnxruntime swapped out", tuned
+        "exec", "scripts.execute", "run a Python program with onnxruntime swapped out", planned
     )
     command.add_argument(
         "--skip-padding",

@@ -14,6 +14,7 @@ import numpy as np
 
 from ms_dispatch import importer, ort
 from ms_dispatch.cli.inputs import feed_for
+from ms_dispatch.cli.models import session_options
 from ms_dispatch.cli.output import print_json, print_table, progress
 from ms_dispatch.ort.feeds import prepare
 from ms_dispatch.text import printable
@@ -70,7 +71,7 @@ def _import_peer() -> Any:
 
 
 def _warm_call(engine: Any, options: Namespace, feed: dict[str, Any]) -> Callable[[], object]:
-    settings = engine.SessionOptions()
+    settings = session_options(options) if engine is ort else engine.SessionOptions()
     settings.intra_op_num_threads = options.threads
     session = engine.InferenceSession(options.model, settings, ["CPUExecutionProvider"])
     session.run(None, feed)

@@ -61,10 +61,11 @@ def fill(options: Namespace) -> int:
     """It is an error unless a new session then finds all that the run needs."""
     from ms_dispatch import importer, ort
     from ms_dispatch.cli.inputs import feed_for
+    from ms_dispatch.cli.models import session_options
     from ms_dispatch.runtime.cache.function import FOUND
 
     feed = feed_for(importer.load(options.model), options)
-    settings = ort.SessionOptions(intra_op_num_threads=options.threads)
+    settings = session_options(options)
     for key, value in options.config:
         settings.add_session_config_entry(key, value)
     outcome = ort.InferenceSession(options.model, settings).explain(feed).cache

@@ -9,12 +9,11 @@ from statistics import median
 
 from ms_dispatch import runtime
 from ms_dispatch.cli import page
-from ms_dispatch.cli.models import load
+from ms_dispatch.cli.models import load, session_options
 from ms_dispatch.cli.output import Row, print_json, print_table
 from ms_dispatch.cli.overwriting import is_standard_output
 from ms_dispatch.errors import InputError
 from ms_dispatch.files import replacing
-from ms_dispatch.ort import SessionOptions
 from ms_dispatch.ort.loading import look_up
 from ms_dispatch.ort.runners import Runners
 from ms_dispatch.ort.source import Source
@@ -56,7 +55,7 @@ def explain(options: Namespace) -> int:
 
 def _cache_note(options: Namespace, feed: dict[str, object]) -> str:
     """This command plans anew, for the feed's own sizes. It says what a session would find."""
-    found = look_up(options.model, SessionOptions())
+    found = look_up(options.model, session_options(options))
     if isinstance(found, str):
         return f"a session would not use it, as {found}"
     if isinstance(found, Source):

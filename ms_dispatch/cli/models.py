@@ -21,6 +21,13 @@ from ms_dispatch.ort.source import Source
 _MAX_SHOWN = 6
 
 
+def session_options(options: Namespace) -> ort.SessionOptions:
+    settings = ort.SessionOptions(intra_op_num_threads=options.threads)
+    if precision := getattr(options, "matmul_precision", None):
+        settings.add_session_config_entry("ms_dispatch.matmul_precision", precision)
+    return settings
+
+
 def load(options: Namespace, destination: str | None) -> tuple[Runner, dict[str, Any]]:
     """The model and its feed, for a command that may go on to write `destination`.
 
@@ -30,8 +37,7 @@ def load(options: Namespace, destination: str | None) -> tuple[Runner, dict[str,
     if destination is not None:
         require_dispensable(destination, model, options)
     feed = feed_for(model, options)
-    settings = ort.SessionOptions(intra_op_num_threads=options.threads)
-    source = Source(model, plan.Snapshot(), settings)
+    source = Source(model, plan.Snapshot(), session_options(options))
     overridden = tuple(name for name in model.defaults if name in feed)
     return Runner(source, source.names("outputs"), overridden), feed
 
@@ -70,7 +76,13 @@ def _summary(name: str, content: Any) -> Row:
 def compare(options: Namespace) -> int:
     """The status is 1 where the results part."""
     feed = feed_for(importer.load(options.model), options)
-    found = ort.compare(options.model, feed, tolerance=options.tolerance, threads=options.threads)
+    found = ort.compare(
+        options.model,
+        feed,
+        tolerance=options.tolerance,
+        threads=options.threads,
+        matmul_precision=options.matmul_precision,
+    )
     if options.json:
         print_json({"agree": found is None, **(found._asdict() if found else {})})
     else:

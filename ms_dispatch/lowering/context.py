@@ -112,6 +112,8 @@ class LoweringContext:
         self.level = level
         #: How the planner keeps the inputs, by position.
         self.formats: Mapping[int, Format] = {}
+        #: Into how many bfloat16 the kernel that was picked splits a factor; 0 for none.
+        self.pieces = 0
 
     @property
     def specs(self) -> list[Any]:

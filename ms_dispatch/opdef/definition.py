@@ -16,6 +16,7 @@ from ms_dispatch.dispatch.entries import definition_source
 from ms_dispatch.dispatch.places import ANY
 from ms_dispatch.graph import Array, Constant, Node, Spec, Value, constant_of
 from ms_dispatch.graph.dtypes import is_numeric
+from ms_dispatch.lowering.bfloat import Split
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.opdef.kernels import EagerKernel, NativeKernel, ObjectKernel
 from ms_dispatch.opdef.rules import (
@@ -90,6 +91,7 @@ class NativeVariants(NamedTuple):
     #: The layouts of the inputs that it packs. None where only its Place says what it reads.
     reads: Mapping[int, tuple[str, ...]] | None = None
     eager_only: bool = False
+    split: Split | None = None
 
 
 class Operator:
@@ -129,6 +131,11 @@ class Operator:
 
     def __repr__(self) -> str:
         return f"<operator {self.key}>"
+
+    @property
+    def has_splits(self) -> bool:
+        """Whether `matmul_precision` bears on it, given a CPU with AMX."""
+        return any(variants.split for variants in self._variants)
 
     @property
     def has_lowering(self) -> bool:
@@ -202,6 +209,7 @@ class Operator:
         priority: int = 0,
         elementwise: Callable[[np.dtype[Any]], Any] | None = None,
         eager_only: bool = False,
+        split: Split | None = None,
     ) -> Callable[[Function], Function]:
         """Registers a lowering `f(ctx, *tensors, **attributes)` for each precision and ISA level.
 
@@ -218,6 +226,7 @@ class Operator:
         and so of any call. The inputs at `weights` must be constant or packed. With
         `reads_only_weights`, neither looks at another input, so one choice serves all shapes.
         `extension` is a CPU feature that the kernel needs beyond a level, such as "vnni".
+        One with a `split` multiplies in bfloat16 on AMX, where a session allows that.
         """
 
         def register(lower: Function) -> Function:
@@ -232,10 +241,11 @@ class Operator:
                 cost,
                 tuple(weights),
                 reads_only_weights,
-                extension,
+                "amx" if split else extension,
                 elementwise,
                 reads or {},
                 eager_only,
+                split,
             )
             self._variants.append(variants)
             if self._op is not None:
@@ -296,6 +306,8 @@ class Operator:
         self, variants: NativeVariants, level: str, /, *inputs: Any, **attributes: Any
     ) -> float:
         assert variants.cost is not None
+        if variants.split and not variants.split.is_allowed:
+            return math.inf
         if variants.weights and not _with_weights(variants.weights, None, *inputs):
             return math.inf
         try:
@@ -314,7 +326,7 @@ class Operator:
             if precision == ANY:
                 when = functools.partial(_numbers_only, when)
             if variants.extension == "amx":
-                when = functools.partial(_with_tiles, when)
+                when = functools.partial(_with_tiles, variants.split, when)
             # Among equals the newest wins, which should be the first layout listed.
             places = [_cpu_place(precision, layout) for layout in reversed(variants.layouts)]
             for rank, level in enumerate(native.levels()):
@@ -380,8 +392,12 @@ def weights_of(argument: object) -> Constant | None:
     return constant_of(argument) if isinstance(argument, Spec) else None
 
 
-def _with_tiles(when: Callable[..., bool] | None, /, *inputs: Any, **attributes: Any) -> bool:
+def _with_tiles(
+    split: Split | None, when: Callable[..., bool] | None, /, *inputs: Any, **attributes: Any
+) -> bool:
     """The system is asked last, and so only for a kernel that will be chosen."""
+    if split and not split.is_allowed:
+        return False
     return (when is None or when(*inputs, **attributes)) and native.is_permitted("amx")
 
 

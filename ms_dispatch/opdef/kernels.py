@@ -51,7 +51,7 @@ class NativeKernel(EagerKernel):
         self, op: OpEntry, operator: Operator, variants: NativeVariants, precision: str, level: str
     ) -> None:
         super().__init__(op, operator)
-        self.level, self.reads = level, variants.reads
+        self.level, self.reads, self.split = level, variants.reads, variants.split
         #: The CPU features that it needs, as in "avx2" or "avx512+vnni".
         self.requirements = "+".join(filter(None, (level, variants.extension)))
         self.name = f"{variants.stem}[{self.requirements}]"
@@ -66,6 +66,7 @@ class NativeKernel(EagerKernel):
         self, ctx: LoweringContext, /, *inputs: Tensor | None, **attributes: object
     ) -> object:
         """Emits the tasks of a node, whose inputs are kept as `ctx.formats` says."""
+        ctx.pieces = self.split.pieces if self.split else 0
         if self.reads or (ctx.formats and self.reads is not None):
             inputs = tuple(x and self._as_kept(ctx, at, x) for at, x in enumerate(inputs))
         return self._variants.lower(ctx, *inputs, **attributes)

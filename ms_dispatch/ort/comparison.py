@@ -14,6 +14,8 @@ from ms_dispatch.dispatch.comparison import difference
 from ms_dispatch.dispatch.places import is_floating
 from ms_dispatch.graph import Graph, Node
 from ms_dispatch.ort import errors, feeds
+from ms_dispatch.ort.entries import PREFIX, settings_of, with_defaults
+from ms_dispatch.settings import Settings
 from ms_dispatch.text import printable
 
 #: Rounding adds up through a network, so these are wider than one kernel's. By bytes of a float.
@@ -60,20 +62,24 @@ def compare(
     kernels: Mapping[str, Callable[..., Any]] | None = None,
     tolerance: float | None = None,
     threads: int = 1,
+    matmul_precision: str | None = None,
 ) -> Divergence | None:
     """The first node whose tuned result differs from its reference's, or None if none does.
 
     The tuned run is the one that a session would make, with its fusion and its layouts: each
     task's results are copied as they appear. An element may be off by `tolerance` times the
-    largest in its tensor; by default 0.001 for float32.
+    largest in its tensor; by default 0.001 for float32, whatever the tuned run's
+    `matmul_precision`. That is a session's by default.
     """
     errors.require_model(model)
+    asked = {} if matmul_precision is None else {f"{PREFIX}matmul_precision": matmul_precision}
+    settings = Settings(matmul_precision=settings_of(with_defaults(asked)).matmul_precision)
     with errors.translating():
         loaded = importer.load(model, keep=kernels or ())
         graph = loaded.overriding([name for name in loaded.defaults if name in input_feed])
         arguments = feeds.prepare(graph.inputs, input_feed)
         writers = _name_results_apart(graph)
-        tuned = _record(graph, plan.Snapshot(kernels), arguments, threads, writers)
+        tuned = _record(graph, plan.Snapshot(kernels), arguments, threads, writers, settings)
         with dispatch.use("reference"):
             snapshot = plan.Snapshot()
         expected = _record(graph, snapshot, arguments, 1, {result.label for result in tuned})
@@ -110,6 +116,7 @@ def _record(
     arguments: list[Any],
     threads: int,
     labels: Container[str],
+    settings: Settings | None = None,
 ) -> list[_Result]:
     """The results with these labels as one run makes them, and then the graph's outputs."""
     results = []
@@ -119,7 +126,8 @@ def _record(
             results.append(_Result(label, node, deepcopy(content)))
 
     snapshot.observer = observe
-    outputs = runtime.Function(plan.Planner(graph, snapshot).plan, threads)(*arguments)
+    planner = plan.Planner(graph, snapshot, settings=settings)
+    outputs = runtime.Function(planner.plan, threads)(*arguments)
     # Views and folded constants reach an output without a task of their own.
     seen = {result.label for result in results}
     for value, content in zip(graph.outputs, outputs, strict=True):

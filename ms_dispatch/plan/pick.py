@@ -17,7 +17,9 @@ from ms_dispatch.dispatch.routes import Frozen
 from ms_dispatch.errors import DispatchError, ShapeError
 from ms_dispatch.graph import Choice, Graph, Node, NodeOrigin, Spec
 from ms_dispatch.graph.dtypes import is_numeric
+from ms_dispatch.lowering.bfloat import allowing
 from ms_dispatch.opdef.rules import frozen
+from ms_dispatch.plan import precision
 from ms_dispatch.plan.formats import formats_of, layout_rank, missing_weights
 from ms_dispatch.plan.overrides import Overrides
 from ms_dispatch.plan.snapshot import Candidates, Snapshot
@@ -66,7 +68,9 @@ class Picker:
         backend: Backend | None = None,
         *,
         uses_tiles: bool = True,
+        matmul_precision: str = "highest",
     ) -> None:
+        self._precision = matmul_precision
         self.snapshot, self._backend, self._uses_tiles = snapshot, backend, uses_tiles
         #: Whether composites should be taken apart, to reach native kernels.
         self.prefers_tuned = snapshot.places[0].target != "reference"
@@ -197,9 +201,10 @@ class Picker:
             return None
         given = f"kernels[{self._overrides.name_for(node)!r}]"
         places = (*self.snapshot.places, Place(ANY))
-        (verdict,) = ranking.rank_kernels(
-            kernel.op, [kernel], places, specs, node.attributes, opset=node.opset, planning=True
-        )
+        with allowing(self._precision):
+            (verdict,) = ranking.rank_kernels(
+                kernel.op, [kernel], places, specs, node.attributes, opset=node.opset, planning=True
+            )
         if verdict.accepted:
             return self._choice(node, kernel, f"given to the session as {given}", overrides=True)
         if strict:
@@ -250,7 +255,10 @@ class Picker:
         specs, attributes = node.input_specs, node.attributes
         pins = [pin for pin in contest.pins if pin.fits(*specs, **attributes)]
         pins += [pin for pin in contest.origins_pins if pin.fits_fused(specs, attributes)]
-        verdict = ranking.first_choice(contest.matches, pins, specs, attributes)
+        if self._precision == "highest":
+            verdict = ranking.first_choice(contest.matches, pins, specs, attributes)
+        else:
+            verdict = precision.first_choice(self._precision, node, contest.matches, pins)
         if verdict and verdict.kernel is verdict.kernel.op.reference and self.prefers_tuned:
             return verdict._replace(reason=_why_numpy(verdict, contest))
         return verdict

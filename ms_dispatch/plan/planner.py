@@ -70,7 +70,10 @@ class Planner:
         self.runtime_kernels = snapshot.runtime_kernels
         #: Whether a node may be left with no kernel, as the scope has no references.
         self.is_strict = all(place.target != "reference" for place in snapshot.places)
-        self.backend, self.picker = backend, Picker(snapshot, graph, backend)
+        self.backend = backend
+        self.picker = Picker(
+            snapshot, graph, backend, matmul_precision=self.settings.matmul_precision
+        )
         self._whole = Segment(
             graph, [value.declared and value.declared.shape for value in graph.inputs]
         )

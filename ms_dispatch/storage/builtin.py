@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ms_dispatch import dispatch
 from ms_dispatch.graph import Node, Spec, constant_of, hint
+from ms_dispatch.storage.bfloat_tiles import LAYOUT_NAMES, BfloatTiles
 from ms_dispatch.storage.blocked import BlockedLayout
 from ms_dispatch.storage.configs import Choose, register
 from ms_dispatch.storage.layout import layouts
@@ -50,13 +51,17 @@ def register_all() -> None:
     for name, layout in LAYOUTS.items():
         layouts.add(name, layout)
         dispatch.register_layout(name, layout.rank)
-    filters = _for_weights("filter_panels", "nhwc", "winograd")
+    for pieces, name in LAYOUT_NAMES.items():
+        layouts.add(name, BfloatTiles(pieces))
+        dispatch.register_layout(name)
+    tiles = LAYOUT_NAMES.values()
+    filters = _for_weights("filter_panels", "nhwc", "winograd", *tiles)
     integers, panels = _for_weights("byte_panels", "winograd", "taps"), _for_weights("panels")
     for op, weights in (("Conv", filters), ("ConvTranspose", filters), ("ConvInteger", integers)):
         register(op).set_index_format(0, _channels_last).set_index_format(1, weights)
     register("MatMulInteger").set_index_format(1, _for_weights("byte_panels"))
     for op in ("MatMul", "Gemm"):
-        register(op).set_index_format(1, _for_weights("panels", "columns", CODE_PANELS))
+        register(op).set_index_format(1, _for_weights("panels", "columns", CODE_PANELS, *tiles))
     for op, positions in _CODED_INPUTS.items():
         config = register(f"com.microsoft::{op}")
         for position in positions:

@@ -1,8 +1,10 @@
 /* Scaled dot-product attention, a few queries at a time, so that their scores stay in cache. */
+#define MSD_EXTENSIONS "amx"
+
 #include "kernels/attention/attention_decoding.h"
+#include "kernels/attention/attention_matrices.h"
 #include "kernels/common/stopping.h"
 #include "kernels/common/token_spans.h"
-#include "kernels/linalg/gemm_product.h"
 
 /* Where the parts of one thread's workspace start, in floats. */
 typedef struct AttentionScratch {
@@ -17,14 +19,6 @@ typedef struct AttentionSplit {
   int64_t parts, part_size;
 } AttentionSplit;
 
-MSD_INLINE bool gathers_keys(const AttentionJob *job) {
-  return job->has_new_keys || holds_halves(&job->call->inputs[ATTENTION_KEYS]);
-}
-
-MSD_INLINE bool packs_keys(const AttentionJob *job) {
-  return job->queries > DOT_PRODUCT_WIDTH || gathers_keys(job);
-}
-
 static AttentionScratch attention_scratch(const AttentionJob *job) {
   const int64_t keys = job->keys, depth = job->depth, width = job->width;
   const bool packs = packs_keys(job);
@@ -32,15 +26,16 @@ static AttentionScratch attention_scratch(const AttentionJob *job) {
   /* The spare panel lets a row's last vector be whole, and keeps rows out of one cache set. */
   AttentionScratch at = {.score_stride = round_up(keys, PANEL) + PANEL};
   at.keys = min_i64(job->queries, QUERY_BLOCK) * at.score_stride;
-  at.values = at.keys + (packs ? packed_floats(depth, keys) : 0);
-  at.spare = at.values + (packs ? packed_floats(keys, width) : 0);
-  at.total = at.spare + (packs ? gathered : product_scratch_floats(max_i64(depth, keys)));
+  at.values = at.keys + (packs ? head_matrix_floats(job, depth, keys) : 0);
+  at.spare = at.values + (packs ? head_matrix_floats(job, keys, width) : 0);
+  at.total = at.spare + (packs ? max_i64(gathered, head_product_floats(job))
+                               : product_scratch_floats(max_i64(depth, keys)));
   return at;
 }
 
 typedef struct AttentionHead {
   int64_t batch, index;
-  RightMatrix keys, values;
+  HeadMatrix keys, values;
   float *scores, *scratch;
   int64_t score_stride;
 } AttentionHead;
@@ -50,7 +45,7 @@ static void attend_block(const AttentionJob *job, const AttentionHead *head, int
   static const Epilogue unchanged = {0};
   const MsdCall *call = job->call;
   const MsdTensor *queries = &call->inputs[ATTENTION_QUERIES], *out = &call->outputs[0];
-  const KeyRange span = {visible_keys(job, head->batch, first).first / PANEL * PANEL,
+  const KeyRange span = {visible_keys(job, head->batch, first).first / KEY_UNIT * KEY_UNIT,
                          visible_keys(job, head->batch, first + count - 1).end};
   const Product scoring = {
       .rows = count,
@@ -58,13 +53,13 @@ static void attend_block(const AttentionJob *job, const AttentionHead *head, int
       .depth = job->depth,
       .left = head_row(queries, head->batch, head->index, first),
       .left_stride = queries->strides[2],
-      .right = matrix_from(head->keys, 0, span.first),
+      .right = matrix_from(head->keys.floats, 0, span.first),
       .out = head->scores + span.first,
       .out_stride = head->score_stride,
       .epilogue = &unchanged,
       .scratch = head->scratch,
   };
-  multiply(&scoring);
+  multiply_by_head(&scoring, &head->keys, 0, span.first);
 
   ScoreBlock block;
   block.rows = count;
@@ -82,13 +77,13 @@ static void attend_block(const AttentionJob *job, const AttentionHead *head, int
       .depth = span.end - span.first,
       .left = head->scores + span.first,
       .left_stride = head->score_stride,
-      .right = matrix_from(head->values, span.first, 0),
+      .right = matrix_from(head->values.floats, span.first, 0),
       .out = head_row(out, head->batch, head->index, first),
       .out_stride = out->strides[2],
       .epilogue = &unchanged,
       .scratch = head->scratch,
   };
-  multiply(&mixing);
+  multiply_by_head(&mixing, &head->values, span.first, 0);
   allow_stop(call);
   if (apply_factors(&block, mixing.out, mixing.out_stride, job->width)) return;
   /* Very large values may overflow only because the weights were not normalised first. */
@@ -129,11 +124,13 @@ static void attend_in(float *workspace, const AttentionSplit *split, int64_t ite
   const int64_t shared = head.index / job->group;
   const int64_t used = visible_keys(job, head.batch, end - 1).end;
   const RightMatrix keys = head_matrix(job, ATTENTION_KEYS, head.batch, shared, used, head.scratch);
-  head.keys = plain_matrix(keys.data, keys.column_stride, keys.depth_stride);
-  if (packs_keys(job)) head.keys = pack_matrix(workspace + at.keys, &head.keys, job->depth, used);
-  head.values = head_matrix(job, ATTENTION_VALUES, head.batch, shared, used, head.scratch);
+  head.keys.floats = plain_matrix(keys.data, keys.column_stride, keys.depth_stride);
   if (packs_keys(job)) {
-    head.values = pack_matrix(workspace + at.values, &head.values, used, job->width);
+    head.keys = pack_head(job, workspace + at.keys, head.keys.floats, job->depth, used);
+  }
+  head.values.floats = head_matrix(job, ATTENTION_VALUES, head.batch, shared, used, head.scratch);
+  if (packs_keys(job)) {
+    head.values = pack_head(job, workspace + at.values, head.values.floats, used, job->width);
   }
   for (int64_t done = 0; done < split->heads; done++, head.index++) {
     for (int64_t query = first; query < end; query += QUERY_BLOCK) {

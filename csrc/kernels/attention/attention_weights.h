@@ -6,7 +6,11 @@
 #include "simd/math.h"
 
 /* A multiple of the height of every tile that is often used. */
+#ifdef MSD_AMX
+#define QUERY_BLOCK 32
+#else
 #define QUERY_BLOCK 30
+#endif
 /* Until they are normalised, weights are 2 to this power too large. That keeps the least of them,
  * and its products, from being subnormal, which is very slow on some processors. */
 #define WEIGHT_LIFT 35

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Dim, Shape, describe
-from ms_dispatch.opdef.definition import Array, LoweringContext
+from ms_dispatch.lowering.bfloat import MIN_ROWS, SPLITS, Split
+from ms_dispatch.lowering.lines import ANY_LAYOUT
+from ms_dispatch.opdef.definition import Array, LoweringContext, Operator
 from ms_dispatch.opdef.widening import widened
 from ms_dispatch.operators.linalg.gemm import with_dense_rows
 from ms_dispatch.program import Tensor
@@ -18,6 +22,8 @@ from ms_dispatch.program import Tensor
 HEADS_SECOND = (0, 2, 1, 3)
 #: The size of a window that has no end.
 UNBOUNDED = -1
+#: How many queries and keys a head has, the depth of both, and the width of a value.
+Sizes = tuple[Dim, Dim, Dim, Dim]
 
 
 class Undefined(enum.IntEnum):
@@ -57,7 +63,43 @@ def emit_attention(
     scores = (*y.shape[:3], k.shape[2])
     inputs = [with_dense_rows(ctx, q), k, v, *(x and mask_rows(ctx, x, scores) for x in masks)]
     macs = math.prod(scores) * (q.shape[3] + y.shape[3])
-    ctx.call("attention_f32", [*inputs, lengths], [y], params, macs=macs)
+    call_attention(ctx, "attention_f32", [*inputs, lengths], y, params, macs)
+
+
+def call_attention(
+    ctx: LoweringContext,
+    kernel: str,
+    inputs: Sequence[Tensor | None],
+    y: Tensor,
+    params: tuple[Dim | float, ...],
+    macs: Dim,
+) -> None:
+    """Calls a kernel of attention.c, in its build for AMX if such a kernel was picked."""
+    if ctx.pieces:
+        ctx.call(kernel, inputs, [y], (*params, ctx.pieces), macs=macs, extension="amx")
+    else:
+        ctx.call(kernel, inputs, [y], params, macs=macs)
+
+
+def attention_kernels(
+    op: Operator, sizes: Callable[..., Sizes], when: Callable[..., bool] | None = None
+) -> Callable[[Callable[..., object]], None]:
+    """Registers a lowering for float32 and for bfloat16. `sizes` takes the op's arguments."""
+
+    def cost(split: Split, level: str, /, *inputs: object, **attributes: object) -> float:
+        queries, keys, depth, width = sizes(*inputs, **attributes)
+        if queries < MIN_ROWS:
+            return math.inf
+        return (split.cost(depth, keys) + split.cost(keys, width)) / 2
+
+    def register(lower: Callable[..., object]) -> None:
+        native = partial(op.native, "float32", layouts=ANY_LAYOUT, when=when)
+        native(cost=lambda *_, **__: 1.0)(lower)
+        stem = lower.__name__.removeprefix("lower_")
+        for split in SPLITS:
+            native(name=f"{stem}_{split.name}", cost=partial(cost, split), split=split)(lower)
+
+    return register
 
 
 def mask_rows(ctx: LoweringContext, mask: Tensor, scores: Shape) -> Tensor:

@@ -12,7 +12,6 @@ import numpy as np
 from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Dim, Shape, Spec, describe, same
 from ms_dispatch.lowering.caches import join_cache
-from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, broadcast_shapes, operator
 from ms_dispatch.opdef.widening import (
     at_least_float32,
@@ -24,7 +23,9 @@ from ms_dispatch.opdef.widening import (
 from ms_dispatch.operators.attention._heads import (
     HEADS_SECOND,
     UNBOUNDED,
+    Sizes,
     Undefined,
+    attention_kernels,
     check_heads,
     emit_attention,
     for_each_query_head,
@@ -202,7 +203,15 @@ def _is_native(
     return num_outputs < 4 and (attn_mask is None or attn_mask.dtype in (bool, np.float32))
 
 
-@attention.native("float32", layouts=ANY_LAYOUT, when=_is_native)
+def _sizes(
+    q: Any, k: Any, v: Any, *others: Any, q_num_heads: int = 1, kv_num_heads: int = 1, **_: Any
+) -> Sizes:
+    """A past is left out: it is open, and only makes tiles the better."""
+    of_queries, of_values = (q_num_heads, kv_num_heads) if q.ndim == 3 else (1, 1)
+    return q.shape[-2], k.shape[-2], q.shape[-1] // of_queries, v.shape[-1] // of_values
+
+
+@attention_kernels(attention, _sizes, when=_is_native)
 def lower_attention(
     ctx: LoweringContext,
     q: Tensor,
@@ -269,7 +278,11 @@ def fused_attention(
         return np.asarray(weights @ widened(v), q.dtype)
 
 
-@fused_attention.native("float32", layouts=ANY_LAYOUT)
+def _fused_sizes(q: Any, k: Any, v: Any, *masks: Any, **_: Any) -> Sizes:
+    return q.shape[-2], k.shape[-1], q.shape[-1], v.shape[-1]
+
+
+@attention_kernels(fused_attention, _fused_sizes)
 def lower_fused_attention(
     ctx: LoweringContext,
     q: Tensor,

@@ -21,7 +21,10 @@ from ms_dispatch.opdef.widening import require_float, widened
 from ms_dispatch.operators.attention._heads import (
     HEADS_SECOND,
     UNBOUNDED,
+    Sizes,
     Undefined,
+    attention_kernels,
+    call_attention,
     check_heads,
     for_each_query_head,
     mask_rows,
@@ -148,7 +151,12 @@ def _has_native_caches(q: Any, past_key: Any, past_value: Any, *others: Any, **_
     return past_key.dtype == past_value.dtype and past_key.dtype in (np.float32, np.float16)
 
 
-@cached_attention.native("float32", layouts=ANY_LAYOUT, when=_has_native_caches)
+def _sizes(q: Any, past_key: Any, past_value: Any, *others: Any, **_: Any) -> Sizes:
+    """The past is left out: it is open, and only makes tiles the better."""
+    return q.shape[2], q.shape[2], q.shape[3], past_value.shape[3]
+
+
+@attention_kernels(cached_attention, _sizes, when=_has_native_caches)
 def lower_cached_attention(
     ctx: LoweringContext,
     q: Tensor,
@@ -174,5 +182,5 @@ def lower_cached_attention(
     params = (*scoring, 0, min(left_window_size, 2**40), 0, int(Undefined.ZERO_IF_BLIND))
     macs = math.prod(q.shape[:3]) * (past_key.shape[2] + q.shape[2]) * (q.shape[3] + v.shape[3])
     inputs = [q, past_key, past_value, None, bias, lengths, k, v, sinks]
-    ctx.call("attention_f32", inputs, [y], params, macs=macs)
+    call_attention(ctx, "attention_f32", inputs, y, params, macs)
     return y

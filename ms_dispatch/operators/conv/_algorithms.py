@@ -10,11 +10,13 @@ from functools import partial
 from typing import NamedTuple
 
 from ms_dispatch.graph import Constant
+from ms_dispatch.lowering.bfloat import SPLITS, Split
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.weights import channels_last, packed, with_adjacent_channels
-from ms_dispatch.operators.conv import _winograd
+from ms_dispatch.operators.conv import _bfloat, _winograd
 from ms_dispatch.operators.conv._convolve import Convolution, Emit
 from ms_dispatch.operators.conv._layer import Layer
+from ms_dispatch.operators.linalg.gemm import call_gemm
 from ms_dispatch.program import Tensor
 from ms_dispatch.storage.builtin import PANEL
 
@@ -47,6 +49,12 @@ class Algorithm(NamedTuple):
     when_filters: Callable[[Constant, bool], bool] | None
     #: The layout in which it reads the filters.
     reads: str
+    #: For one that multiplies in bfloat16.
+    split: Split | None = None
+
+    @property
+    def name(self) -> str:
+        return self.split.name if self.split else self.emit.__name__
 
 
 ALGORITHMS: list[Algorithm] = []
@@ -86,7 +94,8 @@ def pointwise(ctx: LoweringContext, conv: Convolution) -> None:
     assert y.buffer is conv.y.buffer, "the outputs of a pixelwise layer are evenly spaced"
     panels, residual = conv.panels(ctx), conv.residual and _pixel_rows(ctx, conv.residual)
     operands = [x, ctx.reshape(panels, panels.shape[1:]), conv.scale, conv.bias, residual]
-    ctx.call("gemm_f32", operands, [y], conv.epilogue.params, macs=conv.macs)
+    tiles = [_bfloat.tiles(ctx, conv.filters)] if ctx.pieces else []
+    call_gemm(ctx, [*operands, *tiles], y, conv.epilogue, conv.macs)
 
 
 def _pixel_rows(ctx: LoweringContext, image: Tensor) -> Tensor:
@@ -207,3 +216,25 @@ def grouped(ctx: LoweringContext, conv: Convolution) -> None:
     """Several groups to a vector."""
     filters = packed(ctx, conv.filters, "filter_panels")
     conv.call(ctx, "conv_groups_f32", with_adjacent_channels(ctx, conv.x), filters)
+
+
+def _in_pieces(ctx: LoweringContext, conv: Convolution) -> None:
+    """The panels serve to redo the pixels whose sums are not finite."""
+    if conv.layer.is_pixelwise:
+        pointwise(ctx, conv)
+        return
+    x, tiles = _bfloat.images(ctx, conv.x), _bfloat.tiles(ctx, conv.filters)
+    conv.call(ctx, "conv_bfloat", x, conv.panels(ctx), tiles, extension="amx")
+
+
+ALGORITHMS += [
+    Algorithm(
+        _in_pieces,
+        when=_bfloat.can_run,
+        cost=partial(_bfloat.cost, split),
+        when_filters=lambda filters, is_transposed: True,
+        reads=split.layout,
+        split=split,
+    )
+    for split in SPLITS
+]

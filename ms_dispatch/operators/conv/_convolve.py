@@ -62,11 +62,17 @@ class Convolution(NamedTuple):
         return self.y.size * prod(self.filters.shape[1:])
 
     def call(
-        self, ctx: LoweringContext, kernel: str, x: Tensor, filters: Tensor, *more: Tensor
+        self,
+        ctx: LoweringContext,
+        kernel: str,
+        x: Tensor,
+        filters: Tensor,
+        *more: Tensor,
+        extension: str = "",
     ) -> None:
         """Calls a C kernel that takes the arguments of kernels/conv/conv.c, and then `more`."""
         inputs = [x, filters, self.scale, self.bias, self.residual, *more]
-        ctx.call(kernel, inputs, [self.y], self._params, macs=self.macs)
+        ctx.call(kernel, inputs, [self.y], self._params, macs=self.macs, extension=extension)
 
     def panels(self, ctx: LoweringContext) -> Tensor:
         """Each group's filters as "filter_panels"."""

@@ -53,12 +53,13 @@ class ConvKernels:
         for each in ALGORITHMS:
             op.native(
                 "float32",
-                name=f"{self._stem}_{each.emit.__name__}",
+                name=f"{self._stem}_{each.name}",
                 layouts=ANY_LAYOUT,
                 reads={1: (each.reads,)},
                 weights=(1,) if each.when_filters else (),
                 when=has_up_to_three_axes if each.emit is direct else partial(self._can_run, each),
                 cost=partial(self._cost, each),
+                split=each.split,
             )(partial(lower, each.emit))
 
     def _can_run(self, algorithm: Algorithm, x: Any, w: Any, *_: object, **attributes: Any) -> bool:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from math import prod
+from math import inf, prod
 from typing import Any
 
-from ms_dispatch.graph import same
+from ms_dispatch.graph import Dim, same
+from ms_dispatch.lowering.bfloat import MIN_ROWS, SPLITS, Split, in_tiles
 from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.lowering.weights import packed
@@ -64,6 +65,30 @@ def _dots_cost(
     return 0.5 if _depth_and_columns(b, transB)[0] >= _LONG_DEPTH else 1.25
 
 
+def _for_splitting(ctx: LoweringContext, right: Tensor) -> Tensor:
+    """The kernel splits what is not constant itself. A constant's panels serve to redo rows."""
+    if right.is_constant:
+        return packed(ctx, right, "panels")
+    return right if same(right.strides[-2], 1) else with_dense_rows(ctx, right)
+
+
+def _split_cost(
+    split: Split,
+    level: str,
+    a: Any,
+    b: Any,
+    *others: Any,
+    transA: int = 0,
+    transB: int = 0,
+    **_: Any,
+) -> float:
+    depth, columns = _depth_and_columns(b, transB)
+    rows = prod(a.shape[1:] if transA else a.shape[-2:-1] if b.ndim > 2 else a.shape[:-1])
+    cost = split.cost(depth, columns)
+    # The rows are looked at last, as that may record a guard.
+    return cost if cost >= 1 or (columns > _THIN_COLUMNS and rows >= MIN_ROWS) else inf
+
+
 def product_kernels(op: Operator, *precisions: str) -> Callable[[Callable[..., Tensor]], None]:
     """Registers a lowering that takes an `Arrange` first, once for each algorithm."""
 
@@ -81,6 +106,15 @@ def product_kernels(op: Operator, *precisions: str) -> Callable[[Callable[..., T
             reads={1: ("columns",)},
             weights=(1,),
         )(partial(lower, _by_columns))
+        # These costs read the rows, but `reads_only_weights` is for eager calls, which never ask.
+        for split in SPLITS:
+            native(
+                "float32",
+                name=f"matmul_{split.name}",
+                cost=partial(_split_cost, split),
+                reads={1: (split.layout,)},
+                split=split,
+            )(partial(lower, _for_splitting))
 
     return register
 
@@ -109,14 +143,32 @@ def multiply(
         left = ctx.reshape(left, (as_rows.shape[0], left.shape[-1]))
         residual = residual and ctx.reshape(residual, as_rows.shape)
         right, out = right.view(right.shape[-2:], right.strides[-2:]), as_rows
-    operands = [left, arrange(ctx, right), out, *filter(None, [residual])]
-    ranks = [2, operands[1].ndim - right.ndim + 2, 2, 2]
-    left, right, out, *addend = _with_merged_batch(operands, ranks, out)
+    tiles = [in_tiles(ctx, right)] if ctx.pieces and right.is_constant else []
+    forms = [arrange(ctx, right), *tiles]
+    matrices = [left, out, *filter(None, [residual])]
+    ranks = [*(form.ndim - right.ndim + 2 for form in forms), *[2] * len(matrices)]
+    merged = _with_merged_batch([*forms, *matrices], ranks, out)
+    (right, *tiles), (left, out, *addend) = merged[: len(forms)], merged[len(forms) :]
     if out.dtype.itemsize == 8:
         ctx.call("gemm_f64", [left, right], [out], macs=macs)
         return
     vectors = [vector and ctx.dense(vector) for vector in (scale, bias)]
-    ctx.call("gemm_f32", [left, right, *vectors, *addend], [out], epilogue.params, macs=macs)
+    call_gemm(ctx, [left, right, *vectors, *(addend or [None]), *tiles], out, epilogue, macs)
+
+
+def call_gemm(
+    ctx: LoweringContext,
+    inputs: Sequence[Tensor | None],
+    out: Tensor,
+    epilogue: Epilogue,
+    macs: Dim,
+) -> None:
+    """Calls the C kernel for float32, or that for bfloat16 if such a kernel was picked."""
+    if ctx.pieces:
+        params = *epilogue.params, ctx.pieces
+        ctx.call("gemm_bfloat", inputs, [out], params, macs=macs, extension="amx")
+    else:
+        ctx.call("gemm_f32", inputs, [out], epilogue.params, macs=macs)
 
 
 def _with_merged_batch(operands: list[Tensor], ranks: list[int], out: Tensor) -> list[Tensor]:
@@ -124,9 +176,7 @@ def _with_merged_batch(operands: list[Tensor], ranks: list[int], out: Tensor) ->
     if out.ndim == 2:
         return operands
     batch = out.shape[:-2]
-    spread = [
-        x.broadcast_to((*batch, *x.shape[-r:])) for x, r in zip(operands, ranks, strict=False)
-    ]
+    spread = [x.broadcast_to((*batch, *x.shape[-r:])) for x, r in zip(operands, ranks, strict=True)]
     merged, strides = merge_axes(batch, [x.strides[: len(batch)] for x in spread])
     return [
         x.view((*merged, *x.shape[len(batch) :]), (*steps, *x.strides[len(batch) :]))

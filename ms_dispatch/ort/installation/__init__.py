@@ -11,7 +11,7 @@ from ms_dispatch.ort.installation import capi, package, workers
 from ms_dispatch.ort.installation.finders import NAME, find_elsewhere
 
 
-def install(*, skip_padding: bool | None = None) -> None:
+def install(*, matmul_precision: str | None = None, skip_padding: bool | None = None) -> None:
     """From here on, `import onnxruntime` gives ms_dispatch.ort, whether or not it is installed.
 
     So it does in the workers that this process starts. An installed onnxruntime still supplies its
@@ -21,7 +21,7 @@ def install(*, skip_padding: bool | None = None) -> None:
     """
     import ms_dispatch.ort as ort
 
-    entries.set_defaults(skip_padding=skip_padding)
+    entries.set_defaults(matmul_precision=matmul_precision, skip_padding=skip_padding)
     if sys.modules.get(NAME) is ort:
         return
     if sys.modules.get(NAME) is not None:
