@@ -21,15 +21,15 @@ def session_call(engine, path, feed, threads):
     return partial(engine.InferenceSession(str(path), options).run, None, feed)
 
 
-def openvino_call(path, feed, threads):
-    """OpenVINO at its best: shapes fixed in advance, in true float32."""
+def openvino_call(path, feed, threads, precision="f32"):
+    """OpenVINO at its best: shapes fixed in advance, and by default in true float32."""
     import openvino
 
     core = openvino.Core()
     model = core.read_model(path)
     model.reshape({name: list(x.shape) for name, x in feed.items() if x.ndim})
     config = {
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_CPU_PINNING": False,
     }

@@ -17,7 +17,10 @@ from ms_dispatch.opdef.widening import widened
 from ms_dispatch.operators.attention._heads import (
     HEADS_SECOND,
     UNBOUNDED,
+    Sizes,
     Undefined,
+    attention_kernels,
+    call_attention,
     check_heads,
     for_each_query_head,
     mask_rows,
@@ -182,7 +185,12 @@ def ragged_attention(
     return y
 
 
-@ragged_attention.native("float32", layouts=ANY_LAYOUT)
+def _sizes(q: Any, k: Any, v: Any, spans: Any, width: Any, *masks: Any, **_: Any) -> Sizes:
+    """As if no row were padded. The kernel leaves a row of a few tokens to float32."""
+    return _size(width), _size(width), q.shape[3], v.shape[3]
+
+
+@attention_kernels(ragged_attention, _sizes)
 def lower_ragged_attention(
     ctx: LoweringContext,
     q: Tensor,
@@ -206,5 +214,5 @@ def lower_ragged_attention(
     inputs = [with_dense_rows(ctx, q), k, v, *masks, ctx.dense(spans)]
     # As if all rows were of one length.
     macs = math.prod(q.shape[1:3]) * (q.shape[2] // maximum(spans.shape[0], 1))
-    ctx.call("ragged_attention_f32", inputs, [y], params, macs=macs * (q.shape[3] + y.shape[3]))
+    call_attention(ctx, "ragged_attention_f32", inputs, y, params, macs * (q.shape[3] + y.shape[3]))
     return y

@@ -11,7 +11,13 @@ from tests.support.models import random
 
 pytestmark = pytest.mark.usefixtures("amx")
 GELU = Epilogue(Activation.GELU)
-SPECIALS = (np.inf, -np.inf, np.nan, np.finfo(np.float32).max, np.uint32(0x7FFFFFFF).view(np.float32))
+SPECIALS = (
+    np.inf,
+    -np.inf,
+    np.nan,
+    np.finfo(np.float32).max,
+    np.uint32(0x7FFFFFFF).view(np.float32),
+)
 
 
 def coarse(*shape, seed=0):
@@ -116,6 +122,13 @@ def test_attention_on_a_cache():
     q, new, past = random(2, 4, 35, 16), random(2, 2, 35, 16, seed=1), random(2, 2, 50, 16)
     inputs = q, past, -past, new, new / 2, np.array([85, 40])
     check_attention("ms_dispatch::CachedAttention", "cached_attention", *inputs, scale=0.25)
+
+
+def test_attention_on_rows_of_many_lengths():
+    q, k, v = (random(1, 2, 61, 24, seed=seed) for seed in range(3))
+    spans, width = np.array([[0, 40, 0], [2, 3, 40], [1, 18, 43]]), np.array([40])
+    inputs = q, k, v, spans, width
+    check_attention("ms_dispatch::RaggedAttention", "ragged_attention", *inputs, scale=0.2)
 
 
 @pytest.mark.parametrize("special", SPECIALS)
