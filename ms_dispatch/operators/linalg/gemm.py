@@ -153,7 +153,8 @@ def multiply(
         ctx.call("gemm_f64", [left, right], [out], macs=macs)
         return
     vectors = [vector and ctx.dense(vector) for vector in (scale, bias)]
-    call_gemm(ctx, [left, right, *vectors, *(addend or [None]), *tiles], out, epilogue, macs)
+    residual = addend[0] if addend else None
+    call_gemm(ctx, [left, right, *vectors, residual, *tiles], out, epilogue, macs)
 
 
 def call_gemm(
