@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ms_dispatch as msd
+from ms_dispatch.fusion import rewriting
 from tests.support.encoders import LOWEST, VOCABULARY, Encoder, batch
 from tests.support.models import assert_same, random, run_onnxruntime
 
@@ -61,6 +62,24 @@ def in_a_window(net, scores):
     return net.Add(scores, net.Where(net.Greater(net.Abs(distances(net)), 1), LOWEST, net.bias()))
 
 
+def by_lookup(flat, shift=0):
+    """`mask[rows, positions]`, as each of torch's exporters writes it."""
+
+    def masked(net, scores):
+        sizes, keep = net.Shape("mask"), net.Cast("mask", to=9)
+        rows = net.Unsqueeze(net.Range(-shift, net.Sub(net.Gather(sizes, 0), shift), 1), [1])
+        if flat:
+            index = net.Add(net.positions(), net.Mul(rows, net.Gather(sizes, [1])))
+            keep = net.Gather(net.Reshape(keep, [-1]), index)
+        else:
+            pair = (net.Unsqueeze(net.Expand(x, sizes), [2]) for x in (rows, net.positions()))
+            keep = net.GatherND(keep, net.Concat(*pair, axis=-1))
+        causal = net.And(net.Unsqueeze(keep, [1, 2]), net.GreaterOrEqual(distances(net), 0))
+        return net.Where(causal, scores, LOWEST)
+
+    return masked_by(masked)
+
+
 def with_relative_positions(net, scores):
     table = net.Gather(random(15), net.Clip(distances(net), -7, 7))
     return net.Add(net.Add(scores, table), net.bias())
@@ -113,6 +132,8 @@ ENCODERS = {
     "filled with infinity": filled(-np.inf),
     "pairs": masked_by(in_pairs),
     "window": masked_by(in_a_window),
+    "causal, by coordinates": by_lookup(flat=False),
+    "causal, by a flat index": by_lookup(flat=True),
     "standard": standard(),
     "fused": of_onnxruntime(by_lengths=False),
     "fused, by lengths": of_onnxruntime(by_lengths=True),
@@ -221,6 +242,7 @@ LOOK_ALIKES = {
     "blind padding": lambda net: net.mean(masked_by(with_blind_padding)(net)),
     "blind token": lambda net: net.mean(masked_by(without_the_diagonal)(net)),
     "another row's mask": lambda net: net.mean(masked_by(with_another_rows_mask)(net)),
+    "another row's mask, looked up": lambda net: net.mean(by_lookup(flat=True, shift=1)(net)),
     "NaN in the padding": spoilt_embedding(np.nan),
     "infinity in the padding": spoilt_embedding(np.inf),
     "dynamic range": quantized,
@@ -300,7 +322,7 @@ def test_a_users_kernel_sees_the_whole_batch():
 
 
 def remove_rewrite(name):
-    session_of(Encoder.model(net := Encoder(), net.first(net.layers(count=1))))
+    rewriting.load(name.removeprefix("skip_"))
     (handle,) = (x for x in msd.fusion.rewrites.handles("rows", "graph") if x.value.name == name)
     handle.remove()
 

@@ -21,6 +21,7 @@ from ms_dispatch.fusion.padding.attention import Attention
 from ms_dispatch.fusion.padding.contractions import Cells, Outcome, Terms
 from ms_dispatch.fusion.padding.facts import Case, Cell, Facts, Joint, Role, Token, cases
 from ms_dispatch.fusion.padding.intervals import UNKNOWN, ZERO, Interval, any_of, hull
+from ms_dispatch.fusion.padding.roles import looked_up, role_after
 from ms_dispatch.fusion.padding.scores import largest_product
 from ms_dispatch.graph import Node, Value, constant_of, hint, same, same_shape
 from ms_dispatch.graph.dims import MAX_DIM, simplify
@@ -117,12 +118,11 @@ class Dependence:
 
     def _visit(self, node: Node) -> None:
         inputs = [value and self.of(value) for value in node.inputs]
-        if node.op == "Range" and self._counts_positions(node):
-            facts = self._positions(0)
-        elif node.op == DYNAMIC_QUANTIZER and self._is_asked and self._may_quantize(node):
+        if node.op == DYNAMIC_QUANTIZER and self._is_asked and self._may_quantize(node):
             facts = self._pack(node, self._through(node, inputs[0]))
         else:
-            facts = self._first_token(node) or self._result(node, inputs)
+            special = self._of_range(node) or looked_up(node, inputs) or self._first_token(node)
+            facts = special or self._result(node, inputs)
         for value in node.writes():
             if value is node.outputs[0] or node.op == "Split":
                 self._facts[value] = facts
@@ -146,11 +146,18 @@ class Dependence:
     def _may_quantize(self, node: Node) -> bool:
         return is_fusable(node) and self._is_packable(self.of(node.inputs[0]))
 
-    def _counts_positions(self, node: Node) -> bool:
-        start, _, step = map(self._g.scalar, node.inputs)
-        spec = node.outputs[0] and node.outputs[0].spec
-        is_row = spec and spec.dtype.kind == "i" and same(spec.shape[0], self.width)
-        return bool(is_row) and is_fusable(node) and (start, step) == (0, 1)
+    def _of_range(self, node: Node) -> Facts | None:
+        """Where the node counts the positions or the rows."""
+        if node.op != "Range" or not is_fusable(node):
+            return None
+        (start, _, step), spec = map(self._g.scalar, node.inputs), spec_of(node.outputs[0])
+        if spec.dtype.kind != "i" or (start, step) != (0, 1):
+            return None
+        if same(spec.shape[0], self.width):
+            return self._positions(0)
+        if self._batch and same(spec.shape[0], self.rows):
+            return Facts({(): Cell(Interval(0, MAX_DIM))}, self._batch, (), Role.ROW)
+        return None
 
     def _first_token(self, node: Node) -> Facts | None:
         """Where the node picks position 0, which is real once the rows are anchored."""
@@ -187,7 +194,7 @@ class Dependence:
         if joint.contracted is not None:
             return self._contracted(node, joint)
         cells = {case: self._cell(node, joint, case) for case in joint.cases()}
-        facts = Facts(cells, joint.batch, tuple(joint.tokens), _role(node, inputs))
+        facts = Facts(cells, joint.batch, tuple(joint.tokens), role_after(node, inputs, self.width))
         return self._pack(node, facts) if self._should_pack(node, flow, facts) else facts
 
     def _forgotten(self, node: Node, value: Value | None, facts: Facts | None) -> Facts:
@@ -369,11 +376,3 @@ def _is_worth_packing(node: Node) -> bool:
     return node.op in axes.NORMS or (
         node.op in axes.PRODUCTS and constant_of(spec_of(node.inputs[1])) is not None
     )
-
-
-def _role(node: Node, inputs: Sequence[Facts | None]) -> Role | None:
-    if not is_fusable(node) or not inputs or inputs[0] is None:
-        return None
-    is_wide = node.op == "Cast" and spec_of(node.outputs[0]).dtype in (np.int32, np.int64)
-    keeps = is_wide and inputs[0].role is not Role.ID
-    return inputs[0].role if keeps or node.op in (*axes.RESHAPES, "Expand", "Transpose") else None

@@ -28,6 +28,12 @@ class Role(enum.Enum):
     """What integers stand for, where their interval cannot tell it."""
 
     POSITION = enum.auto()
+    ROW = enum.auto()
+    #: Where a row starts in the flattened batch, and where a token lies in it.
+    ROW_START = enum.auto()
+    FLAT_INDEX = enum.auto()
+    #: Pairs of a row and a position.
+    COORDINATES = enum.auto()
     #: The number of real tokens in the row.
     LENGTH = enum.auto()
     #: Token ids, of which a real one is never the mark of padding.
