@@ -14,6 +14,7 @@ FEEDS = [
     batch("0011111", "0000001", "0111000"),
     batch("1101100", "0000000", "1100000"),
     batch("1111111", "1111111", "1111111"),
+    batch("1", "0"),
     batch("1121000", "0101010", "1111110"),
 ]
 
@@ -147,8 +148,8 @@ ENCODERS = {
 def test_padding_is_skipped_where_no_output_shows_it(name, pooling):
     net = Encoder()
     source = net.model(getattr(net, pooling)(ENCODERS[name](net)))
-    # A mark of 2 becomes a huge bias, beside which the scores are a matter of rounding.
-    assert RAGGED in checked(source, FEEDS[: 4 if name == "standard" else 5])
+    # Attention of opset 23 plans anew for a mask that is one key wide.
+    assert RAGGED in checked(source, FEEDS[:4] if name == "standard" else FEEDS)
 
 
 def test_attention_of_another_form_gets_its_rows_back():

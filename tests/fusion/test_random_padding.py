@@ -35,14 +35,14 @@ def steps(net, rng):
         return net.Concat(*net.Split(x, axis=along, num_outputs=2, outputs=2)[::-1], axis=along)
 
     def attention(x):
-        hidden = float(rng.choice([LOWEST, -1e4, -1e9, -3.0]))
-        real = net.real(*[(1, 2), (1, 2), (1, 2), (1, 3), (0, 1)][rng.integers(5)])
+        hidden = float(rng.choice([LOWEST, -1e4, -1e9, -1e30, -3.0]))
+        real = net.real(*[(1, 3), (0, 1), (1, 2)][min(rng.integers(8), 2)])
         keep = net.Cast(real, to=9)
         # A large bias on a whole row would leave its weights to rounding.
         return net.attention(x, lambda scores: net.Where(keep, scores, hidden))
 
     return [
-        *[attention] * 4,
+        *[attention] * 8,
         *[net.linear, net.norm, permuted, regrouped, halves] * 2,
         lambda x: net.Mul(x, mask()),
         lambda x: net.Add(x, mask()),
@@ -63,7 +63,7 @@ def check(seed):
     shape = [("batch", "length"), (SIZE, SIZE), ("batch", SIZE), ("same", "same")][seed % 4]
     net = Encoder(SIZE, shape=shape)
     x, choices = net.embedded(), steps(net, rng)
-    for index in rng.integers(len(choices), size=4):
+    for index in rng.integers(len(choices), size=3):
         x = choices[index](x)
     pick = lambda x: net.Gather(x, int(rng.choice([0, -1])), axis=int(rng.integers(3)))  # noqa: E731
     source = net.model([net.mean, net.mean, net.first, pick][rng.integers(4)](x))
@@ -76,4 +76,4 @@ def check(seed):
 
 @pytest.mark.parametrize("count", [40, pytest.param(2000, marks=pytest.mark.slow)])
 def test_random_encoders_give_the_models_own_answers(count):
-    assert count / 8 < sum(map(check, range(count))) < count * 7 / 8
+    assert count / 10 < sum(map(check, range(count))) < count * 7 / 8

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Dim, Spec, describe
+from ms_dispatch.graph import Dim, Spec, describe, same
 from ms_dispatch.graph.dims import maximum
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import Array, LoweringContext, operator
@@ -138,7 +138,8 @@ def _ragged_shape(q: Any, k: Any, v: Any, spans: Any, width: Any, *masks: Any, *
         if mask is None:
             continue
         pairs = zip(mask.shape[::-1], scores[::-1], strict=False)
-        if mask.dtype != dtype or mask.ndim > 4 or not all(a == b or a == 1 for a, b in pairs):
+        fits = all(same(a, 1) or a == b or a == 1 for a, b in pairs)
+        if mask.dtype != dtype or mask.ndim > 4 or not fits:
             raise ShapeError(f"a mask and the scores, {describe(mask.shape, scores)}, do not fit")
     return Spec(q.dtype, (*q.shape[:3], v.shape[3]))
 
