@@ -265,7 +265,7 @@ def _channel_norms(x: Draw) -> Iterator[Case]:
     yield call(data, scale, bias, x(6), x.positive(6))
 
 
-@recipe("GRU", "LSTM", "RNN", "ms_dispatch::QuantizedStateLSTM")
+@recipe("GRU", "LSTM", "RNN")
 def _recurrences(x: Draw) -> Iterator[Case]:
     hidden = 19
     for gates in (1, 3, 4):
@@ -273,6 +273,13 @@ def _recurrences(x: Draw) -> Iterator[Case]:
             rows = gates * hidden
             weights = x.small(count, rows, 7), x.small(count, rows, hidden), x(count, 2 * rows)
             yield call(x(4, 3, 7), *weights, hidden_size=hidden, direction=direction)
+
+
+@recipe("ms_dispatch::IntegerLSTM")
+def _integer_recurrence(x: Draw) -> Iterator[Case]:
+    hidden, levels = 19, x.of(np.int8)
+    weights = levels(2, hidden, 4 * hidden), x.positive(2, 4 * hidden) / 64, levels(2, 1)
+    yield call(x(1, 3, 8 * hidden), *weights, None, x(2, 3, hidden), direction="bidirectional")
 
 
 @recipe("Attention", "ms_dispatch::FusedAttention")

@@ -59,12 +59,13 @@ def register_all() -> None:
     integers, panels = _for_weights("byte_panels", "winograd", "taps"), _for_weights("panels")
     for op, weights in (("Conv", filters), ("ConvTranspose", filters), ("ConvInteger", integers)):
         register(op).set_index_format(0, _channels_last).set_index_format(1, weights)
-    register("MatMulInteger").set_index_format(1, _for_weights("byte_panels"))
+    for op in ("MatMulInteger", "ms_dispatch::IntegerLSTM"):
+        register(op).set_index_format(1, _for_weights("byte_panels"))
     for op in ("MatMul", "Gemm"):
         register(op).set_index_format(1, _for_weights("panels", "columns", CODE_PANELS, *tiles))
     for op, positions in _CODED_INPUTS.items():
         config = register(f"com.microsoft::{op}")
         for position in positions:
             config.set_index_format(position, _for_weights(CODE_PANELS))
-    for op in ("RNN", "GRU", "LSTM", "ms_dispatch::QuantizedStateLSTM"):
+    for op in ("RNN", "GRU", "LSTM"):
         register(op).set_index_format(1, panels).set_index_format(2, panels)

@@ -1,5 +1,8 @@
 /* Integer convolution and matrix product, over weights packed in panels. */
 #include "kernels/quantized/integer_outliers.h"
+#if defined(MSD_AMX)
+#include "kernels/quantized/integer_amx.h"
+#endif
 
 /* One pixel reads weights of this size in several streams, each fetched that far ahead. */
 #define STREAMED_WEIGHT_BYTES (64 * 1024)
@@ -18,7 +21,7 @@ typedef struct Strip {
 
 MSD_INLINE void multiply_tile(TileShape shape, const Runs *runs, const uint8_t *const *windows,
                               int64_t shift, Panels panels, PixelSums *result) {
-  TileSums in_registers = {{{0}}};
+  IntegerSums in_registers = {{{0}}};
   PixelSums *sums = in_registers;
   if (shape.factors == BYTES_BY_FOUR_QUADS) {
     copy_sums(shape, result, in_registers);
@@ -101,7 +104,7 @@ MSD_INLINE void add_spills_as(int rows, const Runs *runs, const Spill *spill, co
                               int64_t lane, const uint8_t *const *pixels, PixelSums *sums,
                               int vector) {
   const TileShape shape = {rows, 1, factors_for(1)};
-  TileSums spilled = {{{0}}};
+  IntegerSums spilled = {{{0}}};
   for (; spill < end; spill++) {
     const uint32_t run = (uint32_t)spill->run, columns = (uint32_t)runs->columns;
     int64_t at = spill->quad * staged_quad_bytes(shape.factors);
@@ -161,9 +164,10 @@ static inline void convolve_filters(const IntegerConv *conv, const Band *band, O
 }
 
 MSD_INLINE void multiply_streams_as(Factors factors, const Runs *runs, const uint8_t *pixel,
-                                    const int8_t *panel, int64_t stream_bytes, TileSums *result) {
+                                    const int8_t *panel, int64_t stream_bytes,
+                                    IntegerSums *result) {
   const TileShape shape = {1, INTEGER_TILE_VECTORS, factors};
-  TileSums sums[WEIGHT_STREAMS];
+  IntegerSums sums[WEIGHT_STREAMS];
   UNROLLED for (int s = 0; s < WEIGHT_STREAMS; s++) {
     UNROLLED for (int v = 0; v < shape.vectors; v++) sums[s][0][v] = (vu){0};
   }
@@ -210,7 +214,7 @@ static inline int64_t convolve_in_streams(const IntegerConv *conv, const Band *b
   }
   for (int64_t tile = first; tile < first + length; tile++) {
     const int8_t *panel = panel_of(conv, band->group, tile * INTEGER_TILE_FILTERS);
-    TileSums sums[WEIGHT_STREAMS];
+    IntegerSums sums[WEIGHT_STREAMS];
     for (int s = 0; s < WEIGHT_STREAMS; s++) {
       fetch_filter_tables(conv->call, band->group, (tile + s * length) * INTEGER_TILE_FILTERS);
     }
@@ -227,13 +231,23 @@ static inline int64_t convolve_in_streams(const IntegerConv *conv, const Band *b
 }
 
 MSD_INLINE int64_t thread_bytes(const IntegerConv *conv) {
+#if defined(MSD_AMX)
+  return band_bytes(conv) + max_i64(outlier_bytes(conv), unfolded_bytes(conv));
+#else
   return band_bytes(conv) + outlier_bytes(conv);
+#endif
 }
 
 static void convolve_integer_band(void *context, int64_t item, int32_t thread) {
   IntegerConv own = *(const IntegerConv *)context, *conv = &own;
   const Band band =
       locate_band(conv, item, (uint8_t *)conv->call->workspace + thread * thread_bytes(conv));
+#if defined(MSD_AMX)
+  if (band.pixels >= MIN_PIXELS_FOR_AMX) {
+    convolve_band_on_amx(conv, &band);
+    return;
+  }
+#endif
   Outliers outliers = {0};
   if (!stage_clamped(conv, &band, &outliers)) {
     stage_band(conv, band.x, band.first_row, band.rows, band.staged);
@@ -291,7 +305,7 @@ static inline int pack_integer_weights(void *state, MsdCall *call) {
 }
 
 /* setup.py builds this file once more for each of these CPU features. */
-#define MSD_EXTENSIONS "vnni dotprod"
+#define MSD_EXTENSIONS "vnni dotprod amx"
 
 MSD_KERNELS(MSD_KERNEL(integer_conv, integer_conv_workspace),
             MSD_KERNEL(pack_integer_weights, NULL))

@@ -3,16 +3,17 @@
  * Its byte product adds two products in 16 bits. No int8 weights can overflow a word while the
  * activations that meet in it sum to at most 256. Most do, even those of two or four quads, as a
  * few outliers set their scale. So a band is counted from a floor a little below its zero point,
- * and clamped where it falls below that or breaks the bound. What was cut off is added afterwards,
- * in words. */
+ * and clamped where it falls below that or breaks the bound. What was cut off is added afterwards.
+ */
 #ifndef MSD_KERNELS_INTEGER_OUTLIERS_H
 #define MSD_KERNELS_INTEGER_OUTLIERS_H
 
 #include "kernels/quantized/integer_strip.h"
 
-/* What was cut off from a quad of one pixel's terms. */
+/* What was cut off from a quad of one pixel's terms, or a part of that. */
 typedef struct Outlier {
-  int16_t excess[4];
+  uint8_t magnitudes[4]; /* up to 128 */
+  int16_t sign[2];       /* 1 or -1, twice */
   int32_t quad, pixel;
 } Outlier;
 
@@ -82,7 +83,7 @@ MSD_INLINE bool may_clamp(const IntegerConv *conv, const Band *band, int quads) 
 
 /* The clamp with which the band is quickest. */
 static inline Clamp choose_clamp(const IntegerConv *conv, const Band *band, int64_t bytes) {
-  const float tiles = (float)(band->end_tile - band->first_tile), outlier_cycles = 6 + 20 / tiles;
+  const float tiles = (float)(band->end_tile - band->first_tile), outlier_cycles = 4 + 24 / tiles;
   /* Spills multiply the terms as they were staged, so both must be counted from the same floor. */
   const int zero = optional_input(conv->call, INTEGER_SPILLS) ? 0 : conv->zero;
   float least = quad_cycles((int)conv->call->params[INTEGER_NARROW_QUADS]);
@@ -108,18 +109,45 @@ MSD_INLINE void clamp_terms(Clamp clamp, const uint8_t *from, int64_t bytes, uin
   }
 }
 
-MSD_INLINE __m128i four_words(const uint8_t *bytes) {
+MSD_INLINE __m128i load_quad(const uint8_t *from) {
   int32_t quad;
-  memcpy(&quad, bytes, sizeof quad);
-  return _mm_cvtepu8_epi16(_mm_cvtsi32_si128(quad));
+  memcpy(&quad, from, sizeof quad);
+  return _mm_cvtsi32_si128(quad);
 }
 
 /* The list of outliers while it is being made. */
 typedef struct OutlierList {
   Outlier *next, *limit;
   const uint8_t *staged, *clamped, *marks;
-  __m128i floor; /* in each word */
+  __m128i floor; /* in each byte */
 } OutlierList;
+
+MSD_INLINE void append_outlier(OutlierList *list, Outlier place, uint32_t magnitudes,
+                               bool is_added) {
+  memcpy(place.magnitudes, &magnitudes, sizeof magnitudes);
+  place.sign[0] = place.sign[1] = (int16_t)(2 * is_added - 1);
+  *list->next++ = place;
+}
+
+/* Lists what the quad at byte `at` of the band lost, and says whether there was room. */
+MSD_INLINE bool list_quad(OutlierList *list, uint64_t at, Outlier place) {
+  if (list->limit - list->next < 4) return false;
+  const __m128i whole = load_quad(list->staged + at);
+  const __m128i kept = _mm_add_epi8(load_quad(list->clamped + at), list->floor);
+  const uint32_t above = (uint32_t)_mm_cvtsi128_si32(_mm_subs_epu8(whole, kept));
+  const uint32_t below = (uint32_t)_mm_cvtsi128_si32(_mm_subs_epu8(kept, whole));
+  const uint32_t top_bits = 0x80808080, lost = above | below;
+  if (__builtin_expect(!((above != 0) & (below != 0)) && !(lost & top_bits), 1)) {
+    append_outlier(list, place, lost, above != 0);
+    return true;
+  }
+  const uint32_t parts[4] = {above & top_bits, above & ~top_bits, below & top_bits,
+                             below & ~top_bits};
+  for (int i = 0; i < 4; i++) {
+    if (parts[i]) append_outlier(list, place, parts[i], i < 2);
+  }
+  return true;
+}
 
 /* Lists those of the `quads` quads from byte `at` of the band on; `place` names the first of
  * them. Says whether there was room. */
@@ -130,13 +158,9 @@ MSD_INLINE bool list_run(OutlierList *list, uint64_t at, int64_t quads, Outlier 
     memcpy(&marks, list->marks + at / CLAMPED_BYTES, sizeof marks);
     marks = marks >> (at / 4 % 8) & ((UINT64_C(1) << min_i64(AT_ONCE, quads - first)) - 1);
     for (; marks; marks &= marks - 1) {
-      if (list->next == list->limit) return false;
       const int quad = __builtin_ctzll(marks);
-      const __m128i kept = _mm_add_epi16(four_words(list->clamped + at + 4 * quad), list->floor);
-      const __m128i excess = _mm_sub_epi16(four_words(list->staged + at + 4 * quad), kept);
-      _mm_storel_epi64((__m128i *)list->next->excess, excess);
-      list->next->quad = place.quad + (int32_t)(first + quad);
-      list->next++->pixel = place.pixel;
+      const Outlier own = {.quad = place.quad + (int32_t)(first + quad), .pixel = place.pixel};
+      if (!list_quad(list, at + 4 * quad, own)) return false;
     }
   }
   return true;
@@ -178,8 +202,9 @@ static inline bool stage_clamped(IntegerConv *conv, const Band *band, Outliers *
   uint8_t *clamped = band->staged + conv->bands.bytes / 2;
   uint8_t *marks = band->spare + outlier_list_bytes(conv);
   clamp_terms(clamp, band->staged, bytes, clamped, marks);
-  OutlierList list = {(Outlier *)band->spare,     (Outlier *)marks, band->staged, clamped, marks,
-                      _mm_set1_epi16(clamp.floor)};
+  OutlierList list = {
+      (Outlier *)band->spare,          (Outlier *)marks, band->staged, clamped, marks,
+      _mm_set1_epi8((char)clamp.floor)};
   if (!list_outliers(narrow.runs, band, &list)) return conv->bytes;
   *outliers = (Outliers){(const Outlier *)band->spare, list.next, clamped - band->staged};
   narrow.factors = factors_for(clamp.quads);
@@ -188,25 +213,33 @@ static inline bool stage_clamped(IntegerConv *conv, const Band *band, Outliers *
   return true;
 }
 
-#else
-MSD_INLINE bool stage_clamped(IntegerConv *conv, const Band *band, Outliers *outliers) {
-  (void)conv, (void)band, (void)outliers;
-  return false;
-}
-#endif
-
 /* Adds the products of the outliers of the strip from pixel `first` on, and moves on past them. */
 MSD_INLINE void add_outliers(Outliers *outliers, int64_t first, int vectors, Panels panels,
                              PixelSums *sums) {
-  const TileShape shape = {1, vectors, WORDS_BY_BYTES};
   const Outlier *next = outliers->first, *const end = outliers->end;
   for (; next != end && next->pixel < first + STRIP_PIXELS; next++) {
-    const uint8_t *words = (const uint8_t *)next->excess;
-    TileSums excess = {{{0}}};
-    add_quad(shape, excess, &words, 0, panels.first + next->quad * QUAD_BYTES, panels.bytes);
-    UNROLLED for (int v = 0; v < vectors; v++) sums[next->pixel - first][v] += excess[0][v];
+    const vi magnitudes = splat_four_bytes(next->magnitudes);
+    const vi sign = splat_four_bytes((const uint8_t *)next->sign);
+    const int8_t *quad = panels.first + (int64_t)next->quad * QUAD_BYTES;
+    vu *own = sums[next->pixel - first];
+    UNROLLED for (int v = 0; v < vectors; v++) {
+      own[v] += dot_words((vi)dot_bytes(magnitudes, load_quad_vector(quad, panels.bytes, v)), sign);
+    }
   }
   outliers->first = next;
 }
 
+#else
+
+MSD_INLINE bool stage_clamped(IntegerConv *conv, const Band *band, Outliers *outliers) {
+  (void)conv, (void)band, (void)outliers;
+  return false;
+}
+
+MSD_INLINE void add_outliers(Outliers *outliers, int64_t first, int vectors, Panels panels,
+                             PixelSums *sums) {
+  (void)outliers, (void)first, (void)vectors, (void)panels, (void)sums;
+}
+
+#endif
 #endif

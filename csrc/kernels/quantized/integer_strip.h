@@ -16,14 +16,6 @@ typedef struct FilterTile {
   vu weight_zeros[INTEGER_TILE_VECTORS];
 } FilterTile;
 
-/* uint8 weights were lowered by 128 when they were packed. */
-MSD_INLINE vu signed_weight_zeros(const MsdTensor *zeros, int64_t group, int64_t filter,
-                                  int count) {
-  const uint8_t *from = (const uint8_t *)zeros->data + group * zeros->strides[0];
-  const vi bytes = zeros->strides[1] ? load_bytes(from + filter, count) : splat_i32(*from);
-  return (vu)((bytes ^ sign_flip(zeros)) - 128);
-}
-
 static inline void prepare_filters(const IntegerConv *conv, int64_t group, int64_t tile,
                                    FilterTile *filters) {
   const MsdCall *call = conv->call;

@@ -171,7 +171,7 @@ typedef struct TileShape {
   Factors factors;
 } TileShape;
 
-typedef vu TileSums[INTEGER_TILE_ROWS][INTEGER_TILE_VECTORS];
+typedef vu IntegerSums[INTEGER_TILE_ROWS][INTEGER_TILE_VECTORS];
 
 MSD_INLINE int64_t quad_bytes(Factors factors) {
   return factors == WORDS_BY_WORDS ? 2 * QUAD_BYTES : QUAD_BYTES;
@@ -189,8 +189,8 @@ MSD_INLINE vi load_quad_vector(const int8_t *quad, int64_t panel_bytes, int vect
 }
 
 /* Adds the products of one quad of weights and the terms that lie `at` bytes into each pixel. */
-MSD_INLINE void add_quad(TileShape shape, TileSums sums, const uint8_t *const *pixels, int64_t at,
-                         const int8_t *quad, int64_t panel_bytes) {
+MSD_INLINE void add_quad(TileShape shape, IntegerSums sums, const uint8_t *const *pixels,
+                         int64_t at, const int8_t *quad, int64_t panel_bytes) {
   const bool bytes = stages_bytes(shape.factors);
   const int halves = bytes ? 1 : 2;
   vi weights[INTEGER_TILE_VECTORS][2];
@@ -214,7 +214,7 @@ MSD_INLINE void add_quad(TileShape shape, TileSums sums, const uint8_t *const *p
 
 #if defined(SUMS_BYTE_PRODUCTS_IN_WORDS)
 /* As two calls of `add_quad` would, in fewer steps. */
-MSD_INLINE void add_two_quads(TileShape shape, TileSums sums, const uint8_t *const *pixels,
+MSD_INLINE void add_two_quads(TileShape shape, IntegerSums sums, const uint8_t *const *pixels,
                               int64_t at, const int8_t *quad, int64_t panel_bytes) {
   vi weights[INTEGER_TILE_VECTORS][2];
   UNROLLED for (int v = 0; v < shape.vectors; v++) {
@@ -232,7 +232,7 @@ MSD_INLINE void add_two_quads(TileShape shape, TileSums sums, const uint8_t *con
 }
 
 /* As four calls would. The words take the registers, so `sums` had better be in memory. */
-MSD_INLINE void add_four_quads(TileShape shape, TileSums sums, const uint8_t *const *pixels,
+MSD_INLINE void add_four_quads(TileShape shape, IntegerSums sums, const uint8_t *const *pixels,
                                int64_t at, const int8_t *quad, int64_t panel_bytes) {
   vw words[INTEGER_TILE_ROWS][INTEGER_TILE_VECTORS];
   UNROLLED for (int i = 0; i < 4; i++) {
@@ -261,8 +261,8 @@ MSD_INLINE int quads_at_once(Factors factors) {
 }
 
 /* Adds as many quads as the factors take at once. */
-MSD_INLINE void add_quads(TileShape shape, TileSums sums, const uint8_t *const *pixels, int64_t at,
-                          const int8_t *quad, int64_t panel_bytes) {
+MSD_INLINE void add_quads(TileShape shape, IntegerSums sums, const uint8_t *const *pixels,
+                          int64_t at, const int8_t *quad, int64_t panel_bytes) {
   switch (shape.factors) {
 #if defined(SUMS_BYTE_PRODUCTS_IN_WORDS)
     case BYTES_BY_FOUR_QUADS:
@@ -285,7 +285,7 @@ typedef struct Panels {
 } Panels;
 
 /* Adds a run of `quads` quads, from `at` bytes into each pixel on, and moves the panels on. */
-MSD_INLINE void add_run(TileShape shape, TileSums sums, const uint8_t *const *pixels, int64_t at,
+MSD_INLINE void add_run(TileShape shape, IntegerSums sums, const uint8_t *const *pixels, int64_t at,
                         int64_t quads, Panels *panels) {
   const int unroll = quads_at_once(shape.factors);
   const int fetched = shape.factors == WORDS_BY_WORDS ? 0 : unroll;
@@ -301,7 +301,7 @@ MSD_INLINE void add_run(TileShape shape, TileSums sums, const uint8_t *const *pi
   }
 }
 
-MSD_INLINE void copy_sums(TileShape shape, TileSums to, TileSums from) {
+MSD_INLINE void copy_sums(TileShape shape, IntegerSums to, IntegerSums from) {
   UNROLLED for (int row = 0; row < shape.rows; row++) {
     UNROLLED for (int v = 0; v < shape.vectors; v++) to[row][v] = from[row][v];
   }

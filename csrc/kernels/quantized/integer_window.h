@@ -111,6 +111,14 @@ MSD_INLINE vf load_per_filter(const MsdTensor *tensor, int64_t group, int64_t fi
   return (vf)splat_i32(bits);
 }
 
+/* uint8 weights were lowered by 128 when they were packed. */
+MSD_INLINE vu signed_weight_zeros(const MsdTensor *zeros, int64_t group, int64_t filter,
+                                  int count) {
+  const uint8_t *from = (const uint8_t *)zeros->data + group * zeros->strides[0];
+  const vi bytes = zeros->strides[1] ? load_bytes(from + filter, count) : splat_i32(*from);
+  return (vu)((bytes ^ sign_flip(zeros)) - 128);
+}
+
 MSD_INLINE Rescaler make_rescaler(const MsdCall *call, int64_t group, int64_t filter) {
   const MsdTensor *y = &call->outputs[0];
   const MsdTensor *scale = optional_input(call, INTEGER_SCALE);

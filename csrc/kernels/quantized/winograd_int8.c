@@ -121,7 +121,7 @@ static inline void transform_patch_row(const IntegerWinograd *conv, const int16_
 
 MSD_INLINE void multiply_points_as(TileShape shape, const IntegerWinograd *conv,
                                    const int16_t *values, const int8_t *weights,
-                                   TileSums products[POINTS]) {
+                                   IntegerSums products[POINTS]) {
   const int64_t quads = ceil_div(conv->channels, 4), point_bytes = 2 * conv->point;
   Panels panels = {weights, POINTS * quads * quad_bytes(shape.factors), 0};
   const uint8_t *patches[INTEGER_TILE_ROWS];
@@ -130,7 +130,7 @@ MSD_INLINE void multiply_points_as(TileShape shape, const IntegerWinograd *conv,
     OPAQUE(patches[row]);
   }
   for (int point = 0; point < POINTS; point++) {
-    TileSums sums = {{{0}}};
+    IntegerSums sums = {{{0}}};
     add_run(shape, sums, patches, point * point_bytes, quads, &panels);
     copy_sums(shape, products[point], sums);
   }
@@ -139,7 +139,7 @@ MSD_INLINE void multiply_points_as(TileShape shape, const IntegerWinograd *conv,
 /* The products at every point, for a tile of patches and of `filters` filters. */
 static __attribute__((noinline)) void multiply_points(const IntegerWinograd *conv, int64_t filters,
                                                       const int16_t *values, const int8_t *weights,
-                                                      TileSums products[POINTS]) {
+                                                      IntegerSums products[POINTS]) {
   const TileShape narrow = {INTEGER_TILE_ROWS, 1, WORDS_BY_WORDS};
   const TileShape wide = {INTEGER_TILE_ROWS, INTEGER_TILE_VECTORS, WORDS_BY_WORDS};
   if (fits_one_vector(filters)) {
@@ -150,7 +150,7 @@ static __attribute__((noinline)) void multiply_points(const IntegerWinograd *con
 }
 
 /* The 2x2 sums of one patch and one vector of filters. */
-MSD_INLINE void transform_products(TileSums products[POINTS], int patch, int vector,
+MSD_INLINE void transform_products(IntegerSums products[POINTS], int patch, int vector,
                                    vu sums[2][2]) {
   vu across[4][2];
   UNROLLED for (int row = 0; row < 4; row++) {
@@ -173,7 +173,7 @@ typedef struct PatchCursor {
 } PatchCursor;
 
 MSD_INLINE void store_patches_as(ResultKind kind, Rescaler rescaler, PatchCursor *cursor,
-                                 TileSums products[POINTS], int patches, int vector) {
+                                 IntegerSums products[POINTS], int patches, int vector) {
   PatchCursor at = *cursor;
   rescaler.kind = kind;
   for (int patch = 0; patch < patches; patch++) {
@@ -232,7 +232,7 @@ static inline void convolve_patches(const IntegerWinograd *conv, const int16_t *
   }
   for (int64_t patch = 0; patch < count; patch += INTEGER_TILE_ROWS) {
     const int patches = (int)min_i64(INTEGER_TILE_ROWS, count - patch);
-    TileSums products[POINTS];
+    IntegerSums products[POINTS];
     multiply_points(conv, filters, values + patch * conv->channels, (const int8_t *)panel,
                     products);
     for (int v = 0; v < vectors; v++) {

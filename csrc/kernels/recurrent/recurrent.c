@@ -12,6 +12,11 @@ enum {
   RECURRENT_INITIAL_C, /* likewise */
   RECURRENT_PEEPHOLES, /* [directions, 3 * H] */
   RECURRENT_CANDIDATE_WEIGHTS, /* panels of [directions, H, H], for GRU's last gate */
+  /* An LSTM's weights may be int8 panels. These [directions, G * H] then come with them, and the
+   * state of the whole batch is quantised by its range for each product. */
+  RECURRENT_WEIGHT_SUMS,
+  RECURRENT_WEIGHT_SCALES,
+  RECURRENT_WEIGHT_ZEROS,
 };
 
 enum {
@@ -22,10 +27,9 @@ enum {
 
 enum {
   RECURRENT_CELL,
-  RECURRENT_FIRST_REVERSED,  /* the directions from this one on run backwards */
-  RECURRENT_CLIP,            /* infinity for none */
-  RECURRENT_QUANTIZES_STATE, /* for LSTM; the range is that of the whole batch */
-  RECURRENT_ACTIVATIONS,     /* an epilogue's params for each activation of each direction */
+  RECURRENT_FIRST_REVERSED, /* the directions from this one on run backwards */
+  RECURRENT_CLIP,           /* infinity for none */
+  RECURRENT_ACTIVATIONS,    /* an epilogue's params for each activation of each direction */
 };
 
 /* The rows that step together: their gates stay in cache, and amortise a read of the weights. */
@@ -36,11 +40,17 @@ typedef struct RecurrentJob {
   int64_t parts, part_size; /* of the batch */
 } RecurrentJob;
 
+MSD_INLINE bool has_integer_weights(const MsdCall *call) {
+  return optional_input(call, RECURRENT_WEIGHT_SCALES) != NULL;
+}
+
 MSD_INLINE int64_t recurrent_scratch_floats(const MsdCall *call) {
   const int64_t *shape = call->outputs[RECURRENT_LAST_H].shape;
-  const bool is_whole = call->params[RECURRENT_QUANTIZES_STATE];
-  const int64_t rows = is_whole ? shape[1] : min_i64(shape[1], RECURRENT_BLOCK_ROWS);
-  return 9 * round_up(rows * shape[2], PANEL);
+  if (!has_integer_weights(call)) {
+    return 8 * round_up(min_i64(shape[1], RECURRENT_BLOCK_ROWS) * shape[2], PANEL);
+  }
+  const int64_t quantized = quantized_state_bytes(shape[1], shape[2]) / (int64_t)sizeof(float);
+  return 8 * round_up(shape[1] * shape[2], PANEL) + round_up(quantized, PANEL);
 }
 
 MSD_INLINE const float *of_direction(const MsdCall *call, int32_t input, int64_t direction) {
@@ -74,7 +84,6 @@ static Recurrence start_recurrence(const MsdCall *call, int64_t direction, int64
       .rows = rows,
       .hidden = hidden,
       .clip = (float)real_param(call, RECURRENT_CLIP),
-      .weights = packed_matrix(of_direction(call, RECURRENT_WEIGHTS, direction), hidden),
       .candidate_weights =
           packed_matrix(of_direction(call, RECURRENT_CANDIDATE_WEIGHTS, direction), hidden),
       .peepholes = of_direction(call, RECURRENT_PEEPHOLES, direction),
@@ -83,10 +92,21 @@ static Recurrence start_recurrence(const MsdCall *call, int64_t direction, int64
       .c = scratch + state_floats,
       .next_h = scratch + 2 * state_floats,
       .next_c = scratch + 3 * state_floats,
-      .quantized_h = call->params[RECURRENT_QUANTIZES_STATE] ? scratch + 4 * state_floats : NULL,
-      .gates = scratch + 5 * state_floats,
+      .gates = scratch + 4 * state_floats,
       .projected_stride = call->inputs[RECURRENT_PROJECTED].strides[1],
   };
+  if (has_integer_weights(call)) {
+    r.integers = (IntegerWeights){
+        .panels = &call->inputs[RECURRENT_WEIGHTS],
+        .sums = &call->inputs[RECURRENT_WEIGHT_SUMS],
+        .scales = &call->inputs[RECURRENT_WEIGHT_SCALES],
+        .zeros = optional_input(call, RECURRENT_WEIGHT_ZEROS),
+        .direction = direction,
+        .scratch = scratch + 8 * state_floats,
+    };
+  } else {
+    r.weights = packed_matrix(of_direction(call, RECURRENT_WEIGHTS, direction), hidden);
+  }
   for (int which = 0; which < CELL_ACTIVATIONS; which++) {
     const int64_t index = direction * CELL_ACTIVATIONS + which;
     r.activations[which] = read_activation(call, RECURRENT_ACTIVATIONS + index * EPILOGUE_PARAMS);
@@ -169,7 +189,7 @@ static int recurrent_f32(void *state, MsdCall *call) {
   const int64_t work = element_count(projected) * call->outputs[RECURRENT_LAST_H].shape[2];
   const int64_t shares = ceil_div(useful_threads(call, work), directions);
   const int64_t blocks = round_up(ceil_div(batch, RECURRENT_BLOCK_ROWS), shares);
-  const int64_t parts = call->params[RECURRENT_QUANTIZES_STATE] ? 1 : blocks;
+  const int64_t parts = has_integer_weights(call) ? 1 : blocks;
   RecurrentJob job = {.call = call, .part_size = ceil_div(batch, parts)};
   job.parts = ceil_div(batch, job.part_size);
   for_each_item(call, directions * job.parts, work, run_recurrence, &job);
@@ -179,5 +199,7 @@ static int recurrent_f32(void *state, MsdCall *call) {
 static int64_t recurrent_f32_workspace(void *state, const MsdCall *call) {
   return call->threads->count * recurrent_scratch_floats(call) * (int64_t)sizeof(float);
 }
+
+#define MSD_EXTENSIONS "vnni dotprod"
 
 MSD_KERNELS(MSD_KERNEL(recurrent_f32, recurrent_f32_workspace))

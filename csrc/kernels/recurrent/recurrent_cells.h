@@ -3,6 +3,7 @@
 #define MSD_KERNELS_RECURRENT_CELLS_H
 
 #include "kernels/linalg/gemm_product.h"
+#include "kernels/recurrent/recurrent_integers.h"
 
 typedef enum Cell {
   CELL_RNN,
@@ -21,11 +22,11 @@ typedef struct Recurrence {
   float clip;
   Epilogue activations[CELL_ACTIVATIONS];
   RightMatrix weights, candidate_weights;
+  IntegerWeights integers; /* an LSTM may have these instead, and then has no bias */
   const float *bias, *peepholes;
   /* Dense rows of H floats: the state, and what a step makes of it. */
   float *h, *c, *next_h, *next_c;
-  float *quantized_h; /* NULL, or where the state is rounded for its product */
-  float *gates;       /* rows of G * H floats */
+  float *gates; /* rows of G * H floats */
   const float *projected;
   int64_t projected_stride, to_next_step;
   bool is_usual; /* as has_usual_gates says */
@@ -149,11 +150,27 @@ static void update_lstm_cells(const Recurrence *r) {
   }
 }
 
+/* As `multiply_state`, into the gates, for weights of either type. */
+static void multiply_lstm_state(const Recurrence *r, const float *bias, const float *addend) {
+  const int64_t columns = 4 * r->hidden;
+  if (!r->integers.panels) {
+    multiply_state(r, r->h, r->weights, columns, r->gates, columns, bias, addend);
+    return;
+  }
+  multiply_quantized_state(&r->integers, r->h, r->rows, r->hidden, columns, r->is_odd_step,
+                           r->gates);
+  for (int64_t row = 0; addend && row < r->rows; row++) {
+    for (int64_t i = 0; i < columns; i++) {
+      r->gates[row * columns + i] += addend[row * r->projected_stride + i];
+    }
+  }
+}
+
 /* The gates are input, output, forget and candidate; so are the peepholes, less the last. */
-static void step_lstm(const Recurrence *r, const float *h) {
+static void step_lstm(const Recurrence *r) {
   const int64_t hidden = r->hidden, stride = 4 * hidden;
   float *output_gates = r->gates + hidden, *forget_gates = r->gates + 2 * hidden;
-  multiply_state(r, h, r->weights, stride, r->gates, stride, r->bias, r->projected);
+  multiply_lstm_state(r, r->bias, r->projected);
   if (r->peepholes) {
     for (int64_t row = 0; row < r->rows; row++) {
       const float *c = r->c + row * hidden;
@@ -242,16 +259,16 @@ MSD_INLINE void step_lstm_panel(const Recurrence *r, const float *h, int64_t fir
   }
 }
 
-static void step_usual_lstm(const Recurrence *shared, const float *h) {
+static void step_usual_lstm(const Recurrence *shared) {
   const Recurrence local = *shared, *r = &local; /* stores cannot alias a copy */
   const int64_t hidden = r->hidden, stride = 4 * hidden;
   const bool sums_fit_registers = 4 * PANEL_VECTORS <= ROW_VECTORS;
-  if (r->rows == 1 && hidden % PANEL == 0 && sums_fit_registers) {
+  if (r->rows == 1 && hidden % PANEL == 0 && sums_fit_registers && !r->integers.panels) {
     for (int64_t done = 0; done < hidden; done += PANEL) {
-      step_lstm_panel(r, h, r->is_odd_step ? hidden - PANEL - done : done);
+      step_lstm_panel(r, r->h, r->is_odd_step ? hidden - PANEL - done : done);
     }
   } else {
-    multiply_state(shared, h, r->weights, stride, r->gates, stride, NULL, NULL);
+    multiply_lstm_state(shared, NULL, NULL);
     for (int64_t row = 0; row < r->rows; row++) {
       for (int64_t at = 0; at < hidden; at += LANES) {
         const int count = (int)min_i64(LANES, hidden - at);
@@ -302,31 +319,13 @@ static void step_usual_gru(const Recurrence *shared) {
   }
 }
 
-/* Rounds to the 256 levels that span the floats and zero, as DynamicQuantizeLinear does. */
-static void round_to_bytes(float *to, const float *from, int64_t length) {
-  vf highs = vf_zero(), lows = vf_zero();
-  for (int64_t i = 0; i < length; i += LANES) {
-    const vf x = load_lanes(from + i, (int)min_i64(LANES, length - i));
-    highs = vf_select(x > highs, x, highs);
-    lows = vf_select(x < lows, x, lows);
-  }
-  const float below = vf_max_lanes(-lows), range = vf_max_lanes(highs) + below;
-  const float scale = range / 255 > 0 ? range / 255 : 1, zero = rintf(below / scale);
-  for (int64_t i = 0; i < length; i += LANES) {
-    const int count = (int)min_i64(LANES, length - i);
-    const vf level = (load_lanes(from + i, count) / scale + ROUNDING_SHIFT) - ROUNDING_SHIFT;
-    store_lanes(to + i, vf_clamp(level, -zero, 255 - zero) * scale, count);
-  }
-}
-
 static void take_step(const Recurrence *r) {
   if (r->cell == CELL_RNN) {
     step_rnn(r);
   } else if (r->cell < CELL_LSTM) {
     (r->is_usual ? step_usual_gru : step_gru)(r);
   } else {
-    if (r->quantized_h) round_to_bytes(r->quantized_h, r->h, r->rows * r->hidden);
-    (r->is_usual ? step_usual_lstm : step_lstm)(r, r->quantized_h ? r->quantized_h : r->h);
+    (r->is_usual ? step_usual_lstm : step_lstm)(r);
   }
 }
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from ms_dispatch.errors import ShapeError, UnsupportedError
 from ms_dispatch.graph import describe
-from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.operators.contrib._composite import (
     Add,
     composite,
@@ -71,18 +70,31 @@ def fused_gemm(
     return _activated(add, add("Gemm", a, b, c, **attributes), activation, **parameters)
 
 
-def _as_type_of(add: Add, x: Any, like: Any) -> Any:
-    return add("Cast", x, to=number_of(described(like).dtype))
-
-
-def _recurrent_weights(add: Add, levels: Any, scale: Any, zero: Any) -> Any:
-    """As LSTM takes them. Each direction, or each of its columns, has a scale and a zero point."""
+def _by_direction(add: Add, levels: Any, scale: Any, zero: Any) -> list[Any]:
+    """Scales and zero points as [direction, column], where a direction may have just one."""
     shape = described(levels).shape
     if len(shape) != 3 or scale is None or zero is None:
         raise ShapeError(f"weights of {describe(shape)} need a rank of 3, scales and zero points")
-    scale, zero = (add("Reshape", x, int64s(int(shape[0]), 1, -1)) for x in (scale, zero))
-    steps = add("Sub", _as_type_of(add, levels, scale), _as_type_of(add, zero, scale))
-    return add("Transpose", add("Mul", steps, scale), perm=(0, 2, 1))
+    return [add("Reshape", x, int64s(int(shape[0]), -1)) for x in (scale, zero)]
+
+
+def _projected(add: Add, x: Any, w: Any, scale: Any, zero: Any, b: Any) -> Any:
+    """One integer product for all steps and directions, with both of an LSTM's biases."""
+    parameters = _by_direction(add, w, scale, zero)
+    directions, depth, width = map(int, described(w).shape)
+    scale, zero = (
+        add("Reshape", add("Expand", each, int64s(directions, width)), int64s(-1))
+        for each in parameters
+    )
+    w = add("Reshape", add("Transpose", w, perm=(1, 0, 2)), int64s(depth, directions * width))
+    if b is not None:
+        if tuple(described(b).shape) != (directions, 2 * width):
+            wanted, given = describe((directions, 2 * width)), describe(described(b).shape)
+            raise ShapeError(f"B must be {wanted}, not {given}")
+        halves = add("Reshape", b, int64s(directions, 2, width))
+        b = add("Reshape", add("ReduceSum", halves, int64s(1)), int64s(-1))
+    levels, x_scale, x_zero = add("DynamicQuantizeLinear", x)
+    return add("ms_dispatch::IntegerMatMul", levels, w, x_zero, zero, add("Mul", x_scale, scale), b)
 
 
 @composite("com.microsoft::DynamicQuantizeLSTM")
@@ -90,7 +102,7 @@ def dynamic_quantize_lstm(add: Add, x: Any, *inputs: Any, **attributes: Any) -> 
     """An LSTM with quantised weights, which quantises its input and each state by their ranges."""
     if len(inputs) != 11:
         raise ShapeError(f"it takes 12 inputs, not {1 + len(inputs)}")
-    w, r, *optional, w_scale, w_zero, r_scale, r_zero = inputs
-    x = add("DequantizeLinear", *add("DynamicQuantizeLinear", x))
-    w, r = _recurrent_weights(add, w, w_scale, w_zero), _recurrent_weights(add, r, r_scale, r_zero)
-    return add("ms_dispatch::QuantizedStateLSTM", x, w, r, *optional, **attributes)
+    w, r, b, *others, w_scale, w_zero, r_scale, r_zero = inputs
+    parameters = _by_direction(add, r, r_scale, r_zero)
+    projected = _projected(add, x, w, w_scale, w_zero, b)
+    return add("ms_dispatch::IntegerLSTM", projected, r, *parameters, *others, **attributes)

@@ -7,6 +7,7 @@ OPS = {
         ms_dispatch::IntegerAdd ms_dispatch::IntegerMul ms_dispatch::IntegerSoftmax
         ms_dispatch::Lookup
     """,
+    "integer_lstm": "ms_dispatch::IntegerLSTM",
     "integer_matmul": "MatMulInteger QLinearMatMul ms_dispatch::IntegerMatMul",
     "integer_pool": "ms_dispatch::IntegerAveragePool ms_dispatch::IntegerMaxPool",
     "packed_blocks": "DequantizePacked",

@@ -39,30 +39,39 @@ _LARGEST_WINOGRAD_FILTER = 2**31 // (4 * 255)
 
 #: Costs are shares of the time that products of words take. These are for the CPU features whose
 #: instructions multiply bytes exactly.
-_BYTE_PRODUCT_COSTS = {"neon": 0.4, "vnni": 0.25, "dotprod": 0.25}
+_BYTE_PRODUCT_COSTS = {"neon": 0.4, "vnni": 0.25, "dotprod": 0.25, "amx": 0.15}
+#: With fewer terms or filters than these, AMX's tiles would be mostly empty.
+_MIN_AMX_TERMS, _MIN_AMX_FILTERS = 32, 16
 _WINOGRAD_COST, _DEPTHWISE_COST = 0.5, 0.1
 #: The weights and their zero points.
 _WEIGHTS = (1, 3)
 
 #: `f(ctx, *inputs, **attributes)`: a node as the kernels see it, and its result.
 ProductOf = Callable[..., tuple[Product, Tensor]]
+#: `f(w, **attributes)`: how many terms a sum has, and how many filters share them.
+SizesOf = Callable[..., tuple[Dim, Dim]]
 
 
 def register_direct(
-    op: Operator, name: str, product_of: ProductOf, when: Callable[..., bool]
+    op: Operator, name: str, product_of: ProductOf, when: Callable[..., bool], sizes_of: SizesOf
 ) -> None:
     """Registers the kernels that take any product: for each ISA level, and each extension."""
     reads = {1: ("byte_panels",)}
-    for extension in ("", "vnni", "dotprod"):
-        cost = partial(_direct_cost, extension)
+    for extension in ("", "vnni", "dotprod", "amx"):
+        cost = partial(_direct_cost, extension, sizes_of)
         lower = partial(_lower, partial(_emit_panels, extension=extension), product_of)
         op.native(*BYTE_TYPES, name=name, when=when, cost=cost, reads=reads, extension=extension)(
             lower
         )
 
 
+def _filter_sizes(w: Any, group: int = 1, **attributes: Any) -> tuple[Dim, Dim]:
+    return prod(w.shape[1:]), prod(w.shape[:1]) // max(1, group)
+
+
 def register_convolutions(op: Operator, product_of: ProductOf) -> None:
-    register_direct(op, "integer_conv", partial(product_of, takes_planes=True), has_one_or_two_axes)
+    in_any_order = partial(product_of, takes_planes=True)
+    register_direct(op, "integer_conv", in_any_order, has_one_or_two_axes, _filter_sizes)
     for name, layout, emit, when, cost in (
         ("depthwise", "taps", _emit_depthwise, _is_depthwise, lambda *_, **__: _DEPTHWISE_COST),
         ("winograd", "winograd", _emit_winograd, _suits_winograd, _winograd_cost),
@@ -168,7 +177,13 @@ def _at_points(filters: Array) -> Array:
     return result
 
 
-def _direct_cost(extension: str, level: str, *inputs: Any, **attributes: Any) -> float:
+def _direct_cost(
+    extension: str, sizes_of: SizesOf, level: str, x: Any, w: Any, *others: Any, **attributes: Any
+) -> float:
+    if extension == "amx":
+        terms, filters = sizes_of(w, **attributes)
+        if terms < _MIN_AMX_TERMS or filters < _MIN_AMX_FILTERS:
+            return 2.0
     return _BYTE_PRODUCT_COSTS.get(extension or level, 1.0)
 
 
@@ -187,41 +202,41 @@ def _without_skipped_pixels(product: Product) -> Product:
 
 def _emit_panels(ctx: LoweringContext, product: Product, extension: str) -> None:
     product = _without_skipped_pixels(product)
-    panels, sums = _panels(ctx, product)
+    is_dilated = product.columns.dilation > 1
+    panels, sums = byte_panels(ctx, product.w, is_dilated)
     narrow = Narrowed(0)
     if panels.buffer.constant is not None and (extension or ctx.level) not in _BYTE_PRODUCT_COSTS:
-        narrow = narrowed(panels.buffer.constant, int(_runs(product)[0]))
+        narrow = narrowed(panels.buffer.constant, int(_runs(product.w, is_dilated)[0]))
     panels, *spills = [ctx.constant(table) for table in narrow.tables] or [panels]
-    inputs = [product.x, panels, sums, product.x_zero, _weight_zero(ctx, product)]
+    inputs = [product.x, panels, sums, product.x_zero, weight_zero(ctx, product.w, product.w_zero)]
     inputs += [product.scale, product.bias, product.y_zero, *spills]
     params = [*_params(product), narrow.quads]
     ctx.call("integer_conv", inputs, [product.y], params, macs=product.macs, extension=extension)
 
 
-def _weight_zero(ctx: LoweringContext, product: Product) -> Tensor | None:
+def weight_zero(ctx: LoweringContext, w: Tensor, zero: Tensor | None) -> Tensor | None:
     """The weights' zero points, or None where the packed weights are centred as they are."""
-    centre = 0 if product.w.dtype == np.int8 else 128
-    zero = product.w_zero or ctx.constant(np.zeros((), product.w.dtype)).view((1, 1), (0, 0))
+    centre = 0 if w.dtype == np.int8 else 128
+    zero = zero or ctx.constant(np.zeros((), w.dtype)).view((1, 1), (0, 0))
     known = zero.value
     return None if known is not None and (known == centre).all() else zero
 
 
-def _runs(product: Product) -> tuple[Dim, Dim]:
+def _runs(w: Tensor, is_dilated: bool) -> tuple[Dim, Dim]:
     """How many runs of adjacent inputs a sum has, and their length."""
-    _, _, rows, columns, channels = product.w.shape
-    is_dilated = product.columns.dilation > 1
+    _, _, rows, columns, channels = w.shape
     return (rows * columns, channels) if is_dilated else (rows, columns * channels)
 
 
-def _panels(ctx: LoweringContext, product: Product) -> tuple[Tensor, Tensor]:
-    """The packed weights, and each filter's sum."""
-    w, runs = product.w, _runs(product)
+def byte_panels(ctx: LoweringContext, w: Tensor, is_dilated: bool = False) -> tuple[Tensor, Tensor]:
+    """Weights [group, filter, row, column, channel] as panels, and each filter's sum."""
+    runs = _runs(w, is_dilated)
     groups, filters = w.shape[:2]
     if not w.is_constant:
         quads = runs[0] * ((runs[1] + _QUAD - 1) // _QUAD)
         shape = (groups, (filters + PANEL - 1) // PANEL, quads, PANEL, _QUAD)
         panels, sums = ctx.allocate(np.int8, shape), ctx.allocate(np.int32, (groups, filters))
-        ctx.call("pack_integer_weights", [w], [panels, sums], [product.columns.dilation > 1])
+        ctx.call("pack_integer_weights", [w], [panels, sums], [is_dilated])
         return panels, sums
     if w.dtype == np.uint8:
         w = ctx.derive(w, "int8", as_int8)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Shape, Spec, Value, describe, same
+from ms_dispatch.graph import Dim, Shape, Spec, Value, describe, same
 from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, broadcast_shapes, operator
 from ms_dispatch.operators.quantized._integer_kernels import register_direct
 from ms_dispatch.operators.quantized.integer import (
@@ -130,7 +130,13 @@ def matmul_product(
     return Product(x, w, y, a_zero, b_zero, scale, bias, y_zero, low, high), result
 
 
-register_direct(integer_matmul, "integer_matmul", matmul_product, has_plain_parameters)
+def _matrix_sizes(b: Any, **bounds: float) -> tuple[Dim, Dim]:
+    return (b.shape[-2], b.shape[-1]) if b.ndim > 1 else (b.size, 1)
+
+
+register_direct(
+    integer_matmul, "integer_matmul", matmul_product, has_plain_parameters, _matrix_sizes
+)
 
 
 @operator("MatMulInteger", shape=_integer_shape, operands=(1, 2, 3))
@@ -141,7 +147,9 @@ def matmul_integer(
     return integer_matmul(a, b, a_zero_point, b_zero_point)
 
 
-register_direct(matmul_integer, "integer_matmul", matmul_product, has_plain_parameters)
+register_direct(
+    matmul_integer, "integer_matmul", matmul_product, has_plain_parameters, _matrix_sizes
+)
 
 
 @matmul_integer.expansion

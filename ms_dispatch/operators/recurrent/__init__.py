@@ -2,5 +2,5 @@
 
 #: The ops that each module defines.
 OPS = {
-    "recurrent": "GRU LSTM RNN ms_dispatch::QuantizedStateLSTM",
+    "recurrent": "GRU LSTM RNN",
 }

@@ -45,7 +45,6 @@ class _Cell(enum.IntEnum):
 #: Each op's number of gates, and its default activations.
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _DEFAULTS = {"RNN": ("Tanh",), "GRU": ("Sigmoid", "Tanh"), "LSTM": ("Sigmoid", "Tanh", "Tanh")}
-_QUANTIZED_STATE_LSTM = "ms_dispatch::QuantizedStateLSTM"
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
 #: Each activation's default alpha and beta, as far as it takes them. What they give is an
@@ -66,7 +65,7 @@ _ACTIVATIONS: dict[str, tuple[tuple[float, ...], Callable[..., Epilogue | Functi
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class _Layer:
+class Layer:
     """The attributes of a node of one of the three ops."""
 
     op: str
@@ -138,18 +137,24 @@ class _Layer:
                 raise ShapeError(f"{name} must be {describe(shape)}, not {describe(given.shape)}")
             if given is not None and given.dtype != dtype:
                 raise InputError(f"{name} must be {dtype}, not {given.dtype}")
+        return self.outputs(x.dtype, steps, batch, hidden)
+
+    def outputs(
+        self, dtype: np.dtype[Any], steps: Dim, batch: Dim, hidden: Dim
+    ) -> tuple[Spec, ...]:
+        directions = len(self.reversals)
         sequence = (batch, steps, directions) if self.layout else (steps, directions, batch)
-        states = [Spec(x.dtype, state)] * (2 if self.op == "LSTM" else 1)
-        return Spec(x.dtype, (*sequence, hidden)), *states
+        state = Spec(dtype, (*self.swapped((directions, batch)), hidden))
+        return Spec(dtype, (*sequence, hidden)), *[state] * (2 if self.op == "LSTM" else 1)
+
+    @property
+    def batch_second(self) -> tuple[int, int, int]:
+        """The transposition of X or of a state that makes it so."""
+        return (1, 0, 2) if self.layout else (0, 1, 2)
 
     def swapped(self, pair: Sequence[Dim]) -> tuple[Dim, ...]:
         """The first two dims of X or of a state, from one layout to the other."""
         return tuple(pair[::-1] if self.layout else pair)
-
-
-def _layer(key: str, attributes: dict[str, Any]) -> _Layer:
-    is_quantized = key == _QUANTIZED_STATE_LSTM
-    return _Layer(op="LSTM" if is_quantized else key, quantizes_state=is_quantized, **attributes)
 
 
 def _rounded_to_bytes(h: Array) -> Array:
@@ -164,7 +169,7 @@ def _rounded_to_bytes(h: Array) -> Array:
 class _Direction:
     """The reference of a step, with one direction's weights."""
 
-    layer: _Layer
+    layer: Layer
     weights: Array
     bias: Array
     peepholes: Array | None
@@ -205,12 +210,12 @@ class _Direction:
         return self._gate(0, exit_) * self.functions[2](c), c
 
 
-def _run(layer: _Layer, *inputs: Any) -> tuple[Array, ...]:
-    """The reference of all three ops."""
+def run_layer(layer: Layer, *inputs: Any) -> tuple[Array, ...]:
+    """The reference of all three ops. Without W, X holds the products of all directions."""
     specs = layer.shapes(*inputs)
     wide = [None if each is None else widened(each) for each in inputs]
     x, w, r, b, lengths, initial_h, initial_c, p = (*wide, *[None] * 5)[:8]
-    assert x is not None and w is not None and r is not None
+    assert x is not None and r is not None
     x = x.swapaxes(0, layer.layout)
     (steps, batch, _), (directions, width, hidden) = x.shape, r.shape
     lengths = np.full((batch, 1), steps) if lengths is None else lengths[:, None]
@@ -225,7 +230,8 @@ def _run(layer: _Layer, *inputs: Any) -> tuple[Array, ...]:
         for at, activations in enumerate(layer.functions()):
             functions = [f.apply if isinstance(f, Epilogue) else f for f in activations]
             cell = _Direction(layer, r[at], b[at, width:], None if p is None else p[at], functions)
-            projected = x @ w[at].T + b[at, :width]
+            product = x[..., at * width : (at + 1) * width] if w is None else x @ w[at].T
+            projected = product + b[at, :width]
             for step in range(steps)[:: -1 if layer.reversals[at] else 1]:
                 stepped = cell.step(projected[step], *states[:, at])
                 states[:, at] = np.where(step < lengths, stepped, states[:, at])
@@ -239,7 +245,7 @@ def _run(layer: _Layer, *inputs: Any) -> tuple[Array, ...]:
 
 
 def _rule(op: str) -> Callable[..., tuple[Spec, ...]]:
-    return lambda *inputs, **attributes: _layer(op, attributes).shapes(*inputs)
+    return lambda *inputs, **attributes: Layer(op=op, **attributes).shapes(*inputs)
 
 
 @operator("RNN", shape=_rule("RNN"), operands=(4,))
@@ -253,7 +259,7 @@ def rnn(
     **attributes: Any,
 ) -> tuple[Array, ...]:
     """A plain recurrent layer: every step's state, and the last."""
-    return _run(_layer("RNN", attributes), x, w, r, b, sequence_lens, initial_h)
+    return run_layer(Layer(op="RNN", **attributes), x, w, r, b, sequence_lens, initial_h)
 
 
 @operator("GRU", shape=_rule("GRU"), operands=(4,))
@@ -267,7 +273,7 @@ def gru(
     **attributes: Any,
 ) -> tuple[Array, ...]:
     """A layer of gated recurrent units: every step's state, and the last."""
-    return _run(_layer("GRU", attributes), x, w, r, b, sequence_lens, initial_h)
+    return run_layer(Layer(op="GRU", **attributes), x, w, r, b, sequence_lens, initial_h)
 
 
 @operator("LSTM", shape=_rule("LSTM"), operands=(4,))
@@ -283,18 +289,12 @@ def lstm(
     **attributes: Any,
 ) -> tuple[Array, ...]:
     """A long short-term memory: every step's state, the last, and the last cell."""
-    layer = _layer("LSTM", attributes)
-    return _run(layer, x, w, r, b, sequence_lens, initial_h, initial_c, p)
+    layer = Layer(op="LSTM", **attributes)
+    return run_layer(layer, x, w, r, b, sequence_lens, initial_h, initial_c, p)
 
 
-@operator("ms_dispatch::QuantizedStateLSTM", shape=_rule(_QUANTIZED_STATE_LSTM), operands=(4,))
-def quantized_state_lstm(*inputs: Array | None, **attributes: Any) -> tuple[Array, ...]:
-    """An LSTM that quantises the state of its whole batch afresh for each step's product."""
-    return _run(_layer(_QUANTIZED_STATE_LSTM, attributes), *inputs)
-
-
-def _has_native_activations(op: str, *inputs: Any, **attributes: Any) -> bool:
-    functions = _layer(op, attributes).functions()
+def has_native_activations(op: str, *inputs: Any, **attributes: Any) -> bool:
+    functions = Layer(op=op, **attributes).functions()
     return all(isinstance(f, Epilogue) for direction in functions for f in direction)
 
 
@@ -316,25 +316,40 @@ def _project(ctx: LoweringContext, x: Tensor, w: Tensor, b: Tensor | None) -> Te
 
 
 def lower_recurrent(ctx: LoweringContext, *inputs: Any, **attributes: Any) -> tuple[Tensor, ...]:
-    layer = _layer(ctx.node.op, attributes)
-    x, w, r, *optional = inputs
-    b, lengths, initial_h, initial_c, p = (*optional, *[None] * 5)[:5]
-    outputs = layer.shapes(*inputs)
+    layer = Layer(op=ctx.node.op, **attributes)
+    x, w, r, b, *others = (*inputs, *[None] * 5)[:8]
     _, width, hidden = r.shape
-    batch_second = (1, 0, 2) if layer.layout else (0, 1, 2)
-    projected = _project(ctx, x.transposed(batch_second), w, b and b.sliced(1, 0, width))
-
+    projected = _project(ctx, x.transposed(layer.batch_second), w, b and b.sliced(1, 0, width))
     # GRU's candidate is a product of its own, as it waits for the reset gate.
     parts = [(0, 2 * hidden), (2 * hidden, hidden)] if layer.op == "GRU" else [(0, width)]
     weights = [packed(ctx, swap_last_axes(r.sliced(1, *part)), "panels") for part in parts]
-    initial = [state and state.transposed(batch_second) for state in (initial_h, initial_c)]
-    rows = [x and with_dense_rows(ctx, x) for x in (b and b.sliced(1, width, width), *initial, p)]
+    return emit_steps(ctx, layer, projected, weights, b and b.sliced(1, width, width), others)
 
+
+def emit_steps(
+    ctx: LoweringContext,
+    layer: Layer,
+    projected: Tensor,
+    weights: Sequence[Tensor | None],
+    bias: Tensor | None,
+    others: Sequence[Tensor | None],
+    extension: str = "",
+) -> tuple[Tensor, ...]:
+    """The loop, and the layer's outputs. `others` are its inputs from sequence_lens on.
+
+    The first of `weights` is the kernel's second input, and the rest are its last.
+    """
+    lengths, initial_h, initial_c, p = others
+    steps, batch, _, width = projected.shape
+    hidden, batch_second = width // _GATES[layer.op], layer.batch_second
+    initial = [state and state.transposed(batch_second) for state in (initial_h, initial_c)]
+    rows = [x and with_dense_rows(ctx, x) for x in (bias, *initial, p)]
+
+    sequence, *last = layer.outputs(projected.dtype, steps, batch, hidden)
     # With the directions side by side in memory, the usual Transpose and Reshape cost nothing.
-    y = ctx.allocate(x.dtype, outputs[0].shape, None if layer.layout else (0, 2, 1, 3))
-    states = [ctx.allocate(x.dtype, spec.shape) for spec in outputs[1:]]
+    y = ctx.allocate(sequence.dtype, sequence.shape, None if layer.layout else (0, 2, 1, 3))
+    states = [ctx.allocate(spec.dtype, spec.shape) for spec in last]
     params = [int(layer.cell), layer.reversals.count(False), layer.bound]
-    params.append(int(layer.quantizes_state))
     for functions in layer.functions():
         for function in [*functions, UNCHANGED, UNCHANGED][:3]:
             assert isinstance(function, Epilogue)
@@ -348,12 +363,13 @@ def lower_recurrent(ctx: LoweringContext, *inputs: Any, **attributes: Any) -> tu
         ],
         params,
         macs=projected.size * hidden,
+        extension=extension,
     )
     return y, *states
 
 
 def _register(op: Operator) -> None:
-    when = functools.partial(_has_native_activations, op.key)
+    when = functools.partial(has_native_activations, op.key)
     reads = {1: ("panels", "contiguous"), 2: ("panels",)}
     op.native("float32", layouts=ANY_LAYOUT, when=when, reads=reads)(lower_recurrent)
 
@@ -375,4 +391,3 @@ def _register(op: Operator) -> None:
 _register(rnn)
 _register(gru)
 _register(lstm)
-_register(quantized_state_lstm)

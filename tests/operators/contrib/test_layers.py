@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import ms_dispatch as msd
-from tests.support.cases import check_op
 from tests.support.fusing import kernels
 from tests.support.models import assert_matches_onnxruntime, model, node, open_session, random
 
@@ -97,8 +96,3 @@ def test_dynamically_quantized_lstm(direction, batch, per_column):
     attributes = {"direction": direction, "hidden_size": hidden}
     x = random(5, batch, 7)
     kernels_that_match("DynamicQuantizeLSTM", x, inputs, "y last_h last_c", **attributes)
-
-
-def test_a_quantized_state_has_one_range_for_a_batch_of_any_size():
-    x, w, r, h = random(1, 101, 3), random(1, 76, 3), random(1, 76, 19) / 4, random(1, 101, 19)
-    check_op("ms_dispatch::QuantizedStateLSTM", x, w, r, None, None, h, atol=1e-5)
