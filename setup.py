@@ -33,6 +33,7 @@ CYTHON_MODULES = (
     "ms_dispatch.graph.dims",
     "ms_dispatch.importer.wire",
     "ms_dispatch.native.objects",
+    "ms_dispatch.program._rows",
     "ms_dispatch.tracing._entry",
 )
 

@@ -60,9 +60,28 @@ def test_planning_grows_linearly(benchmark, tmp_path, count):
         for op, other in [steps[at % len(steps)]]
     ]
     constants = {"w": random(8, 8), "b": random(8)}
+    time_planning(benchmark, tmp_path, f"{count:,} nodes", nodes, constants, f"v{count}")
+
+
+@pytest.mark.parametrize("count", [100, 1_000])
+def test_chained_shapes_from_data_grow_linearly(benchmark, tmp_path, count):
+    nodes = []
+    for at in range(count):
+        nodes += [
+            node("NonZero", f"v{at}", f"found{at}"),
+            node("Cast", f"found{at}", f"cast{at}", to=1),
+            node("Exp", f"cast{at}", f"grown{at}"),
+            node("Slice", f"grown{at} starts ends", f"v{at + 1}"),
+        ]
+    constants = {"starts": np.array([0, 0]), "ends": np.array([2, 2])}
+    title = f"{count:,} chained data-dependent shapes"
+    time_planning(benchmark, tmp_path, title, nodes, constants, f"v{count}")
+
+
+def time_planning(benchmark, tmp_path, title, nodes, constants, output):
     path = tmp_path / "chain.onnx"
-    path.write_bytes(model(nodes, {"v0": (np.float32, ["n", 8])}, constants, f"v{count}"))
+    path.write_bytes(model(nodes, {"v0": (np.float32, ["n", 8])}, constants, output))
     benchmark.group = "Planning"
     seconds, kilobytes = benchmark.pedantic(in_new_process, (LOAD, path))
     columns = {"Load to first answer": f"{seconds:.2f} s", "Memory": f"{kilobytes / 1024:.0f} MB"}
-    benchmark.extra_info.update(title=f"{count:,} nodes", columns=columns)
+    benchmark.extra_info.update(title=title, columns=columns)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from bench.corpus import MODELS
+from tests.support.models import forest_lists, model, node, random
 
 ROUNDS = 5
 NAMES = (
@@ -33,8 +34,21 @@ AS_SAVED = "options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DI
 
 @pytest.mark.parametrize("name", NAMES)
 def test_first_answer_in_a_new_process(benchmark, tmp_path, name):
-    path, cache, saved = MODELS[name].path(), tmp_path / "cache", tmp_path / "optimised.onnx"
-    np.savez(feed := tmp_path / "feed.npz", **MODELS[name].feed(1))
+    time_starts(benchmark, tmp_path, name, MODELS[name].path(), MODELS[name].feed(1))
+
+
+def test_first_answer_of_a_forest(benchmark, tmp_path):
+    trees = node(
+        "ai.onnx.ml::TreeEnsembleRegressor", "x", "y", n_targets=1, **forest_lists(110, 10, 30)
+    )
+    feed, path = {"x": random(10, 30)}, tmp_path / "forest.onnx"
+    size = path.write_bytes(model([trees], feed))
+    time_starts(benchmark, tmp_path, f"A forest of {size / 1e6:.0f} MB", path, feed)
+
+
+def time_starts(benchmark, tmp_path, name, path, arrays):
+    cache, saved = tmp_path / "cache", tmp_path / "optimised.onnx"
+    np.savez(feed := tmp_path / "feed.npz", **arrays)
     # An installed package has its bytecode.
     environment = {**os.environ, "MS_DISPATCH_CACHE": str(cache), "PYTHONDONTWRITEBYTECODE": ""}
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -124,6 +124,23 @@ class Expression:
                     found[argument.serial] = argument
                     pending.append(argument)
         return [found[serial] for serial in sorted(found)]
+
+    def form(self) -> Hashable:
+        """Equal for expressions that differ only in the identity of their Terms."""
+        terms = (*self.inputs, *self.terms())
+        numbers = {term.serial: at for at, term in enumerate(terms)}
+        steps = [
+            (
+                term.operation,
+                term.dtype,
+                term.per_row,
+                None if term.value is None else term.value.tobytes(),
+                *[numbers[argument.serial] for argument in term.arguments],
+            )
+            for term in terms
+        ]
+        ends = [numbers[term.serial] for term in (*self.inputs, *self.outputs)]
+        return len(self.inputs), tuple(ends), *steps
 
 
 def variable(dtype: np.dtype[Any], per_row: bool = False) -> Term:

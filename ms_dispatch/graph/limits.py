@@ -16,8 +16,8 @@ def checked(spec: object) -> Spec:
     """A fresh copy of what a shape rule gave. Refuses a tensor that cannot exist."""
     if not isinstance(spec, Spec):
         raise ShapeError(f"its shape rule gave {spec!r}, not a Spec")
-    shape = [dim if type(dim) is int else simplify(dim) for dim in spec.shape]
-    sizes = tuple([dim if type(dim) is int else hint(dim) for dim in shape])
+    shape = tuple(map(simplify, spec.shape))
+    sizes = tuple(map(hint, shape))
     if len(shape) > MAX_RANK:
         raise ShapeError(f"a tensor of rank {len(shape)} is beyond the limit of {MAX_RANK}")
     if not all(dim >= 0 for dim in shape):

@@ -75,7 +75,7 @@ _FORESTS, _LONG_LIST_BYTES = "ai.onnx.ml::TreeEnsemble", 2**12
 _MACHINE_SPECIFIC_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class _Scope:
     """What the names in one graph or function body mean."""
 

@@ -73,7 +73,22 @@ class _Step:
     literal: Any = None
 
 
+_MAX_REMEMBERED = 256
+_compiled: dict[Hashable, Bytecode] = {}
+
+
 def compile_expression(expression: Expression) -> Bytecode:
+    """Layer after layer has the same formulas, so the latest are remembered."""
+    form = expression.form()
+    code = _compiled.get(form)
+    if code is None:
+        if len(_compiled) >= _MAX_REMEMBERED:
+            _compiled.clear()
+        code = _compiled[form] = _compile(expression)
+    return code
+
+
+def _compile(expression: Expression) -> Bytecode:
     selector = _Selector(expression)
     outputs = selector.outputs()
     steps = _combine(_needed(selector.steps, outputs), outputs)

@@ -222,7 +222,9 @@ class LoweringContext:
         """`source` without gaps, in that order. It is copied only if need be, and only once."""
         if source.is_dense(order):
             strides = dense_strides(source.shape, order)
-            return replace(source, strides=strides)
+            return Tensor(
+                source.buffer, source.dtype, source.shape, strides, source.offset, source.items
+            )
         order = tuple(range(source.ndim) if order is None else order)
         if source.is_constant:
             stored = self.derive(source, ("dense", order), lambda array: array.transpose(order))

@@ -93,12 +93,17 @@ def _features_of(build: str) -> tuple[str, ...]:
 @functools.cache
 def builtin_kernel(name: str, level: str, extension: str = "") -> KernelRef:
     """A built-in kernel at an ISA level, in the build for that extension of it if one is given."""
-    from ms_dispatch.program import KernelRef, Provider
-
     _entry(name)
     if level not in levels():
         raise DispatchError(f"the ISA level {level!r} is not among {', '.join(levels())}")
-    return KernelRef(Provider.BUILT_IN, name, (level, extension) if extension else (level,))
+    return _named(name, (level, extension) if extension else (level,))
+
+
+@functools.cache
+def _named(name: str, features: tuple[str, ...]) -> KernelRef:
+    from ms_dispatch.program import KernelRef, Provider
+
+    return KernelRef(Provider.BUILT_IN, name, features)
 
 
 def builtin_address(kernel: KernelRef) -> int:

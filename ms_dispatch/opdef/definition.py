@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -124,6 +123,8 @@ class Operator:
         self._eager_expansions: list[tuple[str, Callable[..., bool] | None]] = []
         #: Its compiled kernel on Python objects, if it has one.
         self.object_kernel: ObjectKernel | None = None
+        #: Whether `publish` has registered all its kernels.
+        self.is_published = False
         self._op: dispatch.OpEntry | None = None
 
     def __call__(self, *inputs: Any, **attributes: Any) -> Any:
@@ -150,8 +151,11 @@ class Operator:
         if self.parts is not None:
             return self.parts(node)
         origin = self.origin_of(node.attributes)
-        plain = origin and replace(node, op=origin)
-        return {0: (plain, 0), 1: (plain, 1)} if plain else None
+        if not origin:
+            return None
+        plain = node.reading(node.inputs)
+        plain.op = origin
+        return {0: (plain, 0), 1: (plain, 1)}
 
     def upgrade(self, *, before: int) -> Callable[[Function], Function]:
         """Registers `f(g, *inputs, **attributes)`, which restates a node of an earlier opset.
@@ -290,6 +294,7 @@ class Operator:
                     place, kernel.name, _OBJECT_PRIORITY, when=kernel.when, builtin=True
                 )
                 self._op.add(kernel, declared, definition_source(kernel.bind))
+            self.is_published = True
         return self._op
 
     def _register_expansion(

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ms_dispatch.dispatch.places import precision_of
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Shape, Spec, describe
 from ms_dispatch.graph.formulas import Element, Expression, Term, cast, literal, variable
@@ -98,7 +99,7 @@ def add_kernels(
 
     lower.__name__ = op.reference.__name__.rstrip("_")
     op.formula = formula
-    precisions = [dtype.name for dtype in DOMAIN_OF if dtype.kind in kinds]
+    precisions = [precision_of(dtype) for dtype in DOMAIN_OF if dtype.kind in kinds]
     op.native(*precisions, when=when, elementwise=elementwise if is_direct else None)(lower)
     if reals := [name for name in ("float32", "float64") if name in precisions]:
         name, fits = f"{lower.__name__}_strided", functools.partial(_is_small_and_strided, when)

@@ -34,16 +34,20 @@ MODULES = {
     for module, keys in family.OPS.items()
     for key in keys.split()
 }
+#: A plan asks for an op several times for each node.
+_published: dict[str, Operator] = {}
 _lock = lock_held_across_forks()
 
 
 def load(key: str) -> Operator | None:
     """The built-in op of that name, with its kernels registered, or None."""
-    if key not in MODULES:
-        return None
+    if key in _published or key not in MODULES:
+        return _published.get(key)
     with _lock:
         operator = definition(key)
         operator.publish()
+        if operator.is_published:
+            _published[key] = operator
         return operator
 
 

@@ -97,9 +97,7 @@ class Unrounded:
             x = self._widened(g, self._before_cast[node.inputs[0]])
             return as_tuple(g.add(node.op, x, *node.inputs[1:], **node.attributes))
         carries = follows and (node.op in _CARRIERS or definition.formula is not None)
-        narrow = _NARROW_INPUTS.get(node.op, ())
-        has_halves = any(_is_half(x) for at, x in enumerate(node.inputs) if at not in narrow)
-        if not (carries or (node.op in _LAYERS and has_halves)):
+        if not (carries or (node.op in _LAYERS and _has_wide_halves(node))):
             return None
         return tuple(
             self._rounded(g, result, spec) if is_half(spec.dtype) else result
@@ -155,3 +153,9 @@ def _dtype(value: Value | None) -> np.dtype[np.generic] | None:
 
 def _is_half(value: Value | None) -> bool:
     return bool(value and value.spec and is_half(value.spec.dtype))
+
+
+def _has_wide_halves(layer: Node) -> bool:
+    """Whether it has an input of 16 bits that it reads in 32."""
+    narrow = _NARROW_INPUTS.get(layer.op, ())
+    return any(_is_half(x) for at, x in enumerate(layer.inputs) if at not in narrow)

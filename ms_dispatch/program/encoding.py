@@ -8,20 +8,22 @@ nests, and only the kinds listed here can be built.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import struct
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 import numpy as np
 
 from ms_dispatch.dispatch import Place
-from ms_dispatch.dispatch.places import dtype_of
+from ms_dispatch.dispatch.places import dtype_of, precision_of
 from ms_dispatch.errors import UnsupportedError
 from ms_dispatch.graph import Assumptions, Declaration, Expr, Guard, Symbol
 from ms_dispatch.graph.assumptions import Relation
 from ms_dispatch.graph.atoms import Application, Operation
 from ms_dispatch.graph.elements import Array, frozen_array
+from ms_dispatch.program._rows import RowWriter
 from ms_dispatch.program.kernels import (
     OBJECT_LIBRARY,
     REFERENCE_LIBRARY,
@@ -55,9 +57,8 @@ _FIELDS: dict[type, list[str]] = {
 }
 _FIELDS[Tensor].remove("items")  # Only lowerings read it.
 #: The kinds whose identity means nothing, so that equal ones can share a row.
-_VALUES = (tuple, float, dict, np.dtype)
+_VALUES = (tuple, float, dict, np.dtype, Expr)
 _PYTHON_LIBRARIES = (RUNTIME_LIBRARY, REFERENCE_LIBRARY, OBJECT_LIBRARY)
-_LITERALS = frozenset((int, bool, str, type(None)))
 
 
 def encode(program: Program, objects: Sequence[object]) -> tuple[bytes, list[WeightKey]]:
@@ -65,14 +66,15 @@ def encode(program: Program, objects: Sequence[object]) -> tuple[bytes, list[Wei
 
     Raises UnsupportedError for anything that only this process has, such as a Python callback.
     """
-    writer = _Writer()
+    weights: dict[WeightKey, int] = {}
+    writer = RowWriter(functools.partial(_take_apart, weights), _VALUES)
     for task in program.tasks:
         try:
             writer.add(task)
         except UnsupportedError as error:
             raise UnsupportedError(f"{describe(task)}: {error}") from None
     writer.add([program, *objects])
-    return json.dumps(writer.rows, separators=(",", ":")).encode(), list(writer.weights)
+    return writer.text(), list(weights)
 
 
 def decode(text: bytes, weights: Sequence[WeightKey]) -> tuple[Program, list[object]]:
@@ -112,86 +114,36 @@ def _array(dtype: np.dtype[Any], shape: tuple[int, ...], elements: bytes | list[
     return frozen_array(np.array(elements, object).reshape(shape))
 
 
-class _Writer:
-    def __init__(self) -> None:
-        self.rows: list[list[object]] = []
-        self.weights: dict[WeightKey, int] = {}
-        #: By its id, what refers to each object's row.
-        self._references: dict[int, tuple[int]] = {}
-        #: Every object that was met, so that its id stays its own.
-        self._held: list[object] = []
-        self._shared: dict[Hashable, tuple[int]] = {}
-
-    def add(self, root: object) -> None:
-        """Works with a stack, as buffers and dims can lie on each other as deep as a graph is."""
-        references = self._references
-        pending = [self._begin(root)]
-        while pending:
-            item, row, parts = pending[-1]
-            for part in parts:
-                if type(part) in _LITERALS:
-                    row.append(part)
-                elif known := references.get(id(part)) or self._known_dim(part):
-                    row.append(known)
-                else:
-                    pending.append(self._begin(part))
-                    break
-            else:
-                pending.pop()
-                reference = references[id(item)] = self._finish(item, row)
-                if pending:
-                    pending[-1][1].append(reference)
-
-    def _known_dim(self, part: object) -> tuple[int] | None:
-        return self._shared.get((Expr, part.key)) if type(part) is Expr else None
-
-    def _begin(self, item: object) -> tuple[object, list[object], Iterator[object]]:
-        self._held.append(item)
-        if type(item) is tuple:
-            return item, ["tuple"], iter(item)
-        kind, parts = self._take_apart(item)
-        return item, [kind], iter(parts)
-
-    def _finish(self, item: object, row: list[object]) -> tuple[int]:
-        new = reference = (len(self.rows),)
-        if type(item) is Expr:
-            self._shared[Expr, item.key] = new
-        elif isinstance(item, _VALUES):
-            # True equals 1, so the types count too.
-            reference = self._shared.setdefault((*row, *map(type, row)), new)
-        if reference is new:
-            self.rows.append(row)
-        return reference
-
-    def _take_apart(self, item: object) -> tuple[str, list[object]]:
+def _take_apart(weights: dict[WeightKey, int], item: object) -> tuple[str, list[object]]:
+    kind = type(item).__name__
+    if (names := _FIELDS.get(type(item))) is not None:
         _refuse_what_is_alive(item)
-        kind, parts = type(item).__name__, list[object]()
-        if type(item) in _FIELDS:
-            parts += [getattr(item, name) for name in _FIELDS[type(item)]]
-        elif isinstance(item, WeightKey):
-            parts.append(self.weights.setdefault(item, len(self.weights)))
-        elif isinstance(item, Place):
-            parts += item
-        elif isinstance(item, tuple | list):
-            kind, parts = "list" if isinstance(item, list) else "tuple", list(item)
-        elif isinstance(item, dict | Expr):
-            parts += (item.terms if isinstance(item, Expr) else item).items()
-        elif isinstance(item, np.generic):
-            kind, parts = "scalar", [np.asarray(item)]
-        elif isinstance(item, np.ndarray):
-            elements = item.ravel().tolist() if item.dtype.hasobject else item.tobytes()
-            parts += item.dtype, item.shape, elements
-        elif type(item) is float:
-            kind, parts = "float", [struct.pack("<d", item).hex()]
-        elif isinstance(item, bytes):
-            parts.append(item.hex())
-        elif isinstance(item, np.dtype):
-            kind, parts = "dtype", [str(item)]
-        elif isinstance(item, Sequence) and not isinstance(item, str):
-            kind, parts = "tuple", list(item)
-        else:
-            raise UnsupportedError(f"a Program that holds a {kind} cannot be written")
-        return kind, parts
+        return kind, [getattr(item, name) for name in names]
+    parts: list[object] = []
+    if isinstance(item, WeightKey):
+        parts.append(weights.setdefault(item, len(weights)))
+    elif isinstance(item, Place):
+        parts += item
+    elif isinstance(item, tuple | list):
+        kind, parts = "list" if isinstance(item, list) else "tuple", list(item)
+    elif isinstance(item, dict | Expr):
+        parts += (item.terms if isinstance(item, Expr) else item).items()
+    elif isinstance(item, np.generic):
+        kind, parts = "scalar", [np.asarray(item)]
+    elif isinstance(item, np.ndarray):
+        elements = item.ravel().tolist() if item.dtype.hasobject else item.tobytes()
+        parts += item.dtype, item.shape, elements
+    elif type(item) is float:
+        kind, parts = "float", [struct.pack("<d", item).hex()]
+    elif isinstance(item, bytes):
+        parts.append(item.hex())
+    elif isinstance(item, np.dtype):
+        kind, parts = "dtype", [precision_of(item)]
+    elif isinstance(item, Sequence) and not isinstance(item, str):
+        kind, parts = "tuple", list(item)
+    else:
+        raise UnsupportedError(f"a Program that holds a {kind} cannot be written")
+    return kind, parts
 
 
 def _refuse_what_is_alive(item: object) -> None:

@@ -1,6 +1,7 @@
 """A Program: a list of tasks over buffers, valid wherever its guards hold.
 
 It is all numbers and names. Kernels, weights, Python objects and continuations lie outside it.
+Actions never change. They are not frozen, as compiling those methods would slow each first load.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ class NativeCall:
         return self.kernel.name
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class PythonCall:
     """Runs `kernel(*inputs, **attributes)` on read-only views of its tensors.
 
@@ -44,7 +45,7 @@ class PythonCall:
     attributes: Mapping[str, object] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Deferred:
     """Ends the Program: what follows is planned from the real values of the task's inputs.
 
@@ -55,59 +56,59 @@ class Deferred:
     continuation: int
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Call:
     """Runs the Program under `continuation` that serves the task's inputs, for its outputs."""
 
     continuation: int
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Label:
     """A place that jumps lead to. Labels are told apart by identity."""
 
     name: str = ""
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Jump:
     """Goes on at a label."""
 
     label: Label
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Switch:
     """Goes on at the label that the task's input selects: one bool, int32 or int64."""
 
     labels: tuple[Label, ...]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Assign:
     """Gives the task's output the value of its input, where either is an ObjectSlot."""
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Store:
     """Makes the task's input the state called `name`, once the run has succeeded."""
 
     name: str
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Append:
     """Adds the task's C-contiguous input to a scan buffer, which grows outside the arena."""
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Collect:
     """Empties a scan buffer into an ObjectSlot, as one array. Its input gives an item's shape."""
 
     scan_buffer: Append
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class ActivateStreams:
     """Waits for the active streams, and shares the tasks that follow among `count` of them.
 
@@ -117,28 +118,28 @@ class ActivateStreams:
     count: int
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class SwitchStream:
     """The tasks that follow belong to this stream."""
 
     stream: int
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Send:
     """Tells the other streams that this one has come so far."""
 
     event: int
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Receive:
     """Waits until another stream has sent the event."""
 
     event: int
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Mark:
     """Reads the clock: before a task, or after it with that task as `subject`."""
 

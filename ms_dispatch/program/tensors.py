@@ -62,9 +62,9 @@ class Buffer:
 
 
 @final
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Tensor:
-    """A strided view of a buffer. `strides` and `offset` count elements."""
+    """A strided view of a buffer, never changed. `strides` and `offset` count elements."""
 
     buffer: Buffer
     dtype: np.dtype[Any]

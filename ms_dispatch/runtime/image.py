@@ -128,7 +128,7 @@ class AttributeRow(NamedTuple):
     values: Array
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Image:
     """The executor borrows the objects in these lists, so they must never change."""
 

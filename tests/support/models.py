@@ -127,3 +127,24 @@ def _names(names):
     if isinstance(names, str):
         return ["" if name == "_" else name for name in names.split()]
     return list(names)
+
+
+def forest_lists(trees, depth, features):
+    """The attributes of a TreeEnsembleRegressor of full trees, whose sums are exact."""
+    rng, size = np.random.default_rng(0), 2 ** (depth + 1) - 1
+    tree, at = np.divmod(np.arange(trees * size), size)
+    is_leaf = at >= size // 2
+    lists = {
+        "nodes_treeids": tree,
+        "nodes_nodeids": at,
+        "nodes_featureids": rng.integers(0, features, len(at)),
+        "nodes_modes": np.where(is_leaf, "LEAF", "BRANCH_LT"),
+        "nodes_values": random(len(at)),
+        "nodes_truenodeids": (2 * at + 1) * ~is_leaf,
+        "nodes_falsenodeids": (2 * at + 2) * ~is_leaf,
+        "target_treeids": tree[is_leaf],
+        "target_nodeids": at[is_leaf],
+        "target_ids": 0 * at[is_leaf],
+        "target_weights": rng.integers(0, 8, is_leaf.sum()).astype(float),
+    }
+    return {name: column.tolist() for name, column in lists.items()}

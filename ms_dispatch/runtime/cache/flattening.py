@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from ms_dispatch.dispatch.places import precision_of
 from ms_dispatch.graph import Array, Constant
 from ms_dispatch.program import (
     Call,
@@ -67,7 +68,14 @@ def flatten(
     arrays = [externals.weights[key].array for key in keys]
     numbers: dict[int, int] = {}
     weights = [
-        (_digest(x), str(x.dtype), x.shape, numbers.setdefault(source, len(numbers)), layout, part)
+        (
+            _digest(x),
+            precision_of(x.dtype),
+            x.shape,
+            numbers.setdefault(source, len(numbers)),
+            layout,
+            part,
+        )
         for x, (source, layout, part) in zip(arrays, keys, strict=True)
     ]
     try:
@@ -104,7 +112,10 @@ def handovers(program: Program) -> list[object]:
         (
             task.action.continuation,
             task.provenance.nodes,
-            [(str(x.dtype), x.ndim) if isinstance(x, Tensor) else None for x in task.inputs],
+            [
+                (precision_of(x.dtype), x.ndim) if isinstance(x, Tensor) else None
+                for x in task.inputs
+            ],
         )
         for task in program.tasks
         if isinstance(task.action, Deferred | Call)
@@ -115,7 +126,9 @@ def _example(program: Program, arguments: Sequence[object]) -> list[object]:
     """Enough of the arguments to plan the same again: no elements but those that the plan read."""
     read = {binding.input for binding in program.bindings if binding.element is not None}
     return [
-        (str(x.dtype), x.shape, x.tobytes() if at in read else b"") if is_numeric_array(x) else None
+        (precision_of(x.dtype), x.shape, x.tobytes() if at in read else b"")
+        if is_numeric_array(x)
+        else None
         for at, x in enumerate(arguments)
     ]
 

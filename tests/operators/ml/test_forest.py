@@ -7,7 +7,14 @@ import ms_dispatch as msd
 from ms_dispatch import operators
 from ms_dispatch.operators.ml import _forest
 from tests.support.cases import check_op, removed
-from tests.support.models import assert_matches_onnxruntime, model, node, open_session, random
+from tests.support.models import (
+    assert_matches_onnxruntime,
+    forest_lists,
+    model,
+    node,
+    open_session,
+    random,
+)
 
 FOREST, TABLES = "ms_dispatch::Forest", (1, 2, 3, 4, 5)
 FEATURES, TARGETS = 5, 3
@@ -89,20 +96,7 @@ def test_nodes_are_found_by_any_ids_and_the_last_of_equals_counts(spread, first)
 
 
 def test_long_lists_stay_arrays_and_read_as_tuples_to_a_users_kernel():
-    op, trees, seen = "ai.onnx.ml::TreeEnsembleRegressor", np.arange(1500), {}
-    lists = {
-        "nodes_treeids": trees.repeat(3).tolist(),
-        "nodes_nodeids": [0, 1, 2] * len(trees),
-        "nodes_featureids": [1, 0, 0] * len(trees),
-        "nodes_modes": ["BRANCH_LT", "LEAF", "LEAF"] * len(trees),
-        "nodes_values": random(3 * len(trees)).tolist(),
-        "nodes_truenodeids": [1, 0, 0] * len(trees),
-        "nodes_falsenodeids": [2, 0, 0] * len(trees),
-        "target_treeids": trees.repeat(2).tolist(),
-        "target_nodeids": [1, 2] * len(trees),
-        "target_ids": [0, 0] * len(trees),
-        "target_weights": (np.arange(2.0 * len(trees)) % 8).tolist(),
-    }
+    op, lists, seen = "ai.onnx.ml::TreeEnsembleRegressor", forest_lists(1500, 1, 2), {}
     feed = {"x": random(5, 2)}
     net = model([node(op, "x", "y", n_targets=1, **lists)], feed)
     assert_matches_onnxruntime(net, feed)

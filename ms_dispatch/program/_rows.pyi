@@ -1,0 +1,10 @@
+from collections.abc import Callable, Sequence
+
+class RowWriter:
+    def __init__(
+        self,
+        take_apart: Callable[[object], tuple[str, Sequence[object]]],
+        values: tuple[type, ...],
+    ) -> None: ...
+    def text(self) -> bytes: ...
+    def add(self, root: object) -> None: ...
