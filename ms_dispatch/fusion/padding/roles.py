@@ -15,7 +15,7 @@ from ms_dispatch.opdef.rules import ints
 
 def role_after(node: Node, inputs: Sequence[Facts | None], width: Dim) -> Role | None:
     """That of the node's result, in a batch whose rows have `width` positions."""
-    roles = [facts and facts.role for facts in inputs]
+    roles = [facts.role if facts else None for facts in inputs]
     if not is_fusable(node) or not any(roles):
         return None
     if node.op == "Cast":
