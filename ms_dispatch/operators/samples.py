@@ -290,6 +290,18 @@ def _attention(x: Draw) -> Iterator[Case]:
     yield call(q, k.swapaxes(2, 3).copy(), v, x.of(bool)(5, 7), x(5, 7), scale=0.25, fill=-9.0)
 
 
+@recipe("ms_dispatch::WindowedAttention")
+def _windowed_attention(x: Draw) -> Iterator[Case]:
+    yield call(
+        x(4, 3, 5, 19), x(4, 3, 19, 7), x(4, 3, 7, 11), x(2, 1, 5, 7), x(3, 5, 7), scale=0.25
+    )
+
+
+@recipe("ms_dispatch::SoftmaxProduct")
+def _softmax_product(x: Draw) -> Iterator[Case]:
+    yield call(x(2, 3, 5, 19), x(2, 3, 19, 11))
+
+
 _SPANS = np.array([[0, 7, 0], [2, 3, 7], [0, 1, 10]])
 
 

@@ -155,7 +155,7 @@ def test_padding_is_skipped_where_no_output_shows_it(name, pooling):
 def test_attention_of_another_form_gets_its_rows_back():
     net = Encoder()
     ops = checked(net.model(net.mean(masked_by(with_relative_positions)(net))))
-    assert PACK in ops and "Softmax" in ops
+    assert PACK in ops and "ms_dispatch::SoftmaxProduct" in ops
 
 
 def test_other_poolings():

@@ -59,7 +59,11 @@ static void attend_block(const AttentionJob *job, const AttentionHead *head, int
       .epilogue = &unchanged,
       .scratch = head->scratch,
   };
-  multiply_by_head(&scoring, &head->keys, 0, span.first);
+  if (job->depth) {
+    multiply_by_head(&scoring, &head->keys, 0, span.first);
+  } else { /* the bias has the scores */
+    memset(head->scores, 0, (size_t)(count * head->score_stride) * sizeof(float));
+  }
 
   ScoreBlock block;
   block.rows = count;

@@ -19,7 +19,8 @@ enum {
    * positions. A sequence that is shorter than they are many starts with them. */
   ATTENTION_NEW_KEYS,
   ATTENTION_NEW_VALUES,
-  ATTENTION_SINKS, /* [heads]: one more score, which has no value */
+  ATTENTION_SINKS,       /* [heads]: one more score, which has no value */
+  ATTENTION_WINDOW_BIAS, /* added after the bias; its batch is repeated as often as need be */
 };
 
 enum {

@@ -13,7 +13,7 @@
 #endif
 /* Until they are normalised, weights are 2 to this power too large. That keeps the least of them,
  * and its products, from being subnormal, which is very slow on some processors. */
-#define WEIGHT_LIFT 35
+#define WEIGHT_LIFT 48
 
 MSD_INLINE vi load_booleans(const uint8_t *from, int count) {
 #if defined(MSD_AVX512)
@@ -47,7 +47,7 @@ typedef struct ScoreBlock {
   float *scores;
   int64_t stride;
   const uint8_t *keep[QUERY_BLOCK];
-  const float *bias[QUERY_BLOCK];
+  const float *bias[QUERY_BLOCK], *window_bias[QUERY_BLOCK];
   float sinks[QUERY_BLOCK]; /* minus infinity for none */
   KeyRange ranges[QUERY_BLOCK];
   float peaks[QUERY_BLOCK];
@@ -63,6 +63,10 @@ MSD_INLINE void assign_row(ScoreBlock *block, int64_t row, const MsdCall *call, 
   const MsdTensor *sinks = optional_input(call, ATTENTION_SINKS);
   block->keep[row] = keep ? keep + first_key : NULL;
   block->bias[row] = bias ? bias + first_key : NULL;
+  const MsdTensor *windows = optional_input(call, ATTENTION_WINDOW_BIAS);
+  block->window_bias[row] =
+      windows ? (float *)head_row(windows, batch % windows->shape[0], head, query) + first_key
+              : NULL;
   block->sinks[row] = sinks ? ((const float *)sinks->data)[head * sinks->strides[0]] : -INFINITY;
 }
 
@@ -70,20 +74,21 @@ MSD_INLINE void assign_row(ScoreBlock *block, int64_t row, const MsdCall *call, 
 typedef struct RowMasks {
   float scale, softcap, fill;
   const uint8_t *keep;
-  const float *bias;
+  const float *bias, *window_bias;
 } RowMasks;
 
 MSD_INLINE vf masked_scores(const RowMasks *masks, const float *scores, int64_t key, int count) {
-  vf x = vf_load(scores + key) * masks->scale;
+  vf x = load_lanes(scores + key, count) * masks->scale;
   if (masks->softcap != 0) x = vf_tanh(x / masks->softcap) * masks->softcap;
   if (masks->keep) x = vf_select(load_booleans(masks->keep + key, count), x, vf_splat(masks->fill));
-  return masks->bias ? x + load_lanes(masks->bias + key, count) : x;
+  if (masks->bias) x += load_lanes(masks->bias + key, count);
+  return masks->window_bias ? x + load_lanes(masks->window_bias + key, count) : x;
 }
 
 /* Scales and masks the scores, and finds each row's peak. A NaN may be missing from that, but it
  * reaches the total. A row's last vector is filled up with minus infinity. */
 MSD_INLINE void mask_scores(const AttentionJob *job, ScoreBlock *block, bool is_capped,
-                            bool has_keep, bool has_bias) {
+                            bool has_keep, bool has_bias, bool has_windows) {
   const vf lowest = vf_splat(-INFINITY);
   RowMasks masks = {
       .scale = job->scale, .softcap = is_capped ? job->softcap : 0, .fill = job->fill};
@@ -91,6 +96,7 @@ MSD_INLINE void mask_scores(const AttentionJob *job, ScoreBlock *block, bool is_
     float *scores = block->scores + row * block->stride;
     if (has_keep) masks.keep = block->keep[row];
     if (has_bias) masks.bias = block->bias[row];
+    if (has_windows) masks.window_bias = block->window_bias[row];
     const KeyRange range = block->ranges[row];
     vf peaks = vf_splat(block->sinks[row]);
     int64_t key = range.first;
@@ -128,11 +134,13 @@ MSD_INLINE vf weight_of(vf below_peak) {
 static void weigh_scores(const AttentionJob *job, ScoreBlock *block, KeyRange span,
                          Undefined undefined) {
   if (job->softcap != 0 || block->keep[0]) {
-    mask_scores(job, block, job->softcap != 0, block->keep[0], block->bias[0]);
+    mask_scores(job, block, job->softcap != 0, block->keep[0], block->bias[0], true);
+  } else if (block->window_bias[0]) {
+    mask_scores(job, block, false, false, true, true);
   } else if (block->bias[0]) {
-    mask_scores(job, block, false, false, true);
+    mask_scores(job, block, false, false, true, false);
   } else {
-    mask_scores(job, block, false, false, false);
+    mask_scores(job, block, false, false, false, false);
   }
   for (int64_t row = 0; row < block->rows; row++) {
     float *scores = block->scores + row * block->stride;

@@ -4,6 +4,7 @@
 
 #include "kernels/linalg/gemm_product.h"
 #include "kernels/recurrent/recurrent_integers.h"
+#include "kernels/recurrent/recurrent_lifting.h"
 
 typedef enum Cell {
   CELL_RNN,
@@ -44,9 +45,8 @@ static void activate_gates(const Recurrence *r, int which, float *gates, int64_t
 }
 
 /* out = left @ weights + bias + addend, where `left` has dense rows of H floats. */
-static void multiply_state(const Recurrence *r, const float *left, RightMatrix weights,
-                           int64_t columns, float *out, int64_t out_stride, const float *bias,
-                           const float *addend) {
+static void multiply_state(const Recurrence *r, float *left, RightMatrix weights, int64_t columns,
+                           float *out, int64_t out_stride, const float *bias, const float *addend) {
   const Epilogue epilogue = {.bias = bias};
   const Product product = {
       .rows = r->rows,
@@ -61,6 +61,10 @@ static void multiply_state(const Recurrence *r, const float *left, RightMatrix w
       .residual = addend,
       .residual_stride = r->projected_stride,
   };
+  if (needs_lifting(left, r->rows * r->hidden)) {
+    multiply_lifted(&product, left);
+    return;
+  }
   if (!r->is_odd_step || r->rows > tile_rows(TILE_COLUMNS)) {
     multiply(&product);
     return;
@@ -263,7 +267,8 @@ static void step_usual_lstm(const Recurrence *shared) {
   const Recurrence local = *shared, *r = &local; /* stores cannot alias a copy */
   const int64_t hidden = r->hidden, stride = 4 * hidden;
   const bool sums_fit_registers = 4 * PANEL_VECTORS <= ROW_VECTORS;
-  if (r->rows == 1 && hidden % PANEL == 0 && sums_fit_registers && !r->integers.panels) {
+  if (r->rows == 1 && hidden % PANEL == 0 && sums_fit_registers && !r->integers.panels &&
+      !needs_lifting(r->h, hidden)) {
     for (int64_t done = 0; done < hidden; done += PANEL) {
       step_lstm_panel(r, r->h, r->is_odd_step ? hidden - PANEL - done : done);
     }

@@ -19,6 +19,8 @@ _SWAP, _HEADS_SECOND = (0, 1, 3, 2), (0, 2, 1, 3)
 _MAX_SCALE = 1e9
 #: Moving an operand's scale past the product changes where the sums overflow and underflow.
 _MAX_MOVED_SCALE = 2.0**8
+#: With fewer queries or keys, a Softmax and a product are much the quicker apart.
+_MIN_WEIGHED = 32
 
 
 class _Scores(NamedTuple):
@@ -184,3 +186,88 @@ def fuse_attention(g: Editor, node: Node) -> Value | None:
         *operands[1:], attributes["group"] = shared
     result = g.add("ms_dispatch::FusedAttention", *operands, keep, scores.bias, **attributes)
     return _regrouped(g, result, y.shape[:-2])
+
+
+def _agree(first: Shape, second: Shape) -> bool:
+    """As `same_shape`, but two open sizes may be equal under a guard, as after a Reshape by -1."""
+    return len(first) == len(second) and all(
+        isinstance(a, int) == isinstance(b, int) and a == b
+        for a, b in zip(first, second, strict=True)
+    )
+
+
+def _window_masks(g: Editor, logits: Any, shape: Shape) -> tuple[Any, list[Any]]:
+    """The scores, and the masks that are added to them as [images, windows, heads, ...]."""
+    value, masks = _before_regrouping(g, logits), []
+    while value.spec.ndim == _MAX_AXES + 1 and same_shape(value.spec.shape[2:], shape[1:]):
+        add = g.sole_producer(value, "Add")
+        for x, mask in operand_orders(add) if add else ():
+            is_shared = mask.spec.ndim <= _MAX_AXES or same(mask.spec.shape[0], 1)
+            if is_shared and same_shape(x.spec.shape, value.spec.shape) and g.uses(x) == 1:
+                value = x
+                masks.append(mask)
+                break
+        else:
+            break
+    return value, masks
+
+
+def _one_mask(g: Editor, masks: list[Any]) -> Any:
+    """Their sum, as [windows, heads, queries, keys]. Only masks that cannot cancel are added."""
+    first, *others = masks
+    values = (mask.spec.value for mask in masks)
+    if any(other is not first for other in others) and not all(
+        value is not None and (value <= 0).all() for value in values
+    ):
+        return None
+    for other in others:
+        first = g.add("Add", first, other)
+    shape = (*[1] * _MAX_AXES, *first.spec.shape)[-_MAX_AXES:]
+    return g.add("Reshape", first, list(shape), allowzero=1)
+
+
+@rewrite("MatMul", stage=Stage.STRUCTURE, priority=9)
+def fuse_windowed_attention(g: Editor, node: Node) -> Value | None:
+    """Shifted windows each have a mask, which is added while the batch is split into images."""
+    weights, v = node.inputs
+    shape, y = g.spec(weights).shape, g.spec(node.outputs[0])
+    logits = _logits_behind(g, node)
+    if logits is None or y.ndim != _MAX_AXES or not same_shape(g.spec(logits).shape, shape):
+        return None
+    unmasked, masks = _window_masks(g, logits, shape)
+    scores = _biased(g, unmasked) if masks else None
+    if scores is None or scores.keep is not None:
+        return None
+    shapes = [g.spec(x).shape[:-2] for x in (scores.q, scores.k)]
+    if not all(_agree(each, shape[:2]) for each in (*shapes, (scores.masked_shape or shape)[:-2])):
+        return None
+    mask = _one_mask(g, masks)
+    operands = scores.q, scores.k, v, mask, scores.bias
+    return mask and g.add("ms_dispatch::WindowedAttention", *operands, scale=scores.scale)
+
+
+@rewrite("MatMul", stage=Stage.EPILOGUE)
+def fuse_softmax_product(g: Editor, node: Node) -> Value | None:
+    """For attention whose scores are of no known form. Faint weights would slow a plain product."""
+    weights, v = node.inputs
+    logits, shape = _logits_behind(g, node), g.spec(weights).shape
+    if logits is None or g.spec(v).value is not None:
+        return None
+    if any(isinstance(size, int) and size < _MIN_WEIGHED for size in shape[-2:]):
+        return None
+    batch = shape[:-2] if len(shape) <= _MAX_AXES else (math.prod(shape[:-3]), shape[-3])
+    operands = (_regrouped(g, x, batch) for x in (logits, v))
+    return _regrouped(g, g.add("ms_dispatch::SoftmaxProduct", *operands), shape[:-2])
+
+
+def _logits_behind(g: Editor, node: Node) -> Any:
+    """The input of the Softmax whose rows, and nothing else, weigh a batch of float32 values."""
+    weights, v = map(g.spec, node.inputs)
+    softmax = g.sole_producer(_before_regrouping(g, node.inputs[0]), "Softmax")
+    if softmax is None or node.inputs[0] is node.inputs[1] or v.dtype != np.float32:
+        return None
+    last = g.spec(softmax.inputs[0]).ndim - 1
+    is_batch = weights.ndim > 2 and _agree(weights.shape[:-2], v.shape[:-2])
+    return (
+        softmax.inputs[0] if is_batch and softmax.attributes.get("axis", -1) in (-1, last) else None
+    )

@@ -10,4 +10,5 @@ OPS = {
         ms_dispatch::UnpackTokens
     """,
     "rotary": "RotaryEmbedding",
+    "windowed": "ms_dispatch::SoftmaxProduct ms_dispatch::WindowedAttention",
 }

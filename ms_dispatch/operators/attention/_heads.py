@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Dim, Shape, describe
+from ms_dispatch.graph import Dim, Shape, describe, same
 from ms_dispatch.lowering.bfloat import MIN_ROWS, SPLITS, Split
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import Array, LoweringContext, Operator
@@ -90,7 +90,8 @@ def attention_kernels(
         queries, keys, depth, width = sizes(*inputs, **attributes)
         if queries < MIN_ROWS:
             return math.inf
-        return (split.cost(depth, keys) + split.cost(keys, width)) / 2
+        mixing = split.cost(keys, width)
+        return mixing if same(depth, 0) else (split.cost(depth, keys) + mixing) / 2
 
     def register(lower: Callable[..., object]) -> None:
         native = partial(op.native, "float32", layouts=ANY_LAYOUT, when=when)

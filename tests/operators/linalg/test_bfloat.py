@@ -118,6 +118,15 @@ def test_attention_on_transposed_keys():
     check_attention("ms_dispatch::FusedAttention", "fused_attention", q, k, v, scale=0.17)
 
 
+def test_attention_in_windows_and_on_given_scores():
+    q, k, v = random(4, 2, 49, 32), random(4, 2, 32, 49, seed=1), random(4, 2, 49, 32, seed=2)
+    mask = np.where(random(2, 1, 49, 49) > -1, np.float32(0), np.float32(-100))
+    check_attention(
+        "ms_dispatch::WindowedAttention", "windowed_attention", q, k, v, mask, scale=0.17
+    )
+    check_attention("ms_dispatch::SoftmaxProduct", "softmax_product", random(4, 2, 30, 49), v)
+
+
 def test_attention_on_a_cache():
     q, new, past = random(2, 4, 35, 16), random(2, 2, 35, 16, seed=1), random(2, 2, 50, 16)
     inputs = q, past, -past, new, new / 2, np.array([85, 40])
