@@ -37,6 +37,7 @@ class Assumptions:
         self.guards: list[Guard] = []
         self._guarded: set[tuple[Any, Relation]] = set()
         self._applications: dict[tuple[Operation, Any, Any], Application] = {}
+        self._quotients: dict[tuple[Any, Any], Dim] = {}
         #: Atoms that a guard has shown to equal something simpler.
         self._equals: dict[Atom, Dim] = {}
 
@@ -89,7 +90,11 @@ class Assumptions:
         return self.simplify(total)
 
     def floor_divide(self, a: Dim, b: Dim) -> Dim:
-        return division.floor_divide(self.simplify(a), self._divisor(b), self)
+        a, b = self.simplify(a), self._divisor(b)
+        key = structure(a), structure(b)
+        if key not in self._quotients:
+            self._quotients[key] = division.floor_divide(a, b, self)
+        return self._quotients[key]
 
     def modulo(self, a: Dim, b: Dim) -> Dim:
         return division.modulo(self.simplify(a), self._divisor(b), self)
