@@ -163,6 +163,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         metavar="OUTPUT=INPUT",
         help="an output that is kept as an input of the next run",
     )
+    command.add_argument(
+        "--constant",
+        action="append",
+        default=[],
+        metavar="NAME=SOURCE",
+        help="an input that is fixed for good: JSON (sr=16000), or a file as for `run -i`",
+    )
 
     command = add("cache", "cache.list_items", "list, clear or fill the plan cache", report)
     actions = command.add_subparsers(metavar="ACTION")

@@ -39,18 +39,26 @@ class _Given(NamedTuple):
 
 def feed_for(model: importer.Model, options: Namespace) -> dict[str, Any]:
     """What `--input` gives, and seeded values for the other inputs."""
-    inputs, declarations = model.graph.inputs, _declarations(model)
-    values = [value for source in options.input for value in _values_in(source, declarations)]
-    feed: dict[str, Any] = {}
-    for name, given in _assigned(values, [value.name for value in inputs]).items():
-        with _blaming(given.source, name):
-            feed[name] = _converted(given.content, declarations[name])
+    inputs, feed = model.graph.inputs, given_inputs(model, options.input)
     known = {name: x.shape for name, x in feed.items() if isinstance(x, np.ndarray)}
     shapes = shapes_for(inputs, options.shape, known)
     random = np.random.default_rng(abs(options.seed))
     for value in inputs:
         if value.name not in feed:
             feed[value.name] = _generate(value, shapes.get(value.name), random)
+    return feed
+
+
+def given_inputs(model: importer.Model, sources: Sequence[str], flag: str = "-i") -> dict[str, Any]:
+    """What the arguments of that flag give, by input."""
+    declarations, feed = _declarations(model), {}
+    try:
+        values = [value for source in sources for value in _values_in(source, declarations)]
+        for name, given in _assigned(values, [value.name for value in model.graph.inputs]).items():
+            with _blaming(given.source, name):
+                feed[name] = _converted(given.content, declarations[name])
+    except InputError as error:
+        raise InputError(f"{flag} {error}") from None
     return feed
 
 
@@ -70,7 +78,7 @@ def _blaming(source: str, name: str = "") -> Iterator[None]:
         yield
     except InputError as error:
         purpose = f" for input {name!r}" if name else ""
-        raise InputError(f"-i {source[:_LONGEST_SOURCE_SHOWN]!r}{purpose}: {error}") from None
+        raise InputError(f"{source[:_LONGEST_SOURCE_SHOWN]!r}{purpose}: {error}") from None
 
 
 def _values_in(source: str, declarations: Declarations) -> list[_Given]:

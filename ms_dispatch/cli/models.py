@@ -10,7 +10,7 @@ import numpy as np
 
 from ms_dispatch import importer, ort, plan
 from ms_dispatch.cli import saving
-from ms_dispatch.cli.inputs import feed_for
+from ms_dispatch.cli.inputs import feed_for, given_inputs
 from ms_dispatch.cli.output import Row, print_json, print_table
 from ms_dispatch.cli.overwriting import is_standard_output, require_dispensable
 from ms_dispatch.cli.shapes import shapes_for
@@ -96,14 +96,19 @@ def export(options: Namespace) -> int:
     state = dict(options.state)
     if dropped := [output for output, name in options.state if state[output] != name]:
         raise InputError(f"--state gives the output {dropped[0]!r} to two inputs")
+    model = importer.load(options.model)
+    constants = given_inputs(model, options.constant, "--constant")
+    known = {name: np.shape(content) for name, content in constants.items()}
+    shapes = shapes_for(model.graph.inputs, options.shape, known)
     report = export_c(
         options.model,
         options.output,
         name=options.name,
         target=options.target,
-        shapes=shapes_for(importer.load(options.model).graph.inputs, options.shape, {}),
+        shapes={name: shape for name, shape in shapes.items() if name not in constants},
         state=state,
         threads=options.threads,
+        constants=constants,
     )
     if options.json:
         totals = {"flash_bytes": report.flash_bytes, "macs": report.macs}

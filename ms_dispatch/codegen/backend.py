@@ -12,11 +12,13 @@ from ms_dispatch.codegen.coder import NodeLowering, OperatorCoder, TaskCoder
 from ms_dispatch.codegen.nodes import coded_node, coder_names, onnx_name, precision_of
 from ms_dispatch.codegen.refusals import Refusals
 from ms_dispatch.codegen.registry import candidates
+from ms_dispatch.codegen.rewrites.forests import simplify_forests
 from ms_dispatch.codegen.rows.cuts import Pointwise
 from ms_dispatch.codegen.spelling import has_c_type
 from ms_dispatch.codegen.target import Target
 from ms_dispatch.dispatch import Place, Registry
 from ms_dispatch.dispatch.places import ANY
+from ms_dispatch.fusion.editor import Editor
 from ms_dispatch.fusion.interpreted import LoopKernel
 from ms_dispatch.graph import Choice, Dim, Graph, Node, NodeOrigin, Spec
 from ms_dispatch.lowering.context import LoweringContext
@@ -82,9 +84,14 @@ class CoderBackend:
         is_early = node.op in _QUANTIZABLE or node.origin is NodeOrigin.SYNTHETIC
         return None if results is None else self._first(node, results, whole=not is_early)
 
-    def revise(self, nodes: Sequence[Node]) -> None:
+    def expansion(self, node: Node) -> Callable[..., object] | None:
+        return None
+
+    def revise(self, editor: Editor) -> None:
         """Offers each node to the coders that would print it whole, before a rewrite absorbs it."""
-        for node in nodes:
+        editor.fold()
+        simplify_forests(editor)
+        for node in editor.nodes:
             results = [value.spec for value in node.writes() if value.spec]
             is_taken = control_flow.handles(node) or (node.choice and node.choice.overrides)
             if not is_taken and len(results) == len([*node.writes()]):

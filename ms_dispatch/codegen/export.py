@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ms_dispatch import importer
 from ms_dispatch.codegen.backend import CoderBackend
 from ms_dispatch.codegen.example import example_files
 from ms_dispatch.codegen.folder import write_files
+from ms_dispatch.codegen.in_place import with_stores_in_place
 from ms_dispatch.codegen.interface import Interface, check_state, interface_of, stand_ins
 from ms_dispatch.codegen.known_answers import known_answers
 from ms_dispatch.codegen.layers import Layer, layers_of, print_layers
@@ -22,6 +22,7 @@ from ms_dispatch.codegen.project import Project
 from ms_dispatch.codegen.registry import find_target
 from ms_dispatch.codegen.report import LayerFigures, Report
 from ms_dispatch.codegen.selftest import selftest_files
+from ms_dispatch.codegen.sources import function_source, is_captured, model_source
 from ms_dispatch.codegen.writer import CWriter
 from ms_dispatch.dispatch.entry_points import load_plugins
 from ms_dispatch.errors import ExportError
@@ -34,6 +35,7 @@ from ms_dispatch.runtime import Plan
 from ms_dispatch.runtime.kernel import TaskMaker
 
 if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
     from onnx import ModelProto
 
 #: A header of one of these names would hide the C library's or the compiler's.
@@ -48,39 +50,61 @@ _MAX_THREADS = 256
 
 
 def export_c(
-    model: str | os.PathLike[str] | bytes | ModelProto,
+    model: str | os.PathLike[str] | bytes | ModelProto | Callable[..., object],
     folder: str | os.PathLike[str],
     name: str = "net",
     target: str = "portable",
     shapes: Mapping[str, Sequence[int]] | None = None,
     state: Mapping[str, str] | None = None,
     threads: int = 1,
+    *,
+    constants: Mapping[str, ArrayLike] | None = None,
+    example: tuple[object, ...] | None = None,
 ) -> Report:
-    """Writes an ONNX model (a path, bytes or a ModelProto) as C, and reports what that needs.
+    """Writes an ONNX model (a path, bytes or a ModelProto) or a captured function as C.
 
     `target` is "portable", "host", "cortex-m", or one that a user has registered. `shapes`
-    fixes the shapes of inputs. `state` maps outputs to the inputs that they become in the next
-    run. Raises ExportError, with the folder as it was, if the model cannot be exported.
+    fixes the shapes of a model's inputs, and `constants` their values. `state` maps outputs to the
+    inputs that they become in the next run. A function needs only an `example` of its arguments.
+    Reports what the C needs, or raises ExportError with the folder as it was.
     """
     load_plugins()
-    _check_arguments(name, shapes, state, threads)
+    by_name = {"shapes": shapes, "state": state, "constants": constants}
+    _check_arguments(name, by_name, threads)
     writer = CWriter(name, find_target(target, ExportError), threads)
-    source = model.SerializeToString() if hasattr(model, "SerializeToString") else model
-    graph = importer.load(source).graph
-    check_state(graph, state or {})
+    if is_captured(model):
+        if given := [argument for argument, mapping in by_name.items() if mapping]:
+            raise ExportError(f"{given[0]}= is for models; a function needs only example=")
+        source = function_source(model, example)
+    elif example is not None and not callable(model):
+        raise ExportError("example= is for captured functions; a model takes shapes=")
+    else:
+        if both := [
+            each for each in (*(shapes or ()), *(state or {}).values()) if each in (constants or ())
+        ]:
+            raise ExportError(f"the input {both[0]!r} is a constant, so it takes no shape or state")
+        source = model_source(model, state or {}, constants or {})
+    graph = source.graph
+    check_state(graph, source.state)
     backend = CoderBackend(graph, writer.target)
     program, externals = plan_program(graph, backend, shapes or {})
-    interface = interface_of(graph, program, state or {})
+    program, steps = with_stores_in_place(program, backend.steps)
+    interface = interface_of(source, program)
 
     make = TaskMaker(backend.snapshot.runtime_kernels, externals, "Assign")
-    layers = layers_of([*program.tasks, *_state_updates(interface, make)], backend.steps, writer)
+    layers = layers_of([*program.tasks, *_state_updates(interface, make)], steps, writer)
     memory = print_layers(layers, interface, writer)
+    starts = {
+        x.name: layers[-1].context.constant(x.content)
+        for x, _ in interface.states
+        if x.content is not None and any(x.content.tobytes())
+    }
     report = Report(name, target, memory.size, tuple(map(_figures, layers, memory.live_bytes)))
-    project = Project(graph, backend.steps, writer, interface, layers, memory.size)
+    project = Project(graph, steps, writer, interface, layers, memory.size, starts)
     texts = project.files() | _companion_files(project)
     texts[f"{name}_report.txt"] = f"{report}\n"
     arguments, _ = stand_ins(graph, shapes or {})
-    warn_of_kernels_left_out(graph, arguments, [step.node for step in backend.steps])
+    warn_of_kernels_left_out(graph, arguments, [step.node for step in steps])
     return replace(report, files=write_files(Path(folder), name, texts))
 
 
@@ -93,12 +117,12 @@ def plan_program(graph: Graph, backend: CoderBackend, shapes: Mapping[str, Seque
     return planner.plan_segment(whole, arguments, Inputs(opaque=True))
 
 
-def _check_arguments(name: object, shapes: object, state: object, threads: object) -> None:
+def _check_arguments(name: object, by_name: Mapping[str, object], threads: object) -> None:
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w{0,63}", name, re.ASCII):
         raise ExportError(f"name must be a C identifier that starts with a letter, not {name!r}")
     if name.lower() in _RESERVED_NAMES:
         raise ExportError(f"the name {name!r} is that of a header of the C library")
-    for argument, given in (("shapes", shapes), ("state", state)):
+    for argument, given in by_name.items():
         if given is not None and not isinstance(given, Mapping):
             raise ExportError(f"{argument}= must be a mapping by name, not {given!r}")
     if not isinstance(threads, int) or not 1 <= threads <= _MAX_THREADS:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ms_dispatch.codegen.labels import Labels
+from ms_dispatch.codegen.sources import Source
 from ms_dispatch.codegen.spelling import has_c_type
 from ms_dispatch.errors import ExportError
-from ms_dispatch.graph import Array, Graph, Value
+from ms_dispatch.graph import Array, Declaration, Graph, Value
 from ms_dispatch.program import Operand, Program, Tensor
 
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity")
@@ -25,6 +27,10 @@ class Port:
     tensor: Tensor
     #: The scale and the zero point, where the model quantises it per tensor.
     quantization: tuple[float, int] | None = None
+    #: What state is reset to, or an example of another input.
+    content: Array | None = None
+    #: What an output's scores are for, or what its indices stand for.
+    labels: Labels = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +52,7 @@ def stand_ins(graph: Graph, shapes: Mapping[str, object]) -> tuple[list[Array], 
             continue
         shape: Sequence[object] | None = declared.shape
         if value.name in shapes:
-            shape = _given_shape(value.name, shapes[value.name], declared.shape)
+            shape = _given_shape(value.name, shapes[value.name], declared)
         sizes = [dim for dim in shape or () if isinstance(dim, int)]
         if shape is None or len(sizes) < len(shape):
             known = "unknown" if shape is None else list(shape)
@@ -56,16 +62,14 @@ def stand_ins(graph: Graph, shapes: Mapping[str, object]) -> tuple[list[Array], 
     return arrays, unfit
 
 
-def _given_shape(name: str, given: object, declared: Sequence[object] | None) -> tuple[int, ...]:
+def _given_shape(name: str, given: object, declared: Declaration) -> tuple[int, ...]:
     sizes = list(given) if isinstance(given, (list, tuple, np.ndarray)) else [None]
     shape = tuple(int(n) for n in sizes if isinstance(n, (int, np.integer)) and 0 <= n < 2**31)
     if len(shape) < len(sizes):
         raise ExportError(f"shapes[{name!r}] must be a sequence of sizes, not {given!r}")
-    if declared is not None and (
-        len(declared) != len(shape)
-        or any(isinstance(dim, int) and dim != n for dim, n in zip(declared, shape, strict=True))
-    ):
-        raise ExportError(f"shapes[{name!r}] is {shape}, but the model declares {list(declared)}")
+    if not declared.admits(shape):
+        dims = list(declared.shape or ())
+        raise ExportError(f"shapes[{name!r}] is {shape}, but the model declares {dims}")
     return shape
 
 
@@ -83,10 +87,13 @@ def _require_names(argument: str, names: Iterable[str], role: str, values: Seque
             raise ExportError(f"{argument}= names the {role} {name!r}; the model has {known}")
 
 
-def interface_of(graph: Graph, program: Program, state: Mapping[str, str]) -> Interface:
+def interface_of(source: Source, program: Program) -> Interface:
+    graph, state = source.graph, source.state
     inputs = [*map(_port, graph.inputs, program.inputs, (_read_as(graph, x) for x in graph.inputs))]
     quantizations = (_written_as(graph, y) for y in graph.outputs)
     outputs = [*map(_port, graph.outputs, program.outputs, quantizations)]
+    inputs = [replace(x, content=source.contents.get(x.name)) for x in inputs]
+    outputs = [replace(y, labels=source.labels.get(y.name, ())) for y in outputs]
     states = []
     for output_name, input_name in state.items():
         x = next(port for port in inputs if port.name == input_name)

@@ -41,10 +41,10 @@ def known_answers(
     graph: Graph, tasks: Sequence[Task], steps: Sequence[Step], interface: Interface
 ) -> KnownAnswers | None:
     """For the first made-up inputs that the model takes, or None if it takes none of them."""
-    for integer, varies in itertools.product(_integers_to_try(graph), (True, False)):
-        rng = np.random.default_rng(0)
-        inputs = [_sample(rng, port.tensor, integer, varies) for port in interface.inputs]
+    for inputs in _inputs_to_try(graph, interface):
         machine = _Machine(tasks, steps)
+        for port, _ in interface.states:
+            machine.view(port.tensor)[...] = 0 if port.content is None else port.content
         for port, array in zip(interface.inputs, inputs, strict=True):
             machine.view(port.tensor)[...] = array
         try:
@@ -54,6 +54,19 @@ def known_answers(
             continue
         return KnownAnswers(inputs, layers, [machine.view(y.tensor) for y in interface.outputs])
     return None
+
+
+def _inputs_to_try(graph: Graph, interface: Interface) -> Iterator[list[Array]]:
+    """A function's example comes first, unless it is only zeros, which would test little."""
+    example = [port.content for port in interface.inputs if port.content is not None]
+    if any(x.any() for x in example):
+        yield example
+        return
+    for integer, varies in itertools.product(_integers_to_try(graph), (True, False)):
+        rng = np.random.default_rng(0)
+        yield [_sample(rng, port.tensor, integer, varies) for port in interface.inputs]
+    if example:
+        yield example
 
 
 def _integers_to_try(graph: Graph) -> Iterator[int]:

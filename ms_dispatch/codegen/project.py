@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,6 +29,8 @@ class Project:
     interface: Interface
     layers: Sequence[Layer]
     arena_bytes: int
+    #: The constant that each piece of state is reset to, unless that is zeros.
+    starts: Mapping[str, str]
 
     def files(self) -> dict[str, str]:
         """Every .c and .h file of the model itself."""
@@ -120,7 +122,12 @@ class Project:
     def _reset(self) -> str:
         lines = []
         for x, _ in self.interface.states:
-            lines += [*comment(x.name), f"memset({self._address(x)}, 0, {x.tensor.buffer.size});"]
+            address, size = self._address(x), x.tensor.buffer.size
+            lines += comment(x.name)
+            if x.name in self.starts:
+                lines.append(f"memcpy({address}, {self.starts[x.name]}, {size});")
+            else:
+                lines.append(f"memset({address}, 0, {size});")
         return "\n".join(indented(lines or ["(void)arena;"]))
 
 
@@ -136,5 +143,14 @@ def _macros(prefix: str, port: Port) -> list[str]:
     if port.quantization is not None:
         scale, zero = port.quantization
         values |= {"SCALE": spelling.literal(np.float32(scale)), "ZERO_POINT": f"({zero})"}
+    if port.labels:
+        is_text = isinstance(port.labels[0], str)
+        items = [
+            spelling.string(x) if isinstance(x, str) else spelling.literal(np.int64(x))
+            for x in port.labels
+        ]
+        values["LABEL_TYPE"] = "const char *" if is_text else "int64_t"
+        values["LABEL_COUNT"] = len(items)
+        values["LABELS"] = " \\\n".join(["{", *spelling.wrapped(items), "}"])
     lines = [f"#define {prefix}_{suffix} {value}" for suffix, value in values.items()]
     return [*comment(f"{port.name}: {tensor.dtype}"), *lines]

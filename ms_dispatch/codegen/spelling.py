@@ -18,6 +18,7 @@ Fields: TypeAlias = Mapping[str, object]
 WIDTH = 100
 #: Without these three, no text can end a comment, splice a line or form a trigraph.
 _UNSAFE_IN_COMMENTS = re.compile(r"[^ -~]|[*?\\]")
+_UNSAFE_IN_STRINGS = re.compile(r'[^ -~]|["?\\]')
 
 
 def has_c_type(dtype: np.dtype[np.generic]) -> bool:
@@ -101,6 +102,15 @@ def _initial_value(value: object) -> str:
 def harmless(text: str) -> str:
     """Text for a comment. What could escape from one is replaced by its code point."""
     return _UNSAFE_IN_COMMENTS.sub(lambda found: f"<{ord(found[0]):02X}>", text)
+
+
+def string(text: str) -> str:
+    """A C string of the text's UTF-8. Octal escapes, unlike hexadecimal ones, end by themselves."""
+    return f'"{_UNSAFE_IN_STRINGS.sub(_octal, text)}"'
+
+
+def _octal(found: re.Match[str]) -> str:
+    return "".join(f"\\{byte:03o}" for byte in found[0].encode("utf-8", "surrogateescape"))
 
 
 def comment(text: str) -> list[str]:

@@ -30,18 +30,19 @@ def fuse(
     editor: Editor,
     rewrites: Rewrites,
     builders: Registry,
-    revise: Callable[[Sequence[Node]], None] | None = None,
+    revise: Callable[[Editor], None] | None = None,
 ) -> None:
     """Rewrites the graph, and replaces each cluster by one node whose kernel a builder made.
 
-    `revise` may change the nodes' choices once quantised layers have become integer ops.
+    `revise` sees the graph once quantised layers have become integer ops, before their weights
+    are folded.
     """
     for stage in Stage:
         editor.run(rewrites.for_graph(stage, editor.ops))
         if stage is Stage.QUANTIZED:
-            editor.fold()
             if revise is not None:
-                revise(editor.nodes)
+                revise(editor)
+            editor.fold()
     attempt = _Attempt(builders)
     devices = {device for device, _ in builders} - {*HOST_TARGETS, ANY, CAPTURE}
     for subgraph in find_clusters(editor, devices):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, final
 
 import numpy as np
@@ -27,6 +27,13 @@ class Declaration:
     dtype: np.dtype[Any] | None = None
     #: A dim is a size, a name that it shares with equal dims, or None.
     shape: tuple[int | str | None, ...] | None = None
+
+    def admits(self, shape: Sequence[int]) -> bool:
+        if self.shape is None:
+            return True
+        sizes = zip(self.shape, shape, strict=False)
+        differs = any(isinstance(dim, int) and dim != size for dim, size in sizes)
+        return len(self.shape) == len(shape) and not differs
 
 
 def may_be_cache(shape: Sequence[int | str | None] | None) -> bool:
@@ -169,3 +176,18 @@ class Graph:
             yield node
             for graph in node.subgraphs():
                 yield from graph.walk()
+
+    def substituted(self, values: Mapping[Value, Value]) -> Graph:
+        """A copy whose nodes read `values[v]` wherever they read v. It has the same inputs."""
+        nodes = []
+        for node in self.nodes:
+            inputs = [value and values.get(value, value) for value in node.inputs]
+            attributes = {
+                name: attribute.substituted(values) if isinstance(attribute, Graph) else attribute
+                for name, attribute in node.attributes.items()
+            }
+            nodes.append(replace(node, inputs=inputs, attributes=attributes))
+        outputs = [values.get(value, value) for value in self.outputs]
+        captured = (values.get(value, value) for value in self.captures)
+        captures = [value for value in captured if value.spec is None]
+        return Graph(list(self.inputs), outputs, nodes, captures, self.name)

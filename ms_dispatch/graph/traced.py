@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
 
 from ms_dispatch.graph.atoms import Symbol
 from ms_dispatch.graph.nodes import Graph, Node, Value
@@ -33,3 +36,21 @@ class TracedSegment:
     @property
     def has_loop(self) -> bool:
         return any(node.op == "Loop" for node in self.graph.walk())
+
+
+class FrozenFunction(NamedTuple):
+    """A function as a graph of fixed shapes, whose inputs are its arguments and then its state."""
+
+    graph: Graph
+    #: The outputs that become inputs of the next run, by name.
+    state: Mapping[str, str]
+    #: What each input held when the function was frozen.
+    contents: Mapping[str, np.ndarray[Any, Any]]
+
+
+@runtime_checkable
+class Freezable(Protocol):
+    """A captured function, as an export sees it."""
+
+    def _freeze(self, callee: Callable[..., Any], example: tuple[object, ...]) -> FrozenFunction:
+        """`callee` is the function itself, or a method that binds it."""

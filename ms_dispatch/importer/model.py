@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ms_dispatch.errors import ModelError
@@ -37,7 +36,7 @@ class Model(NamedTuple):
             return self.graph
         defaults = (self.defaults[name] for name in names)
         inputs = {value: Value(value.name, None, value.declared) for value in defaults}
-        graph = _substituted(self.graph, inputs)
+        graph = self.graph.substituted(inputs)
         graph.inputs += inputs.values()
         arrange(graph)
         return graph
@@ -81,17 +80,3 @@ def read(
         if (tensor := info.type.tensor_type) and tensor.shape
     }
     return Model(graph, defaults, metadata, denotations, frozenset(reader.replaced))
-
-
-def _substituted(graph: Graph, values: Mapping[Value, Value]) -> Graph:
-    """A copy whose nodes read `values[v]` wherever they read v."""
-    nodes = []
-    for node in graph.nodes:
-        inputs = [value and values.get(value, value) for value in node.inputs]
-        attributes = {
-            name: _substituted(attribute, values) if isinstance(attribute, Graph) else attribute
-            for name, attribute in node.attributes.items()
-        }
-        nodes.append(replace(node, inputs=inputs, attributes=attributes))
-    outputs = [values.get(value, value) for value in graph.outputs]
-    return Graph(list(graph.inputs), outputs, nodes, name=graph.name)

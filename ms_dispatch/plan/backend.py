@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ms_dispatch.graph import Choice, Node, Spec
+
+if TYPE_CHECKING:
+    from ms_dispatch.fusion.editor import Editor
 
 
 class Backend(Protocol):
@@ -14,8 +17,11 @@ class Backend(Protocol):
     def choose(self, node: Node, results: Sequence[Spec] | None) -> Choice | None:
         """The kernel for a node whose outputs are `results`, if it has one."""
 
-    def revise(self, nodes: Sequence[Node]) -> None:
-        """May choose anew, once quantised layers have become integer ops."""
+    def expansion(self, node: Node) -> Callable[..., Any] | None:
+        """What takes a built-in node apart, in place of its op's own expansion."""
+
+    def revise(self, editor: Editor) -> None:
+        """May rewrite and choose anew, once quantised layers have become integer ops."""
 
     def adopt(self, nodes: Sequence[Node]) -> None:
         """Sees the nodes of each graph and subgraph after fusion, with a kernel or without."""

@@ -44,6 +44,7 @@ from ms_dispatch.program.inputs import NeedsRealInputs
 from ms_dispatch.program.tasks import Append, Label
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
+_MAX_UNROLLED = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +100,33 @@ def specialize(specializer: ModelSpecializer, node: Node) -> tuple[Value, ...]:
         if going and all(items) and following == carried:
             require_single(going, _BOOL, "body's condition")
             return _InlineLoop(specializer.planner, loop, body).specialize(specializer)
-    return _CallingLoop(specializer.planner, loop).specialize(specializer, body)
+    unrolled = _unrolled(specializer, loop) if specializer.picker.is_for_export else None
+    return unrolled or _CallingLoop(specializer.planner, loop).specialize(specializer, body)
+
+
+def _unrolled(specializer: ModelSpecializer, loop: _Loop) -> tuple[Value, ...] | None:
+    """The results of a few trips, each with sizes of its own. C has no other way to run those."""
+    limit = loop.limit and constant_of(loop.limit.spec)
+    is_counted = loop.condition is None or _is_true(loop.condition)
+    is_plain = all(each == Stacking() for each in loop.stackings)
+    if not (limit and is_counted and is_plain and (trips := limit.array.item()) <= _MAX_UNROLLED):
+        return None
+    marks, typed = (len(specializer.nodes), len(specializer.pending)), dict(specializer.typed)
+    carried, count, rows = list(loop.initial), len(loop.initial), []
+    late, is_whole = set(specializer.late), trips > 0 or not loop.stackings
+    for trip in range(trips):
+        number = specializer.constant(np.full(loop.shape_of_input(0), trip, _INT64))
+        going, *results = specializer.inline(loop.graph, [number, loop.truth(), *carried])
+        is_whole = _is_true(going) and len(specializer.pending) == marks[1]
+        if not is_whole:
+            break
+        carried = results[:count]
+        rows.append([specializer.add("Unsqueeze", item, [0]) for item in results[count:]])
+    if is_whole:
+        return *carried, *(specializer.add("Concat", *x, axis=0) for x in zip(*rows, strict=True))
+    del specializer.nodes[marks[0] :], specializer.pending[marks[1] :]
+    specializer.typed, specializer.late = typed, late
+    return None
 
 
 def _type_first_trip(specializer: ModelSpecializer, loop: _Loop) -> Body | None:

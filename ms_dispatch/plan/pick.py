@@ -103,6 +103,10 @@ class Picker:
         builtin = self.snapshot.builtin(node.op)
         return builtin and builtin.op.shape
 
+    def own_expansion(self, node: Node) -> Callable[..., Any] | None:
+        """The backend's, which takes the place of the op's."""
+        return self._backend.expansion(node) if self._backend else None
+
     def formats_of(self, node: Node) -> dict[int, Format]:
         """How the node's inputs are kept. A scope that prefers references keeps them as given."""
         return formats_of(node, self._formats) if self.prefers_tuned else {}

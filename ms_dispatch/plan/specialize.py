@@ -347,8 +347,8 @@ class Specializer:
             return None
         self._source, self._restating = node, False
         results = specs and self._unrounded.restate(self, definition, node, specs)
-        if not results and definition.expand:
-            results = definition.expand(self, *node.inputs, **node.attributes)
+        if not results and (expand := self.picker.own_expansion(node) or definition.expand):
+            results = expand(self, *node.inputs, **node.attributes)
         if not results and definition.expand_if_need_be and specs and not _is_native(node):
             results = definition.expand_if_need_be(self, *node.inputs, **node.attributes)
         return as_tuple(results) if results else None

@@ -13,6 +13,7 @@ import numpy as np
 
 from ms_dispatch.dispatch.forks import lock_held_across_forks
 from ms_dispatch.errors import CaptureError
+from ms_dispatch.graph.traced import FrozenFunction
 from ms_dispatch.tracing import classes
 from ms_dispatch.tracing._entry import Entry, Variant, watch_error_state
 from ms_dispatch.tracing.execution import Declined
@@ -64,6 +65,11 @@ class Captured(Entry):
             )
         tasks = tuple(task for runner in self._runners() for task in runner.report().tasks)
         return Explanation(tasks, python_lines=tuple(dict.fromkeys(self._python_lines())))
+
+    def _freeze(self, callee: Function, example: Arguments) -> FrozenFunction:
+        from ms_dispatch.tracing.freezing import freeze
+
+        return freeze(callee, example, _start_of(self._function))
 
     def _parts(self) -> Iterator[tuple[Variant | None, Notes]]:
         """What served its latest call, and then those of the pieces that it is split into."""

@@ -14,6 +14,6 @@ OPS = {
     """,
     "trees": """
         ai.onnx.ml::TreeEnsemble ai.onnx.ml::TreeEnsembleClassifier
-        ai.onnx.ml::TreeEnsembleRegressor ms_dispatch::Forest
+        ai.onnx.ml::TreeEnsembleRegressor ms_dispatch::Forest ms_dispatch::RoundedForest
     """,
 }

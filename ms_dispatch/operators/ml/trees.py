@@ -62,6 +62,17 @@ def forest(x: Array, *tables: Array, targets: int, aggregate: str) -> Array:
     return scores if aggregate == "SUM" else np.where(np.isnan(scores), 0, scores)
 
 
+def _rounded_shape(x: Spec, *tables: Spec, **attributes: Any) -> Spec:
+    return Spec(np.float32, _forest_shape(x, *tables[:-1], **attributes).shape)
+
+
+@operator("ms_dispatch::RoundedForest", shape=_rounded_shape, operands=(1, 2, 3, 4, 5, 6))
+def rounded_forest(x: Array, *tables: Array, targets: int, aggregate: str) -> Array:
+    """Forest plus the base values that follow its tables, as float32. Exports make it."""
+    scores = forest(x, *tables[:-1], targets=targets, aggregate=aggregate)
+    return np.asarray(scores + tables[-1], np.float32)
+
+
 def _descend(x: Array, rows: Array, trees: Tables) -> Array:
     """The leaf that each walk reaches. Walks take the trees in turn, one level at a time."""
     at = np.resize(trees.roots, len(rows))

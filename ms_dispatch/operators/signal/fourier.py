@@ -62,7 +62,7 @@ def roots_of_unity(length: int, precision: str = "float32") -> Constant:
     return Constant(_as_pairs(near * np.array([1, -1j, -1, 1j])[quarters % 4], precision))
 
 
-def _dft_extent(x: Any, dft_length: Any, axis: Any, is_half_spectrum: Any) -> tuple[int, Dim]:
+def dft_extent(x: Any, dft_length: Any, axis: Any, is_half_spectrum: Any) -> tuple[int, Dim]:
     """The axis of a DFT, and its length."""
     _check_signal(x)
     along = normalize_axis(-2 if axis is None else scalar(axis, "axis"), x.ndim)
@@ -80,7 +80,7 @@ def _dft_extent(x: Any, dft_length: Any, axis: Any, is_half_spectrum: Any) -> tu
 def _dft_shape(
     x: Spec, dft_length: Any = None, axis: Any = None, *, inverse: int = 0, onesided: int = 0
 ) -> Spec:
-    along, length = _dft_extent(x, dft_length, axis, inverse and onesided)
+    along, length = dft_extent(x, dft_length, axis, inverse and onesided)
     shape = [*x.shape[:-1], 1 if inverse and onesided else 2]
     shape[along] = length // 2 + 1 if onesided and not inverse else length
     return Spec(x.dtype, shape)
@@ -96,7 +96,7 @@ def dft(
     onesided: int = 0,
 ) -> Array:
     """The transform along `axis`. A `onesided` spectrum is the first half of a real signal's."""
-    along, length = _dft_extent(x, dft_length, axis, inverse and onesided)
+    along, length = dft_extent(x, dft_length, axis, inverse and onesided)
     numbers, length = _as_complex(x), int(length)
     if inverse and onesided:
         return np.fft.irfft(numbers, length, along)[..., None].astype(x.dtype)
@@ -113,7 +113,7 @@ def _dft_suits_kernel(
     x: Any, dft_length: Any = None, axis: Any = None, *, inverse: int = 0, onesided: int = 0
 ) -> bool:
     try:
-        return _suits_kernel(_dft_extent(x, dft_length, axis, inverse and onesided)[1])
+        return _suits_kernel(dft_extent(x, dft_length, axis, inverse and onesided)[1])
     except (NeedsValue, ShapeError):
         return False
 
@@ -128,7 +128,7 @@ def lower_dft(
     inverse: int = 0,
     onesided: int = 0,
 ) -> Tensor:
-    along, length = _dft_extent(x, dft_length, axis, inverse and onesided)
+    along, length = dft_extent(x, dft_length, axis, inverse and onesided)
     y = ctx.output(0)
     signals, spectra = (
         ctx.reshape(t, (*split_around(t.shape[:-1], along, along), t.shape[-1])).transposed(

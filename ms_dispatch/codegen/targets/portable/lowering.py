@@ -88,19 +88,22 @@ def loop(
     outputs: Sequence[Tensor],
     *,
     headers: Sequence[str] = (),
+    templates: Sequence[str] = (),
     in_place: Sequence[int] = (),
     macs: Dim = 0,
     rows: Pointwise | None = None,
 ) -> None:
     """Runs C statements for each element of the first output, to which all tensors broadcast.
 
-    `$0`, `$1`... stand for the elements of the inputs and then the outputs.
+    `$0`, `$1`... stand for the elements of the inputs and then the outputs. `templates` are
+    those of csrc/embedded/templates, filled in for the type of the first input.
     """
     order, shape = outputs[0].order, outputs[0].shape
     views = [x.broadcast_to(shape).transposed(order) for x in (*inputs, *outputs)]
     merged, strides = merge_axes(views[0].shape, [x.strides for x in views])
     views = [x.view(merged, steps) for x, steps in zip(views, strides, strict=True)]
-    code = {"body": textwrap.dedent(body).strip(), "headers": headers, "rows": rows}
+    code = {"body": textwrap.dedent(body).strip(), "rows": rows}
+    code |= {"headers": headers, "templates": templates}
     count = len(inputs)
     ctx.call("loop", views[:count], views[count:], in_place=in_place, macs=macs, attributes=code)
 
@@ -155,6 +158,11 @@ def row_window(x: Tensor, y: Tensor, rows: WindowAxis) -> RowWindow:
 def starts(x: Tensor, axis: int) -> Tensor:
     """The first element of each line along `axis`."""
     return x.sliced(axis, 0, 1)
+
+
+def whole(x: Tensor) -> Tensor:
+    """Its first element, from which a loop's body finds the others."""
+    return x.view((), ())
 
 
 def along(ctx: LoweringContext, table: Array, axis: int, rank: int) -> Tensor:

@@ -22,6 +22,8 @@ from ms_dispatch.program.tasks import Jump, Label, Switch
 
 #: The ops of the tasks that the planner adds by itself, and of clusters.
 PLANNERS_OPS = ("Copy", "Shape", "Assign", "If", "Loop", "Scan", FUSED_OP)
+#: Ops of ours that may share the key of an Add or a Mul, but call a kernel.
+_NO_EXPRESSIONS = ("ms_dispatch::Integer", FUSED_OP)
 
 
 class PortableCoder(TaskCoder):
@@ -29,8 +31,7 @@ class PortableCoder(TaskCoder):
 
     @classmethod
     def lowering(cls, node: Node, native: NodeLowering | None) -> NodeLowering | None:
-        """An integer op of ours shares the key of an Add or a Mul, but is no expression."""
-        return None if node.op.startswith("ms_dispatch::") else native
+        return None if node.op.startswith(_NO_EXPRESSIONS) else native
 
     def row_access(self) -> RowAccess | None:
         action = self.task.action
@@ -38,7 +39,9 @@ class PortableCoder(TaskCoder):
             return None
         if expression := action.attributes.get("expression"):
             return None if any(term.per_row for term in expression.terms()) else Pointwise()
-        return Pointwise() if action.name == "copy" else action.attributes.get("rows")
+        if action.name == "copy":
+            return None if self.task.inputs == self.task.outputs else Pointwise()
+        return action.attributes.get("rows")
 
     def emit(self, context: Context) -> None:
         action = self.task.action
@@ -47,6 +50,11 @@ class PortableCoder(TaskCoder):
             for operands in (self.task.inputs, self.task.outputs)
         )
         if isinstance(action, NativeCall):
+            for template in action.attributes.get("templates", ()):
+                real = inputs[0] and context.c_type(inputs[0])
+                context.declare(
+                    self.writer.fill(f"{template}.h", real=real, f="f" * (real == "float"))
+                )
             _native_call(context, action, inputs, outputs, self.band)
         elif isinstance(action, Jump):
             context.emit(f"goto {self.writer.label(action.label)};")
@@ -113,8 +121,9 @@ def _copy(context: Context, x: Tensor, y: Tensor) -> None:
 
 
 def _copy_memory(context: Context, x: Tensor, y: Tensor) -> None:
-    size = str(y.size * y.dtype.itemsize)
-    context.emit(*spelling.call("memmove", [context.pointer(y), context.pointer(x), size]))
+    if x.buffer is not y.buffer or x.offset != y.offset:
+        size = str(y.size * y.dtype.itemsize)
+        context.emit(*spelling.call("memmove", [context.pointer(y), context.pointer(x), size]))
 
 
 def _store(context: Context, y: Tensor, values: ArrayLike) -> None:
@@ -157,6 +166,50 @@ def _next_trip(context: Context, *operands: Tensor | None) -> None:
     context.emit(f"const int64_t trip = {counter} + 1;", f"{goes_on} = {tests};", f"{trip} = trip;")
 
 
+def _locate(context: Context, starts: Sequence[Tensor], rank: int, params: Sequence[int]) -> None:
+    """Declares `at`, the offset of a window, or fails the run. windows.c describes the params."""
+    context.emit(f"int32_t at = {params[0]};")
+    for index, start in enumerate(starts):
+        size, stride, step, length = params[1 + rank + 4 * index :][:4]
+        if length:
+            name, reach = f"start{index}", step * (length - 1)
+            low, end = max(0, -reach) if step else -size, size - max(0, reach)
+            first = name if step else f"({name} < 0 ? {name} + {size} : {name})"
+            context.emit(
+                f"const int64_t {name} = *{context.pointer(start)};",
+                f"if ({name} < {low} || {name} >= {end}) return 1;",
+                f"at += (int32_t){first} * {stride};",
+            )
+
+
+def _split(operands: Sequence[Tensor | int]) -> tuple[list[Tensor], list[int]]:
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    return tensors, [int(x) for x in operands[len(tensors) :] if not isinstance(x, Tensor)]
+
+
+def _load_window(context: Context, x: Tensor, *operands: Tensor | int) -> None:
+    tensors, params = _split(operands)
+    # An empty window is followed by a flag, which only keeps its task from being skipped.
+    *starts, y = tensors[:-1] if tensors[1:] and tensors[-2].size == 0 else tensors
+    _locate(context, starts, y.ndim, params)
+    _loop(context, "$1 = (&$0)[at];", [x.view(y.shape, params[1 : 1 + y.ndim])], [y])
+
+
+def _store_window(
+    context: Context, x: Tensor, content: Tensor, journal: None, *operands: Tensor | int
+) -> None:
+    tensors, params = _split(operands)
+    *starts, y = tensors[:-1] if x.size == 0 else tensors
+    _locate(context, starts, content.ndim, params)
+    _copy_memory(context, x, y)
+    window = y.view(content.shape, params[1 : 1 + content.ndim])
+    _loop(context, "(&$1)[at] = $0;", [content], [window])
+
+
+def _require(context: Context, condition: Tensor, y: Tensor) -> None:
+    context.emit(f"if (!*{context.pointer(condition)}) return 1;", f"*{context.pointer(y)} = 1;")
+
+
 def _refuse_branch(context: Context, *_: object) -> None:
     context.emit("return 1; /* this branch does not fit the shapes of the inputs */")
 
@@ -171,4 +224,7 @@ MOVEMENTS: dict[str, Callable[..., None]] = {
     "copy_to_row": _copy_to_row,
     "next_trip": _next_trip,
     "refuse_branch": _refuse_branch,
+    "load_window": _load_window,
+    "store_window": _store_window,
+    "require_true": _require,
 }
