@@ -9,10 +9,14 @@ from math import prod
 
 from ms_dispatch import fusion, native, operators
 from ms_dispatch.codegen.coder import NodeLowering, OperatorCoder, TaskCoder
+from ms_dispatch.codegen.fallbacks import computed_in_float
 from ms_dispatch.codegen.nodes import coded_node, coder_names, onnx_name, precision_of
 from ms_dispatch.codegen.refusals import Refusals
 from ms_dispatch.codegen.registry import candidates
 from ms_dispatch.codegen.rewrites.forests import simplify_forests
+from ms_dispatch.codegen.rewrites.integers import keep_integers
+from ms_dispatch.codegen.rewrites.padding import fold_pads
+from ms_dispatch.codegen.rewrites.weights import EXPANSIONS, fold_weights, reads_narrow_weights
 from ms_dispatch.codegen.rows.cuts import Pointwise
 from ms_dispatch.codegen.spelling import has_c_type
 from ms_dispatch.codegen.target import Target
@@ -35,6 +39,7 @@ _QUANTIZABLE = (
     *("GlobalAveragePool", "MaxPool", "QuantizeLinear", "DequantizeLinear"),
     *("QLinearConv", "QLinearMatMul"),
 )
+_WITH_WEIGHTS = ("Conv", "MatMul", "Gemm", "Gather")
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +79,8 @@ class CoderBackend:
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self.steps: list[Step] = []
+        #: The names of the quantised nodes that no integer layer has taken.
+        self.in_float: set[str] = set()
         self.snapshot = Snapshot(builtin_only=True)
         self.snapshot.builders = _builders_for(target)
         self.refusals = Refusals(graph, self.snapshot, target)
@@ -85,20 +92,29 @@ class CoderBackend:
         return None if results is None else self._first(node, results, whole=not is_early)
 
     def expansion(self, node: Node) -> Callable[..., object] | None:
-        return None
+        return EXPANSIONS.get(node.op) if self._target.saves_flash else None
 
     def revise(self, editor: Editor) -> None:
         """Offers each node to the coders that would print it whole, before a rewrite absorbs it."""
+        if self._target.saves_flash:
+            fold_weights(editor)
+            keep_integers(editor)
+            simplify_forests(editor)
         editor.fold()
-        simplify_forests(editor)
+        fold_pads(editor)
+        self.in_float.update(computed_in_float(editor.nodes))
         for node in editor.nodes:
             results = [value.spec for value in node.writes() if value.spec]
             is_taken = control_flow.handles(node) or (node.choice and node.choice.overrides)
             if not is_taken and len(results) == len([*node.writes()]):
                 node.choice = self._first(node, results, whole=True)
+            # A rewrite would make new weights of them, with no levels.
+            if node.choice and node.op in _WITH_WEIGHTS and reads_narrow_weights(node):
+                node.choice = replace(node.choice, fusable=False)
 
     def adopt(self, nodes: Sequence[Node]) -> None:
         """A builder gives a cluster a loop or a coder. A function would need Python."""
+        self.refusals.outermost = nodes
         for node in nodes:
             if node.choice is None:
                 self.refusals.add_without_coder(node)

@@ -60,6 +60,9 @@ class TaskCoder(OperatorCoder):
     #: user's coder for that target.
     refines: ClassVar[bool] = False
 
+    #: Whether it prints the integers that its node's weights were made of.
+    keeps_weights: ClassVar[bool] = False
+
     task: Task
     writer: CWriter
     #: Set before `prepare`, where the task is printed for a band of its rows.

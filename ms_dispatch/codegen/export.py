@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ms_dispatch.codegen.backend import CoderBackend
 from ms_dispatch.codegen.example import example_files
+from ms_dispatch.codegen.fallbacks import widens_weights
 from ms_dispatch.codegen.folder import write_files
 from ms_dispatch.codegen.in_place import with_stores_in_place
 from ms_dispatch.codegen.interface import Interface, check_state, interface_of, stand_ins
@@ -29,7 +31,7 @@ from ms_dispatch.errors import ExportError
 from ms_dispatch.graph import Graph
 from ms_dispatch.plan import Planner
 from ms_dispatch.plan.segment import Segment
-from ms_dispatch.program import Task
+from ms_dispatch.program import Task, Tensor
 from ms_dispatch.program.inputs import Inputs
 from ms_dispatch.runtime import Plan
 from ms_dispatch.runtime.kernel import TaskMaker
@@ -47,6 +49,7 @@ _RESERVED_NAMES = (
     *("threads", "time", "unistd", "wchar"),
 )
 _MAX_THREADS = 256
+_NO_LAYERS = ("Copy", "DequantizeLinear")
 
 
 def export_c(
@@ -99,7 +102,8 @@ def export_c(
         for x, _ in interface.states
         if x.content is not None and any(x.content.tobytes())
     }
-    report = Report(name, target, memory.size, tuple(map(_figures, layers, memory.live_bytes)))
+    figures = map(partial(_figures, backend.in_float), layers, memory.live_bytes)
+    report = Report(name, target, memory.size, tuple(figures))
     project = Project(graph, steps, writer, interface, layers, memory.size, starts)
     texts = project.files() | _companion_files(project)
     texts[f"{name}_report.txt"] = f"{report}\n"
@@ -144,9 +148,11 @@ def _companion_files(project: Project) -> dict[str, str]:
     return example_files(project, answers) | selftest_files(project, answers)
 
 
-def _figures(layer: Layer, ram_bytes: int) -> LayerFigures:
+def _figures(in_float: Set[str], layer: Layer, ram_bytes: int) -> LayerFigures:
     task, coder = layer.task, type(layer.coder).__name__
     flash_bytes = layer.block.flash_bytes
-    return LayerFigures(
-        layer.op, task.provenance.nodes, coder, ram_bytes, flash_bytes, int(task.macs)
-    )
+    is_float = any(isinstance(y, Tensor) and y.dtype.kind == "f" for y in task.outputs)
+    is_named = not in_float.isdisjoint(task.provenance.nodes) and layer.op not in _NO_LAYERS
+    fell_back = (is_float and is_named) or widens_weights(layer.node, task)
+    figures = ram_bytes, flash_bytes, int(task.macs)
+    return LayerFigures(layer.op, task.provenance.nodes, coder, *figures, fell_back)

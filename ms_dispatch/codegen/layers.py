@@ -19,6 +19,7 @@ from ms_dispatch.codegen.target import Target
 from ms_dispatch.codegen.writer import CWriter
 from ms_dispatch.errors import ExportError
 from ms_dispatch.graph import Node
+from ms_dispatch.operators.quantized.stepped import STEPPED
 from ms_dispatch.program import NativeCall, Operand, Task, Tensor
 
 
@@ -37,7 +38,8 @@ class Layer:
 
     @property
     def op(self) -> str:
-        return onnx_name(self.task.provenance.op)
+        op = self.task.provenance.op
+        return onnx_name(self.node.attributes["origin"] if op == STEPPED else op)
 
     @property
     def title(self) -> str:

@@ -24,6 +24,8 @@ class Refusals:
         self._graph, self._snapshot, self._target = graph, snapshot, target
         self._ops = {node.name: node.op for node in graph.walk() if node.name}
         self._reasons: dict[str, str] = {}
+        #: The nodes of the graph that was planned last, which in the end is the model's own.
+        self.outermost: Sequence[Node] = ()
 
     def check_plannable(self, unfit_inputs: Mapping[str, str]) -> None:
         """Raises if an input is unfit or an op unknown, as nothing can then be planned."""
@@ -44,7 +46,8 @@ class Refusals:
         # That a node has no coder says less, where it is a part of one of these.
         lacking, self._reasons = self._reasons, {}
         self._add_hopeless(Graph([], [], list(waiting)).walk())
-        for node in causes:
+        unfixed = (x for x in self.outermost if not all(y.spec for y in x.writes()))
+        for node in (*causes, *filter(control_flow.handles, unfixed)):
             self._add(node, _DATA_DEPENDENT)
         if reasons := lacking | self._reasons:
             raise refusal(self._target, map(": ".join, reasons.items()))

@@ -89,12 +89,16 @@ def find_target(name: str, error: type[Error]) -> Target:
 
 
 def candidates(target: Target, precision: str, *ops: str) -> Iterator[type[OperatorCoder]]:
-    """The coders for any of `ops`, best first: by target, then users' before ours, then by key."""
+    """The coders for any of `ops`, best first: by target, then users' before ours, then by key.
+
+    Of ours, those that keep weights packed come first.
+    """
     keys = [(each, op) for op in (*ops, ANY) for each in dict.fromkeys((precision, ANY))]
     ranked = []
     for distance, name in enumerate(target.lineage):
         for coder in (coder for key in keys for coder in coders.lookup(name, *key)):
             is_ours = coder.__module__.startswith("ms_dispatch.")
             refines = is_ours and issubclass(coder, TaskCoder) and coder.refines
-            ranked.append(((distance + refines, is_ours), coder))
+            keeps_weights = is_ours and issubclass(coder, TaskCoder) and coder.keeps_weights
+            ranked.append(((distance + refines, is_ours, not keeps_weights), coder))
     return (coder for _, coder in sorted(ranked, key=lambda pair: pair[0]))

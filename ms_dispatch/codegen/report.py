@@ -23,6 +23,8 @@ class LayerFigures:
     #: The bytes of the constants that it is the first to use.
     flash_bytes: int
     macs: int
+    #: Whether the model quantises it, and it computes or keeps its weights in float all the same.
+    fell_back: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +60,11 @@ class Report:
                 for at, (cell, width) in enumerate(zip(row, widths, strict=True))
             )
             for row in rows
+        ]
+        lines += [
+            printable(f"Layer {index} fell back to float: {layer.op} ({', '.join(layer.nodes)})")
+            for index, layer in enumerate(self.layers)
+            if layer.fell_back
         ]
         return "\n".join([f"{self.name} for {self.target}", *lines])
 

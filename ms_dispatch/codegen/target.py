@@ -7,6 +7,8 @@ from pathlib import Path
 
 #: The target that others fall back to, unless they name another.
 PORTABLE = "portable"
+#: Its coders call the kernels of a session, with the weights as those keep them.
+HOST = "host"
 #: Its coders print the loops of captured functions, for this process. Nothing is exported for it.
 CAPTURE = "capture"
 
@@ -27,6 +29,11 @@ class Target:
     def lineage(self) -> tuple[str, ...]:
         """Its name, and then those of its fallbacks."""
         return tuple(dict.fromkeys((self.name, *(self.fallback.lineage if self.fallback else ()))))
+
+    @property
+    def saves_flash(self) -> bool:
+        """Whether its layers keep their integers even where floats would be quicker."""
+        return HOST not in self.lineage
 
     def source(self, path: str) -> Path | None:
         return next((each / path for each in self.sources if (each / path).is_file()), None)

@@ -156,7 +156,7 @@ class FrozenOutside(Outside):
             if isinstance(mutable, Fields):
                 for key in mutable.written:
                     self._follow_field(mutable, key, mutable.slots[key].content, mutable.slots[key])
-            elif isinstance(mutable, ListObject) and mutable.slot.content != (UNREAD,):
+            elif isinstance(mutable, ListObject) and not _is_untouched(mutable):
                 _blame(mutable.slot)
                 self._follow(mutable.source, ListObject(lists.parts_of(mutable)))
         if self._has_learnt:
@@ -276,6 +276,10 @@ def _retyped(start: Any, after: Any, dtype: np.dtype[Any]) -> Any:
         if is_narrower or is_rounded
         else settled
     )
+
+
+def _is_untouched(items: ListObject) -> bool:
+    return items.keeps_its_items and len(items.slot.content) == 1
 
 
 def _blame(slot: Slot | None) -> None:

@@ -30,15 +30,16 @@ def open_epilogue(g: Editor, node: Node) -> Value | None:
     """Restates a convolution as the fused op, into whose epilogue later nodes can move."""
     x, w, bias = [*node.inputs, None][:3]
     attributes = node.attributes
-    if node.op == "Conv" and not is_pinned(node) and (unpadded := _without_pad(g, node)):
+    if node.op == "Conv" and not is_pinned(node) and (unpadded := without_pad(g, node)):
         x, pads = unpadded
         attributes = {**attributes, "auto_pad": "NOTSET", "pads": pads}
     return g.add(f"ms_dispatch::Fused{node.op}", x, w, None, bias, **attributes)
 
 
-def _without_pad(g: Editor, conv: Node) -> tuple[Any, tuple[int, ...]] | None:
-    """The input of a Pad that adds only zeros round the image, and the pads that replace it."""
-    pad = g.producer(conv.inputs[0], "Pad")
+def without_pad(g: Editor, conv: Node, zero: int = 0) -> tuple[Any, tuple[int, ...]] | None:
+    """The input of a Pad that adds only `zero` round the image, and the pads that replace it."""
+    transpose = g.producer(conv.inputs[0], "Transpose")
+    pad = g.producer((transpose or conv).inputs[0], "Pad")
     auto_pad = conv.attributes.get("auto_pad", "NOTSET")
     if pad is None or pad.attributes.get("mode", "constant") != "constant" or "SAME" in auto_pad:
         return None
@@ -49,12 +50,17 @@ def _without_pad(g: Editor, conv: Node) -> tuple[Any, tuple[int, ...]] | None:
     x, amounts, filler, axes = [*pad.inputs, None, None][:4]
     rank, widths = g.spec(x).ndim, g.spec(amounts).value
     listed = range(rank) if axes is None else g.spec(axes).value
-    if widths is None or listed is None or (filler is not None and g.scalar(filler) != 0):
+    if widths is None or listed is None or (g.scalar(filler) if filler else 0) != zero:
         return None
     added = np.zeros((2, rank), np.int64)
     added[:, normalize_axes(listed, rank)] = widths.reshape(2, -1)
+    if transpose:
+        added = added[
+            :, normalize_axes(transpose.attributes.get("perm") or range(rank)[::-1], rank)
+        ]
     if added[:, :2].any() or (added < 0).any():
         return None
+    x = g.add("Transpose", x, **transpose.attributes) if transpose else x
     own = conv.attributes.get("pads") if auto_pad != "VALID" else None
     return x, tuple((added[:, 2:].ravel() + (own or 0)).tolist())
 

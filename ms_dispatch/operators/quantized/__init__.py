@@ -15,4 +15,5 @@ OPS = {
         ms_dispatch::ExpandWeights ms_dispatch::PackedGather ms_dispatch::PackedMatMul
     """,
     "quantize": "DequantizeLinear DynamicQuantizeLinear QuantizeLinear",
+    "stepped": "ms_dispatch::FusedSteps",
 }

@@ -16,10 +16,12 @@ from ms_dispatch.codegen.targets.portable import (  # noqa: F401
     integer,
     linear_systems,
     lines,
+    packed,
     products,
     recurrent,
     resize,
     rows,
+    stepped,
     windows,
 )
 from ms_dispatch.codegen.targets.portable.printing import PLANNERS_OPS, PortableCoder

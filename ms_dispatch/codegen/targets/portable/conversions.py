@@ -49,7 +49,7 @@ def lower_quantize(
     return compute(ctx, formula, x, *(_spread(ctx, each, x, axis) for each in (scale, zero)))[0]
 
 
-@coder("DequantizeLinear", *BYTE_TYPES, when=dequantizes_to_float32)
+@coder("DequantizeLinear", *BYTE_TYPES, "int16", "uint16", when=dequantizes_to_float32)
 def lower_dequantize(
     ctx: LoweringContext,
     x: Tensor,

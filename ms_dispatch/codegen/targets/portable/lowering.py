@@ -34,10 +34,13 @@ def coder(
     when: Callable[..., bool] | None = None,
     target: str = PORTABLE,
     refines: bool = False,
+    keeps_weights: bool = False,
+    under: str = "",
 ) -> Callable[[Lower], Lower]:
     """Registers a coder with the decorated lowering, for ops whose names spaces separate.
 
     `when` is asked with a node's Specs and attributes. That of `lower_conv` is called ConvCoder.
+    It stands `under` other names than the ops' own, if any are given.
     """
 
     def define(lower: Lower) -> Lower:
@@ -51,8 +54,8 @@ def coder(
 
         words = lower.__name__.removeprefix("lower_").title().replace("_", "")
         Coder.__name__ = Coder.__qualname__ = f"{words}Coder"
-        Coder.refines = refines
-        for op in ops.split():
+        Coder.refines, Coder.keeps_weights = refines, keeps_weights
+        for op in (under or ops).split():
             for precision in precisions:
                 register(target, precision, builtin_name(op))(Coder)
         return lower

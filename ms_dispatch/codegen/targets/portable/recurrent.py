@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from ms_dispatch.codegen.narrow_weights import rows_of
 from ms_dispatch.codegen.targets.portable.lowering import call, coder
-from ms_dispatch.graph import Spec
+from ms_dispatch.codegen.targets.portable.packed import tables_of
+from ms_dispatch.graph import Dim, Spec
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.program import Tensor
 
 _DEFAULTS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
+_ROUNDING_LSTM = "ms_dispatch::QuantizedStateLSTM"
 _ROLES = ("gate", "candidate", "exit")
 
 
@@ -23,7 +26,12 @@ def _has_plain_activations(
     return all(name.lower() in ("sigmoid", "tanh", "relu") for name in activations or ())
 
 
-@coder("RNN GRU LSTM", "float32", when=_has_plain_activations)
+def _own_rows(table: Tensor | None, direction: int, width: Dim) -> Tensor | None:
+    """A single scale serves both directions."""
+    return table and (table if table.size == 1 else table.sliced(0, direction * width, width))
+
+
+@coder(f"RNN GRU LSTM {_ROUNDING_LSTM}", "float32", when=_has_plain_activations)
 def lower_recurrent(
     ctx: LoweringContext,
     x: Tensor,
@@ -33,7 +41,8 @@ def lower_recurrent(
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
     """One call for each direction, on views in ONNX's first layout."""
-    op, is_batch_first = ctx.node.op, attributes.get("layout", 0)
+    rounds_state, is_batch_first = ctx.node.op == _ROUNDING_LSTM, attributes.get("layout", 0)
+    op = "LSTM" if rounds_state else ctx.node.op
     b, lengths, first_h, first_c, peepholes = (*optional, *[None] * 5)[:5]
     swap = (1, 0, 2) if is_batch_first else (0, 1, 2)
     x = ctx.dense(x.transposed(swap))
@@ -48,7 +57,7 @@ def lower_recurrent(
     count = len(_DEFAULTS[op])
     names = attributes.get("activations") or _DEFAULTS[op] * int(directions)
     for at in range(int(directions)):
-        fields = {
+        fields: dict[str, object] = {
             "cell": f"CELL_{op}",
             "steps": steps,
             "batch": batch,
@@ -58,15 +67,28 @@ def lower_recurrent(
             "backwards": at == 1 or attributes.get("direction") == "reverse",
             "linear_before_reset": attributes.get("linear_before_reset", 0),
             "input_forget": attributes.get("input_forget", 0),
+            "rounds_state": rounds_state,
             "clip": np.float32(attributes.get("clip") or inf),
         }
         chosen = names[at * count : (at + 1) * count]
         fields |= {
             role: f"APPLY_{name.upper()}" for role, name in zip(_ROLES, chosen, strict=False)
         }
-        own = [each and ctx.dense(each).sliced(0, at, 1) for each in (w, r, b, peepholes)]
+        own: list[Tensor | None] = []
+        for name, matrix, spec in zip("wr", (w, r), ctx.node.input_specs[1:], strict=False):
+            if rows := rows_of(op, spec):
+                fields[name] = rows.fields
+                own += (_own_rows(each, at, width) for each in tables_of(ctx, rows))
+            else:
+                own += (ctx.dense(matrix).sliced(0, at, 1), None, None)
+        own += (each and ctx.dense(each).sliced(0, at, 1) for each in (b, peepholes))
         h, c, *_ = (*(state.sliced(0, at, 1) for state in states), None)
-        outputs = [y.sliced(1, at, 1), h, c, ctx.allocate(np.float32, (2, width))]
+        outputs = [
+            y.sliced(1, at, 1),
+            h,
+            c,
+            ctx.allocate(np.float32, (2 * width + hidden * rounds_state,)),
+        ]
         macs = steps * batch * width * (features + hidden)
         given = [x, *own, lengths and ctx.dense(lengths)]
         call(ctx, "recurrent_f32", "Recurrence", fields, given, outputs, macs=macs)

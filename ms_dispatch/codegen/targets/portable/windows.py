@@ -20,7 +20,7 @@ from ms_dispatch.operators.quantized.integer_pool import pooled_images
 from ms_dispatch.program import Tensor
 
 
-def _two_axes(slides: Sequence[WindowAxis]) -> tuple[WindowAxis, WindowAxis]:
+def two_axes(slides: Sequence[WindowAxis]) -> tuple[WindowAxis, WindowAxis]:
     return slides[0], slides[1] if len(slides) > 1 else WindowAxis(1)
 
 
@@ -33,7 +33,7 @@ def emit_conv(
     **attributes: Any,
 ) -> Tensor:
     """Calls conv_`family` or depthwise_`family`."""
-    slides, groups = _two_axes(conv_axes(x, w, **attributes)), attributes.get("group", 1)
+    slides, groups = two_axes(conv_axes(x, w, **attributes)), attributes.get("group", 1)
     y, source, into = pooled_images(ctx, x)
     channels, filters = w.shape[1], w.shape[0] // groups
     is_depthwise = channels == filters == 1
@@ -55,7 +55,7 @@ def lower_conv(ctx: LoweringContext, *inputs: Any, **attributes: Any) -> Tensor:
 def lower_conv_transpose(
     ctx: LoweringContext, x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any
 ) -> Tensor:
-    slides, groups = _two_axes(spreads_of(x, w, **attributes)), attributes.get("group", 1)
+    slides, groups = two_axes(spreads_of(x, w, **attributes)), attributes.get("group", 1)
     y, source, into = pooled_images(ctx, x)
     fields = window_fields(into, source, *slides, groups, w.shape[1], w.shape[0] // groups)
     inputs = [source, ctx.dense(upright(w), channels_last(4)), b and ctx.dense(b)]
@@ -68,7 +68,7 @@ def pool_fields(
     source: Tensor, into: Tensor, slides: Sequence[WindowAxis], averages: bool, counts_padding: int
 ) -> dict[str, object]:
     """A Pool of csrc/embedded/pool_layer.h."""
-    rows, columns = _two_axes(slides)
+    rows, columns = two_axes(slides)
     return {
         "window": window_fields(source, into, rows, columns, source.shape[3], 1, 1),
         "averages": averages,
