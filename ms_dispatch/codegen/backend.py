@@ -110,7 +110,7 @@ class CoderBackend:
                 node.choice = self._first(node, results, whole=True)
             # A rewrite would make new weights of them, with no levels.
             if node.choice and node.op in _WITH_WEIGHTS and reads_narrow_weights(node):
-                node.choice = replace(node.choice, fusable=False)
+                node.choice = node.choice._replace(fusable=False)
 
     def adopt(self, nodes: Sequence[Node]) -> None:
         """A builder gives a cluster a loop or a coder. A function would need Python."""

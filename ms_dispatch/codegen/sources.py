@@ -39,7 +39,7 @@ def function_source(function: object, example: object) -> Source:
         given = type(example).__name__
         raise ExportError(f"a function needs example=, a tuple of its arguments, not a {given}")
     captured = _unbound(function)
-    assert isinstance(captured, Freezable)
+    assert isinstance(captured, Freezable) and callable(function)
     return Source(*captured._freeze(function, example))
 
 

@@ -125,7 +125,7 @@ class FrozenOutside(Outside):
         value = trace.new_value(Spec(array.dtype, ()))
         self.contents[value] = array
 
-        def pin(axis: None) -> object:
+        def pin(axis: int | None) -> object:
             refuse("a number that changes from call to call decides the structure")
 
         trace.pins[value] = pin

@@ -61,7 +61,18 @@ def _run_body(
     if not frame.is_root:
         trace.location = outer
     result = frame.result.content
+    if isinstance(result, Either) and _never_ends(definition.body):
+        # No run comes to the end without a result, though the flags cannot show that.
+        options = tuple(option for option in result.options if option[1] is not ABSENT)
+        result = Either(options) if len(options) > 1 else options[0][1]
     return control.for_each_option(lambda each: None if each is ABSENT else each, result)
+
+
+def _never_ends(body: Sequence[ast.stmt]) -> bool:
+    last = body[-1] if body else None
+    if isinstance(last, ast.While) and isinstance(last.test, ast.Constant) and last.test.value:
+        return not any(isinstance(node, ast.Break) for node in ast.walk(last))
+    return _always_jumps(body)
 
 
 def _always_jumps(block: Sequence[ast.stmt]) -> bool:

@@ -141,6 +141,15 @@ def test_export_writes_c(command, folder):
     assert f"TINY_ARENA_BYTES {report['ram_bytes']}" in (folder / "out" / "tiny.h").read_text()
 
 
+def test_export_fixes_an_input(command, folder):
+    inputs = {"x": (np.float32, [2]), "gain": (np.float32, [])}
+    (folder / "gain.onnx").write_bytes(model([node("Mul", "x gain", "y")], inputs))
+    command("export gain.onnx -o out --constant gain=2.5")
+    assert "NET_INPUT_COUNT 1" in (folder / "out" / "net.h").read_text()
+    assert "2.5f" in (folder / "out" / "net.c").read_text()
+    assert "--constant 'gian=2'" in command("export gain.onnx -o out --constant gian=2", status=1)
+
+
 @pytest.mark.parametrize(
     ("line", "status", "problem"),
     [

@@ -76,7 +76,7 @@ def _tabulate_leaves(g: Editor) -> None:
         scores = g.add(_ROUNDED, tree.inputs[0], *tables, np.zeros(()), **tree.attributes)
         shape = g.spec(value).shape
         is_alike = same_shape(shape, g.spec(scores).shape)
-        return scores if is_alike else g.add("Reshape", scores, [*shape])  # type: ignore[no-any-return]
+        return scores if is_alike else g.add("Reshape", scores, [*shape])
 
     g.run({op: [as_tree] for op in g.ops - {_ROUNDED}})
 

@@ -119,7 +119,7 @@ def _of_integers(g: Editor, node: Node, y: Steps) -> Value | None:
     if len(data) < len(node.inputs) or len(node.outputs) > 1:
         return None
     if node.op == "Concat":
-        return g.add("Concat", *(_requantized(g, x, y) for x in data), **node.attributes)  # type: ignore[no-any-return]
+        return g.add("Concat", *(_requantized(g, x, y) for x in data), **node.attributes)
     return _stepped(g, node.op, data, y, **node.attributes)
 
 
@@ -133,7 +133,7 @@ def _sum(g: Editor, node: Node, y: Steps) -> Value | None:
             weights = product.inputs[1]
             if g.spec(weights).ndim == 2:
                 sums = _stepped(g, "Gemm", [x._replace(value=rows)], y, weights, bias)
-                return g.add("Reshape", sums, [*shape])  # type: ignore[no-any-return]
+                return g.add("Reshape", sums, [*shape])
     return _of_integers(g, node, y)
 
 
@@ -149,12 +149,14 @@ def _mean(g: Editor, node: Node, y: Steps) -> Value | None:
         return None
     image = x._replace(value=g.add("Transpose", x.value, perm=(*kept, *pooled)))
     mean = _stepped(g, "GlobalAveragePool", [image], y)
-    return g.add("Reshape", mean, [*g.spec(node.outputs[0]).shape], allowzero=1)  # type: ignore[no-any-return]
+    return g.add("Reshape", mean, [*g.spec(node.outputs[0]).shape], allowzero=1)
 
 
 _LAYERS: dict[str, Callable[[Editor, Node, Steps], Value | None]] = {
     **dict.fromkeys(("Conv", "MatMul", "Gemm"), _product),
-    **dict.fromkeys(("Sub", "Mul", "Concat"), _of_integers),
+    **dict.fromkeys(
+        ("Sub", "Mul", "Concat", "LeakyRelu", "Sigmoid", "Tanh", "Softmax"), _of_integers
+    ),
     **dict.fromkeys(("AveragePool", "MaxPool", "GlobalAveragePool", "GlobalMaxPool"), _of_integers),
     "Add": _sum,
     "ReduceMean": _mean,

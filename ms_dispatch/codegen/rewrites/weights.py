@@ -64,7 +64,7 @@ def _results(node: Node, found: dict[Value | None, Levels]) -> list[Levels]:
     is_narrow = "int" in codes.dtype.name and codes.itemsize <= 2
     if not (is_narrow and result and result.dtype == np.float32):
         return []
-    (integers,) = _run(node, codes, np.ones(scale.shape, np.float32), zero)  # type: ignore[arg-type]
+    (integers,) = _run(node, codes, np.ones(scale.shape, np.float32), zero)
     (spread,) = _run(node, np.ones(codes.shape, np.int8), scale)
     return [Levels(integers.astype(np.int32), spread)]
 
@@ -85,7 +85,8 @@ def _arrays(*values: Value | None) -> list[Any] | None:
 
 def _unpacked(coding: Coding, parts: list[Any]) -> tuple[Array, Array]:
     """Steps and scales, with a row for each column of the product."""
-    weights, scales, zeros = (*parts, None)[:3]
+    weights, scales, zeros = [*parts, None][:3]
+    assert weights is not None and scales is not None
     steps = coding.expanded(weights, np.ones(scales.shape, np.float32), zeros)[0]
     by_block = coding.scales_by_block(scales)[0].astype(np.float32)
     return steps, by_block.repeat(coding.block, axis=1)[:, : coding.depth]

@@ -192,7 +192,8 @@ def lower_interp(
         else if (k < 0) $5 = $3;
         else if ($0 == knots[k]) $5 = values[k];
         else if (k == {last}) $5 = $4;
-        else $5 = (values[low] - values[k]) / (knots[low] - knots[k]) * ($0 - knots[k]) + values[k];"""
+        else $5 = (values[low] - values[k]) / (knots[low] - knots[k]) * ($0 - knots[k]) +
+                  values[k];"""
     ends = left or values, right or values.sliced(0, last, 1)
     loop(ctx, body, [x, *map(whole, (knots, values, *ends))], [y])
     return y

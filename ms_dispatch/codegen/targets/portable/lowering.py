@@ -105,7 +105,7 @@ def loop(
     views = [x.broadcast_to(shape).transposed(order) for x in (*inputs, *outputs)]
     merged, strides = merge_axes(views[0].shape, [x.strides for x in views])
     views = [x.view(merged, steps) for x, steps in zip(views, strides, strict=True)]
-    code = {"body": textwrap.dedent(body).strip(), "rows": rows}
+    code: dict[str, object] = {"body": textwrap.dedent(body).strip(), "rows": rows}
     code |= {"headers": headers, "templates": templates}
     count = len(inputs)
     ctx.call("loop", views[:count], views[count:], in_place=in_place, macs=macs, attributes=code)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from math import frexp, prod
+from math import frexp, log, prod
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,9 @@ from ms_dispatch.codegen.narrow_weights import PackedRows
 from ms_dispatch.codegen.rewrites.integers import TYPES
 from ms_dispatch.codegen.rows.cuts import Pointwise
 from ms_dispatch.codegen.spelling import c_type
-from ms_dispatch.codegen.targets.portable.lowering import Lower, call, coder, loop, row_window
+from ms_dispatch.codegen.targets.portable.lowering import Lower, call, coder, loop, starts
 from ms_dispatch.codegen.targets.portable.packed import Convolution, packed_filters
-from ms_dispatch.codegen.targets.portable.windows import pool_fields
+from ms_dispatch.codegen.targets.portable.windows import pool_fields, pool_rows
 from ms_dispatch.graph import Array, Spec
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.window import WindowAxis, has_one_or_two_axes
@@ -25,9 +25,11 @@ from ms_dispatch.program import Tensor
 
 #: As in conv_steps.h.
 _FRACTION_BITS = 8
+#: As in exp_steps.h.
+_SHARE_BITS, _EXPONENT_BITS = 30, 40
 #: With so many bits, a multiplier's rounding moves no 16-bit result by a tenth of a step.
 _LEAST_MULTIPLIER = 2**19
-#: A scale or a sum of products below these leaves a multiplier of that many bits in 64.
+#: A pool's larger scale would need a left shift, and a larger window's sum more than 32 bits.
 _MAX_SCALE, _MAX_POOLED = 2**20, 2**14
 
 
@@ -46,6 +48,12 @@ def _fields(steps: Steps) -> dict[str, object]:
 def _shift_for(scale: float) -> int:
     """The one that gives the scale a multiplier of 30 bits."""
     return min(30 - frexp(scale)[1], 60)
+
+
+def _result(fine: str, shift: int, y: Steps) -> str:
+    """C for the element that has `fine / 2**shift` steps."""
+    code = f"within(shifted_steps({fine}, {shift}) + {y.zero}, {y.low}, {y.high})"
+    return f"({c_type(np.dtype(y.dtype))}){code}"
 
 
 def _filter_words(rows: PackedRows, bias: Array | None, x: Steps, y: Steps) -> Array | None:
@@ -125,10 +133,88 @@ def lower_stepped_arithmetic(
     terms = [f"(int64_t)(${at} - ({x.zero}))" for at, x in enumerate(sources)]
     terms = [" * ".join(terms)] if origin == "Mul" else terms
     total = " + ".join(f"{x} * {round(s * 2**shift)}" for x, s in zip(terms, scales, strict=True))
-    code = f"within(shifted_steps(fine, {shift}) + {target.zero}, {target.low}, {target.high})"
-    body = f"const int64_t fine = {total};\n${len(inputs)} = ({c_type(y.dtype)}){code};"
+    body = f"const int64_t fine = {total};\n${len(inputs)} = {_result('fine', shift, target)};"
     dying = [at for at in alike if inputs[at].dtype == y.dtype and inputs[at].strides == y.strides]
     loop(ctx, body, inputs, [y], headers=["steps"], in_place=dying, rows=Pointwise())
+    return y
+
+
+def _is_modest_slope(x: Spec, *, alpha: float = 0.01, **ends: Any) -> bool:
+    return abs(alpha) <= 1 and _has_modest_scales(x, **ends)
+
+
+@_coder("LeakyRelu", when=_is_modest_slope)
+def lower_stepped_leaky_relu(
+    ctx: LoweringContext,
+    x: Tensor,
+    *,
+    origin: str,
+    sources: Sequence[Steps],
+    target: Steps,
+    alpha: float = 0.01,
+) -> Tensor:
+    y, scale = ctx.output(order=x.order), sources[0].scale / target.scale
+    shift = _shift_for(scale)
+    slopes = f"(steps < 0 ? {round(alpha * scale * 2**shift)} : {round(scale * 2**shift)})"
+    body = f"""
+        const int64_t steps = $0 - ({sources[0].zero});
+        $1 = {_result(f"steps * {slopes}", shift, target)};"""
+    loop(ctx, body, [x], [y], headers=["steps"], rows=Pointwise())
+    return y
+
+
+def _suits_shares(x: Spec, *, sources: Sequence[Steps], target: Steps, **others: Any) -> bool:
+    return sources[0].scale < 16 and 2**-20 < target.scale < 1
+
+
+def _exponent_of_step(x: Steps) -> int:
+    return round(x.scale / log(2) * 2**_EXPONENT_BITS)
+
+
+def _from_share(share: str, y: Steps) -> str:
+    shift = _shift_for(1 / y.scale)
+    return _result(f"{share} * {round(2**shift / y.scale)}", shift + _SHARE_BITS, y)
+
+
+@_coder("Sigmoid Tanh", when=_suits_shares)
+def lower_stepped_logistic(
+    ctx: LoweringContext, x: Tensor, *, origin: str, sources: Sequence[Steps], target: Steps
+) -> Tensor:
+    y = ctx.output(order=x.order)
+    share = "logistic_share(power)"
+    if origin == "Tanh":
+        share = "2 * logistic_share(2 * power) - ONE_SHARE"
+    body = f"""
+        const int64_t power = (int64_t)($0 - ({sources[0].zero})) * {_exponent_of_step(sources[0])};
+        const int64_t share = {share};
+        $1 = {_from_share("share", target)};"""
+    loop(ctx, body, [x], [y], headers=["exp_steps"], rows=Pointwise())
+    return y
+
+
+@_coder("Softmax", when=_suits_shares)
+def lower_stepped_softmax(
+    ctx: LoweringContext,
+    x: Tensor,
+    *,
+    origin: str,
+    sources: Sequence[Steps],
+    target: Steps,
+    axis: int = -1,
+) -> Tensor:
+    y, axis = ctx.output(), axis % x.ndim
+    each, item = f"for (int32_t k = 0; k < {x.shape[axis]}; k++)", f"(&$0)[k * {x.strides[axis]}]"
+    power = f"falling_power((most - {item}) * {_exponent_of_step(sources[0])})"
+    body = f"""
+        int64_t most = $0, total = 0;
+        {each} most = {item} > most ? {item} : most;
+        {each} total += {power};
+        {each} {{
+          const int64_t share = {power} * ONE_SHARE / total;
+          (&$1)[k * {y.strides[axis]}] = {_from_share("share", target)};
+        }}"""
+    if y.size:
+        loop(ctx, body, [starts(x, axis)], [starts(y, axis)], headers=["exp_steps"])
     return y
 
 
@@ -158,6 +244,8 @@ def lower_stepped_pool(
         "multiplier": round(scale * 2 ** _shift_for(scale)),
         "shift": _shift_for(scale),
     }
-    rows = row_window(source, into, slides[0])
-    call(ctx, "pool_steps", "SteppedPool", fields, [source], [into], rows=rows)
+    function, outputs, rows = "pool_steps", [into], pool_rows(source, into, slides[0])
+    if rows.folds:
+        function, outputs = "global_pool_steps", [into, ctx.allocate(np.int32, (into.size,))]
+    call(ctx, function, "SteppedPool", fields, [source], outputs, rows=rows)
     return y
