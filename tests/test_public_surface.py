@@ -27,7 +27,8 @@ MODULES = {
         Registry(name, key_names) Spec(dtype, shape) capture(function, *, strict=)
         check(op, args=, attributes=, *, rtol=, atol=, **keywords)
         compare(model, input_feed, *, kernels=, tolerance=, threads=, matmul_precision=)
-        export_c(model, folder, name=, target=, shapes=, state=, threads=) get_include()
+        export_c(model, folder, name=, target=, shapes=, state=, threads=, *, constants=, example=)
+        get_include()
         install(*, matmul_precision=, skip_padding=)
         from_pointer(function, arguments)
         load_plugin(path) lookup(op, target=, precision=, layout=)
@@ -41,7 +42,7 @@ MODULES = {
     """,
     "ms_dispatch.codegen": """
         Context OperatorCoder coders
-        export_c(model, folder, name=, target=, shapes=, state=, threads=)
+        export_c(model, folder, name=, target=, shapes=, state=, threads=, *, constants=, example=)
         register(target, precision, op)
         register_target(name, extends=, *, alignment=, index_bits=, sources=)
     """,
@@ -110,7 +111,7 @@ OBJECTS = {
     "capture()": "explain(*arguments, **keywords)",
     "compare()": "detail kernel node nodes op value",
     "export_c()": "files flash_bytes layers macs name ram_bytes target",
-    "export_c().layers": "coder flash_bytes macs nodes op ram_bytes",
+    "export_c().layers": "coder fell_back flash_bytes macs nodes op ram_bytes",
     "InferenceSession": """
         create_ortvalue_from_shape_and_type(shape, element_type, device_type, device_id=,
             vendor_id=)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from ms_dispatch.codegen.registry import coders
@@ -22,7 +23,9 @@ def refusal(target: Target, obstacles: Iterable[str]) -> ExportError:
 class Refusals:
     def __init__(self, graph: Graph, snapshot: Snapshot, target: Target) -> None:
         self._graph, self._snapshot, self._target = graph, snapshot, target
-        self._ops = {node.name: node.op for node in graph.walk() if node.name}
+        # A captured function's nodes are named after their lines, so that many share a name.
+        counts = Counter(node.name for node in graph.walk())
+        self._ops = {x.name: x.op for x in graph.walk() if x.name and counts[x.name] == 1}
         self._reasons: dict[str, str] = {}
         #: The nodes of the graph that was planned last, which in the end is the model's own.
         self.outermost: Sequence[Node] = ()

@@ -175,7 +175,7 @@ def test_a_refusal_names_every_node_and_writes_nothing(tmp_path):
         node("export.test::InPython", "x", "a", "custom"),
         node("NonZero", "a", "b", "first search"),
         node("Unique", "b", "y", "second search"),
-        node("Det", "x", "d", "determinant"),
+        node("RandomNormalLike", "x", "d", "noise"),
         node("Reshape", "x shape", "r", "reshape"),
         node("Relu", "r", "z", "innocent"),
     ]
@@ -183,7 +183,7 @@ def test_a_refusal_names_every_node_and_writes_nothing(tmp_path):
     with pytest.raises(ExportError) as refusal:
         msd.export_c(source, tmp_path / "out")
     named = set(re.findall(r"node '(.*?)'", str(refusal.value)))
-    assert named == {"custom", "first search", "second search", "determinant", "reshape"}
+    assert named == {"custom", "first search", "second search", "noise", "reshape"}
     assert contents(tmp_path) == {}
 
 

@@ -14,7 +14,7 @@ from ms_dispatch.graph import Node, Value, constant_of
 from ms_dispatch.operators.quantized.stepped import STEPPED, Steps
 from ms_dispatch.operators.reduction.reduce import reduced_axes
 
-TYPES = ("int8", "uint8", "int16", "uint16")
+_TYPES = ("int8", "uint8", "int16", "uint16")
 _MOVEMENTS = (
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Gather", "Expand"),
     *("Tile", "DepthToSpace", "SpaceToDepth", "Split", "Pad", "Resize"),
@@ -35,7 +35,7 @@ def _steps_of(g: Editor, node: Node, data: Value | None) -> Steps | None:
     """Those of a QuantizeLinear or a DequantizeLinear that has one constant scale."""
     scale, zero = (*node.inputs, None)[1:3]
     dtype, size, offset = g.spec(data).dtype, g.scalar(scale), g.scalar(zero) if zero else 0
-    if dtype.name not in TYPES or size is None or offset is None or not 1e-30 < size < 1e30:
+    if dtype.name not in _TYPES or size is None or offset is None or not 1e-30 < size < 1e30:
         return None
     return Steps(dtype.name, size, offset, np.iinfo(dtype).min, np.iinfo(dtype).max)
 

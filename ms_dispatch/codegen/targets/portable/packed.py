@@ -71,7 +71,7 @@ def _register_product(op: str) -> None:
     def is_packed(*inputs: Any, **attributes: Any) -> bool:
         return packed_filters(op, *inputs, **attributes) is not None
 
-    @coder(op, "float32", when=is_packed, keeps_weights=True)
+    @coder(op, "any", when=is_packed, keeps_weights=True)
     def lower_packed_product(
         ctx: LoweringContext, x: Tensor, w: Tensor, bias: Tensor | None = None, **attributes: Any
     ) -> Tensor:

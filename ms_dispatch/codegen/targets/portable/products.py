@@ -30,10 +30,12 @@ def emit_product(
     is_dot = steps == (1, 1) and y.dtype == np.float32
     body = f"const float sum = {dot}(&$0, &$1, {depth});"
     if not is_dot:
+        # Integers are summed without their signs, so that they may wrap round.
+        total, cast = (f"u{kind}", f"(u{kind})") if y.dtype.kind == "i" else (kind, "")
         body = (
-            f"const {kind} *row = &$0, *column = &$1;\n{kind} sum = 0;\n"
+            f"const {kind} *row = &$0, *column = &$1;\n{total} sum = 0;\n"
             f"for (int32_t k = 0; k < {depth}; k++) "
-            f"sum += row[k * {steps[0]}] * column[k * {steps[1]}];"
+            f"sum += {cast}row[k * {steps[0]}] * column[k * {steps[1]}];"
         )
     terms = [_times(alpha, "sum", y), *([_times(beta, "$2", y)] if c and beta else [])]
     inputs = [a.sliced(a.ndim - 1, 0, 1), b.sliced(rank - 2, 0, 1), *([c] if c and beta else [])]
@@ -82,7 +84,7 @@ def emit_gemm(
     return y
 
 
-@coder("MatMul", *REALS)
+@coder("MatMul", *REALS, "int32", "int64")
 def lower_matmul(ctx: LoweringContext, a: Tensor, b: Tensor) -> Tensor:
     return emit_matmul(ctx, "dot_f32", a, b)
 

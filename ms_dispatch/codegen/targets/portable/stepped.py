@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.codegen.narrow_weights import PackedRows
-from ms_dispatch.codegen.rewrites.integers import TYPES
 from ms_dispatch.codegen.rows.cuts import Pointwise
 from ms_dispatch.codegen.spelling import c_type
 from ms_dispatch.codegen.targets.portable.lowering import Lower, call, coder, loop, starts
@@ -37,7 +36,7 @@ def _coder(ops: str, when: Callable[..., bool]) -> Callable[[Lower], Lower]:
     def is_ours(*inputs: Spec | None, origin: str, **attributes: Any) -> bool:
         return origin in ops.split() and when(*inputs, origin=origin, **attributes)
 
-    return coder(STEPPED, *TYPES, when=is_ours, under=ops)
+    return coder(STEPPED, "any", when=is_ours, under=ops)
 
 
 def _fields(steps: Steps) -> dict[str, object]:
