@@ -10,7 +10,6 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
 import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +22,20 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
+from setuptools.errors import PlatformError
+
+DEPENDENCIES = [
+    "numpy>=2.0",
+    "onnx>=1.24",
+    "protobuf",
+    "ml_dtypes!=0.7.0",
+    "rich>=13",
+    "xxhash>=3",
+    "filelock>=3.12",
+]
+# It has no wheel for a free-threaded Python, and only the ops on regular expressions need it.
+if not sysconfig.get_config_var("Py_GIL_DISABLED"):
+    DEPENDENCIES.append("google-re2>=1.1")
 
 CSRC = Path("csrc")
 KERNEL_SOURCES = sorted((CSRC / "kernels").glob("*/*.c"))
@@ -55,11 +68,21 @@ COMMON_FLAGS = ["-fPIC", "-fvisibility=hidden", "-Wall", "-Icsrc", "-Icsrc/inclu
 KERNEL_FLAGS = ["-std=c11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
 # A small eager call makes several calls into Python, and a jump saved on each is 4% of it.
 CXX_FLAGS = ["-std=c++17", "-O2", "-DNDEBUG", "-pthread", "-fno-plt"]
+PYTHON_ABI = sysconfig.get_config_var("EXT_SUFFIX").split(".")[1]
 PYTHON_HEADERS = (sysconfig.get_path("include"), numpy.get_include(), pybind11.get_include())
+
+NO_COMPILER = """ms_dispatch is built with GCC or Clang, and there is no {program!r}. Install one:
+  Debian, Ubuntu:  sudo apt install build-essential python3-dev
+  Fedora, RHEL:    sudo dnf install gcc-c++ python3-devel
+  macOS:           xcode-select --install
+Or set {variable} to a compiler that you have."""
 
 
 def program_of(compiler: str) -> list[str]:
-    return shlex.split(os.environ.get(compiler) or sysconfig.get_config_var(compiler))
+    words = shlex.split(os.environ.get(compiler) or sysconfig.get_config_var(compiler))
+    if shutil.which(words[0]) is None:
+        raise PlatformError(NO_COMPILER.format(program=words[0], variable=compiler))
+    return words
 
 
 @functools.cache
@@ -132,7 +155,8 @@ def units_of(source: Path) -> list[Unit]:
             for level in kernel_builds(each)
         )
         flags.append(f"-DMSD_TABLES(X)={' '.join(tables)}")
-    return [Unit(source, f"{source.parent.name}_{source.stem}", flags)]
+    # The kernels' objects serve every Python, but these do not.
+    return [Unit(source, f"{source.parent.name}_{source.stem}.{PYTHON_ABI}", flags)]
 
 
 class BuildExtensions(build_ext):
@@ -140,8 +164,7 @@ class BuildExtensions(build_ext):
 
     def build_extension(self, ext: Extension) -> None:
         # pip gives an editable install a fresh folder each time, which would rebuild everything.
-        editable = Path("build", f"editable-{sys.implementation.cache_tag}")
-        folder = editable if self.editable_mode else Path(self.build_temp)
+        folder = Path("build", "editable") if self.editable_mode else Path(self.build_temp)
         folder.mkdir(parents=True, exist_ok=True)
         units = [unit for source in ext.sources for unit in units_of(Path(source))]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -186,6 +209,7 @@ native = Extension(
 )
 
 setup(
+    install_requires=DEPENDENCIES,
     ext_modules=[
         *cythonize([dispatch, *alone], build_dir="build/cython", language_level=3),
         native,

@@ -14,7 +14,7 @@ from tests.support.needs import ROOT
 pytestmark = pytest.mark.slow
 
 EXAMPLE = re.compile(r"^ +```(?:python|c)\n +(?:# |/\* )(\S+).*?\n(.*?)^ +```", re.M | re.S)
-OBJECTS = f"build/editable-{sys.implementation.cache_tag}"
+OBJECTS = "build/editable"
 #: The steps that the page gives in words: a file, a text in it, and what goes after that.
 LISTINGS = [
     ("ms_dispatch/operators/elementwise/__init__.py", "OPS = {", '"amplify": "Amplify",'),

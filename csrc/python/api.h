@@ -17,6 +17,8 @@
 #include <utility>
 #include <vector>
 
+#include "python/lock.h"
+
 namespace msd {
 
 // Thrown with a Python error set.
@@ -38,6 +40,12 @@ class Ref {
     if (!object) throw PythonError();
     return Ref(object);
   }
+  // A dict's item, or empty.
+  static Ref item(PyObject *dict, PyObject *key) {
+    PyObject *found = find_item(dict, key);
+    if (!found && PyErr_Occurred()) throw PythonError();
+    return Ref(found);
+  }
   template <typename Object>
   static Ref borrow(Object *object) {
     return Ref(Py_XNewRef(reinterpret_cast<PyObject *>(object)));
@@ -50,7 +58,7 @@ class Ref {
   }
   PyArrayObject *array() const { return as<PyArrayObject>(); }
   PyObject *release() { return std::exchange(object_, nullptr); }
-  bool is_shared() const { return Py_REFCNT(object_) > 1; }
+  bool is_shared() const { return !is_sole_reference(object_); }
   explicit operator bool() const { return object_ != nullptr; }
 
  private:
@@ -131,7 +139,9 @@ inline Ref list_of(Refs items) {
 }
 
 inline Refs items_of(PyObject *sequence) {
-  const Ref fast = Ref::steal(PySequence_Fast(sequence, "expected a sequence"));
+  // With no GIL, another thread could change a list while it is read.
+  const Ref fast = Ref::steal(kHasGil ? PySequence_Fast(sequence, "expected a sequence")
+                                      : PySequence_Tuple(sequence));
   Refs items;
   items.reserve(PySequence_Fast_GET_SIZE(fast.get()));
   for (Py_ssize_t index = 0; index < PySequence_Fast_GET_SIZE(fast.get()); index++) {

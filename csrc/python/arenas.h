@@ -1,6 +1,7 @@
 // The arenas of one Function.
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "python/api.h"
@@ -9,7 +10,8 @@
 namespace msd {
 
 // An arena is a capsule that owns a Block. Runs and array views hold references to it, so it is
-// idle exactly when the pool holds the only one. Use the pool only with the GIL.
+// idle exactly when the pool holds the only one. With no GIL that count cannot be read exactly, so
+// each lease has a capsule of its own, and the Block's owners are counted instead.
 class ArenaPool {
  public:
   struct Lease {
@@ -26,10 +28,17 @@ class ArenaPool {
 
  private:
   struct Entry {
-    Lease lease;
+    std::shared_ptr<Block> block;
+    Ref capsule;  // only with a GIL
     uint64_t last_needed;
+
+    bool is_idle() const;
+    Lease lease() const;
   };
 
+  void forget(const Block *block);
+
+  mutable Lock lock_;
   std::vector<Entry> entries_;
   uint64_t runs_ = 0;
 };

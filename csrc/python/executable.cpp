@@ -133,6 +133,7 @@ std::unique_ptr<Instance> Executable::match_any(const Argument *arguments, size_
   for (size_t index = 0; index < count; index++) {
     if (!fits_parameter(parameters[index], object_of(arguments[index]))) return nullptr;
   }
+  const Locked locked(lock_);
   if (idle_.empty())
     idle_.push_back(std::make_unique<Instance>(program, object_slot_contents.size()));
   Frame &frame = idle_.back()->frame;
@@ -165,6 +166,7 @@ void Executable::put_back(std::unique_ptr<Instance> instance) {
 }
 
 void Executable::put_back_unused(std::unique_ptr<Instance> instance) {
+  const Locked locked(lock_);
   if (idle_.size() < kMaxIdleInstances) idle_.push_back(std::move(instance));
 }
 

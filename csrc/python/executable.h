@@ -42,7 +42,7 @@ struct Instance {
   Refs owners;        // the array behind each input and output buffer
 };
 
-// The pointers to Python objects are borrowed from `image`. Use it only with the GIL.
+// The pointers to Python objects are borrowed from `image`. Any attached thread may use it.
 class Executable {
  public:
   // Reads the Image that ms_dispatch/runtime/linker.py makes.
@@ -75,6 +75,7 @@ class Executable {
   template <typename Argument>
   std::unique_ptr<Instance> match_any(const Argument *arguments, size_t count);
 
+  Lock lock_;
   std::vector<std::unique_ptr<Instance>> idle_;
 };
 

@@ -66,11 +66,12 @@ PyObject *insert(PyObject *self, PyObject *executable) {
     return PyErr_Format(PyExc_TypeError, "expected an Executable");
   }
   return entry_point([&] {
+    Ref evicted;  // Dropping it can run Python code, so that comes last.
+    const Locked locked(function_of(self).lock);
     Refs &cache = function_of(self).cache;
     cache.insert(cache.begin(), Ref::borrow(executable));
     if (cache.size() > kMaxPrograms) {
-      // Dropping it can run Python code, so the cache is made whole first.
-      const Ref evicted = std::move(cache.back());
+      evicted = std::move(cache.back());
       cache.pop_back();
     }
     return Ref::borrow(Py_None);
@@ -108,11 +109,14 @@ PyObject *get_straight_entry(PyObject *, void *) {
 
 PyObject *create(PyTypeObject *type, PyObject *, PyObject *) {
   // Before 3.12, a subclass inherits the vectorcall slot but not the flag that enables it.
+#if PY_VERSION_HEX < 0x030C0000
   if (type->tp_call == PyVectorcall_Call) type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
+#endif
   PyObject *self = type->tp_alloc(type, 0);
   if (!self) return nullptr;
   FunctionObject &function = function_of(self);
   function.vectorcall = call;
+  new (&function.lock) Lock;
   new (&function.cache) Refs;
   new (&function.arenas) ArenaPool;
   return self;
@@ -136,7 +140,10 @@ int traverse(PyObject *self, visitproc visit, void *arg) {
 }
 
 PyObject *get_executables(PyObject *self, void *) {
-  return entry_point([&] { return list_of(function_of(self).cache); });
+  return entry_point([&] {
+    const Locked locked(function_of(self).lock);
+    return list_of(function_of(self).cache);
+  });
 }
 
 PyObject *get_arena_bytes(PyObject *self, void *) {
@@ -181,6 +188,7 @@ void normalize(Refs &arguments) {
 }
 
 Match find_cached(FunctionObject &function, const Refs &arguments) {
+  const Locked locked(function.lock);
   Refs &cache = function.cache;
   for (auto entry = cache.begin(); entry != cache.end(); ++entry) {
     Match match = try_executable(*entry, arguments);

@@ -12,6 +12,7 @@ namespace msd {
 struct FunctionObject {
   PyObject ob_base;
   vectorcallfunc vectorcall;
+  Lock lock;   // of the cache
   Refs cache;  // the most recently used first
   ArenaPool arenas;
 };

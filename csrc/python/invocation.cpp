@@ -8,9 +8,9 @@ namespace {
 constexpr Py_ssize_t kSlotAndResult = 2;
 
 // A boxed result for the caller. It may have been an input or a constant, unless it has no more
-// references than the `known` ones.
+// references than the `known` ones. With no GIL they cannot be counted exactly.
 Ref unshared(PyObject *value, Py_ssize_t known) {
-  const bool is_fresh = Py_REFCNT(value) <= known;
+  const bool is_fresh = kHasGil && Py_REFCNT(value) <= known;
   if (PyArray_Check(value)) {
     auto *array = reinterpret_cast<PyArrayObject *>(value);
     if (is_fresh && PyArray_CHKFLAGS(array, NPY_ARRAY_CARRAY | NPY_ARRAY_OWNDATA)) {

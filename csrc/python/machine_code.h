@@ -55,7 +55,7 @@ struct MachineCode {
   int64_t slot_count;
   // The exception class for a run that fails a check.
   Ref failure;
-  std::unique_ptr<Workspace> idle;
+  Spare<Workspace> idle;
 };
 
 // Gives the list of results. If it throws, the arguments are as they were.

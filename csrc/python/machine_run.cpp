@@ -75,9 +75,8 @@ std::unique_ptr<Workspace> new_workspace(const MachineCode &code) {
 class MachineRun : JitRun {
  public:
   MachineRun(MachineCode &code, PyObject *const *arguments)
-      : code_(code),
-        arguments_(arguments),
-        workspace_(code.idle ? std::move(code.idle) : new_workspace(code)) {
+      : code_(code), arguments_(arguments), workspace_(code.idle.take()) {
+    if (!workspace_) workspace_ = new_workspace(code);
     inputs = workspace_->inputs.data();
     slots = workspace_->slots.data();
     is_saved = workspace_->is_saved.data();
@@ -93,7 +92,7 @@ class MachineRun : JitRun {
     for (Refs &results : workspace_->site_results) results.clear();
     if (has_stand_ins_)
       std::fill(workspace_->stand_ins.begin(), workspace_->stand_ins.end(), Ref());
-    if (workspace_->held_bytes() <= kMaxIdleBytes) code_.idle = std::move(workspace_);
+    if (workspace_->held_bytes() <= kMaxIdleBytes) code_.idle.keep(std::move(workspace_));
   }
 
   Ref finish() {

@@ -147,7 +147,7 @@ py::list plugin_kernels(const std::string &path) {
 
 }  // namespace
 
-PYBIND11_MODULE(_native, module) {
+PYBIND11_MODULE(_native, module, py::mod_gil_not_used()) {
   module.def("isa_levels", isa_levels);
   module.def("request_amx", msd::request_amx);
   module.def("builtin_kernels", builtin_kernels);

@@ -19,8 +19,9 @@ struct NamedCallObject {
   PyObject *texts;       // a dict of the declared shapes of the string inputs, or null
   PyObject *state;       // a dict, or null
   PyObject *busy_error;  // makes the exception for a second writer of the state
-  // The generation of the process in which the state has a writer, or 0. The GIL guards it.
+  // The generation of the process in which the state has a writer, or 0.
   uint64_t claimed_in;
+  Lock claim_lock;
   Refs spares;  // see Run::spares; whoever has the claim may use them
 };
 
@@ -28,21 +29,36 @@ NamedCallObject &named_call_of(PyObject *self) {
   return *reinterpret_cast<NamedCallObject *>(self);
 }
 
+// Keeps `dict.copy` in other threads from seeing part of a change.
+class DictSection {
+#ifdef Py_GIL_DISABLED
+ public:
+  explicit DictSection(PyObject *dict) { PyCriticalSection_Begin(&section_, dict); }
+  ~DictSection() { PyCriticalSection_End(&section_); }
+
+ private:
+  PyCriticalSection section_;
+#else
+ public:
+  explicit DictSection(PyObject *) {}
+#endif
+};
+
 // The sole right to change the state. A forked child is not bound by the claims of its parent's
 // threads, which it does not have.
 class StateClaim {
  public:
   explicit StateClaim(NamedCallObject &owner) : owner_(owner) {
     const uint64_t generation = process_generation();
-    if (owner.claimed_in == generation) raise(call_python(owner.busy_error, nullptr, 0));
-    owner.claimed_in = generation;
+    if (exchange_claim(generation) == generation) raise(call_python(owner.busy_error, nullptr, 0));
   }
   StateClaim(const StateClaim &) = delete;
-  ~StateClaim() { owner_.claimed_in = 0; }
+  ~StateClaim() { exchange_claim(0); }
 
   // Readers see all of the new values or none. Freeing an old one can run Python code, and so let
   // another thread in, which is why `values` is left holding those.
   void commit(NamedValues &values) const {
+    const DictSection section(owner_.state);
     for (auto &[name, value] : values) {
       Ref old = Ref::borrow(PyDict_GetItem(owner_.state, name.get()));
       require(PyDict_SetItem(owner_.state, name.get(), value.get()) == 0);
@@ -67,6 +83,11 @@ class StateClaim {
   }
 
  private:
+  uint64_t exchange_claim(uint64_t generation) {
+    const Locked locked(owner_.claim_lock);
+    return std::exchange(owner_.claimed_in, generation);
+  }
+
   NamedCallObject &owner_;
 };
 
@@ -98,10 +119,11 @@ bool gather(const NamedCallObject &self, PyObject *feeds, Refs &arguments) {
   arguments.reserve(count);
   for (Py_ssize_t index = 0; index < count; index++) {
     PyObject *name = PyTuple_GET_ITEM(self.names, index);
-    PyObject *value = PyDict_GetItem(feeds, name);
-    if (!value && self.state) value = PyDict_GetItem(self.state, name);
-    if (!value || !(is_numeric_array(value) || is_ready_text(self, name, value))) return false;
-    arguments.push_back(Ref::borrow(value));
+    Ref value = Ref::item(feeds, name);
+    if (!value && self.state) value = Ref::item(self.state, name);
+    if (!value) return false;
+    if (!is_numeric_array(value.get()) && !is_ready_text(self, name, value.get())) return false;
+    arguments.push_back(std::move(value));
   }
   return true;
 }
@@ -172,6 +194,7 @@ PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     Ref name_tuple = Ref::steal(PySequence_Tuple(names));
     Ref self = Ref::steal(type->tp_alloc(type, 0));
     NamedCallObject &made = named_call_of(self.get());
+    new (&made.claim_lock) Lock;
     new (&made.spares) Refs;
     made.vectorcall = call;
     made.function = Py_NewRef(function);

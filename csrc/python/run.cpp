@@ -50,6 +50,7 @@ void Run::hold_gil() {
 
 void Run::keep_error() {
   Ref latest = take_error();
+  const Locked locked(error_lock_);
   if (!error) error = std::move(latest);
 }
 

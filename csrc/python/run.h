@@ -44,6 +44,7 @@ class Run {
  private:
   bool check_signals();
 
+  Lock error_lock_;  // several streams may fail at once
   int32_t depth_ = 0;
   PyThreadState *released_ = nullptr;
   int64_t last_release_ = 0;

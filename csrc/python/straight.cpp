@@ -81,10 +81,10 @@ class DenseCopies {
 // One small call. A kernel may call back into Python, so the instance is reserved as in any run.
 class StraightCall {
  public:
-  StraightCall(const Ref &owner, std::unique_ptr<Instance> instance)
-      : owner_(owner),
-        executable_(owner.as<ExecutableObject>()->executable),
-        instance_(std::move(instance)),
+  explicit StraightCall(Match match)
+      : owner_(std::move(match.executable)),
+        executable_(owner_.as<ExecutableObject>()->executable),
+        instance_(std::move(match.instance)),
         frame_(instance_->frame) {}
 
   ~StraightCall() { executable_.put_back_unused(std::move(instance_)); }
@@ -145,6 +145,19 @@ class StraightCall {
   std::unique_ptr<Instance> instance_;
   Frame &frame_;
 };
+
+Match find_straight(FunctionObject &function, PyObject *const *arguments, Py_ssize_t count) {
+  const Locked locked(function.lock);
+  Refs &cache = function.cache;
+  for (auto entry = cache.begin(); entry != cache.end(); ++entry) {
+    Executable &executable = entry->as<ExecutableObject>()->executable;
+    auto instance = executable.is_straight ? executable.match(arguments, count) : nullptr;
+    if (!instance) continue;
+    if (entry != cache.begin()) std::rotate(cache.begin(), entry, entry + 1);
+    return {cache.front(), std::move(instance)};
+  }
+  return {};
+}
 
 // A frame and an arena of its own, so that a run touches nothing of Python's.
 class Resolved : public MsdResolved {
@@ -239,15 +252,9 @@ PyObject *call_straight(PyObject *self, PyObject *const *arguments, Py_ssize_t c
   }
   return entry_point([&] {
     FunctionObject &function = *reinterpret_cast<FunctionObject *>(self);
-    Refs &cache = function.cache;
-    for (auto entry = cache.begin(); entry != cache.end(); ++entry) {
-      Executable &executable = entry->as<ExecutableObject>()->executable;
-      auto instance = executable.is_straight ? executable.match(arguments, count) : nullptr;
-      if (!instance) continue;
-      if (entry != cache.begin()) std::rotate(cache.begin(), entry, entry + 1);
-      return StraightCall(cache.front(), std::move(instance)).run(function.arenas, arguments, out);
-    }
-    return Ref();
+    Match match = find_straight(function, arguments, count);
+    if (!match.instance) return Ref();
+    return StraightCall(std::move(match)).run(function.arenas, arguments, out);
   });
 }
 

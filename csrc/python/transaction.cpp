@@ -51,7 +51,7 @@ struct Transaction {
   std::vector<Update> updates;
   // The arguments whose transposes the function takes.
   std::vector<size_t> transposed;
-  std::unique_ptr<UndoLog> idle;
+  Spare<UndoLog> idle;
 };
 
 struct TransactionObject {
@@ -117,12 +117,13 @@ Ref run_logged(const Transaction &transaction, UndoLog &log, PyObject *const *va
 
 Ref transact(Transaction &transaction, PyObject *const *values, size_t count,
              ControlObject *control) {
-  auto log = transaction.idle ? std::move(transaction.idle) : std::make_unique<UndoLog>();
+  auto log = transaction.idle.take();
+  if (!log) log = std::make_unique<UndoLog>();
   log->journal.clear();
   log->arrays.clear();
   try {
     Ref results = run_logged(transaction, *log, values, count, control);
-    if (log->journal.held_bytes() <= kMaxIdleBytes) transaction.idle = std::move(log);
+    if (log->journal.held_bytes() <= kMaxIdleBytes) transaction.idle.keep(std::move(log));
     return results;
   } catch (const PythonError &) {
     log->journal.roll_back();

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "ms_dispatch/kernel.h"
+#include "python/lock.h"
 #include "registry/arguments.h"
 
 namespace msd {
@@ -77,20 +78,28 @@ class Elementwise {
     const int64_t size = element_count(as_array(model));
     PyObject *result = has_out_ ? Py_NewRef(arguments[input_count()]) : new_result(as_array(model));
     if (!result || size == 0) return result;
-    size_ = size;
+    // With a GIL, a short call describes its arrays in the members. Any other needs its own copy.
+    const bool is_short = size < kWorthReleasingTheGil, is_alone = kHasGil && is_short;
+    MsdTensor own[kMaxPackedArguments + 1];
+    MsdTensor *tensors = is_alone ? tensors_.data() : own;
+    if (is_alone) {
+      size_ = size;
+    } else {
+      std::copy(tensors_.begin(), tensors_.end(), own);
+    }
     alignas(double) char repeated[kScratchBytes];
     char *unused = repeated;
     for (int index = 0; index < input_count(); index++) {
       PyObject *input = arguments[index];
       if (input == model || (PyArray_CheckExact(input) && element_count(as_array(input)) == size)) {
-        tensors_[index].data = PyArray_DATA(as_array(input));
+        tensors[index].data = PyArray_DATA(as_array(input));
       } else {
-        tensors_[index].data = unused;
+        tensors[index].data = unused;
         unused = repeat(input, size * width_of(index), width_of(index), unused);
       }
     }
-    tensors_[input_count()].data = PyArray_DATA(as_array(result));
-    const char *error = size < kWorthReleasingTheGil ? outcome(call_) : run_without_gil();
+    tensors[input_count()].data = PyArray_DATA(as_array(result));
+    const char *error = is_alone ? outcome(call_) : run_on(own, size, is_short);
     if (!error) return result;
     Py_DECREF(result);
     return PyErr_Format(error_class_, "%U failed: %s", subject_, error);
@@ -186,17 +195,12 @@ class Elementwise {
     return call.error ? call.error : "it gave no reason";
   }
 
-  // The GIL guards the members, so this works on copies.
-  [[gnu::noinline]] const char *run_without_gil() const {
-    const int64_t size = size_;
-    MsdTensor tensors[kMaxPackedArguments + 1];
-    for (int index = 0; index < count_; index++) {
-      tensors[index] = tensors_[index];
-      tensors[index].shape = &size;
-    }
+  [[gnu::noinline]] const char *run_on(MsdTensor *tensors, int64_t size, bool is_short) const {
+    for (int index = 0; index < count_; index++) tensors[index].shape = &size;
     MsdCall call = call_;
     call.inputs = tensors;
     call.outputs = tensors + input_count();
+    if (is_short) return outcome(call);
     PyThreadState *released = PyEval_SaveThread();
     const char *error = outcome(call);
     PyEval_RestoreThread(released);

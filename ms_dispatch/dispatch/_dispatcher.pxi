@@ -9,6 +9,7 @@ from ms_dispatch.dispatch._cxx cimport (
     Arguments, Fingerprint, FlatMap, Key, PyVectorcall_Call, PyVectorcall_NARGS, argument_code,
     pack_call, quick_call, set_vectorcall, vectorcallfunc,
 )
+from ms_dispatch.dispatch._lock cimport Lock
 
 
 cdef enum:
@@ -52,6 +53,7 @@ cdef class Dispatcher:
     """
 
     cdef vectorcallfunc vectorcall
+    cdef Lock lock  # of the tables, their owners and the generation
     cdef FlatMap table
     cdef dict routes  # owns what the table points to, and serves the calls that fit no Key
     cdef FlatMap shortcut_table
@@ -82,19 +84,25 @@ cdef class Dispatcher:
 
     cdef forget(self):
         # Freeing the old ones can run any code, so that comes last.
-        fresh, old = ({}, []), (self.routes, self.shortcuts)
+        cdef dict routes = {}
+        cdef list shortcuts = []
+        self.lock.lock()
         self.generation += 1
         self.table.clear()
         self.shortcut_table.clear()
-        self.routes, self.shortcuts = fresh
-        del old
+        self.routes, routes = routes, self.routes
+        self.shortcuts, shortcuts = shortcuts, self.shortcuts
+        self.lock.unlock()
 
     cdef dispatch_slowly(self, Route route, Arguments arguments, size_t flags, PyObject *names):
         """Serves a call by its shortcut, or else by `route`, which is None until it is found."""
         cdef Py_ssize_t count = PyVectorcall_NARGS(flags)
         cdef tuple keywords = () if names == NULL else <tuple>names
         cdef Shortcut shortcut = None
-        if self.shortcuts:
+        self.lock.lock()
+        cdef bint has_shortcuts = self.shortcut_table.size() > 0
+        self.lock.unlock()
+        if has_shortcuts:
             shortcut = self.find_shortcut(arguments, count, names)
         if shortcut is None:
             if route is None:
@@ -118,29 +126,39 @@ cdef class Dispatcher:
         cdef Fingerprint fingerprint
         if not fingerprint.take(arguments, count, names, current_scope_number()):
             return None
+        self.lock.lock()
         cdef void *found = self.shortcut_table.find(fingerprint.key())
         if found == NULL and fingerprint.add_shapes():
             found = self.shortcut_table.find(fingerprint.key())
-        if found != NULL and fingerprint.equals((<Shortcut>found).words):
-            return <Shortcut>found
-        return None
+        cdef bint is_equal = found != NULL and fingerprint.equals((<Shortcut>found).words)
+        cdef Shortcut shortcut = <Shortcut>found if is_equal else None
+        self.lock.unlock()
+        return shortcut
 
     cdef Shortcut make_shortcut(self, Arguments arguments, Py_ssize_t count, tuple names):
         cdef Scope scope = current_scope()
         cdef Fingerprint fingerprint
         if not fingerprint.take(arguments, count, <PyObject *>names, scope.number):
             return None
-        if len(self.shortcuts) >= MAX_SHORTCUTS:
-            self.forget()
+        self.lock.lock()
         cdef uint64_t generation = self.generation
+        cdef bint is_full = len(self.shortcuts) >= MAX_SHORTCUTS
+        self.lock.unlock()
+        if is_full:
+            self.forget()
+            generation += 1
         keywords = dict(zip(names, as_tuple(arguments + count, len(names))))
         cdef Shortcut shortcut = self._shortcut(scope.places, as_tuple(arguments, count), keywords)
         if shortcut is None or (shortcut.depends_on_shapes and not fingerprint.add_shapes()):
             return shortcut
-        if generation == self.generation:
-            shortcut.words = fingerprint.words()
-            self.shortcuts.append(shortcut)
-            self.shortcut_table.set(fingerprint.key(), <void *>shortcut)
+        self.lock.lock()
+        try:
+            if generation == self.generation:
+                shortcut.words = fingerprint.words()
+                self.shortcuts.append(shortcut)
+                self.shortcut_table.set(fingerprint.key(), <void *>shortcut)
+        finally:
+            self.lock.unlock()
         return shortcut
 
     cdef Route find_route(self, Arguments arguments, Py_ssize_t count, tuple names):
@@ -161,38 +179,48 @@ cdef class Dispatcher:
             else:
                 kinds.append(code)
         kind = tuple(kinds)
+        self.lock.lock()
         cdef uint64_t generation = self.generation
-        cdef Route route = self.routes.get(kind)
+        cdef dict routes = self.routes
+        self.lock.unlock()
+        cdef Route route = routes.get(kind)
         if route is None:
             keywords = dict(zip(names, as_tuple(arguments + count, len(names))))
             route = self._route(scope.places, as_tuple(arguments, count), keywords)
             if route is None:
                 raise TypeError("_route must give a Route")
-            # An answer from before a registration is good for this call, but for no later one.
-            route = self.remember(kind, route, generation)
-        if fits and generation == self.generation:
+            if len(routes) >= MAX_ROUTES:
+                self.forget()
+            route = routes.setdefault(kind, route)
+        if fits:
             key.second |= scope.number << 32
-            self.table.set(key, <void *>route)
+            self.remember(key, route, generation)
         return route
 
-    cdef Route remember(self, tuple kind, Route route, uint64_t generation):
-        if len(self.routes) >= MAX_ROUTES:
-            self.forget()
-        routes = self.routes
-        return routes.setdefault(kind, route) if generation == self.generation else route
+    cdef remember(self, Key key, Route route, uint64_t generation):
+        self.lock.lock()
+        try:
+            # An answer from before a registration is good for its call, but for no later one.
+            if generation == self.generation:
+                self.table.set(key, <void *>route)
+        finally:
+            self.lock.unlock()
 
 
 cdef object dispatch(PyObject *self, Arguments arguments, size_t flags, PyObject *names):
     cdef PyObject *known = <PyObject *>(<Dispatcher>self).keywords
     cdef Key key
-    cdef void *found = NULL
-    if pack_call(arguments, PyVectorcall_NARGS(flags), names, known, &key):
-        key.second |= current_scope_number() << 32
-        found = (<Dispatcher>self).table.find(key)
+    if not pack_call(arguments, PyVectorcall_NARGS(flags), names, known, &key):
+        return (<Dispatcher>self).dispatch_slowly(None, arguments, flags, names)
+    key.second |= current_scope_number() << 32
+    (<Dispatcher>self).lock.lock()
+    cdef void *found = (<Dispatcher>self).table.find(key)
     if found == NULL:
+        (<Dispatcher>self).lock.unlock()
         return (<Dispatcher>self).dispatch_slowly(None, arguments, flags, names)
     # The kernel may remove itself, and with it the table's reference to this route.
     cdef Route route = <Route>found
+    (<Dispatcher>self).lock.unlock()
     if route.is_plain:
         return quick_call(<PyObject *>route.call, arguments, flags, names)
     cdef PyObject *model = route.elementwise.accept(arguments) if route.when is None else NULL

@@ -3,6 +3,7 @@
 from cpython.object cimport PyObject
 
 from ms_dispatch.dispatch._cxx cimport Arguments, PyVectorcall_Call, quick_call, vectorcallfunc
+from ms_dispatch.dispatch._lock cimport Lock
 
 
 cdef class Forwarder:
@@ -12,6 +13,7 @@ cdef class Forwarder:
     """
 
     cdef vectorcallfunc vectorcall
+    cdef Lock lock
     cdef object callee
 
     def __cinit__(self):
@@ -23,7 +25,13 @@ cdef class Forwarder:
 
 
 cdef object forward(PyObject *self, Arguments arguments, size_t flags, PyObject *names):
+    (<Forwarder>self).lock.lock()
     callee = (<Forwarder>self).callee
+    (<Forwarder>self).lock.unlock()
     if callee is None:
-        callee = (<Forwarder>self).callee = (<object>self)._callee()
+        callee = (<object>self)._callee()
+        (<Forwarder>self).lock.lock()
+        if (<Forwarder>self).callee is None:
+            (<Forwarder>self).callee = callee
+        (<Forwarder>self).lock.unlock()
     return quick_call(<PyObject *>callee, arguments, flags, names)

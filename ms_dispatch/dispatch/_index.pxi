@@ -8,6 +8,7 @@ from ms_dispatch.dispatch._cxx cimport (
     Arguments, FlatMap, Key, PyMethodDef, PyTuple_GET_ITEM, PyTuple_GET_SIZE, PyTupleObject,
     add_method, fast_definition, mix, quick_hash,
 )
+from ms_dispatch.dispatch._lock cimport Lock
 
 from ms_dispatch.errors import InputError
 
@@ -42,15 +43,19 @@ cdef inline bint is_same_key(PyObject *key, Arguments parts, Py_ssize_t count) n
     return True
 
 
-cdef Bucket find_equal(Bucket bucket, Arguments parts, Py_ssize_t count):
+cdef Bucket find_equal(Index owner, Bucket bucket, Arguments parts):
     cdef Py_ssize_t index
     while bucket is not None:
-        for index in range(count):
+        for index in range(owner.length):
             if not PyObject_RichCompareBool(bucket.key[index], <object>parts[index], Py_EQ):
                 break
         else:
             return bucket
-        bucket = bucket.collision
+        owner.lock.lock()
+        collision = bucket.collision
+        owner.lock.unlock()
+        bucket = collision
+        del collision
     return None
 
 
@@ -58,6 +63,7 @@ cdef Bucket find_equal(Bucket bucket, Arguments parts, Py_ssize_t count):
 cdef class Index:
     """Maps keys of a fixed length to tuples. Readers need no lock; writers must share one."""
 
+    cdef Lock lock  # between a writer and the readers
     cdef FlatMap table
     cdef set buckets  # owns what the table points to
     cdef Py_ssize_t length
@@ -80,16 +86,18 @@ cdef class Index:
         hash_key(items_of(key), self.length, &hashed)
         cdef void *found = self.table.find(hashed)
         cdef Bucket first = None if found == NULL else <Bucket>found
-        cdef Bucket bucket = find_equal(first, items_of(key), self.length)
+        cdef Bucket bucket = find_equal(self, first, items_of(key))
         if bucket is None:
             if not values:
                 return
             bucket = Bucket.__new__(Bucket)
             bucket.key, bucket.values, bucket.collision = key, values, first
             self.buckets.add(bucket)
-            self.table.set(hashed, <void *>bucket)
+            self.put_first(hashed, bucket)
         elif values:
-            bucket.values = values
+            self.lock.lock()
+            bucket.values, values = values, bucket.values
+            self.lock.unlock()
         else:
             self.unlink(hashed, first, bucket)
 
@@ -97,12 +105,22 @@ cdef class Index:
         if first is not bucket:
             while first.collision is not bucket:
                 first = first.collision
+            self.lock.lock()
             first.collision = bucket.collision
-        elif bucket.collision is None:
-            self.table.erase(hashed)
+            self.lock.unlock()
         else:
-            self.table.set(hashed, <void *>bucket.collision)
+            self.put_first(hashed, bucket.collision)
         self.buckets.discard(bucket)
+
+    cdef put_first(self, Key hashed, Bucket bucket):
+        self.lock.lock()
+        try:
+            if bucket is None:
+                self.table.erase(hashed)
+            else:
+                self.table.set(hashed, <void *>bucket)
+        finally:
+            self.lock.unlock()
 
     cdef wrong_key(self):
         names = ", ".join(self.key_names or ())
@@ -110,7 +128,10 @@ cdef class Index:
 
 
 cdef inline PyObject *find_identical(Index index, Arguments parts, Py_ssize_t count) except? NULL:
-    """The values of the key that has these very objects for parts, borrowed, or else NULL."""
+    """The values of the key that has these very objects for parts, borrowed, or else NULL.
+
+    Only a GIL keeps them alive for the caller.
+    """
     cdef Key hashed
     hash_key(parts, count, &hashed)
     cdef void *first = index.table.find(hashed)
@@ -122,13 +143,22 @@ cdef inline PyObject *find_identical(Index index, Arguments parts, Py_ssize_t co
 cdef tuple find_values(Index index, Arguments parts):
     cdef Key hashed
     hash_key(parts, index.length, &hashed)
+    cdef tuple values
+    cdef Bucket bucket
+    index.lock.lock()
     cdef void *first = index.table.find(hashed)
     if first == NULL:
-        return ()
-    if is_same_key(<PyObject *>(<Bucket>first).key, parts, index.length):
-        return (<Bucket>first).values
-    cdef Bucket bucket = find_equal(<Bucket>first, parts, index.length)
-    return () if bucket is None else bucket.values
+        values = ()
+    elif is_same_key(<PyObject *>(<Bucket>first).key, parts, index.length):
+        values = (<Bucket>first).values
+    else:
+        bucket = <Bucket>first
+        index.lock.unlock()
+        bucket = find_equal(index, bucket, parts)
+        index.lock.lock()
+        values = () if bucket is None else bucket.values
+    index.lock.unlock()
+    return values
 
 
 cdef object index_lookup(PyObject *self, Arguments parts, Py_ssize_t count, PyObject *names):

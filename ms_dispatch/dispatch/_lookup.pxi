@@ -6,6 +6,7 @@ from ms_dispatch.dispatch._cxx cimport (
     Arguments, PyCFunction_NewEx, PyMethodDef, PyTuple_GET_ITEM, PyUnicode_CheckExact,
     fast_definition, quick_call,
 )
+from ms_dispatch.dispatch._lock cimport kHasGil
 
 
 cdef Index known_ops = None
@@ -25,10 +26,10 @@ cdef object kernel_lookup(PyObject *module, Arguments parts, Py_ssize_t count, P
     cdef PyObject *found
     if count == 4 and names == NULL:
         op = parts[0]
-        if PyUnicode_CheckExact(op):
+        if kHasGil and PyUnicode_CheckExact(op):
             found = find_identical(known_ops, parts, 1)
             op = op if found == NULL else PyTuple_GET_ITEM(found, 0)
-        if op.ob_type == <PyTypeObject *>op_class:
+        if kHasGil and op.ob_type == <PyTypeObject *>op_class:
             found = find_identical((<Dispatcher>op).kernels, parts + 1, 3)
             if found != NULL:
                 return <object>found

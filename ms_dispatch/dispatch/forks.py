@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType
 
 #: How long a fork waits for a thread that stands still, which may be waiting for the fork itself.
@@ -43,10 +43,10 @@ def lock_held_across_forks() -> threading.RLock:
 
 def _wait_for_other_threads() -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    last_seen: list[tuple[FrameType, int]] = []
+    last_seen: Sequence[object] = []
     while True:
         has_all = all(map(_take, _locks))
-        importers, _fork.spared = _survey_imports()
+        importers, _fork.spared = _survey_frames() if _has_gil() else _survey_module_locks()
         if importers and importers != last_seen:
             deadline, last_seen = time.monotonic() + _PATIENCE_SECONDS, importers
         if (has_all and not importers) or time.monotonic() > deadline:
@@ -68,7 +68,24 @@ def _release_locks() -> None:
         _fork.held.pop().release()
 
 
-def _survey_imports() -> tuple[list[tuple[FrameType, int]], set[str]]:
+def _has_gil() -> bool:
+    return getattr(sys, "_is_gil_enabled", lambda: True)()
+
+
+def _survey_module_locks() -> tuple[list[str], set[str]]:
+    """What other threads import from within our modules, and what else is being imported.
+
+    With no GIL, the frames of a thread that is running cannot be read safely.
+    """
+    references = importlib._bootstrap._module_locks.copy()  # type: ignore[attr-defined]
+    owners = {name: getattr(lock(), "owner", None) for name, lock in references.items()}
+    importers = {owner for name, owner in owners.items() if _is_library_module(name)}
+    importers -= {None, threading.get_ident()}
+    awaited = [name for name, owner in owners.items() if owner in importers]
+    return awaited, owners.keys() - awaited
+
+
+def _survey_frames() -> tuple[list[tuple[FrameType, int]], set[str]]:
     """Where each other thread that imports for us stands, and what else is being imported."""
     importers, others = [], set()
     for top, is_own in _innermost_frames():

@@ -95,7 +95,7 @@ def find_compiler() -> list[str]:
     name, *options = shlex.split(os.environ.get("CC", "")) or ["cc"]
     path = shutil.which(name)
     if path is None:
-        raise NoCompiler(f"there is no C compiler {name!r}; set CC to one")
+        raise NoCompiler(f"there is no C compiler {name!r}; install GCC or Clang, or set CC to one")
     return [os.path.abspath(path), *options]
 
 

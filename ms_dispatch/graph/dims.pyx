@@ -1,3 +1,4 @@
+# cython: freethreading_compatible=True
 """Symbolic dims: integer polynomials that behave like the ints they stand for.
 
 Arithmetic keeps a dim in normal form, and gives a plain int wherever the symbols cancel. A
@@ -29,6 +30,7 @@ cdef class Expr:
 
     cdef readonly dict terms
     cdef readonly object assumptions
+    # Each of these is set once, under the object's lock, so no reader finds it freed.
     cdef object _key, _hint, _bounds
     #: By the structure of the other operand. Layer after layer works out the same strides.
     cdef dict _sums, _products
@@ -57,7 +59,9 @@ cdef class Expr:
                     ends = (least * atom.low, least * atom.high, most * atom.low, most * atom.high)
                     least, most = min(ends), max(ends)
                 low, high = low + least, high + most
-            self._bounds = low, high
+            with cython.critical_section(self):
+                if self._bounds is None:
+                    self._bounds = low, high
         return self._bounds
 
     @property
@@ -67,6 +71,11 @@ cdef class Expr:
         assert isinstance(symbol, Symbol)
         return symbol
 
+    cdef make_tables(self):
+        with cython.critical_section(self):
+            if self._sums is None:
+                self._sums, self._products = {}, {}
+
     cdef object plus(self, other):
         if not _is_dim(other):
             return NotImplemented
@@ -74,7 +83,7 @@ cdef class Expr:
         if type(other) is int and other == 0:
             return self
         if self._sums is None:
-            self._sums = {}
+            self.make_tables()
         total = self._sums.get(structure(other))
         if total is None:
             terms = self.terms.copy()
@@ -90,7 +99,7 @@ cdef class Expr:
         if type(other) is int and other == 1:
             return self
         if self._products is None:
-            self._products = {}
+            self.make_tables()
         product = self._products.get(structure(other))
         if product is None:
             terms = {}
@@ -209,7 +218,9 @@ cpdef hint(dim):
             for atom in monomial:
                 term *= atom.hint
             total += term
-        expr._hint = total
+        with cython.critical_section(expr):
+            if expr._hint is None:
+                expr._hint = total
     return expr._hint
 
 
@@ -240,7 +251,10 @@ cpdef structure(dim):
         return dim
     cdef Expr expr = dim
     if expr._key is None:
-        expr._key = frozenset(expr.terms.items())
+        key = frozenset(expr.terms.items())
+        with cython.critical_section(expr):
+            if expr._key is None:
+                expr._key = key
     return expr._key
 
 

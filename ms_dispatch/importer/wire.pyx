@@ -1,4 +1,4 @@
-# cython: auto_pickle=False
+# cython: auto_pickle=False, freethreading_compatible=True
 """Decodes protobuf's wire format.
 
 The protobuf library takes longer to import than a small model takes to plan, and would hold a

@@ -1,4 +1,4 @@
-# cython: auto_pickle=False, boundscheck=False, wraparound=False
+# cython: auto_pickle=False, boundscheck=False, wraparound=False, freethreading_compatible=True
 """Kernels whose inputs or results are Python objects: strings, and the dicts of ZipMap.
 
 Each takes its node's settings, and then its inputs. It returns NotImplemented for all that is wrong

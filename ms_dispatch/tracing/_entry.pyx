@@ -1,22 +1,27 @@
 # cython: auto_pickle=False, binding=False, boundscheck=False, wraparound=False
+# cython: freethreading_compatible=True
 """The call of a captured function: checks guards, gathers inputs, runs, and applies the effects.
 
 All of it works on numbered registers. The first two hold the call's arguments and keywords.
+With no GIL, nothing is borrowed from the user's containers, and a public attribute that can be
+replaced is reached through its property, which takes the object's lock.
 """
 
 cimport cython
 cimport numpy as cnp
 from cpython.complex cimport PyComplex_ImagAsDouble, PyComplex_RealAsDouble
-from cpython.dict cimport PyDict_GetItemWithError, PyDict_Next, PyDict_Size
+from cpython.dict cimport PyDict_Contains, PyDict_Next, PyDict_Size
 from cpython.float cimport PyFloat_AS_DOUBLE, PyFloat_Check
 from cpython.long cimport PyLong_AsLongLong, PyLong_AsLongLongAndOverflow, PyLong_CheckExact
 from cpython.object cimport Py_EQ, Py_SIZE, PyObject, PyObject_GenericGetAttr
 from cpython.object cimport PyObject_RichCompareBool
-from cpython.ref cimport Py_INCREF, Py_XDECREF
+from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF
 from cpython.sequence cimport PySequence_Fast_GET_ITEM
 from libc.stdint cimport int64_t
 from libc.string cimport memcmp, memset
 from libcpp.vector cimport vector
+
+from ms_dispatch.dispatch._lock cimport Lock, find_item, is_sole_reference, kHasGil
 
 cdef extern from "Python.h":
     int PyContextVar_Get(PyObject *variable, PyObject *default, PyObject **value) except -1
@@ -27,7 +32,6 @@ cdef extern from "Python.h":
     bint PyMethod_Check(object candidate)
     PyObject *PyMethod_GET_FUNCTION(object method)
     PyObject *PyMethod_GET_SELF(object method)
-    Py_ssize_t Py_REFCNT(PyObject *candidate)
 
 cdef extern from "numpy/arrayobject.h":
     object PyArray_GETITEM(cnp.ndarray array, const char *element)
@@ -107,6 +111,10 @@ cdef bint has_keys(object mapping, tuple keys) except -1:
         return False
     if type(mapping) is not dict:
         return tuple(mapping) == keys
+    if not kHasGil:
+        mapping = (<dict>mapping).copy()
+        if PyDict_Size(mapping) != len(keys):
+            return False
     while PyDict_Next(mapping, &position, &key, NULL):
         if not is_equal(<object>key, keys[count]):
             return False
@@ -187,6 +195,8 @@ cdef inline object attribute_of(object holder, object name, bint is_class):
 
 cdef object as_vector(list numbers, PyObject *cls):
     """The items as float64 or int64, provided that all are of that very type, and fit 63 bits."""
+    if not kHasGil:
+        numbers = numbers.copy()
     cdef cnp.npy_intp at, count = len(numbers)
     cdef bint is_float = issubclass(<object>cls, float)
     cdef cnp.ndarray result = cnp.PyArray_SimpleNew(
@@ -212,7 +222,16 @@ cdef inline object find(const Guard *guard, object subject):
     cdef PyObject *found = NULL
     cdef Py_ssize_t index
     if guard.code == ITEM:
-        found = PyDict_GetItemWithError(subject, <object>guard.operand)
+        found = find_item(subject, <object>guard.operand)
+        if found != NULL:
+            item = <object>found
+            Py_DECREF(item)
+            return item
+    elif guard.code == INDEX and not kHasGil and isinstance(subject, list):
+        try:
+            return list.__getitem__(subject, <object>guard.operand)
+        except IndexError:
+            pass
     elif guard.code == INDEX:
         index = PyLong_AsLongLong(<object>guard.operand)
         index += Py_SIZE(subject) if index < 0 else 0
@@ -253,7 +272,7 @@ cdef inline bint holds(
     elif code == KEYS:
         return has_keys(subject, <tuple>guard.operand)
     elif code == NO_ITEM:
-        return PyDict_GetItemWithError(subject, <object>guard.operand) == NULL
+        return not PyDict_Contains(subject, <object>guard.operand)
     elif code == NO_ATTRIBUTE:
         return attribute_of(subject, <object>guard.operand, False) is MISS
     elif code == SAME or code == DISTINCT:
@@ -327,6 +346,7 @@ cdef class Variant:
     cdef list registers
     #: Those of the latest call, for the next.
     cdef Registers idle
+    cdef Lock lock  # of `idle` and `calls`
     cdef list operands
     cdef vector[Guard] guards
     cdef vector[int64_t] numbers
@@ -364,10 +384,12 @@ cdef class Variant:
 
     cdef Registers match(self, tuple arguments, dict keywords):
         """The registers, or None where a guard fails."""
-        cdef Registers registers = self.idle
         cdef const Guard *guard
         cdef size_t at
+        self.lock.lock()
+        cdef Registers registers = self.idle
         self.idle = None
+        self.lock.unlock()
         if registers is None:
             registers = Registers.__new__(Registers)
             for constant in self.registers:
@@ -397,11 +419,14 @@ cdef class Variant:
     cdef void put_back(self, Registers registers) noexcept:
         registers.release()
         registers.items.resize(len(self.registers))
-        self.idle = registers
+        self.lock.lock()
+        if self.idle is None:
+            self.idle = registers
+        self.lock.unlock()
 
     cdef object box(self, Py_ssize_t at, object number):
         """The number as a 0-d array: the same one each time, unless a run still has it."""
-        cdef bint is_free = Py_REFCNT(PySequence_Fast_GET_ITEM(self.boxes, at)) == 1
+        cdef bint is_free = kHasGil and is_sole_reference(PySequence_Fast_GET_ITEM(self.boxes, at))
         cdef cnp.ndarray array = <cnp.ndarray>self.boxes[at]
         if not is_free:
             array = cnp.PyArray_SimpleNew(0, NULL, cnp.PyArray_TYPE(array))
@@ -449,6 +474,7 @@ def make_tuple(*items):
 
 cdef object error_state = None
 cdef object quiet_state = MISS
+cdef Lock quiet_lock
 
 
 def watch_error_state(variable):
@@ -472,22 +498,28 @@ cdef class Entry:
     def __call__(self, /, *arguments, **keywords):
         cdef Variant variant
         cdef Registers registers
-        for variant in self._variants:
+        for variant in self._variants if kHasGil else <tuple>(<object>self)._variants:
             registers = variant.match(arguments, keywords)
             if registers is not None:
                 break
         else:
-            if self._forward is not None:
-                return self._forward(*arguments, **keywords)
+            forward = self._forward if kHasGil else (<object>self)._forward
+            if forward is not None:
+                return forward(*arguments, **keywords)
             variant = self._compile(arguments, keywords)
             registers = None if variant is None else variant.match(arguments, keywords)
             if registers is None:
                 return self._function(*arguments, **keywords)
+        variant.lock.lock()
         variant.calls += 1
-        self._latest = variant
-        if variant.forward is not None:
+        variant.lock.unlock()
+        if kHasGil:
+            self._latest, forward = variant, variant.forward
+        else:
+            (<object>self)._latest, forward = variant, (<object>variant).forward
+        if forward is not None:
             variant.put_back(registers)
-            return variant.forward(*arguments, **keywords)
+            return forward(*arguments, **keywords)
         if variant.runner is None:
             return variant.commit(registers, [])
         if not self.is_quiet():
@@ -510,8 +542,13 @@ cdef class Entry:
         PyContextVar_Get(<PyObject *>error_state, NULL, &found)
         state = <object>found if found != NULL else None
         Py_XDECREF(found)
-        if state is not quiet_state:
+        quiet_lock.lock()
+        cdef bint is_known = state is quiet_state
+        quiet_lock.unlock()
+        if not is_known:
             if not self._ignores_errors():
                 return False
-            quiet_state = state
+            quiet_lock.lock()
+            quiet_state, state = state, quiet_state
+            quiet_lock.unlock()
         return True

@@ -11,6 +11,7 @@ from typing import Any
 
 from ms_dispatch import runtime
 from ms_dispatch.dispatch import Place
+from ms_dispatch.dispatch.locks import ForkSafeLock
 from ms_dispatch.dispatch.registry import Handle, is_ours
 from ms_dispatch.errors import UnsupportedError
 from ms_dispatch.fusion.background import Job
@@ -42,6 +43,7 @@ class Runner:
         self._segment, self._snapshot = segment, Snapshot()
         self._use_planner([])
         self.call: Call = self._call_first
+        self._choosing = ForkSafeLock()
         self._loop: PrintableSegment | None = None
         self._builder: Handle | None = None
         self._job: Job | None = None
@@ -77,20 +79,25 @@ class Runner:
         self._function, updates = runtime.Function(planner.plan), [*self._segment.updates.items()]
         self._planned = runtime.Transaction(self._function, updates, transposed)
 
-    def _call_first(self, *arrays: Array) -> list[Any]:
+    def _choose_call(self, arrays: tuple[Array, ...]) -> None:
         # A Program reads C's order, so weights that lie in Fortran's would be copied on each call.
         turned = {at for at, x in enumerate(arrays) if x.flags.fnc}
         if transposed := sorted(turned.difference(self._segment.updates.values())):
             self._use_planner(transposed)
         if not self._segment.has_loop:
             self.call = self._planned
-            return self.call(*arrays)
+            return
         self.call, self._why_planned = self._planned, f"no builder for {CAPTURE} took it"
         snapshot = self._snapshot
         if snapshot.places[0].target == "cpu" and all(map(is_ours, snapshot.formats.handles())):
             self._build(PrintableSegment(self._segment, snapshot, arrays))
         else:
             self._why_planned = "machine code would not heed the scope or the storage formats"
+
+    def _call_first(self, *arrays: Array) -> list[Any]:
+        with self._choosing():
+            if self.call == self._call_first:
+                self._choose_call(arrays)
         if (job := self._job) is None:
             return self.call(*arrays)
         # Many a segment serves one call, and then gives way to one for any size.

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ms_dispatch.errors import InputError, ShapeError
+from ms_dispatch.errors import InputError, ShapeError, UnsupportedError
 from ms_dispatch.opdef.definition import Array
 from ms_dispatch.opdef.prepared import prepared
 from ms_dispatch.operators.objects.text import padded_rows, strings_of
@@ -35,7 +35,13 @@ class _Pattern(Protocol):
 
 
 def _compiled(pattern: str, *, longest_match: bool = False) -> _Pattern:
-    import re2  # type: ignore[import-untyped]
+    try:
+        import re2  # type: ignore[import-untyped]
+    except ImportError:
+        raise UnsupportedError(
+            "regular expressions need the package google-re2. It has no wheel for a free-threaded "
+            "Python, so there it is left to you to install"
+        ) from None
 
     options = re2.Options()
     options.log_errors, options.never_capture, options.longest_match = False, True, longest_match
