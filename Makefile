@@ -10,7 +10,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: build demo test test-aarch64 test-all sanitize lint bench performance clean
+.PHONY: build demo test test-aarch64 test-pythons test-all sanitize lint wheel bench performance clean
 
 build: $(VENV)/.built
 
@@ -28,7 +28,10 @@ sanitize: build $(VENV)/.test
 	$(BIN)/python tools/sanitize.py thread
 	$(BIN)/python tools/sanitize.py address
 
-test-all: test test-aarch64 sanitize
+test-pythons: build
+	$(BIN)/python tools/pythons.py
+
+test-all: test test-aarch64 test-pythons sanitize
 	$(BIN)/python tools/sanitize.py thread tests/operators/conv/test_conv.py tests/operators/linalg/test_matmul.py
 	$(BIN)/pytest -q -m slow
 
@@ -39,6 +42,13 @@ lint: build $(VENV)/.lint $(VENV)/.test
 	$(BIN)/lint-imports
 	$(BIN)/cython-lint $(CYTHON_FILES)
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+
+wheel: $(VENV)/.tools
+	$(INSTALL) build auditwheel patchelf
+	rm -rf build/wheel
+	$(BIN)/python -m build --outdir build/wheel
+	$(BIN)/auditwheel repair --strip --wheel-dir dist build/wheel/*.whl
+	cp build/wheel/*.tar.gz dist
 
 bench: build $(VENV)/.bench $(VENV)/.test
 	$(INSTALL) --no-deps openvino
@@ -52,7 +62,7 @@ clean:
 
 $(VENV)/.tools:
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) "setuptools>=77" "cython>=3.0" "pybind11>=2.12" "numpy>=2.0"
+	$(INSTALL) "setuptools>=77" "cython>=3.3" "pybind11>=2.13" "numpy>=2.0"
 	touch $@
 
 $(VENV)/.built: $(VENV)/.tools $(NATIVE_SOURCES) pyproject.toml

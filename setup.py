@@ -69,6 +69,8 @@ KERNEL_FLAGS = ["-std=c11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno
 # A small eager call makes several calls into Python, and a jump saved on each is 4% of it.
 CXX_FLAGS = ["-std=c++17", "-O2", "-DNDEBUG", "-pthread", "-fno-plt"]
 PYTHON_ABI = sysconfig.get_config_var("EXT_SUFFIX").split(".")[1]
+#: What Cython prints for one release of NumPy may not compile against another.
+CYTHON_FOLDER = f"build/cython/numpy-{numpy.__version__}"
 PYTHON_HEADERS = (sysconfig.get_path("include"), numpy.get_include(), pybind11.get_include())
 
 NO_COMPILER = """ms_dispatch is built with GCC or Clang, and there is no {program!r}. Install one:
@@ -211,7 +213,7 @@ native = Extension(
 setup(
     install_requires=DEPENDENCIES,
     ext_modules=[
-        *cythonize([dispatch, *alone], build_dir="build/cython", language_level=3),
+        *cythonize([dispatch, *alone], build_dir=CYTHON_FOLDER, language_level=3),
         native,
     ],
     cmdclass={"build_ext": BuildExtensions, "build_py": BuildPackage},

@@ -2,7 +2,9 @@
 
 import contextvars
 import random
+import sysconfig
 import timeit
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -144,3 +146,23 @@ def test_callback(race):
             return max(long.timeit(10) - short.timeit(10), 1e-9) * number / (10 * count)
 
     race("Dispatch", "a Python callback inside a session", ours=PerCallback())
+
+
+@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="threads share a GIL")
+@pytest.mark.parametrize("size", [16, 4096])
+def test_adds_on_two_threads(race, size):
+    calls = 10_000
+
+    def repeat(add):
+        x = np.ones(size, np.float32)
+        for _ in range(calls):
+            add(x, x)
+
+    with ThreadPoolExecutor(2) as pool:
+        race(
+            "Dispatch with no GIL",
+            f"{calls:,} adds of {size:,} floats on each of two threads",
+            ours=lambda: list(pool.map(repeat, [msd.ops.add] * 2)),
+            NumPy=lambda: list(pool.map(repeat, [np.add] * 2)),
+            **{"one thread": lambda: [repeat(msd.ops.add) for _ in range(2)]},
+        )

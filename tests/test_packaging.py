@@ -27,6 +27,19 @@ np.testing.assert_allclose(y, np.tanh(x @ np.load("w.npy")), atol=1e-5)
 for target in ("portable", "host"):
     msd.export_c("net.onnx", target, target=target)
     subprocess.run(["cc", "-c", *Path(target).resolve().glob("*.c")], cwd=target, check=True)
+
+def decay(x):
+    level = 0.0
+    for sample in x:
+        level = 0.5 * level + sample
+    return level
+
+fast = msd.capture(decay, strict=True)
+for size in (5, 6):
+    fast(np.ones(size))
+fast._latest.runner.wait()
+assert fast(np.ones(7)) == decay(np.ones(7))
+assert fast.explain().tasks[0].kernel == "machine code"
 subprocess.run([Path(sys.prefix, "bin", "ms-dispatch"), "run", "net.onnx"], check=True)
 """
 USE_THE_PLUGIN = """
@@ -66,29 +79,32 @@ def install_and_use(python, requirement, folder):
     nodes = [node("MatMul", "x w", "m"), node("Tanh", "m", "y")]
     (folder / "net.onnx").write_bytes(model(nodes, {"x": random(2, 4)}, {"w": weights}))
     np.save(folder / "w.npy", weights)
-    run(python, "-c", USE_IT, cwd=folder)
+    (folder / "use_it.py").write_text(USE_IT)
+    run(python, "use_it.py", cwd=folder)
     shutil.copytree(ROOT / "examples/cpp_plugin", folder / "plugin")
     run(python, "plugin/run.py", cwd=folder)
+    run(python, "-m", "pip", "install", "-q", "pytest", "cython", "setuptools", cwd=folder)
+    shutil.copytree(ROOT / "examples/cython_kernel", folder / "cimports")
+    run(python, "setup.py", "build_ext", "--inplace", cwd=folder / "cimports")
+    run(python, "run.py", cwd=folder / "cimports")
+    (folder / "test_user.py").write_text(USE_THE_PLUGIN)
+    run(python, "-m", "pytest", "test_user.py", cwd=folder)
 
 
 @pytest.fixture(scope="module")
 def dist(tmp_path_factory):
-    """The folder with the sdist of the last commit, and the wheel that `build` makes from it."""
+    """The folder with the sdist of the last commit, and the wheel that is made from it."""
     require((ROOT / ".git").exists(), "a git checkout")
     folder = tmp_path_factory.mktemp("dist")
-    python = venv(sys.executable, folder)
     run("git", "clone", "-q", ROOT, "source", cwd=folder)
-    run(python, "-m", "pip", "install", "-q", "build", cwd=folder)
-    run(python, "-m", "build", "--outdir", folder, "source", cwd=folder)
-    return folder
+    run("make", "wheel", f"PYTHON={sys.executable}", cwd=folder / "source")
+    return folder / "source/dist"
 
 
 def test_wheel(dist, tmp_path):
-    python = venv(sys.executable, tmp_path)
-    install_and_use(python, *dist.glob("*.whl"), tmp_path)
-    run(python, "-m", "pip", "install", "-q", "pytest", cwd=tmp_path)
-    (tmp_path / "test_user.py").write_text(USE_THE_PLUGIN)
-    run(python, "-m", "pytest", "test_user.py", cwd=tmp_path)
+    (wheel,) = dist.glob("*.whl")
+    assert "manylinux" in wheel.name
+    install_and_use(venv(sys.executable, tmp_path), wheel, tmp_path)
 
 
 def test_sdist_on_the_newest_python(dist, tmp_path):
@@ -96,4 +112,4 @@ def test_sdist_on_the_newest_python(dist, tmp_path):
 
 
 def test_git_url(dist, tmp_path):
-    install_and_use(venv(sys.executable, tmp_path), f"git+{(dist / 'source').as_uri()}", tmp_path)
+    install_and_use(venv(sys.executable, tmp_path), f"git+{dist.parent.as_uri()}", tmp_path)
