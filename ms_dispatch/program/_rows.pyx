@@ -1,4 +1,4 @@
-# cython: auto_pickle=False
+# cython: auto_pickle=False, freethreading_compatible=True
 """Writes objects as the JSON rows that `encoding` describes."""
 
 cimport cython
