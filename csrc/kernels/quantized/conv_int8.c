@@ -8,12 +8,15 @@
 #define STREAMED_WEIGHT_BYTES (64 * 1024)
 #define WEIGHT_STREAMS (INTEGER_TILE_VECTORS == 2 ? 4 : 2)
 #define STREAM_LEAD 1536
+/* A panel up to this size still fits the first-level cache once it is widened. */
+#define MOST_WIDENED_BYTES 8192
 
 /* What a strip multiplies. */
 typedef struct Strip {
   int pixels;
   const uint8_t *const *windows;
   int64_t shift; /* from each of those to the terms that are multiplied */
+  Factors factors;
   Panels panels;
   /* The first tiles of a band each fetch one panel of the next filters: this many. */
   int fetching_tiles;
@@ -73,11 +76,11 @@ MSD_INLINE void multiply_strip_by(Factors factors, const Runs *runs, const Strip
 }
 
 /* Each of the ISA's kinds of factors is spelled out, so that it is a constant in its loops. */
-static __attribute__((noinline)) void multiply_strip(const IntegerConv *conv, const Strip *strip,
+static __attribute__((noinline)) void multiply_strip(const Runs *runs, const Strip *strip,
                                                      int64_t filters, PixelSums *sums) {
-  const Runs *runs = &conv->runs;
-  switch (conv->factors) {
+  switch (strip->factors) {
 #if defined(SUMS_BYTE_PRODUCTS_IN_WORDS)
+    case WORDS_BY_WORDS: multiply_strip_by(WORDS_BY_WORDS, runs, strip, filters, sums); break;
     case BYTES_BY_BYTES:
       multiply_strip_by(BYTES_BY_BYTES, runs, strip, filters, sums);
       break;
@@ -135,21 +138,44 @@ static inline void add_spills(const IntegerConv *conv, int64_t group, int64_t fi
   }
 }
 
+/* Widens `count` panels for all of a band's tiles, each of which would otherwise do so. */
+MSD_INLINE Panels widen_panels(Panels panels, int64_t count, vi *to) {
+  enum { VECTORS = PANEL_FILTERS / LANES };
+  const Panels widened = {(const int8_t *)to, 2 * panels.bytes, 0};
+  for (int64_t at = 0; at < count * panels.bytes; at += QUAD_BYTES, to += 2 * VECTORS) {
+    UNROLLED for (int v = 0; v < VECTORS; v++) {
+      vi pairs[2];
+      widen_weights(load_quad_vector(panels.first + at, 0, v), pairs);
+      to[v] = pairs[0];
+      to[VECTORS + v] = pairs[1];
+    }
+  }
+  return widened;
+}
+
 /* All the pixels of a band, for one tile of filters. Of a single pixel, `products` may hold those
  * with the panels already. */
 static inline void convolve_filters(const IntegerConv *conv, const Band *band, Outliers outliers,
                                     int64_t tile, const vu *products) {
   FilterTile filters;
   prepare_filters(conv, band->group, tile, &filters);
-  const Panels panels = {panel_of(conv, band->group, filters.first), conv->runs.panel_bytes, 0};
+  Panels panels = {panel_of(conv, band->group, filters.first), conv->runs.panel_bytes, 0};
+  Factors factors = conv->factors;
+#if defined(SUMS_BYTE_PRODUCTS_IN_WORDS)
+  vi widened[TILE_PANELS * 2 * MOST_WIDENED_BYTES / VECTOR_BYTES];
+  if (factors == WORDS_BY_BYTES && band->pixels > 2 * INTEGER_TILE_ROWS && panels.bytes <= MOST_WIDENED_BYTES) {
+    panels = widen_panels(panels, ceil_div(filters.count, PANEL_FILTERS), widened);
+    factors = WORDS_BY_WORDS;
+  }
+#endif
   for (int64_t first = 0; first < band->pixels; first += STRIP_PIXELS) {
     const Strip strip = {(int)min_i64(STRIP_PIXELS, band->pixels - first), band->windows + first,
-                         outliers.to_clamped, panels, first ? 0 : TILE_PANELS};
+                         outliers.to_clamped, factors, panels, first ? 0 : TILE_PANELS};
     PixelSums sums[STRIP_PIXELS];
     if (products) {
       memcpy(sums[0], products, sizeof sums[0]);
     } else {
-      multiply_strip(conv, &strip, filters.count, sums);
+      multiply_strip(&conv->runs, &strip, filters.count, sums);
     }
     if (fits_one_vector(filters.count)) {
       add_outliers(&outliers, first, 1, panels, sums);

@@ -9,7 +9,7 @@
 #define INTEGER_BAND_BYTES (128 * 1024)
 /* Weights up to this size stay in cache, so a band is as small as keeps its results there too. */
 #define CACHED_WEIGHT_BYTES (96 * 1024)
-#define CACHED_BAND_BYTES (32 * 1024)
+#define CACHED_BAND_BYTES (64 * 1024)
 #define TILE_PANELS (INTEGER_TILE_FILTERS / PANEL_FILTERS)
 
 /* The terms of one output's sum: a grid of runs that are each contiguous in the staged input. */

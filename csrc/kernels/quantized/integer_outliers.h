@@ -70,7 +70,7 @@ static inline float share_of_outliers(Clamp clamp, const uint8_t *terms, int64_t
 
 /* About how many cycles a quad of one pixel takes for a tile of filters. */
 MSD_INLINE float quad_cycles(int narrow_quads) {
-  return narrow_quads == 0 ? 3.3f : narrow_quads == 1 ? 2.05f : narrow_quads == 2 ? 1.75f : 1.58f;
+  return narrow_quads == 0 ? 3.0f : narrow_quads == 1 ? 2.05f : narrow_quads == 2 ? 1.75f : 1.58f;
 }
 
 /* Whether a clamp of so many quads lines up with every run, and could repay its own pass. */
