@@ -218,6 +218,12 @@ def _convolutions(x: Draw) -> Iterator[Case]:
     yield from _cases_of_algorithms(x)
 
 
+@recipe("ms_dispatch::IntegerConvAdd")
+def _convolution_with_residual(x: Draw) -> Iterator[Case]:
+    operands = x(2, 5, 9, 11), x(19, 5, 3, 3), None, None, np.float32([1 / 64]), None, x()
+    yield call(*operands, x(2, 19, 7, 9), scales=(0.7, 1.3))
+
+
 def _cases_of_algorithms(x: Draw) -> Iterator[Case]:
     """For the kernels that take few layers, or packed weights only. They suit ConvTranspose too."""
     yield call(x(1, 19, 15, 17), pack(x.small(19, 19, 3, 3), "filter_panels"))

@@ -106,6 +106,30 @@ def test_a_bias_at_the_end_of_int32_is_absorbed_if_making_room_moves_nothing(ste
     assert ("quantize" not in assert_within_one_step(*net.finish(y, 0.08))) == is_absorbed
 
 
+def residual_block(dtype, window=1, shape=(2, 20, 6, 7), op="Add", is_reread=False, **attributes):
+    net, pads = Layer(dtype), [window // 2] * 4
+    w = net.weights(20, 20 // attributes.get("group", 1), window, window, axis=0)
+    y = net.add("Conv", net.input(2, 20, 6, 7), w, net.bias(20), pads=pads, **attributes)
+    y = net.add("QuantizeLinear", y, np.float32(0.15), net.zero(9))
+    y = net.add("DequantizeLinear", y, np.float32(0.15), net.zero(9))
+    other = y if is_reread else net.input(*shape, scale=0.04, zero=-20)
+    return net.finish(net.add("Relu", net.add(op, other, y)), 0.16, -60)
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize("block", [{}, {"window": 3}, {"window": 3, "group": 20}, {"op": "Sub"}])
+def test_a_residual_is_added_by_the_convolution(dtype, block):
+    assert "integer_arithmetic" not in assert_within_one_step(*residual_block(dtype, **block))
+
+
+@pytest.mark.parametrize("block", [{"shape": (20, 1, 1)}, {"op": "Mul"}, {"is_reread": True}])
+def test_what_is_no_residual_is_not(block):
+    source, feeds = residual_block(np.int8, **block)
+    session = open_session(source)
+    assert steps_apart(session.run(None, feeds)[0], run_onnxruntime(source, feeds)[0]) <= 1
+    assert {"integer_arithmetic", "lookup"} & set(kernels_of(session))
+
+
 def test_a_pair_with_other_parameters_is_not_dropped():
     net = Layer(np.int8)
     assert assert_within_one_step(*net.finish(net.input(300), 0.05, zero=-6)) == ["lookup"]

@@ -80,7 +80,9 @@ static __attribute__((noinline)) void multiply_strip(const Runs *runs, const Str
                                                      int64_t filters, PixelSums *sums) {
   switch (strip->factors) {
 #if defined(SUMS_BYTE_PRODUCTS_IN_WORDS)
-    case WORDS_BY_WORDS: multiply_strip_by(WORDS_BY_WORDS, runs, strip, filters, sums); break;
+    case WORDS_BY_WORDS:
+      multiply_strip_by(WORDS_BY_WORDS, runs, strip, filters, sums);
+      break;
     case BYTES_BY_BYTES:
       multiply_strip_by(BYTES_BY_BYTES, runs, strip, filters, sums);
       break;
@@ -163,14 +165,19 @@ static inline void convolve_filters(const IntegerConv *conv, const Band *band, O
   Factors factors = conv->factors;
 #if defined(SUMS_BYTE_PRODUCTS_IN_WORDS)
   vi widened[TILE_PANELS * 2 * MOST_WIDENED_BYTES / VECTOR_BYTES];
-  if (factors == WORDS_BY_BYTES && band->pixels > 2 * INTEGER_TILE_ROWS && panels.bytes <= MOST_WIDENED_BYTES) {
+  if (factors == WORDS_BY_BYTES && band->pixels > 2 * INTEGER_TILE_ROWS &&
+      panels.bytes <= MOST_WIDENED_BYTES) {
     panels = widen_panels(panels, ceil_div(filters.count, PANEL_FILTERS), widened);
     factors = WORDS_BY_WORDS;
   }
 #endif
   for (int64_t first = 0; first < band->pixels; first += STRIP_PIXELS) {
-    const Strip strip = {(int)min_i64(STRIP_PIXELS, band->pixels - first), band->windows + first,
-                         outliers.to_clamped, factors, panels, first ? 0 : TILE_PANELS};
+    const Strip strip = {(int)min_i64(STRIP_PIXELS, band->pixels - first),
+                         band->windows + first,
+                         outliers.to_clamped,
+                         factors,
+                         panels,
+                         first ? 0 : TILE_PANELS};
     PixelSums sums[STRIP_PIXELS];
     if (products) {
       memcpy(sums[0], products, sizeof sums[0]);
@@ -264,23 +271,32 @@ MSD_INLINE int64_t thread_bytes(const IntegerConv *conv) {
 #endif
 }
 
-static void convolve_integer_band(void *context, int64_t item, int32_t thread) {
-  IntegerConv own = *(const IntegerConv *)context, *conv = &own;
-  const Band band =
-      locate_band(conv, item, (uint8_t *)conv->call->workspace + thread * thread_bytes(conv));
+static inline void convolve_band(IntegerConv *conv, const Band *band) {
 #if defined(MSD_AMX)
-  if (band.pixels >= MIN_PIXELS_FOR_AMX) {
-    convolve_band_on_amx(conv, &band);
+  if (band->pixels >= MIN_PIXELS_FOR_AMX) {
+    convolve_band_on_amx(conv, band);
     return;
   }
 #endif
   Outliers outliers = {0};
-  if (!stage_clamped(conv, &band, &outliers)) {
-    stage_band(conv, band.x, band.first_row, band.rows, band.staged);
-    index_band(conv, &band);
+  if (!stage_clamped(conv, band, &outliers)) {
+    stage_band(conv, band->x, band->first_row, band->rows, band->staged);
+    index_band(conv, band);
   }
-  int64_t tile = band.pixels == 1 ? convolve_in_streams(conv, &band) : band.first_tile;
-  for (; tile < band.end_tile; tile++) convolve_filters(conv, &band, outliers, tile, NULL);
+  int64_t tile = band->pixels == 1 ? convolve_in_streams(conv, band) : band->first_tile;
+  for (; tile < band->end_tile; tile++) convolve_filters(conv, band, outliers, tile, NULL);
+}
+
+static void convolve_integer_band(void *context, int64_t item, int32_t thread) {
+  IntegerConv conv = *(const IntegerConv *)context;
+  const MsdCall *call = conv.call;
+  const Band band =
+      locate_band(&conv, item, (uint8_t *)call->workspace + thread * thread_bytes(&conv));
+  convolve_band(&conv, &band);
+  const int64_t first = band.first_tile * INTEGER_TILE_FILTERS;
+  const int64_t end =
+      min_i64(band.end_tile * INTEGER_TILE_FILTERS, call->outputs[0].shape[AXIS_CHANNEL]);
+  add_residual(call, band.y + first, band.pixels, end - first);
 }
 
 static inline int64_t integer_conv_workspace(void *state, const MsdCall *call) {

@@ -158,6 +158,7 @@ static void convolve_depthwise_band(void *context, int64_t item, int32_t thread)
       convolve_channels(plan, staged, channel, rows, to + channel * item_size(y));
     }
   }
+  add_residual(call, to, rows * y->shape[AXIS_COLUMN], channels);
 }
 
 static inline int64_t integer_depthwise_workspace(void *state, const MsdCall *call) {

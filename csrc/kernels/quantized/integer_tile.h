@@ -29,9 +29,7 @@
 typedef int16_t vw __attribute__((vector_size(VECTOR_BYTES), aligned(2), may_alias));
 
 /* Whether a tile of one vector will do. With narrow vectors, that saves too little. */
-MSD_INLINE bool fits_one_vector(int64_t filters) {
-  return LANES >= 8 && filters <= LANES;
-}
+MSD_INLINE bool fits_one_vector(int64_t filters) { return LANES >= 8 && filters <= LANES; }
 
 /* Arm multiplies signed bytes by signed ones, and x86 unsigned by signed. */
 #if defined(MSD_NEON)

@@ -8,7 +8,7 @@
 #ifndef MSD_KERNELS_INTEGER_WINDOW_H
 #define MSD_KERNELS_INTEGER_WINDOW_H
 
-#include "kernels/quantized/integer.h"
+#include "kernels/quantized/integer_arithmetic.h"
 
 /* Zero points of x and y have one element; the others after the weights are [group, filter].
  * y is int32 without a scale, and float32, with a float32 bias, without a zero point. */
@@ -21,8 +21,9 @@ enum {
   INTEGER_SCALE,
   INTEGER_BIAS,
   INTEGER_Y_ZERO,
-  INTEGER_SPILLS,      /* what was taken out of the panels to make them narrow; see `Spill` */
-  INTEGER_SPILL_STARTS /* int32: the first spill of each panel, and then their number */
+  INTEGER_SPILLS,       /* what was taken out of the panels to make them narrow; see `Spill` */
+  INTEGER_SPILL_STARTS, /* int32: the first spill of each panel, and then their number */
+  INTEGER_RESIDUAL      /* bytes of y's type and strides, which are added to the rounded result */
 };
 
 enum {
@@ -36,7 +37,14 @@ enum {
   INTEGER_PAD_LEFT,
   INTEGER_LOW,
   INTEGER_HIGH,
-  INTEGER_NARROW_QUADS
+  INTEGER_NARROW_QUADS,
+  /* These come with a residual. The scales are in steps of the sum. */
+  INTEGER_RESIDUAL_ZERO,
+  INTEGER_RESULT_SCALE,
+  INTEGER_RESIDUAL_SCALE,
+  INTEGER_SUM_ZERO,
+  INTEGER_SUM_LOW,
+  INTEGER_SUM_HIGH
 };
 
 enum { AXIS_IMAGE, AXIS_GROUP, AXIS_ROW, AXIS_COLUMN, AXIS_CHANNEL };
@@ -123,13 +131,15 @@ MSD_INLINE Rescaler make_rescaler(const MsdCall *call, int64_t group, int64_t fi
   const MsdTensor *y = &call->outputs[0];
   const MsdTensor *scale = optional_input(call, INTEGER_SCALE);
   const MsdTensor *bias = optional_input(call, INTEGER_BIAS);
-  Rescaler rescaler = {.kind = RESULT_SUMS, .count = lanes_left(filter, y->shape[AXIS_CHANNEL])};
-  if (scale) {
-    rescaler.kind = y->dtype.code == MSD_FLOAT ? RESULT_FLOATS : RESULT_BYTES;
-    rescaler.scale = load_per_filter(scale, group, filter, rescaler.count);
-    rescaler.bounds = make_quantizer(first_byte(optional_input(call, INTEGER_Y_ZERO)),
-                                     real_param(call, INTEGER_LOW), real_param(call, INTEGER_HIGH));
-  }
+  /* Each field is set, as clearing the whole would take longer than all the rest. */
+  Rescaler rescaler;
+  rescaler.kind = !scale ? RESULT_SUMS : y->dtype.code == MSD_FLOAT ? RESULT_FLOATS : RESULT_BYTES;
+  rescaler.count = lanes_left(filter, y->shape[AXIS_CHANNEL]);
+  rescaler.offset = (vu){0};
+  rescaler.bias = vf_zero();
+  rescaler.scale = scale ? load_per_filter(scale, group, filter, rescaler.count) : vf_zero();
+  rescaler.bounds = make_quantizer(first_byte(optional_input(call, INTEGER_Y_ZERO)),
+                                   real_param(call, INTEGER_LOW), real_param(call, INTEGER_HIGH));
   if (bias && bias->dtype.code == MSD_FLOAT) {
     rescaler.bias = load_per_filter(bias, group, filter, rescaler.count);
   } else if (bias) {
@@ -151,6 +161,27 @@ MSD_INLINE void store_results(const Rescaler *rescaler, vu sums, uint8_t *to) {
     store_lanes(to, vf_at_most(raised, rescaler->bounds.high), rescaler->count);
   } else {
     store_lanes(to, (vf)(sums + rescaler->offset), rescaler->count);
+  }
+}
+
+/* Adds the residual, if there is one, to `filters` results of each of `pixels` pixels, from `to`
+ * on. They have just been stored, and so are in cache. */
+static inline void add_residual(const MsdCall *call, uint8_t *to, int64_t pixels, int64_t filters) {
+  const MsdTensor *residual = optional_input(call, INTEGER_RESIDUAL), *y = &call->outputs[0];
+  if (!residual) return;
+  const int64_t *params = call->params, stride = y->strides[AXIS_COLUMN];
+  const Quantizer quantizer =
+      make_quantizer((int32_t)params[INTEGER_SUM_ZERO], (double)params[INTEGER_SUM_LOW],
+                     (double)params[INTEGER_SUM_HIGH]);
+  Operand own = {to, 1, make_centring(y, first_byte(&call->inputs[INTEGER_Y_ZERO])),
+                 (float)real_param(call, INTEGER_RESULT_SCALE)};
+  Operand other = {(const uint8_t *)residual->data + (to - (uint8_t *)y->data), 1,
+                   make_centring(residual, params[INTEGER_RESIDUAL_ZERO]),
+                   (float)real_param(call, INTEGER_RESIDUAL_SCALE)};
+  const int64_t joined = filters == stride ? pixels : 1;
+  for (int64_t pixel = 0; pixel < pixels; pixel += joined) {
+    combine_run(false, &quantizer, own, other, pixel * stride, pixel * stride + joined * filters,
+                to);
   }
 }
 

@@ -1,5 +1,5 @@
 /* The 8-bit layers without weights: arithmetic, table look-up, pooling and softmax. */
-#include "kernels/quantized/integer.h"
+#include "kernels/quantized/integer_arithmetic.h"
 #include "simd/math.h"
 
 /* Every kernel here that rounds starts its params with these. */
@@ -20,65 +20,15 @@ MSD_INLINE vb greater_bytes(vb a, vb b) {
 #endif
 }
 
-/* Reads a tensor's bytes as distances from their zero point. */
-typedef struct Centring {
-  int32_t flip, zero;
-} Centring;
-
-MSD_INLINE Centring make_centring(const MsdTensor *tensor, int64_t zero) {
-  return (Centring){sign_flip(tensor), (int32_t)zero + sign_flip(tensor)};
-}
-
-/* As floats. A byte in the low bits of 2^23 is that much above it, which spares a conversion. */
-MSD_INLINE vf centred_floats(Centring centring, vi bytes) {
-  return (vf)(bytes ^ (0x4B000000 | centring.flip)) - (8388608.0f + (float)centring.zero);
-}
-
 enum { PAIR_MULTIPLIES = LAYER_OWN_PARAMS, PAIR_A_ZERO, PAIR_B_ZERO, PAIR_A_SCALE, PAIR_B_SCALE };
 
 /* A thread takes about this many elements at a time. */
 #define LAYER_ITEM_SIZE 32768
 
-/* An operand along a row. `step` is 1, or 0 where it is the same all along. */
-typedef struct Operand {
-  const uint8_t *row;
-  int64_t step;
-  Centring centring;
-  float scale;
-} Operand;
-
 MSD_INLINE Operand pair_operand(const MsdCall *call, int which) {
   const MsdTensor *x = &call->inputs[which];
   return (Operand){x->data, x->strides[2], make_centring(x, call->params[PAIR_A_ZERO + which]),
                    (float)real_param(call, PAIR_A_SCALE + which)};
-}
-
-MSD_INLINE vf operand_steps(Operand x, int64_t index, int count) {
-  const vi bytes = x.step ? load_bytes(x.row + index, count) : splat_i32(*x.row);
-  return centred_floats(x.centring, bytes) * x.scale;
-}
-
-MSD_INLINE vf combined_steps(bool multiplies, Operand a, Operand b, int64_t index, int count) {
-  const vf left = operand_steps(a, index, count), right = operand_steps(b, index, count);
-  return multiplies ? left * right : left + right;
-}
-
-MSD_INLINE void combine_run(bool multiplies, const Quantizer *quantizer, Operand a, Operand b,
-                            int64_t i, int64_t end, uint8_t *to) {
-  if (a.step && b.step) {
-    for (; i + 4 * LANES <= end; i += 4 * LANES) {
-      vf steps[4];
-      UNROLLED for (int v = 0; v < 4; v++) {
-        steps[v] = combined_steps(multiplies, a, b, i + v * LANES, LANES);
-      }
-      *(vb *)(to + i) = quantize_four(quantizer, steps);
-    }
-  }
-  for (; i < end; i += LANES) {
-    const int count = lanes_left(i, end);
-    store_bytes(to + i, quantize_steps(quantizer, combined_steps(multiplies, a, b, i, count)),
-                count);
-  }
 }
 
 static void combine_item(void *context, int64_t item, int32_t thread) {

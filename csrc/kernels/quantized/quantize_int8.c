@@ -1,29 +1,5 @@
 /* Conversions between float32 and 8 bits. */
-#include <math.h>
-
-#include "kernels/quantized/integer.h"
-
-/* A NaN becomes the lowest value. */
-MSD_INLINE void quantize_lanes(const Quantizer *quantizer, const float *from, vf scale, uint8_t *to,
-                               int count) {
-  const vf steps = load_lanes(from, count) / scale;
-  const vf ordered = vf_select(steps == steps, steps, quantizer->low);
-  store_bytes(to, quantize_steps(quantizer, ordered), count);
-}
-
-static inline void quantize_run(const float *from, int64_t size, float scale, int32_t zero,
-                                int32_t lowest, uint8_t *to) {
-  const Quantizer quantizer = make_quantizer(zero, lowest, lowest + 255);
-  int64_t i = 0;
-  for (; i + 4 * LANES <= size; i += 4 * LANES) {
-    vf steps[4];
-    UNROLLED for (int v = 0; v < 4; v++) steps[v] = vf_load(from + i + v * LANES) / scale;
-    *(vb *)(to + i) = quantize_four(&quantizer, steps);
-  }
-  for (; i < size; i += LANES) {
-    quantize_lanes(&quantizer, from + i, vf_splat(scale), to + i, lanes_left(i, size));
-  }
-}
+#include "kernels/quantized/quantize_runs.h"
 
 MSD_INLINE int32_t zero_point_at(const MsdTensor *zeros, int64_t index) {
   if (!zeros) return 0;
@@ -63,46 +39,15 @@ static inline int dequantize_f32(void *state, MsdCall *call) {
   return MSD_OK;
 }
 
-/* The range of the values and zero; NaNs are passed over. */
-static inline void find_range(const float *x, int64_t size, float *least, float *most) {
-  enum { CHAINS = 4 };
-  vf low[CHAINS] = {{0}}, high[CHAINS] = {{0}};
-  int64_t i = 0;
-  for (; i + CHAINS * LANES <= size; i += CHAINS * LANES) {
-    for (int chain = 0; chain < CHAINS; chain++) {
-      const vf values = vf_load(x + i + chain * LANES);
-      low[chain] = vf_select(values < low[chain], values, low[chain]);
-      high[chain] = vf_select(values > high[chain], values, high[chain]);
-    }
-  }
-  *least = *most = 0;
-  for (int chain = 1; chain < CHAINS; chain++) {
-    low[0] = vf_at_most(low[0], low[chain]);
-    high[0] = vf_at_least(high[0], high[chain]);
-  }
-  for (int lane = 0; lane < LANES; lane++) {
-    if (low[0][lane] < *least) *least = low[0][lane];
-    if (high[0][lane] > *most) *most = high[0][lane];
-  }
-  for (; i < size; i++) {
-    if (x[i] < *least) *least = x[i];
-    if (x[i] > *most) *most = x[i];
-  }
-}
-
 /* From a dense x: uint8 values, their scale and their zero point. */
 static inline int dynamic_quantize_f32(void *state, MsdCall *call) {
   (void)state;
   const float *x = call->inputs[0].data;
   const int64_t size = element_count(&call->inputs[0]);
-  float least, most;
-  find_range(x, size, &least, &most);
-  const float scale = most == least ? 1.0f : (most - least) / 255.0f;
-  const float steps = -least / scale;
-  const int32_t zero = steps > 0 ? (int32_t)rintf(steps < 255 ? steps : 255) : 0;
-  quantize_run(x, size, scale, zero, 0, call->outputs[0].data);
-  *(float *)call->outputs[1].data = scale;
-  *(uint8_t *)call->outputs[2].data = (uint8_t)zero;
+  const DynamicSteps steps = choose_steps(x, size);
+  quantize_run(x, size, steps.scale, steps.zero, 0, call->outputs[0].data);
+  *(float *)call->outputs[1].data = steps.scale;
+  *(uint8_t *)call->outputs[2].data = (uint8_t)steps.zero;
   return MSD_OK;
 }
 

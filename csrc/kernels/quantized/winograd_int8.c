@@ -258,12 +258,16 @@ static void convolve_patch_band(void *context, int64_t item, int32_t thread) {
     transform_patch_row(conv, staged + row * 4 * conv->half_row,
                         values + row * conv->across * conv->channels);
   }
-  const int64_t tiles = ceil_div(conv->call->outputs[0].shape[AXIS_CHANNEL], INTEGER_TILE_FILTERS);
-  const int64_t end = tiles * (part + 1) / conv->parts;
-  for (int64_t tile = tiles * part / conv->parts; tile < end; tile++) {
-    convolve_patches(conv, values, rows * conv->across, image, 2 * first_row,
-                     tile * INTEGER_TILE_FILTERS);
+  const MsdTensor *y = &conv->call->outputs[0];
+  const int64_t filters = y->shape[AXIS_CHANNEL], tiles = ceil_div(filters, INTEGER_TILE_FILTERS);
+  const int64_t first = tiles * part / conv->parts * INTEGER_TILE_FILTERS;
+  const int64_t end = min_i64(filters, tiles * (part + 1) / conv->parts * INTEGER_TILE_FILTERS);
+  for (int64_t filter = first; filter < end; filter += INTEGER_TILE_FILTERS) {
+    convolve_patches(conv, values, rows * conv->across, image, 2 * first_row, filter);
   }
+  const int64_t pixels =
+      min_i64(2 * rows, y->shape[AXIS_ROW] - 2 * first_row) * y->shape[AXIS_COLUMN];
+  add_residual(conv->call, address_of_row(y, image, 0, 2 * first_row) + first, pixels, end - first);
 }
 
 static inline int64_t integer_winograd_workspace(void *state, const MsdCall *call) {

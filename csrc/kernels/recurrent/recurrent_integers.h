@@ -2,10 +2,9 @@
 #ifndef MSD_KERNELS_RECURRENT_INTEGERS_H
 #define MSD_KERNELS_RECURRENT_INTEGERS_H
 
-#include <math.h>
-
 #include "kernels/quantized/integer_tile.h"
 #include "kernels/quantized/integer_window.h"
+#include "kernels/quantized/quantize_runs.h"
 
 /* Where byte products can saturate, a row is staged as two: its high nibbles and its low ones.
  * That spares widening the weights, which a single row would not repay. */
@@ -37,33 +36,16 @@ MSD_INLINE int64_t quantized_state_bytes(int64_t rows, int64_t hidden) {
   return rows * (8 * ceil_div(hidden, 4) + (int64_t)sizeof(uint32_t));
 }
 
-/* The scale and zero point that DynamicQuantizeLinear would give. */
-static inline void choose_state_steps(const float *h, int64_t length, QuantizedState *state) {
-  vf highs = vf_zero(), lows = vf_zero();
-  for (int64_t i = 0; i < length; i += LANES) {
-    const vf x = load_lanes(h + i, lanes_left(i, length));
-    highs = vf_select(x > highs, x, highs);
-    lows = vf_select(x < lows, x, lows);
-  }
-  const float below = vf_max_lanes(-lows), range = vf_max_lanes(highs) + below;
-  state->scale = range / 255 > 0 ? range / 255 : 1;
-  const float steps = below / state->scale;
-  state->zero = steps > 0 ? (uint32_t)rintf(steps < 255 ? steps : 255) : 0;
-}
-
 static inline QuantizedState quantize_state(const float *h, int64_t rows, int64_t hidden,
                                             void *scratch) {
   QuantizedState state = {.quads = ceil_div(hidden, 4), .term_sums = scratch};
   state.rows = (uint8_t *)(state.term_sums + rows);
-  choose_state_steps(h, rows * hidden, &state);
-  const Quantizer quantizer = make_quantizer((int32_t)state.zero, 0, 255);
+  const DynamicSteps steps = choose_steps(h, rows * hidden);
+  state.scale = steps.scale;
+  state.zero = (uint32_t)steps.zero;
   for (int64_t row = 0; row < rows; row++, h += hidden) {
     uint8_t *first = state.rows + row * 8 * state.quads, *second = first + 4 * state.quads;
-    for (int64_t i = 0; i < hidden; i += LANES) {
-      const int count = lanes_left(i, hidden);
-      const vf steps = load_lanes(h + i, count) / state.scale;
-      store_bytes(second + i, quantize_steps(&quantizer, steps), count);
-    }
+    quantize_run(h, hidden, state.scale, (int32_t)state.zero, 0, second);
     uint32_t sum = 0;
     for (int64_t i = 0; i < hidden; i++) {
       const uint8_t level = second[i];
@@ -217,6 +199,14 @@ MSD_INLINE void multiply_wide_row(const StateProduct *product, int64_t column) {
   }
 }
 
+/* As a first state usually is. */
+MSD_INLINE bool is_all_zero(const float *h, int64_t length) {
+  for (int64_t i = 0; i < length; i++) {
+    if (h[i] != 0) return false;
+  }
+  return true;
+}
+
 /* out = quantised h @ weights, with dense rows. Going `backwards` through the weights every other
  * step starts with those that are still in cache. */
 static __attribute__((noinline)) void multiply_quantized_state(const IntegerWeights *weights,
@@ -225,6 +215,10 @@ static __attribute__((noinline)) void multiply_quantized_state(const IntegerWeig
                                                                bool backwards, float *out) {
   const StateProduct product = {weights, quantize_state(h, rows, hidden, weights->scratch), rows,
                                 columns, out};
+  if (is_all_zero(h, rows * hidden)) {
+    memset(out, 0, (size_t)(rows * columns) * sizeof *out);
+    return;
+  }
   const int64_t blocks = ceil_div(columns, WIDE_COLUMNS);
   for (int64_t done = 0; done < blocks; done++) {
     const int64_t first = (backwards ? blocks - 1 - done : done) * WIDE_COLUMNS;

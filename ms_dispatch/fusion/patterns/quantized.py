@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ms_dispatch.fusion.editor import Editor
+from ms_dispatch.fusion.editor import Editor, is_pinned
 from ms_dispatch.fusion.patterns._affine import Affine, Precision, is_moderate, scales_exactly
 from ms_dispatch.fusion.patterns._quantization import (
     clamp_bounds,
@@ -21,7 +21,7 @@ from ms_dispatch.fusion.patterns._quantization import (
     target_of,
 )
 from ms_dispatch.fusion.rewriting import Stage, rewrite
-from ms_dispatch.graph import Array, Constant, Node, Value, constant_of, same
+from ms_dispatch.graph import Array, Constant, Node, Value, constant_of, same, same_shape
 
 _CONV, _MATMUL = "ms_dispatch::IntegerConv", "ms_dispatch::IntegerMatMul"
 #: A longer sum of products could pass the range of int32.
@@ -238,3 +238,32 @@ def absorb_quantization(g: Editor, node: Node) -> Value | None:
     attributes = product.node.attributes
     bounds = y.bounds(attributes.get("low", -inf), attributes.get("high", inf))
     return _Product(product.node, steps, bias).rebuilt(g, y.zeros, **bounds)
+
+
+@rewrite("ms_dispatch::IntegerAdd", stage=Stage.EPILOGUE)
+def absorb_residual(g: Editor, node: Node) -> Value | None:
+    total, given = g.spec(node.outputs[0]), node.attributes
+    specs = [g.spec(each) for each in node.inputs]
+    if is_pinned(node) or not all(
+        each.dtype == total.dtype and same_shape(each.shape, total.shape) for each in specs
+    ):
+        return None
+    for own, other in ((0, 1), (1, 0)):
+        conv = g.sole_producer(node.inputs[own], _CONV)
+        if conv is None or node.inputs[own] is node.inputs[other]:
+            continue
+        if g.scalar(conv.inputs[6]) != given["zeros"][own]:
+            continue
+        result: Value = g.add(
+            "ms_dispatch::IntegerConvAdd",
+            *conv.inputs,
+            node.inputs[other],
+            **conv.attributes,
+            residual_zero=given["zeros"][other],
+            scales=(given["scales"][own], given["scales"][other]),
+            sum_zero=given["y_zero"],
+            sum_low=given["low"],
+            sum_high=given["high"],
+        )
+        return result
+    return None

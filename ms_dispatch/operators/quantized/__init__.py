@@ -3,6 +3,7 @@
 #: The ops that each module defines.
 OPS = {
     "integer_conv": "ConvInteger QLinearConv ms_dispatch::IntegerConv",
+    "integer_conv_add": "ms_dispatch::IntegerConvAdd",
     "integer_layers": """
         ms_dispatch::IntegerAdd ms_dispatch::IntegerMul ms_dispatch::IntegerSoftmax
         ms_dispatch::Lookup

@@ -45,6 +45,8 @@ _MIN_AMX_TERMS, _MIN_AMX_FILTERS = 32, 16
 _WINOGRAD_COST, _DEPTHWISE_COST = 0.5, 0.1
 #: The weights and their zero points.
 _WEIGHTS = (1, 3)
+#: Its place among the inputs of a kernel.
+_RESIDUAL = 10
 
 #: `f(ctx, *inputs, **attributes)`: a node as the kernels see it, and its result.
 ProductOf = Callable[..., tuple[Product, Tensor]]
@@ -92,9 +94,22 @@ def _lower(
     return result
 
 
-def _params(product: Product) -> list[Dim | float]:
-    bounds = bounds_within(product.y.dtype, product.low, product.high)
-    return [*window_params(product.rows, product.columns), *bounds]
+def _call(
+    ctx: LoweringContext,
+    kernel: str,
+    product: Product,
+    inputs: list[Tensor | None],
+    y: Tensor,
+    narrow_quads: int = 0,
+    extension: str = "",
+) -> None:
+    """Completes the arguments of csrc/kernels/quantized/integer_window.h."""
+    if product.residual:
+        inputs = [*inputs, *[None] * (_RESIDUAL - len(inputs)), product.residual]
+    bounds = bounds_within(y.dtype, product.low, product.high)
+    window = window_params(product.rows, product.columns)
+    params = [*window, *bounds, narrow_quads, *product.residual_params]
+    ctx.call(kernel, inputs, [y], params, macs=product.macs, extension=extension)
 
 
 def _zero_key(product: Product) -> bytes | None:
@@ -117,7 +132,7 @@ def _emit_depthwise(ctx: LoweringContext, product: Product) -> None:
     x, y = (each.transposed((0, 4, 2, 3, 1)) for each in (product.x, product.y))
     scale, bias = (each and each.transposed((1, 0)) for each in (product.scale, product.bias))
     inputs = [x, taps, None, product.x_zero, None, scale, bias, product.y_zero]
-    ctx.call("integer_depthwise", inputs, [y], _params(product), macs=product.macs)
+    _call(ctx, "integer_depthwise", product, inputs, y)
 
 
 def _has_winograds_window(x: Any, w: Any, **attributes: Any) -> bool:
@@ -162,7 +177,7 @@ def _emit_winograd(ctx: LoweringContext, product: Product) -> None:
     ctx.note("Winograd with 4x4 points")
     inputs = [product.x, points, None, product.x_zero, None]
     inputs += [product.scale, product.bias, product.y_zero]
-    ctx.call("integer_winograd", inputs, [product.y], _params(product), macs=product.macs)
+    _call(ctx, "integer_winograd", product, inputs, product.y)
 
 
 def _at_points(filters: Array) -> Array:
@@ -210,8 +225,7 @@ def _emit_panels(ctx: LoweringContext, product: Product, extension: str) -> None
     panels, *spills = [ctx.constant(table) for table in narrow.tables] or [panels]
     inputs = [product.x, panels, sums, product.x_zero, weight_zero(ctx, product.w, product.w_zero)]
     inputs += [product.scale, product.bias, product.y_zero, *spills]
-    params = [*_params(product), narrow.quads]
-    ctx.call("integer_conv", inputs, [product.y], params, macs=product.macs, extension=extension)
+    _call(ctx, "integer_conv", product, inputs, product.y, narrow.quads, extension)
 
 
 def weight_zero(ctx: LoweringContext, w: Tensor, zero: Tensor | None) -> Tensor | None:

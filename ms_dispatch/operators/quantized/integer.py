@@ -101,6 +101,9 @@ class Product(NamedTuple):
     high: float
     rows: WindowAxis = _POINT
     columns: WindowAxis = _POINT
+    #: For the host alone: bytes that lie as `y` does, and the params with which they are added.
+    residual: Tensor | None = None
+    residual_params: tuple[float, ...] = ()
 
     @property
     def macs(self) -> Dim:

@@ -28,7 +28,7 @@ from ms_dispatch.program import Tensor
 from ms_dispatch.storage.builtin import MAX_PLANES
 
 
-def _integer_shape(
+def integer_conv_shape(
     x: Any,
     w: Any,
     x_zero: Any = None,
@@ -55,7 +55,7 @@ def _integer_shape(
 
 @operator(
     "ms_dispatch::IntegerConv",
-    shape=_integer_shape,
+    shape=integer_conv_shape,
     operands=PARAMETERS,
     settings=conv_settings,
     origin="ConvInteger",
@@ -74,7 +74,7 @@ def integer_conv(
     **window: Any,
 ) -> Array:
     """The convolution that `_integer` describes, with the attributes of Conv."""
-    _integer_shape(x, w, x_zero, w_zero, scale, bias, y_zero, **window)
+    integer_conv_shape(x, w, x_zero, w_zero, scale, bias, y_zero, **window)
 
     def before(axes: int, parameter: Array | None) -> Array | None:
         return None if parameter is None else parameter.reshape(-1, *[1] * axes)
@@ -134,7 +134,7 @@ def conv_product(
 register_convolutions(integer_conv, conv_product)
 
 
-@operator("ConvInteger", shape=_integer_shape, operands=(1, 2, 3), settings=conv_settings)
+@operator("ConvInteger", shape=integer_conv_shape, operands=(1, 2, 3), settings=conv_settings)
 def conv_integer(
     x: Array,
     w: Array,
@@ -159,7 +159,7 @@ def _qlinear_shape(*inputs: Any, **window: Any) -> Spec:
     if x_scale.size != 1 or y_scale.size != 1:
         raise ShapeError("the input and the output have one scale each")
     require_bytes(y_zero, None)
-    return _integer_shape(x, w, x_zero, w_zero, w_scale, bias, y_zero, **window)
+    return integer_conv_shape(x, w, x_zero, w_zero, w_scale, bias, y_zero, **window)
 
 
 @operator("QLinearConv", shape=_qlinear_shape, operands=(1, 3, 4, 5, 6, 7, 8))

@@ -105,6 +105,24 @@ def test_depthwise_extremes_do_not_saturate(kernel, w_type):
     check_op(CONV, *inputs, constants=WEIGHTS, low=-100.0, **window)
 
 
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize(
+    ("x", "w"),
+    [
+        ((2, 16, 37, 31), (35, 16, 3, 3)),
+        ((1, 300, 3, 3), (150, 300, 3, 3)),
+        ((1, 40, 9, 7), (40, 1, 3, 3)),
+        ((2, 6, 50), (38, 3, 3)),
+    ],
+)
+def test_a_residual_is_added_to_the_rounded_result(x, w, dtype):
+    scale, residual = np.float32([4e-4]), codes(x[0], w[0], *x[2:], dtype=dtype, seed=1)
+    inputs = codes(*x), codes(*w), np.int8(9), None, scale, None, dtype(70), residual
+    window = {"group": x[1] // w[1], "pads": (1, 1) * (len(x) - 2)}
+    added = {"residual_zero": 11, "scales": (0.6, -0.3), "sum_zero": 30, "sum_low": 10.0}
+    check_op(CONV + "Add", *inputs, constants=WEIGHTS, high=120.0, **window, **added)
+
+
 def test_a_depthwise_window_too_large_for_float32_stays_exact():
     x, w = np.full((1, 2, 23, 23), 255, np.uint8), np.full((2, 1, 23, 23), 255, np.uint8)
     assert (check_op(CONV, x, w, constants=(1,), group=2) == 529 * 255**2).all()
