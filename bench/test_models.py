@@ -39,7 +39,10 @@ def openvino_call(path, feed, threads, precision="f32"):
 
 def contenders(name, batch=1, threads=1):
     model = (MODELS | OTHER_KINDS)[name]
-    path, feed = model.path(), model.feed(batch)
+    return calls_of(model.path(), model.feed(batch), threads)
+
+
+def calls_of(path, feed, threads=1):
     calls = {
         "ours": session_call(ms_dispatch.ort, path, feed, threads),
         "onnxruntime": session_call(onnxruntime, path, feed, threads),

@@ -113,7 +113,9 @@ def residual_block(dtype, window=1, shape=(2, 20, 6, 7), op="Add", is_reread=Fal
     y = net.add("QuantizeLinear", y, np.float32(0.15), net.zero(9))
     y = net.add("DequantizeLinear", y, np.float32(0.15), net.zero(9))
     other = y if is_reread else net.input(*shape, scale=0.04, zero=-20)
-    return net.finish(net.add("Relu", net.add(op, other, y)), 0.16, -60)
+    # A step of the convolution is at most one of the result.
+    scale = 0.16 * (2 if is_reread else 6 if op == "Mul" else 1)
+    return net.finish(net.add("Relu", net.add(op, other, y)), scale, -60)
 
 
 @pytest.mark.parametrize("dtype", BYTES)
