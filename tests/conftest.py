@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -14,7 +15,10 @@ def cache_folder(tmp_path_factory, monkeypatch):
     """Each test, with the processes that it starts, has a cache of its own, which starts empty."""
     folder = tmp_path_factory.getbasetemp() / "caches" / os.urandom(8).hex()
     monkeypatch.setenv("MS_DISPATCH_CACHE", str(folder))
-    return folder
+    yield folder
+    # A compiler that ran on would write to the next test's cache, and hold up that test's own.
+    if background := sys.modules.get("ms_dispatch.fusion.background"):
+        background.cancel_all()
 
 
 @pytest.fixture

@@ -29,27 +29,28 @@ class Job:
         self.error: Exception | None = None
         self._make, self._interrupt = make, interrupt
         self._is_cancelled, self._process = False, os.getpid()
-        self._thread = threading.Thread(target=self._run, name="ms_dispatch cc", daemon=True)
         self.on_success: Callable[[], None] = lambda: None
-        self._starting, self._has_ended = threading.Lock(), False
+        self._starting, self._ended = threading.Lock(), threading.Event()
 
     @property
     def is_over(self) -> bool:
-        """In a forked child it is, though it may have neither a kernel nor an error."""
-        return self._has_ended or self._process != os.getpid()
+        """Once cancelled, or in a forked child, it may have neither a kernel nor an error."""
+        return self._ended.is_set() or self._process != os.getpid()
 
     def start(self) -> None:
         """Any later call does nothing."""
         if self._starting.acquire(blocking=False):
             _started.add(self)
             try:
-                self._thread.start()
+                threading.Thread(target=self._run, name="ms_dispatch cc", daemon=True).start()
             except RuntimeError as error:
-                self.error, self._has_ended = error, True
+                self.error = error
+                self._ended.set()
 
     def wait(self, seconds: float | None = None) -> None:
-        if self._thread.is_alive():
-            self._thread.join(seconds)
+        """Waits for a job that has been started, or that another thread is starting."""
+        if not self.is_over:
+            self._ended.wait(seconds)
 
     def cancel(self) -> None:
         self._is_cancelled = True
@@ -61,15 +62,15 @@ class Job:
             with _turn():
                 self.kernel = None if self._is_cancelled else self._make()
         except Exception as error:
-            self.error = error
+            self.error = None if self._is_cancelled else error
         finally:
-            self._has_ended = True
+            self._ended.set()
         if self.kernel is not None:
             self.on_success()
 
 
 @atexit.register
-def _cancel_all() -> None:
+def cancel_all() -> None:
     """A process neither waits for a compiler, nor leaves one or its files behind."""
     deadline = time.monotonic() + _LONGEST_EXIT_SECONDS
     while (jobs := [job for job in _started if not job.is_over]) and time.monotonic() < deadline:

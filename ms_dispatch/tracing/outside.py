@@ -83,6 +83,8 @@ class Outside:
             yield
         finally:
             _active.reset(token)
+            # This object lies in cycles, which would keep the call's arrays until a collection.
+            self._known.clear()
 
     def arguments(
         self, arguments: tuple[object, ...], keywords: dict[str, object]
@@ -220,10 +222,10 @@ class Outside:
                 form[3 + axis], dims[axis] = -1, self._size(source, value, axis, size, path)
         trace.types[value].shape = tuple(dims)
 
-        def pin(axis: Any) -> None:
+        def pin(axis: Any, shape: tuple[int, ...] = real.shape) -> None:
             reason = "a size that keeps changing decides the structure"
-            self._pin((source.path, axis), real.shape[axis], reason)
-            form[3 + axis] = real.shape[axis]
+            self._pin((source.path, axis), shape[axis], reason)
+            form[3 + axis] = shape[axis]
 
         trace.pins[value] = pin
         array = Tracer(value, Memory(value, is_outside=True))

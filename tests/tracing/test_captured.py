@@ -106,13 +106,17 @@ def test_threads_share_one_function():
 
 def test_it_keeps_no_argument_alive():
     fast = msd.capture(lambda x, n: x[:n] * len(x), strict=True)
-    for size in (3, 4):
-        x = np.ones(size)
-        fast(x, 2)
-        watch = weakref.ref(x)
-        del x
-        gc.collect()
-        assert watch() is None
+    # Nor may it count on a collection, which does nothing while another thread is in one.
+    gc.disable()
+    try:
+        for size in (3, 4, 5):
+            x = np.ones(size)
+            fast(x, 2)
+            watch = weakref.ref(x)
+            del x
+            assert watch() is None
+    finally:
+        gc.enable()
 
 
 def test_strict_raises_at_the_line_before_anything_has_run():

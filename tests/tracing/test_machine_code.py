@@ -1,14 +1,17 @@
 """Captured loops as machine code: its answers, its failures, and what decides that it runs."""
 
+import contextlib
 import copy
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
 
 import ms_dispatch as msd
+from ms_dispatch.fusion.background import Job
 from ms_dispatch.fusion.compiler import Compilation
 from tests.support.loop_programs import PROGRAMS
 from tests.tracing.test_execution import without_the_builder
@@ -23,6 +26,18 @@ def compiled(function, *arguments):
     fast(*copy.deepcopy(arguments))
     fast._latest.runner.wait()
     return fast
+
+
+@contextlib.contextmanager
+def compiler_held_up():
+    """Jobs take turns, so none ends while this one waits."""
+    has_begun, may_end = threading.Event(), threading.Event()
+    Job(lambda: has_begun.set() or may_end.wait(), may_end.set).start()
+    has_begun.wait()
+    try:
+        yield
+    finally:
+        may_end.set()
 
 
 def assert_alike(got, wanted):
@@ -44,12 +59,29 @@ def check_sizes(name, fast, sizes):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_answers_alike_as_tasks_and_as_machine_code(name):
     fast = msd.capture(PROGRAMS[name][0], strict=True)
-    check_sizes(name, fast, [11, 12])
-    assert kernels(fast)[0] == "tasks"
+    with compiler_held_up():
+        check_sizes(name, fast, [11, 12])
+        assert kernels(fast)[0] == "tasks"
     fast._latest.runner.wait()
     check_sizes(name, fast, [13, 2, 3, 67])
     assert kernels(fast)[0] == "machine code"
     assert not fast.explain().python_lines
+
+
+def test_waiting_outlasts_a_start_that_another_thread_has_only_begun(monkeypatch):
+    job, start, begun = Job(lambda: abs, lambda: None), threading.Thread.start, threading.Event()
+
+    def start_late(thread):
+        begun.set()
+        time.sleep(0.05)
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_late)
+    start(threading.Thread(target=job.start))
+    begun.wait()
+    job.start()
+    job.wait()
+    assert job.kernel is abs
 
 
 def fill(x, places):
