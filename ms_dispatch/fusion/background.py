@@ -37,6 +37,10 @@ class Job:
         """Once cancelled, or in a forked child, it may have neither a kernel nor an error."""
         return self._ended.is_set() or self._process != os.getpid()
 
+    @property
+    def is_running(self) -> bool:
+        return self._starting.locked() and not self.is_over
+
     def start(self) -> None:
         """Any later call does nothing."""
         if self._starting.acquire(blocking=False):

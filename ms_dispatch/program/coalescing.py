@@ -17,9 +17,9 @@ from ms_dispatch.program.tensors import Buffer, BufferKind, ObjectSlot, Operand,
 
 AnyOperand = TypeVar("AnyOperand", bound=Operand)
 
-_COPIES, _STORE = ("copy", "copy_memory"), "store_window"
-#: Where a store takes the journal.
-_JOURNAL = 2
+_COPIES = ("copy", "copy_memory")
+#: The kernels that overwrite a part of their first input, and where each takes the journal.
+_STORES = {"store_window": 2, "scatter_nd": 3}
 _MOVABLE = (BufferKind.ARENA, BufferKind.OUTPUT)
 
 
@@ -52,7 +52,7 @@ class Coalescer:
         self._leaders = {buffer: buffer for buffer in related}
         self._members, self._conflicts = dict(self._bits), self._find_conflicts(outputs)
         # A store that stays a copy costs the most, so those come first.
-        for task in sorted(self._moves, key=lambda task: _kernel_of(task) != _STORE):
+        for task in sorted(self._moves, key=lambda task: _kernel_of(task) not in _STORES):
             self._try_to_join(*self._moves[task])
         for pair in self._moves.values():
             if pair[0] in updates:
@@ -69,10 +69,11 @@ class Coalescer:
         for task in self._tasks:
             inputs, outputs = [*map(self.renamed, task.inputs)], [*map(self.renamed, task.outputs)]
             ends = {self._leaders[buffer] for buffer in self._moves.get(task, ())}
-            if len(ends) == 1 and _kernel_of(task) != _STORE:
+            if len(ends) == 1 and _kernel_of(task) not in _STORES:
                 continue
             if len(ends) == 1 and ends <= self._updates.keys():
-                inputs[_JOURNAL] = journal
+                at = _STORES[_kernel_of(task)]
+                inputs[at : at + 1] = [journal]
             tasks.append(replace(task, inputs=tuple(inputs), outputs=tuple(outputs)))
         return tasks
 
@@ -150,7 +151,7 @@ def _fills_buffer(x: Tensor) -> bool:
 
 def _move_of(task: Task) -> tuple[Buffer, Buffer] | None:
     """The two buffers of a task whose output starts as a copy of its first input."""
-    if _kernel_of(task) not in (*_COPIES, _STORE):
+    if _kernel_of(task) not in (*_COPIES, *_STORES):
         return None
     source, target = task.inputs[0], task.outputs[0]
     assert isinstance(source, Tensor) and isinstance(target, Tensor)

@@ -51,6 +51,10 @@ class Runner:
         #: Why a loop runs as tasks, while it does.
         self._why_planned = ""
 
+    @property
+    def is_compiling(self) -> bool:
+        return self._job is not None and self._job.is_running
+
     def report(self) -> Report:
         """The tasks of the latest run."""
         if self._builder is None or self._loop is None or self._why_planned:
@@ -84,9 +88,22 @@ class Runner:
         turned = {at for at, x in enumerate(arrays) if x.flags.fnc}
         if transposed := sorted(turned.difference(self._segment.updates.values())):
             self._use_planner(transposed)
-        if not self._segment.has_loop:
-            self.call = self._planned
-            return
+        if self._segment.has_loop:
+            self._ask_for_machine_code(arrays)
+        else:
+            self.call = self._call_watching
+
+    def _call_watching(self, *arrays: Array) -> list[Any]:
+        """Machine code writes in place even where tasks cannot, as where sizes depend on data."""
+        results = self._planned(*arrays)
+        with self._choosing():
+            if self.call == self._call_watching:
+                self.call = self._planned
+                if self._planner.copies_an_argument:
+                    self._ask_for_machine_code(arrays)
+        return results
+
+    def _ask_for_machine_code(self, arrays: tuple[Array, ...]) -> None:
         self.call, self._why_planned = self._planned, f"no builder for {CAPTURE} took it"
         snapshot = self._snapshot
         if snapshot.places[0].target == "cpu" and all(map(is_ours, snapshot.formats.handles())):
@@ -152,7 +169,7 @@ class Runner:
         elif job.error is not None:
             self._give_up(job.error)
         else:
-            # The job was cancelled, or the process has forked and it stayed with the parent.
+            # The process has forked, and the job stayed with the parent.
             self.call = self._call_first
 
     def _give_up(self, error: Exception) -> None:

@@ -1,8 +1,9 @@
 /* Gathers and scatters by element or by tuple, of any type. Every index is checked before use. */
 #include "kernels/common/common.h"
 #include "kernels/common/elements.h"
+#include "kernels/tensor/overwriting.h"
 
-enum { INDEXED_DATA, INDEXED_INDICES, INDEXED_UPDATES };
+enum { INDEXED_DATA, INDEXED_INDICES, INDEXED_UPDATES, INDEXED_JOURNAL };
 enum { INDEXED_AXIS, INDEXED_COMBINATION };
 
 /* How an update meets the element that is there. */
@@ -181,15 +182,22 @@ static int gather_nd(void *state, MsdCall *call) {
   return MSD_OK;
 }
 
-/* Everything is dense, and there is one batch. */
+/* Everything is dense, and there is one batch. It takes a journal as store_window does. */
 static int scatter_nd(void *state, MsdCall *call) {
   const MsdTensor indices = call->inputs[INDEXED_INDICES], y = call->outputs[0];
   const int64_t size = item_size(&y), slice = y.shape[y.ndim - 1];
   const char *updates = call->inputs[INDEXED_UPDATES].data;
+  const MsdTensor *address = optional_input(call, INDEXED_JOURNAL);
+  MsdJournal *journal = address ? journal_at(address->data) : NULL;
   start_from_data(call);
   for (int64_t tuple = 0; tuple < indices.shape[1]; tuple++, updates += slice * size) {
     int64_t to;
     if (!locate_slice(&y, &indices, 0, tuple, &to)) return fail(call, INDEX_OUT_OF_RANGE);
+    if (journal) {
+      const int saved = journal->save(journal, y.data, (char *)y.data + to * size, slice * size);
+      if (saved == MSD_SAVED_NOTHING) return fail(call, MSD_CANNOT_SAVE);
+      if (saved == MSD_SAVED_ALL) journal = NULL;
+    }
     apply_updates(call->params[INDEXED_COMBINATION], y.dtype, (char *)y.data + to * size, updates,
                   slice);
   }

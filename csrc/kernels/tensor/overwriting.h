@@ -11,5 +11,11 @@ struct MsdJournal {
 };
 
 enum { MSD_SAVED_PART, MSD_SAVED_ALL, MSD_SAVED_NOTHING };
+#define MSD_CANNOT_SAVE "there is no memory to note what is overwritten"
+
+/* A kernel is given one as a tensor that holds its address. */
+static inline MsdJournal *journal_at(const void *element) {
+  return (MsdJournal *)(uintptr_t)*(const uint64_t *)element;
+}
 
 #endif

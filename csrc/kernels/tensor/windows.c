@@ -104,9 +104,9 @@ static int store_window(void *state, MsdCall *call) {
   if (element_count(content) == 0) return MSD_OK;
   char *window = (char *)y->data + offset * copy.width;
   if (address) {
-    MsdJournal *journal = (MsdJournal *)(uintptr_t)*(const uint64_t *)address->data;
+    MsdJournal *journal = journal_at(address->data);
     if (save_axes(journal, y->data, &copy, 0, window) == MSD_SAVED_NOTHING) {
-      return fail(call, "there is no memory to note what is overwritten");
+      return fail(call, MSD_CANNOT_SAVE);
     }
   }
   copy_window(&copy, window, content->data);

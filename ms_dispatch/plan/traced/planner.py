@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ms_dispatch.errors import UnsupportedError
-from ms_dispatch.graph import Dim, Expr, Graph, Symbol, Value, items_of
+from ms_dispatch.graph import Dim, Expr, Graph, Symbol, Value, hint, items_of
 from ms_dispatch.graph.atoms import Application
 from ms_dispatch.graph.traced import APPEND, STORE, TracedSegment
 from ms_dispatch.lowering.context import ProgramBuilder
@@ -44,6 +44,11 @@ class TracedPlanner(Planner):
         self._updates, self._sizes = segment.updates, _scalars_in_sizes(segment)
         #: Set once a call has been left to Python.
         self.why_declined = ""
+        #: Set once a Program would copy all of a large argument, to write a part of it.
+        self.copies_an_argument = False
+        stores = (node for node in graph.walk() if node.op in (STORE, "ScatterND"))
+        written = {node.inputs[0] for node in stores}
+        self._partly_written = {at for at, value in enumerate(graph.inputs) if value in written}
         bodies = (node.attributes["body"] for node in graph.walk() if node.op == "Loop")
         self._in_loops = {node for body in bodies for node in body.walk()}
         #: Those of the first Program of a run, while it is planned.
@@ -80,6 +85,13 @@ class TracedPlanner(Planner):
             else output
             for output in map(coalescer.renamed, outputs)
         ]
+        if updates:
+            for output, position in self._updates.items():
+                given = operands[position]
+                is_copied = not outputs or isinstance(outputs[output], Tensor)
+                if is_copied and position in self._partly_written and isinstance(given, Tensor):
+                    size = hint(given.size) * given.dtype.itemsize
+                    self.copies_an_argument |= size > _MAX_COPIED_BYTES
         return super()._assembled(builder, outputs)
 
 

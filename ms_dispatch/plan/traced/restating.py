@@ -12,7 +12,7 @@ from ms_dispatch.graph import Graph, Node, Value, constant_spec
 from ms_dispatch.graph.traced import LOAD, STORE, TracedSegment
 from ms_dispatch.plan.traced.appends import add_node, gather_appends
 
-_SIZES = ("Shape", "Size")
+_SIZES, _STORES = ("Shape", "Size"), (STORE, "ScatterND")
 _VIEWS = (LOAD, "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
@@ -102,7 +102,7 @@ def _loads_to_copy(graph: Graph) -> set[Node]:
         return loads
 
     for node in graph.nodes:
-        if node.op == STORE:
+        if node.op in _STORES:
             # A formula is computed before the store that reads it, but a view is read during it.
             loads_behind(computed.intersection(node.reads()))
             overwritten.add(node.inputs[0])
@@ -111,7 +111,7 @@ def _loads_to_copy(graph: Graph) -> set[Node]:
         if node.subgraphs():
             overwritten.update(node.inputs[2:])
             inner = (each for body in node.subgraphs() for each in body.walk())
-            overwritten.update(each.inputs[0] for each in inner if each.op == STORE)
+            overwritten.update(each.inputs[0] for each in inner if each.op in _STORES)
         loads = loads_behind(node.reads())
         definition = operators.load(node.op)
         # Fusion may put off a formula until its result is read.

@@ -132,6 +132,7 @@ def get_item(x: Tracer, key: Any) -> Tracer:
     if not result.ndim and any(item is ... for item in items):
         return result.as_array()
     result.is_dense = result.is_ordered = chosen.place == 0 or result.ndim < 2
+    result.is_reversed = chosen.place == 1 and result.ndim == 2 and len(chosen.shape) == 1
     return result
 
 
@@ -145,14 +146,45 @@ def _assignable(content: Any, dtype: np.dtype[Any]) -> Tracer:
     return lift(content, dtype).copy()
 
 
+def _in_whole_array(chosen: _Selection) -> tuple[Tracer, Tracer]:
+    """The array that the view is cut from, and tuples that index its leading axes.
+
+    A write through these copies nothing. They run over the picks, and then over the slices.
+    """
+    window = chosen.view.window
+    if window is None or window.region is None:
+        return chosen.leading, chosen.tuples
+    whole, cuts = window.parent, window.region.cuts
+    kept = [axis for axis, cut in enumerate(cuts) if cut.step]
+    picks = {kept[axis]: index for axis, index in zip(chosen.axes, chosen.indices, strict=True)}
+    partial = [axis for axis, cut in enumerate(cuts) if not cut.is_whole(whole.dims[axis])]
+    depth = max((*picks, *partial)) + 1
+    sliced = [axis for axis in kept if axis < depth and axis not in picks]
+    columns: list[Any] = []
+    for axis, cut in enumerate(cuts[:depth]):
+        index: Any = lift(0)
+        if axis in sliced:
+            index = counting(cut.length)[(..., *[None] * sliced[::-1].index(axis))]
+        elif axis in picks:
+            index = picks[axis][(..., *[None] * len(sliced))]
+            if axis in partial:
+                length = lift(cut.length)
+                require((index >= -length) & (index < length))
+                index = np.where(index < 0, index + length, index)
+        columns.append(lift(cut.start) + index * cut.step if axis in partial else index)
+    shape = [*chosen.shape, *(cuts[axis].length for axis in sliced)]
+    return whole, lift(np.stack([broadcast(column, shape) for column in columns], -1))
+
+
 def _scatter(x: Tracer, key: Sequence[Any], content: Tracer, reduction: str = "none") -> None:
     chosen = _selection(x, key)
-    target = chosen.leading
-    rest = target.dims[len(chosen.axes) :]
+    rest = [dim for axis, dim in enumerate(chosen.view.dims) if axis not in chosen.axes]
     dims = (*rest[: chosen.place], *chosen.shape, *rest[chosen.place :])
     updates = broadcast(views.without_leading_axes(content, len(dims)), dims)
     updates = moveaxis(updates, chosen.places, range(len(chosen.shape)))
-    inputs = [target, chosen.tuples, updates]
+    target, tuples = _in_whole_array(chosen)
+    updates = views.reshaped(updates, [*tuples.dims[:-1], *target.dims[int(tuples.dims[-1]) :]])
+    inputs = [target, tuples, updates]
     target.assign(
         typed_node("ScatterND", inputs, x.dtype, target.dims, may_fail=True, reduction=reduction)
     )
