@@ -131,6 +131,22 @@ def test_a_node_with_no_coder_is_called_out_to():
     assert [task.op for task in fast.explain().tasks] == ["Loop", "ReduceMax"]
 
 
+def sorted_columns(x):
+    for _ in range(len(x)):
+        order, values = np.argsort(x, 0, kind="stable"), np.sort(x, 0)
+    return order, values
+
+
+def test_short_lines_are_sorted_as_long_ones_are():
+    fast, rng = compiled(sorted_columns, X), np.random.default_rng(0)
+    for length in (20, 1, 32, 33, 70):
+        x = rng.choice([np.nan, -np.inf, 1, 2, 3], (length, 3))
+        assert_alike(fast(x), sorted_columns(x))
+        assert length != 20 or kernels(fast) == ["machine code"]
+        fast._latest.runner.wait()
+    assert kernels(fast)[0] == "machine code"
+
+
 def test_a_users_kernel_is_called_out_to():
     with msd.ops.relu.register(precision="float64")(lambda x: x + 100):
         fast = compiled(running_peak, X)

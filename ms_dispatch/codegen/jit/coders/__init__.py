@@ -8,5 +8,6 @@ from ms_dispatch.codegen.jit.coders import (  # noqa: F401
     products,
     reductions,
     shaping,
+    sorting,
     windows,
 )
