@@ -106,6 +106,7 @@ def _of_array(x: Tracer, name: str) -> Any:
 def _copy(x: Tracer, order: str = "C") -> Tracer:
     copy = x.copy() if x.is_scalar else x.copy().as_array()
     copy.is_dense = copy.is_ordered = order == "C" or (order != "F" and x.is_ordered)
+    copy.is_reversed = x.ndim > 1 and (order == "F" or (order == "K" and x.is_reversed))
     return copy
 
 
@@ -208,6 +209,12 @@ def _of_super(x: Super, name: str) -> Any:
         return Primitive(lambda: None)
     if owner is None or isinstance(vars(owner)[name], classmethod):
         refuse(f"super().{name} is not compiled")
+    order, guards = x.receiver.cls.__mro__, outside().guards
+    for passed in order[order.index(x.after) + 1 : order.index(owner)]:
+        if hasattr(passed, name):
+            # What it inherits now, it may come to override.
+            found = guards.find(Code.CLASS_ATTRIBUTE, guards.constant(passed), name)
+            guards.check(Code.IS, found, getattr(passed, name))
     if isinstance(vars(owner)[name], property):
         return call(_accessor(owner, name, "fget"), x.receiver)
     return classes.bound_to(x.receiver, owner, name)

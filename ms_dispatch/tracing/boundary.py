@@ -141,6 +141,7 @@ def from_real(x: Any) -> Any:
             refuse(f"a {type(x).__name__} is not compiled")
         array = lift(x).as_array()
         array.is_dense = array.is_ordered = x.flags.c_contiguous
+        array.is_reversed = x.flags.fnc
         return array
     if isinstance(x, Tracer):
         known = x.known() if x.is_scalar else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import collections
 import functools
 import itertools
@@ -24,6 +25,7 @@ from ms_dispatch.tracing import (
     operations,
     prelude,
 )
+from ms_dispatch.tracing._entry import Code
 from ms_dispatch.tracing.calls import BUILTINS, call_with
 from ms_dispatch.tracing.containers import get_item, pairs_of
 from ms_dispatch.tracing.inference import require_equal
@@ -313,7 +315,12 @@ def _isinstance(x: Any, wanted: Any, /) -> bool:
         return any(_isinstance(x, each) for each in wanted)
     if type(wanted) not in classes.PLAIN_METACLASSES:
         refuse("isinstance is compiled for plain classes")
-    return issubclass(classes.type_of(x), wanted)
+    is_instance = functools.partial(issubclass, classes.type_of(x), wanted)
+    if isinstance(wanted, abc.ABCMeta) and not is_instance():
+        # The class may yet be registered.
+        guards = outside().guards
+        guards.check(Code.IS, guards.find(Code.RESULT, guards.constant(is_instance)), False)
+    return is_instance()
 
 
 @builtin(callable)

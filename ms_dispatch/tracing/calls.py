@@ -121,11 +121,15 @@ def _fill_dataclass(made: Instance, arguments: Sequence[Any], keywords: Mapping[
     given = dict(zip(names[: code.co_argcount - 1], arguments, strict=False))
     if len(given) < len(arguments) or not keywords.keys() <= set(names) - given.keys():
         raise TypeError(f"the arguments do not fit {cls.__name__}")
+    initializer = outside().class_attribute(cls, "__init__")
+    last_names = names[: code.co_argcount - 1][::-1]
+    defaults = dict(zip(last_names, initializer.defaults()[::-1], strict=False))
+    defaults |= initializer.keyword_defaults()
     given |= keywords
     for field in fields:
         content = given.get(field.name, ABSENT)
         if content is ABSENT and field.default is not dataclasses.MISSING:
-            content = outside().fixed(field.default)
+            content = defaults[field.name] if field.init else outside().fixed(field.default)
         elif content is ABSENT and field.default_factory is not dataclasses.MISSING:
             content = call(outside().fixed(field.default_factory))
         elif content is ABSENT and field.init:

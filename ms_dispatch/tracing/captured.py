@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import types
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
 from ms_dispatch.dispatch.forks import lock_held_across_forks
 from ms_dispatch.errors import CaptureError
 from ms_dispatch.graph.traced import FrozenFunction
-from ms_dispatch.tracing import classes
+from ms_dispatch.tracing import float_errors
 from ms_dispatch.tracing._entry import Entry, Variant, watch_error_state
+from ms_dispatch.tracing.contest import Contest
 from ms_dispatch.tracing.execution import Declined
 from ms_dispatch.tracing.explanation import Explanation
 from ms_dispatch.tracing.history import History
@@ -32,6 +32,8 @@ _FREE_COMPILATIONS, _CALLS_PER_COMPILATION = 32, 1000
 #: A variant is replaced once more than one in so many of its runs fail for nothing.
 _CALLS_PER_FAILURE = 8
 _MAX_SPLITS, _MAX_CALLEES = 32, 64
+#: A split meets the plain function after so many calls, and again whenever they have grown so.
+_FIRST_REVIEW, _REVIEW_GROWTH = 3, 32
 _compiling = lock_held_across_forks()
 
 # NumPy has no public name for it. Without it, each call asks np.geterr().
@@ -77,7 +79,8 @@ class Captured(Entry):
         notes = self._surrender or (variant and variant.notes)
         if notes:
             yield variant, notes
-            for part in notes.split.parts() if notes.split else ():
+            is_split = notes.split and variant and variant.forward is not self._function
+            for part in notes.split.parts() if notes.split and is_split else ():
                 yield from part._parts()
 
     def _runners(self) -> list[Any]:
@@ -86,8 +89,12 @@ class Captured(Entry):
     def _python_lines(self) -> list[PythonLine]:
         return [notes.refusal.python_line for _, notes in self._parts() if notes.refusal]
 
-    def _ignores_errors(self) -> bool:
-        return set(np.geterr().values()) <= {"ignore", "warn"}
+    @functools.cached_property
+    def _heeding(self) -> Variant:
+        """Stands for a call that ran as Python so that NumPy could report its errors."""
+        variant = Variant((), ())
+        variant.notes = Notes(refusal=Refusal(float_errors.REASON, _start_of(self._function)))
+        return variant
 
     def _compile(self, arguments: Arguments, keywords: dict[str, Any]) -> Variant | None:
         """Called where no variant serves. With None, the plain function runs."""
@@ -178,13 +185,31 @@ class Captured(Entry):
         """The first call of a driver shows whether any of its pieces compiles."""
         notes: Notes = variant.notes
         assert notes.split is not None
-        variant.forward = notes.split.driver
+        variant.forward, variant.next_review = notes.split.driver, variant.calls + _FIRST_REVIEW
         result = notes.split.driver(*arguments, **keywords)
-        if not self._runners() and (lines := self._python_lines()):
+        lines = self._python_lines()
+        is_compiled = self._runners() or any(x.reason == float_errors.REASON for x in lines)
+        if lines and not is_compiled:
             if all(part._latest for part in notes.split.parts()):
                 variant.forward = self._function
             self._warn(lines[0])
         return result
+
+    def _review(self, variant: Variant) -> None:
+        """Small pieces can cost more than they save, which only a clock can tell."""
+        notes: Notes = variant.notes
+        assert notes.split is not None
+        parts = [part for each in notes.split.parts() for part in each._parts()]
+        if any(x and x.runner and x.runner.is_compiling for x, _ in parts):
+            variant.next_review += _FIRST_REVIEW
+        elif any(x and x.runner for x, _ in parts):
+            settle = functools.partial(self._settle, variant)
+            variant.forward = Contest(notes.split.driver, self._function, settle)
+
+    def _settle(self, variant: Variant, winner: Function, is_close: bool) -> None:
+        variant.forward = winner
+        if is_close:
+            variant.next_review = variant.calls * _REVIEW_GROWTH
 
     def _split(self, location: Location) -> Split | None:
         function = self._function
@@ -194,7 +219,8 @@ class Captured(Entry):
         if not isinstance(function, types.FunctionType):
             inner = callees.enter(function)
             return None if inner is function else Split(inner, callees.parts)
-        key = (location.node, location.is_in_callee, id(function.__defaults__))
+        defaults = (function.__defaults__, function.__kwdefaults__)
+        key = (location.node, location.is_in_callee, *map(id, defaults))
         if key not in self._splits:
             found = split(function, location, callees.capture, callees.enter)
             self._splits[key] = found and Split(found[0], lambda: [*found[1], *callees.parts()])
@@ -245,7 +271,7 @@ class _Callees:
         if cls is functools.partial:
             inner = self.enter(callee.func)
             return lambda *given, **named: inner(*callee.args, *given, **callee.keywords | named)
-        method = classes.defined(cls, "__call__")
+        method = inspect.getattr_static(cls, "__call__", None)
         is_python = isinstance(method, types.FunctionType)
         return types.MethodType(self.enter(method), callee) if is_python else callee
 

@@ -48,8 +48,10 @@ def type_of(x: object) -> type:
 
 
 def owner_of(cls: type, name: str, after: type | None = None) -> type | None:
-    """The class that defines the attribute."""
+    """The class that defines the attribute. Calls check that no other kind takes its place."""
     order = cls.__mro__[cls.__mro__.index(after) + 1 :] if after else cls.__mro__
+    for each in order if after else [cls]:
+        outside().watch_member(each, name)
     return next((base for base in order if name in vars(base)), None)
 
 

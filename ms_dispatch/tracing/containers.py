@@ -128,13 +128,28 @@ def set_item(x: Any, key: Any, content: Any) -> None:
     elif isinstance(x, Tracer):
         boundary.with_real(functools.partial(TRACED["setitem"], x), [_as_index(key), content])
     elif isinstance(x, DictObject):
-        x.set(dict_key(key), content)
+        _put(x, dict_key(key), content)
     elif isinstance(x, ListObject):
         _set_in_list(x, key, content)
     elif method := special_method(x, "__setitem__"):
         call(method, key, content)
     else:
         refuse(describe(x))
+
+
+def _put(x: DictObject, key: Any, content: object) -> None:
+    """New keys keep the order in which any path first wrote them. A run fails that has another."""
+    keys = list(x.written)
+    later = keys[keys.index(key) + 1 :] if key in x.written else []
+    if later and (is_new := _may_be_absent(x.get(key))) is not False:
+        if key in x.deleted:
+            refuse("a key is put back into a dict that it was deleted from")
+        for other in later:
+            load = x.slots[other].load
+            if load is None or load() is ABSENT:
+                in_order = [control.negation(is_new), _may_be_absent(x.get(other))]
+                current().require(control.any_of(in_order))
+    x.set(key, content)
 
 
 def _set_in_list(x: ListObject, key: Any, content: Any) -> None:
@@ -223,7 +238,7 @@ def _get(x: DictObject, key: Any, default: object = None, /) -> Any:
 def _set_default(x: DictObject, key: Any, default: object = None, /) -> Any:
     content = _get(x, key, default)
     if _may_be_absent(x.get(dict_key(key))) is not False:
-        x.set(dict_key(key), content)
+        _put(x, dict_key(key), content)
     return content
 
 
@@ -246,7 +261,7 @@ def pairs_of(source: Any) -> dict[Any, Any]:
 
 def _update(x: DictObject, source: object = (), /, **named: object) -> None:
     for key, content in (pairs_of(source) | named).items():
-        x.set(key, content)
+        _put(x, key, content)
 
 
 def _copy(x: DictObject) -> DictObject:

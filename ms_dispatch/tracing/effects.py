@@ -7,9 +7,12 @@ import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, NoReturn
 
+import numpy as np
+
 from ms_dispatch.graph import Expr, Value
 from ms_dispatch.tracing import lists
 from ms_dispatch.tracing._entry import make_tuple, numpy_scalar, python_scalar
+from ms_dispatch.tracing.list_layouts import rows_ending_in
 from ms_dispatch.tracing.memory import UNSURE_OF_RESULT, Memory
 from ms_dispatch.tracing.objects import (
     ABSENT,
@@ -30,7 +33,7 @@ from ms_dispatch.tracing.outside import outside
 from ms_dispatch.tracing.refusals import Refusal
 from ms_dispatch.tracing.sizes import Symbolic
 from ms_dispatch.tracing.trace import Slot, current, refuse
-from ms_dispatch.tracing.tracer import Tracer, Window, lift
+from ms_dispatch.tracing.tracer import Tracer, Window, lift, node
 from ms_dispatch.tracing.views import read_only
 
 #: A register, an output of the segment, or the result of a step, by its number among those.
@@ -114,6 +117,8 @@ class Effects:
         return self._built[id(x)][1]
 
     def _make(self, x: Any) -> Reference:
+        if isinstance(x, tuple) and (source := outside().source_of(x)):
+            return "register", source.register
         if is_constant(x):
             return _constant(x)
         if isinstance(x, Mutable | Function | Partial) and x.source is not None:
@@ -158,14 +163,24 @@ class Effects:
         pieces = []
         for part in parts:
             if isinstance(part, lists.Stack):
-                pieces.append(self._call(part.layout.items, *part.arrays))
+                columns = map(self._column, part.arrays, part.layout.holding_arrays())
+                pieces.append(self._step(part.layout.items, *columns))
             else:
                 pieces.append(self._call(_make_list, part))
         return self._step(_joined, *pieces)
 
+    def _column(self, rows: Tracer, holds_arrays: bool) -> Reference:
+        """One of the arrays of a Stack. A last item that leaves by itself too stays one object."""
+        if holds_arrays and rows.has_repeats:
+            _refuse_doubt(rows.memory)
+        if any(rows.last_row is x for x in self._escaping):
+            return self._call(rows_ending_in, rows, rows.last_row)
+        return self._build(rows)
+
     def _array(self, x: Tracer) -> Reference:
         memory = x.memory
-        leaving = {each.memory for each in self._escaping}
+        others = (y for y in self._escaping if x.last_row is not y and y.last_row is not x)
+        leaving = {each.memory for each in others}
         doubtful = {other for other in memory.aliases if other.is_outside or other in leaving}
         for cousin in doubtful & memory.cousins:
             shared = memory.aliases & cousin.aliases
@@ -175,11 +190,12 @@ class Effects:
         if x.window is not None:
             if memory.is_outside or doubtful or not is_alone or _is_read_only(x):
                 return self._replayed(x.window)
-            return self._output(x.value)
+            has_own_strides = x.ndim > 1 and not x.is_dense and _can_replay(x)
+            return self._replayed(x.window) if has_own_strides else self._output(x.value)
         if memory.is_outside:
             return "register", self._inputs[memory.initial]  # type: ignore[index]
         if not is_younger:
-            return self._output(x.value)
+            return self._fresh(x)
         if x.derivation is not None and memory.value is memory.initial:
             return self._replayed(x.derivation)
         older = {other for other in doubtful if other.slot.born < memory.slot.born}
@@ -189,13 +205,23 @@ class Effects:
         if x.candidates is None:
             _refuse_doubt(memory)
         choices = self._call(_make_dict, dict, tuple(candidates), *candidates.values())
-        return self._step(dict.get, choices, self._number(x.identity), self._output(x.value))
+        return self._step(dict.get, choices, self._number(x.identity), self._fresh(x))
+
+    def _fresh(self, x: Tracer) -> Reference:
+        if not x.is_reversed:
+            return self._output(x.value)
+        turned = node("Transpose", x, perm=tuple(range(x.ndim))[::-1])
+        return self._step(np.ndarray.transpose, self._output(turned.value))
 
     def _replayed(self, window: Window) -> Reference:
         if window.replay is None:
             refuse("a view of this kind outlives the call, beside the array that it is a view of")
         function, *arguments = window.replay
         return self._call(function, window.parent, *arguments)
+
+
+def _can_replay(x: Tracer) -> bool:
+    return x.window is None or (x.window.replay is not None and _can_replay(x.window.parent))
 
 
 def _is_read_only(x: Tracer) -> bool:

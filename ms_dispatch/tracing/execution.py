@@ -169,7 +169,7 @@ class Runner:
         elif job.error is not None:
             self._give_up(job.error)
         else:
-            # The process has forked, and the job stayed with the parent.
+            # The job was cancelled, or the process has forked and it stayed with the parent.
             self.call = self._call_first
 
     def _give_up(self, error: Exception) -> None:

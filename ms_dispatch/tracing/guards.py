@@ -10,7 +10,7 @@ from ms_dispatch.tracing.objects import Source
 
 
 class Guard(NamedTuple):
-    """One step. `_entry.pyx` says what each code does with the other fields."""
+    """One step. `_guards.pxi` says what each code does with the other fields."""
 
     code: Code
     subject: int

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -89,6 +90,12 @@ def interpret(
             reason = f"{type(error).__name__}: {error}"
             notes = Notes(refusal=Refusal(reason, trace.location), is_error=True)
             notes.refusal.__cause__ = error  # type: ignore[union-attr]
+        if isinstance(function, types.FunctionType):
+            # A split of the function would have these for its own.
+            guards = outside.guards
+            for name in ("__defaults__", "__kwdefaults__"):
+                found = guards.find(Code.ATTRIBUTE, guards.constant(function), name)
+                guards.check(Code.IS, found, getattr(function, name))
         variant = Variant(outside.guards.registers, outside.guards.steps)
         variant.notes = notes
         return variant

@@ -82,6 +82,10 @@ class Sharing(NamedTuple):
     candidates: frozenset[int] | None
     is_dense: bool
     is_ordered: bool
+    is_reversed: bool
+    has_repeats: bool
+    #: For the rows of a list, the key of the array that is its last item on every path.
+    last_row: Key | None
 
 
 class Junction:
@@ -159,6 +163,8 @@ class Junction:
             if array is not None and sharing.twin is None:
                 peers = [self._built[peer].memory for peer in sharing.peers if peer in self._built]
                 array.memory.may_be([*sharing.older, *peers])
+                array.has_repeats = sharing.has_repeats
+                array.last_row = self._built.get(sharing.last_row)  # type: ignore[call-overload]
                 for cousin in (self._built[x].memory for x in sharing.cousins if x in self._built):
                     array.memory.cousins.add(cousin)
                     cousin.cousins.add(array.memory)
@@ -308,6 +314,9 @@ class Junction:
                 self._candidates(list(own.values())),
                 all(x.is_dense for x in own.values()),
                 all(x.is_ordered for x in own.values()),
+                all(x.is_reversed for x in own.values()),
+                any(x.has_repeats for x in own.values()),
+                next((other for other in arrays if _ends_in(own, arrays[other])), None),
             )
         return found
 
@@ -394,6 +403,7 @@ class Junction:
             return self._object(*sharing.twin)  # type: ignore[misc]
         array = Tracer(value).as_array()
         array.is_dense, array.is_ordered = sharing.is_dense, sharing.is_ordered
+        array.is_reversed = sharing.is_reversed
         array.identity, array.candidates = self._values[key, kind, "identity"], None
         if sharing.candidates is not None:
             array.candidates = {serial: self._tracers[serial] for serial in sharing.candidates}
@@ -424,6 +434,12 @@ def _is_fixed(parts: Mapping[int, Part]) -> bool:
     if isinstance(first, Size):
         return bool(others) and all(isinstance(x, Size) and same(x.dim, first.dim) for x in others)
     return bool(others) and all(x is first for x in others)
+
+
+def _ends_in(rows: Mapping[int, Tracer], last: Mapping[int, Tracer]) -> bool:
+    """Whether each path's rows, unless there are none, end in that path's array."""
+    filled = [at for at, x in rows.items() if not (x.ndim and same(x.dims[0], 0))]
+    return bool(filled) and all(at in last and rows[at].last_row is last[at] for at in filled)
 
 
 def _common_dim(dims: Sequence[Dim]) -> Dim | None:

@@ -66,12 +66,26 @@ class Layout:
             has_two = column.is_mixed or column.is_ragged
             yield column, next(remaining), next(remaining) if has_two else None
 
-    def items(self, *arrays: np.ndarray[Any, Any]) -> list[Any]:
+    def holding_arrays(self) -> Iterator[bool]:
+        """For each array of a Stack, whether its column's items are arrays."""
+        for column in self.columns:
+            yield from [column.types == (np.ndarray,)] * (1 + (column.is_mixed or column.is_ragged))
+
+    def items(self, *arrays: np.ndarray[Any, Any] | list[Any]) -> list[Any]:
         """The real list that real arrays stand for."""
         columns = [_real_leaves(*each) for each in self.by_column(arrays)]
         if self.pattern is None:
             return columns[0]
         return [filled(self.pattern, iter(row)) for row in zip(*columns, strict=True)]
+
+
+def _apart(rows: np.ndarray[Any, Any]) -> list[Any]:
+    return [*map(np.ndarray.copy, rows)] if rows.ndim > 1 else [*map(np.array, rows)]
+
+
+def rows_ending_in(rows: np.ndarray[Any, Any], last: np.ndarray[Any, Any]) -> list[Any]:
+    """What `Layout.items` takes in place of the rows, so that the last item is that very array."""
+    return [*_apart(rows[:-1]), last] if len(rows) else []
 
 
 def _real_leaves(column: Column, first: Any, second: Any) -> list[Any]:
@@ -81,7 +95,7 @@ def _real_leaves(column: Column, first: Any, second: Any) -> list[Any]:
         pairs = zip(first.tolist(), second.tolist(), strict=True)
         return [column.types[code](number) for number, code in pairs]
     if column.types == (np.ndarray,):
-        return [first[at, ...].copy() for at in range(len(first))]
+        return first if isinstance(first, list) else _apart(first)
     return first.tolist() if column.types[0] in PYTHON_TYPES else list(first)
 
 

@@ -61,7 +61,7 @@ class Stack:
                 refuse("the items of a list that is indexed by a computed number differ in shape")
             arrays.append(_sharing(rows.copy(), []))
             views.store(arrays[-1], [index], row)
-            _sharing(arrays[-1], [rows, row])
+            _joining(arrays[-1], rows, row)
         return Stack(self.layout, tuple(arrays))
 
 
@@ -85,7 +85,14 @@ def _sharing(array: Tracer, others: Sequence[Tracer]) -> Tracer:
         if not other.is_scalar:
             array.memory.may_be(other.memory.family)
     array.candidates = None
+    array.has_repeats |= any(other.has_repeats for other in others)
     return array
+
+
+def _joining(array: Tracer, rows: Tracer, added: Tracer) -> Tracer:
+    """The same for one that has the items of both."""
+    array.has_repeats = added.memory in rows.memory.family
+    return _sharing(array, [rows, added])
 
 
 def layout_of(parts: Sequence[Any]) -> Layout:
@@ -154,7 +161,10 @@ def _appended(rows: Tracer, row: Tracer) -> Tracer:
     else:
         spec = Spec(rows.dtype, (rows.dims[0] + 1, *row.dims))
         grown = Tracer(current().emit(APPEND, [rows.value, row.value], spec))
-    return _sharing(grown, [rows, row] if row.ndim or not row.is_scalar else [])
+    if row.is_scalar:
+        return _sharing(grown, [])
+    grown.last_row = row
+    return _joining(grown, rows, row)
 
 
 def _extended(layout: Layout, arrays: Sequence[Tracer], item: object) -> list[Tracer]:
@@ -163,7 +173,7 @@ def _extended(layout: Layout, arrays: Sequence[Tracer], item: object) -> list[Tr
     if layout.pattern is not None or None in layout.columns[0].dims[1:]:
         refuse("a list of changing length holds arrays that differ in shape")
     (ends, joined), array = arrays, one_scalar(item)
-    longer = _sharing(node("Concat", joined, array, axis=0), [joined, array])
+    longer = _joining(node("Concat", joined, array, axis=0), joined, array)
     return [_appended(ends, lift(longer.shape[0])), longer]
 
 
@@ -180,7 +190,7 @@ def stacked(parts: Sequence[Any], layout: Layout | None = None) -> Stack:
             refuse("two lists of arrays of differing lengths are joined")
         else:
             pairs = zip(arrays, _widened(part, layout), strict=True)
-            arrays = [_sharing(node("Concat", *pair, axis=0), pair) for pair in pairs]
+            arrays = [_joining(node("Concat", *pair, axis=0), *pair) for pair in pairs]
     return Stack(layout, tuple(arrays))
 
 
@@ -250,4 +260,4 @@ def repeated(item: object, count: Dim) -> Stack:
     if once.layout.is_ragged:
         refuse("an array whose length only a run can tell is repeated in a list")
     grown = (broadcast(x, (maximum(count, 0), *x.dims[1:])) for x in once.arrays)
-    return Stack(once.layout, tuple(_sharing(x, once.arrays) for x in grown))
+    return Stack(once.layout, tuple(map(_joining, grown, once.arrays, once.arrays)))

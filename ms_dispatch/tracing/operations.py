@@ -101,10 +101,13 @@ def binary(function: Operator, a: Any, b: Any) -> Any:
             is_plain = x is None or type(x) is str
             if function in _EQUALITIES and is_plain and isinstance(other, Symbolic):
                 return function is operator.ne
+            if function in _EQUALITIES and x is None and getattr(other, "is_scalar", False):
+                return function(other.dtype.type(0), None)
             if x is None and function not in _EQUALITIES:
                 raise TypeError("None is not a number")
             refuse(describe(x))
-    return boundary.with_real(functools.partial(_on_numbers, function), [a, b])
+    is_matrix = function is operator.matmul and all(getattr(x, "ndim", 0) <= 2 for x in (a, b))
+    return boundary.with_real(functools.partial(_on_numbers, function), [a, b], {}, not is_matrix)
 
 
 def _on_numbers(function: Operator, a: Any, b: Any) -> Any:

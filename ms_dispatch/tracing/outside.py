@@ -7,6 +7,7 @@ import contextlib
 import contextvars
 import enum
 import functools
+import sys
 import types
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from ms_dispatch.graph import Dim, Spec, Value
 from ms_dispatch.graph.dims import MAX_DIM
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.tracing import lists
-from ms_dispatch.tracing._entry import Code, Entry
+from ms_dispatch.tracing._entry import Code, Entry, Order, order_of
 from ms_dispatch.tracing.definitions import definition_of
 from ms_dispatch.tracing.guards import Guards
 from ms_dispatch.tracing.history import History
@@ -48,6 +49,8 @@ MAX_ITEMS = 1024
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _FLOATS, _INTEGERS, _FEW_NUMBERS = (float, np.float64), (int, np.int64), 32
 _BY_VALUE = (str, bytes, range, frozenset)
+#: The flag of a class whose attributes cannot be set.
+_IMMUTABLE_TYPE = 1 << 8
 _active: contextvars.ContextVar[Outside] = contextvars.ContextVar("outside")
 
 
@@ -73,6 +76,7 @@ class Outside:
         self.constants: dict[tuple[int, Hashable], Source] = {}
         self._known: dict[int, tuple[object, Source, Any]] = {}
         self._read: dict[Source, Any] = {}
+        self._watched: set[tuple[type, str]] = set()
         self._with_open_sizes: set[int] = set()
         self._sizes: dict[Hashable, tuple[Dim, Source, int]] = {}
 
@@ -111,6 +115,14 @@ class Outside:
         source = self.guards.find(Code.CLASS_ATTRIBUTE, self.guards.constant(cls), name)
         return self.read(source, getattr(cls, name))
 
+    def watch_member(self, cls: type, name: str) -> None:
+        """Guards the type of what a class holds under that name, or that it holds nothing."""
+        if not cls.__flags__ & _IMMUTABLE_TYPE and (cls, name) not in self._watched:
+            self._watched.add((cls, name))
+            kinds = (type(vars(base)[name]) for base in cls.__mro__ if name in vars(base))
+            kind = self.guards.constant(next(kinds, None))
+            self.guards.check(Code.MEMBER, self.guards.constant(cls), sys.intern(name), kind)
+
     def read(self, source: Source, real: object, is_argument: bool = False) -> Any:
         """What stands for the object that is found there."""
         if source not in self._read:
@@ -120,6 +132,9 @@ class Outside:
     def source_of(self, stand_in: object) -> Source | None:
         """Where the object is from that this stands for, if it has an identity."""
         return next((source for _, source, each in self._known.values() if each is stand_in), None)
+
+    def stands_for(self, stand_in: object, real: object) -> bool:
+        return id(real) in self._known and self._known[id(real)][2] is stand_in
 
     def _classify(self, source: Source, real: Any, is_argument: bool) -> Any:
         cls = type(real)
@@ -213,7 +228,8 @@ class Outside:
     def _array(self, source: Source, real: np.ndarray[Any, Any]) -> Tracer:
         trace = current()
         value = trace.new_value(Spec(real.dtype, real.shape))
-        form = [real.flags.c_contiguous, False, real.ndim, *real.shape]
+        order = order_of(real)
+        form = [order, False, real.ndim, *real.shape]
         self.guards.check(Code.ARRAY, source, real.dtype, numbers=form)
         dims: list[Dim] = list(real.shape)
         for axis, size in enumerate(real.shape):
@@ -230,7 +246,9 @@ class Outside:
         trace.pins[value] = pin
         array = Tracer(value, Memory(value, is_outside=True))
         array.serial = -array.serial
-        array.is_dense = array.is_ordered = real.flags.c_contiguous
+        array.is_dense = order is Order.C_DENSE
+        array.is_ordered = order in (Order.C_DENSE, Order.C_STRIDED)
+        array.is_reversed = order in (Order.FORTRAN_DENSE, Order.FORTRAN_STRIDED)
         self.inputs.append(Input(source, value, array, form))
         self._known[id(real)] = (real, source, array)
         return array

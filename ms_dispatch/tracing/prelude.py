@@ -39,16 +39,24 @@ def all_true(items: Iterable[object], /) -> bool:
     return True
 
 
+def _is_same(a: Any, b: Any) -> Any:
+    """Containers ask `a is b` first, which only Python can tell of two NaNs."""
+    is_number = isinstance(a, (float, complex, np.inexact))
+    if is_number and type(a) is type(b) and a != a and b != b:
+        raise ValueError
+    return a == b
+
+
 def contains(items: Iterable[object], wanted: object) -> bool:
     for item in items:  # noqa: SIM110
-        if item == wanted:
+        if _is_same(item, wanted):
             return True
     return False
 
 
 def position(items: Iterable[object], wanted: object, /) -> int:
     for at, item in enumerate(items):
-        if item == wanted:
+        if _is_same(item, wanted):
             return at
     raise ValueError
 
@@ -57,7 +65,7 @@ def equal(first: Sequence[object], second: Sequence[object]) -> bool:
     if len(first) != len(second):
         return False
     for a, b in zip(first, second, strict=False):  # noqa: SIM110
-        if not a == b:  # noqa: SIM201
+        if not _is_same(a, b):
             return False
     return True
 
@@ -158,7 +166,7 @@ def precedes(
 ) -> Any:
     """Compares sequences, as `<` and its like do."""
     for a, b in zip(first, second, strict=False):
-        if not a == b:  # noqa: SIM201
+        if not _is_same(a, b):
             return is_less(a, b)
     return is_less(len(first), len(second))
 

@@ -82,6 +82,15 @@ def _always_jumps(block: Sequence[ast.stmt]) -> bool:
     return isinstance(last, ast.Return | ast.Break | ast.Continue | ast.Raise)
 
 
+def _shown_not_none(test: ast.expr, outcome: bool) -> str | None:
+    match test:
+        case ast.Compare(ast.Name(name), [relation], [ast.Constant(None)]):
+            return name if isinstance(relation, ast.IsNot if outcome else ast.Is) else None
+        case ast.BoolOp(relation, [first, *_]) if isinstance(relation, ast.And) == outcome:
+            return _shown_not_none(first, outcome)
+    return None
+
+
 class Executor(Evaluator):
     """Interprets the statements of one frame."""
 
@@ -124,7 +133,22 @@ class Executor(Evaluator):
         self, node: ast.If, then: Sequence[ast.stmt], otherwise: Sequence[ast.stmt]
     ) -> None:
         flag = self.condition(node.test)
-        control.branch(flag, lambda: self.run(then), lambda: self.run(otherwise))
+        control.branch(
+            flag,
+            lambda: self._run_knowing(node.test, True, then),
+            lambda: self._run_knowing(node.test, False, otherwise),
+        )
+
+    def _run_knowing(self, test: ast.expr, outcome: bool, block: Sequence[ast.stmt]) -> None:
+        """Where the test has shown that a variable is not None, the block need not allow for it."""
+        name, variables = _shown_not_none(test, outcome), self.frame.variables
+        if name is None or not isinstance(whole := variables.get(name), Either):
+            return self.run(block)
+        variables.set(name, rest := control.without(whole, lambda option: option is None))
+        self.run(block)
+        if variables.get(name) is rest:
+            variables.set(name, whole)
+        return None
 
     def _If(self, node: ast.If) -> None:
         self._choose(node, node.body, node.orelse)

@@ -13,7 +13,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Dim, Expr, Shape, Spec, Value, same_shape
+from ms_dispatch.graph import Dim, Expr, Shape, Spec, Value, same, same_shape
 from ms_dispatch.graph.assumptions import Relation
 from ms_dispatch.graph.atoms import INT64_BOUNDS
 from ms_dispatch.graph.dims import MAX_DIM, simplify
@@ -61,12 +61,18 @@ class Tracer(NDArrayOperatorsMixin):
         self.is_scalar = self.ndim == 0 and window is None and memory is None
         #: Whether NumPy's array is known to be C-contiguous, or at least to have its axes in order.
         self.is_dense = self.is_ordered = True
+        #: Whether it is known to have them in Fortran's order instead.
+        self.is_reversed = False
         #: Where NumPy gives a view or a copy, depending on strides, how it does so.
         self.derivation: Window | None = None
         #: After a branch or a loop, the older arrays that this may be, by their serial numbers,
         #: and the int64 scalar that tells which. None if it may also be some view of one.
         self.candidates: dict[int, Tracer] | None = {}
         self.identity: Value | None = None
+        #: As the rows of a list of arrays: whether two items may share memory, and else the array
+        #: that is the last item, where there is any.
+        self.has_repeats = False
+        self.last_row: Tracer | None = None
 
     @property
     def value(self) -> Value:
@@ -251,13 +257,33 @@ def name_of(function: object) -> str:
     return name if module in ("", "builtins") else f"{module}.{name}"
 
 
+#: These lay their result out as their operands are, as ufuncs do.
+_FOLLOWING_ORDER = {
+    *(np.array, np.copy, np.empty_like, np.zeros_like, np.ones_like, np.full_like, np.roll),
+    *(np.where, np.clip, np.round, np.around, np.nan_to_num, np.diff, np.cumsum, np.cumprod),
+    *(np.sort, np.concatenate, np.hstack, np.vstack, np.pad),
+}
+
+
 @traces("function")
 def call_function(function: Any, arguments: Any, keywords: Any) -> Any:
     if function not in TRACED:
         refuse(f"{name_of(function)} is not compiled")
     result = translate(name_of(function), TRACED[function], *arguments, **keywords)
     is_shared = TRACED[function] in VIEWING or keywords.get("out") is not None
-    return result if is_shared or not isinstance(result, Tracer) else _detached(result)
+    if is_shared or not isinstance(result, Tracer):
+        return result
+    return laid_out_like(_detached(result), arguments if function in _FOLLOWING_ORDER else ())
+
+
+def laid_out_like(result: Tracer, operands: Sequence[object]) -> Tracer:
+    """Notes that a new array is in Fortran's order, if all of its operands that have one are."""
+    given = (y for x in operands for y in (x if isinstance(x, list | tuple) else [x]))
+    arrays = (x for x in given if isinstance(x, Tracer))
+    deciding = [x for x in arrays if sum(not same(dim, 1) for dim in x.dims) > 1]
+    if deciding and all(x.is_reversed and x.ndim == result.ndim for x in deciding):
+        result.is_reversed, result.is_dense, result.is_ordered = True, False, False
+    return result
 
 
 def _detached(x: Tracer) -> Tracer:

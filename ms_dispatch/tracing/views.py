@@ -197,7 +197,7 @@ def index(x: Tracer, key: Sequence[Any]) -> Tracer:
     if len(key) == x.ndim and all(map(is_integer, key)):
         return region.read(parent).copy()
     view = parent.viewed(region.read, region.written, (_cut_out, region.cuts), region)
-    view.is_ordered = parent.is_ordered
+    view.is_ordered, view.is_reversed = parent.is_ordered, parent.is_reversed and view.ndim > 1
     view.is_dense = parent.is_dense and region.is_dense_in(parent.dims)
     has_new_axes = any(item is None for item in items)
     return regrouped(view, _with_new_axes(region.dims, items)) if has_new_axes else view
@@ -264,11 +264,13 @@ def transposed(a: Tracer, order: Sequence[int]) -> Tracer:
     if order == tuple(range(a.ndim)):
         return regrouped(a, a.dims)
     replay: Replay = (np.transpose, order)
-    return a.viewed(
+    view = a.viewed(
         lambda x: node("Transpose", x, perm=order),
         lambda x, view: node("Transpose", view, perm=back),
         replay,
     )
+    view.is_reversed = a.is_ordered and order == tuple(range(a.ndim))[::-1]
+    return view
 
 
 def read_only(parent: Tracer, view: Tracer) -> NoReturn:

@@ -10,8 +10,17 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.tracing._entry import Code
-from ms_dispatch.tracing.objects import ABSENT, UNREAD, Fields, Instance, ListObject, Mutable
+from ms_dispatch.tracing.objects import (
+    ABSENT,
+    UNREAD,
+    DictObject,
+    Fields,
+    Instance,
+    ListObject,
+    Mutable,
+)
 from ms_dispatch.tracing.outside import Input, Outside
+from ms_dispatch.tracing.trace import refuse
 
 
 def expect_written_numbers_to_change(outside: Outside) -> bool:
@@ -36,6 +45,21 @@ def keep_apart(outside: Outside, written: set[Mutable]) -> None:
         if (first in written or second in written) and _could_interfere(first, second):
             assert first.source is not None
             outside.guards.check(Code.DISTINCT, first.source, other=second.source)
+        elif first in written or second in written:
+            _keep_from_attributes(outside, first, second)
+            _keep_from_attributes(outside, second, first)
+
+
+def _keep_from_attributes(outside: Outside, mapping: Mutable, instance: Mutable) -> None:
+    """Guards that a dict is not `vars(instance)`, where that would matter."""
+    if not (isinstance(mapping, DictObject) and isinstance(instance, Instance)):
+        return
+    if instance.cls.__dictoffset__ and not mapping.slots.keys().isdisjoint(instance.slots):
+        assert mapping.source is not None and instance.source is not None
+        attributes = outside.guards.find(Code.ATTRIBUTE, instance.source, "__dict__")
+        if outside.stands_for(mapping, object.__getattribute__(instance.real, "__dict__")):
+            refuse("it reaches an object's attributes both as such and as a dict")
+        outside.guards.check(Code.DISTINCT, mapping.source, other=attributes)
 
 
 def allow_writes(outside: Outside, written: Input) -> None:

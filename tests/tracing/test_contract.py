@@ -365,6 +365,35 @@ def classes(capture):
     return [step(vector(), mode) for mode in Mode]
 
 
+@story
+def zeros_keep_their_signs(capture):
+    a, b = np.array([0.0, -0.0, 4.0, -4.0, 1.0]), np.array([[2.0], [-2.0], [np.inf]])
+    return [np.signbit(x) for x in capture(lambda a, b: (a % b, a // b))(a, b)]
+
+
+@story
+def runs_of_equal_values(capture):
+    def encode(x):
+        runs, previous, count = [], None, 0
+        for value in x > 0:
+            if value == previous:
+                count += 1
+            else:
+                if previous is not None:
+                    runs.append((previous, count))
+                previous, count = value, 1
+        return runs, previous
+
+    encode = capture(encode)
+    return [encode(np.tile(vector(), n)) for n in (3, 4, 0)]
+
+
+@story
+def sums_of_logarithms(capture):
+    step = capture(lambda x: (np.logaddexp.reduce(x), np.logaddexp.reduce(x, axis=1)))
+    return step(np.array([[-np.inf, 1, 900], [-np.inf, 2, -900]])), step(np.ones((0, 2)))
+
+
 @pytest.mark.parametrize("story", STORIES)
 def test_it_compiles_whole(story):
     made = []
@@ -479,6 +508,24 @@ def keys_that_keep_changing(capture):
 
     step = capture(step)
     return [step(key) for key in range(50)], dict(counts)
+
+
+@mixed
+def keys_that_are_added_in_either_order(capture):
+    def step(x, table):
+        if x[0] > 0:
+            table["a"] = 1
+        table["b"], table["a"] = 2, 3
+        return table
+
+    step = capture(step)
+    return [step(vector() * sign, table) for sign in (1, -1) for table in ({}, {"b": 0})]
+
+
+@mixed
+def a_nan_is_found_by_its_identity(capture):
+    step = capture(lambda a, b: (a in [b], [a] == [b], (a, 1) < (b, 2)))
+    return [step(a, b) for a, b in [(1.0, 1.0), (math.nan, math.nan), (math.nan, float("nan"))]]
 
 
 @pytest.mark.filterwarnings("ignore:the captured function")

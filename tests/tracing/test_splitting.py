@@ -3,14 +3,20 @@
 import contextlib
 import functools
 import linecache
+import sys
+import types
 
 import numpy as np
 import pytest
 
 import ms_dispatch as msd
+from ms_dispatch.tracing import contest
 from tests.support.captures import assert_alike, outcome
 
-pytestmark = [pytest.mark.usefixtures("without_machine_code"), pytest.mark.filterwarnings("error")]
+pytestmark = [
+    pytest.mark.usefixtures("without_machine_code"),
+    pytest.mark.filterwarnings("error:the captured function"),
+]
 TOTAL = 0.0
 
 
@@ -133,3 +139,34 @@ def test_only_the_calls_that_reach_the_line_are_split():
     fast = msd.capture(step)
     assert fast.explain(np.ones(2), True).python_lines
     assert not fast.explain(np.ones(2), False).python_lines
+
+
+@pytest.mark.parametrize(("slowdown", "stays_split"), [(0.5, False), (1.0, True), (9.0, True)])
+def test_a_split_that_does_not_pay_gives_way(slowdown, stays_split, monkeypatch):
+    """The clock is a fake, by which the plain function takes `slowdown` times as long."""
+    now, plain_calls = [0.0], []
+
+    class Clock:
+        def __setitem__(self, key, value):
+            is_plain = sys._getframe(1).f_code is step.__code__
+            plain_calls.append(is_plain)
+            now[0] += slowdown if is_plain else 1
+
+    def step(x, clock):
+        y = np.tanh(x * 2) + 1
+        clock[0] = 0
+        return y
+
+    monkeypatch.setattr(contest, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
+    fast = msd.capture(step)
+    for _ in range(30):
+        assert_alike(outcome(fast, np.zeros(2), Clock()), np.ones(2))
+    assert bool(fast.explain().tasks) == stays_split != plain_calls[-1]
+    assert slowdown < 9 or sum(plain_calls) == 1
+
+
+def test_a_first_call_under_errstate_does_not_settle_that_nothing_compiles():
+    fast, rng = msd.capture(in_an_expression), np.random.default_rng(0)
+    with np.errstate(all="raise"):
+        fast(np.ones(3), rng)
+    assert fast.explain(np.ones(3), rng).tasks

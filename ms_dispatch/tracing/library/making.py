@@ -16,6 +16,7 @@ from ms_dispatch.tracing.tracer import (
     Tracer,
     broadcast,
     is_weak,
+    laid_out_like,
     lift,
     node,
     require,
@@ -132,7 +133,8 @@ def _meshgrid(*xi: Any, indexing: str = "xy") -> tuple[Tracer, ...]:
 def _asarray(a: Any, dtype: Any = None) -> Tracer:
     if is_weak(a) or isinstance(a, list | tuple):
         return lift(a, dtype).copy().as_array()
-    return lift(a, dtype).as_array()
+    array = lift(a, dtype).as_array()
+    return array if array is a else laid_out_like(array, [a])
 
 
 @traces(np.array)

@@ -19,7 +19,7 @@ from ms_dispatch.tracing.table import (
     traces_view,
 )
 from ms_dispatch.tracing.trace import refuse
-from ms_dispatch.tracing.tracer import Tracer, call_function, lift
+from ms_dispatch.tracing.tracer import Tracer, call_function, laid_out_like, lift
 
 
 def _forwarding(function: object) -> Translation:
@@ -70,7 +70,7 @@ def _astype(x: Tracer, dtype: Any, *, casting: Any = "unsafe", copy: bool = True
     if np.dtype(dtype) == x.dtype and not copy:
         return x
     result = lift(x, np.dtype(dtype)).copy()
-    return result if x.is_scalar else result.as_array()
+    return result if x.is_scalar else laid_out_like(result.as_array(), [x])
 
 
 @method("reshape")

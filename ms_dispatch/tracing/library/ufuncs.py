@@ -18,6 +18,7 @@ from ms_dispatch.tracing.trace import refuse
 from ms_dispatch.tracing.tracer import (
     Tracer,
     is_weak,
+    laid_out_like,
     lift,
     node,
     promoted,
@@ -56,21 +57,33 @@ _SCANS: dict[str, Callable[..., Any]] = {
     "maximum": lambda x, axis: node("ms_dispatch::CumExtreme", x, axis=int(axis), largest=1),
     "minimum": lambda x, axis: node("ms_dispatch::CumExtreme", x, axis=int(axis), largest=0),
 }
+
+
+def _log_sum_exp(x: Tracer, axis: Any, keepdims: bool = False) -> Any:
+    if x.dtype not in (np.float32, np.float64):
+        return None
+    peak = np.max(x, axis, keepdims=True, initial=-math.inf)
+    peak = np.where(np.isfinite(peak), peak, 0)
+    total = np.log(np.sum(np.exp(x - peak), axis, keepdims=True)) + peak
+    return total if keepdims else np.squeeze(total, axis).copy()
+
+
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "add": np.sum, "logical_and": np.all, "logical_or": np.any, "maximum": np.max,
-    "minimum": np.min, "multiply": np.prod,
+    "minimum": np.min, "multiply": np.prod, "logaddexp": _log_sum_exp,
 }  # fmt: skip
 
 
 def _float_floor_divide(a: Any, b: Any) -> Any:
     rest = np.fmod(a, b)
     quotient = np.rint((a - rest) / b)
-    return np.where(b == 0, a / b, quotient - ((rest != 0) & ((b < 0) != (rest < 0))))
+    floored = quotient - ((rest != 0) & ((b < 0) != (rest < 0)))
+    return np.where(b == 0, a / b, np.copysign(floored, a / b))
 
 
 def _float_remainder(a: Any, b: Any) -> Any:
     rest = np.fmod(a, b)
-    return np.where((rest != 0) & ((b < 0) != (rest < 0)), rest + b, rest)
+    return np.copysign(np.where((rest != 0) & ((b < 0) != (rest < 0)), rest + b, rest), b)
 
 
 def _integer_rest(a: Any, b: Any, fmod: int) -> Any:
@@ -230,7 +243,9 @@ def _ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[
         called = name if method == "__call__" else f"{name}.{method}"
         how = f" with {', '.join(rest)}=" if rest else ""
         refuse(f"{called}{how} is not compiled for these types")
-    return result if out is None else write_out(result, out, where)
+    if out is not None:
+        return write_out(result, out, where)
+    return laid_out_like(result, inputs) if method == "__call__" and not ufunc.signature else result
 
 
 @traces(np.where)

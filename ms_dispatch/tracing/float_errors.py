@@ -1,0 +1,36 @@
+"""What NumPy would do about a floating-point error, by `np.errstate` and the warnings filters."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+REASON = "np.errstate or the warnings filters ask for floating-point errors to be reported"
+_KINDS = ("divide by zero", "overflow", "underflow", "invalid value")
+
+
+def are_unheeded() -> bool:
+    """Whether it would at most print a warning."""
+    modes = set(np.geterr().values())
+    return modes <= {"ignore", "warn"} and not ("warn" in modes and _warning_may_raise())
+
+
+def warnings_filters() -> list[Any]:
+    """A copy of those in force. From Python 3.14 on, a context may have its own."""
+    return list(getattr(warnings, "_get_filters", lambda: warnings.filters)())
+
+
+def _warning_may_raise() -> bool:
+    for action, message, category, module, line in warnings_filters():
+        if issubclass(RuntimeWarning, category):
+            if action == "error" and (message is None or _may_match(message)):
+                return True
+            if message is None and module is None and not line:
+                break
+    return False
+
+
+def _may_match(message: Any) -> bool:
+    return any(x in message.pattern or message.match(f"{x} encountered in") for x in _KINDS)

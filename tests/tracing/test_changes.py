@@ -1,0 +1,163 @@
+"""A captured function sees what is changed between its calls, however that is done."""
+
+import abc
+import dataclasses
+import types
+import warnings
+
+import numpy as np
+import pytest
+
+import ms_dispatch as msd
+from tests.support.captures import assert_alike
+
+pytestmark = pytest.mark.filterwarnings("ignore:the captured function")
+X = np.array([1.0, -2.0, 3.0, 0.5])
+
+
+def tripling_property():
+    return property(lambda self: self.hidden, lambda self, x: vars(self).update(hidden=x * 3))
+
+
+def with_more_gain(self):
+    self.gain = 4.0
+
+
+def classes():
+    class Marker(abc.ABC):  # noqa: B024
+        pass
+
+    class Base:
+        gain = 2.0
+
+        def count(*arguments):
+            return len(arguments)
+
+        def scaled(self, x):
+            return x * 2
+
+        def __add__(self, x):
+            return x
+
+    class Middle(Base):
+        pass
+
+    class Model(Middle):
+        def scaled(self, x):
+            return super().scaled(x) + 1
+
+    @dataclasses.dataclass
+    class Options:
+        gain: float = 1.0
+
+    return types.SimpleNamespace(**locals())
+
+
+def stored_and_read(world, model, x):
+    model.last = x * 2
+    return model.last + 1
+
+
+def added_to(world, model, x):
+    model += x
+    return model * 2
+
+
+#: A step, and the class, the name and the member that are then set.
+PATCHES = [
+    (stored_and_read, "Base", "last", tripling_property()),
+    (added_to, "Base", "__iadd__", lambda self, x: -x),
+    (lambda _, model, x: x * model.gain, "Middle", "__getattribute__", lambda self, name: 7.0),
+    (lambda _, model, x: x * getattr(model, "bias", 1), "Model", "__getattr__", lambda *_: 7.0),
+    (lambda _, model, x: x * 2 if model else x * 3, "Base", "__len__", lambda self: 0),
+    (lambda _, model, x: model.scaled(x), "Middle", "scaled", lambda self, x: x * 9),
+    (lambda world, _, x: x * world.Model().gain, "Base", "__init__", with_more_gain),
+    (lambda world, _, x: x * world.Options().gain, "Options", "__init__", with_more_gain),
+]
+
+
+def check_change(step, change):
+    world, fast = classes(), msd.capture(step)
+    before = fast(world, world.Model(), X)
+    assert not fast.explain().python_lines
+    change(world)
+    wanted = step(world, world.Model(), X)
+    assert not np.array_equal(before, wanted)
+    assert_alike(fast(world, world.Model(), X), wanted)
+
+
+@pytest.mark.parametrize(("step", "owner", "name", "member"), PATCHES)
+def test_a_class_gains_a_member(step, owner, name, member):
+    check_change(step, lambda world: setattr(getattr(world, owner), name, member))
+
+
+def test_a_method_becomes_static():
+    check_change(
+        lambda world, _, x: x * world.Model().count(1),
+        lambda world: setattr(world.Base, "count", staticmethod(world.Base.count)),
+    )
+
+
+def test_a_class_is_registered_as_a_subclass():
+    check_change(
+        lambda world, model, x: x * 2 if isinstance(model, world.Marker) else x * 3,
+        lambda world: world.Marker.register(world.Base),
+    )
+
+
+def test_a_dataclass_gets_another_default():
+    check_change(
+        lambda world, _, x: x * world.Options().gain,
+        lambda world: setattr(world.Options.__init__, "__defaults__", (4.0,)),
+    )
+
+
+def test_a_split_function_gets_other_defaults():
+    def step(x, gain=2.0, *, bias=1):
+        y = np.tanh(x * gain) + bias
+        return y + len(repr(x))
+
+    fast = msd.capture(step)
+    for gain, bias in [(2.0, 1), (3.0, 1), (4.0, 1), (5.0, 8), (5.0, 9)]:
+        step.__defaults__, step.__kwdefaults__ = (gain,), {"bias": bias}
+        assert_alike(fast(X), step(X))
+
+
+def test_a_dict_turns_out_to_hold_an_objects_attributes():
+    def step(model, table, x):
+        table["gain"] = x[0]
+        return x * model.gain
+
+    fast, model = msd.capture(step), types.SimpleNamespace(gain=np.float64(5))
+    assert_alike(fast(model, {}, X), X * 5)
+    assert_alike(fast(model, vars(model), X), X)
+
+
+@pytest.mark.parametrize("message", ["", "invalid value", "invalid value encountered in log", ".*"])
+def test_numpys_warnings_become_errors(message):
+    fast = msd.capture(lambda x: 1 / (1 + np.fmax(np.log(x), 0)))
+    fast(X)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message, RuntimeWarning)
+        with pytest.raises(RuntimeWarning, match="invalid value"):
+            fast(X)
+        assert "warnings filters" in str(fast.explain())
+        with np.errstate(all="ignore"):
+            assert fast.explain(X).tasks
+        warnings.simplefilter("ignore", RuntimeWarning)
+        assert fast.explain(X).tasks
+
+
+def test_other_warnings_become_errors():
+    fast = msd.capture(lambda x: np.log(x) + 1)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "the captured function")
+        warnings.simplefilter("error", DeprecationWarning)
+        assert fast.explain(X).tasks
+
+
+def test_errstate_is_heeded_where_all_is_constant():
+    fast = msd.capture(lambda: np.float64(1) / 0)
+    assert fast() == np.inf
+    with np.errstate(all="raise"), pytest.raises(FloatingPointError):
+        fast()
