@@ -1,6 +1,8 @@
 """What `matmul_precision` makes a session pick, and say."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -123,6 +125,24 @@ def test_the_commands_take_it(amx, tmp_path, capsys):
     capsys.readouterr()
     assert main(["compare", *words, "medium", "--tolerance", "1e-4", "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["kernel"].startswith("matmul_bfloat16[")
+
+
+def test_tuning_picks_float32_and_holds_nothing_back(amx, tmp_path):
+    net, file = tmp_path / "net.onnx", tmp_path / "tuning.json"
+    net.write_bytes(LAYER)
+    assert main(["tune", str(net), "--shape", "rows=40", "-o", str(file)]) == 0
+    with msd.tuning(file):
+        assert "bfloat16" not in product(None).kernel and "tun" in product(None).reason
+        assert product("medium").kernel.startswith("matmul_bfloat16[")
+
+
+def test_exec_gives_it_to_an_unchanged_program(tmp_path):
+    (tmp_path / "net.onnx").write_bytes(LAYER)
+    (tmp_path / "app.py").write_text(
+        "import onnxruntime\nprint(onnxruntime.InferenceSession('net.onnx').explain().tasks)"
+    )
+    command = [sys.executable, "-m", "ms_dispatch", "exec", "--matmul-precision", "high", "app.py"]
+    assert "matmul_precision is high" in subprocess.check_output(command, cwd=tmp_path, text=True)
 
 
 if not tiles.IS_REAL:

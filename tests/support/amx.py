@@ -16,7 +16,7 @@ from unittest import mock
 
 from ms_dispatch import native, operators
 from ms_dispatch.dispatch.registry import restoring
-from ms_dispatch.native import _native, tables
+from ms_dispatch.native import _native, processor, tables
 from ms_dispatch.opdef import definition
 from tests.support.needs import ROOT
 
@@ -94,7 +94,7 @@ class Machine:
 
 
 def _forget_the_machine():
-    for each in vars(tables).values():
+    for each in (*vars(tables).values(), processor.cpu_name):
         if hasattr(each, "cache_clear"):
             each.cache_clear()
 
