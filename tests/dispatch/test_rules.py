@@ -1,5 +1,6 @@
 import asyncio
 import random
+import sys
 import threading
 
 import numpy as np
@@ -187,7 +188,8 @@ def test_scopes_nest_and_are_local_to_threads_and_tasks(op):
     async def both():
         return await asyncio.gather(within("reference"), within("cpu"))
 
-    assert results + asyncio.run(both()) == ["cpu", "cpu", "reference", "reference", "cpu"]
+    in_thread = "reference" if getattr(sys.flags, "thread_inherit_context", False) else "cpu"
+    assert results + asyncio.run(both()) == ["cpu", in_thread, "reference", "reference", "cpu"]
 
 
 def test_the_default_places_can_be_changed_and_reset(op):
