@@ -26,7 +26,7 @@ from setuptools.errors import PlatformError
 
 DEPENDENCIES = [
     "numpy>=2.0",
-    "onnx>=1.24",
+    "onnx>=1.19",
     "protobuf",
     "ml_dtypes!=0.7.0",
     "rich>=13",

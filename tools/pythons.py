@@ -19,7 +19,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "build" / "pythons"
 #: Where the version of Python, NumPy or onnx can matter. The kernels are the same for all.
-TESTS = [f"tests/{name}" for name in ("dispatch", "foreign", "ort", "runtime", "tracing")]
+TESTS = [
+    f"tests/{name}" for name in ("dispatch", "foreign", "importer", "ort", "runtime", "tracing")
+]
 TEST_PACKAGES = "pytest pytest-xdist onnxruntime cffi cloudpickle joblib pandas scipy"
 #: numba would hold NumPy back from its newest release, and gevent needs a GIL.
 SELECTION = ["-m", "not slow", "-k", "not numba and not gevent"]
@@ -32,7 +34,7 @@ class Setup:
 
 
 SETUPS = {
-    "oldest": Setup("3.11", ("numpy==2.0.0", "onnx==1.18.0")),
+    "oldest": Setup("3.11", ("numpy==2.0.0", "onnx==1.19.0")),
     "3.12": Setup("3.12"),
     "3.13": Setup("3.13"),
     "3.14": Setup("3.14"),
