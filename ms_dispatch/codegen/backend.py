@@ -14,6 +14,7 @@ from ms_dispatch.codegen.nodes import coded_node, coder_names, onnx_name, precis
 from ms_dispatch.codegen.refusals import Refusals
 from ms_dispatch.codegen.registry import candidates
 from ms_dispatch.codegen.rewrites.forests import simplify_forests
+from ms_dispatch.codegen.rewrites.frames import view_frames
 from ms_dispatch.codegen.rewrites.integers import keep_integers
 from ms_dispatch.codegen.rewrites.padding import fold_pads
 from ms_dispatch.codegen.rewrites.weights import EXPANSIONS, fold_weights, reads_narrow_weights
@@ -100,6 +101,7 @@ class CoderBackend:
             fold_weights(editor)
             keep_integers(editor)
             simplify_forests(editor)
+            view_frames(editor)
         editor.fold()
         fold_pads(editor)
         self.in_float.update(computed_in_float(editor.nodes))

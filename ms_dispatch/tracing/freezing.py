@@ -17,6 +17,7 @@ from ms_dispatch.graph import Array, Declaration, Node, NodeOrigin, Value, const
 from ms_dispatch.graph.traced import FrozenFunction, TracedSegment
 from ms_dispatch.plan.traced.pairs import as_pairs, without_complex
 from ms_dispatch.plan.traced.restating import restated
+from ms_dispatch.plan.traced.rotations import with_rotations_gathered
 from ms_dispatch.tracing import lists
 from ms_dispatch.tracing.calls import call_with
 from ms_dispatch.tracing.history import History
@@ -92,6 +93,7 @@ def _frozen(
     known = {x: array for x, array in outside.contents.items() if x not in inputs}
     types = trace.types | {x: constant_spec(array) for x, array in known.items()}
     graph = graph.substituted({x: Value(spec=types[x]) for x in known})
+    graph = with_rotations_gathered(graph, types)
     graph = without_complex(replace(graph, inputs=inputs), types)
 
     contents: dict[str, Array] = {}

@@ -132,6 +132,28 @@ def test_numpys_functions(tmp_path):
     check(library, draws(12), tmp_path)
 
 
+def test_frames_are_read_where_they_lie(tmp_path):
+    def energies(x):
+        frames = np.lib.stride_tricks.sliding_window_view(x, 400)[::160]
+        chosen = x[3 + 5 * np.arange(4)[:, None] + 2 * np.arange(6)]
+        return (frames**2).sum(axis=1), chosen, x[np.array([[0, 1], [2, 4]])]
+
+    report = check(energies, draws(8000, np.float32)[:2], tmp_path)
+    assert report.flash_bytes < 100 and report.ram_bytes < 48 * 400 * 4 + 34_000
+
+
+def test_a_ring_buffer_is_read_in_order(tmp_path):
+    samples, at = np.zeros((2, 12)), 0
+
+    def step(x):
+        nonlocal at
+        samples[:, at : at + 4] = x
+        at = (at + 4) % 12
+        return np.roll(samples, -at, 1), np.concatenate([samples[:, at:], samples[:, :at]], 1)
+
+    check(step, draws(4), tmp_path)
+
+
 def test_state_takes_the_type_that_calls_leave_in_it(tmp_path):
     step, x = ring(), np.float64([0.5, -2])
     msd.export_c(msd.capture(step), tmp_path, example=(x,))

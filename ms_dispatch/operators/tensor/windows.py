@@ -158,3 +158,15 @@ def lower_store(
     inputs = [ctx.dense(x), source, None, *window.starts]
     ctx.call("store_window", inputs, _checked_if_empty(ctx, result), params)
     return result
+
+
+def _frames_shape(
+    x: Spec, *, axis: int, first: int, sizes: Sequence[int], steps: Sequence[int]
+) -> Spec:
+    return Spec(x.dtype, (*x.shape[:axis], *sizes, *x.shape[axis + 1 :]))
+
+
+@operator("ms_dispatch::Frames", shape=_frames_shape)
+def frames(x: Array, *, axis: int, first: int, sizes: Sequence[int], steps: Sequence[int]) -> Array:
+    """A Gather whose indices rise by `steps` along the axes of `sizes`. Exports make it."""
+    return x.take(first + np.tensordot(steps, np.indices(sizes), 1), axis)

@@ -25,6 +25,10 @@ def _constant(content: Array) -> Value:
     return Value(spec=constant_spec(content))
 
 
+def integers(content: object) -> Value:
+    return _constant(np.array(content, np.int64))
+
+
 class _Item(NamedTuple):
     """What a trip appends, and whether it does. A `flag` of None says always."""
 

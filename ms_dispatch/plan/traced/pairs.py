@@ -12,7 +12,7 @@ import numpy as np
 
 from ms_dispatch.graph import Array, Graph, Node, Spec, Value, constant_spec
 from ms_dispatch.graph.traced import APPEND, LOAD, STORE
-from ms_dispatch.plan.traced.appends import add_node
+from ms_dispatch.plan.traced.appends import add_node, integers
 
 _COMPLEX, _PARTS = "ms_dispatch::Complex", "ms_dispatch::Parts"
 #: These take one more last axis as they stand.
@@ -53,10 +53,6 @@ def _real_constant(value: Value) -> Value:
     return value if array is None else Value(value.name, constant_spec(as_pairs(array)))
 
 
-def _integers(content: object) -> Value:
-    return Value(spec=constant_spec(np.array(content, np.int64)))
-
-
 def _on_pairs(node: Node, reads: list[Spec | None], writes: list[Spec | None]) -> list[Node]:
     before: list[Node] = []
     after: list[Node] = []
@@ -67,9 +63,9 @@ def _on_pairs(node: Node, reads: list[Spec | None], writes: list[Spec | None]) -
     elif node.op in _SIZES_AT:
         sizes = inputs[_SIZES_AT[node.op]]
         assert sizes is not None
-        inputs[_SIZES_AT[node.op]] = add_node(before, "Concat", sizes, _integers([2]), axis=0)
+        inputs[_SIZES_AT[node.op]] = add_node(before, "Concat", sizes, integers([2]), axis=0)
         if "steps" in attributes:
-            inputs.append(_integers(0))
+            inputs.append(integers(0))
             attributes["steps"] = (*attributes["steps"], 1)
     elif node.op == "Transpose":
         attributes["perm"] = (*(attributes.get("perm") or range(rank)[::-1]), rank)
@@ -79,7 +75,7 @@ def _on_pairs(node: Node, reads: list[Spec | None], writes: list[Spec | None]) -
         start, end, _ = slice(attributes.get("start"), attributes.get("end")).indices(rank)
         attributes |= {"start": start, "end": end}
     elif node.op == "Where" and inputs[0]:
-        inputs[0] = add_node(before, "Unsqueeze", inputs[0], _integers([-1]))
+        inputs[0] = add_node(before, "Unsqueeze", inputs[0], integers([-1]))
     elif node.op not in _INDIFFERENT:
         for at, value in enumerate(inputs):
             inputs[at] = add_node(before, _COMPLEX, value) if value and reads[at] else value

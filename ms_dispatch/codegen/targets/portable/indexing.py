@@ -120,3 +120,12 @@ def lower_trilu(
     inputs = [x, diagonals(ctx, *x.shape[-2:]), k.view((), ())]
     loop(ctx, f"$3 = $1 {'>=' if upper else '<='} $2 ? $0 : 0;", inputs, [y])
     return y
+
+
+@coder("ms_dispatch::Frames", "any")
+def lower_frames(
+    ctx: LoweringContext, x: Tensor, *, axis: int, first: int, sizes: Shape, steps: Shape
+) -> Tensor:
+    stride = x.strides[axis]
+    strides = (*x.strides[:axis], *(step * stride for step in steps), *x.strides[axis + 1 :])
+    return x.view(ctx.specs[0].shape, strides, first * stride)

@@ -116,7 +116,7 @@ def lower_running(
     return y
 
 
-@coder("ms_dispatch::Sort ms_dispatch::ArgSort", *NUMBERS, "int16", "uint16")
+@coder("ms_dispatch::Sort ms_dispatch::ArgSort", *NUMBERS)
 def lower_sort(ctx: LoweringContext, x: Tensor, *, axis: int = -1, stable: int = 0) -> Tensor:
     """Shell's sort. Indices break ties, which makes it stable."""
     at, y = normalize_axis(axis, x.ndim), ctx.output()
@@ -164,7 +164,7 @@ def _bisection(ordered: Tensor, right: int) -> str:
         }}"""
 
 
-@coder("ms_dispatch::SearchSorted", *NUMBERS, "int16", "uint16")
+@coder("ms_dispatch::SearchSorted", *NUMBERS)
 def lower_search_sorted(
     ctx: LoweringContext, ordered: Tensor, keys: Tensor, *, right: int = 0
 ) -> Tensor:

@@ -25,7 +25,7 @@ from ms_dispatch.program import Tensor, merge_axes
 Lower = TypeVar("Lower", bound=Callable[..., object])
 
 REALS = ("float32", "float64")
-NUMBERS = (*REALS, "int8", "uint8", "int32", "int64")
+NUMBERS = (*REALS, "int8", "uint8", "int16", "uint16", "int32", "int64")
 
 
 def coder(
