@@ -12,7 +12,10 @@ from ms_dispatch.graph import Array, Constant, Spec, constant_of
 
 
 class Levels(NamedTuple):
-    """Weights that equal `steps * scales`. Both have the weights' shape."""
+    """Weights that equal `steps * scales`. Both have the weights' shape.
+
+    The steps are floats where they are not whole, as those of a codebook are not.
+    """
 
     steps: Array
     scales: Array
@@ -48,9 +51,9 @@ def levels_of(weights: Spec | None) -> Levels | None:
 
 
 def packed_rows(levels: Levels) -> PackedRows | None:
-    """For levels that are a matrix. None where float32 would take no more room."""
+    """For levels that are a matrix. None where they are not whole, or would save no room."""
     steps, scales = levels
-    if not steps.size or not np.isfinite(scales).all():
+    if steps.dtype.kind == "f" or not np.isfinite(scales).all():
         return None
     rows, depth = steps.shape
     changes = np.flatnonzero((scales[:, 1:] != scales[:, :-1]).any(axis=0)) + 1

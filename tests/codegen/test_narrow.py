@@ -186,14 +186,20 @@ def test_the_report_names_what_fell_back_to_float(tmp_path):
     def spread(net):
         return net.add("ConvTranspose", net.input(1, 2, 3, 3), net.weights(INT4, 2, 4, 2, 2))
 
+    def codebook(net):
+        parts, sizes = (integers(np.uint8, 64), random(8)), {"K": 32, "N": 4, "block_size": 16}
+        return net.add("com.microsoft::MatMulBnb4", net.input(2, 32), *parts, quant_type=1, **sizes)
+
     cases = {
+        "codebook": built(np.float32, codebook),
         "erf": built(np.int16, unary("Erf")),
         "blocks": built(np.int8, blocks),
         "spread": built(np.float32, spread),
         "whole": built(np.int16, dense, INT4),
     }
     report = msd.export_c(side_by_side(cases)[0], tmp_path)
-    assert [x.op for x in report.layers if x.fell_back] == ["Erf", "MatMul", "ConvTranspose"]
+    named = {x.nodes[-1].split("/")[0] for x in report.layers if x.fell_back}
+    assert named == cases.keys() - {"whole"}
     assert re.search(r"Layer \d+ fell back to float: Erf \(erf/Erf_1\)", str(report))
 
 

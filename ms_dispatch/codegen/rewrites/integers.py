@@ -10,9 +10,9 @@ import numpy as np
 
 from ms_dispatch.codegen.narrow_weights import levels_of
 from ms_dispatch.fusion.editor import Editor
+from ms_dispatch.fusion.patterns.quantized_layers import pooling_order
 from ms_dispatch.graph import Node, Value, constant_of
 from ms_dispatch.operators.quantized.stepped import STEPPED, Steps
-from ms_dispatch.operators.reduction.reduce import reduced_axes
 
 _TYPES = ("int8", "uint8", "int16", "uint16")
 _MOVEMENTS = (
@@ -47,7 +47,9 @@ def _source(g: Editor, value: Value | None) -> _Data | None:
         steps = _steps_of(g, node, data)
         return data and steps and _Data(data, steps)
     levels = value and levels_of(value.spec)
-    if not levels or not levels.steps.size or np.ptp(levels.scales) or levels.scales.min() <= 0:
+    if not levels or levels.steps.dtype.kind == "f" or not levels.steps.size:
+        return None
+    if np.ptp(levels.scales) or levels.scales.min() <= 0:
         return None
     least = min(int(levels.steps.min()), 0)
     codes = (levels.steps - least).astype(np.uint16)
@@ -138,16 +140,10 @@ def _sum(g: Editor, node: Node, y: Steps) -> Value | None:
 
 
 def _mean(g: Editor, node: Node, y: Steps) -> Value | None:
-    """A mean over one or two axes of three or four is a global pool, once those come last."""
-    x, axes = _source(g, node.inputs[0]), (*node.inputs, None)[1]
-    if x is None or axes is None:
+    x, order = _source(g, node.inputs[0]), pooling_order(g, node)
+    if x is None or order is None:
         return None
-    rank = g.spec(x.value).ndim
-    pooled = reduced_axes(rank, g.spec(axes))
-    kept = [axis for axis in range(rank) if axis not in pooled]
-    if len(kept) != 2 or not pooled:
-        return None
-    image = x._replace(value=g.add("Transpose", x.value, perm=(*kept, *pooled)))
+    image = x._replace(value=g.add("Transpose", x.value, perm=order))
     mean = _stepped(g, "GlobalAveragePool", [image], y)
     return g.add("Reshape", mean, [*g.spec(node.outputs[0]).shape], allowzero=1)
 

@@ -71,8 +71,8 @@ def _results(node: Node, found: dict[Value | None, Levels]) -> list[Levels]:
 
 def _weights(g: Builder, steps: Array, scales: Array) -> Value:
     weights = Constant(steps.astype(np.float32) * scales)
-    if np.array_equal(steps, np.rint(steps)):
-        remember(weights, Levels(steps.astype(np.int32), np.broadcast_to(scales, steps.shape)))
+    steps = steps.astype(np.int32) if np.array_equal(steps, np.rint(steps)) else steps
+    remember(weights, Levels(steps, np.broadcast_to(scales, steps.shape)))
     return g.constant(weights)
 
 
@@ -85,11 +85,12 @@ def _arrays(*values: Value | None) -> list[Any] | None:
 
 def _unpacked(coding: Coding, parts: list[Any]) -> tuple[Array, Array]:
     """Steps and scales, with a row for each column of the product."""
-    weights, scales, zeros = [*parts, None][:3]
+    weights, scales, zeros, groups = [*parts, None, None][:4]
     assert weights is not None and scales is not None
-    steps = coding.expanded(weights, np.ones(scales.shape, np.float32), zeros)[0]
+    steps = coding.expanded(weights, np.ones(scales.shape, np.float32), zeros, groups)[0]
     by_block = coding.scales_by_block(scales)[0].astype(np.float32)
-    return steps, by_block.repeat(coding.block, axis=1)[:, : coding.depth]
+    owners = np.arange(coding.depth) // coding.block if groups is None else groups.ravel()
+    return steps, by_block[:, owners[: coding.depth]]
 
 
 def _multiply(
@@ -107,8 +108,8 @@ def _multiply(
     origin: str = "MatMul",
     **others: object,
 ) -> Value | None:
-    parts = _arrays(weights, scales, zeros)
-    is_plain = scales and not (scale or residual or groups) and origin not in ("MatMul", "Gemm")
+    parts = _arrays(weights, scales, zeros, groups)
+    is_plain = scales and not (scale or residual) and origin not in ("MatMul", "Gemm")
     if not (parts and is_plain and x.spec and x.spec.dtype == np.float32):
         return None
     y: Value = g.add("MatMul", x, _weights(g, *(each.T for each in _unpacked(coding, parts))))

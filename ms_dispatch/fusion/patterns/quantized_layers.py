@@ -184,17 +184,21 @@ def _average_pool(g: Editor, node: Node, y: Quantized, bounds: Bounds) -> Any:
     return x and _average(g, x, x.data, y, bounds, **node.attributes)
 
 
-def _mean(g: Editor, node: Node, y: Quantized, bounds: Bounds) -> Any:
-    """A mean over all axes but two is a global pool, once those two come first."""
-    x, axes = source_of(g, node.inputs[0]), input_at(node, 1)
-    if x is None or axes is None:
+def pooling_order(g: Editor, mean: Node) -> tuple[int, ...] | None:
+    """A mean over all axes but two is a global pool, in the order that has those two first."""
+    rank, axes = g.spec(mean.inputs[0]).ndim, input_at(mean, 1)
+    if axes is None:
         return None
-    rank = g.spec(x.data).ndim
     pooled = reduced_axes(rank, g.spec(axes))
     kept = [axis for axis in range(rank) if axis not in pooled]
-    if len(kept) != 2 or not pooled:
+    return (*kept, *pooled) if len(kept) == 2 and pooled else None
+
+
+def _mean(g: Editor, node: Node, y: Quantized, bounds: Bounds) -> Any:
+    x = source_of(g, node.inputs[0])
+    if x is None or (order := pooling_order(g, node)) is None:
         return None
-    mean = _average(g, x, g.add("Transpose", x.data, perm=(*kept, *pooled)), y, bounds)
+    mean = _average(g, x, g.add("Transpose", x.data, perm=order), y, bounds)
     return mean and g.add("Reshape", mean, list(g.spec(node.outputs[0]).shape), allowzero=1)
 
 
