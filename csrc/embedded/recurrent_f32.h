@@ -1,6 +1,6 @@
 /* One direction of ONNX's RNN, GRU or LSTM. x is [step, batch, feature], and the states h and c
  * are [batch, hidden]. `bias`, `peepholes` and `lengths` may be NULL, as is c but for an LSTM.
- * Weights without scales are floats. */
+ * Weights without scales are floats. Without w, x holds its products already. */
 #include <math.h>
 
 #include "embedded/dot_f32.h"
@@ -113,7 +113,8 @@ static void recurrent_f32(const Recurrence *layer, const float *x, const void *w
         const float *features = x + (step * layer->batch + item) * layer->features;
         float *remembered = layer->rounds_state ? from_h + width : h;
         if (layer->rounds_state) round_state(range, h, n, remembered);
-        project_rows(&w, bias, features, layer->features, 0, width, from_x);
+        for (int32_t i = 0; !w_codes && i < width; i++) from_x[i] = features[i];
+        if (w_codes) project_rows(&w, bias, features, layer->features, 0, width, from_x);
         project_rows(&r, r_bias, remembered, n, 0, layer->cell == CELL_GRU ? 2 * n : width, from_h);
         if (layer->cell == CELL_GRU) {
           step_gru(layer, &r, r_bias, from_x, from_h, h);

@@ -155,7 +155,7 @@ def _converted(x: str, source: np.dtype[Any], target: np.dtype[Any]) -> str:
         return f"({c_type(target)}){x}"
     bits = 32 if np.can_cast(target, np.int32) else 64
     limit = f"0x1p{bits - 1}f"
-    truncated = f"(int{bits}_t)(({x} < {limit}) & ({x} > -{limit}) ? {x} : -{limit})"
+    truncated = f"(int{bits}_t)((({x} < {limit}) & ({x} > -{limit})) ? {x} : -{limit})"
     if target == np.uint64:
         return f"{x} >= {limit} && {x} < 0x1p64f ? (uint64_t){x} : (uint64_t){truncated}"
     return f"({c_type(target)}){truncated}"

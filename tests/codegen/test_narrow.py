@@ -150,10 +150,11 @@ def recurrent(net, op, gates):
 
 
 def dynamic_lstm(net):
-    w, r = integers(np.uint8, 1, 24, 128), integers(np.uint8, 1, 32, 128)
-    steps = abs(random(1, 128)) / 999, integers(np.uint8, 1, 128)
+    w, r = integers(np.uint8, 2, 24, 128), integers(np.uint8, 2, 32, 128)
+    steps = abs(random(2, 128)) / 999, integers(np.uint8, 2, 128)
     inputs = net.input(3, 2, 24), w, r, *[""] * 5, *steps, *steps
-    return net.add("com.microsoft::DynamicQuantizeLSTM", *inputs, hidden_size=32)
+    how = {"hidden_size": 32, "direction": "bidirectional"}
+    return net.add("com.microsoft::DynamicQuantizeLSTM", *inputs, **how)
 
 
 #: Each with the bytes that its weights may take, scales and biases included.
@@ -167,7 +168,7 @@ BESIDE_FLOATS = {
     "packed_embedding": (built(np.float32, packed_embedding), 41 * (32 + 8)),
     "gru": (built(np.float32, recurrent, "GRU", 3), 192 * (56 + 8) + 4),
     "lstm": (built(np.float32, recurrent, "LSTM", 4), 256 * (56 + 8) + 4),
-    "dynamic_lstm": (built(np.float32, dynamic_lstm), 128 * (56 + 10) + 4),
+    "dynamic_lstm": (built(np.float32, dynamic_lstm), 256 * (56 + 24)),
 }
 
 

@@ -131,18 +131,6 @@ def _gather(
     return rows
 
 
-def _recur(g: Builder, x: Value, *inputs: Value | None, **attributes: object) -> object:
-    w, r, *optional, w_scale, w_zero, r_scale, r_zero = inputs
-    matrices = []
-    for parts in (_arrays(w, w_scale, w_zero), _arrays(r, r_scale, r_zero)):
-        if parts is None or any(part is None for part in parts):
-            return None
-        scales, zeros = (part.reshape(len(parts[0]), -1, 1) for part in parts[1:])
-        matrices.append(_weights(g, parts[0].swapaxes(1, 2).astype(np.int32) - zeros, scales))
-    x = g.add("DequantizeLinear", *g.add("DynamicQuantizeLinear", x))
-    return g.add("ms_dispatch::QuantizedStateLSTM", x, *matrices, *optional, **attributes)
-
-
 def _dequantize(g: Builder, x: Value, scale: Value, *others: Value | None, **how: int) -> object:
     """16-bit integers stay for the rewrites and the coders to see."""
     definition = operators.load("DequantizeLinear")
@@ -158,7 +146,6 @@ def reads_narrow_weights(node: Node) -> bool:
 #: For the ops that would otherwise widen their weights at once.
 EXPANSIONS: dict[str, Callable[..., object]] = {
     "DequantizeLinear": _dequantize,
-    "com.microsoft::DynamicQuantizeLSTM": _recur,
     "ms_dispatch::PackedGather": _gather,
     "ms_dispatch::PackedMatMul": _multiply,
 }
