@@ -220,8 +220,10 @@ def _convolutions(x: Draw) -> Iterator[Case]:
 
 @recipe("ms_dispatch::IntegerConvAdd")
 def _convolution_with_residual(x: Draw) -> Iterator[Case]:
-    operands = x(2, 5, 9, 11), x(19, 5, 3, 3), None, None, np.float32([1 / 64]), None, x()
-    yield call(*operands, x(2, 19, 7, 9), scales=(0.7, 1.3))
+    rescaling = None, None, np.float32([1 / 64]), None, x()
+    for channels, group in ((19, 1), (1, 19)):
+        w = pack(x(19, channels, 3, 3), "filter_panels")
+        yield call(x(2, 19, 9, 11), w, *rescaling, x(2, 19, 7, 9), group=group, scales=(0.7, 1.3))
 
 
 def _cases_of_algorithms(x: Draw) -> Iterator[Case]:
