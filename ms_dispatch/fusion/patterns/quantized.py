@@ -88,8 +88,7 @@ def _sum_bounds(g: Editor, product: Node) -> tuple[Array, Array]:
     given = [input_at(product, index) for index in (1, 2, 3)]
     weights, x_zero, w_zero = (known_value(g, each) if each else np.zeros(()) for each in given)
     if weights is None or x_zero is None or w_zero is None or (product.op != _CONV and w.ndim != 2):
-        most = np.asarray(2.0**31)
-        return -most, most
+        return np.asarray(-inf), np.asarray(inf)
     filters = weights.reshape(len(weights), -1) if product.op == _CONV else weights.T
     filters = filters.astype(np.int16) - w_zero.astype(np.int16).reshape(-1, 1)
     positive, negative = filters.clip(0).sum(1, float), filters.clip(None, 0).sum(1, float)

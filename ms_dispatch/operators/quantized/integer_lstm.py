@@ -70,7 +70,8 @@ def _lower(
     extension: str, ctx: LoweringContext, *inputs: Any, **attributes: Any
 ) -> tuple[Tensor, ...]:
     layer = _layer(**attributes)
-    projected, r, scale, zero, *others = (*inputs, *[None] * 4)[:8]
+    projected, r, scale, zero, *optional = inputs
+    others = (*optional, *[None] * 4)[:4]
     directions, hidden, width = r.shape
     projected = with_dense_rows(ctx, projected).transposed(layer.batch_second)
     shape, strides = projected.shape[:2], projected.strides[:2]

@@ -317,7 +317,8 @@ def _project(ctx: LoweringContext, x: Tensor, w: Tensor, b: Tensor | None) -> Te
 
 def lower_recurrent(ctx: LoweringContext, *inputs: Any, **attributes: Any) -> tuple[Tensor, ...]:
     layer = Layer(op=ctx.node.op, **attributes)
-    x, w, r, b, *others = (*inputs, *[None] * 5)[:8]
+    x, w, r, *optional = inputs
+    b, *others = (*optional, *[None] * 5)[:5]
     _, width, hidden = r.shape
     projected = _project(ctx, x.transposed(layer.batch_second), w, b and b.sliced(1, 0, width))
     # GRU's candidate is a product of its own, as it waits for the reset gate.
