@@ -7,7 +7,9 @@ With no GIL, nothing is borrowed from the user's containers, and a public attrib
 replaced is reached through its property, which takes the object's lock.
 """
 
+import os
 import sys
+import time
 import warnings
 
 from ms_dispatch.tracing.float_errors import are_unheeded, warnings_filters
@@ -20,6 +22,7 @@ from cpython.float cimport PyFloat_AS_DOUBLE, PyFloat_Check
 from cpython.long cimport PyLong_AsLongLong, PyLong_AsLongLongAndOverflow, PyLong_CheckExact
 from cpython.object cimport Py_EQ, Py_SIZE, PyObject, PyObject_GenericGetAttr
 from cpython.object cimport PyObject_Call, PyObject_RichCompareBool
+from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF
 from cpython.sequence cimport PySequence_Fast_GET_ITEM
 from libc.stdint cimport int64_t
@@ -63,6 +66,7 @@ cnp.import_array()
 include "_guards.pxi"
 include "_variant.pxi"
 include "_error_state.pxi"
+include "_turns.pxi"
 
 
 cdef class Entry:
@@ -110,6 +114,16 @@ cdef class Entry:
             return self._function(*arguments, **keywords)
         if variant.runner is None:
             return variant.commit(registers, [])
+        if variant.written.empty():
+            return self.run(variant, registers, arguments, keywords)
+        cdef int64_t turn = claim(registers.items.data(), variant.written)
+        try:
+            wait_for(turn)
+            return self.run(variant, registers, arguments, keywords)
+        finally:
+            end_turn(turn)
+
+    cdef object run(self, Variant variant, Registers registers, tuple arguments, dict keywords):
         try:
             outputs = variant.run(registers)
         except Exception as error:

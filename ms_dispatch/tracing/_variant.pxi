@@ -58,6 +58,8 @@ cdef class Variant:
     cdef vector[Guard] guards
     cdef vector[int64_t] numbers
     cdef vector[Py_ssize_t] inputs
+    #: The registers of the arrays that a run writes to.
+    cdef vector[Py_ssize_t] written
     cdef vector[Py_ssize_t] boxed
     cdef list boxes
     cdef list effects
@@ -80,6 +82,8 @@ cdef class Variant:
             )
             for number in numbers:
                 self.numbers.push_back(number)
+            if code == ARRAY and numbers[1]:
+                self.written.push_back(subject)
         for register, dtype in inputs:
             if dtype is None:
                 self.inputs.push_back(register)

@@ -212,6 +212,8 @@ def _try_loop(count: Dim | None, starts: Flag, make_trip: Callable[[Dim], Flag])
     else:
         return False
 
+    if count is None and starts is True and goes_on is True:
+        refuse("only an exception or another thread can end this loop")
     last = len(paths) - 1
     initial, carried = junction.pack(0), junction.pack(last)
     trace.scope.nodes += paths[0].nodes

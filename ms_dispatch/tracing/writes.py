@@ -18,6 +18,7 @@ from ms_dispatch.tracing.objects import (
     Instance,
     ListObject,
     Mutable,
+    Source,
 )
 from ms_dispatch.tracing.outside import Input, Outside
 from ms_dispatch.tracing.trace import refuse
@@ -48,6 +49,24 @@ def keep_apart(outside: Outside, written: set[Mutable]) -> None:
         elif first in written or second in written:
             _keep_from_attributes(outside, first, second)
             _keep_from_attributes(outside, second, first)
+        if isinstance(first, Instance) and isinstance(second, Instance):
+            _keep_attributes_apart(outside, first, second)
+
+
+def _attributes_of(outside: Outside, instance: Instance) -> tuple[Source, object]:
+    assert instance.source is not None
+    found = outside.guards.find(Code.ATTRIBUTE, instance.source, "__dict__")
+    return found, object.__getattribute__(instance.real, "__dict__")
+
+
+def _keep_attributes_apart(outside: Outside, first: Instance, second: Instance) -> None:
+    """Guards that two objects do not share one `__dict__`, where that would matter."""
+    names = first.slots.keys() & second.slots.keys() & {*first.written, *second.written}
+    if names and first.cls.__dictoffset__ and second.cls.__dictoffset__:
+        (own, real), (other, others) = (_attributes_of(outside, x) for x in (first, second))
+        if real is others:
+            refuse("two objects share their attributes")
+        outside.guards.check(Code.DISTINCT, own, other=other)
 
 
 def _keep_from_attributes(outside: Outside, mapping: Mutable, instance: Mutable) -> None:
@@ -55,9 +74,9 @@ def _keep_from_attributes(outside: Outside, mapping: Mutable, instance: Mutable)
     if not (isinstance(mapping, DictObject) and isinstance(instance, Instance)):
         return
     if instance.cls.__dictoffset__ and not mapping.slots.keys().isdisjoint(instance.slots):
-        assert mapping.source is not None and instance.source is not None
-        attributes = outside.guards.find(Code.ATTRIBUTE, instance.source, "__dict__")
-        if outside.stands_for(mapping, object.__getattribute__(instance.real, "__dict__")):
+        assert mapping.source is not None
+        attributes, real = _attributes_of(outside, instance)
+        if outside.stands_for(mapping, real):
             refuse("it reaches an object's attributes both as such and as a dict")
         outside.guards.check(Code.DISTINCT, mapping.source, other=attributes)
 

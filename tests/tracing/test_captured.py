@@ -4,6 +4,9 @@ import gc
 import importlib.util
 import linecache
 import pickle
+import threading
+import time
+import types
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -102,6 +105,37 @@ def test_threads_share_one_function():
     with ThreadPoolExecutor(8) as pool:
         for x, got in zip(inputs, pool.map(msd.capture(halved), inputs), strict=True):
             assert_alike(got, x / 2)
+
+
+def test_threads_that_write_to_rows_of_one_array_lose_nothing():
+    """A strided array is copied for a run, and copied back. The op lets another thread in."""
+
+    @msd.op(name="pause", domain="tracing_test", shape=lambda x: msd.Spec(x.dtype, x.shape))
+    def pause(x):
+        time.sleep(0.01)
+        return x + 1
+
+    def step(table, at):
+        table[at] = pause(table[at])
+
+    fast, table = msd.capture(step, strict=True), np.zeros((3, 4)).T
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda at: fast(table, at % 4), range(12)))
+    assert_alike(table, np.full((4, 3), 3.0))
+
+
+def test_a_loop_that_waits_for_another_thread_ends():
+    def spin(state, x):
+        while not state.is_stopped:
+            x = x * 0.5
+
+    state = types.SimpleNamespace(is_stopped=False)
+    with pytest.raises(msd.Error, match="another thread"):
+        msd.capture(spin, strict=True)(state, X)
+    threading.Timer(0.1, setattr, (state, "is_stopped", True)).start()
+    with warnings.catch_warnings(action="ignore"):
+        msd.capture(spin)(state, X)
+    assert state.is_stopped
 
 
 def test_it_keeps_no_argument_alive():

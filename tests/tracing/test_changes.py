@@ -133,6 +133,19 @@ def test_a_dict_turns_out_to_hold_an_objects_attributes():
     assert_alike(fast(model, vars(model), X), X)
 
 
+def test_two_objects_come_to_share_their_attributes():
+    def step(first, second, x):
+        first.gain = x[0]
+        return x * second.gain
+
+    fast, world = msd.capture(step), classes()
+    first, second = world.Base(), world.Model()
+    assert_alike(fast(first, second, X), X * 2)
+    second.__dict__ = first.__dict__
+    for scale in (3, 4):
+        assert_alike(fast(first, second, X * scale), X * scale**2)
+
+
 @pytest.mark.parametrize("message", ["", "invalid value", "invalid value encountered in log", ".*"])
 def test_numpys_warnings_become_errors(message):
     fast = msd.capture(lambda x: 1 / (1 + np.fmax(np.log(x), 0)))

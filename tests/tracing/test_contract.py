@@ -523,6 +523,12 @@ def keys_that_are_added_in_either_order(capture):
 
 
 @mixed
+def frequencies_of_a_negative_count(capture):
+    step = capture(lambda n: np.fft.fftfreq(n))
+    return [outcome(step, n) for n in (4, -4, 0)]
+
+
+@mixed
 def a_nan_is_found_by_its_identity(capture):
     step = capture(lambda a, b: (a in [b], [a] == [b], (a, 1) < (b, 2)))
     return [step(a, b) for a, b in [(1.0, 1.0), (math.nan, math.nan), (math.nan, float("nan"))]]

@@ -84,6 +84,7 @@ TRACED[np.fft.ifftshift] = functools.partial(_shift, -1)
 
 @traces(np.fft.fftfreq)
 def _fftfreq(n: Any, d: Any = 1.0) -> Any:
+    require_at_least(dim_of(n), 1)
     counts = TRACED[np.arange](n)
     return np.where(counts < (n + 1) // 2, counts, counts - n) * (1.0 / (n * d))
 
