@@ -103,10 +103,10 @@ cdef class Entry:
             self._latest, forward = variant, variant.forward
         else:
             (<object>self)._latest, forward = variant, (<object>variant).forward
+        if variant.calls == variant.next_review:
+            self._review(variant)
         if forward is not None:
             variant.put_back(registers)
-            if variant.calls == variant.next_review:
-                self._review(variant)
             return PyObject_Call(forward, arguments, keywords)
         if not is_quiet():
             variant.put_back(registers)

@@ -69,7 +69,7 @@ cdef class Variant:
     cdef public object forward
     cdef public object notes
     cdef readonly Py_ssize_t calls
-    #: The call before which its `forward` is chosen anew.
+    #: The call at which to ask again whether the plain function would be quicker.
     cdef public Py_ssize_t next_review
 
     def __init__(self, registers, guards, inputs=(), runner=None, effects=(), result=0):

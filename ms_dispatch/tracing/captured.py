@@ -32,8 +32,10 @@ _FREE_COMPILATIONS, _CALLS_PER_COMPILATION = 32, 1000
 #: A variant is replaced once more than one in so many of its runs fail for nothing.
 _CALLS_PER_FAILURE = 8
 _MAX_SPLITS, _MAX_CALLEES = 32, 64
-#: A split meets the plain function after so many calls, and again whenever they have grown so.
+#: What may not pay meets the plain function after so many calls, and as they grow so.
 _FIRST_REVIEW, _REVIEW_GROWTH = 3, 32
+#: By what factor the plain function must then be quicker.
+_MARGIN_OVER_PIECES, _MARGIN_OVER_WHOLE = 1.05, 1.5
 _compiling = lock_held_across_forks()
 
 # NumPy has no public name for it. Without it, each call asks np.geterr().
@@ -112,6 +114,8 @@ class Captured(Entry):
                 self._leave_to_python(variant)
             elif self._depth and not notes.is_worthwhile:
                 variant.forward = self._function
+            elif variant.runner and not self._strict:
+                variant.next_review = _FIRST_REVIEW
             for oldest in self._variants[_MAX_VARIANTS - 1 :]:
                 self._retire(oldest)
             self._variants = (variant, *self._variants)
@@ -196,20 +200,37 @@ class Captured(Entry):
         return result
 
     def _review(self, variant: Variant) -> None:
-        """Small pieces can cost more than they save, which only a clock can tell."""
+        """Small pieces, and copies of large arguments, can cost more than compiling saves."""
         notes: Notes = variant.notes
-        assert notes.split is not None
-        parts = [part for each in notes.split.parts() for part in each._parts()]
-        if any(x and x.runner and x.runner.is_compiling for x, _ in parts):
+        parts = [x for each in notes.split.parts() for x, _ in each._parts()] if notes.split else []
+        runners = [x.runner for x in (variant, *parts) if x and x.runner]
+        if any(runner.is_compiling for runner in runners):
             variant.next_review += _FIRST_REVIEW
-        elif any(x and x.runner for x, _ in parts):
+        elif notes.split and runners:
             settle = functools.partial(self._settle, variant)
-            variant.forward = Contest(notes.split.driver, self._function, settle)
+            margin = _MARGIN_OVER_WHOLE if notes.gate is variant else _MARGIN_OVER_PIECES
+            variant.forward = Contest(notes.split.driver, self._function, margin, settle)
+        elif notes.gate and (notes.copies_much or variant.runner.copies_an_argument):
+            self._close_gate(notes.gate, variant)
+
+    def _close_gate(self, gate: Variant, variant: Variant) -> None:
+        """Guards are part of the cost, so the contest is held ahead of the costly ones."""
+        behind = Captured(self._function, depth=self._depth + 1)
+        behind._variants, behind._latest, behind._forward = self._variants, variant, self._function
+        gate.notes, gate.forward = Notes(split=Split(behind, lambda: [behind]), gate=gate), behind
+        gate.next_review = gate.calls + 1
+        with _compiling:
+            self._variants = (gate, *self._variants)
 
     def _settle(self, variant: Variant, winner: Function, is_close: bool) -> None:
         variant.forward = winner
         if is_close:
             variant.next_review = variant.calls * _REVIEW_GROWTH
+        if variant.notes.gate is variant and winner is self._function:
+            reason = "copying what it reads or writes costs more than compiling saves"
+            variant.notes.refusal = Refusal(reason, _start_of(self._function))
+        elif variant.notes.gate is variant:
+            self._retire(variant)
 
     def _split(self, location: Location) -> Split | None:
         function = self._function

@@ -1,4 +1,4 @@
-"""Finds out, on a program's own calls, whether a split function beats the plain one."""
+"""Finds out, on a program's own calls, whether a compiled function beats the plain one."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 
 Function = Callable[..., Any]
 
-#: The plain function must win on the best of so many calls, and by this factor.
-_ROUNDS, _MARGIN = 5, 1.05
+#: The plain function must win on the best of so many calls.
+_ROUNDS = 5
 #: It gets no further call once it has taken this many times as long.
 _HOPELESS = 2
 
@@ -21,9 +21,13 @@ class Contest:
     """
 
     def __init__(
-        self, split: Function, plain: Function, settle: Callable[[Function, bool], None]
+        self,
+        compiled: Function,
+        plain: Function,
+        margin: float,
+        settle: Callable[[Function, bool], None],
     ) -> None:
-        self._entrants, self._settle = (split, plain), settle
+        self._entrants, self._margin, self._settle = (compiled, plain), margin, settle
         self._seconds: tuple[list[float], list[float]] = ([], [])
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
@@ -32,9 +36,9 @@ class Contest:
         result = self._entrants[turn](*arguments, **keywords)
         self._seconds[turn].append(time.perf_counter() - start)
         if turn:
-            split, plain = map(min, self._seconds)
-            if plain > split * _HOPELESS:
-                self._settle(self._entrants[0], plain < split * _HOPELESS**2)
+            compiled, plain = map(min, self._seconds)
+            if plain > compiled * _HOPELESS:
+                self._settle(self._entrants[0], plain < compiled * _HOPELESS**2)
             elif len(self._seconds[1]) >= _ROUNDS:
-                self._settle(self._entrants[plain * _MARGIN < split], True)
+                self._settle(self._entrants[plain * self._margin < compiled], True)
         return result

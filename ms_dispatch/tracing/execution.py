@@ -55,6 +55,11 @@ class Runner:
     def is_compiling(self) -> bool:
         return self._job is not None and self._job.is_running
 
+    @property
+    def copies_an_argument(self) -> bool:
+        """Whether it is left with tasks that copy a large array to write a part of it."""
+        return self._planner.copies_an_argument and self.call is self._planned
+
     def report(self) -> Report:
         """The tasks of the latest run."""
         if self._builder is None or self._loop is None or self._why_planned:

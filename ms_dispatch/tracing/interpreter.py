@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -28,6 +29,8 @@ from ms_dispatch.tracing.refusals import Location, Refusal
 from ms_dispatch.tracing.splitting import Split
 from ms_dispatch.tracing.trace import Scope, Trace
 
+_COPYING = (Code.NUMBERS, Code.LISTED)
+
 
 @dataclass(eq=False)
 class Notes:
@@ -45,6 +48,10 @@ class Notes:
     failures: int = 0
     #: Where it runs as Python: what takes its place, if some of it can be compiled.
     split: Split | None = None
+    #: A Variant with its guards, up to the first that goes through all of a list.
+    gate: Variant | None = None
+    #: Whether each call copies a whole list, or a strided array that it writes to.
+    copies_much: bool = False
     #: The lines of the nodes that may fail, by their names.
     checked: dict[str, Location] = field(default_factory=dict)
 
@@ -147,6 +154,10 @@ def _compiled(trace: Trace, outside: Outside, result: object) -> Variant:
     checked = {node.name: trace.locations[node] for node in graph.walk() if node in checks}
     variant.notes = Notes(segment, has_speculated=trace.has_speculated, doubts=trace.doubts)
     variant.notes.checked = checked or {"": trace.location._replace(node=None)}
+    cheap = [*itertools.takewhile(lambda x: x.code not in _COPYING, guards.steps)]
+    is_strided = any(x.array is not None and not x.array.is_dense for x in written)
+    variant.notes.gate = Variant(guards.registers, cheap)
+    variant.notes.copies_much = is_strided or len(cheap) < len(guards.steps)
     # The segment's dims keep the trace alive, which must not keep this call's arguments.
     trace.pins, trace.scope = {}, Scope(None)
     return variant

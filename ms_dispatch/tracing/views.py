@@ -40,11 +40,21 @@ class Region:
     def dims(self) -> tuple[Dim, ...]:
         return tuple(cut.length for cut in self.cuts if cut.step)
 
+    @property
+    def is_constant(self) -> bool:
+        return all(type(dim) is int for cut in self.cuts for dim in cut)
+
+    @property
+    def replay(self) -> Replay:
+        if self.is_constant:
+            return operator.getitem, (*self._key(), ...)
+        return _cut_out, self.cuts
+
     def read(self, x: Tracer) -> Tracer:
         if self._is_whole(x):
             return x.copy()
         known = x.known()
-        if known is not None and all(type(dim) is int for cut in self.cuts for dim in cut):
+        if known is not None and self.is_constant:
             return lift(known[self._key()])
         return self._node(LOAD, [x.value], Spec(x.dtype, self.dims))
 
@@ -196,7 +206,7 @@ def index(x: Tracer, key: Sequence[Any]) -> Tracer:
     parent, region = _located(x, items)
     if len(key) == x.ndim and all(map(is_integer, key)):
         return region.read(parent).copy()
-    view = parent.viewed(region.read, region.written, (_cut_out, region.cuts), region)
+    view = parent.viewed(region.read, region.written, region.replay, region)
     view.is_ordered, view.is_reversed = parent.is_ordered, parent.is_reversed and view.ndim > 1
     view.is_dense = parent.is_dense and region.is_dense_in(parent.dims)
     has_new_axes = any(item is None for item in items)

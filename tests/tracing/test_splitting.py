@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import linecache
 import sys
 import types
@@ -170,3 +171,18 @@ def test_a_first_call_under_errstate_does_not_settle_that_nothing_compiles():
     with np.errstate(all="raise"):
         fast(np.ones(3), rng)
     assert fast.explain(np.ones(3), rng).tasks
+
+
+@pytest.mark.parametrize("is_copy_slow", [False, True])
+def test_a_whole_function_that_copies_a_list_may_give_way(is_copy_slow, monkeypatch):
+    """The clock is read before and after each call, and the compiled function goes first."""
+    steps = itertools.cycle([0, 3 if is_copy_slow else 1, 0, 1])
+    clock = itertools.accumulate(steps)
+    monkeypatch.setattr(contest, "time", types.SimpleNamespace(perf_counter=clock.__next__))
+    table = [float(at) for at in range(99)]
+    fast = msd.capture(lambda x, at: x * table[at])
+    for at in range(30):
+        table[at] = -1.0 - at
+        assert_alike(outcome(fast, np.ones(2), at), np.full(2, -1.0 - at))
+    report = fast.explain()
+    assert ("copying" in str(report), not report.tasks) == (is_copy_slow, is_copy_slow)
