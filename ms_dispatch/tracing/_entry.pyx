@@ -105,6 +105,18 @@ cdef class Entry:
             (<object>self)._latest, forward = variant, (<object>variant).forward
         if variant.calls == variant.next_review:
             self._review(variant)
+        if variant.written.empty():
+            return self.serve(variant, forward, registers, arguments, keywords)
+        cdef int64_t turn = claim(registers.items.data(), variant.written)
+        try:
+            wait_for(turn)
+            return self.serve(variant, forward, registers, arguments, keywords)
+        finally:
+            end_turn(turn)
+
+    cdef object serve(
+        self, Variant variant, object forward, Registers registers, tuple arguments, dict keywords
+    ):
         if forward is not None:
             variant.put_back(registers)
             return PyObject_Call(forward, arguments, keywords)
@@ -114,16 +126,6 @@ cdef class Entry:
             return self._function(*arguments, **keywords)
         if variant.runner is None:
             return variant.commit(registers, [])
-        if variant.written.empty():
-            return self.run(variant, registers, arguments, keywords)
-        cdef int64_t turn = claim(registers.items.data(), variant.written)
-        try:
-            wait_for(turn)
-            return self.run(variant, registers, arguments, keywords)
-        finally:
-            end_turn(turn)
-
-    cdef object run(self, Variant variant, Registers registers, tuple arguments, dict keywords):
         try:
             outputs = variant.run(registers)
         except Exception as error:

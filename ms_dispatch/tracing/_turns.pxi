@@ -33,7 +33,8 @@ cdef int64_t claim(PyObject **registers, const vector[Py_ssize_t] &written) noex
 
 
 cdef bint must_wait(int64_t turn) noexcept:
-    cdef bint found = False
+    """A thread that is within an earlier turn does not, as others may be waiting for that one."""
+    cdef bint found = False, is_nested = False
     cdef const Claim *own
     cdef const Claim *other
     cdef size_t at, earlier
@@ -44,9 +45,10 @@ cdef bint must_wait(int64_t turn) noexcept:
             other = &claims[earlier]
             if other.turn == turn:
                 break
-            found |= other.thread != own.thread and other.low < own.high and own.low < other.high
+            is_nested |= other.thread == own.thread
+            found |= other.low < own.high and own.low < other.high
     claims_lock.unlock()
-    return found
+    return found and not is_nested
 
 
 cdef inline int wait_for(int64_t turn) except -1:

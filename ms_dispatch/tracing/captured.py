@@ -204,14 +204,15 @@ class Captured(Entry):
         notes: Notes = variant.notes
         parts = [x for each in notes.split.parts() for x, _ in each._parts()] if notes.split else []
         runners = [x.runner for x in (variant, *parts) if x and x.runner]
-        if any(runner.is_compiling for runner in runners):
+        if any(x.is_compiling for x in runners) or (notes.gate is variant and not runners):
             variant.next_review += _FIRST_REVIEW
         elif notes.split and runners:
             settle = functools.partial(self._settle, variant)
             margin = _MARGIN_OVER_WHOLE if notes.gate is variant else _MARGIN_OVER_PIECES
             variant.forward = Contest(notes.split.driver, self._function, margin, settle)
-        elif notes.gate and (notes.copies_much or variant.runner.copies_an_argument):
-            self._close_gate(notes.gate, variant)
+        elif notes.gate and variant.forward is None:
+            if notes.copies_much or variant.runner.copies_an_argument or not notes.is_worthwhile:
+                self._close_gate(notes.gate, variant)
 
     def _close_gate(self, gate: Variant, variant: Variant) -> None:
         """Guards are part of the cost, so the contest is held ahead of the costly ones."""
@@ -227,7 +228,7 @@ class Captured(Entry):
         if is_close:
             variant.next_review = variant.calls * _REVIEW_GROWTH
         if variant.notes.gate is variant and winner is self._function:
-            reason = "copying what it reads or writes costs more than compiling saves"
+            reason = "passing its data to compiled code and back costs more than that saves"
             variant.notes.refusal = Refusal(reason, _start_of(self._function))
         elif variant.notes.gate is variant:
             self._retire(variant)

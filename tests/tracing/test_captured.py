@@ -107,10 +107,13 @@ def test_threads_share_one_function():
             assert_alike(got, x / 2)
 
 
-def test_threads_that_write_to_rows_of_one_array_lose_nothing():
+@pytest.mark.parametrize("strict", [False, True])
+def test_threads_that_write_to_rows_of_one_array_lose_nothing(strict):
     """A strided array is copied for a run, and copied back. The op lets another thread in."""
 
-    @msd.op(name="pause", domain="tracing_test", shape=lambda x: msd.Spec(x.dtype, x.shape))
+    @msd.op(
+        name=f"pause{strict}", domain="tracing_test", shape=lambda x: msd.Spec(x.dtype, x.shape)
+    )
     def pause(x):
         time.sleep(0.01)
         return x + 1
@@ -118,10 +121,10 @@ def test_threads_that_write_to_rows_of_one_array_lose_nothing():
     def step(table, at):
         table[at] = pause(table[at])
 
-    fast, table = msd.capture(step, strict=True), np.zeros((3, 4)).T
+    fast, table = msd.capture(step, strict=strict), np.zeros((3, 4)).T
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda at: fast(table, at % 4), range(12)))
-    assert_alike(table, np.full((4, 3), 3.0))
+        list(pool.map(lambda at: fast(table, at % 4), range(20)))
+    assert_alike(table, np.full((4, 3), 5.0))
 
 
 def test_a_loop_that_waits_for_another_thread_ends():

@@ -185,4 +185,4 @@ def test_a_whole_function_that_copies_a_list_may_give_way(is_copy_slow, monkeypa
         table[at] = -1.0 - at
         assert_alike(outcome(fast, np.ones(2), at), np.full(2, -1.0 - at))
     report = fast.explain()
-    assert ("copying" in str(report), not report.tasks) == (is_copy_slow, is_copy_slow)
+    assert ("costs more" in str(report), not report.tasks) == (is_copy_slow, is_copy_slow)
