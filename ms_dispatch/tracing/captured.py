@@ -210,9 +210,8 @@ class Captured(Entry):
             settle = functools.partial(self._settle, variant)
             margin = _MARGIN_OVER_WHOLE if notes.gate is variant else _MARGIN_OVER_PIECES
             variant.forward = Contest(notes.split.driver, self._function, margin, settle)
-        elif notes.gate and variant.forward is None:
-            if notes.copies_much or variant.runner.copies_an_argument or not notes.is_worthwhile:
-                self._close_gate(notes.gate, variant)
+        elif notes.gate and variant.forward is None and _may_not_pay(variant):
+            self._close_gate(notes.gate, variant)
 
     def _close_gate(self, gate: Variant, variant: Variant) -> None:
         """Guards are part of the cost, so the contest is held ahead of the costly ones."""
@@ -296,6 +295,11 @@ class _Callees:
         method = inspect.getattr_static(cls, "__call__", None)
         is_python = isinstance(method, types.FunctionType)
         return types.MethodType(self.enter(method), callee) if is_python else callee
+
+
+def _may_not_pay(variant: Variant) -> bool:
+    notes: Notes = variant.notes
+    return notes.copies_much or variant.runner.copies_an_argument or not notes.is_worthwhile
 
 
 def _start_of(function: Any) -> Location:

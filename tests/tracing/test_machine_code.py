@@ -200,16 +200,18 @@ def test_threads_share_machine_code():
 
 def test_a_process_does_not_wait_for_its_compiler(tmp_path, monkeypatch, cache_folder):
     slow = tmp_path / "slow-cc"
-    slow.write_text("#!/bin/sh\nsleep 600\n")
+    slow.write_text('#!/bin/sh\ntouch "$0.began"\nsleep 600\n')
     slow.chmod(0o700)
     monkeypatch.setenv("CC", str(slow))
     script = tmp_path / "script.py"
     script.write_text(
-        "import time, numpy as np, ms_dispatch as msd\n"
+        "import os, time, numpy as np, ms_dispatch as msd\n"
         "@msd.capture\n"
         "def total(x):\n"
         "    return sum(v for v in x)\n"
-        "total(np.ones(99)), total(np.ones(99)), time.sleep(0.2)\n"
+        "total(np.ones(99)), total(np.ones(99))\n"
+        "while not os.path.exists(os.environ['CC'] + '.began'):\n"
+        "    time.sleep(0.01)\n"
         "assert 'not ready' in str(total.explain())\n"
     )
     subprocess.run([sys.executable, script], check=True, timeout=100)
