@@ -110,7 +110,7 @@ typedef struct NextStrip {
   int64_t pace;
 } NextStrip;
 
-MSD_INLINE void fetch_next_strip(NextStrip *strip) {
+MSD_INLINE void fetch_strip_ahead(NextStrip *strip) {
   const Line *line = strip->next, *end = line + min_i64(strip->pace, strip->end - line);
   for (; line < end; line++) __builtin_prefetch(line, 0, 2);
   strip->next = end;
@@ -138,7 +138,7 @@ MSD_INLINE void sum_square(const SquareProduct *p, const Line *left, const Line 
       }
       rows += strides.chunk;
       right += pieces * SQUARE;
-      fetch_next_strip(strip);
+      fetch_strip_ahead(strip);
       if (waiting->finished < waiting->rows) finish_waiting(p, waiting, rows_per_chunk);
     }
   }
