@@ -14,12 +14,14 @@ import time
 from collections.abc import Iterator, Sequence
 from types import FrameType
 
-#: How long a fork waits for a thread that stands still, which may be waiting for the fork itself.
+#: How long forks wait for one import or lock, whose thread may be waiting for the fork itself.
 _PATIENCE_SECONDS = 5.0
 _POLL_SECONDS = 0.002
 _PACKAGE = __name__.partition(".")[0]
 
 _locks: list[threading.RLock] = []
+#: When forks stop waiting for each module, so that a pool of workers does not wait once for each.
+_deadlines: dict[str, float] = {}
 
 
 class _Fork(threading.local):
@@ -42,14 +44,13 @@ def lock_held_across_forks() -> threading.RLock:
 
 
 def _wait_for_other_threads() -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    last_seen: Sequence[object] = []
+    locks_deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         has_all = all(map(_take, _locks))
-        importers, _fork.spared = _survey_frames() if _has_gil() else _survey_module_locks()
-        if importers and importers != last_seen:
-            deadline, last_seen = time.monotonic() + _PATIENCE_SECONDS, importers
-        if (has_all and not importers) or time.monotonic() > deadline:
+        awaited, _fork.spared = _survey_frames() if _has_gil() else _survey_module_locks()
+        now = time.monotonic()
+        deadlines = [_deadlines.setdefault(name, now + _PATIENCE_SECONDS) for name in awaited]
+        if now > max(deadlines, default=0 if has_all else locks_deadline):
             return
         # Those who are waited for may need these locks to finish.
         _release_locks()
@@ -72,6 +73,14 @@ def _has_gil() -> bool:
     return getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
+def _timed(imports: Sequence[str]) -> list[str]:
+    """Of nested imports, those that each get their own patience.
+
+    A child can load our modules afresh, so they count as one. It may not be so with others'.
+    """
+    return [*imports[:1], *(name for name in imports[1:] if not _is_library_module(name))]
+
+
 def _survey_module_locks() -> tuple[list[str], set[str]]:
     """What other threads import from within our modules, and what else is being imported.
 
@@ -82,19 +91,18 @@ def _survey_module_locks() -> tuple[list[str], set[str]]:
     importers = {owner for name, owner in owners.items() if _is_library_module(name)}
     importers -= {None, threading.get_ident()}
     awaited = [name for name, owner in owners.items() if owner in importers]
-    return awaited, owners.keys() - awaited
+    return _timed(awaited), owners.keys() - awaited
 
 
-def _survey_frames() -> tuple[list[tuple[FrameType, int]], set[str]]:
-    """Where each other thread that imports for us stands, and what else is being imported."""
-    importers, others = [], set()
+def _survey_frames() -> tuple[list[str], set[str]]:
+    """What other threads import for us, and what else is being imported."""
+    timed, others = [], set()
     for top, is_own in _innermost_frames():
         imports = dict(_imports_on_stack(top))
-        awaited = {name for name, is_for_us in imports.items() if is_for_us and not is_own}
+        awaited = [name for name, is_for_us in imports.items() if is_for_us and not is_own]
         others |= imports.keys() - awaited
-        if awaited:
-            importers.append((top, top.f_lasti))
-    return importers, others
+        timed += _timed(awaited)
+    return timed, others
 
 
 def _innermost_frames() -> list[tuple[FrameType, bool]]:

@@ -43,6 +43,35 @@ def test_a_fork_during_a_first_use(use):
     assert run_script(FORK_AT_IMPORTS.format(use=use)).strip() == "{0}"
 
 
+def test_a_pool_of_forks_waits_for_a_stalled_import_only_once():
+    assert run_script("""
+        import os, signal, sys, threading
+        import numpy as np
+        import ms_dispatch as msd
+        from ms_dispatch.dispatch import forks
+
+        def stall(event, arguments):
+            is_inner = event == "exec" and arguments[0].co_filename.endswith("specialize.py")
+            if is_inner and threading.current_thread() is loader:
+                stalled.set(), threading.Event().wait()
+
+        def fork():
+            if (child := os.fork()) == 0:
+                signal.alarm(60)
+                os._exit(msd.ops.softmax(x).tolist() != [1])
+            print(os.waitpid(child, 0)[1])
+
+        x, stalled = np.ones(1, "f4"), threading.Event()
+        loader = threading.Thread(target=lambda: msd.ops.softmax(x), daemon=True)
+        sys.addaudithook(stall), loader.start(), stalled.wait()
+        forks._PATIENCE_SECONDS = 0.05
+        fork()
+        forks._PATIENCE_SECONDS = 1000
+        fork()
+        sys.stdout.flush(), os._exit(0)
+    """).split() == ["0", "0"]
+
+
 PLUGIN = """
 import os, __main__
 import ms_dispatch as msd
