@@ -10,7 +10,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: build demo test test-aarch64 test-pythons test-all sanitize lint wheel bench performance clean
+.PHONY: build demo test test-aarch64 test-pythons test-systems test-all sanitize lint wheel bench performance clean
 
 build: $(VENV)/.built
 
@@ -31,7 +31,11 @@ sanitize: build $(VENV)/.test
 test-pythons: build
 	$(BIN)/python tools/pythons.py
 
-test-all: test test-aarch64 test-pythons sanitize
+test-systems: build
+	$(BIN)/python tools/other_systems.py windows
+	$(BIN)/python tools/other_systems.py macos
+
+test-all: test test-aarch64 test-pythons test-systems sanitize
 	$(BIN)/python tools/sanitize.py thread tests/operators/conv/test_conv.py tests/operators/linalg/test_matmul.py
 	$(BIN)/pytest -q -m slow
 

@@ -7,6 +7,7 @@ import functools
 import os
 import platform
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -33,10 +34,12 @@ DEPENDENCIES = [
     "xxhash>=3",
     "filelock>=3.12",
 ]
+IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 # It has no wheel for a free-threaded Python, and only the ops on regular expressions need it.
-if not sysconfig.get_config_var("Py_GIL_DISABLED"):
+if not IS_FREE_THREADED:
     DEPENDENCIES.append("google-re2>=1.1")
 
+SYSTEM = runpy.run_path("ms_dispatch/system.py")
 CSRC = Path("csrc")
 KERNEL_SOURCES = sorted((CSRC / "kernels").glob("*/*.c"))
 #: The folders that exported C and run-time compilation read, shipped inside the package.
@@ -66,22 +69,28 @@ else:
 COMMON_FLAGS = ["-fPIC", "-fvisibility=hidden", "-Wall", "-Icsrc", "-Icsrc/include"]
 # Contraction would make a result depend on the ISA level; kernels ask for FMA by name.
 KERNEL_FLAGS = ["-std=c11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
-# A small eager call makes several calls into Python, and a jump saved on each is 4% of it.
-CXX_FLAGS = ["-std=c++17", "-O2", "-DNDEBUG", "-pthread", "-fno-plt"]
+CXX_FLAGS = ["-std=c++17", "-O2", "-DNDEBUG", "-pthread"]
+if platform.system() == "Linux":
+    # A small eager call makes several calls into Python, and a jump saved on each is 4% of it.
+    CXX_FLAGS.append("-fno-plt")
 PYTHON_ABI = sysconfig.get_config_var("EXT_SUFFIX").split(".")[1]
 #: What Cython prints for one release of NumPy may not compile against another.
 CYTHON_FOLDER = f"build/cython/numpy-{numpy.__version__}"
 PYTHON_HEADERS = (sysconfig.get_path("include"), numpy.get_include(), pybind11.get_include())
+if SYSTEM["IS_WINDOWS"]:
+    # Python's headers work these out for MSVC alone, or not at all.
+    CXX_FLAGS += ["-DMS_WIN64", "-DPy_GIL_DISABLED"] if IS_FREE_THREADED else ["-DMS_WIN64"]
 
 NO_COMPILER = """ms_dispatch is built with GCC or Clang, and there is no {program!r}. Install one:
   Debian, Ubuntu:  sudo apt install build-essential python3-dev
   Fedora, RHEL:    sudo dnf install gcc-c++ python3-devel
   macOS:           xcode-select --install
+  Windows:         pip install ziglang
 Or set {variable} to a compiler that you have."""
 
 
 def program_of(compiler: str) -> list[str]:
-    words = shlex.split(os.environ.get(compiler) or sysconfig.get_config_var(compiler))
+    words = SYSTEM["compiler"](compiler, sysconfig.get_config_var(compiler))
     if shutil.which(words[0]) is None:
         raise PlatformError(NO_COMPILER.format(program=words[0], variable=compiler))
     return words
@@ -106,7 +115,7 @@ class Unit:
 
     def command(self, target: Path) -> list[str]:
         compiler, flags = ("CC", "CFLAGS") if self.source.suffix == ".c" else ("CXX", "CXXFLAGS")
-        words = [*program_of(compiler), *COMMON_FLAGS, *self.flags]
+        words = SYSTEM["compiler_command"](program_of(compiler), [*COMMON_FLAGS, *self.flags])
         words += shlex.split(os.environ.get(flags, ""))
         return [*words, "-MMD", "-c", str(self.source), "-o", str(target)]
 
@@ -136,7 +145,7 @@ def kernel_builds(source: Path) -> dict[str, list[str]]:
     """
     named = re.search(r'#define MSD_EXTENSIONS "(.*)"', source.read_text())
     features = named[1].split() if named else []
-    if "amx" in features and not assembles_amx():
+    if "amx" in features and not (platform.system() == "Linux" and assembles_amx()):
         features.remove("amx")
     extended = dict(EXTENSIONS[feature] for feature in features if feature in EXTENSIONS)
     return extended if "#define MSD_EXTENSIONS_ONLY" in source.read_text() else LEVELS | extended
@@ -161,6 +170,20 @@ def units_of(source: Path) -> list[Unit]:
     return [Unit(source, f"{source.parent.name}_{source.stem}.{PYTHON_ABI}", flags)]
 
 
+def link_for_windows(objects: list[str], target: Path) -> None:
+    """setuptools would use MSVC. The C++ library is linked in, so that users need no DLL."""
+    version = sysconfig.get_config_var("py_version_nodot") + ("t" if IS_FREE_THREADED else "")
+    python = Path(sysconfig.get_config_var("installed_base"), "libs", f"python{version}.lib")
+    flags = ["-shared", "-static", "-pthread", "-O2", "-s", *objects, str(python)]
+    # The linker leaves other files beside its result.
+    with tempfile.TemporaryDirectory() as folder:
+        linked = Path(folder, target.name)
+        command = SYSTEM["compiler_command"](program_of("CXX"), [*flags, "-o", str(linked)])
+        subprocess.run(command, check=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(linked, target)
+
+
 class BuildExtensions(build_ext):
     """Compiles in parallel and incrementally, and each kernel source once per ISA level."""
 
@@ -171,6 +194,9 @@ class BuildExtensions(build_ext):
         units = [unit for source in ext.sources for unit in units_of(Path(source))]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(lambda unit: unit.compile(folder), units))
+        if SYSTEM["IS_WINDOWS"]:
+            link_for_windows(objects, Path(self.get_ext_fullpath(ext.name)))
+            return
         self.compiler.link_shared_object(
             objects,
             self.get_ext_fullpath(ext.name),

@@ -11,13 +11,13 @@
 #define NO_IMPORT_ARRAY
 #endif
 #include <numpy/arrayobject.h>
-#include <unistd.h>
 
 #include <new>
 #include <utility>
 #include <vector>
 
 #include "python/lock.h"
+#include "runtime/system.h"
 
 namespace msd {
 
@@ -110,7 +110,7 @@ auto parking_at_shutdown(Call call) {
   struct Parking {
     bool has_returned = false;
     ~Parking() {
-      while (!has_returned) pause();
+      if (!has_returned) system::sleep_forever();
     }
   } parking;
   auto result = call();

@@ -50,6 +50,7 @@ class Arguments {
 #elif defined(__x86_64__) || defined(__aarch64__)
 #define MSD_KNOWS_CONVENTION
 // Integers and reals each fill their own registers, and what is left over goes on the stack.
+// Apple packs narrow arguments there, so ms_dispatch/foreign/arguments.py refuses such functions.
 class Arguments {
  public:
   void add_integer(int64_t word) {

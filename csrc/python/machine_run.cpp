@@ -1,6 +1,5 @@
 // One run of a captured function's machine code, and the services that jit/run.h promises it.
 #include <algorithm>
-#include <cstdlib>
 
 #include "python/machine_code.h"
 #include "python/process.h"
@@ -169,10 +168,10 @@ class MachineRun : JitRun {
   void grow_slot(JitSlot *slot, int64_t bytes, int64_t kept) {
     if (bytes < 0 || bytes > kMaxSlotBytes) throw std::bad_alloc();
     const int64_t capacity = (std::max(bytes, 2 * slot->capacity) / kAlignment + 1) * kAlignment;
-    void *data = std::aligned_alloc(kAlignment, capacity);
+    void *data = system::allocate_aligned(kAlignment, capacity);
     if (!data) throw std::bad_alloc();
     if (kept > 0) std::memcpy(data, slot->data, kept);
-    std::free(slot->data);
+    system::free_aligned(slot->data);
     *slot = {data, capacity};
   }
 
@@ -243,7 +242,7 @@ class MachineRun : JitRun {
 }  // namespace
 
 Workspace::~Workspace() {
-  for (const JitSlot &slot : slots) std::free(slot.data);
+  for (const JitSlot &slot : slots) system::free_aligned(slot.data);
 }
 
 size_t Workspace::held_bytes() const {

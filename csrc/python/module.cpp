@@ -1,5 +1,4 @@
 // The `_native` module: ISA levels, kernel tables and plugins.
-#include <dlfcn.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -16,6 +15,7 @@
 #include "runtime/amx.h"
 #include "runtime/block.h"
 #include "runtime/cpu.h"
+#include "runtime/system.h"
 #include "runtime/thread_pool.h"
 
 namespace py = pybind11;
@@ -126,10 +126,11 @@ void check_descriptor(const MsdKernel &kernel) {
 
 // The library is never closed, as Programs keep the addresses of its kernels.
 py::list plugin_kernels(const std::string &path) {
-  void *library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (!library) throw py::value_error(dlerror());
-  const auto list =
-      reinterpret_cast<decltype(&msd_plugin_kernels)>(dlsym(library, "msd_plugin_kernels"));
+  std::string error;
+  void *library = msd::system::open_library(path, &error);
+  if (!library) throw py::value_error(error);
+  const auto list = reinterpret_cast<decltype(&msd_plugin_kernels)>(
+      msd::system::find_symbol(library, "msd_plugin_kernels"));
   if (!list) throw py::value_error("it does not export msd_plugin_kernels");
   int32_t count = 0;
   const MsdKernel *kernels = list(&count);

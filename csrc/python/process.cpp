@@ -1,10 +1,9 @@
 #include "python/process.h"
 
-#include <pthread.h>
-
 #include <atomic>
 
 #include "python/api.h"
+#include "runtime/system.h"
 
 namespace msd {
 namespace {
@@ -30,7 +29,7 @@ void watch_process() {
   // Pending calls run on the thread that handles signals. The `threading` module cannot say which
   // that is, as gevent and eventlet make its idents those of greenlets.
   Py_AddPendingCall(note_main_thread, nullptr);
-  pthread_atfork(nullptr, nullptr, note_fork);
+  system::after_fork(note_fork);
 }
 
 bool may_handle_signals() {

@@ -1,6 +1,9 @@
 #include "runtime/affinity.h"
 
+#ifdef __linux__
+#include <pthread.h>
 #include <unistd.h>
+#endif
 
 #include "runtime/clock.h"
 
@@ -43,15 +46,15 @@ const cpu_set_t *cpus_for_helper(int32_t index) {
 
 }  // namespace
 
-void Affinity::follow_caller(pthread_t worker, int32_t index) {
+void Affinity::follow_caller(system::Thread worker, int32_t index) {
   const cpu_set_t *wanted = cpus_for_helper(index);
   if (!wanted || CPU_EQUAL(wanted, &cpus_)) return;
   // A refusal, by a sandbox say, costs only speed, and asking again would cost more.
   cpus_ = *wanted;
-  pthread_setaffinity_np(worker, sizeof cpus_, &cpus_);
+  pthread_setaffinity_np((pthread_t)worker, sizeof cpus_, &cpus_);
 }
 #else
-void Affinity::follow_caller(pthread_t, int32_t) {}
+void Affinity::follow_caller(system::Thread, int32_t) {}
 #endif
 
 }  // namespace msd

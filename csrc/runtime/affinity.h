@@ -1,10 +1,13 @@
 // The CPUs that a worker may run on, which follow those of the thread that it works for.
 #pragma once
 
-#include <pthread.h>
+#ifdef __linux__
 #include <sched.h>
+#endif
 
 #include <cstdint>
+
+#include "runtime/system.h"
 
 namespace msd {
 
@@ -13,7 +16,7 @@ class Affinity {
  public:
   // Gives `worker`, the calling thread's helper number `index` (from 1), that thread's CPUs. Where
   // those are too few for so many helpers, it gets the main thread's as well.
-  void follow_caller(pthread_t worker, int32_t index);
+  void follow_caller(system::Thread worker, int32_t index);
 
  private:
 #ifdef __linux__

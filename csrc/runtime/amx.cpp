@@ -1,11 +1,12 @@
 #include "runtime/amx.h"
 
 #if defined(__x86_64__) && defined(__linux__)
-#include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cstdint>
+
+#include "runtime/x86.h"
 
 namespace msd {
 namespace {
@@ -14,19 +15,6 @@ namespace {
 constexpr long kGetSupportedState = 0x1021, kRequestStatePermission = 0x1023;
 // State components, as XCR0 and Linux number them.
 constexpr long kTileConfig = 17, kTileData = 18;
-
-struct Leaf {
-  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-};
-
-// Zeros for a leaf that the processor lacks.
-Leaf cpuid(unsigned leaf, unsigned subleaf) {
-  Leaf found;
-  __get_cpuid_count(leaf, subleaf, &found.eax, &found.ebx, &found.ecx, &found.edx);
-  return found;
-}
-
-bool has_bit(uint64_t bits, long bit) { return bits >> bit & 1; }
 
 bool has_instructions() {
   constexpr long kBf16 = 22, kTile = 24, kInt8 = 25;
@@ -37,7 +25,7 @@ bool has_instructions() {
 // Eight tiles of 16 rows of 64 bytes, and a multiplier that takes them whole.
 bool has_whole_tiles() {
   if (cpuid(0x1d, 0).eax < 1) return false;
-  const Leaf palette = cpuid(0x1d, 1), multiplier = cpuid(0x1e, 0);
+  const CpuidLeaf palette = cpuid(0x1d, 1), multiplier = cpuid(0x1e, 0);
   const unsigned tiles = palette.ebx >> 16, row_bytes = palette.ebx & 0xffff;
   const unsigned rows = palette.ecx & 0xffff;
   const unsigned most_rows = multiplier.ebx & 0xff, most_bytes = multiplier.ebx >> 8 & 0xffff;
@@ -45,10 +33,7 @@ bool has_whole_tiles() {
 }
 
 bool system_saves_tiles() {
-  constexpr long kOsXsave = 27;
-  if (!has_bit(cpuid(1, 0).ecx, kOsXsave)) return false;
-  unsigned enabled, upper_half;
-  asm volatile("xgetbv" : "=a"(enabled), "=d"(upper_half) : "c"(0));
+  const unsigned enabled = saved_state();
   uint64_t supported = 0;
   return has_bit(enabled, kTileConfig) && has_bit(enabled, kTileData) &&
          syscall(SYS_arch_prctl, kGetSupportedState, &supported) == 0 &&

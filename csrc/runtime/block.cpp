@@ -1,12 +1,9 @@
 #include "runtime/block.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cstdlib>
 
 #include "runtime/frame.h"
+#include "runtime/system.h"
 
 namespace msd {
 namespace {
@@ -32,45 +29,39 @@ std::unique_ptr<Block> Block::allocate(int64_t bytes) {
     return block->map(bytes + bytes / 2) || block->map(bytes) ? std::move(block) : nullptr;
   }
   block->capacity_ = round_up(std::max<int64_t>(bytes, 1), kAlignment);
-  block->data_ = static_cast<char *>(std::aligned_alloc(kAlignment, block->capacity_));
+  block->data_ = static_cast<char *>(system::allocate_aligned(kAlignment, block->capacity_));
   return block->data_ ? std::move(block) : nullptr;
 }
 
 bool Block::map(int64_t bytes) {
   const bool is_huge = bytes >= kHugePage;
-  capacity_ = round_up(bytes, sysconf(_SC_PAGESIZE));
+  capacity_ = round_up(bytes, system::page_bytes());
   mapped_bytes_ = capacity_ + (is_huge ? kHugePage : 0);
-  void *mapping =
-      mmap(nullptr, mapped_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapping == MAP_FAILED) return false;
-  mapping_ = mapping;
-  data_ = static_cast<char *>(mapping);
+  mapping_ = system::map_pages(mapped_bytes_);
+  if (!mapping_) return false;
+  data_ = static_cast<char *>(mapping_);
   if (is_huge) {
-    const auto address = reinterpret_cast<intptr_t>(mapping);
+    const auto address = reinterpret_cast<intptr_t>(mapping_);
     data_ += round_up(address, kHugePage) - address;
-#ifdef MADV_HUGEPAGE
-    madvise(data_, capacity_, MADV_HUGEPAGE);
-#endif
+    system::advise_huge_pages(data_, capacity_, true);
   }
   return true;
 }
 
 Block::~Block() {
   if (mapping_) {
-    munmap(mapping_, mapped_bytes_);
+    system::unmap_pages(mapping_, mapped_bytes_);
   } else {
-    std::free(data_);
+    system::free_aligned(data_);
   }
 }
 
 void Block::keep_only(int64_t begin, int64_t end) {
   if (!mapping_) return;
-  const int64_t page = sysconf(_SC_PAGESIZE), tail = round_up(end, page);
-#ifdef MADV_NOHUGEPAGE
-  madvise(data_, capacity_, MADV_NOHUGEPAGE);
-#endif
-  madvise(data_, begin / page * page, MADV_DONTNEED);
-  madvise(data_ + tail, capacity_ - tail, MADV_DONTNEED);
+  const int64_t page = system::page_bytes(), tail = round_up(end, page);
+  system::advise_huge_pages(data_, capacity_, false);
+  system::discard_pages(data_, begin / page * page);
+  system::discard_pages(data_ + tail, capacity_ - tail);
 }
 
 }  // namespace msd

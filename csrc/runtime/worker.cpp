@@ -1,8 +1,5 @@
 #include "runtime/worker.h"
 
-#include <pthread.h>
-#include <signal.h>
-
 #include <algorithm>
 #include <memory>
 #include <new>
@@ -12,7 +9,6 @@ namespace {
 
 // Long enough to bridge the serial kernels of a run, and short enough to idle between runs.
 constexpr int64_t kSpinTime = 400 * kMicrosecond;
-constexpr auto kNap = std::chrono::microseconds(50);
 
 struct Crews {
   Crew kernels, streams;
@@ -21,7 +17,7 @@ struct Crews {
 // Never destroyed, as the workers outlive static destructors.
 Crews &crews() {
   static Crews *const all = [] {
-    pthread_atfork(nullptr, nullptr, [] { new (all) Crews; });
+    system::after_fork([] { new (all) Crews; });
     return new Crews;
   }();
   return *all;
@@ -32,16 +28,9 @@ Crews &crews() {
 
 }  // namespace
 
-// The thread takes no signals, which so reach the threads that can act on them.
 bool Worker::start() {
-  sigset_t all, previous;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &previous);
   auto enter = [](void *self) -> void * { static_cast<Worker *>(self)->serve(); };
-  const bool started = pthread_create(&thread_, nullptr, enter, this) == 0;
-  pthread_sigmask(SIG_SETMASK, &previous, nullptr);
-  if (started) pthread_detach(thread_);
-  return started;
+  return system::start_thread(&thread_, enter, this);
 }
 
 void Worker::post(Work work, void *context, int32_t index) {
@@ -63,7 +52,7 @@ void Worker::post(Work work, void *context, int32_t index) {
 void Worker::finish() {
   auto is_done = [this] { return state_.load(std::memory_order_acquire) == State::Done; };
   if (!spin_until(is_done, 10 * kSpinTime)) {
-    while (!is_done()) std::this_thread::sleep_for(kNap);
+    while (!is_done()) system::nap();
   }
   unclaim();
 }

@@ -10,6 +10,7 @@
 #include "runtime/affinity.h"
 #include "runtime/clock.h"
 #include "runtime/float_mode.h"
+#include "runtime/system.h"
 
 namespace msd {
 
@@ -70,7 +71,7 @@ class alignas(64) Worker {
   std::mutex mutex_;
   std::condition_variable woken_;
   // Only the holder of the claim uses these, so they keep off the line that the worker spins on.
-  alignas(64) pthread_t thread_{};
+  alignas(64) system::Thread thread_{};
   Affinity affinity_;
 };
 

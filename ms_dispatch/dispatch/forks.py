@@ -7,12 +7,13 @@ and locked for ever.
 from __future__ import annotations
 
 import importlib._bootstrap
-import os
 import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from types import FrameType
+
+from ms_dispatch import system
 
 #: How long forks wait for one import or lock, whose thread may be waiting for the fork itself.
 _PATIENCE_SECONDS = 5.0
@@ -147,6 +148,6 @@ def _recover_in_child() -> None:
             del sys.modules[name]
 
 
-os.register_at_fork(
+system.register_at_fork(
     before=_wait_for_other_threads, after_in_parent=_release_locks, after_in_child=_recover_in_child
 )

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ms_dispatch import system
 from ms_dispatch.dispatch import OpEntry
 from ms_dispatch.errors import RegistrationError
 from ms_dispatch.foreign.functions import CFunction, CType
@@ -86,12 +87,32 @@ def fitted(op: OpEntry, function: CFunction, listed: Sequence[Argument]) -> list
         raise ValueError("the arguments must hold `out`, or else out[0], out[1] and so on")
     if any(each.result is not None and each.result not in written for each in arguments):
         raise ValueError("the arguments hold the size of a result, but not its data")
+    if system.PACKS_STACK_ARGUMENTS:
+        _require_whole_stack_slots(arguments)
     return arguments
 
 
 def written_results(arguments: Sequence[Argument]) -> list[int]:
     results = (each.result for each in arguments if each.kind is Kind.DATA)
     return sorted({result for result in results if result is not None})
+
+
+def _require_whole_stack_slots(arguments: Sequence[Argument]) -> None:
+    """Our call gives each argument on the stack a word, where Apple's has narrow ones share one."""
+    registers = {"integer": 8, "real": 8}
+    follows_narrow = False
+    for argument in arguments:
+        dtype = None if argument.kind in (Kind.DATA, Kind.USER_DATA) else argument.dtype
+        kind = "real" if dtype is not None and dtype.kind == "f" else "integer"
+        registers[kind] -= 1
+        if registers[kind] < 0:
+            is_narrow = dtype is not None and dtype.itemsize < 8
+            if is_narrow and follows_narrow:
+                raise ValueError(
+                    f"{argument.text} would share a word of the stack on Apple silicon: "
+                    "declare it as int64_t or double"
+                )
+            follows_narrow = is_narrow
 
 
 def _classified(op: OpEntry, function: CFunction, argument: Argument) -> Argument:

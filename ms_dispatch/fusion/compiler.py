@@ -6,14 +6,14 @@ import contextlib
 import functools
 import hashlib
 import os
-import shlex
+import platform
 import shutil
-import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
-from ms_dispatch import native
+from ms_dispatch import native, system
 from ms_dispatch.errors import KernelError
 from ms_dispatch.native import compiled
 from ms_dispatch.native.plugins import PluginKernel
@@ -37,9 +37,11 @@ class Compilation:
     def __init__(self, source: str, level: str) -> None:
         self._source = source
         self._process: subprocess.Popen[str] | None = None
-        self._command = [*find_compiler(), *_FLAGS, *_FLAGS_OF_LEVEL.get(level, ())]
+        self._command = system.compiler_command(
+            find_compiler(), [*_FLAGS, *_FLAGS_OF_LEVEL.get(level, ())]
+        )
         program = os.stat(self._command[0])
-        machine = (os.uname().machine, program.st_size, program.st_mtime_ns)
+        machine = (sys.platform, platform.machine(), program.st_size, program.st_mtime_ns)
         identity = repr((source, self._command, level, machine)).encode()
         self.key = hashlib.sha256(identity + _digest_of_headers()).hexdigest()
 
@@ -56,13 +58,13 @@ class Compilation:
         """Ends the compiler, if it is running. Any thread may call this."""
         if (process := self._process) is not None and process.returncode is None:
             with contextlib.suppress(OSError):
-                os.killpg(process.pid, signal.SIGTERM)
+                system.end_process_group(process.pid)
 
     def _compile(self) -> bytes:
         root = native.csrc_folder()
         files = [f"-I{root}", f"-I{root / 'include'}", "fused.c", "-o", "fused.so", "-lm"]
         with tempfile.TemporaryDirectory(dir=compiled.cache_folder()) as folder:
-            Path(folder, "fused.c").write_text(self._source)
+            Path(folder, "fused.c").write_text(self._source, encoding="utf-8")
             with subprocess.Popen(
                 [*self._command, *files],
                 cwd=folder,
@@ -92,10 +94,11 @@ def load(source: str, level: str) -> list[KernelRef]:
 
 
 def find_compiler() -> list[str]:
-    name, *options = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    name, *options = system.compiler("CC", "cc")
     path = shutil.which(name)
     if path is None:
-        raise NoCompiler(f"there is no C compiler {name!r}; install GCC or Clang, or set CC to one")
+        remedy = "pip install ziglang" if system.IS_WINDOWS else "install GCC or Clang"
+        raise NoCompiler(f"there is no C compiler {name!r}; {remedy}, or set CC to one")
     return [os.path.abspath(path), *options]
 
 

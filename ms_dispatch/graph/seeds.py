@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ms_dispatch import system
 from ms_dispatch.graph.nodes import Node
 
 RANDOM_OPS = frozenset(
@@ -96,7 +97,7 @@ class _Process:
 
 
 _process = _Process()
-os.register_at_fork(after_in_child=_process.after_fork)
+system.register_at_fork(after_in_child=_process.after_fork)
 
 
 def set_seed(seed: int) -> None:

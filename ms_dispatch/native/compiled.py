@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ms_dispatch import cache_folder as shared
+from ms_dispatch import system
 from ms_dispatch.errors import KernelError
 from ms_dispatch.native.plugins import PluginKernel, load_library
 
@@ -74,9 +75,21 @@ def load_entry(key: str) -> tuple[PluginKernel, ...]:
         library = read_entry(key)
         if library is None:
             raise KernelError(f"the kernel cache {cache_folder()} has lost its entry {key}")
-        # A copy is loaded, since a library that changed on disk while mapped would crash us.
-        with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
-            copy = Path(folder, f"{key}.so")
-            copy.write_bytes(library)
-            _loaded[key] = load_library(copy)
+        _loaded[key] = _load_copy(key, library)
     return _loaded[key]
+
+
+def _load_copy(key: str, library: bytes) -> tuple[PluginKernel, ...]:
+    """A copy is loaded, since a library that changed on disk while mapped would crash us."""
+    cache = cache_folder()
+    with tempfile.TemporaryDirectory(dir=cache) as folder:
+        copy = Path(folder, f"{key}.so")
+        copy.write_bytes(library)
+        if not system.LOCKS_MAPPED_FILES:
+            return load_library(copy)
+        # This copy cannot be removed once it is loaded, so it is one that processes share and the
+        # cache evicts. It is named by its content: if it is locked, another has loaded the same.
+        lasting = cache / f"{hashlib.sha256(library).hexdigest()}.dll"
+        with suppress(PermissionError):
+            copy.replace(lasting)
+        return load_library(lasting)

@@ -7,11 +7,11 @@ With no GIL, nothing is borrowed from the user's containers, and a public attrib
 replaced is reached through its property, which takes the object's lock.
 """
 
-import os
 import sys
 import time
 import warnings
 
+from ms_dispatch import system
 from ms_dispatch.tracing.float_errors import are_unheeded, warnings_filters
 
 cimport cython

@@ -72,4 +72,4 @@ def _forget_claims():
     claims.clear()
 
 
-os.register_at_fork(after_in_child=_forget_claims)
+system.register_at_fork(after_in_child=_forget_claims)

@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.support.processes import run_script
+from tests.support.processes import needs_posix, run_script
+
+pytestmark = needs_posix
 
 FORK_AT_IMPORTS = """
     import os, queue, signal, sys, threading

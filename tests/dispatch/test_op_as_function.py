@@ -14,6 +14,7 @@ import pytest
 
 import ms_dispatch as msd
 from ms_dispatch.dispatch import find_op
+from tests.support.processes import needs_posix
 
 F32, F64 = np.ones(4, np.float32), np.ones(4)
 
@@ -219,6 +220,7 @@ def assert_a_child_can_call(op, stalling_op, has_stalled, may_go_on):
     assert child.exitcode == 0
 
 
+@needs_posix
 def test_a_child_forked_while_a_thread_is_in_a_class_kernel_can_call_it():
     op, inside, leave = msd.op(lambda x: x), threading.Event(), threading.Event()
 
@@ -235,6 +237,7 @@ def test_a_child_forked_while_a_thread_is_in_a_class_kernel_can_call_it():
     assert_a_child_can_call(op, op, inside, leave)
 
 
+@needs_posix
 def test_a_child_forked_while_a_thread_inspects_a_kernel_can_call_other_ops():
     is_inspecting, may_go_on = threading.Event(), threading.Event()
 

@@ -14,6 +14,7 @@ import pytest
 from scipy import LowLevelCallable
 
 import ms_dispatch as msd
+from ms_dispatch import system
 from ms_dispatch.errors import InputError, RegistrationError, ShapeError, UnsupportedError
 from tests.support.calls import python_calls
 from tests.support.foreign import X, Y, assert_is_native_axpy, define, new_axpy, session_of
@@ -132,6 +133,23 @@ def test_arguments_beyond_the_registers(library):
     op = define(echo)
     kernel = register(op, library.echo, ", ".join([*values, "x", "out"]))
     np.testing.assert_array_equal(kernel(np.ones(20)), echo(np.ones(20)))
+
+
+@pytest.mark.parametrize("last", [[c_float, c_float], [c_int32, c_float], [c_float, c_int32]])
+def test_narrow_arguments_that_apple_packs_on_the_stack_are_refused(last, library, monkeypatch):
+    def register_with(*types):
+        names = [f"a{at}" for at in range(len(types))]
+        op = define(eval(f"lambda x, *, {', '.join(names)}: x"))
+        function = declared(library.echo, DOUBLES, DOUBLES, *types)
+        register(op, function, ", ".join(["x", "out", *names]))
+
+    in_registers = [c_int32] * 6 + [c_float] * 8
+    monkeypatch.setattr(system, "PACKS_STACK_ARGUMENTS", False)
+    register_with(*in_registers, *last)
+    monkeypatch.setattr(system, "PACKS_STACK_ARGUMENTS", True)
+    register_with(*in_registers, last[0], c_double, last[1])
+    with pytest.raises(RegistrationError, match="a15 would share a word of the stack"):
+        register_with(*in_registers, *last)
 
 
 def test_several_results_and_dims(library):

@@ -23,7 +23,7 @@ from ms_dispatch.runtime.cache import key
 from tests.plan.test_control_flow import body, branch, if_model, loop_model
 from tests.support.models import assert_same, model, model_proto, node, random
 from tests.support.needs import require
-from tests.support.processes import run_script
+from tests.support.processes import needs_posix, run_script
 
 X = {"x": random(3, 8)}
 FOUND = "the plan came from the cache"
@@ -525,12 +525,14 @@ def test_random_numbers_are_not_cached(tmp_path):
     assert "draws random numbers" in note(path, feed={})
 
 
+@needs_posix
 def test_only_its_owner_can_read_it(path, cache_folder):
     note(path)
     assert not any(each.stat().st_mode & 0o077 for each in (cache_folder, *cache_folder.rglob("*")))
 
 
 @pytest.mark.parametrize("pattern", ["", "plans", "plans/*", "plans/*/model", "plans/*/*.plan"])
+@needs_posix
 def test_what_others_can_write_is_not_trusted(path, cache_folder, pattern):
     note(path)
     (each,) = cache_folder.glob(pattern) if pattern else [cache_folder]
@@ -538,6 +540,7 @@ def test_what_others_can_write_is_not_trusted(path, cache_folder, pattern):
     assert note(path) != FOUND
 
 
+@needs_posix
 def test_another_users_folder_is_not_trusted(monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: 7)
     for owner in (0, 7):
@@ -581,6 +584,7 @@ def test_without_a_cache_it_only_plans(path, cache_folder, monkeypatch, name, va
     assert why in note(path) and not files_in(cache_folder)
 
 
+@needs_posix
 def test_a_full_disk_leaves_no_file(path, cache_folder):
     assert "File too large" in run_script(f"""
         import resource, signal

@@ -47,7 +47,8 @@ def test_imports_of_onnxruntime_give_ours(is_installed):
         import onnxruntime.backend
         assert onnxruntime.backend.supports_device("CPU")
         assert onnxruntime.backend.InferenceSession is InferenceSession
-        assert "/onnxruntime/capi/" not in open("/proc/self/maps").read()
+        if sys.platform == "linux":
+            assert "/onnxruntime/capi/" not in open("/proc/self/maps").read()
 
         assert importlib.reload(onnxruntime).InferenceSession is ms_dispatch.InferenceSession
         del sys.modules["onnxruntime"]

@@ -7,7 +7,7 @@ import pytest
 import ms_dispatch as msd
 from tests.support.memory import cap_memory
 from tests.support.models import graph, model, model_proto, node, open_session
-from tests.support.processes import run_script, without_sanitizers
+from tests.support.processes import needs_posix, run_script, without_sanitizers
 
 SPARE_BYTES = 512 << 20
 X = np.float32([1, 2])
@@ -77,5 +77,6 @@ def exhaust_memory():
 
 
 @without_sanitizers
+@needs_posix
 def test_a_failed_allocation_is_an_error():
     run_script("from tests.ort.test_limits import exhaust_memory; exhaust_memory()")

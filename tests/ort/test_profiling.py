@@ -9,7 +9,7 @@ import pytest
 import ms_dispatch as msd
 from ms_dispatch import ort
 from tests.support.models import model, node, random
-from tests.support.processes import run_script
+from tests.support.processes import needs_posix, run_script
 
 FEED = {"x": random(4)}
 CONTENT = model([node("Exp", "x", "y", name="grow")], FEED)
@@ -54,6 +54,7 @@ def test_sessions_of_one_instant_keep_their_own_traces(tmp_path):
     assert runs_in(tmp_path) == [1, 2, 3]
 
 
+@needs_posix
 def test_each_process_writes_its_own_runs_at_exit(tmp_path):
     run_script(f"""
         import os, numpy, ms_dispatch.ort as ort

@@ -17,6 +17,7 @@ import ms_dispatch as msd
 from ms_dispatch.graph import constant_of
 from tests.support.calls import python_calls
 from tests.support.models import assert_same, model, model_proto, node, open_session, random
+from tests.support.processes import needs_posix
 
 X, W = random(2, 8), random(8, 8)
 FEED = {"x": X}
@@ -139,6 +140,7 @@ def test_errors_pickle_with_their_class():
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
+@needs_posix
 def test_a_forked_child_runs_and_plans():
     session, large = open_session(LAYER, threads=2), random(20000, 8)
     session.run(None, {"x": large})

@@ -13,6 +13,9 @@ from tests.support.needs import ROOT
 without_sanitizers = pytest.mark.skipif(
     "san" in os.environ.get("LD_PRELOAD", ""), reason="a sanitizer changes how memory is used"
 )
+needs_posix = pytest.mark.skipif(
+    os.name != "posix", reason="Windows has no forks, file modes, resource limits or shell scripts"
+)
 
 
 def run_script(source, timeout=120):

@@ -14,6 +14,7 @@ import ms_dispatch as msd
 from ms_dispatch.fusion.background import Job
 from ms_dispatch.fusion.compiler import Compilation
 from tests.support.loop_programs import PROGRAMS
+from tests.support.processes import needs_posix
 from tests.tracing.test_execution import without_the_builder
 
 
@@ -198,6 +199,7 @@ def test_threads_share_machine_code():
     np.testing.assert_array_equal(arrays, np.full((3, 4), 1e6))
 
 
+@needs_posix
 def test_a_process_does_not_wait_for_its_compiler(tmp_path, monkeypatch, cache_folder):
     slow = tmp_path / "slow-cc"
     slow.write_text('#!/bin/sh\ntouch "$0.began"\nsleep 600\n')

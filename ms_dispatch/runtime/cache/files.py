@@ -18,6 +18,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from xxhash import xxh3_128
 
+from ms_dispatch import system
 from ms_dispatch.cache_folder import Unusable, require_trusted
 
 #: What `stat` says of a file's content: its size, when it was modified and changed, its inode.
@@ -42,7 +43,8 @@ class Damaged(Unusable):
 
 
 def stamp_of(status: os.stat_result) -> Stamp:
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+    changed = status.st_ctime_ns if system.HAS_CHANGE_TIMES else 0
+    return status.st_size, status.st_mtime_ns, changed, status.st_ino
 
 
 def digest_of(content: bytes | memoryview) -> bytes:
@@ -65,10 +67,11 @@ def read(path: str, label: object) -> tuple[Any, dict[bytes, memoryview]]:
 
     Raises Damaged unless it was written with that label, which says where it belongs.
     """
-    with open(path, "rb", buffering=0) as file:
+    # Unbuffered, one read would stop at 2 GB.
+    with open(path, "rb") as file:
         status = os.fstat(file.fileno())
         require_trusted(path, status)
-        if status.st_size < _MIN_MAPPED:
+        if status.st_size < _MIN_MAPPED or system.LOCKS_MAPPED_FILES:
             spare = np.empty(status.st_size + _ALIGNMENT, np.uint8)
             start = -spare.__array_interface__["data"][0] % _ALIGNMENT
             content = spare.data[start : start + status.st_size]
