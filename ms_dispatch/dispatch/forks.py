@@ -48,7 +48,7 @@ def _wait_for_other_threads() -> None:
     locks_deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         has_all = all(map(_take, _locks))
-        awaited, _fork.spared = _survey_frames() if _has_gil() else _survey_module_locks()
+        awaited, _fork.spared = _survey_frames() if _has_gil() else _survey_module_locks(has_all)
         now = time.monotonic()
         deadlines = [_deadlines.setdefault(name, now + _PATIENCE_SECONDS) for name in awaited]
         if now > max(deadlines, default=0 if has_all else locks_deadline):
@@ -82,14 +82,16 @@ def _timed(imports: Sequence[str]) -> list[str]:
     return [*imports[:1], *(name for name in imports[1:] if not _is_library_module(name))]
 
 
-def _survey_module_locks() -> tuple[list[str], set[str]]:
+def _survey_module_locks(has_all_locks: bool) -> tuple[list[str], set[str]]:
     """What other threads import from within our modules, and what else is being imported.
 
-    With no GIL, the frames of a thread that is running cannot be read safely.
+    With no GIL, the frames of a thread that is running cannot be read safely. So while another
+    thread holds one of our locks, to load a plugin say, any import may be its work for us.
     """
     references = importlib._bootstrap._module_locks.copy()  # type: ignore[attr-defined]
     owners = {name: getattr(lock(), "owner", None) for name, lock in references.items()}
     importers = {owner for name, owner in owners.items() if _is_library_module(name)}
+    importers = importers if has_all_locks else set(owners.values())
     importers -= {None, threading.get_ident()}
     awaited = [name for name, owner in owners.items() if owner in importers]
     return _timed(awaited), owners.keys() - awaited
