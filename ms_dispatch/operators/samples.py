@@ -220,7 +220,7 @@ def _convolutions(x: Draw) -> Iterator[Case]:
 
 @recipe("ms_dispatch::IntegerConvAdd")
 def _convolution_with_residual(x: Draw) -> Iterator[Case]:
-    rescaling = None, None, np.float32([1 / 64]), None, x()
+    rescaling = None, None, np.array([1 / 64], np.float32), None, x()
     for channels, group in ((19, 1), (1, 19)):
         w = pack(x(19, channels, 3, 3), "filter_panels")
         yield call(x(2, 19, 9, 11), w, *rescaling, x(2, 19, 7, 9), group=group, scales=(0.7, 1.3))

@@ -8,6 +8,7 @@ import pytest
 
 import ms_dispatch as msd
 from ms_dispatch import importer, native
+from ms_dispatch.codegen import public  # noqa: F401 (it registers the targets)
 from ms_dispatch.codegen.backend import CoderBackend
 from ms_dispatch.codegen.export import plan_program
 from ms_dispatch.codegen.registry import find_target
