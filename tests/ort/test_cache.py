@@ -159,7 +159,7 @@ def test_kernels_on_strings_load_their_ops_only_for_what_they_do_not_know(tmp_pa
 @pytest.mark.parametrize("can_send", [True, False])
 def test_a_large_model_is_copied_while_it_is_planned(tmp_path, monkeypatch, plannings, can_send):
     if not can_send:
-        monkeypatch.delattr(os, "sendfile")
+        monkeypatch.delattr(os, "sendfile", raising=False)
     onnx.save(layer(width=2**17), path := tmp_path / "net.onnx")
     want, session = uncached(path).run(["z"], X), warm(path)
     path.unlink()
