@@ -1,6 +1,7 @@
 """The thread pool, concurrent runs, the GIL, and stopping a run."""
 
 import math
+import sysconfig
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -142,6 +143,7 @@ def test_eight_threads_on_one_session_give_the_serial_answers(threads):
 
 
 @pytest.mark.parametrize(("macs", "is_released"), [(0, False), (10**9, True)])
+@pytest.mark.skipif(bool(sysconfig.get_config_var("Py_GIL_DISABLED")), reason="there is no GIL")
 def test_the_gil_is_released_only_for_much_work(macs, is_released):
     output = run_script(f"""
         import sys, threading, time, numpy as np
