@@ -19,6 +19,7 @@ from ms_dispatch.errors import InputError
 from ms_dispatch.graph import Array
 from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.lowering.epilogue import Activation, Epilogue
+from ms_dispatch.operators import object_samples
 from ms_dispatch.storage import pack
 from ms_dispatch.storage.code_panels import Codes, Coding
 
@@ -35,7 +36,11 @@ def cases_for(op: OpEntry) -> list[Case]:
     definition = operators.load(op.key)
     if definition is None or not definition.pure:
         return []  # Its reference has no one right answer to give.
-    named = {kernel.place.precision for kernel in op.kernels if kernel is not op.reference}
+    on_objects = [object_samples.CASES[op.key]] if definition.object_kernel else []
+    if on_objects and definition.shape is None:
+        return on_objects
+    others = (each for each in op.kernels if each.function is not definition.object_kernel)
+    named = {kernel.place.precision for kernel in others if kernel is not op.reference}
     precisions = (named - {ANY}) | (set(_WIDTHS) if ANY in named else set()) or {"float32"}
     recipe = _RECIPES.get(op.key) or _general_recipe(op)
     cases = [
@@ -46,7 +51,7 @@ def cases_for(op: OpEntry) -> list[Case]:
     ]
     if not cases and named:
         raise InputError(f"no cases can be generated for {op.key}; give check() its arguments")
-    return cases
+    return cases + on_objects
 
 
 def _is_valid(op: OpEntry, case: Case) -> bool:

@@ -244,4 +244,4 @@ def test_every_op_with_a_native_kernel_has_generated_cases():
 def test_every_native_kernel_passes_its_generated_cases():
     for op in ops_with_native_kernels():
         checked = {(kernel.name, kernel.place.precision) for kernel in msd.check(op.key)}
-        assert checked == {(k.name, k.place.precision) for k in op.kernels if k.native}, op
+        assert checked >= {(k.name, k.place.precision) for k in op.kernels if k.native}, op

@@ -5,6 +5,7 @@ import pytest
 
 import ms_dispatch as msd
 from ms_dispatch import operators
+from ms_dispatch.operators import object_samples
 from tests.support.calls import python_calls
 from tests.support.cases import removed
 from tests.support.models import model, node, open_session, random
@@ -70,6 +71,14 @@ def test_a_kernel_gives_what_its_reference_gives(op, inputs, attributes):
 def test_the_reference_says_what_is_wrong(op, inputs, attributes, problem):
     with pytest.raises(msd.Error, match=problem):
         operators.load(op).object_kernel(*inputs, **attributes)
+
+
+def test_check_has_a_case_for_each_kernel():
+    definitions = [each for each in operators.definitions() if each.object_kernel]
+    assert {each.key for each in definitions} == object_samples.CASES.keys()
+    for definition in definitions:
+        checked = [kernel.name for kernel in msd.check(definition.key)]
+        assert definition.object_kernel.name in checked
 
 
 RUNS = ["[a-zA-Z0-9_]+", r"\b\w\w+\b", r"\S+", r"[^\s,]{2,}", r"\p{L}+", "aa+", r"[\]ä]+"]
