@@ -341,5 +341,5 @@ def test_importing_the_package_loads_next_to_nothing():
     script = "import sys, ms_dispatch; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     ours = {name.split(".")[1] for name in loaded if name.startswith("ms_dispatch.")}
-    assert ours == {"_providers", "dispatch", "errors", "lazy", "text"}
+    assert ours == {"_providers", "dispatch", "errors", "lazy", "system", "text"}
     assert not {"onnx", "google.protobuf", "rich"} & set(loaded)
