@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import ms_dispatch as msd
-from tests.support.cases import check_op, fitting_kernels, runs_of
+from ms_dispatch import runtime
+from tests.support.cases import check_op, fitting_kernels
 
 
 def random_window(rng, shape):
@@ -54,7 +55,7 @@ def test_a_window_outside_its_array_fails(shape, sizes, starts, steps):
         for kernel in kernels:
             plan = kernel.runner.plan([True] * len(inputs), {"steps": steps}, inputs)
             with pytest.raises(msd.Error, match="out of range"):
-                list(runs_of(plan, inputs, kernel.level))
+                runtime.Function(lambda _, plan=plan: plan, guard_bytes=True)(*inputs)
 
 
 def test_append_takes_any_first_row():
