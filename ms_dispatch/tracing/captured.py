@@ -115,7 +115,8 @@ class Captured(Entry):
             elif self._depth and not notes.is_worthwhile:
                 variant.forward = self._function
             elif variant.runner and not self._strict:
-                variant.next_review = _FIRST_REVIEW
+                if variant.runner.updates_an_argument or _may_not_pay(variant):
+                    variant.next_review = _FIRST_REVIEW
             for oldest in self._variants[_MAX_VARIANTS - 1 :]:
                 self._retire(oldest)
             self._variants = (variant, *self._variants)

@@ -56,6 +56,10 @@ class Runner:
         return self._job is not None and self._job.is_running
 
     @property
+    def updates_an_argument(self) -> bool:
+        return bool(self._segment.updates)
+
+    @property
     def copies_an_argument(self) -> bool:
         """Whether it is left with tasks that copy a large array to write a part of it."""
         return self._planner.copies_an_argument and self.call is self._planned

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import ms_dispatch as msd
+from tests.support.calls import python_calls
 from tests.support.captures import assert_alike, assert_compiled
 
 pytestmark = pytest.mark.usefixtures("without_machine_code")
@@ -211,3 +212,9 @@ def test_a_notebooks_cell_compiles(monkeypatch):
     for text in (lines[0], "\n" + "".join(lines[1:])):
         exec(compile(text, "<cell 1>", "exec"), scope)
     assert_alike(msd.capture(scope["step"], strict=True)(X), np.tanh(X) + 1)
+
+
+def test_no_call_after_the_first_runs_python():
+    x, fast = np.ones(8), msd.capture(lambda x: np.tanh(x) * x + 1)
+    fast(x)
+    assert [python_calls(fast, x) for _ in range(5)] == [0] * 5
