@@ -114,9 +114,8 @@ class Captured(Entry):
                 self._leave_to_python(variant)
             elif self._depth and not notes.is_worthwhile:
                 variant.forward = self._function
-            elif variant.runner and not self._strict:
-                if variant.runner.updates_an_argument or _may_not_pay(variant):
-                    variant.next_review = _FIRST_REVIEW
+            elif variant.runner and not self._strict and _needs_review(variant):
+                variant.next_review = _FIRST_REVIEW
             for oldest in self._variants[_MAX_VARIANTS - 1 :]:
                 self._retire(oldest)
             self._variants = (variant, *self._variants)
@@ -296,6 +295,11 @@ class _Callees:
         method = inspect.getattr_static(cls, "__call__", None)
         is_python = isinstance(method, types.FunctionType)
         return types.MethodType(self.enter(method), callee) if is_python else callee
+
+
+def _needs_review(variant: Variant) -> bool:
+    """Whether an update is a copy shows only once the variant has been planned."""
+    return variant.runner.updates_an_argument or _may_not_pay(variant)
 
 
 def _may_not_pay(variant: Variant) -> bool:
