@@ -8,6 +8,7 @@ import pytest
 import ms_dispatch as msd
 from ms_dispatch.dispatch import entry_of
 from ms_dispatch.errors import CheckError, InputError
+from ms_dispatch.opdef.kernels import ObjectKernel
 from pytest_ms_dispatch import each_kernel
 from tests.support.models import random
 
@@ -244,4 +245,5 @@ def test_every_op_with_a_native_kernel_has_generated_cases():
 def test_every_native_kernel_passes_its_generated_cases():
     for op in ops_with_native_kernels():
         checked = {(kernel.name, kernel.place.precision) for kernel in msd.check(op.key)}
-        assert checked >= {(k.name, k.place.precision) for k in op.kernels if k.native}, op
+        compiled = [k for k in op.kernels if k.native or isinstance(k.function, ObjectKernel)]
+        assert checked == {(k.name, k.place.precision) for k in compiled}, op
