@@ -70,7 +70,11 @@ class Tables(NamedTuple):
         _require_below(last_vote, len(self.votes) + 1, "vote")
         _require_below(self.votes, targets, "target")
         _require_no_cycle(children.T)
-        return int(nodes[:, Column.FEATURE].max(initial=0)) + 1
+        return features_read(nodes)
+
+
+def features_read(nodes: Array) -> int:
+    return int(nodes[:, Column.FEATURE].max(initial=0)) + 1
 
 
 def _require_below(indices: Array, limit: int, kind: str) -> None:

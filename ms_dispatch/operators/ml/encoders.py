@@ -61,6 +61,14 @@ def _bind_one_hot(
     return objects.one_hot, Vocabulary(categories).index, bool(cats_strings), len(categories), zeros
 
 
+class _TwoWayTranslation:
+    def __init__(self, to_strings: Translation, to_integers: Translation) -> None:
+        self.to_strings, self.to_integers = to_strings, to_integers
+
+    def __call__(self, x: Array) -> Array:
+        return self.to_strings(x) if x.dtype.kind in "iu" else self.to_integers(x)
+
+
 @prepared("ai.onnx.ml::CategoryMapper")
 def category_mapper(
     *,
@@ -68,25 +76,18 @@ def category_mapper(
     cats_strings: Sequence[str] = (),
     default_int64: int = -1,
     default_string: str = "_Unused",
-) -> Callable[[Array], Array]:
-    to_strings = Translation(cats_int64s, cats_strings, default_string, object)
-    to_integers = Translation(cats_strings, cats_int64s, default_int64, np.int64)
-    return lambda x: to_strings(x) if x.dtype.kind in "iu" else to_integers(x)
+) -> _TwoWayTranslation:
+    return _TwoWayTranslation(
+        Translation(cats_int64s, cats_strings, default_string, object),
+        Translation(cats_strings, cats_int64s, default_int64, np.int64),
+    )
 
 
 @category_mapper.on_objects()
-def _bind_map_categories(
-    objects: ModuleType,
-    *,
-    cats_int64s: Sequence[int] = (),
-    cats_strings: Sequence[str] = (),
-    default_int64: int = -1,
-    default_string: str = "_Unused",
-) -> Binding:
-    to_strings = Translation(cats_int64s, cats_strings, default_string, object)
-    to_integers = Translation(cats_strings, cats_int64s, default_int64, np.int64)
-    otherwise = functools.partial(objects.translate, *to_strings.settings)
-    return (objects.Attempt(objects.translate, to_integers.settings, otherwise),)
+def _bind_map_categories(objects: ModuleType, **attributes: Any) -> Binding:
+    both: _TwoWayTranslation = vars(category_mapper.reference)["prepare"](**attributes)
+    otherwise = functools.partial(objects.translate, *both.to_strings.settings)
+    return (objects.Attempt(objects.translate, both.to_integers.settings, otherwise),)
 
 
 @prepared("ai.onnx.ml::LabelEncoder")

@@ -19,7 +19,7 @@ from ms_dispatch.opdef.definition import (
     weights_of,
 )
 from ms_dispatch.operators.ml import _ml as ml
-from ms_dispatch.operators.ml._forest import Column, NodeIndex, Tables, Test, Trees
+from ms_dispatch.operators.ml._forest import Column, NodeIndex, Tables, Test, Trees, features_read
 from ms_dispatch.operators.ml._ml import ml_op
 from ms_dispatch.operators.ml._ranges import are_ranges, as_ranges
 from ms_dispatch.program import Tensor
@@ -97,10 +97,6 @@ def lower_forest(ctx: LoweringContext, *inputs: Tensor, targets: int, aggregate:
     return y
 
 
-def _features_read(nodes: Array) -> int:
-    return int(nodes[:, Column.FEATURE].max(initial=0)) + 1
-
-
 def _table(given: object) -> Array:
     weights = weights_of(given)
     assert weights is not None
@@ -114,7 +110,7 @@ def _sums_ranges(x: Spec, nodes: Spec, *_: Spec, targets: int, aggregate: str) -
 def _cost_of_ranges(level: str, x: Spec, *tables: Spec, targets: int, aggregate: str) -> float:
     """A walk is several times as quick, but each feature is converted whether it is read or not."""
     nodes, _, roots, *_ = map(_table, tables)
-    return 0.2 + _features_read(nodes) / (_KEYS_PER_WALK * max(1, len(roots)))
+    return 0.2 + features_read(nodes) / (_KEYS_PER_WALK * max(1, len(roots)))
 
 
 @forest.native("float32", when=_sums_ranges, cost=_cost_of_ranges, weights=(1, 2, 3, 4, 5))
@@ -123,7 +119,7 @@ def lower_forest_ranges(
 ) -> Tensor:
     tables, y = Tables(*map(constant, given)), ctx.output(0)
     inputs = [ctx.dense(x), *map(ctx.constant, as_ranges(tables))]
-    ctx.call("forest_ranges", inputs, [y], [_features_read(tables.nodes)])
+    ctx.call("forest_ranges", inputs, [y], [features_read(tables.nodes)])
     return y
 
 

@@ -8,10 +8,11 @@ import numpy as np
 
 from ms_dispatch.codegen.targets.portable.indexing import diagonals
 from ms_dispatch.codegen.targets.portable.lowering import coder, compute
-from ms_dispatch.codegen.targets.portable.products import emit_product, swapped
+from ms_dispatch.codegen.targets.portable.products import emit_product
 from ms_dispatch.graph import Dim, Spec
 from ms_dispatch.graph.formulas import Term, cast, divide, exp, reduce_rows, spread, tanh, where
 from ms_dispatch.lowering.context import LoweringContext
+from ms_dispatch.operators.linalg.gemm import swap_last_axes
 from ms_dispatch.program import Tensor
 
 _PLAIN_ATTRIBUTES = {"is_causal", "kv_num_heads", "q_num_heads", "scale", "softcap"}
@@ -66,7 +67,7 @@ def lower_attention(
     k, v = (_by_heads(ctx, x, groups, groups) for x in (k, v))
     scores = ctx.allocate(np.float32, (*q.shape[:4], k.shape[3]))
     factor = 1 / sqrt(max(1, int(q.shape[4]))) if scale is None else scale
-    emit_product(ctx, q, swapped(k), scores, alpha=factor)
+    emit_product(ctx, q, swap_last_axes(k), scores, alpha=factor)
     if mask is not None:
         mask = mask.broadcast_to((q.shape[0], heads, *scores.shape[3:]))
         mask = _by_heads(ctx, mask, groups, heads)

@@ -9,6 +9,7 @@ import numpy as np
 from ms_dispatch.codegen import spelling
 from ms_dispatch.codegen.targets.portable.lowering import REALS, coder, loop
 from ms_dispatch.lowering.context import LoweringContext
+from ms_dispatch.operators.linalg.gemm import swap_last_axes
 from ms_dispatch.program import Tensor
 
 
@@ -43,10 +44,6 @@ def emit_product(
     loop(ctx, body, inputs, [y], headers=[dot] if is_dot else [], macs=y.size * depth)
 
 
-def swapped(x: Tensor) -> Tensor:
-    return x.transposed((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
-
-
 def _times(factor: float, value: str, like: Tensor) -> str:
     return value if factor == 1 else f"{spelling.literal(like.dtype.type(factor))} * {value}"
 
@@ -75,11 +72,11 @@ def emit_gemm(
     transB: int = 0,
 ) -> Tensor:
     y = ctx.output()
-    b, into = swapped(b) if transB else b, y
+    b, into = swap_last_axes(b) if transB else b, y
     if a.ndim == 1:
         a, into = a.broadcast_to((1, *a.shape)), y.broadcast_to((1, *y.shape))
     elif transA:
-        a = swapped(a)
+        a = swap_last_axes(a)
     emit_product(ctx, a, b, into, c, alpha, beta, dot)
     return y
 
