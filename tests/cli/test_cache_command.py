@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.ort.test_cache import as_shipped  # noqa: F401
+from tests.ort.cache.conftest import as_shipped  # noqa: F401
 from tests.support.models import model, node, random
 
 
