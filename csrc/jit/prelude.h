@@ -94,8 +94,11 @@ JIT_INLINE void swap_slots(JitSlot *a, JitSlot *b) {
   *b = held;
 }
 
-JIT_INLINE int save(JitRun *run, int32_t input, void *start, int64_t bytes) {
-  return UNLIKELY(!run->is_saved[input]) ? run->save(run, input, start, bytes) : MSD_OK;
+JIT_INLINE int save(JitRun *run, int32_t input, int64_t first, int64_t count) {
+  bool *const marks = run->marks[input];
+  if (UNLIKELY(!marks)) return run->save(run, input, first, count);
+  for (int64_t i = 0; i < count; i++) marks[first + i] = true;
+  return MSD_OK;
 }
 
 #define JIT_PLUGIN(function)                                                                   \

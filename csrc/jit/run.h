@@ -3,6 +3,7 @@
 #ifndef MSD_JIT_RUN_H
 #define MSD_JIT_RUN_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "ms_dispatch/kernel.h"
@@ -26,13 +27,15 @@ struct JitRun {
   /* The arguments, and then the constants. */
   const JitArray *inputs;
   JitSlot *slots;
-  /* For each argument: whether `save` has all of its former content. */
+  /* For each argument: whether `save` need be told nothing more of it. */
   const uint8_t *is_saved;
+  /* For each argument: NULL, or a flag for each element, which may be set in place of a `save`. */
+  bool *const *marks;
 
   /* Gives the slot room for `bytes`, of which the first `kept` stay as they are. */
   int (*grow)(JitRun *run, JitSlot *slot, int64_t bytes, int64_t kept);
-  /* Notes what a part of an argument holds, to put it back if the run fails. */
-  int (*save)(JitRun *run, int32_t input, void *start, int64_t bytes);
+  /* Notes what some elements of an argument hold, to put them back if the run fails. */
+  int (*save)(JitRun *run, int32_t input, int64_t first, int64_t count);
   /* Lets signal handlers and other threads run. */
   int (*poll)(JitRun *run);
   /* Makes the C-contiguous array for one of the results. */

@@ -26,12 +26,12 @@ std::vector<ArrayType> array_types(PyObject *described) {
 
 MachineInput machine_input(PyObject *described) {
   PyObject *type;
-  int order, is_updated;
-  require(PyArg_ParseTuple(described, "OCp", &type, &order, &is_updated));
+  int order, is_updated, needs_copy;
+  require(PyArg_ParseTuple(described, "OCpp", &type, &order, &is_updated, &needs_copy));
   const int flag = order == 'C'   ? NPY_ARRAY_C_CONTIGUOUS
                    : order == 'F' ? NPY_ARRAY_F_CONTIGUOUS
                                   : 0;
-  return {array_type(type), flag, is_updated != 0};
+  return {array_type(type), flag, is_updated != 0, needs_copy != 0};
 }
 
 CallSite call_site(PyObject *described) {

@@ -6,6 +6,7 @@
 #include "jit/run.h"
 #include "python/api.h"
 #include "python/journal.h"
+#include "python/write_back.h"
 
 namespace msd {
 
@@ -19,6 +20,8 @@ struct MachineInput {
   // NumPy's flag for the order that the code was printed for, or 0 where it reads any strides.
   int order;
   bool is_updated;
+  // Whether the code overwrites elements that the function leaves alone, and so must have a copy.
+  bool needs_copy;
 };
 
 // A node that the code hands back, to be run by `function`.
@@ -37,9 +40,10 @@ struct Workspace {
   std::vector<JitSlot> slots;
   std::vector<JitArray> inputs;
   std::vector<uint8_t> is_saved;
-  std::vector<Journal::Array> updated;
-  Journal journal;
-  // For each argument that does not lie as the code needs it, a copy that does.
+  std::vector<bool *> marks;
+  std::vector<Journal> journals;
+  std::vector<WorkingCopy> copies;
+  // For each argument that the code cannot have as it lies, the copy that it gets.
   Refs stand_ins;
   // The latest results of rank 0. The caller usually takes the number, and lets go of the array.
   Refs scalars;

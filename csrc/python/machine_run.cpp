@@ -64,8 +64,10 @@ std::unique_ptr<Workspace> new_workspace(const MachineCode &code) {
     workspace->inputs.push_back(described(constant.array()));
   }
   workspace->is_saved.resize(count);
-  workspace->updated.resize(count);
+  workspace->marks.resize(count);
+  workspace->journals.resize(count);
   workspace->stand_ins.resize(count);
+  workspace->copies.resize(count);
   workspace->scalars.resize(code.outputs.size());
   workspace->site_results.resize(code.sites.size());
   return workspace;
@@ -79,6 +81,7 @@ class MachineRun : JitRun {
     inputs = workspace_->inputs.data();
     slots = workspace_->slots.data();
     is_saved = workspace_->is_saved.data();
+    marks = workspace_->marks.data();
     grow = service<&MachineRun::grow_slot>;
     save = service<&MachineRun::save_part>;
     poll = service<&MachineRun::let_others_run>;
@@ -87,10 +90,10 @@ class MachineRun : JitRun {
   }
 
   ~MachineRun() {
-    workspace_->journal.clear();
     for (Refs &results : workspace_->site_results) results.clear();
-    if (has_stand_ins_)
+    if (has_stand_ins_) {
       std::fill(workspace_->stand_ins.begin(), workspace_->stand_ins.end(), Ref());
+    }
     if (workspace_->held_bytes() <= kMaxIdleBytes) code_.idle.keep(std::move(workspace_));
   }
 
@@ -103,7 +106,7 @@ class MachineRun : JitRun {
     const int status = code_.kernel->run(static_cast<JitRun *>(this), nullptr);
     hold_gil();
     if (status != MSD_OK) {
-      workspace_->journal.roll_back();
+      roll_back(workspace_->journals);
       if (!PyErr_Occurred())
         PyErr_SetString(code_.failure.get(), "a check failed in compiled code");
       throw PythonError();
@@ -111,7 +114,7 @@ class MachineRun : JitRun {
     for (size_t at = 0; has_stand_ins_ && at < code_.inputs.size(); at++) {
       const Ref &stand_in = workspace_->stand_ins[at];
       if (stand_in && code_.inputs[at].is_updated) {
-        require(PyArray_CopyInto(argument(at), stand_in.array()) == 0);
+        workspace_->copies[at].write_changes(argument(at), stand_in.array());
       }
     }
     return std::move(results_);
@@ -144,17 +147,24 @@ class MachineRun : JitRun {
         PyErr_SetString(code_.failure.get(), "an array that is written to is read-only");
         throw PythonError();
       }
+      PyArrayObject *array = argument(at);
+      workspace_->journals[at].begin(PyArray_DATA(array), PyArray_SIZE(array),
+                                     PyArray_ITEMSIZE(array));
       workspace_->is_saved[at] = false;
-      workspace_->updated[at] = {PyArray_DATA(argument(at)), PyArray_NBYTES(argument(at))};
+      workspace_->marks[at] = nullptr;
     }
-    if (fits(arguments_[at], input.type, input.order)) {
+    const bool does_fit = fits(arguments_[at], input.type, input.order);
+    if (does_fit && !input.needs_copy) {
       workspace_->inputs[at] = described(argument(at));
       return;
     }
     has_stand_ins_ = true;
     workspace_->is_saved[at] = true;
-    workspace_->stand_ins[at] = fitting_copy(arguments_[at], input.type, input.order);
-    workspace_->inputs[at] = described(workspace_->stand_ins[at].array());
+    Ref &stand_in = workspace_->stand_ins[at];
+    stand_in = does_fit ? Ref::borrow(arguments_[at])
+                        : fitting_copy(arguments_[at], input.type, input.order);
+    if (input.is_updated) stand_in = workspace_->copies[at].begin(stand_in.array());
+    workspace_->inputs[at] = described(stand_in.array());
   }
 
   void hold_gil() {
@@ -175,9 +185,11 @@ class MachineRun : JitRun {
     *slot = {data, capacity};
   }
 
-  void save_part(int32_t input, void *start, int64_t bytes) {
-    workspace_->journal.save(workspace_->updated[input], start, bytes);
-    workspace_->is_saved[input] = workspace_->updated[input].is_saved();
+  void save_part(int32_t input, int64_t first, int64_t count) {
+    Journal &journal = workspace_->journals[input];
+    journal.save(first, count);
+    workspace_->is_saved[input] = journal.is_complete();
+    workspace_->marks[input] = journal.marks();
   }
 
   void let_others_run() {
@@ -246,7 +258,7 @@ Workspace::~Workspace() {
 }
 
 size_t Workspace::held_bytes() const {
-  size_t bytes = journal.held_bytes();
+  size_t bytes = msd::held_bytes(journals) + msd::held_bytes(copies);
   for (const JitSlot &slot : slots) bytes += slot.capacity;
   return bytes;
 }

@@ -7,6 +7,7 @@
 #include "python/function.h"
 #include "python/journal.h"
 #include "python/run.h"
+#include "python/write_back.h"
 
 namespace msd {
 namespace {
@@ -14,7 +15,7 @@ namespace {
 // A log that has grown beyond this is not kept for the next call.
 constexpr size_t kMaxIdleBytes = 32 << 20;
 
-// One call's journal, as its kernels see it.
+// One call's journals, as its kernels see them.
 struct UndoLog : MsdJournal {
   UndoLog()
       : MsdJournal{save_part}, address(Ref::steal(PyArray_SimpleNew(0, nullptr, NPY_UINT64))) {
@@ -23,27 +24,32 @@ struct UndoLog : MsdJournal {
   }
 
   static int save_part(MsdJournal *self, void *data, void *start, int64_t bytes) noexcept {
-    auto &log = *static_cast<UndoLog *>(self);
-    for (Journal::Array &array : log.arrays) {
-      if (array.data != data || array.bytes == 0) continue;
+    for (Journal &journal : static_cast<UndoLog *>(self)->journals) {
+      if (journal.data() != data || journal.is_complete()) continue;
+      const int64_t offset = static_cast<char *>(start) - journal.data();
       try {
-        log.journal.save(array, start, bytes);
+        journal.save(offset / journal.item_size(), bytes / journal.item_size());
       } catch (const std::bad_alloc &) {
         return MSD_SAVED_NOTHING;
       }
-      return array.is_saved() ? MSD_SAVED_ALL : MSD_SAVED_PART;
+      return journal.is_complete() ? MSD_SAVED_ALL : MSD_SAVED_PART;
     }
-    // It is a copy of the argument, which a failure just drops.
+    // It may be a copy of the argument, which a failure just drops.
     return MSD_SAVED_ALL;
   }
 
   Ref address;
-  Journal journal;
-  std::vector<Journal::Array> arrays;
+  // One of each for each update.
+  std::vector<Journal> journals;
+  std::vector<WorkingCopy> copies;
 };
+
+// As `Coverage` in ms_dispatch/graph/traced.py.
+enum Coverage : int { kAll, kStored, kMasked };
 
 struct Update {
   Py_ssize_t output, input;
+  Coverage coverage;
 };
 
 struct Transaction {
@@ -64,16 +70,27 @@ Transaction &transaction_of(PyObject *self) {
   return reinterpret_cast<TransactionObject *>(self)->transaction;
 }
 
-void copy_into(PyArrayObject *target, PyArrayObject *source) {
-  const bool are_alike = PyArray_IS_C_CONTIGUOUS(target) && PyArray_IS_C_CONTIGUOUS(source) &&
-                         PyArray_NBYTES(target) == PyArray_NBYTES(source) &&
-                         is_same_dtype(PyArray_DESCR(target), PyArray_DESCR(source));
-  if (are_alike) {
-    std::memmove(PyArray_DATA(target), PyArray_DATA(source), PyArray_NBYTES(target));
-  } else {
-    require(PyArray_CopyInto(target, source) == 0);
+PyArrayObject *updated_array(const Update &update, PyObject *const *values, size_t count) {
+  if (static_cast<size_t>(update.input) < count && PyArray_Check(values[update.input])) {
+    auto *array = reinterpret_cast<PyArrayObject *>(values[update.input]);
+    if (PyArray_ISWRITEABLE(array)) return array;
   }
+  PyErr_SetString(PyExc_ValueError, "what is updated must be a writable array");
+  throw PythonError();
 }
+
+// Whether the Program's stores go right into the input.
+bool is_in_place(const Update &update, const Executable &executable) {
+  if (static_cast<size_t>(update.output) >= executable.results.size()) return false;
+  const int32_t slot = executable.operands[executable.results[update.output]].object_slot;
+  return slot != kNone && executable.object_slot_contents[slot] == Py_True;
+}
+
+// What a run gets for an argument that it updates.
+struct Written {
+  Ref array;
+  bool is_working_copy;
+};
 
 Ref run_logged(const Transaction &transaction, UndoLog &log, PyObject *const *values, size_t count,
                ControlObject *control) {
@@ -85,32 +102,33 @@ Ref run_logged(const Transaction &transaction, UndoLog &log, PyObject *const *va
     }
   }
   normalize(arguments);
-  Refs written;
-  written.reserve(transaction.updates.size());
-  for (const auto [output, input] : transaction.updates) {
-    auto *array = static_cast<size_t>(input) < count && PyArray_Check(values[input])
-                      ? reinterpret_cast<PyArrayObject *>(values[input])
-                      : nullptr;
-    if (!array || !PyArray_ISWRITEABLE(array)) {
-      PyErr_SetString(PyExc_ValueError, "what is updated must be a writable array");
-      throw PythonError();
-    }
-    log.arrays.push_back({PyArray_DATA(array), PyArray_NBYTES(array)});
-    written.push_back(arguments[input]);
-  }
   FunctionObject &function = *transaction.function.as<FunctionObject>();
   Match match = find_or_plan(function, arguments);
+  const Executable &executable = match.executable.as<ExecutableObject>()->executable;
+  std::vector<Written> written;
+  written.reserve(transaction.updates.size());
+  for (size_t at = 0; at < transaction.updates.size(); at++) {
+    const Update &update = transaction.updates[at];
+    Ref &argument = arguments[update.input];
+    const bool is_exact = update.coverage == kAll ||
+                          (update.coverage == kStored && argument.get() == values[update.input] &&
+                           is_in_place(update, executable));
+    if (!is_exact) argument = log.copies[at].begin(argument.array());
+    written.push_back({argument, !is_exact});
+  }
   Ref results = Run(function, control).finish(std::move(match), std::move(arguments), nullptr);
   for (size_t at = 0; at < written.size(); at++) {
-    const auto [output, input] = transaction.updates[at];
-    PyObject *result = PyList_GetItem(results.get(), output);
+    const Update &update = transaction.updates[at];
+    PyObject *result = PyList_GetItem(results.get(), update.output);
     require(result);
-    PyObject *content = PyArray_Check(result) ? result : written[at].get();
-    if (content != values[input]) {
-      copy_into(reinterpret_cast<PyArrayObject *>(values[input]),
-                reinterpret_cast<PyArrayObject *>(content));
+    const Ref content = PyArray_Check(result) ? Ref::borrow(result) : written[at].array;
+    auto *target = reinterpret_cast<PyArrayObject *>(values[update.input]);
+    if (written[at].is_working_copy) {
+      log.copies[at].write_changes(target, content.array());
+    } else if (content.array() != target) {
+      write_all(target, content.array());
     }
-    PyList_SetItem(results.get(), output, Py_NewRef(Py_None));
+    PyList_SetItem(results.get(), update.output, Py_NewRef(Py_None));
   }
   return results;
 }
@@ -119,17 +137,22 @@ Ref transact(Transaction &transaction, PyObject *const *values, size_t count,
              ControlObject *control) {
   auto log = transaction.idle.take();
   if (!log) log = std::make_unique<UndoLog>();
-  log->journal.clear();
-  log->arrays.clear();
+  log->journals.resize(transaction.updates.size());
+  log->copies.resize(transaction.updates.size());
+  for (size_t at = 0; at < transaction.updates.size(); at++) {
+    PyArrayObject *array = updated_array(transaction.updates[at], values, count);
+    log->journals[at].begin(PyArray_DATA(array), PyArray_SIZE(array), PyArray_ITEMSIZE(array));
+  }
   try {
     Ref results = run_logged(transaction, *log, values, count, control);
-    if (log->journal.held_bytes() <= kMaxIdleBytes) transaction.idle.keep(std::move(log));
+    const size_t bytes = held_bytes(log->journals) + held_bytes(log->copies);
+    if (bytes <= kMaxIdleBytes) transaction.idle.keep(std::move(log));
     return results;
   } catch (const PythonError &) {
-    log->journal.roll_back();
+    roll_back(log->journals);
     throw;
   } catch (const std::bad_alloc &) {
-    log->journal.roll_back();
+    roll_back(log->journals);
     throw;
   }
 }
@@ -155,9 +178,9 @@ PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *) {
     PyObject *function, *updates, *transposed;
     require(PyArg_ParseTuple(arguments, "O!OO", &function_type, &function, &updates, &transposed));
     Transaction transaction{Ref::borrow(function)};
-    for (const Ref &pair : items_of(updates)) {
+    for (const Ref &row : items_of(updates)) {
       Update &update = transaction.updates.emplace_back();
-      require(PyArg_ParseTuple(pair.get(), "nn", &update.output, &update.input));
+      require(PyArg_ParseTuple(row.get(), "nni", &update.output, &update.input, &update.coverage));
     }
     for (const Ref &position : items_of(transposed)) {
       transaction.transposed.push_back(PyLong_AsSize_t(position.get()));

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -16,6 +17,23 @@ LOAD, STORE = "ms_dispatch::Load", "ms_dispatch::Store"
 REQUIRE, APPEND = "ms_dispatch::Require", "ms_dispatch::Append"
 
 
+class Coverage(enum.IntEnum):
+    """Which elements of an array are written. Another thread may be writing to the others."""
+
+    ALL = 0
+    #: Those that Stores and scatters name, or all of them on some runs only.
+    STORED = 1
+    #: Fewer than the graph shows, as a Where carries the others over.
+    MASKED = 2
+
+
+class Update(NamedTuple):
+    """The position of an input that gets a new content, and how much of that is written."""
+
+    input: int
+    coverage: Coverage
+
+
 @dataclass(frozen=True, eq=False)
 class TracedSegment:
     """A pure graph over arrays, untyped as a model's is, and what is known of its values.
@@ -28,10 +46,14 @@ class TracedSegment:
     types: Mapping[Value, Spec]
     #: A symbol is the size of a value's axis or, with no axis, an int64 scalar's element.
     symbols: Mapping[Symbol, tuple[Value, int | None]]
-    #: By the position of an output, that of the input whose new content it is.
-    updates: Mapping[int, int]
+    #: By the position of the output that is the new content.
+    updates: Mapping[int, Update]
     #: The nodes that must run though nothing reads them, as they may fail.
     checks: Set[Node]
+
+    @property
+    def updated_inputs(self) -> list[int]:
+        return [update.input for update in self.updates.values()]
 
     @property
     def has_loop(self) -> bool:

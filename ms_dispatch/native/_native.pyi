@@ -63,13 +63,18 @@ class Function:
 class Transaction:
     """Runs a Function on the arguments, and on the address of a journal as one more.
 
-    Each update is (output, input). That output is copied into the input, unless it is None as the
-    Program wrote there itself, and is None in the results. A call that raises has changed nothing.
+    Each update is (output, input, coverage). That output is the input's new content, or True where
+    the Program writes there itself, and is None in the results. Elements that the coverage leaves
+    out are not touched. A call that raises has changed nothing.
     The function gets the transposes of the arguments at the positions `transposed`.
     """
 
     def __new__(
-        cls, function: Function, updates: Sequence[tuple[int, int]], transposed: Sequence[int], /
+        cls,
+        function: Function,
+        updates: Sequence[tuple[int, int, int]],
+        transposed: Sequence[int],
+        /,
     ) -> Transaction: ...
     def __call__(self, *arguments: object) -> list[Any]: ...
     def run(self, arguments: tuple[object, ...], control: RunControl | None, /) -> list[Any]: ...
@@ -79,14 +84,14 @@ _ArrayType = tuple[Any, int]
 class MachineCode:
     """Runs the kernel at `address` as csrc/jit/run.h describes. An array's type is (dtype, rank).
 
-    An input is (type, order, is updated), and a site (function, arguments, results, gets copies).
-    A failed check raises `failure`. A call that raises has changed nothing.
+    An input is (type, order, is updated, needs a copy), and a site (function, arguments, results,
+    gets copies). A failed check raises `failure`. A call that raises has changed nothing.
     """
 
     def __new__(
         cls,
         address: int,
-        inputs: Sequence[tuple[_ArrayType, str, bool]],
+        inputs: Sequence[tuple[_ArrayType, str, bool, bool]],
         constants: Sequence[object],
         outputs: Sequence[_ArrayType],
         sites: Sequence[tuple[object, Sequence[_ArrayType], Sequence[_ArrayType], bool]],

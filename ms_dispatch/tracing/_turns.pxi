@@ -1,7 +1,7 @@
 # Runs that write to the same memory take turns, in the order in which they came.
 #
-# A run may put back more of an array than it has changed, as when it is undone. That would lose
-# what another thread has written to the rest meanwhile.
+# A run may read an element long before it writes it, with the GIL released between. Two runs of
+# `counts[at] += 1` at once would then lose a count, which the plain function hardly ever does.
 
 cdef struct Claim:
     int64_t turn

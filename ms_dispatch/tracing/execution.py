@@ -89,13 +89,14 @@ class Runner:
 
     def _use_planner(self, transposed: list[int]) -> None:
         planner = self._planner = TracedPlanner(self._segment, self._snapshot, transposed)
-        self._function, updates = runtime.Function(planner.plan), [*self._segment.updates.items()]
+        self._function = runtime.Function(planner.plan)
+        updates = [(output, *update) for output, update in self._segment.updates.items()]
         self._planned = runtime.Transaction(self._function, updates, transposed)
 
     def _choose_call(self, arrays: tuple[Array, ...]) -> None:
         # A Program reads C's order, so weights that lie in Fortran's would be copied on each call.
         turned = {at for at, x in enumerate(arrays) if x.flags.fnc}
-        if transposed := sorted(turned.difference(self._segment.updates.values())):
+        if transposed := sorted(turned.difference(self._segment.updated_inputs)):
             self._use_planner(transposed)
         if self._segment.has_loop:
             self._ask_for_machine_code(arrays)

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.dispatch.scope import current_scope
-from ms_dispatch.graph import Declaration, Expr, Value
+from ms_dispatch.graph import Declaration, Expr
 from ms_dispatch.graph.dims import simplify
-from ms_dispatch.graph.traced import TracedSegment
+from ms_dispatch.graph.traced import Coverage, TracedSegment, Update
 
 # The first three fill the tables by which calls and statements are interpreted.
 from ms_dispatch.tracing import builtin_functions, library, statements, writes  # noqa: F401
@@ -22,7 +22,7 @@ from ms_dispatch.tracing.calls import call_with
 from ms_dispatch.tracing.effects import Effects, Reference
 from ms_dispatch.tracing.execution import prepare
 from ms_dispatch.tracing.history import History
-from ms_dispatch.tracing.memory import UNSURE, UNSURE_OF_RESULT
+from ms_dispatch.tracing.memory import UNSURE, UNSURE_OF_RESULT, Memory
 from ms_dispatch.tracing.outside import Input, Outside
 from ms_dispatch.tracing.pruning import pruned
 from ms_dispatch.tracing.refusals import Location, Refusal
@@ -50,7 +50,7 @@ class Notes:
     split: Split | None = None
     #: A Variant with its guards, up to the first that goes through all of a list.
     gate: Variant | None = None
-    #: Whether each call copies a whole list, or a strided array that it writes to.
+    #: Whether each call copies a whole list, or an array that is strided or written under a mask.
     copies_much: bool = False
     #: The lines of the nodes that may fail, by their names.
     checked: dict[str, Location] = field(default_factory=dict)
@@ -110,8 +110,8 @@ def interpret(
 
 def _compiled(trace: Trace, outside: Outside, result: object) -> Variant:
     effects, guards = Effects.of(result), outside.guards
-    written = [x for x in outside.inputs if x.form and _content(x) is not x.value]
-    outputs = [*effects.output_values, *map(_content, written)]
+    written = [x for x in outside.inputs if x.form and _memory(x).value is not x.value]
+    outputs = [*effects.output_values, *(_memory(each).value for each in written)]
     if not outputs and trace.checks:
         # Only its checks matter, but a graph must give something.
         outputs = [trace.constant(True)]
@@ -128,7 +128,10 @@ def _compiled(trace: Trace, outside: Outside, result: object) -> Variant:
         shape = tuple(str(dim) if isinstance(dim, Expr) else dim for dim in spec.shape)
         each.value.name, each.value.declared = f"x{at}", Declaration("", spec.dtype, shape)
     first = len(effects.output_values)
-    updates = {first + at: inputs.index(each) for at, each in enumerate(written)}
+    updates = {
+        output: Update(inputs.index(each), _memory(each).coverage)
+        for output, each in enumerate(written, first)
+    }
     checks = {node for node in graph.walk() if node in trace.checks}
     segment = TracedSegment(graph, trace.types, trace.symbols, updates, checks)
     runner = None
@@ -157,12 +160,13 @@ def _compiled(trace: Trace, outside: Outside, result: object) -> Variant:
     cheap = [*itertools.takewhile(lambda x: x.code not in _COPYING, guards.steps)]
     is_strided = any(x.array is not None and not x.array.is_dense for x in written)
     variant.notes.gate = Variant(guards.registers, cheap)
-    variant.notes.copies_much = is_strided or len(cheap) < len(guards.steps)
+    is_masked = any(update.coverage is Coverage.MASKED for update in updates.values())
+    variant.notes.copies_much = is_strided or is_masked or len(cheap) < len(guards.steps)
     # The segment's dims keep the trace alive, which must not keep this call's arguments.
     trace.pins, trace.scope = {}, Scope(None)
     return variant
 
 
-def _content(array: Input) -> Value:
+def _memory(array: Input) -> Memory:
     assert array.array is not None
-    return array.array.memory.value
+    return array.array.memory

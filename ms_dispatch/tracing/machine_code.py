@@ -27,7 +27,7 @@ class PrintableSegment:
         self, segment: TracedSegment, snapshot: Snapshot, arguments: Sequence[Array]
     ) -> None:
         self.segment, self._snapshot = segment, snapshot
-        self._updated = set(segment.updates.values())
+        self._updated = segment.updated_inputs
         self._orders = [
             "C" if at in self._updated else _order_of(x) for at, x in enumerate(arguments)
         ]
@@ -53,7 +53,7 @@ class PrintableSegment:
     def linked(self, address: int) -> Callable[..., list[Any]]:
         graph, printed = self.segment.graph, self._printed
         inputs = [
-            (kind, self._orders[at], at in self._updated)
+            (kind, self._orders[at], at in self._updated, at in printed.copied)
             for at, kind in enumerate(self._types(graph.inputs))
         ]
         constants = [self.segment.types[value].value for value in printed.constants]

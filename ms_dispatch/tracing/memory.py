@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ms_dispatch.graph import Value
+from ms_dispatch.graph.traced import Coverage
 from ms_dispatch.tracing.refusals import Location, Refusal
 from ms_dispatch.tracing.trace import Slot, current, tick
 
@@ -32,6 +33,8 @@ class Memory:
         #: Those among them that it is only where both are one older array, as after `h = c = x`.
         self.cousins: set[Memory] = set()
         self.location = current().location
+        #: What its writes amount to, once there are any.
+        self.coverage = Coverage.STORED
 
     @property
     def value(self) -> Value:
@@ -50,7 +53,7 @@ class Memory:
                 self.aliases.add(other)
                 other.aliases.add(self)
 
-    def write(self, value: Value) -> None:
+    def write(self, value: Value, coverage: Coverage) -> None:
         trace = current()
         for other in self.aliases:
             younger = max(self, other, key=lambda memory: memory.slot.born)
@@ -59,3 +62,7 @@ class Memory:
             if not isinstance(other.slot.content, Stale):
                 trace.write(other.slot, Stale(younger.location))
         trace.write(self.slot, value)
+        if coverage is Coverage.ALL and trace.scope.parent is None:
+            self.coverage = Coverage.ALL
+        elif coverage is Coverage.MASKED and self.coverage is not Coverage.ALL:
+            self.coverage = Coverage.MASKED

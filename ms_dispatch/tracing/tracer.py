@@ -18,6 +18,7 @@ from ms_dispatch.graph.assumptions import Relation
 from ms_dispatch.graph.atoms import INT64_BOUNDS
 from ms_dispatch.graph.dims import MAX_DIM, simplify
 from ms_dispatch.graph.dtypes import number_of
+from ms_dispatch.graph.traced import Coverage
 from ms_dispatch.tracing import inference
 from ms_dispatch.tracing.memory import Memory
 from ms_dispatch.tracing.sizes import Size, Symbolic, dims_of, size_of
@@ -126,16 +127,20 @@ class Tracer(NDArrayOperatorsMixin):
         result.is_dense = result.is_ordered = False
         return result
 
-    def assign(self, content: Tracer) -> None:
-        """Overwrites every element. `content` has this array's dtype and shape."""
+    def assign(self, content: Tracer, coverage: Coverage = Coverage.ALL) -> None:
+        """`content` has this array's dtype and shape, and keeps the elements not written."""
         if self.is_scalar:
             raise TypeError("a NumPy scalar cannot be written to")
         window = self.window
         if window is None:
-            self.memory.write(content.value)
-        else:
-            assert window.write is not None
-            window.parent.assign(window.write(Tracer(window.parent.value), content))
+            self.memory.write(content.value, coverage)
+            return
+        assert window.write is not None
+        parent = window.parent
+        if self.dtype != parent.dtype or not same(self.spec.size, parent.spec.size):
+            is_stored = window.region is not None and coverage is Coverage.ALL
+            coverage = Coverage.STORED if is_stored else Coverage.MASKED
+        parent.assign(window.write(Tracer(parent.value), content), coverage)
 
     def known(self) -> np.ndarray[Any, Any] | None:
         """A read-only array of the elements, where they are constant."""
@@ -437,5 +442,5 @@ def write_out(result: Tracer, out: Any, where: Any = True) -> Tracer:
     result = lift(result, out.dtype)
     if where is not True:
         result = node("Where", lift(where, bool), result, out)
-    out.assign(broadcast(result, out.dims))
+    out.assign(broadcast(result, out.dims), Coverage.ALL if where is True else Coverage.MASKED)
     return out

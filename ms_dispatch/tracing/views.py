@@ -12,7 +12,7 @@ import numpy as np
 from ms_dispatch.graph import Dim, Expr, Node, Spec, Value, maximum, minimum, same, same_shape
 from ms_dispatch.graph.assumptions import Relation
 from ms_dispatch.graph.dims import bounds, ceil_div
-from ms_dispatch.graph.traced import LOAD, STORE
+from ms_dispatch.graph.traced import LOAD, STORE, Coverage
 from ms_dispatch.tracing import inference
 from ms_dispatch.tracing.sizes import Size, dim_of, dims_of
 from ms_dispatch.tracing.trace import current
@@ -51,7 +51,7 @@ class Region:
         return _cut_out, self.cuts
 
     def read(self, x: Tracer) -> Tracer:
-        if self._is_whole(x):
+        if self.is_whole(x):
             return x.copy()
         known = x.known()
         if known is not None and self.is_constant:
@@ -60,7 +60,7 @@ class Region:
 
     def written(self, x: Tracer, content: Tracer) -> Tracer:
         """`x` after a write. The content broadcasts to the region."""
-        if self._is_whole(x):
+        if self.is_whole(x):
             return broadcast(content, x.dims)
         fitted = inference.stretched(content.value, self.dims)
         return self._node(STORE, [x.value, fitted], Spec(x.dtype, x.dims))
@@ -88,7 +88,7 @@ class Region:
             not pairs or pairs[-1][0].step in (0, 1)
         )
 
-    def _is_whole(self, x: Tracer) -> bool:
+    def is_whole(self, x: Tracer) -> bool:
         return all(map(Cut.is_whole, self.cuts, x.dims))
 
     def _key(self) -> tuple[Any, ...]:
@@ -228,7 +228,8 @@ def store(x: Tracer, key: Sequence[Any], content: Tracer) -> None:
     content = without_leading_axes(content, len(dims))
     if len(dims) > len(region.dims):
         content = reshaped(broadcast(content, dims), region.dims)
-    parent.assign(region.written(parent.copy(), content))
+    coverage = Coverage.ALL if region.is_whole(parent) else Coverage.STORED
+    parent.assign(region.written(parent.copy(), content), coverage)
 
 
 def without_leading_axes(content: Tracer, rank: int) -> Tracer:

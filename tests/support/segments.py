@@ -4,7 +4,7 @@ import numpy as np
 
 from ms_dispatch import operators
 from ms_dispatch.graph import Declaration, Graph, Node, NodeOrigin, Spec, Value, constant_spec
-from ms_dispatch.graph.traced import LOAD, REQUIRE, STORE, TracedSegment
+from ms_dispatch.graph.traced import LOAD, REQUIRE, STORE, Coverage, TracedSegment, Update
 
 #: Large enough that a journal notes the parts of the first, and not all of it.
 SHAPES = [(40, 6), (6, 6), (6, 6), (6,), ()]
@@ -47,9 +47,8 @@ class RandomSegment:
         self.statements(10, depth=0)
         outputs = [self.pick(self.pool), self.pick(self.pool), *self.pool[:4]]
         graph = Graph(inputs, outputs, self.nodes)
-        self.segment = TracedSegment(
-            graph, self.types, {}, {2 + x: x for x in range(4)}, self.checks
-        )
+        updates = {2 + at: Update(at, Coverage((seed + at) % len(Coverage))) for at in range(4)}
+        self.segment = TracedSegment(graph, self.types, {}, updates, self.checks)
 
     def arguments(self, integer):
         return [*(np.array(self.rng.standard_normal(shape)) for shape in SHAPES), np.array(integer)]

@@ -22,7 +22,7 @@ def check_call(runner, segment, arguments):
         np.testing.assert_equal(arguments, before)
         return False
     got = runner.call(*arguments)
-    for output, position in segment.updates.items():
+    for output, (position, _) in segment.updates.items():
         assert got[output] is None
         got[output], before[position] = arguments[position], arguments[position]
     for result, expected in zip(got, wanted, strict=True):

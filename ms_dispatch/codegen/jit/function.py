@@ -14,7 +14,7 @@ from ms_dispatch.codegen.jit.printer import Printer
 from ms_dispatch.errors import UnsupportedError
 from ms_dispatch.graph import Dim, Node, Value
 from ms_dispatch.graph.formulas_c import c_type
-from ms_dispatch.graph.traced import TracedSegment
+from ms_dispatch.graph.traced import Coverage, TracedSegment
 from ms_dispatch.program import dense_strides
 
 #: How an argument lies: in C's order, in Fortran's, or with any strides.
@@ -49,6 +49,8 @@ class PrintedSegment:
     constants: tuple[Value, ...]
     sites: tuple[CallSite, ...]
     slot_count: int
+    #: The arguments in which it overwrites elements that the function leaves alone.
+    copied: frozenset[int]
 
 
 def print_segment(
@@ -59,7 +61,7 @@ def print_segment(
         if spec.dtype.type.__module__ != "numpy" or spec.dtype.char in "gG":
             raise UnsupportedError(f"C has no type for {spec.dtype}")
     printer, graph = Printer(segment, is_overridden), segment.graph
-    memory, updated = printer.memory, set(segment.updates.values())
+    memory, updated = printer.memory, segment.updated_inputs
     views = [
         _argument(printer, value, position, order, position in updated)
         for position, (value, order) in enumerate(zip(graph.inputs, orders, strict=True))
@@ -67,7 +69,7 @@ def print_segment(
     frame = printer.define(graph.inputs, views)
     targets = [
         ArrayVariable(views[position].buffer, printer.dims(graph.inputs[position]))
-        for position in segment.updates.values()
+        for position in updated
     ]
     results = printer.print_graph(graph, frame)
     memory.frames.append({})
@@ -86,7 +88,13 @@ def print_segment(
         body="\n".join(lines),
     )
     sites = tuple(printer.call_outs.sites)
-    return PrintedSegment(source, tuple(printer.constants), sites, len(memory.heap))
+    copied = frozenset(
+        at
+        for at, coverage in segment.updates.values()
+        if coverage is Coverage.MASKED
+        or (coverage is Coverage.STORED and views[at].buffer in memory.refilled)
+    )
+    return PrintedSegment(source, tuple(printer.constants), sites, len(memory.heap), copied)
 
 
 def _argument(

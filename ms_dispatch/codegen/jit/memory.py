@@ -43,6 +43,8 @@ class Memory:
         self.frames: list[Frame] = []
         self.declarations: list[str] = []
         self.heap: list[Buffer] = []
+        #: The buffers that a whole array is moved into, whichever of its elements have changed.
+        self.refilled: set[Buffer] = set()
         #: With the number of elements in each.
         self._stack: dict[Buffer, int] = {}
         self._pinned: list[set[Buffer]] = [set()]
@@ -182,10 +184,11 @@ class Memory:
         ):
             outer -= 1
             run_length *= view.dims[outer]
-        position, size = view.buffer.position, spell_dim(run_length * view.dtype.itemsize)
-        head = f"if (UNLIKELY(!is_saved[{position}]))"
+        position, count = view.buffer.position, spell_dim(run_length)
+        head = f"if (!is_saved[{position}])"
         with self.source.block(head), self.source.nest(view.dims[:outer]) as index:
-            self.source.emit(f"TRY(save(run, {position}, {view.pointer(index)}, {size}));")
+            first = spell_dim(view.address(index))
+            self.source.emit(f"TRY(save(run, {position}, {first}, {count}));")
 
     def swap(self, a: Buffer, b: Buffer) -> None:
         """Exchanges the memory of two buffers on the heap."""

@@ -92,6 +92,7 @@ def assign(
             # A buffer that the array reads has its memory, which any other may have swapped away.
             is_read = variable.buffer in array.buffers
             place = View.of if is_read else memory.reserve
+            memory.refilled.add(variable.buffer)
             can_fail_later = not is_last or at + 1 < len(moves)
             memory.write(place(variable.buffer, array.dims), array, can_fail_later)
 

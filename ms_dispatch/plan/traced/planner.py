@@ -73,20 +73,20 @@ class TracedPlanner(Planner):
     def _assembled(self, builder: ProgramBuilder, outputs: Sequence[Tensor | ObjectSlot]) -> Plan:
         operands, updates = builder.inputs.operands, {}
         if builder.inputs in self._arguments:
-            for output, position in self._updates.items():
+            for output, (position, _) in self._updates.items():
                 given, result = operands[position], outputs[output] if outputs else None
                 if isinstance(given, Tensor):
                     updates[given.buffer] = result.buffer if isinstance(result, Tensor) else None
         coalescer = Coalescer(builder.tasks, outputs, updates)
         builder.tasks = coalescer.tasks(journal=operands[-1] if updates else None)
         outputs = [
-            builder.externals.object_slot(None)
+            builder.externals.object_slot(True)
             if isinstance(output, Tensor) and output.buffer in updates
             else output
             for output in map(coalescer.renamed, outputs)
         ]
         if updates:
-            for output, position in self._updates.items():
+            for output, (position, _) in self._updates.items():
                 given = operands[position]
                 is_copied = not outputs or isinstance(outputs[output], Tensor)
                 if is_copied and position in self._partly_written and isinstance(given, Tensor):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ms_dispatch.graph import Shape, Spec, Value, same
+from ms_dispatch.graph.traced import Coverage
 from ms_dispatch.tracing import views
 from ms_dispatch.tracing.inference import broadcast_dims, require_equal
 from ms_dispatch.tracing.library.making import counting
@@ -185,9 +186,10 @@ def _scatter(x: Tracer, key: Sequence[Any], content: Tracer, reduction: str = "n
     target, tuples = _in_whole_array(chosen)
     updates = views.reshaped(updates, [*tuples.dims[:-1], *target.dims[int(tuples.dims[-1]) :]])
     inputs = [target, tuples, updates]
-    target.assign(
-        typed_node("ScatterND", inputs, x.dtype, target.dims, may_fail=True, reduction=reduction)
+    scattered = typed_node(
+        "ScatterND", inputs, x.dtype, target.dims, may_fail=True, reduction=reduction
     )
+    target.assign(scattered, Coverage.STORED)
 
 
 @traces("setitem")
@@ -201,7 +203,7 @@ def set_item(x: Tracer, key: Any, content: Any) -> None:
         for size, own in zip(key.dims, x.dims[: key.ndim], strict=True):
             require_equal(size, own)
         mask = views.reshaped(key, [*x.dims[: key.ndim], *[1] * (x.ndim - key.ndim)])
-        x.assign(lift(np.where(mask, content, x)))
+        x.assign(lift(np.where(mask, content, x)), Coverage.MASKED)
     elif isinstance(key, Tracer) and key.dtype == bool and key.ndim == x.ndim and content.ndim > 1:
         raise TypeError("a mask is assigned a scalar or a vector")
     else:
