@@ -15,7 +15,8 @@ from ms_dispatch.graph.dims import (
     same_shape,
 )
 from ms_dispatch.graph.elements import Array
-from ms_dispatch.graph.nodes import Choice, Declaration, Graph, Node, NodeOrigin, Value
+from ms_dispatch.graph.metadata import Choice, Declaration, NodeOrigin
+from ms_dispatch.graph.nodes import Graph, Node, Value
 from ms_dispatch.graph.reals import Real, scaled
 from ms_dispatch.graph.spec import (
     Constant,

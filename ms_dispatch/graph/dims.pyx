@@ -28,12 +28,6 @@ cdef object numpy_integer = np.integer
 cdef class Expr:
     """A polynomial in atoms that is not a constant."""
 
-    cdef readonly dict terms
-    cdef readonly object assumptions
-    # Each of these is set once, under the object's lock, so no reader finds it freed.
-    cdef object _key, _hint, _bounds
-    #: By the structure of the other operand. Layer after layer works out the same strides.
-    cdef dict _sums, _products
     # Makes NumPy's scalars hand arithmetic over to our reflected operators.
     __array_priority__ = 100
 
@@ -100,15 +94,15 @@ cdef class Expr:
             return self
         if self._products is None:
             self.make_tables()
-        product = self._products.get(structure(other))
-        if product is None:
+        result = self._products.get(structure(other))
+        if result is None:
             terms = {}
             for left, a in self.terms.items():
                 for right, b in _terms(other).items():
                     monomial = tuple(sorted(left + right)) if right else left
                     terms[monomial] = terms.get(monomial, 0) + a * b
-            product = self._products[structure(other)] = polynomial(terms, self.assumptions)
-        return product
+            result = self._products[structure(other)] = polynomial(terms, self.assumptions)
+        return result
 
     def __add__(self, other):
         return self.plus(other)
@@ -149,7 +143,7 @@ cdef class Expr:
     def __eq__(self, other):
         if not _is_dim(other):
             return int(self) == other if isinstance(other, float) else NotImplemented
-        if isinstance(other, Expr) and self.terms == (<Expr>other).terms:
+        if other is self or isinstance(other, Expr) and self.terms == (<Expr>other).terms:
             return True
         difference = self - _plain(other)
         if isinstance(difference, Expr):
@@ -262,7 +256,7 @@ cpdef simplify(dim):
     return dim.assumptions.simplify(dim) if isinstance(dim, Expr) else dim
 
 
-cpdef same(a, b):
+cpdef bint same(a, b) except -1:
     """Whether two dims are known to be equal at every size that the plan serves."""
     if a is b:
         return True
@@ -275,13 +269,21 @@ cpdef same(a, b):
     return bool(structure(simplify(a)) == structure(simplify(b)))
 
 
-def same_shape(a, b):
+cpdef bint same_shape(a, b) except -1:
     if len(a) != len(b):
         return False
     for at in range(len(a)):
         if not same(a[at], b[at]):
             return False
     return True
+
+
+cpdef product(dims):
+    """As `math.prod`, for other compiled modules."""
+    total = 1
+    for dim in dims:
+        total = total * dim
+    return total
 
 
 cpdef bounds(dim):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,6 +29,7 @@ from ms_dispatch.program import (
 )
 from ms_dispatch.program.arena import lay_out
 from ms_dispatch.program.inputs import Inputs
+from ms_dispatch.program.tensors import allocate
 from ms_dispatch.runtime import Externals, Plan
 from ms_dispatch.storage.weights import in_layout
 
@@ -63,9 +63,7 @@ class ProgramBuilder:
     def allocate(
         self, dtype: DTypeLike, shape: Sequence[Dim], order: Sequence[int] | None = None
     ) -> Tensor:
-        dtype = np.dtype(dtype)
-        buffer = Buffer(BufferKind.ARENA, prod(shape) * dtype.itemsize)
-        return Tensor(buffer, dtype, tuple(shape), dense_strides(shape, order))
+        return allocate(np.dtype(dtype), shape, order)
 
     def known(self, spec: Spec) -> Tensor | None:
         """The tensor for a spec whose elements are constant or symbolic."""
@@ -131,7 +129,7 @@ class LoweringContext:
 
     def output(self, index: int = 0, order: Sequence[int] | None = None) -> Tensor:
         spec = self.specs[index]
-        return self.allocate(spec.dtype, spec.shape, order)
+        return allocate(spec.dtype, spec.shape, order)
 
     def constant(self, content: Array | Constant) -> Tensor:
         return self.builder.constant(content)

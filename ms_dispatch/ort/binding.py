@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ms_dispatch.errors import Error
-from ms_dispatch.graph.nodes import may_be_cache
+from ms_dispatch.graph.metadata import may_be_cache
 from ms_dispatch.importer.bits import stored_size
 from ms_dispatch.ort.errors import (
     BoundRunError,

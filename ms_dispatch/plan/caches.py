@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ms_dispatch.graph import Graph, Value
-from ms_dispatch.graph.nodes import may_be_cache
+from ms_dispatch.graph.metadata import may_be_cache
 
 #: The inputs of each op that it adds positions to.
 _PASTS = {

@@ -1,6 +1,7 @@
 """Programs: plain data that the executor, the coders, `explain` and the profiler read."""
 
 from ms_dispatch.program.kernels import KernelRef, Provider
+from ms_dispatch.program.memory import BufferKind, WeightKey
 from ms_dispatch.program.tasks import (
     Binding,
     Call,
@@ -13,11 +14,9 @@ from ms_dispatch.program.tasks import (
 )
 from ms_dispatch.program.tensors import (
     Buffer,
-    BufferKind,
     ObjectSlot,
     Operand,
     Tensor,
-    WeightKey,
     dense_strides,
     merge_axes,
 )

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ms_dispatch.graph import hint, same, same_shape
+from ms_dispatch.program.memory import BufferKind
 from ms_dispatch.program.tasks import ActivateStreams, Jump, Label, Switch, Task
-from ms_dispatch.program.tensors import Buffer, BufferKind, Operand, Tensor
+from ms_dispatch.program.tensors import Buffer, Operand, Tensor
 
 ALIGNMENT = 64
 #: Placing a buffer looks at all that are live with it, so their number is bounded.

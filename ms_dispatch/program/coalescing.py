@@ -12,8 +12,9 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ms_dispatch.graph import same, same_shape
+from ms_dispatch.program.memory import BufferKind
 from ms_dispatch.program.tasks import Deferred, Jump, Label, NativeCall, Switch, Task
-from ms_dispatch.program.tensors import Buffer, BufferKind, ObjectSlot, Operand, Tensor
+from ms_dispatch.program.tensors import Buffer, ObjectSlot, Operand, Tensor
 
 AnyOperand = TypeVar("AnyOperand", bound=Operand)
 

@@ -31,9 +31,10 @@ from ms_dispatch.program.kernels import (
     KernelRef,
     Provider,
 )
+from ms_dispatch.program.memory import BufferKind, WeightKey
 from ms_dispatch.program.padding import Padding
 from ms_dispatch.program.tasks import Action, Binding, Program, Provenance, Task, describe
-from ms_dispatch.program.tensors import Buffer, BufferKind, ObjectSlot, Tensor, WeightKey
+from ms_dispatch.program.tensors import Buffer, ObjectSlot, Tensor
 
 _RECORDS = (
     Program,

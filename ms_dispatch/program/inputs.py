@@ -12,9 +12,10 @@ from ms_dispatch.graph import Assumptions, Constant, Dim, Real, Spec, learn
 from ms_dispatch.graph.dims import MAX_DIM, simplify
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.graph.elements import Array
+from ms_dispatch.program.memory import BufferKind
 from ms_dispatch.program.padding import Padding
 from ms_dispatch.program.tasks import Binding
-from ms_dispatch.program.tensors import Buffer, BufferKind, ObjectSlot, Tensor, dense_strides
+from ms_dispatch.program.tensors import Buffer, ObjectSlot, Tensor, dense_strides
 
 #: The most elements of an input that a plan may depend on one by one.
 MAX_REVEALED = 256

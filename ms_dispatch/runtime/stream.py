@@ -14,7 +14,7 @@ from ms_dispatch.dispatch import Registry
 from ms_dispatch.errors import Error, InputError
 from ms_dispatch.graph import Value
 from ms_dispatch.graph.elements import Array
-from ms_dispatch.graph.nodes import may_be_cache
+from ms_dispatch.graph.metadata import may_be_cache
 from ms_dispatch.native._native import NamedCall, RunControl
 from ms_dispatch.program import Buffer, BufferKind, Operand, Program, Tensor
 from ms_dispatch.runtime import room
