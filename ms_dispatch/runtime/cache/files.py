@@ -6,13 +6,15 @@ digest of that record. So any damage is noticed, and nothing need be flushed to 
 
 from __future__ import annotations
 
+import itertools
 import marshal
 import os
 import struct
 import sys
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from io import BufferedRandom
+from io import FileIO
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -31,11 +33,10 @@ _TRAILER = struct.Struct("<8sQQ16s")
 _ALIGNMENT = 64
 #: A mapping holds a file descriptor, so smaller files are read.
 _MIN_MAPPED = 2**18
-_CHUNK = 2**18
+_CHUNK, _SMALL_CHUNK = 2**18, 2**16
 _MAX_RESIDENT = 2**23
-#: Linux can map what was written in whole pieces of this size as huge pages, from which weights
-#: are read about a sixth faster.
-_HUGE_PAGE = 2**21
+#: The pieces and the bytes that every system takes in one call.
+_MAX_PIECES, _MAX_WRITTEN = 1024, 2**30
 
 
 class Damaged(Unusable):
@@ -59,6 +60,21 @@ def digest_of_file(path: str, copy: Callable[[memoryview], None] | None = None) 
             digest.update(chunk[:size])
             if copy:
                 copy(chunk[:size])
+    return digest.digest()
+
+
+def digest_of_files(paths: Iterable[str]) -> bytes:
+    """The digest of many small files and their paths, for which file objects take too long."""
+    digest = xxh3_128()
+    for path in paths:
+        descriptor, size = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), 0
+        try:
+            while chunk := os.read(descriptor, _SMALL_CHUNK):
+                digest.update(chunk)
+                size += len(chunk)
+        finally:
+            os.close(descriptor)
+        digest.update(ascii((path, size)).encode())
     return digest.digest()
 
 
@@ -126,11 +142,11 @@ def _digest_of_blob(blob: memoryview) -> bytes:
 class Writer:
     """Takes the blobs of a file, and then its record."""
 
-    def __init__(self, file: BufferedRandom) -> None:
+    def __init__(self, file: FileIO) -> None:
         self._file, self._size = file, 0
         self._spans: dict[bytes, tuple[int, int]] = {}
-        #: Holds what is not yet written, as it does not reach the end of a huge page.
-        self._page, self._held = np.empty(_HUGE_PAGE, np.uint8), 0
+        #: What is yet to be written.
+        self._held: deque[memoryview] = deque()
 
     def add(self, digest: bytes, blob: memoryview) -> None:
         start = self._align()
@@ -143,7 +159,7 @@ class Writer:
         if self._send(path):
             digest = _digest_of_blob(_mapped(self._file.fileno())[start:])
         else:
-            digest = digest_of_file(path, self._write)
+            digest = digest_of_file(path, self._copy)
         self._spans[digest] = start, self._size
         return digest
 
@@ -168,27 +184,42 @@ class Writer:
         return self._size > start
 
     def _write(self, content: bytes | memoryview) -> None:
-        rest = np.frombuffer(content, np.uint8)
-        while rest.size:
-            room = _HUGE_PAGE - self._size % _HUGE_PAGE
-            part, rest = rest[:room], rest[room:]
-            self._size += part.size
-            if part.size == _HUGE_PAGE:
-                self._file.write(part.data)
-                continue
-            self._page[self._held : self._held + part.size] = part
-            self._held += part.size
-            if part.size == room:
-                self._flush()
+        if content:
+            self._held.append(memoryview(content))
+            self._size += len(content)
+
+    def _copy(self, chunk: memoryview) -> None:
+        self._write(chunk)
+        self._flush()
 
     def _flush(self) -> None:
-        self._file.write(self._page[: self._held].data)
-        self._file.flush()
-        self._held = 0
+        """Writes many pieces with each call, so that Linux can cache them in huge pages.
+
+        Weights are read from those about a sixth faster.
+        """
+        held, descriptor = self._held, self._file.fileno()
+        while held:
+            if hasattr(os, "writev"):
+                written = os.writev(descriptor, [*_first_of(held)])
+            else:
+                written = os.write(descriptor, held[0][:_MAX_WRITTEN])
+            while written and written >= len(held[0]):
+                written -= len(held.popleft())
+            if written:
+                held[0] = held[0][written:]
 
     def _align(self) -> int:
         self._write(bytes(-self._size % _ALIGNMENT))
         return self._size
+
+
+def _first_of(pieces: Iterable[memoryview]) -> Iterator[memoryview]:
+    """As much as one call can write."""
+    room = _MAX_WRITTEN
+    for piece in itertools.islice(pieces, _MAX_PIECES):
+        yield piece[:room]
+        if (room := room - len(piece)) <= 0:
+            return
 
 
 def draft_of(path: str) -> str:
@@ -201,7 +232,7 @@ def writing(path: str) -> Iterator[Writer]:
     """The file appears all at once, for its owner alone, if the block succeeds."""
     draft = draft_of(path)
     try:
-        with open(draft, "xb+", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with FileIO(draft, "xb+", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             yield Writer(file)
         os.replace(draft, path)
     except BaseException:

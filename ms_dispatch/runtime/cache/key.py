@@ -7,6 +7,7 @@ import marshal
 import os
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib.machinery import PathFinder
 
@@ -18,7 +19,7 @@ from ms_dispatch.dispatch.entry_points import load_plugins
 from ms_dispatch.native.tables import cpu_features
 from ms_dispatch.runtime.cache import files
 
-_PACKAGE = os.path.dirname(lazy.__file__)
+_NAME, _PACKAGE = lazy.__package__, os.path.dirname(lazy.__file__)
 _CODE = (".py", ".so", ".pyd")
 #: No session runs any code from these, and looking at each file is a seventh of a warm start.
 SKIPPED_FOLDERS = ("__pycache__", "csrc", "cli", "codegen", "tracing")
@@ -55,8 +56,19 @@ def departures() -> list[object]:
         raise Unusable(f"{error} has no version, so it could change unnoticed") from None
 
 
-def require_same_code() -> dict[str, files.Stamp]:
-    """The package's files, which must still be those that this process runs."""
+def require_same_code() -> None:
+    """The modules that have made a plan must be those that its key was made of."""
+    ours = [each for name, each in sys.modules.copy().items() if name.partition(".")[0] == _NAME]
+    paths = filter(None, (getattr(module, "__file__", None) for module in ours))
+    _require_older_than_import(os.stat(path).st_mtime_ns for path in paths)
+
+
+def _require_older_than_import(times_ns: Iterable[int]) -> None:
+    if max(times_ns, default=0) > lazy.IMPORTED_AT_NS:
+        raise Unusable("ms_dispatch has changed on disk since it was imported")
+
+
+def _stamps_of_code() -> dict[str, files.Stamp]:
     code, folders = {}, [_PACKAGE]
     for folder in folders:
         for item in os.scandir(folder):
@@ -64,8 +76,7 @@ def require_same_code() -> dict[str, files.Stamp]:
                 code[item.path] = files.stamp_of(item.stat())
             elif item.name not in SKIPPED_FOLDERS and item.is_dir():
                 folders.append(item.path)
-    if max(modified for _, modified, _, _ in code.values()) > lazy.IMPORTED_AT_NS:
-        raise Unusable("ms_dispatch has changed on disk since it was imported")
+    _require_older_than_import(modified for _, modified, _, _ in code.values())
     return code
 
 
@@ -77,7 +88,7 @@ def _build() -> tuple[object, ...]:
 
 def _digest_of_code() -> str:
     """Reading it all is a large part of a start, so the digest is kept while no file changes."""
-    code = require_same_code()
+    code = _stamps_of_code()
     # In this version of the format, equal values give equal bytes.
     stamps = files.digest_of(marshal.dumps(list(code.values()), 2))
     folder = cache_folder.subfolder("builds")
@@ -86,7 +97,7 @@ def _digest_of_code() -> str:
         known, _ = files.read(memo, stamps)
         cache_folder.mark_used(memo)
         return str(known)
-    digest = key_of([(path, files.digest_of_file(path)) for path in sorted(code)])
+    digest = files.digest_of_files(sorted(code)).hex()
     if max(changed for _, _, changed, _ in code.values()) < time.time_ns() - _SETTLED_NS:
         with suppress(OSError, Unusable):
             cache_folder.create(folder)

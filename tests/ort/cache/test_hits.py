@@ -11,6 +11,7 @@ import pytest
 import ms_dispatch as msd
 from ms_dispatch import cache_folder as folder_module
 from ms_dispatch import ort, plan
+from ms_dispatch.runtime.cache import files
 from tests.plan.test_control_flow import body, branch, if_model, loop_model
 from tests.support.caching import (
     FOUND,
@@ -97,6 +98,21 @@ def test_a_large_model_is_copied_while_it_is_planned(tmp_path, monkeypatch, plan
     plannings.clear()
     assert_identical(session.run(["z"], X), want)
     assert plannings
+
+
+@pytest.mark.parametrize("can_gather", [True, False])
+def test_a_file_is_whole_however_little_each_call_writes(tmp_path, monkeypatch, can_gather):
+    monkeypatch.setattr(files, "_MAX_PIECES", 3)
+    monkeypatch.setattr(files, "_MAX_WRITTEN", 100)
+    if not can_gather:
+        monkeypatch.delattr(os, "writev", raising=False)
+    contents = [random(size).tobytes() for size in (0, 1, 25, 16, 300, 2, 3)]
+    blobs = {files.digest_of(each): memoryview(each) for each in contents}
+    with files.writing(path := str(tmp_path / "blobs")) as writer:
+        for digest, blob in blobs.items():
+            writer.add(digest, blob)
+        writer.finish("label", "record")
+    assert files.read(path, "label") == ("record", blobs)
 
 
 def test_a_copy_that_no_plan_follows_is_removed(tmp_path, monkeypatch):

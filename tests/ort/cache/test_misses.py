@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import time
 
 import onnx
@@ -186,6 +187,13 @@ def test_the_build_goes_by_the_content_of_the_code(tmp_path, monkeypatch):
     os.utime(code, ns=(0, lazy.IMPORTED_AT_NS + 1))
     with pytest.raises(folder_module.Unusable, match="changed on disk"):
         key._digest_of_code()
+
+
+def test_a_plan_is_not_kept_once_a_module_that_made_it_has_changed(path, tmp_path, monkeypatch):
+    key.surroundings()
+    (newer := tmp_path / "planner.py").touch()
+    monkeypatch.setattr(sys.modules["ms_dispatch.lazy"], "__file__", str(newer))
+    assert note(path).endswith("ms_dispatch has changed on disk since it was imported")
 
 
 def test_a_session_from_the_cache_keeps_the_registries_that_it_was_made_with(path):
