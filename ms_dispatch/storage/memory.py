@@ -15,11 +15,11 @@ import numpy as np
 from ms_dispatch.storage.layout import Array
 
 _CACHE_LINE = 64
-_HUGE_PAGE = 2**21
+HUGE_PAGE = 2**21
 #: A huge page is resident as a whole, so an array takes one only if it fills this much of it.
-_LEAST_FILL = _HUGE_PAGE * 3 // 4
+_LEAST_FILL = HUGE_PAGE * 3 // 4
 #: Smaller arrays, from this size on, lie end to end in slabs of huge pages.
-_LEAST_IN_SLAB, _SLAB = 2**14, 2 * _HUGE_PAGE
+_LEAST_IN_SLAB, _SLAB = 2**14, 2 * HUGE_PAGE
 #: Weights of fewer bytes in all stay in the caches, and would leave most of a slab empty.
 _BEFORE_SLABS = 2**24
 
@@ -67,10 +67,10 @@ def aligned_zeros(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
 
 
 def _on_huge_pages(size: int) -> Array:
-    advised = (size + _HUGE_PAGE - _LEAST_FILL) // _HUGE_PAGE * _HUGE_PAGE
-    mapping = mmap.mmap(-1, max(size, advised) + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    advised = (size + HUGE_PAGE - _LEAST_FILL) // HUGE_PAGE * HUGE_PAGE
+    mapping = mmap.mmap(-1, max(size, advised) + HUGE_PAGE, mmap.MAP_PRIVATE)
     memory = np.frombuffer(mapping, np.uint8)
-    start = _bytes_to_boundary(memory, _HUGE_PAGE)
+    start = _bytes_to_boundary(memory, HUGE_PAGE)
     mapping.madvise(mmap.MADV_HUGEPAGE, start, advised)
     return memory[start : start + size]
 
