@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ms_dispatch import operators
@@ -27,13 +26,13 @@ REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2")
 AxisMaps = list[dict[int, int]]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
 class Factor:
     """An index of `size` values within an axis, where it steps over `inner` elements at a time."""
 
-    axis: int
-    size: Dim
-    inner: Dim = 1
+    __slots__ = ("axis", "inner", "size")
+
+    def __init__(self, axis: int, size: Dim, inner: Dim = 1) -> None:
+        self.axis, self.size, self.inner = axis, size, inner
 
     def matches(self, other: Factor | None) -> bool:
         return other is not None and self.axis == other.axis and same(self.inner, other.inner)

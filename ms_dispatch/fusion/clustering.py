@@ -11,7 +11,6 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import replace
 
 from ms_dispatch import operators
 from ms_dispatch.fusion.editor import Editor, is_fusable
@@ -196,7 +195,7 @@ def _without_outer_views(members: list[Member]) -> list[Member]:
 
 def _subgraph(editor: Editor, members: list[Member]) -> Subgraph:
     if all(member.per_row and member.role is not Role.REDUCTION for member in members):
-        members = [replace(member, space=_extent(member), per_row=False) for member in members]
+        members = [Member(x.node, x.role, _extent(x), False, x.axes, x.input_axes) for x in members]
     inside = {member.node for member in members}
     outputs = [
         member.result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ms_dispatch.graph import Node, Spec, Value, constant_of, same_shape
@@ -23,17 +23,19 @@ RewriteFunction = Callable[["Editor", Node], Replacement]
 WHOLE_GRAPH = "graph"
 
 
-@dataclass(slots=True)
 class PaddingRequest:
     """Lets a session's graph skip padding, and tells what came of that."""
 
-    inputs: Inputs
-    #: The typed inputs of the Program, any of which may be the mask.
-    parameters: Sequence[Value]
-    #: Whether the user has allowed zeros at the padded positions of the outputs.
-    is_asked: bool
-    #: Empty once the padding is skipped.
-    why_not: str = "the model has no matrix product, or the rewrite is not in use"
+    __slots__ = ("inputs", "is_asked", "parameters", "why_not")
+
+    def __init__(self, inputs: Inputs, parameters: Sequence[Value], is_asked: bool) -> None:
+        self.inputs = inputs
+        #: The typed inputs of the Program, any of which may be the mask.
+        self.parameters = parameters
+        #: Whether the user has allowed zeros at the padded positions of the outputs.
+        self.is_asked = is_asked
+        #: Empty once the padding is skipped.
+        self.why_not = "the model has no matrix product, or the rewrite is not in use"
 
 
 class Source(Builder, Protocol):

@@ -7,7 +7,6 @@ import functools
 import importlib
 from collections import defaultdict
 from collections.abc import Callable, Set
-from dataclasses import dataclass
 from typing import TypeVar
 
 from ms_dispatch.dispatch.registry import (
@@ -35,14 +34,17 @@ class Stage(enum.StrEnum):
     MERGE = enum.auto()
 
 
-@dataclass(frozen=True, eq=False, slots=True)
 class Rewrite:
     """An entry of the registry. Of those under one key, the highest `priority` is tried first."""
 
-    function: RewriteFunction
-    priority: int
-    #: It is tried only in a graph that has held one of these ops, or with none, in every graph.
-    needed_ops: tuple[str, ...]
+    __slots__ = ("function", "needed_ops", "priority")
+
+    def __init__(
+        self, function: RewriteFunction, priority: int, needed_ops: tuple[str, ...]
+    ) -> None:
+        self.function, self.priority = function, priority
+        #: It is tried only in a graph that has held one of these ops, or with none, in every graph.
+        self.needed_ops = needed_ops
 
     @property
     def name(self) -> str:

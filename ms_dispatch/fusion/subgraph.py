@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,19 +26,28 @@ class Role(enum.Enum):
     VIEW = enum.auto()
 
 
-@dataclass(frozen=True, slots=True)
 class Member:
     """A node, and how it lies in its cluster's space: the shape that the kernel loops over."""
 
-    node: Node
-    role: Role
-    #: No dim of it is known to be 1.
-    space: Shape
-    #: Whether its result lacks the space's last axis.
-    per_row: bool
-    #: The axes of its result, and of its first input, that are not of size 1.
-    axes: tuple[int, ...]
-    input_axes: tuple[int, ...] = ()
+    __slots__ = ("axes", "input_axes", "node", "per_row", "role", "space")
+
+    def __init__(
+        self,
+        node: Node,
+        role: Role,
+        space: Shape,
+        per_row: bool,
+        axes: tuple[int, ...],
+        input_axes: tuple[int, ...] = (),
+    ) -> None:
+        self.node, self.role = node, role
+        #: No dim of it is known to be 1.
+        self.space = space
+        #: Whether its result lacks the space's last axis.
+        self.per_row = per_row
+        #: The axes of its result, and of its first input, that are not of size 1.
+        self.axes = axes
+        self.input_axes = input_axes
 
     @property
     def data(self) -> Sequence[Value | None]:

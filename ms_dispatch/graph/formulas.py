@@ -11,7 +11,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -107,12 +106,13 @@ class Term:
         raise TypeError("a formula cannot branch on an element; use `where`")
 
 
-@dataclass(frozen=True, eq=False, slots=True)
 class Expression:
     """What a pointwise kernel computes: a Term for each of its input and output tensors."""
 
-    inputs: tuple[Term, ...]
-    outputs: tuple[Term, ...]
+    __slots__ = ("inputs", "outputs")
+
+    def __init__(self, inputs: tuple[Term, ...], outputs: tuple[Term, ...]) -> None:
+        self.inputs, self.outputs = inputs, outputs
 
     def terms(self) -> list[Term]:
         """Every Term that the outputs depend on, each after its arguments."""

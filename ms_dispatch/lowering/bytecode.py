@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,16 +60,22 @@ class Bytecode(NamedTuple):
     reduces_rows: bool
 
 
-@dataclass(eq=False, slots=True)
 class _Step:
     """A block of elements of `width` bytes: an instruction's result, an input or a literal."""
 
-    operation: str
-    domain: str
-    width: int
-    per_row: bool
-    arguments: tuple[_Step, ...] = ()
-    literal: Any = None
+    __slots__ = ("arguments", "domain", "literal", "operation", "per_row", "width")
+
+    def __init__(
+        self,
+        operation: str,
+        domain: str,
+        width: int,
+        per_row: bool,
+        arguments: tuple[_Step, ...] = (),
+        literal: Any = None,
+    ) -> None:
+        self.operation, self.domain, self.width, self.per_row = operation, domain, width, per_row
+        self.arguments, self.literal = arguments, literal
 
 
 _MAX_REMEMBERED = 256

@@ -13,7 +13,7 @@ from ms_dispatch.plan.specialize import Specializer
 DeclaredShape = Sequence[int | str | None] | None
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class Segment:
     """A whole graph, the part that a deferred task left, or a loop's body."""
 

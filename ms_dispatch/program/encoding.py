@@ -40,7 +40,6 @@ _RECORDS = (
     Program,
     Task,
     Binding,
-    Padding,
     Guard,
     Declaration,
     Buffer,
@@ -51,7 +50,7 @@ _RECORDS = (
 #: The attributes that are the arguments of each class, in order.
 _FIELDS: dict[type, list[str]] = {
     **{kind: [field.name for field in dataclasses.fields(kind)] for kind in _RECORDS},
-    **{kind: [*kind._fields] for kind in (KernelRef, Provenance)},
+    **{kind: [*kind._fields] for kind in (KernelRef, Padding, Provenance)},
     **{kind: ["value"] for kind in (BufferKind, Provider, Relation, Operation)},
     Symbol: ["name", "hint", "low", "high"],
     Application: ["operation", "left", "right", "hint", "low", "high"],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,8 +12,7 @@ from ms_dispatch.graph.elements import Array
 MARK_TYPES = ("bool", "int32", "int64", "float32")
 
 
-@dataclass(frozen=True, slots=True)
-class Padding:
+class Padding(NamedTuple):
     """How a [batch, positions] array marks its padding.
 
     Only a row whose real tokens form one run is trimmed to it. Any other is worked on whole, as

@@ -13,7 +13,7 @@ from ms_dispatch.storage.weights import WeightStore
 PlanFunction: TypeAlias = Callable[[Sequence[object]], "Plan"]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Externals:
     """All that is alive about one Program. Each method adds to it, and gives the Program's part."""
 

@@ -128,7 +128,7 @@ class AttributeRow(NamedTuple):
     values: Array
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Image:
     """The executor borrows the objects in these lists, so they must never change."""
 

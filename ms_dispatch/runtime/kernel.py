@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,14 +18,13 @@ from ms_dispatch.runtime.externals import Externals
 kernels = Registry("runtime kernels", ("name",))
 
 
-@dataclass(frozen=True, slots=True)
-class RuntimeNode:
+class RuntimeNode(NamedTuple):
     """One use of a runtime kernel."""
 
     inputs: tuple[Operand, ...] = ()
     outputs: tuple[Operand, ...] = ()
-    attributes: Mapping[str, Any] = field(default_factory=dict)
-    provenance: Provenance = field(default_factory=lambda: Provenance("", None, "", (), ""))
+    attributes: Mapping[str, Any] = MappingProxyType({})
+    provenance: Provenance = Provenance("", None, "", (), "")
 
 
 class RuntimeKernel:

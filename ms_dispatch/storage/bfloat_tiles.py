@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,7 @@ _HALF = SQUARE // 2
 _COLUMNS_AT_ONCE = 4 * SQUARE
 
 
-@dataclass(frozen=True, slots=True)
-class BfloatTiles:
+class BfloatTiles(NamedTuple):
     """[..., K, N] as uint16 [..., strip, chunk, piece, half of the strip, 16, 32].
 
     A row of 32 has, for each of 16 columns, a piece of rows k and k + 16 of the chunk.

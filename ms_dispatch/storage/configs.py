@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -21,8 +20,7 @@ Choose = Callable[[Node, Spec], str | tuple[str, ...] | None]
 formats = WatchedRegistry("storage formats", ("op", "index"))
 
 
-@dataclass(frozen=True, slots=True)
-class FormatInfo:
+class FormatInfo(NamedTuple):
     """How one input is kept.
 
     `choose` names a layout, or offers a tuple of them, or gives None to leave it to older ones.

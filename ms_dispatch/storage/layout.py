@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -30,8 +29,7 @@ class Layout(Hashable, Protocol):
         """The array of that shape from which `pack` made `data`."""
 
 
-@dataclass(frozen=True, slots=True)
-class _FunctionLayout:
+class _FunctionLayout(NamedTuple):
     packer: Callable[[Array, int], Array]
     unpacker: Callable[[Array, tuple[int, ...], int], Array]
 

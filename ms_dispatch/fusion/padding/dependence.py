@@ -177,7 +177,7 @@ class Dependence:
         elif _FIRST in source.cells:
             cells[()] = source.cells[_FIRST]
         others = [flow.forward(0, x) for x in source.tokens if x is not source.tokens[at]]
-        self.padding = replace(self.padding, is_anchored=True)
+        self.padding = self.padding._replace(is_anchored=True)
         batch = source.batch and flow.forward(0, source.batch)
         return Facts(cells, batch, tuple(filter(None, others)))
 
@@ -228,7 +228,7 @@ class Dependence:
         if roles == [Role.POSITION] * 2 and Token.SAME in case:
             return intervals.at_point(node, [ZERO, ZERO])
         if set(roles) == {Role.POSITION, Role.LENGTH} and node.op != "Sub":
-            self.padding = replace(self.padding, is_anchored=True)
+            self.padding = self.padding._replace(is_anchored=True)
             positions = (_ONE, Interval(2, 2)) if case == _PADDED else (ZERO,)
             pairs = ([x if role is Role.POSITION else _ONE for role in roles] for x in positions)
             return hull(*(intervals.at_point(node, pair) for pair in pairs))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -59,7 +58,7 @@ class _Packer:
         self._packed: dict[Value, Value] = {}
         self._packed_inputs: dict[Hashable, Value] = {}
         self._unpacked: set[Value] = set()
-        self._spans = g.add("ms_dispatch::TokenSpans", found.marks, **asdict(found.padding))
+        self._spans = g.add("ms_dispatch::TokenSpans", found.marks, **found.padding._asdict())
         self._rebuilder.take()
 
     def run(self) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ms_dispatch.fusion.axes import (
     ATTENTIONS,
@@ -22,11 +21,13 @@ from ms_dispatch.graph.dims import bounds
 from ms_dispatch.opdef.rules import as_tuple
 
 
-@dataclass(frozen=True, slots=True)
 class _Row:
-    factor: Factor
-    #: The first or the last, which every size has.
-    index: int
+    __slots__ = ("factor", "index")
+
+    def __init__(self, factor: Factor, index: int) -> None:
+        self.factor = factor
+        #: The first or the last, which every size has.
+        self.index = index
 
     def matches(self, other: _Row | None) -> bool:
         return other is not None and self.index == other.index and self.factor.matches(other.factor)
