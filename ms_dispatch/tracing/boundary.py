@@ -43,6 +43,7 @@ _IMPURE = (
     *("load", "save", "fromfile", "fromregex", "genfromtxt", "memmap", "get", "show", "info"),
     *("seterr", "setbuf", "set_", "print", "errstate", "test", "array2", "array_str", "array_repr"),
 )
+_READING_STRIDES = (np.nditer, np.isfortran, np.lib.stride_tricks.as_strided)
 
 
 def is_pure(function: object) -> bool:
@@ -257,6 +258,8 @@ def on_constants(
         if isinstance(x, Tracer) and (array := x.known()) is not None:
             arrays.append(array)
             return array[()] if x.is_scalar else array
+        if isinstance(x, Tracer) and function in _READING_STRIDES:
+            x.refuse_for_strides(complaint)
         return refuse(complaint) if isinstance(x, Tracer | Symbolic) else x
 
     given, named = known(tuple(arguments)), {name: known(x) for name, x in keywords.items()}

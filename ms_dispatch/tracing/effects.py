@@ -197,6 +197,8 @@ class Effects:
         if not is_younger:
             return self._fresh(x)
         if x.derivation is not None and memory.value is memory.initial:
+            if not x.has_known_strides:
+                _refuse_doubt(memory)
             return self._replayed(x.derivation)
         older = {other for other in doubtful if other.slot.born < memory.slot.born}
         candidates = {at: c for at, c in (x.candidates or {}).items() if c.memory in older}

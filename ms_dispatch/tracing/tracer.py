@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -21,6 +21,7 @@ from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.graph.traced import Coverage
 from ms_dispatch.tracing import inference
 from ms_dispatch.tracing.memory import Memory
+from ms_dispatch.tracing.refusals import Refusal
 from ms_dispatch.tracing.sizes import Size, Symbolic, dims_of, size_of
 from ms_dispatch.tracing.table import ATTRIBUTES, METHODS, TRACED, VIEWING, Translation, traces
 from ms_dispatch.tracing.trace import INT64, current, refuse, tick
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 #: A function and its further arguments, by which NumPy makes a view of a real array.
 Replay = tuple[Any, ...]
 _PYTHON_TYPES = {"b": bool, "f": float, "c": complex}
+_SHOWING_STRIDES = ("strides", "flags", "data", "ctypes", "view", "tobytes", "resize")
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +106,18 @@ class Tracer(NDArrayOperatorsMixin):
     def size(self) -> Any:
         return size_of(self.spec.size)
 
+    @property
+    def has_known_strides(self) -> bool:
+        """Whether Python would get it from compiled code with the strides that NumPy gives it."""
+        if source := self.window or self.derivation:
+            return source.parent.has_known_strides
+        return self.memory.is_outside or self.ndim < 2 or self.is_ordered or self.is_reversed
+
+    def refuse_for_strides(self, reason: str) -> NoReturn:
+        """Leaves to Python what reads this array's strides, and if need be what decides them."""
+        location = current().location
+        raise Refusal(reason, location if self.has_known_strides else location.whole_function())
+
     def viewed(
         self,
         read: Callable[[Tracer], Tracer],
@@ -121,6 +135,8 @@ class Tracer(NDArrayOperatorsMixin):
             result = Tracer(value).as_array()
             result.memory.may_be(parent.memory.family)
             result.derivation, result.candidates = window, None
+            if not parent.has_known_strides:
+                result.memory.location = current().location.whole_function()
         else:
             result = Tracer(value, parent.memory, window)
             current().scope.cache[result.serial, parent.memory.value] = value
@@ -220,7 +236,8 @@ class Tracer(NDArrayOperatorsMixin):
             return functools.partial(translate, f"ndarray.{name}", METHODS[name], self)
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"an array has no attribute {name!r}")
-        refuse(f"ndarray.{name} is not compiled")
+        reason = f"ndarray.{name} is not compiled"
+        self.refuse_for_strides(reason) if name in _SHOWING_STRIDES else refuse(reason)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return TRACED["ufunc"](ufunc, method, inputs, options)

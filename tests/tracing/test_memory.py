@@ -39,6 +39,63 @@ def test_a_write_through_ravel_depends_on_that_order():
     assert_alike([fast(M), fast(M.T)], [step(M), step(M.T)])
 
 
+def turned(x):
+    return np.tanh(x + 1).transpose(1, 0, 2) * 2
+
+
+def written_through_a_reshape(x):
+    y = turned(x)
+    y.reshape(-1)[0] = 9
+    return y
+
+
+def written_through_a_reduction(x):
+    y = (x + 1).T.sum(1)
+    y.ravel()[0] = 9
+    return y
+
+
+def read_in_memory_order(x):
+    y = turned(x)
+    return y.ravel("K")
+
+
+def asked_for_strides(x):
+    y = turned(x)
+    return y.strides, y.flags.c_contiguous
+
+
+def iterated(x):
+    y = turned(x)
+    return [float(each) for each in np.nditer(y)]
+
+
+def returned_with_its_ravel(x):
+    y = turned(x)
+    return y, y.ravel()
+
+
+@pytest.mark.filterwarnings("ignore:the captured function")
+@pytest.mark.parametrize(
+    "function",
+    [
+        written_through_a_reshape,
+        written_through_a_reduction,
+        read_in_memory_order,
+        asked_for_strides,
+        iterated,
+        returned_with_its_ravel,
+    ],
+)
+def test_what_depends_on_the_order_of_three_axes_is_numpys(function):
+    fast, cube = msd.capture(function), np.arange(24.0).reshape(2, 3, 4) / 24
+    for x in (cube, cube.transpose(1, 0, 2)):
+        got, wanted = fast(x), function(x)
+        assert_alike(got, wanted)
+        if function is returned_with_its_ravel:
+            assert np.shares_memory(*got) == np.shares_memory(*wanted)
+
+
 def recurrence(xs, h):
     outs = []
     for x in xs:

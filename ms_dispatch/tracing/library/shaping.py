@@ -42,7 +42,8 @@ def _reshape(a: Tracer, shape: Any, order: str = "C") -> Tracer:
     if order == "F":
         return _transpose(_reshape(_transpose(a), dims_of(shape)[::-1]))
     if order != "C":
-        refuse(f"the order {order!r} depends on strides, which are not known while compiling")
+        reason = f"the order {order!r} depends on strides, which are not known while compiling"
+        a.refuse_for_strides(reason)
     return a if a.is_scalar and not dims_of(shape) else views.reshape(a, shape)
 
 
