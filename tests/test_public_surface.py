@@ -24,7 +24,7 @@ MODULES = {
         InferenceSession(path_or_bytes, sess_options=, providers=, provider_options=, *, kernels=,
             **ignored)
         Packed(data, layout, shape, block=) Place(target, precision=, layout=)
-        Registry(name, key_names) Spec(dtype, shape) capture(function, *, strict=)
+        Registry(name, key_names) Spec(dtype, shape) capture(function=, *, strict=)
         check(op, args=, attributes=, *, rtol=, atol=, **keywords)
         compare(model, input_feed, *, kernels=, tolerance=, threads=, matmul_precision=)
         export_c(model, folder, name=, target=, shapes=, state=, threads=, *, constants=, example=)

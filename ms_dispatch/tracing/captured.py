@@ -8,7 +8,7 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, overload
 
 from ms_dispatch.dispatch.forks import lock_held_across_forks
 from ms_dispatch.errors import CaptureError
@@ -316,12 +316,21 @@ def _start_of(function: Any) -> Location:
     return Location(code.co_filename, code.co_firstlineno) if code else Location("<built-in>", 0)
 
 
-def capture(function: Function, *, strict: bool = False) -> Captured:
+@overload
+def capture(function: Function, *, strict: bool = False) -> Captured: ...
+@overload
+def capture(*, strict: bool = False) -> Callable[[Function], Captured]: ...
+def capture(
+    function: Function | types.EllipsisType = ..., *, strict: bool = False
+) -> Captured | Callable[[Function], Captured]:
     """Compiles a function of NumPy arrays and Python numbers, with its loops and its state.
 
     The result does what the function does, on every call. What cannot be compiled runs as Python,
     and `explain()` tells where and why. With `strict`, that raises an `msd.Error` instead.
+    Without a function it gives a decorator, as in `@capture(strict=True)`.
     """
+    if function is ...:
+        return functools.partial(capture, strict=strict)
     if not callable(function):
         raise CaptureError(f"capture takes a function, not {type(function).__name__}")
     return Captured(function, strict)

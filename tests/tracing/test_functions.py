@@ -409,3 +409,15 @@ def test_random_functions_agree_on_every_route(seed):
     for places in (["cpu", "reference"], ["reference"]):
         with msd.use(places):
             models.assert_same(msd.capture(function, strict=True)(x, y), want, 2e-5, 2e-6)
+
+
+def test_a_decorator_may_be_strict():
+    @msd.capture(strict=True)
+    def double(x, shows):
+        if shows:
+            print(x)
+        return x * 2
+
+    assert double(np.ones(2), False).tolist() == [2, 2]
+    with pytest.raises(msd.Error, match="print"):
+        double(np.ones(2), True)
