@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import formulas as f
 from ms_dispatch.graph.formulas import Element
+from ms_dispatch.opdef.definition import Builder
 from ms_dispatch.opdef.pointwise import NUMBERS, pointwise
 
 
@@ -23,6 +26,14 @@ def leaky_relu(x: Element, *, alpha: float = 0.01) -> Element:
 @pointwise("PRelu", NUMBERS)
 def prelu(x: Element, slope: Element) -> Element:
     return f.where(x < 0, x * slope, x)
+
+
+@prelu.upgrade(before=7)
+def _prelu_6(g: Builder, x: Any, slope: Any) -> Any:
+    """A vector of slopes lay along the channels, not along the last axis."""
+    if slope.spec.ndim == 1 and x.spec.ndim > 2:
+        slope = g.add("Reshape", slope, [-1, *[1] * (x.spec.ndim - 2)])
+    return g.add("PRelu", x, slope)
 
 
 @pointwise("ThresholdedRelu")
@@ -43,6 +54,11 @@ def selu(
     gamma: float = 1.05070102214813232421875,
 ) -> Element:
     return gamma * elu.formula(x, alpha=alpha)
+
+
+@selu.upgrade(before=6)
+def _selu_1(g: Builder, x: Any, *, alpha: float = 1.6732, gamma: float = 1.0507) -> Any:
+    return g.add("Selu", x, alpha=alpha, gamma=gamma)
 
 
 @pointwise("Celu")

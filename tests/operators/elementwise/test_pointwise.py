@@ -185,3 +185,17 @@ def test_eager_calls_may_write_over_an_input(size):
 def test_an_eager_call_on_the_wrong_kind_names_the_type():
     with pytest.raises(msd.Error, match="takes no inputs of type float32"):
         msd.ops.bitwise_and(random(3), random(3))
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (2, 3, 3), (1, 3, 2, 3)])
+def test_prelu_before_opset_7_has_a_slope_for_each_channel(shape):
+    x, slopes = -np.ones(shape, np.float32), np.float32([1, 2, 3])
+    net = model([node("PRelu", "x slopes", "y")], {"x": x}, {"slopes": slopes}, opset=6)
+    (y,) = open_session(net).run(None, {"x": x})
+    assert (np.moveaxis(y, 1, -1) == -slopes).all()
+
+
+def test_selu_before_opset_6_has_its_own_defaults():
+    feeds = {"x": np.float64([1, -1000])}
+    (y,) = open_session(model([node("Selu", "x", "y")], feeds, opset=5)).run(None, feeds)
+    np.testing.assert_allclose(y, [1.0507, -1.0507 * 1.6732], rtol=1e-6)
