@@ -126,6 +126,8 @@ def non_max_suppression(
 
 @non_max_suppression.expansion
 def _expand_non_max_suppression(g: Builder, *inputs: Any, center_point_box: int = 0) -> Any:
+    # Where only a run can tell the limit, this makes the whole node wait for it.
+    _most_per_class(*(x and x.spec for x in inputs))
     padded, count = g.add("ms_dispatch::SelectBoxes", *inputs, center_point_box=center_point_box)
     return g.add("Slice", padded, [0], count, [0])
 

@@ -5,7 +5,15 @@ import ms_dispatch as msd
 from ms_dispatch import operators, runtime
 from tests.support.cases import check_op, native_kernels
 from tests.support.layouts import check_strided
-from tests.support.models import assert_same, model, node, open_session, random, run_onnxruntime
+from tests.support.models import (
+    assert_matches_onnxruntime,
+    assert_same,
+    model,
+    node,
+    open_session,
+    random,
+    run_onnxruntime,
+)
 
 
 @pytest.mark.parametrize("largest", [0, 1])
@@ -81,3 +89,14 @@ def test_suppression_in_a_session_agrees_with_onnxruntime():
 def test_the_overlap_threshold_is_a_fraction():
     with pytest.raises(msd.Error, match="between 0 and 1"):
         msd.ops.non_max_suppression(*detections(3), 1, 1.5)
+
+
+def test_suppression_waits_for_a_limit_that_is_computed():
+    boxes = np.float32([[[0, 0, 1, 1], [2, 2, 3, 3], [4, 4, 5, 5]]])
+    nodes = [
+        node("ReduceSum", "scores", "total", keepdims=0),
+        node("Cast", "total", "limit", to=7),
+        node("NonMaxSuppression", "boxes scores limit", "y"),
+    ]
+    feeds = [{"boxes": boxes, "scores": np.float32([[[0.1, top, 0.2]]])} for top in (1, 2)]
+    assert_matches_onnxruntime(model(nodes, feeds[0]), *feeds)
