@@ -49,6 +49,7 @@ _RESERVED_NAMES = (
     *("threads", "time", "unistd", "wchar"),
 )
 _MAX_THREADS = 256
+_SERIAL_TARGETS = ("portable", "cortex-m")
 _NO_LAYERS = ("Copy", "DequantizeLinear")
 
 
@@ -75,6 +76,9 @@ def export_c(
     by_name = {"shapes": shapes, "state": state, "constants": constants}
     _check_arguments(name, by_name, threads)
     writer = CWriter(name, find_target(target, ExportError), threads)
+    if threads > 1 and target in _SERIAL_TARGETS:
+        ignored = f"the built-in coders of {target!r} ignore threads={threads}; 'host' has threads"
+        warnings.warn(ignored, stacklevel=2)
     if is_captured(model):
         if given := [argument for argument, mapping in by_name.items() if mapping]:
             raise ExportError(f"{given[0]}= is for models; a function needs only example=")

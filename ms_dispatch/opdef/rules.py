@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -134,6 +135,16 @@ def frozen(value: Any) -> Any:
     return value.stream if isinstance(value, Seed) else (type(value), structure(value))
 
 
+def _in_a_models_terms(error: Exception) -> str:
+    """A node's attributes are keywords, so it is Python that finds one too many or too few."""
+    if isinstance(error, TypeError):
+        if found := re.search(r"unexpected keyword argument ('.*?')", str(error)):
+            return f"the attribute {found[1]} is not supported"
+        if found := re.search(r"required keyword-only arguments?: (.*)", str(error)):
+            return f"it needs a value for {found[1]}"
+    return f"{type(error).__name__}: {error}"
+
+
 class errors_naming:
     """Makes a failure inside a rule, reference or lowering one of our errors, about `subject`."""
 
@@ -154,6 +165,6 @@ class errors_naming:
             error.args = (f"{self.subject}: {error}",)
             error._names_subject = True  # type: ignore[attr-defined]
             return
-        named = ShapeError(f"{self.subject}: {type(error).__name__}: {error}")
+        named = ShapeError(f"{self.subject}: {_in_a_models_terms(error)}")
         named._names_subject = True  # type: ignore[attr-defined]
         raise named from error

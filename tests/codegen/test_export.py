@@ -206,6 +206,19 @@ def test_users_kernels_and_the_scope_play_no_part(tmp_path, target):
     assert contents(tmp_path / "changed") == contents(tmp_path / "plain")
 
 
+@pytest.mark.parametrize("target", ["portable", "host"])
+def test_a_reduction_with_no_coder_is_named(tmp_path, target):
+    scatter = node("ScatterElements", "x at x", "y", "mixer", reduction="mean")
+    source = model([scatter], {"x": random(2)}, {"at": np.array([0, 0])})
+    with pytest.raises(ExportError, match=r"'mixer'.*reduction='mean'"):
+        msd.export_c(source, tmp_path, target=target)
+
+
+def test_threads_for_a_target_that_has_none_are_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="ignore threads=4"):
+        msd.export_c(model([node("Relu", "x", "y")], FEED), tmp_path, threads=4)
+
+
 def test_random_numbers_are_refused_even_for_the_host(tmp_path):
     source = model([node("RandomNormalLike", "x", "y", "noise")], FEED)
     with pytest.raises(ExportError, match="'noise'"):

@@ -295,3 +295,19 @@ def test_chained_shapes_from_data_take_visits_in_proportion_to_their_nodes(monke
     net.run(np.float32([1, 2, -3, 4, 0]))
     # In the first plan, once its inputs exist, and again if it then needed their values.
     assert net.plans > links and len(visits) <= 3 * len(nodes)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "opset", "message"),
+    [
+        (node("Scatter", "x at x", "y", reduction="mean"), 10, "attribute 'reduction' is not"),
+        (node("ScatterElements", "x at x", "y", reduction="sum"), 21, "reduction is one of"),
+        (node("Add", "x x", "y", broadcast=1), 6, "attribute 'broadcast' is not"),
+        (node("Concat", "x x", "y"), 21, "needs a value for 'axis'"),
+    ],
+)
+def test_a_wrong_attribute_is_named_in_the_models_terms(wrong, opset, message):
+    feeds = {"x": random(2)}
+    source = model([wrong], feeds, {"at": np.array([0, 0])}, opset=opset)
+    with pytest.raises(msd.Error, match=message):
+        msd.InferenceSession(source).run(None, feeds)

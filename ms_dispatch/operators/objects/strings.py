@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.errors import InputError, ShapeError
+from ms_dispatch.errors import InputError, ShapeError, UnsupportedError
 from ms_dispatch.opdef.definition import Array, operator
 from ms_dispatch.opdef.prepared import prepared
 from ms_dispatch.operators.objects.text import padded_rows, string_array, strings_of
@@ -16,6 +16,8 @@ from ms_dispatch.runtime.references import Binding
 from ms_dispatch.text import lowered, raised
 
 _CASE_CHANGES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": lowered, "UPPER": raised}
+#: Turkish and Azerbaijani pair I with a dotless i, unlike Unicode's default rules.
+_OWN_CASE_RULES = ("tr", "az")
 
 
 @operator("StringConcat", shape=None)
@@ -45,6 +47,9 @@ def _casing(
     """What is done to the words that stay, what to all before they are compared, and with what."""
     if case_change_action not in _CASE_CHANGES:
         raise InputError(f"{case_change_action!r} is none of {list(_CASE_CHANGES)}")
+    minds_case = case_change_action != "NONE" or (stopwords and not is_case_sensitive)
+    if minds_case and locale.lower().startswith(_OWN_CASE_RULES):
+        raise UnsupportedError(f"the locale {locale!r} has case rules that are not supported")
     fold = _CASE_CHANGES["NONE" if is_case_sensitive else "LOWER"]
     return _CASE_CHANGES[case_change_action], fold, set(map(fold, stopwords))
 
@@ -57,7 +62,7 @@ def string_normalizer(
     locale: str = "",
     stopwords: Sequence[str] = (),
 ) -> Callable[[Array], Array]:
-    """Case follows Unicode's rules for single characters, whatever the locale."""
+    """Case follows Unicode's rules for single characters."""
     recase, fold, stopped = _casing(case_change_action, is_case_sensitive, locale, stopwords)
 
     def normalized(x: Array) -> Array:

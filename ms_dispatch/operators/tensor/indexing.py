@@ -39,7 +39,7 @@ def _in_range(indices: Array, size: int) -> Array:
 
 def _check_updates(data: Any, updates: Any, shape: Any, reduction: str) -> None:
     if reduction not in (*_COMBINATIONS, "mean"):
-        raise ShapeError(f"{reduction!r} is not a reduction")
+        raise ShapeError(f"reduction is one of {[*_COMBINATIONS, 'mean']}, not {reduction!r}")
     if updates.dtype != data.dtype and data.dtype.kind not in "UOT":
         raise InputError(f"the updates are {updates.dtype}, but the data is {data.dtype}")
     if tuple(updates.shape) != tuple(shape):

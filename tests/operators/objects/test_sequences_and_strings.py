@@ -127,3 +127,9 @@ def test_tf_idf_with_skips_weights_and_shuffled_columns(mode):
     columns = {"ngram_indexes": [4, 0, 3, 1, 2], "weights": [0.5, 1.0, 1.5, 2.0, 2.5]}
     lengths = {"min_gram_length": 1, "max_gram_length": 3, "max_skip_count": 2}
     assert_op_matches("TfIdfVectorizer", tokens, mode=mode, **pool, **columns, **lengths)
+
+
+def test_a_locale_with_case_rules_of_its_own_is_refused():
+    lower = node("StringNormalizer", "x", "y", case_change_action="LOWER", locale="tr_TR.UTF-8")
+    with pytest.raises(msd.Error, match="the locale 'tr_TR"):
+        open_session(model([lower], {"x": TEXTS})).run(None, {"x": TEXTS})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ms_dispatch.codegen.targets.portable.lowering import NUMBERS, along, coder, loop, starts
+from ms_dispatch.errors import ExportError
 from ms_dispatch.graph import Dim, Shape, Spec
 from ms_dispatch.graph.formulas import Term, variable
 from ms_dispatch.graph.formulas_c import spell_value
@@ -84,6 +85,8 @@ def lower_scatter(
     axis: int = 0,
     reduction: str = "none",
 ) -> Tensor:
+    if reduction not in ("none", *_COMBINATIONS):
+        raise ExportError(f"reduction={reduction!r} cannot be exported")
     y = ctx.output()
     ctx.copy(x, y)
     if ctx.node.op == "ScatterND":
