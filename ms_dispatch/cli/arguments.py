@@ -64,7 +64,10 @@ def _existing(text: str) -> str:
 def _shared_options() -> tuple[_Parser, ...]:
     """The options of any report, of any command on a model, and of those that run it or plan."""
     report = _Parser(add_help=False)
-    report.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    # With a default, the action in `cache --json list` would undo the option before it.
+    report.add_argument(
+        "--json", action="store_true", default=argparse.SUPPRESS, help="print JSON, not tables"
+    )
     model = _Parser(add_help=False, parents=[report])
     model.add_argument("model", metavar="MODEL", help="an .onnx file")
     model.add_argument(
@@ -75,7 +78,9 @@ def _shared_options() -> tuple[_Parser, ...]:
         metavar="NAME=SIZES",
         help="an input's shape (x=1,3,48,320) or a named dim's size (batch=8); others are 1",
     )
-    model.add_argument("--threads", type=_count, default=1, metavar="N", help="default: 1")
+    model.add_argument(
+        "--threads", type=_count, default=1, metavar="N", help="for each kernel; default: 1"
+    )
     fed = _Parser(add_help=False, parents=[model])
     fed.add_argument(
         "-i",
@@ -85,7 +90,9 @@ def _shared_options() -> tuple[_Parser, ...]:
         metavar="[NAME=]SOURCE",
         help="a .npy, .npz, .json or .pb file, or JSON (sr=16000); other inputs are generated",
     )
-    fed.add_argument("--seed", type=int, default=0, help="of the generated inputs")
+    fed.add_argument(
+        "--seed", type=int, default=0, metavar="N", help="of the generated inputs; default: 0"
+    )
     planned = _Parser(add_help=False)
     planned.add_argument(
         "--tuning", type=_existing, metavar="FILE", help="pin the kernels that `tune` saved there"
@@ -112,7 +119,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         return command
 
     command = add("kernels", "registry.list_kernels", "list the ops, or one op's kernels", report)
-    command.add_argument("op", nargs="?", metavar="OP")
+    command.add_argument("op", nargs="?", metavar="OP", help="as ONNX spells it, such as MatMul")
 
     command = add("check", "registry.check", "check every kernel against its reference", report)
     command.add_argument("ops", nargs="*", metavar="OP", help="only these ops")
@@ -139,22 +146,43 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command = add(
         "bench", "bench.bench", "time a model, beside onnxruntime if installed", fed, planned
     )
-    command.add_argument("--seconds", type=_amount, default=2.0, help="for each engine; default: 2")
+    command.add_argument(
+        "--seconds", type=_amount, default=2.0, metavar="S", help="for each engine; default: 2"
+    )
 
     command = add("tune", "tune.tune", "find and save the fastest kernel for each node", fed)
-    command.add_argument("-o", "--output", required=True, metavar="FILE", help="made, or added to")
+    command.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        metavar="FILE",
+        help="the tuning file, which is made or added to",
+    )
 
     command = add(
-        "compare", "models.compare", "find where tuned and reference results part", fed, planned
+        "compare",
+        "models.compare",
+        "find the first node whose result differs from NumPy's",
+        fed,
+        planned,
     )
     command.add_argument(
-        "--tolerance", type=_amount, help="as a share of a tensor's largest element"
+        "--tolerance",
+        type=_amount,
+        metavar="T",
+        help="as a share of a tensor's largest element; default for float32: 0.001",
     )
 
     command = add("export", "models.export", "write a model as C source", model)
-    command.add_argument("-o", "--output", required=True, metavar="DIR")
-    command.add_argument("--name", default="net", help="the prefix of files and symbols")
-    command.add_argument("--target", default="portable", help="such as portable or cortex-m")
+    command.add_argument(
+        "-o", "--output", required=True, metavar="DIR", help="the folder for the C"
+    )
+    command.add_argument(
+        "--name", default="net", help="the prefix of files and symbols; default: net"
+    )
+    command.add_argument(
+        "--target", default="portable", help="portable (the default), cortex-m, host, or a plugin's"
+    )
     command.add_argument(
         "--state",
         type=functools.partial(_pair, "OUTPUT=INPUT"),
@@ -178,7 +206,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command = add(
         "fill", "cache.fill", "run a model once, and keep its plans", fed, planned, under=actions
     )
-    command.add_argument("--shared", action="store_true", help="let other users read the model")
+    command.add_argument("--shared", action="store_true", help="let other users read its entry")
     command.add_argument(
         "--config",
         type=functools.partial(_pair, "KEY=VALUE"),
@@ -197,9 +225,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         default=None,
         help="do no work on padded positions, which become zeros in the outputs",
     )
-    command.add_argument("script", type=_existing, metavar="SCRIPT")
-    command.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARG").required = False
-    return parser.parse_args(_keeping_the_model(sys.argv[1:] if argv is None else argv))
+    command.add_argument("script", type=_existing, metavar="SCRIPT", help="a Python file")
+    command.add_argument(
+        "arguments", nargs=argparse.REMAINDER, metavar="ARG", help="its own"
+    ).required = False
+    words = _keeping_the_model(sys.argv[1:] if argv is None else argv)
+    return parser.parse_args(words, argparse.Namespace(json=False))
 
 
 def _keeping_the_model(words: Sequence[str]) -> list[str]:

@@ -25,6 +25,7 @@ def test_fill_list_and_clear(command, folder, cache_folder):
     (item,) = listed(command)
     assert (item["model"], item["plans"]) == (str(folder / "0.onnx"), 1)
     assert "0.onnx" in command("cache list")
+    assert command("cache --json list") == command("cache list --json")
     command("cache fill 0.onnx --config some.entry=1")
     assert len(listed(command)) == 2
     command("cache clear")
