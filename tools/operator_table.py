@@ -5,6 +5,7 @@ python tools/operator_table.py
 
 from __future__ import annotations
 
+from collections import defaultdict
 from pathlib import Path
 
 from onnx import defs
@@ -18,6 +19,7 @@ PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
 BEGIN, END = "<!-- table -->", "<!-- end of table -->"
 #: The page lists the ops up to these opsets, so that it does not depend on the onnx installed.
 NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1}
+WAYS = ("native", "composite", "reference", "refused")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 
 
@@ -48,7 +50,7 @@ def support(key: str, schema: defs.OpSchema) -> tuple[str, str]:
     if types := native_types(definition):
         return "native", types
     if definition.object_kernel:
-        return "native", "all"
+        return "native", "objects"
     return "composite" if definition.expand else "reference", ""
 
 
@@ -57,10 +59,13 @@ def table() -> str:
     for schema in sorted(defs.get_all_schemas_with_history(), key=lambda s: s.since_version):
         if schema.since_version <= NEWEST_OPSETS.get(schema.domain, 0):
             newest[schema.domain, schema.name] = schema
-    rows = [("Op", "Runs as", "Native types"), ("---",) * 3]
+    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for (domain, name), schema in sorted(newest.items()):
         key = f"{domain}::{name}" if domain else name
-        rows.append((key, *support(key, schema)))
+        groups[support(key, schema)].append(key)
+    rows = [("Runs as", "Native types", "Ops"), ("---",) * 3]
+    for way, types in sorted(groups, key=lambda group: (WAYS.index(group[0]), group[1])):
+        rows.append((way, types, ", ".join(groups[way, types])))
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
