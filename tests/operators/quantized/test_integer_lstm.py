@@ -37,6 +37,16 @@ def test_extreme_products_do_not_saturate(weight):
     check_op(OP, *inputs, constants=(1, 2, 3), atol=1e-5)
 
 
+@pytest.mark.parametrize(("batch", "hidden"), [(3, 64), (11, 75)])
+def test_rows_with_no_outliers_with_some_and_with_many_are_exact(batch, hidden):
+    r = np.where(random(1, hidden, 4 * hidden) > 0, 127, -128).astype(np.int8)
+    levels = np.rint(random(1, batch, hidden) * 8)
+    levels[0, 1::3, [0, 1, 9, 10, -1]] = np.float32([[127], [127], [-128], [127], [-128]])
+    levels[0, 2::3] = np.where(levels[0, 2::3] > 0, 127, -128)
+    inputs = random(1, batch, 4 * hidden), r, np.float32([[1e-3]]), np.int8([[0]]), None
+    check_op(OP, *inputs, levels / 128, constants=(1, 2, 3), atol=1e-5)
+
+
 @pytest.mark.parametrize("attributes", [{}, {"clip": 0.9, "input_forget": 1}])
 @pytest.mark.parametrize("layout", [0, 1])
 def test_steps_with_lengths_and_peepholes(layout, attributes):
