@@ -1,4 +1,5 @@
 /* The 8-bit layers without weights: arithmetic, table look-up, pooling and softmax. */
+#include "kernels/common/transpose_narrow.h"
 #include "kernels/quantized/integer_arithmetic.h"
 #include "simd/math.h"
 
@@ -168,40 +169,53 @@ MSD_INLINE vf softmax_powers(const IntegerSoftmax *softmax, vi bytes, vi most) {
   return vf_exp_bounded(vf_at_least(to_floats(bytes - most) * softmax->x_scale, vf_splat(-60.0f)));
 }
 
-/* Up to VECTOR_BYTES rows. */
-MSD_INLINE void softmax_short_rows(const IntegerSoftmax *softmax, const uint8_t *from, int rows,
-                                   uint8_t *to) {
+/* The rows that are turned into columns at once, and the fewest for which that is worth it. */
+#define TURNED_ROWS 256
+#define MIN_TURNED_ROWS ZIPPED_BYTES
+
+typedef uint8_t TurnedRows[SHORT_ROW][TURNED_ROWS];
+
+/* In place, for the vector of rows from `first` on. */
+MSD_INLINE void softmax_lanes(const IntegerSoftmax *softmax, TurnedRows across, int64_t first) {
   const int64_t columns = softmax->columns;
-  uint8_t across[SHORT_ROW + 1][VECTOR_BYTES], *const most = across[SHORT_ROW];
   vb greatest = {0};
   for (int64_t column = 0; column < columns; column++) {
-    *(vb *)across[column] = (vb){0};
-    _Pragma("GCC unroll 8") for (int row = 0; row < rows; row++) {
-      across[column][row] = from[row * columns + column];
-    }
+    *(vb *)&across[column][first] ^= softmax->flip;
+    greatest = greater_bytes(greatest, *(vb *)&across[column][first]);
   }
-  for (int64_t column = 0; column < columns; column++) {
-    *(vb *)across[column] ^= softmax->flip;
-    greatest = greater_bytes(greatest, *(vb *)across[column]);
-  }
-  *(vb *)most = greatest;
-
+  const uint8_t *most = (const uint8_t *)&greatest;
   vf powers[SHORT_ROW][4], factors[4] = {{0}};
   for (int64_t column = 0; column < columns; column++) {
     UNROLLED for (int v = 0; v < 4; v++) {
-      powers[column][v] = softmax_powers(softmax, load_bytes(across[column] + v * LANES, LANES),
-                                         load_bytes(most + v * LANES, LANES));
+      const vi bytes = load_bytes(&across[column][first + v * LANES], LANES);
+      powers[column][v] = softmax_powers(softmax, bytes, load_bytes(most + v * LANES, LANES));
       factors[v] += powers[column][v];
     }
   }
   UNROLLED for (int v = 0; v < 4; v++) factors[v] = softmax->steps_in_one / factors[v];
   for (int64_t column = 0; column < columns; column++) {
     UNROLLED for (int v = 0; v < 4; v++) powers[column][v] *= factors[v];
-    *(vb *)across[column] = quantize_four(&softmax->quantizer, powers[column]);
-    _Pragma("GCC unroll 8") for (int row = 0; row < rows; row++) {
-      to[row * columns + column] = across[column][row];
-    }
+    *(vb *)&across[column][first] = quantize_four(&softmax->quantizer, powers[column]);
   }
+}
+
+static __attribute__((noinline)) void transpose_bytes(void *to, const void *from, Transposition t) {
+  transpose_narrow(to, from, t, 1);
+}
+
+/* From MIN_TURNED_ROWS to TURNED_ROWS rows. */
+MSD_INLINE void softmax_short_rows(const IntegerSoftmax *softmax, const uint8_t *from, int64_t rows,
+                                   uint8_t *to) {
+  const int64_t columns = softmax->columns;
+  TurnedRows across;
+  for (int64_t column = 0; column < columns; column++) {
+    *(vb *)&across[column][round_up(rows, VECTOR_BYTES) - VECTOR_BYTES] = (vb){0};
+  }
+  transpose_bytes(across, from, (Transposition){columns, rows, TURNED_ROWS, columns});
+  for (int64_t first = 0; first < rows; first += VECTOR_BYTES) {
+    softmax_lanes(softmax, across, first);
+  }
+  transpose_bytes(to, across, (Transposition){rows, columns, columns, TURNED_ROWS});
 }
 
 MSD_INLINE void softmax_row(const IntegerSoftmax *softmax, const uint8_t *from, uint8_t *to) {
@@ -229,7 +243,7 @@ MSD_INLINE void softmax_row(const IntegerSoftmax *softmax, const uint8_t *from, 
 
 MSD_INLINE int64_t softmax_item_rows(const MsdTensor *x) {
   const int64_t rows = ceil_div(LAYER_ITEM_SIZE / 4, max_i64(1, x->shape[1]));
-  return x->shape[1] <= SHORT_ROW ? round_up(rows, VECTOR_BYTES) : rows;
+  return x->shape[1] <= SHORT_ROW ? round_up(rows, TURNED_ROWS) : rows;
 }
 
 static void softmax_item(void *context, int64_t item, int32_t thread) {
@@ -244,8 +258,9 @@ static void softmax_item(void *context, int64_t item, int32_t thread) {
   for (int64_t row = item * most_rows; row < end;) {
     const uint8_t *from = (const uint8_t *)x->data + row * columns;
     uint8_t *to = (uint8_t *)call->outputs[0].data + row * columns;
-    const int rows = columns <= SHORT_ROW ? (int)min_i64(VECTOR_BYTES, end - row) : 1;
-    if (rows > 1) {
+    const bool turns = columns <= SHORT_ROW && end - row >= MIN_TURNED_ROWS;
+    const int64_t rows = turns ? min_i64(TURNED_ROWS, end - row) : 1;
+    if (turns) {
       softmax_short_rows(&softmax, from, rows, to);
     } else {
       softmax_row(&softmax, from, to);

@@ -1,6 +1,7 @@
 /* Kernels that move elements of any type without looking at them. */
 #include "kernels/common/common.h"
 #include "kernels/common/transpose.h"
+#include "kernels/common/transpose_narrow.h"
 
 /* A transposing copy works on squares of this side, so that both sides stay in L1. */
 #define SQUARE 16
@@ -77,28 +78,28 @@ MSD_INLINE void copy_bytes(char *restrict to, const char *restrict from, int64_t
   memcpy(to + bytes - 16, from + bytes - 16, 16);
 }
 
-typedef uint32_t Word __attribute__((aligned(1), may_alias));
-
-/* Zips two runs of words, as a channel shuffle does. */
-static void interleave_words(Word *restrict to, const Word *even, const Word *odd, int64_t count) {
-  for (int64_t i = 0; i < count; i++) {
-    to[2 * i] = even[i];
-    to[2 * i + 1] = odd[i];
-  }
+/* A plane of elements of up to 4 bytes that is contiguous along rows in `from`, and along columns
+ * in `to`. Says whether it took it. */
+static __attribute__((noinline)) bool transpose_plane(char *to, const char *from,
+                                                      const Plane *plane, int64_t width) {
+  const Transposition t = {plane->rows, plane->columns, plane->to_row, plane->from_column};
+  if (width == 1) return transpose_narrow(to, from, t, 1);
+  if (width == 2) return transpose_narrow(to, from, t, 2);
+  if (transpose_channels(to, from, t, 2, 4) || transpose_channels(to, from, t, 3, 4)) return true;
+  transpose_words(to, from, plane);
+  return true;
 }
 
 static void copy_plane(char *to, const char *from, const Plane *plane, int64_t width) {
-  const int transposes_words = width == 4 && plane->from_row == 4 && plane->to_column == 4;
   if (plane->from_column == width && plane->to_column == width) {
     for (int64_t row = 0; row < plane->rows; row++) {
       copy_bytes(to + row * plane->to_row, from + row * plane->from_row, plane->columns * width);
     }
-  } else if (transposes_words && plane->columns == 2 && plane->to_row == 8) {
-    interleave_words((Word *)to, (const Word *)from, (const Word *)(from + plane->from_column),
-                     plane->rows);
-  } else if (transposes_words) {
-    transpose_words(to, from, plane);
-  } else if (width == 4) {
+    return;
+  }
+  const bool transposes = width <= 4 && plane->from_row == width && plane->to_column == width;
+  if (transposes && transpose_plane(to, from, plane, width)) return;
+  if (width == 4) {
     copy_elements(to, from, plane, 4);
   } else if (width == 1) {
     copy_elements(to, from, plane, 1);

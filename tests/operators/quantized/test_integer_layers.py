@@ -50,8 +50,8 @@ def test_pools(dtype, channels, window):
 
 
 @pytest.mark.parametrize("dtype", BYTES)
-@pytest.mark.parametrize("columns", [1, 2, 10, 32, 35])
-@pytest.mark.parametrize("rows", [1, 6, 321])
+@pytest.mark.parametrize("columns", [1, 3, 10, 21, 32, 35])
+@pytest.mark.parametrize("rows", [1, 17, 321])
 def test_softmax(dtype, rows, columns):
     x = codes(rows, columns, dtype=dtype)
     check_op("ms_dispatch::IntegerSoftmax", x, x_scale=0.03, steps_in_one=256.0, to=3, y_zero=-128)

@@ -81,3 +81,15 @@ def test_bad_arguments_are_named(call, words):
 def test_words_are_transposed_in_blocks_of_every_size(rows, columns):
     words = np.arange(rows * columns, dtype=np.float32).reshape(rows, columns)
     check_op("Transpose", words, perm=(1, 0), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.int32])
+@pytest.mark.parametrize("channels", [2, 3, 4, 5, 7, 8, 15, 16, 19])
+def test_pixels_become_planes_and_back(channels, dtype):
+    for pixels in (5, 16, 18, 147):
+        x = np.random.default_rng(0).integers(0, 2**15, (pixels, channels)).astype(dtype)
+        for matrix in (x, x.T.copy()):
+            check_op("Transpose", matrix, perm=(1, 0), threads=(1,))
+    spaced = np.arange(channels * 3 * 37).reshape(channels, 3, 37).astype(dtype)
+    for cube in (spaced, spaced.T.copy()):
+        check_op("Transpose", cube, perm=(2, 1, 0), threads=(1,))
