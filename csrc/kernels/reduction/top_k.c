@@ -1,12 +1,14 @@
 /* TopK: with a heap for a few elements, and by radix sort for many. */
+#include <stdbool.h>
+
 #include "kernels/common/lines.h"
-#include "kernels/reduction/ranked.h"
+#include "kernels/reduction/sorting.h"
 
 enum { TOP_K_WANTS_LARGEST };
 enum { TOP_K_VALUES, TOP_K_INDICES };
 
 /* From this `k` on, sorting beats the heap. */
-#define SORTED_FROM 128
+#define SORTED_FROM 32
 
 /* The elements that compete. */
 typedef struct Field {
@@ -29,8 +31,8 @@ MSD_INLINE int is_dismissed(Field field, int64_t first, Ranked worst) {
          !may_beat(row + first, row[worst.index], field.wants_largest);
 }
 
-/* Leaves the `k` best elements in `heap`, best first. */
-MSD_INLINE void select_by_heap(Field field, int64_t k, Ranked *heap) {
+/* Leaves the `k` best elements in `heap`, with the worst of them at its root. */
+MSD_INLINE void keep_in_heap(Field field, int64_t k, Ranked *heap) {
   for (int64_t i = 0; i < k; i++) heap[i] = ranked_at(field, i);
   make_heap(ROOT_IS_WORST, heap, k);
   for (int64_t first = k; first < field.length; first += DISMISSED_BLOCK) {
@@ -40,53 +42,73 @@ MSD_INLINE void select_by_heap(Field field, int64_t k, Ranked *heap) {
       if (item.key > heap[0].key) sift_down(ROOT_IS_WORST, heap, k, 0, item);
     }
   }
+}
+
+/* The same, best first. */
+MSD_INLINE void select_by_heap(Field field, int64_t k, Ranked *heap) {
+  keep_in_heap(field, k, heap);
   for (int64_t left = k; left > 0; left--) heap[left - 1] = pop_heap(ROOT_IS_WORST, heap, left);
 }
 
-/* A byte of a number that falls as the key rises. */
-MSD_INLINE uint8_t digit_of(Ranked item, int shift) {
-  return (uint8_t)((uint64_t)(item.key ^ INT64_MAX) >> shift);
-}
-
-/* Sorts by falling keys, and keeps the order of equal ones. `spare` has room for as many. */
-static void sort_by_key(Ranked *items, Ranked *spare, int64_t count) {
-  uint64_t varying = 0;
-  for (int64_t i = 0; i < count; i++) varying |= (uint64_t)(items[i].key ^ items[0].key);
-  Ranked *from = items, *to = spare;
-  for (int shift = 0; shift < 64; shift += 8) {
-    if ((uint8_t)(varying >> shift) == 0) continue;
-    int64_t places[256] = {0};
-    for (int64_t i = 0; i < count; i++) places[digit_of(from[i], shift)]++;
-    for (int64_t digit = 0, start = 0; digit < 256; digit++) {
-      const int64_t end = start + places[digit];
-      places[digit] = start;
-      start = end;
-    }
-    for (int64_t i = 0; i < count; i++) to[places[digit_of(from[i], shift)]++] = from[i];
-    Ranked *const sorted = to;
-    to = from, from = sorted;
-  }
-  if (from != items) memcpy(items, from, (size_t)count * sizeof *items);
-}
-
 /* The most candidates that `select_by_sorting` holds. */
-MSD_INLINE int64_t room_to_sort(int64_t k) { return 2 * k + DISMISSED_BLOCK; }
+MSD_INLINE int64_t room_to_sort(int64_t k) { return 3 * k + DISMISSED_BLOCK; }
 
-/* As select_by_heap. Whenever `k` more candidates have beaten the worst, it keeps the best `k`. */
-MSD_INLINE void select_by_sorting(Field field, int64_t k, Ranked *best) {
-  int64_t first = min_i64(2 * k, field.length), count = first;
-  for (int64_t i = 0; i < count; i++) best[i] = ranked_at(field, i);
-  do {
-    sort_by_key(best, best + room_to_sort(k), count);
-    const Ranked worst = best[k - 1];
-    for (count = k; count < 2 * k && first < field.length; first += DISMISSED_BLOCK) {
-      if (is_dismissed(field, first, worst)) continue;
-      for (int64_t i = first; i < min_i64(first + DISMISSED_BLOCK, field.length); i++) {
-        best[count] = ranked_at(field, i);
-        count += best[count].key > worst.key;
+/* Whether an element may outrank `worst`. Floats need no key for that. */
+MSD_INLINE bool may_outrank(Field field, int64_t index, Ranked worst, double worst_value) {
+  if (field.dtype.code != MSD_FLOAT) return ranked_at(field, index).key > worst.key;
+  const double value = load_real(field.dtype, field.data, index * field.step);
+  return field.wants_largest ? !(value <= worst_value) : !(value >= worst_value);
+}
+
+/* Adds the elements from `first` on that may outrank `worst` to the `count` in `best`, and keeps
+ * the best `k` whenever that is full. Gives how many it kept, which are sorted. */
+MSD_INLINE int64_t sift_field(Field field, int64_t first, Ranked worst, int64_t k, Ranked *best,
+                              int64_t count) {
+  /* Where most blocks hold a candidate, the test for none would only be mispredicted. */
+  const bool are_sparse = field.length > 2 * DISMISSED_BLOCK * k;
+  while (first < field.length) {
+    const int64_t kept = count;
+    const double worst_value = field.dtype.code == MSD_FLOAT
+                                   ? load_real(field.dtype, field.data, worst.index * field.step)
+                                   : 0;
+    for (; count < 3 * k && first < field.length; first += DISMISSED_BLOCK) {
+      if (are_sparse && is_dismissed(field, first, worst)) continue;
+      const int64_t end = min_i64(first + DISMISSED_BLOCK, field.length);
+      _Pragma("GCC unroll 4") for (int64_t i = first; i < end; i++) {
+        best[count].index = i;
+        count += may_outrank(field, i, worst, worst_value);
       }
     }
-  } while (count > k);
+    for (int64_t i = kept; i < count; i++) best[i] = ranked_at(field, best[i].index);
+    if (count > kept) sort_by_key(best, best + room_to_sort(k), count, k);
+    count = min_i64(count, k);
+    if (count == k && best[k - 1].key > worst.key) worst = best[k - 1];
+  }
+  return count;
+}
+
+/* An element that a little over `k` are likely to outrank, going by a sample. */
+MSD_INLINE Ranked likely_loser(Field field, int64_t k, Ranked *heap) {
+  const int64_t expected = min_i64(32, k / 8), rank = expected + 3 + expected / 3;
+  const int64_t stride = k / expected | 1;
+  Field sample = field;
+  sample.step *= stride;
+  sample.length /= stride;
+  keep_in_heap(sample, rank, heap);
+  return (Ranked){heap[0].key, heap[0].index * stride};
+}
+
+/* As select_by_heap. */
+MSD_INLINE void select_by_sorting(Field field, int64_t k, Ranked *best) {
+  /* The first try sifts by a guess. If too few outrank that, the second starts from the front. */
+  for (bool guesses = field.length > 3 * k;; guesses = false) {
+    const int64_t first = guesses ? 0 : min_i64(3 * k, field.length);
+    for (int64_t i = 0; i < first; i++) best[i] = ranked_at(field, i);
+    sort_by_key(best, best + room_to_sort(k), first, k);
+    const Ranked worst = guesses ? likely_loser(field, k, best) : best[k - 1];
+    const int64_t count = sift_field(field, first, worst, k, best, guesses ? 0 : k);
+    if (!guesses || (count == k && best[k - 1].key > worst.key)) return;
+  }
 }
 
 MSD_INLINE void select_best(Field field, int64_t k, Ranked *best) {

@@ -42,6 +42,17 @@ def test_top_k_of_many_from_rows_in_any_order(largest):
     check_op("TopK", x.T.copy(), [128], axis=0, largest=largest, threads=(1,))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "uint64"])
+@pytest.mark.parametrize("largest", [0, 1])
+def test_top_k_where_a_sample_misleads_or_keys_crowd_together(largest, dtype):
+    x = np.random.default_rng(0).integers(1000, 2000, (4, 5000)).astype(dtype)
+    x[0, ::9], x[1, ::9] = x[0, ::9] * 5, x[1, ::9] // 5
+    x[2, 40:] = 1500
+    x[3, :50] = 2.0 ** np.linspace(0, 30, 50)
+    for k in (33, 256, 1666, 5000):
+        check_op("TopK", x, [k], largest=largest, threads=(1,))
+
+
 def test_top_k_on_threads_and_any_strides():
     check_op("TopK", random(40, 3000), [10])
     check_strided("TopK", random(3, 40, 5), [4], order=(2, 0, 1), axis=1)
