@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "python/api.h"
+#include "python/growth.h"
 #include "runtime/frame.h"
 #include "runtime/program.h"
 
@@ -68,6 +69,7 @@ class Executable {
   std::vector<int32_t> allocated;                // the operands that get an array of their own
   size_t first_state = 0;                        // those from here on are the next values of state
   std::vector<int32_t> results;                  // the operands that a run returns
+  std::vector<Growth> growths;                   // of the allocated operands that are not state
   // It is a row of kernels on arrays, and each result is computed right in an array of its own.
   bool is_straight = false;
 

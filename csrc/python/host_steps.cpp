@@ -11,15 +11,6 @@ namespace {
 constexpr int64_t kMinViewedShare = 4;
 constexpr int64_t kMinViewedBytes = 4096;
 
-bool is_dense(const MsdTensor &tensor) {
-  int64_t step = 1;
-  for (int32_t axis = tensor.ndim - 1; axis >= 0; axis--) {
-    if (tensor.shape[axis] != 1 && tensor.strides[axis] != step) return false;
-    if (__builtin_mul_overflow(step, tensor.shape[axis], &step)) return false;
-  }
-  return true;
-}
-
 Ref new_array(PyArray_Descr *dtype, int32_t ndim, const int64_t *shape,
               const npy_intp *strides = nullptr, void *data = nullptr, int flags = 0) {
   Py_INCREF(dtype);

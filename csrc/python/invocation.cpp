@@ -39,7 +39,10 @@ Invocation::Invocation(Run &run, Match match)
       instance_(std::move(match.instance)),
       frame_(instance_->frame) {}
 
-Invocation::~Invocation() { executable_.put_back(std::move(instance_)); }
+Invocation::~Invocation() {
+  for (const Growth &growth : executable_.growths) restore_copy(growth, frame_);
+  executable_.put_back(std::move(instance_));
+}
 
 int32_t Invocation::run(Refs arguments, PyObject *out) {
   if (run_.is_terminated()) report({Outcome::StoppedByHost});
@@ -47,6 +50,7 @@ int32_t Invocation::run(Refs arguments, PyObject *out) {
   if (impossible != kNone)
     raise(call_method(executable_.reporter, "impossible", "(i)", impossible));
   bind_arguments(std::move(arguments));
+  if (run_.is_in_call()) grow_outputs();
   allocate_outputs(out);
   arena_ = lease_arena();
   frame_.bind(arena_.block->data());
@@ -90,6 +94,14 @@ Ref Invocation::take_spare(int32_t operand) {
   Ref spare = std::move(run_.spares->back());
   run_.spares->pop_back();
   return spare && !spare.is_shared() && can_hold(spare.get(), operand) ? spare : Ref();
+}
+
+void Invocation::grow_outputs() {
+  Refs &owners = instance_->owners;
+  for (const Growth &growth : executable_.growths) {
+    owners[program_.operands[growth.whole].buffer] =
+        grow(growth, frame_, owners, executable_.operands[growth.whole].dtype);
+  }
 }
 
 void Invocation::allocate_outputs(PyObject *out) {

@@ -25,6 +25,7 @@ class Invocation final : Host {
  private:
   // invocation.cpp: setting up, and winding up.
   void bind_arguments(Refs arguments);
+  void grow_outputs();
   void allocate_outputs(PyObject *out);
   bool can_hold(PyObject *candidate, int32_t operand) const;
   bool can_hold_result(PyObject *out, int32_t operand) const;

@@ -165,6 +165,7 @@ void Executable::load(PyObject *source) {
   program.event_count = integer(field(source, "event_count"));
   program.scan_buffer_count = integer(field(source, "scan_buffer_count"));
   program.guard_bytes = integer(field(source, "guard_bytes"));
+  growths = find_growths(program, {allocated.begin(), allocated.begin() + first_state});
   is_straight = is_row_of_kernels(*this);
 }
 

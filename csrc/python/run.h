@@ -29,6 +29,8 @@ class Run {
   bool checkpoint(int64_t work_ahead);
   void hold_gil();
 
+  // Whether the present Program was called by another, so that its results are not the caller's.
+  bool is_in_call() const { return depth_ > 1; }
   bool is_terminated() const { return control && control->terminate.load(); }
   // Keeps the Python error that is set, unless an earlier one has been kept.
   void keep_error();

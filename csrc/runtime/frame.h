@@ -88,6 +88,16 @@ class Frame {
   bool is_bound_ = false;
 };
 
+// Whether the elements lie in C order without gaps.
+inline bool is_dense(const MsdTensor &tensor) {
+  int64_t step = 1;
+  for (int32_t axis = tensor.ndim - 1; axis >= 0; axis--) {
+    if (tensor.shape[axis] != 1 && tensor.strides[axis] != step) return false;
+    if (__builtin_mul_overflow(step, tensor.shape[axis], &step)) return false;
+  }
+  return true;
+}
+
 // The bytes of a tensor whose elements lie without gaps.
 inline int64_t dense_bytes(const MsdTensor &tensor) {
   int64_t bytes = tensor.dtype.bits / 8 * tensor.dtype.lanes;

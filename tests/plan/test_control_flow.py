@@ -240,6 +240,46 @@ def test_a_carried_value_may_grow():
     assert Call in check(net, *trips(1, 3, 30))
 
 
+def joined(inputs, output, axis=0):
+    return node("Concat", inputs, output, axis=axis)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        [joined("s step", "next"), joined("t x step", "other")],
+        [joined("step s", "next"), joined("t step", "other")],
+        [joined("s step", "next"), joined("s x", "other")],
+        [joined("t step", "next"), joined("s x", "other")],
+        [joined("s step", "both"), node("Neg", "both", "next"), node("Add", "s s", "other")],
+        [joined("s step", "next"), node("Slice", "s one two", "cut"), joined("cut x", "other")],
+    ],
+    ids=["appended", "prepended", "forked", "swapped", "changed", "cut"],
+)
+def test_values_that_grow_in_place_keep_apart(nodes):
+    step = [node("Cast", "i", "number", to=TensorProto.FLOAT), node("Add", "x number", "step")]
+    carried, constants = dict.fromkeys("st", FLOATS), {"one": [1], "two": [2]}
+    growing = body([*step, *nodes], carried, "go next other", constants)
+    check(loop_model(growing, "count _ x x", "y z"), *trips(0, 1, 2, 21))
+
+
+def test_appending_does_not_move_what_a_loop_carries(msd_registries):
+    seen = []
+
+    @msd.ops.neg.register("cpu", "float32")
+    def watch(x):
+        seen.append(x)
+        return -x
+
+    nodes = [joined("s x", "next"), node("Neg", "s", "minus"), node("ReduceSum", "minus", "item")]
+    session = open_session(loop_model(body(nodes, {"s": FLOATS}, "go next item"), outputs="y z"))
+    feed = trips(100)[0]
+    grown, _ = session.run(None, feed)
+    assert len({x.ctypes.data for x in seen[-100:]}) <= 8
+    assert all(np.array_equal(x, np.tile(feed["x"], at + 1)) for at, x in enumerate(seen[-100:]))
+    assert grown.flags.owndata and grown.flags.writeable
+
+
 def test_a_body_may_slice_by_the_trip_number():
     nodes = [
         node("Unsqueeze", "i zero", "end"),
