@@ -22,6 +22,17 @@ _PREAMBLE = """\
 
 /* Unrolled before it is vectorised, a loop over lanes would stay scalar. */
 #define FIRST_LANES(count) _Pragma("GCC unroll 1") for (int lane = 0; lane < count; lane++)
+
+/* Copies `count` elements of 4 or 8 bytes. GCC would move a whole vector in halves, and reading
+ * that back as one stalls the processor. */
+MSD_INLINE void copy_lanes(void *to, const void *from, int count, int size) {
+  if (count < LANES) {
+    memcpy(to, from, count * size);
+    return;
+  }
+  vf_store(to, vf_load(from));
+  if (size == 8) vf_store((float *)to + LANES, vf_load((const float *)from + LANES));
+}
 """
 
 _KERNEL = """
@@ -80,8 +91,9 @@ def body(expression: Expression) -> str:
     names = {term.serial: f"t{index}" for index, term in enumerate(terms)}
     lines = [f"{_lane_type(term)} {names[term.serial]}[LANES] = {{0}};" for term in terms]
     for slot, term in enumerate(expression.inputs):
-        element = spell_read(term, f"((const {c_type(term.dtype)} *)slots[{slot}])[at + lane]")
-        lines.append(f"FIRST_LANES(count) {names[term.serial]}[lane] = {element};")
+        lines.append(
+            _load(term, names[term.serial], f"(const {c_type(term.dtype)} *)slots[{slot}]")
+        )
     computed = terms[len(expression.inputs) :]
     for is_vector, run in itertools.groupby(computed, lambda x: x.operation in VECTOR_FUNCTIONS):
         if is_vector:
@@ -89,9 +101,20 @@ def body(expression: Expression) -> str:
         else:
             lines += ["FIRST_LANES(LANES) {", *(_lane_statement(term, names) for term in run), "}"]
     for slot, term in enumerate(expression.outputs, len(expression.inputs)):
-        element = f"(({c_type(term.dtype)} *)slots[{slot}])[at + lane]"
-        lines.append(f"FIRST_LANES(count) {element} = {names[term.serial]}[lane];")
+        lines.append(_store(term, names[term.serial], f"({c_type(term.dtype)} *)slots[{slot}]"))
     return "\n".join(f"  {line}" for line in lines)
+
+
+def _load(term: Term, lanes: str, slot: str) -> str:
+    if term.dtype.itemsize >= 4:
+        return f"copy_lanes({lanes}, {slot} + at, count, {term.dtype.itemsize});"
+    return f"FIRST_LANES(count) {lanes}[lane] = {spell_read(term, f'({slot})[at + lane]')};"
+
+
+def _store(term: Term, lanes: str, slot: str) -> str:
+    if term.dtype.itemsize >= 4:
+        return f"copy_lanes({slot} + at, {lanes}, count, {term.dtype.itemsize});"
+    return f"FIRST_LANES(count) ({slot})[at + lane] = {lanes}[lane];"
 
 
 def _lane_type(term: Term) -> str:
