@@ -30,6 +30,12 @@ def seconds_per_call(timer):
     return statistics.median_low(samples)
 
 
+def spread(ratios):
+    """The median distance from the median, as a share of it."""
+    middle = statistics.median(ratios)
+    return statistics.median(abs(each - middle) for each in ratios) / middle
+
+
 @pytest.fixture
 def race(benchmark, request):
     """`race(group, title, ours=f, peer=g, ...)` records each one's time, and our speed-ups.
@@ -52,13 +58,15 @@ def race(benchmark, request):
                 time.sleep(pause)
                 times[name].append(seconds_per_call(timer))
         ours = times["ours"]
-        speedups = {
-            name: statistics.median(theirs / mine for mine, theirs in zip(ours, each, strict=True))
+        ratios = {
+            name: [theirs / mine for mine, theirs in zip(ours, each, strict=True)]
             for name, each in times.items()
             if name != "ours"
         }
+        speedups = {name: statistics.median(each) for name, each in ratios.items()}
+        spreads = {name: spread(each) for name, each in ratios.items()}
         result = {"title": title, "seconds": statistics.median(ours), "speedups": speedups}
-        benchmark.extra_info.update(result, flops=flops)
+        benchmark.extra_info.update(result, flops=flops, spreads=spreads)
         request.config.stash.setdefault(RESULTS, []).append((group, result))
         return times
 

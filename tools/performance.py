@@ -6,8 +6,10 @@ python tools/performance.py build/bench.json
 from __future__ import annotations
 
 import json
+import statistics
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,27 @@ from typing import Any
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 BEGIN, END = "<!-- tables -->", "<!-- end of tables -->"
 CHARTED = "Models, one thread"
+#: What the names of tables start with, in the page's order. Any others come after these.
+ORDER = (
+    CHARTED,
+    "Models",
+    "Padded",
+    "Token",
+    "Start-up",
+    "Loading",
+    "Planning",
+    "Peak",
+    "Captured",
+)
+#: Users do not choose by these, so the page has only a summary of each, and its losses.
+PARTS = (
+    *("Convolution", "Matrix products", "Attention", "Recurrent layers"),
+    *("Single ops, one thread", "Executor", "Packing"),
+)
+#: This has no peer, and is for whoever tunes a kernel.
+LEFT_OUT = ("Share of the multiply-add peak",)
 COLOURS = {"onnxruntime": "#2563eb", "OpenVINO": "#94a3b8"}
+LEAST_SHOWN_SPREAD = 0.02
 
 Result = dict[str, Any]
 
@@ -25,6 +47,14 @@ def duration(seconds: float) -> str:
         if seconds * scale >= 1:
             return f"{seconds * scale:.3g} {unit}"
     return f"{seconds * 1e9:.3g} ns"
+
+
+def is_loss(ratio: float) -> bool:
+    return round(ratio, 2) < 1
+
+
+def speedup(ratio: float) -> str:
+    return f"**{ratio:.2f}x**" if is_loss(ratio) else f"{ratio:.2f}x"
 
 
 def cells(result: Result) -> dict[str, str]:
@@ -37,7 +67,9 @@ def cells(result: Result) -> dict[str, str]:
     if "tokens_per_second" in result:
         row["Tokens/s"] = f"{result['tokens_per_second']:,.0f}"
     for peer, ratio in result["speedups"].items():
-        row[f"Against {peer}"] = f"{ratio:.2f}x" if round(ratio, 2) >= 1 else f"**{ratio:.2f}x**"
+        row[f"Against {peer}"] = speedup(ratio)
+        if (spread := result.get("spreads", {}).get(peer, 0)) >= LEAST_SHOWN_SPREAD:
+            row[f"Against {peer}"] += f" ±{spread:.0%}"
     return row
 
 
@@ -48,6 +80,37 @@ def table(group: str, results: list[Result]) -> str:
     for result, row in zip(results, rows, strict=True):
         lines.append([result["title"], *(row.get(name, "") for name in columns)])
     return f"### {group}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def summaries(group: str, results: list[Result]) -> Iterator[Result]:
+    """A row for each peer, with the range of our speed-ups."""
+    for peer in dict.fromkeys(peer for result in results for peer in result["speedups"]):
+        ratios = [each["speedups"][peer] for each in results if peer in each["speedups"]]
+        figures = {"Least": min(ratios), "Median": statistics.median(ratios), "Most": max(ratios)}
+        columns = {name: speedup(ratio) for name, ratio in figures.items()}
+        yield {
+            "title": f"{group}, against {peer}",
+            "columns": {"Cases": str(len(ratios))} | columns,
+        }
+
+
+def tables_of(groups: dict[str, list[Result]]) -> list[str]:
+    def rank(group: str) -> int:
+        return next((at for at, start in enumerate(ORDER) if group.startswith(start)), len(ORDER))
+
+    whole = sorted((group for group in groups if group not in PARTS + LEFT_OUT), key=rank)
+    parts = {group: groups[group] for group in PARTS if group in groups}
+    losses = [
+        result | {"title": f"{group}: {result['title']}", "flops": None}
+        for group, results in parts.items()
+        for result in results
+        if any(map(is_loss, result["speedups"].values()))
+    ]
+    return [
+        *(table(group, groups[group]) for group in whole),
+        table("Single kernels", [row for each in parts.items() for row in summaries(*each)]),
+        table("Every loss among single kernels", losses),
+    ]
 
 
 def chart(results: list[Result]) -> str:
@@ -96,8 +159,7 @@ def main(path: str) -> None:
         f"Measured on {machine['cpu']['brand_raw']} ({machine['cpu']['count']} cores), "
         f"Python {machine['python_version']}, {machine['setup']}.\n"
     )
-    ordered = sorted(groups, key=lambda group: (group != CHARTED, not group.startswith("Models")))
-    tables = "\n".join([hardware, *(table(group, groups[group]) for group in ordered)])
+    tables = "\n".join([hardware, *tables_of(groups)])
     page = DOCS / "performance.md"
     before, _, rest = page.read_text().partition(BEGIN)
     page.write_text(f"{before}{BEGIN}\n\n{tables}\n{END}{rest.partition(END)[2]}")
