@@ -172,8 +172,6 @@ VECTOR_INLINE vf vf_sigmoid(vf x) {
   return vf_select_below(x, 0.0f, decay, vf_splat(1.0f)) / (1.0f + decay);
 }
 
-VECTOR_INLINE vf vf_silu(vf x) { return x * vf_sigmoid(x); }
-
 /* 2^x, within 3 ulp, for x from -126 to 128.5; from 128 on it is infinite. */
 VECTOR_INLINE vf vf_exp2_in_range(vf x) {
   static const float series[] = {1.0f,          0.693151295f,   0.240164444f,

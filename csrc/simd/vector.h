@@ -155,7 +155,7 @@ VECTOR_INLINE float vf_max_lanes(vf x) {
   x = vf_max(x, _mm256_permute2f128_ps(x, x, 1));
 #endif
   float best = x[0];
-  for (int lane = 1; lane < 4; lane++) best = (best > x[lane]) | (best != best) ? best : x[lane];
+  for (int lane = 1; lane < 4; lane++) best = ((best > x[lane]) | (best != best)) ? best : x[lane];
   return best;
 }
 
