@@ -56,6 +56,10 @@ class Algorithm(NamedTuple):
     def name(self) -> str:
         return self.split.name if self.split else self.emit.__name__
 
+    def emit_phase(self, ctx: LoweringContext, conv: Convolution) -> None:
+        """Open sizes give a ConvTranspose phases that it lacked when this was picked."""
+        (self.emit if self.when(conv.layer) else direct)(ctx, conv)
+
 
 ALGORITHMS: list[Algorithm] = []
 
@@ -90,12 +94,21 @@ def _pointwise_cost(layer: Layer, level: str) -> float:
 @algorithm(when=lambda layer: layer.groups == 1 and layer.is_pixelwise, cost=_pointwise_cost)
 def pointwise(ctx: LoweringContext, conv: Convolution) -> None:
     """A 1x1 convolution as a matrix product, with a row for each pixel."""
+    if not _is_one_product(conv):
+        direct(ctx, conv)
+        return
     x, y = _pixel_rows(ctx, conv.x), _pixel_rows(ctx, conv.y)
-    assert y.buffer is conv.y.buffer, "the outputs of a pixelwise layer are evenly spaced"
     panels, residual = conv.panels(ctx), conv.residual and _pixel_rows(ctx, conv.residual)
     operands = [x, ctx.reshape(panels, panels.shape[1:]), conv.scale, conv.bias, residual]
     tiles = [_bfloat.tiles(ctx, conv.filters)] if ctx.pieces else []
     call_gemm(ctx, [*operands, *tiles], y, conv.epilogue, conv.macs)
+
+
+def _is_one_product(conv: Convolution) -> bool:
+    """Its outputs must be evenly spaced, and those of a ConvTranspose's phase may not be."""
+    batch, channels, height, width = conv.y.shape
+    rows = conv.y.transposed(channels_last(4)).reshaped((batch * height * width, channels))
+    return conv.layer.is_pixelwise and rows is not None
 
 
 def _pixel_rows(ctx: LoweringContext, image: Tensor) -> Tensor:
@@ -142,11 +155,11 @@ def _winograd_cost(layer: Layer, level: str) -> float:
 )
 def winograd(ctx: LoweringContext, conv: Convolution) -> None:
     levels = _winograd.levels_of(ctx, conv.filters)
-    if levels is None or not _winograd.has_schemes(layer := conv.layer):
+    if levels is None:
         ctx.note("this part of the filters needs the direct method")
         direct(ctx, conv)
         return
-    scheme = _winograd.estimate(layer).scheme
+    scheme = _winograd.estimate(conv.layer).scheme
     x = with_adjacent_channels(ctx, conv.x)
     points = ctx.derive(
         conv.filters, scheme, partial(_winograd.transformed, scheme=scheme), "winograd"
@@ -220,7 +233,7 @@ def grouped(ctx: LoweringContext, conv: Convolution) -> None:
 
 def _in_pieces(ctx: LoweringContext, conv: Convolution) -> None:
     """The panels serve to redo the pixels whose sums are not finite."""
-    if conv.layer.is_pixelwise:
+    if _is_one_product(conv):
         pointwise(ctx, conv)
         return
     x, tiles = _bfloat.images(ctx, conv.x), _bfloat.tiles(ctx, conv.filters)

@@ -60,7 +60,7 @@ class ConvKernels:
                 when=has_up_to_three_axes if each.emit is direct else partial(self._can_run, each),
                 cost=partial(self._cost, each),
                 split=each.split,
-            )(partial(lower, each.emit))
+            )(partial(lower, each.emit_phase if self._is_transposed else each.emit))
 
     def _can_run(self, algorithm: Algorithm, x: Any, w: Any, *_: object, **attributes: Any) -> bool:
         if algorithm not in self._call(x, w, attributes).fitting:

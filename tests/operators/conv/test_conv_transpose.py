@@ -21,6 +21,8 @@ CASES = {
     "overlapping": ((1, 33, 6, 5), (33, 9, 4, 4), {"strides": [2, 2], "pads": [1] * 4}),
     "uneven": ((1, 5, 4, 6), (5, 7, 3, 5), {"strides": [2, 3], "pads": [1, 2, 0, 1]}),
     "with gaps": ((1, 6, 3, 4), (6, 5, 1, 2), {"strides": [2, 4], "output_padding": [1, 3]}),
+    "one row, with room for gaps": ((2, 70, 1, 5), (70, 40, 1, 1), {"strides": [2, 1]}),
+    "doubling one row": ((2, 70, 1, 5), (70, 40, 1, 2), {"strides": [2, 2]}),
     "with gaps, wide": ((1, 32, 40), (32, 32, 2), {"strides": [3]}),
     "long phases": ((1, 64, 300), (64, 48, 9), {"strides": [2], "pads": [3, 4]}),
     "dilated": ((1, 8, 4, 4), (8, 3, 3, 3), {"strides": [4, 3], "dilations": [2, 2]}),

@@ -92,8 +92,9 @@ def test_a_convolution_with_an_epilogue():
     check_both("ms_dispatch::FusedConv", "conv", *inputs, residual, **arguments)
 
 
-def test_a_transposed_convolution():
-    inputs = random(1, 20, 6, 7), random(20, 9, 4, 3)
+@pytest.mark.parametrize(("height", "window"), [(6, (4, 3)), (6, (2, 2)), (1, (1, 3))])
+def test_a_transposed_convolution(height, window):
+    inputs = random(1, 20, height, 7), random(20, 9, *window)
     check_both("ConvTranspose", "conv_transpose", *inputs, constants=(1,), strides=(2, 2))
 
 
