@@ -10,7 +10,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: build demo test test-aarch64 test-pythons test-systems test-all sanitize lint wheel bench performance clean
+.PHONY: build demo test test-aarch64 test-avx512 test-pythons test-systems test-all sanitize lint wheel bench performance clean
 
 build: $(VENV)/.built
 
@@ -24,6 +24,9 @@ test: build $(VENV)/.test
 test-aarch64: build $(VENV)/.test
 	MSD_TEST_AARCH64=1 $(BIN)/pytest -q -n auto -m "not slow" tests/operators
 
+test-avx512: build $(VENV)/.test
+	MSD_TEST_AVX512=1 $(BIN)/pytest -q -n auto -m "not slow" tests/operators
+
 sanitize: build $(VENV)/.test
 	$(BIN)/python tools/sanitize.py thread
 	$(BIN)/python tools/sanitize.py address
@@ -35,7 +38,7 @@ test-systems: build
 	$(BIN)/python tools/other_systems.py windows
 	$(BIN)/python tools/other_systems.py macos
 
-test-all: test test-aarch64 test-pythons test-systems sanitize
+test-all: test test-aarch64 test-avx512 test-pythons test-systems sanitize
 	$(BIN)/python tools/sanitize.py thread tests/operators/conv/test_conv.py tests/operators/linalg/test_matmul.py
 	$(BIN)/pytest -q -m slow
 

@@ -9,6 +9,11 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Nothing that runs outside a test, as modules are collected say, may reach the user's cache.
 os.environ["MS_DISPATCH_CACHE"] = "off"
 
+if os.environ.get("MSD_TEST_AVX512"):
+    from tests.avx512 import machine
+
+    machine.install()
+
 
 @pytest.fixture(autouse=True)
 def cache_folder(tmp_path_factory, monkeypatch):

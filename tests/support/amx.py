@@ -18,6 +18,7 @@ from ms_dispatch import native, operators
 from ms_dispatch.dispatch.registry import restoring
 from ms_dispatch.native import _native, processor, tables
 from ms_dispatch.opdef import definition
+from tests.support.kernel_tables import kernels_in
 from tests.support.needs import ROOT
 
 IS_REAL = "amx" in native.cpu_features()
@@ -25,12 +26,6 @@ FLAGS = ["-std=c11", "-ffp-contract=off", "-fno-math-errno", "-fPIC", "-Wall", "
 FLAGS += [f"-I{ROOT / 'csrc'}", f"-I{ROOT / 'csrc/include'}", "-DMSD_AMX=1"]
 FLAGS += [] if IS_REAL else ["-DMSD_AMX_MODEL"]
 FLAGS += {"avx2": ["-march=x86-64-v3"], "avx512": ["-march=x86-64-v4"]}.get(native.levels()[-1], [])
-
-
-class Descriptor(ctypes.Structure):
-    """The start of an MsdKernel."""
-
-    _fields_ = (("version", ctypes.c_uint32), ("size", ctypes.c_uint32), ("name", ctypes.c_char_p))
 
 
 def library_of(source, mode=ctypes.RTLD_LOCAL):
@@ -80,10 +75,8 @@ class Machine:
     def builtin_kernels(self):
         found = [each for each in _native.builtin_kernels() if each[2] != "avx512amx"]
         for source, library in _libraries().items():
-            entry = Descriptor.in_dll(library, f"table_{source.partition('/')[2]}")
-            while entry.name:
-                found.append((entry.name.decode(), source, "model", ctypes.addressof(entry)))
-                entry = Descriptor.from_address(ctypes.addressof(entry) + entry.size)
+            listed = kernels_in(library, f"table_{source.partition('/')[2]}")
+            found += [(name, source, "model", address) for name, address in listed]
         return found
 
     def request_amx(self):

@@ -95,7 +95,12 @@ def check_op(
 
 
 def runs_of(plan, arrays, level, threads=(1, 2)):
-    """Each way to run a Program, with its outputs. MSD_TEST_AARCH64 asks for the emulated ones."""
+    """Each way to run a Program, with its outputs.
+
+    MSD_TEST_AARCH64 and MSD_TEST_AVX512 ask for the emulated ones alone.
+    """
+    if os.environ.get("MSD_TEST_AVX512") and level != "avx512":
+        return
     if not os.environ.get("MSD_TEST_AARCH64"):
         for count in threads:
             function = runtime.Function(lambda _: plan, threads=count, guard_bytes=True)
