@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ms_dispatch.graph.elements import Array, frozen_array
+
+Derived = TypeVar("Derived")
 
 
 class Numbers(Sequence[Any]):
@@ -15,6 +17,15 @@ class Numbers(Sequence[Any]):
 
     def __init__(self, array: Array) -> None:
         self._array = frozen_array(array)
+        self._derived: tuple[Sequence[object], Any] | None = None
+
+    def derive(self, others: Sequence[object], compute: Callable[[], Derived]) -> Derived:
+        """What `compute` made of this list and the `others`, kept while those are the same ones."""
+        known = self._derived
+        if known is None or [*map(id, known[0])] != [*map(id, others)]:
+            known = self._derived = others, compute()
+        result: Derived = known[1]
+        return result
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         widest = np.float64 if self._array.dtype.kind == "f" else np.int64

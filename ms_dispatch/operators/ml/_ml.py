@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from ms_dispatch import operators
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Spec, Value, constant_spec
+from ms_dispatch.graph import Constant, Spec, Value, constant_spec
 from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.opdef.definition import Array, Builder, Operator, operator
 from ms_dispatch.opdef.rules import as_tuple
@@ -37,7 +37,8 @@ class _Evaluator:
             return self.constant(definition(*arguments, **attributes))
 
     def constant(self, content: Any, dtype: DTypeLike | None = None) -> Value:
-        return Value(spec=constant_spec(np.asarray(content, dtype)))
+        array = content if isinstance(content, Constant) else np.asarray(content, dtype)
+        return Value(spec=constant_spec(array))
 
 
 def _array(value: Value) -> Array:

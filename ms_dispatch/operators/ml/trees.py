@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Dim, Spec, Value
+from ms_dispatch.graph import Constant, Dim, Spec, Value
+from ms_dispatch.graph.numbers import Numbers
 from ms_dispatch.opdef.definition import (
     Array,
     Builder,
@@ -24,6 +25,8 @@ from ms_dispatch.operators.ml._ml import ml_op
 from ms_dispatch.operators.ml._ranges import are_ranges, as_ranges
 from ms_dispatch.program import Tensor
 
+Derived = TypeVar("Derived")
+
 #: In the order of their numbers in the kernel, and in TreeEnsemble.
 _KERNEL_AGGREGATES = ("SUM", "MIN", "MAX")
 _AGGREGATES = ("AVERAGE", *_KERNEL_AGGREGATES)
@@ -33,14 +36,34 @@ _WALKS_AT_ONCE = 1 << 16
 _KEYS_PER_WALK = 60
 
 
-def _check(shape: Sequence[Dim], tables: Tables, targets: int) -> None:
-    needed = tables.check(targets)
+class _Forest(NamedTuple):
+    """What the attributes of a node come to. All its plans share the tables."""
+
+    tables: tuple[Constant, ...]
+    targets: int
+    aggregate: str
+    #: Whether no vote is negative.
+    is_positive: bool
+
+
+def _derived(given: Sequence[Any], key: Hashable, compute: Callable[[Tables], Derived]) -> Derived:
+    """What `compute` makes of the tables, which for constants is worked out once."""
+    first, *others = constants = [*map(weights_of, given)]
+
+    def of_tables() -> Derived:
+        return compute(Tables(*map(constant, given)))
+
+    return first.derive((key, *others), of_tables) if first and all(constants) else of_tables()
+
+
+def _require_features(shape: Sequence[Dim], needed: int) -> None:
     if len(shape) != 2 or shape[1] < needed:
         raise ShapeError(f"the trees need rows of {needed} features")
 
 
 def _forest_shape(x: Spec, *tables: Spec, targets: int, aggregate: str) -> Spec:
-    _check(x.shape, Tables(*map(constant, tables)), targets)
+    needed = _derived(tables, ("check", targets), lambda trees: trees.check(targets))
+    _require_features(x.shape, needed)
     return Spec(np.float64, (x.shape[0], targets))
 
 
@@ -48,7 +71,7 @@ def _forest_shape(x: Spec, *tables: Spec, targets: int, aggregate: str) -> Spec:
 def forest(x: Array, *tables: Array, targets: int, aggregate: str) -> Array:
     """For each row and target, the sum, minimum or maximum of its leaves' votes; 0 for none."""
     trees = Tables(*tables)
-    _check(x.shape, trees, targets)
+    _require_features(x.shape, trees.check(targets))
     combine = {"SUM": np.add, "MIN": np.fmin, "MAX": np.fmax}[aggregate]
     scores = np.full((len(x), targets), 0.0 if aggregate == "SUM" else np.nan)
     step = max(1, _WALKS_AT_ONCE // max(1, len(trees.roots)))
@@ -97,42 +120,66 @@ def lower_forest(ctx: LoweringContext, *inputs: Tensor, targets: int, aggregate:
     return y
 
 
-def _table(given: object) -> Array:
+def _table(given: object) -> Constant:
     weights = weights_of(given)
     assert weights is not None
-    return weights.array
+    return weights
+
+
+def _of_nodes(nodes: object, compute: Callable[[Array], Derived]) -> Derived:
+    table = _table(nodes)
+    return table.derive(compute, lambda: compute(table.array))
 
 
 def _sums_ranges(x: Spec, nodes: Spec, *_: Spec, targets: int, aggregate: str) -> bool:
-    return aggregate == "SUM" and are_ranges(_table(nodes))
+    return aggregate == "SUM" and _of_nodes(nodes, are_ranges)
 
 
 def _cost_of_ranges(level: str, x: Spec, *tables: Spec, targets: int, aggregate: str) -> float:
     """A walk is several times as quick, but each feature is converted whether it is read or not."""
-    nodes, _, roots, *_ = map(_table, tables)
-    return 0.2 + features_read(nodes) / (_KEYS_PER_WALK * max(1, len(roots)))
+    nodes, _, roots, *_ = tables
+    walks = max(1, len(_table(roots).array))
+    return 0.2 + _of_nodes(nodes, features_read) / (_KEYS_PER_WALK * walks)
 
 
 @forest.native("float32", when=_sums_ranges, cost=_cost_of_ranges, weights=(1, 2, 3, 4, 5))
 def lower_forest_ranges(
-    ctx: LoweringContext, x: Tensor, *given: Tensor, targets: int, aggregate: str
+    ctx: LoweringContext, x: Tensor, *_: Tensor, targets: int, aggregate: str
 ) -> Tensor:
-    tables, y = Tables(*map(constant, given)), ctx.output(0)
-    inputs = [ctx.dense(x), *map(ctx.constant, as_ranges(tables))]
-    ctx.call("forest_ranges", inputs, [y], [features_read(tables.nodes)])
+    ranges, features = _derived(ctx.node.input_specs[1:], "ranges", _ranges_and_features)
+    y = ctx.output(0)
+    ctx.call("forest_ranges", [ctx.dense(x), *map(ctx.constant, ranges)], [y], [features])
     return y
 
 
-def _scores(g: Builder, x: Value, trees: Trees, targets: int, aggregate: str, base: Array) -> Value:
-    """Float64 scores, with `base` added."""
+def _ranges_and_features(tables: Tables) -> tuple[list[Constant], int]:
+    return [*map(Constant, as_ranges(tables))], features_read(tables.nodes)
+
+
+def _forest(trees: Trees, targets: int, aggregate: str) -> _Forest:
     if aggregate not in _AGGREGATES:
         raise InputError(f"the aggregate_function {aggregate!r} is none of {_AGGREGATES}")
+    if aggregate == "AVERAGE":
+        trees.weights, aggregate = trees.weights / max(1, len(trees.roots)), "SUM"
+    tables = tuple(map(Constant, trees.tables()))
+    return _Forest(tables, targets, aggregate, bool(np.all(trees.weights >= 0)))
+
+
+def _once(make: Callable[[], _Forest], *attributes: object) -> _Forest:
+    """A large forest is built for a node's first plan, and kept with its long lists."""
+    for anchor in attributes:
+        if isinstance(anchor, Numbers):
+            return anchor.derive([each for each in attributes if each is not anchor], make)
+    return make()
+
+
+def _scores(g: Builder, x: Value, trees: _Forest, base: Array) -> Value:
+    """Float64 scores, with `base` added."""
+    targets, tables = trees.targets, map(g.constant, trees.tables)
     if targets < 1 or len(base) not in (0, targets):
         raise InputError(f"there are {len(base)} base values for {targets} targets")
     x = ml.rows(g, x, np.float32 if ml.spec_of(x).dtype == np.float32 else np.float64)
-    if aggregate == "AVERAGE":
-        trees.weights, aggregate = trees.weights / max(1, len(trees.roots)), "SUM"
-    scores = g.add("ms_dispatch::Forest", x, *trees.tables(), targets=targets, aggregate=aggregate)
+    scores = g.add("ms_dispatch::Forest", x, *tables, targets=targets, aggregate=trees.aggregate)
     return g.add("Add", scores, base) if base.any() else scores
 
 
@@ -177,11 +224,15 @@ def tree_ensemble_regressor(
     post_transform: str = "NONE",
     **lists: Any,
 ) -> Value:
-    trees, base = _trees_by_id(lists, "target"), _reals(lists, "base_values")
-    if n_targets == 1:
-        # To report a classifier's leaves, sklearn-onnx repeats each one's number for every class.
-        trees.drop_repeated_votes()
-    scores = _scores(g, x, trees, n_targets, aggregate_function, base)
+    def make() -> _Forest:
+        trees = _trees_by_id(lists, "target")
+        if n_targets == 1:
+            # To report a classifier's leaves, sklearn-onnx repeats their numbers for every class.
+            trees.drop_repeated_votes()
+        return _forest(trees, n_targets, aggregate_function)
+
+    trees = _once(make, *lists.values(), n_targets, aggregate_function)
+    scores = _scores(g, x, trees, _reals(lists, "base_values"))
     return ml.transform(g, ml.cast(g, scores, np.float32), post_transform)
 
 
@@ -196,15 +247,23 @@ def tree_ensemble_classifier(
     **lists: Any,
 ) -> tuple[Value, Value]:
     labels = ml.class_labels(classlabels_int64s, classlabels_strings)
-    trees, base = _trees_by_id(lists, "class"), _reals(lists, "base_values")
-    if len(labels) == 2 and len(trees.targets) and not np.ptp(trees.targets):
-        # Exporters write a binary model's one score, its second class's, under either class id.
-        trees.targets = 0 * trees.targets
-        score = ml.cast(g, _scores(g, x, trees, 1, "SUM", base[-1:]), np.float32)
-        is_probability = post_transform in ("NONE", "PROBIT") and bool(np.all(trees.weights >= 0))
+
+    def make() -> _Forest:
+        trees = _trees_by_id(lists, "class")
+        if len(labels) == 2 and len(trees.targets) and not np.ptp(trees.targets):
+            # Exporters write a binary model's one score, its second class's, under either class id.
+            trees.targets = 0 * trees.targets
+            return _forest(trees, 1, "SUM")
+        return _forest(trees, len(labels), "SUM")
+
+    trees = _once(make, *lists.values(), classlabels_int64s, classlabels_strings)
+    base = _reals(lists, "base_values")
+    if trees.targets < len(labels):
+        score = ml.cast(g, _scores(g, x, trees, base[-1:]), np.float32)
+        is_probability = post_transform in ("NONE", "PROBIT") and trees.is_positive
         scores = ml.both_classes(g, score, is_probability=is_probability)
     else:
-        scores = ml.cast(g, _scores(g, x, trees, len(labels), "SUM", base), np.float32)
+        scores = ml.cast(g, _scores(g, x, trees, base), np.float32)
     return ml.best_label(g, scores, labels), ml.transform(g, scores, post_transform)
 
 
@@ -239,22 +298,31 @@ def tree_ensemble(
     def then_leaves(column: Any, fill: int = 0) -> Array:
         return np.append(column, np.full(leaves, fill))
 
-    trees = Trees(
-        tests=then_leaves(_integers(nodes_modes), Test.LEAF),
-        features=then_leaves(_integers(nodes_featureids)),
-        thresholds=then_leaves(nodes_splits.astype(np.float64)),
-        if_true=then_leaves(_integers(nodes_truenodeids) + branches * _integers(nodes_trueleafs)),
-        if_false=then_leaves(
-            _integers(nodes_falsenodeids) + branches * _integers(nodes_falseleafs)
-        ),
-        nan_is_true=then_leaves(_integers(nodes_missing_value_tracks_true or [0] * branches)),
-        roots=_integers(tree_roots),
-        voters=branches + np.arange(leaves),
-        targets=_integers(leaf_targetids),
-        weights=leaf_weights.astype(np.float64).ravel(),
-    )
-    _chain_memberships(trees, [] if membership_values is None else membership_values.tolist())
-    scores = _scores(g, x, trees, n_targets, _AGGREGATES[aggregate_function], np.zeros(0))
+    def make() -> _Forest:
+        trees = Trees(
+            tests=then_leaves(_integers(nodes_modes), Test.LEAF),
+            features=then_leaves(_integers(nodes_featureids)),
+            thresholds=then_leaves(nodes_splits.astype(np.float64)),
+            if_true=then_leaves(
+                _integers(nodes_truenodeids) + branches * _integers(nodes_trueleafs)
+            ),
+            if_false=then_leaves(
+                _integers(nodes_falsenodeids) + branches * _integers(nodes_falseleafs)
+            ),
+            nan_is_true=then_leaves(_integers(nodes_missing_value_tracks_true or [0] * branches)),
+            roots=_integers(tree_roots),
+            voters=branches + np.arange(leaves),
+            targets=_integers(leaf_targetids),
+            weights=leaf_weights.astype(np.float64).ravel(),
+        )
+        _chain_memberships(trees, [] if membership_values is None else membership_values.tolist())
+        return _forest(trees, n_targets, _AGGREGATES[aggregate_function])
+
+    tests = nodes_featureids, nodes_modes, nodes_splits, membership_values
+    ways = nodes_truenodeids, nodes_trueleafs, nodes_falsenodeids, nodes_falseleafs
+    votes = leaf_targetids, leaf_weights, n_targets, aggregate_function
+    trees = _once(make, *tests, *ways, nodes_missing_value_tracks_true, *votes, tree_roots)
+    scores = _scores(g, x, trees, np.zeros(0))
     return ml.cast(g, ml.transform(g, scores, ml.TRANSFORMS[post_transform]), ml.spec_of(x).dtype)
 
 

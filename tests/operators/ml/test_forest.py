@@ -5,7 +5,8 @@ import pytest
 
 import ms_dispatch as msd
 from ms_dispatch import operators
-from ms_dispatch.operators.ml import _forest
+from ms_dispatch.graph.numbers import Numbers
+from ms_dispatch.operators.ml import _forest, trees
 from tests.support.cases import check_op, removed
 from tests.support.models import (
     assert_matches_onnxruntime,
@@ -14,6 +15,7 @@ from tests.support.models import (
     node,
     open_session,
     random,
+    run_onnxruntime,
 )
 
 FOREST, TABLES = "ms_dispatch::Forest", (1, 2, 3, 4, 5)
@@ -106,3 +108,28 @@ def test_long_lists_stay_arrays_and_read_as_tuples_to_a_users_kernel():
     ids = seen["nodes_treeids"]
     assert (ids[-1], ids[2:4], len(ids)) == (1499, (0, 1), 4500)
     assert np.shares_memory(np.asarray(ids), np.asarray(ids))
+
+
+def test_a_large_forest_is_built_and_checked_once_for_all_plans(monkeypatch):
+    lists, calls = forest_lists(1500, 1, 2), []
+    for owner, name in ((_forest.Trees, "tables"), (_forest.Tables, "check"), (trees, "as_ranges")):
+        monkeypatch.setattr(owner, name, counted(getattr(owner, name), calls))
+    nodes = [node("ai.onnx.ml::TreeEnsembleRegressor", "x", "y", n_targets=1, **lists)]
+    net = model([*nodes, node("Neg", "y", "z")], {"x": (np.float32, ["n", 2])}, outputs="y z")
+    session, feed = msd.InferenceSession(net), {"x": random(5, 2)}
+    (y,), (z,) = session.run(["y"], feed), session.run(["z"], feed)
+    assert calls == ["tables", "check", "as_ranges"]
+    np.testing.assert_array_equal([y, z], run_onnxruntime(net, feed))
+
+
+def counted(function, calls):
+    return lambda *arguments: calls.append(function.__name__) or function(*arguments)
+
+
+def test_a_long_list_with_other_attributes_is_another_forest():
+    lists = forest_lists(1500, 1, 2)
+    lists["nodes_treeids"] = Numbers(np.array(lists["nodes_treeids"]))
+    regressor, x = trees.tree_ensemble_regressor, random(5, 2)
+    once = regressor(x, n_targets=1, **lists)
+    lists["target_weights"] = [2 * weight for weight in lists["target_weights"]]
+    np.testing.assert_array_equal(regressor(x, n_targets=1, **lists), 2 * once)
