@@ -19,6 +19,9 @@ from ms_dispatch.program.tensors import Buffer, ObjectSlot, Tensor, dense_stride
 
 #: The most elements of an input that a plan may depend on one by one.
 MAX_REVEALED = 256
+#: Some exporters give every open axis such a name. Were an image's sides to share its symbol, the
+#: plan that is made at load, for a square, would serve no other shape.
+_NAMELESS = ("?", "-1", "None")
 
 
 def is_numeric_array(argument: object) -> TypeGuard[Array]:
@@ -42,7 +45,7 @@ class Inputs:
         self.bindings: list[Binding] = []
         #: The buffers of the inputs that are a decoder's past keys or values.
         self.caches: set[Buffer] = set()
-        self._named: dict[tuple[str, int], Dim] = {}
+        self._named: dict[tuple[str, int, int], Dim] = {}
         #: By the id of its spec, each array whose elements no symbol stands for yet.
         self._hidden: dict[int, tuple[Spec, int, Array]] = {}
 
@@ -136,7 +139,7 @@ class Inputs:
     def _dim(self, name: str, axis: int, size: int, label: int | str | None, least: int) -> Dim:
         if size == label or not least <= size <= MAX_DIM:
             return size
-        key = (label, size) if isinstance(label, str) else None
+        key = (label, size, axis if label in _NAMELESS else -1) if isinstance(label, str) else None
         if key in self._named:
             return self._named[key]
         symbol = self.assumptions.size(key[0] if key else f"{name}_{axis}", size, least)

@@ -47,6 +47,14 @@ def ops_of(program):
     return [task.provenance.op for task in program.tasks]
 
 
+@pytest.mark.parametrize(("name", "plans"), [("?", 1), ("side", 2)])
+def test_a_placeholder_for_a_name_ties_no_axes_together(name, plans):
+    counted = Counted(model([node("Relu", "x", "y")], {"x": floats(name, name)}))
+    counted.run(random(4, 4))
+    counted.run(random(4, 6))
+    assert counted.plans == plans
+
+
 def test_shape_arithmetic_leaves_no_task_and_one_plan_serves_all_sizes():
     nodes = [
         node("Shape", "x", "shape"),
