@@ -286,8 +286,8 @@ def _objections(
         if objection:
             yield f"{op.spell_argument(slot)} is {objection}"
     if layout != ANY and layout not in ARRAY_LAYOUTS and arrays:
-        forms = {each.kind for traits in arrays.values() for each in traits.items or (traits,)}
-        if not forms & {ArrayKind.PACKED, ArrayKind.SPEC, ArrayKind.DEVICE}:
+        kinds = {each.kind for traits in arrays.values() for each in traits.items or (traits,)}
+        if not kinds & {ArrayKind.PACKED, ArrayKind.SPEC, ArrayKind.DEVICE}:
             yield f"no argument is packed as {layout}"
 
 

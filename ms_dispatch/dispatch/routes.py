@@ -15,7 +15,7 @@ from ms_dispatch.dispatch.out import with_out
 from ms_dispatch.dispatch.places import ANY, Place
 from ms_dispatch.dispatch.ranking import Slot
 from ms_dispatch.dispatch.signatures import Parameters
-from ms_dispatch.dispatch.traits import INTERCEPT, ArrayKind, Traits, describe
+from ms_dispatch.dispatch.traits import Traits, describe
 from ms_dispatch.dispatch.wrappers import calls_next_of
 
 if TYPE_CHECKING:
@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from ms_dispatch.dispatch.pins import PinEntry
 
 Function = Callable[..., Any]
+
+#: The `isbuiltin` of a dtype that is not NumPy's own, such as bfloat16.
+_USER_DEFINED = 2
 
 
 class Step(NamedTuple):
@@ -71,17 +74,14 @@ class Router(Dispatcher):
     def _pins(self) -> Sequence[PinEntry]:
         return ()
 
-    @staticmethod
-    def _describe(argument: Any) -> Hashable:
-        return INTERCEPT if hasattr(type(argument), INTERCEPT) else describe(argument)
+    #: For the compiled dispatcher: what tells apart the arguments that it cannot read itself.
+    _describe = staticmethod(describe)
 
     def _route(
         self, places: tuple[Place, ...], arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> Route:
         load_plugins()
         op = self._entry
-        if any(hasattr(type(x), INTERCEPT) for x in (*arguments, *keywords.values())):
-            return Route(self._intercepted)
         if len(op.parameters.by_position(arguments, keywords)[0]) != len(arguments):
             route, may_be_native = Route(self._by_position), op.builtin
         elif op.has_literals(arguments):
@@ -178,23 +178,12 @@ class Router(Dispatcher):
     def _spell_call(self, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> str:
         return reports.spell_call(self._entry, arguments, attributes)
 
-    def _intercepted(self, /, *arguments: Any, **keywords: Any) -> Any:
-        taker = next(x for x in (*arguments, *keywords.values()) if hasattr(type(x), INTERCEPT))
-        return getattr(taker, INTERCEPT)(self._entry.public, arguments, keywords)
-
     def _by_position(self, /, *arguments: Any, **keywords: Any) -> Any:
         arguments, keywords = self._entry.parameters.by_position(arguments, keywords)
         return self(*arguments, **keywords)
 
     def _with_literals(self, steps: list[Step], /, *arguments: Any, **keywords: Any) -> Any:
         """Dispatches again if lists or numbers became arrays. What stays a list is a sequence."""
-        for argument in arguments:
-            if (
-                type(argument) in (list, tuple)
-                and argument
-                and hasattr(type(argument[0]), INTERCEPT)
-            ):
-                return getattr(argument[0], INTERCEPT)(self._entry.public, arguments, keywords)
         converted = self._entry.converted(arguments)
         if any(new is not old for new, old in zip(converted, arguments, strict=True)):
             return self(*converted, **keywords)
@@ -255,9 +244,6 @@ class Direct(Router):
         if self._kernel.builtin:
             return [step_for(self._kernel, arguments, keywords), unaided]
         return [unaided._replace(kernel=self._kernel)]
-
-    def _intercepted(self, /, *arguments: Any, **keywords: Any) -> Any:
-        return self._kernel.callable(*arguments, **keywords)
 
 
 @enable_vectorcall
@@ -386,13 +372,7 @@ def _bind_elementwise(
 
 def _is_plain(array: Any) -> bool:
     """Whether every argument that shares a route with this one is a contiguous, numeric ndarray."""
-    if (
-        type(array) is not np.ndarray
-        or array.dtype.kind not in "biuf"
-        or array.dtype.isbuiltin == 2
-    ):
+    if type(array) is not np.ndarray:
         return False
-    traits = describe(array)
-    return (
-        traits is not None and traits.kind is ArrayKind.NDARRAY and "contiguous" in traits.layouts
-    )
+    is_numeric = array.dtype.kind in "biuf" and array.dtype.isbuiltin != _USER_DEFINED
+    return is_numeric and array.dtype.isnative and array.flags.aligned and array.flags.c_contiguous

@@ -18,8 +18,6 @@ from ms_dispatch.errors import InputError, RegistrationError
 
 _DLPACK_HOST_DEVICES = (1, 3)  # plain and pinned memory
 _CONTIGUOUS, _STRIDED = ("contiguous",), ("strided",)
-#: An argument whose class has this method, `(op, arguments, keywords)`, takes over the call.
-INTERCEPT = "__msd_trace__"
 #: Other sequences and mappings may compute their items, so they are not searched for arrays.
 _CONTAINERS: tuple[type[Collection[object]], ...] = (
     *(list, tuple, dict, collections.deque, collections.UserList, collections.UserDict),
@@ -135,14 +133,9 @@ def _arrays_in(outermost: Collection[object]) -> Iterator[Traits]:
         for item in items:
             if type(item) in _PLAIN_TYPES:
                 continue
-            if hasattr(type(item), INTERCEPT):
-                yield Traits(ArrayKind.ARRAY_LIKE, "traced", (), 0)
-            elif traits := _of_array(item):
-                yield (
-                    traits._replace(kind=ArrayKind.SCALAR)
-                    if isinstance(item, np.generic)
-                    else traits
-                )
+            if traits := _of_array(item):
+                is_scalar = isinstance(item, np.generic)
+                yield traits._replace(kind=ArrayKind.SCALAR) if is_scalar else traits
             elif isinstance(item, _CONTAINERS) and id(item) not in seen:
                 seen.add(id(item))
                 containers.append(item)
@@ -152,12 +145,9 @@ def _of_array(argument: Any) -> Traits | None:
     if isinstance(argument, np.ndarray):
         return _of_ndarray(argument)
     if isinstance(argument, np.generic):
-        is_text = isinstance(argument, str | bytes)
-        return (
-            None
-            if is_text
-            else Traits(ArrayKind.NDARRAY, precision_of(argument.dtype), _CONTIGUOUS, 0)
-        )
+        if isinstance(argument, str | bytes):
+            return None
+        return Traits(ArrayKind.NDARRAY, precision_of(argument.dtype), _CONTIGUOUS, 0)
     if is_packed(argument):
         precision = precision_of(argument.data.dtype)
         return Traits(ArrayKind.PACKED, precision, (argument.layout,), len(argument.shape))
@@ -192,8 +182,8 @@ def _of_ndarray(array: np.ndarray[Any, Any]) -> Traits:
     if array.ndim == 4 and np.asarray(array).transpose(0, 2, 3, 1).flags.c_contiguous:
         layouts += ("nhwc",)
     is_regular = flags.aligned and array.dtype.isnative and type(array) in (np.ndarray, np.memmap)
-    form = ArrayKind.NDARRAY if is_regular else ArrayKind.IRREGULAR
-    return Traits(form, precision_of(array.dtype), layouts or _STRIDED, array.ndim)
+    kind = ArrayKind.NDARRAY if is_regular else ArrayKind.IRREGULAR
+    return Traits(kind, precision_of(array.dtype), layouts or _STRIDED, array.ndim)
 
 
 def _of_foreign(argument: Any) -> Traits | None:
@@ -209,12 +199,12 @@ def _of_foreign(argument: Any) -> Traits | None:
     reader = next((target.describe for target in owners.values() if target.describe), None)
     viewed = _viewed(argument) if has_dlpack else None
     if viewed and not reader:
-        form = ArrayKind.DLPACK if viewed.kind is ArrayKind.NDARRAY else ArrayKind.DEVICE
-        return viewed._replace(kind=form, targets=tuple(owners))
+        kind = ArrayKind.DLPACK if viewed.kind is ArrayKind.NDARRAY else ArrayKind.DEVICE
+        return viewed._replace(kind=kind, targets=tuple(owners))
     precision, layout = (reader or _guess_place)(argument)
-    form = ArrayKind.DLPACK if viewed else ArrayKind.DEVICE
+    kind = ArrayKind.DLPACK if viewed else ArrayKind.DEVICE
     ndim = len(getattr(argument, "shape", ()))
-    return Traits(form, _foreign_precision(precision), (layout,), ndim, tuple(owners))
+    return Traits(kind, _foreign_precision(precision), (layout,), ndim, tuple(owners))
 
 
 def _of_array_like(argument: Any) -> Traits | None:
