@@ -54,8 +54,7 @@ class Trial:
 
     def _run(self, kernel: KernelEntry) -> tuple[Any, dict[int | str, Any]]:
         """The result, and the arguments as the kernel left them."""
-        arguments = [copy_of(argument) for argument in self._arguments]
-        attributes = {name: copy_of(value) for name, value in self._attributes.items()}
+        arguments, attributes = copy_of(list(self._arguments)), copy_of(dict(self._attributes))
         with np.errstate(all="ignore"):
             result = _caller(kernel, arguments, attributes)(*arguments, **attributes)
         return result, _by_slot(arguments, attributes)
@@ -106,9 +105,13 @@ def as_arguments(arguments: Any) -> tuple[Any, ...]:
 
 
 def copy_of(value: Any) -> Any:
-    """An array's copy with the same strides and alignment, in memory of its own."""
+    """With each array in memory of its own, at the same strides and alignment."""
     if isinstance(value, list):
         return [copy_of(item) for item in value]
+    if isinstance(value, tuple) and (type(value) is tuple or hasattr(value, "_fields")):
+        return tuple.__new__(type(value), map(copy_of, value))
+    if type(value) is dict:
+        return {key: copy_of(item) for key, item in value.items()}
     if not isinstance(value, np.ndarray):
         return value
     if type(value) is not np.ndarray or value.dtype.hasobject or value.size == 0:

@@ -59,10 +59,10 @@ def _timings(
         raise miss(spell_call(op, arguments, attributes), places, verdicts)
     trial = Trial(op, arguments, attributes)
     failures = {kernel: trial.failure(kernel) for kernel in kernels}
-    copies = [copy_of(argument) for argument in arguments]
+    copies, named = copy_of(list(arguments)), copy_of(dict(attributes))
     calls = {
         # Through a dispatcher, as that is how it will be called.
-        kernel: functools.partial(Frozen(op, [kernel], places, ()), *copies, **attributes)
+        kernel: functools.partial(Frozen(op, [kernel], places, ()), *copies, **named)
         for kernel, failure in failures.items()
         if failure is None
     }

@@ -20,6 +20,20 @@ def double():
     return msd.op(lambda x, *, gain=2: x * gain)
 
 
+def test_trials_leave_the_callers_arrays_alone():
+    total = msd.op(lambda pair, *, table: pair[0] + table["bias"])
+
+    @total.register
+    def in_place(pair, *, table):
+        table["bias"] += pair[0]
+        pair[0][:] = 0
+        return table["bias"]
+
+    x, bias = X.copy(), X.copy()
+    msd.tune(total, [(x,)], table={"bias": bias}).remove()
+    np.testing.assert_array_equal([x, bias], [X, X])
+
+
 def one_element_off(x):
     y = x * 2
     y[1, 2] += 0.01
