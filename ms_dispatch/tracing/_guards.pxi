@@ -62,6 +62,8 @@ cdef bint is_equal(object a, object b) except -1:
     elif cnp.PyArray_CheckScalar(a):
         cnp.PyArray_ScalarAsCtype(a, left)
         cnp.PyArray_ScalarAsCtype(b, right)
+    elif type(a) is range:
+        return a.start == b.start and a.stop == b.stop and a.step == b.step
     else:
         return PyObject_RichCompareBool(a, b, Py_EQ)
     return memcmp(left, right, sizeof(left)) == 0

@@ -14,6 +14,7 @@ import numpy as np
 from ms_dispatch.tracing import boundary, classes, containers, control, deques
 from ms_dispatch.tracing._entry import Code
 from ms_dispatch.tracing.calls import call
+from ms_dispatch.tracing.memory_order import copy_in_order
 from ms_dispatch.tracing.objects import (
     ABSENT,
     Either,
@@ -33,7 +34,6 @@ from ms_dispatch.tracing.tracer import Number, Tracer, lift, python_type
 #: These load their members on first use, which is safe to let them do.
 _LAZY_PACKAGES = ("numpy", "scipy", "ms_dispatch")
 _ARRAY_FACTS = ("shape", "dtype", "ndim", "size")
-_FRESHLY_LAID_OUT = ("copy", "flatten")
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,12 +90,12 @@ def _of_array(x: Tracer, name: str) -> Any:
     if name in _ARRAY_FACTS:
         return getattr(x, name)
     if name == "copy":
-        return Primitive(functools.partial(_copy, x))
+        return Primitive(functools.partial(copy_in_order, x))
     if name in METHODS:
-        is_kept = name not in _FRESHLY_LAID_OUT
+        keeps_order = name != "flatten"
         return Primitive(
             lambda *given, **named: boundary.with_real(
-                lambda _, *a, **k: getattr(x, name)(*a, **k), (x, *given), named, is_kept
+                lambda _, *a, **k: getattr(x, name)(*a, **k), (x, *given), named, keeps_order
             )
         )
     if name.startswith("_") or name in vars(Tracer) or name in vars(x):
@@ -103,15 +103,10 @@ def _of_array(x: Tracer, name: str) -> Any:
     return boundary.from_real(getattr(x, name))
 
 
-def _copy(x: Tracer, order: str = "C") -> Tracer:
-    copy = x.copy() if x.is_scalar else x.copy().as_array()
-    copy.is_dense = copy.is_ordered = order == "C" or (order != "F" and x.is_ordered)
-    copy.is_reversed = x.ndim > 1 and (order == "F" or (order == "K" and x.is_reversed))
-    return copy
-
-
 def _of_module(module: types.ModuleType, name: str) -> Any:
-    members = vars(module)
+    members, cls = vars(module), type(module)
+    if cls is not types.ModuleType and (name not in members or hasattr(cls, name)):
+        refuse(f"the class of the module {module.__name__} has a say in its attributes")
     if name not in members and "__getattr__" in members:
         if module.__name__.partition(".")[0] not in _LAZY_PACKAGES:
             refuse(f"the module {module.__name__} makes its attributes on demand")
@@ -223,7 +218,7 @@ def _of_super(x: Super, name: str) -> Any:
 def set_attribute(x: Any, name: str, content: object) -> None:
     if isinstance(x, Either):
         return control.for_each_option(lambda option: set_attribute(option, name, content), x)
-    if isinstance(x, types.ModuleType) and type(x) is types.ModuleType:
+    if type(x) is types.ModuleType:
         return outside().fixed(vars(x)).set(name, content)
     if not isinstance(x, Instance):
         kind = "method" if isinstance(x, Partial) else classes.type_of(x).__name__

@@ -31,19 +31,26 @@ from ms_dispatch.tracing.tracer import (
     Tracer,
     is_weak,
     lift,
-    name_of,
     python_type,
     require,
     require_at_least,
 )
+from ms_dispatch.tracing.translation import call_function, name_of
 
 _PURE_MODULES = ("math", "cmath", "numpy", "numpy.linalg", "numpy.fft", "numpy.lib.stride_tricks")
-#: How the names of NumPy's functions start that touch files, settings or the screen.
+#: How the names of NumPy's functions start that touch files, settings, the screen or the clock.
 _IMPURE = (
     *("load", "save", "fromfile", "fromregex", "genfromtxt", "memmap", "get", "show", "info"),
     *("seterr", "setbuf", "set_", "print", "errstate", "test", "array2", "array_str", "array_repr"),
+    *("datetime", "busday", "is_busday"),
 )
-_READING_STRIDES = (np.nditer, np.isfortran, np.lib.stride_tricks.as_strided)
+_READING_STRIDES = (
+    np.nditer,
+    np.isfortran,
+    np.lib.stride_tricks.as_strided,
+    np.shares_memory,
+    np.may_share_memory,
+)
 
 
 def is_pure(function: object) -> bool:
@@ -148,7 +155,9 @@ def from_real(x: Any) -> Any:
         known = x.known() if x.is_scalar else None
         return x if known is None else known[()]
     if isinstance(x, tuple):
-        return like(x, [*map(from_real, x)])
+        # An array may stand in it twice, as in what np.diag_indices gives.
+        made = {id(item): from_real(item) for item in x}
+        return like(x, [made[id(item)] for item in x])
     if isinstance(x, ListObject):
         return x
     if isinstance(x, list):
@@ -180,6 +189,10 @@ def leaves_of(x: object) -> Iterator[object]:
         yield x
 
 
+def _arrays_in(x: object) -> list[Tracer]:
+    return [leaf for leaf in leaves_of(x) if isinstance(leaf, Tracer)]
+
+
 def with_real(
     function: Callable[..., Any],
     arguments: Sequence[Any],
@@ -194,14 +207,14 @@ def with_real(
         except _Undecided as undecided:
             (either,) = undecided.args
             return for_each_option(lambda x: run(*_replaced(given, either, x)), either)
-        arrays = [leaf for leaf in leaves_of(real) if isinstance(leaf, Tracer)]
+        arrays = _arrays_in(real)
         named = dict(zip(keywords, real[len(arguments) :], strict=True))
         result = function(*real[: len(arguments)], **named)
         if keeps_order and not all(array.is_ordered or array.ndim < 2 for array in arrays):
-            for leaf in leaves_of(result):
-                is_new = isinstance(leaf, Tracer) and not any(leaf is array for array in arrays)
-                if is_new and leaf.window is None and leaf.ndim > 1:  # type: ignore[attr-defined]
-                    leaf.is_dense = leaf.is_ordered = False  # type: ignore[attr-defined]
+            for made in _arrays_in(result):
+                is_new = made.window is None and not any(made is array for array in arrays)
+                if is_new and made.ndim > 1:
+                    made.is_dense = made.is_ordered = False
         return from_real(result)
 
     return for_each_option(run, *arguments, *keywords.values())
@@ -219,21 +232,18 @@ def _call_pure(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
     is_known = not any(isinstance(leaf, Tracer | Symbolic) for leaf in leaves)
     if is_known and (function not in TRACED or not _may_be_large(function)):
         return evaluated(function, arguments, keywords)
-    if isinstance(function, np.ufunc):
-        if len(arguments) > function.nin:
-            keywords["out"] = arguments[function.nin :]
-        elif isinstance(keywords.get("out"), Tracer):
-            keywords["out"] = (keywords["out"],)
-        if keywords.get("out", ()) is None:
-            del keywords["out"]
-        return TRACED["ufunc"](function, "__call__", arguments[: function.nin], keywords)
-    if isinstance(getattr(function, "__self__", None), np.ufunc) and function not in TRACED:
-        if isinstance(keywords.get("out"), Tracer):
-            keywords["out"] = (keywords["out"],)
-        return TRACED["ufunc"](function.__self__, function.__name__, arguments, keywords)
     if function in TRACED:
-        return TRACED["function"](function, arguments, keywords)
-    return on_constants(function, arguments, keywords, f"{name_of(function)} is not compiled")
+        return call_function(function, arguments, keywords)
+    ufunc = getattr(function, "__self__", function)
+    if not isinstance(ufunc, np.ufunc):
+        return on_constants(function, arguments, keywords, f"{name_of(function)} is not compiled")
+    # The call is restated as `__array_ufunc__` would get it.
+    method, out = "__call__" if function is ufunc else function.__name__, keywords.pop("out", None)
+    if function is ufunc and len(arguments) > ufunc.nin:
+        arguments, out = arguments[: ufunc.nin], arguments[ufunc.nin :]
+    if out is not None:
+        keywords["out"] = (out,) if isinstance(out, Tracer) else out
+    return TRACED["ufunc"](ufunc, method, arguments, keywords)
 
 
 def _may_be_large(function: object) -> bool:
@@ -255,11 +265,11 @@ def on_constants(
     def known(x: Any) -> Any:
         if isinstance(x, list | tuple):
             return type(x)(map(known, x))
+        if isinstance(x, Tracer) and function in _READING_STRIDES:
+            x.refuse_for_strides(complaint)
         if isinstance(x, Tracer) and (array := x.known()) is not None:
             arrays.append(array)
             return array[()] if x.is_scalar else array
-        if isinstance(x, Tracer) and function in _READING_STRIDES:
-            x.refuse_for_strides(complaint)
         return refuse(complaint) if isinstance(x, Tracer | Symbolic) else x
 
     given, named = known(tuple(arguments)), {name: known(x) for name, x in keywords.items()}

@@ -198,7 +198,9 @@ def _enumerate(iterable: Any, start: Any = 0) -> Any:
 @builtin(zip)
 def _zip(*iterables: Any, strict: bool = False) -> Series:
     sources = [*map(series_of, iterables)]
-    shortest = require_equal if operations.truth(strict) is True else minimum
+    if not isinstance(is_strict := operations.truth(strict), bool):
+        refuse("only a run can tell whether this zip is strict")
+    shortest = require_equal if is_strict else minimum
     length = functools.reduce(shortest, [each.length for each in sources] or [0])
     return iterator(length, lambda at: tuple(each.item(at) for each in sources), sources)
 

@@ -20,20 +20,21 @@ from ms_dispatch.tracing.objects import (
     Partial,
     Primitive,
     is_constant,
+    is_named_tuple,
 )
 from ms_dispatch.tracing.op_nodes import call_op
 from ms_dispatch.tracing.outside import outside
-from ms_dispatch.tracing.table import TRACED, traces
+from ms_dispatch.tracing.table import TRACED
 from ms_dispatch.tracing.trace import refuse
-from ms_dispatch.tracing.tracer import Tracer, lift, name_of
+from ms_dispatch.tracing.tracer import Tracer, lift
+from ms_dispatch.tracing.translation import name_of
 
 #: How to interpret each of Python's own functions. These take the interpreter's objects.
 #: One that is written in Python stands under its module and its name.
 BUILTINS: dict[Any, Callable[..., Any]] = {}
 
 
-@traces("call")
-def call(callee: Any, *arguments: Any, **keywords: Any) -> Any:
+def call(callee: Any, /, *arguments: Any, **keywords: Any) -> Any:
     return call_with(callee, arguments, keywords)
 
 
@@ -51,11 +52,12 @@ def call_with(callee: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]
         return for_each_option(lambda option: call_with(option, arguments, keywords), callee)
     if isinstance(callee, Instance):
         if not isinstance(classes.defined(callee.cls, "__call__"), types.FunctionType):
-            name = name_of(callee.real) if hasattr(callee.cls, "__qualname__") else "it"
-            refuse(f"{name} is not a function that can be compiled")
+            refuse(f"{name_of(callee.real)} is not a function that can be compiled")
         return call_with(classes.special_method(callee, "__call__"), arguments, keywords)
     if isinstance(callee, dispatch.Op):
-        return boundary.with_real(lambda *a, **k: call_op(callee, a, k), arguments, keywords, False)
+        return boundary.with_real(
+            lambda *a, **k: call_op(callee, a, k), arguments, keywords, keeps_order=False
+        )
     if not is_constant(callee) or not callable(callee):
         raise TypeError("the object is not callable")
     if callee in BUILTINS:
@@ -77,8 +79,10 @@ def _numpy_scalar(cls: type, x: Any) -> Any:
 
 
 def _construct(cls: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    if cls.__bases__ == (tuple,) and "_fields" in vars(cls):
-        return cls(*arguments, **keywords)
+    if is_named_tuple(cls):
+        given = {*cls._fields[: len(arguments)], *keywords}
+        defaults = {k: outside().fixed(x) for k, x in cls._field_defaults.items() if k not in given}
+        return cls(*arguments, **keywords, **defaults)
     is_plain = classes.owner_of(cls, "__new__") in (object, types.SimpleNamespace)
     if not is_plain or hasattr(cls, "__del__") or getattr(cls, "__abstractmethods__", None):
         refuse(f"making a {cls.__name__} is not compiled")

@@ -15,6 +15,7 @@ from ms_dispatch.errors import CaptureError
 from ms_dispatch.graph.traced import FrozenFunction
 from ms_dispatch.tracing import float_errors
 from ms_dispatch.tracing._entry import Entry, Variant, watch_error_state
+from ms_dispatch.tracing.classes import binds
 from ms_dispatch.tracing.contest import Contest
 from ms_dispatch.tracing.execution import Declined
 from ms_dispatch.tracing.explanation import Explanation
@@ -51,7 +52,7 @@ class Captured(Entry):
 
     def __init__(self, function: Function, strict: bool = False, depth: int = 0) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._strict = function, strict
+        self._function, self._strict, self._binds = function, strict, binds(function)
         #: How many splits it has come out of. Only the user's own function, at 0, warns.
         self._depth = depth
         self._history, self._splits = History(), dict[object, Split | None]()
@@ -255,7 +256,7 @@ class Captured(Entry):
             warnings.warn_explicit(message, RuntimeWarning, line.file, line.line)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        return types.MethodType(self, instance) if instance is not None and self._binds else self
 
     def __reduce__(self) -> Any:
         """As a decorator it has taken its function's name, and is found by that."""
@@ -308,9 +309,7 @@ def _may_not_pay(variant: Variant) -> bool:
 
 
 def _start_of(function: Any) -> Location:
-    function = (
-        getattr(function, "func", function) if type(function) is functools.partial else function
-    )
+    function = function.func if type(function) is functools.partial else function
     inner = function if hasattr(function, "__code__") else type(function).__call__
     code = getattr(inner, "__code__", None)
     return Location(code.co_filename, code.co_firstlineno) if code else Location("<built-in>", 0)

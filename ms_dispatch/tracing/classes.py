@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import enum
 import functools
+import sys
 import types
 from typing import Any
 
@@ -80,16 +81,28 @@ def bound_to(receiver: object, cls: type, name: str) -> Any:
     if not is_inert(member) or type(cls) not in PLAIN_METACLASSES:
         refuse(f"{cls.__name__}.{name} is not compiled")
     found = outside().class_attribute(cls, name)
-    return Partial(found, (receiver,)) if isinstance(member, _METHODS) else found
+    return Partial(found, (receiver,)) if isinstance(member, _METHODS) and binds(member) else found
+
+
+def binds(function: object) -> bool:
+    """Whether it gets the instance as its first argument, where it is a class's attribute."""
+    if isinstance(function, Entry):
+        return binds(function._function)
+    if isinstance(function, functools.partial):
+        return sys.version_info >= (3, 14)
+    is_static = isinstance(function, staticmethod | types.MethodType)
+    return hasattr(type(function), "__get__") and not is_static
 
 
 def special_method(x: object, name: str) -> Any:
-    """The method behind an operator, where `x` is an instance that has one, and else None."""
-    if not isinstance(x, Instance) or owner_of(x.cls, name) in (None, object):
+    """The method behind an operator, if `x` is an instance or a named tuple that has one."""
+    if not isinstance(x, Instance | tuple) or (cls := type_of(x)) is tuple:
         return None
-    if issubclass(x.cls, np.ndarray):
+    if owner_of(cls, name) in (None, object, tuple if isinstance(x, tuple) else None):
+        return None
+    if issubclass(cls, np.ndarray):
         refuse(describe(x))
-    return bound_to(x, x.cls, name)
+    return bound_to(x, cls, name)
 
 
 def describe(x: object) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import re
 import warnings
 from typing import Any
 
@@ -9,6 +11,7 @@ import numpy as np
 
 REASON = "np.errstate or the warnings filters ask for floating-point errors to be reported"
 _KINDS = ("divide by zero", "overflow", "underflow", "invalid value")
+_OF_STATISTICS = ("Mean of empty slice.", "Degrees of freedom <= 0 for slice")
 
 
 def are_unheeded() -> bool:
@@ -32,5 +35,11 @@ def _warning_may_raise() -> bool:
     return False
 
 
-def _may_match(message: Any) -> bool:
-    return any(x in message.pattern or message.match(f"{x} encountered in") for x in _KINDS)
+@functools.lru_cache
+def _may_match(message: re.Pattern[str]) -> bool:
+    """Whether a filter's pattern fits any of the warnings that compiled code leaves out."""
+    ufuncs = [name for name, member in vars(np).items() if isinstance(member, np.ufunc)]
+    places = [*ufuncs, *(f"scalar {name}" for name in ufuncs), "reduce", "accumulate", "cast"]
+    texts = [f"{kind} encountered in {place}" for kind in _KINDS for place in places]
+    is_named = any(kind in message.pattern for kind in _KINDS)
+    return is_named or any(map(message.match, (*texts, *_OF_STATISTICS)))

@@ -15,6 +15,7 @@ from ms_dispatch.graph.assumptions import Relation
 from ms_dispatch.graph.dims import ceil_div
 from ms_dispatch.tracing import control, lists, views
 from ms_dispatch.tracing.boundary import from_real
+from ms_dispatch.tracing.calls import call
 from ms_dispatch.tracing.classes import describe, special_method
 from ms_dispatch.tracing.control import Flag
 from ms_dispatch.tracing.inference import require_equal
@@ -32,7 +33,6 @@ from ms_dispatch.tracing.objects import (
 from ms_dispatch.tracing.refusals import Refusal
 from ms_dispatch.tracing.scalars import as_bool
 from ms_dispatch.tracing.sizes import dim_of, size_of
-from ms_dispatch.tracing.table import TRACED
 from ms_dispatch.tracing.trace import Slot, current, refuse, tick
 from ms_dispatch.tracing.tracer import Tracer, is_weak, lift
 
@@ -49,6 +49,7 @@ def series_of(x: Any) -> Series:
     if isinstance(x, Series):
         if x.spent is not None:
             _spend(x.spent)
+        x.check()
         return x
     if isinstance(x, range | Range):
         sign = 1 if hint(x.step) > 0 else -1
@@ -81,7 +82,7 @@ def iterate(x: Any, visit: Callable[[Any], Flag]) -> None:
         _spend(x.spent)
         x.run(visit)
     elif method := special_method(x, "__iter__"):
-        iterate(TRACED["call"](method), visit)
+        iterate(call(method), visit)
     else:
         for_each(series_of(x), visit)
 

@@ -23,7 +23,7 @@ from ms_dispatch.tracing.list_layouts import (
 from ms_dispatch.tracing.objects import UNREAD, Either, ListObject, ListSlot, Mutable, options_of
 from ms_dispatch.tracing.scalars import as_python
 from ms_dispatch.tracing.sizes import size_of
-from ms_dispatch.tracing.table import TRACED, traces
+from ms_dispatch.tracing.table import TRACED
 from ms_dispatch.tracing.trace import INT64, current, refuse
 from ms_dispatch.tracing.tracer import Tracer, broadcast, lift, node, require
 
@@ -240,7 +240,6 @@ def length_of(sequence: ListObject | tuple[Any, ...]) -> Any:
     return size_of(sum(x.length if isinstance(x, Stack) else 1 for x in unopened_parts(sequence)))
 
 
-@traces("rows as list")
 def rows_as_list(array: Tracer) -> ListObject:
     """What `tolist()` gives for a vector."""
     if array.ndim != 1 or array.dtype == np.uint64:

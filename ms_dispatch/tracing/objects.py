@@ -32,6 +32,12 @@ _CONSTANTS = (
 )
 
 
+_ITEM_ACCESS = (
+    *("__getitem__", "__iter__", "__reversed__", "__len__", "__bool__", "__contains__"),
+    *("__getattr__", "__getattribute__", "__array__", "__array_ufunc__", "__array_function__"),
+)
+
+
 class Marker(enum.Enum):
     #: A variable that is not bound, or a key or an attribute that is missing.
     ABSENT = enum.auto()
@@ -299,6 +305,12 @@ def is_library_function(content: object) -> bool:
     if isinstance(content, types.FunctionType):
         return content.__globals__.get("__name__", "").partition(".")[0] == "numpy"
     return type(content) is type(np.sum)
+
+
+def is_named_tuple(cls: type) -> bool:
+    """Whether it is one that gives its items as a tuple does. It may have operators of its own."""
+    members = vars(cls).keys()
+    return cls.__bases__ == (tuple,) and "_fields" in members and members.isdisjoint(_ITEM_ACCESS)
 
 
 def like(model: tuple[Any, ...], items: Sequence[object]) -> tuple[Any, ...]:

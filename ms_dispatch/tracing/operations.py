@@ -76,10 +76,10 @@ def length(x: Any) -> Any:
 def unary(function: Operator, x: Any) -> Any:
     if isinstance(x, Either):
         return control.for_each_option(functools.partial(unary, function), x)
-    if is_constant(x):
-        return boundary.evaluated(function, [x], {})
     if method := special_method(x, f"__{function.__name__}__"):
         return call(method)
+    if is_constant(x):
+        return boundary.evaluated(function, [x], {})
     return boundary.with_real(functools.partial(arithmetic, function), [x])
 
 
@@ -87,10 +87,10 @@ def binary(function: Operator, a: Any, b: Any) -> Any:
     """Arithmetic, or a comparison of values."""
     if isinstance(a, Either) or isinstance(b, Either):
         return control.for_each_option(functools.partial(binary, function), a, b)
+    if isinstance(a, Instance) or isinstance(b, Instance) or _is_overloaded(function, a, b):
+        return _by_methods(function, a, b)
     if is_constant(a) and is_constant(b):
         return boundary.from_real(boundary.evaluated(function, [a, b], {}))
-    if isinstance(a, Instance) or isinstance(b, Instance):
-        return _by_methods(function, a, b)
     is_array = [isinstance(x, Tracer | np.generic) for x in (a, b)]
     is_sequence = [isinstance(x, tuple | ListObject) for x in (a, b)]
     repeats = function is operator.mul and any(map(views.is_integer, (a, b)))
@@ -107,32 +107,45 @@ def binary(function: Operator, a: Any, b: Any) -> Any:
                 raise TypeError("None is not a number")
             refuse(describe(x))
     is_matrix = function is operator.matmul and all(getattr(x, "ndim", 0) <= 2 for x in (a, b))
-    return boundary.with_real(functools.partial(_on_numbers, function), [a, b], {}, not is_matrix)
+    return boundary.with_real(
+        functools.partial(_on_numbers, function), [a, b], keeps_order=not is_matrix
+    )
 
 
 def _on_numbers(function: Operator, a: Any, b: Any) -> Any:
-    is_array = isinstance(a, Tracer) and not a.is_scalar
-    if function is operator.pow and is_array and type(b) is int and b == 2:
-        return np.square(a)
-    if (
-        function is operator.pow
-        and is_array
-        and type(b) is float
-        and b == 0.5
-        and a.dtype.kind in "fc"
-    ):
-        return np.sqrt(a)
-    return arithmetic(function, a, b)
+    shortcut = _shortcut_of_power(function, a, b)
+    return shortcut(a) if shortcut else arithmetic(function, a, b)
+
+
+def _shortcut_of_power(function: Operator, a: Any, b: Any) -> np.ufunc | None:
+    """What NumPy calls for `a ** b` in place of np.power, which differs on -inf and on bools."""
+    if function is not operator.pow or not isinstance(a, Tracer) or a.is_scalar:
+        return None
+    if type(b) is int and b == 2:
+        return np.square
+    return np.sqrt if type(b) is float and b == 0.5 and a.dtype.kind in "fc" else None
+
+
+def _method_names(function: Operator) -> tuple[str, str]:
+    """Those of the left operand's method, and of the right one's."""
+    name = function.__name__.rstrip("_")
+    return f"__{name}__", f"__{_MIRRORED.get(name, 'r' + name)}__"
+
+
+def _is_overloaded(function: Operator, a: Any, b: Any) -> bool:
+    return any(map(special_method, (a, b), _method_names(function)))
 
 
 def _by_methods(function: Operator, a: Any, b: Any) -> Any:
-    name = function.__name__.rstrip("_")
+    left, right = _method_names(function)
     if isinstance(a, Tracer | np.generic) or (
         type_of(b) is not type_of(a) and issubclass(type_of(b), type_of(a))
     ):
         refuse(describe(b))
-    for x, other, method_name in ((a, b, name), (b, a, _MIRRORED.get(name, f"r{name}"))):
-        method = special_method(x, f"__{method_name}__")
+    if isinstance(a, tuple) and isinstance(b, tuple) and not special_method(a, left):
+        refuse(describe(b))
+    for x, other, name in ((a, b, left), (b, a, right)):
+        method = special_method(x, name)
         result = NotImplemented if method is None else call(method, other)
         if result is not NotImplemented:
             return result
@@ -175,9 +188,10 @@ def in_place(function: Operator, a: Any, b: Any) -> Any:
     if isinstance(a, Either):
         return control.for_each_option(lambda each: in_place(function, each, b), a)
     if isinstance(a, Tracer) and not a.is_scalar:
-        return boundary.with_real(
-            lambda other: UFUNCS[function](a, other, out=(a,)), [b], {}, False
-        )
+        if shortcut := _shortcut_of_power(function, a, b):
+            return shortcut(a, out=(a,))
+        update = functools.partial(UFUNCS[function], a, out=(a,))
+        return boundary.with_real(update, [b], keeps_order=False)
     if isinstance(a, ListObject):
         if function is not operator.add or isinstance(b, Tracer) or a.cls is not list:
             refuse("this operation on a list is not compiled")

@@ -37,6 +37,7 @@ from ms_dispatch.tracing.objects import (
     Partial,
     Source,
     is_constant,
+    is_named_tuple,
     like,
 )
 from ms_dispatch.tracing.scalars import MAX_INTEGER
@@ -143,10 +144,7 @@ class Outside:
         if cls in _BY_VALUE or (cls is slice and _has_plain_bounds(real)):
             self.guards.check(Code.EQUAL, source, real)
             return real
-        is_numeric_subclass = isinstance(real, int | float) and not isinstance(
-            real, enum.Enum | bool
-        )
-        if not issubclass(cls, tuple | slice) and is_constant(real) and not is_numeric_subclass:
+        if not issubclass(cls, tuple | slice) and is_constant(real) and not _may_change(real):
             self.guards.check(Code.IS, source, real)
             return real
         if cls is types.MethodType:
@@ -173,7 +171,7 @@ class Outside:
         guards.check(Code.TYPE, source, cls)
         if cls is np.ndarray:
             guards.check(Code.DTYPE, source, real.dtype)
-        elif _is_plain_tuple(cls) and len(real) <= MAX_ITEMS:
+        elif (cls is tuple or is_named_tuple(cls)) and len(real) <= MAX_ITEMS:
             return self._tuple(source, real)
         elif cls is list:
             return self._list(source, real)
@@ -189,6 +187,8 @@ class Outside:
         elif isinstance(real, Entry):
             guards.check(Code.IS, source, real)
             return Partial(self.fixed(real._function), (), {}, source)
+        elif cls is staticmethod:
+            return Partial(self._attribute(source, real, "__func__"), (), {}, source)
         elif cls is functools.partial:
             function, given, named = (
                 self._attribute(source, real, name) for name in ("func", "args", "keywords")
@@ -380,9 +380,11 @@ def _is_plain(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biufc" and dtype.isnative and is_numeric(dtype)
 
 
-def _is_plain_tuple(cls: type) -> bool:
-    """A tuple, or a named one that holds nothing else."""
-    return cls is tuple or (cls.__bases__ == (tuple,) and "_fields" in vars(cls))
+def _may_change(constant: object) -> bool:
+    """A subclass's instance can have attributes, and a structured scalar is a view of an array."""
+    is_subclass = isinstance(constant, (int, float, complex, *_BY_VALUE))
+    is_known = isinstance(constant, enum.Enum | bool | np.generic)
+    return isinstance(constant, np.void) or (is_subclass and not is_known)
 
 
 def _has_plain_bounds(real: slice) -> bool:

@@ -27,7 +27,6 @@ from ms_dispatch.tracing.trace import current, refuse
 from ms_dispatch.tracing.tracer import Tracer
 
 _MAX_DEPTH = 24
-_QUIET = ("ignore", "warn")
 
 
 @traces("inline")
@@ -259,20 +258,23 @@ class Executor(Evaluator):
             self.frame.result.assign(result)
 
     def _With(self, node: ast.With) -> None:
+        """Even "warn" is left to Python, as a warnings filter may make an error of it."""
         for item in node.items:
-            made = item.context_expr
-            is_call = isinstance(made, ast.Call) and not made.args and item.optional_vars is None
-            if not is_call or self.evaluate(made.func) is not np.errstate:  # type: ignore[attr-defined]
-                refuse("a with statement is compiled only for np.errstate")
-            for keyword in made.keywords:  # type: ignore[attr-defined]
-                mode = self.evaluate(keyword.value)
-                if (
-                    keyword.arg not in ("all", *np.geterr())
-                    or not isinstance(mode, str)
-                    or mode not in _QUIET
+            match item:
+                case ast.withitem(ast.Call(callee, [], settings), None) if (
+                    self.evaluate(callee) is np.errstate
                 ):
-                    refuse("np.errstate asks for floating-point errors to be reported")
+                    for setting in settings:
+                        self._require_ignored(setting)
+                case _:
+                    refuse("a with statement is compiled only for np.errstate")
         self.run(node.body)
+
+    def _require_ignored(self, setting: ast.keyword) -> None:
+        mode = self.evaluate(setting.value)
+        is_ignored = isinstance(mode, str) and mode == "ignore"
+        if not is_ignored or setting.arg not in ("all", *np.geterr()):
+            refuse("np.errstate asks for floating-point errors to be reported")
 
     def _Expr(self, node: ast.Expr) -> None:
         match node.value:

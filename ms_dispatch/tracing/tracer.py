@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -23,7 +22,7 @@ from ms_dispatch.tracing import inference
 from ms_dispatch.tracing.memory import Memory
 from ms_dispatch.tracing.refusals import Refusal
 from ms_dispatch.tracing.sizes import Size, Symbolic, dims_of, size_of
-from ms_dispatch.tracing.table import ATTRIBUTES, METHODS, TRACED, VIEWING, Translation, traces
+from ms_dispatch.tracing.table import ATTRIBUTES, METHODS, TRACED
 from ms_dispatch.tracing.trace import INT64, current, refuse, tick
 
 if TYPE_CHECKING:
@@ -181,9 +180,13 @@ class Tracer(NDArrayOperatorsMixin):
             least, most = low, min(most, MAX_DIM)
         return trace.dim_in(lift(self, INT64).value, least, most)
 
-    def copy(self, order: str = "C") -> Tracer:
+    def copy(self) -> Tracer:
         """The present elements in memory of their own. Of rank 0, that is a NumPy scalar."""
         return Tracer(self.value)
+
+    def duplicate(self) -> Tracer:
+        """As `copy`, but a 0-d array stays an array."""
+        return self.copy() if self.is_scalar else self.copy().as_array()
 
     __iadd__, __isub__ = _augmented(np.add), _augmented(np.subtract)
     __imul__, __itruediv__ = _augmented(np.multiply), _augmented(np.divide)
@@ -233,7 +236,7 @@ class Tracer(NDArrayOperatorsMixin):
         if name in ATTRIBUTES:
             return ATTRIBUTES[name](self)
         if name in METHODS:
-            return functools.partial(translate, f"ndarray.{name}", METHODS[name], self)
+            return functools.partial(TRACED["method"], name, self)
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"an array has no attribute {name!r}")
         reason = f"ndarray.{name} is not compiled"
@@ -243,7 +246,7 @@ class Tracer(NDArrayOperatorsMixin):
         return TRACED["ufunc"](ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
-        return call_function(function, arguments, keywords)
+        return TRACED["function"](function, arguments, keywords)
 
 
 class Number(Symbolic):
@@ -271,73 +274,6 @@ class Number(Symbolic):
 
     def __repr__(self) -> str:
         return f"<{self.type.__name__}>"
-
-
-def name_of(function: object) -> str:
-    module = (getattr(function, "__module__", None) or "").partition("._")[0]
-    name = getattr(function, "__qualname__", None) or type(function).__name__
-    return name if module in ("", "builtins") else f"{module}.{name}"
-
-
-#: These lay their result out as their operands are, as ufuncs do.
-_FOLLOWING_ORDER = {
-    *(np.array, np.copy, np.empty_like, np.zeros_like, np.ones_like, np.full_like, np.roll),
-    *(np.where, np.clip, np.round, np.around, np.nan_to_num, np.diff, np.cumsum, np.cumprod),
-    *(np.sort, np.concatenate, np.hstack, np.vstack, np.pad),
-}
-
-
-@traces("function")
-def call_function(function: Any, arguments: Any, keywords: Any) -> Any:
-    if function not in TRACED:
-        refuse(f"{name_of(function)} is not compiled")
-    result = translate(name_of(function), TRACED[function], *arguments, **keywords)
-    is_shared = TRACED[function] in VIEWING or keywords.get("out") is not None
-    if is_shared or not isinstance(result, Tracer):
-        return result
-    return laid_out_like(_detached(result), arguments if function in _FOLLOWING_ORDER else ())
-
-
-def laid_out_like(result: Tracer, operands: Sequence[object]) -> Tracer:
-    """Notes that a new array is in Fortran's order, if all of its operands that have one are."""
-    given = (y for x in operands for y in (x if isinstance(x, list | tuple) else [x]))
-    arrays = (x for x in given if isinstance(x, Tracer))
-    deciding = [x for x in arrays if sum(not same(dim, 1) for dim in x.dims) > 1]
-    if deciding and all(x.is_reversed and x.ndim == result.ndim for x in deciding):
-        result.is_reversed, result.is_dense, result.is_ordered = True, False, False
-    return result
-
-
-def _detached(x: Tracer) -> Tracer:
-    """An array of the same kind that shares its memory with nothing."""
-    copy = x.copy() if x.is_scalar else x.copy().as_array()
-    copy.is_dense = copy.is_ordered = x.is_dense or x.ndim < 2
-    return copy
-
-
-_signature = functools.cache(inspect.signature)
-
-
-def translate(name: str, translation: Translation, /, *arguments: Any, **keywords: Any) -> Any:
-    """Calls a translation. A parameter that it declares a Tracer gets one, whatever is given.
-
-    Unless it takes `out=` itself, that is done for it.
-    """
-    signature = _signature(translation)
-    out = None if "out" in signature.parameters else keywords.pop("out", None)
-    try:
-        bound = signature.bind(*arguments, **keywords)
-    except TypeError as error:
-        refuse(f"{name} is not compiled with these arguments ({error})")
-    for parameter, given in bound.arguments.items():
-        if signature.parameters[parameter].annotation == "Tracer":
-            bound.arguments[parameter] = lift(given)
-    result = translation(*bound.args, **bound.kwargs)
-    if out is None:
-        return result
-    if not isinstance(out, Tracer) or out.dtype != result.dtype or out.dims != result.dims:
-        refuse(f"{name} is compiled only with an out= of its result's dtype and shape")
-    return write_out(result, out)
 
 
 def node(op: str, *inputs: Any, dims: Any = None, **attributes: Any) -> Any:

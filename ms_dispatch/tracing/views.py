@@ -256,6 +256,7 @@ def regrouped(a: Tracer, shape: Any) -> Tracer:
         lambda x: reshaped(x, dims), lambda x, part: reshaped(part, x.dims), (np.reshape, dims)
     )
     view.is_dense, view.is_ordered = a.is_dense, a.is_ordered
+    view.is_reversed = a.is_reversed and view.ndim > 1
     return view
 
 

@@ -146,7 +146,7 @@ def test_two_objects_come_to_share_their_attributes():
         assert_alike(fast(first, second, X * scale), X * scale**2)
 
 
-@pytest.mark.parametrize("message", ["", "invalid value", "invalid value encountered in log", ".*"])
+@pytest.mark.parametrize("message", ["", "invalid value", ".*in log", ".*"])
 def test_numpys_warnings_become_errors(message):
     fast = msd.capture(lambda x: 1 / (1 + np.fmax(np.log(x), 0)))
     fast(X)
@@ -159,6 +159,29 @@ def test_numpys_warnings_become_errors(message):
             assert fast.explain(X).tasks
         warnings.simplefilter("ignore", RuntimeWarning)
         assert fast.explain(X).tasks
+
+
+def test_an_inner_errstate_may_turn_a_warning_into_an_error():
+    def step(x):
+        with np.errstate(divide="warn"):
+            return x / 0 + 1
+
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.filterwarnings("error", "divide by zero")
+        with pytest.raises(RuntimeWarning, match="divide by zero"):
+            msd.capture(step)(X)
+
+
+def test_the_mean_of_nothing_may_be_made_an_error():
+    fast = msd.capture(lambda x: x[x > 99].mean())
+    with warnings.catch_warnings(), pytest.raises(RuntimeWarning, match="empty"):
+        warnings.filterwarnings("error", "Mean of empty")
+        fast(X)
+
+
+def test_the_time_of_day_is_no_constant():
+    report = msd.capture(lambda x: (x * 2 + 1, np.datetime64("now"))).explain(X)
+    assert "datetime64" in report.python_lines[0].reason
 
 
 def test_other_warnings_become_errors():

@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 import types
+import typing
 
 import numpy as np
 import pytest
@@ -394,6 +395,74 @@ def sums_of_logarithms(capture):
     return step(np.array([[-np.inf, 1, 900], [-np.inf, 2, -900]])), step(np.ones((0, 2)))
 
 
+class Vector(typing.NamedTuple):
+    x: float
+    y: float = 0.5
+
+    def __add__(self, other):
+        return Vector(self.x + other.x, self.y + other.y)
+
+    def __rmul__(self, factor):
+        return Vector(factor * self.x, factor * self.y)
+
+    def __neg__(self):
+        return Vector(-self.x, -self.y)
+
+
+@story
+def a_named_tuple_with_operators(capture):
+    def step(position, x):
+        position += 2 * Vector(x[0], x[1])
+        return -position + Vector(x[2]), position == position, position * 2
+
+    step = capture(step)
+    return [step(Vector(1.0, y), vector()) for y in (2.0, 3.0)]
+
+
+@story
+def the_mutable_default_of_a_named_tuple(capture):
+    Layer = collections.namedtuple("Layer", "x weights skipped", defaults=(np.ones(4), []))
+    step = capture(lambda x: x if Layer(x).skipped else Layer(x).weights * x)
+    results = [step(vector())]
+    Layer._field_defaults["weights"][:] = 2
+    return results, step(vector())
+
+
+@story
+def callables_that_take_no_self(capture):
+    class Layer:
+        scaled = capture(np.multiply)
+        doubled = capture(staticmethod(lambda x: x * 2))
+
+    step = capture(lambda layer, x: layer.scaled(x, 3.0))
+    return Layer().scaled(vector(), 2.0), step(Layer(), vector()), Layer().doubled(vector())
+
+
+@story
+def ranges_that_are_equal(capture):
+    step = capture(lambda steps, x: x * steps.stop)
+    return [step(range(0, stop, 3), vector()) for stop in (10, 12)]
+
+
+@story
+def one_array_in_both_places_of_a_result(capture):
+    def step(x):
+        rows, columns = np.diag_indices(2)
+        rows += 1
+        return x[columns]
+
+    return capture(step)(vector())
+
+
+@story
+def a_root_in_place(capture):
+    def step(x):
+        x **= 0.5
+        return x
+
+    return outcome(capture(step), np.array([-np.inf, 4.0]))
+
+
 @pytest.mark.parametrize("story", STORIES)
 def test_it_compiles_whole(story):
     made = []
@@ -532,6 +601,71 @@ def frequencies_of_a_negative_count(capture):
 def a_nan_is_found_by_its_identity(capture):
     step = capture(lambda a, b: (a in [b], [a] == [b], (a, 1) < (b, 2)))
     return [step(a, b) for a, b in [(1.0, 1.0), (math.nan, math.nan), (math.nan, float("nan"))]]
+
+
+@mixed
+def a_named_tuple_with_items_of_its_own(capture):
+    class Backwards(typing.NamedTuple):
+        first: float
+        second: float
+
+        def __getitem__(self, at):
+            return tuple(self)[1 - at]
+
+    return capture(lambda x: Backwards(x, 2 * x)[0] + 1)(vector())
+
+
+@mixed
+def constants_that_can_change(capture):
+    class Name(str):
+        gain = 1.0
+
+    class Module(types.ModuleType):
+        gain = 3.0
+
+    record, name, module = np.ones(1, [("gain", float)])[0], Name("a"), Module("m")
+    readers = (
+        lambda x: x * record["gain"],
+        lambda x: x * name.gain,
+        lambda x: x * getattr(module, "gain", 1),
+    )
+    steps = [*map(capture, readers)]
+    before = [step(vector()) for step in steps]
+    record["gain"] = name.gain = Module.gain = 2.0
+    return before, [step(vector()) for step in steps]
+
+
+@mixed
+def views_and_iterators_of_what_grows_later(capture):
+    def keys(x):
+        table = {"a": x}
+        view = table.keys()
+        table["b"] = x * 2
+        return len(view), list(view)
+
+    def numbered(x):
+        items = []
+        pairs = enumerate(items)
+        items.append(x * 2)
+        return list(pairs)
+
+    return capture(keys)(vector()), capture(numbered)(vector())
+
+
+@mixed
+def equal_constants_share_no_memory(capture):
+    def step(x):
+        ramp = np.arange(4.0)
+        return x + ramp, np.shares_memory(ramp, ramp.copy())
+
+    return capture(step)(vector())
+
+
+@mixed
+def arguments_that_make_it_raise(capture):
+    join = capture(lambda x: np.concatenate([x, x], dtype=int))
+    pairs = capture(lambda x: list(zip(x, x[:2], strict=bool(x[0] > 0))))
+    return outcome(join, vector()), outcome(pairs, vector()), outcome(pairs, -vector())
 
 
 @pytest.mark.filterwarnings("ignore:the captured function")

@@ -29,6 +29,21 @@ def test_results_are_in_numpys_order():
         assert [y.strides for y in got] == [y.strides for y in wanted]
 
 
+def further_arrays(x):
+    copies = (np.copy(x, "C"), np.copy(x, order="F"), np.roll(x, 1), np.zeros_like(x, shape=(2, 3)))
+    reduced = (x.sum(0), x.max(1, keepdims=True), np.add.reduce(x), np.linalg.norm(x, axis=2))
+    others = (x[:, None] + 1, np.fft.rfft(x), np.maximum.accumulate(x), np.isclose(x, 1))
+    return *copies, *reduced, *others, *np.divmod(x, 2)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_reductions_and_transforms_keep_the_order(order):
+    x = np.arange(24.0).reshape(2, 3, 4).copy(order)
+    got, wanted = msd.capture(further_arrays, strict=True)(x), further_arrays(x)
+    assert_alike(got, wanted)
+    assert [y.flags.fnc for y in got] == [y.flags.fnc for y in wanted]
+
+
 def test_a_write_through_ravel_depends_on_that_order():
     def step(x):
         y = (x + 1).astype(np.float32)

@@ -285,4 +285,7 @@ def _delete(arr: Tracer, obj: Any, axis: int | None = None) -> Tracer:
     arr, axis = (flat(arr), 0) if axis is None else (arr, normalize_axis_index(axis, arr.ndim))
     kept = broadcast(lift(True), [arr.dims[axis]])
     set_item(kept, obj, False)
-    return take(arr, nonzero(kept)[0], axis)
+    if views.is_basic(obj):
+        return take(arr, nonzero(kept)[0], axis)
+    # NumPy indexes by the mask, which puts that axis first in memory.
+    return get_item(arr, (*[slice(None)] * axis, kept))

@@ -9,6 +9,7 @@ import numpy as np
 
 from ms_dispatch.graph import ceil_div, maximum
 from ms_dispatch.tracing import views
+from ms_dispatch.tracing.memory_order import copy_in_order, laid_out_like
 from ms_dispatch.tracing.sizes import dim_of, dims_of, size_of
 from ms_dispatch.tracing.table import TRACED, traces, traces_view
 from ms_dispatch.tracing.trace import INT64, refuse
@@ -16,7 +17,6 @@ from ms_dispatch.tracing.tracer import (
     Tracer,
     broadcast,
     is_weak,
-    laid_out_like,
     lift,
     node,
     require,
@@ -68,7 +68,7 @@ def _ones_like(a: Tracer, dtype: Any = None, *, shape: Any = None) -> Tracer:
 
 @traces(np.arange)
 def arange(*terms: Any, dtype: Any = None) -> Tracer:
-    start, stop, step = (0, *terms, 1) if len(terms) == 1 else terms if terms[2:] else (*terms, 1)
+    start, stop, step = {1: (0, *terms, 1), 2: (*terms, 1)}.get(len(terms), terms)
     if all(map(views.is_integer, terms)):
         if any(lift(term).dtype == np.uint64 for term in terms):
             refuse("arange of uint64 is not compiled")
@@ -157,4 +157,6 @@ def _contiguous(a: Any, dtype: Any = None) -> Tracer:
     return result
 
 
-TRACED[np.copy] = lambda a, order="K": lift(a).copy().as_array()
+@traces_view(np.copy)
+def _copy(a: Tracer, order: str = "K") -> Tracer:
+    return copy_in_order(a.as_array(), order)

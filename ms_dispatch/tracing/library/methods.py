@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.tracing import views
+from ms_dispatch.tracing import lists, views
 from ms_dispatch.tracing.library import complex_numbers, ordering, shaping
+from ms_dispatch.tracing.memory_order import laid_out_like
 from ms_dispatch.tracing.scalars import as_python
 from ms_dispatch.tracing.table import (
     ATTRIBUTES,
@@ -19,10 +20,11 @@ from ms_dispatch.tracing.table import (
     traces_view,
 )
 from ms_dispatch.tracing.trace import refuse
-from ms_dispatch.tracing.tracer import Tracer, call_function, laid_out_like, lift
+from ms_dispatch.tracing.tracer import Tracer, lift
+from ms_dispatch.tracing.translation import call_function
 
 
-def _forwarding(function: object) -> Translation:
+def _forwarding(function: Translation) -> Translation:
     def call(a: Tracer, /, *arguments: Any, out: Any = None, **keywords: Any) -> Any:
         named = keywords if out is None else {**keywords, "out": out}
         return call_function(function, (a, *arguments), named)
@@ -110,4 +112,4 @@ def _item(a: Tracer) -> Any:
 def _tolist(a: Tracer) -> Any:
     if not a.ndim:
         return _item(a)
-    return TRACED["rows as list"](a)
+    return lists.rows_as_list(a)

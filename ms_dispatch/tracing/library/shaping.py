@@ -13,6 +13,7 @@ from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import same
 from ms_dispatch.tracing import views
 from ms_dispatch.tracing.inference import require_equal
+from ms_dispatch.tracing.memory_order import copy_in_order, laid_out_like
 from ms_dispatch.tracing.sizes import dim_of, dims_of
 from ms_dispatch.tracing.table import TRACED, traces, traces_view
 from ms_dispatch.tracing.trace import refuse
@@ -127,11 +128,19 @@ def along(a: Tracer, axis: int, start: Any, stop: Any) -> Any:
     return a[(*[slice(None)] * normalize_axis_index(axis, a.ndim), slice(start, stop))]
 
 
+def _joinable(part: Any, dtype: Any) -> Tracer:
+    """A part in the `dtype=` of a join, if there is one."""
+    array = lift(part)
+    if dtype is not None and not np.can_cast(array.dtype, dtype, "same_kind"):
+        raise TypeError(f"{array.dtype} cannot be joined as {dtype}")
+    return lift(array, dtype)
+
+
 @traces(np.concatenate)
 def _concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Any:
     if isinstance(arrays, Tracer) and arrays.ndim > 1 and axis == 0 and dtype is None:
         return reshaped(arrays, [arrays.dims[0] * arrays.dims[1], *arrays.dims[2:]])
-    parts = promoted(*(lift(x, dtype) for x in arrays))
+    parts = promoted(*(_joinable(x, dtype) for x in arrays))
     if axis is None:
         parts = [*map(flat, parts)]
     return node(
@@ -143,14 +152,14 @@ def _concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Any
 def _stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Any:
     if isinstance(arrays, Tracer):
         require_at_least(arrays.dims[0], 1)
-        return moveaxis(lift(arrays, dtype), 0, axis)
+        return moveaxis(_joinable(arrays, dtype), 0, axis)
     return _concatenate([_expand_dims(lift(x), axis) for x in arrays], axis, dtype=dtype)
 
 
 @traces(np.hstack)
 def _hstack(tup: Any, *, dtype: Any = None) -> Any:
     if isinstance(tup, Tracer) and tup.ndim in (1, 2):
-        return flat(lift(tup, dtype))
+        return flat(_joinable(tup, dtype))
     parts = [at_least(1, lift(x)) for x in tup]
     return _concatenate(parts, int(parts[0].ndim > 1), dtype=dtype)
 
@@ -226,18 +235,19 @@ TRACED[np.hsplit] = lambda ary, sections: _split(ary, sections, int(ary.ndim > 1
 TRACED[np.vsplit] = lambda ary, sections: _split(ary, sections, range(ary.ndim - 1)[0])
 
 
-@traces(np.roll)
+@traces_view(np.roll)
 def _roll(a: Tracer, shift: Any, axis: Any = None) -> Any:
     if axis is None:
-        return reshaped(_roll(flat(a), shift, 0), a.dims)
+        return reshaped(_roll(flat(a), shift, 0), a.dims).as_array()
     if isinstance(axis, tuple | list):
         shifts = shift if isinstance(shift, tuple | list) else [shift] * len(axis)
         for each, at in zip(shifts, axis, strict=True):
             a = _roll(a, each, at)
-        return a
+        return a if axis else copy_in_order(a, "K")
     size = a.dims[axis]
     cut = 0 if same(size, 0) else -dim_of(shift) % size
-    return _concatenate([along(a, axis, cut, None), along(a, axis, 0, cut)], axis)
+    rolled = _concatenate([along(a, axis, cut, None), along(a, axis, 0, cut)], axis)
+    return laid_out_like(rolled, [a])
 
 
 @traces(np.diff)

@@ -12,13 +12,13 @@ import numpy as np
 
 from ms_dispatch.tracing.library import complex_numbers
 from ms_dispatch.tracing.library.indexing import nonzero
+from ms_dispatch.tracing.memory_order import laid_out_like
 from ms_dispatch.tracing.sizes import Size
 from ms_dispatch.tracing.table import traces
 from ms_dispatch.tracing.trace import refuse
 from ms_dispatch.tracing.tracer import (
     Tracer,
     is_weak,
-    laid_out_like,
     lift,
     node,
     promoted,
@@ -231,7 +231,7 @@ def _ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[
     if method == "__call__" and ufunc.nout == 1 and rest.keys() <= {"dtype"}:
         result = _call(ufunc, inputs, rest.get("dtype"))
     elif ufunc is np.divmod and method == "__call__" and not options:
-        return _call(np.floor_divide, inputs, None), _call(np.remainder, inputs, None)
+        return tuple(_ufunc(part, method, inputs, {}) for part in (np.floor_divide, np.remainder))
     elif method == "reduce" and name in _REDUCTIONS:
         result = _REDUCTIONS[name](*map(lift, inputs), **{"axis": 0, **rest})
     elif method == "accumulate" and name in _SCANS:
@@ -245,7 +245,7 @@ def _ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[
         refuse(f"{called}{how} is not compiled for these types")
     if out is not None:
         return write_out(result, out, where)
-    return laid_out_like(result, inputs) if method == "__call__" and not ufunc.signature else result
+    return result if method == "outer" or ufunc.signature else laid_out_like(result, inputs)
 
 
 @traces(np.where)
