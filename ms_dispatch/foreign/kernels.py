@@ -12,8 +12,8 @@ from ms_dispatch.dispatch.providers import NativeCode
 from ms_dispatch.errors import InputError
 from ms_dispatch.graph import Spec
 from ms_dispatch.lowering.context import LoweringContext
-from ms_dispatch.opdef.definition import NativeVariants, Operator
-from ms_dispatch.opdef.kernels import NativeKernel
+from ms_dispatch.opdef.definition import Operator
+from ms_dispatch.opdef.kernels import NativeKernel, NativeVariants
 from ms_dispatch.plan.placed import layout_for, order_of
 from ms_dispatch.program import KernelRef, NativeCall, Task, Tensor
 

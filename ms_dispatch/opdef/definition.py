@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -13,39 +13,15 @@ from ms_dispatch import dispatch, native
 from ms_dispatch.dispatch.declarations import Declarations
 from ms_dispatch.dispatch.entries import definition_source
 from ms_dispatch.dispatch.places import ANY
-from ms_dispatch.graph import Array, Constant, Node, Spec, Value, constant_of
+from ms_dispatch.graph import Constant, Node, Spec, Value, constant_of
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.lowering.bfloat import Split
-from ms_dispatch.lowering.context import LoweringContext
-from ms_dispatch.opdef.kernels import EagerKernel, NativeKernel, ObjectKernel
-from ms_dispatch.opdef.rules import (
-    NeedsValue,
-    broadcast_shapes,
-    constant,
-    ints,
-    normalize_axes,
-    normalize_axis,
-)
+from ms_dispatch.opdef.kernels import EagerKernel, NativeKernel, NativeVariants, ObjectKernel
 from ms_dispatch.opdef.signature import Signature
 from ms_dispatch.storage.packed import Packed, as_constant
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
-
-__all__ = [
-    "Array",
-    "Builder",
-    "LoweringContext",
-    "NeedsValue",
-    "Operator",
-    "broadcast_shapes",
-    "constant",
-    "ints",
-    "normalize_axes",
-    "normalize_axis",
-    "operator",
-    "weights_of",
-]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -70,27 +46,6 @@ class Builder(Protocol):
 
     def constant(self, content: Any, dtype: DTypeLike | None = None) -> Value:
         """A Value for an array, a Constant, a number, or dims (which may be symbolic)."""
-
-
-class NativeVariants(NamedTuple):
-    """A lowering, and the kernels that are registered for it."""
-
-    lower: Callable[..., Any]
-    precisions: tuple[str, ...]
-    layouts: tuple[str, ...]
-    #: What the names of the kernels start with.
-    stem: str
-    priority: int = 0
-    when: Callable[..., bool] | None = None
-    cost: Callable[..., float] | None = None
-    weights: tuple[int, ...] = ()
-    reads_only_weights: bool = False
-    extension: str = ""
-    elementwise: Callable[[np.dtype[Any]], Any] | None = None
-    #: The layouts of the inputs that it packs. None where only its Place says what it reads.
-    reads: Mapping[int, tuple[str, ...]] | None = None
-    eager_only: bool = False
-    split: Split | None = None
 
 
 class Operator:

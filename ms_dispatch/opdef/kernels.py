@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -15,13 +15,35 @@ from ms_dispatch.lowering.weights import in_strides, is_strides, left_as_given
 from ms_dispatch.runtime.references import Binding, bound_object_kernel
 
 if TYPE_CHECKING:
+    from ms_dispatch.lowering.bfloat import Split
     from ms_dispatch.lowering.context import LoweringContext
-    from ms_dispatch.opdef.definition import NativeVariants, Operator
+    from ms_dispatch.opdef.definition import Operator
     from ms_dispatch.program import Tensor
 
 
 #: A C kernel's address and params, the dtype of its result, and how many inputs it has.
 DirectCall = tuple[int, tuple[int, ...], np.dtype[np.generic], int]
+
+
+class NativeVariants(NamedTuple):
+    """A lowering, and the kernels that are registered for it."""
+
+    lower: Callable[..., Any]
+    precisions: tuple[str, ...]
+    layouts: tuple[str, ...]
+    #: What the names of the kernels start with.
+    stem: str
+    priority: int = 0
+    when: Callable[..., bool] | None = None
+    cost: Callable[..., float] | None = None
+    weights: tuple[int, ...] = ()
+    reads_only_weights: bool = False
+    extension: str = ""
+    elementwise: Callable[[np.dtype[Any]], Any] | None = None
+    #: The layouts of the inputs that it packs. None where only its Place says what it reads.
+    reads: Mapping[int, tuple[str, ...]] | None = None
+    eager_only: bool = False
+    split: Split | None = None
 
 
 class EagerKernel:

@@ -10,17 +10,13 @@ import numpy as np
 
 from ms_dispatch.dispatch.places import precision_of
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Shape, Spec, describe
+from ms_dispatch.graph import Array, Shape, Spec, describe
 from ms_dispatch.graph.formulas import Element, Expression, Term, cast, literal, variable
 from ms_dispatch.lowering.bytecode import DOMAIN_OF, compile_expression
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.interpreter import emit_interpreted, make_loop
-from ms_dispatch.opdef.definition import (
-    Array,
-    LoweringContext,
-    Operator,
-    broadcast_shapes,
-    operator,
-)
+from ms_dispatch.opdef.definition import Operator, operator
+from ms_dispatch.opdef.rules import broadcast_shapes
 from ms_dispatch.program import Tensor
 
 Formula = Callable[..., Element]

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError
-from ms_dispatch.graph import Spec, Value
+from ms_dispatch.graph import Array, Spec, Value
 from ms_dispatch.graph.dtypes import number_of
-from ms_dispatch.opdef.definition import Array, Builder, Operator
+from ms_dispatch.opdef.definition import Builder, Operator
 
 #: A smaller or thinner matrix is quicker to multiply by as float32, and takes little room.
 _MIN_NARROW_WEIGHTS, _MIN_NARROW_SIDE = 4096, 16

@@ -2,44 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
 
 from ms_dispatch import operators
 from ms_dispatch.codegen.jit.arrays import Array, Computed, Reader, View, derived, size_of
 from ms_dispatch.codegen.jit.memory import Memory
 from ms_dispatch.codegen.jit.source import Index, spell_dim
 from ms_dispatch.fusion.c_source import VECTOR_FUNCTIONS
-from ms_dispatch.graph import Node, Shape, same
+from ms_dispatch.graph import Node, Shape, Spec, Value, same
 from ms_dispatch.graph.formulas import Expression, Term, literal, variable
 from ms_dispatch.graph.formulas_c import c_type, spell, spell_literal, spell_value
-
-if TYPE_CHECKING:
-    from ms_dispatch.codegen.jit.printer import Printer
 
 _LOGIC = {"and": "&", "or": "|", "xor": "!="}
 
 
-def expression_of(printer: Printer, node: Node) -> Expression | None:
+def expression_of(types: Mapping[Value, Spec], node: Node) -> Expression | None:
     """With a Term for each input that is present. None for a node that has no formula."""
     definition = operators.load(node.op)
     values = [*filter(None, node.inputs), *node.writes()]
-    if not (definition and definition.formula) or any(printer.dtype(x).kind == "c" for x in values):
+    if not (definition and definition.formula) or any(types[x].dtype.kind == "c" for x in values):
         return None
     terms: list[Term | None] = []
     for value in node.inputs:
-        constant = printer.constant(value)
+        constant = None if value is None else types[value].value
         if constant is not None and constant.size == 1:
             terms.append(literal(constant.flat[0], constant.dtype))
         else:
-            terms.append(value and variable(printer.dtype(value)))
+            terms.append(value and variable(types[value].dtype))
     result = definition.formula(*terms, **node.attributes)
     return Expression(tuple(term for term in terms if term is not None), (result,))
 
 
-def is_arithmetic(printer: Printer, node: Node) -> bool:
+def is_arithmetic(types: Mapping[Value, Spec], node: Node) -> bool:
     """Whether the node is a formula that takes no pass of its own."""
-    expression = expression_of(printer, node)
+    expression = expression_of(types, node)
     return expression is not None and not any(map(_takes_a_pass, expression.terms()))
 
 

@@ -213,7 +213,8 @@ class Printer:
         return spec.ndim == 1 and spec.dtype == "int64" and items_of(spec) is not None
 
     def _passes_through(self, node: Node) -> bool:
-        return bool(self.types[next(node.writes())].ndim) and formulas.is_arithmetic(self, node)
+        is_array = bool(self.types[next(node.writes())].ndim)
+        return is_array and formulas.is_arithmetic(self.types, node)
 
     def _evaluated(self, array: Array) -> Array:
         return scalar(array.dtype, Reader(self.source).read(array))

@@ -10,10 +10,11 @@ from functools import partial
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Dim, Shape, describe, same
+from ms_dispatch.graph import Array, Dim, Shape, describe, same
 from ms_dispatch.lowering.bfloat import MIN_ROWS, SPLITS, Split
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import Array, LoweringContext, Operator
+from ms_dispatch.opdef.definition import Operator
 from ms_dispatch.opdef.widening import widened
 from ms_dispatch.operators.linalg.gemm import with_dense_rows
 from ms_dispatch.program import Tensor

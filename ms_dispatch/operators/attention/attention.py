@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Dim, Shape, Spec, describe, same
+from ms_dispatch.graph import Array, Dim, Shape, Spec, describe, same
 from ms_dispatch.lowering.caches import join_cache
-from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, broadcast_shapes, operator
+from ms_dispatch.lowering.context import LoweringContext
+from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.rules import broadcast_shapes
 from ms_dispatch.opdef.widening import (
     at_least_float32,
     cast,

@@ -13,10 +13,12 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import KernelError, ShapeError
-from ms_dispatch.graph import Spec, describe, maximum
+from ms_dispatch.graph import Array, Spec, describe, maximum
 from ms_dispatch.lowering.caches import join_cache
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import Array, LoweringContext, broadcast_shapes, ints, operator
+from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import broadcast_shapes, ints
 from ms_dispatch.opdef.widening import require_float, widened
 from ms_dispatch.operators.attention._heads import (
     HEADS_SECOND,

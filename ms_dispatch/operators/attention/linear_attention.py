@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Shape, Spec, describe
-from ms_dispatch.opdef.definition import Array, operator
+from ms_dispatch.graph import Array, Shape, Spec, describe
+from ms_dispatch.opdef.definition import operator
 from ms_dispatch.opdef.widening import require_float, widened
 
 _RULES = ("linear", "gated", "delta", "gated_delta")

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Dim, Spec, describe, same
+from ms_dispatch.graph import Array, Dim, Spec, describe, same
 from ms_dispatch.graph.dims import maximum
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import Array, LoweringContext, operator
+from ms_dispatch.opdef.definition import operator
 from ms_dispatch.opdef.rules import ints
 from ms_dispatch.opdef.widening import widened
 from ms_dispatch.operators.attention._heads import (

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Shape, Spec, describe
+from ms_dispatch.graph import Array, Shape, Spec, describe
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, broadcast_shapes, operator
+from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.rules import broadcast_shapes
 from ms_dispatch.opdef.widening import (
     at_least_float32,
     cast,

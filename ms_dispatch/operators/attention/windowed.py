@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Spec, describe
-from ms_dispatch.opdef.definition import Array, LoweringContext, broadcast_shapes, operator
+from ms_dispatch.graph import Array, Spec, describe
+from ms_dispatch.lowering.context import LoweringContext
+from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import broadcast_shapes
 from ms_dispatch.opdef.widening import require_float, widened
 from ms_dispatch.operators.attention._heads import (
     UNBOUNDED,

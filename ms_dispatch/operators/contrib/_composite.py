@@ -9,9 +9,9 @@ import numpy as np
 
 from ms_dispatch import operators
 from ms_dispatch.errors import ShapeError, UnsupportedError
-from ms_dispatch.graph import Dim, Expr, Spec, constant_spec, describe, learn
+from ms_dispatch.graph import Array, Dim, Expr, Spec, constant_spec, describe, learn
 from ms_dispatch.graph.dtypes import number_of
-from ms_dispatch.opdef.definition import Array, operator
+from ms_dispatch.opdef.definition import operator
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike

@@ -6,9 +6,9 @@ from math import prod
 
 import numpy as np
 
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
 from ms_dispatch.lowering.packed_products import PackedWeights, multiply_packed
-from ms_dispatch.opdef.definition import LoweringContext
 from ms_dispatch.program import Tensor
 
 

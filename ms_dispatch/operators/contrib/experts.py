@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError, UnsupportedError
-from ms_dispatch.graph import Spec, describe
+from ms_dispatch.graph import Array, Spec, describe
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.epilogue import RELU, UNCHANGED, Activation, Epilogue
 from ms_dispatch.lowering.packed_products import INT8_LEVEL, packed_weights
-from ms_dispatch.opdef.definition import Array, LoweringContext, Operator, operator
+from ms_dispatch.opdef.definition import Operator, operator
 from ms_dispatch.opdef.widening import require_float
 from ms_dispatch.operators.contrib._composite import refuse_any
 from ms_dispatch.operators.contrib._routing import RoutedTokens

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError
-from ms_dispatch.graph import Spec
-from ms_dispatch.opdef.definition import Array, operator
+from ms_dispatch.graph import Array, Spec
+from ms_dispatch.opdef.definition import operator
 from ms_dispatch.operators.objects.text import strings_of
 
 _MASK = 0xFFFFFFFF

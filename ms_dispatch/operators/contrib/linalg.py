@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Spec, describe
-from ms_dispatch.opdef.definition import Array, operator
+from ms_dispatch.graph import Array, Spec, describe
+from ms_dispatch.opdef.definition import operator
 from ms_dispatch.opdef.widening import require_float, widened
 from ms_dispatch.operators.contrib._composite import (
     Add,

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Spec, describe
+from ms_dispatch.graph import Array, Spec, describe
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
 from ms_dispatch.lowering.joins import image_output
 from ms_dispatch.lowering.weights import with_adjacent_channels
@@ -19,7 +20,7 @@ from ms_dispatch.lowering.window import (
     each_tap,
     window_axes_of,
 )
-from ms_dispatch.opdef.definition import Array, LoweringContext, operator
+from ms_dispatch.opdef.definition import operator
 from ms_dispatch.opdef.widening import widened
 from ms_dispatch.operators.conv._convolve import Convolution, Emit
 from ms_dispatch.operators.conv._filters import (

@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Dim, Spec, ceil_div, describe, maximum, same
+from ms_dispatch.graph import Array, Dim, Spec, ceil_div, describe, maximum, same
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
 from ms_dispatch.lowering.weights import channels_last
 from ms_dispatch.lowering.window import (
@@ -26,7 +27,7 @@ from ms_dispatch.lowering.window import (
     per_axis,
     split_padding,
 )
-from ms_dispatch.opdef.definition import Array, LoweringContext, operator
+from ms_dispatch.opdef.definition import operator
 from ms_dispatch.opdef.widening import widened
 from ms_dispatch.operators.conv._convolve import Convolution, Emit
 from ms_dispatch.operators.conv._filters import (

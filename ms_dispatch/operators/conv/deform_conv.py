@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Spec, describe
+from ms_dispatch.graph import Array, Spec, describe
 from ms_dispatch.lowering.window import window_axes_of
-from ms_dispatch.opdef.definition import Array, operator
+from ms_dispatch.opdef.definition import operator
 from ms_dispatch.opdef.widening import widened
 from ms_dispatch.operators.image.interpolation import bounded, interpolate, linear_taps
 

@@ -6,13 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Node, Spec, describe
+from ms_dispatch.graph import Array, Node, Spec, describe
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
 from ms_dispatch.lowering.joins import image_output
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.lowering.weights import channels_last, packed
 from ms_dispatch.lowering.window import window_params
-from ms_dispatch.opdef.definition import Array, LoweringContext, operator
+from ms_dispatch.opdef.definition import operator
 from ms_dispatch.operators.conv._filters import fixed_filters
 from ms_dispatch.operators.conv.conv import conv_axes, conv_shape, fused_conv
 from ms_dispatch.program import Tensor

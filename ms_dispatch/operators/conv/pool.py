@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Dim, Spec, Value, describe, maximum, same
+from ms_dispatch.graph import Array, Dim, Spec, Value, describe, maximum, same
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.joins import image_output
 from ms_dispatch.lowering.lines import ANY_LAYOUT, as_lines
 from ms_dispatch.lowering.volumes import columns, planes
@@ -25,7 +26,8 @@ from ms_dispatch.lowering.window import (
     window_axes_of,
     window_params,
 )
-from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, ints, operator
+from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.rules import ints
 from ms_dispatch.opdef.widening import at_least_float32, cast, widen_halves, widened
 from ms_dispatch.operators.reduction.reduce import Finish, Fold, reduce_max, reduce_mean
 from ms_dispatch.program import Tensor

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Dim, Spec, ceil_div
+from ms_dispatch.graph import Array, Dim, Spec, ceil_div
 from ms_dispatch.graph.dtypes import dtype_of
-from ms_dispatch.opdef.definition import Array, normalize_axis, operator
+from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import normalize_axis
 from ms_dispatch.opdef.scalars import scalar
 
 _UINT8 = 2

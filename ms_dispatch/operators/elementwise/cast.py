@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Spec, Value, formulas
+from ms_dispatch.graph import Array, Spec, Value, formulas
 from ms_dispatch.graph.dtypes import dtype_of, number_of
 from ms_dispatch.graph.formulas import Term
 from ms_dispatch.lowering.bytecode import DOMAIN_OF
-from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, operator
+from ms_dispatch.lowering.context import LoweringContext
+from ms_dispatch.opdef.definition import Builder, operator
 from ms_dispatch.opdef.pointwise import ANYTHING, add_kernels, kind_of
 from ms_dispatch.program import Tensor
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Spec, describe, same
-from ms_dispatch.opdef.definition import Array, LoweringContext, operator
+from ms_dispatch.graph import Array, Spec, describe, same
+from ms_dispatch.lowering.context import LoweringContext
+from ms_dispatch.opdef.definition import operator
 from ms_dispatch.program import Tensor, dense_strides
 
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError
-from ms_dispatch.graph import Spec, Value
+from ms_dispatch.graph import Array, Spec, Value
 from ms_dispatch.graph.dtypes import number_of
-from ms_dispatch.opdef.definition import Array, Builder, constant, operator
+from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.rules import constant
 from ms_dispatch.operators.tensor.random import random_uniform_like
 
 _FLOAT = number_of(np.dtype(np.float32))

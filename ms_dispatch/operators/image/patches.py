@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Dim, Spec, describe, maximum
+from ms_dispatch.graph import Array, Dim, Spec, describe, maximum
 from ms_dispatch.lowering.window import window_axes_of
-from ms_dispatch.opdef.definition import Array, Builder, ints, normalize_axes, operator
+from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.rules import ints, normalize_axes
 from ms_dispatch.opdef.widening import widened
 
 

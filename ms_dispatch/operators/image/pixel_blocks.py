@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Shape, Spec, describe, hint
+from ms_dispatch.graph import Array, Shape, Spec, describe, hint
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import Array, LoweringContext, operator
+from ms_dispatch.opdef.definition import operator
 from ms_dispatch.program import Tensor
 
 _MAX_PICTURE_CHANNELS = 4

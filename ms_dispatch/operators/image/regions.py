@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Spec, describe
+from ms_dispatch.graph import Array, Spec, describe
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, operator
+from ms_dispatch.opdef.definition import Builder, operator
 from ms_dispatch.opdef.widening import is_half, widened
 from ms_dispatch.operators.image.interpolation import Tap, bounded, interpolate, linear_taps
 from ms_dispatch.program import Tensor

@@ -11,19 +11,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Real, Spec, Value, describe, maximum, minimum, scaled
+from ms_dispatch.graph import Array, Real, Spec, Value, describe, maximum, minimum, scaled
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.joins import image_output
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.lowering.weights import channels_last
-from ms_dispatch.opdef.definition import (
-    Array,
-    Builder,
-    LoweringContext,
-    ints,
-    normalize_axes,
-    operator,
-)
-from ms_dispatch.opdef.rules import reals
+from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.rules import ints, normalize_axes, reals
 from ms_dispatch.opdef.widening import widen_halves
 from ms_dispatch.operators.image.coordinates import (
     AxisResize,

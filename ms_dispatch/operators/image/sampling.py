@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Spec, describe
+from ms_dispatch.graph import Array, Spec, describe
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, ints, operator
+from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.rules import ints
 from ms_dispatch.opdef.widening import cast, is_half, widened
 from ms_dispatch.operators.image.coordinates import cubic
 from ms_dispatch.operators.image.interpolation import Tap, bounded, interpolate, linear_taps

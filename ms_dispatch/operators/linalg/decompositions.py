@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Dim, Shape, Spec, describe, minimum
-from ms_dispatch.opdef.definition import Array, operator
+from ms_dispatch.graph import Array, Dim, Shape, Spec, describe, minimum
+from ms_dispatch.opdef.definition import operator
 from ms_dispatch.operators.linalg.linear_systems import square_shape
 
 

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Dim, Shape, Spec, constant_of, same_shape
-from ms_dispatch.opdef.definition import Array, Builder, broadcast_shapes, operator
+from ms_dispatch.graph import Array, Dim, Shape, Spec, constant_of, same_shape
+from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.rules import broadcast_shapes
 from ms_dispatch.opdef.widening import at_least_float32, cast, is_float, is_half
 
 #: An axis is labelled by its letter, or by its distance from the end of an ellipsis.

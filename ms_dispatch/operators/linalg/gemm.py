@@ -9,10 +9,11 @@ from typing import Any
 
 from ms_dispatch.graph import Dim, same
 from ms_dispatch.lowering.bfloat import MIN_ROWS, SPLITS, Split, in_tiles
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.lowering.weights import packed
-from ms_dispatch.opdef.definition import LoweringContext, Operator
+from ms_dispatch.opdef.definition import Operator
 from ms_dispatch.program import Tensor, merge_axes
 
 #: Up to this many columns, long dot products beat a panel that is mostly padding.

@@ -12,9 +12,9 @@ from numpy.typing import DTypeLike
 
 from ms_dispatch import operators
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Constant, Spec, Value, constant_spec
+from ms_dispatch.graph import Array, Constant, Spec, Value, constant_spec
 from ms_dispatch.graph.dtypes import number_of
-from ms_dispatch.opdef.definition import Array, Builder, Operator, operator
+from ms_dispatch.opdef.definition import Builder, Operator, operator
 from ms_dispatch.opdef.rules import as_tuple
 
 #: In the order of their numbers in TreeEnsemble.

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError
-from ms_dispatch.graph import Value
-from ms_dispatch.opdef.definition import Array, Builder
+from ms_dispatch.graph import Array, Value
+from ms_dispatch.opdef.definition import Builder
 from ms_dispatch.opdef.prepared import prepared
 from ms_dispatch.operators.ml import _ml as ml
 from ms_dispatch.operators.ml.vocabulary import Translation, Vocabulary

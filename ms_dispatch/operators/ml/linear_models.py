@@ -8,8 +8,9 @@ from itertools import combinations
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Spec, Value
-from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, operator
+from ms_dispatch.graph import Array, Spec, Value
+from ms_dispatch.lowering.context import LoweringContext
+from ms_dispatch.opdef.definition import Builder, operator
 from ms_dispatch.operators.ml import _ml as ml
 from ms_dispatch.operators.ml._ml import ml_op
 from ms_dispatch.program import Tensor

@@ -9,16 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Constant, Dim, Spec, Value
+from ms_dispatch.graph import Array, Constant, Dim, Spec, Value
 from ms_dispatch.graph.numbers import Numbers
-from ms_dispatch.opdef.definition import (
-    Array,
-    Builder,
-    LoweringContext,
-    constant,
-    operator,
-    weights_of,
-)
+from ms_dispatch.lowering.context import LoweringContext
+from ms_dispatch.opdef.definition import Builder, operator, weights_of
+from ms_dispatch.opdef.rules import constant
 from ms_dispatch.operators.ml import _ml as ml
 from ms_dispatch.operators.ml._forest import Column, NodeIndex, Tables, Test, Trees, features_read
 from ms_dispatch.operators.ml._ml import ml_op

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Dim, describe
-from ms_dispatch.opdef.definition import Array, Builder
+from ms_dispatch.graph import Array, Dim, describe
+from ms_dispatch.opdef.definition import Builder
 from ms_dispatch.opdef.widening import cast, require_float, widened
 
 

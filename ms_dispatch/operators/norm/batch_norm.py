@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import UnsupportedError
-from ms_dispatch.graph import Spec, constant_of
-from ms_dispatch.opdef.definition import Array, Builder, operator
+from ms_dispatch.graph import Array, Spec, constant_of
+from ms_dispatch.opdef.definition import Builder, operator
 from ms_dispatch.opdef.widening import at_least_float32, cast, require_float, widened
 from ms_dispatch.operators.norm._normalizing import (
     affine,

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Dim, Spec
+from ms_dispatch.graph import Array, Dim, Spec
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, operator
+from ms_dispatch.opdef.definition import Builder, operator
 from ms_dispatch.opdef.widening import at_least_float32, cast
 from ms_dispatch.operators.norm._normalizing import (
     affine,

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Spec, describe
-from ms_dispatch.opdef.definition import Array, operator
+from ms_dispatch.graph import Array, Spec, describe
+from ms_dispatch.opdef.definition import operator
 from ms_dispatch.opdef.widening import widened
 from ms_dispatch.operators.norm.softmax import log_softmax
 

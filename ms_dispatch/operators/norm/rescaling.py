@@ -8,14 +8,9 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Spec
-from ms_dispatch.opdef.definition import (
-    Array,
-    Builder,
-    normalize_axes,
-    normalize_axis,
-    operator,
-)
+from ms_dispatch.graph import Array, Spec
+from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.rules import normalize_axes, normalize_axis
 from ms_dispatch.opdef.widening import at_least_float32, cast, require_float, widened
 from ms_dispatch.operators.norm._normalizing import mean_over
 

@@ -9,18 +9,12 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Dim, Spec, describe, same
+from ms_dispatch.graph import Array, Dim, Spec, describe, same
 from ms_dispatch.graph.dtypes import dtype_of
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT, split_around
-from ms_dispatch.opdef.definition import (
-    Array,
-    Builder,
-    LoweringContext,
-    broadcast_shapes,
-    normalize_axis,
-    operator,
-)
-from ms_dispatch.opdef.rules import as_tuple
+from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.rules import as_tuple, broadcast_shapes, normalize_axis
 from ms_dispatch.opdef.widening import at_least_float32, cast, require_float, widened
 from ms_dispatch.operators.norm._normalizing import (
     affine,

@@ -7,16 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.graph import Spec, same
+from ms_dispatch.graph import Array, Spec, same
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT, dense_lines
-from ms_dispatch.opdef.definition import (
-    Array,
-    Builder,
-    LoweringContext,
-    Operator,
-    normalize_axis,
-    operator,
-)
+from ms_dispatch.opdef.definition import Builder, Operator, operator
+from ms_dispatch.opdef.rules import normalize_axis
 from ms_dispatch.opdef.widening import cast, is_half, require_float, widen_halves, widened
 from ms_dispatch.program import Tensor
 

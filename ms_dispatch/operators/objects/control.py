@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.opdef.definition import Array, normalize_axis, operator
-from ms_dispatch.opdef.rules import as_tuple
+from ms_dispatch.graph import Array
+from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import as_tuple, normalize_axis
 from ms_dispatch.runtime.python_kernels import stack_items
 
 Subgraph = Callable[..., Any]

@@ -9,8 +9,8 @@ from types import ModuleType
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
+from ms_dispatch.graph import Array
 from ms_dispatch.graph.dims import MAX_DIM
-from ms_dispatch.opdef.definition import Array
 from ms_dispatch.opdef.prepared import prepared
 from ms_dispatch.runtime.references import Binding
 

@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError, UnsupportedError
-from ms_dispatch.opdef.definition import Array
+from ms_dispatch.graph import Array
 from ms_dispatch.opdef.prepared import prepared
 from ms_dispatch.operators.objects.text import padded_rows, strings_of
 from ms_dispatch.runtime.references import Binding

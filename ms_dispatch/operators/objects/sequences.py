@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.opdef.definition import Array, ints, normalize_axis, operator
+from ms_dispatch.graph import Array
+from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import ints, normalize_axis
 
 
 def _position(position: Array, length: int, last: int) -> int:

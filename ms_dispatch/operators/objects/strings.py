@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError, UnsupportedError
-from ms_dispatch.opdef.definition import Array, operator
+from ms_dispatch.graph import Array
+from ms_dispatch.opdef.definition import operator
 from ms_dispatch.opdef.prepared import prepared
 from ms_dispatch.operators.objects.text import padded_rows, string_array, strings_of
 from ms_dispatch.runtime.references import Binding

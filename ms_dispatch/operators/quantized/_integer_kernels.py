@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.graph import Dim, same
+from ms_dispatch.graph import Array, Dim, same
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.weights import packed
 from ms_dispatch.lowering.window import WindowAxis, has_one_or_two_axes, window_params
-from ms_dispatch.opdef.definition import Array, LoweringContext, Operator, weights_of
+from ms_dispatch.opdef.definition import Operator, weights_of
 from ms_dispatch.operators.quantized._spills import Narrowed, narrowed
 from ms_dispatch.operators.quantized.integer import (
     BYTE_TYPES,

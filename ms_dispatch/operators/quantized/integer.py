@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ms_dispatch.errors import InputError
-from ms_dispatch.graph import Dim, same
+from ms_dispatch.graph import Array, Dim, same
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.window import WindowAxis
-from ms_dispatch.opdef.definition import Array, LoweringContext
 from ms_dispatch.program import Tensor
 
 BYTE_TYPES = ("int8", "uint8")

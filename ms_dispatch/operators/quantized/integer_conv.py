@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Dim, Spec, Value, same
+from ms_dispatch.graph import Array, Dim, Spec, Value, same
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.weights import channels_last
 from ms_dispatch.lowering.window import WindowAxis
-from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, operator
+from ms_dispatch.opdef.definition import Builder, operator
 from ms_dispatch.operators.conv.conv import conv, conv_axes, conv_settings
 from ms_dispatch.operators.quantized._integer_kernels import register_convolutions
 from ms_dispatch.operators.quantized.integer import (

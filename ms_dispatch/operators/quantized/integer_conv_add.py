@@ -10,10 +10,11 @@ from math import inf
 from typing import Any, NamedTuple
 
 from ms_dispatch.errors import InputError
-from ms_dispatch.graph import Spec
+from ms_dispatch.graph import Array, Spec
 from ms_dispatch.graph.dtypes import number_of
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.weights import channels_last
-from ms_dispatch.opdef.definition import Array, LoweringContext, operator
+from ms_dispatch.opdef.definition import operator
 from ms_dispatch.operators.conv.conv import conv_settings
 from ms_dispatch.operators.quantized._integer_kernels import register_convolutions
 from ms_dispatch.operators.quantized.integer import BYTE_TYPES, PARAMETERS, Product

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ms_dispatch.graph import Spec, hint, same
+from ms_dispatch.graph import Array, Spec, hint, same
 from ms_dispatch.graph.dtypes import dtype_of
-from ms_dispatch.opdef.definition import Array, LoweringContext, broadcast_shapes, operator
+from ms_dispatch.lowering.context import LoweringContext
+from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import broadcast_shapes
 from ms_dispatch.operators.quantized.integer import BYTE_TYPES, bounds_within, rounded
 from ms_dispatch.program import Tensor, dense_strides, merge_axes
 

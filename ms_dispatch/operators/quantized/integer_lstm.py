@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Spec, describe
+from ms_dispatch.graph import Array, Spec, describe
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import Array, LoweringContext, operator
+from ms_dispatch.opdef.definition import operator
 from ms_dispatch.operators.linalg.gemm import with_dense_rows
 from ms_dispatch.operators.quantized._integer_kernels import byte_panels, weight_zero
 from ms_dispatch.operators.quantized.integer import centred, require_bytes

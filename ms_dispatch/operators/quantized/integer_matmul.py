@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Dim, Shape, Spec, Value, describe, same
-from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, broadcast_shapes, operator
+from ms_dispatch.graph import Array, Dim, Shape, Spec, Value, describe, same
+from ms_dispatch.lowering.context import LoweringContext
+from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.rules import broadcast_shapes
 from ms_dispatch.operators.quantized._integer_kernels import register_direct
 from ms_dispatch.operators.quantized.integer import (
     BYTE_TYPES,

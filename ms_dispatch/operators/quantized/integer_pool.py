@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ms_dispatch.graph import Spec
+from ms_dispatch.graph import Array, Spec
 from ms_dispatch.graph.dtypes import dtype_of, number_of
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.weights import channels_last
 from ms_dispatch.lowering.window import Ints, WindowAxis
-from ms_dispatch.opdef.definition import Array, LoweringContext, operator
+from ms_dispatch.opdef.definition import operator
 from ms_dispatch.operators.conv.pool import average_pool, max_pool, pool_axes
 from ms_dispatch.operators.quantized.integer import BYTE_TYPES
 from ms_dispatch.operators.quantized.integer_conv import upright

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError, UnsupportedError
-from ms_dispatch.graph import Spec
+from ms_dispatch.graph import Array, Spec
 from ms_dispatch.graph.dtypes import dtype_of
-from ms_dispatch.opdef.definition import Array, operator
+from ms_dispatch.opdef.definition import operator
 from ms_dispatch.opdef.widening import is_float
 
 #: The values that the 4-bit codes of two non-linear formats stand for.

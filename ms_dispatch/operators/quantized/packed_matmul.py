@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Node, Spec, Value, describe
+from ms_dispatch.graph import Array, Node, Spec, Value, describe
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
 from ms_dispatch.lowering.packed_products import ROUNDING_COSTS, multiply_packed, packed_weights
-from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, Operator, operator
+from ms_dispatch.opdef.definition import Builder, Operator, operator
 from ms_dispatch.opdef.widening import cast, require_float
 from ms_dispatch.program import Tensor
 from ms_dispatch.storage.builtin import CODE_PANELS

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Dim, Spec, same
+from ms_dispatch.graph import Array, Dim, Spec, same
 from ms_dispatch.graph.dtypes import dtype_of, onnx_name
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import split_around
-from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, normalize_axis, operator
+from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.rules import normalize_axis
 from ms_dispatch.opdef.widening import cast
 from ms_dispatch.operators.quantized.integer import BYTE_TYPES
 from ms_dispatch.program import Tensor

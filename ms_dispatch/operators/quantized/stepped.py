@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ms_dispatch import operators
-from ms_dispatch.graph import Spec
-from ms_dispatch.opdef.definition import Array, Operator, operator
+from ms_dispatch.graph import Array, Spec
+from ms_dispatch.opdef.definition import Operator, operator
 
 STEPPED = "ms_dispatch::FusedSteps"
 

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError, UnsupportedError
-from ms_dispatch.graph import Dim, Spec, describe
+from ms_dispatch.graph import Array, Dim, Spec, describe
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.epilogue import RELU, UNCHANGED, Activation, Epilogue
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.lowering.weights import packed
-from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, Operator, operator
+from ms_dispatch.opdef.definition import Builder, Operator, operator
 from ms_dispatch.opdef.widening import (
     at_least_float32,
     cast,

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.graph import Spec
-from ms_dispatch.opdef.definition import Array, normalize_axis, operator
+from ms_dispatch.graph import Array, Spec
+from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import normalize_axis
 
 
 def _values_shape(x: Any, *others: Any, axis: int = -1, **attributes: int) -> Spec:

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Dim, Spec, describe, maximum, minimum
+from ms_dispatch.graph import Array, Dim, Spec, describe, maximum, minimum
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT, REALS, as_lines, dense_lines
-from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, normalize_axis, operator
+from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.rules import normalize_axis
 from ms_dispatch.opdef.scalars import scalar
 from ms_dispatch.opdef.widening import cast, is_half, widened
 from ms_dispatch.program import Tensor

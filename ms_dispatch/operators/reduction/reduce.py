@@ -10,17 +10,11 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Dim, Shape, Spec, same
+from ms_dispatch.graph import Array, Dim, Shape, Spec, same
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT, INTEGERS, REALS, as_lines
-from ms_dispatch.opdef.definition import (
-    Array,
-    LoweringContext,
-    Operator,
-    ints,
-    normalize_axes,
-    normalize_axis,
-    operator,
-)
+from ms_dispatch.opdef.definition import Operator, operator
+from ms_dispatch.opdef.rules import ints, normalize_axes, normalize_axis
 from ms_dispatch.opdef.widening import is_float, widen_halves, widened
 from ms_dispatch.program import Tensor
 

@@ -8,16 +8,11 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Constant, Dim, Spec, describe, hint
+from ms_dispatch.graph import Array, Constant, Dim, Spec, describe, hint
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT, split_around
-from ms_dispatch.opdef.definition import (
-    Array,
-    Builder,
-    LoweringContext,
-    NeedsValue,
-    normalize_axis,
-    operator,
-)
+from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.rules import NeedsValue, normalize_axis
 from ms_dispatch.opdef.scalars import scalar
 from ms_dispatch.opdef.widening import require_float, widen_halves, widened
 from ms_dispatch.program import Tensor

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError
-from ms_dispatch.graph import Spec
+from ms_dispatch.graph import Array, Spec
 from ms_dispatch.graph.dtypes import dtype_of
-from ms_dispatch.opdef.definition import Array, Builder, operator
+from ms_dispatch.opdef.definition import Builder, operator
 from ms_dispatch.opdef.scalars import scalar
 
 _FLOAT = 1

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Spec, describe, same
+from ms_dispatch.graph import Array, Spec, describe, same
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT, INTEGERS, split_around
-from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, normalize_axis, operator
+from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.rules import normalize_axis
 from ms_dispatch.opdef.widening import is_float, widened
 from ms_dispatch.program import Tensor
 

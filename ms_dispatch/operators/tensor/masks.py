@@ -8,18 +8,12 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Dim, Spec
+from ms_dispatch.graph import Array, Dim, Spec
 from ms_dispatch.graph.dtypes import dtype_of, is_numeric
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT, INTEGERS, split_around
-from ms_dispatch.opdef.definition import (
-    Array,
-    Builder,
-    LoweringContext,
-    ints,
-    normalize_axis,
-    operator,
-)
-from ms_dispatch.opdef.rules import reals
+from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.rules import ints, normalize_axis, reals
 from ms_dispatch.opdef.scalars import scalar
 from ms_dispatch.opdef.widening import cast, is_float, widened
 from ms_dispatch.program import Tensor

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, KernelError, ShapeError
-from ms_dispatch.graph import Dim, Spec, describe, hint, same
+from ms_dispatch.graph import Array, Dim, Spec, describe, hint, same
 from ms_dispatch.lowering.caches import join_cache
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT, split_around
-from ms_dispatch.opdef.definition import Array, LoweringContext, ints, normalize_axis, operator
+from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import ints, normalize_axis
 from ms_dispatch.program import Tensor
 from ms_dispatch.runtime.references import Binding
 

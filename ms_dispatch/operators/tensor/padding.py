@@ -8,16 +8,11 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Dim, Shape, Spec, Value
+from ms_dispatch.graph import Array, Dim, Shape, Spec, Value
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import (
-    Array,
-    Builder,
-    LoweringContext,
-    ints,
-    normalize_axes,
-    operator,
-)
+from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.rules import ints, normalize_axes
 from ms_dispatch.program import Tensor
 
 _PAD_MODES = ("constant", "reflect", "edge", "wrap")

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Dim, Spec
+from ms_dispatch.graph import Array, Dim, Spec
 from ms_dispatch.graph.dtypes import dtype_of
 from ms_dispatch.graph.seeds import Seed, stream_of
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import Array, Builder, LoweringContext, operator
+from ms_dispatch.opdef.definition import Builder, operator
 from ms_dispatch.opdef.widening import at_least_float32, cast, is_float, widened
 from ms_dispatch.program import Tensor
 

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Dim, Real, Spec, ceil_div, whole_of
+from ms_dispatch.graph import Array, Dim, Real, Spec, ceil_div, whole_of
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import Array, LoweringContext, ints, operator
-from ms_dispatch.opdef.rules import reals
+from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import ints, reals
 from ms_dispatch.program import Tensor
 
 

@@ -8,17 +8,12 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Dim, Shape, Spec, ceil_div, describe, hint, same
+from ms_dispatch.graph import Array, Dim, Shape, Spec, ceil_div, describe, hint, same
 from ms_dispatch.graph.dims import MAX_DIM
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import (
-    Array,
-    LoweringContext,
-    ints,
-    normalize_axes,
-    normalize_axis,
-    operator,
-)
+from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import ints, normalize_axes, normalize_axis
 from ms_dispatch.program import Tensor
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from ms_dispatch.errors import KernelError, ShapeError
-from ms_dispatch.graph import Spec, describe
+from ms_dispatch.graph import Array, Spec, describe
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import Array, LoweringContext, operator
+from ms_dispatch.opdef.definition import operator
 from ms_dispatch.program import Tensor
 
 

@@ -10,18 +10,11 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Shape, Spec, Value, describe
+from ms_dispatch.graph import Array, Shape, Spec, Value, describe
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import (
-    Array,
-    Builder,
-    LoweringContext,
-    broadcast_shapes,
-    ints,
-    normalize_axes,
-    normalize_axis,
-    operator,
-)
+from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.rules import broadcast_shapes, ints, normalize_axes, normalize_axis
 from ms_dispatch.program import Tensor
 from ms_dispatch.runtime.references import Binding
 

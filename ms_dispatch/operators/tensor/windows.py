@@ -12,9 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Dim, Shape, Spec, describe, same
+from ms_dispatch.graph import Array, Dim, Shape, Spec, describe, same
+from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import Array, LoweringContext, NeedsValue, ints, operator
+from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import NeedsValue, ints
 from ms_dispatch.program import Tensor, merge_axes
 
 #: NumPy's highest rank, and so the most starts that a node has.

@@ -83,7 +83,7 @@ def _sums_pragma(printer: Printer, body: Graph, variables: Sequence[Variable]) -
     # An array that is computed on the way has one place for all the trips.
     is_scalar = all(
         not printer.types[next(node.writes())].ndim
-        and (node.op in _SCALAR_READS or expression_of(printer, node))
+        and (node.op in _SCALAR_READS or expression_of(printer.types, node))
         for node in body.nodes
     )
     return "" if not (is_scalar and names) else f"#pragma omp simd reduction(+: {', '.join(names)})"

@@ -17,7 +17,7 @@ _OTHERS = (
 
 @coder(*(op for ops in elementwise.OPS.values() for op in ops.split() if op not in _OTHERS))
 def formula(printer: Printer, node: Node, *inputs: Array | None, **_: object) -> Array | None:
-    expression = expression_of(printer, node)
+    expression = expression_of(printer.types, node)
     if expression is None:
         return None
     operands = [x for x in inputs if x is not None]
