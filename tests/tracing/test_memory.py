@@ -75,6 +75,12 @@ def read_in_memory_order(x):
     return y.ravel("K")
 
 
+def read_in_memory_order_after_a_python_line(x):
+    y = turned(x)
+    print(end="")
+    return y.ravel("K")
+
+
 def asked_for_strides(x):
     y = turned(x)
     return y.strides, y.flags.c_contiguous
@@ -97,6 +103,7 @@ def returned_with_its_ravel(x):
         written_through_a_reshape,
         written_through_a_reduction,
         read_in_memory_order,
+        read_in_memory_order_after_a_python_line,
         asked_for_strides,
         iterated,
         returned_with_its_ravel,
