@@ -136,12 +136,16 @@ def frozen(value: Any) -> Any:
 
 
 def _in_a_models_terms(error: Exception) -> str:
-    """A node's attributes are keywords, so it is Python that finds one too many or too few."""
+    """A node is passed as a call, so it is Python that finds an operand too many or too few."""
     if isinstance(error, TypeError):
         if found := re.search(r"unexpected keyword argument ('.*?')", str(error)):
             return f"the attribute {found[1]} is not supported"
         if found := re.search(r"required keyword-only arguments?: (.*)", str(error)):
             return f"it needs a value for {found[1]}"
+        if found := re.search(r"required positional arguments?: (.*)", str(error)):
+            return f"it needs an input for {found[1]}"
+        if found := re.search(r"takes (.*) positional arguments? but (\d+)", str(error)):
+            return f"it has {found[2]} inputs, but takes {found[1]}"
     return f"{type(error).__name__}: {error}"
 
 

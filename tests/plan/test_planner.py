@@ -312,9 +312,11 @@ def test_chained_shapes_from_data_take_visits_in_proportion_to_their_nodes(monke
         (node("ScatterElements", "x at x", "y", reduction="sum"), 21, "reduction is one of"),
         (node("Add", "x x", "y", broadcast=1), 6, "attribute 'broadcast' is not"),
         (node("Concat", "x x", "y"), 21, "needs a value for 'axis'"),
+        (node("Add", "x", "y"), 21, "needs an input for 'b'"),
+        (node("Relu", "x x", "y"), 21, "has 2 inputs, but takes 1"),
     ],
 )
-def test_a_wrong_attribute_is_named_in_the_models_terms(wrong, opset, message):
+def test_a_malformed_node_is_described_in_the_models_terms(wrong, opset, message):
     feeds = {"x": random(2)}
     source = model([wrong], feeds, {"at": np.array([0, 0])}, opset=opset)
     with pytest.raises(msd.Error, match=message):
