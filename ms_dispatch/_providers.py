@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -31,6 +31,12 @@ def load_all_ops() -> None:
     from ms_dispatch import operators
 
     operators.load_all()
+
+
+def op_keys() -> Collection[str]:
+    from ms_dispatch import operators
+
+    return operators.MODULES
 
 
 def reference(key: str) -> Callable[..., object]:

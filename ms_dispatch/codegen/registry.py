@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from ms_dispatch.codegen.coder import OperatorCoder, TaskCoder
 from ms_dispatch.codegen.target import CAPTURE, PORTABLE, Target
 from ms_dispatch.dispatch import Op, Registry
+from ms_dispatch.dispatch.catalog import canonical_key, warn_if_misspelt
 from ms_dispatch.dispatch.places import ANY
 from ms_dispatch.dispatch.registry import Handle
 from ms_dispatch.errors import Error, RegistrationError
@@ -28,7 +29,7 @@ def register(target: str, precision: DTypeLike, op: str | Op) -> Callable[[Coder
     _require_name(target)
     try:
         is_any = isinstance(precision, str) and precision == ANY
-        key = (target, ANY if is_any else np.dtype(precision).name, str(op))
+        key = (target, ANY if is_any else np.dtype(precision).name, canonical_key(str(op)))
     except TypeError:
         raise RegistrationError(f'a precision is a dtype or "any", not {precision!r}') from None
 
@@ -38,6 +39,8 @@ def register(target: str, precision: DTypeLike, op: str | Op) -> Callable[[Coder
         if coder.layout not in ("contiguous", "nchw", "nhwc", ANY):
             layouts = '"contiguous", "nhwc" or "any"'
             raise RegistrationError(f"a layout is {layouts}, not {coder.layout!r}")
+        if not _is_ours(coder) and all(key[2] != each[2] for each in coders):
+            warn_if_misspelt(key[2])
         coders.add(key, coder)
         return coder
 
@@ -72,6 +75,10 @@ def register_target(
     return _targets.add(name, Target(name, fallback, *settings))
 
 
+def _is_ours(coder: type[OperatorCoder]) -> bool:
+    return coder.__module__.startswith("ms_dispatch.")
+
+
 def _require_name(target: object) -> None:
     if not isinstance(target, str) or not target:
         raise RegistrationError(f"a target is a name, not {target!r}")
@@ -97,7 +104,7 @@ def candidates(target: Target, precision: str, *ops: str) -> Iterator[type[Opera
     ranked = []
     for distance, name in enumerate(target.lineage):
         for coder in (coder for key in keys for coder in coders.lookup(name, *key)):
-            is_ours = coder.__module__.startswith("ms_dispatch.")
+            is_ours = _is_ours(coder)
             refines = is_ours and issubclass(coder, TaskCoder) and coder.refines
             keeps_weights = is_ours and issubclass(coder, TaskCoder) and coder.keeps_weights
             ranked.append(((distance + refines, is_ours, not keeps_weights), coder))

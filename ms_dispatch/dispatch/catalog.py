@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, overload
@@ -122,6 +123,16 @@ def define_builtin(
 def canonical_key(key: str) -> str:
     """An op's name, which says nothing of the default domain."""
     return key.removeprefix(f"{providers.installed.DEFAULT_DOMAIN}::").removeprefix("::")
+
+
+def warn_if_misspelt(key: str) -> None:
+    """For registries that take any op's name, where "relu" would silently serve no node."""
+    builtin = providers.installed.op_keys()
+    if "::" in key or key in builtin or _defined(key):
+        return
+    letters = key.replace("_", "").lower()
+    if meant := [each for each in builtin if each.rpartition("::")[2].lower() == letters]:
+        warnings.warn(f"no op is named {key!r}; did you mean {meant[0]!r}?", stacklevel=3)
 
 
 def find_op(key: str, *, builtin: bool = False) -> OpEntry | None:

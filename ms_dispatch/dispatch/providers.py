@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from ms_dispatch.errors import DispatchError
@@ -62,6 +62,9 @@ class Providers(Protocol):
         """Defines the built-in op of that name, if there is one."""
 
     def load_all_ops(self) -> None: ...
+
+    def op_keys(self) -> Collection[str]:
+        """The names of the built-in ops, loaded or not."""
 
     def reference(self, key: str) -> Callable[..., object]:
         """A built-in op's reference, as a plan calls it."""

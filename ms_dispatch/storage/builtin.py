@@ -6,7 +6,7 @@ from ms_dispatch import dispatch
 from ms_dispatch.graph import Node, Spec, constant_of, hint
 from ms_dispatch.storage.bfloat_tiles import LAYOUT_NAMES, BfloatTiles
 from ms_dispatch.storage.blocked import BlockedLayout
-from ms_dispatch.storage.configs import Choose, register
+from ms_dispatch.storage.configs import Choose, StorageConfig
 from ms_dispatch.storage.layout import layouts
 
 #: The columns in a panel, as in csrc/kernels/linalg/gemm_tile_interface.h.
@@ -58,14 +58,15 @@ def register_all() -> None:
     filters = _for_weights("filter_panels", "nhwc", "winograd", *tiles)
     integers, panels = _for_weights("byte_panels", "winograd", "taps"), _for_weights("panels")
     for op, weights in (("Conv", filters), ("ConvTranspose", filters), ("ConvInteger", integers)):
-        register(op).set_index_format(0, _channels_last).set_index_format(1, weights)
+        StorageConfig(op).set_index_format(0, _channels_last).set_index_format(1, weights)
     for op in ("MatMulInteger", "ms_dispatch::IntegerLSTM"):
-        register(op).set_index_format(1, _for_weights("byte_panels"))
+        StorageConfig(op).set_index_format(1, _for_weights("byte_panels"))
     for op in ("MatMul", "Gemm"):
-        register(op).set_index_format(1, _for_weights("panels", "columns", CODE_PANELS, *tiles))
+        weights = _for_weights("panels", "columns", CODE_PANELS, *tiles)
+        StorageConfig(op).set_index_format(1, weights)
     for op, positions in _CODED_INPUTS.items():
-        config = register(f"com.microsoft::{op}")
+        config = StorageConfig(f"com.microsoft::{op}")
         for position in positions:
             config.set_index_format(position, _for_weights(CODE_PANELS))
     for op in ("RNN", "GRU", "LSTM"):
-        register(op).set_index_format(1, panels).set_index_format(2, panels)
+        StorageConfig(op).set_index_format(1, panels).set_index_format(2, panels)

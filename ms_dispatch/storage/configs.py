@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ms_dispatch.dispatch import Op, Registry
-from ms_dispatch.dispatch.catalog import canonical_key
+from ms_dispatch.dispatch.catalog import canonical_key, warn_if_misspelt
 from ms_dispatch.dispatch.registry import Removable, WatchedRegistry
 from ms_dispatch.errors import RegistrationError
 from ms_dispatch.graph import Node, Spec
@@ -98,7 +98,9 @@ def register(op: Op | str) -> StorageConfig:
     """A fresh config for an op or an op's name. It adds to the formats that the op has."""
     if not op or not isinstance(op, Op | str):
         raise RegistrationError(f"a storage config is for an op or an op's name, not {op!r}")
-    return StorageConfig(canonical_key(str(op)))
+    key = canonical_key(str(op))
+    warn_if_misspelt(key)
+    return StorageConfig(key)
 
 
 def config(op: Op | str) -> StorageConfig | None:

@@ -287,3 +287,12 @@ def test_a_builders_python_function_is_never_exported(export):
     msd.fusion.register("host", dynamic=False)(InPython)
     with pytest.raises(ExportError, match=r"'sin'.*needs Python"):
         export(CHAIN, "host")
+
+
+def test_a_coder_for_a_misspelt_op_is_warned_of(msd_registries):
+    class Idle(OperatorCoder):
+        def emit(self, context):
+            pass
+
+    with pytest.warns(UserWarning, match="did you mean 'ReduceSum'"):
+        register("portable", "float32", "reduce_sum")(Idle)

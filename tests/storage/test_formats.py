@@ -380,3 +380,11 @@ def test_the_transposes_of_tensorflow_cancel():
     feed = {"x": random(2, 6, 7, 8)}
     session = assert_matches_onnxruntime(model(nodes, feed, WEIGHTS), feed, atol=1e-4)
     assert len(reasons(session)) == 1
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"), [("conv", "Conv"), ("MatMulNBits", "com.microsoft::MatMulNBits")]
+)
+def test_a_misspelt_op_is_warned_of(written, meant):
+    with pytest.warns(UserWarning, match=f"did you mean '{meant}'"):
+        msd.storage.register(written).remove()
