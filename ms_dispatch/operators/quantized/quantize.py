@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Array, Dim, Spec, same
+from ms_dispatch.graph import Array, Constant, Dim, Spec, constant_of, same
 from ms_dispatch.graph.dtypes import dtype_of, onnx_name
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import split_around
 from ms_dispatch.opdef.definition import Builder, operator
-from ms_dispatch.opdef.rules import normalize_axis
+from ms_dispatch.opdef.rules import constant, frozen, normalize_axis
 from ms_dispatch.opdef.widening import cast
 from ms_dispatch.operators.quantized.integer import BYTE_TYPES
 from ms_dispatch.program import Tensor
@@ -164,6 +165,9 @@ def _expand_wide_integers(
     is_wide = x.spec.dtype.kind in "iu" and x.spec.dtype.itemsize > 1
     if not is_wide or not dequantizes_to_float32(x.spec, scale.spec, **attributes):
         return None
+    given = [value.spec for value in (x, scale, zero) if value is not None]
+    if x.spec.ndim == 1 and all(map(constant_of, given)):
+        return g.constant(_dequantized_bias(given, axis))
     shape: list[int] = []
     if not is_per_tensor(scale.spec):
         rank = x.spec.ndim
@@ -172,6 +176,14 @@ def _expand_wide_integers(
     if zero is not None:
         steps = g.add("Sub", steps, g.add("Reshape", cast(g, zero, np.int64), shape))
     return g.add("Mul", cast(g, steps, np.float32), g.add("Reshape", scale, shape))
+
+
+def _dequantized_bias(given: Sequence[Spec], axis: int) -> Constant:
+    """Each layer has one, and planning its arithmetic would take as long as the layer."""
+    source, arrays = constant_of(given[0]), [*map(constant, given)]
+    assert source is not None
+    key = "dequantized", *map(frozen, arrays[1:])
+    return source.derive(key, lambda: Constant(dequantize_linear(*arrays, axis=axis)))
 
 
 def quantizes_to_bytes(x: Any, scale: Any, zero: Any = None, **attributes: int) -> bool:

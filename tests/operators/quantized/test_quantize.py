@@ -93,3 +93,19 @@ def test_every_packed_format_agrees_with_onnx():
             (want,) = evaluator.run(None, {"x": data})
         got = operators.load("DequantizePacked")(data, format=name, **attributes)
         np.testing.assert_array_equal(got, want, err_msg=name)
+
+
+def test_one_constant_bias_is_dequantised_by_each_of_its_scales():
+    weights = {
+        "bias": np.int32([2**30 + 1, -7, 0]),
+        "each": np.float32([0.1, 0.3, 2]),
+        "all": np.array(0.7, np.float32),
+    }
+    nodes = [
+        node("DequantizeLinear", "bias each", "a", axis=0),
+        node("DequantizeLinear", "bias all", "b"),
+        node("Add", "x a", "y"),
+        node("Add", "x b", "z"),
+    ]
+    feed = {"x": random(2, 3)}
+    assert_matches_onnxruntime(model(nodes, feed, weights, outputs="y z"), feed)
