@@ -28,7 +28,7 @@ _MAX_PLANS = 256
 #: No write leaves less of the disk free than the smaller of these bytes and this share of it.
 _RESERVE_BYTES, _RESERVE_SHARE = 2**30, 0.05
 #: A smaller model is copied in about the time that a thread takes to start and to get its turns.
-_MIN_COPIED_AHEAD = 2**22
+_MIN_COPIED_AHEAD = 2**20
 
 
 def read_about(folder: str) -> dict[str, Any]:
