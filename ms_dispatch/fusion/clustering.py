@@ -16,7 +16,7 @@ from ms_dispatch import operators
 from ms_dispatch.fusion.editor import Editor, is_fusable
 from ms_dispatch.fusion.subgraph import ROW_REDUCTIONS, Member, Role, Subgraph, spec_of
 from ms_dispatch.graph import Node, NodeOrigin, Shape, Value, constant_of, hint, same, same_shape
-from ms_dispatch.operators.reduction.reduce import reduced_axes
+from ms_dispatch.opdef.rules import reduced_axes
 
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 #: A longer row would push a kernel's intermediate results out of the cache.

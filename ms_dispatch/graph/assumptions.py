@@ -19,7 +19,7 @@ class Relation(enum.Enum):
     NOT_NEGATIVE = ">= 0"
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Guard:
     """An assumption that a plan rests on."""
 

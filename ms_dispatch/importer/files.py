@@ -62,6 +62,11 @@ class ModelFile:
 
         return ExternalData(self.path, self._data_folder, self._data_files)
 
+    @property
+    def external_paths(self) -> dict[str, str]:
+        """The real path of each location of external data that has been read."""
+        return self.external.paths if "external" in vars(self) else {}
+
     def parse(self) -> ModelProto:
         """The model, whose raw data stays in the file until `read_embedded`."""
         mistake = _recognise(self.content[:_HEAD_BYTES])

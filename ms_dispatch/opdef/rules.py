@@ -95,6 +95,14 @@ def normalize_axes(axes: Iterable[Dim], rank: int) -> tuple[int, ...]:
     return result
 
 
+def reduced_axes(rank: int, axes: Any, noop_with_empty_axes: int = 0) -> tuple[int, ...]:
+    """The axes that a Reduce op folds, ascending. Naming one twice is naming it once."""
+    listed = () if axes is None or same(axes.size, 0) else ints(axes)
+    if not listed and not noop_with_empty_axes:
+        return tuple(range(rank))
+    return normalize_axes(sorted({normalize_axis(axis, rank) for axis in listed}), rank)
+
+
 def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
     """NumPy's broadcasting, with a guard wherever symbols leave it open."""
     result: list[Dim] = [1] * max(map(len, shapes))

@@ -77,7 +77,7 @@ class Lookup:
         _require_repeatable(source.model)
         if key.departures() != self._departures:
             raise Unusable("the registries changed during the load")
-        external = file.external.paths
+        external = file.external_paths
         sources: dict[str, bytes | Stamp] = {self._path: self._digest}
         for path in external.values():
             sources.setdefault(_on_disk(path), stamp_of(file.external.statuses[path]))

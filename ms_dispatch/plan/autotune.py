@@ -192,7 +192,7 @@ class _Variant:
                 pins.enter_context(TunedPin(kernel, site.workload, {}, "tune").add(caller_source()))
             self.planner = _SurveyingPlanner(graph, finds_rivals=not choices)
         self.function, self.arguments = runtime.Function(self.planner.plan, threads), arguments
-        self.profiler = runtime.Profiler(self.function, self.planner.runtime_kernels)
+        self.profiler = runtime.Profiler(self.function, self.planner.snapshot.runtime_kernels)
         self.function.run(arguments)
 
     def runs(self, site: Site, kernel: KernelEntry) -> bool:

@@ -23,7 +23,6 @@ from ms_dispatch.plan.placed import HOST, PlacedValue, layout_for, order_of
 from ms_dispatch.plan.snapshot import Snapshot
 from ms_dispatch.program import ObjectSlot, Operand, Provenance, Tensor
 from ms_dispatch.runtime.externals import PlanFunction
-from ms_dispatch.runtime.kernel import TaskMaker
 from ms_dispatch.storage.layout import Layout, find_layout
 
 if TYPE_CHECKING:
@@ -222,6 +221,8 @@ class Emitter:
     """Emits the runtime kernels of one node."""
 
     def __init__(self, snapshot: Snapshot, ctx: LoweringContext) -> None:
+        from ms_dispatch.runtime.kernel import TaskMaker
+
         self.ctx, externals = ctx, ctx.builder.externals
         self._make = TaskMaker(snapshot.runtime_kernels, externals, ctx.node.op, ctx.node.names)
 

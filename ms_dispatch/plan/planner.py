@@ -24,7 +24,6 @@ from ms_dispatch.plan.specialize import Specializer
 from ms_dispatch.program import Call, Deferred, ObjectSlot, Tensor
 from ms_dispatch.program.inputs import Inputs, NeedsRealInputs
 from ms_dispatch.runtime import Plan
-from ms_dispatch.runtime.kernel import TaskMaker
 from ms_dispatch.runtime.threads import MAX_THREADS
 from ms_dispatch.settings import Settings
 from ms_dispatch.text import printable
@@ -67,7 +66,6 @@ class Planner:
         self.settings = settings or Settings()
         self.graph, self.snapshot, self.optimize = graph, snapshot, optimize
         self.streams, self.lazy_branches = min(streams, MAX_THREADS), lazy_branches
-        self.runtime_kernels = snapshot.runtime_kernels
         #: Whether a node may be left with no kernel, as the scope has no references.
         self.is_strict = all(place.target != "reference" for place in snapshot.places)
         self.backend = backend
@@ -216,8 +214,9 @@ class Planner:
     def _assembled(self, builder: ProgramBuilder, outputs: Sequence[Tensor | ObjectSlot]) -> Plan:
         if self.streams > 1:
             from ms_dispatch.plan.streams import parallelize
+            from ms_dispatch.runtime.kernel import TaskMaker
 
-            make = TaskMaker(self.runtime_kernels, builder.externals, "Stream")
+            make = TaskMaker(self.snapshot.runtime_kernels, builder.externals, "Stream")
             builder.tasks = parallelize(builder.tasks, self.streams, make)
         return builder.finish(outputs)
 

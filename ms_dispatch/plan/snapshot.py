@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, final
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from ms_dispatch.fusion.rewriting import Rewrites
 
 _CONVERSIONS = (conversions.io_copy, conversions.calib, conversions.layout)
+_RUNTIME_KERNELS = "ms_dispatch.runtime.kernel"
 
 
 @final
@@ -55,7 +57,8 @@ class Snapshot:
         self.places = STANDARD_PLACES if builtin_only else dispatch.current_places()
         self.targets = snapshot_of(targets)
         self.formats, self.layouts = snapshot_of(storage.formats), snapshot_of(layouts)
-        self.runtime_kernels = snapshot_of(runtime.kernels)
+        if _RUNTIME_KERNELS in sys.modules:
+            self.runtime_kernels = snapshot_of(runtime.kernels)
         self._builtin: dict[str, Candidates | None] = {}
         self._used: set[str] = set()
         self._custom: dict[str, Candidates] = {}
@@ -76,6 +79,12 @@ class Snapshot:
                 kernels = [each.value._entry for each in snapshot_of(op.registry).handles()]
                 snapshot._builtin[op.key] = Candidates(op, kernels)
         return snapshot
+
+    @cached_property
+    def runtime_kernels(self) -> Registry:
+        """Most plans need none, so they are loaded only now unless they may have been changed."""
+        with as_shipped():
+            return snapshot_of(runtime.kernels)
 
     @cached_property
     def builders(self) -> Registry:

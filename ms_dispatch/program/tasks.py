@@ -18,7 +18,7 @@ from ms_dispatch.program.tensors import Buffer, ObjectSlot, Operand, Tensor
 from ms_dispatch.text import printable
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class NativeCall:
     """Runs a kernel through the C ABI."""
 
@@ -164,7 +164,7 @@ class Provenance(NamedTuple):
     source: str = ""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Task:
     """One step. A native task whose outputs are all empty is skipped."""
 
@@ -188,7 +188,7 @@ def describe(task: Task) -> str:
     return f"{'node' if len(nodes) == 1 else 'nodes'} {', '.join(map(repr, nodes))} ({op})"
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Binding:
     """Where a symbol gets its value: the size of an input's axis, or one of its elements.
 
@@ -203,7 +203,7 @@ class Binding:
     padding: Padding | None = None
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Program:
     """Serves a call whose arguments match `inputs` and for which every guard holds.
 

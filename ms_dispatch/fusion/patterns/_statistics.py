@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from ms_dispatch.fusion.editor import Editor
 from ms_dispatch.graph import Node, Value, same, same_shape
-from ms_dispatch.operators.reduction.reduce import Axes, reduced_axes
+from ms_dispatch.opdef.rules import reduced_axes
+from ms_dispatch.operators.reduction.reduce import Axes
 
 _RESHAPES = ("Reshape", "Unsqueeze", "Squeeze", "Flatten", "Identity", "Expand")
 

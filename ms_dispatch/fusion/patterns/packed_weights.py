@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,9 @@ from ms_dispatch.fusion.editor import Editor, is_pinned
 from ms_dispatch.fusion.rewriting import Stage, rewrite
 from ms_dispatch.graph import Constant, Node, Value, constant_of, same_shape
 from ms_dispatch.opdef.widening import cast, is_half, is_worth_keeping_narrow
-from ms_dispatch.storage.code_panels import INTEGER_CODES, Codes, Coding
+
+if TYPE_CHECKING:
+    from ms_dispatch.storage.code_panels import Coding
 
 _PRODUCT, _GATHER = "ms_dispatch::PackedMatMul", "ms_dispatch::PackedGather"
 
@@ -31,6 +33,9 @@ def _narrow_form(g: Editor, value: Value | None, by_rows: bool) -> _Narrow | Non
         value, source = node.inputs[0], g.spec(node.inputs[0])
         if not is_worth_keeping_narrow(source):
             return None
+        # Most casts are of something else, and so are spared this import.
+        from ms_dispatch.storage.code_panels import Codes, Coding
+
         depth, columns = map(int, source.shape[:: 1 if by_rows else -1])
         if node.op == "Transpose":
             by_rows ^= (node.attributes.get("perm") or (1, 0))[0] % 2 == 1
@@ -45,6 +50,8 @@ def _narrow_form(g: Editor, value: Value | None, by_rows: bool) -> _Narrow | Non
 
 def _dequantized(g: Editor, node: Node, shape: Coding) -> _Narrow | None:
     """Blocks must lie along the depth, and channels across it."""
+    from ms_dispatch.storage.code_panels import INTEGER_CODES
+
     weights, scales, zeros = (*node.inputs, None)[:3]
     kind = INTEGER_CODES.get(g.spec(weights).dtype.name)
     if not (weights and kind and all(constant_of(g.spec(x)) for x in node.inputs if x)):

@@ -21,9 +21,8 @@ from ms_dispatch.fusion.patterns._quantization import (
 )
 from ms_dispatch.fusion.rewriting import Stage, rewrite
 from ms_dispatch.graph import Array, Node, Value, same, same_shape
-from ms_dispatch.opdef.rules import normalize_axes
+from ms_dispatch.opdef.rules import normalize_axes, reduced_axes
 from ms_dispatch.operators.quantized.integer import BYTE_TYPES
-from ms_dispatch.operators.reduction.reduce import reduced_axes
 
 _MOVEMENTS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Gather", "Expand", "Tile")
 #: How many nodes deep a function of one element may be, to be tabulated.

@@ -15,8 +15,7 @@ from ms_dispatch.fusion.editor import Editor, is_fusable
 from ms_dispatch.fusion.patterns._pointwise import POINTWISE_OPS
 from ms_dispatch.fusion.rewriting import Stage, rewrite
 from ms_dispatch.graph import Node, Value, hint, same_shape
-from ms_dispatch.opdef.rules import as_tuple
-from ms_dispatch.operators.reduction.reduce import reduced_axes
+from ms_dispatch.opdef.rules import as_tuple, reduced_axes
 
 #: The gain is that of fewer tasks, which larger tensors would not notice.
 _MAX_ELEMENTS = 16384

@@ -14,7 +14,7 @@ from ms_dispatch.graph import Array, Dim, Shape, Spec, same
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT, INTEGERS, REALS, as_lines
 from ms_dispatch.opdef.definition import Operator, operator
-from ms_dispatch.opdef.rules import ints, normalize_axes, normalize_axis
+from ms_dispatch.opdef.rules import normalize_axis, reduced_axes
 from ms_dispatch.opdef.widening import is_float, widen_halves, widened
 from ms_dispatch.program import Tensor
 
@@ -39,14 +39,6 @@ class Finish(enum.IntEnum):
     MEAN = 1
     ROOT = 2
     LOG = 3
-
-
-def reduced_axes(rank: int, axes: Any, noop_with_empty_axes: int = 0) -> Axes:
-    """The axes that a Reduce op folds, ascending. Naming one twice is naming it once."""
-    listed = () if axes is None or same(axes.size, 0) else ints(axes)
-    if not listed and not noop_with_empty_axes:
-        return tuple(range(rank))
-    return normalize_axes(sorted({normalize_axis(axis, rank) for axis in listed}), rank)
 
 
 def _reduced_shape(shape: Sequence[Dim], axes: Axes, keepdims: int) -> Shape:

@@ -23,8 +23,7 @@ from ms_dispatch.graph.formulas import (
 )
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.window import WindowAxis
-from ms_dispatch.opdef.rules import normalize_axis
-from ms_dispatch.operators.reduction.reduce import reduced_axes
+from ms_dispatch.opdef.rules import normalize_axis, reduced_axes
 from ms_dispatch.program import Tensor, dense_strides
 
 
