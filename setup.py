@@ -46,13 +46,17 @@ KERNEL_SOURCES = sorted((CSRC / "kernels").glob("*/*.c"))
 SHIPPED_FOLDERS = ("include", "simd", "kernels", "embedded", "jit")
 #: Those that have no other source. `dispatch._core` has.
 CYTHON_MODULES = (
+    "ms_dispatch.fusion._editor",
     "ms_dispatch.graph.dims",
     "ms_dispatch.graph.nodes",
     "ms_dispatch.graph.spec",
     "ms_dispatch.importer.wire",
     "ms_dispatch.native.objects",
+    "ms_dispatch.plan.precedents",
     "ms_dispatch.program._rows",
+    "ms_dispatch.program.arena",
     "ms_dispatch.program.tensors",
+    "ms_dispatch.runtime.operands",
     "ms_dispatch.tracing._entry",
 )
 

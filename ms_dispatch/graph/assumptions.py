@@ -39,7 +39,7 @@ class Assumptions:
         self._applications: dict[tuple[Operation, Any, Any], Application] = {}
         self._quotients: dict[tuple[Any, Any], Dim] = {}
         #: Atoms that a guard has shown to equal something simpler.
-        self._equals: dict[Atom, Dim] = {}
+        self.equals: dict[Atom, Dim] = {}
 
     def size(self, name: str, hint: int, least: int = 1) -> Expr:
         """A new symbol for the size of an axis, guarded to be at least `least`."""
@@ -78,7 +78,7 @@ class Assumptions:
 
     def simplify(self, dim: Dim) -> Dim:
         """`dim` with every atom replaced that a guard has shown to equal something simpler."""
-        equals = self._equals
+        equals = self.equals
         if not equals or not isinstance(dim, Expr):
             return dim
         if equals.keys().isdisjoint(itertools.chain.from_iterable(dim.terms)):
@@ -125,4 +125,4 @@ class Assumptions:
         coefficient = expr.terms.get((newest,))
         if coefficient is None or any(newest in m or c % coefficient for m, c in rest.items()):
             return
-        self._equals[newest] = polynomial({m: -c // coefficient for m, c in rest.items()}, self)
+        self.equals[newest] = polynomial({m: -c // coefficient for m, c in rest.items()}, self)

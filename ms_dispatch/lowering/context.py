@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 
     from ms_dispatch.storage.configs import Format
 
+_NO_ATTRIBUTES: Mapping[str, object] = {}
+
 
 class ProgramBuilder:
     """A Program under construction, shared by the lowerings of its nodes."""
@@ -178,7 +180,7 @@ class LoweringContext:
             named = native.builtin_kernel(kernel, self.level, extension)
         else:
             named = KernelRef(Provider.TARGET, kernel, library=self.level)
-        action = NativeCall(named, tuple(params), attributes or {})
+        action = NativeCall(named, tuple(params), attributes or _NO_ATTRIBUTES)
         operands = tuple(inputs), tuple(outputs)
         self.emit(Task(action, *operands, self.provenance, tuple(in_place), macs, looks_up))
 

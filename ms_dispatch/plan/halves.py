@@ -66,9 +66,13 @@ class Unrounded:
         #: For a Cast to float32 of such a value, that value.
         self._before_cast: dict[Value | None, Value | None] = {}
 
+    @property
+    def is_empty(self) -> bool:
+        """If so, what becomes of a node does not depend on those before it."""
+        return not (self._sources or self._writers)
+
     def forget(self) -> None:
-        for known in (self._sources, self._writers, self._before_cast):
-            known.clear()
+        self._sources, self._writers, self._before_cast = {}, {}, {}
 
     def discard(self, nodes: Iterable[Node]) -> None:
         """Forgets what these nodes compute, as they have left the graph."""

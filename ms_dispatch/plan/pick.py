@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ms_dispatch import native, operators
-from ms_dispatch.dispatch import KernelEntry, Place, Verdict, ranking
+from ms_dispatch.dispatch import KernelEntry, OpEntry, Place, Verdict, ranking
 from ms_dispatch.dispatch.instances import Instances
 from ms_dispatch.dispatch.places import ANY
 from ms_dispatch.dispatch.registry import is_ours, snapshot_of
@@ -77,6 +77,9 @@ class Picker:
         #: Whether the Program will run outside this process.
         self.is_for_export = backend is not None
         self._overrides, self._formats = Overrides(snapshot), snapshot.formats
+        #: Whether a user has registered any storage format.
+        self.has_users_formats = not all(map(is_ours, snapshot.formats.handles()))
+        self._is_all_ours: dict[OpEntry, bool] = {}
         self._contests: dict[Hashable, _Contest] = {}
         self._instances: dict[Hashable, Instances] = {}
         if graph is not None:
@@ -85,6 +88,23 @@ class Picker:
     def knows(self, node: Node) -> bool:
         """Whether anything defines the node's op."""
         return bool(self.snapshot.find(node.op) or self._overrides.kernel_for(node))
+
+    def asks_no_user(self, node: Node) -> bool:
+        """Whether only our own code types the node and picks for it, whatever its name."""
+        if self.is_for_export or self.has_users_formats or self.snapshot.overrides:
+            return False
+        definition = operators.load(node.op)
+        origin = definition and definition.origin_of(node.attributes)
+        return self._is_ours(self._candidates(node)) and (
+            not origin or self._is_ours(self.snapshot.builtin(origin))
+        )
+
+    def _is_ours(self, found: Candidates | None) -> bool:
+        if found is None or found.pins or not found.op.builtin:
+            return False
+        if found.op not in self._is_all_ours:
+            self._is_all_ours[found.op] = not _has_users_kernels(found, with_reference=True)
+        return self._is_all_ours[found.op]
 
     def has_only_a_reference(self, node: Node) -> bool:
         """Whether the node's op has no other kernel, and cannot turn into other ops."""
@@ -112,13 +132,12 @@ class Picker:
         return formats_of(node, self._formats) if self.prefers_tuned else {}
 
     @contextlib.contextmanager
-    def without_users_formats(self) -> Iterator[bool]:
-        """For rewrites, whose nodes have no names yet to show. Gives whether there are any."""
+    def without_users_formats(self) -> Iterator[None]:
+        """For rewrites, whose nodes have no names yet to show."""
         formats = self._formats
-        has_any = not all(map(is_ours, formats.handles()))
-        self._formats = snapshot_of(formats, only=is_ours) if has_any else formats
+        self._formats = snapshot_of(formats, only=is_ours) if self.has_users_formats else formats
         try:
-            yield has_any
+            yield
         finally:
             self._formats = formats
 
@@ -230,7 +249,8 @@ class Picker:
         kernels = [
             kernel
             for kernel in found.kernels
-            if (allows_native or not kernel.native) and self._can_give(kernel, results)
+            if (allows_native or not kernel.native)
+            and (not kernel.outputs or self._can_give(kernel, results))
         ]
         if not self._uses_tiles:
             kernels = [kernel for kernel in kernels if not kernel.level.endswith("+amx")]
@@ -245,9 +265,12 @@ class Picker:
                 objections=(*match.objections, *missing_weights(match.kernel, formats)),
                 layout_rank=layout_rank(match.kernel, node, formats) if formats else (0, 0),
             )
+            if formats or match.kernel.declared.weights
+            else match
             for match in matches
         ]
-        matches.sort(key=lambda match: match.order)
+        if formats:
+            matches.sort(key=lambda match: match.order)
         if is_synthetic:
             matches.sort(key=lambda match: not match.kernel.builtin)
         fitting = [match.kernel for match in matches if not match.objections]

@@ -233,13 +233,13 @@ class Planner:
 
         editor = Editor(specializer, nodes, outputs)
         editor.padding = padding
-        with self.picker.without_users_formats() as has_users_formats:
+        with self.picker.without_users_formats():
             if self.optimize:
                 revise = self.backend.revise if self.backend else None
                 fusion.fuse(editor, self.snapshot.rewrites, self.snapshot.builders, revise)
             else:
                 editor.fold()
-        if has_users_formats:
+        if self.picker.has_users_formats:
             editor.set_nodes(specializer.apply_formats(editor.nodes))
         if self.backend is not None:
             self.backend.adopt(editor.nodes)

@@ -32,6 +32,7 @@ from ms_dispatch.opdef.rules import NeedsValue, as_tuple, errors_naming
 from ms_dispatch.plan.fold import Folder
 from ms_dispatch.plan.formats import unread_formats
 from ms_dispatch.plan.halves import Unrounded, widens_weights
+from ms_dispatch.plan.precedents import Precedents, count_looks
 from ms_dispatch.plan.shape_values import spec_of_dims, track, whole_number
 
 if TYPE_CHECKING:
@@ -66,6 +67,7 @@ class Specializer:
         self._repacked: set[Value] = set()
         self._unrounded = Unrounded()
         self._folder = Folder()
+        self._precedents = Precedents(inputs.assumptions)
 
     def lookup(self, value: Value) -> Value:
         return self.typed.get(value, value)
@@ -83,8 +85,7 @@ class Specializer:
 
     def visit(self, source: Node) -> None:
         """Types one node of the source graph, or leaves it pending."""
-        inputs = [value and self.lookup(value) for value in source.inputs]
-        node = source.reading(inputs)
+        node = source.reading([value and self.typed.get(value, value) for value in source.inputs])
         results = None if self._must_wait(node) else self._attempt(node)
         if results is None:
             self._postpone(source)
@@ -182,10 +183,7 @@ class Specializer:
             node.choice = self.picker.choose(node, [v.spec for v in node.writes() if v.spec])
 
     def fold(self, node: Node) -> Values | None:
-        """The outputs of a typed node as constants, where its inputs have become constant."""
-        for value in node.inputs:
-            if value is not None and constant_of(value.spec) is None:
-                return None
+        """The outputs of a typed node as constants, now that its inputs have become constant."""
         definition = operators.load(node.op)
         specs = [value.spec for value in node.writes() if value.spec]
         if definition is None or (node.choice and node.choice.overrides) or not specs:
@@ -259,7 +257,17 @@ class Specializer:
             node.attributes = {"num_outputs": count, **node.attributes}
         if count and node.attributes.get("num_outputs", count) != count:
             raise ModelError(f"num_outputs differs from its {count} outputs")
-        specs = self._infer(node)
+        precedent = self._precedents.of(node)
+        specs = precedent.specs()
+        if specs and precedent.stays and self._unrounded.is_empty:
+            node.choice = precedent.choice
+            return self.emit(node, specs)
+        looks = count_looks(node)
+        is_exemplary = self.picker.asks_no_user(node)
+        if specs is None:
+            specs = self._infer(node)
+            if specs and is_exemplary and count_looks(node) == looks:
+                precedent.keep_specs(specs)
         node.choice = self.picker.choose(node, specs)
         repacked = self._with_repacked_inputs(node)
         if repacked is not node:
@@ -272,6 +280,8 @@ class Specializer:
             simpler = self._simplify(definition, node, specs)
             if simpler is not None:
                 return simpler
+        if is_exemplary and self._unrounded.is_empty and count_looks(node) == looks:
+            precedent.stays, precedent.choice = True, node.choice
         return self.emit(node, specs or [None] * _count_outputs(node))
 
     def _upgrade(self, node: Node, upgrade: Callable[..., Any]) -> Values:
@@ -293,7 +303,8 @@ class Specializer:
 
     def _with_repacked_inputs(self, node: Node) -> Node:
         """The node itself, unless its kernel cannot read an input as that must be kept."""
-        formats = self.picker.formats_of(node)
+        # Our own formats only make offers.
+        formats = self.picker.formats_of(node) if self.picker.has_users_formats else {}
         if not any(kept.is_required for kept in formats.values()):
             return node
         from ms_dispatch.plan.repacking import Repacking

@@ -18,12 +18,14 @@ cdef class _Row:
 
 @cython.final
 cdef class RowWriter:
-    """`take_apart(item)` gives the name of its kind and its parts, for all but plain tuples.
+    """`take_apart(item)` gives the name of its kind and its parts, for all but plain tuples and
+    `records`. For each class of those, that has a function which gives the parts.
 
     Equal instances of `values` share a row, as their identity means nothing.
     """
 
     cdef object take_apart
+    cdef dict records
     cdef tuple values
     cdef list rows
     #: What refers to a row: by its object's id, and for `values` by its text.
@@ -31,8 +33,9 @@ cdef class RowWriter:
     #: Every object that was met, so that its id stays its own.
     cdef list held
 
-    def __init__(self, take_apart, tuple values):
+    def __init__(self, take_apart, dict records, tuple values):
         self.take_apart, self.values = take_apart, values
+        self.records = {kind: (f'"{kind.__name__}"', parts) for kind, parts in records.items()}
         self.rows, self.by_id, self.by_text, self.held = [], {}, {}, []
 
     def text(self):
@@ -70,6 +73,8 @@ cdef class RowWriter:
         row.item, row.parent = item, parent
         if type(item) is tuple:
             row.words, row.parts = ['"tuple"'], item
+        elif (record := self.records.get(type(item))) is not None:
+            row.words, row.parts = [record[0]], record[1](item)
         else:
             kind, row.parts = self.take_apart(item)
             row.words = [f'"{kind}"']

@@ -12,6 +12,7 @@ import functools
 import json
 import struct
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, get_args
 
 import numpy as np
@@ -33,7 +34,15 @@ from ms_dispatch.program.kernels import (
 )
 from ms_dispatch.program.memory import BufferKind, WeightKey
 from ms_dispatch.program.padding import Padding
-from ms_dispatch.program.tasks import Action, Binding, Program, Provenance, Task, describe
+from ms_dispatch.program.tasks import (
+    Action,
+    Binding,
+    NativeCall,
+    Program,
+    Provenance,
+    Task,
+    describe,
+)
 from ms_dispatch.program.tensors import Buffer, ObjectSlot, Tensor
 
 _RECORDS = (
@@ -56,6 +65,10 @@ _FIELDS: dict[type, list[str]] = {
     Application: ["operation", "left", "right", "hint", "low", "high"],
 }
 _FIELDS[Tensor].remove("items")  # Only lowerings read it.
+#: For the kinds that a Program has many of, what gives all those attributes at once.
+_PARTS: dict[type, Callable[[Any], Sequence[object]]] = {
+    kind: attrgetter(*_FIELDS[kind]) for kind in (Task, NativeCall, Provenance, Buffer, Tensor)
+}
 #: The kinds whose identity means nothing, so that equal ones can share a row.
 _VALUES = (tuple, float, dict, np.dtype, Expr)
 _PYTHON_LIBRARIES = (RUNTIME_LIBRARY, REFERENCE_LIBRARY, OBJECT_LIBRARY)
@@ -67,7 +80,7 @@ def encode(program: Program, objects: Sequence[object]) -> tuple[bytes, list[Wei
     Raises UnsupportedError for anything that only this process has, such as a Python callback.
     """
     weights: dict[WeightKey, int] = {}
-    writer = RowWriter(functools.partial(_take_apart, weights), _VALUES)
+    writer = RowWriter(functools.partial(_take_apart, weights), _PARTS, _VALUES)
     for task in program.tasks:
         try:
             writer.add(task)
@@ -147,7 +160,7 @@ def _take_apart(weights: dict[WeightKey, int], item: object) -> tuple[str, list[
 
 
 def _refuse_what_is_alive(item: object) -> None:
-    if isinstance(item, Buffer) and item.kind is BufferKind.SHARED:
+    if item is BufferKind.SHARED:
         what = "memory that its runs share"
     elif not isinstance(item, KernelRef):
         return

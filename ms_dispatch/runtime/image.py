@@ -39,13 +39,6 @@ class Opcode(enum.IntEnum):
     REQUIRE_AT_LEAST = 15
 
 
-class BufferKindCode(enum.IntEnum):
-    ARENA = 0
-    INPUT = 1
-    OUTPUT = 2
-    CONSTANT = 3
-
-
 class StepKind(enum.IntEnum):
     KERNEL = 0
     LABEL = 1
@@ -68,6 +61,12 @@ class StepKind(enum.IntEnum):
 
 #: An opcode, then the registers of its target and its two operands.
 Instruction = tuple[Opcode, int, int, int]
+# A Program has many of the next two, and the cycle collector soon stops looking at a plain tuple.
+#: Its kind, size word and first step; the buffer that it overwrites, and those below it; its array.
+BufferRow = tuple[int, int, int, int, Sequence[int], Array | None]
+#: Its object slot, buffer, dtype, type code and rank; the words of its shape, strides and offset;
+#: and whether it is all of an input or an output.
+OperandRow = tuple[int, int, np.dtype[Any] | None, int, int, int, int, int, bool]
 
 
 class ParameterRow(NamedTuple):
@@ -82,27 +81,6 @@ class ProbeRow(NamedTuple):
     element: int
     #: Those of a Padding whose mark is `element`, where the probe counts tokens; else NONE.
     padding_flags: int = NONE
-
-
-class BufferRow(NamedTuple):
-    kind: BufferKindCode
-    size_word: int
-    first_step: int
-    overwrites: int
-    below: Sequence[int]
-    constant: Array | None
-
-
-class OperandRow(NamedTuple):
-    object_slot: int = NONE
-    buffer: int = NONE
-    dtype: np.dtype[Any] | None = None
-    type_code: int = 0
-    ndim: int = -1
-    shape_word: int = 0
-    strides_word: int = 0
-    offset_word: int = 0
-    is_whole: bool = False
 
 
 class StepRow(NamedTuple):

@@ -55,9 +55,7 @@ class ShapeCode:
 
     def words_of(self, dims: Iterable[Dim]) -> int:
         """The first of a run of words that hold `dims`."""
-        # Most dims are constants that have come up before.
-        known, register = self._constants, self._register
-        run = tuple([known[d] if type(d) is int and d in known else register(d) for d in dims])
+        run = tuple(map(self._register, dims))
         first = self._runs.get(run)
         if first is None:
             first = self._runs[run] = len(self.words)

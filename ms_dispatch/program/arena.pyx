@@ -1,15 +1,14 @@
+# cython: freethreading_compatible=True
 """Stacks buffers in one arena, so that those which are never live together share memory."""
 
-from __future__ import annotations
+from ms_dispatch.graph.dims cimport hint, same, same_shape
+from ms_dispatch.program.tensors cimport Buffer, Tensor
 
 import heapq
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections import namedtuple
 
-from ms_dispatch.graph import hint, same, same_shape
 from ms_dispatch.program.memory import BufferKind
-from ms_dispatch.program.tasks import ActivateStreams, Jump, Label, Switch, Task
-from ms_dispatch.program.tensors import Buffer, Operand, Tensor
+from ms_dispatch.program.tasks import ActivateStreams, Jump, Label, Switch
 
 ALIGNMENT = 64
 #: Placing a buffer looks at all that are live with it, so their number is bounded.
@@ -19,25 +18,13 @@ _MAX_ATTEMPTS, _MAX_PAIRS = 48, 1_000_000
 
 #: The indices of the first and the last task that need a buffer.
 Lifetime = tuple[int, int]
+#: Lets a result be written over an input that it follows at a distance of `size` bytes. It holds
+#: only if the result is born where `stretch` starts, and the input dies where it ends.
+Lead = namedtuple("Lead", "result source size stretch", module=__name__)
+cdef object ARENA = BufferKind.ARENA
 
 
-class Lead(NamedTuple):
-    """Lets a result be written over an input that it follows at a distance of `size` bytes.
-
-    It holds only if the result is born where `stretch` starts, and the input dies where it ends.
-    """
-
-    result: Buffer
-    source: Buffer
-    size: int
-    stretch: Lifetime
-
-
-#: For a lower and an upper buffer, how far apart they start, if not by the lower one's size.
-_Distances = Mapping[tuple[Buffer, Buffer], int]
-
-
-def lay_out(tasks: Sequence[Task]) -> list[Buffer]:
+def lay_out(tasks):
     """Sets `below` and `overwrites` of every arena buffer, and lists them from the bottom up.
 
     The order is chosen at the sizes being planned for, and is safe at any other.
@@ -55,7 +42,7 @@ def lay_out(tasks: Sequence[Task]) -> list[Buffer]:
     return [*floor, *sorted(starts, key=starts.__getitem__), *followers]
 
 
-def fixed_offsets(tasks: Sequence[Task], leads: Sequence[Lead] = ()) -> dict[Buffer, int]:
+def fixed_offsets(tasks, leads=()):
     """Where each arena buffer starts, if no size is open.
 
     It is the lowest of many stackings, for a device that has no byte to spare.
@@ -75,15 +62,14 @@ def fixed_offsets(tasks: Sequence[Task], leads: Sequence[Lead] = ()) -> dict[Buf
     return starts | {buffer: starts[buffer.overwrites or buffer] for buffer in followers}
 
 
-def _first_fit(
-    order: Sequence[Buffer],
-    sizes: Mapping[Buffer, int],
-    overlapping: Mapping[Buffer, list[Buffer]],
-    distances: _Distances | None = None,
-) -> dict[Buffer, int]:
-    """Starts each buffer in turn as low as it meets none that is live with it."""
-    starts: dict[Buffer, int] = {}
-    ends: dict[Buffer, int] = {}
+cdef _first_fit(order, dict sizes, dict overlapping, distances=None):
+    """Starts each buffer in turn as low as it meets none that is live with it.
+
+    `distances` has, for a lower and an upper buffer, how far apart they start, if that is not the
+    lower one's size.
+    """
+    cdef dict starts = {}
+    cdef dict ends = {}
     for buffer in order:
         start, size = 0, sizes[buffer]
         if distances:
@@ -105,9 +91,7 @@ def _first_fit(
     return starts
 
 
-def _lowest_stacking(
-    sizes: Mapping[Buffer, int], overlapping: Mapping[Buffer, list[Buffer]], distances: _Distances
-) -> dict[Buffer, int]:
+def _lowest_stacking(dict sizes, dict overlapping, distances):
     """Stacks again and again, each time starting with the buffer that reached highest."""
     orders = [sorted(sizes, key=sizes.__getitem__, reverse=True)]
     if distances:
@@ -127,14 +111,15 @@ def _lowest_stacking(
     return min(attempts, key=lambda attempt: attempt[0], default=(0, {}))[1]
 
 
-def _set_aside(lifetimes: dict[Buffer, Lifetime]) -> list[Buffer]:
+def _set_aside(dict lifetimes):
     """Where too many buffers are live, stacks those that live longest in memory of their own.
 
     Returns them from the bottom up, taken out of `lifetimes`.
     """
-    floor: list[Buffer] = []
-    live: list[Buffer] = []
-    for buffer, (first, _) in sorted(lifetimes.items(), key=lambda item: item[1]):
+    cdef list floor = []
+    cdef list live = []
+    for buffer in sorted(lifetimes, key=lifetimes.__getitem__):
+        first = lifetimes[buffer][0]
         live.append(buffer)
         if len(live) > _MAX_OVERLAPPING:
             live = [other for other in live if lifetimes[other][1] >= first]
@@ -148,38 +133,34 @@ def _set_aside(lifetimes: dict[Buffer, Lifetime]) -> list[Buffer]:
     return floor
 
 
-def _footprint(buffer: Buffer) -> int:
+cdef _footprint(Buffer buffer):
     """Never 0, since a buffer that is empty at these sizes may not be at others."""
     return _aligned(max(1, hint(buffer.size)))
 
 
-def _aligned(size: int) -> int:
+cdef _aligned(size):
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def _arena_buffers(operands: Sequence[Operand]) -> Iterator[Buffer]:
-    return (
-        x.buffer for x in operands if isinstance(x, Tensor) and x.buffer.kind is BufferKind.ARENA
-    )
-
-
-def find_lifetimes(tasks: Sequence[Task]) -> dict[Buffer, Lifetime]:
-    lifetimes: dict[Buffer, Lifetime] = {}
+def find_lifetimes(tasks):
+    cdef dict lifetimes = {}
     for index, task in enumerate(tasks):
-        for buffer in _arena_buffers(task.inputs + task.outputs):
-            lifetimes[buffer] = (lifetimes.get(buffer, (index,))[0], index)
+        for operand in task.inputs + task.outputs:
+            if isinstance(operand, Tensor) and (<Tensor>operand).buffer.kind is ARENA:
+                buffer = (<Tensor>operand).buffer
+                lifetimes[buffer] = (lifetimes.get(buffer, (index,))[0], index)
     regions, loops = _parallel_regions(tasks), _enclosing_loops(tasks)
     if regions or loops:
-        for buffer, (first, last) in lifetimes.items():
+        for each, (first, last) in lifetimes.items():
             first, last = regions.get(first, (first, 0))[0], regions.get(last, (0, last))[1]
-            lifetimes[buffer] = _across_loops(first, last, loops)
+            lifetimes[each] = _across_loops(first, last, loops)
     return lifetimes
 
 
-def _parallel_regions(tasks: Sequence[Task]) -> dict[int, Lifetime]:
+cdef _parallel_regions(tasks):
     """For each task among active streams, the stretch of tasks that may run at the same time."""
-    regions: dict[int, Lifetime] = {}
-    opened: int | None = None
+    cdef dict regions = {}
+    opened = None
     for index, task in enumerate(tasks):
         if isinstance(task.action, ActivateStreams):
             if opened is not None:
@@ -188,15 +169,15 @@ def _parallel_regions(tasks: Sequence[Task]) -> dict[int, Lifetime]:
     return regions
 
 
-def _enclosing_loops(tasks: Sequence[Task]) -> dict[int, list[Lifetime]]:
+def _enclosing_loops(tasks):
     """For each task in a loop, the stretches from a label to a jump back that hold it."""
-    loops: dict[int, list[Lifetime]] = {}
-    labels: dict[Label, int] = {}
+    cdef dict loops = {}
+    cdef dict labels = {}
     for index, task in enumerate(tasks):
         action = task.action
         if isinstance(action, Label):
             labels[action] = index
-        elif isinstance(action, Jump | Switch):
+        elif isinstance(action, (Jump, Switch)):
             targets = action.labels if isinstance(action, Switch) else [action.label]
             head = min(labels.get(label, index + 1) for label in targets)
             for inside in range(head, index + 1):
@@ -204,13 +185,13 @@ def _enclosing_loops(tasks: Sequence[Task]) -> dict[int, list[Lifetime]]:
     return loops
 
 
-def _across_loops(first: int, last: int, loops: dict[int, list[Lifetime]]) -> Lifetime:
+def _across_loops(first, last, dict loops):
     """A buffer that enters or leaves a loop is needed on all of its trips."""
     start = min((head for head, end in loops.get(first, ()) if end < last), default=first)
     return start, max((end for head, end in loops.get(last, ()) if head > first), default=last)
 
 
-def _reuse_in_place(tasks: Sequence[Task], lifetimes: dict[Buffer, Lifetime]) -> list[Buffer]:
+cdef _reuse_in_place(tasks, dict lifetimes):
     """Lets outputs take over dying inputs. Returns those outputs, taken out of `lifetimes`."""
     followers = []
     own_lifetimes = dict(lifetimes)
@@ -218,7 +199,7 @@ def _reuse_in_place(tasks: Sequence[Task], lifetimes: dict[Buffer, Lifetime]) ->
         result = task.outputs[0] if task.in_place else None
         if not isinstance(result, Tensor) or own_lifetimes.get(result.buffer, (-1,))[0] != index:
             continue
-        for source in (task.inputs[position] for position in task.in_place):
+        for source in [task.inputs[position] for position in task.in_place]:
             if not isinstance(source, Tensor) or source.buffer not in own_lifetimes:
                 continue
             if own_lifetimes[source.buffer][1] == index and _lines_up(task, source, result):
@@ -230,28 +211,32 @@ def _reuse_in_place(tasks: Sequence[Task], lifetimes: dict[Buffer, Lifetime]) ->
     return followers
 
 
-def _lines_up(task: Task, source: Tensor, result: Tensor) -> bool:
+cdef _lines_up(task, Tensor source, Tensor result):
     """Whether the task reads each element of the source's buffer just where it will write."""
-    readers = [
-        (position, x)
-        for position, x in enumerate(task.inputs)
-        if isinstance(x, Tensor) and x.buffer is source.buffer
-    ]
-    return same(source.buffer.size, result.buffer.size) and all(
-        position in task.in_place
-        and x.dtype.itemsize == result.dtype.itemsize
-        and same(x.offset, result.offset)
-        and same_shape(x.shape, result.shape)
-        and same_shape(x.strides, result.strides)
-        for position, x in readers
+    if not same(source.buffer.size, result.buffer.size):
+        return False
+    for position, x in enumerate(task.inputs):
+        if isinstance(x, Tensor) and x.buffer is source.buffer:
+            if position not in task.in_place or not _lie_alike(x, result):
+                return False
+    return True
+
+
+cdef bint _lie_alike(Tensor a, Tensor b) except -1:
+    return (
+        a.dtype.itemsize == b.dtype.itemsize
+        and same(a.offset, b.offset)
+        and same_shape(a.shape, b.shape)
+        and same_shape(a.strides, b.strides)
     )
 
 
-def _find_overlapping(lifetimes: dict[Buffer, Lifetime]) -> dict[Buffer, list[Buffer]]:
+cdef _find_overlapping(dict lifetimes):
     """For each buffer, the others that are live with it at some time."""
-    overlapping: dict[Buffer, list[Buffer]] = {}
-    live: list[tuple[int, int, Buffer]] = []
-    for buffer, (first, last) in sorted(lifetimes.items(), key=lambda item: item[1]):
+    cdef dict overlapping = {}
+    cdef list live = []
+    for buffer in sorted(lifetimes, key=lifetimes.__getitem__):
+        first, last = lifetimes[buffer]
         while live and live[0][0] < first:
             heapq.heappop(live)
         overlapping[buffer] = [other for _, _, other in live]

@@ -1,0 +1,23 @@
+from collections.abc import Iterable, Sequence
+from typing import final
+
+from ms_dispatch.graph import Dim
+from ms_dispatch.program import Buffer, ObjectSlot, Operand, Tensor
+from ms_dispatch.runtime.externals import Plan
+from ms_dispatch.runtime.image import BufferRow, OperandRow
+from ms_dispatch.runtime.shape_code import ShapeCode
+from ms_dispatch.storage.weights import WeightStore
+
+@final
+class OperandTables:
+    buffers: list[BufferRow]
+    operands: list[OperandRow]
+    object_slots: dict[ObjectSlot, int]
+    allocated: dict[Buffer, Tensor]
+    weights: WeightStore
+    def __init__(self, plan: Plan, code: ShapeCode, guard_bytes: bool) -> None: ...
+    def object_slot(self, object_slot: ObjectSlot) -> int: ...
+    def buffer(self, buffer: Buffer) -> int: ...
+    def add(self, operands: Sequence[Operand]) -> int: ...
+    def words_of_params(self, params: Iterable[Dim | float]) -> int: ...
+    def words_of(self, dims: tuple[Dim, ...]) -> int: ...
