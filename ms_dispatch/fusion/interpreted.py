@@ -57,7 +57,7 @@ def _flat(ctx: LoweringContext, loop: Loop) -> Loop:
     size = hint(loop.inputs[0].size)
     if (
         not 0 < size <= _SHORT_LOOP
-        or any(term.per_row for term in loop.expression.terms())
+        or loop.expression.has_rows
         or not all(x.is_dense() or x.is_constant for x in loop.inputs)
     ):
         return loop

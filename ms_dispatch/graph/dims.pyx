@@ -253,7 +253,9 @@ cpdef structure(dim):
 
 
 cpdef simplify(dim):
-    return dim.assumptions.simplify(dim) if isinstance(dim, Expr) else dim
+    if isinstance(dim, Expr) and (<Expr>dim).assumptions.equals:
+        return (<Expr>dim).assumptions.simplify(dim)
+    return dim
 
 
 cpdef bint same(a, b) except -1:

@@ -11,6 +11,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -26,6 +27,7 @@ Element: TypeAlias = Any
 BOOL = np.dtype(np.bool_)
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal")
 _serials = itertools.count()
+_is_per_row = attrgetter("per_row")
 
 
 class Term:
@@ -42,7 +44,7 @@ class Term:
         #: A literal's NumPy scalar.
         self.value: Any = None
         #: Whether it is the same along the last axis, and so is computed once for each row.
-        self.per_row: bool = any(argument.per_row for argument in arguments)
+        self.per_row: bool = any(map(_is_per_row, arguments))
         self.serial = next(_serials)
 
     def __add__(self, other: Element) -> Term:
@@ -106,16 +108,27 @@ class Term:
         raise TypeError("a formula cannot branch on an element; use `where`")
 
 
+_ONLY_TERMS = frozenset([Term])
+
+
 class Expression:
     """What a pointwise kernel computes: a Term for each of its input and output tensors."""
 
-    __slots__ = ("inputs", "outputs")
+    __slots__ = ("_terms", "inputs", "outputs")
 
     def __init__(self, inputs: tuple[Term, ...], outputs: tuple[Term, ...]) -> None:
         self.inputs, self.outputs = inputs, outputs
+        self._terms = self._find_terms()
 
-    def terms(self) -> list[Term]:
+    def terms(self) -> tuple[Term, ...]:
         """Every Term that the outputs depend on, each after its arguments."""
+        return self._terms
+
+    @property
+    def has_rows(self) -> bool:
+        return any(map(_is_per_row, self._terms))
+
+    def _find_terms(self) -> tuple[Term, ...]:
         found = {term.serial: term for term in self.outputs}
         pending = list(self.outputs)
         while pending:
@@ -123,7 +136,7 @@ class Expression:
                 if argument.serial not in found:
                     found[argument.serial] = argument
                     pending.append(argument)
-        return [found[serial] for serial in sorted(found)]
+        return tuple(map(found.__getitem__, sorted(found)))
 
     def form(self) -> Hashable:
         """Equal for expressions that differ only in the identity of their Terms."""
@@ -185,7 +198,7 @@ def _terms(arguments: Iterable[Element]) -> tuple[Term, ...]:
 
 
 def _trace(operation: str, *arguments: Element) -> Term:
-    terms = _terms(arguments)
+    terms: Any = arguments if _ONLY_TERMS.issuperset(map(type, arguments)) else _terms(arguments)
     return Term(operation, BOOL if operation in _COMPARISONS else terms[0].dtype, terms)
 
 

@@ -3,12 +3,13 @@
 
 cimport cython
 
-from ms_dispatch.graph.dims cimport Expr, product
+from ms_dispatch.graph.dims cimport Expr, hint, product, simplify
 
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph.elements import Elements, frozen_array
+from ms_dispatch.graph.limits import MAX_RANK, MAX_TENSOR_BYTES
 
 cdef object numpy_dtype = np.dtype
 
@@ -104,6 +105,22 @@ cdef Spec new_spec(dtype, tuple shape):
     cdef Spec spec = Spec.__new__(Spec)
     spec.dtype, spec.shape = dtype, shape
     return spec
+
+
+def checked(spec):
+    """A fresh copy of what a shape rule gave. Refuses a tensor that cannot exist."""
+    if not isinstance(spec, Spec):
+        raise ShapeError(f"its shape rule gave {spec!r}, not a Spec")
+    shape = tuple([simplify(dim) for dim in spec.shape])
+    sizes = tuple([hint(dim) for dim in shape])
+    if len(shape) > MAX_RANK:
+        raise ShapeError(f"a tensor of rank {len(shape)} is beyond the limit of {MAX_RANK}")
+    for dim in shape:
+        if dim < 0:
+            raise ShapeError(f"an output would have the shape {sizes}")
+    if product(filter(None, sizes)) * spec.dtype.itemsize > MAX_TENSOR_BYTES:
+        raise ShapeError(f"a {spec.dtype} tensor of shape {sizes} is beyond the limit of 1 TiB")
+    return new_spec(spec.dtype, shape)
 
 
 cdef tuple _as_shape(sizes):

@@ -11,17 +11,23 @@ def arrange(graph: Graph) -> None:
 
     Nodes that are already in order stay so.
     """
+    known, unknown = set(graph.inputs), dict[Value, None]()
     for node in graph.nodes:
         for subgraph in node.subgraphs():
             arrange(subgraph)
-    producers = {value: node for node in graph.nodes for value in node.writes()}
-    own = {*graph.inputs, *producers}
-    reads = [*(value for node in graph.nodes for value in node.reads()), *graph.outputs]
-    graph.captures = [v for v in dict.fromkeys(reads) if v.spec is None and v not in own]
-    graph.nodes = _sorted(graph.nodes, producers)
+        for value in node.reads():
+            if value not in known:
+                unknown[value] = None
+        known.update(node.writes())
+    is_in_order = known.isdisjoint(unknown)
+    unknown |= dict.fromkeys(graph.outputs)
+    graph.captures = [value for value in unknown if value.spec is None and value not in known]
+    if not is_in_order:
+        graph.nodes = _sorted(graph.nodes)
 
 
-def _sorted(nodes: list[Node], producers: dict[Value, Node]) -> list[Node]:
+def _sorted(nodes: list[Node]) -> list[Node]:
+    producers = {value: node for node in nodes for value in node.writes()}
     placed: dict[Node, None] = {}
     for root in nodes:
         if root in placed:

@@ -9,7 +9,8 @@ from ms_dispatch.graph import Shape, hint, same, same_shape
 from ms_dispatch.graph.formulas import Expression
 from ms_dispatch.lowering.bytecode import compile_expression
 from ms_dispatch.lowering.context import LoweringContext
-from ms_dispatch.program import Tensor, dense_strides, merge_axes
+from ms_dispatch.program import Tensor
+from ms_dispatch.program.tensors import lie_alike, merge_alike
 
 
 class Loop(NamedTuple):
@@ -23,8 +24,7 @@ class Loop(NamedTuple):
 
     @property
     def is_flat(self) -> bool:
-        tensors = (*self.inputs, *self.outputs)
-        return all(x.ndim == 1 and same(x.strides[0], 1) for x in tensors)
+        return all(same_shape(x.strides, (1,)) for x in self.inputs + self.outputs)
 
 
 def make_loop(
@@ -34,7 +34,7 @@ def make_loop(
 
     Gives the Loop, and the outputs with their axes unmerged.
     """
-    has_rows = any(term.per_row for term in expression.terms())
+    has_rows = expression.has_rows
     inputs = [x.broadcast_to(shape) for x in inputs]
     order = _order_of_largest(inputs)
     if has_rows:
@@ -44,26 +44,30 @@ def make_loop(
         for term in expression.outputs
     ]
     inputs = [_stored_in(ctx, order, x) for x in inputs]
-    merged = _merged([x.transposed(order) for x in (*inputs, *outputs)], has_rows)
+    merged = merge_alike([*inputs, *outputs], order, has_rows)
     return Loop(expression, merged[: len(inputs)], merged[len(inputs) :]), outputs
 
 
 def _order_of_largest(inputs: Sequence[Tensor]) -> tuple[int, ...]:
     """Among equals a permuted image wins, so that a layout spreads, but no transposed matrix."""
 
-    def rank(x: Tensor) -> tuple[int, bool, bool, tuple[int, ...]]:
-        moving, order = sum(not same(stride, 0) for stride in _moving_strides(x)), x.order
-        is_permuted = order != tuple(range(x.ndim))
-        return moving, x.buffer.constant is None, is_permuted == (x.ndim > 2), order
-
-    return max(map(rank, inputs), key=lambda ranked: ranked[:-1])[-1]
+    in_sequence = tuple(range(inputs[0].ndim))
+    best, best_rank = in_sequence, (-1, False, False)
+    for x in inputs:
+        order = x.order
+        is_permuted = order != in_sequence
+        rank = len(x.moving_axes), x.buffer.constant is None, is_permuted == (len(order) > 2)
+        if rank > best_rank:
+            best, best_rank = order, rank
+    return best
 
 
 def _stored_in(ctx: LoweringContext, order: tuple[int, ...], x: Tensor) -> Tensor:
     """A constant is rearranged once, so that no run has to read it across its grain."""
     if x.buffer.constant is None:
         return x
-    strides = [abs(hint(s)) for s in _moving_strides(x.transposed(order)) if not same(s, 0)]
+    moving = x.moving_axes
+    strides = [abs(hint(x.strides[axis])) for axis in order if axis in moving]
     if strides == sorted(strides, reverse=True):
         return x
     own = [1 if same(s, 0) else dim for dim, s in zip(x.shape, x.strides, strict=True)]
@@ -86,26 +90,5 @@ def emit_interpreted(ctx: LoweringContext, loop: Loop) -> None:
 def overwritable(loop: Loop, candidates: Sequence[int]) -> tuple[int, ...]:
     """The inputs that lie element for element as the first output does, and are read only so."""
     output, buffers = loop.outputs[0], [x.buffer for x in loop.inputs]
-    return tuple(
-        at
-        for at in candidates
-        if buffers.count((x := loop.inputs[at]).buffer) == 1
-        and x.dtype.itemsize == output.dtype.itemsize
-        and same(x.offset, 0)
-        and same_shape((*x.shape, *x.strides), (*output.shape, *output.strides))
-    )
-
-
-def _merged(tensors: Sequence[Tensor], keeps_last_axis: bool) -> tuple[Tensor, ...]:
-    end = tensors[0].ndim - keeps_last_axis
-    shape, strides = merge_axes(tensors[0].shape[:end], [x.strides[:end] for x in tensors])
-    if not shape and not keeps_last_axis:
-        shape, strides = (1,), [dense_strides((1,))] * len(tensors)
-    return tuple(
-        x.view((*shape, *x.shape[end:]), (*own, *x.strides[end:]))
-        for x, own in zip(tensors, strides, strict=True)
-    )
-
-
-def _moving_strides(x: Tensor) -> Shape:
-    return tuple(s for dim, s in zip(x.shape, x.strides, strict=True) if not same(dim, 1))
+    unshared = [at for at in candidates if buffers.count(buffers[at]) == 1]
+    return tuple([at for at in unshared if lie_alike(loop.inputs[at], output)])

@@ -24,7 +24,7 @@ from ms_dispatch.graph import (
     constant_of,
     constant_spec,
 )
-from ms_dispatch.graph.limits import checked
+from ms_dispatch.graph.spec import checked
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.opdef.rules import ints
 from ms_dispatch.operators.objects.control import Stacking

@@ -28,6 +28,8 @@ from ms_dispatch.storage.layout import Layout, find_layout
 if TYPE_CHECKING:
     from ms_dispatch.plan.convert import Converter
 
+_ON_HOST = Place(HOST)
+
 
 class _ConvertingContext(LoweringContext):
     """Lets a user's layout kernel make the copies that our kernels ask for."""
@@ -64,9 +66,11 @@ class Lowerer:
             held = self._elsewhere[value]
             return self._converter.convert(value, held, wanted, self._reader).operand
         spec, operand = value.spec, self.operands.get(value)
-        if spec is not None and constant_of(spec) is not None and not is_numeric(spec.dtype):
-            return self.builder.externals.object_slot(spec.value)
-        if spec is not None and (operand is None or constant_of(spec) is not None):
+        if constant := constant_of(spec):
+            if not is_numeric(constant.dtype):
+                return self.builder.externals.object_slot(constant.array)
+            return self.builder.constant(constant)
+        if spec is not None and operand is None:
             operand = self.operands[value] = self.builder.known(spec) or self.operands[value]
         elif isinstance(operand, Tensor) and spec is not None and items_of(spec) is not None:
             operand = replace(operand, items=items_of(spec))
@@ -89,7 +93,7 @@ class Lowerer:
         kernel = choice.kernel
         if kernel is None or choice.fusable or (kernel.builtin and not kernel.native):
             inputs = [value and self.operand(value) for value in node.inputs]
-            results = self._emit(node, inputs, [Place(HOST)] * len(node.outputs))
+            results = self._emit(node, inputs, [_ON_HOST] * len(node.outputs))
             for value, result in zip(node.outputs, results, strict=False):
                 if value is not None and result is not None:
                     self.operands[value] = result

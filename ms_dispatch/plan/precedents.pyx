@@ -55,8 +55,8 @@ cdef class Precedents:
     def of(self, Node node not None):
         """The one for this node's kind. A node that cannot be compared gets one of its own."""
         # Shapes are stated anew once a guard has shown two dims to be equal.
-        cdef list kind = [len(self._assumptions.equals), node.op, node.opset, node.origin]
-        kind += len(node.outputs), len(node.inputs)
+        cdef list kind = [len(self._assumptions.equals), node.op, node.opset]
+        kind += id(node.origin), len(node.outputs), len(node.inputs)
         if not (_describe_inputs(node.inputs, kind) and _describe_attributes(node, kind)):
             return Precedent()
         key = tuple(kind)

@@ -26,7 +26,7 @@ from ms_dispatch.graph import (
 )
 from ms_dispatch.graph.dims import simplify
 from ms_dispatch.graph.dtypes import is_numeric, number_of
-from ms_dispatch.graph.limits import checked
+from ms_dispatch.graph.spec import checked
 from ms_dispatch.opdef.definition import Operator
 from ms_dispatch.opdef.rules import NeedsValue, as_tuple, errors_naming
 from ms_dispatch.plan.fold import Folder

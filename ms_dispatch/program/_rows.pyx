@@ -2,18 +2,26 @@
 """Writes objects as the JSON rows that `encoding` describes."""
 
 cimport cython
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.unicode cimport PyUnicode_AsUTF8AndSize
+from cython.operator cimport dereference
+from libcpp.string cimport string, to_string
+from libcpp.unordered_map cimport unordered_map
 
 from json.encoder import encode_basestring_ascii
 
 
 @cython.final
+@cython.no_gc
+@cython.freelist(16)
 cdef class _Row:
     """An object whose row is being written."""
 
-    cdef object item, parts
-    cdef list words
+    cdef object item
+    cdef tuple parts
     cdef Py_ssize_t done
-    cdef _Row parent
+    #: Where its text starts among that of the unfinished rows.
+    cdef size_t start
 
 
 @cython.final
@@ -27,67 +35,100 @@ cdef class RowWriter:
     cdef object take_apart
     cdef dict records
     cdef tuple values
-    cdef list rows
-    #: What refers to a row: by its object's id, and for `values` by its text.
-    cdef dict by_id, by_text
-    #: Every object that was met, so that its id stays its own.
+    cdef string finished, unfinished
+    cdef long long row_count
+    #: The position of a row: by its object's address, and for `values` by its text.
+    cdef unordered_map[size_t, long long] by_address
+    cdef unordered_map[string, long long] by_text
+    #: Every object that was met, so that its address stays its own.
     cdef list held
 
     def __init__(self, take_apart, dict records, tuple values):
-        self.take_apart, self.values = take_apart, values
-        self.records = {kind: (f'"{kind.__name__}"', parts) for kind, parts in records.items()}
-        self.rows, self.by_id, self.by_text, self.held = [], {}, {}, []
+        self.take_apart, self.values, self.held = take_apart, values, []
+        self.records = {kind: (kind.__name__, parts) for kind, parts in records.items()}
 
     def text(self):
-        return f"[{','.join(self.rows)}]".encode()
+        return b"[%b]" % <bytes>self.finished
 
     def add(self, root):
         """Works with a stack, as buffers and dims can lie on each other as deep as a graph is."""
-        cdef _Row row = self.begin(root, None)
-        while row is not None:
-            if row.done == len(row.parts):
-                word, row = self.finish(row), row.parent
-            else:
+        cdef _Row row
+        cdef list stack = [self.begin(root)]
+        while stack:
+            row = stack[-1]
+            if row.done < len(row.parts):
                 part = row.parts[row.done]
                 row.done += 1
-                word = self.word_for(part)
-                if word is None:
-                    row = self.begin(part, row)
-                    continue
-            if row is not None:
-                row.words.append(word)
+                self.unfinished.push_back(b",")
+                if not self.write_part(part):
+                    stack.append(self.begin(part))
+            else:
+                position = self.finish(stack.pop())
+                if stack:
+                    self.write_position(position)
 
-    cdef str word_for(self, part):
-        """None for an object that has no row yet."""
+    cdef bint write_part(self, part) except -1:
+        """False for an object that has no row yet."""
+        cdef int overflow = 0
+        cdef long long number
         if type(part) is int:
-            return str(part)
-        if type(part) is str:
-            return encode_basestring_ascii(part)
-        if type(part) is bool:
-            return "true" if part else "false"
-        return "null" if part is None else self.by_id.get(<size_t><void*>part)
+            number = PyLong_AsLongLongAndOverflow(part, &overflow)
+            if overflow:
+                self.write(str(part))
+            else:
+                self.unfinished.append(to_string(number))
+        elif type(part) is str:
+            self.write(encode_basestring_ascii(part))
+        elif type(part) is bool:
+            self.write("true" if part else "false")
+        elif part is None:
+            self.write("null")
+        else:
+            found = self.by_address.find(<size_t><void*>part)
+            if found == self.by_address.end():
+                return False
+            self.write_position(dereference(found).second)
+        return True
 
-    cdef _Row begin(self, item, _Row parent):
+    cdef write(self, str text):
+        cdef Py_ssize_t size = 0
+        cdef const char* characters = PyUnicode_AsUTF8AndSize(text, &size)
+        self.unfinished.append(characters, <size_t>size)
+
+    cdef write_position(self, long long position):
+        self.unfinished.push_back(b"[")
+        self.unfinished.append(to_string(position))
+        self.unfinished.push_back(b"]")
+
+    cdef _Row begin(self, item):
         cdef _Row row = _Row.__new__(_Row)
         self.held.append(item)
-        row.item, row.parent = item, parent
         if type(item) is tuple:
-            row.words, row.parts = ['"tuple"'], item
+            kind, parts = "tuple", item
         elif (record := self.records.get(type(item))) is not None:
-            row.words, row.parts = [record[0]], record[1](item)
+            kind, parts = record[0], record[1](item)
         else:
-            kind, row.parts = self.take_apart(item)
-            row.words = [f'"{kind}"']
+            kind, parts = self.take_apart(item)
+        row.item, row.parts, row.start = item, tuple(parts), self.unfinished.size()
+        self.write('["')
+        self.write(kind)
+        self.write('"')
         return row
 
-    cdef str finish(self, _Row row):
-        text = f"[{','.join(row.words)}]"
-        cdef bint is_value = isinstance(row.item, self.values)
-        reference = self.by_text.get(text) if is_value else None
-        if reference is None:
-            reference = f"[{len(self.rows)}]"
-            self.rows.append(text)
-            if is_value:
-                self.by_text[text] = reference
-        self.by_id[<size_t><void*>row.item] = reference
-        return reference
+    cdef long long finish(self, _Row row) except -1:
+        cdef long long position = self.row_count
+        cdef string text = self.unfinished.substr(row.start)
+        self.unfinished.resize(row.start)
+        if type(row.item) not in self.records and isinstance(row.item, self.values):
+            if self.by_text.count(text):
+                position = self.by_text[text]
+            else:
+                self.by_text[text] = position
+        if position == self.row_count:
+            if position:
+                self.finished.push_back(b",")
+            self.finished.append(text)
+            self.finished.push_back(b"]")
+            self.row_count += 1
+        self.by_address[<size_t><void*>row.item] = position
+        return position

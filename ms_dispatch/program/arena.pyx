@@ -1,8 +1,8 @@
 # cython: freethreading_compatible=True
 """Stacks buffers in one arena, so that those which are never live together share memory."""
 
-from ms_dispatch.graph.dims cimport hint, same, same_shape
-from ms_dispatch.program.tensors cimport Buffer, Tensor
+from ms_dispatch.graph.dims cimport hint, same
+from ms_dispatch.program.tensors cimport Buffer, Tensor, lie_alike
 
 import heapq
 from collections import namedtuple
@@ -217,18 +217,9 @@ cdef _lines_up(task, Tensor source, Tensor result):
         return False
     for position, x in enumerate(task.inputs):
         if isinstance(x, Tensor) and x.buffer is source.buffer:
-            if position not in task.in_place or not _lie_alike(x, result):
+            if position not in task.in_place or not lie_alike(x, result):
                 return False
     return True
-
-
-cdef bint _lie_alike(Tensor a, Tensor b) except -1:
-    return (
-        a.dtype.itemsize == b.dtype.itemsize
-        and same(a.offset, b.offset)
-        and same_shape(a.shape, b.shape)
-        and same_shape(a.strides, b.strides)
-    )
 
 
 cdef _find_overlapping(dict lifetimes):

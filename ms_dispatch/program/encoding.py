@@ -69,7 +69,7 @@ _FIELDS[Tensor].remove("items")  # Only lowerings read it.
 _PARTS: dict[type, Callable[[Any], Sequence[object]]] = {
     kind: attrgetter(*_FIELDS[kind]) for kind in (Task, NativeCall, Provenance, Buffer, Tensor)
 }
-#: The kinds whose identity means nothing, so that equal ones can share a row.
+#: Of the others, the kinds whose identity means nothing, so that equal ones can share a row.
 _VALUES = (tuple, float, dict, np.dtype, Expr)
 _PYTHON_LIBRARIES = (RUNTIME_LIBRARY, REFERENCE_LIBRARY, OBJECT_LIBRARY)
 

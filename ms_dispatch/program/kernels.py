@@ -28,6 +28,9 @@ class Provider(enum.Enum):
     #: It exists only as the C that a coder prints, for the export target that `library` names.
     TARGET = "export target"
 
+    # Enum's own is Python, and the linker looks up the kernel of each task.
+    __hash__ = object.__hash__
+
 
 class KernelRef(NamedTuple):
     """A kernel, by name."""

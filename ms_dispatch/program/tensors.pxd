@@ -30,3 +30,7 @@ cdef class Tensor:
 
     cpdef bint is_dense(self, order=*) except -1
     cpdef Tensor view(self, shape, strides, skip=*)
+    cpdef Tensor transposed(self, axes)
+
+
+cpdef bint lie_alike(Tensor a, Tensor b) except -1

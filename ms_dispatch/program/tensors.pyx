@@ -3,7 +3,7 @@
 
 cimport cython
 
-from ms_dispatch.graph.dims cimport hint, product, same
+from ms_dispatch.graph.dims cimport hint, product, same, same_shape
 
 import numpy as np
 
@@ -63,12 +63,18 @@ cdef class Tensor:
         return np.lib.stride_tricks.as_strided(flat, self.shape, strides, writeable=False)
 
     @property
+    def moving_axes(self):
+        """Those along which it has several elements, each in a place of its own."""
+        return [
+            axis
+            for axis in range(len(self.shape))
+            if not (same(self.shape[axis], 1) or same(self.strides[axis], 0))
+        ]
+
+    @property
     def order(self):
         """The axes from slowest to fastest in memory; those of no extent keep their place."""
-        cdef list order = list(range(len(self.shape)))
-        cdef list moving = [
-            axis for axis in order if not (same(self.shape[axis], 1) or same(self.strides[axis], 0))
-        ]
+        cdef list order = list(range(len(self.shape))), moving = self.moving_axes
         cdef list by_stride = [(-abs(hint(self.strides[axis])), axis) for axis in moving]
         by_stride.sort()
         for at in range(len(moving)):
@@ -90,7 +96,7 @@ cdef class Tensor:
         """Another view of the same buffer, starting `skip` elements further on."""
         return _tensor(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + skip)
 
-    def transposed(self, axes):
+    cpdef Tensor transposed(self, axes):
         return self.view([self.shape[a] for a in axes], [self.strides[a] for a in axes])
 
     def sliced(self, axis, start, length, step=1):
@@ -175,6 +181,28 @@ def merge_axes(shape, strides):
             merged.append(dim)
             innermost.append(axis)
     return tuple(merged), [tuple([each[axis] for axis in innermost]) for each in strides]
+
+
+def merge_alike(tensors, order, bint keeps_last_axis):
+    """Views of tensors of one shape, with their axes in `order` and then merged."""
+    cdef Tensor x
+    cdef list turned = [x.transposed(order) for x in tensors]
+    cdef Py_ssize_t end = len(order) - keeps_last_axis
+    shape, strides = merge_axes(turned[0].shape[:end], [x.strides for x in turned])
+    if not shape and not keeps_last_axis:
+        shape, strides = (1,), [(1,)] * len(turned)
+    views = zip(turned, strides)
+    return tuple([x.view(shape + x.shape[end:], own + x.strides[end:]) for x, own in views])
+
+
+cpdef bint lie_alike(Tensor a, Tensor b) except -1:
+    """Whether each element of one is as far into its buffer as that of the other."""
+    return (
+        a.dtype.itemsize == b.dtype.itemsize
+        and same(a.offset, b.offset)
+        and same_shape(a.shape, b.shape)
+        and same_shape(a.strides, b.strides)
+    )
 
 
 cdef bint _walk_as_one(strides, outer, inner, inner_dim) except -1:

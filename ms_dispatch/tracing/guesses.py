@@ -45,7 +45,7 @@ class Guesses(Assumptions):
 
     def fix(self, symbol: Symbol) -> None:
         """Notes that a guard holds the symbol to its hint."""
-        self._equals[symbol] = symbol.hint
+        self.equals[symbol] = symbol.hint
 
     def is_zero(self, expr: Expr) -> bool:
         simpler = self.simplify(expr)

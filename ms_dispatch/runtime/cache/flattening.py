@@ -10,7 +10,7 @@ import dataclasses
 import marshal
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -21,6 +21,7 @@ from ms_dispatch.graph import Array, Constant
 from ms_dispatch.program import (
     Call,
     Deferred,
+    KernelRef,
     NativeCall,
     Program,
     Provider,
@@ -35,7 +36,7 @@ from ms_dispatch.runtime.cache.entry import Route, StoredPlan
 from ms_dispatch.runtime.cache.files import digest_of
 from ms_dispatch.runtime.cache.key import key_of
 from ms_dispatch.runtime.externals import Externals, Plan
-from ms_dispatch.runtime.image import Image, StepRow
+from ms_dispatch.runtime.image import Image
 from ms_dispatch.storage.weights import WeightStore, sources
 
 #: The fields of an Image that the process which loads it supplies.
@@ -165,14 +166,16 @@ class _Tables:
                 plain[field.name] = _plain(value)
         return list(self._recipes), plain, tables
 
-    def _steps(self) -> list[StepRow]:
-        """With each call in place of its address or its function."""
-        rows: list[StepRow] = []
+    def _steps(self) -> list[tuple[object, ...]]:
+        """With each kernel in place of its address or its function, which end a row."""
+        rows: list[tuple[object, ...]] = []
         for row, task in zip(self._image.steps, self._image.plan.program.tasks, strict=True):
             if isinstance(task.action, NativeCall):
-                changes: Mapping[str, Any] = {"kernel_address": task.action, "subject": list}
-                row = row._replace(**changes)
-            elif isinstance(task.action, PythonCall):
+                if task.action.attributes:
+                    raise _NeedsLinking
+                rows.append((*row[:-2], task.action.kernel, list))
+                continue
+            if isinstance(task.action, PythonCall):
                 if task.action.kernel.library != OBJECT_LIBRARY:
                     raise _NeedsLinking
                 row = row._replace(subject=_Bound(len(rows), row.subject))
@@ -207,9 +210,9 @@ class _Tables:
 
             with suppress(ValueError):
                 return "objects", cell.step, bindings.stored(cell.kernel)
-        if isinstance(cell, NativeCall):
-            if cell.kernel.provider is Provider.BUILT_IN and not cell.attributes:
-                return "kernel", cell.kernel.name, cell.kernel.cpu_features
+        if isinstance(cell, KernelRef):
+            if cell.provider is Provider.BUILT_IN:
+                return "kernel", cell.name, cell.cpu_features
             raise _NeedsLinking
         return "plain", _plain(cell)
 

@@ -38,7 +38,7 @@ class PortableCoder(TaskCoder):
         if not isinstance(action, NativeCall):
             return None
         if expression := action.attributes.get("expression"):
-            return None if any(term.per_row for term in expression.terms()) else Pointwise()
+            return None if expression.has_rows else Pointwise()
         if action.name == "copy":
             return None if self.task.inputs == self.task.outputs else Pointwise()
         return action.attributes.get("rows")
