@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import MissingFileError, UnreadableModelError
-from ms_dispatch.storage.memory import HUGE_PAGE, aligned_zeros
+from ms_dispatch.storage.memory import bytes_to_read_into
 
 LFS_POINTER = b"version https://git-lfs"
 LFS_DIAGNOSIS = "a Git LFS pointer, not the file itself: run `git lfs pull`"
@@ -28,18 +28,11 @@ def read_bytes(
     stream: io.BufferedIOBase, offset: int, size: int, available: int, label: str
 ) -> np.ndarray[Any, Any]:
     if offset + size <= available:
-        data = _memory(size)
+        data = bytes_to_read_into(size)
         stream.seek(offset)
         if stream.readinto(data.data) == size:
             return data
     raise UnreadableModelError(too_short(label, available, offset + size))
-
-
-def _memory(size: int) -> np.ndarray[Any, Any]:
-    """Faults on small pages take longer than the copy, and NumPy asks for huge ones from two on."""
-    if HUGE_PAGE <= size < 2 * HUGE_PAGE:
-        return aligned_zeros((size,), np.dtype(np.uint8))
-    return np.empty(size, np.uint8)
 
 
 def too_short(label: str, available: int, needed: int) -> str:

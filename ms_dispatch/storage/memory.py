@@ -15,11 +15,11 @@ import numpy as np
 from ms_dispatch.storage.layout import Array
 
 _CACHE_LINE = 64
-HUGE_PAGE = 2**21
+_HUGE_PAGE = 2**21
 #: A huge page is resident as a whole, so an array takes one only if it fills this much of it.
-_LEAST_FILL = HUGE_PAGE * 3 // 4
+_LEAST_FILL = _HUGE_PAGE * 3 // 4
 #: Smaller arrays, from this size on, lie end to end in slabs of huge pages.
-_LEAST_IN_SLAB, _SLAB = 2**14, 2 * HUGE_PAGE
+_LEAST_IN_SLAB, _SLAB = 2**14, 2 * _HUGE_PAGE
 #: Weights of fewer bytes in all stay in the caches, and would leave most of a slab empty.
 _BEFORE_SLABS = 2**24
 
@@ -61,16 +61,31 @@ def aligned_zeros(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
             huge = _on_huge_pages(size) if size >= _LEAST_FILL else _slabs.take(size)
             if huge is not None:
                 return huge.view(dtype).reshape(shape)
-    memory = np.zeros(size + _CACHE_LINE, np.uint8)
+    return _on_cache_line(np.zeros, size).view(dtype).reshape(shape)
+
+
+def bytes_to_read_into(size: int) -> Array:
+    """Memory that a file fills quickly. It shares no slab, so that it is freed once packed.
+
+    Faults on small pages take longer than the copy, and NumPy asks for huge ones from two on. Some
+    AMD CPUs copy four times as slowly to where malloc puts an array, just past a page's start.
+    """
+    if _HUGE_PAGE <= size < 2 * _HUGE_PAGE:
+        return aligned_zeros((size,), np.dtype(np.uint8))
+    return _on_cache_line(np.empty, size)
+
+
+def _on_cache_line(allocate: Callable[..., Array], size: int) -> Array:
+    memory = allocate(size + _CACHE_LINE, np.uint8)
     start = _bytes_to_boundary(memory, _CACHE_LINE)
-    return memory[start : start + size].view(dtype).reshape(shape)
+    return memory[start : start + size]
 
 
 def _on_huge_pages(size: int) -> Array:
-    advised = (size + HUGE_PAGE - _LEAST_FILL) // HUGE_PAGE * HUGE_PAGE
-    mapping = mmap.mmap(-1, max(size, advised) + HUGE_PAGE, mmap.MAP_PRIVATE)
+    advised = (size + _HUGE_PAGE - _LEAST_FILL) // _HUGE_PAGE * _HUGE_PAGE
+    mapping = mmap.mmap(-1, max(size, advised) + _HUGE_PAGE, mmap.MAP_PRIVATE)
     memory = np.frombuffer(mapping, np.uint8)
-    start = _bytes_to_boundary(memory, HUGE_PAGE)
+    start = _bytes_to_boundary(memory, _HUGE_PAGE)
     mapping.madvise(mmap.MADV_HUGEPAGE, start, advised)
     return memory[start : start + size]
 

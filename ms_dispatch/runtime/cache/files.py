@@ -54,7 +54,7 @@ def digest_of(content: bytes | memoryview) -> bytes:
 
 def digest_of_file(path: str, copy: Callable[[memoryview], None] | None = None) -> bytes:
     """The file is read, not mapped, as its owner may cut it short meanwhile."""
-    digest, chunk = xxh3_128(), np.empty(_CHUNK, np.uint8).data
+    digest, chunk = xxh3_128(), _aligned(_CHUNK)
     with open(path, "rb", buffering=0) as file:
         while size := file.readinto(chunk):
             digest.update(chunk[:size])
@@ -88,9 +88,7 @@ def read(path: str, label: object) -> tuple[Any, dict[bytes, memoryview]]:
         status = os.fstat(file.fileno())
         require_trusted(path, status)
         if status.st_size < _MIN_MAPPED or system.LOCKS_MAPPED_FILES:
-            spare = np.empty(status.st_size + _ALIGNMENT, np.uint8)
-            start = -spare.__array_interface__["data"][0] % _ALIGNMENT
-            content = spare.data[start : start + status.st_size]
+            content = _aligned(status.st_size)
             content = content[: file.readinto(content)].toreadonly()
         else:
             content = _mapped(file.fileno())
@@ -108,6 +106,13 @@ def read(path: str, label: object) -> tuple[Any, dict[bytes, memoryview]]:
     if (found, blobs_end) != (label, end - size):
         raise Damaged
     return record, {digest: content[start:stop] for digest, (start, stop) in spans.items()}
+
+
+def _aligned(size: int) -> memoryview:
+    """Some AMD CPUs read a file four times as slowly into memory that starts just past a page."""
+    spare = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -spare.__array_interface__["data"][0] % _ALIGNMENT
+    return spare.data[start : start + size]
 
 
 def _mapped(descriptor: int) -> memoryview:
