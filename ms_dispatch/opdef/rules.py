@@ -122,6 +122,13 @@ def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
     return tuple(result)
 
 
+def product_shape(a: Shape, b: Shape) -> Shape:
+    """The shape of NumPy's matmul."""
+    if not a or not b or a[-1] != b[-2 if len(b) > 1 else 0]:
+        raise ShapeError(f"the shapes {describe(a, b)} do not multiply")
+    return (*broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:])
+
+
 def as_tuple(result: Any) -> tuple[Any, ...]:
     """The results of a rule, a reference or a lowering, however many there are."""
     return result if isinstance(result, tuple) else (result,)

@@ -59,3 +59,15 @@ def widen_halves(op: Operator) -> None:
         y = g.add(op.key, cast(g, x, np.float32), *others, **attributes)
         result: Value = cast(g, y, x.spec.dtype) if is_float(y.spec.dtype) else y
         return result
+
+
+def widen_half_inputs(op: Operator) -> None:
+    """As `widen_halves`, for an op whose other inputs may have the type of its data too."""
+
+    @op.expansion
+    def through_float32(g: Builder, x: Any, *others: Any, **attributes: Any) -> Value | None:
+        if not is_half(x.spec.dtype):
+            return None
+        inputs = [value and at_least_float32(g, value) for value in (x, *others)]
+        result: Value = cast(g, g.add(op.key, *inputs, **attributes), x.spec.dtype)
+        return result

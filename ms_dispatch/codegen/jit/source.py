@@ -37,6 +37,11 @@ def spell_dim(dim: Dim) -> str:
     return terms[0] if len(terms) == 1 and terms[0].isidentifier() else f"({' + '.join(terms)})"
 
 
+def spell_less(a: str, b: str) -> str:
+    """C for the order of a sort, in which NaN comes last."""
+    return f"(({a} < {b}) | (({b} != {b}) & ({a} == {a})))"
+
+
 class Source:
     """Collects a function's lines, and what must stand before the function."""
 

@@ -10,26 +10,22 @@ from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Array, Shape, Spec, describe
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
-from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.definition import operator
 from ms_dispatch.opdef.rules import broadcast_shapes
 from ms_dispatch.opdef.widening import (
-    at_least_float32,
-    cast,
-    is_half,
     require_float,
+    widen_half_inputs,
     widened,
 )
+from ms_dispatch.operators.attention._heads import HEADS_SECOND
 from ms_dispatch.operators.linalg.gemm import with_dense_rows
 from ms_dispatch.program import Tensor
-
-#: Swaps heads and positions.
-_HEADS_THIRD = (0, 2, 1, 3)
 
 
 def _by_position(shape: Shape, num_heads: int | None) -> Shape:
     """The input's shape as [batch, positions, heads, width]."""
     if len(shape) == 4:
-        return tuple(shape[axis] for axis in _HEADS_THIRD)
+        return tuple(shape[axis] for axis in HEADS_SECOND)
     if len(shape) != 3 or not num_heads or num_heads < 0 or shape[2] % num_heads != 0:
         raise ShapeError(f"the shape {describe(shape)} does not split into {num_heads} heads")
     return (*shape[:2], num_heads, shape[2] // num_heads)
@@ -81,7 +77,7 @@ def rotary_embedding(
     cos, sin = widened(cos_cache)[..., None, :], widened(sin_cache)[..., None, :]
     y, half = x.copy(), cos.shape[-1]
     shape: Any = _by_position(x.shape, num_heads)
-    heads = y.transpose(_HEADS_THIRD) if x.ndim == 4 else y.reshape(shape)
+    heads = y.transpose(HEADS_SECOND) if x.ndim == 4 else y.reshape(shape)
     rotated = heads[..., : 2 * half]
     pair = (rotated[..., ::2], rotated[..., 1::2]) if interleaved else np.split(rotated, 2, axis=-1)
     first, second = (part.astype(np.float64) for part in pair)
@@ -90,12 +86,7 @@ def rotary_embedding(
     return y
 
 
-@rotary_embedding.expansion
-def _rotary_in_float32(g: Builder, x: Any, *others: Any, **attributes: Any) -> Any:
-    if not is_half(x.spec.dtype):
-        return None
-    inputs = (each and at_least_float32(g, each) for each in (x, *others))
-    return cast(g, g.add("RotaryEmbedding", *inputs, **attributes), x.spec.dtype)
+widen_half_inputs(rotary_embedding)
 
 
 @rotary_embedding.native("float32", layouts=ANY_LAYOUT)
@@ -113,7 +104,7 @@ def lower_rotary_embedding(
     shape, last = _by_position(x.shape, num_heads), x.ndim - 1
     y = ctx.output(0, (*(axis for axis in x.order if axis != last), last) if x.ndim == 4 else None)
     source, result = (
-        each.transposed(_HEADS_THIRD) if x.ndim == 4 else ctx.reshape(each, shape)
+        each.transposed(HEADS_SECOND) if x.ndim == 4 else ctx.reshape(each, shape)
         for each in (with_dense_rows(ctx, x), y)
     )
     caches = [with_dense_rows(ctx, cache) for cache in (cos_cache, sin_cache)]

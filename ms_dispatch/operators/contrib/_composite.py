@@ -58,6 +58,10 @@ def cast_to(add: Add, x: Any, dtype: DTypeLike) -> Any:
     return x if described(x).dtype == dtype else add("Cast", x, to=number_of(dtype))
 
 
+def cast_like(add: Add, x: Any, other: Any) -> Any:
+    return cast_to(add, x, described(other).dtype)
+
+
 def plus(add: Add, x: Any, addend: Any) -> Any:
     """The sum, where the addend may have been left out."""
     return x if addend is None else add("Add", x, addend)

@@ -10,7 +10,6 @@ import numpy as np
 
 from ms_dispatch.errors import ShapeError, UnsupportedError
 from ms_dispatch.graph import Dim, describe
-from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.opdef.rules import ints
 from ms_dispatch.opdef.widening import is_half
 from ms_dispatch.operators.contrib._composite import (
@@ -26,7 +25,6 @@ from ms_dispatch.operators.contrib._composite import (
     refuse_any,
 )
 
-_INT64 = number_of(np.dtype(np.int64))
 #: The inputs of GroupQueryAttention after `head_sink`, none of which is supported.
 _EXTRAS = ("k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens")
 #: Attributes that mean nothing without the norms' weights.
@@ -158,7 +156,7 @@ def group_query_attention(
     count, (total,) = described(q).shape[2], ints(described(total_sequence_length))
 
     # A prompt that is padded on the right has fewer tokens than there are queries.
-    lengths = add("Add", add("Cast", add("Reshape", seqlens_k, int64s(-1)), to=_INT64), int64s(1))
+    lengths = add("Add", cast_to(add, add("Reshape", seqlens_k, int64s(-1)), np.int64), int64s(1))
     if do_rotary:
         places = position_ids
         if places is None:

@@ -10,7 +10,13 @@ from typing import Any
 
 from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.lowering.window import is_same_padding, per_axis
-from ms_dispatch.operators.contrib._composite import Add, composite, described, number_like
+from ms_dispatch.operators.contrib._composite import (
+    Add,
+    cast_like,
+    composite,
+    described,
+    number_like,
+)
 
 
 def _quantized(add: Add, real: Any, like: Any, scale: Any, zero: Any = None) -> Any:
@@ -165,10 +171,6 @@ def qgemm(add: Add, *inputs: Any, **attributes: Any) -> Any:
     a = add("DequantizeLinear", *inputs[:3])
     b = add("DequantizeLinear", *inputs[3:6], axis=0 if attributes.get("transB") else 1)
     if bias is not None:
-        bias = add(
-            "Mul",
-            add("Cast", bias, to=number_of(described(a_scale).dtype)),
-            add("Mul", a_scale, b_scale),
-        )
+        bias = add("Mul", cast_like(add, bias, a_scale), add("Mul", a_scale, b_scale))
     y = add("Gemm", a, b, bias, **attributes | {"beta": attributes.get("alpha", 1.0)})
     return y if y_scale is None else _quantized(add, y, inputs[0], y_scale, y_zero)

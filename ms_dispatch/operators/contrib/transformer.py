@@ -12,12 +12,13 @@ import numpy as np
 
 from ms_dispatch.errors import ShapeError, UnsupportedError
 from ms_dispatch.graph import Dim, describe
-from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.opdef.rules import normalize_axis
 from ms_dispatch.opdef.widening import is_half
 from ms_dispatch.operators.contrib._composite import (
     Add,
     by_head,
+    cast_like,
+    cast_to,
     composite,
     described,
     heads_joined,
@@ -27,8 +28,6 @@ from ms_dispatch.operators.contrib._composite import (
     positions_up_to,
     refuse_any,
 )
-
-_INT32, _FLOAT32 = number_of(np.dtype(np.int32)), number_of(np.dtype(np.float32))
 
 
 def _positions(add: Add, x: Any) -> Any:
@@ -107,7 +106,7 @@ def matmul_integer_to_float(
 
 
 def _integer_product(add: Add, a: Any, b: Any, a_scale: Any, b_scale: Any, *zeros: Any) -> Any:
-    sums = add("Cast", add("MatMulInteger", a, b, *zeros), to=number_of(described(a_scale).dtype))
+    sums = cast_like(add, add("MatMulInteger", a, b, *zeros), a_scale)
     return add("Mul", sums, add("Mul", a_scale, b_scale))
 
 
@@ -122,7 +121,7 @@ def dynamic_quantize_matmul(
 
 def _wide(add: Add, x: Any) -> Any:
     """16-bit floats as float32, and anything else as it is."""
-    return add("Cast", x, to=_FLOAT32) if x is not None and is_half(described(x).dtype) else x
+    return cast_to(add, x, np.float32) if x is not None and is_half(described(x).dtype) else x
 
 
 def _wide_sum(add: Add, first: Any, *others: Any) -> Any:
@@ -131,11 +130,6 @@ def _wide_sum(add: Add, first: Any, *others: Any) -> Any:
     for term in others:
         total = plus(add, total, _wide(add, term))
     return total
-
-
-def _like(add: Add, x: Any, other: Any) -> Any:
-    dtype = described(other).dtype
-    return x if described(x).dtype == dtype else add("Cast", x, to=number_of(dtype))
 
 
 @composite("com.microsoft::SkipLayerNormalization")
@@ -155,12 +149,12 @@ def skip_layer_normalization(
     # The statistics come from a node of their own, which is dead unless they are read.
     _, *statistics = add("LayerNormalization", total, gamma, epsilon=epsilon, num_outputs=3)
     y = add("LayerNormalization", total, gamma, beta, epsilon=epsilon)
-    return _like(add, y, x), *statistics, _like(add, total, x)
+    return cast_like(add, y, x), *statistics, cast_like(add, total, x)
 
 
 def _rms_factor(add: Add, x: Any, axis: int, epsilon: float) -> Any:
     """What an RMS norm over the axes from `axis` on multiplies by, in float32."""
-    wide, rank = add("Cast", x, to=_FLOAT32), described(x).ndim
+    wide, rank = cast_to(add, x, np.float32), described(x).ndim
     axes = int64s(*range(normalize_axis(axis, rank), rank))
     mean_square = add("ReduceMean", add("Mul", wide, wide), axes)
     return add("Reciprocal", add("Sqrt", add("Add", mean_square, number_like(wide, epsilon))))
@@ -182,9 +176,9 @@ def skip_simplified_layer_normalization(
     """The RMS norm of `x + bias + skip`. Further outputs: zeros, the norm's factor, the sum."""
     total = _wide_sum(add, x, bias, skip)
     factor = _rms_factor(add, total, -1, epsilon)
-    zeros = add("Cast", add("Less", factor, factor), to=_FLOAT32)
+    zeros = cast_to(add, add("Less", factor, factor), np.float32)
     y = add("RMSNormalization", total, _wide(add, gamma), epsilon=epsilon)
-    return _like(add, y, gamma), zeros, factor, _like(add, total, x)
+    return cast_like(add, y, gamma), zeros, factor, cast_like(add, total, x)
 
 
 @composite("com.microsoft::EmbedLayerNormalization")
@@ -210,7 +204,7 @@ def embed_layer_normalization(
         rows.append(add("Gather", segments, segment_ids))
     total = _wide_sum(add, *rows)
     y = add("LayerNormalization", total, _wide(add, gamma), _wide(add, beta), epsilon=epsilon)
-    return _like(add, y, words), _mask_lengths(add, ids, mask), _like(add, total, words)
+    return cast_like(add, y, words), _mask_lengths(add, ids, mask), cast_like(add, total, words)
 
 
 @composite("com.microsoft::QEmbedLayerNormalization")
@@ -238,7 +232,7 @@ def quantized_embed_layer_normalization(
 def _mask_lengths(add: Add, ids: Any, mask: Any) -> Any:
     """The number of ones in each row. Without a mask it is zero."""
     present = add("Less", ids, ids) if mask is None else add("Equal", mask, number_like(mask, 1))
-    return add("ReduceSum", add("Cast", present, to=_INT32), int64s(1), keepdims=0)
+    return add("ReduceSum", cast_to(add, present, np.int32), int64s(1), keepdims=0)
 
 
 def _seen_keys(add: Add, mask: Any, batch: Dim, keys: Dim) -> Any:
@@ -255,7 +249,7 @@ def _seen_keys(add: Add, mask: Any, batch: Dim, keys: Dim) -> Any:
         raise UnsupportedError(f"a mask of {describe(shape)} is not supported")
     if len(shape) == 1:
         lengths = add("Unsqueeze", mask, int64s(1, 2, 3))
-        return add("Less", add("Cast", positions_up_to(add, keys), to=_INT32), lengths)
+        return add("Less", cast_to(add, positions_up_to(add, keys), np.int32), lengths)
     axes = int64s(1, 2) if len(shape) == 2 else int64s(1)
     return add("Greater", add("Unsqueeze", mask, axes), number_like(mask, 0))
 

@@ -6,11 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Dim, Spec, Value, describe, hint
+from ms_dispatch.graph import Dim, Spec, describe, hint
 from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
 from ms_dispatch.lowering.window import Ints
-from ms_dispatch.opdef.definition import Builder, Operator
-from ms_dispatch.opdef.widening import at_least_float32, cast, is_half
 from ms_dispatch.program import Tensor
 
 
@@ -42,15 +40,3 @@ def fused_shape(rule: Callable[..., Spec]) -> Callable[..., Spec]:
         return rule(x, w, **attributes)
 
     return shape
-
-
-def widen_half_inputs(op: Operator) -> None:
-    """Makes 16-bit nodes use the op's float32 kernel."""
-
-    @op.expansion
-    def through_float32(g: Builder, x: Any, *weights: Any, **attributes: Any) -> Value | None:
-        if not is_half(x.spec.dtype):
-            return None
-        inputs = [value and at_least_float32(g, value) for value in (x, *weights)]
-        result: Value = cast(g, g.add(op.key, *inputs, **attributes), x.spec.dtype)
-        return result

@@ -21,14 +21,13 @@ from ms_dispatch.lowering.window import (
     window_axes_of,
 )
 from ms_dispatch.opdef.definition import operator
-from ms_dispatch.opdef.widening import widened
+from ms_dispatch.opdef.widening import widen_half_inputs, widened
 from ms_dispatch.operators.conv._convolve import Convolution, Emit
 from ms_dispatch.operators.conv._filters import (
     check_bias,
     check_filters,
     fixed_filters,
     fused_shape,
-    widen_half_inputs,
 )
 from ms_dispatch.operators.conv._kernels import ConvKernels
 from ms_dispatch.operators.conv._layer import Layer, layer_of

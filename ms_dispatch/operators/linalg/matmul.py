@@ -11,8 +11,8 @@ from ms_dispatch.graph import Array, Shape, Spec, describe
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
 from ms_dispatch.opdef.definition import Builder, operator
-from ms_dispatch.opdef.rules import broadcast_shapes
-from ms_dispatch.opdef.widening import at_least_float32, cast, is_float, is_half
+from ms_dispatch.opdef.rules import broadcast_shapes, product_shape
+from ms_dispatch.opdef.widening import at_least_float32, cast, is_float, is_half, widen_half_inputs
 from ms_dispatch.operators.linalg.gemm import (
     Arrange,
     multiply,
@@ -21,13 +21,6 @@ from ms_dispatch.operators.linalg.gemm import (
     with_axis,
 )
 from ms_dispatch.program import Tensor
-
-
-def _product_shape(a: Shape, b: Shape) -> Shape:
-    """The shape of NumPy's matmul."""
-    if not a or not b or a[-1] != b[-2 if len(b) > 1 else 0]:
-        raise ShapeError(f"the shapes {describe(a, b)} cannot be multiplied")
-    return (*broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:])
 
 
 def _common_dtype(first: Any, *others: Any) -> np.dtype[Any]:
@@ -46,13 +39,13 @@ def _accumulable(x: Array) -> Array:
 
 
 def _product(a: Array, b: Array) -> Array:
-    _product_shape(a.shape, b.shape)
+    product_shape(a.shape, b.shape)
     with np.errstate(all="ignore"):
         return np.asarray(_accumulable(a) @ _accumulable(b))
 
 
 def _matmul_shape(a: Spec, b: Spec) -> Spec:
-    return Spec(_common_dtype(a, b), _product_shape(a.shape, b.shape))
+    return Spec(_common_dtype(a, b), product_shape(a.shape, b.shape))
 
 
 @operator("MatMul", shape=_matmul_shape)
@@ -61,11 +54,7 @@ def matmul(a: Array, b: Array) -> Array:
     return _product(a, b).astype(np.result_type(a, b), copy=False)
 
 
-@matmul.expansion
-def _matmul_in_float32(g: Builder, a: Any, b: Any) -> Any:
-    if not is_half(a.spec.dtype):
-        return None
-    return cast(g, g.add("MatMul", at_least_float32(g, a), at_least_float32(g, b)), a.spec.dtype)
+widen_half_inputs(matmul)
 
 
 def _lower_product(
@@ -101,7 +90,7 @@ def _gemm_shape(
 ) -> Spec:
     if b.ndim != 2:
         raise ShapeError(f"B must be a matrix, not of shape {describe(b.shape)}")
-    shape = _product_shape(_swapped(a.shape, transA), _swapped(b.shape, transB))
+    shape = product_shape(_swapped(a.shape, transA), _swapped(b.shape, transB))
     if c is not None and broadcast_shapes(shape, c.shape) != shape:
         raise ShapeError(f"C of shape {describe(c.shape)} does not broadcast to {describe(shape)}")
     return Spec(_common_dtype(a, b, c), shape)
@@ -206,7 +195,7 @@ def _scaled(ctx: LoweringContext, x: Tensor, factor: float) -> Tensor:
 
 
 def _fused_gemm_shape(a: Spec, b: Spec, *addends: Any, transB: int = 0, **others: Any) -> Spec:
-    return Spec(a.dtype, _product_shape(a.shape, _swapped(b.shape, transB)))
+    return Spec(a.dtype, product_shape(a.shape, _swapped(b.shape, transB)))
 
 
 @operator("ms_dispatch::FusedGemm", shape=_fused_gemm_shape, origin="MatMul")
@@ -248,7 +237,7 @@ def _grouped_matmul_shape(
 ) -> Spec:
     if (input.ndim, weights.ndim, group_indices.ndim) != (2, 3, 2):
         raise ShapeError("the input, the weights and the indices must be of ranks 2, 3 and 2")
-    groups, rows, columns = _product_shape(input.shape, _swapped(weights.shape, transB))
+    groups, rows, columns = product_shape(input.shape, _swapped(weights.shape, transB))
     if group_indices.shape[0] != rows:
         raise ShapeError(f"the shapes {describe(input.shape, group_indices.shape)} differ in rows")
     if bias is not None and tuple(bias.shape) != (groups, columns):

@@ -74,7 +74,7 @@ def integer_conv(
     high: float = inf,
     **window: Any,
 ) -> Array:
-    """The convolution that `_integer` describes, with the attributes of Conv."""
+    """The convolution that integer.py describes, with the attributes of Conv."""
     integer_conv_shape(x, w, x_zero, w_zero, scale, bias, y_zero, **window)
 
     def before(axes: int, parameter: Array | None) -> Array | None:

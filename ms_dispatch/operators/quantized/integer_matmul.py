@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Array, Dim, Shape, Spec, Value, describe, same
+from ms_dispatch.graph import Array, Dim, Spec, Value, same
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.opdef.definition import Builder, operator
-from ms_dispatch.opdef.rules import broadcast_shapes
+from ms_dispatch.opdef.rules import broadcast_shapes, product_shape
 from ms_dispatch.operators.quantized._integer_kernels import register_direct
 from ms_dispatch.operators.quantized.integer import (
     BYTE_TYPES,
@@ -27,13 +26,6 @@ from ms_dispatch.operators.quantized.quantize import is_per_tensor, saturated
 from ms_dispatch.program import Tensor
 
 
-def _product_shape(a: Any, b: Any) -> Shape:
-    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(2, b.ndim)]:
-        raise ShapeError(f"the matrices {describe(a.shape, b.shape)} do not multiply")
-    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
-
-
 def _per_row(parameter: Array) -> Array:
     """A scale or zero point of the left matrix, in a shape that broadcasts against that."""
     if parameter.size == 1:
@@ -46,7 +38,7 @@ def _per_column(parameter: Array) -> Array:
 
 
 def _sums(a: Array, b: Array, a_zero: Array | None, b_zero: Array | None) -> Array:
-    _product_shape(a, b)
+    product_shape(a.shape, b.shape)
     left = centred(a, None if a_zero is None else _per_row(a_zero).astype(np.float64))
     right = centred(b, None if b_zero is None else _per_column(b_zero).astype(np.float64))
     return np.asarray(left @ right)
@@ -64,7 +56,7 @@ def _integer_shape(
 ) -> Spec:
     require_bytes(a, a_zero)
     require_bytes(b, b_zero)
-    return Spec(result_dtype(scale, y_zero), _product_shape(a, b))
+    return Spec(result_dtype(scale, y_zero), product_shape(a.shape, b.shape))
 
 
 @operator(
@@ -82,7 +74,7 @@ def integer_matmul(
     low: float = -inf,
     high: float = inf,
 ) -> Array:
-    """The product that `_integer` describes. `scale` and `bias` are single, or one a column."""
+    """The product that integer.py describes. `scale` and `bias` are single, or one a column."""
     scale, bias, y_zero = (None if x is None else x.squeeze() for x in (scale, bias, y_zero))
     return finished(_sums(a, b, a_zero, b_zero), scale, bias, y_zero, low, high)
 
@@ -165,7 +157,7 @@ def _qlinear_shape(
     a: Spec, a_scale: Spec, a_zero: Spec, b: Spec, b_scale: Spec, b_zero: Spec, *y: Spec
 ) -> Spec:
     _, y_zero = y
-    return Spec(y_zero.dtype, _product_shape(a, b))
+    return Spec(y_zero.dtype, product_shape(a.shape, b.shape))
 
 
 @operator("QLinearMatMul", shape=_qlinear_shape, operands=(1, 3, 4, 5, 6, 7))

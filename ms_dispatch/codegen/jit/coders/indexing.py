@@ -17,7 +17,7 @@ from ms_dispatch.codegen.jit.arrays import (
 )
 from ms_dispatch.codegen.jit.coders.windows import checked_index
 from ms_dispatch.codegen.jit.printer import Printer, coder
-from ms_dispatch.codegen.jit.source import Index, spell_dim
+from ms_dispatch.codegen.jit.source import Index, spell_dim, spell_less
 from ms_dispatch.graph import Dim, Node, Value
 from ms_dispatch.graph.dims import structure
 
@@ -207,7 +207,7 @@ def search_sorted(
         with source.block(f"for (; {length} > 0; {length} /= 2)"):
             middle = Reader(source).read(ordered, (source.let_size(f"{first} + {length} / 2"),))
             a, b = (key, middle) if right else (middle, key)
-            is_less = f"(({a} < {b}) | (({b} != {b}) & ({a} == {a})))"
+            is_less = spell_less(a, b)
             source.emit(f"{first} += {'!' * right}{is_less} ? {length} - {length} / 2 : 0;")
         source.emit(f"{places.element(index)} = {first};")
     return places

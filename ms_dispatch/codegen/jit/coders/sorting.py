@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ms_dispatch.codegen.jit.arrays import Array, Reader, View
 from ms_dispatch.codegen.jit.printer import Printer, coder
-from ms_dispatch.codegen.jit.source import spell_dim
+from ms_dispatch.codegen.jit.source import spell_dim, spell_less
 from ms_dispatch.graph import Node, same_shape
 from ms_dispatch.graph.formulas_c import c_type
 
@@ -41,15 +41,12 @@ def _place_by_rank(printer: Printer, x: View, axis: int, values: View, places: V
     """Equals keep their order, and NaNs come last."""
     source = printer.source
 
-    def is_less(a: str, b: str) -> str:
-        return f"(({a} < {b}) | (({b} != {b}) & ({a} == {a})))"
-
     with source.nest(x.dims) as index:
         own = source.let(c_type(x.dtype), Reader(source).read(x, index))
         rank, place = source.declare("int64_t", "0"), spell_dim(index[axis])
         with source.nest([x.dims[axis]]) as (at,):
             other = Reader(source).read(x, (*index[:axis], at, *index[axis + 1 :]))
-            is_earlier = f"({spell_dim(at)} < {place}) & !{is_less(own, other)}"
-            source.emit(f"{rank} += {is_less(other, own)} | ({is_earlier});")
+            is_earlier = f"({spell_dim(at)} < {place}) & !{spell_less(own, other)}"
+            source.emit(f"{rank} += {spell_less(other, own)} | ({is_earlier});")
         target = (*index[:axis], source.as_dim(rank), *index[axis + 1 :])
         source.emit(f"{values.element(target)} = {own};", f"{places.element(target)} = {place};")
