@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -26,6 +26,19 @@ from ms_dispatch.graph.seeds import Seed
 from ms_dispatch.program import Tensor
 
 _SYMBOLIC_FLOATS = ("float32", "float64")
+
+
+class Shaped(Protocol):
+    """An array, a Spec or a Tensor: what a reference, a rule and a lowering can all be asked."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def ndim(self) -> int: ...
+    @property
+    def size(self) -> Dim: ...
 
 
 class NeedsValue(Error):

@@ -10,6 +10,7 @@ from ms_dispatch.errors import InputError
 from ms_dispatch.graph import Array, Spec, Value
 from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.opdef.definition import Builder, Operator
+from ms_dispatch.opdef.rules import Shaped
 
 #: A smaller or thinner matrix is quicker to multiply by as float32, and takes little room.
 _MIN_NARROW_WEIGHTS, _MIN_NARROW_SIDE = 4096, 16
@@ -29,7 +30,7 @@ def is_worth_keeping_narrow(weights: Spec) -> bool:
     return weights.ndim == len(sides) == 2 and sides[0] * sides[1] >= _MIN_NARROW_WEIGHTS
 
 
-def require_float(x: Any) -> None:
+def require_float(x: Shaped) -> None:
     """Refuses an array or Spec of integers, whose result would be rounded to nonsense."""
     if not is_float(x.dtype):
         raise InputError(f"floating-point data is needed, not {x.dtype}")

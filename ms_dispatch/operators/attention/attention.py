@@ -14,7 +14,7 @@ from ms_dispatch.graph import Array, Dim, Shape, Spec, describe, same
 from ms_dispatch.lowering.caches import join_cache
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.opdef.definition import Builder, operator
-from ms_dispatch.opdef.rules import broadcast_shapes
+from ms_dispatch.opdef.rules import Shaped, broadcast_shapes
 from ms_dispatch.opdef.widening import (
     at_least_float32,
     cast,
@@ -63,7 +63,7 @@ class _Options:
     def factor(self, depth: Dim) -> float:
         return 1 / math.sqrt(max(int(depth), 1)) if self.scale is None else float(self.scale)
 
-    def split(self, q: Any, k: Any, v: Any, reshape: Callable[[Any, Shape], Any]) -> list[Any]:
+    def split(self, q: Shaped, k: Any, v: Any, reshape: Callable[[Any, Shape], Any]) -> list[Any]:
         """The three as [batch, heads, positions, width]. `reshape` also swaps the middle axes."""
         if q.ndim != 3:
             return [q, k, v]
@@ -76,13 +76,13 @@ class _Options:
 
 
 def _attention_shape(
-    q: Any,
-    k: Any,
-    v: Any,
-    attn_mask: Any = None,
-    past_key: Any = None,
-    past_value: Any = None,
-    nonpad_kv_seqlen: Any = None,
+    q: Shaped,
+    k: Shaped,
+    v: Shaped,
+    attn_mask: Shaped | None = None,
+    past_key: Shaped | None = None,
+    past_value: Shaped | None = None,
+    nonpad_kv_seqlen: Shaped | None = None,
     *,
     num_outputs: int = 1,
     **attributes: Any,
@@ -199,14 +199,26 @@ def _attention_in_float32(g: Builder, *inputs: Any, **attributes: Any) -> Any:
 
 
 def _is_native(
-    q: Any, k: Any, v: Any, attn_mask: Any = None, *others: Any, num_outputs: int = 1, **_: Any
+    q: Shaped,
+    k: Shaped,
+    v: Shaped,
+    attn_mask: Shaped | None = None,
+    *others: Any,
+    num_outputs: int = 1,
+    **_: Any,
 ) -> bool:
     """The kernel never holds all the scores, so it cannot give them."""
     return num_outputs < 4 and (attn_mask is None or attn_mask.dtype in (bool, np.float32))
 
 
 def _sizes(
-    q: Any, k: Any, v: Any, *others: Any, q_num_heads: int = 1, kv_num_heads: int = 1, **_: Any
+    q: Shaped,
+    k: Shaped,
+    v: Shaped,
+    *others: Any,
+    q_num_heads: int = 1,
+    kv_num_heads: int = 1,
+    **_: Any,
 ) -> Sizes:
     """A past is left out: it is open, and only makes tiles the better."""
     of_queries, of_values = (q_num_heads, kv_num_heads) if q.ndim == 3 else (1, 1)
@@ -280,7 +292,7 @@ def fused_attention(
         return np.asarray(weights @ widened(v), q.dtype)
 
 
-def _fused_sizes(q: Any, k: Any, v: Any, *masks: Any, **_: Any) -> Sizes:
+def _fused_sizes(q: Shaped, k: Shaped, v: Shaped, *masks: Any, **_: Any) -> Sizes:
     return q.shape[-2], k.shape[-1], q.shape[-1], v.shape[-1]
 
 

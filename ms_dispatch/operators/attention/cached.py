@@ -18,7 +18,7 @@ from ms_dispatch.lowering.caches import join_cache
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import operator
-from ms_dispatch.opdef.rules import broadcast_shapes, ints
+from ms_dispatch.opdef.rules import Shaped, broadcast_shapes, ints
 from ms_dispatch.opdef.widening import require_float, widened
 from ms_dispatch.operators.attention._heads import (
     HEADS_SECOND,
@@ -36,7 +36,7 @@ from ms_dispatch.operators.linalg.gemm import with_dense_rows
 from ms_dispatch.program import Tensor
 
 
-def _check_cache(past: Any, new: Any, lengths: Any) -> None:
+def _check_cache(past: Shaped, new: Shaped, lengths: Shaped) -> None:
     around = [(*x.shape[:2], *x.shape[3:]) for x in (past, new)]
     if not past.ndim == new.ndim == 4 or around[0] != around[1] or past.dtype != new.dtype:
         given = f"{past.dtype}{describe(past.shape)} and {new.dtype}{describe(new.shape)}"
@@ -56,7 +56,7 @@ def _joined(past: Array, new: Array, lengths: Array, size: int) -> Array:
     return cache
 
 
-def _cache_join_shape(past: Any, new: Any, lengths: Any, total: Any) -> Spec:
+def _cache_join_shape(past: Shaped, new: Shaped, lengths: Shaped, total: Shaped) -> Spec:
     _check_cache(past, new, lengths)
     (least,) = ints(total)
     shape = (*new.shape[:2], maximum(past.shape[2], least), new.shape[3])
@@ -79,14 +79,14 @@ def lower_cache_join(
 
 
 def _cached_attention_shape(
-    q: Any,
-    past_key: Any,
-    past_value: Any,
-    k: Any,
-    v: Any,
-    lengths: Any,
-    bias: Any = None,
-    sinks: Any = None,
+    q: Shaped,
+    past_key: Shaped,
+    past_value: Shaped,
+    k: Shaped,
+    v: Shaped,
+    lengths: Shaped,
+    bias: Shaped | None = None,
+    sinks: Shaped | None = None,
     **attributes: Any,
 ) -> Spec:
     require_float(q)
@@ -149,11 +149,13 @@ def cached_attention(
         return np.asarray(weights[..., 1:] @ v, spec.dtype)
 
 
-def _has_native_caches(q: Any, past_key: Any, past_value: Any, *others: Any, **_: Any) -> bool:
+def _has_native_caches(
+    q: Shaped, past_key: Shaped, past_value: Shaped, *others: Any, **_: Any
+) -> bool:
     return past_key.dtype == past_value.dtype and past_key.dtype in (np.float32, np.float16)
 
 
-def _sizes(q: Any, past_key: Any, past_value: Any, *others: Any, **_: Any) -> Sizes:
+def _sizes(q: Shaped, past_key: Shaped, past_value: Shaped, *others: Any, **_: Any) -> Sizes:
     """The past is left out: it is open, and only makes tiles the better."""
     return q.shape[2], q.shape[2], q.shape[3], past_value.shape[3]
 

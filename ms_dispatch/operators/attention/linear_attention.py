@@ -11,6 +11,7 @@ import numpy as np
 from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Array, Shape, Spec, describe
 from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.opdef.widening import require_float, widened
 
 _RULES = ("linear", "gated", "delta", "gated_delta")
@@ -36,18 +37,18 @@ class _Options:
         return values or keys, values or queries
 
 
-def _require(name: str, given: Any, *shapes: Shape) -> None:
+def _require(name: str, given: Shaped | None, *shapes: Shape) -> None:
     if given is not None and tuple(given.shape) not in shapes:
         raise ShapeError(f"{name} must be {describe(shapes[0])}, not {describe(given.shape)}")
 
 
 def _linear_attention_shape(
-    query: Any,
-    key: Any,
-    value: Any,
-    past_state: Any = None,
-    decay: Any = None,
-    beta: Any = None,
+    query: Shaped,
+    key: Shaped,
+    value: Shaped,
+    past_state: Shaped | None = None,
+    decay: Shaped | None = None,
+    beta: Shaped | None = None,
     *,
     num_outputs: int = 2,
     **attributes: Any,

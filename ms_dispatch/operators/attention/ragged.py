@@ -13,7 +13,7 @@ from ms_dispatch.graph.dims import maximum
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import operator
-from ms_dispatch.opdef.rules import ints
+from ms_dispatch.opdef.rules import Shaped, ints
 from ms_dispatch.opdef.widening import widened
 from ms_dispatch.operators.attention._heads import (
     HEADS_SECOND,
@@ -35,7 +35,7 @@ from ms_dispatch.program.padding import MARK_TYPES, Padding
 _SPAN = 3
 
 
-def _rows_of(spans: Any) -> Dim:
+def _rows_of(spans: Shaped) -> Dim:
     if spans.dtype != np.int64 or spans.ndim != 2 or spans.shape[1] != _SPAN:
         raise ShapeError(f"spans are int64 of shape (batch, 3), not {describe(spans.shape)}")
     rows: Dim = spans.shape[0]
@@ -58,7 +58,7 @@ def _slices(spans: Array, width: int, count: int) -> list[tuple[slice, slice]]:
     return [(slice(at, at + n), slice(to, to + n)) for at, n, to in spans.tolist()]
 
 
-def _spans_shape(marks: Any, **padding: Any) -> Spec:
+def _spans_shape(marks: Shaped, **padding: Any) -> Spec:
     if marks.ndim != 2 or marks.dtype.name not in MARK_TYPES:
         raise ShapeError(f"{marks.dtype} of shape {describe(marks.shape)} cannot mark padding")
     return Spec(np.int64, (marks.shape[0], _SPAN))
@@ -80,7 +80,7 @@ def lower_token_spans(ctx: LoweringContext, marks: Tensor, **attributes: Any) ->
     return spans
 
 
-def _packed_shape(x: Any, spans: Any, count: Any) -> Spec:
+def _packed_shape(x: Shaped, spans: Shaped, count: Any) -> Spec:
     if x.ndim < 2 or x.shape[0] != _rows_of(spans):
         raise ShapeError(f"the batch and the spans, {describe(x.shape, spans.shape)}, do not fit")
     return Spec(x.dtype, (1, _size(count), *x.shape[2:]))
@@ -96,7 +96,7 @@ def pack_tokens(x: Array, spans: Array, count: Array) -> Array:
     return y
 
 
-def _unpacked_shape(x: Any, spans: Any, width: Any) -> Spec:
+def _unpacked_shape(x: Shaped, spans: Shaped, width: Shaped) -> Spec:
     if x.ndim < 2 or x.shape[0] != 1:
         raise ShapeError(f"{describe(x.shape)} is not one sequence")
     return Spec(x.dtype, (_rows_of(spans), _size(width), *x.shape[2:]))
@@ -130,7 +130,9 @@ def lower_unpack_tokens(ctx: LoweringContext, x: Tensor, spans: Tensor, width: T
     return _move_tokens("unpack_tokens", ctx, x, spans)
 
 
-def _ragged_shape(q: Any, k: Any, v: Any, spans: Any, width: Any, *masks: Any, **_: Any) -> Spec:
+def _ragged_shape(
+    q: Shaped, k: Shaped, v: Shaped, spans: Shaped, width: Shaped, *masks: Any, **_: Any
+) -> Spec:
     check_heads(q.shape, k.shape, v.shape)
     if q.shape[0] != 1 or q.shape[2] != k.shape[2]:
         raise ShapeError(f"{describe(q.shape, k.shape)} are not of one sequence")
@@ -187,7 +189,9 @@ def ragged_attention(
     return y
 
 
-def _sizes(q: Any, k: Any, v: Any, spans: Any, width: Any, *masks: Any, **_: Any) -> Sizes:
+def _sizes(
+    q: Shaped, k: Shaped, v: Shaped, spans: Shaped, width: Shaped, *masks: Any, **_: Any
+) -> Sizes:
     """As if no row were padded. The kernel leaves a row of a few tokens to float32."""
     return _size(width), _size(width), q.shape[3], v.shape[3]
 

@@ -11,7 +11,7 @@ from ms_dispatch.graph import Array, Shape, Spec, describe
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import operator
-from ms_dispatch.opdef.rules import broadcast_shapes
+from ms_dispatch.opdef.rules import Shaped, broadcast_shapes
 from ms_dispatch.opdef.widening import (
     require_float,
     widen_half_inputs,
@@ -32,10 +32,10 @@ def _by_position(shape: Shape, num_heads: int | None) -> Shape:
 
 
 def _rotary_shape(
-    x: Any,
-    cos_cache: Any,
-    sin_cache: Any,
-    position_ids: Any = None,
+    x: Shaped,
+    cos_cache: Shaped,
+    sin_cache: Shaped,
+    position_ids: Shaped | None = None,
     *,
     interleaved: int = 0,
     num_heads: int | None = None,

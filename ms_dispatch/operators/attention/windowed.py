@@ -11,7 +11,7 @@ from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Array, Spec, describe
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.opdef.definition import operator
-from ms_dispatch.opdef.rules import broadcast_shapes
+from ms_dispatch.opdef.rules import Shaped, broadcast_shapes
 from ms_dispatch.opdef.widening import require_float, widened
 from ms_dispatch.operators.attention._heads import (
     UNBOUNDED,
@@ -33,7 +33,9 @@ def _params(scale: float) -> tuple[float, ...]:
     return float(scale), 0.0, -math.inf, 0, UNBOUNDED, UNBOUNDED, int(Undefined.STAYS_NAN)
 
 
-def _windowed_shape(q: Any, k: Any, v: Any, mask: Any, bias: Any = None, **_: Any) -> Spec:
+def _windowed_shape(
+    q: Shaped, k: Shaped, v: Shaped, mask: Shaped, bias: Shaped | None = None, **_: Any
+) -> Spec:
     require_float(q)
     check_heads(q.shape, (*k.shape[:-2], *k.shape[:-3:-1]), v.shape)
     scores = (*q.shape[:3], v.shape[2])
@@ -61,7 +63,7 @@ def windowed_attention(
         return np.asarray(softmax(widened(scores)) @ widened(v), q.dtype)
 
 
-def _windowed_sizes(q: Any, k: Any, v: Any, *masks: Any, **_: Any) -> Sizes:
+def _windowed_sizes(q: Shaped, k: Shaped, v: Shaped, *masks: Any, **_: Any) -> Sizes:
     return q.shape[2], v.shape[2], q.shape[3], v.shape[3]
 
 
@@ -87,7 +89,7 @@ def lower_windowed_attention(
     return y
 
 
-def _softmax_product_shape(scores: Any, v: Any) -> Spec:
+def _softmax_product_shape(scores: Shaped, v: Shaped) -> Spec:
     require_float(scores)
     *batch, _, keys = scores.shape if scores.ndim in (3, 4) else (0, -1)
     if tuple(v.shape[:-1]) != (*batch, keys):
@@ -103,7 +105,7 @@ def softmax_product(scores: Array, v: Array) -> Array:
         return np.asarray(softmax(widened(scores)) @ widened(v), scores.dtype)
 
 
-def _product_sizes(scores: Any, v: Any) -> Sizes:
+def _product_sizes(scores: Shaped, v: Shaped) -> Sizes:
     return scores.shape[-2], scores.shape[-1], 0, v.shape[-1]
 
 

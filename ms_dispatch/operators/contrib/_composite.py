@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ms_dispatch import operators
-from ms_dispatch.errors import ShapeError, UnsupportedError
-from ms_dispatch.graph import Array, Dim, Expr, Spec, constant_spec, describe, learn
+from ms_dispatch.errors import InputError, ShapeError, UnsupportedError
+from ms_dispatch.graph import Array, Dim, Expr, Spec, Value, constant_spec, describe, learn
 from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import Shaped
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 #: `add(op, *inputs, **attributes)`, over arrays, Specs or the Values of a graph.
 #: A constant input is given as an array, and sizes as an int, an Expr or a list of those.
 Add = Callable[..., Any]
+#: What a composite is given, as it serves as the reference, the shape rule or the expansion.
+Operand = Array | Spec | Value
 
 
 def composite(key: str, *, fold_late: bool = False) -> Callable[[Callable[..., Any]], None]:
@@ -41,28 +44,32 @@ def composite(key: str, *, fold_late: bool = False) -> Callable[[Callable[..., A
     return define
 
 
-def described(x: Any) -> Any:
-    """What has the dtype and shape of an array, a Spec or a Value."""
-    return getattr(x, "spec", x)
+def described(x: Operand) -> Shaped:
+    """What has the operand's dtype and shape."""
+    if not isinstance(x, Value):
+        return x
+    if x.spec is None:
+        raise InputError("a tensor of numbers is needed")
+    return x.spec
 
 
 def int64s(*values: int) -> Array:
     return np.array(values, np.int64)
 
 
-def number_like(x: Any, value: float) -> Array:
+def number_like(x: Operand, value: float) -> Array:
     return np.array(value, described(x).dtype)
 
 
-def cast_to(add: Add, x: Any, dtype: DTypeLike) -> Any:
+def cast_to(add: Add, x: Operand, dtype: DTypeLike) -> Any:
     return x if described(x).dtype == dtype else add("Cast", x, to=number_of(dtype))
 
 
-def cast_like(add: Add, x: Any, other: Any) -> Any:
+def cast_like(add: Add, x: Operand, other: Operand) -> Any:
     return cast_to(add, x, described(other).dtype)
 
 
-def plus(add: Add, x: Any, addend: Any) -> Any:
+def plus(add: Add, x: Operand, addend: Operand | None) -> Any:
     """The sum, where the addend may have been left out."""
     return x if addend is None else add("Add", x, addend)
 
@@ -71,7 +78,7 @@ def positions_up_to(add: Add, count: Dim) -> Any:
     return add("Range", np.array(0, np.int64), count, np.array(1, np.int64))
 
 
-def by_head(add: Add, x: Any, heads: int) -> Any:
+def by_head(add: Add, x: Operand, heads: int) -> Any:
     """[batch, positions, heads * width] as [batch, heads, positions, width]."""
     shape = described(x).shape
     if len(shape) != 3 or heads < 1 or shape[2] % heads != 0:
@@ -80,7 +87,7 @@ def by_head(add: Add, x: Any, heads: int) -> Any:
     return add("Transpose", split, perm=(0, 2, 1, 3))
 
 
-def heads_joined(add: Add, x: Any) -> Any:
+def heads_joined(add: Add, x: Operand) -> Any:
     """Undoes `by_head`."""
     batch, heads, count, width = described(x).shape
     swapped = add("Transpose", x, perm=(0, 2, 1, 3))

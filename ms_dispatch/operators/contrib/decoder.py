@@ -14,6 +14,7 @@ from ms_dispatch.opdef.rules import ints
 from ms_dispatch.opdef.widening import is_half
 from ms_dispatch.operators.contrib._composite import (
     Add,
+    Operand,
     by_head,
     cast_to,
     composite,
@@ -31,7 +32,14 @@ _EXTRAS = ("k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlen
 _NORM_EPSILONS = ("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
 
 
-def _rotated(add: Add, x: Any, cos: Any, sin: Any, positions: Any, **attributes: Any) -> Any:
+def _rotated(
+    add: Add,
+    x: Operand,
+    cos: Operand | None,
+    sin: Operand | None,
+    positions: Operand,
+    **attributes: Any,
+) -> Any:
     """Turns as many of each head's features as the caches have angles for."""
     if cos is None or sin is None or described(cos).ndim != 2:
         raise ShapeError("cos_cache and sin_cache must be matrices")
@@ -39,12 +47,12 @@ def _rotated(add: Add, x: Any, cos: Any, sin: Any, positions: Any, **attributes:
     return add("RotaryEmbedding", x, cos, sin, positions, rotary_embedding_dim=width, **attributes)
 
 
-def _counted_from(add: Add, starts: Any, count: Dim) -> Any:
+def _counted_from(add: Add, starts: Operand, count: Dim) -> Any:
     """A row of `count` successive positions for each of the starts."""
     return add("Add", add("Reshape", starts, int64s(-1, 1)), positions_up_to(add, count))
 
 
-def _counted_on_in_prompt(add: Add, places: Any, count: Dim, total: Dim) -> Any:
+def _counted_on_in_prompt(add: Add, places: Operand, count: Dim, total: Dim) -> Any:
     """A first prompt counts on from the first position alone. The plan serves later steps too."""
     first = add("Gather", add("Reshape", places, int64s(-1)), int64s(0))
     counted = _counted_from(add, first, count)
@@ -53,7 +61,7 @@ def _counted_on_in_prompt(add: Add, places: Any, count: Dim, total: Dim) -> Any:
     return add("Where", add("Equal", [count], [total]), counted, places)
 
 
-def _narrowed(add: Add, cache: Any, width: int) -> Any:
+def _narrowed(add: Add, cache: Operand, width: int) -> Any:
     """A cache that is wider than its rows of angles, which onnxruntime reads as lying densely."""
     rows = described(cache).shape[0]
     angles = add("Slice", add("Reshape", cache, int64s(-1)), int64s(0), [rows * width])
@@ -63,10 +71,10 @@ def _narrowed(add: Add, cache: Any, width: int) -> Any:
 @composite("com.microsoft::RotaryEmbedding")
 def rotary_embedding(
     add: Add,
-    x: Any,
-    position_ids: Any,
-    cos_cache: Any,
-    sin_cache: Any,
+    x: Operand,
+    position_ids: Operand,
+    cos_cache: Operand,
+    sin_cache: Operand,
     *,
     interleaved: int = 0,
     num_heads: int = 0,
@@ -94,20 +102,21 @@ def rotary_embedding(
     )
 
 
-def _unpacked(add: Add, packed: Any, heads: int, kv_heads: int) -> Any:
+def _unpacked(add: Add, packed: Operand, heads: int, kv_heads: int) -> Any:
     """The queries, keys and values that lie side by side in each row."""
     joined = by_head(add, packed, heads + 2 * kv_heads)
     return add("Split", joined, int64s(heads, kv_heads, kv_heads), axis=1, num_outputs=3)
 
 
 def _attend(
-    add: Add, q: Any, cache: Sequence[Any], lengths: Any, *scores: Any, **attributes: Any
+    add: Add, q: Operand, cache: Sequence[Any], lengths: Operand, *scores: Any, **attributes: Any
 ) -> Any:
     """CachedAttention. Its kernel takes float32, and the keys and values as float16 too."""
     dtype = described(q).dtype
     if not is_half(dtype):
         return add("ms_dispatch::CachedAttention", q, *cache, lengths, *scores, **attributes)
-    q, *wide = (None if x is None else cast_to(add, x, np.float32) for x in (q, *scores))
+    q = cast_to(add, q, np.float32)
+    wide = [None if x is None else cast_to(add, x, np.float32) for x in scores]
     if dtype != np.float16:
         cache = [cast_to(add, x, np.float32) for x in cache]
     return cast_to(add, _attend(add, q, cache, lengths, *wide, **attributes), dtype)
@@ -116,18 +125,18 @@ def _attend(
 @composite("com.microsoft::GroupQueryAttention")
 def group_query_attention(
     add: Add,
-    q: Any,
-    k: Any,
-    v: Any,
-    past_key: Any,
-    past_value: Any,
-    seqlens_k: Any,
-    total_sequence_length: Any,
-    cos_cache: Any = None,
-    sin_cache: Any = None,
-    position_ids: Any = None,
-    attention_bias: Any = None,
-    head_sink: Any = None,
+    q: Operand,
+    k: Operand | None,
+    v: Operand | None,
+    past_key: Operand,
+    past_value: Operand,
+    seqlens_k: Operand,
+    total_sequence_length: Operand,
+    cos_cache: Operand | None = None,
+    sin_cache: Operand | None = None,
+    position_ids: Operand | None = None,
+    attention_bias: Operand | None = None,
+    head_sink: Operand | None = None,
     *extras: Any,
     num_heads: int,
     kv_num_heads: int,

@@ -15,6 +15,7 @@ from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.epilogue import RELU, UNCHANGED, Activation, Epilogue
 from ms_dispatch.lowering.packed_products import INT8_LEVEL, packed_weights
 from ms_dispatch.opdef.definition import Operator, operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.opdef.widening import require_float
 from ms_dispatch.operators.contrib._composite import refuse_any
 from ms_dispatch.operators.contrib._routing import RoutedTokens
@@ -45,7 +46,7 @@ class _Mixture:
     swiglu_limit_after_activation: int = 0
     use_sparse_mixer: int = 0
 
-    def result_of(self, x: Spec | Array, router: Spec | Array, *weights: Spec | Array) -> Spec:
+    def result_of(self, x: Shaped, router: Shaped, *weights: Shaped) -> Spec:
         require_float(x)
         refuse_any(
             use_sparse_mixer=self.use_sparse_mixer,
@@ -117,7 +118,13 @@ class _Layer:
 
 
 def _layer_of(
-    bits: int, block: int, depth: int, weights: Any, scales: Any, zeros: Any, biases: Any
+    bits: int,
+    block: int,
+    depth: int,
+    weights: Any,
+    scales: Any,
+    zeros: Any,
+    biases: Any,
 ) -> _Layer:
     """The weights' memory is [expert, column, depth], whatever older models say of their shape."""
     if weights.ndim != 3 or depth < 1:

@@ -11,6 +11,7 @@ import numpy as np
 from ms_dispatch.errors import InputError
 from ms_dispatch.graph import Array, Spec
 from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.operators.objects.text import strings_of
 
 _MASK = 0xFFFFFFFF
@@ -45,7 +46,7 @@ def _hash_of_bytes(key: bytes, seed: int) -> Word:
     return _murmur3(struct.unpack_from(f"<{count}I", key), tail, len(key), seed)
 
 
-def _hash_shape(x: Spec | Array, *, positive: int = 1, seed: int = 0) -> Spec:
+def _hash_shape(x: Shaped, *, positive: int = 1, seed: int = 0) -> Spec:
     if x.dtype.kind not in "OUT" and (x.dtype.kind not in "iuf" or x.dtype.itemsize not in (4, 8)):
         raise InputError(f"strings, or numbers of 32 or 64 bits, are needed, not {x.dtype}")
     return Spec(np.uint32 if positive == 1 else np.int32, x.shape)

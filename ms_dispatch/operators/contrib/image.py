@@ -12,6 +12,7 @@ from ms_dispatch.opdef.rules import ints
 from ms_dispatch.opdef.widening import require_float
 from ms_dispatch.operators.contrib._composite import (
     Add,
+    Operand,
     cast_to,
     composite,
     described,
@@ -23,7 +24,7 @@ from ms_dispatch.operators.contrib._composite import (
 _MODES = ("bilinear", "nearest")
 
 
-def _sample_points(add: Add, boxes: Any, axis: int, size: Dim, count: int) -> tuple[Any, Any]:
+def _sample_points(add: Add, boxes: Operand, axis: int, size: Dim, count: int) -> tuple[Any, Any]:
     """Where each box's samples lie along an image's axis 0 or 1, and which are on the image.
 
     Both are [box, row, column, channel], to be broadcast. A point off the image is given as 0.
@@ -44,7 +45,7 @@ def _sample_points(add: Add, boxes: Any, axis: int, size: Dim, count: int) -> tu
     return add("Where", is_inside, points, zero), is_inside
 
 
-def _interpolated(add: Add, points: Any, mode: str, read: Add) -> Any:
+def _interpolated(add: Add, points: Operand, mode: str, read: Add) -> Any:
     """What `read(whole positions)` gives at `points`. Halves round up, as in TensorFlow."""
     below = add("Floor", points)
     fraction = add("Sub", points, below)
@@ -59,10 +60,10 @@ def _interpolated(add: Add, points: Any, mode: str, read: Add) -> Any:
 @composite("com.microsoft::CropAndResize")
 def crop_and_resize(
     add: Add,
-    x: Any,
-    rois: Any,
-    batch_indices: Any,
-    crop_size: Any,
+    x: Operand,
+    rois: Operand,
+    batch_indices: Operand,
+    crop_size: Operand,
     *,
     mode: str = "bilinear",
     extrapolation_value: float = 0.0,

@@ -9,6 +9,7 @@ from ms_dispatch.errors import ShapeError, UnsupportedError
 from ms_dispatch.graph import describe
 from ms_dispatch.operators.contrib._composite import (
     Add,
+    Operand,
     composite,
     described,
     int64s,
@@ -33,7 +34,7 @@ _ACTIVATIONS = {
 _PARAMETERS = ("alpha", "beta", "gamma")
 
 
-def _activated(add: Add, x: Any, activation: str, **attributes: float) -> Any:
+def _activated(add: Add, x: Operand, activation: str, **attributes: float) -> Any:
     if activation and activation not in _ACTIVATIONS:
         raise UnsupportedError(f"the activation {activation!r} is not supported")
     return add(activation, x, **attributes) if activation else x
@@ -42,10 +43,10 @@ def _activated(add: Add, x: Any, activation: str, **attributes: float) -> Any:
 @composite("com.microsoft::FusedConv")
 def fused_conv(
     add: Add,
-    x: Any,
-    w: Any,
-    b: Any = None,
-    z: Any = None,
+    x: Operand,
+    w: Operand,
+    b: Operand | None = None,
+    z: Operand | None = None,
     *,
     activation: str = "",
     activation_params: Sequence[float] = (),
@@ -61,7 +62,13 @@ def fused_conv(
 
 @composite("com.microsoft::FusedGemm")
 def fused_gemm(
-    add: Add, a: Any, b: Any, c: Any = None, *, activation: str = "", **attributes: Any
+    add: Add,
+    a: Operand,
+    b: Operand,
+    c: Operand | None = None,
+    *,
+    activation: str = "",
+    **attributes: Any,
 ) -> Any:
     """The activation of a Gemm. Its own attributes have the prefix `activation_`."""
     given = {name: attributes.pop(f"activation_{name}", None) for name in _PARAMETERS}
@@ -70,7 +77,9 @@ def fused_gemm(
     return _activated(add, add("Gemm", a, b, c, **attributes), activation, **parameters)
 
 
-def _by_direction(add: Add, levels: Any, scale: Any, zero: Any) -> list[Any]:
+def _by_direction(
+    add: Add, levels: Operand, scale: Operand | None, zero: Operand | None
+) -> list[Any]:
     """Scales and zero points as [direction, column], where a direction may have just one."""
     shape = described(levels).shape
     if len(shape) != 3 or scale is None or zero is None:
@@ -78,7 +87,9 @@ def _by_direction(add: Add, levels: Any, scale: Any, zero: Any) -> list[Any]:
     return [add("Reshape", x, int64s(int(shape[0]), -1)) for x in (scale, zero)]
 
 
-def _projected(add: Add, x: Any, w: Any, scale: Any, zero: Any, b: Any) -> Any:
+def _projected(
+    add: Add, x: Operand, w: Operand, scale: Operand, zero: Operand, b: Operand | None
+) -> Any:
     """One integer product for all steps and directions, with both of an LSTM's biases."""
     parameters = _by_direction(add, w, scale, zero)
     directions, depth, width = map(int, described(w).shape)
@@ -98,7 +109,7 @@ def _projected(add: Add, x: Any, w: Any, scale: Any, zero: Any, b: Any) -> Any:
 
 
 @composite("com.microsoft::DynamicQuantizeLSTM")
-def dynamic_quantize_lstm(add: Add, x: Any, *inputs: Any, **attributes: Any) -> Any:
+def dynamic_quantize_lstm(add: Add, x: Operand, *inputs: Any, **attributes: Any) -> Any:
     """An LSTM with quantised weights, which quantises its input and each state by their ranges."""
     if len(inputs) != 11:
         raise ShapeError(f"it takes 12 inputs, not {1 + len(inputs)}")

@@ -10,9 +10,11 @@ import numpy as np
 from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Array, Spec, describe
 from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.opdef.widening import require_float, widened
 from ms_dispatch.operators.contrib._composite import (
     Add,
+    Operand,
     cast_to,
     composite,
     described,
@@ -23,7 +25,7 @@ from ms_dispatch.operators.contrib._composite import (
 _METRICS = ("sqeuclidean", "euclidean")
 
 
-def _inverse_shape(x: Spec | Array) -> Spec:
+def _inverse_shape(x: Shaped) -> Spec:
     require_float(x)
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         raise ShapeError(f"square matrices are needed, not {describe(x.shape)}")
@@ -45,7 +47,7 @@ def inverse(x: Array) -> Array:
 
 
 @composite("com.microsoft::CDist")
-def pairwise_distances(add: Add, a: Any, b: Any, *, metric: str = "sqeuclidean") -> Any:
+def pairwise_distances(add: Add, a: Operand, b: Operand, *, metric: str = "sqeuclidean") -> Any:
     """The distance of each row of `a` from each row of `b`."""
     first, second = described(a), described(b)
     require_float(first)

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError, UnsupportedError
-from ms_dispatch.graph import ceil_div, describe
+from ms_dispatch.graph import Dim, ceil_div, describe
 from ms_dispatch.lowering.packed_products import INT8_LEVEL
 from ms_dispatch.opdef.rules import normalize_axis
 from ms_dispatch.operators.contrib._composite import (
     Add,
+    Operand,
     cast_to,
     composite,
     described,
@@ -26,11 +27,11 @@ from ms_dispatch.storage.code_panels import DEPTH_UNIT, INTEGER_CODES, Codes, Co
 _PRODUCT = "ms_dispatch::PackedMatMul"
 
 
-def _first_along(add: Add, x: Any, count: Any, axis: int = -1) -> Any:
+def _first_along(add: Add, x: Operand, count: Dim, axis: int = -1) -> Any:
     return add("Slice", x, int64s(0), [count], int64s(axis))
 
 
-def _unpacked(add: Add, packed: Any, bits: int, *, highest_first: bool = False) -> Any:
+def _unpacked(add: Add, packed: Operand, bits: int, *, highest_first: bool = False) -> Any:
     """The numbers in the bytes along the last axis."""
     if bits == 8:
         return packed
@@ -49,12 +50,12 @@ def _check_blocks(bits: int, block_size: int) -> None:
 @composite("com.microsoft::MatMulNBits")
 def matmul_n_bits(
     add: Add,
-    a: Any,
-    b: Any,
-    scales: Any,
-    zero_points: Any = None,
-    g_idx: Any = None,
-    bias: Any = None,
+    a: Operand,
+    b: Operand,
+    scales: Operand,
+    zero_points: Operand | None = None,
+    g_idx: Operand | None = None,
+    bias: Operand | None = None,
     *,
     K: int,
     N: int,
@@ -78,9 +79,9 @@ def matmul_n_bits(
 @composite("com.microsoft::MatMulBnb4")
 def matmul_bnb4(
     add: Add,
-    a: Any,
-    b: Any,
-    absmax: Any,
+    a: Operand,
+    b: Operand,
+    absmax: Operand,
     *,
     K: int,
     N: int,
@@ -115,7 +116,7 @@ def matmul_bnb4(
     return add("MatMul", a, add("Transpose", weights) if transB else weights)
 
 
-def _rows_to_gather(add: Add, indices: Any, count: Any) -> tuple[Any, Any]:
+def _rows_to_gather(add: Add, indices: Operand, count: Dim) -> tuple[Any, Any]:
     """The indices, flattened and counted from the front, and which are in range. Others are 0."""
     flat = add("Reshape", indices, [described(indices).size], allowzero=1)
     flat, zero = cast_to(add, flat, np.int64), int64s(0)
@@ -127,10 +128,10 @@ def _rows_to_gather(add: Add, indices: Any, count: Any) -> tuple[Any, Any]:
 @composite("com.microsoft::GatherBlockQuantized")
 def gather_block_quantized(
     add: Add,
-    data: Any,
-    indices: Any,
-    scales: Any,
-    zero_points: Any = None,
+    data: Operand,
+    indices: Operand,
+    scales: Operand,
+    zero_points: Operand | None = None,
     *,
     bits: int = 4,
     block_size: int = 128,
@@ -158,7 +159,7 @@ def gather_block_quantized(
     kind = (Codes.BYTES, bits) if in_bytes else INTEGER_CODES.get(described(data).dtype.name)
     is_embedding = (axis, blocked, rank) == (0, 1, 2) and list(given) == counts
     if kind and is_embedding and all(type(size) is int and size for size in shape):
-        coding = Coding(*kind, shape[1], shape[0], block)
+        coding = Coding(*kind, int(shape[1]), int(shape[0]), int(block))
         indices = cast_to(add, indices, np.int64)
         y = add("ms_dispatch::PackedGather", data, indices, scales, zero_points, coding=coding)
         return cast_to(add, y, described(scales).dtype)

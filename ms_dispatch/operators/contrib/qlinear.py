@@ -12,6 +12,7 @@ from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.lowering.window import is_same_padding, per_axis
 from ms_dispatch.operators.contrib._composite import (
     Add,
+    Operand,
     cast_like,
     composite,
     described,
@@ -19,7 +20,9 @@ from ms_dispatch.operators.contrib._composite import (
 )
 
 
-def _quantized(add: Add, real: Any, like: Any, scale: Any, zero: Any = None) -> Any:
+def _quantized(
+    add: Add, real: Operand, like: Operand, scale: Operand, zero: Operand | None = None
+) -> Any:
     """A result without a zero point has the type of the input `like`."""
     if zero is not None:
         return add("QuantizeLinear", real, scale, zero)
@@ -31,7 +34,9 @@ def _unary(add: Add, op: str, inputs: tuple[Any, ...], **attributes: Any) -> Any
     return _quantized(add, result, inputs[0], *inputs[3:])
 
 
-def _with_channels_first(add: Add, x: Any, channels_last: int, layer: Callable[[Any], Any]) -> Any:
+def _with_channels_first(
+    add: Add, x: Operand, channels_last: int, layer: Callable[[Any], Any]
+) -> Any:
     """Applies a layer that takes (N, C, ...) to images that may be (N, ..., C)."""
     if not channels_last:
         return layer(x)
@@ -47,7 +52,7 @@ def _pool(add: Add, op: str, inputs: tuple[Any, ...], channels_last: int, **wind
 
 
 @composite("com.microsoft::QLinearConv")
-def qlinear_conv(add: Add, x: Any, *others: Any, channels_last: int = 0, **window: Any) -> Any:
+def qlinear_conv(add: Add, x: Operand, *others: Any, channels_last: int = 0, **window: Any) -> Any:
     """As ONNX's own op, on images whose channels may come last."""
     return _with_channels_first(
         add, x, channels_last, lambda images: add("QLinearConv", images, *others, **window)
@@ -55,19 +60,23 @@ def qlinear_conv(add: Add, x: Any, *others: Any, channels_last: int = 0, **windo
 
 
 @composite("com.microsoft::NhwcMaxPool")
-def nhwc_max_pool(add: Add, x: Any, **window: Any) -> Any:
+def nhwc_max_pool(add: Add, x: Operand, **window: Any) -> Any:
     """MaxPool of quantised images whose channels come last."""
     return _with_channels_first(add, x, 1, lambda images: add("MaxPool", images, **window))
 
 
 @composite("com.microsoft::QuantizeLinear")
-def quantize_linear(add: Add, x: Any, scale: Any, zero: Any = None, *, axis: int = 1) -> Any:
+def quantize_linear(
+    add: Add, x: Operand, scale: Operand, zero: Operand | None = None, *, axis: int = 1
+) -> Any:
     """Brings the 4-bit and 16-bit types to the opsets in which ONNX's own op lacks them."""
     return add("QuantizeLinear", x, scale, zero, axis=axis)
 
 
 @composite("com.microsoft::DequantizeLinear", fold_late=True)
-def dequantize_linear(add: Add, x: Any, scale: Any, zero: Any = None, *, axis: int = 1) -> Any:
+def dequantize_linear(
+    add: Add, x: Operand, scale: Operand, zero: Operand | None = None, *, axis: int = 1
+) -> Any:
     """As ONNX's own op, for the same types."""
     return add("DequantizeLinear", x, scale, zero, axis=axis)
 
@@ -82,14 +91,14 @@ def qlinear_add(add: Add, *inputs: Any) -> Any:
 @composite("com.microsoft::QLinearMul")
 def qlinear_mul(
     add: Add,
-    a: Any,
-    a_scale: Any,
-    a_zero: Any,
-    b: Any,
-    b_scale: Any,
-    b_zero: Any,
-    y_scale: Any,
-    y_zero: Any = None,
+    a: Operand,
+    a_scale: Operand,
+    a_zero: Operand,
+    b: Operand,
+    b_scale: Operand,
+    b_zero: Operand,
+    y_scale: Operand,
+    y_zero: Operand | None = None,
 ) -> Any:
     """The product of two quantised tensors."""
     # The scales are joined first: an attention mask's, taken alone, overflows its operand.
@@ -99,7 +108,7 @@ def qlinear_mul(
 
 
 @composite("com.microsoft::QLinearWhere")
-def qlinear_where(add: Add, condition: Any, *inputs: Any) -> Any:
+def qlinear_where(add: Add, condition: Operand, *inputs: Any) -> Any:
     """Chooses between two quantised tensors."""
     a, b = add("DequantizeLinear", *inputs[:3]), add("DequantizeLinear", *inputs[3:6])
     return _quantized(add, add("Where", condition, a, b), inputs[0], *inputs[6:])
@@ -157,7 +166,7 @@ def qlinear_global_average_pool(add: Add, *inputs: Any, channels_last: int = 0) 
 
 
 @composite("com.microsoft::QLinearConcat")
-def qlinear_concat(add: Add, scale: Any, zero: Any, *inputs: Any, axis: int) -> Any:
+def qlinear_concat(add: Add, scale: Operand, zero: Operand, *inputs: Any, axis: int) -> Any:
     """Joins tensors that are each followed by their scale and zero point."""
     parts = [add("DequantizeLinear", *inputs[at : at + 3]) for at in range(0, len(inputs), 3)]
     return add("QuantizeLinear", add("Concat", *parts, axis=axis), scale, zero)

@@ -16,6 +16,7 @@ from ms_dispatch.opdef.rules import normalize_axis
 from ms_dispatch.opdef.widening import is_half
 from ms_dispatch.operators.contrib._composite import (
     Add,
+    Operand,
     by_head,
     cast_like,
     cast_to,
@@ -30,7 +31,7 @@ from ms_dispatch.operators.contrib._composite import (
 )
 
 
-def _positions(add: Add, x: Any) -> Any:
+def _positions(add: Add, x: Operand) -> Any:
     """0, 1, 2 and so on, along axis 1 of `x`."""
     if described(x).ndim < 2:
         raise ShapeError(f"{describe(described(x).shape)} has no axis of positions")
@@ -38,30 +39,30 @@ def _positions(add: Add, x: Any) -> Any:
 
 
 @composite("com.microsoft::Gelu")
-def gelu(add: Add, x: Any) -> Any:
+def gelu(add: Add, x: Operand) -> Any:
     """The exact GELU."""
     return add("Gelu", x)
 
 
 @composite("com.microsoft::BiasGelu")
-def bias_gelu(add: Add, x: Any, bias: Any) -> Any:
+def bias_gelu(add: Add, x: Operand, bias: Operand) -> Any:
     """The exact GELU of `x + bias`."""
     return add("Gelu", add("Add", x, bias))
 
 
 @composite("com.microsoft::FastGelu")
-def fast_gelu(add: Add, x: Any, bias: Any = None) -> Any:
+def fast_gelu(add: Add, x: Operand, bias: Operand | None = None) -> Any:
     """The GELU of `x + bias`, approximated with tanh."""
     return add("Gelu", plus(add, x, bias), approximate="tanh")
 
 
 @composite("com.microsoft::QuickGelu")
-def quick_gelu(add: Add, x: Any, *, alpha: float = 1.702) -> Any:
+def quick_gelu(add: Add, x: Operand, *, alpha: float = 1.702) -> Any:
     """`x * sigmoid(alpha * x)`."""
     return add("Mul", x, add("Sigmoid", add("Mul", x, number_like(x, alpha))))
 
 
-def _transposed(add: Add, x: Any, swaps_last: int, moves_first: int) -> Any:
+def _transposed(add: Add, x: Operand, swaps_last: int, moves_first: int) -> Any:
     axes = list(range(described(x).ndim))
     if moves_first:
         axes.insert(-1, axes.pop(0))
@@ -73,8 +74,8 @@ def _transposed(add: Add, x: Any, swaps_last: int, moves_first: int) -> Any:
 @composite("com.microsoft::FusedMatMul")
 def fused_matmul(
     add: Add,
-    a: Any,
-    b: Any,
+    a: Operand,
+    b: Operand,
     *,
     alpha: float = 1.0,
     transA: int = 0,
@@ -93,38 +94,45 @@ def fused_matmul(
 @composite("com.microsoft::MatMulIntegerToFloat")
 def matmul_integer_to_float(
     add: Add,
-    a: Any,
-    b: Any,
-    a_scale: Any,
-    b_scale: Any,
-    a_zero: Any = None,
-    b_zero: Any = None,
-    bias: Any = None,
+    a: Operand,
+    b: Operand,
+    a_scale: Operand,
+    b_scale: Operand,
+    a_zero: Operand | None = None,
+    b_zero: Operand | None = None,
+    bias: Operand | None = None,
 ) -> Any:
     """The real product of two quantised matrices, plus a bias."""
     return plus(add, _integer_product(add, a, b, a_scale, b_scale, a_zero, b_zero), bias)
 
 
-def _integer_product(add: Add, a: Any, b: Any, a_scale: Any, b_scale: Any, *zeros: Any) -> Any:
+def _integer_product(
+    add: Add, a: Operand, b: Operand, a_scale: Operand, b_scale: Operand, *zeros: Any
+) -> Any:
     sums = cast_like(add, add("MatMulInteger", a, b, *zeros), a_scale)
     return add("Mul", sums, add("Mul", a_scale, b_scale))
 
 
 @composite("com.microsoft::DynamicQuantizeMatMul")
 def dynamic_quantize_matmul(
-    add: Add, a: Any, b: Any, b_scale: Any, b_zero: Any = None, bias: Any = None
+    add: Add,
+    a: Operand,
+    b: Operand,
+    b_scale: Operand,
+    b_zero: Operand | None = None,
+    bias: Operand | None = None,
 ) -> Any:
     """Quantises `a` by its range, multiplies it by the quantised `b`, and adds a bias."""
     a, a_scale, a_zero = add("DynamicQuantizeLinear", a)
     return plus(add, _integer_product(add, a, b, a_scale, b_scale, a_zero, b_zero), bias)
 
 
-def _wide(add: Add, x: Any) -> Any:
+def _wide(add: Add, x: Operand | None) -> Any:
     """16-bit floats as float32, and anything else as it is."""
     return cast_to(add, x, np.float32) if x is not None and is_half(described(x).dtype) else x
 
 
-def _wide_sum(add: Add, first: Any, *others: Any) -> Any:
+def _wide_sum(add: Add, first: Operand, *others: Any) -> Any:
     """What a norm is taken of, which may pass the range of float16. A term may be left out."""
     total = _wide(add, first)
     for term in others:
@@ -135,11 +143,11 @@ def _wide_sum(add: Add, first: Any, *others: Any) -> Any:
 @composite("com.microsoft::SkipLayerNormalization")
 def skip_layer_normalization(
     add: Add,
-    x: Any,
-    skip: Any,
-    gamma: Any,
-    beta: Any = None,
-    bias: Any = None,
+    x: Operand,
+    skip: Operand,
+    gamma: Operand,
+    beta: Operand | None = None,
+    bias: Operand | None = None,
     *,
     epsilon: float = 1e-12,
 ) -> Any:
@@ -152,7 +160,7 @@ def skip_layer_normalization(
     return cast_like(add, y, x), *statistics, cast_like(add, total, x)
 
 
-def _rms_factor(add: Add, x: Any, axis: int, epsilon: float) -> Any:
+def _rms_factor(add: Add, x: Operand, axis: int, epsilon: float) -> Any:
     """What an RMS norm over the axes from `axis` on multiplies by, in float32."""
     wide, rank = cast_to(add, x, np.float32), described(x).ndim
     axes = int64s(*range(normalize_axis(axis, rank), rank))
@@ -162,7 +170,13 @@ def _rms_factor(add: Add, x: Any, axis: int, epsilon: float) -> Any:
 
 @composite("SimplifiedLayerNormalization")
 def simplified_layer_normalization(
-    add: Add, x: Any, scale: Any, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    add: Add,
+    x: Operand,
+    scale: Operand,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
 ) -> Any:
     """RMSNormalization and its factor. onnxruntime writes it into ONNX's own domain."""
     y = add("RMSNormalization", x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)
@@ -171,7 +185,13 @@ def simplified_layer_normalization(
 
 @composite("com.microsoft::SkipSimplifiedLayerNormalization")
 def skip_simplified_layer_normalization(
-    add: Add, x: Any, skip: Any, gamma: Any, bias: Any = None, *, epsilon: float = 1e-12
+    add: Add,
+    x: Operand,
+    skip: Operand,
+    gamma: Operand,
+    bias: Operand | None = None,
+    *,
+    epsilon: float = 1e-12,
 ) -> Any:
     """The RMS norm of `x + bias + skip`. Further outputs: zeros, the norm's factor, the sum."""
     total = _wide_sum(add, x, bias, skip)
@@ -184,15 +204,15 @@ def skip_simplified_layer_normalization(
 @composite("com.microsoft::EmbedLayerNormalization")
 def embed_layer_normalization(
     add: Add,
-    ids: Any,
-    segment_ids: Any,
-    words: Any,
-    positions: Any,
-    segments: Any = None,
-    gamma: Any = None,
-    beta: Any = None,
-    mask: Any = None,
-    position_ids: Any = None,
+    ids: Operand,
+    segment_ids: Operand | None,
+    words: Operand,
+    positions: Operand,
+    segments: Operand | None = None,
+    gamma: Operand | None = None,
+    beta: Operand | None = None,
+    mask: Operand | None = None,
+    position_ids: Operand | None = None,
     *,
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
@@ -209,7 +229,7 @@ def embed_layer_normalization(
 
 @composite("com.microsoft::QEmbedLayerNormalization")
 def quantized_embed_layer_normalization(
-    add: Add, ids: Any, segment_ids: Any, *inputs: Any, epsilon: float = 1e-12
+    add: Add, ids: Operand, segment_ids: Operand | None, *inputs: Any, epsilon: float = 1e-12
 ) -> Any:
     """As EmbedLayerNormalization. Five quantised weights, the mask, five scales, five zeros."""
     if len(inputs) != 16:
@@ -229,13 +249,13 @@ def quantized_embed_layer_normalization(
     return y, _mask_lengths(add, ids, inputs[5])
 
 
-def _mask_lengths(add: Add, ids: Any, mask: Any) -> Any:
+def _mask_lengths(add: Add, ids: Operand, mask: Operand | None) -> Any:
     """The number of ones in each row. Without a mask it is zero."""
     present = add("Less", ids, ids) if mask is None else add("Equal", mask, number_like(mask, 1))
     return add("ReduceSum", cast_to(add, present, np.int32), int64s(1), keepdims=0)
 
 
-def _seen_keys(add: Add, mask: Any, batch: Dim, keys: Dim) -> Any:
+def _seen_keys(add: Add, mask: Operand, batch: Dim, keys: Dim) -> Any:
     """[batch, 1, 1 or queries, keys] from zeros and ones, or from where sequences end.
 
     Their starts may follow their ends.
@@ -257,8 +277,8 @@ def _seen_keys(add: Add, mask: Any, batch: Dim, keys: Dim) -> Any:
 def _attend(
     add: Add,
     parts: Sequence[Any],
-    mask: Any,
-    bias: Any,
+    mask: Operand | None,
+    bias: Operand | None,
     past: Sequence[Any] = (None, None),
     *,
     num_heads: int,
@@ -288,7 +308,7 @@ def _attend(
     return heads_joined(add, y), k, v
 
 
-def _thirds(add: Add, joined: Any, sizes: Sequence[int] | None = None) -> Any:
+def _thirds(add: Add, joined: Operand, sizes: Sequence[int] | None = None) -> Any:
     width = int(described(joined).shape[-1])
     if not sizes and width % 3 != 0:
         raise ShapeError(f"{width} columns do not split into queries, keys and values")
@@ -296,7 +316,12 @@ def _thirds(add: Add, joined: Any, sizes: Sequence[int] | None = None) -> Any:
 
 
 def _attend_to_past(
-    add: Add, parts: Sequence[Any], mask: Any, bias: Any, past: Any, **options: Any
+    add: Add,
+    parts: Sequence[Any],
+    mask: Operand | None,
+    bias: Operand | None,
+    past: Operand | None,
+    **options: Any,
 ) -> Any:
     """As `_attend`, with keys and values stacked. Those of unlike widths give no present."""
     halves: list[Any] = [None, None]
@@ -313,13 +338,13 @@ def _attend_to_past(
 @composite("com.microsoft::Attention")
 def attention(
     add: Add,
-    x: Any,
-    weights: Any,
-    bias: Any = None,
-    mask: Any = None,
-    past: Any = None,
-    attention_bias: Any = None,
-    past_sequence_length: Any = None,
+    x: Operand,
+    weights: Operand,
+    bias: Operand | None = None,
+    mask: Operand | None = None,
+    past: Operand | None = None,
+    attention_bias: Operand | None = None,
+    past_sequence_length: Operand | None = None,
     *,
     qkv_hidden_sizes: Sequence[int] | None = None,
     **options: Any,
@@ -333,15 +358,15 @@ def attention(
 @composite("com.microsoft::QAttention")
 def quantized_attention(
     add: Add,
-    x: Any,
-    weights: Any,
-    bias: Any,
-    x_scale: Any,
-    weights_scale: Any,
-    mask: Any = None,
-    x_zero: Any = None,
-    weights_zero: Any = None,
-    past: Any = None,
+    x: Operand,
+    weights: Operand,
+    bias: Operand,
+    x_scale: Operand,
+    weights_scale: Operand,
+    mask: Operand | None = None,
+    x_zero: Operand | None = None,
+    weights_zero: Operand | None = None,
+    past: Operand | None = None,
     **options: Any,
 ) -> Any:
     """As Attention, with a projection of quantised matrices."""
@@ -353,16 +378,16 @@ def quantized_attention(
 @composite("com.microsoft::MultiHeadAttention")
 def multi_head_attention(
     add: Add,
-    q: Any,
-    k: Any = None,
-    v: Any = None,
-    bias: Any = None,
-    mask: Any = None,
-    attention_bias: Any = None,
-    past_key: Any = None,
-    past_value: Any = None,
-    past_sequence_length: Any = None,
-    cache_indirection: Any = None,
+    q: Operand,
+    k: Operand | None = None,
+    v: Operand | None = None,
+    bias: Operand | None = None,
+    mask: Operand | None = None,
+    attention_bias: Operand | None = None,
+    past_key: Operand | None = None,
+    past_value: Operand | None = None,
+    past_sequence_length: Operand | None = None,
+    cache_indirection: Operand | None = None,
     **options: Any,
 ) -> Any:
     """Attention over separate queries, keys and values, each with its part of the bias."""

@@ -10,15 +10,22 @@ import numpy as np
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Shape, describe
 from ms_dispatch.opdef.widening import require_float
-from ms_dispatch.operators.contrib._composite import Add, composite, described, int64s, number_like
+from ms_dispatch.operators.contrib._composite import (
+    Add,
+    Operand,
+    composite,
+    described,
+    int64s,
+    number_like,
+)
 
 
-def _scaled(add: Add, x: Any, factor: float) -> Any:
+def _scaled(add: Add, x: Operand, factor: float) -> Any:
     require_float(described(x))
     return add("Mul", x, number_like(x, factor))
 
 
-def _image_shape(x: Any) -> Shape:
+def _image_shape(x: Operand) -> Shape:
     shape: Shape = described(x).shape
     if len(shape) != 4:
         raise ShapeError(f"images of (N, C, H, W) are needed, not {describe(shape)}")
@@ -26,25 +33,25 @@ def _image_shape(x: Any) -> Shape:
 
 
 @composite("Affine")
-def affine(add: Add, x: Any, *, alpha: float = 1.0, beta: float = 0.0) -> Any:
+def affine(add: Add, x: Operand, *, alpha: float = 1.0, beta: float = 0.0) -> Any:
     """`alpha * x + beta`."""
     return add("Add", _scaled(add, x, alpha), number_like(x, beta))
 
 
 @composite("ScaledTanh")
-def scaled_tanh(add: Add, x: Any, *, alpha: float, beta: float) -> Any:
+def scaled_tanh(add: Add, x: Operand, *, alpha: float, beta: float) -> Any:
     """`alpha * tanh(beta * x)`."""
     return _scaled(add, add("Tanh", _scaled(add, x, beta)), alpha)
 
 
 @composite("ParametricSoftplus")
-def parametric_softplus(add: Add, x: Any, *, alpha: float, beta: float) -> Any:
+def parametric_softplus(add: Add, x: Operand, *, alpha: float, beta: float) -> Any:
     """`alpha * softplus(beta * x)`."""
     return _scaled(add, add("Softplus", _scaled(add, x, beta)), alpha)
 
 
 @composite("ImageScaler")
-def image_scaler(add: Add, x: Any, *, scale: float = 1.0, bias: Sequence[float] = ()) -> Any:
+def image_scaler(add: Add, x: Operand, *, scale: float = 1.0, bias: Sequence[float] = ()) -> Any:
     """`scale * x`, plus a bias for each channel."""
     shape, scaled = _image_shape(x), _scaled(add, x, scale)
     if not len(bias):
@@ -55,7 +62,7 @@ def image_scaler(add: Add, x: Any, *, scale: float = 1.0, bias: Sequence[float] 
 
 
 @composite("Crop")
-def crop(add: Add, x: Any, *, border: Sequence[int], scale: Sequence[int] = ()) -> Any:
+def crop(add: Add, x: Operand, *, border: Sequence[int], scale: Sequence[int] = ()) -> Any:
     """Images without their left, top, right and bottom borders, or `scale` high and wide."""
     *_, height, width = shape = _image_shape(x)
     if len(border) != 4 or len(scale) not in (0, 2) or min(*border, *scale) < 0:
@@ -68,6 +75,8 @@ def crop(add: Add, x: Any, *, border: Sequence[int], scale: Sequence[int] = ()) 
 
 
 @composite("DynamicSlice")
-def dynamic_slice(add: Add, data: Any, starts: Any, ends: Any, axes: Any = None) -> Any:
+def dynamic_slice(
+    add: Add, data: Operand, starts: Operand, ends: Operand, axes: Operand | None = None
+) -> Any:
     """Slice, from before it took its bounds as inputs."""
     return add("Slice", data, starts, ends, axes)

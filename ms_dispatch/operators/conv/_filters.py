@@ -9,10 +9,11 @@ from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Dim, Spec, describe, hint
 from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
 from ms_dispatch.lowering.window import Ints
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.program import Tensor
 
 
-def check_filters(x: Any, w: Any, group: int, kernel_shape: Ints) -> None:
+def check_filters(x: Shaped, w: Shaped, group: int, kernel_shape: Ints) -> None:
     if x.ndim < 3 or w.ndim != x.ndim:
         raise ShapeError(f"{describe(x.shape, w.shape)} are not images and filters of one rank")
     if group < 1 or w.shape[0] % group != 0:
@@ -21,7 +22,7 @@ def check_filters(x: Any, w: Any, group: int, kernel_shape: Ints) -> None:
         raise ShapeError(f"kernel_shape is {kernel_shape}, but the filters are {describe(w.shape)}")
 
 
-def check_bias(bias: Any, channels: Dim) -> None:
+def check_bias(bias: Shaped | None, channels: Dim) -> None:
     if bias is not None and tuple(bias.shape) != (channels,):
         raise ShapeError(f"a bias of {describe(bias.shape)} does not fit {hint(channels)} channels")
 

@@ -11,6 +11,7 @@ from ms_dispatch.errors import Error
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.lowering.window import has_up_to_three_axes
 from ms_dispatch.opdef.definition import Operator, weights_of
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.operators.conv._algorithms import ALGORITHMS, Algorithm, direct
 from ms_dispatch.operators.conv._layer import Layer
 from ms_dispatch.program import Tensor
@@ -71,11 +72,11 @@ class ConvKernels:
         return filters is not None and algorithm.when_filters(filters, self._is_transposed)
 
     def _cost(
-        self, algorithm: Algorithm, level: str, x: Any, w: Any, *_: object, **attributes: Any
+        self, algorithm: Algorithm, level: str, x: Shaped, w: Shaped, *_: object, **attributes: Any
     ) -> float:
         return self._call(x, w, attributes).cost(algorithm, level)
 
-    def _call(self, x: Any, w: Any, window: dict[str, Any]) -> _Call:
+    def _call(self, x: Shaped, w: Shaped, window: dict[str, Any]) -> _Call:
         window.pop("epilogue", None)
         key = x.shape, w.shape, repr(window)
         call = self._remembered.get(key)

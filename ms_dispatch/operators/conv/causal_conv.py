@@ -9,14 +9,15 @@ import numpy as np
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Array, Spec, describe
 from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.opdef.widening import at_least_float32, cast, widened
 
 
 def _causal_conv_shape(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    past_state: Any = None,
+    x: Shaped,
+    weight: Shaped,
+    bias: Shaped | None = None,
+    past_state: Shaped | None = None,
     *,
     activation: str = "none",
     dilation: int = 1,

@@ -21,6 +21,7 @@ from ms_dispatch.lowering.window import (
     window_axes_of,
 )
 from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.opdef.widening import widen_half_inputs, widened
 from ms_dispatch.operators.conv._convolve import Convolution, Emit
 from ms_dispatch.operators.conv._filters import (
@@ -37,7 +38,7 @@ _WINDOW = ("auto_pad", "dilations", "group", "pads", "strides")
 
 
 def conv_axes(
-    x: Any, w: Any, *, group: int = 1, kernel_shape: Ints = None, **window: Any
+    x: Shaped, w: Shaped, *, group: int = 1, kernel_shape: Ints = None, **window: Any
 ) -> tuple[WindowAxis, ...]:
     """How the filters `w` move over `x`, once both are found to fit the attributes."""
     check_filters(x, w, group, kernel_shape)
@@ -48,7 +49,7 @@ def conv_axes(
     return window_axes_of(x.shape, w.shape[2:], **window)
 
 
-def conv_shape(x: Spec, w: Spec, b: Spec | None = None, **attributes: Any) -> Spec:
+def conv_shape(x: Shaped, w: Shaped, b: Shaped | None = None, **attributes: Any) -> Spec:
     slides = conv_axes(x, w, **attributes)
     check_bias(b, w.shape[0])
     return Spec(x.dtype, (x.shape[0], w.shape[0], *(slide.outputs for slide in slides)))
@@ -59,7 +60,7 @@ def conv_settings(x: Any, w: Any, *others: Any, **attributes: Any) -> tuple[Wind
     return conv_axes(x, w, **{name: attributes[name] for name in _WINDOW if name in attributes})
 
 
-def _layers(x: Any, w: Any, **attributes: Any) -> list[Layer]:
+def _layers(x: Shaped, w: Shaped, **attributes: Any) -> list[Layer]:
     slides = conv_axes(x, w, **attributes)
     return [layer_of(x.shape, slides, attributes.get("group", 1), int(w.shape[0]))]
 

@@ -28,6 +28,7 @@ from ms_dispatch.lowering.window import (
     split_padding,
 )
 from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.opdef.widening import widen_half_inputs, widened
 from ms_dispatch.operators.conv._convolve import Convolution, Emit
 from ms_dispatch.operators.conv._filters import (
@@ -42,8 +43,8 @@ from ms_dispatch.program import Tensor
 
 
 def spreads_of(
-    x: Any,
-    w: Any,
+    x: Shaped,
+    w: Shaped,
     *,
     auto_pad: str = "NOTSET",
     dilations: Ints = None,
@@ -221,7 +222,7 @@ def _each_convolution(spreads: Sequence[WindowAxis], groups: int) -> Iterator[tu
     return product(*outer_phases, _phases(spreads[-1], joins=groups == 1))
 
 
-def _layers(x: Any, w: Any, **attributes: Any) -> list[Layer]:
+def _layers(x: Shaped, w: Shaped, **attributes: Any) -> list[Layer]:
     spreads, groups = spreads_of(x, w, **attributes), attributes.get("group", 1)
     layers = []
     for phases in _each_convolution(spreads, groups):

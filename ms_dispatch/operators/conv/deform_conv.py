@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -12,16 +11,17 @@ from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Array, Spec, describe
 from ms_dispatch.lowering.window import window_axes_of
 from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.opdef.widening import widened
 from ms_dispatch.operators.image.interpolation import bounded, interpolate, linear_taps
 
 
 def _deform_conv_shape(
-    x: Any,
-    w: Any,
-    offset: Any,
-    bias: Any = None,
-    mask: Any = None,
+    x: Shaped,
+    w: Shaped,
+    offset: Shaped,
+    bias: Shaped | None = None,
+    mask: Shaped | None = None,
     *,
     dilations: Sequence[int] = (),
     group: int = 1,

@@ -14,6 +14,7 @@ from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.lowering.weights import channels_last, packed
 from ms_dispatch.lowering.window import window_params
 from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.operators.conv._filters import fixed_filters
 from ms_dispatch.operators.conv.conv import conv_axes, conv_shape, fused_conv
 from ms_dispatch.program import Tensor
@@ -22,7 +23,7 @@ from ms_dispatch.program import Tensor
 _MAX_INPUTS = 512
 
 
-def _expanded(x: Any, w: Any, expansion: Any) -> Spec:
+def _expanded(x: Shaped, w: Shaped, expansion: Shaped) -> Spec:
     if (
         x.ndim != 4
         or tuple(expansion.shape[2:]) != (1, 1)
@@ -70,7 +71,7 @@ def expanded_depthwise(
     return y
 
 
-def _has_few_inputs(x: Any, *others: Any, **attributes: Any) -> bool:
+def _has_few_inputs(x: Shaped, *others: Any, **attributes: Any) -> bool:
     return x.ndim == 4 and x.shape[1] <= _MAX_INPUTS
 
 

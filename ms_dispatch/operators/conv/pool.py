@@ -27,14 +27,14 @@ from ms_dispatch.lowering.window import (
     window_params,
 )
 from ms_dispatch.opdef.definition import Builder, operator
-from ms_dispatch.opdef.rules import ints
+from ms_dispatch.opdef.rules import Shaped, ints
 from ms_dispatch.opdef.widening import at_least_float32, cast, widen_halves, widened
 from ms_dispatch.operators.reduction.reduce import Finish, Fold, reduce_max, reduce_mean
 from ms_dispatch.program import Tensor
 
 
 def pool_axes(
-    x: Any,
+    x: Shaped,
     *,
     kernel_shape: Sequence[int],
     count_include_pad: int = 0,
@@ -246,7 +246,7 @@ def _lp_pool_as_average(
     return _norm(g, x, p, add_up)
 
 
-def _spatial_axes(x: Any) -> Array:
+def _spatial_axes(x: Shaped) -> Array:
     if x.ndim < 2:
         raise ShapeError(f"{describe(x.shape)} has no channel axis")
     return np.arange(2, x.ndim)
@@ -310,7 +310,7 @@ def _global_lp_pool_as_sum(g: Builder, x: Any, *, p: float = 2) -> Value:
 
 
 def _unpooled_shape(
-    x: Any, *, kernel_shape: Sequence[int], pads: Ints = None, strides: Ints = None
+    x: Shaped, *, kernel_shape: Sequence[int], pads: Ints = None, strides: Ints = None
 ) -> list[Any]:
     rank = len(_spatial_axes(x))
     kernels = per_axis("kernel_shape", kernel_shape, rank, 1)
@@ -322,7 +322,9 @@ def _unpooled_shape(
     return [*x.shape[:2], *sizes]
 
 
-def _max_unpool_shape(x: Any, indices: Any, output_shape: Any = None, **window: Any) -> Spec:
+def _max_unpool_shape(
+    x: Shaped, indices: Shaped, output_shape: Shaped | None = None, **window: Any
+) -> Spec:
     if tuple(x.shape) != tuple(indices.shape):
         raise ShapeError(f"values and indices of {describe(x.shape, indices.shape)} differ")
     least = _unpooled_shape(x, **window)

@@ -11,7 +11,7 @@ from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Array, Dim, Spec, ceil_div
 from ms_dispatch.graph.dtypes import dtype_of
 from ms_dispatch.opdef.definition import operator
-from ms_dispatch.opdef.rules import normalize_axis
+from ms_dispatch.opdef.rules import Shaped, normalize_axis
 from ms_dispatch.opdef.scalars import scalar
 
 _UINT8 = 2
@@ -50,7 +50,7 @@ class Code:
         return ceil_div(ceil_div(count, self.group_size) * self.width, 8 * dtype.itemsize)
 
 
-def _resized(x: Any, axis: int, size: Dim, dtype: Any) -> Spec:
+def _resized(x: Shaped, axis: int, size: Dim, dtype: Any) -> Spec:
     return Spec(dtype, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
 
 
@@ -58,7 +58,7 @@ def _padded(rows: Array, length: Dim) -> Array:
     return np.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, int(length) - rows.shape[-1])])
 
 
-def _pack_shape(x: Any, *, axis: int = -1, output_type: int = _UINT8, **spelling: Any) -> Spec:
+def _pack_shape(x: Shaped, *, axis: int = -1, output_type: int = _UINT8, **spelling: Any) -> Spec:
     axis, dtype = normalize_axis(axis, x.ndim), dtype_of(output_type)
     return _resized(x, axis, Code.of(**spelling).words(x.shape[axis], dtype), dtype)
 
@@ -86,7 +86,7 @@ def pack(
     return np.moveaxis(octets.view(dtype.newbyteorder("<")).astype(dtype), -1, axis)
 
 
-def _unpack_shape(x: Any, count: Any, *, axis: int = -1, **spelling: Any) -> Spec:
+def _unpack_shape(x: Shaped, count: Any, *, axis: int = -1, **spelling: Any) -> Spec:
     axis, codes = normalize_axis(axis, x.ndim), scalar(count, "count")
     if codes < 0 or Code.of(**spelling).words(codes, x.dtype) != x.shape[axis]:
         raise ShapeError(f"{int(x.shape[axis])} words do not hold exactly {int(codes)} codes")

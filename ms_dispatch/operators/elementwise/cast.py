@@ -16,6 +16,7 @@ from ms_dispatch.lowering.bytecode import DOMAIN_OF
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.opdef.definition import Builder, operator
 from ms_dispatch.opdef.pointwise import ANYTHING, add_kernels, kind_of
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.program import Tensor
 
 _TEXT = "OUST"
@@ -143,7 +144,7 @@ def _bits(dtype: np.dtype[Any]) -> int:
     return int(named.group()) if named else 8 * dtype.itemsize
 
 
-def _bit_cast_shape(x: Spec | Array, *, to: Any) -> Spec:
+def _bit_cast_shape(x: Shaped, *, to: Any) -> Spec:
     dtype = _target(to)
     if dtype.kind in _TEXT or x.dtype.kind in _TEXT or _bits(dtype) != _bits(x.dtype):
         raise ShapeError(f"the bits of {x.dtype} cannot be read as {dtype}")

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Array, Spec, describe, same
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.program import Tensor, dense_strides
 
 
-def _parts_shape(z: Any) -> Spec:
+def _parts_shape(z: Shaped) -> Spec:
     if z.dtype.kind != "c":
         raise ShapeError(f"complex numbers are needed, not {z.dtype}")
     return Spec(np.finfo(z.dtype).dtype, (*z.shape, 2))
@@ -32,7 +31,7 @@ def lower_parts(ctx: LoweringContext, z: Tensor) -> Tensor:
     return Tensor(z.buffer, spec.dtype, spec.shape, (*strides, 1), 2 * z.offset)
 
 
-def _complex_shape(pairs: Any) -> Spec:
+def _complex_shape(pairs: Shaped) -> Spec:
     if pairs.dtype.name not in ("float32", "float64") or not pairs.ndim or pairs.shape[-1] != 2:
         given = f"{pairs.dtype} of shape {describe(pairs.shape)}"
         raise ShapeError(f"pairs of float32 or float64 are needed, not {given}")

@@ -12,11 +12,11 @@ from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Array, Dim, Spec, describe, maximum
 from ms_dispatch.lowering.window import window_axes_of
 from ms_dispatch.opdef.definition import Builder, operator
-from ms_dispatch.opdef.rules import ints, normalize_axes
+from ms_dispatch.opdef.rules import Shaped, ints, normalize_axes
 from ms_dispatch.opdef.widening import widened
 
 
-def _center_crop_pad_shape(x: Any, shape: Any, *, axes: Sequence[int] | None = None) -> Spec:
+def _center_crop_pad_shape(x: Shaped, shape: Shaped, *, axes: Sequence[int] | None = None) -> Spec:
     listed = range(x.ndim) if axes is None else normalize_axes(axes, x.ndim)
     if len(listed) != shape.size:
         raise ShapeError(f"{len(listed)} sizes are needed, not {int(shape.size)}")
@@ -58,7 +58,7 @@ def _block_counts(image: Sequence[Dim], block: Sequence[Dim], **geometry: Any) -
     return [slide.outputs for slide in window_axes_of((1, 1, *image), block, **geometry)]
 
 
-def _col2im_shape(x: Any, image_shape: Any, block_shape: Any, **geometry: Any) -> Spec:
+def _col2im_shape(x: Shaped, image_shape: Shaped, block_shape: Shaped, **geometry: Any) -> Spec:
     image, block = ints(image_shape), ints(block_shape)
     counts = _block_counts(image, block, **geometry)
     if x.ndim != 3 or x.shape[1] % prod(block) or x.shape[2] != prod(counts):

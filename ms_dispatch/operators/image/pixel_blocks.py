@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Array, Shape, Spec, describe, hint
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.program import Tensor
 
 _MAX_PICTURE_CHANNELS = 4
 
 
-def _blocks(input: Any, blocksize: int, mode: str, to_depth: bool) -> tuple[Shape, Shape, Shape]:
+def _blocks(input: Shaped, blocksize: int, mode: str, to_depth: bool) -> tuple[Shape, Shape, Shape]:
     """The shape to split into, the permutation, and the shape to join into."""
     if input.ndim != 4 or blocksize < 1 or mode not in ("DCR", "CRD"):
         raise ShapeError("needs a rank of 4, a positive blocksize and a mode of DCR or CRD")

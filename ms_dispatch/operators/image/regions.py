@@ -12,6 +12,7 @@ from ms_dispatch.graph import Array, Spec, describe
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.opdef.widening import is_half, widened
 from ms_dispatch.operators.image.interpolation import Tap, bounded, interpolate, linear_taps
 from ms_dispatch.program import Tensor
@@ -21,7 +22,7 @@ _MAX_SAMPLES = 4096
 _CHANNELS_LAST = (0, 2, 3, 1)
 
 
-def _check_regions(x: Any, rois: Any, width: int) -> None:
+def _check_regions(x: Shaped, rois: Shaped, width: int) -> None:
     if x.ndim != 4 or x.shape[2] < 1 or x.shape[3] < 1 or tuple(rois.shape[1:]) != (width,):
         shapes = describe(x.shape, rois.shape)
         raise ShapeError(f"images and rows of {width} are needed, but the inputs are {shapes}")
@@ -34,9 +35,9 @@ def _image(x: Array, index: Any) -> Array:
 
 
 def _roi_align_shape(
-    x: Any,
-    rois: Any,
-    batch_indices: Any,
+    x: Shaped,
+    rois: Shaped,
+    batch_indices: Shaped,
     *,
     coordinate_transformation_mode: str = "half_pixel",
     mode: str = "avg",
@@ -137,7 +138,7 @@ def lower_roi_align(
     return y
 
 
-def _max_roi_pool_shape(x: Any, rois: Any, *, pooled_shape: Sequence[int], **_: Any) -> Spec:
+def _max_roi_pool_shape(x: Shaped, rois: Shaped, *, pooled_shape: Sequence[int], **_: Any) -> Spec:
     _check_regions(x, rois, 5)
     height, width = pooled_shape
     return Spec(x.dtype, (rois.shape[0], x.shape[1], height, width))

@@ -17,7 +17,7 @@ from ms_dispatch.lowering.joins import image_output
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.lowering.weights import channels_last
 from ms_dispatch.opdef.definition import Builder, operator
-from ms_dispatch.opdef.rules import ints, normalize_axes, reals
+from ms_dispatch.opdef.rules import Shaped, ints, normalize_axes, reals
 from ms_dispatch.opdef.widening import widen_halves
 from ms_dispatch.operators.image.coordinates import (
     AxisResize,
@@ -45,7 +45,7 @@ def _member(kind: type[Member], name: str) -> Member:
 
 
 def axis_resizes(
-    x: Any,
+    x: Shaped,
     scales: Any,
     sizes: Any,
     *,
@@ -167,7 +167,7 @@ def _resize_10(g: Builder, x: Value, scales: Any, *, mode: str = "nearest") -> A
 
 
 def _has_kernel(
-    x: Any,
+    x: Shaped,
     *others: Any,
     coordinate_transformation_mode: str = "half_pixel",
     mode: str = "nearest",

@@ -13,7 +13,7 @@ from ms_dispatch.graph import Array, Spec, describe
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import Builder, operator
-from ms_dispatch.opdef.rules import ints
+from ms_dispatch.opdef.rules import Shaped, ints
 from ms_dispatch.opdef.widening import cast, is_half, widened
 from ms_dispatch.operators.image.coordinates import cubic
 from ms_dispatch.operators.image.interpolation import Tap, bounded, interpolate, linear_taps
@@ -26,7 +26,12 @@ _PADDINGS = ("zeros", "border", "reflection")
 
 
 def _grid_sample_shape(
-    x: Any, grid: Any, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
+    x: Shaped,
+    grid: Shaped,
+    *,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+    align_corners: int = 0,
 ) -> Spec:
     if mode not in _TAPS or padding_mode not in _PADDINGS:
         raise ShapeError(f"the mode {mode!r} or the padding {padding_mode!r} is not known")
@@ -91,7 +96,7 @@ def _grid_sample_through_float32(g: Builder, x: Any, grid: Any, **attributes: An
     return cast(g, y, x.spec.dtype)
 
 
-def _suits_grid_kernel(x: Any, grid: Any, **_: Any) -> bool:
+def _suits_grid_kernel(x: Shaped, grid: Shaped, **_: Any) -> bool:
     return bool(x.ndim <= 5 and grid.dtype == np.float32)
 
 
@@ -113,7 +118,7 @@ def lower_grid_sample(
     return y
 
 
-def _affine_grid_shape(theta: Any, size: Any, *, align_corners: int = 0) -> Spec:
+def _affine_grid_shape(theta: Shaped, size: Shaped, *, align_corners: int = 0) -> Spec:
     batch, _, *extents = ints(size)
     if tuple(theta.shape) != (batch, len(extents), len(extents) + 1):
         raise ShapeError(f"theta and the size, {describe(theta.shape, ints(size))}, clash")

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Array, Dim, Shape, Spec, describe, minimum
 from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.operators.linalg.linear_systems import square_shape
 
 
-def _matrices(a: Any) -> tuple[Shape, Dim, Dim]:
+def _matrices(a: Shaped) -> tuple[Shape, Dim, Dim]:
     """The batch, the rows and the columns."""
     if a.dtype.kind not in "fc" or a.ndim < 2:
         given = f"{a.dtype} of shape {describe(a.shape)}"
@@ -20,11 +19,11 @@ def _matrices(a: Any) -> tuple[Shape, Dim, Dim]:
     return tuple(a.shape[:-2]), a.shape[-2], a.shape[-1]
 
 
-def _real_spec(like: Any, shape: Shape) -> Spec:
+def _real_spec(like: Shaped, shape: Shape) -> Spec:
     return Spec(np.finfo(like.dtype).dtype, shape)
 
 
-def _eigh_shape(a: Any, *, upper: int = 0) -> tuple[Spec, Spec]:
+def _eigh_shape(a: Shaped, *, upper: int = 0) -> tuple[Spec, Spec]:
     return _real_spec(a, square_shape(a).shape[:-1]), Spec(a.dtype, a.shape)
 
 
@@ -34,7 +33,7 @@ def eigh(a: Array, *, upper: int = 0) -> tuple[Array, ...]:
     return tuple(np.linalg.eigh(a, "U" if upper else "L"))
 
 
-def _svd_shape(a: Any, *, full: int = 0) -> tuple[Spec, Spec, Spec]:
+def _svd_shape(a: Shaped, *, full: int = 0) -> tuple[Spec, Spec, Spec]:
     batch, rows, columns = _matrices(a)
     rank = minimum(rows, columns)
     return (
@@ -50,7 +49,7 @@ def svd(a: Array, *, full: int = 0) -> tuple[Array, ...]:
     return tuple(np.linalg.svd(a, bool(full)))
 
 
-def _singular_values_shape(a: Any) -> Spec:
+def _singular_values_shape(a: Shaped) -> Spec:
     return _svd_shape(a)[1]
 
 
@@ -60,7 +59,7 @@ def singular_values(a: Array) -> Array:
     return np.linalg.svdvals(a)
 
 
-def _qr_shape(a: Any, *, full: int = 0) -> tuple[Spec, Spec]:
+def _qr_shape(a: Shaped, *, full: int = 0) -> tuple[Spec, Spec]:
     batch, rows, columns = _matrices(a)
     inner = rows if full else minimum(rows, columns)
     return Spec(a.dtype, (*batch, rows, inner)), Spec(a.dtype, (*batch, inner, columns))
@@ -72,7 +71,7 @@ def qr(a: Array, *, full: int = 0) -> tuple[Array, ...]:
     return tuple(np.linalg.qr(a, "complete" if full else "reduced"))
 
 
-def _least_squares_shape(a: Any, b: Any, *, cutoff: float | None = None) -> tuple[Spec, ...]:
+def _least_squares_shape(a: Shaped, b: Shaped, *, cutoff: float | None = None) -> tuple[Spec, ...]:
     batch, rows, columns = _matrices(a)
     if batch or b.ndim != 2 or b.shape[0] != rows:
         raise ShapeError(f"the matrix and the right sides, {describe(a.shape, b.shape)}, clash")

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Array, Spec, describe
 from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.opdef.widening import require_float, widened
 
 
-def _det_shape(x: Any) -> Spec:
+def _det_shape(x: Shaped) -> Spec:
     require_float(x)
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         raise ShapeError(f"square matrices are needed, not {describe(x.shape)}")

@@ -14,6 +14,7 @@ from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.lowering.weights import packed
 from ms_dispatch.opdef.definition import Operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.program import Tensor, merge_axes
 
 #: Up to this many columns, long dot products beat a panel that is mostly padding.
@@ -50,7 +51,7 @@ def _by_columns(ctx: LoweringContext, right: Tensor) -> Tensor:
     return swap_last_axes(ctx.dense(swap_last_axes(right)))
 
 
-def _depth_and_columns(b: Any, transB: int) -> tuple[int, int]:
+def _depth_and_columns(b: Shaped, transB: int) -> tuple[Dim, Dim]:
     depth, columns = b.shape[-2:] if b.ndim > 1 else (b.shape[0] if b.ndim else 0, 1)
     return (columns, depth) if transB else (depth, columns)
 
@@ -60,7 +61,7 @@ def _is_thin(a: Any, b: Any, *others: Any, transB: int = 0, **attributes: Any) -
 
 
 def _dots_cost(
-    level: str, a: Any, b: Any, *others: Any, transB: int = 0, **attributes: Any
+    level: str, a: Shaped, b: Shaped, *others: Any, transB: int = 0, **attributes: Any
 ) -> float:
     """As a share of what register tiles take."""
     return 0.5 if _depth_and_columns(b, transB)[0] >= _LONG_DEPTH else 1.25
@@ -76,8 +77,8 @@ def _for_splitting(ctx: LoweringContext, right: Tensor) -> Tensor:
 def _split_cost(
     split: Split,
     level: str,
-    a: Any,
-    b: Any,
+    a: Shaped,
+    b: Shaped,
     *others: Any,
     transA: int = 0,
     transB: int = 0,

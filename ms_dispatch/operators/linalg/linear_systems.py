@@ -12,13 +12,14 @@ from ms_dispatch.graph import Array, Spec, describe
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.program import Tensor
 
 #: Beyond this many rows, LAPACK's blocked algorithms make up for the call into NumPy.
 _MAX_NATIVE_ROWS = 64
 
 
-def square_shape(a: Any) -> Spec:
+def square_shape(a: Shaped) -> Spec:
     """The shape rule of an op that takes square matrices, and gives as many."""
     if a.dtype.kind not in "fc" or a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         given = f"{a.dtype} of shape {describe(a.shape)}"
@@ -26,7 +27,7 @@ def square_shape(a: Any) -> Spec:
     return Spec(a.dtype, a.shape)
 
 
-def _is_small(a: Any, *others: Any) -> bool:
+def _is_small(a: Shaped, *others: Any) -> bool:
     return bool(a.ndim >= 2 and a.shape[-1] <= _MAX_NATIVE_ROWS)
 
 
@@ -34,7 +35,7 @@ def _as_batch(ctx: LoweringContext, x: Tensor) -> Tensor:
     return ctx.reshape(ctx.dense(x), (prod(x.shape[:-2]), *x.shape[-2:]))
 
 
-def _solve_shape(a: Any, b: Any) -> Spec:
+def _solve_shape(a: Shaped, b: Shaped) -> Spec:
     square_shape(a)
     if b.dtype != a.dtype or tuple(b.shape[:-1]) != tuple(a.shape[:-1]):
         raise ShapeError(f"the matrices and the right sides, {describe(a.shape, b.shape)}, clash")
@@ -75,7 +76,7 @@ def lower_cholesky(ctx: LoweringContext, a: Tensor) -> Tensor:
     return factor
 
 
-def _log_det_shape(a: Any) -> tuple[Spec, Spec]:
+def _log_det_shape(a: Shaped) -> tuple[Spec, Spec]:
     batch = square_shape(a).shape[:-2]
     return Spec(a.dtype, batch), Spec(np.finfo(a.dtype).dtype, batch)
 

@@ -11,7 +11,7 @@ from ms_dispatch.graph import Array, Shape, Spec, describe
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
 from ms_dispatch.opdef.definition import Builder, operator
-from ms_dispatch.opdef.rules import broadcast_shapes, product_shape
+from ms_dispatch.opdef.rules import Shaped, broadcast_shapes, product_shape
 from ms_dispatch.opdef.widening import at_least_float32, cast, is_float, is_half, widen_half_inputs
 from ms_dispatch.operators.linalg.gemm import (
     Arrange,
@@ -23,7 +23,7 @@ from ms_dispatch.operators.linalg.gemm import (
 from ms_dispatch.program import Tensor
 
 
-def _common_dtype(first: Any, *others: Any) -> np.dtype[Any]:
+def _common_dtype(first: Shaped, *others: Any) -> np.dtype[Any]:
     for other in others:
         if other is not None and other.dtype != first.dtype:
             raise InputError(f"its inputs must be of one type, not {first.dtype} and {other.dtype}")
@@ -86,7 +86,13 @@ def lower_matmul(arrange: Arrange, ctx: LoweringContext, a: Tensor, b: Tensor) -
 
 
 def _gemm_shape(
-    a: Any, b: Any, c: Any = None, *, transA: int = 0, transB: int = 0, **factors: float
+    a: Shaped,
+    b: Shaped,
+    c: Shaped | None = None,
+    *,
+    transA: int = 0,
+    transB: int = 0,
+    **factors: float,
 ) -> Spec:
     if b.ndim != 2:
         raise ShapeError(f"B must be a matrix, not of shape {describe(b.shape)}")
@@ -233,7 +239,12 @@ def lower_fused_gemm(
 
 
 def _grouped_matmul_shape(
-    input: Any, weights: Any, group_indices: Any, bias: Any = None, *, transB: int = 0
+    input: Shaped,
+    weights: Shaped,
+    group_indices: Shaped,
+    bias: Shaped | None = None,
+    *,
+    transB: int = 0,
 ) -> Spec:
     if (input.ndim, weights.ndim, group_indices.ndim) != (2, 3, 2):
         raise ShapeError("the input, the weights and the indices must be of ranks 2, 3 and 2")

@@ -11,6 +11,7 @@ import numpy as np
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Array, Dim, describe
 from ms_dispatch.opdef.definition import Builder
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.opdef.widening import cast, require_float, widened
 
 
@@ -40,7 +41,7 @@ def build_affine(g: Builder, y: Any, scale: Any, bias: Any) -> Any:
     return y if bias is None else g.add("Add", y, cast(g, bias, y.spec.dtype))
 
 
-def check_per_channel(x: Any, *parameters: Any) -> None:
+def check_per_channel(x: Shaped, *parameters: Any) -> None:
     channels = x.shape[1] if x.ndim > 1 else 1
     for parameter in parameters:
         if tuple(parameter.shape) != (channels,):
@@ -48,6 +49,6 @@ def check_per_channel(x: Any, *parameters: Any) -> None:
             raise ShapeError(f"a parameter needs one element for each channel, but got {shapes}")
 
 
-def channel_shape(x: Any, channels: Dim = -1) -> list[Dim]:
+def channel_shape(x: Shaped, channels: Dim = -1) -> list[Dim]:
     """The shape in which a vector broadcasts along the channels of `x`."""
     return [channels, *[1] * (x.ndim - 2)]

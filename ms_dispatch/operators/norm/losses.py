@@ -9,12 +9,18 @@ import numpy as np
 from ms_dispatch.errors import InputError, ShapeError
 from ms_dispatch.graph import Array, Spec, describe
 from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.opdef.widening import widened
 from ms_dispatch.operators.norm.softmax import log_softmax
 
 
 def _loss_shape(
-    scores: Any, target: Any, weight: Any = None, *, reduction: str = "mean", **_: Any
+    scores: Shaped,
+    target: Shaped,
+    weight: Shaped | None = None,
+    *,
+    reduction: str = "mean",
+    **_: Any,
 ) -> Spec:
     if reduction not in ("none", "sum", "mean"):
         raise ShapeError(f"{reduction!r} is not a reduction")

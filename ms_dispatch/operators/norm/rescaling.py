@@ -10,7 +10,7 @@ import numpy as np
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Array, Spec
 from ms_dispatch.opdef.definition import Builder, operator
-from ms_dispatch.opdef.rules import normalize_axes, normalize_axis
+from ms_dispatch.opdef.rules import Shaped, normalize_axes, normalize_axis
 from ms_dispatch.opdef.widening import at_least_float32, cast, require_float, widened
 from ms_dispatch.operators.norm._normalizing import mean_over
 
@@ -69,7 +69,7 @@ def _expand_mean_variance_normalization(
     return cast(g, y, x.spec.dtype)
 
 
-def _channel_padding(x: Any, size: int) -> list[tuple[int, int]]:
+def _channel_padding(x: Shaped, size: int) -> list[tuple[int, int]]:
     """The zeros around each axis for a window of `size` channels, less what none can reach."""
     if x.ndim < 2 or size < 1:
         raise ShapeError(

@@ -14,7 +14,7 @@ from ms_dispatch.graph.dtypes import dtype_of
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT, split_around
 from ms_dispatch.opdef.definition import Builder, operator
-from ms_dispatch.opdef.rules import as_tuple, broadcast_shapes, normalize_axis
+from ms_dispatch.opdef.rules import Shaped, as_tuple, broadcast_shapes, normalize_axis
 from ms_dispatch.opdef.widening import at_least_float32, cast, require_float, widened
 from ms_dispatch.operators.norm._normalizing import (
     affine,
@@ -40,7 +40,7 @@ def _build_inverse_root_mean_square(g: Builder, x: Any, axes: list[int], epsilon
     return g.add("Reciprocal", g.add("Sqrt", g.add("Add", mean_square, epsilon)))
 
 
-def _trailing_axes(x: Any, axis: int, *parameters: Any) -> list[int]:
+def _trailing_axes(x: Shaped, axis: int, *parameters: Any) -> list[int]:
     """The normalised axes, after checking that the parameters broadcast to `x`."""
     for parameter in parameters:
         if parameter is not None and broadcast_shapes(x.shape, parameter.shape) != tuple(x.shape):
@@ -51,9 +51,9 @@ def _trailing_axes(x: Any, axis: int, *parameters: Any) -> list[int]:
 
 
 def _is_same_for_all_rows(
-    x: Any,
-    scale: Any = None,
-    bias: Any = None,
+    x: Shaped,
+    scale: Shaped | None = None,
+    bias: Shaped | None = None,
     *,
     axis: int = -1,
     stash_type: int = _FLOAT,

@@ -11,7 +11,7 @@ from ms_dispatch.graph import Array, Spec, same
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT, dense_lines
 from ms_dispatch.opdef.definition import Builder, Operator, operator
-from ms_dispatch.opdef.rules import normalize_axis
+from ms_dispatch.opdef.rules import Shaped, normalize_axis
 from ms_dispatch.opdef.widening import cast, is_half, require_float, widen_halves, widened
 from ms_dispatch.program import Tensor
 
@@ -29,7 +29,7 @@ def _below_peak(x: Array, axis: int) -> Array:
     return np.asarray(x - x.max(axis, keepdims=True, initial=-np.inf))
 
 
-def _rounds_each_step(x: Any, axis: int) -> bool:
+def _rounds_each_step(x: Shaped, axis: int) -> bool:
     """ONNX defines Softmax by steps in the data's type, and its float16 tests can tell.
 
     Those steps are left only where their sum could overflow.

@@ -14,6 +14,7 @@ from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.weights import packed
 from ms_dispatch.lowering.window import WindowAxis, has_one_or_two_axes, window_params
 from ms_dispatch.opdef.definition import Operator, weights_of
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.operators.quantized._spills import Narrowed, narrowed
 from ms_dispatch.operators.quantized.integer import (
     BYTE_TYPES,
@@ -68,7 +69,7 @@ def register_direct(
         )
 
 
-def _filter_sizes(w: Any, group: int = 1, **attributes: Any) -> tuple[Dim, Dim]:
+def _filter_sizes(w: Shaped, group: int = 1, **attributes: Any) -> tuple[Dim, Dim]:
     return prod(w.shape[1:]), prod(w.shape[:1]) // max(1, group)
 
 
@@ -119,7 +120,7 @@ def _zero_key(product: Product) -> bytes | None:
     return None if zero is None else zero.tobytes()
 
 
-def _is_depthwise(x: Any, w: Any, *others: Any, group: int = 1, **attributes: Any) -> bool:
+def _is_depthwise(x: Shaped, w: Shaped, *others: Any, group: int = 1, **attributes: Any) -> bool:
     is_depthwise = has_one_or_two_axes(x) and group != 1 and tuple(w.shape[:2]) == (group, 1)
     return is_depthwise and prod(w.shape[2:]) <= _MAX_EXACT_TAPS
 
@@ -136,7 +137,7 @@ def _emit_depthwise(ctx: LoweringContext, product: Product) -> None:
     _call(ctx, "integer_depthwise", product, inputs, y)
 
 
-def _has_winograds_window(x: Any, w: Any, **attributes: Any) -> bool:
+def _has_winograds_window(x: Shaped, w: Shaped, **attributes: Any) -> bool:
     steps = (np.ravel(attributes.get(name, 1)) for name in ("group", "strides", "dilations"))
     if x.ndim != 4 or tuple(w.shape[2:]) != (3, 3) or w.shape[1] < _MIN_WINOGRAD_CHANNELS:
         return False
@@ -157,7 +158,7 @@ def _suits_winograd(x: Any, w: Any, *others: Any, **attributes: Any) -> bool:
     return is_well_formed and filters.derive(("fits Winograd", zeros.tobytes()), fits)
 
 
-def _winograd_cost(level: str, x: Any, w: Any, *others: Any, **attributes: Any) -> float:
+def _winograd_cost(level: str, x: Shaped, w: Shaped, *others: Any, **attributes: Any) -> float:
     """It multiplies words, in patches of 2x2 outputs that a small image does not fill."""
     if not _has_winograds_window(x, w, **attributes):
         return inf
@@ -194,7 +195,13 @@ def _at_points(filters: Array) -> Array:
 
 
 def _direct_cost(
-    extension: str, sizes_of: SizesOf, level: str, x: Any, w: Any, *others: Any, **attributes: Any
+    extension: str,
+    sizes_of: SizesOf,
+    level: str,
+    x: Shaped,
+    w: Shaped,
+    *others: Any,
+    **attributes: Any,
 ) -> float:
     if extension == "amx":
         terms, filters = sizes_of(w, **attributes)

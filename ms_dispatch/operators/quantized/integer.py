@@ -21,6 +21,7 @@ from ms_dispatch.errors import InputError
 from ms_dispatch.graph import Array, Dim, same
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.window import WindowAxis
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.program import Tensor
 
 BYTE_TYPES = ("int8", "uint8")
@@ -30,14 +31,14 @@ PARAMETERS = (1, 2, 3, 4, 5, 6)
 _POINT = WindowAxis(1)
 
 
-def require_bytes(x: Any, zero: Any) -> None:
+def require_bytes(x: Shaped, zero: Shaped | None) -> None:
     if x.dtype.name not in BYTE_TYPES:
         raise InputError(f"the data must be int8 or uint8, not {x.dtype}")
     if zero is not None and zero.dtype != x.dtype:
         raise InputError(f"{x.dtype} data has a zero point of {zero.dtype}")
 
 
-def result_dtype(scale: Any, y_zero: Any) -> np.dtype[Any]:
+def result_dtype(scale: Any, y_zero: Shaped | None) -> np.dtype[Any]:
     if scale is None:
         return np.dtype(np.int32)
     return np.dtype(np.float32 if y_zero is None else y_zero.dtype)

@@ -13,6 +13,7 @@ from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.weights import channels_last
 from ms_dispatch.lowering.window import WindowAxis
 from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.operators.conv.conv import conv, conv_axes, conv_settings
 from ms_dispatch.operators.quantized._integer_kernels import register_convolutions
 from ms_dispatch.operators.quantized.integer import (
@@ -30,13 +31,13 @@ from ms_dispatch.storage.builtin import MAX_PLANES
 
 
 def integer_conv_shape(
-    x: Any,
-    w: Any,
-    x_zero: Any = None,
-    w_zero: Any = None,
-    scale: Any = None,
-    bias: Any = None,
-    y_zero: Any = None,
+    x: Shaped,
+    w: Shaped,
+    x_zero: Shaped | None = None,
+    w_zero: Shaped | None = None,
+    scale: Shaped | None = None,
+    bias: Shaped | None = None,
+    y_zero: Shaped | None = None,
     *,
     low: float = -inf,
     high: float = inf,

@@ -12,6 +12,7 @@ from ms_dispatch.graph import Array, Spec, describe
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.operators.linalg.gemm import with_dense_rows
 from ms_dispatch.operators.quantized._integer_kernels import byte_panels, weight_zero
 from ms_dispatch.operators.quantized.integer import centred, require_bytes
@@ -27,7 +28,7 @@ _layer = partial(Layer, op="LSTM", quantizes_state=True)
 
 
 def _shapes(
-    projected: Any, r: Any, scale: Any, zero: Any, *others: Any, **attributes: Any
+    projected: Shaped, r: Shaped, scale: Shaped, zero: Shaped, *others: Any, **attributes: Any
 ) -> tuple[Spec, ...]:
     require_bytes(r, zero)
     if projected.dtype != np.float32 or scale.dtype != np.float32:

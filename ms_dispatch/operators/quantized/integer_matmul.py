@@ -10,7 +10,7 @@ import numpy as np
 from ms_dispatch.graph import Array, Dim, Spec, Value, same
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.opdef.definition import Builder, operator
-from ms_dispatch.opdef.rules import broadcast_shapes, product_shape
+from ms_dispatch.opdef.rules import Shaped, broadcast_shapes, product_shape
 from ms_dispatch.operators.quantized._integer_kernels import register_direct
 from ms_dispatch.operators.quantized.integer import (
     BYTE_TYPES,
@@ -45,13 +45,13 @@ def _sums(a: Array, b: Array, a_zero: Array | None, b_zero: Array | None) -> Arr
 
 
 def _integer_shape(
-    a: Any,
-    b: Any,
-    a_zero: Any = None,
-    b_zero: Any = None,
-    scale: Any = None,
-    bias: Any = None,
-    y_zero: Any = None,
+    a: Shaped,
+    b: Shaped,
+    a_zero: Shaped | None = None,
+    b_zero: Shaped | None = None,
+    scale: Shaped | None = None,
+    bias: Shaped | None = None,
+    y_zero: Shaped | None = None,
     **bounds: float,
 ) -> Spec:
     require_bytes(a, a_zero)
@@ -79,7 +79,7 @@ def integer_matmul(
     return finished(_sums(a, b, a_zero, b_zero), scale, bias, y_zero, low, high)
 
 
-def is_per_column(parameter: Any, b: Any) -> bool:
+def is_per_column(parameter: Shaped | None, b: Shaped) -> bool:
     """Whether `parameter` is absent, or has one element, or one for each column of `b`."""
     if parameter is None or is_per_tensor(parameter):
         return True
@@ -124,7 +124,7 @@ def matmul_product(
     return Product(x, w, y, a_zero, b_zero, scale, bias, y_zero, low, high), result
 
 
-def _matrix_sizes(b: Any, **bounds: float) -> tuple[Dim, Dim]:
+def _matrix_sizes(b: Shaped, **bounds: float) -> tuple[Dim, Dim]:
     return (b.shape[-2], b.shape[-1]) if b.ndim > 1 else (b.size, 1)
 
 

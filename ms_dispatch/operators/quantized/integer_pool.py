@@ -12,6 +12,7 @@ from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.weights import channels_last
 from ms_dispatch.lowering.window import Ints, WindowAxis
 from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.operators.conv.pool import average_pool, max_pool, pool_axes
 from ms_dispatch.operators.quantized.integer import BYTE_TYPES
 from ms_dispatch.operators.quantized.integer_conv import upright
@@ -76,7 +77,7 @@ def pooled_images(ctx: LoweringContext, x: Tensor) -> tuple[Tensor, Tensor, Tens
     return y, source, into
 
 
-def _is_undilated(x: Any, *, dilations: Ints = None, **attributes: Any) -> bool:
+def _is_undilated(x: Shaped, *, dilations: Ints = None, **attributes: Any) -> bool:
     return x.ndim in (3, 4) and all(gap == 1 for gap in dilations or ())
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from ms_dispatch.errors import InputError, ShapeError, UnsupportedError
 from ms_dispatch.graph import Array, Spec
 from ms_dispatch.graph.dtypes import dtype_of
 from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.opdef.widening import is_float
 
 #: The values that the 4-bit codes of two non-linear formats stand for.
@@ -184,7 +185,7 @@ def _q2_0(scale: Array, codes: Array) -> Array:
     return _half(scale) * (_codes(codes, 2, 1) - 1)
 
 
-def _unpacked_shape(x: Any, *, format: str, shape: Sequence[int], output_dtype: int = 1) -> Spec:
+def _unpacked_shape(x: Shaped, *, format: str, shape: Sequence[int], output_dtype: int = 1) -> Spec:
     if format not in FORMATS:
         raise UnsupportedError(f"the format {format!r} is not among {', '.join(FORMATS)}")
     elements, fields, _ = FORMATS[format]

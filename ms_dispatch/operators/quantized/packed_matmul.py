@@ -16,6 +16,7 @@ from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
 from ms_dispatch.lowering.packed_products import ROUNDING_COSTS, multiply_packed, packed_weights
 from ms_dispatch.opdef.definition import Builder, Operator, operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.opdef.widening import cast, require_float
 from ms_dispatch.program import Tensor
 from ms_dispatch.storage.builtin import CODE_PANELS
@@ -28,7 +29,11 @@ _SCALE_TYPES = ("float32", "float16", "bfloat16")
 
 
 def _check_parts(
-    coding: Coding, weights: Any, scales: Any, zeros: Any = None, groups: Any = None
+    coding: Coding,
+    weights: Any,
+    scales: Any,
+    zeros: Any = None,
+    groups: Any = None,
 ) -> None:
     coding.check(weights, scales, zeros)
     if scales is not None:
@@ -59,12 +64,12 @@ def expand_weights(
 
 
 def _product_shape(
-    x: Any,
-    weights: Any,
-    scale: Any = None,
-    bias: Any = None,
-    residual: Any = None,
-    scales: Any = None,
+    x: Shaped,
+    weights: Shaped,
+    scale: Shaped | None = None,
+    bias: Shaped | None = None,
+    residual: Shaped | None = None,
+    scales: Shaped | None = None,
     *others: Any,
     coding: Coding,
     **attributes: Any,
@@ -135,7 +140,7 @@ def _multiply_expanded(
     return y if bias is None else g.add("Add", y, bias)
 
 
-def suits_kernels(coding: Coding, scales: Any) -> bool:
+def suits_kernels(coding: Coding, scales: Shaped | None) -> bool:
     return coding.suits_panels and (scales is None or scales.dtype.name in _SCALE_TYPES)
 
 
@@ -206,7 +211,7 @@ register_products(
 
 
 def _gathered_shape(
-    weights: Any, indices: Any, scales: Any, zeros: Any = None, *, coding: Coding
+    weights: Shaped, indices: Shaped, scales: Shaped, zeros: Shaped | None = None, *, coding: Coding
 ) -> Spec:
     _check_parts(coding, weights, scales, zeros)
     if indices.dtype != np.int64:

@@ -13,7 +13,7 @@ from ms_dispatch.graph.dtypes import dtype_of, onnx_name
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import split_around
 from ms_dispatch.opdef.definition import Builder, operator
-from ms_dispatch.opdef.rules import constant, frozen, normalize_axis
+from ms_dispatch.opdef.rules import Shaped, constant, frozen, normalize_axis
 from ms_dispatch.opdef.widening import cast
 from ms_dispatch.operators.quantized.integer import BYTE_TYPES
 from ms_dispatch.program import Tensor
@@ -21,11 +21,13 @@ from ms_dispatch.program import Tensor
 _ARITHMETIC_TYPES = ("float16", "bfloat16", "float32", "float64")
 
 
-def is_per_tensor(scale: Any) -> bool:
+def is_per_tensor(scale: Shaped) -> bool:
     return all(same(dim, 1) for dim in scale.shape)
 
 
-def _check_parameters(x: Any, scale: Any, zero: Any, axis: int, block_size: int) -> None:
+def _check_parameters(
+    x: Shaped, scale: Shaped, zero: Shaped | None, axis: int, block_size: int
+) -> None:
     if zero is not None and zero.size != scale.size:
         raise ShapeError(f"the scale has shape {scale.shape}, but the zero point {zero.shape}")
     if block_size < 0:
@@ -51,7 +53,7 @@ def _spread(parameter: Array, x: Array, axis: int, block_size: int) -> Array:
     return parameter.reshape(-1, *[1] * (x.ndim - axis - 1))
 
 
-def _quantized_dtype(zero: Any, output_dtype: int) -> np.dtype[Any]:
+def _quantized_dtype(zero: Shaped | None, output_dtype: int) -> np.dtype[Any]:
     if zero is not None and output_dtype and zero.dtype != dtype_of(output_dtype):
         raise InputError(f"output_dtype is {dtype_of(output_dtype)}, the zero point {zero.dtype}")
     return dtype_of(output_dtype or 2) if zero is None else np.dtype(zero.dtype)
@@ -115,7 +117,7 @@ def quantize_linear(
         return saturated(np.asarray(steps), zero, dtype, saturate)
 
 
-def _dequantized_dtype(scale: Any, output_dtype: int) -> np.dtype[Any]:
+def _dequantized_dtype(scale: Shaped, output_dtype: int) -> np.dtype[Any]:
     if output_dtype or scale.dtype.name not in _ARITHMETIC_TYPES:
         return dtype_of(output_dtype or 1)
     return np.dtype(scale.dtype)
@@ -186,7 +188,7 @@ def _dequantized_bias(given: Sequence[Spec], axis: int) -> Constant:
     return source.derive(key, lambda: Constant(dequantize_linear(*arrays, axis=axis)))
 
 
-def quantizes_to_bytes(x: Any, scale: Any, zero: Any = None, **attributes: int) -> bool:
+def quantizes_to_bytes(x: Any, scale: Shaped, zero: Any = None, **attributes: int) -> bool:
     return (
         scale.dtype == np.float32
         and attributes.get("precision", 0) in (0, 1)
@@ -195,7 +197,7 @@ def quantizes_to_bytes(x: Any, scale: Any, zero: Any = None, **attributes: int) 
     )
 
 
-def dequantizes_to_float32(x: Any, scale: Any, zero: Any = None, **attributes: int) -> bool:
+def dequantizes_to_float32(x: Any, scale: Shaped, zero: Any = None, **attributes: int) -> bool:
     plain = attributes.get("output_dtype", 0) in (0, 1) and not attributes.get("block_size")
     return plain and scale.dtype == np.float32
 

@@ -18,6 +18,7 @@ from ms_dispatch.lowering.epilogue import RELU, UNCHANGED, Activation, Epilogue
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.lowering.weights import packed
 from ms_dispatch.opdef.definition import Builder, Operator, operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.opdef.widening import (
     at_least_float32,
     cast,
@@ -115,7 +116,7 @@ class Layer:
             found.append(make(*map(next, given, defaults)))
         return [found[count * at : count * (at + 1)] for at in range(directions)]
 
-    def shapes(self, x: Any, w: Any, r: Any, *optional: Any) -> tuple[Spec, ...]:
+    def shapes(self, x: Shaped, w: Any, r: Shaped, *optional: Any) -> tuple[Spec, ...]:
         """The outputs for these Specs or arrays, which are checked."""
         require_float(x)
         if x.ndim != 3 or r.ndim != 3:

@@ -10,13 +10,13 @@ from ms_dispatch.graph import Array, Spec
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT, REALS, dense_lines
 from ms_dispatch.opdef.definition import operator
-from ms_dispatch.opdef.rules import normalize_axis
+from ms_dispatch.opdef.rules import Shaped, normalize_axis
 from ms_dispatch.opdef.scalars import scalar
 from ms_dispatch.opdef.widening import is_half, require_float, widen_halves, widened
 from ms_dispatch.program import Tensor
 
 
-def _axis_of(x: Any, axis: Any) -> int:
+def _axis_of(x: Shaped, axis: Any) -> int:
     return normalize_axis(scalar(axis, "axis"), x.ndim)
 
 

@@ -8,15 +8,15 @@ import numpy as np
 
 from ms_dispatch.graph import Array, Spec
 from ms_dispatch.opdef.definition import operator
-from ms_dispatch.opdef.rules import normalize_axis
+from ms_dispatch.opdef.rules import Shaped, normalize_axis
 
 
-def _values_shape(x: Any, *others: Any, axis: int = -1, **attributes: int) -> Spec:
+def _values_shape(x: Shaped, *others: Any, axis: int = -1, **attributes: int) -> Spec:
     normalize_axis(axis, x.ndim)
     return Spec(x.dtype, x.shape)
 
 
-def _indices_shape(x: Any, *others: Any, axis: int = -1, **attributes: int) -> Spec:
+def _indices_shape(x: Shaped, *others: Any, axis: int = -1, **attributes: int) -> Spec:
     return Spec(np.int64, _values_shape(x, axis=axis).shape)
 
 

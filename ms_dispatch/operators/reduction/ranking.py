@@ -12,7 +12,7 @@ from ms_dispatch.graph import Array, Dim, Spec, describe, maximum, minimum
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT, REALS, as_lines, dense_lines
 from ms_dispatch.opdef.definition import Builder, operator
-from ms_dispatch.opdef.rules import normalize_axis
+from ms_dispatch.opdef.rules import Shaped, normalize_axis
 from ms_dispatch.opdef.scalars import scalar
 from ms_dispatch.opdef.widening import cast, is_half, widened
 from ms_dispatch.program import Tensor
@@ -24,7 +24,7 @@ def _best_first(x: Array, axis: int = -1) -> Array:
 
 
 def _top_k_shape(
-    x: Any, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1
+    x: Shaped, k: Shaped, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Spec, Spec]:
     axis, count = normalize_axis(axis, x.ndim), scalar(k, "k")
     if not 0 <= count <= x.shape[axis]:
@@ -68,7 +68,7 @@ def lower_top_k(
     return results
 
 
-def _most_per_class(boxes: Any, scores: Any, limit: Any, *thresholds: Any) -> Dim:
+def _most_per_class(boxes: Shaped, scores: Shaped, limit: Any, *thresholds: Any) -> Dim:
     """How many boxes one class can keep, after checking the shapes."""
     fits = boxes.ndim == scores.ndim == 3 and tuple(boxes.shape) == (*scores.shape[::2], 4)
     if not fits:
@@ -138,7 +138,11 @@ non_max_suppression.expand_eagerly("float32")
 
 
 def _select_boxes_shape(
-    boxes: Any, scores: Any, limit: Any = None, *thresholds: Any, center_point_box: int = 0
+    boxes: Shaped,
+    scores: Shaped,
+    limit: Shaped | None = None,
+    *thresholds: Any,
+    center_point_box: int = 0,
 ) -> tuple[Spec, Spec]:
     most = _most_per_class(boxes, scores, limit, *thresholds)
     return Spec(np.int64, (scores.shape[0] * scores.shape[1] * most, 3)), Spec(np.int64, (1,))

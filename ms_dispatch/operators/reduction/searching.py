@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
@@ -11,10 +9,11 @@ from ms_dispatch.graph import Array, Spec, describe
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT, REALS
 from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.program import Tensor
 
 
-def _search_sorted_shape(ordered: Any, keys: Any, *, right: int = 0) -> Spec:
+def _search_sorted_shape(ordered: Shaped, keys: Shaped, *, right: int = 0) -> Spec:
     if ordered.ndim != 1 or ordered.dtype != keys.dtype:
         given = f"{ordered.dtype} of shape {describe(ordered.shape)}"
         raise ShapeError(f"keys of {keys.dtype} are sought in a vector of that type, not {given}")
@@ -37,7 +36,13 @@ def lower_search_sorted(
     return places
 
 
-def _interp_shape(x: Any, knots: Any, values: Any, left: Any = None, right: Any = None) -> Spec:
+def _interp_shape(
+    x: Shaped,
+    knots: Shaped,
+    values: Shaped,
+    left: Shaped | None = None,
+    right: Shaped | None = None,
+) -> Spec:
     ends = [end for end in (left, right) if end is not None]
     if any(each.dtype != np.float64 for each in (x, knots, values, *ends)):
         raise ShapeError("its inputs must be float64")

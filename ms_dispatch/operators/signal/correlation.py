@@ -11,10 +11,11 @@ from ms_dispatch.graph import Array, Spec, describe
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.program import Tensor
 
 
-def _correlate_shape(signal: Any, taps: Any, *, mode: str = "valid") -> Spec:
+def _correlate_shape(signal: Shaped, taps: Shaped, *, mode: str = "valid") -> Spec:
     if (signal.ndim, taps.ndim) != (1, 1) or signal.dtype != taps.dtype:
         shapes = describe(signal.shape, taps.shape)
         raise ShapeError(f"two vectors of one type are needed, not {shapes}")

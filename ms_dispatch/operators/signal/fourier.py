@@ -12,7 +12,7 @@ from ms_dispatch.graph import Array, Constant, Dim, Spec, describe, hint
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT, split_around
 from ms_dispatch.opdef.definition import Builder, operator
-from ms_dispatch.opdef.rules import NeedsValue, normalize_axis
+from ms_dispatch.opdef.rules import NeedsValue, Shaped, normalize_axis
 from ms_dispatch.opdef.scalars import scalar
 from ms_dispatch.opdef.widening import require_float, widen_halves, widened
 from ms_dispatch.program import Tensor
@@ -22,7 +22,7 @@ from ms_dispatch.program import Tensor
 _LONGEST, _LARGEST_FACTOR = 1 << 16, 1 << 8
 
 
-def _check_signal(x: Any) -> None:
+def _check_signal(x: Shaped) -> None:
     if x.ndim < 2 or x.shape[-1] not in (1, 2):
         raise ShapeError(f"a signal ends in an axis of 1 or 2, but this is {describe(x.shape)}")
 
@@ -57,7 +57,7 @@ def roots_of_unity(length: int, precision: str = "float32") -> Constant:
     return Constant(_as_pairs(near * np.array([1, -1j, -1, 1j])[quarters % 4], precision))
 
 
-def dft_extent(x: Any, dft_length: Any, axis: Any, is_half_spectrum: Any) -> tuple[int, Dim]:
+def dft_extent(x: Shaped, dft_length: Any, axis: Any, is_half_spectrum: Any) -> tuple[int, Dim]:
     """The axis of a DFT, and its length."""
     _check_signal(x)
     along = normalize_axis(-2 if axis is None else scalar(axis, "axis"), x.ndim)
@@ -73,7 +73,12 @@ def dft_extent(x: Any, dft_length: Any, axis: Any, is_half_spectrum: Any) -> tup
 
 
 def _dft_shape(
-    x: Spec, dft_length: Any = None, axis: Any = None, *, inverse: int = 0, onesided: int = 0
+    x: Spec,
+    dft_length: Shaped | None = None,
+    axis: Shaped | None = None,
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
 ) -> Spec:
     along, length = dft_extent(x, dft_length, axis, inverse and onesided)
     shape = [*x.shape[:-1], 1 if inverse and onesided else 2]
@@ -140,7 +145,9 @@ def lower_dft(
 widen_halves(dft)
 
 
-def framing(signal: Any, frame_step: Any, window: Any, frame_length: Any) -> tuple[Dim, Dim, Dim]:
+def framing(
+    signal: Shaped, frame_step: Any, window: Shaped | None, frame_length: Any
+) -> tuple[Dim, Dim, Dim]:
     """The number of frames, their length, and the step from one to the next."""
     if signal.ndim != 2:
         _check_signal(signal)
@@ -160,8 +167,8 @@ def framing(signal: Any, frame_step: Any, window: Any, frame_length: Any) -> tup
 def _stft_shape(
     signal: Spec,
     frame_step: Spec,
-    window: Any = None,
-    frame_length: Any = None,
+    window: Shaped | None = None,
+    frame_length: Shaped | None = None,
     *,
     onesided: int = 1,
 ) -> Spec:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Array, Spec, describe, same
+from ms_dispatch.graph import Array, Dim, Spec, describe, same
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT, INTEGERS, split_around
 from ms_dispatch.opdef.definition import Builder, operator
-from ms_dispatch.opdef.rules import normalize_axis
+from ms_dispatch.opdef.rules import Shaped, normalize_axis
 from ms_dispatch.opdef.widening import is_float, widened
 from ms_dispatch.program import Tensor
 
@@ -26,7 +27,7 @@ _COMBINATIONS: dict[str, Any] = {
 }
 
 
-def _check_index_type(indices: Any) -> None:
+def _check_index_type(indices: Shaped) -> None:
     if indices.dtype.kind != "i":
         raise InputError(f"indices must be signed integers, not {indices.dtype}")
 
@@ -39,7 +40,7 @@ def _in_range(indices: Array, size: int) -> Array:
     return np.where(indices < 0, indices.astype(np.int64) + size, indices)
 
 
-def _check_updates(data: Any, updates: Any, shape: Any, reduction: str) -> None:
+def _check_updates(data: Shaped, updates: Shaped, shape: Sequence[Dim], reduction: str) -> None:
     if reduction not in (*_COMBINATIONS, "mean"):
         raise ShapeError(f"reduction is one of {[*_COMBINATIONS, 'mean']}, not {reduction!r}")
     if updates.dtype != data.dtype and data.dtype.kind not in "UOT":
@@ -65,7 +66,7 @@ def _scattered(data: Array, where: tuple[Array, ...], updates: Array, reduction:
     return result
 
 
-def _has_kernel(data: Any, *_: Any, reduction: str = "none", **__: Any) -> bool:
+def _has_kernel(data: Shaped, *_: Any, reduction: str = "none", **__: Any) -> bool:
     can_compute = data.dtype.name in ("float32", "float64", *INTEGERS)
     return reduction == "none" or (reduction in _COMBINATIONS and can_compute)
 
@@ -73,7 +74,7 @@ def _has_kernel(data: Any, *_: Any, reduction: str = "none", **__: Any) -> bool:
 # By element
 
 
-def _element_axis(data: Any, indices: Any, axis: int) -> int:
+def _element_axis(data: Shaped, indices: Shaped, axis: int) -> int:
     _check_index_type(indices)
     axis = normalize_axis(axis, data.ndim)
     others = (at for at in range(data.ndim) if at != axis)
@@ -161,7 +162,7 @@ def _expand_scatter(g: Builder, *inputs: Any, axis: int = 0) -> Any:
 # By tuple
 
 
-def _gather_nd_shape(data: Any, indices: Any, *, batch_dims: int = 0) -> Spec:
+def _gather_nd_shape(data: Shaped, indices: Shaped, *, batch_dims: int = 0) -> Spec:
     _check_index_type(indices)
     fits = (
         0 <= batch_dims < min(data.ndim, indices.ndim)
@@ -219,7 +220,9 @@ def lower_gather_nd(
     return y
 
 
-def _scatter_nd_shape(data: Any, indices: Any, updates: Any, *, reduction: str = "none") -> Spec:
+def _scatter_nd_shape(
+    data: Shaped, indices: Shaped, updates: Shaped, *, reduction: str = "none"
+) -> Spec:
     _check_updates(data, updates, _gather_nd_shape(data, indices).shape, reduction)
     if data.size == 0 and updates.size != 0:
         raise InputError("every index is out of range for an axis of size 0")
@@ -254,7 +257,12 @@ def lower_scatter_nd(
 
 
 def _tensor_scatter_shape(
-    past_cache: Any, update: Any, write_indices: Any = None, *, axis: int = -2, mode: str = "linear"
+    past_cache: Shaped,
+    update: Shaped,
+    write_indices: Shaped | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
 ) -> Spec:
     axis = normalize_axis(axis, past_cache.ndim)
     if axis == 0 or mode not in ("linear", "circular"):
@@ -312,7 +320,7 @@ def lower_tensor_scatter(
 
 
 def _reverse_sequence_shape(
-    x: Any, sequence_lens: Any, *, batch_axis: int = 1, time_axis: int = 0
+    x: Shaped, sequence_lens: Shaped, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Spec:
     if x.ndim < 2 or {batch_axis, time_axis} != {0, 1}:
         raise ShapeError("the batch and time axes must be the first two of the input")

@@ -13,7 +13,7 @@ from ms_dispatch.graph.dtypes import dtype_of, is_numeric
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT, INTEGERS, split_around
 from ms_dispatch.opdef.definition import Builder, operator
-from ms_dispatch.opdef.rules import ints, normalize_axis, reals
+from ms_dispatch.opdef.rules import Shaped, ints, normalize_axis, reals
 from ms_dispatch.opdef.scalars import scalar
 from ms_dispatch.opdef.widening import cast, is_float, widened
 from ms_dispatch.program import Tensor
@@ -23,7 +23,7 @@ def _blank(dtype: np.dtype[Any]) -> Array:
     return np.asarray("", dtype) if dtype.kind in "OUT" else np.zeros((), dtype)
 
 
-def _trilu_shape(x: Any, k: Any = None, *, upper: int = 1) -> Spec:
+def _trilu_shape(x: Shaped, k: Shaped | None = None, *, upper: int = 1) -> Spec:
     if x.ndim < 2:
         raise ShapeError(f"matrices are needed, but the input has rank {x.ndim}")
     if k is not None and (k.size != 1 or k.dtype.kind != "i"):
@@ -50,7 +50,7 @@ def lower_trilu(
     return y
 
 
-def _eye_like_shape(x: Any, *, dtype: int | None = None, k: int = 0) -> Spec:
+def _eye_like_shape(x: Shaped, *, dtype: int | None = None, k: int = 0) -> Spec:
     if x.ndim != 2:
         raise ShapeError(f"a matrix is needed, but the input has rank {x.ndim}")
     return Spec(x.dtype if dtype is None else dtype_of(dtype), x.shape)
@@ -78,7 +78,7 @@ def _class_count(depth: Any) -> Dim:
     return real.floor() if real.is_finite() else 0
 
 
-def _one_hot_shape(indices: Any, depth: Any, values: Any, *, axis: int = -1) -> Spec:
+def _one_hot_shape(indices: Shaped, depth: Shaped, values: Shaped, *, axis: int = -1) -> Spec:
     axis, classes = normalize_axis(axis, indices.ndim + 1), _class_count(depth)
     if classes < 1 or values.size != 2:
         raise ShapeError("depth must be positive, and values must be the pair (off, on)")
@@ -105,7 +105,7 @@ def _one_hot_9(g: Builder, indices: Any, depth: Any, values: Any, *, axis: int =
     )
 
 
-def _has_readable_indices(indices: Any, *_: Any, **__: Any) -> bool:
+def _has_readable_indices(indices: Shaped, *_: Any, **__: Any) -> bool:
     return indices.dtype.name in ("float32", "float64", *INTEGERS)
 
 
@@ -167,7 +167,7 @@ def lower_locate_true(ctx: LoweringContext, mask: Tensor, count: Tensor) -> Tens
     return y
 
 
-def _check_condition(condition: Any) -> None:
+def _check_condition(condition: Shaped) -> None:
     if condition.ndim != 1 or condition.dtype != np.bool_:
         raise InputError("the condition must be a vector of booleans")
 

@@ -13,7 +13,7 @@ from ms_dispatch.lowering.caches import join_cache
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT, split_around
 from ms_dispatch.opdef.definition import operator
-from ms_dispatch.opdef.rules import ints, normalize_axis
+from ms_dispatch.opdef.rules import Shaped, ints, normalize_axis
 from ms_dispatch.program import Tensor
 from ms_dispatch.runtime.references import Binding
 
@@ -61,7 +61,7 @@ def lower_concat(ctx: LoweringContext, *inputs: Tensor, axis: int) -> Tensor:
     return result
 
 
-def _gather_shape(data: Any, indices: Any, *, axis: int = 0) -> Spec:
+def _gather_shape(data: Shaped, indices: Shaped, *, axis: int = 0) -> Spec:
     if indices.dtype.kind not in "iu":
         raise InputError(f"indices must be integers, not {indices.dtype}")
     axis = normalize_axis(axis, data.ndim)
@@ -113,7 +113,7 @@ def lower_gather(ctx: LoweringContext, data: Tensor, indices: Tensor, *, axis: i
     return result
 
 
-def _tile_shape(input: Any, repeats: Any) -> Spec:
+def _tile_shape(input: Shaped, repeats: Shaped) -> Spec:
     counts = ints(repeats)
     if len(counts) != input.ndim or any(count < 0 for count in counts):
         raise ShapeError(f"the repeats {describe(counts)} do not fit rank {input.ndim}")

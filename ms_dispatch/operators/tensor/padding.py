@@ -12,7 +12,7 @@ from ms_dispatch.graph import Array, Dim, Shape, Spec, Value
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import Builder, operator
-from ms_dispatch.opdef.rules import ints, normalize_axes
+from ms_dispatch.opdef.rules import Shaped, ints, normalize_axes
 from ms_dispatch.program import Tensor
 
 _PAD_MODES = ("constant", "reflect", "edge", "wrap")
@@ -42,7 +42,12 @@ def _kept(size: Dim, before: Dim, after: Dim) -> tuple[Dim, Dim]:
 
 
 def _pad_shape(
-    data: Any, pads: Any, constant_value: Any = None, axes: Any = None, *, mode: str = "constant"
+    data: Shaped,
+    pads: Shaped,
+    constant_value: Shaped | None = None,
+    axes: Shaped | None = None,
+    *,
+    mode: str = "constant",
 ) -> Spec:
     if constant_value is not None and constant_value.size > 1:
         raise ShapeError("constant_value must have one element")

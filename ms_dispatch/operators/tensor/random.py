@@ -19,6 +19,7 @@ from ms_dispatch.graph.seeds import Seed, stream_of
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.opdef.widening import at_least_float32, cast, is_float, widened
 from ms_dispatch.program import Tensor
 
@@ -46,7 +47,7 @@ def _normal(shape: Sequence[Dim], seed: float | None) -> Array:
 
 
 def _drawn_shape(
-    x: Any = None, *, shape: Sequence[Dim] = (), dtype: int | None = None, **_: Any
+    x: Shaped | None = None, *, shape: Sequence[Dim] = (), dtype: int | None = None, **_: Any
 ) -> Spec:
     """The rule of the ops that take `shape`, and of those that are like `x`."""
     result = x.dtype if dtype is None and x is not None else dtype_of(dtype or _FLOAT)
@@ -108,7 +109,7 @@ def random_uniform_like(
     return np.asarray(_uniform(x.shape, seed) * (high - low) + low, result)
 
 
-def _draws_float32(x: Any = None, *, dtype: int | None = None, **_: Any) -> bool:
+def _draws_float32(x: Shaped | None = None, *, dtype: int | None = None, **_: Any) -> bool:
     return dtype == _FLOAT or (dtype is None and (x is None or x.dtype == np.float32))
 
 
@@ -157,7 +158,7 @@ def _expand_bernoulli(g: Builder, x: Any, *, dtype: int | None = None, seed: Any
     return cast(g, g.add("Less", draws, chance), _bernoulli_shape(x.spec, dtype=dtype).dtype)
 
 
-def _multinomial_shape(x: Any, *, dtype: int = _INT32, sample_size: int = 1, **_: Any) -> Spec:
+def _multinomial_shape(x: Shaped, *, dtype: int = _INT32, sample_size: int = 1, **_: Any) -> Spec:
     if x.ndim != 2 or x.shape[1] < 1 or sample_size < 0:
         raise ShapeError("scores of (batch, classes) and a sample_size of at least 0 are needed")
     return Spec(dtype_of(dtype), (x.shape[0], sample_size))

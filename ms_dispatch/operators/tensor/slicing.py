@@ -13,7 +13,7 @@ from ms_dispatch.graph.dims import MAX_DIM
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import operator
-from ms_dispatch.opdef.rules import ints, normalize_axes, normalize_axis
+from ms_dispatch.opdef.rules import Shaped, ints, normalize_axes, normalize_axis
 from ms_dispatch.program import Tensor
 
 
@@ -87,7 +87,7 @@ def lower_slice(
     return data
 
 
-def _parts(size: Dim, split: Any, count: int | None) -> list[tuple[Dim, Dim]]:
+def _parts(size: Dim, split: Shaped | None, count: int | None) -> list[tuple[Dim, Dim]]:
     """The start and length of each part."""
     if split is not None and split.size != 0:
         lengths = list(ints(split))

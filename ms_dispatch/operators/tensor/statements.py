@@ -9,6 +9,7 @@ from ms_dispatch.graph import Array, Spec, describe
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.program import Tensor
 
 
@@ -44,7 +45,7 @@ def lower_after(ctx: LoweringContext, x: Tensor, *others: Tensor) -> Tensor:
     return x
 
 
-def _append_shape(rows: Spec | Array, row: Spec | Array) -> Spec:
+def _append_shape(rows: Shaped, row: Shaped) -> Spec:
     is_alike = rows.dtype == row.dtype and rows.ndim == row.ndim + 1
     if not is_alike or (rows.shape[1:] != row.shape and rows.shape[0] != 0):
         raise ShapeError(f"{describe(row.shape)} is no row of {describe(rows.shape)}")

@@ -14,13 +14,13 @@ from ms_dispatch.graph import Array, Shape, Spec, Value, describe
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import Builder, operator
-from ms_dispatch.opdef.rules import broadcast_shapes, ints, normalize_axes, normalize_axis
+from ms_dispatch.opdef.rules import Shaped, broadcast_shapes, ints, normalize_axes, normalize_axis
 from ms_dispatch.program import Tensor
 from ms_dispatch.runtime.references import Binding
 
 
 @operator("Identity", shape=lambda input: Spec(input.dtype, input.shape))
-def identity(input: Any) -> Any:
+def identity(input: Shaped) -> Any:
     """The input itself."""
     return input
 
@@ -41,7 +41,7 @@ def _lower_reshaping(
     return ctx.reshape(data, ctx.specs[0].shape)
 
 
-def _reshaped(data: Any, shape: Any, allowzero: int) -> Shape:
+def _reshaped(data: Shaped, shape: Any, allowzero: int) -> Shape:
     dims = list(ints(shape))
     for axis, dim in enumerate(dims):
         if not allowzero and dim == 0:
@@ -154,7 +154,7 @@ def lower_transpose(
     return data.transposed(_permutation(perm, data.ndim))
 
 
-def _expand_shape(input: Any, shape: Any) -> Spec:
+def _expand_shape(input: Shaped, shape: Shaped) -> Spec:
     return Spec(input.dtype, broadcast_shapes(input.shape, ints(shape)))
 
 

@@ -16,7 +16,7 @@ from ms_dispatch.graph import Array, Dim, Shape, Spec, describe, same
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import operator
-from ms_dispatch.opdef.rules import NeedsValue, ints
+from ms_dispatch.opdef.rules import NeedsValue, Shaped, ints
 from ms_dispatch.program import Tensor, merge_axes
 
 #: NumPy's highest rank, and so the most starts that a node has.
@@ -24,7 +24,7 @@ _MAX_STARTS = 64
 
 
 def _window_dims(
-    x: Spec | Array, sizes: Spec | Array, starts: Sequence[Spec | Array], steps: Sequence[int]
+    x: Shaped, sizes: Shaped, starts: Sequence[Spec | Array], steps: Sequence[int]
 ) -> Shape:
     dims = ints(sizes)
     if not x.ndim == len(starts) == len(steps) or len(dims) != sum(step != 0 for step in steps):
