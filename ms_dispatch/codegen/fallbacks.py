@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 
 from ms_dispatch.codegen.narrow_weights import levels_of
+from ms_dispatch.fusion.subgraph import RESHAPES
 from ms_dispatch.graph import Node, Value, constant_of
 from ms_dispatch.program import Task, Tensor
 
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
-_VIEWS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+_VIEWS = ("Identity", *RESHAPES, "Transpose")
 
 
 def _floats(values: Iterable[Value]) -> set[Value]:

@@ -11,10 +11,11 @@ from ms_dispatch.codegen.labels import Labels
 from ms_dispatch.codegen.sources import Source
 from ms_dispatch.codegen.spelling import has_c_type
 from ms_dispatch.errors import ExportError
+from ms_dispatch.fusion.subgraph import RESHAPES
 from ms_dispatch.graph import Array, Declaration, Graph, Value
 from ms_dispatch.program import Operand, Program, Tensor
 
-_VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity")
+_VIEWS = (*RESHAPES, "Transpose", "Identity")
 #: The ops whose first input is followed by its scale and zero point.
 _READERS = ("DequantizeLinear", "QLinearConv", "QLinearMatMul")
 #: Where the scale and zero point of an op's result are among its inputs.

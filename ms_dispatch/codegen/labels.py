@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ms_dispatch.fusion.subgraph import RESHAPES
 from ms_dispatch.graph import Graph, Node, Value, constant_spec
 from ms_dispatch.graph.dtypes import number_of
 
@@ -21,10 +22,7 @@ _CLASSIFIERS = {
 }
 _STRINGS = "classlabels_strings"
 #: These only move the elements of their first input.
-_MOVERS = (
-    *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Gather"),
-    "ai.onnx.ml::ArrayFeatureExtractor",
-)
+_MOVERS = (*RESHAPES, "Identity", "Gather", "ai.onnx.ml::ArrayFeatureExtractor")
 
 
 def without_labels(graph: Graph) -> tuple[Graph, dict[str, Labels]]:

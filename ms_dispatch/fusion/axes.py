@@ -8,13 +8,13 @@ from typing import Any
 
 from ms_dispatch import operators
 from ms_dispatch.fusion.editor import Editor, is_fusable
-from ms_dispatch.graph import Dim, Node, Shape, Spec, Value, same, same_shape
+from ms_dispatch.fusion.subgraph import RESHAPES, spec_of
+from ms_dispatch.graph import Dim, Node, Shape, Value, same, same_shape
 from ms_dispatch.graph.dims import simplify
 from ms_dispatch.opdef.rules import NeedsValue, ints
 
 #: Stands for the axis of an output where a node sums or normalises over an input's axis.
 CONTRACTED = -1
-RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 GEMM, INTEGER_PRODUCT = "ms_dispatch::FusedGemm", "ms_dispatch::IntegerMatMul"
 PRODUCTS = ("MatMul", GEMM, INTEGER_PRODUCT, "ms_dispatch::PackedMatMul")
 FUSED_ATTENTION = "ms_dispatch::FusedAttention"
@@ -51,11 +51,6 @@ class Factor:
 
     def is_whole(self, shape: Shape) -> bool:
         return same(shape[self.axis], self.size)
-
-
-def spec_of(value: Value | None) -> Spec:
-    assert value is not None and value.spec is not None
-    return value.spec
 
 
 def is_pointwise(op: str) -> bool:

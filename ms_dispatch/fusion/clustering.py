@@ -14,11 +14,10 @@ from collections.abc import Container, Iterator, Sequence
 
 from ms_dispatch import operators
 from ms_dispatch.fusion.editor import Editor, is_fusable
-from ms_dispatch.fusion.subgraph import ROW_REDUCTIONS, Member, Role, Subgraph, spec_of
+from ms_dispatch.fusion.subgraph import RESHAPES, ROW_REDUCTIONS, Member, Role, Subgraph, spec_of
 from ms_dispatch.graph import Node, NodeOrigin, Shape, Value, constant_of, hint, same, same_shape
 from ms_dispatch.opdef.rules import reduced_axes
 
-_VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 #: A longer row would push a kernel's intermediate results out of the cache.
 _LONGEST_ROW = 4096
 #: Bounds the nodes and inputs of a cluster, and so the values that a kernel holds at once.
@@ -82,7 +81,7 @@ def _is_plain(node: Node) -> bool:
 def _place(node: Node, members: dict[Value, Member]) -> Member | None:
     if node.op in ROW_REDUCTIONS:
         return _place_reduction(node)
-    if node.op in _VIEWS:
+    if node.op in RESHAPES:
         source = node.inputs[0] and members.get(node.inputs[0])
         axes, dims = _squeezed(node.outputs[0])
         if not source or not same_shape(dims, _extent(source)):

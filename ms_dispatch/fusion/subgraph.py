@@ -14,6 +14,8 @@ from ms_dispatch.graph.dims import simplify
 from ms_dispatch.graph.formulas import Expression, Term
 from ms_dispatch.opdef.definition import Operator
 
+#: The ops that give the elements of their first input, in their order, in another shape.
+RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 #: The reductions that may join a cluster, and what `formulas.reduce_rows` calls them.
 ROW_REDUCTIONS = {"ReduceSum": "sum", "ReduceMean": "mean", "ReduceMax": "max", "ReduceMin": "min"}
 

@@ -9,11 +9,11 @@ import numpy as np
 from ms_dispatch import operators
 from ms_dispatch.errors import Error
 from ms_dispatch.fusion.editor import Editor, is_fusable
+from ms_dispatch.fusion.subgraph import RESHAPES
 from ms_dispatch.graph import Array, Node, Value, same_shape
 from ms_dispatch.operators.ml.compact import leaf_sums, with_leaves
 
 _FOREST, _ROUNDED = "ms_dispatch::Forest", "ms_dispatch::RoundedForest"
-_RESHAPES = ("Reshape", "Identity", "Flatten", "Squeeze", "Unsqueeze")
 #: No sum of weights whose magnitudes add up to less comes near the end of float32's range.
 _MAX_TOTAL = 1e37
 
@@ -85,7 +85,7 @@ def _at_leaves(
     g: Editor, node: Node, known: dict[Value | None, tuple[Node, Array]]
 ) -> Array | None:
     """The node's result for each leaf, if each element of it follows from one of a tree's."""
-    if node.op in _RESHAPES and node.inputs[0] in known:
+    if node.op in (*RESHAPES, "Identity") and node.inputs[0] in known:
         return known[node.inputs[0]][1]
     definition, inputs = operators.load(node.op), []
     if definition is None or not (definition.formula or node.op == "Gather"):

@@ -11,12 +11,13 @@ import numpy as np
 from ms_dispatch.codegen.narrow_weights import levels_of
 from ms_dispatch.fusion.editor import Editor
 from ms_dispatch.fusion.patterns.quantized_layers import pooling_order
+from ms_dispatch.fusion.subgraph import RESHAPES
 from ms_dispatch.graph import Node, Value, constant_of
 from ms_dispatch.operators.quantized.stepped import STEPPED, Steps
 
 _TYPES = ("int8", "uint8", "int16", "uint16")
 _MOVEMENTS = (
-    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Gather", "Expand"),
+    *(*RESHAPES, "Transpose", "Slice", "Gather", "Expand"),
     *("Tile", "DepthToSpace", "SpaceToDepth", "Split", "Pad", "Resize"),
 )
 

@@ -10,15 +10,13 @@ import numpy as np
 from ms_dispatch import operators
 from ms_dispatch.codegen.narrow_weights import Levels, levels_of, remember
 from ms_dispatch.fusion.editor import Editor
+from ms_dispatch.fusion.subgraph import RESHAPES
 from ms_dispatch.graph import Array, Constant, Node, Value, constant_of
 from ms_dispatch.opdef.definition import Builder
 from ms_dispatch.opdef.rules import as_tuple
 from ms_dispatch.storage.code_panels import Coding
 
-_MOVEMENTS = (
-    *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split"),
-    *("Gather", "Concat"),
-)
+_MOVEMENTS = (*RESHAPES, "Identity", "Transpose", "Slice", "Split", "Gather", "Concat")
 
 
 def fold_weights(g: Editor) -> None:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ms_dispatch.fusion.axes import FUSED_ATTENTION, spec_of
+from ms_dispatch.fusion.axes import FUSED_ATTENTION
+from ms_dispatch.fusion.subgraph import spec_of
 from ms_dispatch.graph import Node
 from ms_dispatch.graph.dims import bounds
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from math import inf
 from typing import NamedTuple
 
-from ms_dispatch.fusion.axes import spec_of
 from ms_dispatch.fusion.padding import intervals
 from ms_dispatch.fusion.padding.attention import Attention
 from ms_dispatch.fusion.padding.facts import Cell
 from ms_dispatch.fusion.padding.intervals import SLACK, UNIT, UNKNOWN, ZERO, Interval, hull, within
+from ms_dispatch.fusion.subgraph import spec_of
 
 #: A score so far below another has a weight of exactly 0 in float32.
 _VANISHING_GAP = {2: 110, 4: 110, 8: 750}

@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from ms_dispatch.fusion import axes
-from ms_dispatch.fusion.axes import CONTRACTED, Factor, Flow, spec_of
+from ms_dispatch.fusion.axes import CONTRACTED, Factor, Flow
 from ms_dispatch.fusion.editor import Editor, is_fusable
 from ms_dispatch.fusion.padding import contractions, intervals
 from ms_dispatch.fusion.padding.attention import Attention
@@ -23,6 +23,7 @@ from ms_dispatch.fusion.padding.facts import Case, Cell, Facts, Joint, Role, Tok
 from ms_dispatch.fusion.padding.intervals import UNKNOWN, ZERO, Interval, any_of, hull
 from ms_dispatch.fusion.padding.roles import looked_up, role_after
 from ms_dispatch.fusion.padding.scores import largest_product
+from ms_dispatch.fusion.subgraph import RESHAPES, spec_of
 from ms_dispatch.graph import Node, Value, constant_of, hint, same, same_shape
 from ms_dispatch.graph.dims import MAX_DIM, simplify
 from ms_dispatch.program.padding import Padding
@@ -352,7 +353,7 @@ class Dependence:
     def _is_softmax(self, value: Value | None) -> bool:
         """Whether its rows are those of a Softmax."""
         length = spec_of(value).shape[-1]
-        while view := self._g.producer(value, *axes.RESHAPES):
+        while view := self._g.producer(value, *RESHAPES):
             value = view.inputs[0]
         node, shape = self._g.producer(value, "Softmax"), spec_of(value).shape
         is_of_rows = node is not None and node.attributes.get("axis", -1) in (-1, len(shape) - 1)

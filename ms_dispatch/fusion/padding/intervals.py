@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ms_dispatch import operators
-from ms_dispatch.fusion.axes import GEMM, INTEGER_PRODUCT, NORMS, RESHAPES, is_pointwise, spec_of
+from ms_dispatch.fusion.axes import GEMM, INTEGER_PRODUCT, NORMS, is_pointwise
+from ms_dispatch.fusion.subgraph import RESHAPES, spec_of
 from ms_dispatch.graph import Constant, Node
 from ms_dispatch.graph.dims import bounds
 from ms_dispatch.lowering.epilogue import UNCHANGED

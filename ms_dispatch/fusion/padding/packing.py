@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.fusion import axes
-from ms_dispatch.fusion.axes import Factor, Flow, resized, restated, spec_of
+from ms_dispatch.fusion.axes import Factor, Flow, resized, restated
 from ms_dispatch.fusion.editor import Editor, Rebuilder
 from ms_dispatch.fusion.padding.attention import Attention
 from ms_dispatch.fusion.padding.dependence import DYNAMIC_QUANTIZER, Dependence
+from ms_dispatch.fusion.subgraph import spec_of
 from ms_dispatch.graph import Dim, Node, Shape, Value
 from ms_dispatch.graph.dims import structure
 from ms_dispatch.opdef.rules import as_tuple

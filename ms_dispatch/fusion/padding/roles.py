@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ms_dispatch.fusion.axes import RESHAPES, spec_of
 from ms_dispatch.fusion.editor import is_fusable
 from ms_dispatch.fusion.padding.facts import Facts, Role
+from ms_dispatch.fusion.subgraph import RESHAPES, spec_of
 from ms_dispatch.graph import Dim, Node, Value, constant_of, items_of, same, same_shape
 from ms_dispatch.opdef.rules import ints
 

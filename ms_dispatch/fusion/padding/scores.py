@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ms_dispatch import operators
-from ms_dispatch.fusion.axes import GEMM, NORMS, RESHAPES, picked_index, spec_of
+from ms_dispatch.fusion.axes import GEMM, NORMS, picked_index
 from ms_dispatch.fusion.editor import Editor
 from ms_dispatch.fusion.padding.attention import Attention
+from ms_dispatch.fusion.subgraph import RESHAPES, spec_of
 from ms_dispatch.graph import Array, Node, Value, constant_of, hint, same, same_shape
 from ms_dispatch.lowering.epilogue import UNCHANGED
 from ms_dispatch.opdef.rules import as_tuple

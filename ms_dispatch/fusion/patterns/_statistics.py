@@ -11,11 +11,12 @@ from math import isclose, prod
 from typing import Any, NamedTuple
 
 from ms_dispatch.fusion.editor import Editor
+from ms_dispatch.fusion.subgraph import RESHAPES
 from ms_dispatch.graph import Node, Value, same, same_shape
 from ms_dispatch.opdef.rules import reduced_axes
 from ms_dispatch.operators.reduction.reduce import Axes
 
-_RESHAPES = ("Reshape", "Unsqueeze", "Squeeze", "Flatten", "Identity", "Expand")
+_SHAPING = (*RESHAPES, "Identity", "Expand")
 
 
 class Reduction(NamedTuple):
@@ -34,7 +35,7 @@ def either_way(node: Node | None) -> Iterator[tuple[Any, Any]]:
 
 def step(g: Editor, value: Any, *ops: str) -> Node | None:
     """The node of one of `ops` that computes a statistic, behind any reshaping."""
-    while node := g.producer(value, *_RESHAPES):
+    while node := g.producer(value, *_SHAPING):
         if not same(g.spec(node.inputs[0]).size, g.spec(value).size):
             return None
         value = node.inputs[0]

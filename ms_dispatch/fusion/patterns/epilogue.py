@@ -17,6 +17,7 @@ from ms_dispatch.fusion.patterns._affine import (
 )
 from ms_dispatch.fusion.patterns._scalars import operand_orders
 from ms_dispatch.fusion.rewriting import Stage, rewrite
+from ms_dispatch.fusion.subgraph import RESHAPES
 from ms_dispatch.graph import Array, Dim, Node, Shape, Value, constant_of, same, same_shape
 from ms_dispatch.lowering.epilogue import RELU, UNCHANGED, Activation, Epilogue
 
@@ -26,7 +27,7 @@ _PACKED = "ms_dispatch::PackedMatMul"
 #: The ops whose inputs start (x, weights, scale, bias, residual), and the axis of their channels.
 _CHANNEL_AXES = {GEMM: -1, _PACKED: -1, "ms_dispatch::FusedConv": 1, _CONV_TRANSPOSE: 1}
 #: An epilogue reaches through up to `_MAX_VIEWS` of these.
-_VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+_VIEWS = (*RESHAPES, "Transpose")
 _MAX_VIEWS = 4
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ms_dispatch.fusion.axes import PRODUCTS, spec_of
+from ms_dispatch.fusion.axes import PRODUCTS
 from ms_dispatch.fusion.editor import Editor, PaddingRequest
 from ms_dispatch.fusion.rewriting import Stage, graph_rewrite
+from ms_dispatch.fusion.subgraph import spec_of
 from ms_dispatch.graph import Value, same
 from ms_dispatch.program.padding import MARK_TYPES, Padding
 

@@ -20,11 +20,12 @@ from ms_dispatch.fusion.patterns._quantization import (
     target_of,
 )
 from ms_dispatch.fusion.rewriting import Stage, rewrite
+from ms_dispatch.fusion.subgraph import RESHAPES
 from ms_dispatch.graph import Array, Node, Value, same, same_shape
 from ms_dispatch.opdef.rules import normalize_axes, reduced_axes
 from ms_dispatch.operators.quantized.integer import BYTE_TYPES
 
-_MOVEMENTS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Gather", "Expand", "Tile")
+_MOVEMENTS = (*RESHAPES, "Slice", "Gather", "Expand", "Tile")
 #: How many nodes deep a function of one element may be, to be tabulated.
 _DEEPEST_TABLE = 12
 #: A larger window could pass the range of int32.

@@ -12,10 +12,10 @@ from ms_dispatch.fusion.axes import (
     picked_index,
     resized,
     restated,
-    spec_of,
 )
 from ms_dispatch.fusion.editor import Editor, Rebuilder
 from ms_dispatch.fusion.rewriting import Stage, graph_rewrite
+from ms_dispatch.fusion.subgraph import spec_of
 from ms_dispatch.graph import Node, Value
 from ms_dispatch.graph.dims import bounds
 from ms_dispatch.opdef.rules import as_tuple
