@@ -17,6 +17,7 @@ struct NamedCallObject {
   PyObject *names;  // a tuple
   PyObject *prepare;
   PyObject *texts;       // a dict of the declared shapes of the string inputs, or null
+  PyObject *maps;        // a dict of what converts each input that is a map, or null
   PyObject *state;       // a dict, or null
   PyObject *busy_error;  // makes the exception for a second writer of the state
   // The generation of the process in which the state has a writer, or 0.
@@ -110,7 +111,15 @@ bool is_ready_text(const NamedCallObject &self, PyObject *name, PyObject *value)
                      [](PyObject *item) { return item && PyUnicode_CheckExact(item); });
 }
 
-// Returns false unless the feeds and the state hold a ready array for each name, and no more.
+// `value` as a Program takes it, or nothing unless it is a map that is quickly converted.
+Ref ready_map(const NamedCallObject &self, PyObject *name, PyObject *value) {
+  PyObject *convert = self.maps ? PyDict_GetItem(self.maps, name) : nullptr;
+  if (!convert) return {};
+  Ref map = call_python(convert, &value, 1);
+  return map.get() == Py_NotImplemented ? Ref() : map;
+}
+
+// Returns false unless the feeds and the state hold a ready value for each name, and no more.
 bool gather(const NamedCallObject &self, PyObject *feeds, Refs &arguments) {
   if (!PyDict_CheckExact(feeds)) return false;
   const Py_ssize_t count = PyTuple_GET_SIZE(self.names);
@@ -122,7 +131,10 @@ bool gather(const NamedCallObject &self, PyObject *feeds, Refs &arguments) {
     Ref value = Ref::item(feeds, name);
     if (!value && self.state) value = Ref::item(self.state, name);
     if (!value) return false;
-    if (!is_numeric_array(value.get()) && !is_ready_text(self, name, value.get())) return false;
+    if (!is_numeric_array(value.get()) && !is_ready_text(self, name, value.get())) {
+      value = ready_map(self, name, value.get());
+      if (!value) return false;
+    }
     arguments.push_back(std::move(value));
   }
   return true;
@@ -184,13 +196,14 @@ PyObject *set_state(PyObject *self, PyObject *values) {
 
 PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
   static const char *keyword_names[] = {"function",   "input_names", "prepare", "state",
-                                        "busy_error", "texts",       nullptr};
+                                        "busy_error", "texts",       "maps",    nullptr};
   return entry_point([&] {
     PyObject *function, *names, *prepare, *state = nullptr, *busy_error = PyExc_RuntimeError;
-    PyObject *texts = nullptr;
-    require(PyArg_ParseTupleAndKeywords(
-        arguments, keywords, "O!OO|O!OO!", const_cast<char **>(keyword_names), &function_type,
-        &function, &names, &prepare, &PyDict_Type, &state, &busy_error, &PyDict_Type, &texts));
+    PyObject *texts = nullptr, *maps = nullptr;
+    require(PyArg_ParseTupleAndKeywords(arguments, keywords, "O!OO|O!OO!O!",
+                                        const_cast<char **>(keyword_names), &function_type,
+                                        &function, &names, &prepare, &PyDict_Type, &state,
+                                        &busy_error, &PyDict_Type, &texts, &PyDict_Type, &maps));
     Ref name_tuple = Ref::steal(PySequence_Tuple(names));
     Ref self = Ref::steal(type->tp_alloc(type, 0));
     NamedCallObject &made = named_call_of(self.get());
@@ -201,6 +214,7 @@ PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     made.names = name_tuple.release();
     made.prepare = Py_NewRef(prepare);
     made.texts = Py_XNewRef(texts);
+    made.maps = Py_XNewRef(maps);
     made.state = Py_XNewRef(state);
     made.busy_error = Py_NewRef(busy_error);
     return self;
@@ -210,8 +224,8 @@ PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
 void destroy(PyObject *self) {
   PyObject_GC_UnTrack(self);
   const NamedCallObject &named = named_call_of(self);
-  for (PyObject *part :
-       {named.function, named.names, named.prepare, named.texts, named.state, named.busy_error}) {
+  for (PyObject *part : {named.function, named.names, named.prepare, named.texts, named.maps,
+                         named.state, named.busy_error}) {
     Py_XDECREF(part);
   }
   named.spares.~Refs();
@@ -220,8 +234,8 @@ void destroy(PyObject *self) {
 
 int traverse(PyObject *self, visitproc visit, void *arg) {
   const NamedCallObject &named = named_call_of(self);
-  for (PyObject *part :
-       {named.function, named.names, named.prepare, named.texts, named.state, named.busy_error}) {
+  for (PyObject *part : {named.function, named.names, named.prepare, named.texts, named.maps,
+                         named.state, named.busy_error}) {
     Py_VISIT(part);
   }
   return 0;

@@ -107,7 +107,8 @@ class NamedCall:
     Unless the feeds are exactly the named arrays and match a cached Program, `prepare(feeds)`
     gives the arguments. `state` holds more of the named arrays, and a run's Store tasks update it.
     While one call is under way, another or `set_state` then raises `busy_error()`.
-    `texts` has the declared shapes of the inputs that take arrays of str.
+    `texts` has the declared shapes of the inputs that take arrays of str. `maps` has a function
+    for each that takes a map, which gives the argument, or NotImplemented to leave it to `prepare`.
     """
 
     def __new__(
@@ -118,6 +119,7 @@ class NamedCall:
         state: dict[str, Any] = ...,
         busy_error: Callable[[], Exception] = ...,
         texts: dict[str, tuple[int | str | None, ...] | None] = ...,
+        maps: dict[str, Callable[[object], object]] = ...,
     ) -> NamedCall: ...
     def set_state(self, values: dict[str, Any], /) -> None: ...
     def __call__(

@@ -1,5 +1,5 @@
 # cython: auto_pickle=False, boundscheck=False, wraparound=False, freethreading_compatible=True
-"""Kernels whose inputs or results are Python objects: strings, and the dicts of ZipMap.
+"""Kernels whose inputs or results are Python objects: strings, and maps as dicts.
 
 Each takes its node's settings, and then its inputs. It returns NotImplemented for all that is wrong
 or rare, which `Attempt` then leaves to the op's reference.
@@ -7,13 +7,15 @@ or rare, which `Attempt` then leaves to the op's reference.
 
 cimport numpy as cnp
 from cpython.dict cimport PyDict_Copy, PyDict_GetItem
-from cpython.ref cimport PyObject
+from cpython.ref cimport Py_INCREF, PyObject
 from libc.stdint cimport int64_t, uint8_t
 from libcpp.vector cimport vector
 
 import numpy as np
 
 cnp.import_array()
+
+cdef Py_ssize_t RECENT_BINDINGS = 16
 
 
 cdef class Attempt:
@@ -28,6 +30,58 @@ cdef class Attempt:
     def __call__(self, *inputs):
         result = self.kernel(*(self.settings + inputs))
         return self.otherwise(*inputs) if result is NotImplemented else result
+
+
+cdef bint is_same(given, kept) except -1:
+    """Equal in type and in every bit. `kept` shares nothing that can change with the caller."""
+    cdef Py_ssize_t at
+    if type(given) is not type(kept):
+        return False
+    if type(given) is list or type(given) is tuple:
+        if given is kept:
+            return True
+        if len(given) != len(kept):
+            return False
+        for at in range(len(given)):
+            if given[at] is not kept[at] and not is_same(given[at], kept[at]):
+                return False
+        return True
+    if type(given) is str or type(given) is int or type(given) is bool or given is None:
+        return given == kept
+    if type(given) is float:
+        return given is kept or given.hex() == kept.hex()
+    if cnp.PyArray_CheckExact(given):
+        is_alike = given.dtype == kept.dtype and given.shape == kept.shape
+        return is_alike and given.tobytes() == kept.tobytes()
+    return False
+
+
+cdef class RecentBindings:
+    """Remembers what `bind(attributes)` gave for the last few, which are compared by value."""
+
+    cdef object bind
+    cdef list entries
+
+    def __init__(self, bind):
+        self.bind, self.entries = bind, []
+
+    def __call__(self, dict attributes):
+        cdef dict kept
+        for kept, bound in self.entries:
+            if kept.keys() != attributes.keys():
+                continue
+            for name, value in attributes.items():
+                if not is_same(value, kept[name]):
+                    break
+            else:
+                return bound
+        kept = {
+            name: value.copy() if isinstance(value, (list, np.ndarray)) else value
+            for name, value in attributes.items()
+        }
+        bound = self.bind(kept)
+        self.entries = [(kept, bound), *self.entries[:RECENT_BINDINGS - 1]]
+        return bound
 
 
 cdef inline bint has_type(x, int number):
@@ -68,6 +122,32 @@ cdef cnp.ndarray with_last_axis(cnp.ndarray like, int axes, Py_ssize_t width, in
     shape.assign(cnp.PyArray_DIMS(like), cnp.PyArray_DIMS(like) + axes)
     shape.push_back(width)
     return cnp.PyArray_ZEROS(axes + 1, shape.data(), number, 0)
+
+
+cdef inline PyObject **put(PyObject **place, item) noexcept:
+    """Fills a place in a new array of objects, and gives the next."""
+    Py_INCREF(item)
+    place[0] = <PyObject *>item
+    return place + 1
+
+
+cdef cnp.ndarray padded_rows(cnp.ndarray like, list rows, str filler):
+    """A list for each element of `like`, along one more axis that is as long as the longest."""
+    cdef list row
+    cdef Py_ssize_t width = 0
+    for row in rows:
+        width = max(width, len(row))
+    cdef vector[cnp.npy_intp] shape
+    shape.assign(cnp.PyArray_DIMS(like), cnp.PyArray_DIMS(like) + cnp.PyArray_NDIM(like))
+    shape.push_back(width)
+    cdef cnp.ndarray y = cnp.PyArray_SimpleNew(shape.size(), shape.data(), cnp.NPY_OBJECT)
+    cdef PyObject **place = <PyObject **>cnp.PyArray_DATA(y)
+    for row in rows:
+        for item in row:
+            place = put(place, item)
+        for _ in range(width - len(row)):
+            place = put(place, filler)
+    return y
 
 
 def take(int axis, data, indices):
@@ -161,24 +241,29 @@ def translate(dict index, bint are_strings, table, x):
     return table.take(positions)
 
 
-def zip_map(tuple labels, dict blank, x):
-    """`blank` has the labels as its keys: a copy of it need neither grow nor hash them again."""
-    if not has_type(x, cnp.NPY_FLOAT32) or cnp.PyArray_NDIM(x) != 2:
+def join_strings(x, y):
+    if strings_in(x) is None or strings_in(y) is None:
         return NotImplemented
-    if cnp.PyArray_DIM(x, 1) != len(labels):
+    try:
+        return np.add(x, y) if cnp.PyArray_NDIM(x) or cnp.PyArray_NDIM(y) else NotImplemented
+    except ValueError:
         return NotImplemented
-    if not is_dense(x, cnp.NPY_FLOAT32):
-        x = np.array(x, np.float32, order="C")
-    cdef const float *score = <float *>cnp.PyArray_DATA(x)
-    cdef list maps = []
-    cdef dict scores
-    for _ in range(cnp.PyArray_DIM(x, 0)):
-        scores = PyDict_Copy(blank)
-        for label in labels:
-            scores[label] = score[0]
-            score += 1
-        maps.append(scores)
-    return maps
+
+
+def split_strings(str delimiter, Py_ssize_t most_splits, x):
+    cdef list texts = strings_in(x), rows
+    cdef str text
+    if texts is None:
+        return NotImplemented
+    if delimiter:
+        rows = [text.split(delimiter, most_splits) if text else [] for text in texts]
+    else:
+        rows = [text.strip().split(None, most_splits) for text in texts]
+    counts = cnp.PyArray_EMPTY(cnp.PyArray_NDIM(x), cnp.PyArray_DIMS(x), cnp.NPY_INT64, 0)
+    cdef int64_t *count = <int64_t *>cnp.PyArray_DATA(counts)
+    for at in range(len(rows)):
+        count[at] = len(<list>rows[at])
+    return padded_rows(x, rows, ""), counts
 
 
 def normalize(recase, fold, set stopped, x):
@@ -239,12 +324,7 @@ def tokenize(CharacterClass members, Py_ssize_t shortest, tuple marks, str fille
         return NotImplemented
     if marks and any(rows):
         rows = [[marks[0], *row, marks[1]] for row in rows]
-    cdef Py_ssize_t width = max(map(len, rows))
-    cdef list tokens = []
-    for row in rows:
-        tokens += row
-        tokens += [filler] * (width - len(row))
-    return np.fromiter(tokens, object, len(tokens)).reshape(*x.shape, width)
+    return padded_rows(x, rows, filler)
 
 
 cdef class Grams:
@@ -306,3 +386,6 @@ def count_grams(Grams grams, x):
                 count = 0
         row += grams.width
     return y
+
+
+include "_maps.pxi"

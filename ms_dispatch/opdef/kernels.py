@@ -138,7 +138,14 @@ class ObjectKernel:
 
     def __call__(self, *arguments: object, **keywords: object) -> object:
         inputs, attributes = self.operator.signature.normalized(arguments, keywords)
-        return self.bound(attributes)(*inputs)
+        return self._recent(attributes)(*inputs)
+
+    @cached_property
+    def _recent(self) -> Callable[[dict[str, object]], Callable[..., object]]:
+        """Eager calls repeat their attributes, and a vocabulary takes long to index."""
+        from ms_dispatch.native.objects import RecentBindings
+
+        return RecentBindings(self.bound)
 
     def bound(self, attributes: Mapping[str, object]) -> Callable[..., object]:
         return bound_object_kernel(self.bind, self.operator.reference, attributes)

@@ -64,7 +64,11 @@ class Runner:
         self.inputs = Ports(source.ports("inputs") + fed)
         self.prepare = self.inputs.prepare
         self.call = runtime.NamedCall(
-            self.function, self.inputs.names, self.prepare, texts=self.inputs.texts
+            self.function,
+            self.inputs.names,
+            self.prepare,
+            texts=self.inputs.texts,
+            maps=self.inputs.maps,
         )
 
     @property

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ms_dispatch.dispatch.locks import cached_property
@@ -75,6 +76,12 @@ class Ports:
             for name, type_name, _, shape in ports
             if type_name == "tensor(string)"
         }
+        #: What converts the usual feeds for each map.
+        self.maps = {
+            name: _map_converter(type_name)
+            for name, type_name, *_ in ports
+            if type_name.startswith("map(")
+        }
 
     @cached_property
     def values(self) -> list[Value]:
@@ -94,6 +101,13 @@ class Ports:
         from ms_dispatch.ort.feeds import prepare
 
         return prepare
+
+
+def _map_converter(type_name: str) -> Callable[[object], object]:
+    from ms_dispatch.native.objects import convert_map
+
+    key, _, value = type_name.removeprefix("map(").removesuffix(")").partition(",")
+    return partial(convert_map, key, value)
 
 
 def _port(value: Value) -> Port:

@@ -43,7 +43,7 @@ class Page(HTMLParser):
 
 def test_kernels_lists_ops_and_the_kernels_of_one(command):
     ops = {row["op"]: row for row in command("kernels --json")}
-    assert "float32" in ops["Conv"]["precisions"] and ops["StringSplit"]["runs_as"] == "reference"
+    assert "float32" in ops["Conv"]["precisions"] and ops["SequenceErase"]["runs_as"] == "reference"
     rows = command("kernels Relu --json")
     assert rows[0]["native"] and rows[-1]["target"] == "reference"
     assert rows[0]["kernel"] in command("kernels Relu")

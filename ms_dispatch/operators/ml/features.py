@@ -18,7 +18,7 @@ from ms_dispatch.runtime.references import Binding
 
 _NORMS = {"MAX": "ReduceMax", "L1": "ReduceL1", "L2": "ReduceL2"}
 _NO_INDEX = np.array(2**62)
-_CAST_TARGETS = {"TO_FLOAT": np.float32, "TO_INT64": np.int64, "TO_STRING": object}
+_CAST_TARGETS = {"TO_FLOAT": "float32", "TO_INT64": "int64", "TO_STRING": "object"}
 
 
 def _per_feature(x: Value, values: Sequence[float], dtype: Any) -> Array:
@@ -147,17 +147,43 @@ def dict_vectorizer(
     return vectorized
 
 
+@dict_vectorizer.on_objects()
+def _bind_vectorize(
+    objects: ModuleType,
+    *,
+    int64_vocabulary: Sequence[int] = (),
+    string_vocabulary: Sequence[str] = (),
+) -> Binding:
+    keys = string_vocabulary or int64_vocabulary
+    return objects.vectorize, {key: column for column, key in enumerate(keys)}, len(keys)
+
+
+def _cast_target(cast_to: str, map_form: str) -> str:
+    if cast_to not in _CAST_TARGETS or map_form not in ("DENSE", "SPARSE"):
+        raise InputError(f"cannot cast a {map_form!r} map {cast_to!r}")
+    return _CAST_TARGETS[cast_to]
+
+
 @operator("ai.onnx.ml::CastMap", shape=None)
 def cast_map(
     x: Mapping[int, Any], *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1
 ) -> Array:
-    if cast_to not in _CAST_TARGETS or map_form not in ("DENSE", "SPARSE"):
-        raise InputError(f"cannot cast a {map_form!r} map {cast_to!r}")
+    dtype = _cast_target(cast_to, map_form)
     keys = sorted(x) if map_form == "DENSE" else range(max_map)
     values = [x.get(key, "0") for key in keys]
     if cast_to == "TO_STRING":
         return np.array([[v if isinstance(v, str) else f"{v:f}" for v in values]], object)
-    return np.array([list(map(float, values))]).astype(_CAST_TARGETS[cast_to])
+    return np.array([list(map(float, values))]).astype(dtype)
+
+
+@cast_map.on_objects()
+def _bind_cast_map(
+    objects: ModuleType, *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1
+) -> Binding:
+    dtype = _cast_target(cast_to, map_form)
+    if map_form == "DENSE":
+        return objects.cast_dense_map, dtype
+    return objects.cast_sparse_map, dtype, max_map
 
 
 @operator("ai.onnx.ml::ZipMap", shape=None)

@@ -29,6 +29,11 @@ def string_concat(x: Array, y: Array) -> Array:
     )
 
 
+@string_concat.on_objects()
+def _bind_join_strings(objects: ModuleType) -> Binding:
+    return (objects.join_strings,)
+
+
 @operator("StringSplit", shape=None)
 def string_split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Array, Array]:
     if delimiter:
@@ -37,6 +42,11 @@ def string_split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[
         rows = [item.strip().split(None, maxsplit) for item in strings_of(x)]
     counts = np.array([len(row) for row in rows], np.int64).reshape(x.shape)
     return padded_rows(rows, "", *x.shape), counts
+
+
+@string_split.on_objects()
+def _bind_split_strings(objects: ModuleType, *, delimiter: str = "", maxsplit: int = -1) -> Binding:
+    return objects.split_strings, delimiter, maxsplit
 
 
 def _casing(

@@ -1,7 +1,10 @@
 """The compiled kernels on strings and maps against their references, and what they replace."""
 
+from types import MappingProxyType
+
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 import ms_dispatch as msd
 from ms_dispatch import operators
@@ -15,6 +18,11 @@ NUMBERS = np.array([[2, 9, -(2**63)], [1, 2, 2**63 - 1]])
 TOKENS = np.array([list("abcabca"), list("ccabxab")], object)
 POOL = {"pool_strings": list("abc" + "abca" + "abc"), "ngram_counts": [0, 3, 7]}
 POOL |= {"ngram_indexes": [5, 0, 1, 2, 2, 4], "weights": [0.5, 1.5, 2, 3, 4, 5.25]}
+TEXTS = np.array([[" a  b\tä ", ""], [" ", "c"]], object)
+MAPS = [
+    {3: kind(1.7), 9: kind(4), 0: kind(-2.25), -1: kind(8)}
+    for kind in (np.float32, np.float64, np.int64, float, str)
+] + [{}]
 ML = "ai.onnx.ml::"
 CALLS = [
     ("Gather", [WORDS, np.array([[-1], [0]])], {"axis": 1}),
@@ -32,6 +40,24 @@ CALLS = [
     (f"{ML}LabelEncoder", [WORDS], {"keys_strings": ["", "b"], "values_floats": [0.5, 1.5]}),
     (f"{ML}ZipMap", [random(2, 5).T], {"classlabels_strings": ["a", "b"]}),
     (f"{ML}ZipMap", [random(3)], {"classlabels_int64s": [4, 5, 4]}),
+    ("StringConcat", [WORDS, WORDS[:, :1]], {}),
+    ("StringConcat", [WORDS[0, :1].reshape(())] * 2, {}),
+    *(
+        ("StringSplit", [x], attributes)
+        for x in (TEXTS, TEXTS[:0], TEXTS[0, :1].reshape(()))
+        for attributes in ({}, {"maxsplit": 1}, {"delimiter": " ", "maxsplit": 2})
+    ),
+    *(
+        (f"{ML}DictVectorizer", [x], {"int64_vocabulary": keys})
+        for x in MAPS
+        for keys in ([3, 2, 0], [3, 3])
+    ),
+    *(
+        (f"{ML}CastMap", [x], {"cast_to": target, "map_form": form, "max_map": 5})
+        for x in MAPS
+        for target in ("TO_FLOAT", "TO_INT64", "TO_STRING")
+        for form in ("DENSE", "SPARSE")
+    ),
     ("StringNormalizer", [WORDS[:1]], {"case_change_action": "LOWER", "stopwords": ["Z"]}),
     ("StringNormalizer", [WORDS[0, :1]], {"stopwords": ["b"]}),
     *(
@@ -48,6 +74,9 @@ def assert_kernel_is_the_reference(op, inputs, attributes):
     got, want = definition.object_kernel(*inputs, **attributes), definition(*inputs, **attributes)
     if isinstance(want, list):
         assert got == want
+    elif isinstance(want, tuple):
+        for each, expected in zip(got, want, strict=True):
+            np.testing.assert_array_equal(each, expected, strict=True)
     else:
         np.testing.assert_array_equal(got, want, strict=True)
 
@@ -65,12 +94,58 @@ def test_a_kernel_gives_what_its_reference_gives(op, inputs, attributes):
         (f"{ML}OneHotEncoder", [WORDS], {"cats_strings": ["b"], "zeros": 0}, "'z' is not among"),
         (f"{ML}OneHotEncoder", [NUMBERS], {"cats_strings": ["b"]}, "cannot be looked up"),
         (f"{ML}ZipMap", [random(2, 3)], {"classlabels_int64s": [1]}, "do not fit 1 labels"),
+        (f"{ML}CastMap", [{1: "one"}], {}, "could not convert"),
+        ("StringConcat", [WORDS, WORDS[:, :2]], {}, "broadcast"),
+        ("StringSplit", [NUMBERS], {}, "strings are needed"),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_the_reference_says_what_is_wrong(op, inputs, attributes, problem):
     with pytest.raises(msd.Error, match=problem):
         operators.load(op).object_kernel(*inputs, **attributes)
+
+
+def test_eager_calls_index_a_vocabulary_once_and_see_it_change():
+    kernel = operators.load(f"{ML}LabelEncoder").object_kernel
+    keys, values = [f"key{at}" for at in range(50)], np.arange(50.0)
+
+    def look_up(default=0.0):
+        attributes = {"keys_strings": keys, "values_tensor": values, "default_float": default}
+        return kernel(np.array(["key7", "b"], object), **attributes)
+
+    first = python_calls(look_up)
+    assert python_calls(look_up) < first - 4
+    assert np.signbit(look_up(-0.0)[1]) and not np.signbit(look_up()[1])
+    keys[3] = "b"
+    assert look_up().tolist() == [7, 3]
+    values[3] = 0.5
+    assert look_up().tolist() == [7, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("element", "usual", "unusual"),
+    [
+        (TensorProto.FLOAT, [0.1, 3, np.float64(1e300)], [np.int8(2), 2**60 + 1, True]),
+        (TensorProto.DOUBLE, [0.1, 3, np.float32(0.1)], [np.float16(2), 0.5, 2]),
+        (TensorProto.INT64, [2**63 - 1, 0, -5], [np.int32(2), 1, 3]),
+        (TensorProto.STRING, ["ä", "", "b"], [b"a", 1, "c"]),
+    ],
+)
+def test_a_fed_map_is_converted_with_no_python(element, usual, unusual):
+    kind = helper.make_map_type_proto(
+        TensorProto.STRING, helper.make_tensor_type_proto(element, [])
+    )
+    vectorizer = node(f"{ML}DictVectorizer", "x", "y", string_vocabulary=list("abc"))
+    with msd.use("cpu"):
+        session = open_session(model([vectorizer], {"x": kind}))
+    for values in (unusual, usual):
+        feed = dict(zip("cab", values, strict=True))
+        (got,), (want,) = (session.run(None, {"x": x}) for x in (feed, MappingProxyType(feed)))
+        np.testing.assert_array_equal(got, want, strict=True)
+        assert all(now is before for now, before in zip(feed.values(), values, strict=True))
+    assert python_calls(session.run, None, {"x": feed}) <= 2
+    with pytest.raises(msd.Error, match="input 'x'"):
+        session.run(None, {"x": {"a": [1, [2]], "b": usual[0]}})
 
 
 def test_check_has_a_case_for_each_kernel():
