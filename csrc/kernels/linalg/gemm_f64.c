@@ -10,6 +10,7 @@ enum { GEMM_F64_LEFT, GEMM_F64_RIGHT };
 #define F64_TILE_VECTORS (VECTOR_REGISTERS / 8)
 #define F64_TILE_COLUMNS (F64_TILE_VECTORS * DOUBLE_LANES)
 #define F64_ROW_VECTORS 8
+#define F64_ROW_STREAMS 4
 #define F64_DOTS 4
 #define F64_BLOCK_DEPTH 256
 #define F64_BLOCK_ROWS 192
@@ -126,18 +127,18 @@ static void f64_multiply_by_dots(const ProductF64 *p) {
   const int64_t few_step = is_wide ? p->left_stride : p->column_stride;
   const int64_t step = is_wide ? p->column_stride : p->left_stride;
   const int64_t few_out_step = is_wide ? p->out_stride : 1, out_step = is_wide ? 1 : p->out_stride;
-  const int64_t count = max_i64(p->rows, p->columns);
-  for (int64_t line = 0; line < count;) {
-    const bool is_full = line + F64_DOTS <= count;
+  /* Lines that are taken together lie far apart, as long streams are fetched best. */
+  const int64_t count = max_i64(p->rows, p->columns), apart = count / F64_DOTS;
+  for (int64_t line = 0; line < count; line = line + 1 == apart ? apart * F64_DOTS : line + 1) {
     for (int64_t i = 0; i < min_i64(p->rows, p->columns); i++) {
+      const double *x = few + i * few_step, *lines = many + line * step;
       double *out = p->out + i * few_out_step + line * out_step;
-      if (is_full) {
-        f64_dots(few + i * few_step, many + line * step, step, p->depth, F64_DOTS, out, out_step);
+      if (line < apart) {
+        f64_dots(x, lines, apart * step, p->depth, F64_DOTS, out, apart * out_step);
       } else {
-        f64_dots(few + i * few_step, many + line * step, step, p->depth, 1, out, out_step);
+        f64_dots(x, lines, step, p->depth, 1, out, out_step);
       }
     }
-    line += is_full ? F64_DOTS : 1;
   }
 }
 
@@ -172,9 +173,7 @@ static void f64_multiply_row_block(const ProductF64 *p) {
   }
 }
 
-/* For one row, and a right operand with contiguous rows. A tile would have too few sums to hide
- * the latency of a multiply-add. */
-static void f64_multiply_row(const ProductF64 *p) {
+static void f64_multiply_row_in_blocks(const ProductF64 *p) {
   const int64_t depth = p->depth * p->columns <= F64_SMALL_MATRIX ? p->depth : F64_STREAMED_DEPTH;
   for (int64_t k = 0; k < p->depth; k += depth) {
     ProductF64 block = *p;
@@ -184,6 +183,39 @@ static void f64_multiply_row(const ProductF64 *p) {
     block.accumulates = k > 0;
     f64_multiply_row_block(&block);
   }
+}
+
+/* Adds row `k` of the right operand, and others at steps of `apart` rows, to the product of one
+ * row. Their `count` is a compile-time constant. */
+MSD_INLINE void f64_add_scaled_rows(const ProductF64 *p, int64_t k, int64_t apart, int count) {
+  const int64_t stride = apart * p->depth_stride, columns = p->columns;
+  const double *right = p->right + k * p->depth_stride;
+  double *out = p->out, factors[F64_ROW_STREAMS];
+  for (int i = 0; i < count; i++) factors[i] = p->left[k + i * apart];
+  int64_t column = 0;
+  for (; column + DOUBLE_LANES <= columns; column += DOUBLE_LANES) {
+    vd sum = vd_load(out + column);
+    for (int i = 0; i < count; i++) {
+      sum = vd_fma(vd_splat(factors[i]), vd_load(right + i * stride + column), sum);
+    }
+    vd_store(out + column, sum);
+  }
+  for (; column < columns; column++) {
+    for (int i = 0; i < count; i++) out[column] += factors[i] * right[i * stride + column];
+  }
+}
+
+/* For one row, and a right operand with contiguous rows. A tile would have too few sums to hide
+ * the latency of a multiply-add. A large and wide operand is read in a few long streams. */
+static void f64_multiply_row(const ProductF64 *p) {
+  if (p->depth * p->columns <= F64_SMALL_MATRIX || p->columns <= F64_ROW_VECTORS * DOUBLE_LANES) {
+    f64_multiply_row_in_blocks(p);
+    return;
+  }
+  const int64_t length = p->depth / F64_ROW_STREAMS;
+  memset(p->out, 0, (size_t)p->columns * sizeof *p->out);
+  for (int64_t k = 0; k < length; k++) f64_add_scaled_rows(p, k, length, F64_ROW_STREAMS);
+  for (int64_t k = length * F64_ROW_STREAMS; k < p->depth; k++) f64_add_scaled_rows(p, k, 0, 1);
 }
 
 static void f64_multiply_by_tiles(const ProductF64 *p, double *scratch) {

@@ -7,6 +7,9 @@
 /* One row is quick enough that fetching ahead slows it, unless the weights are far from cached. */
 #define STREAMED_ROW_FLOATS (6 * CACHED_FLOATS)
 
+/* In how many places at once a row reads a plain right operand. */
+#define ROW_STREAMS 4
+
 /* The dot products of `x` with up to four runs that lie `stride` apart. */
 MSD_INLINE void dot_with_four(const float *x, const float *runs, int64_t stride, int64_t count,
                               int64_t depth, float *out, int64_t out_stride) {
@@ -33,26 +36,26 @@ MSD_INLINE void dot_with_four(const float *x, const float *runs, int64_t stride,
   }
 }
 
-/* For a thin product whose right operand has contiguous columns. */
+/* For a thin product whose right operand has contiguous columns. The four lines that are taken
+ * together lie in the four quarters of their matrix, as long streams are fetched best. */
 static inline void multiply_by_dots(const Product *p) {
-  const int64_t column_stride = p->right.column_stride;
-  if (p->rows <= p->columns) {
-    for (int64_t column = 0; column < p->columns; column += 4) {
-      for (int64_t row = 0; row < p->rows; row++) {
-        dot_with_four(p->left + row * p->left_stride, p->right.data + column * column_stride,
-                      column_stride, p->columns - column, p->depth,
-                      p->out + row * p->out_stride + column, 1);
-      }
-    }
-  } else {
-    for (int64_t row = 0; row < p->rows; row += 4) {
-      for (int64_t column = 0; column < p->columns; column++) {
-        dot_with_four(p->right.data + column * column_stride, p->left + row * p->left_stride,
-                      p->left_stride, p->rows - row, p->depth,
-                      p->out + row * p->out_stride + column, p->out_stride);
-      }
+  const bool is_wide = p->rows <= p->columns;
+  const float *few = is_wide ? p->left : p->right.data, *many = is_wide ? p->right.data : p->left;
+  const int64_t few_step = is_wide ? p->left_stride : p->right.column_stride;
+  const int64_t step = is_wide ? p->right.column_stride : p->left_stride;
+  const int64_t few_out_step = is_wide ? p->out_stride : 1, out_step = is_wide ? 1 : p->out_stride;
+  const int64_t count = max_i64(p->rows, p->columns), quarter = ceil_div(count, 4);
+  for (int64_t line = 0; line < quarter; line++) {
+    const int64_t lines = line + 3 * quarter < count ? 4 : parts_of(count - line, quarter);
+    for (int64_t i = 0; i < min_i64(p->rows, p->columns); i++) {
+      dot_with_four(few + i * few_step, many + line * step, quarter * step, lines, p->depth,
+                    p->out + i * few_out_step + line * out_step, quarter * out_step);
     }
   }
+  /* A pass over rows of one column would take longer than their products. */
+  const Epilogue *epilogue = p->epilogue;
+  const bool is_linear = epilogue->activation == ACTIVATION_NONE && !epilogue->rescales;
+  if (is_linear && !epilogue->scale && !epilogue->bias && !p->residual) return;
   finish_rows(p->epilogue, p->out, p->out_stride, p->rows, p->first_column, p->columns, p->residual,
               p->residual_stride);
 }
@@ -121,28 +124,38 @@ static inline void multiply_row(const Product *p) {
   if (needs_activation_pass(p->epilogue)) activate_rows(p->epilogue, p->out, 0, 1, p->columns);
 }
 
-/* Adds `count` rows of a plain right operand, from row `k` on, to the sums of one row. */
-MSD_INLINE void add_scaled_rows(const Product *p, int64_t k, int count) {
-  const int64_t stride = p->right.depth_stride, columns = p->columns;
-  const float *weights = p->right.data + k * stride;
+/* Adds `count` rows of a plain right operand to the sums of one row: row `k`, and those that
+ * follow it at steps of `apart` rows. */
+MSD_INLINE void add_scaled_rows(const Product *p, int64_t k, int64_t apart, int count) {
+  const int64_t stride = apart * p->right.depth_stride, columns = p->columns;
+  const float *weights = p->right.data + k * p->right.depth_stride;
   float *out = p->out;
-  vf factors[ROW_VECTORS];
-  UNROLLED for (int i = 0; i < count; i++) factors[i] = vf_splat(p->left[k + i]);
-  for (int64_t column = 0; column < columns; column += LANES) {
-    const int lanes = (int)min_i64(LANES, columns - column);
-    vf sum = k ? load_lanes(out + column, lanes) : vf_zero();
+  vf factors[ROW_STREAMS];
+  UNROLLED for (int i = 0; i < count; i++) factors[i] = vf_splat(p->left[k + i * apart]);
+  int64_t column = 0;
+  for (; column + LANES <= columns; column += LANES) {
+    vf sum = vf_load(out + column);
     UNROLLED for (int i = 0; i < count; i++) {
-      sum = vf_fma(factors[i], load_lanes(weights + i * stride + column, lanes), sum);
+      sum = vf_fma(factors[i], vf_load(weights + i * stride + column), sum);
     }
-    store_lanes(out + column, sum, lanes);
+    vf_store(out + column, sum);
   }
+  if (column == columns) return;
+  const int lanes = (int)(columns - column);
+  vf sum = vf_load_partial(out + column, lanes);
+  UNROLLED for (int i = 0; i < count; i++) {
+    sum = vf_fma(factors[i], vf_load_partial(weights + i * stride + column, lanes), sum);
+  }
+  vf_store_partial(out + column, sum, lanes);
 }
 
-/* For one row and a wide right operand with contiguous rows, which is read from end to end. */
+/* For one row and a wide right operand with contiguous rows, which is read in a few long streams.
+ */
 static inline void multiply_row_by_rows(const Product *p) {
-  int64_t k = 0;
-  for (; k + ROW_VECTORS <= p->depth; k += ROW_VECTORS) add_scaled_rows(p, k, ROW_VECTORS);
-  for (; k < p->depth; k++) add_scaled_rows(p, k, 1);
+  const int64_t length = p->depth / ROW_STREAMS;
+  memset(p->out, 0, (size_t)p->columns * sizeof *p->out);
+  for (int64_t k = 0; k < length; k++) add_scaled_rows(p, k, length, ROW_STREAMS);
+  for (int64_t k = length * ROW_STREAMS; k < p->depth; k++) add_scaled_rows(p, k, 0, 1);
   finish_rows(p->epilogue, p->out, 0, 1, p->first_column, p->columns, p->residual, 0);
 }
 
