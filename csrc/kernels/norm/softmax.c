@@ -38,25 +38,70 @@ MSD_INLINE void correct_lanes(float *y, vf correction, int lanes, int wants_log)
   store_lanes(y, wants_log ? value - correction : value * correction, lanes);
 }
 
+/* While the arithmetic leaves memory idle, this fetches what lies `ahead` floats further on. */
 MSD_INLINE Powers exponentiate_row(const float *x, float *y, int64_t length, float peak,
-                                   int wants_log) {
+                                   int64_t ahead) {
   const int tail = length % LANES;
   const int64_t body = length - tail;
   Powers total = {0};
   for (int64_t first = 0; first < body; first += FOLD_DEPTH * LANES) {
     const int64_t end = min_i64(first + FOLD_DEPTH * LANES, body);
-    Powers part = {.ones = total.ones};
+    Powers part = {0};
     for (int64_t i = first; i < end; i += LANES) {
-      vf_store(y + i, take_power(&part, vf_load(x + i) - peak, ~(vi){0}, wants_log));
+      __builtin_prefetch(x + i + ahead);
+      __builtin_prefetch(y + i + ahead);
+      vf_store(y + i, take_power(&part, vf_load(x + i) - peak, ~(vi){0}, 0));
     }
-    total = (Powers){total.sum + part.sum, part.ones};
+    total.sum += part.sum;
   }
   if (tail) {
     const vi present = vi_first_lanes(tail);
     const vf shifted = vf_select(present, vf_load_partial(x + body, tail) - peak, vf_zero());
-    vf_store_partial(y + body, take_power(&total, shifted, present, wants_log), tail);
+    vf_store_partial(y + body, take_power(&total, shifted, present, 0), tail);
   }
   return total;
+}
+
+/* As `take_power` for a logarithm, with fewer steps that wait for the exponential. A -0 is not
+ * counted apart, but the peak itself always is. */
+MSD_INLINE void add_power(vf *sum, vi *ones, vf shifted) {
+  vf rounded;
+  const vf fraction = vf_exp_fraction(shifted, 0x1p-64f, &rounded);
+  const vi is_between = (vi)shifted <= (vi)vf_splat(VANISHING_EXPONENT);
+  *sum = vf_fma(fraction, (vf)((((vu)rounded + 127 + 64) << 23) & (vu)is_between), *sum);
+  *ones -= (vi)shifted == 0;
+}
+
+/* As `exponentiate_row` for a logarithm, which needs no power kept. */
+MSD_INLINE Powers sum_powers(const float *x, const float *y, int64_t length, float peak,
+                             int64_t ahead) {
+  const int tail = length % LANES;
+  const int64_t body = length - tail;
+  Powers total = {0};
+  for (int64_t first = 0; first < length; first += FOLD_DEPTH * LANES) {
+    const int64_t end = min_i64(first + FOLD_DEPTH * LANES, body);
+    vf sum = vf_zero();
+    vi ones = {0};
+    for (int64_t i = first; i < end; i += LANES) {
+      __builtin_prefetch(x + i + ahead);
+      __builtin_prefetch(y + i + ahead);
+      add_power(&sum, &ones, vf_load(x + i) - peak);
+    }
+    if (tail && first + FOLD_DEPTH * LANES > body) {
+      add_power(&sum, &ones, vf_load_filled(x + body, tail, -INFINITY) - peak);
+    }
+    total = (Powers){total.sum + sum, total.ones + __builtin_convertvector(ones, vf)};
+  }
+  return total;
+}
+
+MSD_INLINE void finish_lanes(const float *x, float *y, vf peak, vf correction, int lanes,
+                             int wants_log) {
+  if (wants_log) {
+    store_lanes(y, (load_lanes(x, lanes) - peak) - correction, lanes);
+  } else {
+    correct_lanes(y, correction, lanes, 0);
+  }
 }
 
 /* Each pass covers all the rows before the next starts, so that none waits for a row's total. */
@@ -64,21 +109,23 @@ MSD_INLINE void softmax_group(const float *x, float *y, int64_t length, int rows
   vf partials[LANES], ones[LANES];
   for (int r = 0; r < rows; r++) partials[r] = fold_run(FOLD_MAXIMUM, x + r * length, length);
   const vf peaks = fold_each(FOLD_MAXIMUM, partials, rows);
+  const int64_t ahead = rows * length;
   for (int r = 0; r < rows; r++) {
     const Powers row =
-        exponentiate_row(x + r * length, y + r * length, length, peaks[r], wants_log);
+        wants_log ? sum_powers(x + r * length, y + r * length, length, peaks[r], ahead)
+                  : exponentiate_row(x + r * length, y + r * length, length, peaks[r], ahead);
     partials[r] = row.sum, ones[r] = row.ones;
   }
   const Powers totals = {fold_each(FOLD_SUM, partials, rows),
                          wants_log ? fold_each(FOLD_SUM, ones, rows) : vf_zero()};
   const vf corrections = correction_of(totals, wants_log);
   const int tail = length % LANES;
-  for (int r = 0; r < rows; r++, y += length) {
-    const vf correction = vf_splat(corrections[r]);
-    for (int64_t i = 0; i < length - tail; i += LANES) {
-      correct_lanes(y + i, correction, LANES, wants_log);
+  for (int r = 0; r < rows; r++, x += length, y += length) {
+    const vf peak = vf_splat(peaks[r]), correction = vf_splat(corrections[r]);
+    _Pragma("GCC unroll 4") for (int64_t i = 0; i < length - tail; i += LANES) {
+      finish_lanes(x + i, y + i, peak, correction, LANES, wants_log);
     }
-    if (tail) correct_lanes(y + length - tail, correction, tail, wants_log);
+    if (tail) finish_lanes(x + length - tail, y + length - tail, peak, correction, tail, wants_log);
   }
 }
 
