@@ -17,12 +17,16 @@
   if (UNLIKELY(!(condition))) return MSD_FAILED
 #define TRY(status) REQUIRE((status) == MSD_OK)
 
-/* Precedes a loop whose trips may run in any order. Unrolled first, it would stay scalar. */
+/* These precede a loop whose trips may run in any order. GCC unrolls it after vectorising it,
+ * which keeps a few vectors in registers, unless it has no more trips than the pragma says. Then it
+ * would be unrolled first, and stay scalar. */
 #ifdef __clang__
 #define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#define INDEPENDENT_UNROLLED INDEPENDENT
 #define JIT_FUNCTION static __attribute__((noinline))
 #else
 #define INDEPENDENT _Pragma("GCC ivdep") _Pragma("GCC unroll 1")
+#define INDEPENDENT_UNROLLED _Pragma("GCC ivdep") _Pragma("GCC unroll 4")
 /* GCC would make a short copy or fill a string instruction, which is slow to start. */
 #define JIT_FUNCTION static __attribute__((noinline, optimize("no-tree-loop-distribute-patterns")))
 #endif

@@ -169,7 +169,7 @@ class Memory:
         """Prints one loop nest. Gives its index, and what has read the content there."""
         assert isinstance(target, View)
         reader = Reader(self.source)
-        with self.source.nest(target.dims, "INDEPENDENT") as index:
+        with self.source.independent_nest(target.dims) as index:
             self.source.emit(f"{target.element(index)} = {reader.read(content, index)};")
         return index, reader
 

@@ -23,6 +23,8 @@ _NOMINAL_SIZE = 100
 _MIN_CHARGED = 64
 #: A shorter loop is better unrolled than vectorised.
 _MIN_VECTORIZED = 4
+#: As in csrc/jit/prelude.h.
+_UNROLLED_TRIPS = 4
 
 
 def spell_dim(dim: Dim) -> str:
@@ -131,6 +133,13 @@ class Source:
                 loops.enter_context(self.block(head))
                 index[axis] = self.as_dim(name, 0)
             yield tuple(index)
+
+    def independent_nest(self, dims: Sequence[Dim]) -> contextlib.AbstractContextManager[Index]:
+        """A nest whose innermost trips may run in any order."""
+        *outer, last = [dim for dim in dims if not same(dim, 1)] or [1]
+        # A lone loop of unknown length is often short, and pays more to enter an unrolled body.
+        is_unrolled = bool(outer) if isinstance(last, Expr) else last > _UNROLLED_TRIPS
+        return self.nest(dims, "INDEPENDENT_UNROLLED" if is_unrolled else "INDEPENDENT")
 
 
 def is_straight(lines: Sequence[str]) -> bool:

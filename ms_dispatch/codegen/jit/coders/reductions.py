@@ -100,7 +100,7 @@ def reduce(
             source.emit(f"{totals.element(outer)} = {total};")
     else:
         printer.memory.write(totals, scalar(x.dtype, _identity(primitive, x.dtype)))
-        with source.nest(x.dims, "INDEPENDENT") as index:
+        with source.independent_nest(x.dims) as index:
             reader, outer = Reader(source), tuple(i for at, i in enumerate(index) if at not in axes)
             names = reader.read(totals, outer), reader.read(x, index)
             source.emit(f"{totals.element(outer)} = {_combined(primitive, x.dtype, *names)};")
@@ -175,7 +175,7 @@ def arg_extreme(
     bests = memory.allocate(x.dtype, kept)
     memory.write(bests, scalar(x.dtype, worst))
     memory.write(positions, scalar(positions.dtype, "0"))
-    with source.nest(x.dims, "INDEPENDENT") as index:
+    with source.independent_nest(x.dims) as index:
         reader, outer = Reader(source), (*index[:axis], *index[axis + 1 :])
         element, best = reader.read(x, index), reader.read(bests, outer)
         position, wins = reader.read(positions, outer), source.let("_Bool", beats(element, best))
