@@ -9,10 +9,9 @@ from typing import Any
 from ms_dispatch import native
 from ms_dispatch.dispatch import Kernel, OpEntry, Place, find_op
 from ms_dispatch.dispatch.declarations import Declarations, checked_opsets
-from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS
 from ms_dispatch.dispatch.registry import Removable
 from ms_dispatch.errors import RegistrationError
-from ms_dispatch.foreign.kernels import abi_lowering, lowered_kernel
+from ms_dispatch.foreign.kernels import abi_lowering, lowered_kernel, takes_tensors
 from ms_dispatch.native.plugins import PluginKernel
 from ms_dispatch.opdef.kernels import NativeKernel
 from ms_dispatch.program import KernelRef, Provider
@@ -71,11 +70,12 @@ def _op_and_declarations(path: str, entry: PluginKernel) -> tuple[OpEntry, Decla
         opsets = checked_opsets(entry.opsets)
     except RegistrationError as error:
         raise RegistrationError(f"{subject}: {error}") from None
-    if place.layout not in (ANY, *ARRAY_LAYOUTS):
+    declared = Declarations(place, entry.name, entry.priority, opsets=opsets, native=True)
+    if not takes_tensors(declared):
         raise RegistrationError(
             f"{subject} wants {place.layout}, but C kernels get strided tensors"
         )
-    return op, Declarations(place, entry.name, entry.priority, opsets=opsets, native=True)
+    return op, declared
 
 
 def _as_function(

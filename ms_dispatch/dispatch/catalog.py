@@ -10,13 +10,14 @@ from typing import Any, overload
 
 from ms_dispatch.dispatch import providers
 from ms_dispatch.dispatch._core import make_lookup
-from ms_dispatch.dispatch.entries import Function, Normalize, OpEntry
+from ms_dispatch.dispatch.entries import Normalize, OpEntry
 from ms_dispatch.dispatch.entry_points import load_plugins
 from ms_dispatch.dispatch.kernel import Kernel
 from ms_dispatch.dispatch.operation import Op
 from ms_dispatch.dispatch.pins import tuning_files
 from ms_dispatch.dispatch.places import ANY, Place
 from ms_dispatch.dispatch.registry import WatchedRegistry, sees_as_shipped, write_lock
+from ms_dispatch.dispatch.signatures import Function
 from ms_dispatch.dispatch.traits import targets
 from ms_dispatch.errors import DispatchError, RegistrationError
 

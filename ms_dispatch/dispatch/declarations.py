@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ms_dispatch.dispatch import providers
-from ms_dispatch.dispatch.places import Place, as_place
+from ms_dispatch.dispatch.places import ANY, Place, as_place
 from ms_dispatch.errors import RegistrationError
 
 if TYPE_CHECKING:
@@ -42,19 +42,28 @@ class Declarations(NamedTuple):
     #: Whether the planner must pass it over.
     eager_only: bool = False
 
+    def place_of(self, slot: int | str, operands: Container[int | str]) -> Place:
+        """What is asked of one argument. A precision says nothing about the op's `operands`."""
+        if slot in self.inputs:
+            return self.inputs[slot]
+        return self.place._replace(precision=ANY) if slot in operands else self.place
 
-def checked_scalars(name: Any, priority: Any, version: Any, when: Any) -> None:
+
+def check_scalars(name: object, priority: object, version: object) -> None:
     if name is not None and not (isinstance(name, str) and name):
         raise RegistrationError(f"name= must be a string, not {name!r}")
     if not _is_integer(priority):
         raise RegistrationError(f"priority= must be an integer, not {priority!r}")
     if version is not None and not isinstance(version, str | int | float | tuple):
         raise RegistrationError(f"version= must be a string, a number or a tuple, not {version!r}")
+
+
+def check_predicate(when: object) -> None:
     if when is not None and not callable(when):
         raise RegistrationError(f"when= must be a function of the arguments, not {when!r}")
 
 
-def checked_opsets(opsets: Any) -> tuple[int, int | None] | None:
+def checked_opsets(opsets: object) -> tuple[int, int | None] | None:
     """The first and last version; a last of None leaves the range open."""
     if opsets is None:
         return None
@@ -130,5 +139,5 @@ def _schema_names(op: OpEntry, which: str) -> list[str]:
     return [name.lower() for name in names]
 
 
-def _is_integer(value: Any) -> bool:
+def _is_integer(value: object) -> bool:
     return type(value) is int or (isinstance(value, numbers.Integral) and type(value) is not bool)

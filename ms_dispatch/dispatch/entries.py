@@ -27,11 +27,10 @@ from ms_dispatch.dispatch.registry import (
     unrecorded,
     write_lock,
 )
-from ms_dispatch.dispatch.signatures import Parameters
+from ms_dispatch.dispatch.signatures import Function, Parameters
 from ms_dispatch.dispatch.wrappers import is_superseded
 from ms_dispatch.errors import RegistrationError
 
-Function = Callable[..., Any]
 _Value = TypeVar("_Value")
 #: Turns a built-in op's lists and numbers into arrays: (arguments, keywords) to the same.
 Normalize = Callable[[Sequence[Any], dict[str, Any]], tuple[Sequence[Any], dict[str, Any]]]

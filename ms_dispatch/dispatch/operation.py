@@ -21,13 +21,12 @@ from ms_dispatch.dispatch.ranking import Slot, Verdict
 from ms_dispatch.dispatch.registry import caller_source
 from ms_dispatch.dispatch.routes import Router
 from ms_dispatch.dispatch.scope import current_places
+from ms_dispatch.dispatch.signatures import Function
 from ms_dispatch.dispatch.traits import Traits
 from ms_dispatch.errors import RegistrationError
 
 if TYPE_CHECKING:
     from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
-
-Function = Callable[..., Any]
 
 
 @enable_vectorcall
@@ -88,7 +87,8 @@ class Op(Router):
         that fit, the first in the scope wins, then the highest `priority`, then the one with
         the fewest "any", then the newest.
         """
-        declarations.checked_scalars(name, priority, version, when)
+        declarations.check_scalars(name, priority, version)
+        declarations.check_predicate(when)
         if isinstance(target, Place) and (precision, layout) != (ANY, ANY):
             raise RegistrationError("give register() a Place, or a precision and layout; not both")
         if isinstance(target, type) and issubclass(target, np.generic | float | int):
@@ -122,7 +122,7 @@ class Op(Router):
         """
         if not isinstance(kernel, Kernel) or kernel._entry not in self._entry.kernels:
             raise RegistrationError(f"{kernel!r} is not a registered kernel of {self}")
-        declarations.checked_scalars(None, 0, None, when)
+        declarations.check_predicate(when)
         source = caller_source()
         entry, reason = kernel._entry, f"pinned at {source}"
         pin = PinEntry(entry, reason) if when is None else ConditionalPin(entry, reason, when)

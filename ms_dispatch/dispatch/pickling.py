@@ -17,11 +17,12 @@ from typing import Any, TypeVar
 
 from ms_dispatch.dispatch.catalog import find_op, need_op, ops, publish
 from ms_dispatch.dispatch.declarations import Declarations
-from ms_dispatch.dispatch.entries import Function, KernelEntry, OpEntry
+from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
 from ms_dispatch.dispatch.kernel import Kernel
 from ms_dispatch.dispatch.operation import Op
 from ms_dispatch.dispatch.places import Place
 from ms_dispatch.dispatch.registry import Handle
+from ms_dispatch.dispatch.signatures import Function
 from ms_dispatch.errors import DispatchError, RegistrationError
 
 _Entry = TypeVar("_Entry", OpEntry, KernelEntry)

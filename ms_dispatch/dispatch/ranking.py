@@ -151,9 +151,8 @@ def rank_kernels(
     accepted, refused = [], [match for match in matches if match.objections]
     fitting = (match for match in matches if not match.objections)
     for match in by_cost(cost_groups(fitting), arguments, attributes):
-        if allows(
-            match.kernel, arguments if planning else as_seen_by(match.kernel, arguments), attributes
-        ):
+        seen = arguments if planning else as_seen_by(match.kernel, arguments)
+        if allows(match.kernel, seen, attributes):
             accepted.append(match)
         else:
             refused.append(match._replace(objections=("its when= predicate is false",)))
@@ -215,10 +214,7 @@ def allows(kernel: KernelEntry, arguments: Sequence[Any], attributes: Mapping[st
 
 def wanted_place(kernel: KernelEntry, slot: Slot) -> Place:
     """The Place that a kernel asks of one of its arguments."""
-    declared = kernel.inputs.get(slot)
-    if declared is not None:
-        return declared
-    return kernel.place._replace(precision=ANY) if slot in kernel.op.operands else kernel.place
+    return kernel.declared.place_of(slot, kernel.op.operands)
 
 
 def takes_ndarrays(target: str, registered: Registry) -> bool:

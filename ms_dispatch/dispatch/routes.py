@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -14,7 +14,7 @@ from ms_dispatch.dispatch.entry_points import load_plugins
 from ms_dispatch.dispatch.out import with_out
 from ms_dispatch.dispatch.places import ANY, Place
 from ms_dispatch.dispatch.ranking import Slot
-from ms_dispatch.dispatch.signatures import Parameters
+from ms_dispatch.dispatch.signatures import Function, Parameters
 from ms_dispatch.dispatch.traits import Traits, describe
 from ms_dispatch.dispatch.wrappers import calls_next_of
 
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
     from ms_dispatch.dispatch.pins import PinEntry
 
-Function = Callable[..., Any]
 
 #: The `isbuiltin` of a dtype that is not NumPy's own, such as bfloat16.
 _USER_DEFINED = 2

@@ -8,6 +8,11 @@ from typing import Any
 
 from ms_dispatch.dispatch.traits import describe
 
+Function = Callable[..., Any]
+#: Those of a call, which may be of any type.
+Arguments = Sequence[Any]
+Keywords = Mapping[str, Any]
+
 _Parameter = inspect.Parameter
 _POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
 

@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.dispatch.comparison import difference
+from ms_dispatch.dispatch.comparison import Array, difference
 from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
 from ms_dispatch.dispatch.places import ANY
 from ms_dispatch.dispatch.providers import Runner
 from ms_dispatch.dispatch.reports import spell_call
 from ms_dispatch.dispatch.routes import step_for
 from ms_dispatch.errors import CheckError
-
-Array = np.ndarray[Any, Any]
 
 
 class Trial:

@@ -37,16 +37,10 @@ def takes_tensors(declared: Declarations) -> bool:
     return all(place.layout in (ANY, *ARRAY_LAYOUTS) for place in places)
 
 
-def input_place(op: OpEntry, declared: Declarations, position: int) -> Place:
-    if position in declared.inputs:
-        return declared.inputs[position]
-    return declared.place._replace(precision=ANY) if position in op.operands else declared.place
-
-
 def check_precisions(op: OpEntry, declared: Declarations, inputs: Sequence[Tensor | None]) -> None:
     """Dispatch sees to this, but not where a Kernel itself is called, or given a number."""
     for position, tensor in enumerate(inputs):
-        wanted = input_place(op, declared, position).precision
+        wanted = declared.place_of(position, op.operands).precision
         if tensor is not None and wanted not in (ANY, precision_of(tensor.dtype)):
             raise InputError(f"{op.spell_argument(position)} is {tensor.dtype}, not {wanted}")
 
@@ -56,7 +50,7 @@ def dense_inputs(
 ) -> tuple[Tensor | None, ...]:
     """Without gaps: channels last where that was declared, and else in C order."""
     return tuple(
-        x and ctx.dense(x, _order(input_place(op, declared, at), Spec(x.dtype, x.shape)))
+        x and ctx.dense(x, _order(declared.place_of(at, op.operands), Spec(x.dtype, x.shape)))
         for at, x in enumerate(inputs)
     )
 

@@ -16,7 +16,7 @@ from ms_dispatch.foreign import arguments as listing
 from ms_dispatch.foreign.arguments import Argument, Kind
 from ms_dispatch.foreign.calls import FunctionCall
 from ms_dispatch.foreign.functions import inspect_function
-from ms_dispatch.foreign.kernels import ForeignCode, input_place, lowered_kernel
+from ms_dispatch.foreign.kernels import ForeignCode, lowered_kernel
 from ms_dispatch.graph import Spec
 from ms_dispatch.opdef.kernels import NativeKernel
 
@@ -79,7 +79,7 @@ def _with_precision(
 ) -> Declarations:
     """A C function reads one type, so "any" means the one that it declares."""
     for position, argument in _input_data(op, arguments):
-        precision = input_place(op, declared, position).precision
+        precision = declared.place_of(position, op.operands).precision
         if precision != ANY:
             _check_elements(argument, dtype_of(precision))
         elif position not in op.operands:
@@ -113,7 +113,7 @@ def _typical_results(
     required = [name for name in op.parameters.names if name not in op.parameters.defaults]
     attributes = {name: 1 for name in required if name in op.parameters.keyword_only}
     positional = [name for name in required if name not in attributes]
-    precisions = [input_place(op, declared, at).precision for at in range(len(positional))]
+    precisions = [declared.place_of(at, op.operands).precision for at in range(len(positional))]
     dtypes = [np.dtype(np.int64) if each == ANY else dtype_of(each) for each in precisions]
     for rank in range(1, 5):
         specs = [

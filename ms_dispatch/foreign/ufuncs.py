@@ -40,7 +40,7 @@ def ufunc_kernel(
     required = sum(name not in parameters.defaults for name in parameters.positional)
     if function.nin < required or not parameters.accepts(function.nin, ()):
         raise RegistrationError(f"{subject}: it takes {function.nin} arrays, and the op {required}")
-    wanted = [kernels.input_place(op, declared, at).precision for at in range(function.nin)]
+    wanted = [declared.place_of(at, op.operands).precision for at in range(function.nin)]
     if not _PRECISIONS.issuperset({*wanted} - {ANY}):
         return function, declared
     dtypes = [None if precision == ANY else dtype_of(precision) for precision in wanted]

@@ -7,13 +7,14 @@ import functools
 from collections.abc import Sequence
 from copy import deepcopy
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from ms_dispatch.errors import Error
 from ms_dispatch.graph.metadata import may_be_cache
 from ms_dispatch.importer.bits import stored_size
+from ms_dispatch.ort.environment import require_cpu
 from ms_dispatch.ort.errors import (
     BoundRunError,
     InvalidArgument,
@@ -28,7 +29,6 @@ from ms_dispatch.ort.values import (
     OrtValue,
     as_dtype,
     as_shape,
-    require_cpu,
     require_ortvalue,
     tensor_in,
     wrap,
@@ -38,7 +38,10 @@ if TYPE_CHECKING:
     from ms_dispatch.ort.loaded import LoadedModel
     from ms_dispatch.ort.options import RunOptions
     from ms_dispatch.ort.runners import Call
-    from ms_dispatch.ort.session import InferenceSession
+
+
+class _Session(Protocol):
+    _sess: LoadedModel
 
 
 class IOBinding:
@@ -47,7 +50,7 @@ class IOBinding:
     Where GroupQueryAttention's past and present share memory, only the new positions are written.
     """
 
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: _Session) -> None:
         self._session = session._sess
         feedable = (*self._session.inputs_meta, *self._session.overridable_initializers)
         self._input_types = {argument.name: argument.type for argument in feedable}

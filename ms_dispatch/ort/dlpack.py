@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.graph.dtypes import dtype_named, onnx_name
+from ms_dispatch.graph.elements import Array
 from ms_dispatch.ort.errors import NotExportable, RuntimeException, WrongType
-
-Array = np.ndarray[Any, Any]
 
 _UNSIGNED = 1
 _READ_ONLY_FLAG = 1

@@ -65,6 +65,12 @@ def check_providers(providers: Providers, options: Sequence[Mapping[Any, Any]] |
             )
 
 
+def require_cpu(device_type: str, device_id: int = 0) -> None:
+    require_integer("device_id", device_id)
+    if not isinstance(device_type, str) or device_type.lower() != "cpu":
+        raise RuntimeException(f"memory can be on the 'cpu' alone, not on {device_type!r}")
+
+
 def get_available_providers() -> list[str]:
     return [CPU_PROVIDER]
 

@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.graph import Declaration, Value
+from ms_dispatch.graph import Array, Declaration, Value
 from ms_dispatch.graph.dtypes import dtype_named, is_numeric
 from ms_dispatch.graph.limits import MAX_RANK
 from ms_dispatch.ort.errors import InvalidArgument, MissingInput
-
-Array = np.ndarray[Any, Any]
 
 _STRING_KINDS = "OUST"
 _NUMPYS_OWN = 1

@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 
-from ms_dispatch.ort.environment import warn
+from ms_dispatch.ort.environment import require_cpu, warn
 from ms_dispatch.ort.errors import RuntimeException, WrongType, require_integer
-from ms_dispatch.ort.values import require_cpu
 
 _HOST = "Cpu"
 _CPU_DEVICE_TYPE = 0

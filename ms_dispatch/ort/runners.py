@@ -178,9 +178,9 @@ class Runners:
         return self._runner(self._all, self._overridden(feed))
 
     def _call_of(self, runner: Runner) -> Call:
-        return (
-            self.recording.recorded(runner.call, runner.profiler) if self.recording else runner.call
-        )
+        if self.recording:
+            return self.recording.recorded(runner.call, runner.profiler)
+        return runner.call
 
     def _overridden(self, feed: Feeds) -> Names:
         return tuple(name for name in self._defaults if feed.get(name) is not None)

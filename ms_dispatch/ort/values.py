@@ -12,29 +12,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ms_dispatch.errors import UnsupportedError
+from ms_dispatch.graph import Array
 from ms_dispatch.graph.dtypes import dtype_of, number_of, onnx_name
 from ms_dispatch.graph.limits import MAX_RANK
 from ms_dispatch.importer.bits import bits_of, pack_bits, stored_size, unpack_bits
+from ms_dispatch.ort.environment import require_cpu
 from ms_dispatch.ort.errors import (
     NotAnOrtValue,
     NotExportable,
     RuntimeException,
     WrongType,
     WrongValue,
-    require_integer,
 )
-from ms_dispatch.ort.feeds import Array, Wrapper
+from ms_dispatch.ort.feeds import Wrapper
 
 if TYPE_CHECKING:
     from ms_dispatch.ort.memory import OrtMemoryInfo
 
 _INTEGER_TYPES = (int, np.integer)
-
-
-def require_cpu(device_type: str, device_id: int = 0) -> None:
-    require_integer("device_id", device_id)
-    if not isinstance(device_type, str) or device_type.lower() != "cpu":
-        raise RuntimeException(f"memory can be on the 'cpu' alone, not on {device_type!r}")
 
 
 def as_dtype(element_type: Any) -> np.dtype[Any]:

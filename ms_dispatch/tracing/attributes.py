@@ -30,6 +30,7 @@ from ms_dispatch.tracing.sizes import Symbolic
 from ms_dispatch.tracing.table import METHODS
 from ms_dispatch.tracing.trace import refuse
 from ms_dispatch.tracing.tracer import Number, Tracer, lift, python_type
+from ms_dispatch.tracing.translation import call_method
 
 #: These load their members on first use, which is safe to let them do.
 _LAZY_PACKAGES = ("numpy", "scipy", "ms_dispatch")
@@ -92,15 +93,15 @@ def _of_array(x: Tracer, name: str) -> Any:
     if name == "copy":
         return Primitive(functools.partial(copy_in_order, x))
     if name in METHODS:
-        keeps_order = name != "flatten"
-        return Primitive(
-            lambda *given, **named: boundary.with_real(
-                lambda _, *a, **k: getattr(x, name)(*a, **k), (x, *given), named, keeps_order
-            )
-        )
+        return Primitive(functools.partial(_call_method, x, name))
     if name.startswith("_") or name in vars(Tracer) or name in vars(x):
         refuse(f"ndarray.{name} is not compiled")
     return boundary.from_real(getattr(x, name))
+
+
+def _call_method(x: Tracer, name: str, /, *given: object, **named: object) -> Any:
+    method = functools.partial(call_method, name)
+    return boundary.with_real(method, (x, *given), named, keeps_order=name != "flatten")
 
 
 def _of_module(module: types.ModuleType, name: str) -> Any:
@@ -179,10 +180,7 @@ def _of_instance(x: Instance, name: str) -> Any:
     member = classes.defined(x.cls, name)
     if isinstance(member, property):
         return call(_accessor(x.cls, name, "fget"), x)
-    is_cached = isinstance(member, functools.cached_property) and name in getattr(
-        x.real, "__dict__", ()
-    )
-    if is_cached:
+    if isinstance(member, functools.cached_property) and name in getattr(x.real, "__dict__", ()):
         assert x.source is not None
         guards = outside().guards
         guards.find(Code.ITEM, guards.find(Code.ATTRIBUTE, x.source, "__dict__"), name)
@@ -191,8 +189,7 @@ def _of_instance(x: Instance, name: str) -> Any:
     found = x.get(name)
     is_shared = member is not ABSENT and not isinstance(member, types.MemberDescriptorType)
     if x.source is None and is_shared:
-        shared = classes.bound_to(x, x.cls, name)
-        return control.for_each_option(lambda each: shared if each is ABSENT else each, found)
+        return control.or_default(found, classes.bound_to(x, x.cls, name))
     if found is ABSENT and (fallback := classes.special_method(x, "__getattr__")):
         return call(fallback, name)
     return found
@@ -225,11 +222,12 @@ def set_attribute(x: Any, name: str, content: object) -> None:
         refuse(f"setting an attribute of a {kind} is not compiled")
     classes.require_plain(x.cls, "__setattr__")
     member = classes.defined(x.cls, name)
+    is_member = isinstance(member, types.MemberDescriptorType)
+    is_in_slot = is_member and "__slots__" in vars(member.__objclass__)
+    is_in_dict = x.cls.__dictoffset__ and not hasattr(type(member), "__set__")
     if isinstance(member, property):
         call(_accessor(x.cls, name, "fset"), x, content)
-    elif (
-        isinstance(member, types.MemberDescriptorType) and "__slots__" in vars(member.__objclass__)
-    ) or (x.cls.__dictoffset__ and not hasattr(type(member), "__set__")):
+    elif is_in_slot or is_in_dict:
         x.set(name, content)
     else:
         refuse(f"setting {x.cls.__name__}.{name} is not compiled")

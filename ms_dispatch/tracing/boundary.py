@@ -148,8 +148,8 @@ def from_real(x: Any) -> Any:
         if type(x) is not np.ndarray:
             refuse(f"a {type(x).__name__} is not compiled")
         array = lift(x).as_array()
-        array.is_dense = array.is_ordered = x.flags.c_contiguous
-        array.is_reversed = x.flags.fnc
+        array.is_dense = array.is_c_ordered = x.flags.c_contiguous
+        array.is_fortran_ordered = x.flags.fnc
         return array
     if isinstance(x, Tracer):
         known = x.known() if x.is_scalar else None
@@ -210,11 +210,11 @@ def with_real(
         arrays = _arrays_in(real)
         named = dict(zip(keywords, real[len(arguments) :], strict=True))
         result = function(*real[: len(arguments)], **named)
-        if keeps_order and not all(array.is_ordered or array.ndim < 2 for array in arrays):
+        if keeps_order and not all(array.is_c_ordered or array.ndim < 2 for array in arrays):
             for made in _arrays_in(result):
                 is_new = made.window is None and not any(made is array for array in arrays)
                 if is_new and made.ndim > 1:
-                    made.is_dense = made.is_ordered = False
+                    made.is_dense = made.is_c_ordered = False
         return from_real(result)
 
     return for_each_option(run, *arguments, *keywords.values())

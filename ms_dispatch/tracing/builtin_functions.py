@@ -8,13 +8,12 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
 from ms_dispatch.graph import Dim, maximum, minimum
-from ms_dispatch.graph.assumptions import Relation
 from ms_dispatch.tracing import (
     attributes,
     boundary,
@@ -72,39 +71,18 @@ def _inlined(function: Builtin, *first: object) -> Builtin:
 
 
 def _on_constants(function: Builtin) -> Builtin:
+    complaint = f"{function.__name__} is compiled only for constants"
+
     def run(*arguments: Any, **keywords: Any) -> Any:
-        complaint = f"{function.__name__} is compiled only for constants"
         return boundary.on_constants(function, arguments, keywords, complaint)
 
     def checked(*arguments: Any, **keywords: Any) -> Any:
         given = boundary.leaves_of([*map(boundary.to_real, (*arguments, *keywords.values()))])
         if any(isinstance(x, Tracer) or callable(x) for x in given):
-            refuse(f"{function.__name__} is compiled only for constants")
+            refuse(complaint)
         return boundary.with_real(run, arguments, keywords)
 
     return checked
-
-
-_PLAIN: dict[Any, Builtin] = {
-    sum: _inlined(prelude.total),
-    math.prod: _inlined(prelude.product),
-    any: _inlined(prelude.any_true),
-    all: _inlined(prelude.all_true),
-    divmod: _inlined(prelude.quotient_and_rest),
-    functools.reduce: _inlined(prelude.reduce),
-    len: operations.length,
-    abs: functools.partial(operations.unary, operator.abs),
-    pow: lambda a, b, /: operations.binary(operator.pow, a, b),
-    bool: lambda x=False, /: as_bool(operations.truth(x)),
-    slice: slice,
-    operator.getitem: get_item,
-    functools.partial: lambda function, /, *given, **named: Partial(function, given, named),
-    **{function: _on_constants(function) for function in (str, repr, ord, chr)},
-}
-BUILTINS.update(_PLAIN)
-for _function, _ufunc in UFUNCS.items():
-    _apply = operations.unary if _ufunc.nin == 1 else operations.binary
-    BUILTINS[_function] = functools.partial(_apply, _function)
 
 
 def _extreme(is_better: Builtin, of_sizes: Callable[[Dim, Dim], Dim]) -> Builtin:
@@ -114,9 +92,6 @@ def _extreme(is_better: Builtin, of_sizes: Callable[[Dim, Dim], Dim]) -> Builtin
         return _inlined(prelude.extreme, is_better)(*given, **named)
 
     return run
-
-
-BUILTINS[min], BUILTINS[max] = _extreme(operator.lt, minimum), _extreme(operator.gt, maximum)
 
 
 def _scalar(x: Any) -> Tracer:
@@ -180,10 +155,7 @@ def _range(*bounds: Any) -> Any:
     if isinstance(step, int):
         range(0, 0, step)  # raises for a step of 0
     else:
-        trace = current()
-        trace.require(
-            trace.compare(step - 1 if step.hint > 0 else -1 - step, Relation.NOT_NEGATIVE)
-        )
+        current().require_not_negative(step - 1 if step.hint > 0 else -1 - step)
     return Range(start, stop, step)
 
 
@@ -235,29 +207,15 @@ def _product(*iterables: Any, repeat: int = 1) -> Series:
     return iterator(math.prod(source.length for source in sources), item, sources)
 
 
+def _ndindex(*shape: Any) -> Series:
+    sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
+    return _product(*map(_range, sizes))
+
+
 def _next(iterator: Any, /, *default: Any) -> Any:
     if not isinstance(iterator, Generator):
         refuse("next is compiled for a generator that is made in the call")
     return _inlined(prelude.first)(iterator, *default)
-
-
-BUILTINS[map], BUILTINS[filter] = _inlined(prelude.mapped), _inlined(prelude.filtered)
-BUILTINS[itertools.accumulate] = _inlined(prelude.accumulated)
-BUILTINS[itertools.chain], BUILTINS[itertools.count] = (
-    _inlined(prelude.chained),
-    _inlined(prelude.counted),
-)
-BUILTINS[sorted] = _inlined(
-    prelude.ordered, Primitive(lambda *given: _sorting_order(*given), Location("", 0))
-)
-
-
-for _name in ("softmax", "log_softmax", "logsumexp"):
-    BUILTINS["scipy.special._logsumexp", _name] = _inlined(getattr(prelude, _name))
-BUILTINS[next], BUILTINS[collections.deque] = _next, deques.make
-BUILTINS[np.ndindex] = lambda *shape: _product(
-    *map(_range, shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape)
-)
 
 
 @builtin(iter)
@@ -296,7 +254,8 @@ def _tuple(iterable: Any = (), /) -> tuple[Any, ...]:
     return items_of(iterable)
 
 
-BUILTINS[dict] = lambda source=(), /, **named: DictObject.of(pairs_of(source) | named)
+def _dict(source: Any = (), /, **named: object) -> DictObject:
+    return DictObject.of(pairs_of(source) | named)
 
 
 @builtin(("copy", "copy"), ("copy", "deepcopy"))
@@ -342,17 +301,13 @@ def _hasattr(x: Any, name: str, /) -> Any:
     if isinstance(x, Tracer):
         return hasattr(classes.type_of(x), name)
     found = attributes.find_attribute(x, name)
-    return as_bool(control.flag_where(found, lambda option: option is not ABSENT))
+    return as_bool(control.is_present(found))
 
 
 @builtin(getattr)
 def _getattr(x: Any, name: str, default: Any = ABSENT, /) -> Any:
-    found = attributes.find_attribute(x, name)
-    found = control.for_each_option(lambda each: default if each is ABSENT else each, found)
+    found = control.or_default(attributes.find_attribute(x, name), default)
     return control.present(found, AttributeError(name))
-
-
-BUILTINS[setattr] = attributes.set_attribute
 
 
 @builtin(super)
@@ -360,3 +315,42 @@ def _super(after: type, receiver: Any, /) -> attributes.Super:
     if not isinstance(receiver, Instance):
         refuse("super() is compiled in the methods of instances")
     return attributes.Super(after, receiver)
+
+
+#: These get their arguments as they are, an Either too.
+_DIRECT: dict[Hashable, Builtin] = {
+    sum: _inlined(prelude.total),
+    math.prod: _inlined(prelude.product),
+    any: _inlined(prelude.any_true),
+    all: _inlined(prelude.all_true),
+    divmod: _inlined(prelude.quotient_and_rest),
+    functools.reduce: _inlined(prelude.reduce),
+    map: _inlined(prelude.mapped),
+    filter: _inlined(prelude.filtered),
+    itertools.accumulate: _inlined(prelude.accumulated),
+    itertools.chain: _inlined(prelude.chained),
+    itertools.count: _inlined(prelude.counted),
+    sorted: _inlined(prelude.ordered, Primitive(_sorting_order, Location("", 0))),
+    ("scipy.special._logsumexp", "softmax"): _inlined(prelude.softmax),
+    ("scipy.special._logsumexp", "log_softmax"): _inlined(prelude.log_softmax),
+    ("scipy.special._logsumexp", "logsumexp"): _inlined(prelude.logsumexp),
+    min: _extreme(operator.lt, minimum),
+    max: _extreme(operator.gt, maximum),
+    next: _next,
+    dict: _dict,
+    collections.deque: deques.make,
+    np.ndindex: _ndindex,
+    setattr: attributes.set_attribute,
+    len: operations.length,
+    abs: functools.partial(operations.unary, operator.abs),
+    pow: lambda a, b, /: operations.binary(operator.pow, a, b),
+    bool: lambda x=False, /: as_bool(operations.truth(x)),
+    slice: slice,
+    operator.getitem: get_item,
+    functools.partial: lambda function, /, *given, **named: Partial(function, given, named),
+    **{function: _on_constants(function) for function in (str, repr, ord, chr)},
+}
+BUILTINS.update(_DIRECT)
+for _function, _ufunc in UFUNCS.items():
+    _apply = operations.unary if _ufunc.nin == 1 else operations.binary
+    BUILTINS[_function] = functools.partial(_apply, _function)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -48,10 +47,10 @@ def get_item(x: Any, key: Any) -> Any:
     if is_constant(x) and is_constant(key) and not isinstance(x, type):
         return boundary.from_real(x[key])
     if isinstance(x, Tracer | np.generic):
-        return boundary.with_real(lambda at: TRACED["getitem"](lift(x), at), [_as_index(key)], {})
+        return boundary.with_real(lambda at: lift(x)[at], [_as_index(key)])
     if isinstance(x, DictObject):
         found = x.get(dict_key(key))
-        if x.cls is collections.defaultdict and _may_be_absent(found) is not False:
+        if x.cls is collections.defaultdict and control.is_absent(found) is not False:
             refuse("a defaultdict makes a missing item")
         return control.present(found, KeyError(key))
     if isinstance(x, tuple | ListObject):
@@ -126,7 +125,7 @@ def set_item(x: Any, key: Any, content: Any) -> None:
     if isinstance(x, Either) or isinstance(key, Either):
         control.for_each_option(lambda *each: set_item(each[0], each[1], content), x, key)
     elif isinstance(x, Tracer):
-        boundary.with_real(functools.partial(TRACED["setitem"], x), [_as_index(key), content])
+        boundary.with_real(x.__setitem__, [_as_index(key), content])
     elif isinstance(x, DictObject):
         _put(x, dict_key(key), content)
     elif isinstance(x, ListObject):
@@ -141,13 +140,12 @@ def _put(x: DictObject, key: Any, content: object) -> None:
     """New keys keep the order in which any path first wrote them. A run fails that has another."""
     keys = list(x.written)
     later = keys[keys.index(key) + 1 :] if key in x.written else []
-    if later and (is_new := _may_be_absent(x.get(key))) is not False:
-        if key in x.deleted:
-            refuse("a key is put back into a dict that it was deleted from")
+    if later and (is_new := control.is_absent(x.get(key))) is not False:
+        x.require_never_deleted(key)
         for other in later:
-            load = x.slots[other].load
-            if load is None or load() is ABSENT:
-                in_order = [control.negation(is_new), _may_be_absent(x.get(other))]
+            slot = x.slots[other]
+            if slot.load is None or slot.loaded() is ABSENT:
+                in_order = [control.negation(is_new), control.is_absent(x.get(other))]
                 current().require(control.any_of(in_order))
     x.set(key, content)
 
@@ -226,18 +224,13 @@ def _position(x: Any, item: object, /) -> Any:
     return call(outside().fixed(prelude.position), x, item)
 
 
-def _may_be_absent(content: object) -> control.Flag:
-    return control.flag_where(content, lambda option: option is ABSENT)
-
-
 def _get(x: DictObject, key: Any, default: object = None, /) -> Any:
-    found = x.get(dict_key(key))
-    return control.for_each_option(lambda each: default if each is ABSENT else each, found)
+    return control.or_default(x.get(dict_key(key)), default)
 
 
 def _set_default(x: DictObject, key: Any, default: object = None, /) -> Any:
     content = _get(x, key, default)
-    if _may_be_absent(x.get(dict_key(key))) is not False:
+    if control.is_absent(x.get(dict_key(key))) is not False:
         _put(x, dict_key(key), content)
     return content
 

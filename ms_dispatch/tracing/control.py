@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from ms_dispatch.graph import Dim, Graph, Node, Spec, Value, same
@@ -27,6 +27,7 @@ _HARMLESS = frozenset(
 
 
 def settled(flag: Flag) -> Flag:
+    """A bool, if the flag is a constant."""
     known = None if isinstance(flag, bool) else current().types[flag].value
     return flag if known is None else bool(known)
 
@@ -57,6 +58,19 @@ def flag_where(content: object, test: Callable[[Any], bool]) -> Flag:
     return len(passing) == len(options) or any_of(passing)
 
 
+def is_absent(content: object) -> Flag:
+    return flag_where(content, lambda option: option is ABSENT)
+
+
+def is_present(content: object) -> Flag:
+    return flag_where(content, lambda option: option is not ABSENT)
+
+
+def or_default(content: object, default: object) -> Any:
+    """What a slot holds, or `default` on the runs on which it is empty."""
+    return for_each_option(lambda option: default if option is ABSENT else option, content)
+
+
 def without(content: object, test: Callable[[Any], bool]) -> Any:
     """What it is where it is known not to pass the test."""
     options = [(flag, option) for flag, option in options_of(content) if not test(option)]
@@ -76,7 +90,7 @@ def present(content: object, error: Exception) -> Any:
             raise error
         return content
     require_usable(content)
-    current().require(negation(flag_where(content, lambda option: option is ABSENT)))
+    current().require(negation(is_absent(content)))
     return without(content, lambda option: option is ABSENT)
 
 
@@ -259,7 +273,9 @@ def _as_value(flag: Flag) -> Value:
     return current().constant(flag) if isinstance(flag, bool) else flag
 
 
-def _final_sizes(count: Any, ends: Any) -> dict[tuple[Hashable, int], Dim]:
+def _final_sizes(
+    count: Any, ends: Iterable[tuple[Hashable, Value, Value, Value]]
+) -> dict[tuple[Hashable, int], Dim]:
     """The sizes that grow by a constant on each of `count` trips, as a list's length may."""
     types, sizes = current().types, {}
     for name, *values in ends:

@@ -32,7 +32,7 @@ from ms_dispatch.tracing.objects import (
 from ms_dispatch.tracing.outside import outside
 from ms_dispatch.tracing.refusals import Refusal
 from ms_dispatch.tracing.sizes import Symbolic
-from ms_dispatch.tracing.trace import Slot, current, refuse
+from ms_dispatch.tracing.trace import current, refuse
 from ms_dispatch.tracing.tracer import Tracer, Window, lift, node
 from ms_dispatch.tracing.views import read_only
 
@@ -45,7 +45,7 @@ class Effects:
     """The steps, given every array that outlives the call. `arrays` are those that it met."""
 
     def __init__(self, result: object, escaping: Sequence[Tracer]) -> None:
-        self.outputs: dict[Value, int] = {}
+        self._shared_outputs: dict[Value, int] = {}
         self.output_values: list[Value] = []
         self.steps: list[Step] = []
         self.arrays: dict[int, Tracer] = {}
@@ -77,7 +77,7 @@ class Effects:
             parts = mutable.slot.content
             if mutable.keeps_its_items and len(parts) == 1:
                 return []
-            _blame(mutable.slot)
+            mutable.slot.blame()
             if mutable.keeps_its_items:
                 return [(mutable.cls.extend, [holder, self._list(parts[1:])])]  # type: ignore[attr-defined]
             return [(_refill, [holder, self._list(parts)])]
@@ -87,7 +87,7 @@ class Effects:
             slot = mutable.slots[key]
             if slot.content is UNREAD:
                 continue
-            _blame(slot)
+            slot.blame()
             is_item = isinstance(mutable, DictObject)
             store: Any = operator.setitem if is_item else setattr
             if any(option is ABSENT for _, option in options_of(slot.content)):
@@ -104,11 +104,11 @@ class Effects:
 
     def _output(self, value: Value, is_shared: bool = False) -> Reference:
         """An array of its own, unless it is only read."""
-        if is_shared and value in self.outputs:
-            return "output", self.outputs[value]
+        if is_shared and value in self._shared_outputs:
+            return "output", self._shared_outputs[value]
         self.output_values.append(value)
         if is_shared:
-            self.outputs[value] = len(self.output_values) - 1
+            self._shared_outputs[value] = len(self.output_values) - 1
         return "output", len(self.output_values) - 1
 
     def _build(self, x: Any) -> Reference:
@@ -142,8 +142,9 @@ class Effects:
             return items if x.cls is list else self._step(x.cls, items, _constant(x.maxlen))
         if isinstance(x, Fields):
             fields = {key: x.get(key) for key in x.written if x.get(key) is not ABSENT}
-            maker = _make_dict if isinstance(x, DictObject) else _make_instance
-            return self._call(maker, x.cls, tuple(fields), *fields.values())
+            if isinstance(x, DictObject):
+                return self._call(_make_dict, tuple(fields), *fields.values())
+            return self._call(_make_instance, x.cls, tuple(fields), *fields.values())
         if isinstance(x, Unusable):
             raise x.refusal
         reason = "a function or an iterator that is made here outlives the call"
@@ -202,15 +203,14 @@ class Effects:
             return self._replayed(x.derivation)
         older = {other for other in doubtful if other.slot.born < memory.slot.born}
         candidates = {at: c for at, c in (x.candidates or {}).items() if c.memory in older}
-        if x.identity is None or older != {each.memory for each in candidates.values()}:
+        are_all_known = older == {each.memory for each in candidates.values()}
+        if x.identity is None or x.candidates is None or not are_all_known:
             _refuse_doubt(memory)
-        if x.candidates is None:
-            _refuse_doubt(memory)
-        choices = self._call(_make_dict, dict, tuple(candidates), *candidates.values())
+        choices = self._call(_make_dict, tuple(candidates), *candidates.values())
         return self._step(dict.get, choices, self._number(x.identity), self._fresh(x))
 
     def _fresh(self, x: Tracer) -> Reference:
-        if not x.is_reversed:
+        if not x.is_fortran_ordered:
             return self._output(x.value)
         turned = node("Transpose", x, perm=tuple(range(x.ndim))[::-1])
         return self._step(np.ndarray.transpose, self._output(turned.value))
@@ -233,10 +233,6 @@ def _is_read_only(x: Tracer) -> bool:
 
 def _refuse_doubt(memory: Memory) -> NoReturn:
     raise Refusal(UNSURE_OF_RESULT, memory.location)
-
-
-def _blame(slot: Slot) -> None:
-    current().location = slot.location or current().location
 
 
 def _constant(content: object) -> Reference:
@@ -263,7 +259,7 @@ def _joined(*pieces: list[object]) -> list[object]:
     return [item for piece in pieces for item in piece]
 
 
-def _make_dict(cls: type, keys: tuple[Hashable, ...], *items: object) -> dict[Hashable, object]:
+def _make_dict(keys: tuple[Hashable, ...], *items: object) -> dict[Hashable, object]:
     return {key: item for key, item in zip(keys, items, strict=True) if item is not ABSENT}
 
 

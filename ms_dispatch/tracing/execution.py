@@ -37,6 +37,7 @@ class Runner:
     """`call(*arrays)` gives a list of the outputs, with None for those that update an input.
 
     A call that raises has changed nothing. `call` is replaced as quicker ways become ready.
+    The registries count as they are now, though planning and compiling wait for the first call.
     """
 
     def __init__(self, segment: TracedSegment) -> None:
@@ -195,8 +196,3 @@ class Runner:
 
 def _name(builder: Handle) -> str:
     return str(getattr(builder.value, "__name__", builder.value))
-
-
-def prepare(segment: TracedSegment) -> Runner:
-    """Takes a snapshot of the registries. Planning and compiling wait for the first call."""
-    return Runner(segment)

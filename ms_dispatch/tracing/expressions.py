@@ -107,8 +107,7 @@ class Evaluator:
             frame.function.globals,
             lambda: defaults,
             lambda: keyword_defaults,
-            lambda name: None,
-            parent=frame,
+            frame.holder_of,
         )
 
     def _spread(self, nodes: Sequence[ast.expr]) -> list[Any]:

@@ -27,7 +27,7 @@ class Frame:
     """A function's scope, or that of a comprehension in it."""
 
     def __init__(
-        self, function: Function, names: Set[str], parent: Frame | None, is_root: bool
+        self, function: Function, names: Set[str], is_root: bool, parent: Frame | None = None
     ) -> None:
         self.function, self.definition = function, function.definition()
         self.names, self.parent = names, parent
@@ -39,7 +39,7 @@ class Frame:
         self.jump, self.result = Slot(Jump.NONE, tick()), Slot(ABSENT, tick())
 
     def nested(self, names: Set[str]) -> Frame:
-        return Frame(self.function, names, self, self.is_root)
+        return Frame(self.function, names, self.is_root, self)
 
     def holder_of(self, name: str) -> tuple[Fields, str]:
         """What keeps the variable, and under which key."""

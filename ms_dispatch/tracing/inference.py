@@ -236,7 +236,7 @@ def _reshape_dims(inputs: list[Value | None], *, allowzero: int = 0) -> Shape | 
         return None
     for dim in dims:
         if isinstance(dim, Expr):
-            trace.require(trace.compare(dim, Relation.NOT_NEGATIVE))
+            trace.require_not_negative(dim)
     inferred = [at for at, dim in enumerate(dims) if isinstance(dim, int) and dim < 0]
     if len(inferred) == 1:
         dims[inferred[0]] = size // math.prod(d for at, d in enumerate(dims) if at != inferred[0])
@@ -248,7 +248,7 @@ def _reshape_dims(inputs: list[Value | None], *, allowzero: int = 0) -> Shape | 
 def _expand_dims(inputs: list[Value | None]) -> Shape:
     trace, wanted = current(), _operand(inputs[1])
     for dim in wanted:
-        trace.require(trace.compare(dim, Relation.NOT_NEGATIVE))
+        trace.require_not_negative(dim)
     dims = broadcast_dims(wanted, _dims(inputs[0]))
     assert inputs[0] is not None
     if not same_shape(dims, wanted):
@@ -266,14 +266,14 @@ def _gather_dims(inputs: list[Value | None], *, axis: int = 0) -> Shape:
 def _position_dims(inputs: list[Value | None], *, axis: int = 0, keepdims: int = 1) -> Shape:
     trace, dims = current(), _dims(inputs[0])
     axis = range(len(dims))[axis]
-    trace.require(trace.compare(dims[axis] - 1, Relation.NOT_NEGATIVE))
+    trace.require_not_negative(dims[axis] - 1)
     return (*dims[:axis], *[1] * keepdims, *dims[axis + 1 :])
 
 
 def _top_dims(inputs: list[Value | None], *, axis: int = -1, **_: int) -> Shape:
     trace, dims, (count,) = current(), list(_dims(inputs[0])), _operand(inputs[1])
     for margin in (count, dims[axis] - count):
-        trace.require(trace.compare(margin, Relation.NOT_NEGATIVE))
+        trace.require_not_negative(margin)
     dims[axis] = count
     return tuple(dims)
 

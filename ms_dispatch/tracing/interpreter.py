@@ -20,7 +20,7 @@ from ms_dispatch.tracing import builtin_functions, library, statements, writes  
 from ms_dispatch.tracing._entry import Code, Variant
 from ms_dispatch.tracing.calls import call_with
 from ms_dispatch.tracing.effects import Effects, Reference
-from ms_dispatch.tracing.execution import prepare
+from ms_dispatch.tracing.execution import Runner
 from ms_dispatch.tracing.history import History
 from ms_dispatch.tracing.memory import UNSURE, UNSURE_OF_RESULT, Memory
 from ms_dispatch.tracing.outside import Input, Outside
@@ -138,7 +138,7 @@ def _compiled(trace: Trace, outside: Outside, result: object) -> Variant:
     if outputs or graph.nodes:
         scope = guards.find(Code.RESULT, guards.constant(current_scope))
         guards.check(Code.IS, scope, current_scope())
-        runner = prepare(segment)
+        runner = Runner(segment)
 
     starts = {"register": 0, "output": len(guards.registers)}
     starts["step"] = starts["output"] + len(outputs)

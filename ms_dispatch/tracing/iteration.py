@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.graph import Dim, Expr, hint, maximum, same
+from ms_dispatch.graph import Dim, Expr, same
 from ms_dispatch.graph.assumptions import Relation
-from ms_dispatch.graph.dims import ceil_div
 from ms_dispatch.tracing import control, lists, views
 from ms_dispatch.tracing.boundary import from_real
 from ms_dispatch.tracing.calls import call
@@ -32,7 +31,7 @@ from ms_dispatch.tracing.objects import (
 )
 from ms_dispatch.tracing.refusals import Refusal
 from ms_dispatch.tracing.scalars import as_bool
-from ms_dispatch.tracing.sizes import dim_of, size_of
+from ms_dispatch.tracing.sizes import dim_of, length_of_range, size_of
 from ms_dispatch.tracing.trace import Slot, current, refuse, tick
 from ms_dispatch.tracing.tracer import Tracer, is_weak, lift
 
@@ -52,8 +51,7 @@ def series_of(x: Any) -> Series:
         x.check()
         return x
     if isinstance(x, range | Range):
-        sign = 1 if hint(x.step) > 0 else -1
-        count = maximum(ceil_div((x.stop - x.start) * sign, x.step * sign), 0)
+        count = length_of_range(x.start, x.stop, x.step)
         return Series(count, lambda at: size_of(x.start + at * x.step))
     if isinstance(x, Tracer):
         if not x.ndim:
@@ -193,7 +191,7 @@ def for_each(series: Series, visit: Callable[[Any], Flag]) -> None:
         return _unroll(range(count), trip)
     done = 0
     while done < count <= _MAX_CONSTANT_TRIPS:
-        goes_on = control.attempt(lambda at=done: trip(at))  # type: ignore[misc]
+        goes_on = control.attempt(functools.partial(trip, done))
         if goes_on is None:
             break
         if goes_on is False:

@@ -18,7 +18,7 @@ from ms_dispatch.graph import Dim, Spec, Value, same
 from ms_dispatch.graph.dims import MAX_DIM, bounds, structure
 from ms_dispatch.tracing import lists
 from ms_dispatch.tracing.list_layouts import Layout
-from ms_dispatch.tracing.memory import Memory, Stale
+from ms_dispatch.tracing.memory import Stale
 from ms_dispatch.tracing.objects import (
     ABSENT,
     UNREAD,
@@ -36,6 +36,7 @@ from ms_dispatch.tracing.objects import (
 )
 from ms_dispatch.tracing.refusals import Refusal
 from ms_dispatch.tracing.scalars import MAX_INTEGER, within_limits
+from ms_dispatch.tracing.sharing import Sharing, sharing_of
 from ms_dispatch.tracing.sizes import Size, dim_of, size_of
 from ms_dispatch.tracing.trace import BOOL, INT64, Scope, Slot, current
 from ms_dispatch.tracing.tracer import Number, Tracer, broadcast, is_weak, lift, node, python_type
@@ -69,25 +70,6 @@ class Cell:
         return self.dtype, tuple(dim and structure(dim) for dim in self.dims), self.limits
 
 
-class Sharing(NamedTuple):
-    """What is known of the memory of an array that comes out of a junction."""
-
-    #: The key of an earlier array that it is on every path.
-    twin: Key | None
-    #: The keys of earlier arrays, and the older memories, that it shares with on some path.
-    peers: frozenset[Key]
-    older: frozenset[Memory]
-    #: The peers that it shares with only on paths on which both are older arrays.
-    cousins: frozenset[Key]
-    candidates: frozenset[int] | None
-    is_dense: bool
-    is_ordered: bool
-    is_reversed: bool
-    has_repeats: bool
-    #: For the rows of a list, the key of the array that is its last item on every path.
-    last_row: Key | None
-
-
 class Junction:
     """The closed scopes `paths`, which all began in the present state. `born` is before them."""
 
@@ -97,7 +79,6 @@ class Junction:
         self._slots = list(dict.fromkeys(changed))
         self._parts: dict[Key, dict[Kind, dict[int, Part]]] = {}
         self._containers: dict[tuple[int, int], tuple[Key, Kind]] = {}
-        self._tracers: dict[int, Tracer] = {}
         self.cells: dict[Hashable, Cell] = {}
         layouts = {slot: self._layout(slot) for slot in self._slots if isinstance(slot, ListSlot)}
         trace = current()
@@ -164,7 +145,7 @@ class Junction:
                 peers = [self._built[peer].memory for peer in sharing.peers if peer in self._built]
                 array.memory.may_be([*sharing.older, *peers])
                 array.has_repeats = sharing.has_repeats
-                array.last_row = self._built.get(sharing.last_row)  # type: ignore[call-overload]
+                array.last_row = self._built.get(sharing.last_row) if sharing.last_row else None
                 for cousin in (self._built[x].memory for x in sharing.cousins if x in self._built):
                     array.memory.cousins.add(cousin)
                     cousin.cousins.add(array.memory)
@@ -285,59 +266,15 @@ class Junction:
         high = MAX_DIM if is_small else MAX_INTEGER
         return 0 if min(lows) >= 0 else -high, high
 
-    def _sharing(self, paths: Sequence[int]) -> dict[tuple[Key, Kind], Sharing]:
-        arrays = {
-            (key, kind): {at: parts[at].content for at in paths if at in parts}
-            for key, kinds in self._parts.items()
-            for kind, parts in kinds.items()
-            if kind[0] == "array" and not _is_fixed(parts)
-        }
-        found: dict[tuple[Key, Kind], Sharing] = {}
-        for name, own in arrays.items():
-            twin, peers, cousins = None, set(), set()
-            for other in found:
-                theirs = arrays[other]
-                if own.keys() == theirs.keys() and all(own[at] is theirs[at] for at in own):
-                    twin = twin or (other if self._is_certain(other) else None)
-                pairs = [(own[at], theirs[at]) for at in own if at in theirs]
-                shared = [x for a, b in pairs if a.memory in b.memory.family for x in (a, b)]
-                if shared:
-                    peers.add(other)
-                    if all(x.serial < self._born and x.identity is None for x in shared):
-                        cousins.add(other)
-            older = {m for x in own.values() for m in x.memory.family if m.slot.born < self._born}
-            found[name] = Sharing(
-                twin,
-                frozenset(peers),
-                frozenset(older),
-                frozenset(cousins),
-                self._candidates(list(own.values())),
-                all(x.is_dense for x in own.values()),
-                all(x.is_ordered for x in own.values()),
-                all(x.is_reversed for x in own.values()),
-                any(x.has_repeats for x in own.values()),
-                next((other for other in arrays if _ends_in(own, arrays[other])), None),
-            )
-        return found
-
-    def _is_certain(self, name: tuple[Key, Kind]) -> bool:
-        """Whether its cell holds the array on each path that has it, under no flag."""
-        return all(part.flag is None for part in self._parts[name[0]][name[1]].values())
-
-    def _candidates(self, arrays: Sequence[Tracer]) -> frozenset[int] | None:
-        """The serial numbers of the older arrays that these may be."""
-        serials = set()
-        for array in arrays:
-            is_merged = array.identity is not None
-            if is_merged and array.candidates is None:
-                return None
-            for each in (array.candidates or {}).values() if is_merged else [array]:
-                if each.serial < self._born:
-                    self._tracers[each.serial] = each
-                    serials.add(each.serial)
-                elif any(memory.slot.born < self._born for memory in each.memory.family):
-                    return None
-        return frozenset(serials)
+    def _sharing(self, paths: Sequence[int]) -> dict[tuple[Key, Kind], Sharing[tuple[Key, Kind]]]:
+        arrays, certain = {}, set()
+        for key, kinds in self._parts.items():
+            for kind, parts in kinds.items():
+                if kind[0] == "array" and not _is_fixed(parts):
+                    arrays[key, kind] = {at: parts[at].content for at in paths if at in parts}
+                    if all(part.flag is None for part in parts.values()):
+                        certain.add((key, kind))
+        return sharing_of(arrays, certain, self._born)
 
     def _content(self, key: Key) -> Any:
         trace, kinds = current(), self._parts[key]
@@ -389,9 +326,9 @@ class Junction:
         if kind[0] == "array":
             return self._array(key, kind, value)
         if kind[0] == "python":
-            return (
-                size_of(trace.dim_in(value, *cell.limits)) if cell.limits else Number(Tracer(value))
-            )
+            if cell.limits:
+                return size_of(trace.dim_in(value, *cell.limits))
+            return Number(Tracer(value))
         return value if kind[0] == "data" else Tracer(value)
 
     def _children(self, key: Key, kind: Kind, count: int) -> tuple[Any, ...]:
@@ -400,13 +337,15 @@ class Junction:
     def _array(self, key: Key, kind: Kind, value: Value) -> Any:
         sharing = self._shared[key, kind]
         if sharing.twin is not None:
-            return self._object(*sharing.twin)  # type: ignore[misc]
+            return self._object(*sharing.twin)
         array = Tracer(value).as_array()
-        array.is_dense, array.is_ordered = sharing.is_dense, sharing.is_ordered
-        array.is_reversed = sharing.is_reversed
+        array.is_dense, array.is_c_ordered = sharing.is_dense, sharing.is_c_ordered
+        array.is_fortran_ordered = sharing.is_fortran_ordered
         array.identity, array.candidates = self._values[key, kind, "identity"], None
         if sharing.candidates is not None:
-            array.candidates = {serial: self._tracers[serial] for serial in sharing.candidates}
+            array.candidates = {
+                serial: sharing.older_arrays[serial] for serial in sharing.candidates
+            }
         return array
 
 
@@ -434,12 +373,6 @@ def _is_fixed(parts: Mapping[int, Part]) -> bool:
     if isinstance(first, Size):
         return bool(others) and all(isinstance(x, Size) and same(x.dim, first.dim) for x in others)
     return bool(others) and all(x is first for x in others)
-
-
-def _ends_in(rows: Mapping[int, Tracer], last: Mapping[int, Tracer]) -> bool:
-    """Whether each path's rows, unless there are none, end in that path's array."""
-    filled = [at for at, x in rows.items() if not (x.ndim and same(x.dims[0], 0))]
-    return bool(filled) and all(at in last and rows[at].last_row is last[at] for at in filled)
 
 
 def _common_dim(dims: Sequence[Dim]) -> Dim | None:

@@ -21,14 +21,11 @@ from ms_dispatch.tracing.list_layouts import (
     type_of_leaf,
 )
 from ms_dispatch.tracing.objects import UNREAD, Either, ListObject, ListSlot, Mutable, options_of
-from ms_dispatch.tracing.scalars import as_python
+from ms_dispatch.tracing.scalars import MAX_EXACT, as_python
 from ms_dispatch.tracing.sizes import size_of
 from ms_dispatch.tracing.table import TRACED
 from ms_dispatch.tracing.trace import INT64, current, refuse
 from ms_dispatch.tracing.tracer import Tracer, broadcast, lift, node, require
-
-#: A float64 holds every integer up to this one.
-_MAX_EXACT = 2**53
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +99,7 @@ def layout_of(parts: Sequence[Any]) -> Layout:
 
 def _exactly(x: object, dtype: np.dtype[Any] | None) -> Tracer:
     if dtype is not None and lift(x).dtype != dtype:
-        require((lift(x) >= -_MAX_EXACT) & (lift(x) <= _MAX_EXACT))
+        require((lift(x) >= -MAX_EXACT) & (lift(x) <= MAX_EXACT))
     return lift(x, dtype)
 
 
@@ -197,8 +194,7 @@ def stacked(parts: Sequence[Any], layout: Layout | None = None) -> Stack:
 def expanded(slot: ListSlot, parts: tuple[Any, ...]) -> tuple[Any, ...]:
     """A list's parts, with the real list's items in place of UNREAD."""
     if parts and parts[0] is UNREAD:
-        assert slot.load is not None
-        return (*slot.load(), *parts[1:])  # type: ignore[misc]
+        return (*slot.loaded(), *parts[1:])
     return parts
 
 

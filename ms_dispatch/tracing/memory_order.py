@@ -33,7 +33,9 @@ def laid_out_by(function: object, result: Tracer, arguments: Sequence[object]) -
         return laid_out_like(result, arguments)
     source = arguments[0] if arguments and function in _REDUCING else None
     return (
-        _in_fortran_order(result) if isinstance(source, Tracer) and source.is_reversed else result
+        _in_fortran_order(result)
+        if isinstance(source, Tracer) and source.is_fortran_ordered
+        else result
     )
 
 
@@ -42,22 +44,22 @@ def laid_out_like(result: Tracer, operands: Sequence[object]) -> Tracer:
     given = (y for x in operands for y in (x if isinstance(x, list | tuple) else [x]))
     arrays = (x for x in given if isinstance(x, Tracer))
     deciding = [x for x in arrays if sum(not same(dim, 1) for dim in x.dims) > 1]
-    follows = deciding and all(x.is_reversed and x.ndim == result.ndim for x in deciding)
+    follows = deciding and all(x.is_fortran_ordered and x.ndim == result.ndim for x in deciding)
     return _in_fortran_order(result) if follows else result
 
 
 def _in_fortran_order(result: Tracer) -> Tracer:
     if result.ndim > 1:
-        result.is_reversed, result.is_dense, result.is_ordered = True, False, False
+        result.is_fortran_ordered, result.is_dense, result.is_c_ordered = True, False, False
     return result
 
 
 def copy_in_order(x: Tracer, order: str = "C") -> Tracer:
     """What `x.copy(order)` gives."""
-    if order not in ("C", "F", "K") and not (order == "A" and x.is_ordered):
+    if order not in ("C", "F", "K") and not (order == "A" and x.is_c_ordered):
         refuse(f"a copy of this array in the order {order!r} is not compiled")
     copy = x.duplicate()
     if x.ndim > 1:
-        copy.is_dense = copy.is_ordered = order == "C" or (order != "F" and x.is_ordered)
-        copy.is_reversed = order == "F" or (order == "K" and x.is_reversed)
+        copy.is_dense = copy.is_c_ordered = order == "C" or (order != "F" and x.is_c_ordered)
+        copy.is_fortran_ordered = order == "F" or (order == "K" and x.is_fortran_ordered)
     return copy

@@ -11,18 +11,15 @@ import functools
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ms_dispatch import dispatch, storage
 from ms_dispatch.graph import Dim, Value
+from ms_dispatch.tracing.definitions import Definition
 from ms_dispatch.tracing.refusals import Location, Refusal
 from ms_dispatch.tracing.trace import Slot, current, refuse, tick
-
-if TYPE_CHECKING:
-    from ms_dispatch.tracing.definitions import Definition
-    from ms_dispatch.tracing.frames import Frame
 
 #: Objects that cannot change, or that are known by their identity alone.
 _CONSTANTS = (
@@ -112,7 +109,7 @@ class Fields(Mutable):
 
     def slot(self, key: Hashable) -> Slot:
         if key not in self.slots:
-            load = self._load and functools.cache(functools.partial(self._load, key))
+            load = self._load and functools.partial(self._load, key)
             self.slots[key] = Slot(UNREAD if load else ABSENT, self.born, load)
         return self.slots[key]
 
@@ -120,11 +117,8 @@ class Fields(Mutable):
         return content_of(self.slot(key))
 
     def set(self, key: Hashable, content: object) -> None:
-        slot = self.slot(key)
-        if slot.content is ABSENT and key in self.written and isinstance(self, DictObject):
-            self.check_order(key)
         self.written.setdefault(key)
-        slot.assign(content)
+        self.slot(key).assign(content)
 
 
 class DictObject(Fields):
@@ -136,7 +130,7 @@ class DictObject(Fields):
         self, cls: type, source: Source | None = None, load: Callable[[Any], object] | None = None
     ) -> None:
         super().__init__(cls, source, load)
-        self.deleted: set[Hashable] = set()
+        self.deleted = set[Hashable]()
 
     @classmethod
     def of(cls, items: Mapping[Any, object]) -> DictObject:
@@ -145,7 +139,13 @@ class DictObject(Fields):
             made.set(key, content)
         return made
 
-    def check_order(self, key: Hashable) -> None:
+    def set(self, key: Hashable, content: object) -> None:
+        if self.slot(key).content is ABSENT:
+            self.require_never_deleted(key)
+        super().set(key, content)
+
+    def require_never_deleted(self, key: Hashable) -> None:
+        """Such a key would move to the end, and the order of `written` is fixed."""
         if key in self.deleted:
             refuse("a key is put back into a dict that it was deleted from")
 
@@ -212,13 +212,11 @@ class Function:
     globals: Callable[[], DictObject]
     defaults: Callable[[], tuple[Any, ...]]
     keyword_defaults: Callable[[], Mapping[str, Any]]
-    #: The slot of one of its free variables, or None for a global.
+    #: What keeps a variable that is not its own, and under which key. None for a global.
     free: Callable[[str], tuple[Fields, str] | None]
     source: Source | None = None
     #: For one from outside, the names of its module and of itself.
     home: tuple[str, str] | None = None
-    #: For one that is defined during the call, the frame that defined it.
-    parent: Frame | None = None
     born: int = field(default_factory=tick)
     location: Location = field(default_factory=_here)
 
@@ -278,7 +276,7 @@ class Generator:
 
 
 def content_of(slot: Slot) -> Any:
-    return slot.load() if slot.content is UNREAD and slot.load else slot.content
+    return slot.loaded() if slot.content is UNREAD and slot.load else slot.content
 
 
 def options_of(content: object) -> Sequence[tuple[Value | None, Any]]:

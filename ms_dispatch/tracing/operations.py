@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import functools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,6 @@ from ms_dispatch.tracing.classes import describe, special_method, type_of
 from ms_dispatch.tracing.control import Flag
 from ms_dispatch.tracing.iteration import as_list, series_of
 from ms_dispatch.tracing.objects import (
-    ABSENT,
     DictObject,
     Either,
     Function,
@@ -31,12 +29,11 @@ from ms_dispatch.tracing.objects import (
     is_constant,
 )
 from ms_dispatch.tracing.outside import MAX_ITEMS, outside
-from ms_dispatch.tracing.scalars import UFUNCS, arithmetic, as_bool
+from ms_dispatch.tracing.scalars import UFUNCS, Operator, arithmetic, as_bool
 from ms_dispatch.tracing.sizes import Size, Symbolic, dim_of, size_of
 from ms_dispatch.tracing.trace import current, refuse
 from ms_dispatch.tracing.tracer import Number, Tracer, is_weak, lift, python_type
 
-Operator = Callable[..., Any]
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 _EQUALITIES = (operator.eq, operator.ne)
 
@@ -161,8 +158,7 @@ def _on_sequences(function: Operator, a: Any, b: Any) -> Any:
     if function is operator.mul:
         sequence, count = (a, b) if isinstance(a, tuple | ListObject) else (b, a)
         return _repeated(sequence, count)
-    is_alike = isinstance(a, tuple) == isinstance(b, tuple) and isinstance(b, tuple | ListObject)
-    is_alike = is_alike and isinstance(a, tuple | ListObject)
+    is_alike = any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, ListObject))
     if function is operator.add and is_alike:
         parts = (*lists.parts_of(a), *lists.parts_of(b))
         return parts if isinstance(a, tuple) else ListObject(parts)
@@ -249,8 +245,7 @@ def contains(container: Any, item: Any) -> Any:
     if is_constant(container) and is_constant(item):
         return item in container
     if isinstance(container, DictObject):
-        found = container.get(dict_key(item))
-        return as_bool(control.flag_where(found, lambda option: option is not ABSENT))
+        return as_bool(control.is_present(container.get(dict_key(item))))
     if isinstance(container, Tracer):
         return as_bool(truth(boundary.with_real(np.any, [binary(operator.eq, container, item)])))
     if method := special_method(container, "__contains__"):

@@ -41,14 +41,16 @@ from ms_dispatch.tracing.objects import (
     like,
 )
 from ms_dispatch.tracing.scalars import MAX_INTEGER
-from ms_dispatch.tracing.sizes import size_of
+from ms_dispatch.tracing.sizes import Size, size_of
 from ms_dispatch.tracing.trace import INT64, current, refuse
 from ms_dispatch.tracing.tracer import Number, Tracer
 
 #: A longer list or tuple is not read item by item.
 MAX_ITEMS = 1024
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
-_FLOATS, _INTEGERS, _FEW_NUMBERS = (float, np.float64), (int, np.int64), 32
+_FLOATS, _INTEGERS = (float, np.float64), (int, np.int64)
+#: A list of more numbers than this is read as one vector.
+_FEW_NUMBERS = 32
 _BY_VALUE = (str, bytes, range, frozenset)
 #: The flag of a class whose attributes cannot be set.
 _IMMUTABLE_TYPE = 1 << 8
@@ -178,9 +180,7 @@ class Outside:
         elif cls is collections.deque:
             guards.check(Code.EQUAL, guards.find(Code.ATTRIBUTE, source, "maxlen"), real.maxlen)
             made = ListObject(source=source).made_like(cls, real.maxlen)
-            made.slot.load = functools.cache(
-                lambda: self._list_parts(guards.find(Code.LISTED, source), list(real))
-            )
+            made.slot.load = lambda: self._list_parts(guards.find(Code.LISTED, source), list(real))
             return made
         elif cls in _DICTS:
             return self._dict(source, real)
@@ -219,11 +219,9 @@ class Outside:
             high = MAX_DIM if abs(real) <= MAX_DIM else MAX_INTEGER
             low = -high if is_signed else 0
             self.guards.check(Code.BETWEEN, source, numbers=(low, high))
-            return size_of(trace.dim_in(value, low, high, real))
+            return number_like(real, value, low, high)
         self.guards.check(Code.TYPE, source, cls)
-        if isinstance(real, np.int64):
-            trace.dim_in(value, example=int(real))
-        return Tracer(value) if isinstance(real, np.generic) else Number(Tracer(value))
+        return number_like(real, value)
 
     def _array(self, source: Source, real: np.ndarray[Any, Any]) -> Tracer:
         trace = current()
@@ -247,8 +245,8 @@ class Outside:
         array = Tracer(value, Memory(value, is_outside=True))
         array.serial = -array.serial
         array.is_dense = order is Order.C_DENSE
-        array.is_ordered = order in (Order.C_DENSE, Order.C_STRIDED)
-        array.is_reversed = order in (Order.FORTRAN_DENSE, Order.FORTRAN_STRIDED)
+        array.is_c_ordered = order in (Order.C_DENSE, Order.C_STRIDED)
+        array.is_fortran_ordered = order in (Order.FORTRAN_DENSE, Order.FORTRAN_STRIDED)
         self.inputs.append(Input(source, value, array, form))
         self._known[id(real)] = (real, source, array)
         return array
@@ -292,7 +290,7 @@ class Outside:
 
     def _list(self, source: Source, real: list[object]) -> ListObject:
         made = ListObject(source=source)
-        made.slot.load = functools.cache(lambda: self._list_parts(source, real))
+        made.slot.load = functools.partial(self._list_parts, source, real)
         made.load_item = functools.partial(self._item, source, real)
         return made
 
@@ -340,9 +338,8 @@ class Outside:
         except AttributeError:
             self.guards.check(Code.NO_ATTRIBUTE, source, name)
             return ABSENT
-        found = self.constants[source.register, name] = self.guards.find(
-            Code.ATTRIBUTE, source, name
-        )
+        found = self.guards.find(Code.ATTRIBUTE, source, name)
+        self.constants[source.register, name] = found
         return self.read(found, real)
 
     def _function(self, source: Source, real: types.FunctionType) -> Function:
@@ -352,12 +349,9 @@ class Outside:
         def free(name: str) -> tuple[Fields, str] | None:
             if name not in code.co_freevars:
                 return None
-            cells, at = (
-                guards.find(Code.ATTRIBUTE, source, "__closure__"),
-                code.co_freevars.index(name),
-            )
-            assert real.__closure__ is not None
-            return self._item(cells, real.__closure__, at), "cell_contents"
+            cells = guards.find(Code.ATTRIBUTE, source, "__closure__")
+            cell = self._item(cells, real.__closure__, code.co_freevars.index(name))
+            return cell, "cell_contents"
 
         def keyword_defaults() -> dict[str, Any]:
             found = self._attribute(source, real, "__kwdefaults__")
@@ -374,6 +368,18 @@ class Outside:
             (real.__module__, real.__qualname__),
             born=0,
         )
+
+
+def number_like(
+    example: Any, value: Value, low: int = -MAX_INTEGER, high: int = MAX_INTEGER
+) -> Size | Number | Tracer:
+    """The scalar `value` as a number of the example's type. The bounds are for a Python int."""
+    trace = current()
+    if type(example) is int:
+        return size_of(trace.dim_in(value, low, high, example))
+    if isinstance(example, np.int64):
+        trace.dim_in(value, example=int(example))
+    return Tracer(value) if isinstance(example, np.generic) else Number(Tracer(value))
 
 
 def _is_plain(dtype: np.dtype[Any]) -> bool:

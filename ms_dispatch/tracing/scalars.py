@@ -21,7 +21,8 @@ from ms_dispatch.tracing.tracer import Number, Tracer, is_weak, lift, node, pyth
 
 #: The sum of two ints up to this size still fits an int64.
 MAX_INTEGER = 2**62 - 1
-_MAX_EXACT = 2**53
+#: A float64 holds every integer up to this one.
+MAX_EXACT = 2**53
 _MAX_UNROLLED_POWER = 8
 
 Operator = Callable[..., Any]
@@ -78,12 +79,11 @@ def as_bool(flag: Value | bool) -> Any:
 
 def within_limits(dim: Dim, low: int = -MAX_INTEGER, high: int = MAX_INTEGER) -> Dim:
     """Requires that of a dim that fits an int64."""
-    trace = current()
     least, most = bounds(dim)
     if least < low:
         require(lift(dim, INT64) >= low)
     if most > high:
-        trace.require((lift(dim, INT64) <= high).value)
+        require(lift(dim, INT64) <= high)
     return dim
 
 
@@ -107,7 +107,7 @@ def _on_integers(function: Operator, a: Dim, b: Dim = 0) -> Any:
     if function is operator.pow:
         return _power(a, b)
     if function in (operator.lshift, operator.rshift):
-        trace.require(trace.compare(b, Relation.NOT_NEGATIVE))
+        trace.require_not_negative(b)
         scale = dim_of(_power(2, b))
         return size_of(_product(a, scale) if function is operator.lshift else a // scale)
     if function in _BITWISE:
@@ -144,7 +144,7 @@ def _power(base: Dim, exponent: Dim) -> Any:
         for _ in range(exponent):
             result = _product(result, base)
         return size_of(result)
-    trace.require(trace.compare(exponent, Relation.NOT_NEGATIVE))
+    trace.require_not_negative(exponent)
     require(abs(np.power(lift(base, float), lift(exponent, float))) < float(MAX_INTEGER // 2))
     low = 1 if bounds(base)[0] > 0 else -MAX_INTEGER
     return size_of(trace.dim_in((lift(base) ** lift(exponent)).value, low, MAX_INTEGER))
@@ -165,7 +165,7 @@ def _on_floats(function: Operator, operands: tuple[Any, ...], kind: type) -> Any
     if function in _COMPARISONS:
         for operand in operands:
             if python_type(operand) is int:
-                within_limits(dim_of(operand), -_MAX_EXACT, _MAX_EXACT)
+                within_limits(dim_of(operand), -MAX_EXACT, MAX_EXACT)
     scalars = [lift(x, kind) for x in operands]
     if function in _DIVISIONS:
         require(scalars[1] != 0)

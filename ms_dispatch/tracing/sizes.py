@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.graph import Dim, Expr
+from ms_dispatch.graph import Dim, Expr, ceil_div, hint, maximum
 from ms_dispatch.graph.dims import simplify
 from ms_dispatch.tracing.table import TRACED
 from ms_dispatch.tracing.trace import current
@@ -104,6 +104,12 @@ def dim_of(size: Any, low: int | None = None) -> Dim:
         dim: Dim = size.as_dim(low)
         return dim
     return size if isinstance(size, Expr) else operator.index(size)
+
+
+def length_of_range(start: Dim, stop: Dim, step: Dim) -> Dim:
+    """`len(range(start, stop, step))`, where the step has the sign of its hint on every run."""
+    sign = 1 if hint(step) > 0 else -1
+    return maximum(ceil_div((stop - start) * sign, step * sign), 0)
 
 
 def dims_of(shape: Any) -> list[Dim]:

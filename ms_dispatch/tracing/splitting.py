@@ -33,14 +33,8 @@ from ms_dispatch.tracing.refusals import Location
 Function = Callable[..., Any]
 #: These look at their caller's variables, which would then be elsewhere.
 _INTROSPECTION = {
-    "locals",
-    "vars",
-    "dir",
-    "eval",
-    "exec",
-    "breakpoint",
-    "_getframe",
-    "currentframe",
+    *("locals", "vars", "dir", "eval", "exec", "breakpoint"),
+    *("_getframe", "currentframe"),
 }
 _OPERATIONS = (ast.BinOp, ast.AugAssign, ast.Call, ast.Compare, ast.Subscript)
 #: Fewer operations than this are quicker in Python than the call of a piece is.

@@ -27,11 +27,10 @@ from ms_dispatch.tracing.objects import (
     like,
     options_of,
 )
-from ms_dispatch.tracing.outside import Outside
-from ms_dispatch.tracing.scalars import MAX_INTEGER
-from ms_dispatch.tracing.sizes import Symbolic, size_of
+from ms_dispatch.tracing.outside import Outside, number_like
+from ms_dispatch.tracing.sizes import Symbolic
 from ms_dispatch.tracing.trace import INT64, Slot, current, refuse
-from ms_dispatch.tracing.tracer import Number, Tracer, lift
+from ms_dispatch.tracing.tracer import Tracer, lift
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 _OTHER_KIND = (
@@ -129,11 +128,7 @@ class FrozenOutside(Outside):
             refuse("a number that changes from call to call decides the structure")
 
         trace.pins[value] = pin
-        if cls is int:
-            return size_of(trace.dim_in(value, -MAX_INTEGER, MAX_INTEGER, real))
-        if isinstance(real, np.int64):
-            trace.dim_in(value, example=int(real))
-        return Tracer(value) if isinstance(real, np.generic) else Number(Tracer(value))
+        return number_like(real, value)
 
     def _array(self, source: Source, real: Array) -> Tracer:
         array = super()._array(source, real)
@@ -157,7 +152,7 @@ class FrozenOutside(Outside):
                 for key in mutable.written:
                     self._follow_field(mutable, key, mutable.slots[key].content, mutable.slots[key])
             elif isinstance(mutable, ListObject) and not _is_untouched(mutable):
-                _blame(mutable.slot)
+                mutable.slot.blame()
                 self._follow(mutable.source, ListObject(lists.parts_of(mutable)))
         if self._has_learnt:
             return None
@@ -170,10 +165,10 @@ class FrozenOutside(Outside):
     ) -> None:
         """What no call reads, the next one cannot tell from what it was."""
         assert holder.source is not None
-        load: Any = holder.slots[key].load
-        if after is UNREAD or not load.cache_info().currsize:
+        if after is UNREAD or not holder.slots[key].was_loaded:
             return
-        _blame(slot)
+        if slot is not None:
+            slot.blame()
         source = self.constants.get((holder.source.register, key))
         if source is not None:
             self._follow(source, after)
@@ -262,26 +257,15 @@ def _retyped(start: Any, after: Any, dtype: np.dtype[Any]) -> Any:
     else:
         classes = [type_of_leaf(option) for _, option in options_of(after)]
         # Where calls may leave one of several types, NumPy's outlasts Python's.
-        cls = max(
-            classes, key=lambda cls: (np.dtype(cls).kind in "fc", issubclass(cls, np.generic))
-        )
+        cls = max(classes, key=lambda x: (np.dtype(x).kind in "fc", issubclass(x, np.generic)))
         settled = np.array(start, dtype) if cls is np.ndarray else cls(start)
     kinds = np.asarray(start).dtype.kind + np.asarray(settled).dtype.kind
     is_narrower = "biufc".index(kinds[1]) < "biufc".index(kinds[0]) and kinds != "ui"
-    is_rounded = isinstance(start, np.ndarray) and not np.array_equal(
-        start, settled, equal_nan=True
-    )
-    return (
-        (start.copy() if isinstance(start, np.ndarray) else start)
-        if is_narrower or is_rounded
-        else settled
-    )
+    if not isinstance(start, np.ndarray):
+        return start if is_narrower else settled
+    is_rounded = not np.array_equal(start, settled, equal_nan=True)
+    return start.copy() if is_narrower or is_rounded else settled
 
 
 def _is_untouched(items: ListObject) -> bool:
     return items.keeps_its_items and len(items.slot.content) == 1
-
-
-def _blame(slot: Slot | None) -> None:
-    trace = current()
-    trace.location = (slot and slot.location) or trace.location

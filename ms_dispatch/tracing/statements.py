@@ -48,7 +48,7 @@ def _run_body(
         # With no node to blame, the function is not split, which would only slow each level down.
         reason = f"calls are nested more than {_MAX_DEPTH} deep, as in a recursion"
         raise Refusal(reason, outer._replace(node=None))
-    frame = Frame(function, definition.locals, function.parent, is_root=outer.node is None)
+    frame = Frame(function, definition.locals, is_root=outer.node is None)
     frame.consumer = consumer
     for name, content in bound.items():
         frame.variables.set(name, content)
@@ -64,7 +64,7 @@ def _run_body(
         # No run comes to the end without a result, though the flags cannot show that.
         options = tuple(option for option in result.options if option[1] is not ABSENT)
         result = Either(options) if len(options) > 1 else options[0][1]
-    return control.for_each_option(lambda each: None if each is ABSENT else each, result)
+    return control.or_default(result, None)
 
 
 def _never_ends(body: Sequence[ast.stmt]) -> bool:

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 Translation = Callable[..., Any]
 Declared = TypeVar("Declared", bound=Translation)
 
-#: By the function itself. A few names, such as "ufunc" and "getitem", stand for syntax.
+#: By the function itself. A few strings, such as "ufunc" and "getitem", name the entry points that
+#: the operators of a Tracer or a Size lead to, which are written in terms of those very classes.
 TRACED: dict[Any, Translation] = {}
 #: The translations whose results may be their arguments, or views of them. Others' are copied.
 VIEWING: set[Translation] = set()

@@ -48,12 +48,12 @@ tick = itertools.count(1).__next__
 class Slot:
     """A place whose content can change: a variable, an attribute, an item or an array's data."""
 
-    __slots__ = ("born", "content", "load", "location")
+    __slots__ = ("_loaded", "born", "content", "load", "location", "was_loaded")
 
     def __init__(self, content: Any, born: int, load: Callable[[], object] | None = None) -> None:
         self.content, self.born = content, born
-        #: Reads what an outside object holds there, for a slot that starts unread.
-        self.load = load
+        #: For a slot that starts unread: reads what the outside object holds there.
+        self.load, self.was_loaded = load, False
         #: Where the function last assigned to it.
         self.location: Location | None = None
 
@@ -61,6 +61,17 @@ class Slot:
         trace = current()
         self.location = trace.location
         trace.write(self, content)
+
+    def blame(self) -> None:
+        """Makes a refusal that follows name the line that last assigned to it."""
+        current().location = self.location or current().location
+
+    def loaded(self) -> Any:
+        """What the outside object holds there. That is read, and so guarded, on first use."""
+        if not self.was_loaded:
+            assert self.load is not None
+            self._loaded, self.was_loaded = self.load(), True
+        return self._loaded
 
 
 @dataclass(eq=False)
@@ -76,7 +87,7 @@ class Scope:
 
 
 class Trace:
-    """Collects nodes."""
+    """The nodes, types and checks of one pass over a function. `current()` gives it meanwhile."""
 
     def __init__(self, location: Location, history: History) -> None:
         self.location, self._history = location, history
@@ -212,6 +223,9 @@ class Trace:
         )
         self.checks.add(node)
 
+    def require_not_negative(self, margin: Dim) -> None:
+        self.require(self.compare(margin, Relation.NOT_NEGATIVE))
+
     def size_of_axis(self, value: Value, axis: int, example: int | None = None) -> Expr:
         """A new symbol for the size of that axis."""
         size = self.guesses.symbol(f"n{len(self.symbols)}", 0, MAX_DIM, example)
@@ -311,9 +325,8 @@ class Trace:
         (monomial, coefficient), *others = [*_terms(dim, 1), *_terms(dim, -1)][::-1]
         if others:
             last = Expr({monomial: coefficient}, self.guesses) if monomial else coefficient
-            op, operands = ("Add", (dim - last, last))
-            if coefficient < 0:
-                op, operands = "Sub", (dim - last, -last)
+            op = "Sub" if coefficient < 0 else "Add"
+            operands = dim - last, -last if coefficient < 0 else last
         elif coefficient != 1:
             op, operands = "Mul", (Expr({monomial: 1}, self.guesses), coefficient)
         elif len(monomial) > 1:

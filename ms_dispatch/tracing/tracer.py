@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -13,7 +13,6 @@ from numpy.typing import DTypeLike
 
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Dim, Expr, Shape, Spec, Value, same, same_shape
-from ms_dispatch.graph.assumptions import Relation
 from ms_dispatch.graph.atoms import INT64_BOUNDS
 from ms_dispatch.graph.dims import MAX_DIM, simplify
 from ms_dispatch.graph.dtypes import number_of
@@ -25,13 +24,21 @@ from ms_dispatch.tracing.sizes import Size, Symbolic, dims_of, size_of
 from ms_dispatch.tracing.table import ATTRIBUTES, METHODS, TRACED
 from ms_dispatch.tracing.trace import INT64, current, refuse, tick
 
-if TYPE_CHECKING:
-    from ms_dispatch.tracing.views import Region
-
 #: A function and its further arguments, by which NumPy makes a view of a real array.
 Replay = tuple[Any, ...]
 _PYTHON_TYPES = {"b": bool, "f": float, "c": complex}
 _SHOWING_STRIDES = ("strides", "flags", "data", "ctypes", "view", "tobytes", "resize")
+
+
+class Cut(NamedTuple):
+    """What is taken of one axis. With a step of 0 it is one element, and the axis goes."""
+
+    start: Dim
+    step: int
+    length: Dim = 1
+
+    def is_whole(self, size: Dim) -> bool:
+        return self.step == 1 and same(self.start, 0) and same(self.length, size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +50,7 @@ class Window:
     write: Callable[[Tracer, Tracer], Tracer] | None
     replay: Replay | None
     #: For a view that is a part of its parent, which part.
-    region: Region | None = None
+    cuts: tuple[Cut, ...] | None = None
 
 
 def _augmented(ufunc: np.ufunc) -> Any:
@@ -62,9 +69,9 @@ class Tracer(NDArrayOperatorsMixin):
         self.serial = tick()
         self.is_scalar = self.ndim == 0 and window is None and memory is None
         #: Whether NumPy's array is known to be C-contiguous, or at least to have its axes in order.
-        self.is_dense = self.is_ordered = True
+        self.is_dense = self.is_c_ordered = True
         #: Whether it is known to have them in Fortran's order instead.
-        self.is_reversed = False
+        self.is_fortran_ordered = False
         #: Where NumPy gives a view or a copy, depending on strides, how it does so.
         self.derivation: Window | None = None
         #: After a branch or a loop, the older arrays that this may be, by their serial numbers,
@@ -110,7 +117,9 @@ class Tracer(NDArrayOperatorsMixin):
         """Whether Python would get it from compiled code with the strides that NumPy gives it."""
         if source := self.window or self.derivation:
             return source.parent.has_known_strides
-        return self.memory.is_outside or self.ndim < 2 or self.is_ordered or self.is_reversed
+        return (
+            self.memory.is_outside or self.ndim < 2 or self.is_c_ordered or self.is_fortran_ordered
+        )
 
     def refuse_for_strides(self, reason: str) -> NoReturn:
         """Leaves to Python what reads this array's strides, and if need be what decides them."""
@@ -122,14 +131,14 @@ class Tracer(NDArrayOperatorsMixin):
         read: Callable[[Tracer], Tracer],
         write: Callable[[Tracer, Tracer], Tracer] | None = None,
         replay: Replay | None = None,
-        region: Region | None = None,
+        cuts: tuple[Cut, ...] | None = None,
     ) -> Tracer:
         """`read(self)` as a view. `write(parent, view)` gives the parent after a write to it.
 
         With no `write`, only the strides would tell whether NumPy gives a view or a copy.
         """
         parent = self.as_array()
-        value, window = read(self.copy()).value, Window(parent, read, write, replay, region)
+        value, window = read(self.copy()).value, Window(parent, read, write, replay, cuts)
         if write is None:
             result = Tracer(value).as_array()
             result.memory.may_be(parent.memory.family)
@@ -139,7 +148,7 @@ class Tracer(NDArrayOperatorsMixin):
         else:
             result = Tracer(value, parent.memory, window)
             current().scope.cache[result.serial, parent.memory.value] = value
-        result.is_dense = result.is_ordered = False
+        result.is_dense = result.is_c_ordered = False
         return result
 
     def assign(self, content: Tracer, coverage: Coverage = Coverage.ALL) -> None:
@@ -153,7 +162,7 @@ class Tracer(NDArrayOperatorsMixin):
         assert window.write is not None
         parent = window.parent
         if self.dtype != parent.dtype or not same(self.spec.size, parent.spec.size):
-            is_stored = window.region is not None and coverage is Coverage.ALL
+            is_stored = window.cuts is not None and coverage is Coverage.ALL
             coverage = Coverage.STORED if is_stored else Coverage.MASKED
         parent.assign(window.write(Tracer(parent.value), content), coverage)
 
@@ -170,6 +179,7 @@ class Tracer(NDArrayOperatorsMixin):
         return array
 
     def as_dim(self, low: int | None = None) -> Dim:
+        """An integer scalar as a dim. With `low`, it is known to be a size of at least that."""
         if self.ndim or self.dtype.kind not in "iu":
             raise TypeError("only an integer scalar can be an index or a size")
         trace, limits = current(), np.iinfo(self.dtype)
@@ -298,7 +308,7 @@ def typed_node(
 
 
 def require_at_least(size: Dim, least: Dim) -> None:
-    current().require(current().compare(size - least, Relation.NOT_NEGATIVE))
+    current().require_not_negative(size - least)
 
 
 def _as_operand(given: object) -> object:
@@ -336,7 +346,7 @@ def lift(operand: Any, dtype: DTypeLike | None = None) -> Tracer:
             # NumPy raises for a Python int that the type cannot hold.
             limits = np.iinfo(np.dtype(dtype).name)
             for margin in (dim - limits.min, min(limits.max, INT64_BOUNDS[1]) - dim):
-                trace.require(trace.compare(margin, Relation.NOT_NEGATIVE))
+                trace.require_not_negative(margin)
         operand = Tracer(trace.integer(dim))
     elif isinstance(operand, Number):
         operand = operand.tracer
@@ -377,6 +387,7 @@ def promoted(*operands: Any) -> list[Tracer]:
 
 
 def broadcast(x: Tracer, shape: Any) -> Tracer:
+    """The elements, stretched to that shape in memory of their own."""
     dims = tuple(dims_of(shape))
     if same_shape(x.dims, dims):
         return x.copy()

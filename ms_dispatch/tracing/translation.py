@@ -36,13 +36,14 @@ def call_function(
 
 
 @traces("method")
-def _call_method(name: str, /, *arguments: object, **keywords: object) -> Any:
+def call_method(name: str, /, *arguments: object, **keywords: object) -> Any:
+    """The array comes first among the arguments."""
     return _translate(f"ndarray.{name}", METHODS[name], *arguments, **keywords)
 
 
 def _detached(x: Tracer) -> Tracer:
     copy = x.duplicate()
-    copy.is_dense = copy.is_ordered = x.is_dense or x.ndim < 2
+    copy.is_dense = copy.is_c_ordered = x.is_dense or x.ndim < 2
     return copy
 
 

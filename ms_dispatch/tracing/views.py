@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -16,18 +16,7 @@ from ms_dispatch.graph.traced import LOAD, STORE, Coverage
 from ms_dispatch.tracing import inference
 from ms_dispatch.tracing.sizes import Size, dim_of, dims_of
 from ms_dispatch.tracing.trace import current
-from ms_dispatch.tracing.tracer import Replay, Tracer, broadcast, lift, node
-
-
-class Cut(NamedTuple):
-    """What is taken of one axis. With a step of 0 it is one element, and the axis goes."""
-
-    start: Dim
-    step: int
-    length: Dim = 1
-
-    def is_whole(self, size: Dim) -> bool:
-        return self.step == 1 and same(self.start, 0) and same(self.length, size)
+from ms_dispatch.tracing.tracer import Cut, Replay, Tracer, broadcast, lift, node
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,10 +54,10 @@ class Region:
         fitted = inference.stretched(content.value, self.dims)
         return self._node(STORE, [x.value, fitted], Spec(x.dtype, x.dims))
 
-    def within(self, outer: Region, sizes: Sequence[Dim]) -> Region | None:
+    def within(self, outer: Sequence[Cut], sizes: Sequence[Dim]) -> Region | None:
         """This part of that part of an array of `sizes`, as one region where that is simple."""
         cuts, inner = [], iter(self.cuts)
-        for cut, size in zip(outer.cuts, sizes, strict=True):
+        for cut, size in zip(outer, sizes, strict=True):
             part = next(inner) if cut.step else None
             if part is None or cut.is_whole(size):
                 cuts.append(part or cut)
@@ -188,8 +177,8 @@ def _located(x: Tracer, items: Sequence[Any]) -> tuple[Tracer, Region]:
     picking = [item for item in items if item is not None]
     region = Region(tuple(map(cut_of, picking, x.dims)))
     window = x.window
-    if window is not None and window.region is not None:
-        joined = region.within(window.region, window.parent.dims)
+    if window is not None and window.cuts is not None:
+        joined = region.within(window.cuts, window.parent.dims)
         if joined is not None:
             return window.parent, joined
     return x, region
@@ -206,8 +195,11 @@ def index(x: Tracer, key: Sequence[Any]) -> Tracer:
     parent, region = _located(x, items)
     if len(key) == x.ndim and all(map(is_integer, key)):
         return region.read(parent).copy()
-    view = parent.viewed(region.read, region.written, region.replay, region)
-    view.is_ordered, view.is_reversed = parent.is_ordered, parent.is_reversed and view.ndim > 1
+    view = parent.viewed(region.read, region.written, region.replay, region.cuts)
+    view.is_c_ordered, view.is_fortran_ordered = (
+        parent.is_c_ordered,
+        parent.is_fortran_ordered and view.ndim > 1,
+    )
     view.is_dense = parent.is_dense and region.is_dense_in(parent.dims)
     has_new_axes = any(item is None for item in items)
     return regrouped(view, _with_new_axes(region.dims, items)) if has_new_axes else view
@@ -255,8 +247,8 @@ def regrouped(a: Tracer, shape: Any) -> Tracer:
     view = a.viewed(
         lambda x: reshaped(x, dims), lambda x, part: reshaped(part, x.dims), (np.reshape, dims)
     )
-    view.is_dense, view.is_ordered = a.is_dense, a.is_ordered
-    view.is_reversed = a.is_reversed and view.ndim > 1
+    view.is_dense, view.is_c_ordered = a.is_dense, a.is_c_ordered
+    view.is_fortran_ordered = a.is_fortran_ordered and view.ndim > 1
     return view
 
 
@@ -281,7 +273,7 @@ def transposed(a: Tracer, order: Sequence[int]) -> Tracer:
         lambda x, view: node("Transpose", view, perm=back),
         replay,
     )
-    view.is_reversed = a.is_ordered and order == tuple(range(a.ndim))[::-1]
+    view.is_fortran_ordered = a.is_c_ordered and order == tuple(range(a.ndim))[::-1]
     return view
 
 

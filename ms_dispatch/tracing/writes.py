@@ -94,14 +94,13 @@ def _changes(mutable: Mutable) -> Iterator[tuple[Hashable, object, object]]:
     """The keys that were both read and written, with their contents before and after."""
     if isinstance(mutable, Fields):
         for key in mutable.written:
-            load: Any = mutable.slots[key].load
-            content = mutable.slots[key].content
-            if load.cache_info().currsize and content is not UNREAD and load() is not ABSENT:
-                yield key, load(), content
+            slot = mutable.slots[key]
+            if slot.was_loaded and slot.content is not UNREAD and slot.loaded() is not ABSENT:
+                yield key, slot.loaded(), slot.content
     elif isinstance(mutable, ListObject) and not mutable.keeps_its_items:
-        load = mutable.slot.load
-        if load.cache_info().currsize:
-            yield from zip(itertools.count(), load(), mutable.slot.content, strict=False)
+        slot = mutable.slot
+        if slot.was_loaded:
+            yield from zip(itertools.count(), slot.loaded(), slot.content, strict=False)
 
 
 def _changed_numbers(path: Hashable, before: Any, after: Any) -> Iterator[Hashable]:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ms_dispatch as msd
-from ms_dispatch.tracing.execution import prepare
+from ms_dispatch.tracing.execution import Runner
 from tests.support.segments import RandomSegment, evaluate
 
 
@@ -35,7 +35,7 @@ def check_call(runner, segment, arguments):
 def check_random_segment(seed, is_compiled):
     random = RandomSegment(seed)
     with contextlib.nullcontext() if is_compiled else without_the_builder():
-        runner = prepare(random.segment)
+        runner = Runner(random.segment)
     assert check_call(runner, random.segment, random.arguments(1))
     runner.wait()
     assert (runner.report().tasks[0].kernel == "machine code") == is_compiled

@@ -11,11 +11,10 @@ from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from ms_dispatch.errors import ModelError
-from ms_dispatch.graph import Declaration
+from ms_dispatch.graph import Array, Declaration
 from ms_dispatch.graph.dtypes import dtype_of, number_of
 from ms_dispatch.importer.bits import stored_size
 from ms_dispatch.importer.external import ExternalData
-from ms_dispatch.ort.feeds import Array
 from ms_dispatch.ort.loaded import LoadedModel
 from ms_dispatch.ort.options import GraphOptimizationLevel
 from ms_dispatch.ort.saving import parts

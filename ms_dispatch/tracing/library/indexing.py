@@ -10,10 +10,11 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from ms_dispatch.graph import Shape, Spec, Value, same
 from ms_dispatch.graph.traced import Coverage
+from ms_dispatch.opdef.rules import as_tuple
 from ms_dispatch.tracing import views
 from ms_dispatch.tracing.inference import broadcast_dims, require_equal
 from ms_dispatch.tracing.library.making import counting
-from ms_dispatch.tracing.library.shaping import flat, moveaxis
+from ms_dispatch.tracing.library.shaping import flat, moveaxis, with_axis
 from ms_dispatch.tracing.table import TRACED, traces, traces_view
 from ms_dispatch.tracing.trace import INT64, current, refuse
 from ms_dispatch.tracing.tracer import (
@@ -54,10 +55,6 @@ def nonzero(a: Tracer) -> tuple[Tracer, ...]:
 
 TRACED[np.flatnonzero] = lambda a: nonzero(flat(lift(a)))[0]
 TRACED[np.argwhere] = lambda a: _coordinates(lift(a)).T
-
-
-def _as_tuple(key: Any) -> tuple[Any, ...]:
-    return key if isinstance(key, tuple) else (key,)
 
 
 def _index_array(item: Any) -> Tracer:
@@ -119,7 +116,7 @@ def _selection(x: Tracer, key: Sequence[Any]) -> _Selection:
 
 @traces("getitem")
 def get_item(x: Tracer, key: Any) -> Tracer:
-    items = _as_tuple(key)
+    items = as_tuple(key)
     if all(map(views.is_basic, items)):
         return views.index(x, items)
     chosen = _selection(x, items)
@@ -132,8 +129,8 @@ def get_item(x: Tracer, key: Any) -> Tracer:
         result = moveaxis(result, range(len(chosen.shape)), chosen.places).copy()
     if not result.ndim and any(item is ... for item in items):
         return result.as_array()
-    result.is_dense = result.is_ordered = chosen.place == 0 or result.ndim < 2
-    result.is_reversed = chosen.place == 1 and result.ndim == 2 and len(chosen.shape) == 1
+    result.is_dense = result.is_c_ordered = chosen.place == 0 or result.ndim < 2
+    result.is_fortran_ordered = chosen.place == 1 and result.ndim == 2 and len(chosen.shape) == 1
     return result
 
 
@@ -153,9 +150,9 @@ def _in_whole_array(chosen: _Selection) -> tuple[Tracer, Tracer]:
     A write through these copies nothing. They run over the picks, and then over the slices.
     """
     window = chosen.view.window
-    if window is None or window.region is None:
+    if window is None or window.cuts is None:
         return chosen.leading, chosen.tuples
-    whole, cuts = window.parent, window.region.cuts
+    whole, cuts = window.parent, window.cuts
     kept = [axis for axis, cut in enumerate(cuts) if cut.step]
     picks = {kept[axis]: index for axis, index in zip(chosen.axes, chosen.indices, strict=True)}
     partial = [axis for axis, cut in enumerate(cuts) if not cut.is_whole(whole.dims[axis])]
@@ -196,7 +193,7 @@ def _scatter(x: Tracer, key: Sequence[Any], content: Tracer, reduction: str = "n
 def set_item(x: Tracer, key: Any, content: Any) -> None:
     if x.is_scalar:
         raise TypeError("a NumPy scalar cannot be written to")
-    items, content = _as_tuple(key), _assignable(content, x.dtype)
+    items, content = as_tuple(key), _assignable(content, x.dtype)
     if all(map(views.is_basic, items)):
         views.store(x, items, content)
     elif isinstance(key, Tracer) and key.dtype == bool and key.ndim > 0 and not content.ndim:
@@ -214,15 +211,15 @@ def set_item(x: Tracer, key: Any, content: Any) -> None:
 def _add_at(a: Tracer, indices: Any, b: Any, /) -> None:
     if np.result_type(a.dtype, lift(b).dtype) != a.dtype or a.dtype.kind not in "iuf":
         refuse("np.add.at is compiled where the sums have the array's dtype")
-    if all(map(views.is_basic, _as_tuple(indices))):
+    if all(map(views.is_basic, as_tuple(indices))):
         set_item(a, indices, get_item(a, indices) + lift(b))
     else:
-        _scatter(a, _as_tuple(indices), lift(b, a.dtype).copy(), "add")
+        _scatter(a, as_tuple(indices), lift(b, a.dtype).copy(), "add")
 
 
 @traces(np.take)
 def take(a: Tracer, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Tracer:
-    a, axis = (flat(a), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
+    a, axis = with_axis(a, axis)
     places: Any = lift(_index_array(indices), INT64)
     if mode != "raise":
         size = a.shape[axis]
@@ -242,7 +239,7 @@ def _along_axis(arr: Tracer, indices: Tracer, axis: int) -> tuple[Any, ...]:
 
 @traces(np.take_along_axis)
 def _take_along_axis(arr: Tracer, indices: Tracer, axis: int | None = -1) -> Tracer:
-    arr, axis = (flat(arr), 0) if axis is None else (arr, axis)
+    arr, axis = with_axis(arr, axis)
     return get_item(arr, _along_axis(arr, indices, axis))
 
 
@@ -282,7 +279,7 @@ def _unravel_index(indices: Tracer, shape: Any) -> tuple[Any, ...]:
 
 @traces(np.delete)
 def _delete(arr: Tracer, obj: Any, axis: int | None = None) -> Tracer:
-    arr, axis = (flat(arr), 0) if axis is None else (arr, normalize_axis_index(axis, arr.ndim))
+    arr, axis = with_axis(arr, axis)
     kept = broadcast(lift(True), [arr.dims[axis]])
     set_item(kept, obj, False)
     if views.is_basic(obj):

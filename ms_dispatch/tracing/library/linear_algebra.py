@@ -97,7 +97,7 @@ def _einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
     if not others and not _sums(subscripts):
         return first.viewed(compute)
     result = compute(first)
-    result.is_dense = result.is_ordered = result.ndim < 2
+    result.is_dense = result.is_c_ordered = result.ndim < 2
     return result
 
 

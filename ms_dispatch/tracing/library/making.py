@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.graph import ceil_div, maximum
+from ms_dispatch.graph import Dim, ceil_div, maximum
 from ms_dispatch.tracing import views
 from ms_dispatch.tracing.memory_order import copy_in_order, laid_out_like
-from ms_dispatch.tracing.sizes import dim_of, dims_of, size_of
+from ms_dispatch.tracing.sizes import dim_of, dims_of, length_of_range, size_of
 from ms_dispatch.tracing.table import TRACED, traces, traces_view
 from ms_dispatch.tracing.trace import INT64, refuse
 from ms_dispatch.tracing.tracer import (
@@ -32,9 +32,8 @@ def counting(stop: Any) -> Tracer:
     return _range(0, dim, 1)
 
 
-def _range(start: Any, stop: Any, step: int) -> Tracer:
-    sign = 1 if step > 0 else -1
-    count = maximum(ceil_div((stop - start) * sign, step * sign), 0)
+def _range(start: Dim, stop: Dim, step: int) -> Tracer:
+    count = length_of_range(start, stop, step)
     return lift(node("Range", *map(lift, (start, stop, step)), dims=[count]))
 
 
@@ -153,7 +152,7 @@ def _contiguous(a: Any, dtype: Any = None) -> Tracer:
     if array.is_dense:
         return array
     result = array.viewed(Tracer.copy, None, (np.ascontiguousarray,))
-    result.is_dense = result.is_ordered = True
+    result.is_dense = result.is_c_ordered = True
     return result
 
 

@@ -7,7 +7,6 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import maximum
@@ -15,7 +14,7 @@ from ms_dispatch.graph.dims import MAX_DIM
 from ms_dispatch.tracing import control, views
 from ms_dispatch.tracing.inference import require_equal
 from ms_dispatch.tracing.library.making import full
-from ms_dispatch.tracing.library.shaping import along, flat, moveaxis
+from ms_dispatch.tracing.library.shaping import along, flat, moveaxis, with_axis
 from ms_dispatch.tracing.sizes import dim_of, dims_of
 from ms_dispatch.tracing.table import TRACED, traces
 from ms_dispatch.tracing.trace import INT64, current, refuse
@@ -31,10 +30,6 @@ from ms_dispatch.tracing.tracer import (
 
 #: On longer lines NumPy's own sort makes up for the call.
 _MAX_NATIVE_SORT = 1024
-
-
-def _lines(a: Tracer, axis: int | None) -> tuple[Tracer, int]:
-    return (flat(a), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
 
 
 def _suits_top_k(a: Tracer, axis: int) -> bool:
@@ -56,7 +51,7 @@ def _is_stable(kind: str | None, stable: bool | None) -> bool:
 
 @traces(np.sort)
 def sort(a: Tracer, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Any:
-    a, axis = _lines(a, axis)
+    a, axis = with_axis(a, axis)
     _is_stable(kind, stable)
     if _suits_top_k(a, axis):
         return _top_k(a, axis)[0]
@@ -65,7 +60,7 @@ def sort(a: Tracer, axis: int | None = -1, kind: Any = None, *, stable: Any = No
 
 @traces(np.argsort)
 def _argsort(a: Tracer, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Any:
-    a, at = _lines(a, axis)
+    a, at = with_axis(a, axis)
     is_stable = _is_stable(kind, stable)
 
     def by_numpy() -> Tracer:
@@ -83,7 +78,7 @@ def _argsort(a: Tracer, axis: int | None = -1, kind: Any = None, *, stable: Any 
 
 
 def _partition(op: str, a: Tracer, kth: Any, axis: int | None = -1) -> Tracer:
-    a, axis = _lines(a, axis)
+    a, axis = with_axis(a, axis)
     places, dtype = Tracer(current().integers(dims_of(kth))), INT64 if "Arg" in op else a.dtype
     return typed_node(f"ms_dispatch::{op}", [a, places], dtype, a.dims, may_fail=True, axis=axis)
 
@@ -124,7 +119,7 @@ def _bincount(x: Tracer, /, weights: Any = None, minlength: Any = 0) -> Tracer:
     require_at_least(least, 0)
     require((x >= 0) & (x < MAX_DIM))
     needed = dim_of(x.max(initial=-1) + 1, low=0)
-    is_enough = (minlength is not None and not isinstance(least, int)) or least > 0
+    is_enough = not isinstance(least, int) or least > 0
     if is_enough and views.is_usual(least - needed):
         needed = least
     if weights is None:

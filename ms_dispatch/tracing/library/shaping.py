@@ -38,6 +38,11 @@ def flat(a: Tracer) -> Tracer:
     return reshaped(a, [a.size])
 
 
+def with_axis(a: Tracer, axis: int | None) -> tuple[Tracer, int]:
+    """The array and an axis of it, for a function to which None means all elements in a row."""
+    return (flat(a), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
+
+
 @traces_view(np.reshape)
 def _reshape(a: Tracer, shape: Any, order: str = "C") -> Tracer:
     if order == "F":
@@ -142,10 +147,8 @@ def _concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Any
         return reshaped(arrays, [arrays.dims[0] * arrays.dims[1], *arrays.dims[2:]])
     parts = promoted(*(_joinable(x, dtype) for x in arrays))
     if axis is None:
-        parts = [*map(flat, parts)]
-    return node(
-        "Concat", *parts, axis=0 if axis is None else normalize_axis_index(axis, parts[0].ndim)
-    )
+        return node("Concat", *map(flat, parts), axis=0)
+    return node("Concat", *parts, axis=normalize_axis_index(axis, parts[0].ndim))
 
 
 @traces(np.stack)
@@ -180,9 +183,8 @@ def _dstack(tup: Any) -> Any:
 @traces(np.block)
 def _block(arrays: Any) -> Any:
     rows = [[*map(lift, row)] if isinstance(row, list) else [] for row in arrays]
-    if not isinstance(arrays, list) or not all(
-        row and max(x.ndim for x in row) <= 2 for row in rows
-    ):
+    has_matrices = all(row and max(x.ndim for x in row) <= 2 for row in rows)
+    if not isinstance(arrays, list) or not has_matrices:
         refuse("block is compiled for a list of lists of matrices")
     if any(isinstance(x, list | tuple) for row in arrays for x in row):
         refuse("block is compiled for two levels of lists")
@@ -275,7 +277,7 @@ def _tile(A: Tracer, reps: Any) -> Any:
 
 @traces(np.repeat)
 def _repeat(a: Tracer, repeats: Any, axis: int | None = None) -> Any:
-    a, axis = (flat(a), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
+    a, axis = with_axis(a, axis)
     if not views.is_integer(repeats):
         counts = broadcast(lift(repeats), [a.dims[axis]])
         require(counts >= 0)

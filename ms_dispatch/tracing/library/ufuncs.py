@@ -299,9 +299,9 @@ def _nan_to_num(x: Tracer, *, nan: float = 0.0, posinf: Any = None, neginf: Any 
 
 @traces(np.result_type)
 def _result_type(*operands: Any) -> Any:
-    return np.result_type(
-        *(
-            x.dtype if isinstance(x, Tracer) else python_type(x)() if is_weak(x) else x
-            for x in operands
-        )
-    )
+    def example(x: Any) -> Any:
+        if isinstance(x, Tracer):
+            return x.dtype
+        return python_type(x)() if is_weak(x) else x
+
+    return np.result_type(*map(example, operands))
