@@ -10,7 +10,7 @@ namespace msd {
 namespace {
 
 // The params are the function's address, and then a Source and a value for each argument.
-// ms_dispatch/foreign/pointers.py has the same numbers.
+// ms_dispatch/foreign/calls.py has the same numbers.
 enum Source : int64_t {
   kInteger,       // the value itself
   kReal,          // the value is the bits of a double, or of a float in its low half

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ms_dispatch.dispatch import providers, ranking, variations
@@ -14,6 +14,7 @@ from ms_dispatch.dispatch.kernel import Kernel
 from ms_dispatch.dispatch.operation import Op
 from ms_dispatch.dispatch.places import ANY, Place
 from ms_dispatch.dispatch.reports import spell_call
+from ms_dispatch.dispatch.signatures import Arguments, Keywords
 from ms_dispatch.dispatch.trials import Trial, as_arguments
 from ms_dispatch.dispatch.variations import Example
 from ms_dispatch.errors import CheckError, InputError
@@ -24,8 +25,8 @@ _NUDGES = 3
 
 def check(
     op: Op | Kernel | str,
-    args: Sequence[Any] | None = None,
-    attributes: Mapping[str, Any] | None = None,
+    args: Arguments | None = None,
+    attributes: Keywords | None = None,
     *,
     rtol: float | None = None,
     atol: float | None = None,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ms_dispatch.dispatch import providers
 from ms_dispatch.dispatch.places import ANY, Place, as_place
+from ms_dispatch.dispatch.signatures import Function
 from ms_dispatch.errors import RegistrationError
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ class Declarations(NamedTuple):
     outputs: Mapping[int, Place] = {}
     opsets: tuple[int, int | None] | None = None
     version: Any = None
-    when: Callable[..., Any] | None = None
+    when: Function | None = None
     #: Ranks built-in kernels of one priority for a call, the lowest first.
     cost: Callable[..., float] | None = None
     #: The inputs that must be constants, which in an eager call means packed.

@@ -6,7 +6,7 @@ import inspect
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Generic, Protocol, TypeVar, overload
 
 import numpy as np
@@ -27,7 +27,7 @@ from ms_dispatch.dispatch.registry import (
     unrecorded,
     write_lock,
 )
-from ms_dispatch.dispatch.signatures import Function, Parameters
+from ms_dispatch.dispatch.signatures import Arguments, Function, Keywords, Parameters
 from ms_dispatch.dispatch.wrappers import is_superseded
 from ms_dispatch.errors import RegistrationError
 
@@ -213,13 +213,13 @@ class OpEntry:
             for watcher in list(self.watchers):
                 watcher._forget()
 
-    def has_literals(self, arguments: Sequence[Any]) -> bool:
+    def has_literals(self, arguments: Arguments) -> bool:
         """Whether arguments of these kinds may need `converted`."""
         if self._normalize is None:
             return False
         return not all(x is None or hasattr(x, "shape") for x in arguments)
 
-    def converted(self, arguments: Sequence[Any]) -> Sequence[Any]:
+    def converted(self, arguments: Arguments) -> Sequence[Any]:
         """The arguments with lists and numbers as arrays, where this is a built-in op."""
         if self._normalize is None or not any(isinstance(x, _LITERALS) for x in arguments):
             return arguments
@@ -232,7 +232,7 @@ class OpEntry:
         return self._normalize(viewed, {})[0]
 
     def normalized(
-        self, arguments: Sequence[Any], keywords: Mapping[str, Any]
+        self, arguments: Arguments, keywords: Keywords
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """A call as the rules see it: arrays by position, and attributes by keyword."""
         arguments, attributes = self.parameters.by_position(arguments, keywords)
@@ -240,7 +240,7 @@ class OpEntry:
             attributes.pop("out", None)
         return tuple(self.converted(arguments)), attributes
 
-    def apply_rule(self, specs: Sequence[Any], attributes: Mapping[str, Any]) -> tuple[Any, ...]:
+    def apply_rule(self, specs: Arguments, attributes: Keywords) -> tuple[Any, ...]:
         """What the shape rule gives, as a tuple. It need not repeat the op's defaults."""
         assert self.shape is not None
         padding, named = self.parameters.defaults_needed_by(

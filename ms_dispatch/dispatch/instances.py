@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from ms_dispatch.dispatch import providers
 from ms_dispatch.dispatch.locks import ForkSafeLock
 from ms_dispatch.dispatch.places import dtype_of
-from ms_dispatch.dispatch.signatures import Parameters
+from ms_dispatch.dispatch.signatures import Function, Keywords, Parameters
 from ms_dispatch.dispatch.traits import ArrayKind, describe
 
 _MAX_INSTANCES = 1024
@@ -26,7 +26,7 @@ class Prepared:
     Calls take turns, so none meets state that was prepared for another thread's shapes.
     """
 
-    def __init__(self, instance: Any, call: Callable[..., Any]) -> None:
+    def __init__(self, instance: Any, call: Function) -> None:
         self._instance, self._call = instance, call
         self._kinds: list[Any] | None = None
         self._constants: Constants = None
@@ -69,19 +69,19 @@ class Instances:
         instance = self._instance(attributes)
         return instance.run(None, *arrays) if type(instance) is Prepared else instance(*arrays)
 
-    def instance(self, attributes: Mapping[str, Any], constants: Constants) -> Callable[..., Any]:
+    def instance(self, attributes: Keywords, constants: Constants) -> Function:
         """The one instance for these attributes, as a function of arrays."""
         instance = self._instance(attributes)
         if type(instance) is Prepared:
             return functools.partial(instance.run, constants or None)
-        return cast(Callable[..., Any], instance)
+        return cast(Function, instance)
 
-    def _instance(self, attributes: Mapping[str, Any]) -> Any:
+    def _instance(self, attributes: Keywords) -> Any:
         key = self._key(attributes) if attributes else ()
         instance = self._instances.get(key)
         return self._make(key, attributes) if instance is None else instance
 
-    def _key(self, attributes: Mapping[str, Any]) -> Hashable:
+    def _key(self, attributes: Keywords) -> Hashable:
         """Spelling out a default makes no second instance."""
         defaults = self._op_parameters.defaults
         frozen = {name: _frozen(value) for name, value in sorted(attributes.items())}
@@ -91,7 +91,7 @@ class Instances:
             if name not in defaults or value != _frozen(defaults[name])
         )
 
-    def _make(self, key: Hashable, attributes: Mapping[str, Any]) -> Any:
+    def _make(self, key: Hashable, attributes: Keywords) -> Any:
         with self._lock():
             if key not in self._instances:
                 if len(self._instances) >= _MAX_INSTANCES:
@@ -104,9 +104,7 @@ class Instances:
                 self._instances[key] = Prepared(instance, call) if has_prepare else call
             return self._instances[key]
 
-    def _with_defaults(
-        self, instance: Callable[..., Any], attributes: Mapping[str, Any]
-    ) -> Callable[..., Any]:
+    def _with_defaults(self, instance: Function, attributes: Keywords) -> Function:
         """The instance, given the op's defaults for the inputs that a call leaves out."""
         takes = Parameters(instance)
         needed = functools.cache(

@@ -21,7 +21,7 @@ from ms_dispatch.dispatch.ranking import Slot, Verdict
 from ms_dispatch.dispatch.registry import caller_source
 from ms_dispatch.dispatch.routes import Router
 from ms_dispatch.dispatch.scope import current_places
-from ms_dispatch.dispatch.signatures import Function
+from ms_dispatch.dispatch.signatures import Arguments, Function, Keywords
 from ms_dispatch.dispatch.traits import Traits
 from ms_dispatch.errors import RegistrationError
 
@@ -190,9 +190,7 @@ class Op(Router):
     def _pins(self) -> Sequence[PinEntry]:
         return self._entry.pins
 
-    def _judge(
-        self, arguments: Sequence[Any], keywords: Mapping[str, Any]
-    ) -> tuple[str, list[Verdict]]:
+    def _judge(self, arguments: Arguments, keywords: Keywords) -> tuple[str, list[Verdict]]:
         op = self._entry
         arguments, attributes = op.normalized(arguments, keywords)
         verdicts = ranking.rank_kernels(op, op.kernels, current_places(), arguments, attributes)

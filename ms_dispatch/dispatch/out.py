@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ms_dispatch.dispatch.places import ANY
+from ms_dispatch.dispatch.signatures import Function
 from ms_dispatch.dispatch.traits import ArrayKind, Traits, describe, host_view
 from ms_dispatch.errors import InputError
 
@@ -16,8 +17,8 @@ if TYPE_CHECKING:
 
 
 def with_out(
-    call: Callable[..., Any], kernel: KernelEntry, arrays: Mapping[int | str, Traits], out: Any
-) -> Callable[..., Any]:
+    call: Function, kernel: KernelEntry, arrays: Mapping[int | str, Traits], out: Any
+) -> Function:
     """`call`, made to serve calls whose `out` is like this one."""
     key = kernel.op.key
 

@@ -10,7 +10,7 @@ import numpy as np
 from ms_dispatch.dispatch import ranking
 from ms_dispatch.dispatch.ranking import Slot
 from ms_dispatch.dispatch.registry import Handle, Removable, WatchedRegistry
-from ms_dispatch.dispatch.signatures import Parameters
+from ms_dispatch.dispatch.signatures import Arguments, Keywords, Parameters
 from ms_dispatch.dispatch.traits import Traits
 
 if TYPE_CHECKING:
@@ -73,12 +73,12 @@ class PinEntry:
         """Whether a call that it `is_for` is its own."""
         return True
 
-    def fits_fused(self, specs: Sequence[Any], attributes: Mapping[str, Any]) -> bool:
+    def fits_fused(self, specs: Arguments, attributes: Keywords) -> bool:
         """The same for a fused form of its op, whose first two inputs are the op's."""
         own = self.kernel.op.parameters.keyword_only
         return self.fits(*specs[:2], **{k: v for k, v in attributes.items() if k in own})
 
-    def test_for(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Predicate | None:
+    def test_for(self, arguments: Arguments, keywords: Keywords) -> Predicate | None:
         """The quickest stand-in for `fits` on calls that look like this one; None if all fit."""
         return None
 
@@ -120,7 +120,7 @@ class ConditionalPin(PinEntry):
         seen = ranking.as_seen_by(self.kernel, arguments)
         return bool(self._when(*seen, *padding, **named, **attributes))
 
-    def test_for(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Predicate:
+    def test_for(self, arguments: Arguments, keywords: Keywords) -> Predicate:
         parameters = self.kernel.op.parameters
         defaults = parameters.defaults_needed_by(self._parameters, len(arguments), keywords)
         is_plain = all(type(x) is np.ndarray for x in arguments) and "out" not in keywords

@@ -19,6 +19,7 @@ from ms_dispatch.dispatch.places import (
 )
 from ms_dispatch.dispatch.reasons import why_ahead, why_behind
 from ms_dispatch.dispatch.registry import Registry
+from ms_dispatch.dispatch.signatures import Arguments, Keywords
 from ms_dispatch.dispatch.traits import (
     ArrayKind,
     Traits,
@@ -68,7 +69,7 @@ class Match(NamedTuple):
 
 
 def arrays_of(
-    op: OpEntry, arguments: Sequence[Any], attributes: Mapping[str, Any], planning: bool = False
+    op: OpEntry, arguments: Arguments, attributes: Keywords, planning: bool = False
 ) -> dict[Slot, Traits]:
     """The arguments that a kernel's place must hold for, by position or keyword."""
     found: list[tuple[Slot, Traits | None]]
@@ -116,7 +117,7 @@ def cost_groups(matches: Iterable[Match]) -> Iterator[list[Match]]:
 
 
 def by_cost(
-    groups: Iterable[list[Match]], arguments: Sequence[Any], attributes: Mapping[str, Any]
+    groups: Iterable[list[Match]], arguments: Arguments, attributes: Keywords
 ) -> Iterator[Match]:
     """The matches of `cost_groups` in the order of one call. Costs are asked as late as can be."""
     for group in groups:
@@ -134,8 +135,8 @@ def rank_kernels(
     op: OpEntry,
     kernels: Iterable[KernelEntry],
     places: Sequence[Place],
-    arguments: Sequence[Any],
-    attributes: Mapping[str, Any],
+    arguments: Arguments,
+    attributes: Keywords,
     *,
     opset: int | None = None,
     planning: bool = False,
@@ -180,8 +181,8 @@ def distance(match: Match, arrays: Mapping[Slot, Traits]) -> tuple[int, int]:
 def first_choice(
     matches: Iterable[Match],
     pins: Sequence[PinEntry],
-    specs: Sequence[Any],
-    attributes: Mapping[str, Any],
+    specs: Arguments,
+    attributes: Keywords,
 ) -> Verdict | None:
     """The planner's short cut to the first of `rank_kernels`, which asks few predicates.
 
@@ -200,7 +201,7 @@ def first_choice(
     return next(iter(_justify(accepted, pins)), None)
 
 
-def allows(kernel: KernelEntry, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> bool:
+def allows(kernel: KernelEntry, arguments: Arguments, attributes: Keywords) -> bool:
     """What the kernel's `when` says, if it has one."""
     if kernel.when is None:
         return True
@@ -236,7 +237,7 @@ def as_ndarray(array: Any) -> np.ndarray[Any, Any]:
     return host_view(array) if hasattr(array, "__dlpack__") else np.asarray(array)
 
 
-def as_seen_by(kernel: KernelEntry, arguments: Sequence[Any]) -> list[Any]:
+def as_seen_by(kernel: KernelEntry, arguments: Arguments) -> list[Any]:
     described = enumerate(map(describe, arguments))
     return [
         as_ndarray(arguments[at]) if traits and needs_view(kernel, at, traits) else arguments[at]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ms_dispatch.dispatch.places import Place
 from ms_dispatch.dispatch.ranking import Verdict
+from ms_dispatch.dispatch.signatures import Arguments, Keywords
 from ms_dispatch.dispatch.traits import describe
 from ms_dispatch.errors import DispatchError
 from ms_dispatch.text import printable
@@ -31,7 +32,7 @@ def spell_scope(places: Sequence[Place]) -> str:
     return ", ".join(p.target if p == Place(p.target) else str(p) for p in places)
 
 
-def spell_call(op: OpEntry, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> str:
+def spell_call(op: OpEntry, arguments: Arguments, attributes: Keywords) -> str:
     parts = [_spell_value(argument) for argument in arguments]
     parts += [f"{name}={_spell_value(value)}" for name, value in attributes.items()]
     return f"{op.key}({', '.join(parts)})"

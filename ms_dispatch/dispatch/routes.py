@@ -14,7 +14,7 @@ from ms_dispatch.dispatch.entry_points import load_plugins
 from ms_dispatch.dispatch.out import with_out
 from ms_dispatch.dispatch.places import ANY, Place
 from ms_dispatch.dispatch.ranking import Slot
-from ms_dispatch.dispatch.signatures import Function, Parameters
+from ms_dispatch.dispatch.signatures import Arguments, Function, Keywords, Parameters
 from ms_dispatch.dispatch.traits import Traits, describe
 from ms_dispatch.dispatch.wrappers import calls_next_of
 
@@ -48,7 +48,7 @@ class _Cheapest:
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         return self.step(arguments, keywords).call(*arguments, **keywords)
 
-    def step(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Step:
+    def step(self, arguments: Arguments, keywords: Keywords) -> Step:
         attributes = {name: value for name, value in keywords.items() if name != "out"}
         for match in ranking.by_cost(self._groups, arguments, attributes):
             step = self._steps[match.kernel]
@@ -174,7 +174,7 @@ class Router(Dispatcher):
         verdicts = ranking.rank_kernels(op, kernels, places, arguments, attributes)
         raise reports.miss(self._spell_call(arguments, attributes), places, verdicts)
 
-    def _spell_call(self, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> str:
+    def _spell_call(self, arguments: Arguments, attributes: Keywords) -> str:
         return reports.spell_call(self._entry, arguments, attributes)
 
     def _by_position(self, /, *arguments: Any, **keywords: Any) -> Any:
@@ -219,7 +219,7 @@ class Shadowed(Router):
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._kernel.public, "next")
 
-    def _spell_call(self, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> str:
+    def _spell_call(self, arguments: Arguments, attributes: Keywords) -> str:
         return f"{super()._spell_call(arguments, attributes)} after {self._kernel.name}"
 
 
@@ -282,7 +282,7 @@ def _is_native(step: Step) -> bool:
     return step.kernel is not None and step.kernel.native
 
 
-def _chain(steps: Sequence[Step], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Route:
+def _chain(steps: Sequence[Step], arguments: Arguments, keywords: Keywords) -> Route:
     route = None
     for when, call, kernel in reversed(steps):
         route = Route(call, when, route)
@@ -292,7 +292,7 @@ def _chain(steps: Sequence[Step], arguments: Sequence[Any], keywords: Mapping[st
     return route
 
 
-def step_for(kernel: KernelEntry, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Step:
+def step_for(kernel: KernelEntry, arguments: Arguments, keywords: Keywords) -> Step:
     """The kernel and its predicate, as functions of calls that look like this one."""
     op = kernel.op
     has_out = op.builtin and "out" in keywords
@@ -315,7 +315,7 @@ def step_for(kernel: KernelEntry, arguments: Sequence[Any], keywords: Mapping[st
 
 
 def with_defaults(
-    function: Function, op: OpEntry, callee: Parameters, count: int, attributes: Mapping[str, Any]
+    function: Function, op: OpEntry, callee: Parameters, count: int, attributes: Keywords
 ) -> Function:
     """`function`, given those of the op's defaults that it needs and such a call leaves out."""
     padding, named = op.parameters.defaults_needed_by(callee, count, attributes)
@@ -353,7 +353,7 @@ def _on_ndarrays(function: Function, slots: Sequence[Slot]) -> Function:
 
 
 def _bind_elementwise(
-    route: Route, kernel: KernelEntry, arguments: Sequence[Any], keywords: Mapping[str, Any]
+    route: Route, kernel: KernelEntry, arguments: Arguments, keywords: Keywords
 ) -> None:
     """Lets the route call a pointwise kernel's C code itself, where this kind of call allows."""
     out = keywords.get("out")

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ms_dispatch.dispatch._core import Shortcut
 from ms_dispatch.dispatch.out import copy_out
+from ms_dispatch.dispatch.signatures import Arguments, Keywords
 from ms_dispatch.dispatch.traits import is_packed
 
 if TYPE_CHECKING:
@@ -39,8 +40,8 @@ class Call:
     def __init__(
         self,
         op: OpEntry,
-        arguments: Sequence[Any],
-        keywords: Mapping[str, Any],
+        arguments: Arguments,
+        keywords: Keywords,
         forget: Callable[[], None],
     ) -> None:
         self._op, self._forget = op, forget

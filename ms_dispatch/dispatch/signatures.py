@@ -20,7 +20,7 @@ _POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
 class Parameters:
     """A function's parameters. One that cannot be inspected is taken to accept anything."""
 
-    def __init__(self, function: Callable[..., Any], of_builtin_op: bool = False) -> None:
+    def __init__(self, function: Function, of_builtin_op: bool = False) -> None:
         self._of_builtin_op = of_builtin_op
         try:
             found = list(inspect.signature(function).parameters.values())
@@ -39,7 +39,7 @@ class Parameters:
         self.takes_any_keyword = _Parameter.VAR_KEYWORD in kinds
 
     def by_position(
-        self, arguments: Sequence[Any], keywords: Mapping[str, Any]
+        self, arguments: Arguments, keywords: Keywords
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The same call with its inputs by position.
 
@@ -61,7 +61,7 @@ class Parameters:
         return (*arguments, *moved), {k: v for k, v in keywords.items() if k not in names}
 
     def defaults_needed_by(
-        self, callee: Parameters, count: int, keywords: Mapping[str, Any]
+        self, callee: Parameters, count: int, keywords: Keywords
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The defaults to add to a call with `count` arguments, by position and by keyword.
 
@@ -84,9 +84,7 @@ class Parameters:
                 named[name] = self.defaults[own]
         return tuple(padding), named
 
-    def named_defaults_needed_by(
-        self, callee: Parameters, keywords: Mapping[str, Any]
-    ) -> dict[str, Any]:
+    def named_defaults_needed_by(self, callee: Parameters, keywords: Keywords) -> dict[str, Any]:
         """The same for a callee that takes attributes alone, as a kernel's class does."""
         return {
             name: self.defaults[name]
@@ -95,7 +93,7 @@ class Parameters:
             if self._overrules(name, callee, name)
         }
 
-    def keeping_defaults(self, op: Parameters, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    def keeping_defaults(self, op: Parameters, attributes: Keywords) -> dict[str, Any]:
         """The attributes of a node of an older opset, whose defaults are not those of `op`."""
         own = {name: value for name, value in self.defaults.items() if name in op.keyword_only}
         return {**own, **attributes}

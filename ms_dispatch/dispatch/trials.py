@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from ms_dispatch.dispatch.places import ANY
 from ms_dispatch.dispatch.providers import Runner
 from ms_dispatch.dispatch.reports import spell_call
 from ms_dispatch.dispatch.routes import step_for
+from ms_dispatch.dispatch.signatures import Arguments, Keywords
 from ms_dispatch.errors import CheckError
 
 
@@ -22,8 +23,8 @@ class Trial:
     def __init__(
         self,
         op: OpEntry,
-        arguments: Sequence[Any],
-        attributes: Mapping[str, Any],
+        arguments: Arguments,
+        attributes: Keywords,
         arrangement: str = "",
         rtol: float | None = None,
         atol: float | None = None,
@@ -77,7 +78,7 @@ class Trial:
 
 
 def _caller(
-    kernel: KernelEntry, arguments: Sequence[Any], attributes: Mapping[str, Any]
+    kernel: KernelEntry, arguments: Arguments, attributes: Keywords
 ) -> Callable[..., object]:
     """At an odd size a user's native code may write past its results, so they get guard bytes."""
     runner: Runner | None = getattr(kernel.function, "runner", None)
@@ -93,7 +94,7 @@ def _spoil_free_memory(like: Any) -> None:
     spoilt.clear()
 
 
-def _by_slot(arguments: Sequence[Any], attributes: Mapping[str, Any]) -> dict[int | str, Any]:
+def _by_slot(arguments: Arguments, attributes: Keywords) -> dict[int | str, Any]:
     return dict([*enumerate(arguments), *attributes.items()])
 
 

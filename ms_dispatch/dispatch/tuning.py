@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ms_dispatch.dispatch import ranking
@@ -16,6 +16,7 @@ from ms_dispatch.dispatch.registry import caller_source
 from ms_dispatch.dispatch.reports import miss, spell_call
 from ms_dispatch.dispatch.routes import Frozen
 from ms_dispatch.dispatch.scope import current_places
+from ms_dispatch.dispatch.signatures import Arguments, Keywords
 from ms_dispatch.dispatch.trials import Trial, as_arguments, copy_of
 from ms_dispatch.dispatch.workloads import TunedPin, workload_of
 from ms_dispatch.errors import CheckError
@@ -26,8 +27,8 @@ _SECONDS_A_ROUND = 0.002
 
 def tune(
     op: Op | str,
-    args: Sequence[Any],
-    attributes: Mapping[str, Any] | None = None,
+    args: Arguments,
+    attributes: Keywords | None = None,
     **keywords: Any,
 ) -> Pin:
     """Times the kernels in scope that agree with the reference here, and pins the fastest.
@@ -49,9 +50,7 @@ def tune(
     return pin.add(source)
 
 
-def _timings(
-    op: OpEntry, arguments: Sequence[Any], attributes: Mapping[str, Any]
-) -> dict[KernelEntry, float]:
+def _timings(op: OpEntry, arguments: Arguments, attributes: Keywords) -> dict[KernelEntry, float]:
     places = current_places()
     verdicts = ranking.rank_kernels(op, op.kernels, places, arguments, attributes)
     kernels = [verdict.kernel for verdict in verdicts if verdict.accepted]

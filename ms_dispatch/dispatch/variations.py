@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from ms_dispatch.dispatch.comparison import Array
 from ms_dispatch.dispatch.entries import KernelEntry
 from ms_dispatch.dispatch.places import ANY, dtype_of, is_floating
 from ms_dispatch.dispatch.ranking import Slot, wanted_place
+from ms_dispatch.dispatch.signatures import Arguments, Keywords
 
 #: Nothing, less than a vector, whole vectors, and just past one of each width or an unrolled loop.
 _SIZES = (0, 1, 2, 3, 7, 9, 17, 33, 64, 65, 129)
@@ -22,8 +23,8 @@ _MAX_ELEMENTS = 1 << 16
 class Example(NamedTuple):
     """The arguments and the attributes of a call."""
 
-    arguments: Sequence[Any]
-    attributes: Mapping[str, Any]
+    arguments: Arguments
+    attributes: Keywords
 
     def mapped(self, change: Callable[[Slot, Array], Any]) -> Example:
         """With each array replaced, those in lists, tuples and dicts included."""
@@ -129,7 +130,7 @@ _ARRANGEMENTS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def arrangements(arguments: Sequence[Any]) -> Iterator[tuple[str, list[Any]]]:
+def arrangements(arguments: Arguments) -> Iterator[tuple[str, list[Any]]]:
     """The arguments as given, and then with each other arrangement of their elements."""
 
     def strides(values: Sequence[Any]) -> list[Any]:

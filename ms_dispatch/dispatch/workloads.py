@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
 from ms_dispatch.dispatch.pins import PinEntry, Predicate
 from ms_dispatch.dispatch.places import precision_of
 from ms_dispatch.dispatch.ranking import Slot
+from ms_dispatch.dispatch.signatures import Arguments, Keywords
 from ms_dispatch.dispatch.traits import ArrayKind, Traits
 from ms_dispatch.errors import Error
 
@@ -43,7 +44,7 @@ class Workload(NamedTuple):
 
 
 def workload_of(
-    op: OpEntry, arguments: Sequence[Any], attributes: Mapping[str, Any], planning: bool = False
+    op: OpEntry, arguments: Arguments, attributes: Keywords, planning: bool = False
 ) -> Workload:
     """With `planning` the arguments are Specs."""
     inputs = []
@@ -102,23 +103,23 @@ class TunedPin(PinEntry):
             self._spelling = repr(attributes)
         return True
 
-    def fits_fused(self, specs: Sequence[Any], attributes: Mapping[str, Any]) -> bool:
+    def fits_fused(self, specs: Arguments, attributes: Keywords) -> bool:
         return all(
             precision_of(spec.dtype) == operand.dtype and spec.shape == operand.shape
             for spec, operand in zip(specs[:2], self.workload.inputs, strict=False)
         ) and self._has_settings(specs[:2], attributes)
 
-    def test_for(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Predicate:
+    def test_for(self, arguments: Arguments, keywords: Keywords) -> Predicate:
         return self.fits
 
-    def _has_settings(self, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> bool:
+    def _has_settings(self, arguments: Arguments, attributes: Keywords) -> bool:
         try:
             return _settings_of(self.kernel.op, arguments, attributes) == self.workload.attributes
         except (Error, TypeError):
             return False  # An ill-formed call is refused by the kernel that it reaches.
 
 
-def _settings_of(op: OpEntry, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> str:
+def _settings_of(op: OpEntry, arguments: Arguments, attributes: Keywords) -> str:
     """What is equal for calls whose attributes mean the same. A default need not be spelt out."""
     parameters = op.parameters
     if op.builtin:

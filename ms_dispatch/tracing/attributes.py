@@ -7,12 +7,12 @@ import enum
 import functools
 import types
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from ms_dispatch.tracing import boundary, classes, containers, control, deques
 from ms_dispatch.tracing._entry import Code
+from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.calls import call
 from ms_dispatch.tracing.memory_order import copy_in_order
 from ms_dispatch.tracing.objects import (
@@ -45,11 +45,11 @@ class Super:
     receiver: Instance
 
 
-def get_attribute(x: Any, name: str) -> Any:
+def get_attribute(x: StandIn, name: str) -> StandIn:
     return control.present(find_attribute(x, name), AttributeError(name))
 
 
-def find_attribute(x: Any, name: str) -> Any:
+def find_attribute(x: StandIn, name: str) -> StandIn:
     """The attribute, or ABSENT."""
     if isinstance(x, Either):
         return control.for_each_option(lambda option: find_attribute(option, name), x)
@@ -85,7 +85,7 @@ def find_attribute(x: Any, name: str) -> Any:
     return ABSENT
 
 
-def _of_array(x: Tracer, name: str) -> Any:
+def _of_array(x: Tracer, name: str) -> StandIn:
     if not hasattr(classes.type_of(x), name):
         return ABSENT
     if name in _ARRAY_FACTS:
@@ -99,12 +99,12 @@ def _of_array(x: Tracer, name: str) -> Any:
     return boundary.from_real(getattr(x, name))
 
 
-def _call_method(x: Tracer, name: str, /, *given: object, **named: object) -> Any:
+def _call_method(x: Tracer, name: str, /, *given: object, **named: object) -> StandIn:
     method = functools.partial(call_method, name)
     return boundary.with_real(method, (x, *given), named, keeps_order=name != "flatten")
 
 
-def _of_module(module: types.ModuleType, name: str) -> Any:
+def _of_module(module: types.ModuleType, name: str) -> StandIn:
     members, cls = vars(module), type(module)
     if cls is not types.ModuleType and (name not in members or hasattr(cls, name)):
         refuse(f"the class of the module {module.__name__} has a say in its attributes")
@@ -117,7 +117,7 @@ def _of_module(module: types.ModuleType, name: str) -> Any:
     return outside().fixed(members).get(name)
 
 
-def _of_class(cls: type, name: str) -> Any:
+def _of_class(cls: type, name: str) -> StandIn:
     if name in ("__name__", "__qualname__"):
         return getattr(cls, name)
     member = classes.defined(cls, name)
@@ -127,7 +127,7 @@ def _of_class(cls: type, name: str) -> Any:
     return outside().class_attribute(cls, name)
 
 
-def _of_constant(x: Any, name: str) -> Any:
+def _of_constant(x: StandIn, name: str) -> StandIn:
     if isinstance(x, enum.Enum) and name not in ("name", "value"):
         refuse(f"{type(x).__name__}.{name} is not compiled")
     member = getattr(x, name, ABSENT)
@@ -136,7 +136,7 @@ def _of_constant(x: Any, name: str) -> Any:
     if not isinstance(member, types.BuiltinMethodType):
         refuse(f"{type(x).__name__}.{name} is not compiled")
 
-    def run(*given: Any, **named: Any) -> Any:
+    def run(*given: StandIn, **named: StandIn) -> StandIn:
         complaint = f"{type(x).__name__}.{name} is compiled only for constants"
         return boundary.on_constants(member, given, named, complaint)
 
@@ -145,12 +145,12 @@ def _of_constant(x: Any, name: str) -> Any:
     return Primitive(lambda *given, **named: boundary.with_real(run, given, named))
 
 
-def _of_named_tuple(x: Any, name: str) -> Any:
+def _of_named_tuple(x: StandIn, name: str) -> StandIn:
     if name in x._fields:
         return x[x._fields.index(name)]
     if name == "_replace":
 
-        def replace(**changes: object) -> tuple[Any, ...]:
+        def replace(**changes: object) -> tuple[StandIn, ...]:
             if not changes.keys() <= set(x._fields):
                 raise ValueError("a field is not known")
             return like(
@@ -164,7 +164,7 @@ def _of_named_tuple(x: Any, name: str) -> Any:
     return ABSENT if member is ABSENT else classes.bound_to(x, type(x), name)
 
 
-def _accessor(cls: type, name: str, role: str) -> Any:
+def _accessor(cls: type, name: str, role: str) -> StandIn:
     """A property's getter or setter."""
     member, guards = classes.defined(cls, name), outside().guards
     guards.check(Code.IS, guards.find(Code.CLASS_ATTRIBUTE, guards.constant(cls), name), member)
@@ -173,7 +173,7 @@ def _accessor(cls: type, name: str, role: str) -> Any:
     return outside().fixed(getattr(member, role))
 
 
-def _of_instance(x: Instance, name: str) -> Any:
+def _of_instance(x: Instance, name: str) -> StandIn:
     if issubclass(x.cls, np.ndarray):
         refuse(classes.describe(x))
     classes.require_plain(x.cls, "__getattribute__")
@@ -195,7 +195,7 @@ def _of_instance(x: Instance, name: str) -> Any:
     return found
 
 
-def _of_super(x: Super, name: str) -> Any:
+def _of_super(x: Super, name: str) -> StandIn:
     owner = classes.owner_of(x.receiver.cls, name, x.after)
     if owner is object and name == "__init__":
         return Primitive(lambda: None)
@@ -212,7 +212,7 @@ def _of_super(x: Super, name: str) -> Any:
     return classes.bound_to(x.receiver, owner, name)
 
 
-def set_attribute(x: Any, name: str, content: object) -> None:
+def set_attribute(x: StandIn, name: str, content: object) -> None:
     if isinstance(x, Either):
         return control.for_each_option(lambda option: set_attribute(option, name, content), x)
     if type(x) is types.ModuleType:

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.graph import Expr
+from ms_dispatch.graph import Array, Expr
 from ms_dispatch.tracing import lists, views
+from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.classes import describe
 from ms_dispatch.tracing.control import for_each_option
 from ms_dispatch.tracing.list_layouts import Column, Record
@@ -25,7 +26,7 @@ from ms_dispatch.tracing.objects import (
     like,
 )
 from ms_dispatch.tracing.sizes import Symbolic, size_of
-from ms_dispatch.tracing.table import TRACED
+from ms_dispatch.tracing.table import TRACED, Translation
 from ms_dispatch.tracing.trace import refuse
 from ms_dispatch.tracing.tracer import (
     Tracer,
@@ -63,7 +64,7 @@ def is_pure(function: object) -> bool:
     return module in _PURE_MODULES and not name.startswith(_IMPURE)
 
 
-def to_real(x: Any) -> Any:
+def to_real(x: StandIn) -> Any:
     """An argument as translations take it. A list of changing length becomes an array."""
     if isinstance(x, Tracer | Symbolic) or is_constant(x):
         return x
@@ -114,7 +115,7 @@ def _as_array(stack: lists.Stack) -> Tracer:
     return joined(pattern, iter(columns))
 
 
-def _column_as_array(column: Column, first: Any, second: Any) -> Tracer:
+def _column_as_array(column: Column, first: StandIn, second: StandIn) -> Tracer:
     if column.is_ragged:
         count, length = first.shape[0], second.shape[0] // first.shape[0]
         require(first == (TRACED[np.arange](count) + 1) * length)
@@ -126,7 +127,9 @@ def _column_as_array(column: Column, first: Any, second: Any) -> Tracer:
     return lift(first)
 
 
-def _joined_already(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+def _joined_already(
+    function: Translation, arguments: Sequence[StandIn], keywords: Mapping[str, StandIn]
+) -> StandIn:
     """What joining a ragged list along its first axis gives, or None for any other call."""
     is_join = any(function is each for each in (np.concatenate, np.hstack, np.vstack))
     if not is_join or len(arguments) != 1 or not isinstance(arguments[0], ListObject):
@@ -142,7 +145,7 @@ def _joined_already(function: Any, arguments: Sequence[Any], keywords: Mapping[s
     return joined.copy()
 
 
-def from_real(x: Any) -> Any:
+def from_real(x: Any) -> StandIn:
     """What a translation or a library function gave, as the interpreter has it."""
     if isinstance(x, np.ndarray):
         if type(x) is not np.ndarray:
@@ -167,7 +170,7 @@ def from_real(x: Any) -> Any:
     return size_of(x) if isinstance(x, Expr) else x
 
 
-def _replaced(x: Any, either: Either, option: object) -> Any:
+def _replaced(x: StandIn, either: Either, option: object) -> StandIn:
     if isinstance(x, ListObject):
         return ListObject([_replaced(part, either, option) for part in lists.parts_of(x)])
     if isinstance(x, tuple):
@@ -195,13 +198,13 @@ def _arrays_in(x: object) -> list[Tracer]:
 
 def with_real(
     function: Callable[..., Any],
-    arguments: Sequence[Any],
-    keywords: Mapping[str, Any] = {},
+    arguments: Sequence[StandIn],
+    keywords: Mapping[str, StandIn] = {},
     keeps_order: bool = True,
-) -> Any:
+) -> StandIn:
     """Calls a translation. Where it `keeps_order`, NumPy lays a result out as its operands are."""
 
-    def run(*given: Any) -> Any:
+    def run(*given: StandIn) -> StandIn:
         try:
             real = [*map(to_real, given)]
         except _Undecided as undecided:
@@ -220,14 +223,16 @@ def with_real(
     return for_each_option(run, *arguments, *keywords.values())
 
 
-def call_pure(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+def call_pure(
+    function: Translation, arguments: Sequence[StandIn], keywords: Mapping[str, StandIn]
+) -> StandIn:
     """A library's function: translated, or simply called where its arguments are constant."""
     if (joined := _joined_already(function, arguments, keywords)) is not None:
         return joined
     return with_real(functools.partial(_call_pure, function), arguments, keywords)
 
 
-def _call_pure(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+def _call_pure(function: Translation, /, *arguments: StandIn, **keywords: StandIn) -> Any:
     leaves = list(leaves_of((arguments, keywords)))
     is_known = not any(isinstance(leaf, Tracer | Symbolic) for leaf in leaves)
     if is_known and (function not in TRACED or not _may_be_large(function)):
@@ -251,16 +256,21 @@ def _may_be_large(function: object) -> bool:
     return any(function is each for each in (np.zeros, np.ones, np.empty, np.full))
 
 
-def evaluated(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+def evaluated(
+    function: Translation, arguments: Sequence[StandIn], keywords: Mapping[str, StandIn]
+) -> Any:
     with np.errstate(all="ignore"), warnings.catch_warnings(action="error"):
         return function(*arguments, **keywords)
 
 
 def on_constants(
-    function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any], complaint: str
+    function: Translation,
+    arguments: Sequence[StandIn],
+    keywords: Mapping[str, StandIn],
+    complaint: str,
 ) -> Any:
     """Calls a pure function that has no translation, provided that its arrays are constant."""
-    arrays: list[np.ndarray[Any, Any]] = []
+    arrays: list[Array] = []
 
     def known(x: Any) -> Any:
         if isinstance(x, list | tuple):

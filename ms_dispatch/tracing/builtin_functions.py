@@ -25,6 +25,7 @@ from ms_dispatch.tracing import (
     prelude,
 )
 from ms_dispatch.tracing._entry import Code
+from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.calls import BUILTINS, call_with
 from ms_dispatch.tracing.containers import get_item, pairs_of
 from ms_dispatch.tracing.inference import require_equal
@@ -55,7 +56,7 @@ def builtin(*functions: object) -> Callable[[Builtin], Builtin]:
     """Declares what stands for these, given one option of each argument at a time."""
 
     def declare(implementation: Builtin) -> Builtin:
-        def run(*arguments: Any, **keywords: Any) -> Any:
+        def run(*arguments: StandIn, **keywords: StandIn) -> StandIn:
             return control.for_each_option(
                 functools.partial(implementation, **keywords), *arguments
             )
@@ -73,10 +74,10 @@ def _inlined(function: Builtin, *first: object) -> Builtin:
 def _on_constants(function: Builtin) -> Builtin:
     complaint = f"{function.__name__} is compiled only for constants"
 
-    def run(*arguments: Any, **keywords: Any) -> Any:
+    def run(*arguments: StandIn, **keywords: StandIn) -> StandIn:
         return boundary.on_constants(function, arguments, keywords, complaint)
 
-    def checked(*arguments: Any, **keywords: Any) -> Any:
+    def checked(*arguments: StandIn, **keywords: StandIn) -> StandIn:
         given = boundary.leaves_of([*map(boundary.to_real, (*arguments, *keywords.values()))])
         if any(isinstance(x, Tracer) or callable(x) for x in given):
             refuse(complaint)
@@ -86,7 +87,7 @@ def _on_constants(function: Builtin) -> Builtin:
 
 
 def _extreme(is_better: Builtin, of_sizes: Callable[[Dim, Dim], Dim]) -> Builtin:
-    def run(*given: Any, **named: Any) -> Any:
+    def run(*given: StandIn, **named: StandIn) -> StandIn:
         if len(given) > 1 and not named and all(type(x) in (int, Size) for x in given):
             return size_of(functools.reduce(of_sizes, map(dim_of, given)))
         return _inlined(prelude.extreme, is_better)(*given, **named)
@@ -94,7 +95,7 @@ def _extreme(is_better: Builtin, of_sizes: Callable[[Dim, Dim], Dim]) -> Builtin
     return run
 
 
-def _scalar(x: Any) -> Tracer:
+def _scalar(x: StandIn) -> Tracer:
     if not (is_weak(x) or isinstance(x, Tracer)):
         refuse(classes.describe(x))
     if lift(x).ndim:
@@ -103,19 +104,19 @@ def _scalar(x: Any) -> Tracer:
 
 
 @builtin(int)
-def _int(x: Any = 0, /) -> Any:
+def _int(x: StandIn = 0, /) -> StandIn:
     if is_constant(x):
         return int(x)
     return x if isinstance(x, Size) else truncated(_scalar(x))
 
 
 @builtin(operator.index)
-def _index(x: Any, /) -> Any:
+def _index(x: StandIn, /) -> StandIn:
     return size_of(dim_of(x))
 
 
 @builtin(float)
-def _float(x: Any = 0.0, /) -> Any:
+def _float(x: StandIn = 0.0, /) -> StandIn:
     if is_constant(x):
         return float(x)
     if _scalar(x).dtype.kind == "c":
@@ -124,7 +125,7 @@ def _float(x: Any = 0.0, /) -> Any:
 
 
 @builtin(complex)
-def _complex(real: Any = 0, imag: Any = 0) -> Any:
+def _complex(real: StandIn = 0, imag: StandIn = 0) -> StandIn:
     if is_constant((real, imag)):
         return complex(real) if isinstance(real, str) else complex(real, imag)
     require(np.isfinite(_scalar(imag)))
@@ -132,7 +133,7 @@ def _complex(real: Any = 0, imag: Any = 0) -> Any:
 
 
 @builtin(round)
-def _round(x: Any, ndigits: Any = None) -> Any:
+def _round(x: StandIn, ndigits: StandIn = None) -> StandIn:
     if is_constant((x, ndigits)):
         return round(x, ndigits)
     if isinstance(x, Tracer) and x.dtype == bool:
@@ -146,7 +147,7 @@ def _round(x: Any, ndigits: Any = None) -> Any:
 
 
 @builtin(range)
-def _range(*bounds: Any) -> Any:
+def _range(*bounds: StandIn) -> StandIn:
     dims = [*map(dim_of, bounds)]
     if not 1 <= len(dims) <= 3 or all(isinstance(dim, int) for dim in dims):
         return range(*dims)
@@ -160,7 +161,7 @@ def _range(*bounds: Any) -> Any:
 
 
 @builtin(enumerate)
-def _enumerate(iterable: Any, start: Any = 0) -> Any:
+def _enumerate(iterable: StandIn, start: StandIn = 0) -> StandIn:
     if isinstance(iterable, Generator | Instance):
         return _inlined(prelude.numbered)(iterable, start)
     series, first = series_of(iterable), dim_of(start)
@@ -168,7 +169,7 @@ def _enumerate(iterable: Any, start: Any = 0) -> Any:
 
 
 @builtin(zip)
-def _zip(*iterables: Any, strict: bool = False) -> Series:
+def _zip(*iterables: StandIn, strict: bool = False) -> Series:
     sources = [*map(series_of, iterables)]
     if not isinstance(is_strict := operations.truth(strict), bool):
         refuse("only a run can tell whether this zip is strict")
@@ -178,26 +179,26 @@ def _zip(*iterables: Any, strict: bool = False) -> Series:
 
 
 @builtin(reversed)
-def _reversed(sequence: Any, /) -> Series:
+def _reversed(sequence: StandIn, /) -> Series:
     operations.length(sequence)  # raises for an iterator
     series = series_of(sequence)
     return iterator(series.length, lambda at: series.item(series.length - 1 - at), [series])
 
 
 @builtin(itertools.pairwise)
-def _pairwise(iterable: Any, /) -> Series:
+def _pairwise(iterable: StandIn, /) -> Series:
     series = series_of(as_list(iterable) if isinstance(iterable, Series) else iterable)
     count = maximum(series.length - 1, 0)
     return iterator(count, lambda at: (series.item(at), series.item(at + 1)), [series])
 
 
 @builtin(itertools.product)
-def _product(*iterables: Any, repeat: int = 1) -> Series:
+def _product(*iterables: StandIn, repeat: int = 1) -> Series:
     is_range = [isinstance(x, range | Range) for x in iterables]
     given = (x if plain else as_list(x) for x, plain in zip(iterables, is_range, strict=True))
     sources = [*map(series_of, given)] * repeat
 
-    def item(at: Dim) -> tuple[Any, ...]:
+    def item(at: Dim) -> tuple[StandIn, ...]:
         items = []
         for source in sources[::-1]:
             items.append(source.item(at % source.length))
@@ -207,23 +208,23 @@ def _product(*iterables: Any, repeat: int = 1) -> Series:
     return iterator(math.prod(source.length for source in sources), item, sources)
 
 
-def _ndindex(*shape: Any) -> Series:
+def _ndindex(*shape: StandIn) -> Series:
     sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
     return _product(*map(_range, sizes))
 
 
-def _next(iterator: Any, /, *default: Any) -> Any:
+def _next(iterator: StandIn, /, *default: StandIn) -> StandIn:
     if not isinstance(iterator, Generator):
         refuse("next is compiled for a generator that is made in the call")
     return _inlined(prelude.first)(iterator, *default)
 
 
 @builtin(iter)
-def _iter(iterable: Any, /) -> Any:
+def _iter(iterable: StandIn, /) -> StandIn:
     return iterable if isinstance(iterable, Generator) else _inlined(prelude.chained)(iterable)
 
 
-def _sorting_order(keys: ListObject, reverse: Any) -> Any:
+def _sorting_order(keys: ListObject, reverse: StandIn) -> StandIn:
     """The positions of numbers, or of tuples of numbers, in the order of a stable sort."""
     parts, is_falling = lists.parts_of(keys), operations.truth(reverse)
     if not isinstance(is_falling, bool):
@@ -231,7 +232,7 @@ def _sorting_order(keys: ListObject, reverse: Any) -> Any:
     if is_constant(parts):
         return ListObject(sorted(range(len(parts)), key=parts.__getitem__, reverse=is_falling))
     stack = lists.stacked(parts)
-    order: Any = None
+    order: StandIn = None
     for _, rows, _ in reversed(list(stack.by_column())):
         if stack.layout.is_ragged or rows.ndim != 1 or rows.dtype.kind not in "if":
             refuse("sorted is compiled for keys that are numbers, or tuples of numbers")
@@ -245,33 +246,33 @@ def _sorting_order(keys: ListObject, reverse: Any) -> Any:
 
 
 @builtin(list)
-def _list(iterable: Any = (), /) -> ListObject:
+def _list(iterable: StandIn = (), /) -> ListObject:
     return as_list(iterable)
 
 
 @builtin(tuple)
-def _tuple(iterable: Any = (), /) -> tuple[Any, ...]:
+def _tuple(iterable: StandIn = (), /) -> tuple[StandIn, ...]:
     return items_of(iterable)
 
 
-def _dict(source: Any = (), /, **named: object) -> DictObject:
+def _dict(source: StandIn = (), /, **named: object) -> DictObject:
     return DictObject.of(pairs_of(source) | named)
 
 
 @builtin(("copy", "copy"), ("copy", "deepcopy"))
-def _copy(x: Any, /) -> Any:
+def _copy(x: StandIn, /) -> StandIn:
     if isinstance(x, Tracer):
         return call_with(attributes.get_attribute(x, "copy"), ["K"], {})
     return x if is_weak(x) else refuse("copy is compiled for arrays and numbers")
 
 
 @builtin(type)
-def _type(x: Any, /) -> type:
+def _type(x: StandIn, /) -> type:
     return classes.type_of(x)
 
 
 @builtin(isinstance)
-def _isinstance(x: Any, wanted: Any, /) -> bool:
+def _isinstance(x: StandIn, wanted: StandIn, /) -> bool:
     if isinstance(wanted, tuple):
         return any(_isinstance(x, each) for each in wanted)
     if type(wanted) not in classes.PLAIN_METACLASSES:
@@ -285,19 +286,19 @@ def _isinstance(x: Any, wanted: Any, /) -> bool:
 
 
 @builtin(callable)
-def _callable(x: Any, /) -> bool:
+def _callable(x: StandIn, /) -> bool:
     return isinstance(x, Partial) or classes.owner_of(classes.type_of(x), "__call__") is not None
 
 
 @builtin(np.isscalar)
-def _isscalar(x: Any, /) -> bool:
+def _isscalar(x: StandIn, /) -> bool:
     if isinstance(x, Instance):
         refuse(classes.describe(x))
     return np.isscalar(x) if is_constant(x) else is_weak(x) or getattr(x, "is_scalar", False)
 
 
 @builtin(hasattr)
-def _hasattr(x: Any, name: str, /) -> Any:
+def _hasattr(x: StandIn, name: str, /) -> StandIn:
     if isinstance(x, Tracer):
         return hasattr(classes.type_of(x), name)
     found = attributes.find_attribute(x, name)
@@ -305,13 +306,13 @@ def _hasattr(x: Any, name: str, /) -> Any:
 
 
 @builtin(getattr)
-def _getattr(x: Any, name: str, default: Any = ABSENT, /) -> Any:
+def _getattr(x: StandIn, name: str, default: StandIn = ABSENT, /) -> StandIn:
     found = control.or_default(attributes.find_attribute(x, name), default)
     return control.present(found, AttributeError(name))
 
 
 @builtin(super)
-def _super(after: type, receiver: Any, /) -> attributes.Super:
+def _super(after: type, receiver: StandIn, /) -> attributes.Super:
     if not isinstance(receiver, Instance):
         refuse("super() is compiled in the methods of instances")
     return attributes.Super(after, receiver)

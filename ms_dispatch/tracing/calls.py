@@ -11,6 +11,7 @@ import numpy as np
 
 from ms_dispatch import dispatch
 from ms_dispatch.tracing import boundary, classes
+from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.control import for_each_option
 from ms_dispatch.tracing.objects import (
     ABSENT,
@@ -34,11 +35,13 @@ from ms_dispatch.tracing.translation import name_of
 BUILTINS: dict[Any, Callable[..., Any]] = {}
 
 
-def call(callee: Any, /, *arguments: Any, **keywords: Any) -> Any:
+def call(callee: StandIn, /, *arguments: StandIn, **keywords: StandIn) -> StandIn:
     return call_with(callee, arguments, keywords)
 
 
-def call_with(callee: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+def call_with(
+    callee: StandIn, arguments: Sequence[StandIn], keywords: Mapping[str, StandIn]
+) -> StandIn:
     if isinstance(callee, Function):
         if known := BUILTINS.get(callee.home):
             return known(*arguments, **keywords)
@@ -71,14 +74,14 @@ def call_with(callee: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]
     refuse(f"{name_of(callee)} is not compiled")
 
 
-def _numpy_scalar(cls: type, x: Any) -> Any:
+def _numpy_scalar(cls: type, x: StandIn) -> StandIn:
     if is_constant(x):
         return cls(x)
     result = lift(x, cls)
     return result if result.ndim else Tracer(result.value)
 
 
-def _construct(cls: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+def _construct(cls: Any, arguments: Sequence[StandIn], keywords: Mapping[str, StandIn]) -> StandIn:
     if is_named_tuple(cls):
         given = {*cls._fields[: len(arguments)], *keywords}
         defaults = {k: outside().fixed(x) for k, x in cls._field_defaults.items() if k not in given}
@@ -107,7 +110,9 @@ def _is_generated(initializer: object) -> bool:
     )
 
 
-def _fill_dataclass(made: Instance, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+def _fill_dataclass(
+    made: Instance, arguments: Sequence[StandIn], keywords: Mapping[str, StandIn]
+) -> None:
     """Does what the `__init__` does that dataclasses writes, and whose source is not kept."""
     cls: Any = classes.owner_of(made.cls, "__init__")
     fields, code = dataclasses.fields(cls), cls.__init__.__code__

@@ -17,7 +17,7 @@ from ms_dispatch.tracing import float_errors
 from ms_dispatch.tracing._entry import Entry, Variant, watch_error_state
 from ms_dispatch.tracing.classes import binds
 from ms_dispatch.tracing.contest import Contest
-from ms_dispatch.tracing.execution import Declined
+from ms_dispatch.tracing.execution import Declined, Runner
 from ms_dispatch.tracing.explanation import Explanation
 from ms_dispatch.tracing.history import History
 from ms_dispatch.tracing.interpreter import Notes, interpret
@@ -86,7 +86,7 @@ class Captured(Entry):
             for part in notes.split.parts() if notes.split and is_split else ():
                 yield from part._parts()
 
-    def _runners(self) -> list[Any]:
+    def _runners(self) -> list[Runner]:
         return [x.runner for x, _ in self._parts() if x and x.runner and x.forward is None]
 
     def _python_lines(self) -> list[PythonLine]:

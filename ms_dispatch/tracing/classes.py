@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.tracing._entry import Entry
+from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.objects import (
     ABSENT,
     Function,
@@ -75,7 +76,7 @@ def is_inert(member: object) -> bool:
     return not hasattr(type(member), "__get__") or member is types.CellType.cell_contents
 
 
-def bound_to(receiver: object, cls: type, name: str) -> Any:
+def bound_to(receiver: object, cls: type, name: str) -> StandIn:
     """A class's attribute as it is seen through one of its instances."""
     member = defined(cls, name)
     if not is_inert(member) or type(cls) not in PLAIN_METACLASSES:
@@ -94,7 +95,7 @@ def binds(function: object) -> bool:
     return hasattr(type(function), "__get__") and not is_static
 
 
-def special_method(x: object, name: str) -> Any:
+def special_method(x: object, name: str) -> StandIn:
     """The method behind an operator, if `x` is an instance or a named tuple that has one."""
     if not isinstance(x, Instance | tuple) or (cls := type_of(x)) is tuple:
         return None

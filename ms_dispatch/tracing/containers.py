@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from ms_dispatch.graph import Dim
 from ms_dispatch.tracing import boundary, control, lists, prelude
 from ms_dispatch.tracing._entry import Code
+from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.calls import call
 from ms_dispatch.tracing.classes import describe, special_method
 from ms_dispatch.tracing.iteration import (
@@ -40,7 +41,7 @@ from ms_dispatch.tracing.tracer import Tracer, lift, promoted
 _NOTHING = object()
 
 
-def get_item(x: Any, key: Any) -> Any:
+def get_item(x: StandIn, key: StandIn) -> StandIn:
     if isinstance(x, Either) or isinstance(key, Either):
         return control.for_each_option(get_item, x, key)
     _check_sliceable(x, key)
@@ -66,7 +67,7 @@ def get_item(x: Any, key: Any) -> Any:
     refuse(describe(x))
 
 
-def _joined(joiner: Instance, key: Any) -> Any:
+def _joined(joiner: Instance, key: StandIn) -> StandIn:
     """`np.r_[...]` and `np.c_[...]`, for arrays and numbers."""
     assert joiner.source is not None
     outside().guards.check(Code.IS, joiner.source, joiner.real)
@@ -75,13 +76,13 @@ def _joined(joiner: Instance, key: Any) -> Any:
         refuse("np.r_ and np.c_ are compiled for arrays and numbers")
     join = np.column_stack if joiner.real is np.c_ else np.concatenate
 
-    def run(*given: Any) -> Any:
+    def run(*given: StandIn) -> StandIn:
         return TRACED[join]([np.atleast_1d(part) for part in promoted(*given)])
 
     return boundary.with_real(run, parts)
 
 
-def _as_index(key: Any) -> Any:
+def _as_index(key: StandIn) -> StandIn:
     """A list of integers is an index even while it is empty."""
     if isinstance(key, ListObject) and lists.has_stack(parts := lists.parts_of(key)):
         stack = lists.stacked(parts)
@@ -91,7 +92,7 @@ def _as_index(key: Any) -> Any:
     return key
 
 
-def _item(x: tuple[Any, ...] | ListObject, index: Dim) -> Any:
+def _item(x: tuple[StandIn, ...] | ListObject, index: Dim) -> StandIn:
     if isinstance(x, ListObject) and x.keeps_its_items and x.load_item and isinstance(index, int):
         added = x.slot.content[1:]
         if not added or (index < -len(added) and not lists.has_stack(added)):
@@ -111,7 +112,7 @@ def _constant_slice(key: slice) -> slice:
     return slice(*(None if bound is None else current().pin(dim_of(bound)) for bound in bounds))
 
 
-def _sliced(x: tuple[Any, ...] | ListObject, key: slice) -> Any:
+def _sliced(x: tuple[StandIn, ...] | ListObject, key: slice) -> StandIn:
     parts = lists.parts_of(x)
     is_computed = not is_constant(key) and bool(parts) and all(map(is_number, parts))
     if isinstance(x, ListObject) and (lists.has_stack(parts) or is_computed):
@@ -120,7 +121,7 @@ def _sliced(x: tuple[Any, ...] | ListObject, key: slice) -> Any:
     return chosen if isinstance(x, tuple) else ListObject(chosen)
 
 
-def set_item(x: Any, key: Any, content: Any) -> None:
+def set_item(x: StandIn, key: StandIn, content: StandIn) -> None:
     _check_sliceable(x, key)
     if isinstance(x, Either) or isinstance(key, Either):
         control.for_each_option(lambda *each: set_item(each[0], each[1], content), x, key)
@@ -136,7 +137,7 @@ def set_item(x: Any, key: Any, content: Any) -> None:
         refuse(describe(x))
 
 
-def _put(x: DictObject, key: Any, content: object) -> None:
+def _put(x: DictObject, key: StandIn, content: object) -> None:
     """New keys keep the order in which any path first wrote them. A run fails that has another."""
     keys = list(x.written)
     later = keys[keys.index(key) + 1 :] if key in x.written else []
@@ -150,7 +151,7 @@ def _put(x: DictObject, key: Any, content: object) -> None:
     x.set(key, content)
 
 
-def _set_in_list(x: ListObject, key: Any, content: Any) -> None:
+def _set_in_list(x: ListObject, key: StandIn, content: StandIn) -> None:
     parts = lists.parts_of(x)
     if isinstance(key, slice):
         items = list(lists.items_of(x))
@@ -165,7 +166,7 @@ def _set_in_list(x: ListObject, key: Any, content: Any) -> None:
     x.slot.assign(tuple(items))
 
 
-def delete_item(x: Any, key: Any) -> None:
+def delete_item(x: StandIn, key: StandIn) -> None:
     _check_sliceable(x, key)
     if isinstance(x, DictObject):
         _pop_key(x, key)
@@ -177,7 +178,7 @@ def delete_item(x: Any, key: Any) -> None:
         refuse(describe(x))
 
 
-def _edit(change: Callable[..., Any], x: ListObject, *arguments: Any) -> Any:
+def _edit(change: Callable[..., Any], x: ListObject, *arguments: StandIn) -> StandIn:
     """Applies a method of real lists that only moves items."""
     items = list(lists.items_of(x))
     result = change(items, *arguments)
@@ -194,7 +195,7 @@ def _extend(x: ListObject, items: object, /) -> None:
     x.slot.assign((*x.slot.content, *added))
 
 
-def _pop(x: ListObject, index: Any = -1, /) -> Any:
+def _pop(x: ListObject, index: StandIn = -1, /) -> StandIn:
     parts, at = lists.parts_of(x), current().pin(dim_of(index))
     if not lists.has_stack(parts) or at not in (0, -1):
         return _edit(list.pop, x, at)
@@ -208,11 +209,11 @@ def _reverse(x: ListObject) -> None:
     x.slot.assign(_sliced(x, slice(None, None, -1)).slot.content)
 
 
-def _sort(x: ListObject, /, **options: Any) -> None:
+def _sort(x: ListObject, /, **options: StandIn) -> None:
     x.slot.assign(call(sorted, x, **options).slot.content)
 
 
-def _insert(x: ListObject, index: Any, item: object, /) -> None:
+def _insert(x: ListObject, index: StandIn, item: object, /) -> None:
     at = current().pin(dim_of(index))
     if at == 0:
         x.slot.assign((item, *lists.parts_of(x)))
@@ -220,22 +221,22 @@ def _insert(x: ListObject, index: Any, item: object, /) -> None:
         _edit(list.insert, x, at, item)
 
 
-def _position(x: Any, item: object, /) -> Any:
+def _position(x: StandIn, item: object, /) -> StandIn:
     return call(outside().fixed(prelude.position), x, item)
 
 
-def _get(x: DictObject, key: Any, default: object = None, /) -> Any:
+def _get(x: DictObject, key: StandIn, default: object = None, /) -> StandIn:
     return control.or_default(x.get(dict_key(key)), default)
 
 
-def _set_default(x: DictObject, key: Any, default: object = None, /) -> Any:
+def _set_default(x: DictObject, key: StandIn, default: object = None, /) -> StandIn:
     content = _get(x, key, default)
     if control.is_absent(x.get(dict_key(key))) is not False:
         _put(x, dict_key(key), content)
     return content
 
 
-def _pop_key(x: DictObject, key: Any, default: object = _NOTHING, /) -> Any:
+def _pop_key(x: DictObject, key: StandIn, default: object = _NOTHING, /) -> StandIn:
     key = dict_key(key)
     content = (
         control.present(x.get(key), KeyError(key)) if default is _NOTHING else _get(x, key, default)
@@ -245,7 +246,7 @@ def _pop_key(x: DictObject, key: Any, default: object = _NOTHING, /) -> Any:
     return content
 
 
-def pairs_of(source: Any) -> dict[Any, Any]:
+def pairs_of(source: StandIn) -> dict[Hashable, StandIn]:
     """What `dict(source)` holds."""
     if isinstance(source, DictObject):
         return source.items()

@@ -9,6 +9,7 @@ from typing import Any
 from ms_dispatch.graph import Dim, Graph, Node, Spec, Value, same
 from ms_dispatch.graph.dims import MAX_DIM, bounds
 from ms_dispatch.graph.traced import REQUIRE
+from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.junctions import Junction
 from ms_dispatch.tracing.objects import ABSENT, Either, Mutable, Unusable, options_of
 from ms_dispatch.tracing.refusals import Raises, Refusal
@@ -32,7 +33,7 @@ def settled(flag: Flag) -> Flag:
     return flag if known is None else bool(known)
 
 
-def as_flag(truth: Any) -> Flag:
+def as_flag(truth: StandIn) -> Flag:
     """A bool of Python's or of NumPy's."""
     return settled(lift(truth).value)
 
@@ -51,7 +52,7 @@ def any_of(flags: Sequence[Flag]) -> Flag:
     return result
 
 
-def flag_where(content: object, test: Callable[[Any], bool]) -> Flag:
+def flag_where(content: object, test: Callable[[StandIn], bool]) -> Flag:
     """Whether the object that it is in the run passes the test."""
     options = options_of(content)
     passing = [flag or True for flag, option in options if test(option)]
@@ -66,12 +67,12 @@ def is_present(content: object) -> Flag:
     return flag_where(content, lambda option: option is not ABSENT)
 
 
-def or_default(content: object, default: object) -> Any:
+def or_default(content: object, default: object) -> StandIn:
     """What a slot holds, or `default` on the runs on which it is empty."""
     return for_each_option(lambda option: default if option is ABSENT else option, content)
 
 
-def without(content: object, test: Callable[[Any], bool]) -> Any:
+def without(content: object, test: Callable[[StandIn], bool]) -> StandIn:
     """What it is where it is known not to pass the test."""
     options = [(flag, option) for flag, option in options_of(content) if not test(option)]
     return options[0][1] if len(options) == 1 else Either(tuple(options))  # type: ignore[arg-type]
@@ -83,7 +84,7 @@ def require_usable(content: object) -> None:
             raise option.refusal
 
 
-def present(content: object, error: Exception) -> Any:
+def present(content: object, error: Exception) -> StandIn:
     """What a slot holds, for code that raises `error` if it is empty."""
     if not isinstance(content, Either | Unusable):
         if content is ABSENT:
@@ -94,14 +95,14 @@ def present(content: object, error: Exception) -> Any:
     return without(content, lambda option: option is ABSENT)
 
 
-def for_each_option(function: Callable[..., Any], *operands: Any) -> Any:
+def for_each_option(function: Callable[..., Any], *operands: StandIn) -> StandIn:
     """`function(*operands)`, with a branch for each thing that an operand may be."""
     for at, operand in enumerate(operands):
         if isinstance(operand, Either):
             (flag, first), *others = operand.options
             rest = others[0][1] if len(others) == 1 else Either(tuple(others))
 
-            def given(option: object, at: int = at) -> Callable[[], Any]:
+            def given(option: object, at: int = at) -> Callable[[], StandIn]:
                 return lambda: for_each_option(
                     function, *operands[:at], option, *operands[at + 1 :]
                 )
@@ -110,7 +111,9 @@ def for_each_option(function: Callable[..., Any], *operands: Any) -> Any:
     return function(*operands)
 
 
-def branch(flag: Flag, then: Callable[[], Any], otherwise: Callable[[], Any] = lambda: None) -> Any:
+def branch(
+    flag: Flag, then: Callable[[], StandIn], otherwise: Callable[[], StandIn] = lambda: None
+) -> StandIn:
     """The result of one or the other. Runs fail that take a side which raises."""
     trace, flag = current(), settled(flag)
     if isinstance(flag, bool):

@@ -8,6 +8,7 @@ from typing import Any
 
 from ms_dispatch.graph import maximum, minimum
 from ms_dispatch.tracing import containers, lists
+from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.iteration import as_list
 from ms_dispatch.tracing.objects import ListObject
 from ms_dispatch.tracing.sizes import size_of
@@ -15,14 +16,14 @@ from ms_dispatch.tracing.sizes import size_of
 _OF_LISTS = containers.METHODS[ListObject]
 
 
-def make(iterable: Any = (), maxlen: Any = None) -> ListObject:
+def make(iterable: StandIn = (), maxlen: StandIn = None) -> ListObject:
     limit = None if maxlen is None else collections.deque(maxlen=int(maxlen)).maxlen
     made = ListObject().made_like(collections.deque, limit)
     _extend(made, iterable)
     return made
 
 
-def _keep(x: ListObject, parts: tuple[Any, ...], drops_first: bool) -> None:
+def _keep(x: ListObject, parts: tuple[StandIn, ...], drops_first: bool) -> None:
     limit = x.maxlen
     if limit is not None and lists.has_stack(parts):
         stack = lists.stacked(parts)

@@ -12,6 +12,7 @@ import numpy as np
 from ms_dispatch.graph import Expr, Value
 from ms_dispatch.tracing import lists
 from ms_dispatch.tracing._entry import make_tuple, numpy_scalar, python_scalar
+from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.list_layouts import rows_ending_in
 from ms_dispatch.tracing.memory import UNSURE_OF_RESULT, Memory
 from ms_dispatch.tracing.objects import (
@@ -111,12 +112,12 @@ class Effects:
             self._shared_outputs[value] = len(self.output_values) - 1
         return "output", len(self.output_values) - 1
 
-    def _build(self, x: Any) -> Reference:
+    def _build(self, x: StandIn) -> Reference:
         if id(x) not in self._built:
             self._built[id(x)] = (x, self._make(x))
         return self._built[id(x)][1]
 
-    def _make(self, x: Any) -> Reference:
+    def _make(self, x: StandIn) -> Reference:
         if isinstance(x, tuple) and (source := outside().source_of(x)):
             return "register", source.register
         if is_constant(x):
@@ -150,7 +151,7 @@ class Effects:
         reason = "a function or an iterator that is made here outlives the call"
         raise Refusal(reason, getattr(x, "location", current().location))
 
-    def _number(self, x: Any) -> Reference:
+    def _number(self, x: StandIn) -> Reference:
         value = x if isinstance(x, Value) else lift(x).value
         convert = numpy_scalar if isinstance(x, Tracer) else python_scalar
         known = current().types[value].value

@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ms_dispatch.tracing import control, lists, operations
+from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.attributes import get_attribute, set_attribute
 from ms_dispatch.tracing.calls import call_with
 from ms_dispatch.tracing.containers import get_item, pairs_of, set_item
@@ -49,7 +50,7 @@ class Evaluator:
         elif not self._is_library:
             trace.location = Location(frame.definition.file, node.lineno, trace.location.node, True)
 
-    def evaluate(self, node: ast.expr) -> Any:
+    def evaluate(self, node: ast.expr) -> StandIn:
         trace = current()
         outer = trace.location
         self.at(node)
@@ -81,7 +82,7 @@ class Evaluator:
 
         return rest(node.values)
 
-    def assign(self, target: ast.expr, content: Any) -> None:
+    def assign(self, target: ast.expr, content: StandIn) -> None:
         match target:
             case ast.Name(name):
                 self.frame.store(name, content)
@@ -110,8 +111,8 @@ class Evaluator:
             frame.holder_of,
         )
 
-    def _spread(self, nodes: Sequence[ast.expr]) -> list[Any]:
-        items: list[Any] = []
+    def _spread(self, nodes: Sequence[ast.expr]) -> list[StandIn]:
+        items: list[StandIn] = []
         for node in nodes:
             if isinstance(node, ast.Starred):
                 items += items_of(self.evaluate(node.value))
@@ -119,28 +120,28 @@ class Evaluator:
                 items.append(self.evaluate(node))
         return items
 
-    def _Constant(self, node: ast.Constant) -> Any:
+    def _Constant(self, node: ast.Constant) -> StandIn:
         return node.value
 
-    def _Name(self, node: ast.Name) -> Any:
+    def _Name(self, node: ast.Name) -> StandIn:
         return self.frame.load(node.id)
 
-    def _Attribute(self, node: ast.Attribute) -> Any:
+    def _Attribute(self, node: ast.Attribute) -> StandIn:
         return get_attribute(self.evaluate(node.value), node.attr)
 
-    def _Subscript(self, node: ast.Subscript) -> Any:
+    def _Subscript(self, node: ast.Subscript) -> StandIn:
         return get_item(self.evaluate(node.value), self.evaluate(node.slice))
 
-    def _Slice(self, node: ast.Slice) -> Any:
+    def _Slice(self, node: ast.Slice) -> StandIn:
         return slice(
             *(each and self.evaluate(each) for each in (node.lower, node.upper, node.step))
         )
 
-    def _Tuple(self, node: ast.Tuple) -> Any:
+    def _Tuple(self, node: ast.Tuple) -> StandIn:
         return tuple(self._spread(node.elts))
 
-    def _List(self, node: ast.List) -> Any:
-        parts: list[Any] = []
+    def _List(self, node: ast.List) -> StandIn:
+        parts: list[StandIn] = []
         for each in node.elts:
             if isinstance(each, ast.Starred):
                 parts += lists.parts_of(as_list(self.evaluate(each.value)))
@@ -148,8 +149,8 @@ class Evaluator:
                 parts.append(self.evaluate(each))
         return ListObject(parts)
 
-    def _Dict(self, node: ast.Dict) -> Any:
-        items: dict[Any, Any] = {}
+    def _Dict(self, node: ast.Dict) -> StandIn:
+        items: dict[Hashable, StandIn] = {}
         for key, value in zip(node.keys, node.values, strict=True):
             if key is None:
                 items |= self._mapping(value)
@@ -158,23 +159,23 @@ class Evaluator:
                 items[name] = self.evaluate(value)
         return DictObject.of(items)
 
-    def _mapping(self, node: ast.expr) -> dict[Any, Any]:
+    def _mapping(self, node: ast.expr) -> dict[Any, StandIn]:
         mapping = self.evaluate(node)
         if not isinstance(mapping, DictObject):
             refuse("** is compiled for dicts")
         return pairs_of(mapping)
 
-    def _UnaryOp(self, node: ast.UnaryOp) -> Any:
+    def _UnaryOp(self, node: ast.UnaryOp) -> StandIn:
         if isinstance(node.op, ast.Not):
             return as_bool(self.condition(node))
         return operations.unary(OPERATORS[type(node.op)], self.evaluate(node.operand))
 
-    def _BinOp(self, node: ast.BinOp) -> Any:
+    def _BinOp(self, node: ast.BinOp) -> StandIn:
         left, right = self.evaluate(node.left), self.evaluate(node.right)
         return operations.binary(OPERATORS[type(node.op)], left, right)
 
-    def _BoolOp(self, node: ast.BoolOp) -> Any:
-        def rest(operands: Sequence[ast.expr]) -> Any:
+    def _BoolOp(self, node: ast.BoolOp) -> StandIn:
+        def rest(operands: Sequence[ast.expr]) -> StandIn:
             first = self.evaluate(operands[0])
             if len(operands) == 1:
                 return first
@@ -184,8 +185,8 @@ class Evaluator:
 
         return rest(node.values)
 
-    def _Compare(self, node: ast.Compare) -> Any:
-        def rest(left: Any, at: int) -> Any:
+    def _Compare(self, node: ast.Compare) -> StandIn:
+        def rest(left: StandIn, at: int) -> StandIn:
             operand, op = node.comparators[at], node.ops[at]
             if isinstance(operand, ast.Set) and isinstance(op, ast.In | ast.NotIn):
                 right = tuple(self._spread(operand.elts))
@@ -199,29 +200,29 @@ class Evaluator:
 
         return rest(self.evaluate(node.left), 0)
 
-    def _IfExp(self, node: ast.IfExp) -> Any:
+    def _IfExp(self, node: ast.IfExp) -> StandIn:
         sides = (functools.partial(self.evaluate, side) for side in (node.body, node.orelse))
         return control.branch(self.condition(node.test), *sides)
 
-    def _NamedExpr(self, node: ast.NamedExpr) -> Any:
+    def _NamedExpr(self, node: ast.NamedExpr) -> StandIn:
         content = self.evaluate(node.value)
         self.assign(node.target, content)
         return content
 
-    def _Lambda(self, node: ast.Lambda) -> Any:
+    def _Lambda(self, node: ast.Lambda) -> StandIn:
         return self.function(node)
 
-    def _JoinedStr(self, node: ast.JoinedStr) -> Any:
+    def _JoinedStr(self, node: ast.JoinedStr) -> StandIn:
         return "".join(map(self.evaluate, node.values))
 
-    def _FormattedValue(self, node: ast.FormattedValue) -> Any:
+    def _FormattedValue(self, node: ast.FormattedValue) -> StandIn:
         content = self.evaluate(node.value)
         if type(content) not in (str, int, float, bool, type(None)):
             refuse("a value is put into a string")
         content = _CONVERSIONS[node.conversion](content) if node.conversion > 0 else content
         return format(content, self.evaluate(node.format_spec) if node.format_spec else "")
 
-    def _Call(self, node: ast.Call) -> Any:
+    def _Call(self, node: ast.Call) -> StandIn:
         if not isinstance(node.func, ast.Attribute):
             return self._call(node, self.evaluate(node.func))
         name = node.func.attr
@@ -230,12 +231,12 @@ class Evaluator:
             self.evaluate(node.func.value),
         )
 
-    def _call(self, node: ast.Call, callee: Any) -> Any:
+    def _call(self, node: ast.Call, callee: StandIn) -> StandIn:
         arguments = self._spread(node.args)
         is_append = isinstance(callee, Primitive) and getattr(node.func, "attr", "") == "append"
         if is_append and len(node.args) == len(arguments) == 1:
             _as_item(node.args[0], arguments[0])
-        keywords: dict[str, Any] = {}
+        keywords: dict[str, StandIn] = {}
         for each in node.keywords:
             added = {each.arg: self.evaluate(each.value)} if each.arg else self._mapping(each.value)
             if not keywords.keys().isdisjoint(added):
@@ -247,16 +248,16 @@ class Evaluator:
         return call_with(callee, arguments, keywords)
 
     def _generate(
-        self, loops: Sequence[ast.comprehension], element: Callable[[Evaluator], Any]
+        self, loops: Sequence[ast.comprehension], element: Callable[[Evaluator], StandIn]
     ) -> Generator:
         """A comprehension's items. Only its first iterable is evaluated at once."""
         first = self.evaluate(loops[0].iter)
 
-        def run(consumer: Callable[[Any], Flag]) -> None:
+        def run(consumer: Callable[[StandIn], Flag]) -> None:
             inner = Evaluator(self.frame.nested(set(bound_names(each.target for each in loops))))
             goes_on = Slot(True, tick())
 
-            def visit(at: int, item: Any) -> Flag:
+            def visit(at: int, item: StandIn) -> Flag:
                 goes_on.assign(True)
                 inner.assign(loops[at].target, item)
                 keep(at, loops[at].ifs)
@@ -285,7 +286,7 @@ class Evaluator:
     def _DictComp(self, node: ast.DictComp) -> DictObject:
         made = DictObject(dict)
 
-        def add(pair: tuple[Any, Any]) -> Flag:
+        def add(pair: tuple[StandIn, StandIn]) -> Flag:
             made.set(operations.dict_key(pair[0]), pair[1])
             return True
 
@@ -296,14 +297,14 @@ class Evaluator:
         return made
 
 
-def _as_item(node: ast.expr, item: Any) -> Any:
+def _as_item(node: ast.expr, item: StandIn) -> StandIn:
     """What the expression gave, which goes straight into a list."""
     if isinstance(node, ast.List | ast.Dict):
         item.is_unshared = True
     return item
 
 
-def _compared(op: ast.cmpop, left: Any, right: Any) -> Any:
+def _compared(op: ast.cmpop, left: StandIn, right: StandIn) -> StandIn:
     if isinstance(op, ast.Is | ast.IsNot):
         result = operations.identical(left, right)
     elif isinstance(op, ast.In | ast.NotIn):
@@ -314,7 +315,7 @@ def _compared(op: ast.cmpop, left: Any, right: Any) -> Any:
     return as_bool(control.negation(operations.truth(result))) if is_negated else result
 
 
-def _unpacked(targets: Sequence[ast.expr], content: Any) -> tuple[Any, ...]:
+def _unpacked(targets: Sequence[ast.expr], content: StandIn) -> tuple[StandIn, ...]:
     """An item for each target."""
     stars = [at for at, target in enumerate(targets) if isinstance(target, ast.Starred)]
     if not stars:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import builtins
 import enum
 from collections.abc import Callable, Mapping, Sequence, Set
-from typing import Any
 
+from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.control import Flag, present
 from ms_dispatch.tracing.definitions import Definition
 from ms_dispatch.tracing.objects import ABSENT, DictObject, Fields, Function
@@ -35,7 +35,7 @@ class Frame:
         self.is_root = is_root
         self.variables = Fields(dict)
         #: For a generator: takes what it yields, and tells whether to go on.
-        self.consumer: Callable[[Any], Flag] | None = None
+        self.consumer: Callable[[StandIn], Flag] | None = None
         self.jump, self.result = Slot(Jump.NONE, tick()), Slot(ABSENT, tick())
 
     def nested(self, names: Set[str]) -> Frame:
@@ -51,7 +51,7 @@ class Frame:
             return self.parent.holder_of(name)
         return self.function.free(name) or (self.function.globals(), name)
 
-    def load(self, name: str) -> Any:
+    def load(self, name: str) -> StandIn:
         holder, key = self.holder_of(name)
         content = holder.get(key)
         if content is ABSENT and isinstance(holder, DictObject):

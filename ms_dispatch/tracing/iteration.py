@@ -6,13 +6,13 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from ms_dispatch.graph import Dim, Expr, same
 from ms_dispatch.graph.assumptions import Relation
 from ms_dispatch.tracing import control, lists, views
+from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.boundary import from_real
 from ms_dispatch.tracing.calls import call
 from ms_dispatch.tracing.classes import describe, special_method
@@ -43,7 +43,7 @@ MAX_COPIES = 256
 _MAX_CONSTANT_TRIPS = 1024
 
 
-def series_of(x: Any) -> Series:
+def series_of(x: StandIn) -> Series:
     """The items that iterating over it gives."""
     if isinstance(x, Series):
         if x.spent is not None:
@@ -72,7 +72,7 @@ def _spend(spent: Slot) -> None:
     spent.assign(True)
 
 
-def iterate(x: Any, visit: Callable[[Any], Flag]) -> None:
+def iterate(x: StandIn, visit: Callable[[StandIn], Flag]) -> None:
     """Visits the items of anything, for as long as each visit says that another may follow."""
     if isinstance(x, Either):
         control.for_each_option(lambda option: iterate(option, visit), x)
@@ -85,7 +85,7 @@ def iterate(x: Any, visit: Callable[[Any], Flag]) -> None:
         for_each(series_of(x), visit)
 
 
-def fixed_series(items: tuple[Any, ...]) -> Series:
+def fixed_series(items: tuple[StandIn, ...]) -> Series:
     return Series(len(items), lambda at: item_at(items, at), not all(map(is_number, items)))
 
 
@@ -100,7 +100,7 @@ def _series_of_list(x: ListObject) -> Series:
     return Series(length, lambda at: item_at(lists.parts_of(x), at), holds_objects, check=check)
 
 
-def dict_series(x: DictObject, item: Callable[[Any], Any]) -> Series:
+def dict_series(x: DictObject, item: Callable[[StandIn], StandIn]) -> Series:
     keys = tuple(x.items())
 
     def check() -> None:
@@ -110,7 +110,7 @@ def dict_series(x: DictObject, item: Callable[[Any], Any]) -> Series:
     return Series(len(keys), lambda at: item(keys[current().pin(at)]), True, check=check)
 
 
-def iterator(length: Dim, item: Callable[[Dim], Any], sources: Sequence[Series]) -> Series:
+def iterator(length: Dim, item: Callable[[Dim], StandIn], sources: Sequence[Series]) -> Series:
     """One that draws on other series, and can be gone through once."""
 
     def check() -> None:
@@ -134,7 +134,7 @@ def _holds_numbers(x: object) -> bool:
     return bool(x) and all(map(_holds_numbers, x)) if isinstance(x, tuple) else is_number(x)
 
 
-def item_at(parts: Sequence[Any], index: Dim) -> Any:
+def item_at(parts: Sequence[StandIn], index: Dim) -> StandIn:
     """An item of a tuple or of a list's parts."""
     trace = current()
     if isinstance(index, int):
@@ -150,7 +150,7 @@ def item_at(parts: Sequence[Any], index: Dim) -> Any:
     return _picked(parts, lift(index), 0)
 
 
-def _picked(parts: Sequence[Any], position: Tracer, first: int) -> Any:
+def _picked(parts: Sequence[StandIn], position: Tracer, first: int) -> StandIn:
     flag = control.as_flag((position == first) | (position == first - len(parts)))
     if first == len(parts) - 1:
         current().require(flag)
@@ -158,7 +158,7 @@ def _picked(parts: Sequence[Any], position: Tracer, first: int) -> Any:
     return control.branch(flag, lambda: parts[first], lambda: _picked(parts, position, first + 1))
 
 
-def items_of(x: Any, count: int | None = None) -> tuple[Any, ...]:
+def items_of(x: StandIn, count: int | None = None) -> tuple[StandIn, ...]:
     """All the items one by one. `count` is how many every valid call has."""
     if isinstance(x, tuple):
         items = tuple(x)
@@ -176,7 +176,7 @@ def items_of(x: Any, count: int | None = None) -> tuple[Any, ...]:
     return items
 
 
-def for_each(series: Series, visit: Callable[[Any], Flag]) -> None:
+def for_each(series: Series, visit: Callable[[StandIn], Flag]) -> None:
     """Visits the items for as long as each visit says that another may follow."""
     trace, count = current(), series.length
 
@@ -286,7 +286,7 @@ def while_true(starts: Flag, trip: Callable[[], Flag]) -> None:
             raise refusal from None
 
 
-def as_list(x: Any) -> ListObject:
+def as_list(x: StandIn) -> ListObject:
     """What `list(x)` gives."""
     if isinstance(x, ListObject):
         return ListObject(lists.parts_of(x))

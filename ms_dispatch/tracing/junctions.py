@@ -17,6 +17,7 @@ import numpy as np
 from ms_dispatch.graph import Dim, Spec, Value, same
 from ms_dispatch.graph.dims import MAX_DIM, bounds, structure
 from ms_dispatch.tracing import lists
+from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.list_layouts import Layout
 from ms_dispatch.tracing.memory import Stale
 from ms_dispatch.tracing.objects import (
@@ -51,7 +52,7 @@ class Part(NamedTuple):
     """What one path has at one key, and the flag under which it has that, unless it always has."""
 
     flag: Value | None
-    content: Any
+    content: StandIn
     value: Value | None = None
 
 
@@ -137,7 +138,7 @@ class Junction:
         """Fills the slots from the cells. `paths` are those that can have been taken."""
         self._taken = range(len(self._paths)) if paths is None else paths
         self._values, self._shared = values, self._sharing(self._taken)
-        self._built: dict[tuple[Key, Kind], Any] = {}
+        self._built: dict[tuple[Key, Kind], StandIn] = {}
         contents = [self._content(slot) for slot in self._slots]
         for (key, kind), sharing in self._shared.items():
             array = self._built.get((key, kind))
@@ -179,7 +180,9 @@ class Junction:
             for at, child in enumerate(children):
                 self._visit((key, kind, at), child, path)
 
-    def _examine(self, x: Any, key: Key, path: int) -> tuple[Kind, Value | None, Sequence[object]]:
+    def _examine(
+        self, x: StandIn, key: Key, path: int
+    ) -> tuple[Kind, Value | None, Sequence[object]]:
         """An object's kind, its value if it has one, and else the objects in it."""
         if isinstance(x, Value | Stale):
             return ("data",), x if isinstance(x, Value) else None, ()
@@ -276,7 +279,7 @@ class Junction:
                         certain.add((key, kind))
         return sharing_of(arrays, certain, self._born)
 
-    def _content(self, key: Key) -> Any:
+    def _content(self, key: Key) -> StandIn:
         trace, kinds = current(), self._parts[key]
         possible = [kind for kind, parts in kinds.items() if any(at in parts for at in self._taken)]
         if len(possible) == 1:
@@ -289,12 +292,12 @@ class Junction:
         flags[last] = trace.negation(any_other)
         return Either(tuple((flags[kind], self._object(key, kind)) for kind in possible))
 
-    def _object(self, key: Key, kind: Kind) -> Any:
+    def _object(self, key: Key, kind: Kind) -> StandIn:
         if (key, kind) not in self._built:
             self._built[key, kind] = self._build(key, kind)
         return self._built[key, kind]
 
-    def _build(self, key: Key, kind: Kind) -> Any:
+    def _build(self, key: Key, kind: Kind) -> StandIn:
         trace, parts = current(), self._parts[key][kind]
         example = next(iter(parts.values())).content
         match kind:
@@ -331,10 +334,10 @@ class Junction:
             return Number(Tracer(value))
         return value if kind[0] == "data" else Tracer(value)
 
-    def _children(self, key: Key, kind: Kind, count: int) -> tuple[Any, ...]:
+    def _children(self, key: Key, kind: Kind, count: int) -> tuple[StandIn, ...]:
         return tuple(self._content((key, kind, at)) for at in range(count))
 
-    def _array(self, key: Key, kind: Kind, value: Value) -> Any:
+    def _array(self, key: Key, kind: Kind, value: Value) -> StandIn:
         sharing = self._shared[key, kind]
         if sharing.twin is not None:
             return self._object(*sharing.twin)
@@ -352,7 +355,7 @@ class Junction:
 _DESCRIPTIONS = {"Series": "iterator", "Generator": "generator", "Range": "range", "slice": "slice"}
 
 
-def _list_content(slot: ListSlot, keeps: bool, layout: Layout | None) -> tuple[Any, ...]:
+def _list_content(slot: ListSlot, keeps: bool, layout: Layout | None) -> tuple[StandIn, ...]:
     parts = slot.content[1:] if keeps else lists.expanded(slot, slot.content)
     parts = parts if layout is None else (lists.stacked(parts, layout),)
     return (UNREAD, *parts) if keeps else parts

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ms_dispatch.graph import Array
 from ms_dispatch.tracing.objects import DictObject, Mutable, like, options_of
 from ms_dispatch.tracing.trace import INT64, current, refuse
 from ms_dispatch.tracing.tracer import Tracer, is_weak, lift, python_type
@@ -71,7 +72,7 @@ class Layout:
         for column in self.columns:
             yield from [column.types == (np.ndarray,)] * (1 + (column.is_mixed or column.is_ragged))
 
-    def items(self, *arrays: np.ndarray[Any, Any] | list[Any]) -> list[Any]:
+    def items(self, *arrays: Array | list[Any]) -> list[Any]:
         """The real list that real arrays stand for."""
         columns = [_real_leaves(*each) for each in self.by_column(arrays)]
         if self.pattern is None:
@@ -79,11 +80,11 @@ class Layout:
         return [filled(self.pattern, iter(row)) for row in zip(*columns, strict=True)]
 
 
-def _apart(rows: np.ndarray[Any, Any]) -> list[Any]:
+def _apart(rows: Array) -> list[Any]:
     return [*map(np.ndarray.copy, rows)] if rows.ndim > 1 else [*map(np.array, rows)]
 
 
-def rows_ending_in(rows: np.ndarray[Any, Any], last: np.ndarray[Any, Any]) -> list[Any]:
+def rows_ending_in(rows: Array, last: Array) -> list[Any]:
     """What `Layout.items` takes in place of the rows, so that the last item is that very array."""
     return [*_apart(rows[:-1]), last] if len(rows) else []
 

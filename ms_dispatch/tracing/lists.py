@@ -11,6 +11,7 @@ import numpy as np
 from ms_dispatch.graph import Dim, Spec, maximum, same
 from ms_dispatch.graph.traced import APPEND
 from ms_dispatch.tracing import views
+from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.list_layouts import (
     PYTHON_TYPES,
     Column,
@@ -42,7 +43,7 @@ class Stack:
     def by_column(self) -> Iterator[tuple[Column, Tracer, Any]]:
         return self.layout.by_column(self.arrays)
 
-    def item(self, index: Dim) -> Any:
+    def item(self, index: Dim) -> StandIn:
         return filled(self.layout.pattern, (_leaf(index, *each) for each in self.by_column()))
 
     def sliced(self, key: slice) -> Stack:
@@ -62,7 +63,7 @@ class Stack:
         return Stack(self.layout, tuple(arrays))
 
 
-def _leaf(index: Dim, column: Column, first: Tracer, second: Any) -> Any:
+def _leaf(index: Dim, column: Column, first: Tracer, second: Any) -> StandIn:
     row = views.index(first, [index]).copy()
     if column.is_ragged:
         start = views.index(node("Concat", lift([0]), first, axis=0)[:-1], [index])
@@ -92,7 +93,7 @@ def _joining(array: Tracer, rows: Tracer, added: Tracer) -> Tracer:
     return _sharing(array, [rows, added])
 
 
-def layout_of(parts: Sequence[Any]) -> Layout:
+def layout_of(parts: Sequence[StandIn]) -> Layout:
     """One that serves all of these items and Stacks."""
     return Layout.joining([x.layout if isinstance(x, Stack) else Layout.of(x) for x in parts])
 
@@ -108,7 +109,7 @@ def one_scalar(leaf: object, dtype: np.dtype[Any] | None = None) -> Tracer:
     return _chosen(leaf, lambda option: _exactly(option, dtype))
 
 
-def _chosen(leaf: object, convert: Callable[[Any], Tracer]) -> Tracer:
+def _chosen(leaf: object, convert: Callable[[StandIn], Tracer]) -> Tracer:
     *others, (_, last) = options_of(leaf)
     result = convert(last)
     for flag, option in others:
@@ -174,7 +175,7 @@ def _extended(layout: Layout, arrays: Sequence[Tracer], item: object) -> list[Tr
     return [_appended(ends, lift(longer.shape[0])), longer]
 
 
-def stacked(parts: Sequence[Any], layout: Layout | None = None) -> Stack:
+def stacked(parts: Sequence[StandIn], layout: Layout | None = None) -> Stack:
     """Items and Stacks as one Stack."""
     layout = layout or layout_of(parts)
     arrays = list(_empty(layout))
@@ -191,14 +192,14 @@ def stacked(parts: Sequence[Any], layout: Layout | None = None) -> Stack:
     return Stack(layout, tuple(arrays))
 
 
-def expanded(slot: ListSlot, parts: tuple[Any, ...]) -> tuple[Any, ...]:
+def expanded(slot: ListSlot, parts: tuple[StandIn, ...]) -> tuple[StandIn, ...]:
     """A list's parts, with the real list's items in place of UNREAD."""
     if parts and parts[0] is UNREAD:
         return (*slot.loaded(), *parts[1:])
     return parts
 
 
-def parts_of(sequence: ListObject | tuple[Any, ...]) -> tuple[Any, ...]:
+def parts_of(sequence: ListObject | tuple[StandIn, ...]) -> tuple[StandIn, ...]:
     parts = unopened_parts(sequence)
     for part in parts:
         if isinstance(part, Mutable):
@@ -208,7 +209,7 @@ def parts_of(sequence: ListObject | tuple[Any, ...]) -> tuple[Any, ...]:
     return parts
 
 
-def unopened_parts(sequence: ListObject | tuple[Any, ...]) -> tuple[Any, ...]:
+def unopened_parts(sequence: ListObject | tuple[StandIn, ...]) -> tuple[StandIn, ...]:
     """The same, for a caller that keeps no item."""
     if isinstance(sequence, tuple):
         return tuple(sequence)
@@ -219,9 +220,9 @@ def has_stack(parts: Sequence[object]) -> bool:
     return any(isinstance(part, Stack) for part in parts)
 
 
-def items_of(sequence: ListObject | tuple[Any, ...]) -> tuple[Any, ...]:
+def items_of(sequence: ListObject | tuple[StandIn, ...]) -> tuple[StandIn, ...]:
     """The items one by one."""
-    items: list[Any] = []
+    items: list[StandIn] = []
     for part in parts_of(sequence):
         if isinstance(part, Stack):
             if not isinstance(part.length, int):
@@ -232,7 +233,7 @@ def items_of(sequence: ListObject | tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(items)
 
 
-def length_of(sequence: ListObject | tuple[Any, ...]) -> Any:
+def length_of(sequence: ListObject | tuple[StandIn, ...]) -> StandIn:
     return size_of(sum(x.length if isinstance(x, Stack) else 1 for x in unopened_parts(sequence)))
 
 

@@ -17,6 +17,7 @@ import numpy as np
 
 from ms_dispatch import dispatch, storage
 from ms_dispatch.graph import Dim, Value
+from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.definitions import Definition
 from ms_dispatch.tracing.refusals import Location, Refusal
 from ms_dispatch.tracing.trace import Slot, current, refuse, tick
@@ -56,7 +57,7 @@ class Unusable:
 class Either:
     """One of several objects of different kinds: that whose flag is true in the run."""
 
-    options: tuple[tuple[Value, Any], ...]
+    options: tuple[tuple[Value, StandIn], ...]
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Mutable(abc.ABC):
         self.is_unshared = False
 
     @abc.abstractmethod
-    def contents(self) -> Sequence[Any]:
+    def contents(self) -> Sequence[StandIn]:
         """What one that the function has made holds now."""
 
     @abc.abstractmethod
@@ -98,7 +99,7 @@ class Fields(Mutable):
         self.written: dict[Any, None] = {}
         self._load = load
 
-    def contents(self) -> Sequence[Any]:
+    def contents(self) -> Sequence[StandIn]:
         return [*map(self.get, self.written)]
 
     def copied(self) -> Fields:
@@ -113,7 +114,7 @@ class Fields(Mutable):
             self.slots[key] = Slot(UNREAD if load else ABSENT, self.born, load)
         return self.slots[key]
 
-    def get(self, key: Hashable) -> Any:
+    def get(self, key: Hashable) -> StandIn:
         return content_of(self.slot(key))
 
     def set(self, key: Hashable, content: object) -> None:
@@ -149,7 +150,7 @@ class DictObject(Fields):
         if key in self.deleted:
             refuse("a key is put back into a dict that it was deleted from")
 
-    def items(self) -> dict[Any, Any]:
+    def items(self) -> dict[Any, StandIn]:
         found = {key: self.get(key) for key in (*self.load_keys(), *self.written)}
         if any(option is ABSENT for each in found.values() for option in _doubtful(each)):
             refuse("only a run can tell which keys this dict has")
@@ -176,7 +177,7 @@ class ListObject(Mutable):
         #: Reads one item of the real list, and is indifferent to its length.
         self.load_item: Callable[[int], object] | None = None
 
-    def contents(self) -> Sequence[Any]:
+    def contents(self) -> Sequence[StandIn]:
         return tuple(self.slot.content)
 
     def copied(self) -> ListObject:
@@ -210,8 +211,8 @@ class Function:
     #: These are read only if it is called.
     definition: Callable[[], Definition]
     globals: Callable[[], DictObject]
-    defaults: Callable[[], tuple[Any, ...]]
-    keyword_defaults: Callable[[], Mapping[str, Any]]
+    defaults: Callable[[], tuple[StandIn, ...]]
+    keyword_defaults: Callable[[], Mapping[str, StandIn]]
     #: What keeps a variable that is not its own, and under which key. None for a global.
     free: Callable[[str], tuple[Fields, str] | None]
     source: Source | None = None
@@ -225,9 +226,9 @@ class Function:
 class Partial:
     """A bound method, or what functools.partial gives."""
 
-    function: Any
-    arguments: tuple[Any, ...]
-    keywords: Mapping[str, Any] = field(default_factory=dict)
+    function: StandIn
+    arguments: tuple[StandIn, ...]
+    keywords: Mapping[str, StandIn] = field(default_factory=dict)
     #: For one from outside, where it is.
     source: Source | None = None
     location: Location = field(default_factory=_here)
@@ -256,7 +257,7 @@ class Series:
     """What is iterated over: so many items, each of which can be had by its position."""
 
     length: Dim
-    item: Callable[[Dim], Any]
+    item: Callable[[Dim], StandIn]
     #: Whether its items are Python objects, so that a loop over it had better be unrolled.
     holds_objects: bool = False
     #: For an iterator, which can be gone through only once, a slot that tells whether it was.
@@ -270,16 +271,16 @@ class Series:
 class Generator:
     """A lazy iterator. `run` calls its argument with each item, while that says to go on."""
 
-    run: Callable[[Callable[[Any], Value | bool]], None]
+    run: Callable[[Callable[[StandIn], Value | bool]], None]
     spent: Slot = field(default_factory=lambda: Slot(False, tick()))
     location: Location = field(default_factory=_here)
 
 
-def content_of(slot: Slot) -> Any:
+def content_of(slot: Slot) -> StandIn:
     return slot.loaded() if slot.content is UNREAD and slot.load else slot.content
 
 
-def options_of(content: object) -> Sequence[tuple[Value | None, Any]]:
+def options_of(content: object) -> Sequence[tuple[Value | None, StandIn]]:
     """Each thing that it may be, with the flag for that, or with None if it is certain."""
     return content.options if isinstance(content, Either) else [(None, content)]
 
@@ -311,6 +312,6 @@ def is_named_tuple(cls: type) -> bool:
     return cls.__bases__ == (tuple,) and "_fields" in members and members.isdisjoint(_ITEM_ACCESS)
 
 
-def like(model: tuple[Any, ...], items: Sequence[object]) -> tuple[Any, ...]:
+def like(model: tuple[StandIn, ...], items: Sequence[object]) -> tuple[StandIn, ...]:
     """A tuple of the model's type, which may be a named one."""
     return tuple.__new__(type(model), items)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import enum
 import functools
 import operator
-from typing import Any
 
 import numpy as np
 
 from ms_dispatch.graph.assumptions import Relation
 from ms_dispatch.tracing import boundary, control, lists, prelude, views
 from ms_dispatch.tracing._entry import Code
+from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.calls import call
 from ms_dispatch.tracing.classes import describe, special_method, type_of
 from ms_dispatch.tracing.control import Flag
@@ -38,7 +38,7 @@ _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "
 _EQUALITIES = (operator.eq, operator.ne)
 
 
-def truth(x: Any) -> Flag:
+def truth(x: StandIn) -> Flag:
     if isinstance(x, Either):
         return control.as_flag(control.for_each_option(lambda each: as_bool(truth(each)), x))
     if isinstance(x, Number | Tracer):
@@ -56,7 +56,7 @@ def truth(x: Any) -> Flag:
     return bool(x) if isinstance(x, tuple) or is_constant(x) else True
 
 
-def length(x: Any) -> Any:
+def length(x: StandIn) -> StandIn:
     if isinstance(x, Either):
         return control.for_each_option(length, x)
     if isinstance(x, ListObject):
@@ -70,7 +70,7 @@ def length(x: Any) -> Any:
     return size_of(series_of(x).length)
 
 
-def unary(function: Operator, x: Any) -> Any:
+def unary(function: Operator, x: StandIn) -> StandIn:
     if isinstance(x, Either):
         return control.for_each_option(functools.partial(unary, function), x)
     if method := special_method(x, f"__{function.__name__}__"):
@@ -80,7 +80,7 @@ def unary(function: Operator, x: Any) -> Any:
     return boundary.with_real(functools.partial(arithmetic, function), [x])
 
 
-def binary(function: Operator, a: Any, b: Any) -> Any:
+def binary(function: Operator, a: StandIn, b: StandIn) -> StandIn:
     """Arithmetic, or a comparison of values."""
     if isinstance(a, Either) or isinstance(b, Either):
         return control.for_each_option(functools.partial(binary, function), a, b)
@@ -109,12 +109,12 @@ def binary(function: Operator, a: Any, b: Any) -> Any:
     )
 
 
-def _on_numbers(function: Operator, a: Any, b: Any) -> Any:
+def _on_numbers(function: Operator, a: StandIn, b: StandIn) -> StandIn:
     shortcut = _shortcut_of_power(function, a, b)
     return shortcut(a) if shortcut else arithmetic(function, a, b)
 
 
-def _shortcut_of_power(function: Operator, a: Any, b: Any) -> np.ufunc | None:
+def _shortcut_of_power(function: Operator, a: StandIn, b: StandIn) -> np.ufunc | None:
     """What NumPy calls for `a ** b` in place of np.power, which differs on -inf and on bools."""
     if function is not operator.pow or not isinstance(a, Tracer) or a.is_scalar:
         return None
@@ -129,11 +129,11 @@ def _method_names(function: Operator) -> tuple[str, str]:
     return f"__{name}__", f"__{_MIRRORED.get(name, 'r' + name)}__"
 
 
-def _is_overloaded(function: Operator, a: Any, b: Any) -> bool:
+def _is_overloaded(function: Operator, a: StandIn, b: StandIn) -> bool:
     return any(map(special_method, (a, b), _method_names(function)))
 
 
-def _by_methods(function: Operator, a: Any, b: Any) -> Any:
+def _by_methods(function: Operator, a: StandIn, b: StandIn) -> StandIn:
     left, right = _method_names(function)
     if isinstance(a, Tracer | np.generic) or (
         type_of(b) is not type_of(a) and issubclass(type_of(b), type_of(a))
@@ -152,7 +152,7 @@ def _by_methods(function: Operator, a: Any, b: Any) -> Any:
     refuse(describe(a if isinstance(a, Instance) else b))
 
 
-def _on_sequences(function: Operator, a: Any, b: Any) -> Any:
+def _on_sequences(function: Operator, a: StandIn, b: StandIn) -> StandIn:
     if any(isinstance(x, ListObject) and x.cls is not list for x in (a, b)):
         refuse("this operation on a deque is not compiled")
     if function is operator.mul:
@@ -170,7 +170,7 @@ def _on_sequences(function: Operator, a: Any, b: Any) -> Any:
     refuse("this operation on a list or a tuple is not compiled")
 
 
-def _repeated(sequence: Any, count: Any) -> Any:
+def _repeated(sequence: StandIn, count: StandIn) -> StandIn:
     parts, times = lists.parts_of(sequence), dim_of(count)
     is_long = not isinstance(times, int) or times > MAX_ITEMS
     if isinstance(sequence, ListObject) and is_long and len(parts) == 1:
@@ -179,7 +179,7 @@ def _repeated(sequence: Any, count: Any) -> Any:
     return parts if isinstance(sequence, tuple) else ListObject(parts)
 
 
-def in_place(function: Operator, a: Any, b: Any) -> Any:
+def in_place(function: Operator, a: StandIn, b: StandIn) -> StandIn:
     """What `a += b` and the like bind to the target."""
     if isinstance(a, Either):
         return control.for_each_option(lambda each: in_place(function, each, b), a)
@@ -198,7 +198,7 @@ def in_place(function: Operator, a: Any, b: Any) -> Any:
     return binary(function, a, b) if result is NotImplemented else result
 
 
-def identical(a: Any, b: Any) -> Any:
+def identical(a: StandIn, b: StandIn) -> StandIn:
     """What `a is b` gives."""
     if isinstance(a, Either) or isinstance(b, Either):
         return control.for_each_option(identical, a, b)
@@ -224,7 +224,7 @@ def identical(a: Any, b: Any) -> Any:
     return False
 
 
-def dict_key(key: Any) -> Any:
+def dict_key(key: StandIn) -> StandIn:
     """A key must be constant, so a number that comes from outside is guarded."""
     if isinstance(key, tuple):
         return tuple(map(dict_key, key))
@@ -238,7 +238,7 @@ def dict_key(key: Any) -> Any:
     return key
 
 
-def contains(container: Any, item: Any) -> Any:
+def contains(container: StandIn, item: StandIn) -> StandIn:
     """What `item in container` gives."""
     if isinstance(container, Either) or isinstance(item, Either):
         return control.for_each_option(contains, container, item)

@@ -17,11 +17,12 @@ import numpy as np
 
 from ms_dispatch.dispatch.registry import is_ours
 from ms_dispatch.fusion.registry import builders
-from ms_dispatch.graph import Dim, Spec, Value
+from ms_dispatch.graph import Array, Dim, Spec, Value
 from ms_dispatch.graph.dims import MAX_DIM
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.tracing import lists
 from ms_dispatch.tracing._entry import Code, Entry, Order, order_of
+from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.definitions import definition_of
 from ms_dispatch.tracing.guards import Guards
 from ms_dispatch.tracing.history import History
@@ -77,8 +78,8 @@ class Outside:
         self.mutables: list[Mutable] = []
         #: The numbers that were taken for constants, by the slot that they were read for.
         self.constants: dict[tuple[int, Hashable], Source] = {}
-        self._known: dict[int, tuple[object, Source, Any]] = {}
-        self._read: dict[Source, Any] = {}
+        self._known: dict[int, tuple[object, Source, StandIn]] = {}
+        self._read: dict[Source, StandIn] = {}
         self._watched: set[tuple[type, str]] = set()
         self._with_open_sizes: set[int] = set()
         self._sizes: dict[Hashable, tuple[Dim, Source, int]] = {}
@@ -95,7 +96,7 @@ class Outside:
 
     def arguments(
         self, arguments: tuple[object, ...], keywords: dict[str, object]
-    ) -> tuple[list[Any], dict[str, Any]]:
+    ) -> tuple[list[StandIn], dict[str, StandIn]]:
         guards = self.guards
         guards.check(Code.LENGTH, guards.ARGUMENTS, numbers=[len(arguments)])
         guards.check(Code.KEYS, guards.KEYWORDS, tuple(keywords))
@@ -110,11 +111,11 @@ class Outside:
             for name, each in keywords.items()
         }
 
-    def fixed(self, real: object) -> Any:
+    def fixed(self, real: object) -> StandIn:
         """An object that is the same on every call, though what it holds may not be."""
         return self.read(self.guards.constant(real), real)
 
-    def class_attribute(self, cls: type, name: str) -> Any:
+    def class_attribute(self, cls: type, name: str) -> StandIn:
         source = self.guards.find(Code.CLASS_ATTRIBUTE, self.guards.constant(cls), name)
         return self.read(source, getattr(cls, name))
 
@@ -126,7 +127,7 @@ class Outside:
             kind = self.guards.constant(next(kinds, None))
             self.guards.check(Code.MEMBER, self.guards.constant(cls), sys.intern(name), kind)
 
-    def read(self, source: Source, real: object, is_argument: bool = False) -> Any:
+    def read(self, source: Source, real: object, is_argument: bool = False) -> StandIn:
         """What stands for the object that is found there."""
         if source not in self._read:
             self._read[source] = self._classify(source, real, is_argument)
@@ -139,7 +140,7 @@ class Outside:
     def stands_for(self, stand_in: object, real: object) -> bool:
         return id(real) in self._known and self._known[id(real)][2] is stand_in
 
-    def _classify(self, source: Source, real: Any, is_argument: bool) -> Any:
+    def _classify(self, source: Source, real: Any, is_argument: bool) -> StandIn:
         cls = type(real)
         if cls in (int, float, complex) or (issubclass(cls, np.generic) and _is_plain(real.dtype)):
             return self._number(source, real, is_argument)
@@ -164,7 +165,7 @@ class Outside:
             self.mutables.append(stand_in)
         return stand_in
 
-    def _object(self, source: Source, real: Any) -> Any:
+    def _object(self, source: Source, real: Any) -> StandIn:
         cls, guards = type(real), self.guards
         if cls is np.ndarray and _is_plain(real.dtype) and max(real.shape, default=0) <= MAX_DIM:
             return self._array(source, real)
@@ -198,7 +199,7 @@ class Outside:
         instance.real = real
         return instance
 
-    def _number(self, source: Source, real: Any, is_argument: bool) -> Any:
+    def _number(self, source: Source, real: Any, is_argument: bool) -> StandIn:
         trace, cls = current(), type(real)
         is_variable = self.history.is_variable(source.path, real) or is_argument
         if not is_variable or (cls is int and abs(real) > MAX_INTEGER):
@@ -223,7 +224,7 @@ class Outside:
         self.guards.check(Code.TYPE, source, cls)
         return number_like(real, value)
 
-    def _array(self, source: Source, real: np.ndarray[Any, Any]) -> Tracer:
+    def _array(self, source: Source, real: Array) -> Tracer:
         trace = current()
         value = trace.new_value(Spec(real.dtype, real.shape))
         order = order_of(real)
@@ -265,7 +266,7 @@ class Outside:
             self.guards.check(Code.SAME_SIZE, source, other=first, numbers=(axis, first_axis))
         return dim
 
-    def _tuple(self, source: Source, real: tuple[Any, ...]) -> Any:
+    def _tuple(self, source: Source, real: tuple[Any, ...]) -> StandIn:
         """The very same tuple of constants needs no check of its items."""
         if not all(type(item) in (int, float, str) for item in real):
             return like(real, self._items(source, real))
@@ -276,13 +277,13 @@ class Outside:
             skipped[0] = len(steps) - first
         return like(real, items)
 
-    def _items(self, source: Source, real: Any) -> tuple[Any, ...]:
+    def _items(self, source: Source, real: Any) -> tuple[StandIn, ...]:
         if len(real) > MAX_ITEMS:
             refuse(f"it reads a list of more than {MAX_ITEMS} items")
         self.guards.check(Code.LENGTH, source, numbers=[len(real)])
         return tuple(self._item(source, real, at) for at in range(len(real)))
 
-    def _item(self, source: Source, real: Any, at: int) -> Any:
+    def _item(self, source: Source, real: Any, at: int) -> StandIn:
         if not -len(real) <= at < len(real):
             self.guards.check(Code.LENGTH, source, numbers=[len(real)])
             raise IndexError("list index out of range")
@@ -294,7 +295,7 @@ class Outside:
         made.load_item = functools.partial(self._item, source, real)
         return made
 
-    def _list_parts(self, source: Source, real: list[Any]) -> tuple[Any, ...]:
+    def _list_parts(self, source: Source, real: list[Any]) -> tuple[StandIn, ...]:
         """Numbers of one type are read as a vector, if they are many or their count changes."""
         path, classes = (source.path, "length"), set(map(type, real))
         is_open = self.history.has_changed(path, len(real)) or len(real) > _FEW_NUMBERS
@@ -324,10 +325,10 @@ class Outside:
         made.load_keys = load_keys
         return made
 
-    def _attribute(self, source: Source, real: object, name: str) -> Any:
+    def _attribute(self, source: Source, real: object, name: str) -> StandIn:
         return self.read(self.guards.find(Code.ATTRIBUTE, source, name), getattr(real, name))
 
-    def _field(self, instance: Instance, name: str) -> Any:
+    def _field(self, instance: Instance, name: str) -> StandIn:
         """Only for names that no code of the user's stands behind."""
         source = instance.source
         assert source is not None
@@ -353,7 +354,7 @@ class Outside:
             cell = self._item(cells, real.__closure__, code.co_freevars.index(name))
             return cell, "cell_contents"
 
-        def keyword_defaults() -> dict[str, Any]:
+        def keyword_defaults() -> dict[str, StandIn]:
             found = self._attribute(source, real, "__kwdefaults__")
             return found.items() if found else {}
 

@@ -14,6 +14,7 @@ import numpy as np
 from ms_dispatch.graph import Dim, Expr, Value, maximum
 from ms_dispatch.graph.assumptions import Relation
 from ms_dispatch.graph.dims import bounds
+from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.sizes import dim_of, size_of
 from ms_dispatch.tracing.table import traces
 from ms_dispatch.tracing.trace import INT64, current, refuse
@@ -50,7 +51,7 @@ _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 
 
 @traces("python")
-def arithmetic(function: Operator, *operands: Any) -> Any:
+def arithmetic(function: Operator, *operands: StandIn) -> StandIn:
     """One of the `operator` module's functions, on numbers of Python's or of NumPy's."""
     operands = tuple(size_of(x) if isinstance(x, Expr) else x for x in operands)
     if not all(map(is_weak, operands)):
@@ -63,7 +64,7 @@ def arithmetic(function: Operator, *operands: Any) -> Any:
     return _on_floats(function, operands, complex if complex in types else float)
 
 
-def as_python(scalar: Tracer) -> Any:
+def as_python(scalar: Tracer) -> StandIn:
     """What `.item()` gives."""
     known = scalar.known()
     if known is not None:
@@ -73,7 +74,7 @@ def as_python(scalar: Tracer) -> Any:
     return size_of(within_limits(scalar.as_dim()))
 
 
-def as_bool(flag: Value | bool) -> Any:
+def as_bool(flag: Value | bool) -> StandIn:
     return flag if isinstance(flag, bool) else as_python(Tracer(flag))
 
 
@@ -87,7 +88,7 @@ def within_limits(dim: Dim, low: int = -MAX_INTEGER, high: int = MAX_INTEGER) ->
     return dim
 
 
-def truncated(scalar: Tracer) -> Any:
+def truncated(scalar: Tracer) -> StandIn:
     """What `int()` gives."""
     if scalar.dtype.kind == "c":
         raise TypeError("a complex number has no int")
@@ -97,7 +98,7 @@ def truncated(scalar: Tracer) -> Any:
     return size_of(current().dim_in(lift(scalar, INT64).value, -MAX_INTEGER, MAX_INTEGER))
 
 
-def _on_integers(function: Operator, a: Dim, b: Dim = 0) -> Any:
+def _on_integers(function: Operator, a: Dim, b: Dim = 0) -> StandIn:
     trace = current()
     if any(type(x) is int and abs(x) > MAX_INTEGER for x in (a, b)):
         refuse("an int is too large for 63 bits")
@@ -133,7 +134,7 @@ def _product(a: Dim, b: Dim) -> Dim:
     return current().dim_in(node("Mul", lift(a), lift(b)).value, -MAX_INTEGER, MAX_INTEGER)
 
 
-def _power(base: Dim, exponent: Dim) -> Any:
+def _power(base: Dim, exponent: Dim) -> StandIn:
     trace = current()
     if bounds(exponent)[1] < 0:
         return _on_floats(operator.pow, (size_of(base), size_of(exponent)), float)
@@ -160,7 +161,7 @@ def _bitwise(function: Operator, a: Dim, b: Dim) -> Dim:
     return within_limits(current().dim_in(result))
 
 
-def _on_floats(function: Operator, operands: tuple[Any, ...], kind: type) -> Any:
+def _on_floats(function: Operator, operands: tuple[StandIn, ...], kind: type) -> StandIn:
     function(*(python_type(x)(1) for x in operands))  # raises the TypeError, if there is one
     if function in _COMPARISONS:
         for operand in operands:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ms_dispatch.graph import Dim, Expr, ceil_div, hint, maximum
 from ms_dispatch.graph.dims import simplify
+from ms_dispatch.tracing.aliases import ArrayLike, Integer, ShapeLike
 from ms_dispatch.tracing.table import TRACED
 from ms_dispatch.tracing.trace import current
 
@@ -49,7 +50,9 @@ class Symbolic:
     def __abs__(self) -> Any:
         return TRACED["python"](operator.abs, self)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: ArrayLike, **options: Any
+    ) -> Any:
         return TRACED["ufunc"](ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
@@ -90,13 +93,13 @@ class Size(Symbolic):
         return f"<int {self.dim}>"
 
 
-def size_of(dim: Dim) -> Any:
+def size_of(dim: Dim) -> Integer:
     """A dim as the function sees it."""
     dim = simplify(dim)
     return Size(dim) if isinstance(dim, Expr) else dim
 
 
-def dim_of(size: Any, low: int | None = None) -> Dim:
+def dim_of(size: Integer, low: int | None = None) -> Dim:
     """An integer of any kind as a dim. `low` is a bound that a computed one is known to have."""
     if isinstance(size, Size):
         return simplify(size.dim)
@@ -112,7 +115,7 @@ def length_of_range(start: Dim, stop: Dim, step: Dim) -> Dim:
     return maximum(ceil_div((stop - start) * sign, step * sign), 0)
 
 
-def dims_of(shape: Any) -> list[Dim]:
+def dims_of(shape: ShapeLike) -> list[Dim]:
     """A shape argument, which may be one size or several."""
     is_many = isinstance(shape, tuple | list | range) or getattr(shape, "ndim", 0) > 0
     return [dim_of(size) for size in (shape if is_many else [shape])]

@@ -12,6 +12,7 @@ import numpy as np
 from ms_dispatch.graph import Array, Expr, Spec, Value
 from ms_dispatch.tracing import lists
 from ms_dispatch.tracing._entry import Code
+from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.history import History
 from ms_dispatch.tracing.list_layouts import type_of_leaf
 from ms_dispatch.tracing.objects import (
@@ -61,7 +62,7 @@ def as_value(x: object) -> Value | None:
     return lists.one_scalar(x, np.result_type(*map(_dtype_of, options))).value
 
 
-def _dtype_of(x: Any) -> np.dtype[Any]:
+def _dtype_of(x: StandIn) -> np.dtype[Any]:
     return np.dtype(x.dtype if isinstance(x, Tracer | np.ndarray) else type_of_leaf(x))
 
 
@@ -79,10 +80,10 @@ class FrozenOutside(Outside):
         #: For each place that is given an array: the one that it had, and the one that it gets.
         self._rebound: list[tuple[Source, Tracer]] = []
 
-    def parameters(self, example: tuple[object, ...]) -> list[Any]:
+    def parameters(self, example: tuple[object, ...]) -> list[StandIn]:
         return [*map(self._parameter, example)]
 
-    def _parameter(self, real: Any) -> Any:
+    def _parameter(self, real: Any) -> StandIn:
         if isinstance(real, tuple):
             return like(real, self.parameters(real))
         if type(real) is list:
@@ -106,7 +107,7 @@ class FrozenOutside(Outside):
         contents = {x.value: x.array.memory.value for x in self.inputs if x.array is not None}
         return {before: after for before, after in contents.items() if before is not after}
 
-    def _classify(self, source: Source, real: Any, is_argument: bool) -> Any:
+    def _classify(self, source: Source, real: Any, is_argument: bool) -> StandIn:
         self._found[source] = real
         start = self._findings.starts.get(source.path)
         if start is None:
@@ -118,7 +119,7 @@ class FrozenOutside(Outside):
         self._found[source] = [*self.contents][-1]
         return found
 
-    def _variable(self, real: Any) -> Any:
+    def _variable(self, real: Any) -> StandIn:
         trace, cls = current(), type(real)
         array = np.array(real, INT64 if cls is int else None)
         value = trace.new_value(Spec(array.dtype, ()))
@@ -135,11 +136,11 @@ class FrozenOutside(Outside):
         self.contents[array.value] = real.copy()
         return array
 
-    def _item(self, source: Source, real: Any, at: int) -> Any:
+    def _item(self, source: Source, real: Any, at: int) -> StandIn:
         """An item has one path, from whichever end it is counted."""
         return super()._item(source, real, at + len(real) if -len(real) <= at < 0 else at)
 
-    def _list_parts(self, source: Source, real: list[Any]) -> tuple[Any, ...]:
+    def _list_parts(self, source: Source, real: list[Any]) -> tuple[StandIn, ...]:
         if source.path in self._findings.lists:
             return self._items(source, real)
         return super()._list_parts(source, real)
@@ -175,7 +176,7 @@ class FrozenOutside(Outside):
         elif after is not ABSENT:
             refuse(_OTHER_KIND)
 
-    def _follow(self, source: Source, after: Any) -> None:
+    def _follow(self, source: Source, after: StandIn) -> None:
         """Notes that the next call finds `after` at that place."""
         before, real = self._read[source], self._found[source]
         if after is before:
@@ -195,7 +196,9 @@ class FrozenOutside(Outside):
         elif not (is_constant(before) and is_constant(after) and before == after):
             refuse(_OTHER_KIND)
 
-    def _places(self, source: Source, real: Any, after: Any) -> Iterator[tuple[Source, Any]]:
+    def _places(
+        self, source: Source, real: Any, after: StandIn
+    ) -> Iterator[tuple[Source, StandIn]]:
         """Where each item of a tuple, a list or a deque is found, and what is left there."""
         if isinstance(real, collections.deque):
             source = self.guards.find(Code.LISTED, source)
@@ -213,7 +216,7 @@ class FrozenOutside(Outside):
         for at, item in enumerate(after):
             yield self.guards.find(Code.INDEX, source, at), item
 
-    def _follow_numbers(self, source: Source, before: Any, after: Any) -> None:
+    def _follow_numbers(self, source: Source, before: StandIn, after: StandIn) -> None:
         starts, following = self._findings.starts, as_value(after) or refuse(_OTHER_KIND)
         start, spec = starts.get(source.path, self._found[source]), current().types[following]
         sizes = zip(spec.shape, np.shape(start), strict=False)
@@ -250,7 +253,7 @@ class FrozenOutside(Outside):
                     )
 
 
-def _retyped(start: Any, after: Any, dtype: np.dtype[Any]) -> Any:
+def _retyped(start: Any, after: StandIn, dtype: np.dtype[Any]) -> Any:
     """`start` in the type of what takes its place, provided that this keeps its value."""
     if isinstance(start, np.ndarray):
         settled = start.astype(dtype)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.tracing import control, operations
+from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.attributes import get_attribute, set_attribute
 from ms_dispatch.tracing.calls import call
 from ms_dispatch.tracing.containers import delete_item, get_item, set_item
@@ -30,7 +31,9 @@ _MAX_DEPTH = 24
 
 
 @traces("inline")
-def inline(function: Function, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+def inline(
+    function: Function, arguments: Sequence[StandIn], keywords: Mapping[str, StandIn]
+) -> StandIn:
     """The result of a call of a Python function."""
     definition = function.definition()
     bound = bound_arguments(function, definition, arguments, keywords)
@@ -40,8 +43,8 @@ def inline(function: Function, arguments: Sequence[Any], keywords: Mapping[str, 
 
 
 def _run_body(
-    function: Function, bound: Mapping[str, object], consumer: Callable[[Any], Flag] | None
-) -> Any:
+    function: Function, bound: Mapping[str, object], consumer: Callable[[StandIn], Flag] | None
+) -> StandIn:
     trace = current()
     outer, definition = trace.location, function.definition()
     if trace.depth == _MAX_DEPTH:
@@ -175,7 +178,7 @@ class Executor(Evaluator):
             self._land(Jump.BREAK)
 
     def _For(self, node: ast.For) -> None:
-        def visit(item: Any) -> Flag:
+        def visit(item: StandIn) -> Flag:
             self.at(node)
             self.assign(node.target, item)
             goes_on = self._trip(node.body)
@@ -186,7 +189,7 @@ class Executor(Evaluator):
         self._after_loop(node)
 
     def _While(self, node: ast.While) -> None:
-        def test() -> Any:
+        def test() -> StandIn:
             return as_bool(self.condition(node.test))
 
         def trip() -> Flag:
@@ -285,7 +288,7 @@ class Executor(Evaluator):
             case _:
                 self.evaluate(node.value)
 
-    def _yield(self, item: Any) -> Flag:
+    def _yield(self, item: StandIn) -> Flag:
         """The consumer's loop runs here, and where it ends, the generator returns."""
         trace, consumer = current(), self.frame.consumer
         assert consumer is not None
@@ -304,7 +307,7 @@ class Executor(Evaluator):
             self.assign(node.target, self.evaluate(node.value))
 
     def _AugAssign(self, node: ast.AugAssign) -> None:
-        def updated(old: Any) -> Any:
+        def updated(old: StandIn) -> StandIn:
             return operations.in_place(OPERATORS[type(node.op)], old, self.evaluate(node.value))
 
         match node.target:
@@ -329,7 +332,7 @@ class Executor(Evaluator):
 
     def _FunctionDef(self, node: ast.FunctionDef) -> None:
         decorators = [*map(self.evaluate, node.decorator_list)]
-        function: Any = self.function(node)
+        function: StandIn = self.function(node)
         for decorator in decorators[::-1]:
             function = call(decorator, function)
         self.frame.store(node.name, function)
@@ -351,7 +354,7 @@ class Executor(Evaluator):
     _Global = _Nonlocal = _Pass
 
 
-def _update_item(updated: Any, holder: Any, key: Any) -> None:
+def _update_item(updated: Callable[[StandIn], StandIn], holder: StandIn, key: StandIn) -> None:
     old = get_item(holder, key)
     new = updated(old)
     # A view has been changed in place, and assigning it to itself would add nothing.

@@ -12,12 +12,13 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Dim, Expr, Shape, Spec, Value, same, same_shape
+from ms_dispatch.graph import Array, Dim, Expr, Shape, Spec, Value, same, same_shape
 from ms_dispatch.graph.atoms import INT64_BOUNDS
 from ms_dispatch.graph.dims import MAX_DIM, simplify
 from ms_dispatch.graph.dtypes import number_of
 from ms_dispatch.graph.traced import Coverage
 from ms_dispatch.tracing import inference
+from ms_dispatch.tracing.aliases import ArrayLike, Index, Integer, ShapeLike
 from ms_dispatch.tracing.memory import Memory
 from ms_dispatch.tracing.refusals import Refusal
 from ms_dispatch.tracing.sizes import Size, Symbolic, dims_of, size_of
@@ -97,7 +98,7 @@ class Tracer(NDArrayOperatorsMixin):
         return tuple(map(simplify, self.spec.shape))
 
     @property
-    def shape(self) -> tuple[Any, ...]:
+    def shape(self) -> tuple[Integer, ...]:
         return tuple(map(size_of, self.spec.shape))
 
     @property
@@ -109,7 +110,7 @@ class Tracer(NDArrayOperatorsMixin):
         return self.spec.ndim
 
     @property
-    def size(self) -> Any:
+    def size(self) -> Integer:
         return size_of(self.spec.size)
 
     @property
@@ -166,7 +167,7 @@ class Tracer(NDArrayOperatorsMixin):
             coverage = Coverage.STORED if is_stored else Coverage.MASKED
         parent.assign(window.write(Tracer(parent.value), content), coverage)
 
-    def known(self) -> np.ndarray[Any, Any] | None:
+    def known(self) -> Array | None:
         """A read-only array of the elements, where they are constant."""
         return current().types[self.value].value
 
@@ -205,10 +206,10 @@ class Tracer(NDArrayOperatorsMixin):
     __iand__, __ior__ = _augmented(np.bitwise_and), _augmented(np.bitwise_or)
     __ipow__, __ixor__ = _augmented(np.power), _augmented(np.bitwise_xor)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Index) -> Any:
         return TRACED["getitem"](self, key)
 
-    def __setitem__(self, key: Any, content: Any) -> None:
+    def __setitem__(self, key: Index, content: ArrayLike) -> None:
         TRACED["setitem"](self, key, content)
 
     def __len__(self) -> int:
@@ -219,7 +220,7 @@ class Tracer(NDArrayOperatorsMixin):
     def __iter__(self) -> Iterator[Any]:
         return iter([self[index] for index in range(len(self))])
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray[Any, Any]:
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         array, pins = self.known(), current().pins
         if array is None and self.is_scalar and self.value in pins:
             array = np.array(pins[self.value](None), self.dtype)
@@ -252,7 +253,9 @@ class Tracer(NDArrayOperatorsMixin):
         reason = f"ndarray.{name} is not compiled"
         self.refuse_for_strides(reason) if name in _SHOWING_STRIDES else refuse(reason)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: ArrayLike, **options: Any
+    ) -> Any:
         return TRACED["ufunc"](ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
@@ -286,7 +289,7 @@ class Number(Symbolic):
         return f"<{self.type.__name__}>"
 
 
-def node(op: str, *inputs: Any, dims: Any = None, **attributes: Any) -> Any:
+def node(op: str, *inputs: ArrayLike, dims: ShapeLike = None, **attributes: object) -> Any:
     """Adds a node, and gives a Tracer for each output. `dims` states those of the outputs."""
     given = [_as_operand(x) for x in inputs]
     values = inference.add(op, given, attributes, None if dims is None else tuple(dims_of(dims)))
@@ -299,7 +302,7 @@ def typed_node(
     dtype: np.dtype[Any],
     dims: Sequence[Dim],
     may_fail: bool = False,
-    **attributes: Any,
+    **attributes: object,
 ) -> Tracer:
     """Adds a node of one output, whose inputs the caller has checked. This asks no shape rule."""
     trace, values = current(), [None if x is None else x.value for x in inputs]
@@ -321,7 +324,7 @@ def _as_operand(given: object) -> object:
     return given.value if isinstance(given, Tracer) else given
 
 
-def require(condition: Any) -> None:
+def require(condition: ArrayLike) -> None:
     """Makes a run fail, and so Python take over, unless every element is true."""
     if isinstance(condition, bool | np.bool_):
         current().require(bool(condition))
@@ -337,7 +340,7 @@ def is_symbolic(operand: object) -> bool:
     return isinstance(operand, Tracer | Symbolic | Expr)
 
 
-def lift(operand: Any, dtype: DTypeLike | None = None) -> Tracer:
+def lift(operand: ArrayLike, dtype: DTypeLike | None = None) -> Tracer:
     """Anything that NumPy takes for an array, as a Tracer of that dtype."""
     trace = current()
     if isinstance(operand, Size | Expr):
@@ -367,26 +370,26 @@ def lift(operand: Any, dtype: DTypeLike | None = None) -> Tracer:
     return tracer
 
 
-def is_weak(operand: Any) -> bool:
+def is_weak(operand: ArrayLike) -> bool:
     """Whether it is a Python number, which adapts to the dtype of the arrays beside it."""
     return type(operand) in (bool, int, float, complex, Size, Number)
 
 
-def python_type(number: Any) -> type:
+def python_type(number: ArrayLike) -> type:
     """bool, int, float or complex."""
     if isinstance(number, Number):
         return number.type
     return int if isinstance(number, Size) else type(number)
 
 
-def promoted(*operands: Any) -> list[Tracer]:
+def promoted(*operands: ArrayLike) -> list[Tracer]:
     """The operands in the dtype that NumPy would combine them in."""
     operands = tuple(x if is_weak(x) else lift(x) for x in operands)
     dtype = np.result_type(*(python_type(x)() if is_weak(x) else x.dtype for x in operands))
     return [lift(x, dtype) for x in operands]
 
 
-def broadcast(x: Tracer, shape: Any) -> Tracer:
+def broadcast(x: Tracer, shape: ShapeLike) -> Tracer:
     """The elements, stretched to that shape in memory of their own."""
     dims = tuple(dims_of(shape))
     if same_shape(x.dims, dims):
@@ -397,7 +400,7 @@ def broadcast(x: Tracer, shape: Any) -> Tracer:
     return result
 
 
-def write_out(result: Tracer, out: Any, where: Any = True) -> Tracer:
+def write_out(result: Tracer, out: ArrayLike, where: ArrayLike = True) -> Tracer:
     """Does what `out=` and `where=` ask, as in an augmented assignment."""
     if not isinstance(out, Tracer):
         raise TypeError("out= must be an array")

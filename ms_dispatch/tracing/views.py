@@ -9,11 +9,23 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ms_dispatch.graph import Dim, Expr, Node, Spec, Value, maximum, minimum, same, same_shape
+from ms_dispatch.graph import (
+    Array,
+    Dim,
+    Expr,
+    Node,
+    Spec,
+    Value,
+    maximum,
+    minimum,
+    same,
+    same_shape,
+)
 from ms_dispatch.graph.assumptions import Relation
 from ms_dispatch.graph.dims import bounds, ceil_div
 from ms_dispatch.graph.traced import LOAD, STORE, Coverage
 from ms_dispatch.tracing import inference
+from ms_dispatch.tracing.aliases import Index, ShapeLike
 from ms_dispatch.tracing.sizes import Size, dim_of, dims_of
 from ms_dispatch.tracing.trace import current
 from ms_dispatch.tracing.tracer import Cut, Replay, Tracer, broadcast, lift, node
@@ -124,7 +136,7 @@ def is_basic(item: object) -> bool:
     return item is None or item is ... or isinstance(item, slice) or is_integer(item)
 
 
-def spelled_out(items: Sequence[Any], rank: int) -> list[Any]:
+def spelled_out(items: Sequence[Index], rank: int) -> list[Index]:
     """A key with an item for each axis, in place of an Ellipsis or of nothing at its end."""
     used = sum(item is not None and item is not ... for item in items)
     if used > rank or sum(item is ... for item in items) > 1:
@@ -133,7 +145,7 @@ def spelled_out(items: Sequence[Any], rank: int) -> list[Any]:
     return [*items[:at], *[slice(None)] * (rank - used), *items[at + 1 :]]
 
 
-def cut_of(item: Any, size: Dim) -> Cut:
+def cut_of(item: Index, size: Dim) -> Cut:
     if not isinstance(item, slice):
         index = dim_of(item)
         if bounds(size - index)[1] <= 0 or bounds(size + index)[1] < 0:
@@ -172,7 +184,7 @@ def _bound(bound: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
     return bound if is_usual(high - bound) else minimum(bound, high)
 
 
-def _located(x: Tracer, items: Sequence[Any]) -> tuple[Tracer, Region]:
+def _located(x: Tracer, items: Sequence[Index]) -> tuple[Tracer, Region]:
     """The region that a key names, in the outermost array that it can be said of."""
     picking = [item for item in items if item is not None]
     region = Region(tuple(map(cut_of, picking, x.dims)))
@@ -184,12 +196,12 @@ def _located(x: Tracer, items: Sequence[Any]) -> tuple[Tracer, Region]:
     return x, region
 
 
-def _with_new_axes(dims: Sequence[Dim], items: Sequence[Any]) -> list[Dim]:
+def _with_new_axes(dims: Sequence[Dim], items: Sequence[Index]) -> list[Dim]:
     sizes = iter(dims)
     return [1 if item is None else next(sizes) for item in items if not is_integer(item)]
 
 
-def index(x: Tracer, key: Sequence[Any]) -> Tracer:
+def index(x: Tracer, key: Sequence[Index]) -> Tracer:
     """`x[key]` for a key of integers, slices, None and Ellipsis."""
     items = spelled_out(key, x.ndim)
     parent, region = _located(x, items)
@@ -205,12 +217,12 @@ def index(x: Tracer, key: Sequence[Any]) -> Tracer:
     return regrouped(view, _with_new_axes(region.dims, items)) if has_new_axes else view
 
 
-def _cut_out(array: np.ndarray[Any, Any], cuts: tuple[Cut, ...]) -> np.ndarray[Any, Any]:
-    view: np.ndarray[Any, Any] = array[(*Region(cuts)._key(), ...)]
+def _cut_out(array: Array, cuts: tuple[Cut, ...]) -> Array:
+    view: Array = array[(*Region(cuts)._key(), ...)]
     return view
 
 
-def store(x: Tracer, key: Sequence[Any], content: Tracer) -> None:
+def store(x: Tracer, key: Sequence[Index], content: Tracer) -> None:
     """`x[key] = content` for such a key. The content has the array's dtype."""
     items = spelled_out(key, x.ndim)
     if content.ndim and len(key) == x.ndim and all(map(is_integer, key)):
@@ -232,7 +244,7 @@ def without_leading_axes(content: Tracer, rank: int) -> Tracer:
     return reshaped(content, content.dims[extra:]) if extra > 0 else content
 
 
-def reshaped(a: Tracer, shape: Any) -> Tracer:
+def reshaped(a: Tracer, shape: ShapeLike) -> Tracer:
     """The elements in another shape, and in memory of their own."""
     dims = dims_of(shape)
     result: Tracer = (
@@ -241,7 +253,7 @@ def reshaped(a: Tracer, shape: Any) -> Tracer:
     return result
 
 
-def regrouped(a: Tracer, shape: Any) -> Tracer:
+def regrouped(a: Tracer, shape: ShapeLike) -> Tracer:
     """A reshape of which NumPy is known to give a view: one that adds or drops axes of size 1."""
     dims = tuple(dims_of(shape))
     view = a.viewed(
@@ -252,7 +264,7 @@ def regrouped(a: Tracer, shape: Any) -> Tracer:
     return view
 
 
-def reshape(a: Tracer, shape: Any) -> Tracer:
+def reshape(a: Tracer, shape: ShapeLike) -> Tracer:
     """np.reshape in C order."""
     dims = tuple(dims_of(shape))
     if a.is_dense or a.ndim <= 1:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.tracing import views
+from ms_dispatch.tracing.aliases import ArrayLike
 from ms_dispatch.tracing.inference import broadcast_dims
-from ms_dispatch.tracing.table import traces
+from ms_dispatch.tracing.table import Translation, traces
 from ms_dispatch.tracing.trace import current
 from ms_dispatch.tracing.tracer import Tracer, broadcast, lift, node, require, typed_node
 
@@ -30,7 +31,7 @@ def from_pairs(pairs: Tracer) -> Tracer:
 
 
 def parts_of(z: Tracer) -> Parts:
-    def take_apart() -> list[Any]:
+    def take_apart() -> list[ArrayLike]:
         if (known := z.known()) is not None:
             return [lift(known.real).value, lift(known.imag).value]
         return [views.index(pairs_of(z), [..., at]).value for at in (0, 1)]
@@ -61,12 +62,14 @@ def _cast(x: Tracer, dtype: np.dtype[Any]) -> Tracer:
     return from_parts(*(lift(part, np.finfo(dtype).dtype) for part in parts))
 
 
-def linear(function: Callable[..., Any], *operands: Tracer) -> Tracer:
+def linear(function: Translation, *operands: Tracer) -> Tracer:
     """Applies what treats the real and the imaginary parts alike."""
     return from_parts(*map(function, *map(parts_of, operands)))
 
 
-def _product(multiply: Callable[[Any, Any], Any]) -> Callable[[Tracer, Tracer], Tracer]:
+def _product(
+    multiply: Callable[[ArrayLike, ArrayLike], ArrayLike],
+) -> Callable[[Tracer, Tracer], Tracer]:
     def apply(first: Tracer, second: Tracer) -> Tracer:
         (a, b), (c, d) = parts_of(first), parts_of(second)
         return from_parts(multiply(a, c) - multiply(b, d), multiply(a, d) + multiply(b, c))
@@ -104,7 +107,7 @@ def squared(x: Tracer) -> Tracer:
 
 def _exp(z: Tracer) -> Tracer:
     real, imag = parts_of(z)
-    size: Any = np.exp(real)
+    size: ArrayLike = np.exp(real)
     require(np.isfinite(size) & np.isfinite(imag))
     return from_parts(size * np.cos(imag), size * np.sin(imag))
 
@@ -115,7 +118,7 @@ def _log(z: Tracer) -> Tracer:
 
 def _sqrt(z: Tracer) -> Tracer:
     real, imag = parts_of(z)
-    large: Any = np.sqrt((abs(z) + abs(real)) / 2)
+    large: ArrayLike = np.sqrt((abs(z) + abs(real)) / 2)
     require(np.isfinite(large))
     small = np.where(large == 0, 0, abs(imag) / (2 * large))
     is_right = real >= 0
@@ -133,13 +136,13 @@ def _power(z: Tracer, exponent: Tracer) -> Tracer | None:
     return result
 
 
-def _equal(first: Tracer, second: Tracer) -> Any:
+def _equal(first: Tracer, second: Tracer) -> ArrayLike:
     (a, b), (c, d) = parts_of(first), parts_of(second)
     return (a == c) & (b == d)
 
 
 #: By the name of the ufunc.
-FORMULAS: dict[str, Callable[..., Any]] = {
+FORMULAS: dict[str, Translation] = {
     "absolute": _absolute,
     "add": lambda a, b: linear(np.add, a, b),
     "conjugate": lambda z: from_parts(parts_of(z)[0], -parts_of(z)[1]),
@@ -175,6 +178,6 @@ def part(z: Tracer, at: int) -> Tracer:
 
 
 @traces(np.angle)
-def _angle(z: Tracer, deg: bool = False) -> Any:
+def _angle(z: Tracer, deg: bool = False) -> ArrayLike:
     real, imag = parts_of(z) if z.dtype.kind == "c" else (z, 0)
     return np.degrees(np.arctan2(imag, real)) if deg else np.arctan2(imag, real)

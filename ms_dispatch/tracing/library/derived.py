@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -12,10 +11,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph.dims import minimum
+from ms_dispatch.tracing.aliases import ArrayLike, Axes, ShapeLike
 from ms_dispatch.tracing.library.making import counting
 from ms_dispatch.tracing.scalars import as_python
 from ms_dispatch.tracing.sizes import dim_of
-from ms_dispatch.tracing.table import TRACED, traces, traces_view
+from ms_dispatch.tracing.table import TRACED, Translation, traces, traces_view
 from ms_dispatch.tracing.trace import refuse
 from ms_dispatch.tracing.tracer import (
     Tracer,
@@ -30,8 +30,8 @@ from ms_dispatch.tracing.views import read_only
 
 
 @traces(np.select)
-def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
-    result: Any
+def _select(condlist: ArrayLike, choicelist: ArrayLike, default: ArrayLike = 0) -> ArrayLike:
+    result: ArrayLike
     result, *choices = promoted(default, *choicelist)
     for condition, choice in reversed(list(zip(condlist, choices, strict=True))):
         if lift(condition).dtype != bool:
@@ -41,19 +41,23 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
 
 
 @traces(np.isclose)
-def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8) -> Any:
+def _isclose(
+    a: ArrayLike, b: ArrayLike, rtol: ArrayLike = 1e-5, atol: ArrayLike = 1e-8
+) -> ArrayLike:
     a, b, _ = promoted(a, b, 1.0)
     return (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
 
 
 @traces(np.copyto)
-def _copyto(dst: Any, src: Any, *, where: Any = True) -> None:
+def _copyto(dst: ArrayLike, src: ArrayLike, *, where: ArrayLike = True) -> None:
     _, content = promoted(dst, src) if is_weak(src) else (dst, lift(src))
     write_out(content, dst, where)
 
 
 @traces(np.average)
-def _average(a: Tracer, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
+def _average(
+    a: Tracer, axis: Axes = None, weights: ArrayLike = None, *, keepdims: bool = False
+) -> ArrayLike:
     if weights is None:
         return np.mean(a, axis, keepdims=keepdims)
     a, weights = lift(a), lift(weights)
@@ -68,17 +72,17 @@ def _average(a: Tracer, axis: Any = None, weights: Any = None, *, keepdims: bool
     return (a * weights).sum(axis, keepdims=keepdims) / total
 
 
-def _without_nan(a: Any, filler: float) -> Any:
+def _without_nan(a: ArrayLike, filler: float) -> ArrayLike:
     return np.where(np.isnan(a), filler, a) if a.dtype.kind == "f" else a
 
 
 @traces(np.nansum)
-def _nansum(a: Tracer, axis: Any = None, *, keepdims: bool = False) -> Any:
+def _nansum(a: Tracer, axis: Axes = None, *, keepdims: bool = False) -> ArrayLike:
     return _without_nan(a, 0).sum(axis, keepdims=keepdims)
 
 
 @traces(np.nanmean)
-def _nanmean(a: Tracer, axis: Any = None, *, keepdims: bool = False) -> Any:
+def _nanmean(a: Tracer, axis: Axes = None, *, keepdims: bool = False) -> ArrayLike:
     if a.dtype.kind != "f":
         return a.mean(axis, keepdims=keepdims)
     count = np.count_nonzero(a == a, axis, keepdims=keepdims)
@@ -89,7 +93,7 @@ def _nanmean(a: Tracer, axis: Any = None, *, keepdims: bool = False) -> Any:
 def _diagonal(a: Tracer, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
     offset = int(offset)
 
-    def read(x: Any) -> Any:
+    def read(x: ArrayLike) -> ArrayLike:
         x = np.moveaxis(x, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
         places = counting(minimum(*x.dims[-2:]))
         return x[..., places, places]
@@ -98,25 +102,25 @@ def _diagonal(a: Tracer, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tra
 
 
 @traces(np.trace)
-def _trace(a: Tracer, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+def _trace(a: Tracer, offset: int = 0, axis1: int = 0, axis2: int = 1) -> ArrayLike:
     return _diagonal(a, offset, axis1, axis2).sum(-1)
 
 
 @traces_view(np.diag)
-def _diag(v: Tracer) -> Any:
+def _diag(v: Tracer) -> ArrayLike:
     if v.ndim not in (1, 2):
         raise ShapeError("diag takes a vector or a matrix")
     return _diagonal(v) if v.ndim == 2 else np.tril(np.triu(v))
 
 
 @traces_view(sliding_window_view)
-def _windows(x: Tracer, window_shape: Any, axis: Any = None) -> Any:
+def _windows(x: Tracer, window_shape: ShapeLike, axis: Axes = None) -> ArrayLike:
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, None, True)
     widths = window_shape if isinstance(window_shape, tuple | list) else (window_shape,)
     if len(widths) != len(axes):
         raise ShapeError(f"{len(widths)} window sizes are given for {len(axes)} axes")
 
-    def read(whole: Any) -> Any:
+    def read(whole: ArrayLike) -> ArrayLike:
         for along, width in zip(axes, widths, strict=True):
             count = whole.shape[along] - width + 1
             require_at_least(dim_of(count), 1)
@@ -129,20 +133,22 @@ def _windows(x: Tracer, window_shape: Any, axis: Any = None) -> Any:
 
 
 @traces(np.allclose)
-def _allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8) -> Any:
+def _allclose(
+    a: ArrayLike, b: ArrayLike, rtol: ArrayLike = 1e-5, atol: ArrayLike = 1e-8
+) -> ArrayLike:
     return as_python(_isclose(a, b, rtol, atol).all())
 
 
 @traces(np.array_equal)
-def _array_equal(a1: Tracer, a2: Tracer) -> Any:
+def _array_equal(a1: Tracer, a2: Tracer) -> ArrayLike:
     if a1.ndim != a2.ndim or a1.dims != a2.dims:
         return False
     return as_python((a1 == a2).all())
 
 
 def _nan_extreme(
-    reduce: Any, filler: float, a: Tracer, axis: Any = None, *, keepdims: bool = False
-) -> Any:
+    reduce: Translation, filler: float, a: Tracer, axis: Axes = None, *, keepdims: bool = False
+) -> ArrayLike:
     require((a == a).any(axis))
     return reduce(_without_nan(a, filler), axis, keepdims=keepdims)
 
@@ -154,7 +160,7 @@ TRACED[np.nanargmin] = functools.partial(_nan_extreme, np.argmin, math.inf)
 
 
 @traces(np.polyval)
-def _polyval(p: Tracer, x: Tracer) -> Any:
+def _polyval(p: Tracer, x: Tracer) -> ArrayLike:
     y = np.zeros_like(x)
     for coefficient in p:
         y = y * x + coefficient
@@ -162,7 +168,7 @@ def _polyval(p: Tracer, x: Tracer) -> Any:
 
 
 @traces(np.sinc)
-def _sinc(x: Tracer) -> Any:
+def _sinc(x: Tracer) -> ArrayLike:
     if x.dtype.kind != "f":
         refuse("sinc is compiled for floats")
     angle = math.pi * np.where(x == 0, np.finfo(x.dtype).eps, x)
@@ -170,7 +176,7 @@ def _sinc(x: Tracer) -> Any:
 
 
 @traces(np.cov)
-def _cov(m: Tracer, *, rowvar: bool = True, ddof: int = 1) -> Any:
+def _cov(m: Tracer, *, rowvar: bool = True, ddof: int = 1) -> ArrayLike:
     if m.ndim != 2 or m.dtype.kind == "c":
         refuse("cov is compiled for a real matrix")
     rows = lift(m if rowvar else m.T, float)

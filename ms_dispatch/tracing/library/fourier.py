@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ms_dispatch.tracing import views
+from ms_dispatch.tracing.aliases import ArrayLike, Axes, Integer, ShapeLike
 from ms_dispatch.tracing.library.complex_numbers import from_pairs, pairs_of
 from ms_dispatch.tracing.sizes import dim_of, size_of
 from ms_dispatch.tracing.table import TRACED, traces
@@ -17,7 +18,12 @@ from ms_dispatch.tracing.tracer import Tracer, lift, require_at_least, typed_nod
 
 
 def _transform(
-    inverse: int, onesided: int, a: Tracer, n: Any = None, axis: int = -1, norm: str | None = None
+    inverse: int,
+    onesided: int,
+    a: Tracer,
+    n: Integer = None,
+    axis: int = -1,
+    norm: str | None = None,
 ) -> Tracer:
     if norm not in (None, "backward", "ortho", "forward") or a.dtype == np.float16:
         refuse("this Fourier transform is not compiled")
@@ -35,14 +41,14 @@ def _transform(
     inputs = [pairs, lift(size_of(length)), lift(axis)]
     result = typed_node("DFT", inputs, pairs.dtype, dims, inverse=inverse, onesided=onesided)
     if norm in ("ortho", "forward"):
-        scale: Any = lift(size_of(length), pairs.dtype)
+        scale: ArrayLike = lift(size_of(length), pairs.dtype)
         scale = np.sqrt(scale) if norm == "ortho" else scale
         result = result * scale if inverse else result / scale
     return views.reshaped(result, dims[:-1]) if is_half else from_pairs(result)
 
 
 def _transform_axes(
-    inverse: int, default: Any, a: Tracer, *, axes: Any = ..., norm: str | None = None
+    inverse: int, default: Any, a: Tracer, *, axes: Axes = ..., norm: str | None = None
 ) -> Tracer:
     axes = default if axes is ... else axes
     for axis in reversed(range(a.ndim) if axes is None else axes):
@@ -66,13 +72,13 @@ def _rfft2(a: Tracer, *, norm: str | None = None) -> Tracer:
 
 
 @traces(np.fft.irfft2)
-def _irfft2(a: Tracer, s: Any = None, *, norm: str | None = None) -> Tracer:
+def _irfft2(a: Tracer, s: ShapeLike = None, *, norm: str | None = None) -> Tracer:
     rows, columns = (None, None) if s is None else s
     return _transform(1, 1, _transform(1, 0, a, rows, -2, norm), columns, -1, norm)
 
 
-def _shift(sign: int, x: Tracer, axes: Any = None) -> Any:
-    shifted: Any = x
+def _shift(sign: int, x: Tracer, axes: Axes = None) -> ArrayLike:
+    shifted: ArrayLike = x
     for axis in range(x.ndim) if axes is None else normalize_axis_tuple(axes, x.ndim):
         shifted = np.roll(shifted, sign * (x.shape[axis] // 2), axis)
     return shifted
@@ -83,12 +89,12 @@ TRACED[np.fft.ifftshift] = functools.partial(_shift, -1)
 
 
 @traces(np.fft.fftfreq)
-def _fftfreq(n: Any, d: Any = 1.0) -> Any:
+def _fftfreq(n: Integer, d: ArrayLike = 1.0) -> ArrayLike:
     require_at_least(dim_of(n), 1)
     counts = TRACED[np.arange](n)
     return np.where(counts < (n + 1) // 2, counts, counts - n) * (1.0 / (n * d))
 
 
 @traces(np.fft.rfftfreq)
-def _rfftfreq(n: Any, d: Any = 1.0) -> Any:
+def _rfftfreq(n: Integer, d: ArrayLike = 1.0) -> ArrayLike:
     return TRACED[np.arange](n // 2 + 1) * (1.0 / (n * d))

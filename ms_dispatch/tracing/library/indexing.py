@@ -12,6 +12,7 @@ from ms_dispatch.graph import Shape, Spec, Value, same
 from ms_dispatch.graph.traced import Coverage
 from ms_dispatch.opdef.rules import as_tuple
 from ms_dispatch.tracing import views
+from ms_dispatch.tracing.aliases import ArrayLike, Index, Integer, ShapeLike
 from ms_dispatch.tracing.inference import broadcast_dims, require_equal
 from ms_dispatch.tracing.library.making import counting
 from ms_dispatch.tracing.library.shaping import flat, moveaxis, with_axis
@@ -57,7 +58,7 @@ TRACED[np.flatnonzero] = lambda a: nonzero(flat(lift(a)))[0]
 TRACED[np.argwhere] = lambda a: _coordinates(lift(a)).T
 
 
-def _index_array(item: Any) -> Tracer:
+def _index_array(item: Index) -> Tracer:
     index = lift(item, INT64 if isinstance(item, list) and not item else None)
     if index.dtype.kind not in "biu":
         raise IndexError("arrays used as indices must be of integer or boolean type")
@@ -88,12 +89,12 @@ class _Selection(NamedTuple):
         return range(self.place, self.place + len(self.shape))
 
 
-def _selection(x: Tracer, key: Sequence[Any]) -> _Selection:
+def _selection(x: Tracer, key: Sequence[Index]) -> _Selection:
     # Among index arrays an integer is one too, which decides where their axes go.
     is_picking = [not views.is_basic(item) or views.is_integer(item) for item in key]
     picking = [at for at, picks in enumerate(is_picking) if picks]
-    items: list[Any] = []
-    masked: dict[int, Any] = {}
+    items: list[Index] = []
+    masked: dict[int, Integer] = {}
     for item, picks in zip(key, is_picking, strict=True):
         index = _index_array(item) if picks else None
         if index is not None and index.dtype == bool:
@@ -115,7 +116,7 @@ def _selection(x: Tracer, key: Sequence[Any]) -> _Selection:
 
 
 @traces("getitem")
-def get_item(x: Tracer, key: Any) -> Tracer:
+def get_item(x: Tracer, key: Index) -> Tracer:
     items = as_tuple(key)
     if all(map(views.is_basic, items)):
         return views.index(x, items)
@@ -134,7 +135,7 @@ def get_item(x: Tracer, key: Any) -> Tracer:
     return result
 
 
-def _assignable(content: Any, dtype: np.dtype[Any]) -> Tracer:
+def _assignable(content: ArrayLike, dtype: np.dtype[Any]) -> Tracer:
     """NumPy casts an array silently, but may raise for a scalar that the type cannot hold."""
     if not is_weak(content) and not isinstance(content, list | tuple) and dtype.kind in "iu":
         scalar = lift(content)
@@ -158,9 +159,9 @@ def _in_whole_array(chosen: _Selection) -> tuple[Tracer, Tracer]:
     partial = [axis for axis, cut in enumerate(cuts) if not cut.is_whole(whole.dims[axis])]
     depth = max((*picks, *partial)) + 1
     sliced = [axis for axis in kept if axis < depth and axis not in picks]
-    columns: list[Any] = []
+    columns: list[ArrayLike] = []
     for axis, cut in enumerate(cuts[:depth]):
-        index: Any = lift(0)
+        index: ArrayLike = lift(0)
         if axis in sliced:
             index = counting(cut.length)[(..., *[None] * sliced[::-1].index(axis))]
         elif axis in picks:
@@ -174,7 +175,7 @@ def _in_whole_array(chosen: _Selection) -> tuple[Tracer, Tracer]:
     return whole, lift(np.stack([broadcast(column, shape) for column in columns], -1))
 
 
-def _scatter(x: Tracer, key: Sequence[Any], content: Tracer, reduction: str = "none") -> None:
+def _scatter(x: Tracer, key: Sequence[Index], content: Tracer, reduction: str = "none") -> None:
     chosen = _selection(x, key)
     rest = [dim for axis, dim in enumerate(chosen.view.dims) if axis not in chosen.axes]
     dims = (*rest[: chosen.place], *chosen.shape, *rest[chosen.place :])
@@ -190,7 +191,7 @@ def _scatter(x: Tracer, key: Sequence[Any], content: Tracer, reduction: str = "n
 
 
 @traces("setitem")
-def set_item(x: Tracer, key: Any, content: Any) -> None:
+def set_item(x: Tracer, key: Index, content: ArrayLike) -> None:
     if x.is_scalar:
         raise TypeError("a NumPy scalar cannot be written to")
     items, content = as_tuple(key), _assignable(content, x.dtype)
@@ -208,7 +209,7 @@ def set_item(x: Tracer, key: Any, content: Any) -> None:
 
 
 @traces(np.add.at)
-def _add_at(a: Tracer, indices: Any, b: Any, /) -> None:
+def _add_at(a: Tracer, indices: ArrayLike, b: ArrayLike, /) -> None:
     if np.result_type(a.dtype, lift(b).dtype) != a.dtype or a.dtype.kind not in "iuf":
         refuse("np.add.at is compiled where the sums have the array's dtype")
     if all(map(views.is_basic, as_tuple(indices))):
@@ -218,16 +219,16 @@ def _add_at(a: Tracer, indices: Any, b: Any, /) -> None:
 
 
 @traces(np.take)
-def take(a: Tracer, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Tracer:
+def take(a: Tracer, indices: ArrayLike, axis: int | None = None, *, mode: str = "raise") -> Tracer:
     a, axis = with_axis(a, axis)
-    places: Any = lift(_index_array(indices), INT64)
+    places: ArrayLike = lift(_index_array(indices), INT64)
     if mode != "raise":
         size = a.shape[axis]
         places = {"wrap": places % size, "clip": np.clip(places, 0, size - 1)}[mode]
     return lift(node("Gather", a, places, axis=axis))
 
 
-def _along_axis(arr: Tracer, indices: Tracer, axis: int) -> tuple[Any, ...]:
+def _along_axis(arr: Tracer, indices: Tracer, axis: int) -> tuple[ArrayLike, ...]:
     if arr.ndim != indices.ndim or indices.dtype.kind not in "iu":
         raise IndexError("the indices must be integers with the array's number of dimensions")
     axis = normalize_axis_index(axis, arr.ndim)
@@ -244,19 +245,19 @@ def _take_along_axis(arr: Tracer, indices: Tracer, axis: int | None = -1) -> Tra
 
 
 @traces(np.put_along_axis)
-def _put_along_axis(arr: Tracer, indices: Tracer, values: Any, axis: int) -> None:
+def _put_along_axis(arr: Tracer, indices: Tracer, values: ArrayLike, axis: int) -> None:
     set_item(arr, _along_axis(arr, indices, axis), values)
 
 
 @traces(np.fill_diagonal)
-def _fill_diagonal(a: Tracer, val: Any) -> None:
+def _fill_diagonal(a: Tracer, val: ArrayLike) -> None:
     if a.ndim != 2 or lift(val).ndim:
         refuse("fill_diagonal is compiled for a matrix and a scalar")
     set_item(a, counting(a.dims[0])[:, None] == counting(a.dims[1]), val)
 
 
 @traces_view(np.ix_)
-def _ix(*vectors: Any) -> tuple[Tracer, ...]:
+def _ix(*vectors: ArrayLike) -> tuple[Tracer, ...]:
     indices = [*map(_index_array, vectors)]
     if any(index.ndim != 1 for index in indices):
         raise ValueError("cross index must be 1 dimensional")
@@ -266,8 +267,8 @@ def _ix(*vectors: Any) -> tuple[Tracer, ...]:
 
 
 @traces(np.unravel_index)
-def _unravel_index(indices: Tracer, shape: Any) -> tuple[Any, ...]:
-    rest: Any = lift(_index_array(indices), INT64)
+def _unravel_index(indices: Tracer, shape: ShapeLike) -> tuple[ArrayLike, ...]:
+    rest: ArrayLike = lift(_index_array(indices), INT64)
     coordinates = []
     for size in reversed(shape if isinstance(shape, tuple | list) else [shape]):
         require(lift(size) > 0)
@@ -278,7 +279,7 @@ def _unravel_index(indices: Tracer, shape: Any) -> tuple[Any, ...]:
 
 
 @traces(np.delete)
-def _delete(arr: Tracer, obj: Any, axis: int | None = None) -> Tracer:
+def _delete(arr: Tracer, obj: Index, axis: int | None = None) -> Tracer:
     arr, axis = with_axis(arr, axis)
     kept = broadcast(lift(True), [arr.dims[axis]])
     set_item(kept, obj, False)

@@ -12,10 +12,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Dim, Spec, minimum, same
 from ms_dispatch.tracing import views
+from ms_dispatch.tracing.aliases import ArrayLike, Axes
 from ms_dispatch.tracing.inference import broadcast_dims, require_equal
 from ms_dispatch.tracing.library.making import eye
 from ms_dispatch.tracing.library.reductions import axes_of
-from ms_dispatch.tracing.table import TRACED, traces, traces_view
+from ms_dispatch.tracing.table import TRACED, Translation, traces, traces_view
 from ms_dispatch.tracing.trace import current, refuse
 from ms_dispatch.tracing.tracer import (
     Tracer,
@@ -32,7 +33,7 @@ TRACED[np.linalg.multi_dot] = lambda arrays: functools.reduce(np.dot, map(lift, 
 
 
 @traces(np.tensordot)
-def _tensordot(a: Tracer, b: Tracer, axes: Any = 2) -> Tracer:
+def _tensordot(a: Tracer, b: Tracer, axes: Axes = 2) -> Tracer:
     if views.is_integer(axes):
         axes = (range(a.ndim - int(axes), a.ndim), range(axes))
     inner_a, inner_b = map(normalize_axis_tuple, axes, (a.ndim, b.ndim))
@@ -47,24 +48,24 @@ def _tensordot(a: Tracer, b: Tracer, axes: Any = 2) -> Tracer:
 
 
 @traces(np.dot)
-def _dot(a: Tracer, b: Tracer) -> Any:
+def _dot(a: Tracer, b: Tracer) -> ArrayLike:
     if a.ndim == 0 or b.ndim == 0:
         return a * b
     return a @ b if b.ndim <= 2 else _tensordot(a, b, (-1, -2))
 
 
 @traces(np.inner)
-def _inner(a: Tracer, b: Tracer) -> Any:
+def _inner(a: Tracer, b: Tracer) -> ArrayLike:
     return a * b if a.ndim == 0 or b.ndim == 0 else _tensordot(a, b, (-1, -1)).copy()
 
 
 @traces(np.outer)
-def _outer(a: Tracer, b: Tracer) -> Any:
+def _outer(a: Tracer, b: Tracer) -> ArrayLike:
     return views.reshaped(a, (a.size, 1)) * views.reshaped(b, b.size)
 
 
 @traces(np.vdot)
-def _vdot(a: Tracer, b: Tracer) -> Any:
+def _vdot(a: Tracer, b: Tracer) -> ArrayLike:
     return views.reshaped(a.conj(), a.size) @ views.reshaped(b, b.size)
 
 
@@ -78,7 +79,7 @@ def _kron(a: Tracer, b: Tracer) -> Tracer:
 
 
 @traces(np.cross, np.linalg.cross)
-def _cross(a: Tracer, b: Tracer) -> Any:
+def _cross(a: Tracer, b: Tracer) -> ArrayLike:
     if not (same(a.dims[-1], 3) and same(b.dims[-1], 3)):
         refuse("cross is compiled for vectors of three elements")
     turns = ((1, 2), (2, 0), (0, 1))
@@ -86,12 +87,12 @@ def _cross(a: Tracer, b: Tracer) -> Any:
 
 
 @traces_view(np.einsum)
-def _einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
+def _einsum(subscripts: object, *operands: ArrayLike, optimize: object = False) -> ArrayLike:
     if not isinstance(subscripts, str):
         refuse("einsum is compiled with a string of subscripts only")
     first, *others = promoted(*map(lift, operands))
 
-    def compute(x: Tracer) -> Any:
+    def compute(x: Tracer) -> ArrayLike:
         return node("Einsum", x, *others, equation=subscripts)
 
     if not others and not _sums(subscripts):
@@ -109,7 +110,7 @@ def _sums(subscripts: str) -> bool:
 
 
 @traces(np.linalg.norm)
-def _norm(x: Tracer, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+def _norm(x: Tracer, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> ArrayLike:
     x = abs(x) if x.dtype.kind == "c" else lift(x, None if x.dtype.kind == "f" else float)
     count = len(axes_of(x, axis))
     is_default = ord is None and (axis is None or count <= 2)
@@ -140,7 +141,9 @@ def _order(a: Tracer) -> Dim:
     return require_equal(*_matrices(a)[1:])
 
 
-def _factors(op: str, inputs: list[Tracer], specs: list[Spec], **attributes: Any) -> list[Tracer]:
+def _factors(
+    op: str, inputs: list[Tracer], specs: list[Spec], **attributes: object
+) -> list[Tracer]:
     """A node that runs even if nothing reads it, as it may fail. It works in double precision."""
     trace = current()
     wider = {"f": np.float64, "c": np.complex128}
@@ -179,7 +182,7 @@ def _log_det(a: Tracer) -> list[Tracer]:
     return _factors("LogDet", [a], [Spec(a.dtype, a.dims[:-2]), Spec(float, a.dims[:-2])])
 
 
-def _named(function: Any, items: list[Tracer]) -> Any:
+def _named(function: Translation, items: list[Tracer]) -> Any:
     """The items in the kind of named tuple that the function gives."""
     return type(function(np.eye(1)))(*items)
 
@@ -235,7 +238,7 @@ def _qr(a: Tracer, mode: str = "reduced") -> Any:
 
 
 @traces(np.linalg.lstsq)
-def _lstsq(a: Tracer, b: Tracer, rcond: Any = None) -> tuple[Any, ...]:
+def _lstsq(a: Tracer, b: Tracer, rcond: ArrayLike = None) -> tuple[ArrayLike, ...]:
     if np.result_type(a.dtype, b.dtype) != np.float64 or a.ndim != 2 or b.ndim not in (1, 2):
         refuse("lstsq is compiled for a matrix of float64")
     sides = views.reshaped(b, (*b.dims, 1)) if b.ndim == 1 else b
@@ -250,14 +253,14 @@ def _lstsq(a: Tracer, b: Tracer, rcond: Any = None) -> tuple[Any, ...]:
 
 
 @traces(np.linalg.pinv)
-def _pinv(a: Tracer, rcond: float = 1e-15) -> Any:
+def _pinv(a: Tracer, rcond: float = 1e-15) -> ArrayLike:
     u, s, vt = _svd(a.conj(), full_matrices=False)
     inverted = np.where(s > lift(rcond) * s.max(-1, keepdims=True), 1 / s, 0)
     return vt.mT @ (inverted[..., None] * u.mT)
 
 
 @traces(np.linalg.matrix_power)
-def _matrix_power(a: Tracer, n: int) -> Any:
+def _matrix_power(a: Tracer, n: int) -> ArrayLike:
     _order(a)
     if not 2 <= (count := int(n)) <= 8:
         refuse("matrix_power is compiled for the powers from 2 to 8")

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ms_dispatch.graph import Dim, ceil_div, maximum
 from ms_dispatch.tracing import views
+from ms_dispatch.tracing.aliases import ArrayLike, Integer, ShapeLike
 from ms_dispatch.tracing.memory_order import copy_in_order, laid_out_like
 from ms_dispatch.tracing.sizes import dim_of, dims_of, length_of_range, size_of
 from ms_dispatch.tracing.table import TRACED, traces, traces_view
@@ -24,7 +25,7 @@ from ms_dispatch.tracing.tracer import (
 )
 
 
-def counting(stop: Any) -> Tracer:
+def counting(stop: Integer) -> Tracer:
     """np.arange for a size that may be symbolic."""
     dim = dim_of(stop)
     if isinstance(dim, int) and dim <= 4096:
@@ -38,11 +39,11 @@ def _range(start: Dim, stop: Dim, step: int) -> Tracer:
 
 
 @traces(np.full)
-def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tracer:
+def full(shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike | None = None) -> Tracer:
     return broadcast(lift(fill_value, dtype), shape).as_array()
 
 
-def _filled(number: int, shape: Any, dtype: Any = None) -> Tracer:
+def _filled(number: int, shape: ShapeLike, dtype: DTypeLike | None = None) -> Tracer:
     return full(shape, number, float if dtype is None else dtype)
 
 
@@ -51,22 +52,24 @@ TRACED[np.ones] = functools.partial(_filled, 1)
 
 
 @traces(np.full_like)
-def _full_like(a: Tracer, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tracer:
+def _full_like(
+    a: Tracer, fill_value: ArrayLike, dtype: DTypeLike | None = None, *, shape: ShapeLike = None
+) -> Tracer:
     return full(a.dims if shape is None else shape, fill_value, a.dtype if dtype is None else dtype)
 
 
 @traces(np.zeros_like, np.empty_like)
-def _zeros_like(a: Tracer, dtype: Any = None, *, shape: Any = None) -> Tracer:
+def _zeros_like(a: Tracer, dtype: DTypeLike | None = None, *, shape: ShapeLike = None) -> Tracer:
     return _full_like(a, 0, dtype, shape=shape)
 
 
 @traces(np.ones_like)
-def _ones_like(a: Tracer, dtype: Any = None, *, shape: Any = None) -> Tracer:
+def _ones_like(a: Tracer, dtype: DTypeLike | None = None, *, shape: ShapeLike = None) -> Tracer:
     return _full_like(a, 1, dtype, shape=shape)
 
 
 @traces(np.arange)
-def arange(*terms: Any, dtype: Any = None) -> Tracer:
+def arange(*terms: ArrayLike, dtype: DTypeLike | None = None) -> Tracer:
     start, stop, step = {1: (0, *terms, 1), 2: (*terms, 1)}.get(len(terms), terms)
     if all(map(views.is_integer, terms)):
         if any(lift(term).dtype == np.uint64 for term in terms):
@@ -86,7 +89,9 @@ def arange(*terms: Any, dtype: Any = None) -> Tracer:
 
 
 @traces(np.linspace)
-def _linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True) -> Any:
+def _linspace(
+    start: ArrayLike, stop: ArrayLike, num: Integer = 50, endpoint: bool = True
+) -> ArrayLike:
     if any(lift(x).ndim or lift(x).dtype not in (INT64, float) for x in (start, stop)):
         refuse("linspace is compiled for numbers in float64")
     first, last, count = lift(start, float), lift(stop, float), dim_of(num)
@@ -96,7 +101,7 @@ def _linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True) -> An
     return np.where(places == size_of(count - 1), last, points) if endpoint else points
 
 
-def _above_diagonal(rows: Any, columns: Any) -> Any:
+def _above_diagonal(rows: Integer, columns: Integer) -> ArrayLike:
     columns = rows if columns is None else columns
     for size in dims_of((rows, columns)):
         require_at_least(size, 0)
@@ -104,12 +109,12 @@ def _above_diagonal(rows: Any, columns: Any) -> Any:
 
 
 @traces(np.eye)
-def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Tracer:
+def eye(N: Integer, M: Integer = None, k: Integer = 0, dtype: DTypeLike | None = float) -> Tracer:
     return lift(_above_diagonal(N, M) == k, np.dtype(dtype))
 
 
 @traces(np.tri)
-def _tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Tracer:
+def _tri(N: Integer, M: Integer = None, k: Integer = 0, dtype: DTypeLike | None = float) -> Tracer:
     return lift(_above_diagonal(N, M) <= k, np.dtype(dtype))
 
 
@@ -117,7 +122,7 @@ TRACED[np.identity] = lambda n, dtype=float: eye(n, dtype=dtype)
 
 
 @traces(np.meshgrid)
-def _meshgrid(*xi: Any, indexing: str = "xy") -> tuple[Tracer, ...]:
+def _meshgrid(*xi: ArrayLike, indexing: str = "xy") -> tuple[Tracer, ...]:
     vectors, axes = [*map(lift, xi)], list(range(len(xi)))
     if {"xy": True, "ij": False}[indexing]:
         axes[:2] = axes[1::-1]
@@ -129,7 +134,7 @@ def _meshgrid(*xi: Any, indexing: str = "xy") -> tuple[Tracer, ...]:
 
 
 @traces_view(np.asarray, np.asanyarray)
-def _asarray(a: Any, dtype: Any = None) -> Tracer:
+def _asarray(a: ArrayLike, dtype: DTypeLike | None = None) -> Tracer:
     if is_weak(a) or isinstance(a, list | tuple):
         return lift(a, dtype).copy().as_array()
     array = lift(a, dtype).as_array()
@@ -137,7 +142,9 @@ def _asarray(a: Any, dtype: Any = None) -> Tracer:
 
 
 @traces(np.array)
-def _array(object: Any, dtype: Any = None, *, copy: Any = True, ndmin: int = 0) -> Tracer:
+def _array(
+    object: ArrayLike, dtype: DTypeLike | None = None, *, copy: object = True, ndmin: int = 0
+) -> Tracer:
     if copy is not True:
         refuse("np.array is compiled where it copies")
     array = lift(object, dtype)
@@ -145,7 +152,7 @@ def _array(object: Any, dtype: Any = None, *, copy: Any = True, ndmin: int = 0) 
 
 
 @traces_view(np.ascontiguousarray)
-def _contiguous(a: Any, dtype: Any = None) -> Tracer:
+def _contiguous(a: ArrayLike, dtype: DTypeLike | None = None) -> Tracer:
     array = _asarray(a, dtype)
     if not array.ndim:
         return views.regrouped(array, [1])

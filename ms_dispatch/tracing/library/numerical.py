@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.tracing import views
+from ms_dispatch.tracing.aliases import ArrayLike, Integer
 from ms_dispatch.tracing.library.shaping import along, flat
 from ms_dispatch.tracing.sizes import dim_of
 from ms_dispatch.tracing.table import TRACED, traces
@@ -17,11 +18,11 @@ from ms_dispatch.tracing.tracer import Tracer, is_weak, lift, require, require_a
 
 
 @traces(np.gradient)
-def _gradient(f: Tracer, spacing: Any = 1.0, /, *, axis: int | None = None) -> Any:
+def _gradient(f: Tracer, spacing: ArrayLike = 1.0, /, *, axis: int | None = None) -> ArrayLike:
     if f.dtype.kind != "f" or not is_weak(spacing) or isinstance(axis, tuple | list):
         refuse("gradient is compiled for floats at one even spacing")
 
-    def slopes(at: int) -> Any:
+    def slopes(at: int) -> ArrayLike:
         require_at_least(f.dims[at], 2)
         part = functools.partial(along, f, at)
         first, last = (part(1, 2) - part(0, 1)) / spacing, (part(-1, None) - part(-2, -1)) / spacing
@@ -32,7 +33,7 @@ def _gradient(f: Tracer, spacing: Any = 1.0, /, *, axis: int | None = None) -> A
 
 
 @traces(np.trapezoid)
-def _trapezoid(y: Tracer, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
+def _trapezoid(y: Tracer, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: int = -1) -> ArrayLike:
     if x is not None and lift(x).ndim != y.ndim:
         refuse("trapezoid is compiled for sample points of the samples' rank")
     widths = dx if x is None else np.diff(lift(x), axis=axis)
@@ -40,7 +41,7 @@ def _trapezoid(y: Tracer, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
 
 
 @traces(np.unwrap)
-def _unwrap(p: Tracer, *, axis: int = -1) -> Any:
+def _unwrap(p: Tracer, *, axis: int = -1) -> ArrayLike:
     if p.dtype != np.float64:
         refuse("unwrap is compiled for float64")
     steps = np.diff(p, axis=axis)
@@ -50,7 +51,7 @@ def _unwrap(p: Tracer, *, axis: int = -1) -> Any:
     return np.concatenate([along(p, axis, 0, 1), along(p, axis, 1, None) + turns], axis)
 
 
-def _cosine_window(weights: tuple[float, ...], M: Any) -> Any:
+def _cosine_window(weights: tuple[float, ...], M: Integer) -> ArrayLike:
     require_at_least(dim_of(M), 2)
     angles = math.pi * TRACED[np.arange](1 - M, M, 2) / (M - 1)
     return weights[0] + sum(w * np.cos(k * angles) for k, w in enumerate(weights[1:], 1))
@@ -62,7 +63,7 @@ TRACED[np.blackman] = functools.partial(_cosine_window, (0.42, 0.5, 0.08))
 
 
 @traces(np.corrcoef)
-def _corrcoef(x: Tracer, y: Any = None, rowvar: bool = True) -> Any:
+def _corrcoef(x: Tracer, y: ArrayLike = None, rowvar: bool = True) -> ArrayLike:
     if y is not None and not rowvar:
         refuse("corrcoef of two arrays is compiled for variables in rows")
     covariance = np.cov(x if y is None else np.vstack([x, lift(y)]), rowvar=rowvar)
@@ -71,10 +72,10 @@ def _corrcoef(x: Tracer, y: Any = None, rowvar: bool = True) -> Any:
 
 
 @traces(np.histogram)
-def _histogram(a: Tracer, bins: Any = 10, range: Any = None) -> tuple[Any, Any]:
+def _histogram(a: Tracer, bins: ArrayLike = 10, range: Any = None) -> tuple[ArrayLike, ArrayLike]:
     if a.dtype.kind not in "iu" and a.dtype != np.float64:
         refuse("histogram is compiled for integers and float64")
-    values: Any = flat(a)
+    values: ArrayLike = flat(a)
     if views.is_integer(bins):
         low, high = (lift(x, float) for x in range or (values.min(), values.max()))
         require(np.isfinite(high - low))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import maximum
 from ms_dispatch.graph.dims import MAX_DIM
 from ms_dispatch.tracing import control, views
+from ms_dispatch.tracing.aliases import ArrayLike, Integer, ShapeLike
 from ms_dispatch.tracing.inference import require_equal
 from ms_dispatch.tracing.library.making import full
 from ms_dispatch.tracing.library.shaping import along, flat, moveaxis, with_axis
@@ -38,7 +38,7 @@ def _suits_top_k(a: Tracer, axis: int) -> bool:
     return a.dtype.kind in "iuf" and a.dtype != np.float16 and not is_long
 
 
-def _top_k(a: Tracer, axis: int) -> Any:
+def _top_k(a: Tracer, axis: int) -> ArrayLike:
     """The rising values, and their indices. Equals keep their order."""
     return node("TopK", a, [a.dims[axis]], dims=a.dims, axis=axis, largest=0)
 
@@ -50,7 +50,9 @@ def _is_stable(kind: str | None, stable: bool | None) -> bool:
 
 
 @traces(np.sort)
-def sort(a: Tracer, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Any:
+def sort(
+    a: Tracer, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
+) -> ArrayLike:
     a, axis = with_axis(a, axis)
     _is_stable(kind, stable)
     if _suits_top_k(a, axis):
@@ -59,7 +61,9 @@ def sort(a: Tracer, axis: int | None = -1, kind: Any = None, *, stable: Any = No
 
 
 @traces(np.argsort)
-def _argsort(a: Tracer, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Any:
+def _argsort(
+    a: Tracer, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
+) -> ArrayLike:
     a, at = with_axis(a, axis)
     is_stable = _is_stable(kind, stable)
 
@@ -77,7 +81,7 @@ def _argsort(a: Tracer, axis: int | None = -1, kind: Any = None, *, stable: Any 
     return control.branch(control.as_flag(rises), indices.copy, by_numpy)
 
 
-def _partition(op: str, a: Tracer, kth: Any, axis: int | None = -1) -> Tracer:
+def _partition(op: str, a: Tracer, kth: ShapeLike, axis: int | None = -1) -> Tracer:
     a, axis = with_axis(a, axis)
     places, dtype = Tracer(current().integers(dims_of(kth))), INT64 if "Arg" in op else a.dtype
     return typed_node(f"ms_dispatch::{op}", [a, places], dtype, a.dims, may_fail=True, axis=axis)
@@ -102,7 +106,9 @@ def _digitize(x: Tracer, bins: Tracer, right: bool = False) -> Tracer:
 
 
 @traces(np.interp)
-def _interp(x: Tracer, xp: Tracer, fp: Tracer, left: Any = None, right: Any = None) -> Tracer:
+def _interp(
+    x: Tracer, xp: Tracer, fp: Tracer, left: ArrayLike = None, right: ArrayLike = None
+) -> Tracer:
     ends = [None if end is None else lift(end, float) for end in (left, right)]
     if (xp.ndim, fp.ndim) != (1, 1) or any(end is not None and end.ndim for end in ends):
         raise ShapeError("the table must be two vectors")
@@ -112,7 +118,7 @@ def _interp(x: Tracer, xp: Tracer, fp: Tracer, left: Any = None, right: Any = No
 
 
 @traces(np.bincount)
-def _bincount(x: Tracer, /, weights: Any = None, minlength: Any = 0) -> Tracer:
+def _bincount(x: Tracer, /, weights: ArrayLike = None, minlength: Integer = 0) -> Tracer:
     if x.ndim != 1 or not np.can_cast(x.dtype, INT64):
         raise TypeError("a vector of integers is counted")
     x, least = lift(x, INT64), dim_of(minlength)
@@ -135,7 +141,7 @@ def _bincount(x: Tracer, /, weights: Any = None, minlength: Any = 0) -> Tracer:
 
 
 @traces(np.unique)
-def _unique(ar: Tracer, *, return_counts: bool = False) -> Any:
+def _unique(ar: Tracer, *, return_counts: bool = False) -> ArrayLike:
     ordered = sort(flat(ar))
     require_at_least(ordered.dims[0], 1)
     require(ordered[-1] == ordered[-1])
@@ -146,11 +152,11 @@ def _unique(ar: Tracer, *, return_counts: bool = False) -> Any:
 
 
 @traces(np.isin)
-def _isin(element: Tracer, test_elements: Tracer) -> Any:
+def _isin(element: Tracer, test_elements: Tracer) -> ArrayLike:
     return (element[..., None] == flat(test_elements)).any(-1).as_array()
 
 
-def _sorted_last(a: Tracer, axis: int | None) -> Any:
+def _sorted_last(a: Tracer, axis: int | None) -> ArrayLike:
     if isinstance(axis, tuple | list):
         refuse("it is compiled along one axis, or for all elements")
     ordered = sort(flat(a) if axis is None else moveaxis(a, axis, -1))
@@ -158,13 +164,13 @@ def _sorted_last(a: Tracer, axis: int | None) -> Any:
     return ordered
 
 
-def _with_axes(result: Any, a: Tracer, axis: int | None, keepdims: bool) -> Any:
+def _with_axes(result: ArrayLike, a: Tracer, axis: int | None, keepdims: bool) -> ArrayLike:
     reduced = tuple(range(a.ndim)) if axis is None else axis
     return np.expand_dims(result, reduced) if keepdims else result.copy()
 
 
 @traces(np.median)
-def _median(a: Tracer, axis: int | None = None, *, keepdims: bool = False) -> Any:
+def _median(a: Tracer, axis: int | None = None, *, keepdims: bool = False) -> ArrayLike:
     ordered = _sorted_last(a, axis)
     count = ordered.shape[-1]
     middle = ordered[..., (count - 1) // 2 : count // 2 + 1].mean(-1)
@@ -172,7 +178,9 @@ def _median(a: Tracer, axis: int | None = None, *, keepdims: bool = False) -> An
 
 
 @traces(np.quantile)
-def _quantile(a: Tracer, q: Tracer, axis: int | None = None, *, keepdims: bool = False) -> Any:
+def _quantile(
+    a: Tracer, q: Tracer, axis: int | None = None, *, keepdims: bool = False
+) -> ArrayLike:
     if a.dtype != np.float64 or q.dtype != np.float64 or q.ndim > (0 if keepdims else 1):
         refuse("quantiles are compiled for float64")
     require((q >= 0) & (q <= 1))
@@ -187,5 +195,7 @@ def _quantile(a: Tracer, q: Tracer, axis: int | None = None, *, keepdims: bool =
 
 
 @traces(np.percentile)
-def _percentile(a: Tracer, q: Tracer, axis: int | None = None, *, keepdims: bool = False) -> Any:
+def _percentile(
+    a: Tracer, q: Tracer, axis: int | None = None, *, keepdims: bool = False
+) -> ArrayLike:
     return _quantile(a, q / 100, axis, keepdims=keepdims)

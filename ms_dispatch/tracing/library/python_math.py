@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
+from ms_dispatch.tracing.aliases import ArrayLike
 from ms_dispatch.tracing.scalars import as_python, truncated
-from ms_dispatch.tracing.table import TRACED, traces
+from ms_dispatch.tracing.table import TRACED, Translation, traces
 from ms_dispatch.tracing.trace import refuse
 from ms_dispatch.tracing.tracer import Tracer, lift, node, require
 
 #: These give a finite result for every argument that they take and that is finite.
-_PARTIAL: dict[Callable[..., Any], Callable[..., Any]] = {
+_PARTIAL: dict[Translation, Translation] = {
     math.acos: np.arccos, math.acosh: np.arccosh, math.asin: np.arcsin, math.atanh: np.arctanh,
     math.cos: np.cos, math.cosh: np.cosh, math.exp: np.exp, math.exp2: np.exp2,
     math.expm1: np.expm1, math.fmod: np.fmod, math.log10: np.log10, math.log1p: np.log1p,
@@ -23,7 +22,7 @@ _PARTIAL: dict[Callable[..., Any], Callable[..., Any]] = {
     math.sqrt: np.sqrt, math.tan: np.tan,
 }  # fmt: skip
 #: These never raise.
-_TOTAL: dict[Callable[..., Any], Callable[..., Any]] = {
+_TOTAL: dict[Translation, Translation] = {
     math.asinh: np.arcsinh, math.atan: np.arctan, math.atan2: np.arctan2, math.cbrt: np.cbrt,
     math.copysign: np.copysign, math.degrees: np.degrees, math.fabs: np.fabs,
     math.isfinite: np.isfinite, math.isinf: np.isinf, math.isnan: np.isnan,
@@ -33,14 +32,14 @@ _TOTAL: dict[Callable[..., Any], Callable[..., Any]] = {
 }  # fmt: skip
 
 
-def _real(x: Any) -> Tracer:
+def _real(x: ArrayLike) -> Tracer:
     scalar = lift(x)
     if scalar.ndim or scalar.dtype.kind == "c":
         refuse("a function of `math` is given something other than a real number")
     return lift(scalar, float).copy()
 
 
-def _apply(function: Callable[..., Any], may_raise: bool, /, *operands: Any) -> Any:
+def _apply(function: Translation, may_raise: bool, /, *operands: ArrayLike) -> ArrayLike:
     if len(operands) != getattr(function, "nin", len(operands)):
         raise TypeError("the number of arguments is wrong")
     result = function(*map(_real, operands))
@@ -49,7 +48,7 @@ def _apply(function: Callable[..., Any], may_raise: bool, /, *operands: Any) -> 
     return as_python(result)
 
 
-def _whole(rounding: np.ufunc, x: Any, /) -> Any:
+def _whole(rounding: np.ufunc, x: ArrayLike, /) -> ArrayLike:
     is_integer = lift(x).dtype.kind in "iu" and not lift(x).ndim
     return truncated(lift(x) if is_integer else rounding(_real(x)))
 
@@ -62,13 +61,15 @@ TRACED[math.trunc] = functools.partial(_whole, np.trunc)
 
 
 @traces(math.log)
-def _log(x: Any, base: Any = None, /) -> Any:
+def _log(x: ArrayLike, base: ArrayLike = None, /) -> ArrayLike:
     natural = _apply(np.log, True, x)
     return natural if base is None else natural / _apply(np.log, True, base)
 
 
 @traces(math.isclose)
-def _isclose(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
+def _isclose(
+    a: ArrayLike, b: ArrayLike, *, rel_tol: ArrayLike = 1e-9, abs_tol: ArrayLike = 0.0
+) -> ArrayLike:
     a, b, relative, absolute = map(_real, (a, b, rel_tol, abs_tol))
     require((relative >= 0) & (absolute >= 0))
     is_near = abs(a - b) <= np.maximum(relative * np.maximum(abs(a), abs(b)), absolute)

@@ -7,24 +7,26 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.typing import DTypeLike
 
+from ms_dispatch.tracing.aliases import ArrayLike, Axes, Integer
 from ms_dispatch.tracing.library.complex_numbers import linear
 from ms_dispatch.tracing.sizes import dim_of, size_of
-from ms_dispatch.tracing.table import TRACED, traces
+from ms_dispatch.tracing.table import TRACED, Translation, traces
 from ms_dispatch.tracing.trace import refuse
 from ms_dispatch.tracing.tracer import Tracer, lift, node, require_at_least
 
 
-def axes_of(a: Tracer, axis: Any) -> list[int]:
+def axes_of(a: Tracer, axis: Axes) -> list[int]:
     is_whole = axis is None or (a.ndim == 0 and axis in (0, -1))
     return list(range(a.ndim) if is_whole else normalize_axis_tuple(axis, a.ndim))
 
 
-def _count(a: Tracer, axis: Any) -> Any:
+def _count(a: Tracer, axis: Axes) -> Integer:
     return size_of(math.prod(a.dims[each] for each in axes_of(a, axis)))
 
 
-def _reduce(op: str, a: Tracer, axis: Any, keepdims: bool) -> Any:
+def _reduce(op: str, a: Tracer, axis: Axes, keepdims: bool) -> ArrayLike:
     axes = axes_of(a, axis)
     if a.dtype.kind == "c":
         if op not in ("ReduceSum", "ReduceMean"):
@@ -34,13 +36,15 @@ def _reduce(op: str, a: Tracer, axis: Any, keepdims: bool) -> Any:
     return node(op, a, axes, dims=dims, keepdims=int(keepdims)) if axes else a.copy()
 
 
-def _result_dtype(function: Any, a: Tracer, dtype: Any) -> np.dtype[Any]:
+def _result_dtype(function: Translation, a: Tracer, dtype: DTypeLike | None) -> np.dtype[Any]:
     result: np.dtype[Any] = function(np.ones(1, a.dtype), dtype=dtype).dtype
     return result
 
 
-def _accumulated(op: str, function: Any) -> Any:
-    def reduce(a: Tracer, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+def _accumulated(op: str, function: Translation) -> Translation:
+    def reduce(
+        a: Tracer, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    ) -> ArrayLike:
         dtype = _result_dtype(function, a, dtype)
         working = {"float16": np.float32, "bool": np.int64}.get(dtype.name, dtype)
         return lift(_reduce(op, lift(lift(a, dtype), working), axis, keepdims), dtype)
@@ -48,8 +52,10 @@ def _accumulated(op: str, function: Any) -> Any:
     return reduce
 
 
-def _extreme(op: str, combine: Any) -> Any:
-    def reduce(a: Tracer, axis: Any = None, *, keepdims: bool = False, initial: Any = None) -> Any:
+def _extreme(op: str, combine: Translation) -> Translation:
+    def reduce(
+        a: Tracer, axis: Axes = None, *, keepdims: bool = False, initial: ArrayLike = None
+    ) -> ArrayLike:
         if initial is None:
             require_at_least(dim_of(_count(a, axis)), 1)
         working = np.int32 if a.dtype == bool else a.dtype
@@ -59,8 +65,8 @@ def _extreme(op: str, combine: Any) -> Any:
     return reduce
 
 
-def _position(op: str) -> Any:
-    def find(a: Tracer, axis: int | None = None, *, keepdims: bool = False) -> Any:
+def _position(op: str) -> Translation:
+    def find(a: Tracer, axis: int | None = None, *, keepdims: bool = False) -> ArrayLike:
         if a.dtype.kind == "c":
             refuse("complex numbers are not ordered in compiled code")
         a = lift(a, np.int32 if a.dtype == bool else None)
@@ -72,8 +78,8 @@ def _position(op: str) -> Any:
     return find
 
 
-def _scan(op: str, function: Any) -> Any:
-    def scan(a: Tracer, axis: int | None = None, dtype: Any = None) -> Any:
+def _scan(op: str, function: Translation) -> Translation:
+    def scan(a: Tracer, axis: int | None = None, dtype: DTypeLike | None = None) -> ArrayLike:
         a = lift(a.reshape(-1) if axis is None else a, _result_dtype(function, a, dtype))
         along = np.array(normalize_axis_index(0 if axis is None else axis, a.ndim))
         return node(op, a, along, dims=a.dims)
@@ -93,29 +99,34 @@ TRACED[np.cumprod] = _scan("CumProd", np.cumprod)
 
 
 @traces(np.count_nonzero)
-def _count_nonzero(a: Tracer, axis: Any = None, *, keepdims: bool = False) -> Any:
+def _count_nonzero(a: Tracer, axis: Axes = None, *, keepdims: bool = False) -> ArrayLike:
     return np.sum(lift(a, bool), axis, keepdims=keepdims)
 
 
 @traces(np.any)
-def _any(a: Tracer, axis: Any = None, *, keepdims: bool = False) -> Any:
+def _any(a: Tracer, axis: Axes = None, *, keepdims: bool = False) -> ArrayLike:
     return _count_nonzero(a, axis, keepdims=keepdims) > 0
 
 
 @traces(np.all)
-def _all(a: Tracer, axis: Any = None, *, keepdims: bool = False) -> Any:
+def _all(a: Tracer, axis: Axes = None, *, keepdims: bool = False) -> ArrayLike:
     return _count_nonzero(~lift(a, bool), axis, keepdims=keepdims) == 0
 
 
 @traces(np.ptp)
-def _ptp(a: Tracer, axis: Any = None, *, keepdims: bool = False) -> Any:
+def _ptp(a: Tracer, axis: Axes = None, *, keepdims: bool = False) -> ArrayLike:
     return a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims)
 
 
 @traces(np.var)
 def _var(
-    a: Tracer, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
-) -> Any:
+    a: Tracer,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+) -> ArrayLike:
     a = a if a.dtype.kind == "c" and dtype is None else lift(a, _result_dtype(np.var, a, dtype))
     centred = a - a.mean(axis, keepdims=True)
     centred = abs(centred) if a.dtype.kind == "c" else centred
@@ -127,6 +138,11 @@ def _var(
 
 @traces(np.std)
 def _std(
-    a: Tracer, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
-) -> Any:
+    a: Tracer,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+) -> ArrayLike:
     return np.sqrt(_var(a, axis, dtype, ddof=ddof, keepdims=keepdims))

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.typing import DTypeLike
 
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import same
 from ms_dispatch.tracing import views
+from ms_dispatch.tracing.aliases import ArrayLike, Axes, Index, Integer, ShapeLike
 from ms_dispatch.tracing.inference import require_equal
 from ms_dispatch.tracing.memory_order import copy_in_order, laid_out_like
 from ms_dispatch.tracing.sizes import dim_of, dims_of
@@ -44,7 +45,7 @@ def with_axis(a: Tracer, axis: int | None) -> tuple[Tracer, int]:
 
 
 @traces_view(np.reshape)
-def _reshape(a: Tracer, shape: Any, order: str = "C") -> Tracer:
+def _reshape(a: Tracer, shape: ShapeLike, order: str = "C") -> Tracer:
     if order == "F":
         return _transpose(_reshape(_transpose(a), dims_of(shape)[::-1]))
     if order != "C":
@@ -63,14 +64,14 @@ def _ravel(a: Tracer, order: str = "C") -> Tracer:
 
 
 @traces_view(np.expand_dims)
-def _expand_dims(a: Tracer, axis: Any) -> Tracer:
+def _expand_dims(a: Tracer, axis: Axes) -> Tracer:
     rank = a.ndim + (len(axis) if isinstance(axis, tuple | list) else 1)
     added, dims = normalize_axis_tuple(axis, rank), iter(a.dims)
     return regrouped(a, [1 if each in added else next(dims) for each in range(rank)])
 
 
 @traces_view(np.squeeze)
-def _squeeze(a: Tracer, axis: Any = None) -> Tracer:
+def _squeeze(a: Tracer, axis: Axes = None) -> Tracer:
     if axis is None:
         dropped = tuple(at for at, dim in enumerate(a.dims) if dim == 1)
     else:
@@ -89,7 +90,7 @@ traces_view(np.atleast_2d)(functools.partial(at_least, 2))
 
 
 @traces_view(np.transpose)
-def _transpose(a: Tracer, axes: Any = None) -> Tracer:
+def _transpose(a: Tracer, axes: Axes = None) -> Tracer:
     order = range(a.ndim)[::-1] if axes is None else normalize_axis_tuple(axes, a.ndim)
     return a if a.is_scalar else views.transposed(a, order)
 
@@ -105,7 +106,7 @@ traces_view(np.matrix_transpose)(lambda x: _swapaxes(lift(x), -1, -2))
 
 
 @traces_view(np.moveaxis)
-def moveaxis(a: Tracer, source: Any, destination: Any) -> Tracer:
+def moveaxis(a: Tracer, source: Axes, destination: Axes) -> Tracer:
     places = normalize_axis_tuple(destination, a.ndim)
     moved = dict(zip(places, normalize_axis_tuple(source, a.ndim), strict=True))
     others = (axis for axis in range(a.ndim) if axis not in moved.values())
@@ -113,14 +114,14 @@ def moveaxis(a: Tracer, source: Any, destination: Any) -> Tracer:
 
 
 @traces_view(np.broadcast_to)
-def _broadcast_to(array: Tracer, shape: Any) -> Tracer:
+def _broadcast_to(array: Tracer, shape: ShapeLike) -> Tracer:
     return array.viewed(
         lambda x: broadcast(x, shape), views.read_only, (np.broadcast_to, tuple(dims_of(shape)))
     )
 
 
 @traces_view(np.flip)
-def _flip(m: Tracer, axis: Any = None) -> Any:
+def _flip(m: Tracer, axis: Axes = None) -> ArrayLike:
     flipped = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
     return m[tuple(slice(None, None, -1 if each in flipped else 1) for each in range(m.ndim))]
 
@@ -129,11 +130,11 @@ traces_view(np.fliplr)(lambda m: lift(m)[:, ::-1])
 traces_view(np.flipud)(lambda m: lift(m)[::-1])
 
 
-def along(a: Tracer, axis: int, start: Any, stop: Any) -> Any:
+def along(a: Tracer, axis: int, start: Integer, stop: Integer) -> ArrayLike:
     return a[(*[slice(None)] * normalize_axis_index(axis, a.ndim), slice(start, stop))]
 
 
-def _joinable(part: Any, dtype: Any) -> Tracer:
+def _joinable(part: ArrayLike, dtype: DTypeLike | None) -> Tracer:
     """A part in the `dtype=` of a join, if there is one."""
     array = lift(part)
     if dtype is not None and not np.can_cast(array.dtype, dtype, "same_kind"):
@@ -142,7 +143,9 @@ def _joinable(part: Any, dtype: Any) -> Tracer:
 
 
 @traces(np.concatenate)
-def _concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Any:
+def _concatenate(
+    arrays: ArrayLike, axis: int | None = 0, *, dtype: DTypeLike | None = None
+) -> ArrayLike:
     if isinstance(arrays, Tracer) and arrays.ndim > 1 and axis == 0 and dtype is None:
         return reshaped(arrays, [arrays.dims[0] * arrays.dims[1], *arrays.dims[2:]])
     parts = promoted(*(_joinable(x, dtype) for x in arrays))
@@ -152,7 +155,7 @@ def _concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Any
 
 
 @traces(np.stack)
-def _stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Any:
+def _stack(arrays: ArrayLike, axis: int = 0, *, dtype: DTypeLike | None = None) -> ArrayLike:
     if isinstance(arrays, Tracer):
         require_at_least(arrays.dims[0], 1)
         return moveaxis(_joinable(arrays, dtype), 0, axis)
@@ -160,7 +163,7 @@ def _stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Any:
 
 
 @traces(np.hstack)
-def _hstack(tup: Any, *, dtype: Any = None) -> Any:
+def _hstack(tup: ArrayLike, *, dtype: DTypeLike | None = None) -> ArrayLike:
     if isinstance(tup, Tracer) and tup.ndim in (1, 2):
         return flat(_joinable(tup, dtype))
     parts = [at_least(1, lift(x)) for x in tup]
@@ -168,20 +171,20 @@ def _hstack(tup: Any, *, dtype: Any = None) -> Any:
 
 
 @traces(np.vstack)
-def _vstack(tup: Any, *, dtype: Any = None) -> Any:
+def _vstack(tup: ArrayLike, *, dtype: DTypeLike | None = None) -> ArrayLike:
     if isinstance(tup, Tracer) and tup.ndim > 1:
         return _stack(tup, dtype=dtype) if tup.ndim == 2 else _concatenate(tup, dtype=dtype)
     return _concatenate([at_least(2, lift(x)) for x in tup], dtype=dtype)
 
 
 @traces(np.dstack)
-def _dstack(tup: Any) -> Any:
+def _dstack(tup: ArrayLike) -> ArrayLike:
     parts = [at_least(2, lift(x)) for x in tup]
     return _concatenate([x[..., None] if x.ndim == 2 else x for x in parts], 2)
 
 
 @traces(np.block)
-def _block(arrays: Any) -> Any:
+def _block(arrays: ArrayLike) -> ArrayLike:
     rows = [[*map(lift, row)] if isinstance(row, list) else [] for row in arrays]
     has_matrices = all(row and max(x.ndim for x in row) <= 2 for row in rows)
     if not isinstance(arrays, list) or not has_matrices:
@@ -192,7 +195,7 @@ def _block(arrays: Any) -> Any:
 
 
 @traces(np.insert)
-def _insert(arr: Tracer, obj: Any, values: Any) -> Any:
+def _insert(arr: Tracer, obj: Index, values: ArrayLike) -> ArrayLike:
     if not views.is_integer(obj) or lift(values).ndim > 1:
         refuse("insert is compiled for one position in the flattened array")
     line = flat(arr)
@@ -202,18 +205,18 @@ def _insert(arr: Tracer, obj: Any, values: Any) -> Any:
 
 
 @traces(np.column_stack)
-def _column_stack(tup: Any) -> Any:
+def _column_stack(tup: ArrayLike) -> ArrayLike:
     return _concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in map(lift, tup)], 1)
 
 
 @traces(np.append)
-def _append(arr: Any, values: Any, axis: int | None = None) -> Any:
+def _append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> ArrayLike:
     return _concatenate([arr, values], axis)
 
 
 @traces_view(np.array_split)
-def _array_split(ary: Tracer, indices_or_sections: Any, axis: int = 0) -> list[Any]:
-    cuts: Sequence[Any] = indices_or_sections
+def _array_split(ary: Tracer, indices_or_sections: ShapeLike, axis: int = 0) -> list[ArrayLike]:
+    cuts: Sequence[Integer] = indices_or_sections
     if views.is_integer(cuts):
         count, size = int(indices_or_sections), ary.shape[axis]
         if count < 1:
@@ -226,7 +229,7 @@ def _array_split(ary: Tracer, indices_or_sections: Any, axis: int = 0) -> list[A
 
 
 @traces_view(np.split)
-def _split(ary: Tracer, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+def _split(ary: Tracer, indices_or_sections: ShapeLike, axis: int = 0) -> list[ArrayLike]:
     is_count = views.is_integer(indices_or_sections)
     if is_count and ary.shape[axis] % indices_or_sections != 0:
         raise ShapeError("array split does not result in an equal division")
@@ -238,7 +241,7 @@ TRACED[np.vsplit] = lambda ary, sections: _split(ary, sections, range(ary.ndim -
 
 
 @traces_view(np.roll)
-def _roll(a: Tracer, shift: Any, axis: Any = None) -> Any:
+def _roll(a: Tracer, shift: ShapeLike, axis: Axes = None) -> ArrayLike:
     if axis is None:
         return reshaped(_roll(flat(a), shift, 0), a.dims).as_array()
     if isinstance(axis, tuple | list):
@@ -253,7 +256,9 @@ def _roll(a: Tracer, shift: Any, axis: Any = None) -> Any:
 
 
 @traces(np.diff)
-def _diff(a: Tracer, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+def _diff(
+    a: Tracer, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None
+) -> ArrayLike:
     if n < 1:
         refuse("diff is compiled for an order of at least 1")
     edge = [1 if at == normalize_axis_index(axis, a.ndim) else x for at, x in enumerate(a.dims)]
@@ -266,7 +271,7 @@ def _diff(a: Tracer, n: int = 1, axis: int = -1, prepend: Any = None, append: An
 
 
 @traces(np.tile)
-def _tile(A: Tracer, reps: Any) -> Any:
+def _tile(A: Tracer, reps: ShapeLike) -> ArrayLike:
     counts = dims_of(reps)
     A, counts = at_least(len(counts), A), [1] * (A.ndim - len(counts)) + counts
     pairs = list(zip(counts, A.dims, strict=True))
@@ -276,7 +281,7 @@ def _tile(A: Tracer, reps: Any) -> Any:
 
 
 @traces(np.repeat)
-def _repeat(a: Tracer, repeats: Any, axis: int | None = None) -> Any:
+def _repeat(a: Tracer, repeats: ArrayLike, axis: int | None = None) -> ArrayLike:
     a, axis = with_axis(a, axis)
     if not views.is_integer(repeats):
         counts = broadcast(lift(repeats), [a.dims[axis]])
@@ -289,7 +294,9 @@ def _repeat(a: Tracer, repeats: Any, axis: int | None = None) -> Any:
 
 
 @traces(np.pad)
-def _pad(array: Tracer, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
+def _pad(
+    array: Tracer, pad_width: ShapeLike, mode: str = "constant", *, constant_values: ArrayLike = 0
+) -> ArrayLike:
     if mode not in ("constant", "edge", "reflect", "wrap") or np.ndim(constant_values) != 0:
         refuse("pad is compiled with one constant, or in the modes edge, reflect and wrap")
     widths = np.broadcast_to(np.array(_nested_dims(pad_width), object), (array.ndim, 2))
@@ -302,12 +309,12 @@ def _pad(array: Tracer, pad_width: Any, mode: str = "constant", *, constant_valu
     return node("Pad", array, widths.T.ravel().tolist(), filler, dims=dims, mode=mode)
 
 
-def _nested_dims(sizes: Any) -> Any:
+def _nested_dims(sizes: ShapeLike) -> ShapeLike:
     is_nested = isinstance(sizes, tuple | list) or getattr(sizes, "ndim", 0) > 0
     return [_nested_dims(each) for each in sizes] if is_nested else dim_of(sizes)
 
 
-def _triangle(upper: int, m: Tracer, k: Any = 0) -> Any:
+def _triangle(upper: int, m: Tracer, k: Integer = 0) -> ArrayLike:
     square = m if m.ndim > 1 else broadcast(m, m.dims * 2)
     return node("Trilu", square, lift(k, np.int64), dims=square.dims, upper=upper)
 

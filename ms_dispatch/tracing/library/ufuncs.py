@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from ms_dispatch.tracing.aliases import ArrayLike, Axes
 from ms_dispatch.tracing.library import complex_numbers
 from ms_dispatch.tracing.library.indexing import nonzero
 from ms_dispatch.tracing.memory_order import laid_out_like
 from ms_dispatch.tracing.sizes import Size
-from ms_dispatch.tracing.table import traces
+from ms_dispatch.tracing.table import Translation, traces
 from ms_dispatch.tracing.trace import refuse
 from ms_dispatch.tracing.tracer import (
     Tracer,
@@ -51,7 +52,7 @@ _BOOLEAN_OPS = {
     "minimum": "And", "multiply": "And", "not_equal": "Xor",
 }  # fmt: skip
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-_SCANS: dict[str, Callable[..., Any]] = {
+_SCANS: dict[str, Translation] = {
     "add": np.cumsum,
     "multiply": np.cumprod,
     "maximum": lambda x, axis: node("ms_dispatch::CumExtreme", x, axis=int(axis), largest=1),
@@ -59,7 +60,7 @@ _SCANS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _log_sum_exp(x: Tracer, axis: Any, keepdims: bool = False) -> Any:
+def _log_sum_exp(x: Tracer, axis: Axes, keepdims: bool = False) -> ArrayLike:
     if x.dtype not in (np.float32, np.float64):
         return None
     peak = np.max(x, axis, keepdims=True, initial=-math.inf)
@@ -68,30 +69,30 @@ def _log_sum_exp(x: Tracer, axis: Any, keepdims: bool = False) -> Any:
     return total if keepdims else np.squeeze(total, axis).copy()
 
 
-_REDUCTIONS: dict[str, Callable[..., Any]] = {
+_REDUCTIONS: dict[str, Translation] = {
     "add": np.sum, "logical_and": np.all, "logical_or": np.any, "maximum": np.max,
     "minimum": np.min, "multiply": np.prod, "logaddexp": _log_sum_exp,
 }  # fmt: skip
 
 
-def _float_floor_divide(a: Any, b: Any) -> Any:
+def _float_floor_divide(a: ArrayLike, b: ArrayLike) -> ArrayLike:
     rest = np.fmod(a, b)
     quotient = np.rint((a - rest) / b)
     floored = quotient - ((rest != 0) & ((b < 0) != (rest < 0)))
     return np.where(b == 0, a / b, np.copysign(floored, a / b))
 
 
-def _float_remainder(a: Any, b: Any) -> Any:
+def _float_remainder(a: ArrayLike, b: ArrayLike) -> ArrayLike:
     rest = np.fmod(a, b)
     return np.copysign(np.where((rest != 0) & ((b < 0) != (rest < 0)), rest + b, rest), b)
 
 
-def _integer_rest(a: Any, b: Any, fmod: int) -> Any:
+def _integer_rest(a: ArrayLike, b: ArrayLike, fmod: int) -> ArrayLike:
     """NumPy gives 0 for a divisor of 0, as it does for one of 1 or -1."""
     return node("Mod", a, np.where((b == 0) | (b + 1 == 0) & (b < 0), 1, b), fmod=fmod)
 
 
-def _integer_floor_divide(a: Any, b: Any) -> Any:
+def _integer_floor_divide(a: ArrayLike, b: ArrayLike) -> ArrayLike:
     negates = (b + 1 == 0) & (b < 0)
     divisor = np.where((b == 0) | negates, 1, b)
     quotient = node("Div", a, divisor)
@@ -99,12 +100,12 @@ def _integer_floor_divide(a: Any, b: Any) -> Any:
     return np.where(b == 0, 0, np.where(negates, 0 - a, quotient))
 
 
-def _integer_power(base: Any, exponent: Any) -> Any:
+def _integer_power(base: ArrayLike, exponent: ArrayLike) -> ArrayLike:
     require(exponent >= 0)
     return node("Pow", base, exponent)
 
 
-def _shift(direction: str, x: Any, count: Any) -> Any:
+def _shift(direction: str, x: ArrayLike, count: ArrayLike) -> ArrayLike:
     """Counts that are negative, or as large as the type is wide, are left to NumPy."""
     require((count >= 0) & (count < 8 * x.dtype.itemsize))
     if direction == "RIGHT" and x.dtype.kind == "i":
@@ -113,11 +114,11 @@ def _shift(direction: str, x: Any, count: Any) -> Any:
     return node("BitShift", x, count, direction=direction)
 
 
-def _logaddexp(a: Any, b: Any) -> Any:
+def _logaddexp(a: ArrayLike, b: ArrayLike) -> ArrayLike:
     return np.where(a == b, a + math.log(2), np.maximum(a, b) + np.log1p(np.exp(-abs(a - b))))
 
 
-_FORMULAS: dict[str, Callable[..., Any]] = {
+_FORMULAS: dict[str, Translation] = {
     "conjugate": Tracer.copy,
     "deg2rad": lambda x: x * (math.pi / 180),
     "degrees": lambda x: x * (180 / math.pi),
@@ -141,7 +142,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "vecdot": lambda a, b: np.einsum("...i,...i->...", a, b),
     "vecmat": lambda a, b: (a[..., None, :] @ b)[..., 0, :].copy(),
 }
-_INTEGER_FORMULAS: dict[str, Callable[..., Any] | None] = {
+_INTEGER_FORMULAS: dict[str, Translation | None] = {
     "ceil": Tracer.copy,
     "floor": Tracer.copy,
     "floor_divide": _integer_floor_divide,
@@ -158,13 +159,13 @@ _INTEGER_FORMULAS: dict[str, Callable[..., Any] | None] = {
 }
 
 
-def _float_power(x: Tracer, exponent: Tracer) -> Any:
+def _float_power(x: Tracer, exponent: Tracer) -> ArrayLike:
     known = exponent.known()
     is_square = known is not None and not known.ndim and known == 2
     return complex_numbers.squared(x) if is_square else node("Pow", x, exponent)
 
 
-def _implementation(ufunc: np.ufunc, kind: str) -> Callable[..., Any] | None:
+def _implementation(ufunc: np.ufunc, kind: str) -> Translation | None:
     name = ufunc.__name__
     if not any(getattr(sys.modules.get(home), name, None) is ufunc for home in _HOMES):
         return None
@@ -179,7 +180,9 @@ def _implementation(ufunc: np.ufunc, kind: str) -> Callable[..., Any] | None:
     return functools.partial(node, _OPS[name]) if name in _OPS else _FORMULAS.get(name)
 
 
-def _loop_dtypes(ufunc: np.ufunc, operands: list[Any], dtype: Any) -> tuple[np.dtype[Any], ...]:
+def _loop_dtypes(
+    ufunc: np.ufunc, operands: list[ArrayLike], dtype: DTypeLike | None
+) -> tuple[np.dtype[Any], ...]:
     """The dtypes in which NumPy would read the operands, and then that of its result."""
     if ufunc.__name__.startswith("logical_"):
         return (np.dtype(bool),) * ufunc.nargs
@@ -187,11 +190,11 @@ def _loop_dtypes(ufunc: np.ufunc, operands: list[Any], dtype: Any) -> tuple[np.d
     if all(map(is_weak, operands)):
         given = [*map(np.dtype, given)]
     given = [np.dtype(bool) if each is bool else each for each in given]
-    signature = (None,) * ufunc.nin + (dtype and np.dtype(dtype),)
+    signature = (None,) * ufunc.nin + (None if dtype is None else np.dtype(dtype),)
     return ufunc.resolve_dtypes((*given, None), signature=signature)
 
 
-def _comparable(a: Any, b: Any) -> list[Any]:
+def _comparable(a: ArrayLike, b: ArrayLike) -> list[ArrayLike]:
     """NumPy compares a Python int exactly, even one that the array's type cannot hold."""
     array, number = (b, a) if is_weak(a) else (a, b)
     if not is_weak(array) and array.dtype.kind in "iu":
@@ -203,7 +206,7 @@ def _comparable(a: Any, b: Any) -> list[Any]:
     return [number, array] if is_weak(a) else [array, number]
 
 
-def _call(ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: Any) -> Any:
+def _call(ufunc: np.ufunc, inputs: tuple[ArrayLike, ...], dtype: DTypeLike | None) -> ArrayLike:
     """The result, or None where the ufunc is unknown for these types."""
     operands = [x if is_weak(x) else lift(x) for x in inputs]
     if ufunc.__name__ in _COMPARISONS:
@@ -222,7 +225,9 @@ def _call(ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: Any) -> Any:
 
 
 @traces("ufunc")
-def _ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def _ufunc(
+    ufunc: np.ufunc, method: str, inputs: tuple[ArrayLike, ...], options: dict[str, Any]
+) -> ArrayLike:
     name, result = ufunc.__name__, None
     rest = dict(options)
     (out, *_), where = rest.pop("out", [None]), True
@@ -249,7 +254,7 @@ def _ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[
 
 
 @traces(np.where)
-def _where(condition: Tracer, /, *choices: Any) -> Any:
+def _where(condition: Tracer, /, *choices: ArrayLike) -> ArrayLike:
     if not choices:
         return nonzero(condition)
     pick = functools.partial(node, "Where", lift(condition, bool))
@@ -258,9 +263,16 @@ def _where(condition: Tracer, /, *choices: Any) -> Any:
 
 
 @traces(np.clip)
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+def _clip(
+    a: ArrayLike,
+    a_min: ArrayLike = None,
+    a_max: ArrayLike = None,
+    *,
+    min: ArrayLike = None,
+    max: ArrayLike = None,
+) -> ArrayLike:
     low, high = (a_min if min is None else min), (a_max if max is None else max)
-    result = lift(a).copy()
+    result: ArrayLike = lift(a).copy()
     if result.dtype.kind in "iu":
         # NumPy ignores a Python int that lies beyond the array's type.
         limits = np.iinfo(result.dtype)
@@ -277,7 +289,7 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
 
 
 @traces(np.round, np.around)
-def _round(a: Tracer, decimals: int = 0) -> Any:
+def _round(a: Tracer, decimals: int = 0) -> ArrayLike:
     decimals = int(decimals)
     if a.dtype.kind != "f":
         refuse("rounding is compiled for floats")
@@ -286,7 +298,9 @@ def _round(a: Tracer, decimals: int = 0) -> Any:
 
 
 @traces(np.nan_to_num)
-def _nan_to_num(x: Tracer, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+def _nan_to_num(
+    x: Tracer, *, nan: float = 0.0, posinf: ArrayLike = None, neginf: ArrayLike = None
+) -> ArrayLike:
     if x.dtype.kind == "c":
         refuse("nan_to_num is not compiled for complex numbers")
     if x.dtype.kind != "f":
@@ -298,8 +312,8 @@ def _nan_to_num(x: Tracer, *, nan: float = 0.0, posinf: Any = None, neginf: Any 
 
 
 @traces(np.result_type)
-def _result_type(*operands: Any) -> Any:
-    def example(x: Any) -> Any:
+def _result_type(*operands: ArrayLike) -> Any:
+    def example(x: ArrayLike) -> Any:
         if isinstance(x, Tracer):
             return x.dtype
         return python_type(x)() if is_weak(x) else x
