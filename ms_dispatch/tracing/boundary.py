@@ -25,7 +25,7 @@ from ms_dispatch.tracing.objects import (
     is_constant,
     like,
 )
-from ms_dispatch.tracing.sizes import Symbolic, size_of
+from ms_dispatch.tracing.sizes import Symbolic, length_of_range, size_of
 from ms_dispatch.tracing.table import TRACED, Translation
 from ms_dispatch.tracing.trace import refuse
 from ms_dispatch.tracing.tracer import (
@@ -78,6 +78,8 @@ def to_real(x: StandIn) -> Any:
     if isinstance(x, DictObject):
         return {key: to_real(item) for key, item in x.items().items()}
     if isinstance(x, Range):
+        # Of an empty range NumPy would make floats.
+        require_at_least(length_of_range(x.start, x.stop, x.step), 1)
         return TRACED[np.arange](*map(size_of, (x.start, x.stop, x.step)))
     if isinstance(x, Either):
         return _one_number(x)
@@ -151,6 +153,8 @@ def from_real(x: Any) -> StandIn:
         if type(x) is not np.ndarray:
             refuse(f"a {type(x).__name__} is not compiled")
         array = lift(x).as_array()
+        if not x.flags.writeable:
+            array = array.viewed(Tracer.copy, views.read_only)
         array.is_dense = array.is_c_ordered = x.flags.c_contiguous
         array.is_fortran_ordered = x.flags.fnc
         return array

@@ -141,7 +141,8 @@ class DictObject(Fields):
         return made
 
     def set(self, key: Hashable, content: object) -> None:
-        if self.slot(key).content is ABSENT:
+        may_be_new = any(option is ABSENT for _, option in options_of(self.slot(key).content))
+        if may_be_new and content is not ABSENT:
             self.require_never_deleted(key)
         super().set(key, content)
 

@@ -15,7 +15,7 @@ from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.calls import call
 from ms_dispatch.tracing.classes import describe, special_method, type_of
 from ms_dispatch.tracing.control import Flag
-from ms_dispatch.tracing.iteration import as_list, series_of
+from ms_dispatch.tracing.iteration import as_list, is_number, series_of
 from ms_dispatch.tracing.objects import (
     DictObject,
     Either,
@@ -77,6 +77,8 @@ def unary(function: Operator, x: StandIn) -> StandIn:
         return call(method)
     if is_constant(x):
         return boundary.evaluated(function, [x], {})
+    if not (is_weak(x) or isinstance(x, Tracer)):
+        refuse(describe(x))
     return boundary.with_real(functools.partial(arithmetic, function), [x])
 
 
@@ -90,7 +92,7 @@ def binary(function: Operator, a: StandIn, b: StandIn) -> StandIn:
         return boundary.from_real(boundary.evaluated(function, [a, b], {}))
     is_array = [isinstance(x, Tracer | np.generic) for x in (a, b)]
     is_sequence = [isinstance(x, tuple | ListObject) for x in (a, b)]
-    repeats = function is operator.mul and any(map(views.is_integer, (a, b)))
+    repeats = function is operator.mul and any(map(is_number, (a, b)))
     if any(is_sequence) and (repeats or not any(is_array)):
         return _on_sequences(function, a, b)
     for x, other in ((a, b), (b, a)):

@@ -166,8 +166,7 @@ class Trace:
 
     def constant(self, content: object, dtype: np.dtype[Any] | None = None) -> Value:
         array = np.array(content, dtype, order="C")
-        if not is_numeric(array.dtype) or not array.dtype.isnative:
-            refuse(f"arrays of {array.dtype} are not compiled")
+        require_numeric(array.dtype)
         is_small = array.nbytes <= _MAX_SHARED_BYTES
         key = frozen(array) if is_small else tick()
         if key not in self._constants:
@@ -376,6 +375,11 @@ def _exchange(changes: dict[Slot, Any]) -> None:
 
 def current() -> Trace:
     return _active.get()
+
+
+def require_numeric(dtype: np.dtype[Any]) -> None:
+    if not is_numeric(dtype) or not dtype.isnative:
+        refuse(f"arrays of {dtype} are not compiled")
 
 
 def refuse(reason: str) -> NoReturn:

@@ -23,7 +23,7 @@ from ms_dispatch.tracing.memory import Memory
 from ms_dispatch.tracing.refusals import Refusal
 from ms_dispatch.tracing.sizes import Size, Symbolic, dims_of, size_of
 from ms_dispatch.tracing.table import ATTRIBUTES, METHODS, TRACED
-from ms_dispatch.tracing.trace import INT64, current, refuse, tick
+from ms_dispatch.tracing.trace import INT64, current, refuse, require_numeric, tick
 
 #: A function and its further arguments, by which NumPy makes a view of a real array.
 Replay = tuple[Any, ...]
@@ -362,6 +362,7 @@ def lift(operand: ArrayLike, dtype: DTypeLike | None = None) -> Tracer:
         is_array = isinstance(operand, np.ndarray | np.generic)
         operand = Tracer(trace.constant(operand if is_array else np.array(operand, dtype)))
     if dtype is not None and np.dtype(dtype) != operand.dtype:
+        require_numeric(np.dtype(dtype))
         if "c" in (np.dtype(dtype).kind, operand.dtype.kind):
             operand = TRACED["complex cast"](operand, np.dtype(dtype))
         else:

@@ -662,6 +662,40 @@ def equal_constants_share_no_memory(capture):
 
 
 @mixed
+def casts_to_what_is_no_plain_number(capture):
+    steps = [capture(lambda x, to=to: x.astype(to)) for to in (str, object, ">f8", "U3")]
+    return [(each.dtype, each.tolist()) for each in (step(vector()) for step in steps)]
+
+
+@mixed
+def a_key_that_may_move_to_the_end(capture):
+    def step(x, table):
+        if x[0] > 0:
+            del table["a"]
+        table["a"] = 3
+        return table
+
+    step = capture(step)
+    return [step(vector() * sign, {"a": 1, "b": 2}) for sign in (1, -1)]
+
+
+@mixed
+def an_array_of_an_empty_range(capture):
+    step = capture(lambda n: np.array(range(n)) * 2)
+    return [step(n) for n in (3, 0, 4)]
+
+
+@mixed
+def operations_that_python_refuses(capture):
+    def write_to_a_broadcast(x):
+        ones = np.broadcast_to(1.0, 4)
+        ones += x
+
+    steps = (write_to_a_broadcast, lambda x: -[x[0]], lambda x: x[0] * [1, 2])
+    return [outcome(capture(step), vector()) for step in steps]
+
+
+@mixed
 def arguments_that_make_it_raise(capture):
     join = capture(lambda x: np.concatenate([x, x], dtype=int))
     pairs = capture(lambda x: list(zip(x, x[:2], strict=bool(x[0] > 0))))
