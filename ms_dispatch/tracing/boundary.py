@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import types
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from ms_dispatch.tracing import lists, views
 from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.classes import describe
 from ms_dispatch.tracing.control import for_each_option
+from ms_dispatch.tracing.float_errors import raising_warnings
 from ms_dispatch.tracing.list_layouts import Column, Record
 from ms_dispatch.tracing.objects import (
     DictObject,
@@ -263,7 +263,8 @@ def _may_be_large(function: object) -> bool:
 def evaluated(
     function: Translation, arguments: Sequence[StandIn], keywords: Mapping[str, StandIn]
 ) -> Any:
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="error"):
+    """A call that would warn raises instead, and so is left to Python."""
+    with np.errstate(all="ignore"), raising_warnings():
         return function(*arguments, **keywords)
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
 import re
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,7 @@ import numpy as np
 REASON = "np.errstate or the warnings filters ask for floating-point errors to be reported"
 _KINDS = ("divide by zero", "overflow", "underflow", "invalid value")
 _OF_STATISTICS = ("Mean of empty slice.", "Degrees of freedom <= 0 for slice")
+_is_raising = contextvars.ContextVar("raising", default=False)
 
 
 def are_unheeded() -> bool:
@@ -23,6 +27,26 @@ def are_unheeded() -> bool:
 def warnings_filters() -> list[Any]:
     """A copy of those in force. From Python 3.14 on, a context may have its own."""
     return list(getattr(warnings, "_get_filters", lambda: warnings.filters)())
+
+
+class _InThisThread(type):
+    def __subclasscheck__(cls, category: type) -> bool:
+        return _is_raising.get()
+
+
+class _AnyOfThisThread(Warning, metaclass=_InThisThread):
+    """Filters are the whole process's, so the category is what spares the other threads."""
+
+
+@contextlib.contextmanager
+def raising_warnings() -> Iterator[None]:
+    """Within the block, this thread's warnings are exceptions."""
+    token = _is_raising.set(True)
+    try:
+        with warnings.catch_warnings(action="error", category=_AnyOfThisThread):
+            yield
+    finally:
+        _is_raising.reset(token)
 
 
 def _warning_may_raise() -> bool:

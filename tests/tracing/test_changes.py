@@ -1,14 +1,17 @@
 """A captured function sees what is changed between its calls, however that is done."""
 
 import abc
+import contextvars
 import dataclasses
 import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import ms_dispatch as msd
+from ms_dispatch.tracing.float_errors import raising_warnings
 from tests.support.captures import assert_alike
 
 pytestmark = pytest.mark.filterwarnings("ignore:the captured function")
@@ -177,6 +180,22 @@ def test_the_mean_of_nothing_may_be_made_an_error():
     with warnings.catch_warnings(), pytest.raises(RuntimeWarning, match="empty"):
         warnings.filterwarnings("error", "Mean of empty")
         fast(X)
+
+
+def test_a_constant_that_warns_does_so_on_every_call():
+    fast = msd.capture(lambda x: x * 2 + np.mean([]))
+    for _ in range(2):
+        with pytest.warns(RuntimeWarning) as caught:
+            fast(X)
+        assert any("empty" in str(each.message) for each in caught)
+
+
+@pytest.mark.filterwarnings("ignore:harmless")
+def test_compiling_makes_no_error_of_another_threads_warning():
+    with raising_warnings(), ThreadPoolExecutor(1) as pool:
+        pool.submit(contextvars.Context().run, warnings.warn, "harmless").result()
+        with pytest.raises(UserWarning):
+            warnings.warn("harmless", stacklevel=1)
 
 
 def test_the_time_of_day_is_no_constant():
