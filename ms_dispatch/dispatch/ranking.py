@@ -106,6 +106,23 @@ def match_kernels(
     return sorted(matches, key=lambda match: match.order)
 
 
+def near_in_precision(
+    op: OpEntry,
+    kernels: Sequence[KernelEntry],
+    places: Sequence[Place],
+    specs: Mapping[Slot, Traits],
+) -> Sequence[KernelEntry]:
+    """Leaves out our native kernels for other precisions, where one is for that of the Specs.
+
+    They are most of an op's kernels, and can neither serve a node nor be the nearest that do not.
+    """
+    data = {traits.precision for slot, traits in specs.items() if slot not in op.operands}
+    if len(data) != 1 or not any(k.level and k.place.precision in data for k in kernels):
+        return kernels
+    reachable = {ANY, *data, *(place.precision for place in places)}
+    return [k for k in kernels if not k.level or k.place.precision in reachable]
+
+
 def cost_groups(matches: Iterable[Match]) -> Iterator[list[Match]]:
     """Matches in the order of choice, with those together whose order is up to their costs."""
 

@@ -259,6 +259,7 @@ class Picker:
             left = {(each.name, each.place.precision) for each in plain.kernels if each.builtin}
             kernels = [k for k in kernels if not k.level or (k.name, k.place.precision) in left]
         arrays = ranking.arrays_of(found.op, specs, {}, planning=True)
+        kernels = ranking.near_in_precision(found.op, kernels, self.snapshot.places, arrays)
         matches = ranking.match_kernels(found.op, kernels, self.snapshot.places, arrays, node.opset)
         matches = [
             match._replace(
