@@ -43,6 +43,8 @@ def fuse(
             if revise is not None:
                 revise(editor)
             editor.fold()
+            # The rewrites of float layers need not be loaded for those that have become integer.
+            editor.ops.intersection_update([node.op for node in editor.nodes])
     attempt = _Attempt(builders)
     devices = {device for device, _ in builders} - {*HOST_TARGETS, ANY, CAPTURE}
     for subgraph in find_clusters(editor, devices):

@@ -34,6 +34,9 @@ class Stage(enum.StrEnum):
     MERGE = enum.auto()
 
 
+_EARLY_STAGES = (Stage.SIMPLIFY, Stage.QUANTIZED)
+
+
 class Rewrite:
     """An entry of the registry. Of those under one key, the highest `priority` is tried first."""
 
@@ -119,8 +122,8 @@ class Rewrites:
         def is_met(needed_ops: tuple[str, ...]) -> bool:
             return not needed_ops or not ops.isdisjoint(needed_ops)
 
-        for module, needed_ops in patterns.MODULES.items():
-            if module in self._pending and is_met(needed_ops):
+        for module in patterns.EARLY if stage in _EARLY_STAGES else patterns.MODULES:
+            if module in self._pending and is_met(patterns.MODULES[module]):
                 self._join(module)
         found = {}
         for op in (*ops, WHOLE_GRAPH):

@@ -307,7 +307,8 @@ class Operator:
                     level=kernel.requirements,
                     eager_only=variants.eager_only,
                 )
-                kernels += [(kernel, declared._replace(place=place)) for place in places]
+                kernels.append((kernel, declared))
+                kernels += [(kernel, declared._replace(place=place)) for place in places[1:]]
         op.add_all(kernels, definition_source(variants.lower))
 
 

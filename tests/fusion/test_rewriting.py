@@ -67,6 +67,13 @@ def test_no_order_is_left_to_the_order_of_loading():
         assert len({entry.priority for entry in entries}) == len(entries), (key, entries)
 
 
+def test_the_modules_of_the_first_stages_are_listed_as_early():
+    first = [
+        x.value for x in msd.fusion.rewrites.handles() if x.key[0] in ("simplify", "quantized")
+    ]
+    assert {each.function.__module__.rpartition(".")[2] for each in first} == set(patterns.EARLY)
+
+
 def test_every_module_is_listed_with_ops_that_exist():
     found = {module.name for module in pkgutil.iter_modules(patterns.__path__)}
     assert {name for name in found if name[0] != "_"} == patterns.MODULES.keys()

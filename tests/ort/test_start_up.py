@@ -43,6 +43,22 @@ def test_a_dense_layer_loads_no_part_that_it_does_not_use(path):
     assert "ms_dispatch.runtime.cache.flattening" in loaded, "the plan was to be written"
 
 
+def test_integer_layers_load_no_rewrites_of_float_ones(tmp_path):
+    nodes = [
+        node("DequantizeLinear", "x scale", "real"),
+        node("DequantizeLinear", "w scale", "filters"),
+        node("Conv", "real filters", "sums"),
+        node("QuantizeLinear", "sums scale", "y"),
+    ]
+    weights = {"w": np.ones((4, 4, 1, 1), np.int8), "scale": np.array(0.5, np.float32)}
+    path = tmp_path / "layer.onnx"
+    path.write_bytes(model(nodes, {"x": np.ones((1, 4, 2, 2), np.uint8)}, weights))
+    script = f"import ms_dispatch; ms_dispatch.InferenceSession({str(path)!r}); print(*sys.modules)"
+    prefix, loaded = "ms_dispatch.fusion.patterns.", run_script(script).split()
+    assert prefix + "quantized" in loaded
+    assert not {prefix + "convolution", prefix + "fourier", prefix + "subnormals"} & set(loaded)
+
+
 def test_runtime_kernels_that_load_after_a_session_are_ours_to_it(path):
     script = f"""
         import ms_dispatch as msd

@@ -31,3 +31,5 @@ MODULES: dict[str, tuple[str, ...]] = {
     "subnormals": ("Conv",),
     "unread_rows": ("Gather", "Slice"),
 }
+#: Those with rewrites for the stages up to "quantized". The others wait for the ops that it leaves.
+EARLY = ("packed_weights", "quantized", "quantized_layers", "simplify")
