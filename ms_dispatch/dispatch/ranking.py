@@ -108,10 +108,10 @@ def match_kernels(
 
 def near_in_precision(
     op: OpEntry,
-    kernels: Sequence[KernelEntry],
+    kernels: list[KernelEntry],
     places: Sequence[Place],
     specs: Mapping[Slot, Traits],
-) -> Sequence[KernelEntry]:
+) -> list[KernelEntry]:
     """Leaves out our native kernels for other precisions, where one is for that of the Specs.
 
     They are most of an op's kernels, and can neither serve a node nor be the nearest that do not.
