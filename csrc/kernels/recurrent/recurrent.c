@@ -104,6 +104,7 @@ static Recurrence start_recurrence(const MsdCall *call, int64_t direction, int64
         .direction = direction,
         .scratch = scratch + 8 * state_floats,
     };
+    gather_column_terms(&r.integers, 4 * hidden);
   } else {
     r.weights = packed_matrix(of_direction(call, RECURRENT_WEIGHTS, direction), hidden);
   }

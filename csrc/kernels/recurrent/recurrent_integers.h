@@ -6,13 +6,40 @@
 #include "kernels/quantized/quantize_runs.h"
 #include "kernels/recurrent/recurrent_rows.h"
 
+/* What turns the sums of a vector of columns into results. The first two are bits of integers. */
+typedef struct ColumnTerms {
+  vf_unaligned sums, zeros, scales;
+} ColumnTerms;
+
 /* The tensors are those of all directions, with the columns as their filters. */
 typedef struct IntegerWeights {
   const MsdTensor *panels; /* NULL where the weights are floats */
   const MsdTensor *sums, *scales, *zeros;
   int64_t direction;
+  const ColumnTerms *terms;
   void *scratch;
 } IntegerWeights;
+
+/* The same on every ISA level, as a panel is whole vectors. */
+MSD_INLINE int64_t column_terms_bytes(int64_t columns) {
+  return round_up(columns, PANEL_FILTERS) / LANES * (int64_t)sizeof(ColumnTerms);
+}
+
+/* Lays the terms out at the front of the scratch, once for all steps. */
+static inline void gather_column_terms(IntegerWeights *weights, int64_t columns) {
+  const MsdTensor sums = *weights->sums, scales = *weights->scales;
+  const int64_t direction = weights->direction;
+  ColumnTerms *terms = weights->scratch;
+  weights->terms = terms;
+  weights->scratch = (char *)terms + column_terms_bytes(columns);
+  for (int64_t at = 0; at < columns; at += LANES, terms++) {
+    const int lanes = lanes_left(at, columns);
+    terms->sums = load_per_filter(&sums, direction, at, lanes);
+    terms->scales = load_per_filter(&scales, direction, at, lanes);
+    if (weights->zeros)
+      terms->zeros = (vf)signed_weight_zeros(weights->zeros, direction, at, lanes);
+  }
+}
 
 /* A product in the making. Its result has dense rows. */
 typedef struct StateProduct {
@@ -31,7 +58,7 @@ MSD_INLINE int64_t state_table_bytes(int64_t rows) {
 }
 
 MSD_INLINE int64_t quantized_state_bytes(int64_t rows, int64_t hidden) {
-  return state_table_bytes(rows) + rows * staged_row_bytes(hidden);
+  return column_terms_bytes(4 * hidden) + state_table_bytes(rows) + rows * staged_row_bytes(hidden);
 }
 
 /* Fills the scratch with the rows of `h`, and gives their scale. */
@@ -58,44 +85,23 @@ MSD_INLINE Panels state_panels(const StateProduct *product, int64_t column) {
   return (Panels){(const int8_t *)panels->data + at + column / PANEL_FILTERS * bytes, bytes, 0};
 }
 
-/* What turns the sums of a vector of columns into results. */
-typedef struct ColumnTerms {
-  vu sums, zeros;
-  vf scales;
-} ColumnTerms;
-
-/* For `count` columns from `first` on. */
-MSD_INLINE void load_column_terms(const StateProduct *product, int64_t first, int64_t count,
-                                  ColumnTerms *terms) {
-  const IntegerWeights *weights = product->weights;
-  const MsdTensor sums = *weights->sums, scales = *weights->scales;
-  const int64_t direction = weights->direction;
-  for (int64_t at = 0; at < count; at += LANES, terms++) {
-    const int lanes = lanes_left(at, count);
-    terms->sums = (vu)load_per_filter(&sums, direction, first + at, lanes);
-    terms->scales = load_per_filter(&scales, direction, first + at, lanes) * product->scale;
-    if (weights->zeros) {
-      terms->zeros = signed_weight_zeros(weights->zeros, direction, first + at, lanes);
-    }
-  }
-}
-
 MSD_INLINE void store_row(const StateProduct *product, int64_t row, int64_t first, int64_t count,
-                          const ColumnTerms *terms, const vu *sums) {
+                          const vu *sums) {
   const uint32_t zero = product->state[row].zero, sum = product->state[row].sum;
   const bool has_zeros = product->weights->zeros;
+  const ColumnTerms *terms = product->weights->terms + first / LANES;
+  const float scale = product->scale;
   float *out = product->out + row * product->columns + first;
   for (int64_t at = 0; at < count; at += LANES, terms++, sums++) {
-    vu centred = *sums - terms->sums * zero;
-    if (has_zeros) centred -= terms->zeros * sum;
-    store_lanes(out + at, to_floats((vi)centred) * terms->scales, lanes_left(at, count));
+    vu centred = *sums - (vu)terms->sums * zero;
+    if (has_zeros) centred -= (vu)terms->zeros * sum;
+    store_lanes(out + at, to_floats((vi)centred) * (terms->scales * scale), lanes_left(at, count));
   }
 }
 
 /* Where one instruction sums the products of bytes, tiles save loads. Where it takes three, they
  * save nothing. This does the rows that make whole tiles, and gives the first that it leaves. */
-MSD_INLINE int64_t multiply_state_tiles(const StateProduct *product, int64_t first, int64_t count,
-                                        const ColumnTerms *terms) {
+MSD_INLINE int64_t multiply_state_tiles(const StateProduct *product, int64_t first, int64_t count) {
   int64_t row = 0;
 #if !defined(SUMS_BYTE_PRODUCTS_IN_WORDS)
   const TileShape shape = {INTEGER_TILE_ROWS, INTEGER_TILE_VECTORS, STATE_FACTORS};
@@ -109,22 +115,19 @@ MSD_INLINE int64_t multiply_state_tiles(const StateProduct *product, int64_t fir
       add_run(shape, in_registers, rows, 0, product->quads, &panels);
       copy_sums(shape, sums, in_registers);
       for (int i = 0; i < shape.rows; i++) {
-        store_row(product, row + i, first + at, min_i64(INTEGER_TILE_FILTERS, count - at),
-                  terms + at / LANES, sums[i]);
+        store_row(product, row + i, first + at, min_i64(INTEGER_TILE_FILTERS, count - at), sums[i]);
       }
     }
   }
 #else
-  (void)product, (void)first, (void)count, (void)terms;
+  (void)product, (void)first, (void)count;
 #endif
   return row;
 }
 
 /* All rows of the product, for up to WIDE_COLUMNS columns. */
 MSD_INLINE void multiply_state_block(const StateProduct *product, int64_t first, int64_t count) {
-  ColumnTerms terms[WIDE_VECTORS];
-  load_column_terms(product, first, count, terms);
-  int64_t row = multiply_state_tiles(product, first, count, terms);
+  int64_t row = multiply_state_tiles(product, first, count);
   for (; row < product->rows; row++) {
     const StateRow *state = &product->state[row];
     vu sums[WIDE_VECTORS];
@@ -136,7 +139,7 @@ MSD_INLINE void multiply_state_block(const StateProduct *product, int64_t first,
         sum_row(PANEL_FILTERS / LANES, state, product->quads, panel, sums + at / LANES);
       }
     }
-    store_row(product, row, first, count, terms, sums);
+    store_row(product, row, first, count, sums);
   }
 }
 

@@ -19,8 +19,8 @@ typedef struct StateRow {
 
 MSD_INLINE int64_t padded_levels(int64_t hidden) { return round_up(hidden, CLAMPED_BYTES); }
 
-/* Nibbles take a third longer than bytes. A list also needs room for the parts of one quad. */
-MSD_INLINE int64_t most_outliers(int64_t hidden) { return hidden / 4 / 3 + 4; }
+/* Nibbles take half as long again as bytes. A list also needs room for the parts of one quad. */
+MSD_INLINE int64_t most_outliers(int64_t hidden) { return hidden / 4 / 2 + 4; }
 
 /* The terms, the levels, the outliers and their marks. */
 MSD_INLINE int64_t staged_row_bytes(int64_t hidden) {
@@ -31,12 +31,31 @@ MSD_INLINE int64_t staged_row_bytes(int64_t hidden) {
 
 #if defined(SUMS_BYTE_PRODUCTS_IN_WORDS)
 
+/* An outlier costs a pass over all the columns, so a few floors are tried for the fewest. */
+MSD_INLINE Clamp best_clamp(const StateRow *row, int64_t padded) {
+  enum { TRIES = 5, STEP = 8, FEW = 1 };
+  const Clamp usual = clamp_below((int)row->zero, 1);
+  Clamp best = usual;
+  int64_t fewest = INT64_MAX;
+  for (int tried = 0; tried < TRIES && fewest > FEW; tried++) {
+    const int lift = (tried + 1) / 2 * (tried % 2 ? -STEP : STEP);
+    const Clamp clamp = {1, (uint8_t)max_i64(0, usual.floor + lift)};
+    int64_t cut = 0;
+    for (int64_t at = 0; at < padded; at += CLAMPED_BYTES) {
+      __m256i clamped;
+      cut += __builtin_popcount(clamp_quads(clamp, row->levels + at, &clamped));
+    }
+    if (cut < fewest) fewest = cut, best = clamp;
+  }
+  return best;
+}
+
 static inline void stage_levels(StateRow *row, int64_t hidden) {
   const int64_t padded = padded_levels(hidden);
   Outlier *first = (Outlier *)(row->levels + padded), *limit = first + most_outliers(hidden);
-  uint8_t *restrict terms = row->terms, *restrict levels = row->levels, *marks = (uint8_t *)limit;
-  const Clamp clamp = clamp_below((int)row->zero, 1);
-  for (int64_t i = hidden; i < padded; i++) levels[i] = clamp.floor;
+  uint8_t *terms = row->terms, *levels = row->levels, *marks = (uint8_t *)limit;
+  for (int64_t i = hidden; i < padded; i++) levels[i] = (uint8_t)row->zero;
+  const Clamp clamp = best_clamp(row, padded);
   clamp_terms(clamp, levels, padded, terms, marks);
   OutlierList list = {first, limit, levels, terms, marks, _mm_set1_epi8((char)clamp.floor)};
   if (list_run(&list, 0, ceil_div(hidden, 4), (Outlier){0})) {
