@@ -9,6 +9,9 @@ enum { TOP_K_VALUES, TOP_K_INDICES };
 
 /* From this `k` on, sorting beats the heap. */
 #define SORTED_FROM 32
+/* Up to so many of up to so many, passes over the line beat it. */
+#define MOST_PASSES 8
+#define MOST_PASSED 64
 
 /* The elements that compete. */
 typedef struct Field {
@@ -111,8 +114,30 @@ MSD_INLINE void select_by_sorting(Field field, int64_t k, Ranked *best) {
   }
 }
 
+/* As select_by_heap, for a few of a short line of float32, as when a token picks its experts. A key
+ * of a float32 leaves room for the index, and a pass for each rank then needs no branch. */
+MSD_INLINE void select_by_passes(Field field, int64_t k, Ranked *best) {
+  int64_t keys[MOST_PASSED], above = INT64_MAX;
+  for (int64_t i = 0; i < field.length; i++) {
+    keys[i] = (ranked_at(field, i).key & -2 * MOST_PASSED) | (MOST_PASSED - 1 - i);
+  }
+  for (int64_t rank = 0; rank < k; rank++) {
+    /* Keys that are taken wrap round to the largest distances. */
+    uint64_t nearest = UINT64_MAX;
+    for (int64_t i = 0; i < field.length; i++) {
+      const uint64_t distance = (uint64_t)above - 1 - (uint64_t)keys[i];
+      nearest = distance < nearest ? distance : nearest;
+    }
+    above = (int64_t)((uint64_t)above - 1 - nearest);
+    best[rank].index = MOST_PASSED - 1 - (above & (MOST_PASSED - 1));
+  }
+}
+
 MSD_INLINE void select_best(Field field, int64_t k, Ranked *best) {
-  if (k < SORTED_FROM) {
+  const bool is_float32 = field.dtype.code == MSD_FLOAT && field.dtype.bits == 32;
+  if (is_float32 && field.length <= MOST_PASSED && k <= MOST_PASSES) {
+    select_by_passes(field, k, best);
+  } else if (k < SORTED_FROM) {
     select_by_heap(field, k, best);
   } else {
     select_by_sorting(field, k, best);

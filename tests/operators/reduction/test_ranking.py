@@ -53,6 +53,13 @@ def test_top_k_where_a_sample_misleads_or_keys_crowd_together(largest, dtype):
         check_op("TopK", x, [k], largest=largest, threads=(1,))
 
 
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize(("length", "k"), [(1, 1), (8, 2), (8, 8), (64, 8)])
+def test_top_k_of_a_few_among_special_values(length, k, largest):
+    values = np.float32([np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-45, -1e-45, 1, 1 + 2**-23, -3e38])
+    check_op("TopK", np.random.default_rng(0).choice(values, (50, length)), [k], largest=largest)
+
+
 def test_top_k_on_threads_and_any_strides():
     check_op("TopK", random(40, 3000), [10])
     check_strided("TopK", random(3, 40, 5), [4], order=(2, 0, 1), axis=1)
