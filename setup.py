@@ -53,6 +53,7 @@ CYTHON_MODULES = (
     "ms_dispatch.importer.wire",
     "ms_dispatch.native.objects",
     "ms_dispatch.plan.precedents",
+    "ms_dispatch.plan.repeats",
     "ms_dispatch.program._rows",
     "ms_dispatch.program.arena",
     "ms_dispatch.program.tensors",

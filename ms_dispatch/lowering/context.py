@@ -56,6 +56,8 @@ class ProgramBuilder:
         #: The Concat that reads each value, and the results that have been allocated for them.
         self.concats: dict[Value, Node] = {}
         self.joined: dict[Node, Tensor] = {}
+        #: How often a lowering has asked for the builder itself.
+        self.consulted = 0
 
     def constant(self, content: Array | Constant) -> Tensor:
         constant = content if isinstance(content, Constant) else Constant(content)
@@ -107,13 +109,20 @@ class LoweringContext:
     def __init__(
         self, builder: ProgramBuilder, node: Node, level: str, provenance: Provenance
     ) -> None:
-        self.builder, self.node, self.provenance = builder, node, provenance
+        self._builder, self.node, self.provenance = builder, node, provenance
+        self.for_coders = builder.for_coders
         #: The ISA level of the kernel that was picked, or the name of its export target.
         self.level = level
         #: How the planner keeps the inputs, by position.
         self.formats: Mapping[int, Format] = {}
         #: Into how many bfloat16 the kernel that was picked splits a factor; 0 for none.
         self.pieces = 0
+
+    @property
+    def builder(self) -> ProgramBuilder:
+        """A lowering that asks for it may depend on other nodes, so its tasks are not repeated."""
+        self._builder.consulted += 1
+        return self._builder
 
     @property
     def specs(self) -> list[Any]:
@@ -127,14 +136,14 @@ class LoweringContext:
     def allocate(
         self, dtype: DTypeLike, shape: Sequence[Dim], order: Sequence[int] | None = None
     ) -> Tensor:
-        return self.builder.allocate(dtype, shape, order)
+        return self._builder.allocate(dtype, shape, order)
 
     def output(self, index: int = 0, order: Sequence[int] | None = None) -> Tensor:
         spec = self.specs[index]
         return allocate(spec.dtype, spec.shape, order)
 
     def constant(self, content: Array | Constant) -> Tensor:
-        return self.builder.constant(content)
+        return self._builder.constant(content)
 
     def shared(self, array: Array) -> Tensor:
         """`array` itself, for a kernel that updates it atomically. No other process can have it."""
@@ -194,12 +203,12 @@ class LoweringContext:
     def emit(self, task: Task) -> None:
         """Appends any task, after those that write the symbolic integers which it reads."""
         for operand in task.inputs:
-            if isinstance(operand, Tensor) and operand.buffer in self.builder.unwritten:
+            if isinstance(operand, Tensor) and operand.buffer in self._builder.unwritten:
                 whole = self.builder.unwritten[operand.buffer]
                 assert whole.items is not None
                 with self._acting_as("store_params", "Shape", f"writes sizes for {self.node.op}"):
                     self.call("store_params", [], [whole], whole.items.ravel().tolist())
-        self.builder.tasks.append(task)
+        self._builder.tasks.append(task)
 
     def copy(self, source: Tensor, into: Tensor) -> None:
         """Emits a copy between two views of one dtype, broadcasting `source`."""

@@ -81,7 +81,7 @@ def emit_interpreted(ctx: LoweringContext, loop: Loop) -> None:
     kernel = "pointwise_flat" if loop.is_flat else "pointwise"
     kernel = "pointwise_rows" if code.reduces_rows else kernel
     in_place = overwritable(loop, code.spent_inputs)
-    attributes = {"expression": loop.expression} if ctx.builder.for_coders else None
+    attributes = {"expression": loop.expression} if ctx.for_coders else None
     ctx.call(
         kernel, loop.inputs, loop.outputs, code.params, in_place=in_place, attributes=attributes
     )

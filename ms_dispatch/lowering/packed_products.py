@@ -131,7 +131,7 @@ def multiply_packed(
     def with_dense_rows(matrix: Tensor) -> Tensor:
         return matrix if same(matrix.strides[-1], 1) else ctx.dense(matrix)
 
-    if ctx.builder.for_coders:
+    if ctx.for_coders:
         rounding = None  # An export's self-test holds it to the unrounded reference.
     scale, bias, residual = addends
     inputs = [with_dense_rows(x), *weights.parts, starts]

@@ -28,7 +28,7 @@ def in_strides(ctx: LoweringContext, tensor: Tensor, layout: str) -> Tensor:
 
 def left_as_given(ctx: LoweringContext, tensor: Tensor) -> Tensor:
     """A constant whose value a lowering cannot see, and so keeps in no other form."""
-    if ctx.builder.for_coders or not tensor.is_constant:
+    if ctx.for_coders or not tensor.is_constant:
         return tensor
     return replace(tensor, buffer=replace(tensor.buffer, constant=None))
 

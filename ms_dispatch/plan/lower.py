@@ -20,6 +20,7 @@ from ms_dispatch.lowering.joins import expect_concats
 from ms_dispatch.opdef.rules import as_tuple, errors_naming
 from ms_dispatch.plan.formats import formats_of
 from ms_dispatch.plan.placed import HOST, PlacedValue, layout_for, order_of
+from ms_dispatch.plan.repeats import Repeater
 from ms_dispatch.plan.snapshot import Snapshot
 from ms_dispatch.program import ObjectSlot, Operand, Provenance, Tensor
 from ms_dispatch.runtime.externals import PlanFunction
@@ -27,8 +28,6 @@ from ms_dispatch.storage.layout import Layout, find_layout
 
 if TYPE_CHECKING:
     from ms_dispatch.plan.convert import Converter
-
-_ON_HOST = Place(HOST)
 
 
 class _ConvertingContext(LoweringContext):
@@ -52,6 +51,9 @@ class Lowerer:
         self._elsewhere: dict[Value, PlacedValue] = {}
         self._reader: tuple[str, ...] = ()
         self._lowering = _ConvertingContext if snapshot.has_users_layout_kernel else LoweringContext
+        # Users' formats and layout kernels are asked about each node, and coders print each.
+        asks_users = snapshot.has_users_layout_kernel or snapshot.has_users_formats
+        self._repeater = None if asks_users or builder.for_coders else Repeater(builder)
 
     @cached_property
     def _converter(self) -> Converter:
@@ -93,7 +95,10 @@ class Lowerer:
         kernel = choice.kernel
         if kernel is None or choice.fusable or (kernel.builtin and not kernel.native):
             inputs = [value and self.operand(value) for value in node.inputs]
-            results = self._emit(node, inputs, [_ON_HOST] * len(node.outputs))
+            if choice.fusable and self._repeater is not None:
+                results = self._repeater.lower(node, inputs, self._emit)
+            else:
+                results = self._emit(node, inputs)
             for value, result in zip(node.outputs, results, strict=False):
                 if value is not None and result is not None:
                     self.operands[value] = result
@@ -163,9 +168,9 @@ class Lowerer:
         return Place(target, precision, layout_for(place.layout, spec))
 
     def _emit(
-        self, node: Node, inputs: Sequence[Operand], places: Sequence[Place]
+        self, node: Node, inputs: Sequence[Operand], places: Sequence[Place] = ()
     ) -> Sequence[Operand]:
-        """Emits the node's own tasks. A Python kernel's results will be at `places`."""
+        """Emits the node's own tasks. A Python kernel's results are at `places`, or on the host."""
         choice = node.choice
         assert choice is not None
         provenance = Provenance(
@@ -182,6 +187,7 @@ class Lowerer:
             return as_tuple(choice.implementation.lower(ctx, *inputs, **node.attributes))
         from ms_dispatch.plan import callbacks
 
+        places = places or [Place(HOST)] * len(node.outputs)
         outputs: list[Operand] = []
         packed: dict[int, tuple[str, Layout]] = {}
         for at, (spec, place) in enumerate(zip(ctx.specs, places, strict=True)):

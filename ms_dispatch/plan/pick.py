@@ -77,8 +77,6 @@ class Picker:
         #: Whether the Program will run outside this process.
         self.is_for_export = backend is not None
         self._overrides, self._formats = Overrides(snapshot), snapshot.formats
-        #: Whether a user has registered any storage format.
-        self.has_users_formats = not all(map(is_ours, snapshot.formats.handles()))
         self._is_all_ours: dict[OpEntry, bool] = {}
         self._contests: dict[Hashable, _Contest] = {}
         self._instances: dict[Hashable, Instances] = {}
@@ -91,7 +89,7 @@ class Picker:
 
     def asks_no_user(self, node: Node) -> bool:
         """Whether only our own code types the node and picks for it, whatever its name."""
-        if self.is_for_export or self.has_users_formats or self.snapshot.overrides:
+        if self.is_for_export or self.snapshot.has_users_formats or self.snapshot.overrides:
             return False
         definition = operators.load(node.op)
         origin = definition and definition.origin_of(node.attributes)
@@ -135,7 +133,8 @@ class Picker:
     def without_users_formats(self) -> Iterator[None]:
         """For rewrites, whose nodes have no names yet to show."""
         formats = self._formats
-        self._formats = snapshot_of(formats, only=is_ours) if self.has_users_formats else formats
+        if self.snapshot.has_users_formats:
+            self._formats = snapshot_of(formats, only=is_ours)
         try:
             yield
         finally:

@@ -239,7 +239,7 @@ class Planner:
                 fusion.fuse(editor, self.snapshot.rewrites, self.snapshot.builders, revise)
             else:
                 editor.fold()
-        if self.picker.has_users_formats:
+        if self.snapshot.has_users_formats:
             editor.set_nodes(specializer.apply_formats(editor.nodes))
         if self.backend is not None:
             self.backend.adopt(editor.nodes)

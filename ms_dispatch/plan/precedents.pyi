@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from typing import final
 
-from ms_dispatch.graph import Assumptions, Choice, Node, Spec
+from ms_dispatch.graph import Assumptions, Choice, Node, Spec, Value
 
 @final
 class Precedent:
@@ -14,5 +14,6 @@ class Precedent:
 class Precedents:
     def __init__(self, assumptions: Assumptions) -> None: ...
     def of(self, node: Node) -> Precedent: ...
+    def follow(self, node: Node) -> tuple[Value, ...] | None: ...
 
 def count_looks(node: Node) -> int: ...

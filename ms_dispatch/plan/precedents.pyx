@@ -54,16 +54,18 @@ cdef class Precedents:
 
     def of(self, Node node not None):
         """The one for this node's kind. A node that cannot be compared gets one of its own."""
-        # Shapes are stated anew once a guard has shown two dims to be equal.
-        cdef list kind = [len(self._assumptions.equals), node.op, node.opset]
-        kind += id(node.origin), len(node.outputs), len(node.inputs)
-        if not (_describe_inputs(node.inputs, kind) and _describe_attributes(node, kind)):
-            return Precedent()
-        key = tuple(kind)
-        precedent = self._by_kind.get(key)
-        if precedent is None:
-            precedent = self._by_kind[key] = Precedent()
-        return precedent
+        cdef list kind = kind_of(node, self._assumptions)
+        return Precedent() if kind is None else self._by_kind.setdefault(tuple(kind), Precedent())
+
+    def follow(self, Node node not None):
+        """Gives the node its kernel and new outputs, and returns those, if its kind `stays`."""
+        cdef list kind = kind_of(node, self._assumptions)
+        cdef Precedent precedent = None if kind is None else self._by_kind.get(tuple(kind))
+        if precedent is None or not precedent.stays or precedent._results is None:
+            return None
+        node.choice = precedent.choice
+        node.outputs = [Value("", new_spec(dtype, shape)) for dtype, shape in precedent._results]
+        return tuple(node.outputs)
 
 
 def count_looks(Node node not None):
@@ -73,14 +75,36 @@ def count_looks(Node node not None):
     for value in node.inputs:
         if value is None or value.spec is None or value.spec.constant is None:
             continue
-        if not _is_compared(value.spec.constant):
-            with cython.critical_section(value.spec.constant):
-                looks += value.spec.constant.looks
+        if not is_compared(value.spec):
+            looks += looks_at(value.spec.constant)
     return looks
 
 
-cdef bint _is_compared(Constant constant) except -1:
-    return product(constant.shape) <= MAX_COMPARED and constant.dtype.kind == "i"
+cdef size_t looks_at(Constant constant) noexcept:
+    with cython.critical_section(constant):
+        return constant.looks
+
+
+cdef bint is_compared(Spec spec) except -1:
+    """Whether it is a constant whose elements are part of its readers' kinds."""
+    if spec.constant is None or len(spec.shape) > 1:
+        return False
+    return product(spec.shape) <= MAX_COMPARED and spec.dtype.kind == "i"
+
+
+cdef list kind_of(Node node, assumptions):
+    """Equal for nodes that are alike. None for one that cannot be compared."""
+    # Shapes are stated anew once a guard has shown two dims to be equal.
+    cdef list kind = [len(assumptions.equals), node.op, node.opset, id(node.origin)]
+    kind += len(node.outputs), len(node.inputs)
+    is_described = _describe_inputs(node.inputs, kind) and _describe_attributes(node, kind)
+    return kind if is_described else None
+
+
+cdef describe_dims(tuple dims, list kind):
+    kind.append(len(dims))
+    for dim in dims:
+        kind.append(structure(dim))
 
 
 cdef bint _describe_inputs(list inputs, list kind) except -1:
@@ -95,17 +119,15 @@ cdef bint _describe_inputs(list inputs, list kind) except -1:
         spec = value.spec
         if spec is None or not (spec.items is spec.reals is spec.whole is None):
             return False
-        kind += inputs.index(value), spec.dtype, len(spec.shape)
-        for dim in spec.shape:
-            kind.append(structure(dim))
-        if spec.constant is not None and _is_compared(spec.constant):
-            kind.append(spec.constant.array.tobytes())
-        else:
-            kind.append(spec.constant is not None)
+        kind += inputs.index(value), spec.dtype
+        describe_dims(spec.shape, kind)
+        is_constant = spec.constant is not None
+        kind.append(spec.constant.array.tobytes() if is_compared(spec) else is_constant)
     return True
 
 
 cdef bint _describe_attributes(Node node, list kind) except -1:
+    kind.append(len(node.attributes))
     for name, attribute in node.attributes.items():
         kind.append(name)
         if not _describe(attribute, kind):

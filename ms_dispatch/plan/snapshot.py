@@ -114,6 +114,10 @@ class Snapshot:
             self._custom.setdefault(key, Candidates(op, op.kernels, op.pins))
         return self._custom.get(key) or self.builtin(key)
 
+    @cached_property
+    def has_users_formats(self) -> bool:
+        return not all(map(is_ours, self.formats.handles()))
+
     @property
     def has_users_layout_kernel(self) -> bool:
         found = self._builtin.get(str(conversions.layout))

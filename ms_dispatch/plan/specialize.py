@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from ms_dispatch.program.inputs import Inputs
 
 Values = tuple[Value, ...]
+_VALUE_TYPES = frozenset([Value, type(None)])
 
 
 class Specializer:
@@ -86,7 +87,7 @@ class Specializer:
     def visit(self, source: Node) -> None:
         """Types one node of the source graph, or leaves it pending."""
         node = source.reading([value and self.typed.get(value, value) for value in source.inputs])
-        results = None if self._must_wait(node) else self._attempt(node)
+        results = self._attempt(node)
         if results is None:
             self._postpone(source)
             return
@@ -113,7 +114,7 @@ class Specializer:
             node.names = self._source.names
             if self._restating and op == self._source.op:
                 node.origin, node.opset = NodeOrigin.UPGRADED, self._source.opset
-        results = None if self._must_wait(node) else self._attempt(node)
+        results = self._attempt(node)
         if results is None:
             results = tuple(Value() for _ in range(_count_outputs(node)))
             self._postpone(replace(node, outputs=list(results)))
@@ -215,8 +216,6 @@ class Specializer:
 
     def _must_wait(self, node: Node) -> bool:
         """Whether it reads what a pending node writes, or needs the type of an unseen object."""
-        if not (self.late or self.unforeseen):
-            return False
         captured = [self.lookup(value) for graph in node.subgraphs() for value in graph.captures]
         reads = [*node.inputs, *captured]
         if not self.late.isdisjoint(reads):
@@ -229,6 +228,11 @@ class Specializer:
 
     def _attempt(self, node: Node) -> Values | None:
         """The typed outputs, or None where they must wait for run-time values."""
+        if (self.late or self.unforeseen) and self._must_wait(node):
+            return None
+        if self._unrounded.is_empty and (results := self._precedents.follow(node)):
+            self.nodes.append(node)
+            return results
         marks, outer = (len(self.nodes), len(self.pending)), (self._source, self._restating)
         while True:
             try:
@@ -259,9 +263,6 @@ class Specializer:
             raise ModelError(f"num_outputs differs from its {count} outputs")
         precedent = self._precedents.of(node)
         specs = precedent.specs()
-        if specs and precedent.stays and self._unrounded.is_empty:
-            node.choice = precedent.choice
-            return self.emit(node, specs)
         looks = count_looks(node)
         is_exemplary = self.picker.asks_no_user(node)
         if specs is None:
@@ -280,9 +281,10 @@ class Specializer:
             simpler = self._simplify(definition, node, specs)
             if simpler is not None:
                 return simpler
+        results = self.emit(node, specs or [None] * _count_outputs(node))
         if is_exemplary and self._unrounded.is_empty and count_looks(node) == looks:
-            precedent.stays, precedent.choice = True, node.choice
-        return self.emit(node, specs or [None] * _count_outputs(node))
+            precedent.stays, precedent.choice = all(x.spec for x in results), node.choice
+        return results
 
     def _upgrade(self, node: Node, upgrade: Callable[..., Any]) -> Values:
         attributes, code = dict(node.attributes), upgrade.__code__
@@ -304,7 +306,7 @@ class Specializer:
     def _with_repacked_inputs(self, node: Node) -> Node:
         """The node itself, unless its kernel cannot read an input as that must be kept."""
         # Our own formats only make offers.
-        formats = self.picker.formats_of(node) if self.picker.has_users_formats else {}
+        formats = self.picker.formats_of(node) if self.picker.snapshot.has_users_formats else {}
         if not any(kept.is_required for kept in formats.values()):
             return node
         from ms_dispatch.plan.repacking import Repacking
@@ -369,6 +371,8 @@ class Specializer:
         return self.emit(node, [None] * _count_outputs(node))
 
     def _as_values(self, op: str, inputs: Sequence[Any]) -> list[Value | None]:
+        if _VALUE_TYPES.issuperset(map(type, inputs)):
+            return list(inputs)
         values: list[Value | None] = []
         for position, given in enumerate(inputs):
             if given is None or isinstance(given, Value):

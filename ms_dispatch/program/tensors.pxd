@@ -30,6 +30,7 @@ cdef class Tensor:
 
     cpdef bint is_dense(self, order=*) except -1
     cpdef Tensor view(self, shape, strides, skip=*)
+    cdef Tensor on(self, Buffer buffer)
     cpdef Tensor transposed(self, axes)
 
 

@@ -96,6 +96,10 @@ cdef class Tensor:
         """Another view of the same buffer, starting `skip` elements further on."""
         return _tensor(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + skip)
 
+    cdef Tensor on(self, Buffer buffer):
+        """The same view of another buffer."""
+        return _tensor(buffer, self.dtype, self.shape, self.strides, self.offset)
+
     cpdef Tensor transposed(self, axes):
         return self.view([self.shape[a] for a in axes], [self.strides[a] for a in axes])
 

@@ -5,6 +5,7 @@ import pytest
 
 import ms_dispatch as msd
 from ms_dispatch.graph import Assumptions, Node, Spec, Value, constant_spec
+from ms_dispatch.opdef.kernels import NativeKernel
 from ms_dispatch.plan.pick import Picker
 from ms_dispatch.plan.precedents import Precedents
 from tests.support.models import assert_matches_onnxruntime, model, node, open_session, random
@@ -87,3 +88,45 @@ def test_a_kernel_given_for_one_node_runs_that_node_alone():
     session = open_session(CHAIN, kernels={"layer2": lambda x, axis=-1: x})
     kernels = {task.nodes[0]: task.kernel for task in session.explain().tasks if task.nodes}
     assert kernels["layer0"] == kernels["layer1"] == kernels["layer3"] != kernels["layer2"]
+
+
+def test_nodes_that_are_alike_are_lowered_once_and_keep_their_names(monkeypatch):
+    lowered, lower = [], NativeKernel.lower
+
+    def watched(kernel, ctx, *inputs, **attributes):
+        lowered.append(ctx.node.name)
+        return lower(kernel, ctx, *inputs, **attributes)
+
+    monkeypatch.setattr(NativeKernel, "lower", watched)
+    session = assert_matches_onnxruntime(CHAIN, {"v0": X}, {"v0": random(5, 3)})
+    assert lowered == ["layer0", "layer1"], "the first reads an input, and the others the arena"
+    assert [task.nodes[0] for task in session.explain().tasks] == [f"layer{n}" for n in range(4)]
+
+
+@pytest.mark.parametrize("keeps_weights_as_given", [False, True])
+def test_layers_that_are_alike_have_their_own_weights(msd_registries, keeps_weights_as_given):
+    if keeps_weights_as_given:
+        msd.storage.config("MatMul").remove()
+    nodes, constants = [], {}
+    for at in range(4):
+        shapes = {f"w{at}": (8, 8), f"b{at}": (8,), f"limit{at}": ()}
+        constants |= {name: random(*shape, seed=at) for name, shape in shapes.items()}
+        nodes += [
+            node("MatMul", f"v{at} w{at}", f"product{at}"),
+            node("Add", f"product{at} b{at}", f"sum{at}"),
+            node("Softmax", f"sum{at}", f"shares{at}"),
+            node("Sub", f"shares{at} limit{at}", f"v{at + 1}"),
+        ]
+    feeds = {"v0": random(3, 8)}
+    assert_matches_onnxruntime(model(nodes, feeds, constants, "v1 v2 v3 v4"), feeds)
+
+
+def test_tasks_are_not_repeated_for_other_strides_or_offsets():
+    nodes = [
+        node("Softmax", "x", "whole"),
+        node("Split", "whole", "top bottom", num_outputs=2),
+        node("Transpose", "top", "turned"),
+        *(node("Exp", name, f"y_{name}") for name in ("top", "bottom", "turned")),
+    ]
+    feeds = {"x": random(6, 3)}
+    assert_matches_onnxruntime(model(nodes, feeds, {}, "y_top y_bottom y_turned"), feeds)

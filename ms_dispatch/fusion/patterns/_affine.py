@@ -62,6 +62,10 @@ def _has_long_fraction(filters: Array) -> Array:
     return np.asarray((is_long & ~is_whole).any(tuple(range(1, filters.ndim))))
 
 
+def is_finite(constant: Constant) -> bool:
+    return constant.derive("is finite", lambda: bool(np.isfinite(constant.array).all()))
+
+
 def scales_exactly(factor: Array | float) -> bool:
     """Whether it holds only powers of two and zeros, of either sign."""
     fraction = np.abs(np.frexp(factor)[0])

@@ -8,6 +8,7 @@ import numpy as np
 
 from ms_dispatch import native
 from ms_dispatch.fusion.editor import Editor, is_pinned
+from ms_dispatch.fusion.patterns._affine import is_finite
 from ms_dispatch.fusion.rewriting import Stage, rewrite
 from ms_dispatch.graph import Node, Shape, Value, constant_of, hint, same_shape
 from ms_dispatch.lowering.epilogue import UNCHANGED
@@ -45,7 +46,7 @@ def without_pad(g: Editor, conv: Node, zero: int = 0) -> tuple[Any, tuple[int, .
         return None
     # A kernel may skip its own padding, where the model makes NaN of zero times infinity.
     w = constant_of(g.spec(conv.inputs[1]))
-    if w is None or not w.derive("is finite", lambda: bool(np.isfinite(w.array).all())):
+    if w is None or not is_finite(w):
         return None
     x, amounts, filler, axes = [*pad.inputs, None, None][:4]
     rank, widths = g.spec(x).ndim, g.spec(amounts).value

@@ -11,6 +11,7 @@ from ms_dispatch.fusion.editor import Editor
 from ms_dispatch.fusion.patterns._affine import (
     Affine,
     Precision,
+    is_finite,
     may_pass_residual,
     precision_of_sums,
     scales_exactly,
@@ -29,6 +30,7 @@ _CHANNEL_AXES = {GEMM: -1, _PACKED: -1, "ms_dispatch::FusedConv": 1, _CONV_TRANS
 #: An epilogue reaches through up to `_MAX_VIEWS` of these.
 _VIEWS = (*RESHAPES, "Transpose")
 _MAX_VIEWS = 4
+_FLOAT32 = np.dtype(np.float32)
 
 
 class _Fused(NamedTuple):
@@ -75,7 +77,7 @@ def _find(g: Editor, value: Any) -> _Fused | None:
         views.insert(0, view)
         value = view.inputs[0]
     node = g.sole_producer(value, "MatMul", *_CHANNEL_AXES)
-    if node is None or value.spec.dtype != np.float32:
+    if node is None or value.spec.dtype != _FLOAT32:
         return None
     if node.op != _PACKED and g.spec(node.inputs[1]).ndim < 2:
         return None
@@ -129,8 +131,10 @@ def _before_views(g: Editor, fused: _Fused, value: Any) -> Any:
 def _along_channels(fused: _Fused, value: Any, shape: Shape) -> Array | None:
     """A constant as one number, or as one for each channel, if it is either."""
     spec = value.spec
+    if constant_of(spec) is None:
+        return None
     wide = [axis for axis, dim in enumerate(spec.shape, len(shape) - spec.ndim) if not same(dim, 1)]
-    if constant_of(spec) is None or wide not in ([], [fused.axis]):
+    if wide not in ([], [fused.axis]):
         return None
     return np.asarray(spec.value, np.float64).reshape(-1 if wide else ())
 
@@ -227,6 +231,15 @@ def _as_affine(
     return (np.asarray(1 / constant), None) if is_first and constant.all() else None
 
 
+def _is_first_bias(fused: _Fused, addend: Value) -> bool:
+    """Whether a bare product can take it as it is, with nothing to merge and so no copy."""
+    vector = constant_of(addend.spec)
+    if vector is None or fused.op not in (GEMM, _PACKED) or fused.views:
+        return False
+    is_bare = not (fused.scale or fused.bias or fused.residual) and fused.epilogue == UNCHANGED
+    return is_bare and same_shape(vector.shape, (fused.channels,)) and is_finite(vector)
+
+
 @rewrite("Add", "Sub", "Mul", "Div", stage=Stage.EPILOGUE)
 def absorb_arithmetic(g: Editor, node: Node) -> Value | None:
     shape = g.spec(node.outputs[0]).shape
@@ -234,6 +247,8 @@ def absorb_arithmetic(g: Editor, node: Node) -> Value | None:
         fused = _find(g, y) if same_shape(y.spec.shape, shape) else None
         if fused is None:
             continue
+        if node.op == "Add" and _is_first_bias(fused, other):
+            return fused._replace(bias=other).build(g)
         constant = _along_channels(fused, other, shape)
         if constant is not None and np.isfinite(constant).all():
             steps = _as_affine(node, y is node.inputs[0], constant)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.fusion.editor import Editor, is_fusable, is_pinned
+from ms_dispatch.fusion.patterns._affine import is_finite
 from ms_dispatch.fusion.patterns._scalars import operand_orders
 from ms_dispatch.fusion.patterns.epilogue import GEMM
 from ms_dispatch.fusion.rewriting import Stage, rewrite
@@ -81,7 +82,7 @@ def one_hot_product_as_gather(g: Editor, node: Node) -> Value | None:
         return None
     indices = _compared_with_classes(g, hot) or _one_hot_indices(g, hot)
     # Zero times a weight that is not finite is NaN, in every row of the product.
-    if indices is None or not np.isfinite(weights.array).all():
+    if indices is None or not is_finite(weights):
         return None
     table = weights.derive("zero row", lambda: Constant(np.pad(weights.array, [(0, 1), (0, 0)])))
     classes = weights.shape[0]

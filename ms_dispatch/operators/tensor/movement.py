@@ -46,7 +46,7 @@ def _bind_concat(objects: ModuleType, *, axis: int) -> Binding:
 def lower_concat(ctx: LoweringContext, *inputs: Tensor, axis: int) -> Tensor:
     axis = normalize_axis(axis, inputs[0].ndim)
     is_cache = inputs[0].buffer in ctx.builder.inputs.caches and inputs[0].ndim == 4
-    if is_cache and axis == 2 and len(inputs) == 2 and not ctx.builder.for_coders:
+    if is_cache and axis == 2 and len(inputs) == 2 and not ctx.for_coders:
         return join_cache(ctx, *inputs)
     parts = [x for x in inputs if not same(x.shape[axis], 0)] or [inputs[0]]
     if len(parts) == 1:
