@@ -179,16 +179,12 @@ def chain(*ops):
     return model([node(op, x, y) for op, x, y in zip(ops, names, names[1:], strict=False)], FEEDS)
 
 
-def kernel_names(session):
-    return [task.kernel.partition("[")[0] for task in session.explain().tasks]
-
-
 def test_a_device_fuses_its_own_nodes_once_it_has_a_builder(device):
     net = chain("Abs", "Sqrt", "Sin", "Neg", "Exp", "Cos", "Tanh")
     apart = ["fused", "upload", "sin", "neg", "exp", "download", "fused"]
-    assert kernel_names(checked(net)) == apart
+    assert kernels(checked(net)) == apart
     on_device(remotely)
-    assert kernel_names(checked(net)) == ["fused", "upload", "whole", "download", "fused"]
+    assert kernels(checked(net)) == ["fused", "upload", "whole", "download", "fused"]
 
 
 def test_a_device_that_passes_runs_its_kernels_without_a_warning(device):
@@ -196,7 +192,7 @@ def test_a_device_that_passes_runs_its_kernels_without_a_warning(device):
     on_device(remotely, dynamic=True)
     with warnings.catch_warnings(action="error"):
         session = checked(chain("Sin", "Neg"))
-    assert kernel_names(session) == ["upload", "sin", "neg", "download"]
+    assert kernels(session) == ["upload", "sin", "neg", "download"]
     assert "unfused" in session.explain().tasks[1].reason
 
 
@@ -204,15 +200,15 @@ def test_a_devices_cluster_does_not_enclose_another_devices_node(device):
     on_device(remotely)
     with msd.ops.add.register("device", name="add")(lambda a, b: Remote(a.content + b.content)):
         nodes = [node("Sin", "x", "s"), node("Cos", "s", "c"), node("Add", "s c", "y")]
-        assert "whole" not in kernel_names(checked(model(nodes, FEEDS)))
+        assert "whole" not in kernels(checked(model(nodes, FEEDS)))
 
 
 def test_a_node_in_an_older_form_joins_no_cluster(device):
     on_device(remotely)
     nodes = [node("Sin", "x", "s"), node("ReduceSum", "s", "y", axes=[1])]
-    assert "total" in kernel_names(checked(model(nodes, FEEDS, opset=11)))
+    assert "total" in kernels(checked(model(nodes, FEEDS, opset=11)))
 
 
 def test_users_kernels_on_the_cpu_join_no_cluster():
     with msd.ops.sin.register(name="mine")(lambda x: np.sin(x)):
-        assert "mine" in kernel_names(checked(chain("Sin", "Neg")))
+        assert "mine" in kernels(checked(chain("Sin", "Neg")))

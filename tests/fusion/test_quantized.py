@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import ms_dispatch as msd
+from tests.support.fusing import kernels
 from tests.support.models import (
     assert_matches_onnxruntime,
     model,
@@ -16,24 +17,20 @@ from tests.support.models import (
 from tests.support.quantized import BYTES, LAYERS, Layer, codes, layer_model, steps_apart
 
 
-def kernels_of(session):
-    return [task.kernel.partition("[")[0] for task in session.explain().tasks]
-
-
 def assert_within_one_step(source, feeds, **arguments):
     session = open_session(source, **arguments)
     (got,), (want,) = session.run(None, feeds), run_onnxruntime(source, feeds)
     assert len(np.unique(want)) > 4, "the case saturates"
     assert steps_apart(got, want) <= 1
     assert (got == want).mean() > 0.9
-    return kernels_of(session)
+    return kernels(session)
 
 
 @pytest.mark.parametrize("dtype", BYTES)
 @pytest.mark.parametrize("name", LAYERS)
 def test_each_layer_is_integer_and_within_one_step(name, dtype):
-    kernels = assert_within_one_step(*layer_model(name, dtype))
-    assert not {"quantize", "dequantize"} & set(kernels)
+    ran = assert_within_one_step(*layer_model(name, dtype))
+    assert not {"quantize", "dequantize"} & set(ran)
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -42,8 +39,8 @@ def test_each_layer_with_open_sizes(name):
     proto = onnx.load_from_string(source)
     for value in proto.graph.input:
         value.type.tensor_type.ClearField("shape")
-    kernels = assert_within_one_step(proto.SerializeToString(), feeds)
-    assert not {"quantize", "dequantize"} & set(kernels)
+    ran = assert_within_one_step(proto.SerializeToString(), feeds)
+    assert not {"quantize", "dequantize"} & set(ran)
 
 
 def test_one_plan_serves_images_of_other_sizes():
@@ -63,7 +60,7 @@ def test_a_result_that_is_not_quantised_is_still_an_integer_product():
     y = net.add("Conv", net.input(1, 4, 5, 5), net.weights(6, 4, 3, 3, axis=0), random(6))
     y = net.add("Relu", net.add("Mul", y, random(6, 1, 1)))
     source = model(net.nodes, net.feeds, net.constants, [y])
-    assert "integer_conv" in kernels_of(assert_matches_onnxruntime(source, net.feeds))
+    assert "integer_conv" in kernels(assert_matches_onnxruntime(source, net.feeds))
 
 
 def test_weights_quantised_along_the_summed_axis_stay_float():
@@ -129,7 +126,7 @@ def test_what_is_no_residual_is_not(block):
     source, feeds = residual_block(np.int8, **block)
     session = open_session(source)
     assert steps_apart(session.run(None, feeds)[0], run_onnxruntime(source, feeds)[0]) <= 1
-    assert {"integer_arithmetic", "lookup"} & set(kernels_of(session))
+    assert {"integer_arithmetic", "lookup"} & set(kernels(session))
 
 
 def test_a_pair_with_other_parameters_is_not_dropped():
@@ -164,7 +161,7 @@ def test_dynamic_quantisation_is_one_product(columns):
     source = model(nodes, {"x": (np.float32, ["batch", "tokens", 33])}, constants)
     feeds = [{"x": random(*shape, 33)} for shape in [(1, 7), (2, 19), (1, 1)]]
     session = assert_matches_onnxruntime(source, *feeds)
-    assert kernels_of(session) == ["dynamic_quantize", "mul", "integer_matmul"]
+    assert kernels(session) == ["dynamic_quantize", "mul", "integer_matmul"]
 
 
 def test_weights_that_alone_are_quantised_are_dequantised_once():
@@ -172,7 +169,7 @@ def test_weights_that_alone_are_quantised_are_dequantised_once():
     y = net.add("MatMul", "x", net.weights(700, 600, axis=1))
     feeds = {"x": random(2, 700)}
     source = model(net.nodes, feeds, net.constants, [y])
-    assert "dequantize" not in kernels_of(assert_matches_onnxruntime(source, feeds, atol=1e-4))
+    assert "dequantize" not in kernels(assert_matches_onnxruntime(source, feeds, atol=1e-4))
 
 
 def test_the_storage_registry_decides_how_weights_are_kept():

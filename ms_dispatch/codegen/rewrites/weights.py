@@ -39,9 +39,7 @@ def fold_weights(g: Editor) -> None:
 
 
 def _run(node: Node, *inputs: Array | None) -> tuple[Array, ...]:
-    definition = operators.load(node.op)
-    assert definition is not None
-    return as_tuple(definition.reference(*inputs, **node.attributes))
+    return as_tuple(operators.definition(node.op)(*inputs, **node.attributes))
 
 
 def _results(node: Node, found: dict[Value | None, Levels]) -> list[Levels]:
@@ -131,10 +129,10 @@ def _gather(
 
 def _dequantize(g: Builder, x: Value, scale: Value, *others: Value | None, **how: int) -> object:
     """16-bit integers stay for the rewrites and the coders to see."""
-    definition = operators.load("DequantizeLinear")
-    assert definition is not None and definition.expand is not None
+    expand = operators.definition("DequantizeLinear").expand
+    assert expand is not None
     is_short = x.spec is not None and x.spec.dtype.itemsize == 2
-    return None if is_short else definition.expand(g, x, scale, *others, **how)
+    return None if is_short else expand(g, x, scale, *others, **how)
 
 
 def reads_narrow_weights(node: Node) -> bool:

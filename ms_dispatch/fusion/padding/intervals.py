@@ -161,14 +161,13 @@ _POINTWISE: dict[str, Callable[..., Interval]] = {
 
 def at_point(node: Node, inputs: Sequence[Interval | None]) -> Interval:
     """What a pointwise node gives for the low end of each input."""
-    definition = operators.load(node.op)
-    assert definition is not None
     arrays = [
         None if x is None else np.array(x.low, spec_of(value).dtype)
         for value, x in zip(node.inputs, inputs, strict=True)
     ]
     with np.errstate(all="ignore"):
-        return spanning([np.asarray(definition.reference(*arrays, **node.attributes)).item()])
+        result = operators.definition(node.op)(*arrays, **node.attributes)
+    return spanning([np.asarray(result).item()])
 
 
 def of_pointwise(node: Node, inputs: Sequence[Interval | None]) -> Interval:

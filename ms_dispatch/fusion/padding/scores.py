@@ -91,9 +91,7 @@ def _projection(g: Editor, x: Value | None, token_shape: TokenShape) -> _Project
     if is_view and columns.size == math.prod(shape):
         columns = columns.reshape(shape)
     elif node.op in _SELECTIONS and not _cuts_tokens(node, columns):
-        definition = operators.load(node.op)
-        assert definition is not None
-        results = as_tuple(definition.reference(columns, *arrays, **node.attributes))
+        results = as_tuple(operators.definition(node.op)(columns, *arrays, **node.attributes))
         columns = results[node.outputs.index(x)]
     elif node.op == "Add" and _has_one_for_each(arrays[0], columns):
         bias = bias.copy()

@@ -99,10 +99,8 @@ def known_value(g: Editor, value: Value | None) -> Array | None:
 
 def evaluate(node: Node, inputs: list[Any]) -> Array:
     """What a built-in node's reference gives for other inputs."""
-    definition = operators.load(node.op)
-    assert definition is not None
     with np.errstate(all="ignore"):
-        return np.asarray(definition(*inputs, **node.attributes))
+        return np.asarray(operators.definition(node.op)(*inputs, **node.attributes))
 
 
 def clamp_bounds(g: Editor, node: Node) -> tuple[float, float] | None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ms_dispatch import operators
 from ms_dispatch.graph import Array, Spec
-from ms_dispatch.opdef.definition import Operator, operator
+from ms_dispatch.opdef.definition import operator
 
 STEPPED = "ms_dispatch::FusedSteps"
 
@@ -24,17 +24,11 @@ class Steps(NamedTuple):
     high: int
 
 
-def _definition(op: str) -> Operator:
-    definition = operators.load(op)
-    assert definition is not None
-    return definition
-
-
 def _stepped_shape(
     *inputs: Spec | None, origin: str, sources: Sequence[Steps], target: Steps, **attributes: Any
 ) -> Spec:
     reals = [x and Spec(np.float32, x.shape) for x in inputs[: len(sources)]]
-    rule = _definition(origin).shape
+    rule = operators.definition(origin).shape
     assert rule is not None
     result: Any = rule(*reals, *inputs[len(sources) :], **attributes)
     return Spec(target.dtype, (result[0] if isinstance(result, tuple) else result).shape)
@@ -51,6 +45,6 @@ def stepped(*inputs: Any, origin: str, sources: Any, target: Any, **attributes: 
         x.astype(np.float64) if x is not None and x.dtype.kind == "f" else x
         for x in inputs[len(sources) :]
     ]
-    real = _definition(origin)(*reals, *others, **attributes)
+    real = operators.definition(origin)(*reals, *others, **attributes)
     codes = np.rint(real / target.scale) + target.zero
     return np.asarray(np.clip(codes, target.low, target.high)).astype(target.dtype)

@@ -13,6 +13,7 @@ from ms_dispatch.lowering.epilogue import Activation, Epilogue
 from ms_dispatch.storage.code_panels import INTEGER_CODES, Codes, Coding
 from tests.support.cases import check_op, removed
 from tests.support.exported import SANITIZED, WARNINGS, run_selftest
+from tests.support.fusing import kernels
 from tests.support.models import (
     assert_matches_onnxruntime,
     assert_same,
@@ -175,10 +176,6 @@ def n_bits(depth=128, columns=40, bits=4, block=32, zeros=None, dtype=np.float32
     return model([product], {"x": (dtype, [None, depth])}, constants)
 
 
-def stems(session):
-    return [task.kernel.partition("[")[0] for task in session.explain().tasks]
-
-
 @pytest.mark.parametrize("level", range(5))
 @pytest.mark.parametrize("bits", [4, 8])
 def test_activations_are_rounded_only_where_the_model_allows(bits, level):
@@ -187,7 +184,7 @@ def test_activations_are_rounded_only_where_the_model_allows(bits, level):
     (got,) = session.run(None, {"x": x})
     with msd.use("reference"):
         (want,) = open_session(net).run(None, {"x": x})
-    assert stems(session) == ["packed_matmul_int8" if level == 4 else "packed_matmul"]
+    assert kernels(session) == ["packed_matmul_int8" if level == 4 else "packed_matmul"]
     assert (1e-3 < abs(got - want).max() < 0.1) if level == 4 else abs(got - want).max() < 2e-5
 
 
@@ -199,7 +196,7 @@ def test_rounding_is_onnxruntimes():
 def test_16_bit_activations():
     net = n_bits(dtype=np.float16, b=random(40, dtype=np.float16))
     feed = {"x": random(7, 128, dtype=np.float16)}
-    assert "packed_matmul" in stems(assert_matches_onnxruntime(net, feed, rtol=4e-3, atol=4e-3))
+    assert "packed_matmul" in kernels(assert_matches_onnxruntime(net, feed, rtol=4e-3, atol=4e-3))
 
 
 @pytest.mark.parametrize(
@@ -223,12 +220,12 @@ def test_parts_that_do_not_fit_are_refused(changes, problem):
 def test_without_its_format_the_weights_are_expanded():
     with msd.storage.register("com.microsoft::MatMulNBits").set_index_format(1, lambda *_: ()):
         session = assert_matches_onnxruntime(n_bits(), {"x": random(3, 128)}, atol=1e-4)
-    assert stems(session) == ["matmul"]
+    assert kernels(session) == ["matmul"]
 
 
 def test_without_the_integer_kernels_the_float_one_runs():
     with removed(operators.load(PRODUCT).publish().public, lambda name: "int8" in name):
-        assert stems(open_session(n_bits(accuracy_level=4))) == ["packed_matmul"]
+        assert kernels(open_session(n_bits(accuracy_level=4))) == ["packed_matmul"]
 
 
 def dequantized(dtype, axis, block, transposes=False, side=80, op="MatMul", **attributes):
@@ -261,7 +258,7 @@ def test_dequantized_weights_stay_packed(dtype, axis, block, options, is_kept):
     session = open_session(net)
     with msd.use("reference"):
         assert_same(session.run(None, feed), open_session(net).run(None, feed), atol=2e-4)
-    assert stems(session) == ["packed_matmul" if is_kept else "matmul"]
+    assert kernels(session) == ["packed_matmul" if is_kept else "matmul"]
 
 
 def cast_weights(dtype, side=80):
@@ -274,7 +271,7 @@ def cast_weights(dtype, side=80):
 @pytest.mark.parametrize("dtype", FLOATS[1:])
 def test_16_bit_weights_stay_so_and_take_an_epilogue(dtype):
     session = assert_matches_onnxruntime(cast_weights(dtype), {"x": random(5, 80)}, atol=1e-4)
-    assert stems(session) == ["packed_matmul"]
+    assert kernels(session) == ["packed_matmul"]
 
 
 def tied(side, changed=False):
@@ -294,14 +291,14 @@ def tied(side, changed=False):
 @pytest.mark.parametrize("changed", [False, True])
 def test_an_embedding_beside_the_logits(changed):
     session = assert_matches_onnxruntime(tied(64, changed), {"x": np.int64([3, -1])}, atol=1e-4)
-    assert stems(session) == ["packed_gather", "packed_matmul"]
+    assert kernels(session) == ["packed_gather", "packed_matmul"]
 
 
 def test_a_table_without_its_format_is_gathered_by_plain_ops():
     with msd.storage.register("com.microsoft::GatherBlockQuantized") as config:
         config.set_index_format(0, lambda *_: ())
         session = assert_matches_onnxruntime(tied(64), {"x": np.int64([3, -1, 64])}, atol=1e-4)
-    assert not {"packed_gather", "reference"} & {*stems(session)}
+    assert not {"packed_gather", "reference"} & {*kernels(session)}
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, np.uint8])
@@ -312,7 +309,7 @@ def test_a_dequantized_table_stays_packed_if_each_row_has_its_scales(dtype, axis
     constants = {"q": elements(dtype, 80, 80), "s": random(*each)}
     net = model([*nodes, node("Gather", "w x", "y")], {"x": (np.int32, [None])}, constants)
     session = assert_matches_onnxruntime(net, {"x": np.int32([79, -2, 0])})
-    assert ("packed_gather" in stems(session)) == (bool(axis) == bool(block))
+    assert ("packed_gather" in kernels(session)) == (bool(axis) == bool(block))
     with pytest.raises(msd.Error, match="Gather"):
         session.run(None, {"x": np.int32([80])})
 
