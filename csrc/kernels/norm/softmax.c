@@ -38,30 +38,6 @@ MSD_INLINE void correct_lanes(float *y, vf correction, int lanes, int wants_log)
   store_lanes(y, wants_log ? value - correction : value * correction, lanes);
 }
 
-/* While the arithmetic leaves memory idle, this fetches what lies `ahead` floats further on. */
-MSD_INLINE Powers exponentiate_row(const float *x, float *y, int64_t length, float peak,
-                                   int64_t ahead) {
-  const int tail = length % LANES;
-  const int64_t body = length - tail;
-  Powers total = {0};
-  for (int64_t first = 0; first < body; first += FOLD_DEPTH * LANES) {
-    const int64_t end = min_i64(first + FOLD_DEPTH * LANES, body);
-    Powers part = {0};
-    for (int64_t i = first; i < end; i += LANES) {
-      __builtin_prefetch(x + i + ahead);
-      __builtin_prefetch(y + i + ahead);
-      vf_store(y + i, take_power(&part, vf_load(x + i) - peak, ~(vi){0}, 0));
-    }
-    total.sum += part.sum;
-  }
-  if (tail) {
-    const vi present = vi_first_lanes(tail);
-    const vf shifted = vf_select(present, vf_load_partial(x + body, tail) - peak, vf_zero());
-    vf_store_partial(y + body, take_power(&total, shifted, present, 0), tail);
-  }
-  return total;
-}
-
 /* As `take_power` for a logarithm, with fewer steps that wait for the exponential. A -0 is not
  * counted apart, but the peak itself always is. */
 MSD_INLINE void add_power(vf *sum, vi *ones, vf shifted) {
@@ -72,25 +48,33 @@ MSD_INLINE void add_power(vf *sum, vi *ones, vf shifted) {
   *ones -= (vi)shifted == 0;
 }
 
-/* As `exponentiate_row` for a logarithm, which needs no power kept. */
-MSD_INLINE Powers sum_powers(const float *x, const float *y, int64_t length, float peak,
-                             int64_t ahead) {
+/* A logarithm needs no power kept, and leaves `y` as it is. While the arithmetic leaves memory
+ * idle, this fetches what lies `ahead` floats further on. */
+MSD_INLINE Powers exponentiate_row(const float *x, float *y, int64_t length, float peak,
+                                   int64_t ahead, int wants_log) {
   const int tail = length % LANES;
   const int64_t body = length - tail;
   Powers total = {0};
-  for (int64_t first = 0; first < length; first += FOLD_DEPTH * LANES) {
+  for (int64_t first = 0; first < body; first += FOLD_DEPTH * LANES) {
     const int64_t end = min_i64(first + FOLD_DEPTH * LANES, body);
-    vf sum = vf_zero();
+    Powers part = {0};
     vi ones = {0};
     for (int64_t i = first; i < end; i += LANES) {
       __builtin_prefetch(x + i + ahead);
       __builtin_prefetch(y + i + ahead);
-      add_power(&sum, &ones, vf_load(x + i) - peak);
+      if (wants_log) {
+        add_power(&part.sum, &ones, vf_load(x + i) - peak);
+      } else {
+        vf_store(y + i, take_power(&part, vf_load(x + i) - peak, ~(vi){0}, 0));
+      }
     }
-    if (tail && first + FOLD_DEPTH * LANES > body) {
-      add_power(&sum, &ones, vf_load_filled(x + body, tail, -INFINITY) - peak);
-    }
-    total = (Powers){total.sum + sum, total.ones + __builtin_convertvector(ones, vf)};
+    total = (Powers){total.sum + part.sum, total.ones + __builtin_convertvector(ones, vf)};
+  }
+  if (tail) {
+    const vi present = vi_first_lanes(tail);
+    const vf shifted = vf_select(present, vf_load_partial(x + body, tail) - peak, vf_zero());
+    const vf power = take_power(&total, shifted, present, wants_log);
+    if (!wants_log) vf_store_partial(y + body, power, tail);
   }
   return total;
 }
@@ -112,8 +96,7 @@ MSD_INLINE void softmax_group(const float *x, float *y, int64_t length, int rows
   const int64_t ahead = rows * length;
   for (int r = 0; r < rows; r++) {
     const Powers row =
-        wants_log ? sum_powers(x + r * length, y + r * length, length, peaks[r], ahead)
-                  : exponentiate_row(x + r * length, y + r * length, length, peaks[r], ahead);
+        exponentiate_row(x + r * length, y + r * length, length, peaks[r], ahead, wants_log);
     partials[r] = row.sum, ones[r] = row.ones;
   }
   const Powers totals = {fold_each(FOLD_SUM, partials, rows),

@@ -173,9 +173,10 @@ def test_grouped_matmul(transposed):
             msd.ops.grouped_matmul(x, stored, np.full((5, 1), wrong), transB=transposed)
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(1, 2), (5, 3), (19, 127), (77, 131)])
-def test_a_float64_vector_times_a_matrix_either_way_round(depth, columns):
-    vector, matrix = random(depth, dtype=np.float64), random(depth, columns, dtype=np.float64)
+@pytest.mark.parametrize(("dtype", "atol"), [(np.float32, 3e-5), (np.float64, 1e-13)])
+@pytest.mark.parametrize(("depth", "columns"), [(1, 2), (5, 3), (9, 5), (19, 127), (77, 131)])
+def test_a_vector_times_a_matrix_either_way_round(depth, columns, dtype, atol):
+    vector, matrix = random(depth, dtype=dtype), random(depth, columns, dtype=dtype)
     for right in (matrix, np.asfortranarray(matrix)):
-        check_op("MatMul", vector, right, rtol=0, atol=1e-13)
-        check_op("MatMul", right.T, vector, rtol=0, atol=1e-13)
+        check_op("MatMul", vector, right, rtol=0, atol=atol)
+        check_op("MatMul", right.T, vector, rtol=0, atol=atol)

@@ -21,11 +21,13 @@ def test_rows_and_columns_of_every_tail(key, dtype, axis):
 
 @both_ops
 @both_types
-def test_special_values(key, dtype):
+@pytest.mark.parametrize("repeats", [1, 12])
+def test_special_values(key, dtype, repeats):
     rows = [[0, -np.inf, 1], [1e4, 1e4, -1e4], [-3e38] * 3, [-np.inf] * 3, [np.nan, 0, 1]]
-    x = np.array([*rows, [0, 1, np.nan], [np.inf, 0, 1]], dtype)
+    x = np.array([[-0.0, 0.0, -0.0], *rows, [0, 1, np.nan], [np.inf, 0, 1]], dtype)
+    x = np.tile(x, repeats)
     result = check_op(key, x)
-    assert np.isnan(result).all(1).tolist() == [False] * 3 + [True] * 4
+    assert np.isnan(result).all(1).tolist() == [False] * 4 + [True] * 4
     check_op(key, x.T.copy(), axis=0)
 
 
@@ -35,6 +37,9 @@ def test_log_softmax_keeps_a_log_probability_next_to_zero(dtype):
     for axis in (0, 1):
         result = check_op("LogSoftmax", x, axis=axis, atol=0)
         np.testing.assert_allclose(result.diagonal(), -np.exp(-40), rtol=1e-6)
+    wide = np.pad(x, [(0, 0), (0, 35)], constant_values=-np.inf)
+    result = check_op("LogSoftmax", wide, atol=0)
+    np.testing.assert_allclose(result.diagonal(), -np.exp(-40), rtol=1e-6)
 
 
 @both_ops
