@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from ms_dispatch.opdef.rules import Shaped
 _MIN_NARROW_WEIGHTS, _MIN_NARROW_SIDE = 4096, 16
 
 
+@functools.cache
 def is_float(dtype: np.dtype[Any]) -> bool:
     """Whether `dtype` is a real floating type, of NumPy's or of ml_dtypes'."""
     return "float" in dtype.name

@@ -27,6 +27,7 @@ from ms_dispatch.storage.configs import Format
 
 if TYPE_CHECKING:
     from ms_dispatch.dispatch.pins import PinEntry
+    from ms_dispatch.dispatch.traits import Traits
     from ms_dispatch.plan.backend import Backend
 
 Specs = Sequence[Spec | None]
@@ -36,7 +37,7 @@ Specs = Sequence[Spec | None]
 class _Contest:
     """An op's kernels, matched against the types of a node."""
 
-    arrays: Any
+    arrays: Mapping[ranking.Slot, Traits]
     matches: list[ranking.Match]
     pins: Sequence[PinEntry]
     #: For a fused form, the pins of the op that it adds an epilogue to.
@@ -259,24 +260,50 @@ class Picker:
             kernels = [k for k in kernels if not k.level or (k.name, k.place.precision) in left]
         arrays = ranking.arrays_of(found.op, specs, {}, planning=True)
         kernels = ranking.near_in_precision(found.op, kernels, self.snapshot.places, arrays)
-        matches = ranking.match_kernels(found.op, kernels, self.snapshot.places, arrays, node.opset)
-        matches = [
-            match._replace(
-                objections=(*match.objections, *missing_weights(match.kernel, formats)),
-                layout_rank=layout_rank(match.kernel, node, formats) if formats else (0, 0),
-            )
-            if formats or match.kernel.declared.weights
-            else match
-            for match in matches
-        ]
-        if formats:
-            matches.sort(key=lambda match: match.order)
-        if is_synthetic:
-            matches.sort(key=lambda match: not match.kernel.builtin)
+        # An op has kernels for many precisions, and the others serve only to explain a fallback.
+        likely = self._of_given_precision(found.op, kernels, arrays)
+        matches = self._matches(found.op, likely, node, arrays, formats)
+        if len(likely) < len(kernels) and _may_fall_back(matches):
+            matches = self._matches(found.op, kernels, node, arrays, formats)
         fitting = [match.kernel for match in matches if not match.objections]
         in_play = ranking.pins_in_play(found.pins, fitting, arrays)
         pins = [pin for pin in in_play if pin.kernel.level or not is_synthetic]
         return _Contest(arrays, matches, pins, plain.pins if plain else (), allows_native)
+
+    def _of_given_precision(
+        self, op: OpEntry, kernels: list[KernelEntry], arrays: Mapping[ranking.Slot, Traits]
+    ) -> list[KernelEntry]:
+        """Leaves out kernels that cannot fit, as no input has or may be given their precision."""
+        given = {traits.precision for at, traits in arrays.items() if at not in op.operands}
+        if not given:
+            return kernels
+        possible = {ANY, *given, *(place.precision for place in self.snapshot.places)}
+        return [kernel for kernel in kernels if kernel.place.precision in possible or kernel.inputs]
+
+    def _matches(
+        self,
+        op: OpEntry,
+        kernels: Sequence[KernelEntry],
+        node: Node,
+        arrays: Mapping[ranking.Slot, Traits],
+        formats: Mapping[int, Format],
+    ) -> list[ranking.Match]:
+        """In the order of choice, with the storage formats taken into account."""
+        places = self.snapshot.places
+        matches = [
+            match._replace(
+                objections=(*match.objections, *missing_weights(match.kernel, formats)),
+                layout_rank=layout_rank(match.kernel, node, formats),
+            )
+            if formats or match.kernel.declared.weights
+            else match
+            for match in ranking.match_kernels(op, kernels, places, arrays, node.opset)
+        ]
+        if formats:
+            matches.sort(key=lambda match: match.order)
+        if node.origin is NodeOrigin.SYNTHETIC:
+            matches.sort(key=lambda match: not match.kernel.builtin)
+        return matches
 
     def _winner(self, contest: _Contest, node: Node) -> Verdict | None:
         specs, attributes = node.input_specs, node.attributes
@@ -375,6 +402,14 @@ def _held_by(pin: PinEntry, choice: Choice, is_fused: bool) -> Choice:
     is_best = pin.kernel.level.partition("+")[0] == native.levels()[-1]
     fusable = choice.fusable and (is_best or is_fused or not pin.is_by_hand)
     return choice._replace(fusable=fusable, is_pinned=pin.holds_back_rewrites)
+
+
+def _may_fall_back(matches: Sequence[ranking.Match]) -> bool:
+    """Whether the reference may win, as no kernel before it is sure to take the node."""
+    for kernel, _, objections, *_ in matches:
+        if not objections and (kernel is kernel.op.reference or kernel.when is None):
+            return kernel is kernel.op.reference
+    return True
 
 
 def _is_for_run_time(node: Node, found: Candidates) -> bool:

@@ -38,7 +38,7 @@ _MOVERS = {
 
 _NUMBER_KEEPERS = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 #: These types hold every whole number up to that size.
-_EXACT_FLOATS, _MAX_EXACT = ("float32", "float64"), 2**24
+_EXACT_FLOATS, _MAX_EXACT = (np.dtype(np.float32), np.dtype(np.float64)), 2**24
 
 
 def spec_of_dims(dims: Any, dtype: np.dtype[Any]) -> Spec:
@@ -84,7 +84,7 @@ def track(definition: Operator, node: Node, results: Sequence[Spec]) -> list[Spe
 def whole_number(node: Node, result: Spec) -> Dim | None:
     """The dim that a float result equals. Exporters cast a length before they count up to it."""
     source = node.inputs[0].spec if node.inputs and node.inputs[0] else None
-    if source is None or node.op not in _NUMBER_KEEPERS or result.dtype.name not in _EXACT_FLOATS:
+    if source is None or node.op not in _NUMBER_KEEPERS or result.dtype not in _EXACT_FLOATS:
         return None
     items = items_of(source)
     if items is None or items.size != 1:

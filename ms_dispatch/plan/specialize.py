@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -145,15 +144,6 @@ class Specializer:
             if not items.size or any(isinstance(item, Expr) for item in items.flat):
                 return Value(spec=spec_of_dims(items, np.dtype(dtype or np.int64)))
         return Value(spec=constant_spec(np.asarray(content, dtype)))
-
-    @contextlib.contextmanager
-    def naming(self, name: str) -> Iterator[None]:
-        """Gives this name to the nodes that are added meanwhile."""
-        outer, self._source = self._source, Node("", [], [], names=(name,))
-        try:
-            yield
-        finally:
-            self._source = outer
 
     def settle(self, parameters: Sequence[Value]) -> None:
         """Restates every shape with what guards have shown since, such as a dim being fixed."""

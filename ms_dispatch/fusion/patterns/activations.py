@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from ms_dispatch.fusion.editor import Editor
 from ms_dispatch.fusion.rewriting import Stage, rewrite
 from ms_dispatch.graph import Node, Value, same_shape
@@ -16,7 +18,7 @@ from ms_dispatch.graph import Node, Value, same_shape
 Polynomial = dict[int, float]
 
 #: How nearly a constant must match: the rounding of the type, and of a few products in it.
-_TOLERANCE = {"float32": 1e-6, "float64": 2e-15}
+_TOLERANCE = {np.dtype(np.float32): 1e-6, np.dtype(np.float64): 2e-15}
 _MAX_DEPTH = 6
 _TANH_SCALE = math.sqrt(2 / math.pi)
 _GELU_ARGUMENTS: dict[str, tuple[str, Polynomial]] = {
@@ -28,7 +30,7 @@ _GELU_ARGUMENTS: dict[str, tuple[str, Polynomial]] = {
 @rewrite("Mul", "Div", stage=Stage.NAMED, priority=50)
 def name_product(g: Editor, node: Node) -> Value | None:
     """GELU, SiLU, hard-swish and hard-sigmoid."""
-    if g.spec(node.outputs[0]).dtype.name not in _TOLERANCE:
+    if g.spec(node.outputs[0]).dtype not in _TOLERANCE:
         return None
     coefficient, factors = _factors(g, node, _MAX_DEPTH)
     if len(factors) == 1:
@@ -45,7 +47,7 @@ def name_product(g: Editor, node: Node) -> Value | None:
 @rewrite("Div", "Reciprocal", stage=Stage.NAMED, priority=40)
 def name_logistic(g: Editor, node: Node) -> Value | None:
     """1 / (1 + exp(-x)) and x / (1 + exp(-alpha x))."""
-    if g.spec(node.outputs[0]).dtype.name not in _TOLERANCE:
+    if g.spec(node.outputs[0]).dtype not in _TOLERANCE:
         return None
     scale, offset, core = _affine(g, node.inputs[-1])
     exp = g.sole_producer(core, "Exp")
@@ -67,7 +69,7 @@ def name_logistic(g: Editor, node: Node) -> Value | None:
 @rewrite("Clip", "Max", "Min", stage=Stage.NAMED)
 def name_clamp(g: Editor, node: Node) -> Value | None:
     """Hard-sigmoid with nothing after its clamp, and a Clip made of a Max and a Min."""
-    if g.spec(node.outputs[0]).dtype.name not in _TOLERANCE:
+    if g.spec(node.outputs[0]).dtype not in _TOLERANCE:
         return None
     x, low, high = _clamp(g, node)
     if x is None or not _fits(g, node, x) or math.isinf(low) or math.isinf(high):
@@ -82,7 +84,7 @@ def _gated(g: Editor, x: Value, coefficient: float, gate: Value) -> Value | None
     """The op that computes coefficient * x * gate."""
 
     def is_near(found: Polynomial | None, wanted: Polynomial) -> bool:
-        tolerance = _TOLERANCE[g.spec(x).dtype.name]
+        tolerance = _TOLERANCE[g.spec(x).dtype]
         return (found or {}).keys() == wanted.keys() and all(
             math.isclose(c, wanted[power], rel_tol=tolerance) for power, c in (found or {}).items()
         )

@@ -78,8 +78,11 @@ class ConvKernels:
 
     def _call(self, x: Shaped, w: Shaped, window: dict[str, Any]) -> _Call:
         window.pop("epilogue", None)
-        key = x.shape, w.shape, repr(window)
-        call = self._remembered.get(key)
+        key: Hashable = x.shape, w.shape, *window.items()
+        try:
+            call = self._remembered.get(key)
+        except TypeError:  # An eager call may have lists.
+            call = self._remembered.get(key := (x.shape, w.shape, repr(window)))
         if call is None:
             try:
                 layers = self._layers_of(x, w, **window) if has_up_to_three_axes(x) else ()
