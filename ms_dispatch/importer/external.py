@@ -47,6 +47,8 @@ class ExternalData:
         self.paths: dict[str, str] = {}
         #: By real path, what each of those files was like before any of it was read.
         self.statuses: dict[str, os.stat_result] = {}
+        #: By its size, the real path and the offset of a tensor that was read from disk.
+        self.whereabouts: dict[int, tuple[str, int]] = {}
 
     def read(self, entries: Mapping[str, str], size: int) -> Array:
         """A copy of the `size` bytes that a tensor's `external_data` points to."""
@@ -81,6 +83,7 @@ class ExternalData:
             raise MissingDataError(f"{label} is not among those given: {list(self._files)}")
         if location not in self.paths:
             self.paths[location] = self._find(location, label)
+        self.whereabouts[size] = self.paths[location], offset
         with open_file(self.paths[location], label) as stream:
             if stream.read(len(LFS_POINTER)) == LFS_POINTER:
                 raise UnreadableModelError(f"{label} is {LFS_DIAGNOSIS}")

@@ -53,6 +53,8 @@ class ModelFile:
     ) -> None:
         self.path, self.content, self.stream = path, content, stream
         self._data_folder, self._data_files = data_folder, data_files
+        #: By its size, where a tensor that was read from the model's own file starts.
+        self._offsets: dict[int, int] = {}
         #: How messages refer to it.
         self.label = "the model" if path is None else repr(path)
 
@@ -66,6 +68,12 @@ class ModelFile:
     def external_paths(self) -> dict[str, str]:
         """The real path of each location of external data that has been read."""
         return self.external.paths if "external" in vars(self) else {}
+
+    def whereabouts(self, size: int) -> tuple[str | None, int] | None:
+        """The external file, if any, and the offset of a large tensor of that many bytes."""
+        if size in self._offsets:
+            return None, self._offsets[size]
+        return self.external.whereabouts.get(size) if self.external_paths else None
 
     def parse(self) -> ModelProto:
         """The model, whose raw data stays in the file until `read_embedded`."""
@@ -99,6 +107,7 @@ class ModelFile:
         size = span.end - span.start
         if size < _LEAST_BYTES_READ or span.content is not self.content:
             return np.frombuffer(span.copy(), np.uint8)
+        self._offsets[size] = span.start
         return read_bytes(self.stream, span.start, size, len(self.content), self.label)
 
 

@@ -20,6 +20,7 @@ from ms_dispatch.runtime.cache.files import Stamp, stamp_of
 
 if TYPE_CHECKING:
     from ms_dispatch.dispatch import Registry
+    from ms_dispatch.graph import Spec
     from ms_dispatch.importer import Model, ModelFile
     from ms_dispatch.plan import Snapshot
 
@@ -30,6 +31,7 @@ _IRRELEVANT = (
 )
 #: Where a program puts a model that it does not want on a disk.
 _MEMORY_FOLDERS = ("/dev/shm/", "/run/shm/", "/run/user/", "/run/secrets/")
+_MIN_TABLE = 2**20
 
 
 class Lookup:
@@ -82,7 +84,12 @@ class Lookup:
         for path in external.values():
             sources.setdefault(_on_disk(path), stamp_of(file.external.statuses[path]))
         entry = self._split if external else self._whole
-        entry.describe({**source.about, "path": self._path, "external": external}, sources)
+        tables = {}
+        for size in _sizes_of_tables(source.model):
+            if found := file.whereabouts(size):
+                data_file, offset = found
+                tables[data_file or self._path] = offset, size
+        entry.describe({**source.about, "path": self._path, "external": external}, sources, tables)
         source.entry = entry
 
     def _has_same_data(self, entry: Entry) -> bool:
@@ -114,6 +121,20 @@ def _require_repeatable(model: Model) -> None:
             raise Unusable(f"the model draws random numbers, with {name}")
         if (op := find_op(name)) and not op.builtin:
             raise Unusable(f"the model has a node of {name}, which is a Python function")
+
+
+def _sizes_of_tables(model: Model) -> list[int]:
+    """The bytes of the large weights that are only looked up, and so never packed; ascending."""
+    nodes = model.graph.nodes
+    tables = {node.inputs[0] for node in nodes if node.op == "Gather" and node.inputs}
+    tables = {x for x in tables if x and x.spec and _bytes_of(x.spec) >= _MIN_TABLE}
+    if tables:
+        tables.difference_update(*(node.inputs for node in nodes if node.op != "Gather"))
+    return sorted(_bytes_of(x.spec) for x in tables if x and x.spec)
+
+
+def _bytes_of(spec: Spec) -> int:
+    return int(spec.size) * spec.dtype.itemsize
 
 
 class _CachedSource(Source):

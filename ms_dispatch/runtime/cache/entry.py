@@ -1,7 +1,8 @@
 """What the cache holds for one model under one key: a copy of the model, and a file for each plan.
 
 The copy serves plans that are made later, whatever has become of the original. A weight is a blob
-in the first file that needed it, and other plans name it by its digest.
+in the first file that needed it, and other plans name it by its digest. A large embedding table is
+read where it lies in the copy.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from ms_dispatch import cache_folder
 from ms_dispatch.cache_folder import Unusable
 from ms_dispatch.dispatch.locks import ForkSafeLock
 from ms_dispatch.runtime.cache import files, key
-from ms_dispatch.runtime.cache.files import Stamp, stamp_of
+from ms_dispatch.runtime.cache.files import Part, Stamp, stamp_of
 
 #: Plain values, as `flattening` makes them. All have "name", "route" and "weights".
 StoredPlan: TypeAlias = dict[str, Any]
@@ -61,6 +62,9 @@ class Entry:
         self._written_plans: set[str] = set()
         self._written_weights: set[bytes] = set()
         self._uncopied: dict[str, bytes | Stamp] = {}
+        self._tables: Mapping[str, Part] = {}
+        #: The digests of the blobs that this process has put in the copy.
+        self._copied: set[bytes] = set()
         self._writing = ForkSafeLock()
         self._ahead: _CopyAhead | None = None
 
@@ -87,8 +91,13 @@ class Entry:
             for name in os.listdir(self.folder):
                 if name.endswith(_PLAN) and (whole := self._read_plan(name)):
                     found[name] = whole
+        named = {digest for plan, _ in found.values() for digest, *_ in plan["weights"]}
+        tables = {each: self._copies[each] for each in named & self._copies.keys()}
+        if not files.are_intact(tables):
+            tables = {}
         while True:
             weights = {each: blob for _, blobs in found.values() for each, blob in blobs.items()}
+            weights = tables | weights
             orphans = [name for name, (plan, _) in found.items() if _lacks_weights(plan, weights)]
             if not orphans:
                 break
@@ -110,10 +119,19 @@ class Entry:
         digest = self.sources[source]
         return self._copies[digest] if files.are_intact({digest: self._copies[digest]}) else None
 
-    def describe(self, about: dict[str, Any], sources: Mapping[str, bytes | Stamp]) -> None:
-        """Each source comes with the digest or the stamp that it had before it was read."""
-        self.about, self._uncopied = about, dict(sources)
+    def describe(
+        self,
+        about: dict[str, Any],
+        sources: Mapping[str, bytes | Stamp],
+        tables: Mapping[str, Part] | None = None,
+    ) -> None:
+        """Each source comes with the digest or the stamp that it had before it was read.
+
+        `tables` has the part of a source that plans are likely to use as it is.
+        """
+        self.about, self._uncopied, self._tables = about, dict(sources), tables or {}
         self.sources, self._copies = {}, {}
+        self._written_plans, self._written_weights = set(), set()
 
     @contextmanager
     def copying_ahead(self) -> Iterator[None]:
@@ -153,9 +171,11 @@ class Entry:
                 if not (copied and self._ahead and self._ahead.publish()):
                     copied = self._copy_model(path)
                 self.sources, self._uncopied = copied, {}
+                self._written_weights.update(self._copied)
             with files.writing(os.path.join(self.folder, plan["name"] + _PLAN)) as writer:
                 for digest, blob in new.items():
-                    writer.add(digest, blob)
+                    if digest not in self._written_weights:
+                        writer.add(digest, blob)
                 writer.finish(self._identity, {**plan, "serial": len(self._written_plans)})
             self._written_plans.add(plan["name"])
             self._written_weights.update(new)
@@ -198,10 +218,11 @@ class Entry:
         sources = {}
         with files.writing(target) as writer:
             for path, before in self._uncopied.items():
-                sources[path] = writer.add_file(path)
+                sources[path] = writer.add_file(path, self._tables.get(path))
                 if before not in (sources[path], stamp_of(os.stat(path))):
                     raise Unusable(f"{path} has changed since it was loaded")
             writer.finish(self.name, (self.about, sources))
+        self._copied = writer.digests
         return sources
 
 

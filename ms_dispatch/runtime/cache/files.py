@@ -25,6 +25,8 @@ from ms_dispatch.cache_folder import Unusable, require_trusted
 
 #: What `stat` says of a file's content: its size, when it was modified and changed, its inode.
 Stamp: TypeAlias = tuple[int, int, int, int]
+#: The offset and the size of some of a file's bytes.
+Part: TypeAlias = tuple[int, int]
 
 _MAGIC, _VERSION = b"\x89MSDPLAN", 2
 #: The magic, the version, the length of the record and its digest.
@@ -153,16 +155,28 @@ class Writer:
         #: What is yet to be written.
         self._held: deque[memoryview] = deque()
 
+    @property
+    def digests(self) -> set[bytes]:
+        return set(self._spans)
+
     def add(self, digest: bytes, blob: memoryview) -> None:
         start = self._align()
         self._write(blob)
         self._spans[digest] = start, self._size
 
-    def add_file(self, path: str) -> bytes:
-        """Copies a file as a blob, and gives the digest of what was copied."""
-        start = self._align()
+    def add_file(self, path: str, part: Part | None = None) -> bytes:
+        """Copies a file as a blob, and gives the digest of what was copied.
+
+        Where the system does the copying, that `part` of it becomes an aligned blob too.
+        """
+        offset, size = part or (0, 0)
+        start = self._align(offset)
         if self._send(path):
-            digest = _digest_of_blob(_mapped(self._file.fileno())[start:])
+            copy = _mapped(self._file.fileno())[start:]
+            digest = _digest_of_blob(copy)
+            if 0 < size <= len(copy) - offset:
+                span = start + offset, start + offset + size
+                self._spans[_digest_of_blob(copy[offset : offset + size])] = span
         else:
             digest = digest_of_file(path, self._copy)
         self._spans[digest] = start, self._size
@@ -213,8 +227,8 @@ class Writer:
             if written:
                 held[0] = held[0][written:]
 
-    def _align(self) -> int:
-        self._write(bytes(-self._size % _ALIGNMENT))
+    def _align(self, offset: int = 0) -> int:
+        self._write(bytes(-(self._size + offset) % _ALIGNMENT))
         return self._size
 
 

@@ -208,10 +208,10 @@ def test_a_table_is_checked_without_staying_in_memory(tmp_path, cache_folder):
     )
     session = warm(path, feed)
     with open("/proc/self/smaps") as maps:
-        resident = re.search(
-            rf"{re.escape(str(cache_folder))}.*\.plan\n(?:.*\n)*?Rss: +(\d+)", maps.read()
+        resident = re.findall(
+            rf"{re.escape(str(cache_folder))}.*\n(?:.*\n)*?Rss: +(\d+)", maps.read()
         )
-    assert int(resident[1]) * 1024 < table.nbytes / 4
+    assert resident and sum(map(int, resident)) * 1024 < table.nbytes / 4
     del session
     (file,) = cache_folder.rglob("*.plan")
     with open(file, "r+b") as spoiled:

@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+import sys
 
 import numpy as np
 import onnx
@@ -113,6 +114,31 @@ def test_a_file_is_whole_however_little_each_call_writes(tmp_path, monkeypatch, 
             writer.add(digest, blob)
         writer.finish("label", "record")
     assert files.read(path, "label") == ("record", blobs)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux copies the model by itself")
+@pytest.mark.parametrize("is_external", [False, True])
+def test_an_embedding_table_is_kept_once_and_damage_to_it_is_noticed(
+    tmp_path, cache_folder, is_external
+):
+    table, feeds = random(4099, 67), {"ids": np.array([4098, 0, 7])}
+    net = onnx.load_from_string(model([node("Gather", "table ids", "y")], feeds, {"table": table}))
+    onnx.save(net, path := tmp_path / "net.onnx", save_as_external_data=is_external)
+    session = warm(path, feeds)
+    assert_identical(session.run(None, feeds), [table[feeds["ids"]]])
+    (blob,) = session._sess.source.entry.weights.values()
+    assert np.frombuffer(blob, np.uint8).ctypes.data % 64 == 0
+    kept = files_in(cache_folder)
+    assert sum(map(os.path.getsize, kept)) < 1.1 * table.nbytes
+
+    copy = max(kept, key=os.path.getsize)
+    content = copy.read_bytes()
+    copy.unlink()
+    copy.write_bytes(content.replace(table[7].tobytes(), bytes(table[7].nbytes)))
+    for expected in ("planned here, as its entry was damaged", FOUND):
+        session = msd.InferenceSession(path)
+        assert session.explain(feeds).cache.startswith(expected)
+        assert_identical(session.run(None, feeds), [table[feeds["ids"]]])
 
 
 def test_a_copy_that_no_plan_follows_is_removed(tmp_path, monkeypatch):
