@@ -150,6 +150,7 @@ py::list plugin_kernels(const std::string &path) {
 
 PYBIND11_MODULE(_native, module, py::mod_gil_not_used()) {
   module.def("isa_levels", isa_levels);
+  module.def("has_separate_adders", msd::has_separate_adders);
   module.def("request_amx", msd::request_amx);
   module.def("builtin_kernels", builtin_kernels);
   module.def("workspace_bytes", workspace_bytes);

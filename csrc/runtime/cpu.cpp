@@ -34,4 +34,16 @@ std::vector<IsaLevel> isa_levels() {
 #endif
 }
 
+bool has_separate_adders() {
+#if defined(__x86_64__)
+  // AMD's cores from Zen 3 on. Before it, a multiply-add borrowed a register port from an adder.
+  constexpr unsigned kZen3Family = 0x19;
+  const unsigned version = cpuid(1, 0).eax;
+  const unsigned family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
+  return cpuid(0, 0).ebx == signature_AMD_ebx && family >= kZen3Family;
+#else
+  return false;
+#endif
+}
+
 }  // namespace msd

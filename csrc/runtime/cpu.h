@@ -13,4 +13,7 @@ struct IsaLevel {
 // Every level that is built for this architecture, lowest first.
 std::vector<IsaLevel> isa_levels();
 
+// Whether a core can add two vectors of floats in the cycle in which it multiplies two more.
+bool has_separate_adders();
+
 }  // namespace msd

@@ -50,6 +50,12 @@ def has_extension(level: str, extension: str) -> bool:
 
 
 @functools.cache
+def has_separate_adders() -> bool:
+    """Whether additions of floats leave this CPU's multipliers free. It bears only on speed."""
+    return _native.has_separate_adders()
+
+
+@functools.cache
 def is_permitted(feature: str) -> bool:
     """Whether the system lets this process use a feature that the CPU has.
 

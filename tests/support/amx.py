@@ -72,6 +72,9 @@ class Machine:
     def isa_levels(self):
         return self._levels
 
+    def has_separate_adders(self):
+        return False
+
     def builtin_kernels(self):
         found = [each for each in _native.builtin_kernels() if each[2] != "avx512amx"]
         for source, library in _libraries().items():

@@ -17,6 +17,7 @@ from ms_dispatch.operators.conv import _bfloat, _winograd
 from ms_dispatch.operators.conv._convolve import Convolution, Emit
 from ms_dispatch.operators.conv._layer import Layer
 from ms_dispatch.operators.linalg.gemm import call_gemm
+from ms_dispatch.operators.linalg.paired import call_paired, pays
 from ms_dispatch.program import Tensor
 from ms_dispatch.storage.builtin import PANEL
 
@@ -91,17 +92,39 @@ def _pointwise_cost(layer: Layer, level: str) -> float:
     return _SLOWER if suits_shallow_gemm else 0.9
 
 
-@algorithm(when=lambda layer: layer.groups == 1 and layer.is_pixelwise, cost=_pointwise_cost)
+def _is_product(layer: Layer) -> bool:
+    return layer.groups == 1 and layer.is_pixelwise
+
+
+@algorithm(when=_is_product, cost=_pointwise_cost)
 def pointwise(ctx: LoweringContext, conv: Convolution) -> None:
     """A 1x1 convolution as a matrix product, with a row for each pixel."""
     if not _is_one_product(conv):
         direct(ctx, conv)
         return
-    x, y = _pixel_rows(ctx, conv.x), _pixel_rows(ctx, conv.y)
-    panels, residual = conv.panels(ctx), conv.residual and _pixel_rows(ctx, conv.residual)
-    operands = [x, ctx.reshape(panels, panels.shape[1:]), conv.scale, conv.bias, residual]
+    operands, y = _as_product(ctx, conv)
     tiles = [_bfloat.tiles(ctx, conv.filters)] if ctx.pieces else []
     call_gemm(ctx, [*operands, *tiles], y, conv.epilogue, conv.macs)
+
+
+def _paired_cost(layer: Layer, level: str) -> float:
+    return 0.8 if pays(level, layer.pixels, layer.inputs, layer.outputs) else _SLOWER
+
+
+@algorithm(when=_is_product, cost=_paired_cost, when_filters=lambda filters, is_transposed: True)
+def paired(ctx: LoweringContext, conv: Convolution) -> None:
+    """That product in fewer multiplications."""
+    if _is_one_product(conv):
+        call_paired(ctx, *_as_product(ctx, conv), conv.epilogue, conv.macs)
+    else:
+        direct(ctx, conv)
+
+
+def _as_product(ctx: LoweringContext, conv: Convolution) -> tuple[list[Tensor | None], Tensor]:
+    """The inputs and the output of a GEMM kernel."""
+    x, y = _pixel_rows(ctx, conv.x), _pixel_rows(ctx, conv.y)
+    panels, residual = conv.panels(ctx), conv.residual and _pixel_rows(ctx, conv.residual)
+    return [x, ctx.reshape(panels, panels.shape[1:]), conv.scale, conv.bias, residual], y
 
 
 def _is_one_product(conv: Convolution) -> bool:

@@ -7,14 +7,15 @@ from functools import partial
 from math import inf, prod
 from typing import Any
 
-from ms_dispatch.graph import Dim, same
+from ms_dispatch.graph import Dim, Spec, same
 from ms_dispatch.lowering.bfloat import MIN_ROWS, SPLITS, Split, in_tiles
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.lowering.weights import packed
-from ms_dispatch.opdef.definition import Operator
+from ms_dispatch.opdef.definition import Operator, weights_of
 from ms_dispatch.opdef.rules import Shaped
+from ms_dispatch.operators.linalg import paired
 from ms_dispatch.program import Tensor, merge_axes
 
 #: Up to this many columns, long dot products beat a panel that is mostly padding.
@@ -67,6 +68,27 @@ def _dots_cost(
     return 0.5 if _depth_and_columns(b, transB)[0] >= _LONG_DEPTH else 1.25
 
 
+def _for_pairing(ctx: LoweringContext, right: Tensor) -> Tensor:
+    """The same panels, for the kernel that needs fewer multiplications."""
+    return _in_panels(ctx, right)
+
+
+def _has_constant_matrix(a: Any, b: Any, *others: Any, **attributes: Any) -> bool:
+    return isinstance(b, Spec) and b.ndim == 2 and weights_of(b) is not None
+
+
+def _rows(a: Any, b: Any, transA: int) -> Dim:
+    return prod(a.shape[1:] if transA else a.shape[-2:-1] if b.ndim > 2 else a.shape[:-1])
+
+
+def _paired_cost(
+    level: str, a: Any, b: Any, *others: Any, transA: int = 0, transB: int = 0, **_: Any
+) -> float:
+    if not _has_constant_matrix(a, b):
+        return inf
+    return 0.8 if paired.pays(level, _rows(a, b, transA), *_depth_and_columns(b, transB)) else 1.25
+
+
 def _for_splitting(ctx: LoweringContext, right: Tensor) -> Tensor:
     """The kernel splits what is not constant itself. A constant's panels serve to redo rows."""
     if right.is_constant:
@@ -85,7 +107,7 @@ def _split_cost(
     **_: Any,
 ) -> float:
     depth, columns = _depth_and_columns(b, transB)
-    rows = prod(a.shape[1:] if transA else a.shape[-2:-1] if b.ndim > 2 else a.shape[:-1])
+    rows = _rows(a, b, transA)
     cost = split.cost(depth, columns)
     # The rows are looked at last, as that may record a guard.
     return cost if cost >= 1 or (columns > _THIN_COLUMNS and rows >= MIN_ROWS) else inf
@@ -109,6 +131,13 @@ def product_kernels(op: Operator, *precisions: str) -> Callable[[Callable[..., T
             weights=(1,),
         )(partial(lower, _by_columns))
         # These costs read the rows, but `reads_only_weights` is for eager calls, which never ask.
+        native(
+            "float32",
+            name="matmul_paired",
+            when=_has_constant_matrix,
+            cost=_paired_cost,
+            reads={1: ("panels",)},
+        )(partial(lower, _for_pairing))
         for split in SPLITS:
             native(
                 "float32",
@@ -156,7 +185,8 @@ def multiply(
         return
     vectors = [vector and ctx.dense(vector) for vector in (scale, bias)]
     residual = addend[0] if addend else None
-    call_gemm(ctx, [left, right, *vectors, residual, *tiles], out, epilogue, macs)
+    call = paired.call_paired if arrange is _for_pairing else call_gemm
+    call(ctx, [left, right, *vectors, residual, *tiles], out, epilogue, macs)
 
 
 def call_gemm(
