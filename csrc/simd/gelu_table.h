@@ -69,39 +69,6 @@ VECTOR_INLINE vf vf_gelu_by_table(vf x) {
   const __mmask16 is_positive = _mm512_cmp_ps_mask(x, vf_zero(), _CMP_GT_OQ);
   return x * _mm512_mask_sub_ps(tail, is_positive, vf_splat(1.0f), tail);
 }
-#elif defined(MSD_AVX2)
-/* On each of eight pieces up to 6, the tail is a polynomial of the sixth degree, fitted likewise.
- * Its variable goes from -1/2 to 1/2. */
-VECTOR_INLINE vf vf_gelu_by_table(vf x) {
-  static const float coefficients[7][8] __attribute__((aligned(32))) = {
-      {0.353830218f, 0.130294532f, 0.0303963609f, 0.0043324451f, 0.000369078625f, 1.85370754e-05f,
-       5.44090426e-07f, 9.27785848e-09f},
-      {-0.278891176f, -0.158907652f, -0.0515897125f, -0.0095431041f, -0.00100583932f,
-       -6.04063753e-05f, -2.06697518e-06f, -4.02918943e-08f},
-      {0.0392192639f, 0.0670385137f, 0.0362740569f, 0.0093942713f, 0.00127299759f, 9.34085838e-05f,
-       3.77375909e-06f, 8.47163477e-08f},
-      {0.0224646181f, -0.00395152625f, -0.0121667385f, -0.00527147856f, -0.00097978441f,
-       -9.0607231e-05f, -4.40032409e-06f, -1.1528298e-07f},
-      {-0.00525738718f, -0.00544382958f, 0.000875698694f, 0.00171059545f, 0.000500954338f,
-       6.17473634e-05f, 3.73621424e-06f, 1.17737834e-07f},
-      {-0.00156233925f, 0.00120657252f, 0.000778706628f, -0.000217794193f, -0.000171117717f,
-       -3.13552009e-05f, -2.46759032e-06f, -9.4791524e-08f},
-      {0.000462172757f, 0.000214720829f, -0.00024134187f, -4.70510531e-05f, 3.32685195e-05f,
-       1.01274791e-05f, 1.00177817e-06f, 4.41506458e-08f},
-  };
-  const vf distance = vf_at_most((vf)((vi)x & INT32_MAX), vf_splat(5.999f));
-  const vf position = vf_fma(distance, vf_splat(8 / 6.0f), vf_splat(-0.5f));
-  /* At this size a float counts in ones, so its last bits number the nearest one. */
-  const vf piece = position + 0x1.8p23f;
-  const vf offset = position - (piece - 0x1.8p23f);
-  vf tail = vf_zero();
-  for (int power = 6; power >= 0; power--) {
-    const vf coefficient = _mm256_permutevar8x32_ps(vf_load(coefficients[power]), (__m256i)piece);
-    tail = power == 6 ? coefficient : vf_fma(tail, offset, coefficient);
-  }
-  const vf share = _mm256_blendv_ps(1.0f - tail, tail, x);
-  return (vf)((vi)share & ~(x < -6.0f)) * x;
-}
 #endif
 
 #endif

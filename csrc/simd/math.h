@@ -187,11 +187,47 @@ VECTOR_INLINE vf vf_exp2_in_range(vf x) {
 #endif
 }
 
+#if defined(MSD_AVX2)
+#define MOST_GELUS_ABREAST 4
+/* One step for each of `count` vectors. GCC would otherwise finish one vector before it starts the
+ * next, and so long a chain fills the processor's queue. */
+#define ABREAST(result, step)                               \
+  _Pragma("GCC unroll 4") for (int v = 0; v < count; v++) { \
+    result[v] = step;                                       \
+    __asm__ volatile("" : "+x"(result[v]));                 \
+  }
+
+/* GELU of `count` vectors, in place. Twice the tail of the normal distribution is (1 + u)^-16 for a
+ * polynomial u. The first squarings leave the 1 out, as it would swallow the digits of u. */
+VECTOR_INLINE void vf_gelu_abreast(vf *x, int count) {
+  static const float series[] = {0.04986782f,      0.0211372469f,   0.00328627066f,
+                                 3.13883647e-05f,  4.82907926e-05f, 8.39225049e-06f,
+                                 -1.29467446e-06f, 1.69707789e-07f};
+  vf distance[MOST_GELUS_ABREAST], u[MOST_GELUS_ABREAST];
+  ABREAST(distance, vf_abs(vf_at_most(x[v], vf_splat(20.0f))))
+  ABREAST(u, vf_fma(distance[v], vf_splat(series[7]), vf_splat(series[6])))
+#pragma GCC unroll 8
+  for (int power = 5; power >= 0; power--) {
+    ABREAST(u, vf_fma(u[v], distance[v], vf_splat(series[power])))
+  }
+  ABREAST(u, u[v] * distance[v])
+  ABREAST(u, u[v] * (u[v] + 2.0f))
+  ABREAST(u, u[v] * (u[v] + 2.0f))
+  ABREAST(u, vf_fma(u[v], u[v] + 2.0f, vf_splat(1.0f)))
+  ABREAST(u, distance[v] / (u[v] * u[v]))
+  ABREAST(x, vf_fma(u[v], vf_splat(-0.5f), vf_at_least(x[v], vf_zero())))
+}
+#undef ABREAST
+#endif
+
 /* Both GELUs work from the tail of their distribution, as 1 + erf and 1 + tanh cancel there.
  * They are within 6 ulp above -1, and within 1e-4 of the result, or 1e-8, below. */
 VECTOR_INLINE vf vf_gelu(vf x) {
-#if defined(MSD_AVX512) || defined(MSD_AVX2)
+#if defined(MSD_AVX512)
   return vf_gelu_by_table(x);
+#elif defined(MSD_AVX2)
+  vf_gelu_abreast(&x, 1);
+  return x;
 #else
   static const float log2_of_tail[] = {-1.0f,
                                        -1.15111172f,

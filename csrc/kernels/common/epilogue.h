@@ -129,15 +129,24 @@ SHARED void finish_rows(const Epilogue *epilogue, float *out, int64_t stride, in
 /* An activation is a long chain of dependent steps, so several vectors go through it abreast. */
 #define ACTIVATED_ABREAST (LANES == 4 ? 2 : 4)
 
+MSD_INLINE void activate_vectors(Activation activation, const Epilogue *epilogue, vf *y,
+                                 int vectors) {
+#if defined(MSD_AVX2)
+  if (activation == ACTIVATION_GELU) {
+    vf_gelu_abreast(y, vectors);
+    return;
+  }
+#endif
+  const vf alpha = vf_splat(epilogue->alpha), beta = vf_splat(epilogue->beta);
+  UNROLLED for (int v = 0; v < vectors; v++) y[v] = activate_vector(activation, y[v], alpha, beta);
+}
+
 /* Activates `vectors` vectors of `count` lanes, which lie `step` floats apart. */
 MSD_INLINE void activate_abreast(Activation activation, const Epilogue *epilogue, float *first,
                                  int64_t step, int vectors, int count) {
-  const vf alpha = vf_splat(epilogue->alpha), beta = vf_splat(epilogue->beta);
   vf y[ACTIVATED_ABREAST];
-#pragma GCC unroll 4
-  for (int v = 0; v < vectors; v++) {
-    y[v] = activate_vector(activation, load_lanes(first + v * step, count), alpha, beta);
-  }
+  UNROLLED for (int v = 0; v < vectors; v++) y[v] = load_lanes(first + v * step, count);
+  activate_vectors(activation, epilogue, y, vectors);
   if (__builtin_expect(epilogue->rescales, 0)) {
     const vf gain = vf_splat(epilogue->gain), offset = vf_splat(epilogue->offset);
     for (int v = 0; v < vectors; v++) y[v] = vf_fma(y[v], gain, offset);

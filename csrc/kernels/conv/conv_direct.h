@@ -18,8 +18,8 @@
 typedef struct Direct {
   Convolution conv;
   bool is_shallow, streams_filters;
-  int64_t strips; /* per group */
-  int64_t parts;  /* the jobs that share a block's strips */
+  int64_t strips, panels; /* per group; the last strip takes the columns beyond those panels too */
+  int64_t parts;          /* the jobs that share a block's strips */
   char *workspace;
   int64_t thread_bytes;
 } Direct;
@@ -76,12 +76,14 @@ MSD_INLINE FilterStrip strip_number(const Direct *direct, int64_t number) {
   const Convolution *conv = &direct->conv;
   const int64_t panels = ceil_div(conv->group_outputs, PANEL);
   const int64_t strip = next_index(&number, direct->strips), group = number;
-  const int64_t begin = parts_of(panels * strip, direct->strips) * PANEL;
-  const int64_t end = parts_of(panels * (strip + 1), direct->strips) * PANEL;
+  const int64_t begin = parts_of(direct->panels * strip, direct->strips) * PANEL;
+  const int64_t end = strip + 1 == direct->strips
+                          ? conv->group_outputs
+                          : parts_of(direct->panels * (strip + 1), direct->strips) * PANEL;
   return (FilterStrip){
       .first_input = group * conv->group_inputs,
       .first_output = group * conv->group_outputs + begin,
-      .count = min_i64(end, conv->group_outputs) - begin,
+      .count = end - begin,
       .weights = conv->filters + (group * panels * PANEL + begin) * conv->depth,
       .epilogue = &conv->epilogue,
       .streams = direct->streams_filters,
@@ -161,7 +163,11 @@ static inline int convolve_directly(MsdCall *call) {
   const int64_t pixels = output_pixels(&conv->window);
   const int64_t work = pixels * conv->depth * conv->groups * max_i64(LANES, conv->group_outputs);
   const int64_t threads = call->threads->count == 1 ? 1 : useful_threads(call, work);
-  direct.strips = ceil_div(conv->group_outputs, TILE_COLUMNS);
+  /* A block of a sparse window may have to go by tiles, which are no wider than TILE_COLUMNS. */
+  const bool is_all_shallow = direct.is_shallow && !is_sparse(&conv->window);
+  const int64_t spare = is_all_shallow ? SHALLOW_COLUMNS - TILE_COLUMNS : 0;
+  direct.panels = ceil_div(max_i64(1, conv->group_outputs - spare), PANEL);
+  direct.strips = ceil_div(direct.panels * PANEL, TILE_COLUMNS);
   const bool is_sliced = direct.strips > 1 && conv->depth * conv->group_outputs <= FEW_WEIGHTS;
   int64_t block_pixels = MAX_BLOCK_PIXELS;
   if (is_sliced) {

@@ -7,6 +7,9 @@
 #include "kernels/linalg/gemm_fetch.h"
 
 #define MAX_SHALLOW_DEPTH 512
+/* A tile of one vector is bound by its loads, so a last one joins the strip before it. */
+#define SHALLOW_VECTORS (LANES == 8 ? 3 : TILE_VECTORS)
+#define SHALLOW_COLUMNS (SHALLOW_VECTORS * LANES)
 
 /* Fields that are left zero are off. */
 typedef struct ShallowGemm {
@@ -15,7 +18,7 @@ typedef struct ShallowGemm {
   int64_t shift, pixels, depth;
   int64_t run; /* the offsets come in runs of so many consecutive ones */
   const float *weights;
-  int64_t columns; /* 1 to TILE_COLUMNS */
+  int64_t columns; /* 1 to SHALLOW_COLUMNS */
   float *out;
   int64_t out_stride;
   Fetches *fetches; /* never NULL */
@@ -33,6 +36,11 @@ typedef struct ShallowGemm {
 MSD_INLINE int shallow_rows(int vectors) {
   const int fitting = VECTOR_REGISTERS * 3 / 4 / vectors;
   return fitting < 8 ? fitting : 8;
+}
+
+/* The width of the next strip when `remaining` columns are left. */
+MSD_INLINE int64_t next_shallow_columns(int64_t remaining) {
+  return remaining <= SHALLOW_COLUMNS ? remaining : TILE_COLUMNS;
 }
 
 /* In the library, conv.c defines this for each ISA level. See gemm_shared.h. */

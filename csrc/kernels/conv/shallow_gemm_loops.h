@@ -7,7 +7,7 @@
 #define MAX_SHALLOW_ROWS 8
 #define SHALLOW_UNROLL 8 /* steps */
 
-typedef vf ShallowSums[MAX_SHALLOW_ROWS][TILE_VECTORS];
+typedef vf ShallowSums[MAX_SHALLOW_ROWS][SHALLOW_VECTORS];
 
 #define EACH_SUM(row, v, shape)                       \
   UNROLLED for (int row = 0; row < shape.rows; row++) \
@@ -21,7 +21,7 @@ typedef struct ShallowShape {
 
 /* Sums that are not scaled start at their biases. */
 typedef struct ShallowColumns {
-  vf starts[TILE_VECTORS], scales[TILE_VECTORS], biases[TILE_VECTORS];
+  vf starts[SHALLOW_VECTORS], scales[SHALLOW_VECTORS], biases[SHALLOW_VECTORS];
   int last_lanes;
 } ShallowColumns;
 
@@ -34,7 +34,7 @@ typedef struct ShallowTile {
 
 MSD_INLINE void shallow_step(ShallowSums sums, const float *const *inputs, int64_t offset,
                              const float *weights, int64_t panel_stride, ShallowShape shape) {
-  vf columns[TILE_VECTORS];
+  vf columns[SHALLOW_VECTORS];
   UNROLLED for (int v = 0; v < shape.vectors; v++) {
     columns[v] = load_panel_vector(weights, panel_stride, v);
   }
@@ -173,7 +173,7 @@ MSD_INLINE ShallowColumns read_columns(const ShallowGemm *shallow, int vectors) 
 }
 
 MSD_INLINE void shallow_as(const ShallowGemm *shallow, int vectors, bool is_unrolled) {
-  if (vectors > TILE_VECTORS) return;
+  if (vectors > SHALLOW_VECTORS) return;
   const ShallowColumns columns = read_columns(shallow, vectors);
   const ShallowShape whole = {shallow_rows(vectors), vectors, is_unrolled};
   const ShallowShape low = {(whole.rows + 1) / 2, vectors, is_unrolled};

@@ -118,7 +118,7 @@ static void multiply_points_shallow(const Winograd *winograd, const PatchBlock *
   int64_t offsets[SHALLOW_DEPTH];
   for (int64_t i = 0; i < values->count; i++) origins[i] = values->data + i * values->patch_stride;
   for (int64_t k = 0; k < depth; k++) offsets[k] = k;
-  for (int64_t column = 0; column < count; column += TILE_COLUMNS) {
+  for (int64_t column = 0; column < count; column += next_shallow_columns(count - column)) {
     run_shallow_gemm(&(ShallowGemm){
         .origins = origins,
         .offsets = offsets,
@@ -126,7 +126,7 @@ static void multiply_points_shallow(const Winograd *winograd, const PatchBlock *
         .depth = depth,
         .run = depth,
         .weights = winograd->filters + (channels.begin + column) * depth,
-        .columns = min_i64(TILE_COLUMNS, count - column),
+        .columns = next_shallow_columns(count - column),
         .out = products->data + column,
         .out_stride = products->patch_stride,
         .fetches = fetches,
@@ -271,7 +271,7 @@ static void lay_out_workspace(Winograd *winograd) {
     values->point_stride = max_i64(values->point_stride, products->point_stride);
     products->point_stride = values->point_stride;
     /* A shallow GEMM takes one strip of columns through all the points before the next. */
-    winograd->overlays = !winograd->is_shallow || outputs <= TILE_COLUMNS;
+    winograd->overlays = !winograd->is_shallow || outputs <= SHALLOW_COLUMNS;
   }
   winograd->thread_floats =
       values->patch_stride + winograd->points * (values->point_stride + products->point_stride);
