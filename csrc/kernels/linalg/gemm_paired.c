@@ -1,15 +1,16 @@
 /* A float32 product with constant weights, in fewer multiplications: see paired_tile.h.
  *
  * Inputs: those of gemm_f32, for one matrix and its panels, and then the table of paired_table.h.
- * Params: the epilogue's, and the depth of a block, which is a multiple of 16. */
+ * Params: the epilogue's, the depth of a block, which is a multiple of 16, and the fewest rows that
+ * are worth pairing. */
 #include "kernels/linalg/gemm_batch.h"
 #include "kernels/linalg/paired_rows.h"
 
 enum { PAIRED_TABLE = GEMM_EPILOGUE + EPILOGUE_INPUTS };
-enum { PAIRED_BLOCK_DEPTH = EPILOGUE_PARAMS };
+enum { PAIRED_BLOCK_DEPTH = EPILOGUE_PARAMS, PAIRED_FEWEST_ROWS };
 
-/* With fewer rows, dividing the weights by their sizes costs more than pairing saves. */
-#define FEWEST_PAIRED_ROWS 40
+/* It takes so many rows to make up for one that only fills the last tile. */
+#define ROWS_PER_REPEAT 12
 /* An activation waits for this many columns, as a single strip is too little to keep it busy. */
 #define PAIRED_ACTIVATED_COLUMNS 64
 
@@ -27,8 +28,13 @@ typedef struct Upcoming {
   int64_t rows, row_stride;
 } Upcoming;
 
-static void divide_weights(const PairedStrip *strip, const float *factors, float *to) {
+/* The weights of a strip at the common level: in their panel if they can be, and else in `room`. */
+static const float *level_weights(const PairedStrip *strip, const float *factors, float *room) {
   const vf first = vf_load(factors), second = vf_load(factors + LANES);
+  const bool changes = vi_any(((first != 1) & (first != 0)) | ((second != 1) & (second != 0)));
+  if (!changes && PAIRED_COLUMNS == PANEL && strip->depth % GROUP_STEPS == 0)
+    return strip->weights[0];
+  float *to = room;
   const float *const weights[] = {strip->weights[0], strip->weights[1]};
   const int64_t depth = strip->depth;
   _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++, to += PAIRED_COLUMNS) {
@@ -39,6 +45,7 @@ static void divide_weights(const PairedStrip *strip, const float *factors, float
     vf_store(to, vf_zero());
     vf_store(to + LANES, vf_zero());
   }
+  return room;
 }
 
 MSD_INLINE PairedCursor start_tile(const PairedStrip *strip, const PairedBlock *block, int tile,
@@ -120,9 +127,9 @@ static void multiply_paired_block(const PairedJob *job, const Product *whole, in
   const float *worths =
       (const float *)job->table->data + k / job->block_depth * job->table->shape[1];
   const float *measures = worths + job->block_depth;
-  float *even_weights = (float *)(block + 1);
-  block->inputs = even_weights + job->block_depth * MAX_PAIRED_COLUMNS;
-  place_rows(block, &p, worths);
+  float *room = (float *)(block + 1);
+  block->inputs = room + job->block_depth * MAX_PAIRED_COLUMNS;
+  place_rows(block, &p, worths, measures[MEASURE_LEVEL * stride]);
 
   const bool is_last = k + p.depth == whole->depth;
   const bool activates = is_last && needs_activation_pass(p.epilogue);
@@ -131,8 +138,7 @@ static void multiply_paired_block(const PairedJob *job, const Product *whole, in
   /* The next inputs are fetched late, as the weights would push them out of the cache again. */
   const int64_t fetching_column =
       max_i64(0, parts_of(p.columns, PAIRED_COLUMNS) - PAIRED_ROWS) * PAIRED_COLUMNS;
-  PairedStrip strip = {.even_weights = even_weights,
-                       .depth = p.depth,
+  PairedStrip strip = {.depth = p.depth,
                        .groups = parts_of(p.depth, GROUP_STEPS),
                        .accumulates = k > 0,
                        .epilogue = is_last ? p.epilogue : NULL,
@@ -143,7 +149,7 @@ static void multiply_paired_block(const PairedJob *job, const Product *whole, in
     aim_strip(&strip, &p, measures, stride, column);
     if (block->paired_tiles) {
       const float *factors = measures + MEASURE_FACTOR * stride + p.first_column + column;
-      divide_weights(&strip, factors, even_weights);
+      strip.even_weights = level_weights(&strip, factors, room);
     }
     upcoming.weights = end < p.columns ? weights_at(&p, end)
                                        : matrix_from(p.right, is_last ? -k : p.depth, 0).data;
@@ -180,8 +186,13 @@ static int64_t paired_thread_bytes(const MsdCall *call) {
   return sizeof(PairedBlock) + floats * sizeof(float);
 }
 
+static bool has_few_rows(const MsdCall *call) {
+  const int64_t rows = call->outputs[0].shape[0], repeated = round_up(rows, PAIRED_ROWS) - rows;
+  return rows < call->params[PAIRED_FEWEST_ROWS] || rows < repeated * ROWS_PER_REPEAT;
+}
+
 static int gemm_paired_f32(void *state, MsdCall *call) {
-  if (call->outputs[0].shape[0] < FEWEST_PAIRED_ROWS) return multiply_batch(call);
+  if (has_few_rows(call)) return multiply_batch(call);
   const Epilogue epilogue = read_epilogue(call, GEMM_EPILOGUE, 0);
   const Product p = first_product(call, &epilogue);
   const int64_t work = p.rows * p.columns * p.depth / 4;
@@ -198,7 +209,7 @@ static int gemm_paired_f32(void *state, MsdCall *call) {
 }
 
 static int64_t gemm_paired_f32_workspace(void *state, const MsdCall *call) {
-  if (call->outputs[0].shape[0] < FEWEST_PAIRED_ROWS) return 0;
+  if (has_few_rows(call)) return 0;
   return call->threads->count * paired_thread_bytes(call);
 }
 

@@ -1,6 +1,6 @@
 /* Readies a block of rows for the tiles of a paired product.
  *
- * Pairing adds inputs to weights, so both are first brought to a mean square of about one, by
+ * Pairing adds inputs to weights, so both are first brought to about the same root mean square, by
  * powers of two. A sum's error then goes with the norms of its row and its column, and that of a
  * plain sum with the sum of its terms' sizes. So a row is paired only where the two are alike for
  * every column. Any other, such as a sparse one or one that is not finite, is multiplied plainly.
@@ -88,7 +88,8 @@ MSD_INLINE EachRow starts_of(const RowSums *sums) {
 }
 
 /* A row can be paired if its sizes, weighed by `worths`, add up to its norm at least. */
-MSD_INLINE Verdicts judge_rows(const float *const *rows, const float *worths, int64_t depth) {
+MSD_INLINE Verdicts judge_rows(const float *const *rows, const float *worths, float level,
+                               int64_t depth) {
   RowSums sums = {0};
   int64_t k = 0;
   for (; k + GROUP_STEPS <= depth; k += GROUP_STEPS) sum_group(&sums, rows, worths, k, GROUP_STEPS);
@@ -98,11 +99,11 @@ MSD_INLINE Verdicts judge_rows(const float *const *rows, const float *worths, in
   const EachRow means = squares * (1.0f / (float)depth);
   /* Of the power of two that is nearest to the root of a mean. */
   const EachRowBits exponents = ((EachRowBits)means >> 24 & 127) - 63;
-  const EachRow factors = (EachRow)((127 - exponents) << 23);
+  const EachRow factors = (EachRow)((127 - exponents) << 23) * level;
   return (Verdicts){
       .can_pair = (means >= LEAST_MEAN_SQUARE) & (means <= MOST_MEAN_SQUARE) &
                   (weighed * weighed >= squares),
-      .sizes = (EachRow)((127 + exponents) << 23),
+      .sizes = (EachRow)((127 + exponents) << 23) * (1 / level),
       .factors = factors,
       .starts = starts_of(&sums) * factors * factors,
   };
@@ -154,7 +155,7 @@ static int close_tile(PairedBlock *block) {
 
 /* Sorts up to MAX_PAIRED_ROWS rows into tiles. What becomes of one depends on no other. */
 static __attribute__((noinline)) void place_rows(PairedBlock *block, const Product *product,
-                                                 const float *worths) {
+                                                 const float *worths, float level) {
   const Product p = *product; /* stores cannot alias a copy */
   block->tile_floats = round_up(p.depth, GROUP_STEPS) * PAIRED_ROWS;
   block->count = 0;
@@ -166,7 +167,7 @@ static __attribute__((noinline)) void place_rows(PairedBlock *block, const Produ
     UNROLLED for (int row = 0; row < PAIRED_ROWS; row++) {
       rows[row] = p.left + (first + min_i64(row, count - 1)) * p.left_stride;
     }
-    const Verdicts verdicts = judge_rows(rows, worths, p.depth);
+    const Verdicts verdicts = judge_rows(rows, worths, level, p.depth);
     const EachRowBits can_pair = verdicts.can_pair;
     const bool fill_tile = count == PAIRED_ROWS && block->count % PAIRED_ROWS == 0;
     if (fill_tile && (can_pair[0] & can_pair[1] & can_pair[2] & can_pair[3])) {

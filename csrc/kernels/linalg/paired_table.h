@@ -18,17 +18,22 @@
 #include "kernels/linalg/paired_tile.h"
 
 /* After the worths come these measures, each for all the columns: what a column is divided by, the
- * reciprocal of that, and minus the sum of the terms b0 * b1. */
-enum { MEASURE_SIZE, MEASURE_FACTOR, MEASURE_START, MEASURES };
+ * reciprocal of that, and minus the sum of the terms b0 * b1. Of the last only the first counts: it
+ * is the level that rows and columns are brought to, a power of two. */
+enum { MEASURE_SIZE, MEASURE_FACTOR, MEASURE_START, MEASURE_LEVEL, MEASURES };
 /* The widest strip of any ISA level, to which the columns are filled up. */
 #define MAX_PAIRED_COLUMNS 32
 
 #define MOST_UNEVENNESS 5.0f
 #define SMALL_WEIGHT_SHARE (1.0f / 64)
 #define SMALL_WEIGHTS_MARGIN 1.5f
+/* The level is that of most columns. A panel whose columns are this near it stays as it is. */
+#define LEVEL_SLACK 2.0f
+#define ROOT_OF_TWO 1.41421356f
+#define MOST_LEVEL_EXPONENT 16
 /* A column's size and its reciprocal are normal, and no sum overflows before the last step. */
-#define LEAST_COLUMN_EXPONENT (-126)
-#define MOST_COLUMN_EXPONENT 60
+#define LEAST_COLUMN_SIZE 0x1p-126f
+#define MOST_COLUMN_SIZE 0x1p60f
 
 /* One block of the depth of packed weights, and its row of the table. */
 typedef struct MeasuredBlock {
@@ -45,25 +50,61 @@ MSD_INLINE float power_of_two(int32_t exponent) {
   return power;
 }
 
-/* Finds the sizes of a panel's columns, which stay 0 for those of zeros. Gives the number of the
- * others, or -1 if one is out of range. */
-static inline int size_columns(const MeasuredBlock *block, const float *panel, float *measures) {
+/* The exponent of the power of two that is nearest to a normal number. */
+MSD_INLINE int32_t nearest_exponent(float size) {
+  const float raised = size * ROOT_OF_TWO;
+  uint32_t bits;
+  memcpy(&bits, &raised, sizeof bits);
+  return (int32_t)(bits >> 23) - 127;
+}
+
+/* Finds the root mean square of each column of a panel. False if one is out of range. */
+static inline bool size_columns(const MeasuredBlock *block, const float *panel, float *sizes) {
   double squares[PANEL] = {0};
   for (int64_t k = 0; k < block->depth; k++, panel += PANEL) {
     _Pragma("GCC unroll 1") for (int n = 0; n < PANEL; n++) {
       squares[n] += (double)panel[n] * panel[n];
     }
   }
+  for (int n = 0; n < PANEL; n++) {
+    const double size = sqrt(squares[n] / (double)block->depth);
+    if (size != 0 && !(size >= LEAST_COLUMN_SIZE && size <= MOST_COLUMN_SIZE)) return false;
+    sizes[n] = (float)size;
+  }
+  return true;
+}
+
+MSD_INLINE bool is_near(float size, float level, float slack) {
+  return (size * slack >= level) & (size <= level * slack);
+}
+
+/* The level that the most columns are near, or better still very near, of those up to 1. */
+static inline float common_level(const float *sizes, int64_t count) {
+  float best = 1;
+  int64_t most = 0;
+  for (int32_t exponent = 0; exponent >= -MOST_LEVEL_EXPONENT; exponent--) {
+    const float level = power_of_two(exponent);
+    int64_t near = 0;
+    for (int64_t n = 0; n < count; n++) {
+      near += is_near(sizes[n], level, LEVEL_SLACK) + is_near(sizes[n], level, ROOT_OF_TWO);
+    }
+    if (near <= most) continue;
+    most = near;
+    best = level;
+  }
+  return best;
+}
+
+/* Turns the sizes of a panel's columns into powers of two over the level, and finds their factors.
+ * Both stay 0 for a column of zeros. Gives the number of the others. */
+static inline int level_columns(float *sizes, float *factors, float level) {
+  bool stays = true;
+  for (int n = 0; n < PANEL; n++) stays &= sizes[n] == 0 || is_near(sizes[n], level, LEVEL_SLACK);
   int live = 0;
   for (int n = 0; n < PANEL; n++) {
-    if (squares[n] == 0) continue;
-    const double mean = squares[n] / (double)block->depth;
-    uint64_t bits;
-    memcpy(&bits, &mean, sizeof bits);
-    const int32_t exponent = (int32_t)(bits >> 53) - 511;
-    if (exponent < LEAST_COLUMN_EXPONENT || exponent > MOST_COLUMN_EXPONENT) return -1;
-    measures[MEASURE_SIZE * block->measure_stride + n] = power_of_two(exponent);
-    measures[MEASURE_FACTOR * block->measure_stride + n] = power_of_two(-exponent);
+    if (sizes[n] == 0) continue;
+    sizes[n] = stays ? 1 : power_of_two(nearest_exponent(sizes[n])) / level;
+    factors[n] = 1 / sizes[n];
     live++;
   }
   return live;
@@ -111,21 +152,26 @@ static inline float small_weights_share(const MeasuredBlock *block, const float 
 /* Fills in a row of zeros. Its worths stay zero if a column is not finite or out of range.
  * `totals` has room for a panel of the block's depth. */
 static inline void measure_block(const MeasuredBlock *block, float *totals) {
+  float *sizes = block->measures + MEASURE_SIZE * block->measure_stride;
+  float *factors = block->measures + MEASURE_FACTOR * block->measure_stride;
+  for (int64_t at = 0; at < block->panel_count; at++) {
+    if (!size_columns(block, block->panels + at * block->panel_stride, sizes + at * PANEL)) return;
+  }
+  const float level = common_level(sizes, block->panel_count * PANEL);
+  block->measures[MEASURE_LEVEL * block->measure_stride] = level;
   int64_t live = 0;
   memset(totals, 0, block->depth * PANEL * sizeof(float));
   for (int64_t at = 0; at < block->panel_count; at++) {
-    const float *panel = block->panels + at * block->panel_stride;
-    const int count = size_columns(block, panel, block->measures + at * PANEL);
-    if (count < 0) return;
-    live += count;
-    sum_columns(block, panel, block->measures + at * PANEL, totals);
+    live += level_columns(sizes + at * PANEL, factors + at * PANEL, level);
+    sum_columns(block, block->panels + at * block->panel_stride, block->measures + at * PANEL,
+                totals);
   }
   float *means = block->worths;
   for (int64_t k = 0; live && k < block->depth; k++) {
     for (int n = 0; n < PANEL; n++) means[k] += totals[k * PANEL + n];
     means[k] /= (float)live;
   }
-  const float bar = fmaxf(sqrtf((float)block->depth) / MOST_UNEVENNESS,
+  const float bar = fmaxf(level * sqrtf((float)block->depth) / MOST_UNEVENNESS,
                           sqrtf(small_weights_share(block, means)) * SMALL_WEIGHTS_MARGIN);
   for (int64_t k = 0; k < block->depth; k++) block->worths[k] = means[k] / bar;
 }

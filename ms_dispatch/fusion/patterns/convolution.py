@@ -79,7 +79,8 @@ def expand_in_bands(g: Editor, node: Node) -> Value | None:
     x, *expansion, _ = _fused_inputs(first)
     if any(holds_tiny(constant_of(g.spec(filters))) for filters in (w, expansion[0])):
         return None
-    if not (_runs_as(first, "conv_direct") and _runs_as(node, "conv_depthwise")):
+    expands_as_usual = _runs_as(first, "conv_direct") or _runs_as(first, "conv_paired")
+    if not (expands_as_usual and _runs_as(node, "conv_depthwise")):
         return None
     return g.add(
         "ms_dispatch::ExpandedDepthwise",

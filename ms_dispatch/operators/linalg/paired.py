@@ -19,11 +19,13 @@ from ms_dispatch.storage.builtin import PANEL
 from ms_dispatch.storage.memory import aligned_zeros
 
 #: As in kernels/linalg/paired_table.h.
-_MEASURES, _STRIP = 3, 32
+_MEASURES, _STRIP = 4, 32
 #: A strip of weights of this depth stays in the first cache.
 _BLOCK_DEPTH = 256
 #: Smaller products spend what they save on readying their rows, or their weights.
-_FEWEST_ROWS, _LEAST_DEPTH, _FEWEST_COLUMNS = 40, 64, 80
+_FEWEST_ROWS, _LEAST_DEPTH, _FEWEST_COLUMNS = 16, 48, 80
+#: So many rows repay a copy of the weights, which a panel needs unless its columns are alike.
+_ROWS_FOR_COPIES = 40
 #: Where the worths have a norm of less than this, hardly any row could be paired.
 _LEAST_WORTH = 1.5
 
@@ -51,8 +53,9 @@ def call_paired(
         blocks = -(-depth // _BLOCK_DEPTH)
         block_depth = -(-depth // (blocks * PANEL)) * PANEL
         table = ctx.derive(panels, "pairing", partial(_table, block_depth=block_depth))
-        if _is_promising(np.asarray(table.value)[:, :block_depth]):
-            params = *epilogue.params, block_depth
+        worths, measures = np.split(np.asarray(table.value), [block_depth], 1)
+        if _is_promising(worths):
+            params = *epilogue.params, block_depth, _fewest_rows(measures)
             ctx.call("gemm_paired_f32", [*inputs, table], [out], params, macs=macs)
             return
     ctx.note("these weights cannot be paired")
@@ -70,3 +73,10 @@ def _table(panels: Array, block_depth: int) -> Array:
 
 def _is_promising(worths: Array) -> bool:
     return bool(np.square(worths).sum(1).mean() >= _LEAST_WORTH**2)
+
+
+def _fewest_rows(measures: Array) -> int:
+    """From which on pairing pays, by the share of the columns that need a copy."""
+    sizes = measures[:, : measures.shape[1] // _MEASURES]
+    copied = np.count_nonzero((sizes != 0) & (sizes != 1)) / sizes.size
+    return _FEWEST_ROWS if copied < 1 / 8 else _ROWS_FOR_COPIES

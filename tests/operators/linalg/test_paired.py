@@ -58,6 +58,8 @@ PAIRED = {
     "an offset": lambda x, w: (x + 1000, w),
     "rows of any size": lambda x, w: (x * powers(ROWS, 30)[:, None], w),
     "columns of any size": lambda x, w: (x, w * powers(COLUMNS, 17)),
+    "columns of like sizes": lambda x, w: (x, w * powers(COLUMNS, 0.3) / 20),
+    "one panel out of line": lambda x, w: (x, faint_block(w / 20, DEPTH, 3, 1e-3)),
     "steps of any size": lambda x, w: (x * powers(DEPTH, 1), w / powers(DEPTH, 1)[:, None]),
     "subnormal rows": lambda x, w: (x * np.float32(1e-41), w * np.float32(1e9)),
     "subnormal sums": lambda x, w: (x * np.float32(1e-10), w * np.float32(1e-32)),
@@ -120,7 +122,15 @@ def test_a_row_depends_on_no_other_row_nor_on_the_threads():
 
 @pytest.mark.parametrize(
     ("rows", "depth", "columns"),
-    [(1, 70, 33), (39, 64, 16), (40, 49, 5), (41, 67, 41), (259, 97, 24), (46, 530, 150)],
+    [
+        (1, 70, 33),
+        (16, 64, 16),
+        (17, 64, 16),
+        (40, 49, 5),
+        (41, 67, 41),
+        (259, 97, 24),
+        (46, 530, 150),
+    ],
 )
 @pytest.mark.parametrize("has_scale", [False, True])
 def test_odd_sizes_with_an_epilogue(rows, depth, columns, has_scale):
