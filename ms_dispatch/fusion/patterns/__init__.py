@@ -16,6 +16,7 @@ MODULES: dict[str, tuple[str, ...]] = {
     "activations": ("Clip", "Div", "Max", "Min", "Mul", "Reciprocal"),
     "attention": ("Attention", "Softmax"),
     "convolution": _CONVOLUTIONS,
+    "dead_filters": ("Conv",),
     "epilogue": (),
     "fourier": ("Conv",),
     "normalization": ("ReduceMean", "ReduceSum", *_NORMS),

@@ -13,7 +13,7 @@ from ms_dispatch.graph import Constant
 from ms_dispatch.lowering.bfloat import SPLITS, Split
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.weights import channels_last, packed, with_adjacent_channels
-from ms_dispatch.operators.conv import _bfloat, _winograd
+from ms_dispatch.operators.conv import _bfloat, _pruned, _winograd
 from ms_dispatch.operators.conv._convolve import Convolution, Emit
 from ms_dispatch.operators.conv._layer import Layer
 from ms_dispatch.operators.linalg.gemm import call_gemm
@@ -36,6 +36,10 @@ _MAX_SEPARATE_CHANNELS = 4
 _MIN_SHALLOW_PIXELS = 24
 _MAX_SHALLOW_INPUTS = 64
 _MAX_SHALLOW_WEIGHTS = 8192
+#: As in kernels/conv/shallow_gemm_interface.h.
+_MAX_SHALLOW_DEPTH = 512
+#: With fewer, putting each sum in its place costs as much as the skipped ones would.
+_MIN_PRUNED_INPUTS = 64
 
 
 class Algorithm(NamedTuple):
@@ -118,6 +122,27 @@ def paired(ctx: LoweringContext, conv: Convolution) -> None:
         call_paired(ctx, *_as_product(ctx, conv), conv.epilogue, conv.macs)
     else:
         direct(ctx, conv)
+
+
+def _can_be_pruned(layer: Layer) -> bool:
+    return _is_product(layer) and _MIN_PRUNED_INPUTS <= layer.inputs <= _MAX_SHALLOW_DEPTH
+
+
+@algorithm(when=_can_be_pruned, cost=lambda layer, level: 0.6, when_filters=_pruned.suits)
+def pruned(ctx: LoweringContext, conv: Convolution) -> None:
+    """That product without the channels and filters whose weights are all zeros."""
+    parts = _pruned.live_parts(ctx, conv.filters) if _is_one_product(conv) else None
+    if parts is None:
+        ctx.note("too few of these weights can be left out")
+        pointwise(ctx, conv)
+        return
+    x, y = _pixel_rows(ctx, conv.x), _pixel_rows(ctx, conv.y)
+    panels, channels, filters = parts
+    finishers = conv.scale, conv.bias, conv.residual and _pixel_rows(ctx, conv.residual)
+    inputs = [x, panels, *finishers, channels, filters]
+    ctx.call("conv_pruned_f32", inputs, [y], conv.epilogue.params, macs=conv.macs)
+    if not conv.is_redone:
+        conv.emit_for_large_inputs(ctx)
 
 
 def _as_product(ctx: LoweringContext, conv: Convolution) -> tuple[list[Tensor | None], Tensor]:

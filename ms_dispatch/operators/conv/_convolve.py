@@ -39,6 +39,8 @@ class Convolution(NamedTuple):
     bias: Tensor | None
     residual: Tensor | None
     epilogue: Epilogue
+    #: Whether `emit_for_large_inputs` will follow the algorithm's tasks.
+    is_redone: bool = False
 
     def emit(self, ctx: LoweringContext, algorithm: Emit) -> None:
         if len(self.slides) == 1:
@@ -48,8 +50,8 @@ class Convolution(NamedTuple):
         elif runs_down_one_column(self.x.shape, self.slides):
             self.with_axes_swapped().emit(ctx, algorithm)
         elif restated := without_tiny_weights(ctx, self.filters, self.scale, self.bias):
-            algorithm(ctx, self._replace(filters=restated[0], scale=restated[1]))
-            self._emit_for_large_inputs(ctx)
+            algorithm(ctx, self._replace(filters=restated[0], scale=restated[1], is_redone=True))
+            self.emit_for_large_inputs(ctx)
         else:
             algorithm(ctx, self)
 
@@ -80,17 +82,17 @@ class Convolution(NamedTuple):
         by_group = ctx.reshape(self.filters, (self.groups, outputs // self.groups, *rest))
         return packed(ctx, by_group, "filter_panels")
 
+    def emit_for_large_inputs(self, ctx: LoweringContext) -> None:
+        ctx.note("runs only for inputs so large that tiny weights and zeros must stay as they are")
+        inputs = [self.x, self.panels(ctx), self.scale, self.bias, self.residual]
+        ctx.call("conv_if_large_f32", inputs, [self.y], (*self._params, INPUT_LIMIT))
+
     def with_axes_swapped(self) -> Convolution:
         return self._viewed(lambda image: image.transposed(_SWAPPED), self.slides[::-1])
 
     @property
     def _params(self) -> tuple[Dim | float, ...]:
         return *window_params(*self.slides), self.groups, *self.epilogue.params
-
-    def _emit_for_large_inputs(self, ctx: LoweringContext) -> None:
-        ctx.note("runs only for inputs so large that the tiny weights must stay as they are")
-        inputs = [self.x, self.panels(ctx), self.scale, self.bias, self.residual]
-        ctx.call("conv_if_large_f32", inputs, [self.y], (*self._params, INPUT_LIMIT))
 
     def _viewed(
         self, view: Callable[[Tensor], Tensor], slides: tuple[WindowAxis, ...]
