@@ -36,6 +36,8 @@ def find_clusters(editor: Editor, devices: Container[object] = ()) -> Iterator[S
         member = _place(node, members) if may_join else None
         if member is not None:
             members[member.result] = member
+    if all(members.keys().isdisjoint(member.node.inputs) for member in members.values()):
+        return
     for component in _components(nodes, members):
         for part in _bounded(component):
             kept = _without_outer_views(part)
@@ -114,8 +116,8 @@ def _place_reduction(node: Node) -> Member | None:
 
 def _squeezed(value: Value | None) -> tuple[tuple[int, ...], Shape]:
     shape = spec_of(value).shape
-    axes = tuple(axis for axis, dim in enumerate(shape) if not same(dim, 1))
-    return axes, tuple(shape[axis] for axis in axes)
+    axes = tuple([axis for axis, dim in enumerate(shape) if not same(dim, 1)])
+    return axes, tuple([shape[axis] for axis in axes])
 
 
 def _extent(member: Member) -> Shape:

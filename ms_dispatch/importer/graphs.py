@@ -203,8 +203,8 @@ class GraphReader:
     def _node(self, proto: NodeProto, scope: _Scope) -> list[Node]:
         domain, op_type = domain_of(proto), proto.op_type
         op = f"{domain}::{op_type}" if domain else op_type
-        node = Node(op, [], [], {}, (self._name(proto, scope),), scope.opsets.get(domain))
-        node.outputs = [scope.values[name] if name else None for name in proto.output]
+        outputs = [scope.values[name] if name else None for name in proto.output]
+        node = Node(op, [], outputs, {}, (self._name(proto, scope),), scope.opsets.get(domain))
         attributes = {}
         for attribute in proto.attribute:
             name = attribute.name
@@ -223,7 +223,8 @@ class GraphReader:
         node.inputs = [scope.find(name, node) if name else None for name in proto.input]
         while node.inputs and node.inputs[-1] is None:
             node.inputs.pop()
-        if self._find(op) is None and not any(n in self._keep for n in (op, op_type, node.name)):
+        defined = self._find(op)
+        if defined is None and not any(n in self._keep for n in (op, op_type, node.name)):
             body = self._functions.body(proto, node.opset or 0)
             if body is not None:
                 return self._inline(node, attributes, body, scope)
@@ -239,7 +240,7 @@ class GraphReader:
         for name, (attribute, home) in attributes.items():
             # It becomes a keyword, which Python's own messages quote as it is.
             node.attributes[printable(name)] = self._attribute(node, attribute, home, scope.depth)
-        check_attributes(node, self._find(op))
+        check_attributes(node, defined)
         if op in RANDOM_OPS:
             give_stream(node, self._node_count)
         return [node]

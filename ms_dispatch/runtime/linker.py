@@ -134,7 +134,6 @@ class _Details(TypedDict, total=False):
 
     argument: int
     targets: Sequence[int]
-    kernel_address: int
     subject: object
 
 
@@ -162,33 +161,27 @@ class _Steps:
         self.rows = [self._row(step, task) for step, task in enumerate(listed)]
 
     def _row(self, step: int, task: Task) -> StepRow:
-        action, memory = task.action, self._memory
-        params = action.params if isinstance(action, tasks.NativeCall) else ()
+        action = task.action
+        if isinstance(action, tasks.NativeCall):
+            return self._kernel_row(task, action)
         ends_span = isinstance(action, tasks.Mark) and action.subject is not None
-        return StepRow(
-            StepKind.MARK_END if ends_span else self._kinds[step],
-            memory.add((*task.inputs, *task.outputs)),
-            len(task.inputs),
-            len(task.outputs),
-            memory.words_of_params(params),
-            len(params),
-            memory.words_of((task.macs,)),
-            self._stream,
-            **self._details(step, task),
-        )
+        kind = StepKind.MARK_END if ends_span else self._kinds[step]
+        fields = self._memory.add_task(task, ())
+        return StepRow(kind, *fields, self._stream, **self._details(step, task))
+
+    def _kernel_row(self, task: Task, call: tasks.NativeCall) -> StepRow:
+        fields = self._memory.add_task(task, call.params)
+        if self._memory.object_slots and ObjectSlot in map(type, (*task.inputs, *task.outputs)):
+            raise Error(f"{tasks.describe(task)}: a native kernel is given a Python object")
+        address = self._addresses.get(call.kernel)
+        if address is None:
+            address = self._addresses[call.kernel] = kernel_address(call.kernel, self._externals)
+        rows = functools.partial(attribute_rows, call) if call.attributes else list
+        return StepRow(StepKind.KERNEL, *fields, self._stream, task.looks_up, (), address, rows)
 
     def _details(self, step: int, task: Task) -> _Details:
         action = task.action
         match action:
-            case tasks.NativeCall():
-                if ObjectSlot in map(type, (*task.inputs, *task.outputs)):
-                    raise Error(f"{tasks.describe(task)}: a native kernel is given a Python object")
-                attributes = action.attributes and functools.partial(attribute_rows, action)
-                return {
-                    "kernel_address": self._address(action.kernel),
-                    "subject": attributes or list,
-                    "argument": task.looks_up,
-                }
             case tasks.PythonCall():
                 return {"subject": python_callee(action, self._externals)}
             case tasks.Deferred(index) | tasks.Call(index):
@@ -220,12 +213,6 @@ class _Steps:
             case tasks.Mark(subject) if subject is not None:
                 return {"targets": [self._positions[subject]]}
         return {}
-
-    def _address(self, kernel: KernelRef) -> int:
-        address = self._addresses.get(kernel)
-        if address is None:
-            address = self._addresses[kernel] = kernel_address(kernel, self._externals)
-        return address
 
     def _next(self, step: int, *kinds: StepKind) -> int:
         end = len(self._kinds)

@@ -1,8 +1,8 @@
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import final
 
 from ms_dispatch.graph import Dim
-from ms_dispatch.program import Buffer, ObjectSlot, Operand, Tensor
+from ms_dispatch.program import Buffer, ObjectSlot, Operand, Task, Tensor
 from ms_dispatch.runtime.externals import Plan
 from ms_dispatch.runtime.image import BufferRow, OperandRow
 from ms_dispatch.runtime.shape_code import ShapeCode
@@ -19,5 +19,6 @@ class OperandTables:
     def object_slot(self, object_slot: ObjectSlot) -> int: ...
     def buffer(self, buffer: Buffer) -> int: ...
     def add(self, operands: Sequence[Operand]) -> int: ...
-    def words_of_params(self, params: Iterable[Dim | float]) -> int: ...
-    def words_of(self, dims: tuple[Dim, ...]) -> int: ...
+    def add_task(
+        self, task: Task, params: Sequence[Dim | float]
+    ) -> tuple[int, int, int, int, int, int]: ...

@@ -71,7 +71,7 @@ cdef class OperandTables:
             number = self._numbers[buffer] = len(self.buffers) - 1
         return number
 
-    def add(self, operands):
+    cpdef add(self, operands):
         """Appends the operands, and gives the position of the first."""
         first = len(self.operands)
         for operand in operands:
@@ -83,10 +83,15 @@ cdef class OperandTables:
                 self.operands.append(_row_without_tensor(self.object_slot(operand)))
         return first
 
-    def words_of_params(self, params):
-        return self.words_of(tuple([_as_word(param) for param in params]))
+    def add_task(self, task, params):
+        """Appends its operands, and gives the six fields of its StepRow that follow the kind."""
+        inputs, outputs = task.inputs, task.outputs
+        first = self.add(inputs)
+        self.add(outputs)
+        words = self.words_of(tuple([_as_word(param) for param in params]))
+        return first, len(inputs), len(outputs), words, len(params), self.words_of((task.macs,))
 
-    cpdef words_of(self, tuple dims):
+    cdef words_of(self, tuple dims):
         """As `ShapeCode.words_of`. Most runs of dims have come up before."""
         key = dims
         for dim in dims:

@@ -94,6 +94,8 @@ def one_hot_product_as_gather(g: Editor, node: Node) -> Value | None:
 @rewrite(*_ON_TABLES, stage=Stage.STRUCTURE, priority=10)
 def compute_on_table(g: Editor, node: Node) -> Value | None:
     """`f(table[indices])` is `f(table)[indices]`, and that folds."""
+    if "Gather" not in g.ops:
+        return None
     variable = [value for value in node.inputs if not constant_of(g.spec(value))]
     gather = g.sole_producer(variable[0], "Gather") if len(variable) == 1 else None
     if gather is None or gather.attributes.get("axis", 0) != 0:

@@ -72,7 +72,7 @@ def drop_double_negation(g: Editor, node: Node) -> Value | None:
 @rewrite(*POINTWISE_OPS - RIGID_OPS, stage=Stage.SIMPLIFY, priority=10)
 def expand_afterwards(g: Editor, node: Node) -> Value | None:
     """A pointwise op broadcasts by itself, and is cheaper on what has not been expanded."""
-    expands = [g.producer(value, "Expand") for value in node.inputs]
+    expands = [g.producer(value, "Expand") for value in node.inputs] if "Expand" in g.ops else []
     if not any(expands):
         return None
     inputs = [e.inputs[0] if e else value for e, value in zip(expands, node.inputs, strict=True)]
@@ -83,7 +83,11 @@ def expand_afterwards(g: Editor, node: Node) -> Value | None:
 
 @rewrite(*POINTWISE_OPS, *ROW_REDUCTIONS, *_SHAPING, "Slice", "Transpose", stage=Stage.SIMPLIFY)
 def share_common_subexpression(g: Editor, node: Node) -> Value | None:
-    key = (node.op, frozen(node.attributes), *map(_identity, node.inputs))
+    key = (
+        node.op,
+        frozen(node.attributes),
+        *map(_identity, node.inputs),
+    )
     earlier: Value | None = g.memo.get(key)
     if g.producer(earlier):
         return earlier

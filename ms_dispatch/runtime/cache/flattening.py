@@ -220,8 +220,8 @@ class _Tables:
 def _plain(value: object) -> object:
     if type(value) in _PLAIN:
         return value
-    if isinstance(value, int | np.integer):
+    if isinstance(value, (int, np.integer)):
         return int(value)
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return tuple(value if _PLAIN.issuperset(map(type, value)) else map(_plain, value))
     raise _NeedsLinking
