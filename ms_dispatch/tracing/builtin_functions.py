@@ -36,6 +36,7 @@ from ms_dispatch.tracing.objects import (
     Generator,
     Instance,
     ListObject,
+    Mutable,
     Partial,
     Primitive,
     Range,
@@ -75,11 +76,16 @@ def _on_constants(function: Builtin) -> Builtin:
     complaint = f"{function.__name__} is compiled only for constants"
 
     def run(*arguments: StandIn, **keywords: StandIn) -> StandIn:
+        given = boundary.leaves_of([*arguments, *keywords.values()])
+        if any(isinstance(x, Tracer) or callable(x) for x in given):
+            refuse(complaint)
         return boundary.on_constants(function, arguments, keywords, complaint)
 
     def checked(*arguments: StandIn, **keywords: StandIn) -> StandIn:
-        given = boundary.leaves_of([*map(boundary.to_real, (*arguments, *keywords.values()))])
-        if any(isinstance(x, Tracer) or callable(x) for x in given):
+        # The real form of a deque is a list, and that of any mapping a dict, which print otherwise.
+        if any(
+            isinstance(x, Mutable) for x in boundary.leaves_of([*arguments, *keywords.values()])
+        ):
             refuse(complaint)
         return boundary.with_real(run, arguments, keywords)
 

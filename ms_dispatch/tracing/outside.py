@@ -389,9 +389,23 @@ def _is_plain(dtype: np.dtype[Any]) -> bool:
 
 def _may_change(constant: object) -> bool:
     """A subclass's instance can have attributes, and a structured scalar is a view of an array."""
+    if isinstance(constant, enum.Enum):
+        return _has_own_operators(type(constant))
     is_subclass = isinstance(constant, (int, float, complex, *_BY_VALUE))
-    is_known = isinstance(constant, enum.Enum | bool | np.generic)
+    is_known = isinstance(constant, bool | np.generic)
     return isinstance(constant, np.void) or (is_subclass and not is_known)
+
+
+def _has_own_operators(cls: type[enum.Enum]) -> bool:
+    """Whether a user's code may run when a member is tested, compared or computed with."""
+    return any(
+        name.startswith("__")
+        and name not in ("__new__", "__init__", "__repr__", "__str__")
+        and isinstance(member, types.FunctionType)
+        and member.__module__ != enum.__name__
+        for base in cls.__mro__
+        for name, member in vars(base).items()
+    )
 
 
 def _has_plain_bounds(real: slice) -> bool:

@@ -463,6 +463,11 @@ def a_root_in_place(capture):
     return outcome(capture(step), np.array([-np.inf, 4.0]))
 
 
+@story
+def a_root_as_a_power(capture):
+    return outcome(capture(lambda x: np.power(x, 0.5)), np.array([-np.inf, 4.0]))
+
+
 @pytest.mark.parametrize("story", STORIES)
 def test_it_compiles_whole(story):
     made = []

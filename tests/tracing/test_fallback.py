@@ -1,6 +1,7 @@
 """Stories that cannot be compiled whole come out the same with `capture` as without."""
 
 import collections
+import enum
 import math
 import types
 import typing
@@ -241,6 +242,30 @@ def arguments_that_make_it_raise(capture):
     join = capture(lambda x: np.concatenate([x, x], dtype=int))
     pairs = capture(lambda x: list(zip(x, x[:2], strict=bool(x[0] > 0))))
     return outcome(join, vector()), outcome(pairs, vector()), outcome(pairs, -vector())
+
+
+@story
+def an_enum_with_operators_of_its_own(capture):
+    switches = {1: True}
+
+    class Feature(enum.Enum):
+        GAIN = 1
+
+        def __bool__(self):
+            return switches[self.value]
+
+    step = capture(lambda x: x * 2 if Feature.GAIN else x * 3)
+    before = step(np.ones(2))
+    switches[1] = False
+    return before, step(np.ones(2))
+
+
+@story
+def containers_as_text(capture):
+    def step(x):
+        return x * 2, str(collections.deque([1, 2])), repr([collections.deque([3])])
+
+    return capture(step)(np.ones(2))
 
 
 @pytest.mark.filterwarnings("ignore:the captured function")

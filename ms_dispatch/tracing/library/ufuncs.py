@@ -157,12 +157,17 @@ _INTEGER_FORMULAS: dict[str, Translation | None] = {
     "right_shift": functools.partial(_shift, "RIGHT"),
     "trunc": Tracer.copy,
 }
+#: Newer NumPys take a square root for a power of 0.5. The two differ at -inf and at -0.
+_POWER_TAKES_ROOTS = bool(np.signbit(np.power(np.full(2, -0.0), 0.5)).all())
 
 
 def _float_power(x: Tracer, exponent: Tracer) -> ArrayLike:
     known = exponent.known()
-    is_square = known is not None and not known.ndim and known == 2
-    return complex_numbers.squared(x) if is_square else node("Pow", x, exponent)
+    constant = known[()] if known is not None and not known.ndim else None
+    if constant == 2:
+        return complex_numbers.squared(x)
+    is_root = constant == 0.5 and x.ndim > 0 and x.dtype.kind == "f" and _POWER_TAKES_ROOTS
+    return np.sqrt(x) if is_root else node("Pow", x, exponent)
 
 
 def _implementation(ufunc: np.ufunc, kind: str) -> Translation | None:
