@@ -84,7 +84,10 @@ cdef class Index:
             raise self.wrong_key()
         cdef Key hashed
         hash_key(items_of(key), self.length, &hashed)
+        # TSan cannot see the lock that writers share, which is Python's.
+        self.lock.lock()
         cdef void *found = self.table.find(hashed)
+        self.lock.unlock()
         cdef Bucket first = None if found == NULL else <Bucket>found
         cdef Bucket bucket = find_equal(self, first, items_of(key))
         if bucket is None:

@@ -96,14 +96,15 @@ cdef class Entry:
             registers = None if variant is None else variant.match(arguments, keywords)
             if registers is None:
                 return self._function(*arguments, **keywords)
-        variant.lock.lock()
-        variant.calls += 1
-        variant.lock.unlock()
+        cdef bint is_review_due
+        with cython.critical_section(variant):
+            variant.calls += 1
+            is_review_due = variant.calls == variant.next_review
         if kHasGil:
             self._latest, forward = variant, variant.forward
         else:
             (<object>self)._latest, forward = variant, (<object>variant).forward
-        if variant.calls == variant.next_review:
+        if is_review_due:
             self._review(variant)
         if variant.written.empty():
             return self.serve(variant, forward, registers, arguments, keywords)

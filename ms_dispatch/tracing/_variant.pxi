@@ -53,7 +53,7 @@ cdef class Variant:
     cdef list registers
     #: Those of the latest call, for the next.
     cdef Registers idle
-    cdef Lock lock  # of `idle` and `calls`
+    cdef Lock lock  # of `idle`
     cdef list operands
     cdef vector[Guard] guards
     cdef vector[int64_t] numbers
