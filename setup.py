@@ -96,12 +96,22 @@ NO_COMPILER = """ms_dispatch is built with GCC or Clang, and there is no {progra
   Windows:         pip install ziglang
 Or set {variable} to a compiler that you have."""
 
+NO_HEADERS = """ms_dispatch is built with Python's headers, and {folder} lacks them. Install them:
+  Debian, Ubuntu:  sudo apt install python{version}-dev
+  Fedora, RHEL:    sudo dnf install python{version}-devel"""
+
 
 def program_of(compiler: str) -> list[str]:
     words = SYSTEM["compiler"](compiler, sysconfig.get_config_var(compiler))
     if shutil.which(words[0]) is None:
         raise PlatformError(NO_COMPILER.format(program=words[0], variable=compiler))
     return words
+
+
+def through_ccache(command: list[str]) -> list[str]:
+    """Where ccache is installed, builds in other folders and for other Pythons share objects."""
+    is_known = Path(command[0]).name in ("cc", "c++", "gcc", "g++", "clang", "clang++")
+    return ["ccache", *command] if is_known and shutil.which("ccache") else command
 
 
 @functools.cache
@@ -123,6 +133,9 @@ class Unit:
 
     def command(self, target: Path) -> list[str]:
         compiler, flags = ("CC", "CFLAGS") if self.source.suffix == ".c" else ("CXX", "CXXFLAGS")
+        # So that a build for tests spends no time on kernels that the machine cannot run.
+        if "-march=x86-64-v4" in self.flags and "AVX512_CFLAGS" in os.environ:
+            flags = "AVX512_CFLAGS"
         words = SYSTEM["compiler_command"](program_of(compiler), [*COMMON_FLAGS, *self.flags])
         words += shlex.split(os.environ.get(flags, ""))
         return [*words, "-MMD", "-c", str(self.source), "-o", str(target)]
@@ -132,8 +145,8 @@ class Unit:
         target = folder / f"{self.name}.o"
         command, record = self.command(target), target.with_suffix(".command")
         if not (record.exists() and record.read_text() == str(command) and is_fresh(target)):
-            print("compiling", self.name, flush=True)
-            subprocess.run(command, check=True)
+            print(f"compiling {self.name}\n", end="", flush=True)
+            subprocess.run(through_ccache(command), check=True)
             record.write_text(str(command))
         return str(target)
 
@@ -196,6 +209,9 @@ class BuildExtensions(build_ext):
     """Compiles in parallel and incrementally, and each kernel source once per ISA level."""
 
     def build_extension(self, ext: Extension) -> None:
+        if not Path(PYTHON_HEADERS[0], "Python.h").exists():
+            version = sysconfig.get_python_version()
+            raise PlatformError(NO_HEADERS.format(folder=PYTHON_HEADERS[0], version=version))
         # pip gives an editable install a fresh folder each time, which would rebuild everything.
         folder = Path("build", "editable") if self.editable_mode else Path(self.build_temp)
         folder.mkdir(parents=True, exist_ok=True)
