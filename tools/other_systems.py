@@ -4,7 +4,7 @@
     python tools/other_systems.py macos
 
 `windows` builds with setup.py under wine, and runs tests and Silero VAD there. `macos` compiles
-every source for Apple silicon, which nothing here can run. Both need micromamba.
+and links every module for Apple silicon, which nothing here can run. Both need micromamba.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -28,6 +29,8 @@ WINDOWS_TEST_PACKAGES = (
     *("pytest", "colorama", "onnxruntime", "cloudpickle", "cffi", "numba"),
     *("pandas", "tzdata", "psutil", "scipy", "joblib"),
 )
+#: For code that nothing will run. Unoptimised, zig would add a sanitizer of its own accord.
+UNOPTIMISED = ("-O0", "-fno-sanitize=all")
 WINE_SETTINGS = {
     "WINEPREFIX": str(FOLDER / "wine"),
     "WINEDEBUG": "-all",
@@ -88,16 +91,23 @@ def check_macos() -> None:
     for variable, language in (("CC", "cc"), ("CXX", "c++")):
         os.environ[variable] = shlex.join([str(zig), language, "-target", "aarch64-macos.11.0"])
     names, options = read_setup("Darwin", "arm64")
-    sources = [Path(source) for each in options["ext_modules"] for source in each.sources]
-    units = [unit for source in sources for unit in names["units_of"](source)]
-    for unit in units:
-        flags = [flag.replace("-march=armv8.2-a", "-mcpu=generic+v8_2a") for flag in unit.flags]
-        unit.flags[:] = [*(f"-isystem{prefix / folder}" for folder in headers), *flags]
     objects = FOLDER / "macos"
     objects.mkdir(exist_ok=True)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda unit: unit.compile(objects), units))
-    print(f"{len(units)} objects compile for macOS on arm64")
+
+    def compile_unit(unit) -> str:
+        flags = [flag.replace("-march=armv8.2-a", "-mcpu=generic+v8_2a") for flag in unit.flags]
+        included = [f"-isystem{prefix / folder}" for folder in headers]
+        return replace(unit, flags=[*included, *flags, *UNOPTIMISED]).compile(objects)
+
+    # With Python's library at hand, the linker refuses any symbol that nothing defines.
+    python = prefix / "lib" / f"libpython{PYTHON_VERSION}.dylib"
+    for module in options["ext_modules"]:
+        units = [unit for source in module.sources for unit in names["units_of"](Path(source))]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            compiled = list(pool.map(compile_unit, units))
+        linker = [*shlex.split(os.environ["CXX"]), *UNOPTIMISED, "-shared", "-s"]
+        run(*linker, *compiled, python, "-o", objects / f"{module.name}.dylib")
+        print(f"{module.name} compiles and links for macOS on arm64")
 
 
 def wine(*command: object, cwd: Path = ROOT, **settings: str) -> None:
@@ -119,9 +129,7 @@ def wine(*command: object, cwd: Path = ROOT, **settings: str) -> None:
 
 def install_wine() -> None:
     if not shutil.which("wine"):
-        apt = ["sudo"] * (os.geteuid() != 0) + ["apt-get", "--yes", "--quiet"]
-        run(*apt, "update")
-        run(*apt, "install", "--no-install-recommends", "wine", "wine64")
+        run("tools/install_packages.sh", "wine", "wine64")
     temporary = FOLDER / "tmp"
     if not temporary.exists():
         wine("wineboot", "--init")
@@ -137,10 +145,13 @@ def install_windows_packages(packages: Path) -> None:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     # Of the build's, the one with a marker is ziglang, for which the relay stands in.
     building = [each for each in project["build-system"]["requires"] if ";" not in each]
-    running = read_setup("Linux", "x86_64")[1]["install_requires"]
+    with mock.patch("Cython.Build.cythonize", return_value=[]):
+        running = read_setup("Linux", "x86_64")[1]["install_requires"]
     platform = ["--platform=win_amd64", f"--python-version={PYTHON_VERSION}"]
     pip_install(packages, *platform, *building, *running, *WINDOWS_TEST_PACKAGES)
     pip_install(packages, *platform, "--no-deps", "silero-vad==6.3")
+    # Wine 8 aborts on this call. Without it, shutil copies by reading and writing.
+    (packages / "sitecustomize.py").write_text("import _winapi\ndel _winapi.CopyFile2\n")
 
 
 def install_relays(packages: Path) -> None:
@@ -159,11 +170,16 @@ def check_windows(pytest_arguments: list[str]) -> None:
     install_wine()
     install_windows_packages(packages)
     install_relays(packages)
+    # Python spells this folder with a capital, and Linux's zig minds that.
+    if not (prefix / "Include").exists():
+        (prefix / "Include").symlink_to("include")
     build = Path("build", "windows")
     package = ROOT / build / "lib"
     shutil.rmtree(package, ignore_errors=True)
     folders = [f"--build-lib={build / 'lib'}", f"--build-temp={build / 'temp'}"]
-    wine(python, "setup.py", "--quiet", "build", *folders)
+    has_avx512 = "avx512f" in Path("/proc/cpuinfo").read_text()
+    settings = {} if has_avx512 else {"AVX512_CFLAGS": shlex.join(UNOPTIMISED)}
+    wine(python, "setup.py", "--quiet", "build", *folders, **settings)
 
     def run_python(*arguments: object) -> None:
         wine(python, *arguments, cwd=package, PYTHONPATH=f"Z:{package};Z:{ROOT}")

@@ -13,7 +13,7 @@ import pytest
 import ms_dispatch as msd
 from ms_dispatch.ort import backend
 from tests.support.models import assert_same, model_proto, node, random
-from tests.support.processes import run_script
+from tests.support.processes import needs_posix, run_script
 
 X, W = random(2, 3), random(3, 4)
 
@@ -56,6 +56,7 @@ def test_imports_of_onnxruntime_give_ours(is_installed):
     """)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="making a link takes a privilege there")
 def test_metadata_is_there_without_the_package(tmp_path):
     installed = Path(importlib.util.find_spec("onnxruntime").origin).parents[1]
     for item in installed.iterdir():
@@ -99,7 +100,7 @@ def test_the_c_library_is_found_where_it_was():
             Path(onnxruntime.__file__).parent,
             Path(onnxruntime.capi.__file__).parents[1],
         ):
-            assert list(Path(folder).glob("capi/libonnxruntime.so*")), folder
+            assert list(Path(folder).glob("capi/*onnxruntime.*")), folder
         assert len(list(importlib.metadata.distributions(name="onnxruntime"))) == 1
         import ms_dispatch.ort.backend
         assert ms_dispatch.ort.backend.InferenceSession is ms_dispatch.InferenceSession
@@ -188,7 +189,7 @@ def output_of(folder, *arguments):
     return done.stdout.split()
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=needs_posix)])
 def test_workers_and_their_workers_keep_the_swap(tmp_path, method):
     call = f"in_a_worker({method!r}, in_a_worker, 'spawn', engine), in_a_worker({method!r}, engine)"
     (tmp_path / "app.py").write_text(f"{WORKERS}\nif __name__ == '__main__': print(*{call})")

@@ -17,6 +17,8 @@ from tests.support.cases import removed
 from tests.support.models import model, node, random
 from tests.support.processes import run_script
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="AMX is used on Linux alone")
+
 KEY = "ms_dispatch.matmul_precision"
 MOVES = ("Copy", "Identity")
 W, FEED = random(256, 128, seed=1), {"x": random(40, 256)}

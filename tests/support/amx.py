@@ -6,13 +6,14 @@ the fixture `amx`, and a fresh process with `install`. Real tiles are used where
 
 import contextlib
 import ctypes
-import fcntl
 import functools
 import hashlib
 import os
 import re
 import subprocess
 from unittest import mock
+
+from filelock import FileLock
 
 from ms_dispatch import native, operators
 from ms_dispatch.dispatch.registry import restoring
@@ -36,8 +37,7 @@ def library_of(source, mode=ctypes.RTLD_LOCAL):
     digest = hashlib.sha256(repr((command, contents)).encode()).hexdigest()[:16]
     library = ROOT / f"build/amx/{source.stem}-{digest}.so"
     library.parent.mkdir(parents=True, exist_ok=True)
-    with open(library.parent / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileLock(library.parent / "lock"):
         if not library.exists():
             partial = library.with_suffix(".part")
             subprocess.run([*command, "-shared", "-o", partial, "-lm"], check=True)

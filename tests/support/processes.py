@@ -16,6 +16,8 @@ without_sanitizers = pytest.mark.skipif(
 needs_posix = pytest.mark.skipif(
     os.name != "posix", reason="Windows has no forks, file modes, resource limits or shell scripts"
 )
+#: A value for CC. Windows has no `false`.
+FAILING_COMPILER = f'"{sys.executable}" -c "raise SystemExit(1)"'
 
 
 def run_script(source, timeout=120):

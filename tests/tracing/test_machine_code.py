@@ -14,7 +14,7 @@ import ms_dispatch as msd
 from ms_dispatch.fusion.background import Job
 from ms_dispatch.fusion.compiler import Compilation
 from tests.support.loop_programs import PROGRAMS
-from tests.support.processes import needs_posix
+from tests.support.processes import FAILING_COMPILER, needs_posix
 from tests.tracing.test_execution import without_the_builder
 
 
@@ -163,7 +163,7 @@ def test_no_compiler_is_no_fault(monkeypatch):
 
 
 def test_a_failing_compiler_warns(monkeypatch):
-    monkeypatch.setenv("CC", "false")
+    monkeypatch.setenv("CC", FAILING_COMPILER)
     with pytest.warns(RuntimeWarning, match="without machine code"):
         fast = compiled(running_peak, X)
     assert_alike(fast(X), running_peak(X))

@@ -25,7 +25,7 @@ from tests.support.caching import (
 )
 from tests.support.models import model, node, random
 from tests.support.needs import require
-from tests.support.processes import run_script
+from tests.support.processes import FAILING_COMPILER, run_script
 
 
 @pytest.mark.parametrize("is_external", [False, True])
@@ -146,7 +146,7 @@ def test_compiled_kernels_are_kept_once_the_compiler_works(chain, cache_folder, 
     require(shutil.which("cc"), "a C compiler")
     with msd.fusion.use_compiler():
         with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="unfused"):
-            patch.setenv("CC", "false")
+            patch.setenv("CC", FAILING_COMPILER)
             assert "builder has failed" in note(chain)
         assert "has been kept" in note(chain)
         report = msd.InferenceSession(chain).explain(X)
