@@ -18,27 +18,38 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "build" / "pythons"
-#: Where the version of Python, NumPy or onnx can matter. The kernels are the same for all.
-TESTS = [
+#: This Python's, so that the kernels are not compiled again.
+COMPILERS = {each: sysconfig.get_config_var(each) for each in ("CC", "CXX")}
+#: What leans on the interpreter itself: its C API, syntax, imports and threads.
+INTERPRETER_TESTS = tuple(
     f"tests/{name}" for name in ("dispatch", "foreign", "importer", "ort", "runtime", "tracing")
-]
-TEST_PACKAGES = "pytest pytest-xdist onnxruntime cffi cloudpickle joblib pandas scipy"
-#: numba would hold NumPy back from its newest release, and gevent needs a GIL.
-SELECTION = ["-m", "not slow", "-k", "not numba and not gevent"]
+)
+#: What no version can affect: compilers and emulators at work, and long runs of random graphs.
+UNAFFECTED = (
+    *("aarch64", "codegen/targets", "fuzz", "native/test_amx.py", "native/test_math.py"),
+    "fusion/test_ill_conditioned_graphs.py",
+)
+NEARLY_ALL_TESTS = ("tests", *(f"--ignore=tests/{name}" for name in UNAFFECTED))
+TEST_PACKAGES = """
+    pytest pytest-benchmark pytest-xdist onnxruntime cffi cloudpickle dask[distributed] jinja2
+    joblib ovld pandas psutil scikit-learn scipy skl2onnx tokenizers
+"""
+#: numba would hold NumPy back from its newest release, gevent needs a GIL, and torch is huge.
+SELECTION = ["-m", "not slow", "-k", "not numba and not gevent and not torch"]
 
 
 @dataclass(frozen=True)
 class Setup:
     version: str
+    tests: tuple[str, ...]
     pins: tuple[str, ...] = ()
 
 
 SETUPS = {
-    "oldest": Setup("3.11", ("numpy==2.0.0", "onnx==1.19.0")),
-    "3.12": Setup("3.12"),
-    "3.13": Setup("3.13"),
-    "3.14": Setup("3.14"),
-    "3.14t": Setup("3.14t"),
+    "3.12-oldest": Setup("3.12", NEARLY_ALL_TESTS, ("numpy==2.0.0", "onnx==1.19.0")),
+    "3.13": Setup("3.13", INTERPRETER_TESTS),
+    "3.14": Setup("3.14", NEARLY_ALL_TESTS),
+    "3.14t": Setup("3.14t", INTERPRETER_TESTS),
 }
 
 
@@ -61,27 +72,28 @@ def find_interpreter(version: str) -> Path:
     return prefix / "bin" / "python"
 
 
-def build(name: str) -> Path:
-    """Gives the Python of an environment in which the checkout is installed."""
-    setup, python = SETUPS[name], FOLDER / name / "bin" / "python"
+def pip_install(name: str, *arguments: str | Path) -> None:
+    install = [FOLDER / name / "bin" / "python", "-m", "pip", "install", "--quiet"]
+    install += ["--disable-pip-version-check", "--prefer-binary", *SETUPS[name].pins]
+    subprocess.run([*install, *arguments], env=COMPILERS | os.environ, check=True)
+
+
+def environment(name: str) -> Path:
+    """Gives the Python of an environment in which the checkout is installed, with pytest."""
+    python = FOLDER / name / "bin" / "python"
     if not python.exists():
-        subprocess.run([find_interpreter(setup.version), "-m", "venv", FOLDER / name], check=True)
+        interpreter = find_interpreter(SETUPS[name].version)
+        subprocess.run([interpreter, "-m", "venv", FOLDER / name], check=True)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    install = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-    install += ["--prefer-binary", *setup.pins]
-    needed = [*project["build-system"]["requires"], *TEST_PACKAGES.split()]
-    subprocess.run([*install, *needed], check=True)
-    # The same compiler as this Python's, so that the kernels are not compiled again.
-    compilers = {each: sysconfig.get_config_var(each) for each in ("CC", "CXX")}
-    editable = ["--no-build-isolation", "--editable", ROOT]
-    subprocess.run([*install, *editable], env=compilers | os.environ, check=True)
+    pip_install(name, *project["build-system"]["requires"], *TEST_PACKAGES.split())
+    pip_install(name, "--no-build-isolation", "--editable", ROOT)
     return python
 
 
 def passes(name: str, arguments: list[str]) -> bool:
     print(f"Testing {name}", flush=True)
-    pytest = ["-m", "pytest", "-q", "-n", "auto", *SELECTION, *(arguments or TESTS)]
-    return subprocess.run([build(name), *pytest], cwd=ROOT).returncode == 0
+    pytest = ["-m", "pytest", "-q", "-n", "auto", *SELECTION, *(arguments or SETUPS[name].tests)]
+    return subprocess.run([environment(name), *pytest], cwd=ROOT).returncode == 0
 
 
 def main(words: list[str]) -> None:

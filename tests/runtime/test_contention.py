@@ -5,9 +5,15 @@ With a GIL this shows little that other tests do not. It is for a free-threaded 
 
 import contextlib
 import copy
+import importlib
+import os
+import subprocess
+import sys
 import sysconfig
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -38,20 +44,48 @@ def contend(work, meanwhile=None):
             worker.result()
 
 
-def test_no_extension_turns_the_gil_on():
-    has_gil = run_script("""
-        import importlib, importlib.machinery, pathlib, sys
-        import ms_dispatch
+@pytest.fixture(scope="module", autouse=True)
+def extensions():
+    """They are loaded first, as TSan finds no names to suppress in what follows its first race."""
+    paths = Path(msd.__file__).parent.glob(f"*/*{EXTENSION_SUFFIXES[0]}")
+    names = [f"ms_dispatch.{path.parent.name}.{path.name.split('.')[0]}" for path in paths]
+    return [importlib.import_module(name).__name__ for name in names]
 
-        folder = pathlib.Path(ms_dispatch.__file__).parent
-        suffix = importlib.machinery.EXTENSION_SUFFIXES[0]
-        paths = list(folder.glob(f"*/*{suffix}"))
-        assert paths
-        for path in paths:
-            importlib.import_module(f"ms_dispatch.{path.parent.name}.{path.name.split('.')[0]}")
+
+def test_no_extension_turns_the_gil_on(extensions):
+    has_gil = run_script(f"""
+        import sys, {", ".join(extensions)}
         print(getattr(sys, "_is_gil_enabled", lambda: True)())
     """)
-    assert has_gil.strip() == str(not IS_FREE_THREADED)
+    assert extensions and has_gil.strip() == str(not IS_FREE_THREADED)
+
+
+UNLOCKED_CALLS = """
+import ctypes, threading
+import ms_dispatch as msd
+
+answer = msd.op(lambda x: None, name="Answer")
+
+def call():
+    ctypes.CDLL(None).AnnotateIgnoreSyncBegin(b"", 0)  # as if this thread took no lock
+    while True:
+        answer(1.0)
+
+answer(1.0)
+threading.Thread(target=call, daemon=True).start()
+for _ in range(2000):
+    answer.register()(lambda x: None).remove()
+"""
+
+
+@pytest.mark.skipif(
+    not (IS_FREE_THREADED and "tsan" in os.environ.get("LD_PRELOAD", "")),
+    reason="it checks the settings of TSan on a free-threaded Python",
+)
+def test_what_is_suppressed_does_not_hide_a_missing_lock():
+    done = subprocess.run([sys.executable, "-c", UNLOCKED_CALLS], capture_output=True, text=True)
+    assert "ThreadSanitizer: data race" in done.stderr
+    assert "Dispatcher_forget" in done.stderr, done.stderr
 
 
 def test_eager_calls_keep_to_their_own_arrays():
