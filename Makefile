@@ -30,6 +30,7 @@ test-avx512: build $(VENV)/.test
 sanitize: build $(VENV)/.test
 	$(BIN)/python tools/sanitize.py thread
 	$(BIN)/python tools/sanitize.py address
+	$(BIN)/python tools/sanitize.py free-threaded
 
 test-pythons: build
 	$(BIN)/python tools/pythons.py
@@ -38,9 +39,10 @@ test-systems: build
 	$(BIN)/python tools/other_systems.py windows
 	$(BIN)/python tools/other_systems.py macos
 
-test-all: test test-aarch64 test-avx512 test-pythons test-systems sanitize
-	$(BIN)/python tools/sanitize.py thread tests/operators/conv/test_conv.py tests/operators/linalg/test_matmul.py
-	$(BIN)/pytest -q -m slow
+test-all:
+	tools/install_packages.sh ccache wine wine64
+	$(MAKE) build $(VENV)/.test
+	$(BIN)/python tools/all_tests.py $(STEPS)
 
 lint: build $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check .
@@ -60,9 +62,11 @@ wheel: $(VENV)/.tools
 bench: build $(VENV)/.bench $(VENV)/.test
 	$(INSTALL) --no-deps openvino
 	$(BIN)/pytest -q bench --benchmark-quiet --benchmark-json build/bench.json
+	$(BIN)/python tools/pythons.py 3.14t -- -n 0 bench/test_dispatch.py::test_adds_on_two_threads \
+		--benchmark-quiet --benchmark-json build/bench-no-gil.json
 
 performance: bench
-	$(BIN)/python tools/performance.py build/bench.json
+	$(BIN)/python tools/performance.py build/bench.json build/bench-no-gil.json
 
 clean:
 	rm -rf build dist $(VENV) *.egg-info ms_dispatch/*/*.so

@@ -160,7 +160,7 @@ def test_adds_on_two_threads(race, size):
 
     with ThreadPoolExecutor(2) as pool:
         race(
-            "Dispatch with no GIL",
+            f"Dispatch on free-threaded Python {sysconfig.get_python_version()}",
             f"{calls:,} adds of {size:,} floats on each of two threads",
             ours=lambda: list(pool.map(repeat, [msd.ops.add] * 2)),
             NumPy=lambda: list(pool.map(repeat, [np.add] * 2)),

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 
 import numpy as np
 import pytest
@@ -51,10 +52,13 @@ def test_registers(msd_registries):
 def test_finds_it_gone():
     assert "mine" not in [kernel.name for kernel in msd.ops.relu.kernels]
 """
+#: With the same compiler on every Python, ccache has the kernels after the first build.
+COMPILERS = {name: sysconfig.get_config_var(name) for name in ("CC", "CXX")}
 
 
-def run(*command, cwd):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+def run(*command, cwd, **settings):
+    environment = COMPILERS | os.environ | settings
+    environment.pop("PYTHONPATH", None)
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
 
@@ -74,7 +78,8 @@ def venv(python, folder):
 
 
 def install_and_use(python, requirement, folder):
-    run(python, "-m", "pip", "install", "-q", requirement, cwd=folder)
+    # The wheel is optimised, as users get it. The other builds take half as long without that.
+    run(python, "-m", "pip", "install", "-q", requirement, cwd=folder, CXXFLAGS="-O0")
     weights = random(4, 3)
     nodes = [node("MatMul", "x w", "m"), node("Tanh", "m", "y")]
     (folder / "net.onnx").write_bytes(model(nodes, {"x": random(2, 4)}, {"w": weights}))
@@ -113,3 +118,18 @@ def test_sdist_on_the_newest_python(dist, tmp_path):
 
 def test_git_url(dist, tmp_path):
     install_and_use(venv(sys.executable, tmp_path), f"git+{dist.parent.as_uri()}", tmp_path)
+
+
+def test_a_missing_compiler_gets_a_message_that_says_what_to_install(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name not in COMPILERS}
+    command = ["setup.py", "build_ext", f"--build-temp={tmp_path}", f"--build-lib={tmp_path}"]
+    done = subprocess.run(
+        [sys.executable, *command],
+        cwd=ROOT,
+        env=environment | {"PATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode != 0
+    assert "sudo apt install build-essential" in done.stderr
+    assert "Traceback" not in done.stderr

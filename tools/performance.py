@@ -1,6 +1,6 @@
-"""Remakes the tables in docs/performance.md and the README's chart from a pytest-benchmark run.
+"""Remakes the tables in docs/performance.md and the README's chart from pytest-benchmark's runs.
 
-python tools/performance.py build/bench.json
+python tools/performance.py build/bench.json [build/bench-no-gil.json]
 """
 
 from __future__ import annotations
@@ -148,13 +148,13 @@ def chart(results: list[Result]) -> str:
     return "\n".join([*parts, "</svg>\n"])
 
 
-def main(path: str) -> None:
-    run = json.loads(Path(path).read_text())
+def main(paths: list[str]) -> None:
+    runs = [json.loads(Path(path).read_text()) for path in paths]
     groups: dict[str, list[Result]] = defaultdict(list)
-    for benchmark in run["benchmarks"]:
+    for benchmark in (each for run in runs for each in run["benchmarks"]):
         if "title" in benchmark["extra_info"]:
             groups[benchmark["group"]].append(benchmark["extra_info"])
-    machine = run["machine_info"]
+    machine = runs[0]["machine_info"]
     hardware = (
         f"Measured on {machine['cpu']['brand_raw']} ({machine['cpu']['count']} cores), "
         f"Python {machine['python_version']}, {machine['setup']}.\n"
@@ -167,4 +167,4 @@ def main(path: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1:])
