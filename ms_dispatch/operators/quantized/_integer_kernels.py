@@ -21,7 +21,6 @@ from ms_dispatch.operators.quantized.integer import (
     Product,
     as_int8,
     bounds_within,
-    centred,
 )
 from ms_dispatch.program import Tensor, dense_strides
 from ms_dispatch.storage.builtin import PANEL
@@ -152,7 +151,8 @@ def _suits_winograd(x: Any, w: Any, *others: Any, **attributes: Any) -> bool:
 
     def fits() -> bool:
         rows = filters.array.reshape(filters.shape[0], -1)
-        return bool((np.abs(centred(rows, zeros)).sum(1) < _LARGEST_WINOGRAD_FILTER).all())
+        sizes = np.abs(np.subtract(rows, zeros.astype(np.int16), dtype=np.int16))
+        return bool((sizes.sum(1, np.int64) < _LARGEST_WINOGRAD_FILTER).all())
 
     is_well_formed = filters.shape[0] > 0 and len(zeros) in (1, filters.shape[0])
     return is_well_formed and filters.derive(("fits Winograd", zeros.tobytes()), fits)
@@ -165,32 +165,31 @@ def _winograd_cost(level: str, x: Shaped, w: Shaped, *others: Any, **attributes:
     return _WINOGRAD_COST if all(side >= _MIN_WINOGRAD_SIDE for side in x.shape[2:]) else 1.25
 
 
-def _centred_filters(product: Product, w: Array) -> Array:
-    """The filters of the one group, less their zero points."""
-    zero = product.w_zero and product.w_zero.value
-    return centred(w[0], None if zero is None else zero.reshape(-1, 1, 1, 1))
-
-
 def _emit_winograd(ctx: LoweringContext, product: Product) -> None:
     key = ("points", _zero_key(product))
-    points = ctx.derive(
-        product.w, key, lambda w: _at_points(_centred_filters(product, w)), "winograd"
-    )
+    zeros = product.w_zero and product.w_zero.value
+    points = ctx.derive(product.w, key, lambda w: _at_points(w[0], zeros), "winograd")
     ctx.note("Winograd with 4x4 points")
     inputs = [product.x, points, None, product.x_zero, None]
     inputs += [product.scale, product.bias, product.y_zero]
     _call(ctx, "integer_winograd", product, inputs, product.y)
 
 
-def _at_points(filters: Array) -> Array:
-    """Filters [filter, 3, 3, channel] as int16 [panel, point, pair of channels, 16, 2]."""
+def _at_points(filters: Array, zeros: Array | None) -> Array:
+    """Filters [filter, 3, 3, channel], centred, as int16 [panel, point, channel pair, 16, 2].
+
+    It goes panel by panel, so that the temporaries stay in the cache.
+    """
     count, _, _, channels = filters.shape
-    taps = filters.reshape(count, 9, channels).astype(np.float32)
-    points = (np.kron(_AT_POINTS, _AT_POINTS) @ taps).astype(np.int16)
-    padded = np.pad(points, [(0, -count % PANEL), (0, 0), (0, -channels % _QUAD)])
-    panels = padded.reshape(-1, PANEL, 16, padded.shape[2] // 2, 2).transpose(0, 2, 3, 1, 4)
-    result = aligned_zeros(panels.shape, panels.dtype)
-    result[...] = panels
+    centres = np.broadcast_to(0 if zeros is None else zeros.reshape(-1, 1, 1), (count, 1, 1))
+    matrix, pairs = np.kron(_AT_POINTS, _AT_POINTS), (channels + -channels % _QUAD) // 2
+    result = aligned_zeros((-(-count // PANEL), 16, pairs, PANEL, 2), np.dtype(np.int16))
+    points = np.zeros((PANEL, 16, 2 * pairs), np.int16)
+    for start, panel in zip(range(0, count, PANEL), result.view(np.int32)[..., 0], strict=True):
+        taps = filters[start : start + PANEL].astype(np.float32, "C").reshape(-1, 9, channels)
+        taps -= centres[start : start + PANEL].astype(np.float32)
+        points[: len(taps), :, :channels] = matrix @ taps
+        panel[..., : len(taps)] = points[: len(taps)].view(np.int32).transpose(1, 2, 0)
     return result
 
 

@@ -21,6 +21,8 @@ from ms_dispatch.storage.weights import in_layout
 
 _QUAD_BYTES = 64
 _LARGEST_SUM = 128
+#: So the temporaries stay in the cache.
+_GROUPS_AT_ONCE = 1024
 #: With more spills, as a share of all quads, it is quicker for the kernel to narrow activations.
 _MAX_SPILLS, _MAX_SPILLS_FOR_PAIRS = 0.04, 0.04
 #: `Spill` in csrc/kernels/quantized/conv_int8.c.
@@ -77,11 +79,16 @@ def _narrow(panels: Constant, runs: int) -> dict[str, Array]:
 def _too_large(quads: Array, together: int) -> Array:
     """The numbers of the groups of `together` quads whose products cannot be added in words."""
     pairs = quads.view(np.int16).reshape(-1, together, _QUAD_BYTES // 2)
-    first, second = pairs << 8 >> 8, pairs >> 8
-    totals = (first + second).sum(1, np.int16)
-    magnitudes = (np.abs(first) + np.abs(second)).sum(1, np.int16)
-    # Their sum is twice that of the weights of the prevailing sign.
-    return np.flatnonzero((magnitudes + np.abs(totals)).max(1, initial=0) > 2 * _LARGEST_SUM)
+    is_too_large = np.zeros(len(pairs), bool)
+    for start in range(0, len(pairs), _GROUPS_AT_ONCE):
+        words = pairs[start : start + _GROUPS_AT_ONCE].swapaxes(0, 1).copy()
+        first, second = words << 8 >> 8, words >> 8
+        totals = (first + second).sum(0, np.int16)
+        magnitudes = (np.abs(first) + np.abs(second)).sum(0, np.int16)
+        # Their sum is twice that of the weights of the prevailing sign.
+        places = np.flatnonzero(magnitudes + np.abs(totals) > 2 * _LARGEST_SUM)
+        is_too_large[start + places // pairs.shape[2]] = True
+    return np.flatnonzero(is_too_large)
 
 
 def _with_spills(narrow: Array, places: Array, spills: Array) -> Array:
