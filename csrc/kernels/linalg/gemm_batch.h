@@ -19,8 +19,11 @@ static inline int multiply_batch(MsdCall *call) {
   const Epilogue epilogue = read_epilogue(call, GEMM_EPILOGUE, 0);
   const Product product = first_product(call, &epilogue);
   const int64_t batch = batch_count(&call->outputs[0], call->outputs[0].ndim - 2);
-  const int64_t work =
-      batch * (product.rows + GEMM_ROWS_PER_READ) * product.columns * product.depth;
+  /* Threads that share a plain matrix by its columns break its long streams, and so gain later. */
+  const bool streams_plainly =
+      product.rows == 1 && !product.right.packed && batch == 1 && product.right.column_stride == 1;
+  const int64_t reads = streams_plainly ? 0 : GEMM_ROWS_PER_READ;
+  const int64_t work = batch * (product.rows + reads) * product.columns * product.depth;
   const int32_t threads = useful_threads(call, work / 4);
   if (batch == 1 && threads == 1 && work <= PART_WORK) {
     multiply(&product);
