@@ -29,6 +29,7 @@ Frame: TypeAlias = dict[Value, Array]
 
 #: A thread's stack may be small.
 _MAX_STACK_BYTES, _MAX_STACK_ARRAY_BYTES = 48 << 10, 8 << 10
+_LINE_BYTES = 64
 #: In elements.
 _MIN_STENCIL_ROW = 16
 _OWN = (Storage.STACK, Storage.HEAP, Storage.UPDATED)
@@ -156,7 +157,14 @@ class Memory:
     def _write_a_row_behind(self, target: View, content: Array) -> None:
         """Each row waits until the next is computed. That needs room for two, not for all."""
         source, (rows, *dims) = self.source, target.dims
-        waiting = self.allocate(target.dtype, (2, *dims))
+        # Both start on a cache line, so that no vector of theirs lies across two.
+        line, size = max(1, _LINE_BYTES // target.dtype.itemsize), prod(dims)
+        if isinstance(size, Expr):
+            pitch: Dim = source.let_size(f"({spell_dim(size)} + {line - 1}) / {line} * {line}")
+        else:
+            pitch = size + -size % line
+        buffer = self.allocate(target.dtype, (2, pitch)).buffer
+        waiting = View(buffer, (2, *dims), (pitch, *View.of(buffer, dims).strides))
         with source.nest([rows + 1]) as (row,):
             with source.block(f"if ({spell_dim(row)} < {spell_dim(rows)})"):
                 newer = _row_of(waiting, source.let_size(f"{spell_dim(row)} & 1"))
