@@ -36,6 +36,8 @@ def lower_callback(
     assert choice is not None
     while inputs and inputs[-1] is None:
         inputs.pop()
+    if isinstance(choice.implementation, ObjectKernel):
+        choice.implementation.operator.signature.check(inputs, ctx.node.attributes)
     function, attributes = _bound(choice, inputs, _attributes_of(ctx.node, choice))
     if not (packed or choice.overrides) and (library := _library_of(choice, ctx.node)):
         call = ctx.builder.externals.builtin(
