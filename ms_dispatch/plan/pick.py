@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ms_dispatch import native, operators
@@ -16,41 +15,20 @@ from ms_dispatch.dispatch.registry import is_ours, snapshot_of
 from ms_dispatch.dispatch.routes import Frozen
 from ms_dispatch.errors import DispatchError, ShapeError
 from ms_dispatch.graph import Choice, Graph, Node, NodeOrigin, Spec
-from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.lowering.bfloat import allowing
 from ms_dispatch.opdef.rules import frozen
 from ms_dispatch.plan import precision
-from ms_dispatch.plan.formats import formats_of, layout_rank, missing_weights
+from ms_dispatch.plan.contest import Contest
+from ms_dispatch.plan.formats import formats_of
 from ms_dispatch.plan.overrides import Overrides
 from ms_dispatch.plan.snapshot import Candidates, Snapshot
 from ms_dispatch.storage.configs import Format
 
 if TYPE_CHECKING:
     from ms_dispatch.dispatch.pins import PinEntry
-    from ms_dispatch.dispatch.traits import Traits
     from ms_dispatch.plan.backend import Backend
 
 Specs = Sequence[Spec | None]
-
-
-@dataclass(eq=False, slots=True)
-class _Contest:
-    """An op's kernels, matched against the types of a node."""
-
-    arrays: Mapping[ranking.Slot, Traits]
-    matches: list[ranking.Match]
-    pins: Sequence[PinEntry]
-    #: For a fused form, the pins of the op that it adds an epilogue to.
-    origins_pins: Sequence[PinEntry]
-    allows_native: bool
-    #: The choice for every node of these types, once it is made, if it `is_on_types_alone`.
-    settled: Choice | None = None
-
-    @property
-    def is_on_types_alone(self) -> bool:
-        """Whether no predicate, cost or pin has a say."""
-        fitting = (match.kernel for match in self.matches if not match.objections)
-        return not (self.pins or self.origins_pins or any(k.when or k.cost for k in fitting))
 
 
 class Picker:
@@ -79,7 +57,7 @@ class Picker:
         self.is_for_export = backend is not None
         self._overrides, self._formats = Overrides(snapshot), snapshot.formats
         self._is_all_ours: dict[OpEntry, bool] = {}
-        self._contests: dict[Hashable, _Contest] = {}
+        self._contests: dict[Hashable, Contest] = {}
         self._instances: dict[Hashable, Instances] = {}
         if graph is not None:
             self._overrides.validate(graph.walk())
@@ -173,7 +151,9 @@ class Picker:
         formats = self.formats_of(node)
         kind = (*key, *formats.items())
         if kind not in self._contests:
-            self._contests[kind] = self._contest(found, node, results, origin, formats)
+            self._contests[kind] = Contest(
+                self.snapshot, found, node, results, origin, formats, self._uses_tiles
+            )
         contest = self._contests[kind]
         if contest.settled is not None:
             return contest.settled
@@ -234,78 +214,7 @@ class Picker:
             raise DispatchError(f"{given} cannot run it: {verdict.reason}")
         return None
 
-    def _contest(
-        self,
-        found: Candidates,
-        node: Node,
-        results: Sequence[Spec] | None,
-        origin: str | None,
-        formats: Mapping[int, Format],
-    ) -> _Contest:
-        specs, is_synthetic = node.input_specs, node.origin is NodeOrigin.SYNTHETIC
-        allows_native = results is not None and all(
-            is_numeric(spec.dtype) for spec in (*specs, *results) if spec
-        )
-        kernels = [
-            kernel
-            for kernel in found.kernels
-            if (allows_native or not kernel.native)
-            and (not kernel.outputs or self._can_give(kernel, results))
-        ]
-        if not self._uses_tiles:
-            kernels = [kernel for kernel in kernels if not kernel.level.endswith("+amx")]
-        plain = self.snapshot.builtin(origin) if origin else None
-        if plain is not None:
-            left = {(each.name, each.place.precision) for each in plain.kernels if each.builtin}
-            kernels = [k for k in kernels if not k.level or (k.name, k.place.precision) in left]
-        arrays = ranking.arrays_of(found.op, specs, {}, planning=True)
-        kernels = ranking.near_in_precision(found.op, kernels, self.snapshot.places, arrays)
-        # An op has kernels for many precisions, and the others serve only to explain a fallback.
-        likely = self._of_given_precision(found.op, kernels, arrays)
-        matches = self._matches(found.op, likely, node, arrays, formats)
-        if len(likely) < len(kernels) and _may_fall_back(matches):
-            matches = self._matches(found.op, kernels, node, arrays, formats)
-        fitting = [match.kernel for match in matches if not match.objections]
-        in_play = ranking.pins_in_play(found.pins, fitting, arrays)
-        pins = [pin for pin in in_play if pin.kernel.level or not is_synthetic]
-        return _Contest(arrays, matches, pins, plain.pins if plain else (), allows_native)
-
-    def _of_given_precision(
-        self, op: OpEntry, kernels: list[KernelEntry], arrays: Mapping[ranking.Slot, Traits]
-    ) -> list[KernelEntry]:
-        """Leaves out kernels that cannot fit, as no input has or may be given their precision."""
-        given = {traits.precision for at, traits in arrays.items() if at not in op.operands}
-        if not given:
-            return kernels
-        possible = {ANY, *given, *(place.precision for place in self.snapshot.places)}
-        return [kernel for kernel in kernels if kernel.place.precision in possible or kernel.inputs]
-
-    def _matches(
-        self,
-        op: OpEntry,
-        kernels: Sequence[KernelEntry],
-        node: Node,
-        arrays: Mapping[ranking.Slot, Traits],
-        formats: Mapping[int, Format],
-    ) -> list[ranking.Match]:
-        """In the order of choice, with the storage formats taken into account."""
-        places = self.snapshot.places
-        matches = [
-            match._replace(
-                objections=(*match.objections, *missing_weights(match.kernel, formats)),
-                layout_rank=layout_rank(match.kernel, node, formats),
-            )
-            if formats or match.kernel.declared.weights
-            else match
-            for match in ranking.match_kernels(op, kernels, places, arrays, node.opset)
-        ]
-        if formats:
-            matches.sort(key=lambda match: match.order)
-        if node.origin is NodeOrigin.SYNTHETIC:
-            matches.sort(key=lambda match: not match.kernel.builtin)
-        return matches
-
-    def _winner(self, contest: _Contest, node: Node) -> Verdict | None:
+    def _winner(self, contest: Contest, node: Node) -> Verdict | None:
         specs, attributes = node.input_specs, node.attributes
         pins = [pin for pin in contest.pins if pin.fits(*specs, **attributes)]
         pins += [pin for pin in contest.origins_pins if pin.fits_fused(specs, attributes)]
@@ -314,7 +223,7 @@ class Picker:
         else:
             verdict = precision.first_choice(self._precision, node, contest.matches, pins)
         if verdict and verdict.kernel is verdict.kernel.op.reference and self.prefers_tuned:
-            return verdict._replace(reason=_why_numpy(verdict, contest))
+            return verdict._replace(reason=contest.why_numpy(verdict))
         return verdict
 
     def _first_of(
@@ -337,15 +246,6 @@ class Picker:
                     kernel, True, f"the best that takes the node as of opset {node.opset}"
                 )
         return None
-
-    def _can_give(self, kernel: KernelEntry, results: Sequence[Spec] | None) -> bool:
-        """A result declared in another precision than the model's needs the scope's consent."""
-        named = {ANY, *(place.precision for place in self.snapshot.places)}
-        return all(
-            place.precision in named or place.precision == str(results[at].dtype)
-            for at, place in kernel.outputs.items()
-            if results and at < len(results)
-        )
 
     def _choose_at_run_time(self, node: Node, found: Candidates) -> Choice | None:
         """For inputs whose types are not known until they exist."""
@@ -404,14 +304,6 @@ def _held_by(pin: PinEntry, choice: Choice, is_fused: bool) -> Choice:
     return choice._replace(fusable=fusable, is_pinned=pin.holds_back_rewrites)
 
 
-def _may_fall_back(matches: Sequence[ranking.Match]) -> bool:
-    """Whether the reference may win, as no kernel before it is sure to take the node."""
-    for kernel, _, objections, *_ in matches:
-        if not objections and (kernel is kernel.op.reference or kernel.when is None):
-            return kernel is kernel.op.reference
-    return True
-
-
 def _is_for_run_time(node: Node, found: Candidates) -> bool:
     return not node.reads_only_arrays and _has_users_kernels(found)
 
@@ -452,16 +344,3 @@ def _apply_users_rule(found: Candidates, /, *specs: Any, **attributes: Any) -> t
         raise ShapeError(f"a shape rule gives an msd.Spec for each output, not {results!r}")
     # A rule that hands back an input's Spec means its type and shape, not its value.
     return tuple(Spec(result.dtype, result.shape) for result in results)
-
-
-def _why_numpy(verdict: Verdict, contest: _Contest) -> str:
-    others = [match for match in contest.matches if match.kernel is not verdict.kernel]
-    if verdict.pin or not (others or verdict.kernel.builtin):
-        return f"its NumPy reference: {verdict.reason}"
-    if not others and contest.allows_native:
-        return "fell back to NumPy: the op has no other kernel"
-    if not others:
-        return "fell back to NumPy: no native kernel takes its types"
-    nearest = min(others, key=lambda match: ranking.distance(match, contest.arrays))
-    cause = "; ".join(nearest.objections) or "its when= predicate is false"
-    return f"fell back to NumPy: the nearest kernel is {nearest.kernel.name}, but {cause}"
