@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from importlib.machinery import ExtensionFileLoader
 from types import FrameType
 
 from ms_dispatch import system
@@ -77,9 +78,15 @@ def _has_gil() -> bool:
 def _timed(imports: Sequence[str]) -> list[str]:
     """Of nested imports, those that each get their own patience.
 
-    A child can load our modules afresh, so they count as one. It may not be so with others'.
+    Those that a child can load afresh count as one.
     """
-    return [*imports[:1], *(name for name in imports[1:] if not _is_library_module(name))]
+    return [*imports[:1], *(name for name in imports[1:] if not _loads_afresh(name))]
+
+
+def _loads_afresh(name: str) -> bool:
+    """Whether it is one of our Python modules. A compiled one is initialized once, if only half."""
+    loader = getattr(sys.modules.get(name), "__loader__", None)
+    return _is_library_module(name) and not isinstance(loader, ExtensionFileLoader)
 
 
 def _survey_module_locks(has_all_locks: bool) -> tuple[list[str], set[str]]:

@@ -74,6 +74,42 @@ def test_a_pool_of_forks_waits_for_a_stalled_import_only_once():
     """).split() == ["0", "0"]
 
 
+def test_a_fork_waits_for_a_compiled_module_though_its_importer_was_given_up():
+    assert run_script("""
+        import os, signal, sys, threading, time
+        import numpy as np
+        import ms_dispatch as msd
+        from ms_dispatch.dispatch import forks
+
+        def stall(event, arguments):
+            if event != "exec" or threading.current_thread() is not loader:
+                return
+            spec = getattr(sys.modules.get("ms_dispatch.graph.spec"), "__spec__", None)
+            if getattr(spec, "_initializing", False):
+                in_compiled.set(), time.sleep(0.5)
+            elif "ms_dispatch.graph" in sys.modules:
+                in_python.set(), forked.wait()
+
+        def fork():
+            if (child := os.fork()) == 0:
+                signal.alarm(60)
+                os._exit(msd.ops.softmax(x).tolist() != [1])
+            print(os.waitpid(child, 0)[1])
+
+        x = np.ones(1, "f4")
+        in_python, in_compiled, forked = (threading.Event() for _ in range(3))
+        loader = threading.Thread(target=lambda: msd.ops.softmax(x), daemon=True)
+        sys.addaudithook(stall), loader.start(), in_python.wait()
+        forks._PATIENCE_SECONDS = 0.05
+        fork()
+        forked.set()
+        assert in_compiled.wait(60)
+        forks._PATIENCE_SECONDS = 1000
+        fork()
+        sys.stdout.flush(), os._exit(0)
+    """).split() == ["0", "0"]
+
+
 PLUGIN = """
 import os, __main__
 import ms_dispatch as msd
