@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from ms_dispatch.graph import Constant
+from ms_dispatch.graph import Constant, Dim
 from ms_dispatch.lowering.bfloat import SPLITS, Split
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.weights import channels_last, packed, with_adjacent_channels
@@ -17,7 +17,7 @@ from ms_dispatch.operators.conv import _bfloat, _pruned, _winograd
 from ms_dispatch.operators.conv._convolve import Convolution, Emit
 from ms_dispatch.operators.conv._layer import Layer
 from ms_dispatch.operators.linalg.gemm import call_gemm
-from ms_dispatch.operators.linalg.paired import call_paired, pays
+from ms_dispatch.operators.linalg.paired import call_paired, pairing_of, pays
 from ms_dispatch.program import Tensor
 from ms_dispatch.storage.builtin import PANEL
 
@@ -40,6 +40,8 @@ _MAX_SHALLOW_WEIGHTS = 8192
 _MAX_SHALLOW_DEPTH = 512
 #: With fewer, putting each sum in its place costs as much as the skipped ones would.
 _MIN_PRUNED_INPUTS = 64
+#: A smaller layer spends what pairing saves on copies of its windows, or of its filters.
+_MIN_UNFOLDED_INPUTS, _MIN_UNFOLDED_OUTPUTS, _MIN_UNFOLDED_PIXELS = 48, 128, 96
 
 
 class Algorithm(NamedTuple):
@@ -124,6 +126,29 @@ def paired(ctx: LoweringContext, conv: Convolution) -> None:
         direct(ctx, conv)
 
 
+def _unfolded_cost(layer: Layer, level: str) -> float:
+    is_wide = layer.inputs >= _MIN_UNFOLDED_INPUTS and layer.outputs >= _MIN_UNFOLDED_OUTPUTS
+    suits = is_wide and pays(level, layer.pixels, layer.inputs, layer.outputs)
+    return 0.93 if suits and layer.has_pixels(_MIN_UNFOLDED_PIXELS) else _SLOWER
+
+
+@algorithm(
+    when=lambda layer: layer.groups == 1 and layer.inputs >= PANEL and not layer.is_pixelwise,
+    cost=_unfolded_cost,
+    when_filters=lambda filters, is_transposed: not is_transposed,
+)
+def unfolded(ctx: LoweringContext, conv: Convolution) -> None:
+    """Any other layer as a paired product, whose rows are copies of the windows."""
+    panels = conv.panels(ctx)
+    steps = [_pixel_step(image) if image else 0 for image in (conv.y, conv.residual)]
+    pairing = pairing_of(ctx, ctx.reshape(panels, panels.shape[1:]))
+    if pairing is None or steps[0] is None or steps[1] is None:
+        direct(ctx, conv)
+        return
+    x, params = with_adjacent_channels(ctx, conv.x), (pairing.block_depth, steps[0], steps[1])
+    conv.call(ctx, "conv_unfolded_f32", x, panels, pairing.table, params=params)
+
+
 def _can_be_pruned(layer: Layer) -> bool:
     return _is_product(layer) and _MIN_PRUNED_INPUTS <= layer.inputs <= _MAX_SHALLOW_DEPTH
 
@@ -154,9 +179,14 @@ def _as_product(ctx: LoweringContext, conv: Convolution) -> tuple[list[Tensor | 
 
 def _is_one_product(conv: Convolution) -> bool:
     """Its outputs must be evenly spaced, and those of a ConvTranspose's phase may not be."""
-    batch, channels, height, width = conv.y.shape
-    rows = conv.y.transposed(channels_last(4)).reshaped((batch * height * width, channels))
-    return conv.layer.is_pixelwise and rows is not None
+    return conv.layer.is_pixelwise and _pixel_step(conv.y) is not None
+
+
+def _pixel_step(image: Tensor) -> Dim | None:
+    """How far apart its pixels are, if that is even."""
+    batch, channels, height, width = image.shape
+    rows = image.transposed(channels_last(4)).reshaped((batch * height * width, channels))
+    return None if rows is None else rows.strides[0]
 
 
 def _pixel_rows(ctx: LoweringContext, image: Tensor) -> Tensor:

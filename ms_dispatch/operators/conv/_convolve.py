@@ -71,10 +71,13 @@ class Convolution(NamedTuple):
         filters: Tensor,
         *more: Tensor,
         extension: str = "",
+        params: tuple[Dim, ...] = (),
     ) -> None:
-        """Calls a C kernel that takes the arguments of kernels/conv/conv.c, and then `more`."""
+        """Calls a C kernel that takes the arguments of kernels/conv/conv.c, and then these."""
         inputs = [x, filters, self.scale, self.bias, self.residual, *more]
-        ctx.call(kernel, inputs, [self.y], self._params, macs=self.macs, extension=extension)
+        ctx.call(
+            kernel, inputs, [self.y], (*self._params, *params), macs=self.macs, extension=extension
+        )
 
     def panels(self, ctx: LoweringContext) -> Tensor:
         """Each group's filters as "filter_panels"."""

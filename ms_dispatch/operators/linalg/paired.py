@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,6 +31,15 @@ _ROWS_FOR_COPIES = 40
 _LEAST_WORTH = 1.5
 
 
+class Pairing(NamedTuple):
+    """What a kernel needs beside the panels."""
+
+    table: Tensor
+    block_depth: int
+    #: From so many rows on, pairing is the quicker.
+    fewest_rows: int
+
+
 def pays(level: str, rows: Dim, depth: Dim, columns: Dim) -> bool:
     """Whether pairing is the quicker. The kernel looks at an open number of rows itself."""
     if level != "avx2" or not native.has_separate_adders():
@@ -48,18 +58,25 @@ def call_paired(
     """Takes the arguments of the plain kernel, and calls that where the weights do not suit."""
     panels = inputs[1]
     assert panels is not None
-    if panels.is_constant and panels.size and out.ndim == 2:
+    if out.ndim == 2 and (pairing := pairing_of(ctx, panels)):
+        params = *epilogue.params, pairing.block_depth, pairing.fewest_rows
+        ctx.call("gemm_paired_f32", [*inputs, pairing.table], [out], params, macs=macs)
+    else:
+        ctx.call("gemm_f32", inputs, [out], epilogue.params, macs=macs)
+
+
+def pairing_of(ctx: LoweringContext, panels: Tensor) -> Pairing | None:
+    """For the panels of one matrix. None, with a note, where they do not suit."""
+    if panels.is_constant and panels.size:
         depth = int(panels.shape[1])
         blocks = -(-depth // _BLOCK_DEPTH)
         block_depth = -(-depth // (blocks * PANEL)) * PANEL
         table = ctx.derive(panels, "pairing", partial(_table, block_depth=block_depth))
         worths, measures = np.split(np.asarray(table.value), [block_depth], 1)
         if _is_promising(worths):
-            params = *epilogue.params, block_depth, _fewest_rows(measures)
-            ctx.call("gemm_paired_f32", [*inputs, table], [out], params, macs=macs)
-            return
+            return Pairing(table, block_depth, _fewest_rows(measures))
     ctx.note("these weights cannot be paired")
-    ctx.call("gemm_f32", inputs, [out], epilogue.params, macs=macs)
+    return None
 
 
 def _table(panels: Array, block_depth: int) -> Array:

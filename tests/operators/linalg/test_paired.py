@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ms_dispatch as msd
-from ms_dispatch import native
+from ms_dispatch import native, operators
 from ms_dispatch.graph import Constant
 from ms_dispatch.lowering.epilogue import Activation, Epilogue
 from tests.support.cases import check_op, fitting_kernels, removed, runs_of
@@ -150,12 +150,31 @@ def test_pointwise_convolutions():
     check_op("ConvTranspose", x, w, constants=(1,), runs="conv_transpose_paired", atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "window"),
+    [
+        ((2, 37, 19, 21), (21, 37, 3, 3), {"strides": [2, 2], "pads": [1, 1, 1, 1]}),
+        ((1, 70, 9, 7), (35, 70, 1, 1), {"strides": [2, 1]}),
+        ((1, 19, 8, 9), (40, 19, 2, 5), {"dilations": [3, 1], "pads": [9, 0, 2, 4]}),
+        ((3, 300, 11), (9, 300, 2), {"pads": [1, 0]}),
+        ((1, 17, 3, 5, 4), (9, 17, 2, 2, 2), {}),
+    ],
+)
+def test_unfolded_convolutions(x_shape, w_shape, window):
+    x, w = with_value(random(*x_shape), 100, 3), random(*w_shape, seed=1) / 16
+    residual = random(*operators.load("Conv").reference(x, w, **window).shape)
+    inputs = x, w, random(len(w)), random(len(w), seed=1), residual
+    options = {"constants": (1,), "runs": "conv_unfolded", "atol": 1e-4}
+    check_op("ms_dispatch::FusedConv", *inputs, **options, **window)
+
+
 @pytest.mark.usefixtures("msd_registries")
 @pytest.mark.parametrize(
     ("op", "x_shape", "w_shape", "plain", "paired"),
     [
         ("MatMul", (2, 32, 128), (128, 96), "matmul", "matmul_paired"),
         ("Conv", (1, 128, 8, 8), (96, 128, 1, 1), "conv_pointwise", "conv_paired"),
+        ("Conv", (1, 48, 12, 11), (128, 48, 2, 1), "conv_direct", "conv_unfolded"),
     ],
 )
 def test_it_is_chosen_where_adders_are_separate(op, x_shape, w_shape, plain, paired):
