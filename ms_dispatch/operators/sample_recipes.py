@@ -135,6 +135,7 @@ def _products(x: Draw) -> Iterator[Case]:
     ):
         yield call(x(*a), x(*b))
     yield call(x(5, 67), pack(x(67, 3), "panels"))
+    yield call(x(43, 67), pack(x.small(67, 35), "panels"))
 
 
 @recipe("ms_dispatch::Solve", "ms_dispatch::Cholesky")
@@ -176,6 +177,9 @@ def _cases_of_algorithms(x: Draw) -> Iterator[Case]:
     yield call(x(1, 3, 5, 37), pack(x(3, 1, 1, 33), "filter_panels"), group=3)
     yield call(x(1, 20, 5, 7), x(20, 4, 3, 3), group=5)
     yield call(x(2, 19, 5, 7), x(19, 19, 1, 1))
+    filters = x.small(67, 67, 1, 1)
+    yield call(x(2, 67, 5, 7), pack(filters, "filter_panels"))
+    yield call(x(1, 67, 5, 7), pack(filters * (np.arange(67) < 9)[:, None, None], "filter_panels"))
 
 
 @recipe("ms_dispatch::ExpandedDepthwise")

@@ -103,6 +103,9 @@ class Machine:
     def isa_levels(self):
         return [(level, True) for level, _ in _native.isa_levels()]
 
+    def has_separate_adders(self):
+        return False
+
     def builtin_kernels(self):
         return self._kernels
 

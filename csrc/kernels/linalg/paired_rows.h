@@ -189,10 +189,16 @@ static __attribute__((noinline)) void place_rows(PairedBlock *block, const Produ
     }
   }
   block->paired_tiles = close_tile(block);
-  for (int at = 0; at < plain_count; at++) {
-    place_row(block, p.left + plain[at] * p.left_stride, p.depth, 1, row_of(&p, plain[at], 0, 1));
+  for (int first = 0; first < plain_count; first += PAIRED_ROWS, block->count += PAIRED_ROWS) {
+    const float *rows[PAIRED_ROWS];
+    UNROLLED for (int row = 0; row < PAIRED_ROWS; row++) {
+      const int64_t index = plain[min_i64(first + row, plain_count - 1)];
+      rows[row] = p.left + index * p.left_stride;
+      block->rows[block->count + row] = row_of(&p, index, 0, 1);
+    }
+    copy_rows(place_of(block, block->count), rows, (EachRow){1, 1, 1, 1}, PAIRED_ROWS, p.depth);
   }
-  block->tiles = close_tile(block);
+  block->tiles = block->count / PAIRED_ROWS;
 }
 
 #endif

@@ -219,12 +219,14 @@ MSD_INLINE void multiply_plainly(const PairedStrip *strip, PairedCursor at, cons
   fetch_destination(strip, rows);
   PairedSums sums;
   EACH_PAIRED_SUM(row, v) sums[row][v] = vf_zero();
-  for (int64_t k = 0; k < depth; k += GROUP_STEPS, at.inputs += GROUP_FLOATS) {
+  for (int64_t group = depth / GROUP_STEPS; group > 0; group--, at.inputs += GROUP_FLOATS) {
     UNROLLED for (int step = 0; step < GROUP_STEPS; step++, first += PANEL, second += PANEL) {
-      if (k + step == depth) break;
       if (starts_pair(step)) fetch_on(&at.fetches[subtracts_at(step)]);
       add_step(sums, at.inputs + step, vf_load(first), vf_load(second));
     }
+  }
+  for (int64_t step = 0; step < depth % GROUP_STEPS; step++, first += PANEL, second += PANEL) {
+    add_step(sums, at.inputs + step, vf_load(first), vf_load(second));
   }
   EACH_PAIRED_SUM(row, v) {
     sums[row][v] += addend_of(strip, &rows[row], v, strip->lanes[v], strip->accumulates);

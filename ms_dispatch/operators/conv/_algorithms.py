@@ -58,6 +58,8 @@ class Algorithm(NamedTuple):
     reads: str
     #: For one that multiplies in bfloat16.
     split: Split | None = None
+    #: Whether ConvTranspose has it too.
+    transposes: bool = True
 
     @property
     def name(self) -> str:
@@ -76,11 +78,12 @@ def algorithm(
     cost: Callable[[Layer, str], float],
     when_filters: Callable[[Constant, bool], bool] | None = None,
     reads: str = "filter_panels",
+    transposes: bool = True,
 ) -> Callable[[Emit], Emit]:
     """Declares `f(ctx, conv)`, whose name ends those of its kernels."""
 
     def declare(emit: Emit) -> Emit:
-        ALGORITHMS.append(Algorithm(emit, when, cost, when_filters, reads))
+        ALGORITHMS.append(Algorithm(emit, when, cost, when_filters, reads, transposes=transposes))
         return emit
 
     return declare
@@ -135,7 +138,8 @@ def _unfolded_cost(layer: Layer, level: str) -> float:
 @algorithm(
     when=lambda layer: layer.groups == 1 and layer.inputs >= PANEL and not layer.is_pixelwise,
     cost=_unfolded_cost,
-    when_filters=lambda filters, is_transposed: not is_transposed,
+    when_filters=lambda filters, is_transposed: True,
+    transposes=False,
 )
 def unfolded(ctx: LoweringContext, conv: Convolution) -> None:
     """Any other layer as a paired product, whose rows are copies of the windows."""

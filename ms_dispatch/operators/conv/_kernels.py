@@ -52,6 +52,8 @@ class ConvKernels:
     def register(self, op: Operator, lower: Callable[..., Tensor]) -> None:
         """`lower` is a lowering that takes an algorithm's `emit` first."""
         for each in ALGORITHMS:
+            if self._is_transposed and not each.transposes:
+                continue
             op.native(
                 "float32",
                 name=f"{self._stem}_{each.name}",

@@ -22,7 +22,7 @@ def suits(filters: Constant, is_transposed: bool) -> bool:
         weights = filters.array.reshape(filters.shape[0], -1)
         samples = weights.flat[:: weights.size // _SAMPLES + 1]
         is_suspect = np.count_nonzero(np.abs(samples) < _FAINT) > len(samples) // 4
-        return is_suspect and _is_mostly_idle(~(np.abs(weights) < _FAINT))
+        return bool(is_suspect) and _is_mostly_idle(~(np.abs(weights) < _FAINT))
 
     return 0 not in filters.shape and filters.derive("is mostly idle", judge)
 
@@ -47,7 +47,7 @@ def _matrix(filters: Array) -> Array:
 
 def _live(is_used: Array, across: int) -> Array:
     """The first always counts, as the kernel needs."""
-    is_live = is_used.any(across)
+    is_live = np.array(is_used.any(across))
     is_live[0] = True
     return np.flatnonzero(is_live).astype(np.int64)
 

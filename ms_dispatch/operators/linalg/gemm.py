@@ -13,7 +13,7 @@ from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.epilogue import UNCHANGED, Epilogue
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.lowering.weights import packed
-from ms_dispatch.opdef.definition import Operator, weights_of
+from ms_dispatch.opdef.definition import Operator
 from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.operators.linalg import paired
 from ms_dispatch.program import Tensor, merge_axes
@@ -73,8 +73,8 @@ def _for_pairing(ctx: LoweringContext, right: Tensor) -> Tensor:
     return _in_panels(ctx, right)
 
 
-def _has_constant_matrix(a: Any, b: Any, *others: Any, **attributes: Any) -> bool:
-    return isinstance(b, Spec) and b.ndim == 2 and weights_of(b) is not None
+def _has_one_matrix(a: Any, b: Any, *others: Any, **attributes: Any) -> bool:
+    return bool(b.ndim == 2)
 
 
 def _rows(a: Any, b: Any, transA: int) -> Dim:
@@ -84,9 +84,9 @@ def _rows(a: Any, b: Any, transA: int) -> Dim:
 def _paired_cost(
     level: str, a: Any, b: Any, *others: Any, transA: int = 0, transB: int = 0, **_: Any
 ) -> float:
-    if not _has_constant_matrix(a, b):
-        return inf
-    return 0.8 if paired.pays(level, _rows(a, b, transA), *_depth_and_columns(b, transB)) else 1.25
+    """An eager call has one choice for all its shapes, so there it takes a pin."""
+    rows = _rows(a, b, transA) if isinstance(b, Spec) else 1
+    return 0.8 if paired.pays(level, rows, *_depth_and_columns(b, transB)) else 1.25
 
 
 def _for_splitting(ctx: LoweringContext, right: Tensor) -> Tensor:
@@ -130,14 +130,15 @@ def product_kernels(op: Operator, *precisions: str) -> Callable[[Callable[..., T
             reads={1: ("columns",)},
             weights=(1,),
         )(partial(lower, _by_columns))
-        # These costs read the rows, but `reads_only_weights` is for eager calls, which never ask.
         native(
             "float32",
             name="matmul_paired",
-            when=_has_constant_matrix,
+            when=_has_one_matrix,
             cost=_paired_cost,
             reads={1: ("panels",)},
+            weights=(1,),
         )(partial(lower, _for_pairing))
+        # These costs read the rows, but `reads_only_weights` is for eager calls, which never ask.
         for split in SPLITS:
             native(
                 "float32",
