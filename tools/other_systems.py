@@ -156,11 +156,14 @@ def install_windows_packages(packages: Path) -> None:
 
 def install_relays(packages: Path) -> None:
     """Stands in for the ziglang package, which users build with, and for the tests' `cc`."""
-    zig, cc = str(install_zig()), ["cc", "-target", "x86_64-windows-gnu", "-O2"]
-    relays = {packages / "ziglang" / "zig.exe": [zig], FOLDER / "bin" / "cc.exe": [zig, *cc]}
+    zig, cc = str(install_zig()), ["cc", "-target", "x86_64-windows-gnu", "-g0", "-O2"]
+    # zig takes minutes to build its C library, and does so for each CPU and each setting of -s.
+    # So the tests' programs share that of captured loops, and the relays that of setup.py.
+    tests_cc = [zig, *cc, "-march=x86_64_v3"]
+    relays = {packages / "ziglang" / "zig.exe": [zig], FOLDER / "bin" / "cc.exe": tests_cc}
     for relay, words in relays.items():
         relay.parent.mkdir(exist_ok=True)
-        run(zig, *cc, f'-DZIG="{shlex.join(words)}"', "tools/wine_relay.c", "-o", relay)
+        run(zig, *cc, "-s", f'-DZIG="{shlex.join(words)}"', "tools/wine_relay.c", "-o", relay)
     (packages / "ziglang" / "__init__.py").touch()
 
 

@@ -286,10 +286,12 @@ MATRIX_FUNCTIONS = {
     "without NaN": lambda x: [f(np.where(x > 1, np.nan, x), 1) for f in (np.nansum, np.nanmean)],
     "choices": lambda x: (np.select([x > 1, x > 0], [x, -x], 2), np.isclose(x, 0.5, atol=0.3)),
     "diagonals": lambda x: (np.trace(x), np.diag(x[0]), x.diagonal(2), np.diag(x @ x.T)),
-    "vectors": lambda x: (np.vecdot(x, x), np.matvec(x, W[:, 0]), np.linalg.multi_dot([x, W, W.T])),
+    "vectors": lambda x: (np.vecdot(x, x), np.linalg.multi_dot([x, W, W.T])),
     "windows": lambda x: (sliding_window_view(x, (2, 3)), sliding_window_view(x, 4, axis=-1)),
     "filters": lambda x: [np.convolve(x[0], W[0], mode) for mode in ("full", "same", "valid")],
 }
+if hasattr(np, "matvec"):  # from NumPy 2.2 on
+    MATRIX_FUNCTIONS["matvec"] = lambda x: np.matvec(x, W[:, 0])
 
 
 @pytest.mark.parametrize("name", MATRIX_FUNCTIONS)
