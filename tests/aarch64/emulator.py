@@ -4,7 +4,6 @@ Lowerings and packed formats do not depend on the ISA, so a Program planned here
 """
 
 import atexit
-import fcntl
 import functools
 import hashlib
 import os
@@ -14,6 +13,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+from filelock import FileLock
 
 from ms_dispatch import native
 from ms_dispatch.graph import Expr, hint
@@ -55,8 +55,7 @@ def _build():
         if "#define MSD_EXTENSIONS_ONLY" not in source.read_text()
         for level in (LEVELS if _has_dot_products(source) else ["neon"])
     ]
-    with open(folder / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileLock(folder / "lock"):
         if not server.exists():
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 objects = list(pool.map(lambda build: _compile(folder, *build), builds))
