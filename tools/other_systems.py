@@ -29,6 +29,8 @@ WINDOWS_TEST_PACKAGES = (
     *("pytest", "colorama", "onnxruntime", "cloudpickle", "cffi", "numba"),
     *("pandas", "tzdata", "psutil", "scipy", "joblib"),
 )
+#: These use `joblib.Parallel`, which by itself hangs on wine's pipes.
+HANG_UNDER_WINE = ("test_a_scripts_ops_reach_a_worker", "test_pools_imported_earlier_keep_the_swap")
 #: For code that nothing will run. Unoptimised, zig would add a sanitizer of its own accord.
 UNOPTIMISED = ("-O0", "-fno-sanitize=all")
 WINE_SETTINGS = {
@@ -192,7 +194,8 @@ def check_windows(pytest_arguments: list[str]) -> None:
         run_python(f"Z:{ROOT}/tools/stream_silero.py")
     arguments = pytest_arguments or WINDOWS_TESTS
     tests = [f"Z:{ROOT / word}" if word.startswith("tests") else word for word in arguments]
-    run_python("-m", "pytest", "-q", "-m", "not slow", "-o", "pythonpath=", *tests)
+    selection = ["-m", "not slow", "-k", f"not ({' or '.join(HANG_UNDER_WINE)})"]
+    run_python("-m", "pytest", "-q", *selection, "-o", "pythonpath=", *tests)
 
 
 def main() -> None:

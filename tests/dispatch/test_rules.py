@@ -129,7 +129,8 @@ def test_precisions_are_told_apart_by_dtype_not_by_type_number(op):
         tagging(op, index, "cpu", dtype)
     for _ in range(2):
         assert [op(np.zeros(2, dtype)) for dtype in dtypes] == list(range(len(dtypes)))
-    assert op(np.zeros(2, "q")) == op(np.zeros(2, "l")) == dtypes.index("int64")
+    for code in "ql":  # C's long has 32 bits on Windows
+        assert (op(np.zeros(2, code)) == dtypes.index("int64")) == (np.dtype(code).itemsize == 8)
 
 
 def test_numpy_scalars_count_as_arrays_by_position_only(op):
