@@ -200,9 +200,9 @@ VECTOR_INLINE vf vf_exp2_in_range(vf x) {
 /* GELU of `count` vectors, in place. Twice the tail of the normal distribution is (1 + u)^-16 for a
  * polynomial u. The first squarings leave the 1 out, as it would swallow the digits of u. */
 VECTOR_INLINE void vf_gelu_abreast(vf *x, int count) {
-  static const float series[] = {0.04986782f,      0.0211372469f,   0.00328627066f,
-                                 3.13883647e-05f,  4.82907926e-05f, 8.39225049e-06f,
-                                 -1.29467446e-06f, 1.69707789e-07f};
+  static const float series[] = {0.0498678759f,    0.0211366452f,   0.00328841619f,
+                                 2.79387114e-05f,  5.10798309e-05f, 7.2369553e-06f,
+                                 -1.06276275e-06f, 1.51900821e-07f};
   vf distance[MOST_GELUS_ABREAST], u[MOST_GELUS_ABREAST];
   ABREAST(distance, vf_abs(vf_at_most(x[v], vf_splat(20.0f))))
   ABREAST(u, vf_fma(distance[v], vf_splat(series[7]), vf_splat(series[6])))
