@@ -13,7 +13,7 @@ from importlib.machinery import PathFinder
 
 import numpy as np
 
-from ms_dispatch import cache_folder, lazy
+from ms_dispatch import cache_folder, lazy, system
 from ms_dispatch.cache_folder import Unusable
 from ms_dispatch.dispatch.entry_points import load_plugins
 from ms_dispatch.native.tables import cpu_features
@@ -98,7 +98,9 @@ def _digest_of_code() -> str:
         cache_folder.mark_used(memo)
         return str(known)
     digest = files.digest_of_files(sorted(code)).hex()
-    if max(changed for _, _, changed, _ in code.values()) < time.time_ns() - _SETTLED_NS:
+    last_change = max(changed for _, _, changed, _ in code.values())
+    # Without times of change, other code can have the same stamps.
+    if system.HAS_CHANGE_TIMES and last_change < time.time_ns() - _SETTLED_NS:
         with suppress(OSError, Unusable):
             cache_folder.create(folder)
             with files.writing(memo) as writer:
