@@ -24,7 +24,7 @@ from ms_dispatch.runtime.profiler import MAX_SPANS
 
 
 class _Run(NamedTuple):
-    """Times are nanoseconds on the monotonic clock."""
+    """Times are nanoseconds of `perf_counter`, which is the executor's clock on every system."""
 
     thread: int
     begin: int
@@ -35,7 +35,7 @@ class Recording:
     """The profiled runs of one session. They are written when `owner` dies, if not before."""
 
     def __init__(self, owner: object, file_prefix: str) -> None:
-        self.start_ns, self._origin = time.time_ns(), time.monotonic_ns()
+        self.start_ns, self._origin = time.time_ns(), time.perf_counter_ns()
         self._stem = f"{os.fsdecode(file_prefix)}_{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"
         self._folder = "" if os.path.isabs(self._stem) else os.getcwd()
         self._profilers: dict[runtime.NamedCall, runtime.Profiler] = {}
@@ -138,12 +138,12 @@ class Recording:
             return call(feed, control)
         if self._process != os.getpid():
             self._forget_the_parents_runs()
-        begin = time.monotonic_ns()
+        begin = time.perf_counter_ns()
         try:
             return profiler.run(call.prepare(feed), control)
         finally:
             if len(self._runs) < MAX_SPANS:
-                self._runs.append(_Run(threading.get_native_id(), begin, time.monotonic_ns()))
+                self._runs.append(_Run(threading.get_native_id(), begin, time.perf_counter_ns()))
 
     def _forget_the_parents_runs(self) -> None:
         self._process = os.getpid()

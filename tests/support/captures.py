@@ -12,6 +12,8 @@ _TOLERANCES = {2: 2e-2, 4: 3e-5, 8: 1e-9}
 
 def assert_alike(got, want, where="the result"):
     """The same types, structure, dtypes and shapes, and the same values up to rounding."""
+    if type(want) is np.intc:
+        want = np.int32(want)  # On Windows the one dtype has two classes, for int and for long.
     # A story that is told twice defines its classes twice.
     assert str(type(got)) == str(type(want)), f"{where} is a {type(got)}, not a {type(want)}"
     if isinstance(want, dict):
