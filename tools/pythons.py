@@ -30,6 +30,9 @@ UNAFFECTED = (
     "fusion/test_ill_conditioned_graphs.py",
 )
 NEARLY_ALL_TESTS = ("tests", *(f"--ignore=tests/{name}" for name in UNAFFECTED))
+#: These follow the newest onnx's own cases and list of ops.
+OF_THE_NEWEST_ONNX = ("conformance/test_node_tests.py", "conformance/test_operator_table.py")
+OLDEST_TESTS = (*NEARLY_ALL_TESTS, *(f"--ignore=tests/{name}" for name in OF_THE_NEWEST_ONNX))
 TEST_PACKAGES = """
     pytest pytest-benchmark pytest-xdist onnxruntime cffi cloudpickle dask[distributed] jinja2
     joblib ovld pandas psutil scikit-learn scipy skl2onnx tokenizers
@@ -46,7 +49,7 @@ class Setup:
 
 
 SETUPS = {
-    "3.12-oldest": Setup("3.12", NEARLY_ALL_TESTS, ("numpy==2.0.0", "onnx==1.19.0")),
+    "3.12-oldest": Setup("3.12", OLDEST_TESTS, ("numpy==2.0.0", "onnx==1.19.0")),
     "3.13": Setup("3.13", INTERPRETER_TESTS),
     "3.14": Setup("3.14", NEARLY_ALL_TESTS),
     "3.14t": Setup("3.14t", INTERPRETER_TESTS),

@@ -58,6 +58,8 @@ def _json_numbers(content: object, dtype: np.dtype) -> np.ndarray:
 def _to_integers(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if array.dtype.kind == "b" or array.dtype.name in ("float16", "float32"):
         array = array.astype(np.float64)
+    # NumPy 2.0 crashes on comparing swapped or scattered integers with one that they cannot hold.
+    array = array.astype(array.dtype.newbyteorder("="), order="C")
     info = None if dtype.kind == "b" else ml_dtypes.iinfo(dtype)
     least, most = (int(info.min), int(info.max)) if info else (0, 1)
     _require(array % 1 == 0, array, f"is no whole number, as {dtype} needs")

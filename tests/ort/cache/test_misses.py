@@ -184,7 +184,7 @@ def test_the_build_goes_by_the_content_of_the_code(tmp_path, monkeypatch):
         assert key._digest_of_code() == digests[-1]
         time.sleep(0.02)  # A file's times are coarse.
     assert digests[0] == digests[2] != digests[1]
-    os.utime(code, ns=(0, lazy.IMPORTED_AT_NS + 1))
+    os.utime(code, ns=(0, lazy.IMPORTED_AT_NS + 100))  # Windows counts in these steps.
     with pytest.raises(folder_module.Unusable, match="changed on disk"):
         key._digest_of_code()
 
