@@ -82,8 +82,9 @@ if platform.system() == "Linux":
     # A small eager call makes several calls into Python, and a jump saved on each is 4% of it.
     CXX_FLAGS.append("-fno-plt")
 PYTHON_ABI = sysconfig.get_config_var("EXT_SUFFIX").split(".")[1]
-#: What Cython prints for one release of NumPy may not compile against another.
-CYTHON_FOLDER = f"build/cython/numpy-{numpy.__version__}"
+#: What Cython prints for one release of NumPy may not compile against another. And builds for
+#: several Pythons may run at once.
+CYTHON_FOLDER = f"build/cython/{PYTHON_ABI}-numpy-{numpy.__version__}"
 PYTHON_HEADERS = (sysconfig.get_path("include"), numpy.get_include(), pybind11.get_include())
 if SYSTEM["IS_WINDOWS"]:
     # Python's headers work these out for MSVC alone, or not at all.
