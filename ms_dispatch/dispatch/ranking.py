@@ -251,7 +251,9 @@ def needs_view(kernel: KernelEntry, slot: Slot, traits: Traits) -> bool:
 
 
 def as_ndarray(array: Any) -> np.ndarray[Any, Any]:
-    return host_view(array) if hasattr(array, "__dlpack__") else np.asarray(array)
+    # NumPy 2.0 cannot pass a read-only array of its own through DLPack.
+    is_foreign = hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray)
+    return host_view(array) if is_foreign else np.asarray(array)
 
 
 def as_seen_by(kernel: KernelEntry, arguments: Arguments) -> list[Any]:

@@ -5,6 +5,7 @@ import struct
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx import defs
 
 from ms_dispatch import errors, operators
 from tests.support.cases import check_op
@@ -78,6 +79,7 @@ def test_packed_blocks_decode():
         unpack(data, format="gguf:iq2_xxs", shape=[256])
 
 
+@pytest.mark.skipif(not defs.has("DequantizePacked"), reason="this onnx is older than the op")
 def test_every_packed_format_agrees_with_onnx():
     """onnxruntime has no such op, so ONNX's own evaluator is the only second opinion."""
     from onnx.reference import ReferenceEvaluator
