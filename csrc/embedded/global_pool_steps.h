@@ -13,6 +13,6 @@ static void global_pool_steps(const SteppedPool *layer, const Band *band, const 
   }
   if (band->first + band->count < window->rows.in) return;
   for (int32_t i = 0; i < window->groups; i++) {
-    write_steps(&layer->y, y, i, pooled_steps(layer, &place, totals[i]));
+    write_steps(&layer->y, y, i, summed_steps(layer, &place, totals[i]));
   }
 }

@@ -7,7 +7,7 @@ static void pool_steps(const SteppedPool *layer, const Band *band, const void *x
     const Place place = place_of(window, band, pixel);
     for (int32_t channel = 0; channel < window->groups; channel++) {
       const int32_t total = pooled_total(layer, &place, place.rows, x, channel, empty_total(layer));
-      write_steps(&layer->y, y, written++, pooled_steps(layer, &place, total));
+      write_steps(&layer->y, y, written++, summed_steps(layer, &place, total));
     }
   }
 }

@@ -28,7 +28,7 @@ static inline int32_t pooled_total(const SteppedPool *layer, const Place *place,
   return total;
 }
 
-static inline int64_t pooled_steps(const SteppedPool *layer, const Place *place, int32_t total) {
+static inline int64_t summed_steps(const SteppedPool *layer, const Place *place, int32_t total) {
   const int64_t fine = (int64_t)total * layer->multiplier;
   const int32_t divisor = layer->pool.averages ? divisor_at(&layer->pool, place) : 1;
   return shifted_steps(divisor > 1 ? fine / divisor : fine, layer->shift);
