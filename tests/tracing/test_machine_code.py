@@ -69,6 +69,20 @@ def test_a_program_answers_alike_as_tasks_and_as_machine_code(name):
     assert not fast.explain().python_lines
 
 
+def test_a_loop_that_only_checks_becomes_machine_code():
+    def checked(x):
+        for sample in x:
+            if sample < 0:
+                raise ValueError("negative")
+        return x * 2
+
+    fast = compiled(checked, np.arange(50.0))
+    assert kernels(fast)[0] == "machine code"
+    assert_alike(fast(np.ones(50)), np.full(50, 2.0))
+    with pytest.raises(ValueError, match="negative"):
+        fast(-np.ones(50))
+
+
 def test_waiting_outlasts_a_start_that_another_thread_has_only_begun(monkeypatch):
     job, start, begun = Job(lambda: abs, lambda: None), threading.Thread.start, threading.Event()
 

@@ -57,6 +57,7 @@ def test_a_few_programs(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["none", "cc"])
 @pytest.mark.parametrize("seed", range(10, 200))
-def test_many_programs(seed, compiler, tmp_path, monkeypatch):
+def test_many_programs(seed, compiler, tmp_path, monkeypatch, recwarn):
     monkeypatch.setenv("CC", compiler)
     check(seed, tmp_path)
+    assert not [each for each in recwarn if "without machine code" in str(each.message)]

@@ -206,8 +206,7 @@ class Printer:
 
     def _gives_sizes(self, node: Node) -> bool:
         """Whether its result is a vector of dims, which `lookup` makes for whoever reads it."""
-        value = node.outputs[0]
-        if value is None or len(node.outputs) > 1 or node.subgraphs():
+        if len(node.outputs) != 1 or node.subgraphs() or (value := node.outputs[0]) is None:
             return False
         spec = self.types[value]
         return spec.ndim == 1 and spec.dtype == "int64" and items_of(spec) is not None
