@@ -22,9 +22,9 @@ MSD_INLINE double take_double(Fold fold, double partial, double value) {
     case FOLD_SUM_OF_SQUARES:
       return partial + value * value;
     case FOLD_MAXIMUM:
-      return (partial > value) | (partial != partial) ? partial : value;
+      return ((partial > value) | (partial != partial)) ? partial : value;
     case FOLD_MINIMUM:
-      return (partial < value) | (partial != partial) ? partial : value;
+      return ((partial < value) | (partial != partial)) ? partial : value;
     default:
       return partial * value;
   }

@@ -13,8 +13,8 @@ STEP(NAMED(negative), Element, Wrapping, -a)
 /* Rounded twice, so that fusing changes no result. */
 STEP(NAMED(multiply_add), Element, Wrapping, (a * b + c))
 
-MSD_INLINE Element NAMED(larger)(Element a, Element b) { return (a > b) | IS_NAN(a) ? a : b; }
-MSD_INLINE Element NAMED(smaller)(Element a, Element b) { return (a < b) | IS_NAN(a) ? a : b; }
+MSD_INLINE Element NAMED(larger)(Element a, Element b) { return ((a > b) | IS_NAN(a)) ? a : b; }
+MSD_INLINE Element NAMED(smaller)(Element a, Element b) { return ((a < b) | IS_NAN(a)) ? a : b; }
 STEP(NAMED(maximum), Element, Element, NAMED(larger)(a, b))
 STEP(NAMED(minimum), Element, Element, NAMED(smaller)(a, b))
 
