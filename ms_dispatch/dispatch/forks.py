@@ -101,7 +101,9 @@ def _survey_module_locks(has_all_locks: bool) -> tuple[list[str], set[str]]:
     importers = importers if has_all_locks else set(owners.values())
     importers -= {None, threading.get_ident()}
     awaited = [name for name, owner in owners.items() if owner in importers]
-    return _timed(awaited), owners.keys() - awaited
+    # A lock that is free now may be taken for us before the fork, as other threads keep running.
+    taken = {name for name, owner in owners.items() if owner is not None}
+    return _timed(awaited), taken.difference(awaited)
 
 
 def _survey_frames() -> tuple[list[str], set[str]]:

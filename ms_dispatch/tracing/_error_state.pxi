@@ -2,7 +2,8 @@
 
 cdef object error_state = None
 cdef dict of_warnings = vars(warnings)
-cdef bint filters_are_global = kHasGil and not getattr(sys.flags, "context_aware_warnings", False)
+cdef bint filters_are_global = not getattr(sys.flags, "context_aware_warnings", False)
+cdef object warnings_context = getattr(warnings, "_warnings_context", None)
 #: The latest error state and filters of warnings under which they would.
 cdef object quiet_state = MISS
 cdef tuple quiet_filters = ()
@@ -25,6 +26,18 @@ cdef inline bint has_items(object candidate, tuple items) noexcept:
     return True
 
 
+cdef object filters_in_force():
+    """Those of `warnings_filters`, without a call of Python. With no GIL, a list may change."""
+    if filters_are_global:
+        filters = of_warnings["filters"]
+    elif warnings_context is None:
+        return warnings_filters()
+    else:
+        context = warnings_context.get(None)
+        filters = of_warnings["filters"] if context is None else context._filters
+    return filters if kHasGil else list(filters)
+
+
 cdef bint is_quiet() except -1:
     global quiet_state, quiet_filters
     cdef PyObject *found = NULL
@@ -33,7 +46,7 @@ cdef bint is_quiet() except -1:
     PyContextVar_Get(<PyObject *>error_state, NULL, &found)
     state = <object>found if found != NULL else None
     Py_XDECREF(found)
-    filters = of_warnings["filters"] if filters_are_global else warnings_filters()
+    filters = filters_in_force()
     quiet_lock.lock()
     cdef bint is_known = state is quiet_state and has_items(filters, quiet_filters)
     quiet_lock.unlock()

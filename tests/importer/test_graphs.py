@@ -1,5 +1,7 @@
 """Names, order, scopes and functions."""
 
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -130,12 +132,19 @@ def test_subgraphs_nest_up_to_the_limit(depth):
         inner = branch.attribute.add(name="then_branch", type=onnx.AttributeProto.GRAPH).g
         inner.output.add(name=f"y{level + 1}")
     inner.node.append(node("Neg", "x", f"y{depth}"))
+    # Where protobuf is pure Python, it recurses several times for each level.
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + 10 * depth)
+    try:
+        content = proto.SerializeToString()
+    finally:
+        sys.setrecursionlimit(limit)
     if depth <= MAX_NESTING:
-        (y,) = open_session(proto.SerializeToString()).run(None, FLAG_AND_X)
+        (y,) = open_session(content).run(None, FLAG_AND_X)
         np.testing.assert_array_equal(y, -X["x"])
     else:
         with pytest.raises(msd.Error, match=f"limit of {MAX_NESTING}"):
-            importer.load(proto.SerializeToString())
+            importer.load(content)
 
 
 def test_functions_pass_attributes_defaults_and_missing_inputs():

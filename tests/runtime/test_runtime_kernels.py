@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import sysconfig
 import weakref
 
 import numpy as np
@@ -215,6 +216,10 @@ def several_states(**arguments):
     return open_session(net, **arguments).stream(state, {"past": np.zeros(0, np.float32)})
 
 
+@pytest.mark.skipif(
+    bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
+    reason="with no GIL, the test's weak references make an array count as shared",
+)
 def test_state_of_a_steady_shape_has_two_copies_and_a_growing_one_has_one():
     step, seen = several_states(), []
     for _ in range(7):

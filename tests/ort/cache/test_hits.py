@@ -1,5 +1,6 @@
 """A session from the plan cache offers all that a planned one does."""
 
+import importlib.util
 import os
 import pickle
 import shutil
@@ -26,6 +27,7 @@ from tests.support.caching import (
     warm,
 )
 from tests.support.models import model, node, random
+from tests.support.needs import require
 from tests.support.processes import run_script
 
 
@@ -60,6 +62,7 @@ def test_a_classifiers_maps_load_no_op_either(tmp_path):
 
 
 def test_kernels_on_strings_load_their_ops_only_for_what_they_do_not_know(tmp_path):
+    require(importlib.util.find_spec("re2"), "google-re2, which needs a GIL")
     grams = {"max_gram_length": 2, "min_gram_length": 1, "max_skip_count": 0, "mode": "TF"}
     grams |= {"ngram_counts": [0, 2], "ngram_indexes": [0, 1, 2]}
     split = {"mark": 0, "mincharnum": 1, "pad_value": "#", "tokenexp": "[a-z\u00e9]+"}
