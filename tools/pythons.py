@@ -35,7 +35,7 @@ OF_THE_NEWEST_ONNX = ("conformance/test_node_tests.py", "conformance/test_operat
 OLDEST_TESTS = (*NEARLY_ALL_TESTS, *(f"--ignore=tests/{name}" for name in OF_THE_NEWEST_ONNX))
 TEST_PACKAGES = """
     pytest pytest-benchmark pytest-xdist onnxruntime cffi cloudpickle dask[distributed] jinja2
-    joblib ovld pandas psutil scikit-learn scipy skl2onnx tokenizers
+    joblib ovld pandas psutil scikit-learn<1.10 scipy skl2onnx tokenizers
 """
 #: numba would hold NumPy back from its newest release, gevent needs a GIL, and torch is huge.
 SELECTION = ["-m", "not slow", "-k", "not numba and not gevent and not torch"]
