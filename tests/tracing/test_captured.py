@@ -4,7 +4,6 @@ import gc
 import importlib.util
 import linecache
 import pickle
-import sys
 import threading
 import time
 import types
@@ -16,7 +15,6 @@ import numpy as np
 import pytest
 
 import ms_dispatch as msd
-from ms_dispatch.tracing.float_errors import warnings_filters
 from tests.support.calls import python_calls
 from tests.support.captures import assert_alike, assert_compiled
 
@@ -219,7 +217,4 @@ def test_a_notebooks_cell_compiles(monkeypatch):
 def test_calls_after_the_first_stay_out_of_python():
     x, fast = np.ones(8), msd.capture(lambda x: np.tanh(x) * x + 1)
     fast(x)
-    # Where each context has warnings filters of its own, only Python can find them.
-    has_own_filters = getattr(sys.flags, "context_aware_warnings", False)
-    expected = python_calls(warnings_filters) if has_own_filters else 0
-    assert [python_calls(fast, x) for _ in range(5)] == [expected] * 5
+    assert [python_calls(fast, x) for _ in range(5)] == [0] * 5
