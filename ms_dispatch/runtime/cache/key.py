@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from importlib.machinery import PathFinder
+from importlib.machinery import EXTENSION_SUFFIXES, PathFinder
 
 import numpy as np
 
@@ -20,7 +20,8 @@ from ms_dispatch.native.tables import cpu_features
 from ms_dispatch.runtime.cache import files
 
 _NAME, _PACKAGE = lazy.__package__, os.path.dirname(lazy.__file__)
-_CODE = (".py", ".so", ".pyd")
+#: A checkout may also hold the modules of other Pythons, which are no part of this build.
+_CODE = (".py", *EXTENSION_SUFFIXES)
 #: No session runs any code from these, and looking at each file is a seventh of a warm start.
 SKIPPED_FOLDERS = ("__pycache__", "csrc", "cli", "codegen", "tracing")
 #: A file's times are coarse, so they tell nothing of one that changed more recently than this.
@@ -72,7 +73,7 @@ def _stamps_of_code() -> dict[str, files.Stamp]:
     code, folders = {}, [_PACKAGE]
     for folder in folders:
         for item in os.scandir(folder):
-            if item.name.endswith(_CODE):
+            if item.name[item.name.find(".") :] in _CODE:
                 code[item.path] = files.stamp_of(item.stat())
             elif item.name not in SKIPPED_FOLDERS and item.is_dir():
                 folders.append(item.path)
