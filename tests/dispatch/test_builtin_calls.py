@@ -135,11 +135,13 @@ class Foreign:
     """An array of some other library."""
 
     def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+        self._array = array
 
-    def __dlpack__(self): ...
+    def __dlpack__(self, **options):
+        return self._array.__dlpack__(**options)
 
-    def __dlpack_device__(self): ...
+    def __dlpack_device__(self):
+        return self._array.__dlpack_device__()
 
 
 def test_dlpack_arrays_are_viewed_not_copied():

@@ -77,12 +77,23 @@ def test_a_pool_of_forks_waits_for_a_stalled_import_only_once():
 def test_a_fork_waits_for_a_compiled_module_though_its_importer_was_given_up():
     assert run_script("""
         import os, signal, sys, threading, time
+        from importlib.machinery import ExtensionFileLoader
         import numpy as np
         import ms_dispatch as msd
         from ms_dispatch.dispatch import forks
 
+        def is_in_a_compiled_module():
+            specs = [getattr(module, "__spec__", None) for module in list(sys.modules.values())]
+            busy = [spec for spec in specs if getattr(spec, "_initializing", False)]
+            return any(isinstance(spec.loader, ExtensionFileLoader) for spec in busy)
+
         def stall(event, arguments):
-            if event != "exec" or threading.current_thread() is not loader:
+            if event not in ("exec", "import") or threading.current_thread() is not loader:
+                return
+            if event == "import":
+                # Else it might enter the next compiled module just as the fork stops waiting.
+                if in_compiled.is_set() and not is_in_a_compiled_module():
+                    threading.Event().wait()
                 return
             spec = getattr(sys.modules.get("ms_dispatch.graph.spec"), "__spec__", None)
             if getattr(spec, "_initializing", False):

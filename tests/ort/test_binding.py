@@ -17,12 +17,13 @@ X = random(2, 3)
 ADDRESS = X.ctypes.data
 NEGATION = model([node("Neg", "x", "y")], {"x": (np.float32, ["rows", 3])})
 ONE = {"one": np.float32(1)}
+needs_two_bits = pytest.mark.skipif(not hasattr(TensorProto, "INT2"), reason="onnx is too old")
 #: A type, five of its elements, and the bytes that hold them.
 PACKED = [
     (ml_dtypes.uint4, [1, 2, 3, 4, 15], "21430f"),
     (ml_dtypes.int4, [-1, 2, -8, 7, -2], "2f780e"),
-    (ml_dtypes.uint2, [1, 2, 3, 0, 3], "3903"),
-    (ml_dtypes.int2, [1, -2, -1, 0, -1], "3903"),
+    pytest.param(ml_dtypes.uint2, [1, 2, 3, 0, 3], "3903", marks=needs_two_bits),
+    pytest.param(ml_dtypes.int2, [1, -2, -1, 0, -1], "3903", marks=needs_two_bits),
 ]
 
 
@@ -199,6 +200,7 @@ def test_a_capsule_is_used_once_and_its_memory_lives_as_long_as_the_value(ort):
     assert alive() is None
 
 
+@pytest.mark.skipif(np.__version__.startswith("2.0."), reason="it exports no read-only array")
 def test_read_only_memory_stays_so():
     value = OrtValue.from_dlpack(np.broadcast_to(X, X.shape))
     with pytest.raises(msd.Error, match="read-only"):
