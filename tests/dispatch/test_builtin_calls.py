@@ -147,8 +147,13 @@ class Foreign:
 def test_dlpack_arrays_are_viewed_not_copied():
     a, out = random(4), np.zeros(4, np.float32)
     assert_same(add(Foreign(a), 1), a + 1)
-    add(a, Foreign(a), out=Foreign(out))
-    assert_same(out, a + a)
+    # An old NumPy imports every such array as read-only.
+    if np.from_dlpack(out).flags.writeable:
+        add(a, Foreign(a), out=Foreign(out))
+        assert_same(out, a + a)
+    else:
+        with pytest.raises(msd.Error, match="read-only"):
+            add(a, Foreign(a), out=Foreign(out))
     assert np.shares_memory(msd.op(lambda x: x)(Foreign(a)), a)
 
 
