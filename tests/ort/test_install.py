@@ -98,7 +98,7 @@ def test_the_c_library_is_found_where_it_was():
             importlib.resources.files("onnxruntime"),
             onnxruntime.__path__[0],
             Path(onnxruntime.__file__).parent,
-            Path(onnxruntime.capi.__file__).parents[1],
+            Path(onnxruntime.capi.__path__[0]).parent,
         ):
             assert list(Path(folder).glob("capi/*onnxruntime.*")), folder
         assert len(list(importlib.metadata.distributions(name="onnxruntime"))) == 1

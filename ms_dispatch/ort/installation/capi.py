@@ -37,8 +37,7 @@ def stand_in(ort: ModuleType, real_folder: Path | None, extension: ModuleType | 
 
     capi = vars(ort)["capi"] = _module(_PACKAGE)
     capi.__path__ = capi.__spec__.submodule_search_locations = path  # type: ignore[union-attr]
-    if path:
-        capi.__file__ = os.path.join(path[0], "__init__.py")
+    # It gets no `__file__`: one in the real folder is how programs tell that the real engine runs.
     exceptions = {
         name: value
         for name, value in vars(errors).items()
