@@ -316,28 +316,56 @@ MSD_INLINE int64_t take_integer(Fold fold, int64_t partial, int64_t value) {
   }
 }
 
-static int64_t finish_integer(const MsdCall *call, int64_t value) {
-  const int64_t finish = call->params[REDUCE_FINISH];
-  if (finish == FINISH_MEAN) return value / max_i64(call->params[REDUCE_COUNT], 1);
-  return finish == FINISH_ROOT ? (int64_t)sqrt((double)(uint64_t)value) : value;
+/* Holds the sum behind a mean or a norm, which may overflow where the result does not. */
+__extension__ typedef __int128 WideSum;
+
+/* Rounded towards zero. */
+static int64_t integer_mean(const MsdTensor *x, int64_t start, Lines lines) {
+  WideSum total = 0;
+  for (int64_t i = 0; i < lines.length; i++) {
+    total += load_integer(x->dtype, x->data, start + i * lines.step);
+  }
+  return (int64_t)(total / max_i64(lines.length, 1));
+}
+
+/* Rounded down, and at most the type's greatest value. */
+static int64_t integer_norm(const MsdTensor *x, int64_t start, Lines lines) {
+  const int64_t greatest = greatest_integer(x->dtype);
+  WideSum total = 0;
+  for (int64_t i = 0; i < lines.length; i++) {
+    const int64_t value = load_integer(x->dtype, x->data, start + i * lines.step);
+    total += (WideSum)value * value;
+    if (total >= (WideSum)greatest * greatest) return greatest;
+  }
+  /* Below this, a double's root rounds down to the right integer. */
+  if (total < INT64_C(1) << 52) return (int64_t)sqrt((double)(int64_t)total);
+  /* One step of Newton's method leaves the root or its successor. */
+  const WideSum guess = (uint64_t)sqrt((double)total), root = (guess + total / guess) / 2;
+  return (int64_t)(root * root > total ? root - 1 : root);
 }
 
 static void reduce_integer_lines(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {
   const MsdTensor x = call->inputs[0], y = call->outputs[0];
   const Lines lines = lines_of(&x);
   const Fold fold = (Fold)call->params[REDUCE_FOLD];
-  const int64_t identity = integer_identity(fold, x.dtype);
+  const int64_t identity = integer_identity(fold, x.dtype), finish = call->params[REDUCE_FINISH];
   for (int64_t line = begin; line < end; line++) {
     const int64_t start = line_start(lines, line);
     int64_t result = identity;
-    for (int64_t i = 0; i < lines.length; i++) {
-      result = take_integer(fold, result, load_integer(x.dtype, x.data, start + i * lines.step));
+    if (finish == FINISH_MEAN) {
+      result = integer_mean(&x, start, lines);
+    } else if (finish == FINISH_ROOT) {
+      result = integer_norm(&x, start, lines);
+    } else {
+      for (int64_t i = 0; i < lines.length; i++) {
+        result = take_integer(fold, result, load_integer(x.dtype, x.data, start + i * lines.step));
+      }
     }
-    store_integer(y.dtype, y.data, line, finish_integer(call, result));
+    store_integer(y.dtype, y.data, line, result);
   }
 }
 
-/* For booleans and every integer type but uint64. The output may be of another such type. */
+/* For booleans and every integer type but uint64. A mean or a norm must be the only pass. */
 static int reduce_integers(void *state, MsdCall *call) {
   const Lines lines = lines_of(&call->inputs[0]);
   const int64_t count = lines.outer * lines.inner;

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Sequence
-from math import prod
+from math import isqrt, prod
 from typing import Any
 
 import numpy as np
@@ -54,10 +54,11 @@ def _reduce_shape(
     return Spec(data.dtype, _reduced_shape(data.shape, folded, keepdims))
 
 
-def _runs(shape: Sequence[Dim], axes: Sequence[int]) -> list[tuple[int, int]]:
-    """The first and last axis of each stretch of `axes` that no kept axis of any extent parts."""
+def _runs(x: Tensor, order: Sequence[int], axes: Axes) -> list[tuple[int, int]]:
+    """Where in `order` each stretch of `axes` starts and ends. Axes of size 1 part none."""
+    shape = [x.shape[axis] for axis in order]
     runs: list[tuple[int, int]] = []
-    for axis in sorted(axes):
+    for axis in sorted(map(order.index, axes)):
         if same(shape[axis], 1):
             continue
         if runs and same(prod(shape[runs[-1][1] + 1 : axis]), 1):
@@ -67,29 +68,28 @@ def _runs(shape: Sequence[Dim], axes: Sequence[int]) -> list[tuple[int, int]]:
     return runs
 
 
-#: Emits one pass: `(task, lines, result, is_first, is_last, count of all folded elements)`.
+#: Of integers these take one pass, as no tensor's type could hold their partial sums.
+_WIDE_SUMS = ("ReduceMean", "ReduceL2")
+
+#: Emits one pass: `(ctx, lines, result, is_first, is_last, count of all folded elements)`.
 Pass = Callable[[LoweringContext, Tensor, Tensor, bool, bool, Dim], None]
 
 
 def _lower_in_passes(ctx: LoweringContext, x: Tensor, axes: Axes, emit: Pass) -> Tensor:
     """Folds one run of neighbouring axes at a time, in the order in which `x` is stored."""
     order, count = x.order, prod(x.shape[axis] for axis in axes)
-    stored = x.transposed(order)
+    if x.dtype.kind in "iu" and ctx.node.op in _WIDE_SUMS and len(_runs(x, order, axes)) > 1:
+        order = (*(axis for axis in order if axis not in axes), *axes)
     # With nothing to fold, lines of one element still get their square, root or logarithm.
-    runs = _runs(stored.shape, [order.index(axis) for axis in axes]) or [(0, -1)]
-    partial_dtype = np.int64 if x.dtype.kind in "iu" and ctx.node.op in _WIDE_SUMS else x.dtype
+    stored, runs = x.transposed(order), _runs(x, order, axes) or [(0, -1)]
     for first, last in runs:
         is_first, is_last = (first, last) == runs[0], (first, last) == runs[-1]
         shape = _reduced_shape(stored.shape, tuple(range(first, last + 1)), keepdims=1)
-        result = ctx.allocate(x.dtype if is_last else partial_dtype, shape)
+        result = ctx.allocate(x.dtype, shape)
         emit(ctx, as_lines(ctx, stored, first, last), result, is_first, is_last, count)
         stored = result
     restored = stored.transposed([order.index(axis) for axis in range(x.ndim)])
     return ctx.reshape(restored, ctx.specs[0].shape)
-
-
-#: An integer result of these fits its type even where the sum behind it does not.
-_WIDE_SUMS = ("ReduceMean", "ReduceL2")
 
 
 def _folding(fold: Fold, finish: Finish = Finish.NOTHING) -> Pass:
@@ -167,10 +167,14 @@ def reduce_sum(x: Array, axes: Axes) -> Any:
 @_reduction("ReduceMean", _folding(Fold.SUM, Finish.MEAN))
 def reduce_mean(x: Array, axes: Axes) -> Any:
     """The mean along `axes`. That of integers is rounded towards zero."""
-    total, count = x.sum(axes), prod(x.shape[axis] for axis in axes)
+    count = prod(x.shape[axis] for axis in axes)
     if is_float(x.dtype):
-        return total / count
-    return (total - np.fmod(total, max(count, 1))) // max(count, 1)
+        return x.sum(axes) / count
+
+    def mean(total: int) -> int:
+        return total // max(count, 1) if total >= 0 else -(-total // count)
+
+    return np.frompyfunc(mean, 1, 1)(x.astype(object).sum(axes))
 
 
 @_reduction("ReduceSumSquare", _folding(Fold.SUM_OF_SQUARES))
@@ -187,10 +191,11 @@ def reduce_l1(x: Array, axes: Axes) -> Any:
 
 @_reduction("ReduceL2", _folding(Fold.SUM_OF_SQUARES, Finish.ROOT))
 def reduce_l2(x: Array, axes: Axes) -> Any:
-    """The Euclidean norm along `axes`."""
-    wide = x if is_float(x.dtype) else x.astype(np.uint64)
-    norm = np.sqrt((wide * wide).sum(axes))
-    return norm if is_float(x.dtype) else norm.astype(np.int64)
+    """The Euclidean norm along `axes`. That of integers is rounded down, and saturates."""
+    if is_float(x.dtype):
+        return np.sqrt((x * x).sum(axes))
+    totals, greatest = np.sum(x.astype(object) ** 2, axes, object), _limits(x.dtype)[1]
+    return np.frompyfunc(lambda total: min(isqrt(total), greatest), 1, 1)(totals)
 
 
 @_reduction("ReduceProd", _folding(Fold.PRODUCT))

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import math
 
@@ -66,6 +67,40 @@ def test_integers_wrap_as_the_reference_does(kind, dtype):
 def test_an_integer_mean_rounds_towards_zero_and_does_not_overflow():
     x = np.array([[-7, 0], [2**31 - 1, 2**31 - 2]], np.int32)
     assert check_op("ReduceMean", x, [1], keepdims=0).tolist() == [-3, 2**31 - 2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "terms", "expected"),
+    [
+        ("Mean", "int64", [2**63 - 1] * 4, 2**63 - 1),
+        ("Mean", "int64", [-(2**63)] * 3 + [1 - 2**63], 1 - 2**63),
+        ("Mean", "uint64", [2**64 - 1] * 3 + [2**64 - 2], 2**64 - 2),
+        ("L2", "int64", [3 << 60, -4 << 60, 0, 0], 5 << 60),
+        ("L2", "int64", [2**62 + 1] + [0] * 3, 2**62 + 1),
+        # The sum is one short of a square.
+        ("L2", "int64", [2**61, 2**31, 0, 0], 2**61),
+        ("L2", "int32", [2**29, 2**15, 0, 0], 2**29),
+        ("L2", "uint64", [3 << 61, 4 << 61, 0, 0], 5 << 61),
+        ("L2", "int64", [-(2**63)] * 4, 2**63 - 1),
+        ("L2", "int32", [-(2**31)] * 4, 2**31 - 1),
+    ],
+)
+def test_integer_means_and_norms_are_exact_where_their_sums_overflow(kind, dtype, terms, expected):
+    x = np.repeat(np.array(terms, dtype).reshape(2, 1, 2), 3, axis=1)
+    run = getattr(msd.ops, f"reduce_{kind.lower()}")
+    if dtype != "uint64":
+        run = functools.partial(check_op, f"Reduce{kind}", threads=(1,))
+    assert run(x, [0, 2], keepdims=0).tolist() == [expected] * 3
+    assert run(np.array(terms, dtype), [0], keepdims=0).tolist() == expected
+
+
+@pytest.mark.parametrize("kind", ["Mean", "L2"])
+def test_integer_means_and_norms_of_every_set_of_axes(kind):
+    x = np.random.default_rng(0).integers(-(2**60), 2**60, (3, 4, 5))
+    for each in (x, x[:, :0], x[0, 0, 0, ...]):
+        for count in range(each.ndim + 1):
+            for axes in itertools.combinations(range(each.ndim), count):
+                check_op(f"Reduce{kind}", each, list(axes), threads=(1,), noop_with_empty_axes=1)
 
 
 def test_booleans_reduce_to_any_and_all():
