@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ms_dispatch.codegen.narrow_weights import levels_of
 from ms_dispatch.fusion.editor import Editor
-from ms_dispatch.fusion.patterns.quantized_layers import pooling_order
+from ms_dispatch.fusion.quantization import clamp_bounds, makes_new_values, pooling_order
 from ms_dispatch.fusion.subgraph import RESHAPES
 from ms_dispatch.graph import Node, Value, constant_of
 from ms_dispatch.operators.quantized.stepped import STEPPED, Steps
@@ -60,18 +59,13 @@ def _source(g: Editor, value: Value | None) -> _Data | None:
 
 def _move_integers(g: Editor, node: Node) -> Any:
     x, (_, *others) = _source(g, node.inputs[0]), node.inputs
-    if x is None or constant_of(x.value.spec):
+    if x is None or constant_of(x.value.spec) or makes_new_values(node):
         return None
     zero = g.constant(x.steps.zero, x.steps.dtype)
     if node.op == "Pad":
         if others[1:] and others[1] and g.scalar(others[1]) != 0:
             return None
         others[1:2] = [zero]
-    elif node.op == "Resize" and (
-        node.attributes.get("mode", "nearest") != "nearest"
-        or node.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-    ):
-        return None
     moved = g.add(node.op, x.value, *others, **node.attributes)
     parts = moved if isinstance(moved, tuple) else (moved,)
     return tuple(g.add("DequantizeLinear", y, np.float32(x.steps.scale), zero) for y in parts)
@@ -82,21 +76,16 @@ def _layer(g: Editor, quantize: Node) -> Value | None:
     if y is None:
         return None
     clamp = g.sole_producer(value, "Relu", "Clip")
-    if clamp and (clamped := _clamped(g, clamp, y)):
-        value, y = clamp.inputs[0], clamped
+    if clamp and (bounds := clamp_bounds(g, clamp)):
+        value, y = clamp.inputs[0], _within(y, bounds)
     if x := _source(g, value):
         return _requantized(g, x, y)
     layer = g.sole_producer(value, *_LAYERS)
     return layer and _LAYERS[layer.op](g, layer, y)
 
 
-def _clamped(g: Editor, clamp: Node, y: Steps) -> Steps | None:
-    given = (*clamp.inputs, None, None)[1:3]
-    limits = (0, inf) if clamp.op == "Relu" else (-inf, inf)
-    low, high = (g.scalar(x) if x else limit for x, limit in zip(given, limits, strict=True))
-    if low is None or high is None or not low <= high:
-        return None
-    low, high = (np.rint(np.array([low, high]) / y.scale) + y.zero).clip(y.low, y.high).tolist()
+def _within(y: Steps, bounds: tuple[float, float]) -> Steps:
+    low, high = (np.rint(np.array(bounds) / y.scale) + y.zero).clip(y.low, y.high).tolist()
     return y._replace(low=int(low), high=int(high))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ms_dispatch.fusion.editor import Editor, is_pinned
 from ms_dispatch.fusion.patterns._affine import Affine, Precision, is_moderate, scales_exactly
-from ms_dispatch.fusion.patterns._quantization import (
+from ms_dispatch.fusion.quantization import (
     clamp_bounds,
     input_at,
     known_value,

@@ -9,20 +9,22 @@ import numpy as np
 
 from ms_dispatch import operators
 from ms_dispatch.fusion.editor import Editor
-from ms_dispatch.fusion.patterns._quantization import (
+from ms_dispatch.fusion.quantization import (
     Quantized,
     any_source_of,
     clamp_bounds,
     evaluate,
     input_at,
     known_value,
+    makes_new_values,
+    pooling_order,
     source_of,
     target_of,
 )
 from ms_dispatch.fusion.rewriting import Stage, rewrite
 from ms_dispatch.fusion.subgraph import RESHAPES
 from ms_dispatch.graph import Array, Node, Value, same, same_shape
-from ms_dispatch.opdef.rules import normalize_axes, reduced_axes
+from ms_dispatch.opdef.rules import normalize_axes
 from ms_dispatch.operators.quantized.integer import BYTE_TYPES
 
 _MOVEMENTS = (*RESHAPES, "Slice", "Gather", "Expand", "Tile")
@@ -35,12 +37,7 @@ _MAX_POOLED = 2**23
 @rewrite(*_MOVEMENTS, "DepthToSpace", "SpaceToDepth", "Resize", stage=Stage.QUANTIZED)
 def move_before_dequantizing(g: Editor, node: Node) -> Value | None:
     x = source_of(g, node.inputs[0])
-    if x is None:
-        return None
-    if node.op == "Resize" and (
-        node.attributes.get("mode", "nearest") != "nearest"
-        or node.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-    ):
+    if x is None or makes_new_values(node):
         return None
     return x.dequantized(g, g.add(node.op, x.data, *node.inputs[1:], **node.attributes))
 
@@ -182,16 +179,6 @@ def _average(
 def _average_pool(g: Editor, node: Node, y: Quantized, bounds: Bounds) -> Any:
     x = source_of(g, node.inputs[0])
     return x and _average(g, x, x.data, y, bounds, **node.attributes)
-
-
-def pooling_order(g: Editor, mean: Node) -> tuple[int, ...] | None:
-    """A mean over all axes but two is a global pool, in the order that has those two first."""
-    rank, axes = g.spec(mean.inputs[0]).ndim, input_at(mean, 1)
-    if axes is None:
-        return None
-    pooled = reduced_axes(rank, g.spec(axes))
-    kept = [axis for axis in range(rank) if axis not in pooled]
-    return (*kept, *pooled) if len(kept) == 2 and pooled else None
 
 
 def _mean(g: Editor, node: Node, y: Quantized, bounds: Bounds) -> Any:

@@ -48,7 +48,7 @@ def batch_normalization(
     """Standardises each channel. In training mode, also gives the updated `mean` and `var`."""
     require_float(x)
     check_per_channel(x, scale, bias, mean, var)
-    spread, wide = (-1, *[1] * (x.ndim - 2)), widened(x)
+    spread, wide = channel_shape(x), widened(x)
     centre, variance = widened(mean).reshape(spread), widened(var).reshape(spread)
     with np.errstate(all="ignore"):
         if training_mode:

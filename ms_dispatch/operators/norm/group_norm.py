@@ -12,6 +12,7 @@ from ms_dispatch.graph import Array, Dim, Spec
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import Builder, operator
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.opdef.widening import at_least_float32, cast
 from ms_dispatch.operators.norm._normalizing import (
     affine,
@@ -25,7 +26,7 @@ from ms_dispatch.program import Tensor
 _FLOAT = 1
 
 
-def _group_norm_shape(x: Spec, scale: Spec, bias: Spec, *, num_groups: Dim, **_: Any) -> Spec:
+def _group_norm_shape(x: Shaped, scale: Shaped, bias: Shaped, *, num_groups: Dim, **_: Any) -> Spec:
     if x.ndim < 2:
         raise ShapeError(f"the input needs a batch and a channel axis, but has rank {x.ndim}")
     check_per_channel(x, scale, bias)
@@ -45,10 +46,10 @@ def group_normalization(
     stash_type: int = _FLOAT,
 ) -> Array:
     """Standardises each image's groups of channels, then scales and shifts each channel."""
-    _group_norm_shape(*(Spec(a.dtype, a.shape) for a in (x, scale, bias)), num_groups=num_groups)
+    _group_norm_shape(x, scale, bias, num_groups=num_groups)
     groups = x.reshape(x.shape[0], num_groups, prod(x.shape[1:]) // num_groups)
     unit = standardize(groups, [2], epsilon)[0].reshape(x.shape)
-    spread = (-1, *[1] * (x.ndim - 2))
+    spread = channel_shape(x)
     return affine(unit, scale.reshape(spread), bias.reshape(spread), x.dtype)
 
 

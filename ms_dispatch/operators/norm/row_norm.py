@@ -112,9 +112,9 @@ def _expand_layer_norm(
     num_outputs: int = 1,
 ) -> Any:
     specs = [each and each.spec for each in (x, scale, bias)]
-    is_row_wise = _is_same_for_all_rows(*specs, axis=axis)
+    is_row_wise = _is_same_for_all_rows(*specs, axis=axis, stash_type=stash_type)
     is_float32 = all(spec is None or spec.dtype == np.float32 for spec in specs)
-    if is_row_wise and is_float32 and stash_type == _FLOAT:
+    if is_row_wise and is_float32:
         return None
     wide, axes = at_least_float32(g, x), _trailing_axes(x.spec, axis, *specs[1:])
     if wide.spec.dtype == np.float32:
@@ -208,7 +208,7 @@ def lower_row_norm(
     y, per_row = ctx.output(0, order), (*x.shape[:axis], *[1] * len(row_axes))
     source, target = (ctx.reshape(ctx.dense(t, order).transposed(order), lines) for t in (x, y))
     parameters = [each and _as_row(ctx, each, x.shape[axis:]) for each in (scale, bias)]
-    statistics = [ctx.allocate(x.dtype, per_row, order) for _ in range(2 * (num_outputs > 1))]
+    statistics = [ctx.allocate(x.dtype, per_row, order) for _ in range(2) if num_outputs > 1]
     params = (float(epsilon), int(is_centred))
     ctx.call(kernel, [source, *parameters], [target, *statistics], params, in_place=(0,))
     return (y, *statistics)[:num_outputs]

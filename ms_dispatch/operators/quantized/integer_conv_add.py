@@ -23,7 +23,7 @@ from ms_dispatch.operators.quantized.integer_conv import (
     integer_conv,
     integer_conv_shape,
 )
-from ms_dispatch.operators.quantized.integer_layers import Target, integer_add
+from ms_dispatch.operators.quantized.integer_layers import Target, integer_add, take_record
 from ms_dispatch.program import Tensor
 
 
@@ -36,17 +36,12 @@ class Sum(NamedTuple):
     sum_low: float = -inf
     sum_high: float = inf
 
-    @classmethod
-    def among(cls, attributes: dict[str, Any]) -> Sum:
-        """Takes its fields out of `attributes`."""
-        return cls(**{name: attributes.pop(name) for name in cls._fields if name in attributes})
-
     def target(self, residual: Array | Tensor) -> Target:
         return Target(number_of(residual.dtype), self.sum_zero, self.sum_low, self.sum_high)
 
 
 def _shape(*inputs: Any, **attributes: Any) -> Spec:
-    Sum.among(attributes)
+    take_record(Sum, attributes)
     *operands, residual = inputs
     y = integer_conv_shape(*operands, **attributes)
     is_alike = (residual.dtype, tuple(residual.shape)) == (y.dtype, y.shape)
@@ -76,7 +71,7 @@ def integer_conv_add(
     """The sum of a convolution, rounded to bytes, and a residual."""
     operands = x, w, x_zero, w_zero, scale, bias, y_zero
     _shape(*operands, residual, **attributes)
-    added = Sum.among(attributes)
+    added = take_record(Sum, attributes)
     y, zeros = integer_conv(*operands, **attributes), (int(y_zero.item()), added.residual_zero)
     target = added.target(residual)._asdict()
     result: Array = integer_add(y, residual, zeros=zeros, scales=added.scales, **target)
@@ -84,7 +79,7 @@ def integer_conv_add(
 
 
 def _product(ctx: LoweringContext, *inputs: Any, **attributes: Any) -> tuple[Product, Tensor]:
-    added = Sum.among(attributes)
+    added = take_record(Sum, attributes)
     *operands, residual = inputs
     product, result = conv_product(ctx, *operands, **attributes)
     params = (added.residual_zero, *map(float, added.scales), *added.target(residual).params)

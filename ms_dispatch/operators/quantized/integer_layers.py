@@ -7,7 +7,7 @@ bounded by `low` and `high`.
 from __future__ import annotations
 
 from math import inf, prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from ms_dispatch.opdef.rules import broadcast_shapes
 from ms_dispatch.operators.quantized.integer import BYTE_TYPES, bounds_within, rounded
 from ms_dispatch.program import Tensor, dense_strides, merge_axes
 
+Record = TypeVar("Record")
+
 
 class Target(NamedTuple):
     """The attributes that describe a layer's result."""
@@ -28,11 +30,6 @@ class Target(NamedTuple):
     low: float = -inf
     high: float = inf
 
-    @classmethod
-    def among(cls, attributes: dict[str, Any]) -> Target:
-        """Takes its fields out of `attributes`."""
-        return cls(**{name: attributes.pop(name) for name in cls._fields if name in attributes})
-
     def quantized(self, steps: Array) -> Array:
         return rounded(steps, self.y_zero, dtype_of(self.to), self.low, self.high)
 
@@ -40,6 +37,12 @@ class Target(NamedTuple):
     def params(self) -> tuple[int, int, int]:
         low, high = bounds_within(dtype_of(self.to), self.low, self.high)
         return self.y_zero, int(low), int(high)
+
+
+def take_record(record: type[Record], attributes: dict[str, Any]) -> Record:
+    """A named tuple, whose fields are taken out of `attributes`."""
+    fields = record._fields  # type: ignore[attr-defined]
+    return record(**{name: attributes.pop(name) for name in fields if name in attributes})
 
 
 def _steps(x: Array, zero: int, scale: float) -> Array:

@@ -16,7 +16,7 @@ from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.operators.conv.pool import average_pool, max_pool, pool_axes
 from ms_dispatch.operators.quantized.integer import BYTE_TYPES
 from ms_dispatch.operators.quantized.integer_conv import upright
-from ms_dispatch.operators.quantized.integer_layers import Target
+from ms_dispatch.operators.quantized.integer_layers import Target, take_record
 from ms_dispatch.program import Tensor
 
 
@@ -41,7 +41,7 @@ class Pooling(NamedTuple):
         **attributes: Any,
     ) -> Pooling:
         attributes.setdefault("to", number_of(x.dtype))
-        target = Target.among(attributes)
+        target = take_record(Target, attributes)
         if kernel_shape is None:
             slides = tuple(WindowAxis(1, size) for size in x.shape[2:])
         else:
@@ -57,7 +57,7 @@ def _pool_shape(x: Spec, **attributes: Any) -> Spec:
 @operator("ms_dispatch::IntegerAveragePool", shape=_pool_shape)
 def integer_average_pool(x: Array, *, x_zero: int, scale: float, **window: Any) -> Array:
     """The averages of `x - x_zero`, times `scale`, as the Target among the attributes."""
-    target = Target.among(window)
+    target = take_record(Target, window)
     window.setdefault("kernel_shape", x.shape[2:])
     return target.quantized(average_pool(x.astype(np.float64) - x_zero, **window) * scale)
 

@@ -102,19 +102,26 @@ class Layer:
             raise ShapeError(f"clip must be positive, not {self.clip}")
         return math.inf if self.clip is None else float(self.clip)
 
-    def functions(self) -> list[list[Epilogue | Function]]:
-        """The activations of each direction. They use up the alphas and betas in order."""
+    def activation_names(self) -> list[Sequence[str]]:
+        """Those of each direction."""
         count, directions = len(_DEFAULTS[self.op]), len(self.reversals)
         names = self.activations or _DEFAULTS[self.op] * directions
         if len(names) < count * directions:
             raise ShapeError(f"{count * directions} activations are needed, not {len(names)}")
-        given, found = (iter(self.activation_alpha), iter(self.activation_beta)), []
         for name in names:
             if name.lower() not in _ACTIVATIONS:
                 raise UnsupportedError(f"the activation {name!r} is unknown")
+        return [names[count * at : count * (at + 1)] for at in range(directions)]
+
+    def functions(self) -> list[list[Epilogue | Function]]:
+        """The activations of each direction. They use up the alphas and betas in order."""
+        given = iter(self.activation_alpha), iter(self.activation_beta)
+
+        def function(name: str) -> Epilogue | Function:
             defaults, make = _ACTIVATIONS[name.lower()]
-            found.append(make(*map(next, given, defaults)))
-        return [found[count * at : count * (at + 1)] for at in range(directions)]
+            return make(*map(next, given, defaults))
+
+        return [[*map(function, names)] for names in self.activation_names()]
 
     def shapes(self, x: Shaped, w: Any, r: Shaped, *optional: Any) -> tuple[Spec, ...]:
         """The outputs for these Specs or arrays, which are checked."""

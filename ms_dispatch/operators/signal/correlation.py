@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Array, Spec, describe
+from ms_dispatch.graph import Array, Dim, Spec, describe
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.lines import ANY_LAYOUT
 from ms_dispatch.opdef.definition import operator
@@ -35,12 +35,17 @@ def correlate(signal: Array, taps: Array, *, mode: Any = "valid") -> Array:
     return np.convolve(signal, taps[::-1], mode)
 
 
+def leading_zeros(taps: Dim, mode: str) -> Dim:
+    """How far before the signal's start the first window begins."""
+    return {"valid": 0, "same": taps // 2, "full": taps - 1}[mode]
+
+
 @correlate.native("float32", "float64", layouts=ANY_LAYOUT)
 def lower_correlate(
     ctx: LoweringContext, signal: Tensor, taps: Tensor, *, mode: str = "valid"
 ) -> Tensor:
     y, count = ctx.output(0), taps.shape[0]
-    lead = {"valid": 0, "same": count // 2, "full": count - 1}[mode]
+    lead = leading_zeros(count, mode)
     inputs = [ctx.dense(signal), ctx.dense(taps)]
     ctx.call(f"correlate_f{8 * y.dtype.itemsize}", inputs, [y], (lead,), macs=y.size * count)
     return y

@@ -1,4 +1,4 @@
-"""Gathers and scatters by element or by tuple of indices."""
+"""Gathers and scatters by element, by tuple of indices, or along a sequence."""
 
 from __future__ import annotations
 

@@ -200,7 +200,13 @@ def unique(x: Array, *, axis: int | None = None, sorted: int = 1) -> tuple[Array
     # Ranks stand for the elements, as NumPy compares slices of plain numbers only.
     ranks = np.unique(slices, return_inverse=True)[1].reshape(len(slices), prod(slices.shape[1:]))
     keys = ranks.ravel() if x.ndim == 1 else ranks
-    _, firsts, inverse, counts = np.unique(keys, True, True, True, axis=None if x.ndim == 1 else 0)
+    _, firsts, inverse, counts = np.unique(
+        keys,
+        return_index=True,
+        return_inverse=True,
+        return_counts=True,
+        axis=None if x.ndim == 1 else 0,
+    )
     if not sorted:
         order = np.argsort(firsts)
         firsts, inverse, counts = firsts[order], np.argsort(order)[inverse], counts[order]

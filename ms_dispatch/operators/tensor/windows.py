@@ -2,6 +2,7 @@
 
 Each axis has a start and a step. A step of 0 takes one element, which counts from the end where
 the start is negative, and drops the axis. Any other takes as many as the next of `sizes` says.
+Frames reads overlapping windows along one axis.
 """
 
 from __future__ import annotations

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ms_dispatch.codegen.targets.portable.lowering import coder, compute, loop
+from ms_dispatch.codegen.targets.portable.lowering import coder, compute, loop, whole
 from ms_dispatch.graph import Spec
 from ms_dispatch.graph.dtypes import dtype_of
 from ms_dispatch.graph.formulas import Term, cast, divide, minimum, rint, where
@@ -17,7 +17,7 @@ from ms_dispatch.program import Tensor
 
 def _spread(ctx: LoweringContext, parameter: Tensor | None, x: Tensor, axis: int) -> Tensor | None:
     if parameter is None or parameter.size == 1:
-        return parameter and parameter.view((), ())
+        return parameter and whole(parameter)
     axis = normalize_axis(axis if x.ndim > 1 else 0, x.ndim)
     return ctx.reshape(parameter, (parameter.size, *[1] * (x.ndim - axis - 1)))
 
@@ -78,5 +78,5 @@ def lower_dynamic_quantize(ctx: LoweringContext, x: Tensor) -> tuple[Tensor, Ten
         }}
         $1 = most == least ? 1 : (most - least) / 255;
         $2 = (uint8_t)rintf(fminf(fmaxf(-least / $1, 0), 255));"""
-    loop(ctx, body, [x.view((), ())], [scale, zero])
+    loop(ctx, body, [whole(x)], [scale, zero])
     return lower_quantize(ctx, x, scale, zero), scale, zero

@@ -54,7 +54,7 @@ def lower_forest(
     start = "0" if aggregate == "SUM" else "NAN"
     if "modes" not in outcome:
         del tables["modes"]
-    if arrays[5:] and arrays[5].any():
+    if len(arrays) > 5 and arrays[5].any():
         tables["base"], start = np.broadcast_to(arrays[5], targets).astype(y.dtype), "base[i]"
 
     count, scratch = _COUNTS[aggregate], []
@@ -62,12 +62,12 @@ def lower_forest(
     end = "" if aggregate == "SUM" else "scores[i] = isnan(scores[i]) ? 0 : scores[i];"
     if y.dtype == np.float32 and len(forest.roots) > 1:
         count, scratch = _ADD_EXACTLY, [whole(ctx.allocate(np.float32, (targets,)))]
-        begin, end = f"{begin[:-1]}, error[i] = 0;", "scores[i] += error[i];"
+        begin, end = f"scores[i] = {start}, error[i] = 0;", "scores[i] += error[i];"
     inputs = [starts(ctx.dense(x), 1), *(whole(ctx.constant(table)) for table in tables.values())]
     outputs = [starts(y, 1), *scratch]
     names = zip(["row", *tables, "scores", "error"], (*inputs, *outputs), strict=False)
     pointers = "\n".join(
-        f"{'const ' * (at < len(inputs))}{c_type(tensor.dtype)} *{name} = &${at};"
+        f"{'const ' if at < len(inputs) else ''}{c_type(tensor.dtype)} *{name} = &${at};"
         for at, (name, tensor) in enumerate(names)
     )
     each_target = f"for (int32_t i = 0; i < {targets}; i++)"

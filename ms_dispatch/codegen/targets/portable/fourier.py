@@ -8,6 +8,7 @@ from ms_dispatch.codegen.spelling import c_type, wrapped
 from ms_dispatch.codegen.targets.portable.lowering import REALS, coder, loop, starts, whole
 from ms_dispatch.graph import Dim
 from ms_dispatch.lowering.context import LoweringContext
+from ms_dispatch.operators.signal.correlation import leading_zeros
 from ms_dispatch.operators.signal.fourier import dft_extent, framing, roots_of_unity
 from ms_dispatch.program import Tensor
 
@@ -29,7 +30,8 @@ def _transform(
     tables = [whole(ctx.dense(each)) for each in (window, roots) if each]
     x, y = (starts(starts(each, axis), each.ndim - 1) for each in (x, y))
     pointers = [f"&${at}" for at in range(len(tables) + 3)]
-    pointers[1:1] = [] if window else ["NULL"]
+    if window is None:
+        pointers.insert(1, "NULL")
     lines = [
         "static const Fourier line = {",
         *wrapped(f".{name} = {value}" for name, value in fields.items()),
@@ -81,7 +83,7 @@ def lower_correlate(
     ctx: LoweringContext, signal: Tensor, taps: Tensor, *, mode: str = "valid"
 ) -> Tensor:
     y, length, count = ctx.output(), signal.shape[0], taps.shape[0]
-    lead = {"valid": 0, "same": count // 2, "full": count - 1}[mode]
+    lead = leading_zeros(count, mode)
     kind = c_type(y.dtype if y.dtype.kind == "f" else np.dtype(f"u{y.dtype.itemsize}"))
     body = f"""
         for (int32_t i = 0; i < {y.size}; i++) {{

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ms_dispatch.codegen.targets.portable.lowering import NUMBERS, along, coder, loop, starts
+from ms_dispatch.codegen.targets.portable.lowering import NUMBERS, along, coder, loop, starts, whole
 from ms_dispatch.errors import ExportError
 from ms_dispatch.graph import Dim, Shape, Spec
 from ms_dispatch.graph.formulas import Term, variable
@@ -111,7 +111,7 @@ def lower_one_hot(
     classes = along(ctx, np.arange(count, dtype=np.int32), axis, y.ndim)
     wanted = ctx.reshape(indices, starts(y, axis).shape)
     body = f"$3 = (&$2)[$0 == $1 || $0 == $1 - {count}];"
-    loop(ctx, body, [wanted, classes, ctx.dense(values).view((), ())], [y])
+    loop(ctx, body, [wanted, classes, whole(ctx.dense(values))], [y])
     return y
 
 
@@ -120,7 +120,7 @@ def lower_trilu(
     ctx: LoweringContext, x: Tensor, k: Tensor | None = None, *, upper: int = 1
 ) -> Tensor:
     y, k = ctx.output(), k or ctx.constant(np.zeros((), np.int64))
-    inputs = [x, diagonals(ctx, *x.shape[-2:]), k.view((), ())]
+    inputs = [x, diagonals(ctx, *x.shape[-2:]), whole(k)]
     loop(ctx, f"$3 = $1 {'>=' if upper else '<='} $2 ? $0 : 0;", inputs, [y])
     return y
 

@@ -17,6 +17,7 @@ from ms_dispatch.codegen.targets.portable.lowering import (
     compute,
     loop,
     row_window,
+    whole,
     window_fields,
 )
 from ms_dispatch.codegen.targets.portable.windows import pool_fields, pool_rows
@@ -180,7 +181,7 @@ def _emit_stacked_sums(ctx: LoweringContext, product: Product, y: Tensor) -> Non
         }}
         $4 = (int32_t)sum;"""
     columns = w.view(w.shape[:2], w.strides[:2])
-    inputs = [x.sliced(4, 0, 1), _across(columns), zeros[0].view((), ()), _across(zeros[1])]
+    inputs = [x.sliced(4, 0, 1), _across(columns), whole(zeros[0]), _across(zeros[1])]
     loop(ctx, body, inputs, [y], macs=product.macs)
 
 
@@ -220,7 +221,7 @@ def lower_product(
     if y is product.y:
         return result
     scale, bias = (x and _across(x) for x in (product.scale, product.bias))
-    y_zero = product.y_zero and product.y_zero.view((), ())
+    y_zero = product.y_zero and whole(product.y_zero)
     (finished,) = compute(ctx, partial(_finish_sums, product), y, scale, bias, y_zero)
     return ctx.dense(finished, y.order).view(result.shape, result.strides)
 
@@ -278,7 +279,7 @@ def lower_integer_arithmetic(ctx: LoweringContext, *inputs: Any, **attributes: A
 @coder("ms_dispatch::Lookup", *BYTE_TYPES)
 def lower_lookup(ctx: LoweringContext, x: Tensor, table: Tensor) -> Tensor:
     y = ctx.output(order=x.order)
-    inputs = [x, ctx.dense(table).view((), ())]
+    inputs = [x, whole(ctx.dense(table))]
     loop(ctx, "$2 = (&$1)[(uint8_t)$0];", inputs, [y], in_place=(0,), rows=Pointwise())
     return y
 

@@ -14,12 +14,18 @@ from ms_dispatch.opdef.rules import ints, normalize_axis
 from ms_dispatch.program import Tensor
 
 
+def _precedes(first: str, second: str, dtype: np.dtype[np.generic]) -> str:
+    """In NumPy's order, where NaN comes last."""
+    nan_is_last = f" || (isnan({second}) && !isnan({first}))" if dtype.kind == "f" else ""
+    return f"({first} < {second}{nan_is_last})"
+
+
 @coder("ArgMax ArgMin", *NUMBERS)
 def lower_arg_extreme(
     ctx: LoweringContext, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Tensor:
     axis, kind, y = normalize_axis(axis, x.ndim), c_type(x.dtype), ctx.output()
-    beats = (">" if ctx.node.op == "ArgMax" else "<") + "=" * bool(select_last_index)
+    beats = (">" if ctx.node.op == "ArgMax" else "<") + ("=" if select_last_index else "")
     wins = f"value {beats} best"
     if x.dtype.kind == "f":
         wins += " || isnan(value)" if select_last_index else " || (isnan(value) && !isnan(best))"
@@ -44,10 +50,7 @@ def lower_top_k(
     values = ctx.output()
     indices, count = ctx.allocate(np.int64, values.shape), values.shape[axis]
     step = values.strides[axis]
-    high, low = ("value", "other") if largest else ("other", "value")
-    wins = f"{high} > {low}" + (
-        f" || (isnan({high}) && !isnan({low}))" if kind in ("float", "double") else ""
-    )
+    low, high = ("other", "value") if largest else ("value", "other")
     body = f"""
         {kind} *best = &$1;
         int64_t *places = &$2;
@@ -56,7 +59,7 @@ def lower_top_k(
           int32_t at = k < {count} ? k : {count};
           for (; at > 0; at--) {{
             const {kind} other = best[(at - 1) * {step}];
-            if (!({wins})) break;
+            if (!{_precedes(low, high, x.dtype)}) break;
             if (at == {count}) continue;
             best[at * {step}] = other;
             places[at * {step}] = places[(at - 1) * {step}];
@@ -87,22 +90,23 @@ def lower_cumulative_sum(
     return y
 
 
-def _precedes(first: str, second: str, dtype: np.dtype[np.generic]) -> str:
-    """In NumPy's order, where NaN comes last."""
-    nan_is_last = f" || (isnan({second}) && !isnan({first}))" if dtype.kind == "f" else ""
-    return f"({first} < {second}{nan_is_last})"
-
-
 def _is_running(*inputs: Spec, exclusive: int = 0, reverse: int = 0, **others: int) -> bool:
     return not (exclusive or reverse)
 
 
 @coder("CumProd ms_dispatch::CumExtreme", *REALS, "int32", "int64", "bool", when=_is_running)
 def lower_running(
-    ctx: LoweringContext, x: Tensor, along: Tensor | None = None, *, axis: int = 0, **how: int
+    ctx: LoweringContext,
+    x: Tensor,
+    along: Tensor | None = None,
+    *,
+    axis: int = 0,
+    largest: int = 1,
+    **others: int,
 ) -> Tensor:
+    """CumProd has its axis as the input `along`, and CumExtreme as an attribute."""
     at, y = normalize_axis(ints(along)[0] if along else axis, x.ndim), ctx.output()
-    operation = "multiply" if along else "maximum" if how.get("largest", 1) else "minimum"
+    operation = "multiply" if along else "maximum" if largest else "minimum"
     dtype = np.dtype(np.uint8) if x.dtype == np.bool_ else x.dtype
     step = spell_value(Term(operation, dtype, (variable(dtype),) * 2), ["running", "value"])
     body = f"""

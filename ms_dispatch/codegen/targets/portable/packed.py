@@ -36,13 +36,15 @@ class Convolution(NamedTuple):
     rows: RowWindow
 
     @classmethod
-    def of(cls, ctx: LoweringContext, op: str, x: Tensor, w: Tensor, **how: Any) -> Convolution:
-        slides, groups = (WindowAxis(1), WindowAxis(1)), how.get("group", 1)
+    def of(
+        cls, ctx: LoweringContext, op: str, x: Tensor, w: Tensor, **attributes: Any
+    ) -> Convolution:
+        slides, groups = (WindowAxis(1), WindowAxis(1)), attributes.get("group", 1)
         if op == "Conv":
-            slides = two_axes(conv_axes(x, w, **how))
+            slides = two_axes(conv_axes(x, w, **attributes))
             y, source, into = pooled_images(ctx, x)
         else:
-            x, y = x.transposed((1, 0)) if how.get("transA") else x, ctx.output()
+            x, y = x.transposed((1, 0)) if attributes.get("transA") else x, ctx.output()
             count = prod(x.shape[:-1])
             source, into = (ctx.reshape(ctx.dense(t), (1, count, 1, t.shape[-1])) for t in (x, y))
         counts = groups, source.shape[3] // groups, into.shape[3] // groups

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.codegen import spelling
-from ms_dispatch.codegen.targets.portable.lowering import REALS, coder, loop
+from ms_dispatch.codegen.targets.portable.lowering import REALS, coder, loop, starts
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.operators.linalg.gemm import swap_last_axes
 from ms_dispatch.program import Tensor
@@ -29,8 +29,9 @@ def emit_product(
         b = ctx.dense(b, (*range(rank - 2), rank - 1, rank - 2))
     steps = a.strides[-1], b.strides[-2]
     is_dot = steps == (1, 1) and y.dtype == np.float32
-    body = f"const float sum = {dot}(&$0, &$1, {depth});"
-    if not is_dot:
+    if is_dot:
+        body = f"const float sum = {dot}(&$0, &$1, {depth});"
+    else:
         # Integers are summed without their signs, so that they may wrap round.
         total, cast = (f"u{kind}", f"(u{kind})") if y.dtype.kind == "i" else (kind, "")
         body = (
@@ -38,9 +39,11 @@ def emit_product(
             f"for (int32_t k = 0; k < {depth}; k++) "
             f"sum += {cast}row[k * {steps[0]}] * column[k * {steps[1]}];"
         )
-    terms = [_times(alpha, "sum", y), *([_times(beta, "$2", y)] if c and beta else [])]
-    inputs = [a.sliced(a.ndim - 1, 0, 1), b.sliced(rank - 2, 0, 1), *([c] if c and beta else [])]
-    body += f"\n${len(inputs)} = {' + '.join(terms)};"
+    inputs, result = [starts(a, a.ndim - 1), starts(b, rank - 2)], _times(alpha, "sum", y)
+    if c and beta:
+        inputs.append(c)
+        result += f" + {_times(beta, '$2', y)}"
+    body += f"\n${len(inputs)} = {result};"
     loop(ctx, body, inputs, [y], headers=[dot] if is_dot else [], macs=y.size * depth)
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from math import inf
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,9 @@ from ms_dispatch.codegen.targets.portable.lowering import call, coder
 from ms_dispatch.codegen.targets.portable.packed import tables_of
 from ms_dispatch.graph import Dim, Shape, Spec
 from ms_dispatch.lowering.context import LoweringContext
+from ms_dispatch.operators.recurrent.recurrent import Layer
 from ms_dispatch.program import Tensor
 
-_DEFAULTS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 _ROLES = ("gate", "candidate", "exit")
 
 
@@ -41,7 +40,7 @@ def lower_recurrent(
 ) -> tuple[Tensor, ...]:
     op, specs = ctx.node.op, ctx.node.input_specs
     weights = rows_of(op, specs[1]) or w, rows_of(op, specs[2]) or r
-    return _emit(ctx, op, x, *weights, r.shape, optional, attributes)
+    return _emit(ctx, Layer(op=op, **attributes), x, *weights, r.shape, optional)
 
 
 def _has_fixed_weights(projected: Spec, *inputs: Spec | None, **attributes: Any) -> bool:
@@ -65,55 +64,48 @@ def lower_integer_lstm(
     rows, (directions, hidden, width) = _integer_rows(*ctx.node.input_specs[1:4]), r.shape
     assert rows is not None
     sizes, optional = (directions, width, hidden), (None, *others[2:])
-    return _emit(ctx, "LSTM", projected, None, rows, sizes, optional, attributes)
+    layer = Layer(op="LSTM", quantizes_state=True, **attributes)
+    return _emit(ctx, layer, projected, None, rows, sizes, optional)
 
 
 def _emit(
     ctx: LoweringContext,
-    op: str,
+    layer: Layer,
     x: Tensor,
     w: Tensor | PackedRows | None,
     r: Tensor | PackedRows,
     sizes: Shape,
     optional: Sequence[Tensor | None],
-    attributes: Mapping[str, Any],
 ) -> tuple[Tensor, ...]:
     """One call for each direction, on views in ONNX's first layout.
 
-    Without `w` it is an IntegerLSTM, whose `x` has been multiplied and whose state is rounded.
+    Without `w` it is an IntegerLSTM, whose `x` has been multiplied already.
     """
-    rounds_state, is_batch_first = w is None, attributes.get("layout", 0)
     b, lengths, first_h, first_c, peepholes = (*optional, *[None] * 5)[:5]
-    swap = (1, 0, 2) if is_batch_first else (0, 1, 2)
+    swap = layer.batch_second
     x = ctx.dense(x.transposed(swap))
     (steps, batch, features), (directions, width, hidden) = x.shape, sizes
     y = ctx.allocate(np.float32, (steps, directions, batch, hidden))
-    states = [
-        ctx.allocate(np.float32, (directions, batch, hidden)) for _ in range(1 + (op == "LSTM"))
-    ]
-    for state, first in zip(states, (first_h, first_c), strict=False):
+    firsts = (first_h, first_c) if layer.op == "LSTM" else (first_h,)
+    states = [ctx.allocate(np.float32, (directions, batch, hidden)) for _ in firsts]
+    for state, first in zip(states, firsts, strict=True):
         ctx.copy(first.transposed(swap) if first else ctx.constant(np.zeros((), "f")), state)
 
-    count = len(_DEFAULTS[op])
-    names = attributes.get("activations") or _DEFAULTS[op] * int(directions)
-    for at in range(int(directions)):
+    for at, names in enumerate(layer.activation_names()):
         fields: dict[str, object] = {
-            "cell": f"CELL_{op}",
+            "cell": f"CELL_{layer.op}",
             "steps": steps,
             "batch": batch,
             "features": features,
             "hidden": hidden,
             "y_step": y.strides[0],
-            "backwards": at == 1 or attributes.get("direction") == "reverse",
-            "linear_before_reset": attributes.get("linear_before_reset", 0),
-            "input_forget": attributes.get("input_forget", 0),
-            "rounds_state": rounds_state,
-            "clip": np.float32(attributes.get("clip") or inf),
+            "backwards": layer.reversals[at],
+            "linear_before_reset": layer.linear_before_reset,
+            "input_forget": layer.input_forget,
+            "rounds_state": layer.quantizes_state,
+            "clip": np.float32(layer.bound),
         }
-        chosen = names[at * count : (at + 1) * count]
-        fields |= {
-            role: f"APPLY_{name.upper()}" for role, name in zip(_ROLES, chosen, strict=False)
-        }
+        fields |= {role: f"APPLY_{name.upper()}" for role, name in zip(_ROLES, names, strict=False)}
         own: list[Tensor | None] = []
         for name, matrix in (("w", w), ("r", r)):
             if isinstance(matrix, PackedRows):
@@ -123,12 +115,8 @@ def _emit(
                 own += (matrix and ctx.dense(matrix).sliced(0, at, 1), None, None)
         own += (each and ctx.dense(each).sliced(0, at, 1) for each in (b, peepholes))
         h, c, *_ = (*(state.sliced(0, at, 1) for state in states), None)
-        outputs = [
-            y.sliced(1, at, 1),
-            h,
-            c,
-            ctx.allocate(np.float32, (2 * width + hidden * rounds_state,)),
-        ]
+        scratch = ctx.allocate(np.float32, (2 * width + (hidden if layer.quantizes_state else 0),))
+        outputs = [y.sliced(1, at, 1), h, c, scratch]
         macs = steps * batch * width * (hidden if w is None else features + hidden)
         given = [
             x.sliced(2, at * width, width) if w is None else x,
@@ -136,5 +124,5 @@ def _emit(
             lengths and ctx.dense(lengths),
         ]
         call(ctx, "recurrent_f32", "Recurrence", fields, given, outputs, macs=macs)
-    sequence = y.transposed((2, 0, 1, 3)) if is_batch_first else y
+    sequence = y.transposed((2, 0, 1, 3)) if layer.layout else y
     return sequence, *(state.transposed(swap) for state in states)

@@ -12,7 +12,7 @@ from ms_dispatch.codegen.targets.portable.lowering import REALS, along, coder, c
 from ms_dispatch.graph import Array, Spec
 from ms_dispatch.graph.formulas import Term, cast
 from ms_dispatch.lowering.context import LoweringContext
-from ms_dispatch.operators.image import coordinates as _sampling
+from ms_dispatch.operators.image import coordinates
 from ms_dispatch.operators.image.resize import axis_resizes
 from ms_dispatch.operators.quantized.integer import BYTE_TYPES
 from ms_dispatch.program import Tensor
@@ -40,16 +40,17 @@ def lower_resize(
     **attributes: Any,
 ) -> Tensor:
     """Resizes an axis at a time, from tables of the inputs that each output reads."""
-    coordinates = _sampling.Coordinates[coordinate_transformation_mode.upper()]
+    mapping = coordinates.Coordinates[coordinate_transformation_mode.upper()]
     dtype = x.dtype
     working = dtype if mode == "nearest" or dtype.kind == "f" else np.dtype(np.float32)
     for axis, change in axis_resizes(x, scales, sizes, mode=mode, **attributes).items():
         if change.is_identity:
             continue
         y = ctx.allocate(working, (*x.shape[:axis], change.outputs, *x.shape[axis + 1 :]), x.order)
-        at, size = _sampling.source_coordinates(change, coordinates, 0, 1), int(change.inputs)
+        at, size = coordinates.source_coordinates(change, mapping, 0, 1), int(change.inputs)
         if y.size and mode == "nearest":
-            nearest = _sampling.nearest_inputs(at, _sampling.Rounding[nearest_mode.upper()], size)
+            rounding = coordinates.Rounding[nearest_mode.upper()]
+            nearest = coordinates.nearest_inputs(at, rounding, size)
             offsets = along(ctx, (nearest * x.strides[axis]).astype(np.int32), axis, x.ndim)
             loop(ctx, "$2 = (&$0)[$1];", [starts(x, axis), offsets], [y])
         elif y.size:
@@ -65,7 +66,7 @@ def _truncated(dtype: np.dtype[np.generic], blend: Term) -> Term:
 
 def _blending_matrix(
     at: Array,
-    change: _sampling.AxisResize,
+    change: coordinates.AxisResize,
     mode: str,
     *,
     antialias: int = 0,
@@ -74,10 +75,10 @@ def _blending_matrix(
     **others: object,
 ) -> Array:
     """The weight of each input in each output, as [output, input]."""
-    weigh = partial(_sampling.cubic, a=cubic_coeff_a) if mode == "cubic" else _sampling.triangle
+    weigh = partial(coordinates.cubic, a=cubic_coeff_a) if mode == "cubic" else coordinates.triangle
     width = max(1.0, 1 / float(change.ratio)) if antialias else 1.0
     units, radius = np.eye(int(change.inputs)), 2 if mode == "cubic" else 1
-    return _sampling.filtered(units, at, weigh, radius, width, bool(exclude_outside)).T
+    return coordinates.filtered(units, at, weigh, radius, width, bool(exclude_outside)).T
 
 
 def _blend(ctx: LoweringContext, x: Tensor, y: Tensor, axis: int, matrix: Array) -> None:

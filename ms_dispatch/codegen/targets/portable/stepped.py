@@ -92,7 +92,11 @@ def _filters(
     return None if words is None else (rows, words)
 
 
-@_coder("Conv MatMul Gemm", when=lambda *inputs, **how: _filters(*inputs, **how) is not None)
+def _has_packed_filters(*inputs: Any, **attributes: Any) -> bool:
+    return _filters(*inputs, **attributes) is not None
+
+
+@_coder("Conv MatMul Gemm", when=_has_packed_filters)
 def lower_stepped_product(
     ctx: LoweringContext, x: Tensor, w: Tensor, bias: Tensor | None = None, **attributes: Any
 ) -> Tensor:

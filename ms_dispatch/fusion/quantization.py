@@ -1,4 +1,4 @@
-"""Reads the QuantizeLinear and DequantizeLinear nodes round an op."""
+"""Reads the QuantizeLinear and DequantizeLinear nodes round an op, and the ops between."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from ms_dispatch import operators
 from ms_dispatch.fusion.editor import Editor
 from ms_dispatch.graph import Array, Node, Value, constant_of
 from ms_dispatch.graph.dtypes import number_of
+from ms_dispatch.opdef.rules import reduced_axes
 
 _BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 
@@ -113,3 +114,24 @@ def clamp_bounds(g: Editor, node: Node) -> tuple[float, float] | None:
         for value, default in zip(given, (-inf, inf), strict=True)
     )
     return None if low is None or high is None or not low <= high else (low, high)
+
+
+def pooling_order(g: Editor, mean: Node) -> tuple[int, ...] | None:
+    """A mean over all axes but two is a global pool, in the order that has those two first."""
+    rank, axes = g.spec(mean.inputs[0]).ndim, input_at(mean, 1)
+    if axes is None:
+        return None
+    pooled = reduced_axes(rank, g.spec(axes))
+    kept = [axis for axis in range(rank) if axis not in pooled]
+    return (*kept, *pooled) if len(kept) == 2 and pooled else None
+
+
+def makes_new_values(movement: Node) -> bool:
+    """Whether it is a Resize that blends elements, or fills in what lies beyond a crop.
+
+    Such a one cannot move to the quantised side of a DequantizeLinear.
+    """
+    return movement.op == "Resize" and (
+        movement.attributes.get("mode", "nearest") != "nearest"
+        or movement.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    )
