@@ -14,6 +14,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from tests.support.folders import contents
 from tests.support.models import model, model_proto, node
 
 X = np.array([1.5, -2, np.inf], np.float32)
@@ -26,10 +27,6 @@ def folder(folder):
     onnx.save(proto, "net.onnx", save_as_external_data=True, location="w.npy", size_threshold=0)
     np.save("x.npy", X)
     return folder
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
 READERS = {

@@ -52,7 +52,8 @@ def test_tune_saves_the_fastest_kernels_for_the_other_commands(command):
     assert [row["kernel"] for row in report["nodes"]] == [SLOWEST] and report["speedup"] == 2
     assert SLOWEST in kernels(command, "--tuning tuning.json")
     assert SLOWEST not in kernels(command)
-    command("run net.onnx -o usual.npy"), command("run net.onnx --tuning tuning.json -o tuned.npy")
+    command("run net.onnx -o usual.npy")
+    command("run net.onnx --tuning tuning.json -o tuned.npy")
     assert_same(np.load("tuned.npy"), np.load("usual.npy"))
     assert "note" not in command("bench net.onnx --seconds 0 --tuning tuning.json")
 

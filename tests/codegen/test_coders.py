@@ -10,7 +10,7 @@ from tests.support.exported import run_exported, run_selftest
 from tests.support.models import assert_same, model, node, random
 from tests.support.quantized import layer_model
 
-pytestmark = pytest.mark.usefixtures("forget_registrations")
+pytestmark = pytest.mark.usefixtures("msd_registries")
 
 FEED = {"x": random(3, 4)}
 

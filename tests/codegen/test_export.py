@@ -15,6 +15,7 @@ from tests.support.exported import (
     run_selftest,
     shell,
 )
+from tests.support.folders import contents
 from tests.support.models import assert_same, model, node, random
 from tests.support.needs import require
 from tests.support.quantized import layer_model
@@ -31,10 +32,6 @@ def network(first="conv", inputs=FEED):
         node("MatMul", "f m", "y", "dense"),
     ]
     return model(nodes, inputs, WEIGHTS)
-
-
-def contents(folder):
-    return {p.relative_to(folder): p.is_file() and p.read_bytes() for p in folder.rglob("*")}
 
 
 def test_the_output_is_deterministic_and_has_only_the_kernels_in_use(tmp_path):

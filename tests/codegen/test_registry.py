@@ -12,7 +12,7 @@ from tests.support.exported import SANITIZED, WARNINGS, run_exported, run_selfte
 from tests.support.models import assert_same, graph, model, node, random, run_onnxruntime
 from tests.support.quantized import layer_model
 
-pytestmark = pytest.mark.usefixtures("forget_registrations")
+pytestmark = pytest.mark.usefixtures("msd_registries")
 
 FEED = {"x": random(1, 4, 5, 5)}
 CONV = model([node("Conv", "x w", "y", "conv")], FEED, {"w": random(3, 4, 3, 3)})
@@ -289,7 +289,7 @@ def test_a_builders_python_function_is_never_exported(export):
         export(CHAIN, "host")
 
 
-def test_a_coder_for_a_misspelt_op_is_warned_of(msd_registries):
+def test_a_coder_for_a_misspelt_op_is_warned_of():
     class Idle(OperatorCoder):
         def emit(self, context):
             pass

@@ -12,7 +12,7 @@ from tests.support.conv_nets import conv_net
 from tests.support.exported import run_exported, run_selftest
 from tests.support.models import assert_same, graph, model, node, random, run_onnxruntime
 
-pytestmark = pytest.mark.usefixtures("forget_registrations")
+pytestmark = pytest.mark.usefixtures("msd_registries")
 
 TYPES = (np.float32, np.int8, np.uint8)
 PLACES = [("portable", None), ("cortex-m", "m55"), ("cortex-m", None), ("cortex-m", "m4")]

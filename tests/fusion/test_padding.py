@@ -181,7 +181,6 @@ def test_a_mask_may_mark_the_padding_instead(dtype):
     net = Encoder()
     net.inputs["mask"] = dtype, ("batch", "length")
     x = masked_by(lambda net, s: net.Where(net.Cast(net.real(1, 2), to=9), LOWEST, s))
-    net.bias = lambda: None
     feeds = [{**feed, "mask": (1 - feed["mask"]).astype(dtype)} for feed in FEEDS]
     assert RAGGED in checked(net.model(net.first(x(net))), feeds)
 
@@ -290,8 +289,7 @@ def test_on_request_a_dynamic_range_is_that_of_the_real_tokens():
     assert_same(got, run_onnxruntime(source, feed), 1e-3, 1e-4)
 
 
-def test_a_request_without_effect_is_told_of_by_every_session(tmp_path, monkeypatch):
-    monkeypatch.setenv("MS_DISPATCH_CACHE", str(tmp_path / "cache"))
+def test_a_request_without_effect_is_told_of_by_every_session(tmp_path):
     net = Encoder()
     (tmp_path / "net.onnx").write_bytes(net.model(net.ReduceMean(net.layers(), [1])))
     for origin in ("planned here", "came from the cache"):
@@ -300,8 +298,7 @@ def test_a_request_without_effect_is_told_of_by_every_session(tmp_path, monkeypa
         assert origin in report.cache and "skip_padding has no effect" in str(report)
 
 
-def test_a_cached_plan_serves_every_mask_under_its_own_setting(tmp_path, monkeypatch):
-    monkeypatch.setenv("MS_DISPATCH_CACHE", str(tmp_path / "cache"))
+def test_a_cached_plan_serves_every_mask_under_its_own_setting(tmp_path):
     net, path = Encoder(), tmp_path / "net.onnx"
     path.write_bytes(net.model(net.layers()))
     want = [session_of(path, asked=True).run(None, feed) for feed in FEEDS]

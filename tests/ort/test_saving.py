@@ -10,6 +10,7 @@ import pytest
 import ms_dispatch as msd
 from ms_dispatch import ort
 from ms_dispatch.ort.saving import destination
+from tests.support.folders import contents
 from tests.support.models import assert_same, graph, model_proto, node, random
 
 X, W = random(2, 32), random(32, 32)
@@ -42,10 +43,6 @@ def assert_answers(path, expected, feed=FEED):
     onnx.checker.check_model(path, full_check=True)
     for engine in (ort, onnxruntime):
         assert_same(engine.InferenceSession(path).run(None, feed), [expected])
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_a_model_from_bytes_keeps_its_metadata(tmp_path):

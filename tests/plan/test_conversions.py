@@ -13,7 +13,7 @@ FEEDS = {"x": X}
 NODES = [node("Add", "x w", "a", "one"), node("Add", "a x", "b", "two"), node("Neg", "b", "y")]
 NET = model(NODES, {"x": (np.float32, ["n", 3, 2, 4])}, {"w": W})
 EXPECTED = -(X + W + X)
-HOST, DEVICE = msd.Place("cpu"), msd.Place("device")
+HOST = msd.Place("cpu")
 
 
 @dataclass

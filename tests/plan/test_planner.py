@@ -43,10 +43,6 @@ def floats(*dims):
     return np.float32, list(dims)
 
 
-def ops_of(program):
-    return [task.provenance.op for task in program.tasks]
-
-
 @pytest.mark.parametrize(("name", "plans"), [("?", 1), ("side", 2)])
 def test_a_placeholder_for_a_name_ties_no_axes_together(name, plans):
     counted = Counted(model([node("Relu", "x", "y")], {"x": floats(name, name)}))

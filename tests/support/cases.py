@@ -43,8 +43,8 @@ def fitting_kernels(key, inputs, attributes, constants=()):
 
 @contextlib.contextmanager
 def removed(op, which):
-    """Takes out the kernels of an op whose names `which` picks."""
-    entry = entry_of(op)
+    """Takes out the kernels whose names `which` picks, of an op or of a built-in one's key."""
+    entry = operators.load(op).publish() if isinstance(op, str) else entry_of(op)
     gone = [
         kernel for kernel in entry.kernels if kernel is not entry.reference and which(kernel.name)
     ]

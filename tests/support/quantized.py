@@ -13,6 +13,10 @@ def codes(*shape, dtype=np.int8, seed=0):
     return np.asarray(rng.integers(limits.min, limits.max, shape, dtype, endpoint=True))
 
 
+def octets(*shape, seed=0):
+    return codes(*shape, dtype=np.uint8, seed=seed)
+
+
 def steps_apart(got, want):
     assert (got.dtype, got.shape) == (want.dtype, want.shape)
     return np.abs(got.astype(int) - want).max(initial=0)

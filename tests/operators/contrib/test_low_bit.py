@@ -18,10 +18,7 @@ from tests.support.models import (
     random,
     run_onnxruntime,
 )
-
-
-def octets(*shape):
-    return np.random.default_rng(shape).integers(0, 256, shape, np.uint8)
+from tests.support.quantized import octets
 
 
 def one_node(op, inputs, fed, **attributes):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import ms_dispatch as msd
-from ms_dispatch import operators
 from ms_dispatch.graph.numbers import Numbers
 from ms_dispatch.operators.ml import _forest, trees
 from tests.support.cases import check_op, removed
@@ -82,9 +81,7 @@ def test_removing_the_ranges_leaves_the_general_kernel():
     forest = node(FOREST, "x a b c d e", "y", targets=TARGETS, aggregate="SUM")
     source = model([forest], {"x": np.ones((3, FEATURES), "f4")}, tables)
     assert open_session(source).explain().tasks[0].kernel.startswith("forest_ranges[")
-    with removed(
-        operators.load(FOREST).publish().public, lambda name: name.startswith("forest_ranges")
-    ):
+    with removed(FOREST, lambda name: name.startswith("forest_ranges")):
         assert open_session(source).explain().tasks[0].kernel.startswith("forest[")
 
 

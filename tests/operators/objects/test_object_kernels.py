@@ -203,9 +203,7 @@ def test_a_pipeline_runs_with_no_python():
 
 def test_a_removed_kernel_leaves_the_reference():
     source, feeds = pipeline()
-    with removed(
-        operators.load(f"{ML}ZipMap").publish().public, lambda name: name == "zip_map[objects]"
-    ):
+    with removed(f"{ML}ZipMap", lambda name: name == "zip_map[objects]"):
         assert "fell back to NumPy" in open_session(source).explain(feeds).tasks[-1].reason
 
 

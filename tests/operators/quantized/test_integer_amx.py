@@ -9,7 +9,7 @@ from tests.support.cases import assert_close, check_op, fitting_kernels, removed
 from tests.support.models import model, node, open_session
 from tests.support.quantized import BYTES, codes, layer_model
 
-CONV, MATMUL = "ms_dispatch::IntegerConv", "ms_dispatch::IntegerMatMul"
+CONV = "ms_dispatch::IntegerConv"
 
 
 @pytest.fixture(scope="module")

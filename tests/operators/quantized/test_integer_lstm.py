@@ -5,6 +5,7 @@ import pytest
 
 from ms_dispatch import errors, operators
 from tests.support.cases import check_op, removed
+from tests.support.fusing import kernels
 from tests.support.models import model, node, open_session, random
 from tests.support.quantized import BYTES, codes
 
@@ -77,10 +78,6 @@ def test_a_dynamically_quantised_lstm_keeps_its_weights_in_bytes():
     inputs = ["x", "w", "r", *[""] * 5, "s", "z", "s", "z"]
     lstm = node("com.microsoft::DynamicQuantizeLSTM", inputs, "y", hidden_size=8)
     source = model([lstm], {"x": random(5, 2, 7)}, constants)
-
-    def kernels():
-        return {task.kernel.partition("[")[0] for task in open_session(source).explain().tasks}
-
-    assert {"integer_matmul", "integer_lstm"} <= kernels()
-    with removed(operators.load(OP).publish().public, lambda name: name.startswith("integer_lstm")):
-        assert "integer_lstm" not in kernels()
+    assert {"integer_matmul", "integer_lstm"} <= set(kernels(open_session(source)))
+    with removed(OP, lambda name: name.startswith("integer_lstm")):
+        assert "integer_lstm" not in kernels(open_session(source))

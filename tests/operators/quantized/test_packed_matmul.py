@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import ms_dispatch as msd
-from ms_dispatch import operators
 from ms_dispatch.lowering.epilogue import Activation, Epilogue
 from ms_dispatch.storage.code_panels import INTEGER_CODES, Codes, Coding
 from tests.support.cases import check_op, removed
@@ -22,14 +21,11 @@ from tests.support.models import (
     open_session,
     random,
 )
+from tests.support.quantized import octets
 
 PRODUCT, GATHER = "ms_dispatch::PackedMatMul", "ms_dispatch::PackedGather"
 WEIGHTS = (1, 5, 6, 7)
-FLOATS = (np.float32, np.float16, ml_dtypes.bfloat16)
-
-
-def octets(*shape, seed=0):
-    return np.random.default_rng((seed, *shape)).integers(0, 256, shape, np.uint8)
+HALVES = (np.float16, ml_dtypes.bfloat16)
 
 
 def in_bytes(bits, depth, columns, block, zeros=None, dtype=np.float32):
@@ -111,7 +107,7 @@ def test_codebooks(codes, rows):
 
 @pytest.mark.parametrize("rows", [1, 13])
 @pytest.mark.parametrize("by_rows", [False, True])
-@pytest.mark.parametrize("dtype", FLOATS[1:])
+@pytest.mark.parametrize("dtype", HALVES)
 def test_floats(dtype, by_rows, rows):
     weights = random(*(301, 37)[:: 1 if by_rows else -1]).astype(dtype)
     check_product(random(rows, 301), Coding(Codes.FLOATS, 16, 301, 37, 301, by_rows), weights)
@@ -224,7 +220,7 @@ def test_without_its_format_the_weights_are_expanded():
 
 
 def test_without_the_integer_kernels_the_float_one_runs():
-    with removed(operators.load(PRODUCT).publish().public, lambda name: "int8" in name):
+    with removed(PRODUCT, lambda name: "int8" in name):
         assert kernels(open_session(n_bits(accuracy_level=4))) == ["packed_matmul"]
 
 
@@ -268,7 +264,7 @@ def cast_weights(dtype, side=80):
     return model(nodes, {"x": (np.float32, [None, side])}, constants)
 
 
-@pytest.mark.parametrize("dtype", FLOATS[1:])
+@pytest.mark.parametrize("dtype", HALVES)
 def test_16_bit_weights_stay_so_and_take_an_epilogue(dtype):
     session = assert_matches_onnxruntime(cast_weights(dtype), {"x": random(5, 80)}, atol=1e-4)
     assert kernels(session) == ["packed_matmul"]
@@ -337,8 +333,8 @@ SIDE = 768
     ],
 )
 def test_weights_are_held_once_and_never_as_floats(build, x, bytes_a_weight, tmp_path):
-    net, path = build(), tmp_path / "model.onnx"
-    path.write_bytes(net if isinstance(net, bytes) else net.SerializeToString())
+    path = tmp_path / "model.onnx"
+    path.write_bytes(build())
     msd.InferenceSession(path).run(None, {"x": x})
     tracemalloc.start()
     try:
