@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
-from ms_dispatch.graph import Node, Value, constant_of
+from ms_dispatch.graph import Node, Value
 from ms_dispatch.plan.specialize import Specializer
 
 
@@ -41,7 +41,7 @@ class Backlog(NamedTuple):
                 continue
             for value in reads:
                 typed = specializer.lookup(value)
-                if constant_of(typed.spec) is None:
+                if not specializer.is_constant(typed):
                     readers[value].append(len(nodes))
                 elif typed is not value:
                     constants[value] = typed

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.graph import Node, Value
 from ms_dispatch.opdef.rules import NeedsValue
+from ms_dispatch.plan.late_constants import LateConstants
 from ms_dispatch.plan.pick import Picker
 from ms_dispatch.plan.segment import Segment
 from ms_dispatch.plan.snapshot import Snapshot
@@ -48,6 +49,8 @@ class ModelSpecializer(Specializer):
     ) -> None:
         super().__init__(planner.picker, inputs)
         self.planner, self._segment = planner, segment
+        if segment is not None:
+            self.late_constants = LateConstants(segment.late_constants)
 
     @property
     def is_nested(self) -> bool:
@@ -62,7 +65,9 @@ class ModelSpecializer(Specializer):
 
     def nested(self) -> ModelSpecializer:
         """One for a subgraph, which shares this plan's symbols and guards."""
-        return ModelSpecializer(self.planner, self.inputs)
+        inner = ModelSpecializer(self.planner, self.inputs)
+        inner.late_constants = LateConstants(self.late_constants.nodes)
+        return inner
 
     def await_unforeseen(self, node: Node) -> None:
         """Leaves a node pending if it reads an object slot, until a deferred task sees it."""

@@ -42,7 +42,7 @@ class Folder:
                 return None
             constants.append(constant)
         given = [constant for constant in constants if constant is not None]
-        if not definition.pure or results is None or not _is_modest(results, given):
+        if not definition.pure or results is None or not is_modest(results, given):
             return None
         present = [constant is not None for constant in constants]
         evaluate = partial(_evaluate, definition, node.attributes, present)
@@ -82,7 +82,8 @@ def _bytes(array: Constant | Spec) -> Any:
     return prod(array.shape) * array.dtype.itemsize
 
 
-def _is_modest(results: Sequence[Spec], inputs: Sequence[Constant]) -> bool:
+def is_modest(results: Sequence[Spec], inputs: Sequence[Constant | Spec]) -> bool:
+    """Whether results are small enough to be kept."""
     size = sum(map(_bytes, results))
     return bool(size <= max(MAX_FOLDED_BYTES, _MAX_GROWTH * sum(map(_bytes, inputs))))
 

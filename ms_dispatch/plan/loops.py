@@ -291,10 +291,11 @@ class _CallingLoop(_LoopKernel):
         nodes, outputs = [*graph.nodes, reshape], [going, *graph.outputs[1:]]
         outer = Segment.reading(specializer, graph.captures, nodes, outputs)
         trip, condition, *carried = graph.inputs
-        self._segment = Segment(
-            replace(outer.graph, inputs=[trip, *carried, *outer.graph.inputs]),
-            [loop.shape_of_input(0), *[None] * len(carried), *outer.shapes],
-            {**outer.constants, condition: loop.truth()},
+        self._segment = replace(
+            outer,
+            graph=replace(outer.graph, inputs=[trip, *carried, *outer.graph.inputs]),
+            shapes=[loop.shape_of_input(0), *[None] * len(carried), *outer.shapes],
+            constants={**outer.constants, condition: loop.truth()},
         )
         self._lists = [ObjectSlot() for _ in loop.stackings]
         typed = first.specs if first else [None] * len(graph.outputs)

@@ -231,7 +231,7 @@ class Planner:
         from ms_dispatch import fusion
         from ms_dispatch.fusion.editor import Editor
 
-        editor = Editor(specializer, nodes, outputs)
+        editor = Editor(specializer, [*specializer.late_constants.inherited(), *nodes], outputs)
         editor.padding = padding
         with self.picker.without_users_formats():
             if self.optimize:

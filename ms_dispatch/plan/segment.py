@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from ms_dispatch.graph import Dim, Expr, Graph, Node, Value, constant_of
@@ -24,6 +24,8 @@ class Segment:
     constants: Mapping[Value, Value] = field(default_factory=dict)
     #: The nodes that wait for those of the graph, and join it as they become ready.
     backlog: Backlog | None = None
+    #: The typed nodes that make those of the `constants` which are not folded yet.
+    late_constants: Sequence[Node] = ()
 
     @classmethod
     def reading(
@@ -33,24 +35,31 @@ class Segment:
         nodes: Sequence[Node],
         outputs: Sequence[Value],
         backlog: Backlog | None = None,
+        awaited: Set[Value | None] = frozenset(),
     ) -> Segment:
-        """`nodes`, whose inputs are those among `reads` that are not constant."""
-        inputs, shapes, constants = [], [], {}
+        """`nodes`, whose inputs are those among `reads` that are not constant.
+
+        A late constant is an input too if it is `awaited`: a rule may need its elements.
+        """
+        inputs, shapes, constants, late_constants = [], [], {}, specializer.late_constants
         for value in reads:
             typed = specializer.lookup(value)
-            if typed.spec is not None and constant_of(typed.spec) is not None:
+            if constant_of(typed.spec) or (typed in late_constants and value not in awaited):
                 constants[value] = typed
                 continue
             inputs.append(value)
             shapes.append(typed.spec and [_label(simplify(dim)) for dim in typed.spec.shape])
-        return cls(Graph(inputs, list(outputs), list(nodes)), shapes, constants, backlog)
+        graph = Graph(inputs, list(outputs), list(nodes))
+        return cls(graph, shapes, constants, backlog, tuple(late_constants.nodes))
 
     def knowing(self, value: Value, constant: Value) -> Segment:
         """The same nodes, with one input fewer."""
         kept = [at for at, given in enumerate(self.graph.inputs) if given is not value]
         graph = replace(self.graph, inputs=[self.graph.inputs[at] for at in kept])
         shapes = [self.shapes[at] for at in kept]
-        return Segment(graph, shapes, {**self.constants, value: constant}, self.backlog)
+        return replace(
+            self, graph=graph, shapes=shapes, constants={**self.constants, value: constant}
+        )
 
 
 def _label(dim: Dim) -> int | str:
@@ -79,6 +88,7 @@ def remainder(
             needed |= dict.fromkeys(node.reads())
     reads = [value for value in needed if value not in late and value not in unknown]
     nodes.reverse()
+    awaited = {x for node in nodes if specializer.waits_for_no_other(node) for x in node.inputs}
     if backlog is None:
         nodes, backlog = Backlog.split(nodes, specializer)
-    return Segment.reading(specializer, reads, nodes, outputs, backlog)
+    return Segment.reading(specializer, reads, nodes, outputs, backlog, awaited)

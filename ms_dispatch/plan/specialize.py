@@ -31,6 +31,7 @@ from ms_dispatch.opdef.rules import NeedsValue, as_tuple, errors_naming
 from ms_dispatch.plan.fold import Folder
 from ms_dispatch.plan.formats import unread_formats
 from ms_dispatch.plan.halves import Unrounded, widens_weights
+from ms_dispatch.plan.late_constants import LateConstants
 from ms_dispatch.plan.precedents import Precedents, count_looks
 from ms_dispatch.plan.shape_values import spec_of_dims, track, whole_number
 
@@ -61,6 +62,7 @@ class Specializer:
         self.late: set[Value] = set()
         #: Results of Python kernels without a shape rule, which may turn out to be plain arrays.
         self.unforeseen: set[Value] = set()
+        self.late_constants = LateConstants()
         self._source: Node | None = None
         self._restating = False
         #: The values that have come back from the layout in which their reader keeps them.
@@ -71,6 +73,10 @@ class Specializer:
 
     def lookup(self, value: Value) -> Value:
         return self.typed.get(value, value)
+
+    def is_constant(self, typed: Value) -> bool:
+        """Whether it is a constant now, or will be folded to one."""
+        return typed in self.late_constants or constant_of(typed.spec) is not None
 
     def visit_all(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
@@ -193,6 +199,7 @@ class Specializer:
         node.outputs = list(results)
         self.nodes.append(node)
         self._unrounded.note(node)
+        self.late_constants.note(node)
         return tuple(results)
 
     def waits_for_no_other(self, pending: Node) -> bool:
@@ -222,6 +229,7 @@ class Specializer:
             return None
         if self._unrounded.is_empty and (results := self._precedents.follow(node)):
             self.nodes.append(node)
+            self.late_constants.note(node)
             return results
         marks, outer = (len(self.nodes), len(self.pending)), (self._source, self._restating)
         while True:

@@ -44,9 +44,13 @@ def type_body(outer: ModelSpecializer, graph: Graph, inputs: Sequence[Value] = (
     parameters, captured = list(inputs), []
     inner.typed.update(zip(graph.inputs, inputs, strict=True))
     for source in graph.captures:
+        typed = outer.lookup(source)
+        if typed in outer.late_constants:
+            inner.typed[source] = typed
+            continue
         # A stand-in keeps the rewrites of either graph from seeing the other's nodes.
-        captured.append(outer.lookup(source))
-        parameters.append(Value(source.name, captured[-1].spec))
+        captured.append(typed)
+        parameters.append(Value(source.name, typed.spec))
         inner.typed[source] = parameters[-1]
     inner.visit_all(graph.nodes)
     if not inner.late.isdisjoint(graph.outputs):
