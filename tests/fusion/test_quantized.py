@@ -14,7 +14,15 @@ from tests.support.models import (
     random,
     run_onnxruntime,
 )
-from tests.support.quantized import BYTES, LAYERS, Layer, codes, layer_model, steps_apart
+from tests.support.quantized import (
+    BYTES,
+    LAYERS,
+    Layer,
+    codes,
+    layer_model,
+    padded_by_rounded,
+    steps_apart,
+)
 
 
 def assert_within_one_step(source, feeds, **arguments):
@@ -132,6 +140,38 @@ def test_what_is_no_residual_is_not(block):
 def test_a_pair_with_other_parameters_is_not_dropped():
     net = Layer(np.int8)
     assert assert_within_one_step(*net.finish(net.input(300), 0.05, zero=-6)) == ["lookup"]
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+def test_a_function_that_is_rounded_at_each_node_is_one_table(dtype):
+    net = Layer(dtype)
+    x = net.input(1000, scale=0.03)
+    erf = net.rounded(
+        net.add("Erf", net.rounded(net.add("Div", x, np.float32(1.414)), 0.021, 0)), 0.008, 0
+    )
+    gate = net.rounded(net.add("Add", erf, np.float32(1)), 0.0079, -128)
+    doubled = net.rounded(net.add("Mul", x, gate), 0.033, -110)
+    source, feeds = net.finish(net.add("Mul", doubled, np.float32(0.5)), 0.017, -110)
+    assert assert_within_one_step(source, feeds) == ["lookup"]
+
+
+def test_a_table_of_another_tensor_is_not_joined():
+    net = Layer(np.int8)
+    gate = net.rounded(net.add("Sigmoid", net.input(300)), 1 / 256, -128)
+    source, feeds = net.finish(net.add("Mul", net.input(300), gate), 0.05)
+    assert assert_within_one_step(source, feeds) == ["lookup", "integer_arithmetic"]
+
+
+def test_a_table_that_changes_nothing_is_not_made_again():
+    net = Layer(np.int8)
+    gate = net.rounded(net.add("Sigmoid", net.input(2, 150)), 1 / 256, -128)
+    total = net.rounded(net.add("Add", gate, net.input(2, 150, scale=0.002)), 1 / 256, -128)
+    source, feeds = net.finish(net.add("Concat", gate, total, axis=0), 1 / 256, -128)
+    assert assert_within_one_step(source, feeds).count("lookup") == 1
+
+
+def test_a_pad_with_another_filler_stays_float():
+    assert "dequantize" in assert_within_one_step(*padded_by_rounded(2)(Layer(np.int8)))
 
 
 def test_an_overridden_op_gets_floats():

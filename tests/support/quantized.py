@@ -59,6 +59,11 @@ class Layer:
     def bias(self, count):
         return self.add("DequantizeLinear", codes(count).astype(np.int32) * 50, np.float32(1.5e-4))
 
+    def rounded(self, value, scale, zero):
+        """As a quantiser leaves the result of every node."""
+        form = np.float32(scale), self.zero(zero)
+        return self.add("DequantizeLinear", self.add("QuantizeLinear", value, *form), *form)
+
     def finish(self, value, scale, zero=5):
         output = self.add("QuantizeLinear", value, np.float32(scale), self.zero(zero))
         return model(self.nodes, self.feeds, self.constants, [output]), self.feeds
@@ -116,6 +121,20 @@ def _swish(net):
     return net.finish(net.add("Mul", x, net.add("Sigmoid", x)), 0.03, -100)
 
 
+def _rounded_swish(net):
+    x = net.input(3, 150)
+    gate = net.rounded(net.add("Sigmoid", x), 1 / 256, -128)
+    return net.finish(net.add("Mul", x, gate), 0.03, -100)
+
+
+def padded_by_rounded(filler):
+    def build(net):
+        pads, rounded = np.array([0, 1, 2, 1, 0, 1]), net.rounded(np.float32(filler), 1, -128)
+        return net.finish(net.add("Pad", net.input(2, 3, 4), pads, rounded), 0.05, -7)
+
+    return build
+
+
 _SIX = ("Clip", np.float32(0), np.float32(6))
 _WINDOW = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 1, 1, 0]}
 
@@ -148,7 +167,9 @@ LAYERS = {
     "softmax_of_columns": _unary("Softmax", (2, 5, 3), 1 / 256, zero=-128, axis=1),
     "tanh": _unary("Tanh", (4, 70), 1 / 128, zero=0),
     "swish": _swish,
+    "rounded_swish": _rounded_swish,
     "pad": _unary("Pad", (2, 3, 4), 0.05, np.array([0, 1, 2, 1, 0, 1]), zero=-7),
+    "pad_of_rounded_zero": padded_by_rounded(0),
     "reshape": _unary("Reshape", (2, 3, 4), 0.1, np.array([4, 6])),
 }
 

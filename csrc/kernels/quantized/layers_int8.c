@@ -1,5 +1,6 @@
 /* The 8-bit layers without weights: arithmetic, table look-up, pooling and softmax. */
 #include "kernels/common/transpose_narrow.h"
+#include "kernels/quantized/byte_table.h"
 #include "kernels/quantized/integer_arithmetic.h"
 #include "simd/math.h"
 
@@ -67,13 +68,20 @@ static inline int integer_arithmetic(void *state, MsdCall *call) {
   return MSD_OK;
 }
 
+static void look_up_item(void *context, int64_t item, int32_t thread) {
+  (void)thread;
+  const MsdCall *call = context;
+  const uint8_t *x = call->inputs[0].data;
+  uint8_t *y = call->outputs[0].data;
+  const int64_t first = item * LAYER_ITEM_SIZE, size = element_count(&call->outputs[0]);
+  look_up_run(call->inputs[1].data, x + first, y + first, min_i64(LAYER_ITEM_SIZE, size - first));
+}
+
 /* y[i] = table[x[i]] over dense tensors; the table has an entry for each bit pattern. */
 static inline int integer_lookup(void *state, MsdCall *call) {
   (void)state;
-  const uint8_t *x = call->inputs[0].data, *table = call->inputs[1].data;
-  uint8_t *y = call->outputs[0].data;
-  const int64_t size = element_count(&call->inputs[0]);
-  for (int64_t i = 0; i < size; i++) y[i] = table[x[i]];
+  const int64_t size = element_count(&call->outputs[0]);
+  for_each_item(call, ceil_div(size, LAYER_ITEM_SIZE), 2 * size, look_up_item, call);
   return MSD_OK;
 }
 

@@ -27,6 +27,7 @@ from ms_dispatch.graph import Array, Node, Value, same, same_shape
 from ms_dispatch.opdef.rules import normalize_axes
 from ms_dispatch.operators.quantized.integer import BYTE_TYPES
 
+_LOOKUP = "ms_dispatch::Lookup"
 _MOVEMENTS = (*RESHAPES, "Slice", "Gather", "Expand", "Tile")
 #: How many nodes deep a function of one element may be, to be tabulated.
 _DEEPEST_TABLE = 12
@@ -58,7 +59,8 @@ def transpose_before_dequantizing(g: Editor, node: Node) -> Value | None:
 @rewrite("Pad", stage=Stage.QUANTIZED)
 def pad_before_dequantizing(g: Editor, node: Node) -> Value | None:
     x, filler = source_of(g, node.inputs[0]), input_at(node, 2)
-    if x is None or (filler is not None and g.scalar(filler) != 0):
+    known = known_value(g, filler) if filler else np.zeros(())
+    if x is None or known is None or known.tolist() not in (0, [0]):
         return None
     padded = g.add("Pad", x.data, node.inputs[1], x.zeros, input_at(node, 3), **node.attributes)
     return x.dequantized(g, padded)
@@ -105,6 +107,19 @@ def _tabulated(g: Editor, value: Value | None, y: Quantized) -> Value | None:
     """`value` quantised as `y` by a table, if each element follows from one 8-bit element."""
     sources: list[Value] = []
     tables: dict[Value | None, Array | None] = {}
+    #: The 8-bit values that were met, each as a table over its source.
+    met: dict[Value, Array] = {}
+
+    def codes_of(data: Value) -> Array:
+        """A quantiser rounds within a function such as x * sigmoid(x), which leaves a table."""
+        lookup = g.producer(data, _LOOKUP)
+        source = lookup and lookup.inputs[0]
+        codes = lookup and known_value(g, lookup.inputs[1])
+        if source is None or codes is None:
+            source, codes = data, np.arange(256, dtype=np.uint8).view(g.spec(data).dtype)
+        sources.append(source)
+        met[data] = codes
+        return codes
 
     def table_of(each: Value | None, depth: int) -> Array | None:
         if each not in tables:
@@ -115,9 +130,7 @@ def _tabulated(g: Editor, value: Value | None, y: Quantized) -> Value | None:
         if same(g.spec(each).size, 1) and (known := known_value(g, each)) is not None:
             return known.reshape(())
         if x := source_of(g, each):
-            sources.append(x.data)
-            codes = np.arange(256, dtype=np.uint8).view(x.zeros.dtype)
-            return np.asarray((codes.astype(np.float32) - x.zero) * x.scales)
+            return np.asarray((codes_of(x.data).astype(np.float32) - x.zero) * x.scales)
         node = g.producer(each)
         definition = node and operators.load(node.op)
         if not (node and definition and definition.formula and depth):
@@ -132,13 +145,13 @@ def _tabulated(g: Editor, value: Value | None, y: Quantized) -> Value | None:
     real = table_of(value, _DEEPEST_TABLE)
     if real is None or len(set(sources)) != 1:
         return None
-    data = g.spec(sources[0])
-    if not same_shape(data.shape, g.spec(value).shape):
+    if not same_shape(g.spec(sources[0]).shape, g.spec(value).shape):
         return None
     table = evaluate(Node("QuantizeLinear", [], []), [real, y.scales, y.zeros])
-    if table.dtype == data.dtype and (table.view(np.uint8) == np.arange(256)).all():
-        return sources[0]
-    result: Value = g.add("ms_dispatch::Lookup", sources[0], table)
+    for existing, codes in met.items():
+        if table.dtype == codes.dtype and np.array_equal(table, codes):
+            return existing
+    result: Value = g.add(_LOOKUP, sources[0], table)
     return result
 
 

@@ -27,8 +27,9 @@ def test_arithmetic(op, target, a, b):
 
 
 @pytest.mark.parametrize("dtype", BYTES)
-def test_lookup(dtype):
-    check_op("ms_dispatch::Lookup", codes(5, 77, dtype=dtype), codes(256))
+@pytest.mark.parametrize("shape", [(0,), (31,), (5, 77), (3, 11001)])
+def test_lookup(dtype, shape):
+    check_op("ms_dispatch::Lookup", codes(*shape, dtype=dtype), codes(256))
 
 
 @pytest.mark.parametrize("dtype", BYTES)
