@@ -12,6 +12,7 @@
 #endif
 #include <numpy/arrayobject.h>
 
+#include <algorithm>
 #include <new>
 #include <utility>
 #include <vector>
@@ -150,10 +151,14 @@ inline Refs items_of(PyObject *sequence) {
   return items;
 }
 
+inline PyArrayObject *as_array(PyObject *object) {
+  return reinterpret_cast<PyArrayObject *>(object);
+}
+
 // Whether an object is an array whose elements are plain bytes.
 inline bool is_numeric_array(PyObject *object) {
   if (!PyArray_Check(object)) return false;
-  PyArray_Descr *dtype = PyArray_DESCR(reinterpret_cast<PyArrayObject *>(object));
+  PyArray_Descr *dtype = PyArray_DESCR(as_array(object));
   return !PyDataType_REFCHK(dtype) && !PyDataType_ISSTRING(dtype) && dtype->type_num != NPY_VSTRING;
 }
 
@@ -167,14 +172,31 @@ inline bool is_same_dtype(PyArray_Descr *a, PyArray_Descr *b) {
   return PyArray_EquivTypes(a, b);
 }
 
-// The parts of a static type that all of ours share.
-inline PyTypeObject plain_type(const char *name, size_t size, const char *doc) {
-  PyTypeObject type{PyVarObject_HEAD_INIT(nullptr, 0)};
-  type.tp_name = name;
-  type.tp_basicsize = size;
-  type.tp_doc = doc;
-  type.tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC;
-  return type;
+inline bool has_shape(PyArrayObject *array, int32_t ndim, const int64_t *shape) {
+  return PyArray_NDIM(array) == ndim && std::equal(shape, shape + ndim, PyArray_DIMS(array));
+}
+
+static_assert(sizeof(npy_intp) == sizeof(int64_t),
+              "our shapes and NumPy's are read where they lie");
+
+// A dense array of its own memory, or else a view of `data`. Null with an exception set on failure.
+inline PyObject *new_array(PyArray_Descr *dtype, int32_t ndim, const int64_t *shape,
+                           const int64_t *strides = nullptr, void *data = nullptr, int flags = 0) {
+  Py_INCREF(dtype);
+  return PyArray_NewFromDescr(&PyArray_Type, dtype, ndim, reinterpret_cast<const npy_intp *>(shape),
+                              reinterpret_cast<const npy_intp *>(strides), data, flags, nullptr);
+}
+
+// In C order.
+inline Ref copy_of(PyArrayObject *array) {
+  return Ref::steal(parking_at_shutdown([&] { return PyArray_NewCopy(array, NPY_CORDER); }));
+}
+
+// A NumPy scalar, but for a string, becomes an array of no axes. Anything else stays as it is.
+inline Ref scalar_as_array(Ref value) {
+  const bool is_number =
+      PyArray_IsScalar(value.get(), Generic) && !PyArray_IsScalar(value.get(), Character);
+  return is_number ? Ref::steal(PyArray_FromScalar(value.get(), nullptr)) : value;
 }
 
 }  // namespace msd

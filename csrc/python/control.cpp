@@ -1,5 +1,7 @@
 #include "python/control.h"
 
+#include "python/types.h"
+
 namespace msd {
 namespace {
 

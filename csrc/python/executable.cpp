@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "kernels/common/token_spans.h"
+#include "python/types.h"
 
 namespace msd {
 namespace {
@@ -60,7 +61,7 @@ PyObject *object_of(PyObject *argument) { return argument; }
 inline bool fits_parameter(const Parameter &parameter, PyObject *argument) {
   if (!parameter.dtype) return !is_numeric_array(argument);
   if (!PyArray_Check(argument)) return false;
-  auto *array = reinterpret_cast<PyArrayObject *>(argument);
+  PyArrayObject *array = as_array(argument);
   if (static_cast<size_t>(PyArray_NDIM(array)) != parameter.dims.size()) return false;
   for (size_t axis = 0; axis < parameter.dims.size(); axis++) {
     const int64_t dim = parameter.dims[axis];
@@ -139,7 +140,7 @@ std::unique_ptr<Instance> Executable::match_any(const Argument *arguments, size_
   Frame &frame = idle_.back()->frame;
   int64_t *value = frame.probes();
   for (const Probe &probe : probes) {
-    auto *array = reinterpret_cast<PyArrayObject *>(object_of(arguments[probe.argument]));
+    PyArrayObject *array = as_array(object_of(arguments[probe.argument]));
     if (probe.padding_flags != kNone) {
       if (!PyArray_ISCARRAY_RO(array)) return nullptr;
       *value++ = count_tokens(array, probe);

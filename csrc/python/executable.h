@@ -1,7 +1,6 @@
 // A linked Program, with what ties it to Python: its signature, its objects and its frames.
 #pragma once
 
-#include <algorithm>
 #include <memory>
 #include <vector>
 
@@ -56,6 +55,11 @@ class Executable {
   void put_back(std::unique_ptr<Instance> instance);
   // The same for an instance that has been given no objects.
   void put_back_unused(std::unique_ptr<Instance> instance);
+  // Works out the sizes of a matched frame, and raises if they are impossible.
+  void lay_out(Frame &frame) const {
+    const int32_t impossible = frame.lay_out();
+    if (impossible != kNone) raise(call_method(reporter, "impossible", "(i)", impossible));
+  }
 
   Ref image;
   Program program;
@@ -83,19 +87,9 @@ class Executable {
 
 // Whether a dense tensor can be computed right in this object.
 inline bool can_hold(PyObject *candidate, const MsdTensor &tensor, PyArray_Descr *dtype) {
-  auto *array = reinterpret_cast<PyArrayObject *>(candidate);
+  PyArrayObject *array = as_array(candidate);
   return PyArray_CheckExact(candidate) && PyArray_ISCARRAY(array) &&
-         PyArray_NDIM(array) == tensor.ndim &&
-         std::equal(tensor.shape, tensor.shape + tensor.ndim, PyArray_DIMS(array)) &&
-         is_same_dtype(PyArray_DESCR(array), dtype);
-}
-
-// An array for a dense tensor, or null with an exception set.
-inline PyObject *new_array(const MsdTensor &tensor, PyArray_Descr *dtype) {
-  Py_INCREF(dtype);
-  const auto *shape = reinterpret_cast<const npy_intp *>(tensor.shape);
-  return PyArray_NewFromDescr(&PyArray_Type, dtype, tensor.ndim, shape, nullptr, nullptr, 0,
-                              nullptr);
+         has_shape(array, tensor.ndim, tensor.shape) && is_same_dtype(PyArray_DESCR(array), dtype);
 }
 
 // Of contiguous arrays.

@@ -1,11 +1,11 @@
 #include "python/function.h"
 
 #include <algorithm>
-#include <cstddef>
 
 #include "python/control.h"
 #include "python/run.h"
 #include "python/straight.h"
+#include "python/types.h"
 
 namespace msd {
 namespace {
@@ -15,11 +15,7 @@ constexpr size_t kMaxPrograms = 64;
 FunctionObject &function_of(PyObject *self) { return *reinterpret_cast<FunctionObject *>(self); }
 
 Ref normalized(Ref value) {
-  if (!PyArray_Check(value.get())) {
-    const bool is_number =
-        PyArray_IsScalar(value.get(), Generic) && !PyArray_IsScalar(value.get(), Character);
-    return is_number ? Ref::steal(PyArray_FromScalar(value.get(), nullptr)) : value;
-  }
+  if (!PyArray_Check(value.get())) return scalar_as_array(std::move(value));
   if (PyArray_ISCARRAY_RO(value.array()) || !is_numeric_array(value.get())) return value;
   PyArray_Descr *dtype = PyArray_DescrNewByteorder(PyArray_DESCR(value.array()), NPY_NATIVE);
   require(dtype);
@@ -169,11 +165,9 @@ PyGetSetDef attributes[] = {
 }  // namespace
 
 PyTypeObject function_type = [] {
-  PyTypeObject type = plain_type("ms_dispatch.native._native.Function", sizeof(FunctionObject),
-                                 "Runs the cached Program that its arguments match.");
-  type.tp_flags |= Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_VECTORCALL;
-  type.tp_vectorcall_offset = offsetof(FunctionObject, vectorcall);
-  type.tp_call = PyVectorcall_Call;
+  PyTypeObject type = callable_type<FunctionObject>(
+      "ms_dispatch.native._native.Function", "Runs the cached Program that its arguments match.");
+  type.tp_flags |= Py_TPFLAGS_BASETYPE;
   type.tp_new = create;
   type.tp_dealloc = destroy;
   type.tp_traverse = traverse;

@@ -113,10 +113,8 @@ Ref grow(const Growth &growth, Frame &frame, const Refs &owners, PyArray_Descr *
   } else if (!(room = new_room(dense_bytes(whole)))) {
     return {};
   }
-  Py_INCREF(dtype);
-  const auto *shape = reinterpret_cast<const npy_intp *>(whole.shape);
-  Ref array = Ref::steal(PyArray_NewFromDescr(&PyArray_Type, dtype, whole.ndim, shape, nullptr,
-                                              room_in(room.get())->data.get(), 0, nullptr));
+  char *data = room_in(room.get())->data.get();
+  Ref array = Ref::steal(new_array(dtype, whole.ndim, whole.shape, nullptr, data));
   require(PyArray_SetBaseObject(array.array(), room.release()) == 0);
   return array;
 }

@@ -11,19 +11,6 @@ namespace {
 constexpr int64_t kMinViewedShare = 4;
 constexpr int64_t kMinViewedBytes = 4096;
 
-Ref new_array(PyArray_Descr *dtype, int32_t ndim, const int64_t *shape,
-              const npy_intp *strides = nullptr, void *data = nullptr, int flags = 0) {
-  Py_INCREF(dtype);
-  return Ref::steal(PyArray_NewFromDescr(&PyArray_Type, dtype, ndim,
-                                         reinterpret_cast<const npy_intp *>(shape), strides, data,
-                                         flags, nullptr));
-}
-
-Ref copy_of(const Ref &array) {
-  return Ref::steal(
-      parking_at_shutdown([&] { return PyArray_NewCopy(array.array(), NPY_CORDER); }));
-}
-
 Ref read_only(Ref value) {
   if (!PyArray_Check(value.get()) || !PyArray_ISWRITEABLE(value.array())) return value;
   Ref view = Ref::steal(PyArray_View(value.array(), nullptr, nullptr));
@@ -40,14 +27,11 @@ Ref detached(Ref value, const Refs &inputs) {
     }
     return list_of(std::move(items));
   }
-  if (PyArray_IsScalar(value.get(), Generic) && !PyArray_IsScalar(value.get(), Character)) {
-    return Ref::steal(PyArray_FromScalar(value.get(), nullptr));
-  }
-  if (!PyArray_Check(value.get())) return value;
+  if (!PyArray_Check(value.get())) return scalar_as_array(std::move(value));
   auto is_viewed = [&](const Ref &input) {
     return input.get() == value.get() || input.get() == PyArray_BASE(value.array());
   };
-  return std::any_of(inputs.begin(), inputs.end(), is_viewed) ? copy_of(value) : value;
+  return std::any_of(inputs.begin(), inputs.end(), is_viewed) ? copy_of(value.array()) : value;
 }
 
 }  // namespace
@@ -60,13 +44,13 @@ bool Invocation::is_in_arena(int32_t operand) const {
 Ref Invocation::view(int32_t operand, bool writeable) {
   const MsdTensor &tensor = frame_.tensor(operand);
   PyArray_Descr *dtype = executable_.operands[operand].dtype;
-  npy_intp strides[NPY_MAXDIMS];
+  int64_t strides[NPY_MAXDIMS];
   for (int32_t axis = 0; axis < tensor.ndim; axis++) {
     // An axis of one element may have any stride, however large.
     strides[axis] = static_cast<uint64_t>(tensor.strides[axis]) * PyDataType_ELSIZE(dtype);
   }
-  Ref array = new_array(dtype, tensor.ndim, tensor.shape, strides, tensor.data,
-                        writeable ? NPY_ARRAY_WRITEABLE : 0);
+  Ref array = Ref::steal(new_array(dtype, tensor.ndim, tensor.shape, strides, tensor.data,
+                                   writeable ? NPY_ARRAY_WRITEABLE : 0));
   const int32_t buffer = program_.operands[operand].buffer;
   const BufferKind kind = program_.buffers[buffer].kind;
   PyObject *owner = kind == BufferKind::Arena      ? arena_.owner.get()
@@ -78,8 +62,8 @@ Ref Invocation::view(int32_t operand, bool writeable) {
 
 Ref Invocation::copy(int32_t operand) {
   const MsdTensor &tensor = frame_.tensor(operand);
-  if (!is_dense(tensor)) return copy_of(view(operand));
-  Ref array = new_array(executable_.operands[operand].dtype, tensor.ndim, tensor.shape);
+  if (!is_dense(tensor)) return copy_of(view(operand).array());
+  Ref array = Ref::steal(new_array(executable_.operands[operand].dtype, tensor.ndim, tensor.shape));
   std::memcpy(PyArray_DATA(array.array()), tensor.data, dense_bytes(tensor));
   return array;
 }
@@ -126,7 +110,7 @@ bool Invocation::perform(int32_t step, bool streams_are_active) {
   if (streams_are_active) {
     gil = parking_at_shutdown(PyGILState_Ensure);
   } else {
-    run_.hold_gil();
+    run_.gil.hold();
   }
   bool has_failed = false;
   try {
@@ -202,7 +186,8 @@ void Invocation::collect(int32_t index) {
   const MsdTensor &item = frame_.tensor(step.first_operand);
   std::vector<int64_t> shape{scan_buffer.count};
   shape.insert(shape.end(), item.shape, item.shape + item.ndim);
-  Ref array = new_array(executable_.operands[step.first_operand].dtype, shape.size(), shape.data());
+  Ref array = Ref::steal(
+      new_array(executable_.operands[step.first_operand].dtype, shape.size(), shape.data()));
   std::copy(scan_buffer.bytes.begin(), scan_buffer.bytes.end(), PyArray_BYTES(array.array()));
   write_results(index, {array}, {});
 }
@@ -232,8 +217,8 @@ void Invocation::write_tensor(int32_t index, int32_t output, const Ref &result) 
   const int32_t operand = step.first_operand + step.input_count + output;
   const MsdTensor &tensor = frame_.tensor(operand);
   PyArrayObject *array = result.array();
-  const bool is_ready = PyArray_Check(result.get()) && PyArray_NDIM(array) == tensor.ndim &&
-                        std::equal(tensor.shape, tensor.shape + tensor.ndim, PyArray_DIMS(array)) &&
+  const bool is_ready = PyArray_Check(result.get()) &&
+                        has_shape(array, tensor.ndim, tensor.shape) &&
                         is_same_dtype(PyArray_DESCR(array), executable_.operands[operand].dtype);
   if (!is_ready) {
     call_method(executable_.reporter, "convert_result", "(iiOO)", index, output, result.get(),

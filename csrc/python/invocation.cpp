@@ -12,11 +12,11 @@ constexpr Py_ssize_t kSlotAndResult = 2;
 Ref unshared(PyObject *value, Py_ssize_t known) {
   const bool is_fresh = kHasGil && Py_REFCNT(value) <= known;
   if (PyArray_Check(value)) {
-    auto *array = reinterpret_cast<PyArrayObject *>(value);
+    PyArrayObject *array = as_array(value);
     if (is_fresh && PyArray_CHKFLAGS(array, NPY_ARRAY_CARRAY | NPY_ARRAY_OWNDATA)) {
       return Ref::borrow(value);
     }
-    return Ref::steal(parking_at_shutdown([&] { return PyArray_NewCopy(array, NPY_CORDER); }));
+    return copy_of(array);
   }
   if (PyDict_Check(value)) return is_fresh ? Ref::borrow(value) : Ref::steal(PyDict_Copy(value));
   if (!PyList_Check(value)) return Ref::borrow(value);
@@ -46,9 +46,7 @@ Invocation::~Invocation() {
 
 int32_t Invocation::run(Refs arguments, PyObject *out) {
   if (run_.is_terminated()) report({Outcome::StoppedByHost});
-  const int32_t impossible = frame_.lay_out();
-  if (impossible != kNone)
-    raise(call_method(executable_.reporter, "impossible", "(i)", impossible));
+  executable_.lay_out(frame_);
   bind_arguments(std::move(arguments));
   if (run_.is_in_call()) grow_outputs();
   allocate_outputs(out);
@@ -56,7 +54,7 @@ int32_t Invocation::run(Refs arguments, PyObject *out) {
   frame_.bind(arena_.block->data());
 
   const Outcome outcome = execute(frame_, *this, run_.budget);
-  run_.hold_gil();
+  run_.gil.hold();
   if (!frame_.spans.empty()) hand_over_spans();
   if (outcome.status != Outcome::Finished && outcome.status != Outcome::Deferred) report(outcome);
   return outcome.step;
@@ -81,8 +79,7 @@ bool Invocation::can_hold_result(PyObject *out, int32_t operand) const {
     return false;
   }
   auto overlaps = [&](const Parameter &parameter) {
-    return parameter.dtype && overlap(reinterpret_cast<PyArrayObject *>(out),
-                                      instance_->owners[parameter.slot].array());
+    return parameter.dtype && overlap(as_array(out), instance_->owners[parameter.slot].array());
   };
   return can_hold(out, operand) &&
          std::none_of(executable_.parameters.begin(), executable_.parameters.end(), overlaps);
@@ -116,7 +113,7 @@ void Invocation::allocate_outputs(PyObject *out) {
     }
     if (!owner) {
       const MsdTensor &tensor = frame_.tensor(operand);
-      PyObject *array = new_array(tensor, executable_.operands[operand].dtype);
+      PyObject *array = new_array(executable_.operands[operand].dtype, tensor.ndim, tensor.shape);
       if (!array) out_of_memory(program_.buffers[buffer].first_step, dense_bytes(tensor));
       owner = Ref::steal(array);
     }

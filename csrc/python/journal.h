@@ -94,6 +94,9 @@ inline void roll_back(const std::vector<Journal> &journals) {
   for (const Journal &journal : journals) journal.roll_back();
 }
 
+// What a run has used is kept for the next, unless it has grown beyond this.
+constexpr size_t kMaxIdleBytes = 32 << 20;
+
 template <typename Holder>
 size_t held_bytes(const std::vector<Holder> &holders) {
   size_t bytes = 0;

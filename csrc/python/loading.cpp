@@ -63,7 +63,7 @@ void read_buffer(Executable &executable, const Ref &row) {
          &below, &constant);
   buffer.below = integers<int32_t>(below);
   if (PyArray_Check(constant)) {
-    buffer.constant = PyArray_DATA(reinterpret_cast<PyArrayObject *>(constant));
+    buffer.constant = PyArray_DATA(as_array(constant));
   }
   executable.constants.push_back(constant);
 }

@@ -1,15 +1,11 @@
 #include "python/machine_code.h"
 
+#include "python/types.h"
+
 namespace msd {
 namespace {
 
-struct MachineCodeObject {
-  PyObject ob_base;
-  vectorcallfunc vectorcall;
-  MachineCode code;
-};
-
-MachineCode &code_of(PyObject *self) { return reinterpret_cast<MachineCodeObject *>(self)->code; }
+using Object = Callable<MachineCode>;
 
 ArrayType array_type(PyObject *described) {
   PyObject *dtype;
@@ -42,7 +38,7 @@ CallSite call_site(PyObject *described) {
 }
 
 PyObject *call(PyObject *self, PyObject *const *arguments, size_t flagged_count, PyObject *names) {
-  MachineCode &code = code_of(self);
+  MachineCode &code = Object::of(self);
   if (names || static_cast<size_t>(PyVectorcall_NARGS(flagged_count)) != code.inputs.size()) {
     return PyErr_Format(PyExc_TypeError, "it takes %zu arrays, by position", code.inputs.size());
   }
@@ -56,7 +52,9 @@ PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *) {
     PyObject *inputs, *constants, *outputs, *sites, *failure;
     require(PyArg_ParseTuple(arguments, "KOOOOLO", &address, &inputs, &constants, &outputs, &sites,
                              &slot_count, &failure));
-    MachineCode code{reinterpret_cast<const MsdKernel *>(address)};
+    Ref self = Object::allocate(type, call);
+    MachineCode &code = Object::of(self.get());
+    code.kernel = reinterpret_cast<const MsdKernel *>(address);
     for (const Ref &item : items_of(inputs)) code.inputs.push_back(machine_input(item.get()));
     for (const Ref &item : items_of(constants)) {
       code.constants.push_back(Ref::steal(PyArray_FROM_OF(item.get(), NPY_ARRAY_CARRAY_RO)));
@@ -65,36 +63,19 @@ PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *) {
     code.outputs = array_types(outputs);
     code.slot_count = slot_count;
     code.failure = Ref::borrow(failure);
-    Ref self = Ref::steal(type->tp_alloc(type, 0));
-    self.as<MachineCodeObject>()->vectorcall = call;
-    new (&code_of(self.get())) MachineCode(std::move(code));
     return self;
   });
 }
 
-void destroy(PyObject *self) {
-  PyObject_GC_UnTrack(self);
-  code_of(self).~MachineCode();
-  Py_TYPE(self)->tp_free(self);
-}
-
 int traverse(PyObject *self, visitproc visit, void *arg) {
-  for (const CallSite &site : code_of(self).sites) Py_VISIT(site.function.get());
+  for (const CallSite &site : Object::of(self).sites) Py_VISIT(site.function.get());
   return 0;
 }
 
 }  // namespace
 
-PyTypeObject machine_code_type = [] {
-  PyTypeObject type = plain_type("ms_dispatch.native._native.MachineCode",
-                                 sizeof(MachineCodeObject), "Runs a compiled function of arrays.");
-  type.tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
-  type.tp_vectorcall_offset = offsetof(MachineCodeObject, vectorcall);
-  type.tp_call = PyVectorcall_Call;
-  type.tp_new = create;
-  type.tp_dealloc = destroy;
-  type.tp_traverse = traverse;
-  return type;
-}();
+PyTypeObject machine_code_type =
+    Object::define("ms_dispatch.native._native.MachineCode", "Runs a compiled function of arrays.",
+                   create, traverse);
 
 }  // namespace msd

@@ -1,22 +1,14 @@
 // One run of a captured function's machine code, and the services that jit/run.h promises it.
 #include <algorithm>
 
+#include "python/gil.h"
 #include "python/machine_code.h"
-#include "python/process.h"
-#include "runtime/clock.h"
 
 namespace msd {
 namespace {
 
-constexpr int64_t kSignalInterval = 25 * kMillisecond;
-// Longer than Python's switch interval, so that a waiting thread is handed the GIL and not raced.
-constexpr int64_t kLongestHold = 8 * kMillisecond;
 constexpr int64_t kAlignment = 64;
 constexpr int64_t kMaxSlotBytes = int64_t{1} << 56;
-// A workspace that has grown beyond this is not kept.
-constexpr size_t kMaxIdleBytes = 32 << 20;
-
-static_assert(sizeof(npy_intp) == sizeof(int64_t), "the code reads NumPy's shapes where they lie");
 
 JitArray described(PyArrayObject *array) {
   return {PyArray_DATA(array), reinterpret_cast<const int64_t *>(PyArray_DIMS(array)),
@@ -27,16 +19,14 @@ PyArray_Descr *new_reference(const Ref &dtype) {
   return reinterpret_cast<PyArray_Descr *>(Py_NewRef(dtype.get()));
 }
 
-Ref new_array(const ArrayType &type, const JitArray &like) {
-  return Ref::steal(PyArray_NewFromDescr(&PyArray_Type, new_reference(type.dtype), type.rank,
-                                         reinterpret_cast<const npy_intp *>(like.shape),
-                                         reinterpret_cast<const npy_intp *>(like.strides),
-                                         like.data, 0, nullptr));
+Ref array_like(const ArrayType &type, const JitArray &like) {
+  auto *dtype = type.dtype.as<PyArray_Descr>();
+  return Ref::steal(new_array(dtype, type.rank, like.shape, like.strides, like.data));
 }
 
 bool fits(PyObject *object, const ArrayType &type, int flags) {
   if (!PyArray_Check(object)) return false;
-  auto *array = reinterpret_cast<PyArrayObject *>(object);
+  PyArrayObject *array = as_array(object);
   if (PyArray_NDIM(array) != type.rank || !PyArray_CHKFLAGS(array, flags | NPY_ARRAY_ALIGNED) ||
       !is_same_dtype(PyArray_DESCR(array), type.dtype.as<PyArray_Descr>())) {
     return false;
@@ -104,7 +94,7 @@ class MachineRun : JitRun {
       PyList_SET_ITEM(results_.get(), at, Py_NewRef(Py_None));
     }
     const int status = code_.kernel->run(static_cast<JitRun *>(this), nullptr);
-    hold_gil();
+    gil_.hold();
     if (status != MSD_OK) {
       roll_back(workspace_->journals);
       if (!PyErr_Occurred())
@@ -129,16 +119,14 @@ class MachineRun : JitRun {
       (self.*method)(arguments...);
       return MSD_OK;
     } catch (const std::bad_alloc &) {
-      self.hold_gil();
+      self.gil_.hold();
       PyErr_NoMemory();
     } catch (const PythonError &) {
     }
     return MSD_FAILED;
   }
 
-  PyArrayObject *argument(size_t at) const {
-    return reinterpret_cast<PyArrayObject *>(arguments_[at]);
-  }
+  PyArrayObject *argument(size_t at) const { return as_array(arguments_[at]); }
 
   void take_argument(size_t at) {
     const MachineInput &input = code_.inputs[at];
@@ -167,14 +155,6 @@ class MachineRun : JitRun {
     workspace_->inputs[at] = described(stand_in.array());
   }
 
-  void hold_gil() {
-    if (!released_) return;
-    parking_at_shutdown([&] {
-      PyEval_RestoreThread(std::exchange(released_, nullptr));
-      return true;
-    });
-  }
-
   void grow_slot(JitSlot *slot, int64_t bytes, int64_t kept) {
     if (bytes < 0 || bytes > kMaxSlotBytes) throw std::bad_alloc();
     const int64_t capacity = (std::max(bytes, 2 * slot->capacity) / kAlignment + 1) * kAlignment;
@@ -194,25 +174,17 @@ class MachineRun : JitRun {
 
   void let_others_run() {
     const int64_t time = now();
-    if (last_signal_check_ == 0) last_signal_check_ = last_release_ = time;
-    if (time - last_signal_check_ > kSignalInterval && may_handle_signals()) {
-      hold_gil();
-      last_signal_check_ = now();
-      require(parking_at_shutdown(PyErr_CheckSignals) == 0);
-    }
+    require(gil_.handle_signals(time));
     // Code that calls out would soon have to wait for the GIL again.
-    if (!released_ && (code_.sites.empty() || time - last_release_ > kLongestHold)) {
-      last_release_ = time;
-      released_ = PyEval_SaveThread();
-    }
+    gil_.offer(time, code_.sites.empty());
   }
 
   void make_output(int32_t position, const int64_t *shape, void **data) {
-    hold_gil();
+    gil_.hold();
     const ArrayType &type = code_.outputs[position];
     Ref &spare = workspace_->scalars[position];
     const bool is_spare = spare && !spare.is_shared() && fits(spare.get(), type, NPY_ARRAY_CARRAY);
-    Ref array = is_spare ? spare : new_array(type, {nullptr, shape, nullptr});
+    Ref array = is_spare ? spare : array_like(type, {nullptr, shape, nullptr});
     if (type.rank == 0) spare = array;
     *data = PyArray_DATA(array.array());
     PyList_SetItem(results_.get(), position, array.release());
@@ -220,13 +192,13 @@ class MachineRun : JitRun {
 
   void call_site(int32_t index, const JitArray *arguments, JitArray *results) {
     let_others_run();
-    hold_gil();
+    gil_.hold();
     const CallSite &site = code_.sites[index];
     Refs &held = workspace_->site_results[index];
     held.clear();
     for (size_t at = 0; at < site.arguments.size(); at++) {
-      Ref view = new_array(site.arguments[at], arguments[at]);
-      held.push_back(site.copies ? Ref::steal(PyArray_NewCopy(view.array(), NPY_CORDER)) : view);
+      Ref view = array_like(site.arguments[at], arguments[at]);
+      held.push_back(site.copies ? copy_of(view.array()) : view);
     }
     static_assert(sizeof(Ref) == sizeof(PyObject *));
     const Ref list =
@@ -247,8 +219,7 @@ class MachineRun : JitRun {
   std::unique_ptr<Workspace> workspace_;
   Ref results_;
   bool has_stand_ins_ = false;
-  PyThreadState *released_ = nullptr;
-  int64_t last_signal_check_ = 0, last_release_ = 0;
+  Gil gil_;
 };
 
 }  // namespace

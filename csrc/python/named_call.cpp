@@ -1,34 +1,30 @@
 // NamedCall: runs a Function on a dict of feeds, with no Python where a cached Program matches.
 #include <algorithm>
-#include <cstddef>
 
 #include "python/control.h"
 #include "python/function.h"
 #include "python/process.h"
 #include "python/run.h"
+#include "python/types.h"
 
 namespace msd {
 namespace {
 
-struct NamedCallObject {
-  PyObject ob_base;
-  vectorcallfunc vectorcall;
-  PyObject *function;
-  PyObject *names;  // a tuple
-  PyObject *prepare;
-  PyObject *texts;       // a dict of the declared shapes of the string inputs, or null
-  PyObject *maps;        // a dict of what converts each input that is a map, or null
-  PyObject *state;       // a dict, or null
-  PyObject *busy_error;  // makes the exception for a second writer of the state
+struct NamedCall {
+  Ref function;
+  Ref names;  // a tuple
+  Ref prepare;
+  Ref texts;       // a dict of the declared shapes of the string inputs, or empty
+  Ref maps;        // a dict of what converts each input that is a map, or empty
+  Ref state;       // a dict, or empty
+  Ref busy_error;  // makes the exception for a second writer of the state
   // The generation of the process in which the state has a writer, or 0.
-  uint64_t claimed_in;
+  uint64_t claimed_in = 0;
   Lock claim_lock;
   Refs spares;  // see Run::spares; whoever has the claim may use them
 };
 
-NamedCallObject &named_call_of(PyObject *self) {
-  return *reinterpret_cast<NamedCallObject *>(self);
-}
+using Object = Callable<NamedCall>;
 
 // Keeps `dict.copy` in other threads from seeing part of a change.
 class DictSection {
@@ -49,9 +45,10 @@ class DictSection {
 // threads, which it does not have.
 class StateClaim {
  public:
-  explicit StateClaim(NamedCallObject &owner) : owner_(owner) {
+  explicit StateClaim(NamedCall &owner) : owner_(owner) {
     const uint64_t generation = process_generation();
-    if (exchange_claim(generation) == generation) raise(call_python(owner.busy_error, nullptr, 0));
+    if (exchange_claim(generation) == generation)
+      raise(call_python(owner.busy_error.get(), nullptr, 0));
   }
   StateClaim(const StateClaim &) = delete;
   ~StateClaim() { exchange_claim(0); }
@@ -59,10 +56,10 @@ class StateClaim {
   // Readers see all of the new values or none. Freeing an old one can run Python code, and so let
   // another thread in, which is why `values` is left holding those.
   void commit(NamedValues &values) const {
-    const DictSection section(owner_.state);
+    const DictSection section(owner_.state.get());
     for (auto &[name, value] : values) {
-      Ref old = Ref::borrow(PyDict_GetItem(owner_.state, name.get()));
-      require(PyDict_SetItem(owner_.state, name.get(), value.get()) == 0);
+      Ref old = Ref::borrow(PyDict_GetItem(owner_.state.get(), name.get()));
+      require(PyDict_SetItem(owner_.state.get(), name.get(), value.get()) == 0);
       value = std::move(old);
     }
   }
@@ -73,12 +70,11 @@ class StateClaim {
     owner_.spares.clear();
     for (auto entry = old_values.rbegin(); entry != old_values.rend(); ++entry) {
       const auto &[name, old] = *entry;
-      PyObject *current = PyDict_GetItem(owner_.state, name.get());
+      PyObject *current = PyDict_GetItem(owner_.state.get(), name.get());
       if (!current || !is_numeric_array(current)) continue;
-      const bool is_useful =
-          old && is_numeric_array(old.get()) && PyArray_CheckExact(old.get()) &&
-          PyArray_CHKFLAGS(old.array(), NPY_ARRAY_OWNDATA) &&
-          PyArray_SAMESHAPE(old.array(), reinterpret_cast<PyArrayObject *>(current));
+      const bool is_useful = old && is_numeric_array(old.get()) && PyArray_CheckExact(old.get()) &&
+                             PyArray_CHKFLAGS(old.array(), NPY_ARRAY_OWNDATA) &&
+                             PyArray_SAMESHAPE(old.array(), as_array(current));
       owner_.spares.push_back(is_useful ? old : Ref());
     }
   }
@@ -89,15 +85,15 @@ class StateClaim {
     return std::exchange(owner_.claimed_in, generation);
   }
 
-  NamedCallObject &owner_;
+  NamedCall &owner_;
 };
 
 // Whether `value` is a dense array of str, in the shape that its input declares: None, or a tuple
 // in which the integers count.
-bool is_ready_text(const NamedCallObject &self, PyObject *name, PyObject *value) {
-  PyObject *declared = self.texts ? PyDict_GetItem(self.texts, name) : nullptr;
+bool is_ready_text(const NamedCall &self, PyObject *name, PyObject *value) {
+  PyObject *declared = self.texts ? PyDict_GetItem(self.texts.get(), name) : nullptr;
   if (!declared || !PyArray_CheckExact(value)) return false;
-  auto *array = reinterpret_cast<PyArrayObject *>(value);
+  PyArrayObject *array = as_array(value);
   if (PyArray_TYPE(array) != NPY_OBJECT || !PyArray_ISCARRAY_RO(array)) return false;
   if (PyTuple_Check(declared)) {
     if (PyTuple_GET_SIZE(declared) != PyArray_NDIM(array)) return false;
@@ -112,24 +108,24 @@ bool is_ready_text(const NamedCallObject &self, PyObject *name, PyObject *value)
 }
 
 // `value` as a Program takes it, or nothing unless it is a map that is quickly converted.
-Ref ready_map(const NamedCallObject &self, PyObject *name, PyObject *value) {
-  PyObject *convert = self.maps ? PyDict_GetItem(self.maps, name) : nullptr;
+Ref ready_map(const NamedCall &self, PyObject *name, PyObject *value) {
+  PyObject *convert = self.maps ? PyDict_GetItem(self.maps.get(), name) : nullptr;
   if (!convert) return {};
   Ref map = call_python(convert, &value, 1);
   return map.get() == Py_NotImplemented ? Ref() : map;
 }
 
 // Returns false unless the feeds and the state hold a ready value for each name, and no more.
-bool gather(const NamedCallObject &self, PyObject *feeds, Refs &arguments) {
+bool gather(const NamedCall &self, PyObject *feeds, Refs &arguments) {
   if (!PyDict_CheckExact(feeds)) return false;
-  const Py_ssize_t count = PyTuple_GET_SIZE(self.names);
-  if (PyDict_GET_SIZE(feeds) + (self.state ? PyDict_GET_SIZE(self.state) : 0) != count)
+  const Py_ssize_t count = PyTuple_GET_SIZE(self.names.get());
+  if (PyDict_GET_SIZE(feeds) + (self.state ? PyDict_GET_SIZE(self.state.get()) : 0) != count)
     return false;
   arguments.reserve(count);
   for (Py_ssize_t index = 0; index < count; index++) {
-    PyObject *name = PyTuple_GET_ITEM(self.names, index);
+    PyObject *name = PyTuple_GET_ITEM(self.names.get(), index);
     Ref value = Ref::item(feeds, name);
-    if (!value && self.state) value = Ref::item(self.state, name);
+    if (!value && self.state) value = Ref::item(self.state.get(), name);
     if (!value) return false;
     if (!is_numeric_array(value.get()) && !is_ready_text(self, name, value.get())) {
       value = ready_map(self, name, value.get());
@@ -141,9 +137,8 @@ bool gather(const NamedCallObject &self, PyObject *feeds, Refs &arguments) {
 }
 
 // Given a claim, it also updates the state.
-Ref run_feeds(NamedCallObject &self, PyObject *feeds, ControlObject *control,
-              const StateClaim *claim) {
-  auto &function = *reinterpret_cast<FunctionObject *>(self.function);
+Ref run_feeds(NamedCall &self, PyObject *feeds, ControlObject *control, const StateClaim *claim) {
+  auto &function = *self.function.as<FunctionObject>();
   Refs arguments;
   Match match;
   if (gather(self, feeds, arguments)) {
@@ -151,7 +146,7 @@ Ref run_feeds(NamedCallObject &self, PyObject *feeds, ControlObject *control,
     match = find_cached(function, arguments);
   }
   if (!match.instance) {
-    arguments = items_of(call_python(self.prepare, &feeds, 1).get());
+    arguments = items_of(call_python(self.prepare.get(), &feeds, 1).get());
     normalize(arguments);
     match = find_or_plan(function, arguments);
   }
@@ -171,7 +166,7 @@ PyObject *call(PyObject *self, PyObject *const *values, size_t flagged_count, Py
     return PyErr_Format(PyExc_TypeError, "expected a dict of feeds, and optionally a RunControl");
   }
   return entry_point([&] {
-    NamedCallObject &named = named_call_of(self);
+    NamedCall &named = Object::of(self);
     ControlObject *control = control_from(count > 1 ? values[1] : nullptr);
     if (!named.state) return run_feeds(named, values[0], control, nullptr);
     const StateClaim claim(named);
@@ -180,7 +175,7 @@ PyObject *call(PyObject *self, PyObject *const *values, size_t flagged_count, Py
 }
 
 PyObject *set_state(PyObject *self, PyObject *values) {
-  if (!named_call_of(self).state || !PyDict_Check(values)) {
+  if (!Object::of(self).state || !PyDict_Check(values)) {
     return PyErr_Format(PyExc_TypeError, "expected a dict, and a NamedCall that has state");
   }
   return entry_point([&] {
@@ -189,7 +184,7 @@ PyObject *set_state(PyObject *self, PyObject *values) {
     for (Py_ssize_t position = 0; PyDict_Next(values, &position, &name, &value);) {
       items.emplace_back(Ref::borrow(name), Ref::borrow(value));
     }
-    StateClaim(named_call_of(self)).commit(items);
+    StateClaim(Object::of(self)).commit(items);
     return Ref::borrow(Py_None);
   });
 }
@@ -204,39 +199,24 @@ PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
                                         const_cast<char **>(keyword_names), &function_type,
                                         &function, &names, &prepare, &PyDict_Type, &state,
                                         &busy_error, &PyDict_Type, &texts, &PyDict_Type, &maps));
-    Ref name_tuple = Ref::steal(PySequence_Tuple(names));
-    Ref self = Ref::steal(type->tp_alloc(type, 0));
-    NamedCallObject &made = named_call_of(self.get());
-    new (&made.claim_lock) Lock;
-    new (&made.spares) Refs;
-    made.vectorcall = call;
-    made.function = Py_NewRef(function);
-    made.names = name_tuple.release();
-    made.prepare = Py_NewRef(prepare);
-    made.texts = Py_XNewRef(texts);
-    made.maps = Py_XNewRef(maps);
-    made.state = Py_XNewRef(state);
-    made.busy_error = Py_NewRef(busy_error);
+    Ref self = Object::allocate(type, call);
+    NamedCall &made = Object::of(self.get());
+    made.function = Ref::borrow(function);
+    made.names = Ref::steal(PySequence_Tuple(names));
+    made.prepare = Ref::borrow(prepare);
+    made.texts = Ref::borrow(texts);
+    made.maps = Ref::borrow(maps);
+    made.state = Ref::borrow(state);
+    made.busy_error = Ref::borrow(busy_error);
     return self;
   });
 }
 
-void destroy(PyObject *self) {
-  PyObject_GC_UnTrack(self);
-  const NamedCallObject &named = named_call_of(self);
-  for (PyObject *part : {named.function, named.names, named.prepare, named.texts, named.maps,
-                         named.state, named.busy_error}) {
-    Py_XDECREF(part);
-  }
-  named.spares.~Refs();
-  Py_TYPE(self)->tp_free(self);
-}
-
 int traverse(PyObject *self, visitproc visit, void *arg) {
-  const NamedCallObject &named = named_call_of(self);
-  for (PyObject *part : {named.function, named.names, named.prepare, named.texts, named.maps,
-                         named.state, named.busy_error}) {
-    Py_VISIT(part);
+  const NamedCall &named = Object::of(self);
+  for (const Ref *part : {&named.function, &named.names, &named.prepare, &named.texts, &named.maps,
+                          &named.state, &named.busy_error}) {
+    Py_VISIT(part->get());
   }
   return 0;
 }
@@ -244,21 +224,15 @@ int traverse(PyObject *self, visitproc visit, void *arg) {
 PyMethodDef methods[] = {{"set_state", set_state, METH_O, nullptr}, {}};
 
 PyGetSetDef attributes[] = {
-    {"prepare", [](PyObject *self, void *) { return Py_NewRef(named_call_of(self).prepare); }},
+    {"prepare", [](PyObject *self, void *) { return Py_NewRef(Object::of(self).prepare.get()); }},
     {},
 };
 
 }  // namespace
 
 PyTypeObject named_call_type = [] {
-  PyTypeObject type = plain_type("ms_dispatch.runtime.NamedCall", sizeof(NamedCallObject),
-                                 "Runs a Function on a dict of feeds.");
-  type.tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
-  type.tp_vectorcall_offset = offsetof(NamedCallObject, vectorcall);
-  type.tp_call = PyVectorcall_Call;
-  type.tp_new = create;
-  type.tp_dealloc = destroy;
-  type.tp_traverse = traverse;
+  PyTypeObject type = Object::define("ms_dispatch.runtime.NamedCall",
+                                     "Runs a Function on a dict of feeds.", create, traverse);
   type.tp_methods = methods;
   type.tp_getset = attributes;
   return type;

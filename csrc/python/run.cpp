@@ -1,16 +1,8 @@
 #include "python/run.h"
 
 #include "python/invocation.h"
-#include "python/process.h"
 
 namespace msd {
-namespace {
-
-constexpr int64_t kSignalInterval = 25 * kMillisecond;
-// Longer than Python's switch interval, so that a waiting thread is handed the GIL and not raced.
-constexpr int64_t kLongestHold = 8 * kMillisecond;
-
-}  // namespace
 
 Run::Run(FunctionObject &root, ControlObject *run_control)
     : arenas(root.arenas), control(run_control) {
@@ -40,41 +32,21 @@ Refs Run::call(Match match, Refs arguments, PyObject *out) {
   }
 }
 
-void Run::hold_gil() {
-  if (!released_) return;
-  parking_at_shutdown([&] {
-    PyEval_RestoreThread(std::exchange(released_, nullptr));
-    return true;
-  });
-}
-
 void Run::keep_error() {
   Ref latest = take_error();
   const Locked locked(error_lock_);
   if (!error) error = std::move(latest);
 }
 
-bool Run::check_signals() {
-  if (!may_handle_signals()) return true;
-  hold_gil();
-  if (PyErr_CheckSignals() == 0) return true;
-  keep_error();
-  return false;
-}
-
 bool Run::checkpoint(int64_t work_ahead) {
   const int64_t time = now();
-  if (last_signal_check_ == 0) last_signal_check_ = last_release_ = time;
   bool goes_on = !is_terminated();
-  if (goes_on && time - last_signal_check_ > kSignalInterval) {
-    last_signal_check_ = time;
-    goes_on = check_signals();
+  if (goes_on && !gil.handle_signals(time)) {
+    keep_error();
+    goes_on = false;
   }
   // Even a run that is stopping lets go, as its other streams may need the GIL to wind up.
-  if (!released_ && (work_ahead > kCheckpointWork || time - last_release_ > kLongestHold)) {
-    last_release_ = time;
-    released_ = PyEval_SaveThread();
-  }
+  gil.offer(time, work_ahead > kCheckpointWork);
   return goes_on;
 }
 

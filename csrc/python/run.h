@@ -7,6 +7,7 @@
 #include "python/api.h"
 #include "python/control.h"
 #include "python/function.h"
+#include "python/gil.h"
 #include "runtime/executor.h"
 
 namespace msd {
@@ -25,9 +26,8 @@ class Run {
   // The same for a Program that another calls: boxed results may be shared.
   Refs call(Match match, Refs arguments, PyObject *out = nullptr);
 
-  // These two need no GIL. `checkpoint` returns false where the run should stop.
+  // Needs no GIL. Returns false where the run should stop.
   bool checkpoint(int64_t work_ahead);
-  void hold_gil();
 
   // Whether the present Program was called by another, so that its results are not the caller's.
   bool is_in_call() const { return depth_ > 1; }
@@ -35,6 +35,7 @@ class Run {
   // Keeps the Python error that is set, unless an earlier one has been kept.
   void keep_error();
 
+  Gil gil;
   ArenaPool &arenas;
   ControlObject *const control;
   int64_t budget = kCheckpointWork;
@@ -44,13 +45,8 @@ class Run {
   Refs *spares = nullptr;
 
  private:
-  bool check_signals();
-
   Lock error_lock_;  // several streams may fail at once
   int32_t depth_ = 0;
-  PyThreadState *released_ = nullptr;
-  int64_t last_release_ = 0;
-  int64_t last_signal_check_ = 0;
 };
 
 }  // namespace msd

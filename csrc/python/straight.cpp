@@ -10,8 +10,6 @@
 namespace msd {
 namespace {
 
-PyArrayObject *as_array(PyObject *object) { return reinterpret_cast<PyArrayObject *>(object); }
-
 // Returns the step that failed and sets `message`, or returns kNone.
 int32_t run_kernels(Frame &frame, const char **message) {
   const Step *step = frame.program.steps.data();
@@ -135,7 +133,8 @@ class StraightCall {
 
   Ref bind_result(int32_t operand, PyObject *out) {
     PyArray_Descr *dtype = executable_.operands[operand].dtype;
-    Ref result = out ? Ref::borrow(out) : Ref::steal(new_array(frame_.tensor(operand), dtype));
+    const MsdTensor &tensor = frame_.tensor(operand);
+    Ref result = out ? Ref::borrow(out) : Ref::steal(new_array(dtype, tensor.ndim, tensor.shape));
     frame_.set_base(executable_.program.operands[operand].buffer, PyArray_DATA(result.array()));
     return result;
   }
@@ -169,10 +168,7 @@ class Resolved : public MsdResolved {
         frame_(match_.instance->frame),
         fixed_(std::move(arguments)),
         moving_(moving) {
-    const int32_t impossible = frame_.lay_out();
-    if (impossible != kNone) {
-      raise(call_method(executable_.reporter, "impossible", "(i)", impossible));
-    }
+    executable_.lay_out(frame_);
     arena_ = Block::allocate(frame_.arena_bytes());
     if (!arena_) throw std::bad_alloc();
     for (size_t index = 0; index < fixed_.size(); index++) {

@@ -7,13 +7,11 @@
 #include "python/function.h"
 #include "python/journal.h"
 #include "python/run.h"
+#include "python/types.h"
 #include "python/write_back.h"
 
 namespace msd {
 namespace {
-
-// A log that has grown beyond this is not kept for the next call.
-constexpr size_t kMaxIdleBytes = 32 << 20;
 
 // One call's journals, as its kernels see them.
 struct UndoLog : MsdJournal {
@@ -60,19 +58,11 @@ struct Transaction {
   Spare<UndoLog> idle;
 };
 
-struct TransactionObject {
-  PyObject ob_base;
-  vectorcallfunc vectorcall;
-  Transaction transaction;
-};
-
-Transaction &transaction_of(PyObject *self) {
-  return reinterpret_cast<TransactionObject *>(self)->transaction;
-}
+using Object = Callable<Transaction>;
 
 PyArrayObject *updated_array(const Update &update, PyObject *const *values, size_t count) {
   if (static_cast<size_t>(update.input) < count && PyArray_Check(values[update.input])) {
-    auto *array = reinterpret_cast<PyArrayObject *>(values[update.input]);
+    PyArrayObject *array = as_array(values[update.input]);
     if (PyArray_ISWRITEABLE(array)) return array;
   }
   PyErr_SetString(PyExc_ValueError, "what is updated must be a writable array");
@@ -122,7 +112,7 @@ Ref run_logged(const Transaction &transaction, UndoLog &log, PyObject *const *va
     PyObject *result = PyList_GetItem(results.get(), update.output);
     require(result);
     const Ref content = PyArray_Check(result) ? Ref::borrow(result) : written[at].array;
-    auto *target = reinterpret_cast<PyArrayObject *>(values[update.input]);
+    PyArrayObject *target = as_array(values[update.input]);
     if (written[at].is_working_copy) {
       log.copies[at].write_changes(target, content.array());
     } else if (content.array() != target) {
@@ -160,7 +150,7 @@ Ref transact(Transaction &transaction, PyObject *const *values, size_t count,
 PyObject *call(PyObject *self, PyObject *const *values, size_t flagged_count, PyObject *keywords) {
   if (keywords) return PyErr_Format(PyExc_TypeError, "a Transaction takes no keywords");
   return entry_point([&] {
-    return transact(transaction_of(self), values, PyVectorcall_NARGS(flagged_count), nullptr);
+    return transact(Object::of(self), values, PyVectorcall_NARGS(flagged_count), nullptr);
   });
 }
 
@@ -168,7 +158,7 @@ PyObject *run(PyObject *self, PyObject *arguments) {
   return entry_point([&] {
     PyObject *values, *control;
     require(PyArg_ParseTuple(arguments, "O!O", &PyTuple_Type, &values, &control));
-    return transact(transaction_of(self), PySequence_Fast_ITEMS(values), PyTuple_GET_SIZE(values),
+    return transact(Object::of(self), PySequence_Fast_ITEMS(values), PyTuple_GET_SIZE(values),
                     control_from(control));
   });
 }
@@ -177,7 +167,9 @@ PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *) {
   return entry_point([&] {
     PyObject *function, *updates, *transposed;
     require(PyArg_ParseTuple(arguments, "O!OO", &function_type, &function, &updates, &transposed));
-    Transaction transaction{Ref::borrow(function)};
+    Ref self = Object::allocate(type, call);
+    Transaction &transaction = Object::of(self.get());
+    transaction.function = Ref::borrow(function);
     for (const Ref &row : items_of(updates)) {
       Update &update = transaction.updates.emplace_back();
       require(PyArg_ParseTuple(row.get(), "nni", &update.output, &update.input, &update.coverage));
@@ -186,21 +178,12 @@ PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *) {
       transaction.transposed.push_back(PyLong_AsSize_t(position.get()));
       require(!PyErr_Occurred());
     }
-    Ref self = Ref::steal(type->tp_alloc(type, 0));
-    self.as<TransactionObject>()->vectorcall = call;
-    new (&transaction_of(self.get())) Transaction(std::move(transaction));
     return self;
   });
 }
 
-void destroy(PyObject *self) {
-  PyObject_GC_UnTrack(self);
-  transaction_of(self).~Transaction();
-  Py_TYPE(self)->tp_free(self);
-}
-
 int traverse(PyObject *self, visitproc visit, void *arg) {
-  Py_VISIT(transaction_of(self).function.get());
+  Py_VISIT(Object::of(self).function.get());
   return 0;
 }
 
@@ -209,15 +192,9 @@ PyMethodDef methods[] = {{"run", run, METH_VARARGS, "run(arguments, control, /)"
 }  // namespace
 
 PyTypeObject transaction_type = [] {
-  PyTypeObject type =
-      plain_type("ms_dispatch.native._native.Transaction", sizeof(TransactionObject),
-                 "Runs a Function, and updates its arguments if that succeeds.");
-  type.tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
-  type.tp_vectorcall_offset = offsetof(TransactionObject, vectorcall);
-  type.tp_call = PyVectorcall_Call;
-  type.tp_new = create;
-  type.tp_dealloc = destroy;
-  type.tp_traverse = traverse;
+  PyTypeObject type = Object::define("ms_dispatch.native._native.Transaction",
+                                     "Runs a Function, and updates its arguments if that succeeds.",
+                                     create, traverse);
   type.tp_methods = methods;
   return type;
 }();

@@ -85,7 +85,7 @@ Ref laid_out_for(PyArrayObject *target, PyArrayObject *content) {
   }
   PyArray_Descr *dtype = PyArray_DESCR(target);
   if (PyArray_IS_C_CONTIGUOUS(content) && is_same_dtype(dtype, PyArray_DESCR(content))) {
-    return Ref::borrow(reinterpret_cast<PyObject *>(content));
+    return Ref::borrow(content);
   }
   Py_INCREF(dtype);
   return Ref::steal(PyArray_FromArray(content, dtype, NPY_ARRAY_C_CONTIGUOUS));
@@ -97,7 +97,7 @@ void refill(Ref &copy, PyArrayObject *content) {
       is_same_dtype(PyArray_DESCR(copy.array()), PyArray_DESCR(content))) {
     write_all(copy.array(), content);
   } else {
-    copy = Ref::steal(PyArray_NewCopy(content, NPY_CORDER));
+    copy = copy_of(content);
   }
 }
 
