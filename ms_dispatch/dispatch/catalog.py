@@ -163,7 +163,8 @@ def need_op(name: Op | str, builtin: bool = False) -> OpEntry:
     providers.installed.load_all_ops()
     keys = {each.key.lower(): each.key for each in all_ops()}
     nearest = ", ".join(keys[key] for key in difflib.get_close_matches(name.lower(), keys))
-    raise DispatchError(f"no op is named {name!r}" + (f"; did you mean {nearest}?" * bool(nearest)))
+    hint = f"; did you mean {nearest}?" if nearest else ""
+    raise DispatchError(f"no op is named {name!r}{hint}")
 
 
 def all_ops() -> list[OpEntry]:

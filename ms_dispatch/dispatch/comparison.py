@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.dispatch.places import is_floating
-from ms_dispatch.dispatch.traits import host_view
+from ms_dispatch.dispatch.traits import as_ndarray
 
 Array = np.ndarray[Any, Any]
 
@@ -33,7 +33,7 @@ def difference(
             return None
         return f"it gave {_spell_kind(actual)}, and the reference {_spell_kind(expected)}"
     else:
-        return _array_difference(_as_array(actual), _as_array(expected), rtol, atol)
+        return _array_difference(as_ndarray(actual), as_ndarray(expected), rtol, atol)
     for key, pair in pairs:
         if found := difference(*pair, rtol, atol):
             return f"in result {key!r}, {found}"
@@ -75,11 +75,6 @@ def _spell_kind(value: Any) -> str:
     if isinstance(value, tuple | list):
         return f"{len(value)} results"
     return "None" if value is None else f"one {type(value).__name__}"
-
-
-def _as_array(value: Any) -> Array:
-    is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
-    return host_view(value) if is_foreign else np.asarray(value)
 
 
 def _array_difference(

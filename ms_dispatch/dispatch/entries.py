@@ -11,7 +11,7 @@ from typing import Any, Generic, Protocol, TypeVar, overload
 
 import numpy as np
 
-from ms_dispatch.dispatch import providers, ranking
+from ms_dispatch.dispatch import providers
 from ms_dispatch.dispatch.declarations import Declarations
 from ms_dispatch.dispatch.entry_points import is_loading, load_plugins
 from ms_dispatch.dispatch.instances import Instances
@@ -27,7 +27,8 @@ from ms_dispatch.dispatch.registry import (
     unrecorded,
     write_lock,
 )
-from ms_dispatch.dispatch.signatures import Arguments, Function, Keywords, Parameters
+from ms_dispatch.dispatch.signatures import Arguments, Function, Keywords, Parameters, Slot
+from ms_dispatch.dispatch.traits import host_view, is_foreign
 from ms_dispatch.dispatch.wrappers import is_superseded
 from ms_dispatch.errors import RegistrationError
 
@@ -223,12 +224,7 @@ class OpEntry:
         """The arguments with lists and numbers as arrays, where this is a built-in op."""
         if self._normalize is None or not any(isinstance(x, _LITERALS) for x in arguments):
             return arguments
-        viewed = [
-            ranking.as_ndarray(x)
-            if hasattr(x, "__dlpack__") and not isinstance(x, np.ndarray)
-            else x
-            for x in arguments
-        ]
+        viewed = [host_view(x) if is_foreign(x) else x for x in arguments]
         return self._normalize(viewed, {})[0]
 
     def normalized(
@@ -254,7 +250,7 @@ class OpEntry:
         assert self.shape is not None
         return Parameters(self.shape)
 
-    def spell_argument(self, slot: ranking.Slot) -> str:
+    def spell_argument(self, slot: Slot) -> str:
         names = self.parameters.positional
         if isinstance(slot, str) or slot < len(names):
             return f"argument {slot if isinstance(slot, str) else names[slot]}"

@@ -17,11 +17,11 @@ from ms_dispatch.dispatch.declarations import Declarations, PlacesOf
 from ms_dispatch.dispatch.kernel import Kernel
 from ms_dispatch.dispatch.pins import ConditionalPin, Pin, PinEntry
 from ms_dispatch.dispatch.places import ANY, Place
-from ms_dispatch.dispatch.ranking import Slot, Verdict
+from ms_dispatch.dispatch.ranking import Verdict
 from ms_dispatch.dispatch.registry import caller_source
 from ms_dispatch.dispatch.routes import Router
 from ms_dispatch.dispatch.scope import current_places
-from ms_dispatch.dispatch.signatures import Arguments, Function, Keywords
+from ms_dispatch.dispatch.signatures import Arguments, Function, Keywords, Slot
 from ms_dispatch.dispatch.traits import Traits
 from ms_dispatch.errors import RegistrationError
 

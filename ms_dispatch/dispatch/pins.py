@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from ms_dispatch.dispatch import ranking
-from ms_dispatch.dispatch.ranking import Slot
+from ms_dispatch.dispatch import matching
 from ms_dispatch.dispatch.registry import Handle, Removable, WatchedRegistry
-from ms_dispatch.dispatch.signatures import Arguments, Keywords, Parameters
+from ms_dispatch.dispatch.signatures import Arguments, Keywords, Parameters, Slot
 from ms_dispatch.dispatch.traits import Traits
 
 if TYPE_CHECKING:
@@ -117,7 +116,7 @@ class ConditionalPin(PinEntry):
         padding, named = op.parameters.defaults_needed_by(
             self._parameters, len(arguments), attributes
         )
-        seen = ranking.as_seen_by(self.kernel, arguments)
+        seen = matching.as_seen_by(self.kernel, arguments)
         return bool(self._when(*seen, *padding, **named, **attributes))
 
     def test_for(self, arguments: Arguments, keywords: Keywords) -> Predicate:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ms_dispatch.dispatch.matching import Match
 from ms_dispatch.dispatch.places import ANY
 
 if TYPE_CHECKING:
     from ms_dispatch.dispatch.entries import KernelEntry
-    from ms_dispatch.dispatch.ranking import Match
 
 #: How a kernel wins, and loses, by each rule of the order of choice, as in `Match.order`.
 _AHEAD = (

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from ms_dispatch.dispatch import ranking, reports, shortcuts
+from ms_dispatch.dispatch import matching, ranking, reports, shortcuts
 from ms_dispatch.dispatch._core import Dispatcher, Index, Route, Shortcut, enable_vectorcall
 from ms_dispatch.dispatch.entry_points import load_plugins
-from ms_dispatch.dispatch.out import with_out
 from ms_dispatch.dispatch.places import ANY, Place
-from ms_dispatch.dispatch.ranking import Slot
-from ms_dispatch.dispatch.signatures import Arguments, Function, Keywords, Parameters
+from ms_dispatch.dispatch.signatures import Arguments, Keywords, Slot
+from ms_dispatch.dispatch.steps import Cheapest, Step, both, step_for
 from ms_dispatch.dispatch.traits import Traits, describe
 from ms_dispatch.dispatch.wrappers import calls_next_of
 
@@ -25,36 +24,6 @@ if TYPE_CHECKING:
 
 #: The `isbuiltin` of a dtype that is not NumPy's own, such as bfloat16.
 _USER_DEFINED = 2
-
-
-class Step(NamedTuple):
-    """Run `call` if `when` is None or true of the arguments."""
-
-    when: Function | None
-    call: Function
-    kernel: KernelEntry | None = None
-
-
-class _Cheapest:
-    """Runs the first of some kernels whose `when` allows it, in the order of their costs."""
-
-    def __init__(self, matches: Sequence[ranking.Match], steps: Sequence[Step]) -> None:
-        """There is a step for each match, and last comes one for a miss."""
-        self._steps = {step.kernel: step for step in steps}
-        self._groups = list(ranking.cost_groups(matches))
-        asked = (match.kernel for match in matches if match.kernel.when or match.kernel.cost)
-        self.depends_on_shapes = not all(kernel.declared.reads_only_weights for kernel in asked)
-
-    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        return self.step(arguments, keywords).call(*arguments, **keywords)
-
-    def step(self, arguments: Arguments, keywords: Keywords) -> Step:
-        attributes = {name: value for name, value in keywords.items() if name != "out"}
-        for match in ranking.by_cost(self._groups, arguments, attributes):
-            step = self._steps[match.kernel]
-            if step.when is None or step.when(*arguments, **keywords):
-                return step
-        return self._steps[None]
 
 
 class Router(Dispatcher):
@@ -123,10 +92,10 @@ class Router(Dispatcher):
             known[kind] = self._steps(places, call.inputs, call.attributes)
         steps = known[kind]
         first = steps[0]
-        is_choice = isinstance(first.call, _Cheapest) and first.call.depends_on_shapes
+        is_choice = isinstance(first.call, Cheapest) and first.call.depends_on_shapes
         depends_on_shapes = is_choice or first.when is not None
         for when, run, kernel in steps:
-            if isinstance(run, _Cheapest) and kernel is not None and kernel.native:
+            if isinstance(run, Cheapest) and kernel is not None and kernel.native:
                 kernel = run.step(call.inputs, call.attributes).kernel
             if kernel is None or not kernel.native or (when and call.has_plain_numbers):
                 break
@@ -142,8 +111,8 @@ class Router(Dispatcher):
         self, places: tuple[Place, ...], arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> list[Step]:
         """The kernels that may run, in order; the last step has no condition."""
-        arrays = ranking.arrays_of(self._entry, arguments, keywords)
-        matches = ranking.match_kernels(self._entry, self._kernels(places, arrays), places, arrays)
+        arrays = matching.arrays_of(self._entry, arguments, keywords)
+        matches = matching.match_kernels(self._entry, self._kernels(places, arrays), places, arrays)
         matches = [match for match in matches if not match.objections]
         fitting = [match.kernel for match in matches]
         steps, miss = [], Step(None, functools.partial(self._miss, places))
@@ -153,7 +122,7 @@ class Router(Dispatcher):
             for pin, pinned in pins.items():
                 step = step_for(pinned, arguments, keywords)
                 test = pin.test_for(arguments, keywords)
-                steps.append(step._replace(when=_both(test, step.when)) if test else step)
+                steps.append(step._replace(when=both(test, step.when)) if test else step)
                 if steps[-1].when is None:
                     return steps
         for group in ranking.cost_groups(matches):
@@ -161,7 +130,7 @@ class Router(Dispatcher):
             if any(match.kernel.name != kernel.name for match in group):
                 rest = matches[matches.index(group[0]) :]
                 choices = [step_for(match.kernel, arguments, keywords) for match in rest]
-                return [*steps, Step(None, _Cheapest(rest, [*choices, miss]), kernel)]
+                return [*steps, Step(None, Cheapest(rest, [*choices, miss]), kernel)]
             steps.append(step_for(kernel, arguments, keywords))
             if kernel.when is None:
                 return steps
@@ -170,7 +139,7 @@ class Router(Dispatcher):
     def _miss(self, places: tuple[Place, ...], /, *arguments: Any, **keywords: Any) -> NoReturn:
         op = self._entry
         arguments, attributes = op.normalized(arguments, keywords)
-        kernels = self._kernels(places, ranking.arrays_of(op, arguments, attributes))
+        kernels = self._kernels(places, matching.arrays_of(op, arguments, attributes))
         verdicts = ranking.rank_kernels(op, kernels, places, arguments, attributes)
         raise reports.miss(self._spell_call(arguments, attributes), places, verdicts)
 
@@ -207,13 +176,13 @@ class Shadowed(Router):
             for kernel in self._entry.kernels
             if kernel is not self._kernel and not calls_next_of(kernel, self._kernel)
         ]
-        (own,) = ranking.match_kernels(self._entry, [self._kernel], places, arrays)
+        (own,) = matching.match_kernels(self._entry, [self._kernel], places, arrays)
         # A session runs its kernels in any scope. One that is outside it must still not reach
         # those of its own target that beat it, as they may be what called it.
         if own.position == len(places):
             target, precedence = self._kernel.place.target, self._kernel.precedence
             return [k for k in others if k.place.target != target or k.precedence > precedence]
-        matches = ranking.match_kernels(self._entry, others, places, arrays)
+        matches = matching.match_kernels(self._entry, others, places, arrays)
         return [match.kernel for match in matches if match.order > own.order]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -235,8 +204,8 @@ class Direct(Router):
     def _steps(
         self, places: tuple[Place, ...], arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> list[Step]:
-        arrays = ranking.arrays_of(self._entry, arguments, keywords)
-        (match,) = ranking.match_kernels(self._entry, [self._kernel], [Place(ANY)], arrays)
+        arrays = matching.arrays_of(self._entry, arguments, keywords)
+        (match,) = matching.match_kernels(self._entry, [self._kernel], [Place(ANY)], arrays)
         unaided = Step(None, self._kernel.callable)
         if match.objections:
             return [unaided]
@@ -290,66 +259,6 @@ def _chain(steps: Sequence[Step], arguments: Arguments, keywords: Keywords) -> R
             _bind_elementwise(route, kernel, arguments, keywords)
     assert route is not None
     return route
-
-
-def step_for(kernel: KernelEntry, arguments: Arguments, keywords: Keywords) -> Step:
-    """The kernel and its predicate, as functions of calls that look like this one."""
-    op = kernel.op
-    has_out = op.builtin and "out" in keywords
-    attributes = {k: v for k, v in keywords.items() if not (has_out and k == "out")}
-    arrays = ranking.arrays_of(op, arguments, attributes)
-    viewed = [slot for slot, traits in arrays.items() if ranking.needs_view(kernel, slot, traits)]
-    call, when = kernel.callable, kernel.when
-    if isinstance(call, Dispatcher):
-        call = _in_a_frame(call)
-    if not kernel.builtin and not isinstance(kernel.function, type):
-        call = with_defaults(call, op, kernel.parameters, len(arguments), attributes)
-    if when is not None and not kernel.builtin:
-        when = with_defaults(when, op, kernel.when_parameters, len(arguments), attributes)
-    if has_out:
-        call = with_out(call, kernel, arrays, keywords["out"])
-        when = when and _without_out(when)
-    if viewed:
-        call, when = _on_ndarrays(call, viewed), when and _on_ndarrays(when, viewed)
-    return Step(when, call, kernel)
-
-
-def with_defaults(
-    function: Function, op: OpEntry, callee: Parameters, count: int, attributes: Keywords
-) -> Function:
-    """`function`, given those of the op's defaults that it needs and such a call leaves out."""
-    padding, named = op.parameters.defaults_needed_by(callee, count, attributes)
-    if padding:
-        return lambda *arguments, **keywords: function(*arguments, *padding, **named | keywords)
-    return functools.partial(function, **named) if named else function
-
-
-def _in_a_frame(function: Function) -> Function:
-    """Ops that are each other's kernels then end in a RecursionError, not a stack overflow."""
-    return lambda *arguments, **keywords: function(*arguments, **keywords)
-
-
-def _without_out(when: Function) -> Function:
-    return lambda *arguments, out, **attributes: when(*arguments, **attributes)
-
-
-def _both(first: Function, second: Function | None) -> Function:
-    if second is None:
-        return first
-    return lambda *arguments, **named: first(*arguments, **named) and second(*arguments, **named)
-
-
-def _on_ndarrays(function: Function, slots: Sequence[Slot]) -> Function:
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        viewed = list(arguments)
-        for slot in slots:
-            if isinstance(slot, int):
-                viewed[slot] = ranking.as_ndarray(viewed[slot])
-            else:
-                keywords[slot] = ranking.as_ndarray(keywords[slot])
-        return function(*viewed, **keywords)
-
-    return call
 
 
 def _bind_elementwise(

@@ -12,6 +12,8 @@ Function = Callable[..., Any]
 #: Those of a call, which may be of any type.
 Arguments = Sequence[Any]
 Keywords = Mapping[str, Any]
+#: Where an argument stands in a call: its position, or its keyword.
+Slot = int | str
 
 _Parameter = inspect.Parameter
 _POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)

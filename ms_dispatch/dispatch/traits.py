@@ -168,6 +168,16 @@ def describe_spec(spec: Any) -> Traits | None:
     return None if dtype is None else Traits(ArrayKind.SPEC, precision_of(dtype), (), spec.ndim)
 
 
+def is_foreign(array: object) -> bool:
+    """Whether it is another library's array, which NumPy may view through DLPack."""
+    return hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray)
+
+
+def as_ndarray(array: object) -> np.ndarray[Any, Any]:
+    """An ndarray takes no detour, as NumPy 2.0 cannot pass a read-only one through DLPack."""
+    return host_view(array) if is_foreign(array) else np.asarray(array)
+
+
 def host_view(array: Any) -> np.ndarray[Any, Any]:
     """Another library's array as an ndarray, with no copy."""
     try:

@@ -12,8 +12,8 @@ from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
 from ms_dispatch.dispatch.places import ANY
 from ms_dispatch.dispatch.providers import Runner
 from ms_dispatch.dispatch.reports import spell_call
-from ms_dispatch.dispatch.routes import step_for
 from ms_dispatch.dispatch.signatures import Arguments, Keywords
+from ms_dispatch.dispatch.steps import step_for
 from ms_dispatch.errors import CheckError
 
 
@@ -44,9 +44,10 @@ class Trial:
         if problem is None:
             return None
         call = spell_call(self._op, self._arguments, self._attributes)
+        if self._arrangement:
+            call += f" with {self._arrangement} copies"
         failure = CheckError(
-            f"kernel {kernel.name} ({kernel.place}, {kernel.source}) fails "
-            f"on {call}{self._arrangement and f' with {self._arrangement} copies'}: {problem}"
+            f"kernel {kernel.name} ({kernel.place}, {kernel.source}) fails on {call}: {problem}"
         )
         failure.__cause__ = cause
         return failure

@@ -6,7 +6,7 @@ import collections
 import os
 from collections.abc import Hashable, Mapping, Sequence
 
-from ms_dispatch.dispatch import providers, ranking, tuning_format
+from ms_dispatch.dispatch import matching, providers, tuning_format
 from ms_dispatch.dispatch.catalog import find_op
 from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
 from ms_dispatch.dispatch.pins import PinEntry, tuning_files
@@ -122,7 +122,7 @@ def _labelled(op: OpEntry, workload: Workload) -> dict[str, KernelEntry]:
     """The op's kernels for these dtypes, under labels that are the same in every process."""
     distinct: dict[Hashable, KernelEntry] = {}
     for kernel in reversed(op.kernels):
-        wanted = ((ranking.wanted_place(kernel, x.position), x.dtype) for x in workload.inputs)
+        wanted = ((matching.wanted_place(kernel, x.position), x.dtype) for x in workload.inputs)
         if all(place.precision in (ANY, dtype) for place, dtype in wanted):
             distinct[_identity(kernel)] = kernel
     namesakes = collections.Counter(kernel.name for kernel in distinct.values())

@@ -10,9 +10,9 @@ import numpy as np
 
 from ms_dispatch.dispatch.comparison import Array
 from ms_dispatch.dispatch.entries import KernelEntry
+from ms_dispatch.dispatch.matching import wanted_place
 from ms_dispatch.dispatch.places import ANY, dtype_of, is_floating
-from ms_dispatch.dispatch.ranking import Slot, wanted_place
-from ms_dispatch.dispatch.signatures import Arguments, Keywords
+from ms_dispatch.dispatch.signatures import Arguments, Keywords, Slot
 
 #: Nothing, less than a vector, whole vectors, and just past one of each width or an unrolled loop.
 _SIZES = (0, 1, 2, 3, 7, 9, 17, 33, 64, 65, 129)

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ms_dispatch.dispatch import ranking
+from ms_dispatch.dispatch import matching
 from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
 from ms_dispatch.dispatch.pins import PinEntry, Predicate
 from ms_dispatch.dispatch.places import precision_of
-from ms_dispatch.dispatch.ranking import Slot
-from ms_dispatch.dispatch.signatures import Arguments, Keywords
+from ms_dispatch.dispatch.signatures import Arguments, Keywords, Slot
 from ms_dispatch.dispatch.traits import ArrayKind, Traits
 from ms_dispatch.errors import Error
 
@@ -48,7 +47,7 @@ def workload_of(
 ) -> Workload:
     """With `planning` the arguments are Specs."""
     inputs = []
-    for slot, traits in ranking.arrays_of(op, arguments, attributes, planning).items():
+    for slot, traits in matching.arrays_of(op, arguments, attributes, planning).items():
         if isinstance(slot, int):
             has_shape = traits.kind not in (ArrayKind.CONTAINER, ArrayKind.ARRAY_LIKE)
             shape = tuple(map(int, arguments[slot].shape)) if has_shape else None

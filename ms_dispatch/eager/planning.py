@@ -26,7 +26,7 @@ class CallPlanner:
     ) -> None:
         self.snapshot, self._kernel = Snapshot(builtin_only=True), kernel
         inputs = [_value(position, slot) for position, slot in enumerate(slots)]
-        node = Node(kernel.operator.key, inputs, [], copy.deepcopy(attributes))
+        node = Node(kernel.signature.key, inputs, [], copy.deepcopy(attributes))
         if isinstance(kernel, NativeKernel):
             node.origin = NodeOrigin.CALLED
             node.choice = Choice(kernel, kernel.name, Place("cpu"), "called eagerly")
@@ -38,7 +38,8 @@ class CallPlanner:
     def plan(self, arguments: Sequence[object]) -> Plan:
         """The Program of a call whose `arguments` fill the slots that are True."""
         if isinstance(self._kernel, NativeKernel):
-            return self._planner.plan_call(arguments, self._kernel.operator)
+            assert self._kernel.shape is not None
+            return self._planner.plan_call(arguments, self._kernel.shape)
         return self._planner.plan(arguments)
 
 

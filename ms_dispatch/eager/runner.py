@@ -53,7 +53,7 @@ class KernelRunner:
     def normalized(
         self, arguments: Sequence[object], keywords: dict[str, object]
     ) -> tuple[Sequence[object], dict[str, object]]:
-        return self._kernel.operator.signature.normalized(arguments, keywords)
+        return self._kernel.signature.normalized(arguments, keywords)
 
     def compiled(
         self, inputs: Sequence[object], attributes: dict[str, object]
@@ -70,7 +70,7 @@ class KernelRunner:
         functions = cache.functions if weights is None else cache.kept_with(weights)
         function = functions.get(key)
         if function is None:
-            self._kernel.operator.signature.check([slot or None for slot in slots], attributes)
+            self._kernel.signature.check([slot or None for slot in slots], attributes)
             if len(functions) >= _MAX_FUNCTIONS:
                 functions.clear()
             cache.is_used = True

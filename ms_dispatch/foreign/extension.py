@@ -76,7 +76,7 @@ def resolve(
     )
     if not isinstance(kernel.function, EagerKernel):
         raise DispatchError(f"{kernel} is written in Python, and cannot run without the GIL")
-    inputs, keywords = kernel.function.operator.signature.normalized(arguments, keywords)
+    inputs, keywords = kernel.function.signature.normalized(arguments, keywords)
     function, passed = kernel.function.runner.compiled(inputs, keywords)
     arrays = [at for at, argument in enumerate(arguments) if isinstance(argument, np.ndarray)]
     # Data that is kept must not change along with the caller's.

@@ -12,8 +12,8 @@ from ms_dispatch.dispatch.providers import NativeCode
 from ms_dispatch.errors import InputError
 from ms_dispatch.graph import Spec
 from ms_dispatch.lowering.context import LoweringContext
-from ms_dispatch.opdef.definition import Operator
 from ms_dispatch.opdef.kernels import NativeKernel, NativeVariants
+from ms_dispatch.opdef.signature import Signature
 from ms_dispatch.plan.placed import layout_for, order_of
 from ms_dispatch.program import KernelRef, NativeCall, Task, Tensor
 
@@ -104,7 +104,7 @@ def lowered_kernel(
         # A rule that hands back an input's Spec means its type and shape, not its value.
         return tuple(Spec(spec.dtype, spec.shape) for spec in op.apply_rule(specs, attributes))
 
-    operands = sorted({*op.operands, *numbers})
-    operator = Operator(op.key, op.reference.function, rule, operands, True, False)
+    operands = tuple(sorted({*op.operands, *numbers}))
+    signature = Signature(op.key, op.reference.function, operands, takes_lists=False)
     variants = NativeVariants(lower, (place.precision,), (place.layout,), name)
-    return NativeKernel(op, operator, variants, place.precision, native.levels()[-1])
+    return NativeKernel(op, signature, rule, variants, place.precision, native.levels()[-1])

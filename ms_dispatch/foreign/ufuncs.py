@@ -12,8 +12,8 @@ import numpy as np
 from ms_dispatch import native
 from ms_dispatch.dispatch import OpEntry
 from ms_dispatch.dispatch.declarations import Declarations
+from ms_dispatch.dispatch.matching import HOST_TARGETS
 from ms_dispatch.dispatch.places import ANY, dtype_of
-from ms_dispatch.dispatch.ranking import HOST_TARGETS
 from ms_dispatch.errors import RegistrationError
 from ms_dispatch.foreign import kernels
 from ms_dispatch.lowering.context import LoweringContext

@@ -10,8 +10,8 @@ from typing import Any
 
 from ms_dispatch.dispatch import KernelEntry, OpEntry, Place, Registry
 from ms_dispatch.dispatch.declarations import Declarations
+from ms_dispatch.dispatch.matching import HOST_TARGETS
 from ms_dispatch.dispatch.places import ANY
-from ms_dispatch.dispatch.ranking import HOST_TARGETS
 from ms_dispatch.dispatch.registry import Handle
 from ms_dispatch.fusion.clustering import device_of, find_clusters, in_running_order
 from ms_dispatch.fusion.editor import Editor, is_fusable

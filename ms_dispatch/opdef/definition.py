@@ -223,7 +223,7 @@ class Operator:
         """
 
         def register(bind: Function) -> Function:
-            self.object_kernel = ObjectKernel(self, bind, precision, when)
+            self.object_kernel = ObjectKernel(self.signature, bind, precision, when)
             return bind
 
         return register
@@ -233,7 +233,7 @@ class Operator:
         if self._op is None:
             self._op = dispatch.define_builtin(
                 self.key,
-                self.signature.accepting_literals(self.reference),
+                self.signature.accepting_literals(),
                 self.shape,
                 operands=self.signature.operands,
                 normalize=self.signature.normalized,
@@ -260,7 +260,7 @@ class Operator:
         declared = Declarations(
             place, "expansion", _PRIORITY, when=when, native=True, builtin=True, eager_only=True
         )
-        op.add(EagerKernel(op, self), declared, definition_source(self.expand))
+        op.add(EagerKernel(op, self.signature), declared, definition_source(self.expand))
 
     def _cost(
         self, variants: NativeVariants, level: str, /, *inputs: Any, **attributes: Any
@@ -292,7 +292,7 @@ class Operator:
             for rank, level in enumerate(native.levels()):
                 if variants.extension and not native.has_extension(level, variants.extension):
                     continue
-                kernel = NativeKernel(op, self, variants, precision, level)
+                kernel = NativeKernel(op, self.signature, self.shape, variants, precision, level)
                 cost = variants.cost and functools.partial(self._cost, variants, level)
                 declared = Declarations(
                     places[0],

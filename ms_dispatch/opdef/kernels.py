@@ -12,12 +12,12 @@ from ms_dispatch.dispatch import OpEntry, providers
 from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.dispatch.out import copy_out
 from ms_dispatch.lowering.weights import in_strides, is_strides, left_as_given
+from ms_dispatch.opdef.signature import Signature
 from ms_dispatch.runtime.references import Binding, bound_object_kernel
 
 if TYPE_CHECKING:
     from ms_dispatch.lowering.bfloat import Split
     from ms_dispatch.lowering.context import LoweringContext
-    from ms_dispatch.opdef.definition import Operator
     from ms_dispatch.program import Tensor
 
 
@@ -49,16 +49,16 @@ class NativeVariants(NamedTuple):
 class EagerKernel:
     """Runs the Program that the planner makes of a call: by default, of the op's expansion."""
 
-    def __init__(self, op: OpEntry, operator: Operator) -> None:
-        self._op, self.operator = op, operator
+    def __init__(self, op: OpEntry, signature: Signature) -> None:
+        self._op, self.signature = op, signature
 
     def __call__(self, *arguments: object, out: object = None, **keywords: object) -> object:
-        inputs, attributes = self.operator.signature.normalized(arguments, keywords)
+        inputs, attributes = self.signature.normalized(arguments, keywords)
         function, passed = self.runner.compiled(inputs, attributes)
         arrays = [np.asarray(inputs[position]) for position in passed]
         results = function.run(arrays, None, out if type(out) is np.ndarray else None)
         if out is not None:
-            return copy_out(self.operator.key, tuple(results), out)
+            return copy_out(self.signature.key, tuple(results), out)
         return results[0] if len(results) == 1 else tuple(results)
 
     @cached_property
@@ -70,9 +70,17 @@ class NativeKernel(EagerKernel):
     """What is registered for a lowering at one precision and ISA level."""
 
     def __init__(
-        self, op: OpEntry, operator: Operator, variants: NativeVariants, precision: str, level: str
+        self,
+        op: OpEntry,
+        signature: Signature,
+        shape: Callable[..., Any] | None,
+        variants: NativeVariants,
+        precision: str,
+        level: str,
     ) -> None:
-        super().__init__(op, operator)
+        super().__init__(op, signature)
+        #: The rule that gives the Specs of its results.
+        self.shape = shape
         self.level, self.reads, self.split = level, variants.reads, variants.split
         #: The CPU features that it needs, as in "avx2" or "avx512+vnni".
         self.requirements = "+".join(filter(None, (level, variants.extension)))
@@ -110,7 +118,7 @@ class NativeKernel(EagerKernel):
     @property
     def elementwise(self) -> DirectCall | None:
         """How the dispatcher may call the C kernel itself, on arrays of one shape."""
-        has_formats = any(op == self.operator.key for op, _ in storage.formats)
+        has_formats = any(op == self.signature.key for op, _ in storage.formats)
         return None if has_formats else self._elementwise
 
     @cached_property
@@ -128,16 +136,16 @@ class ObjectKernel:
 
     def __init__(
         self,
-        operator: Operator,
+        signature: Signature,
         bind: Callable[..., Binding],
         precision: str,
         when: Callable[..., bool] | None,
     ) -> None:
-        self.operator, self.bind, self.precision, self.when = operator, bind, precision, when
+        self.signature, self.bind, self.precision, self.when = signature, bind, precision, when
         self.name = f"{bind.__name__.removeprefix('_').removeprefix('bind_')}[objects]"
 
     def __call__(self, *arguments: object, **keywords: object) -> object:
-        inputs, attributes = self.operator.signature.normalized(arguments, keywords)
+        inputs, attributes = self.signature.normalized(arguments, keywords)
         return self._recent(attributes)(*inputs)
 
     @cached_property
@@ -148,4 +156,4 @@ class ObjectKernel:
         return RecentBindings(self.bound)
 
     def bound(self, attributes: Mapping[str, object]) -> Callable[..., object]:
-        return bound_object_kernel(self.bind, self.operator.reference, attributes)
+        return bound_object_kernel(self.bind, self.signature.reference, attributes)

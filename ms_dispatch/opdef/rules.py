@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
@@ -74,7 +73,7 @@ def reals(source: Spec | Array) -> tuple[Real, ...]:
     return tuple(map(Real.of, constant(source).astype(np.float64).ravel().tolist()))
 
 
-def constant(source: Any) -> Array:
+def constant(source: Spec | Tensor | Array) -> Array:
     """The elements of a Spec, Tensor or array. The plan then serves those values alone."""
     if isinstance(source, np.ndarray):
         return source
@@ -108,7 +107,9 @@ def normalize_axes(axes: Iterable[Dim], rank: int) -> tuple[int, ...]:
     return result
 
 
-def reduced_axes(rank: int, axes: Any, noop_with_empty_axes: int = 0) -> tuple[int, ...]:
+def reduced_axes(
+    rank: int, axes: Spec | Tensor | Array | None, noop_with_empty_axes: int = 0
+) -> tuple[int, ...]:
     """The axes that a Reduce op folds, ascending. Naming one twice is naming it once."""
     listed = () if axes is None or same(axes.size, 0) else ints(axes)
     if not listed and not noop_with_empty_axes:
@@ -161,42 +162,3 @@ def frozen(value: Any) -> Any:
     if isinstance(value, (float, np.floating)):
         return value.stream if isinstance(value, Seed) else (float, float(value).hex())
     return value.stream if isinstance(value, Seed) else (type(value), structure(value))
-
-
-def _in_a_models_terms(error: Exception) -> str:
-    """A node is passed as a call, so it is Python that finds an operand too many or too few."""
-    if isinstance(error, TypeError):
-        if found := re.search(r"unexpected keyword argument ('.*?')", str(error)):
-            return f"the attribute {found[1]} is not supported"
-        if found := re.search(r"required keyword-only arguments?: (.*)", str(error)):
-            return f"it needs a value for {found[1]}"
-        if found := re.search(r"required positional arguments?: (.*)", str(error)):
-            return f"it needs an input for {found[1]}"
-        if found := re.search(r"takes (.*) positional arguments? but (\d+)", str(error)):
-            return f"it has {found[2]} inputs, but takes {found[1]}"
-    return f"{type(error).__name__}: {error}"
-
-
-class errors_naming:
-    """Makes a failure inside a rule, reference or lowering one of our errors, about `subject`."""
-
-    __slots__ = ("subject",)
-
-    def __init__(self, subject: object) -> None:
-        self.subject = subject
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if not isinstance(error, Exception) or isinstance(error, NeedsValue):
-            return
-        if hasattr(error, "_names_subject"):
-            return
-        if isinstance(error, Error):
-            error.args = (f"{self.subject}: {error}",)
-            error._names_subject = True  # type: ignore[attr-defined]
-            return
-        named = ShapeError(f"{self.subject}: {_in_a_models_terms(error)}")
-        named._names_subject = True  # type: ignore[attr-defined]
-        raise named from error

@@ -28,11 +28,11 @@ class Signature:
         self, key: str, reference: Callable[..., Any], operands: tuple[int, ...], takes_lists: bool
     ) -> None:
         self.key, self.operands, self._takes_lists = key, operands, takes_lists
-        self._reference = reference
+        self.reference = reference
 
     @cached_property
     def _signature(self) -> inspect.Signature:
-        return inspect.signature(self._reference)
+        return inspect.signature(self.reference)
 
     @cached_property
     def inputs(self) -> tuple[str, ...]:
@@ -81,8 +81,9 @@ class Signature:
         data = (dtype for at, dtype in enumerate(dtypes) if at not in self.operands)
         return next((dtype for dtype in data if dtype is not None), None)
 
-    def accepting_literals(self, reference: Callable[..., Any]) -> Callable[..., Any]:
+    def accepting_literals(self) -> Callable[..., Any]:
         """The reference for eager calls: it takes lists and numbers, and gives fresh arrays."""
+        reference = self.reference
 
         @functools.wraps(reference)
         def call(*arguments: Any, **keywords: Any) -> Any:

@@ -8,8 +8,8 @@ import numpy as np
 
 from ms_dispatch import operators
 from ms_dispatch.dispatch import OpEntry
+from ms_dispatch.dispatch.matching import as_seen_by
 from ms_dispatch.dispatch.places import ANY, dtype_of
-from ms_dispatch.dispatch.ranking import as_seen_by
 from ms_dispatch.errors import InputError
 from ms_dispatch.operators import object_samples
 from ms_dispatch.operators.sample_recipes import RECIPES, Case, Draw, Recipe, call

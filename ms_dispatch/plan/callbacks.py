@@ -9,7 +9,7 @@ import numpy as np
 
 from ms_dispatch import operators
 from ms_dispatch.dispatch.instances import Instances
-from ms_dispatch.dispatch.routes import with_defaults
+from ms_dispatch.dispatch.steps import with_defaults
 from ms_dispatch.errors import KernelError
 from ms_dispatch.graph import Choice, Node, NodeOrigin
 from ms_dispatch.lowering.context import LoweringContext
@@ -37,7 +37,7 @@ def lower_callback(
     while inputs and inputs[-1] is None:
         inputs.pop()
     if isinstance(choice.implementation, ObjectKernel):
-        choice.implementation.operator.signature.check(inputs, ctx.node.attributes)
+        choice.implementation.signature.check(inputs, ctx.node.attributes)
     function, attributes = _bound(choice, inputs, _attributes_of(ctx.node, choice))
     if not (packed or choice.overrides) and (library := _library_of(choice, ctx.node)):
         call = ctx.builder.externals.builtin(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ms_dispatch.dispatch import KernelEntry, Place, Verdict, ranking
+from ms_dispatch.dispatch import KernelEntry, Place, Verdict, matching, ranking
 from ms_dispatch.dispatch.places import ANY
 from ms_dispatch.graph import Choice, Node, NodeOrigin, Spec
 from ms_dispatch.graph.dtypes import is_numeric
@@ -33,7 +33,7 @@ class Contest:
         self._allows_native = results is not None and all(
             is_numeric(spec.dtype) for spec in (*specs, *results) if spec
         )
-        self._arrays = ranking.arrays_of(found.op, specs, {}, planning=True)
+        self._arrays = matching.arrays_of(found.op, specs, {}, planning=True)
         kernels = [
             kernel
             for kernel in found.kernels
@@ -45,8 +45,8 @@ class Contest:
         if plain is not None:
             left = {(each.name, each.place.precision) for each in plain.kernels if each.builtin}
             kernels = [k for k in kernels if not k.level or (k.name, k.place.precision) in left]
-        kernels = ranking.near_in_precision(found.op, kernels, places, self._arrays)
-        matches = ranking.match_kernels(found.op, kernels, places, self._arrays, node.opset)
+        kernels = matching.near_in_precision(found.op, kernels, places, self._arrays)
+        matches = matching.match_kernels(found.op, kernels, places, self._arrays, node.opset)
         self.matches = _under_formats(matches, node, formats)
         is_synthetic = node.origin is NodeOrigin.SYNTHETIC
         if is_synthetic:
@@ -71,7 +71,7 @@ class Contest:
             return "fell back to NumPy: the op has no other kernel"
         if not others:
             return "fell back to NumPy: no native kernel takes its types"
-        nearest = min(others, key=lambda match: ranking.distance(match, self._arrays))
+        nearest = min(others, key=lambda match: matching.distance(match, self._arrays))
         cause = "; ".join(nearest.objections) or "its when= predicate is false"
         return f"fell back to NumPy: the nearest kernel is {nearest.kernel.name}, but {cause}"
 
@@ -87,8 +87,8 @@ def _can_give(kernel: KernelEntry, results: Sequence[Spec] | None, places: Seque
 
 
 def _under_formats(
-    matches: Sequence[ranking.Match], node: Node, formats: Mapping[int, Format]
-) -> list[ranking.Match]:
+    matches: Sequence[matching.Match], node: Node, formats: Mapping[int, Format]
+) -> list[matching.Match]:
     """Judged and ordered anew, by how the node's inputs are kept."""
     judged = [
         match._replace(

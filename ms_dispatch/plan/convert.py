@@ -8,8 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.dispatch import KernelEntry, OpEntry, Place, entry_of, rank_kernels, ranking
+from ms_dispatch.dispatch import (
+    KernelEntry,
+    OpEntry,
+    Place,
+    entry_of,
+    matching,
+    rank_kernels,
+)
 from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS, dtype_of
+from ms_dispatch.dispatch.traits import as_ndarray
 from ms_dispatch.errors import DispatchError
 from ms_dispatch.graph import Constant, Node, Spec, Value
 from ms_dispatch.graph.dtypes import number_of
@@ -37,7 +45,9 @@ class Converter:
     def target_of(self, target: str, kernel: KernelEntry | None = None) -> str:
         """All the targets that work on the host's arrays count as one."""
         is_ours = kernel is not None and (kernel.builtin or kernel.native)
-        return HOST if is_ours or ranking.takes_ndarrays(target, self._snapshot.targets) else target
+        return (
+            HOST if is_ours or matching.takes_ndarrays(target, self._snapshot.targets) else target
+        )
 
     def convert(
         self, value: Value, held: PlacedValue, wanted: Place, names: tuple[str, ...]
@@ -263,7 +273,7 @@ class Converter:
                 result = function(self._assembly.externals.objects[source.constant])
             if not is_tensor:
                 return result
-            array = ranking.as_ndarray(result)
+            array = as_ndarray(result)
             if Spec(array.dtype, array.shape) != spec:
                 found = f"{array.dtype} {array.shape}"
                 raise DispatchError(
@@ -294,5 +304,5 @@ def _as_function(kernel: KernelEntry, held: PlacedValue, to: Place) -> Callable[
         # The result may well alias its argument, and the arena is about to reuse that memory.
         return lambda x: function(x.copy("K") if isinstance(x, np.ndarray) else x)
     if held.place.target != HOST == to.target:
-        return lambda x: ranking.as_ndarray(function(x))
+        return lambda x: as_ndarray(function(x))
     return function

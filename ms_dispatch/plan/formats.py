@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from ms_dispatch.dispatch import KernelEntry, Registry, ranking
+from ms_dispatch.dispatch import KernelEntry, Registry, matching
 from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS
 from ms_dispatch.graph import Node
 from ms_dispatch.opdef.definition import DEFINED
@@ -28,7 +28,7 @@ def layout_rank(kernel: KernelEntry, node: Node, formats: Mapping[int, Format]) 
     """Sorts kernels: those that need the fewest conversions, then those that read the most."""
     converted = read = 0
     for position, kept, layout in _taken(kernel.function, kernel, node, formats):
-        wanted = ranking.wanted_place(kernel, position).layout
+        wanted = matching.wanted_place(kernel, position).layout
         takes_any_strides = wanted in (ANY, "strided") and not kernel.level
         if layout is not None:
             read += 1
@@ -71,5 +71,5 @@ def _taken(
         elif kernel is None or kernel.builtin:
             readable = ()
         else:
-            readable = (layout_for(ranking.wanted_place(kernel, position).layout, spec),)
+            readable = (layout_for(matching.wanted_place(kernel, position).layout, spec),)
         yield position, kept, kept.among(readable)

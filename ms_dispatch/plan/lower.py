@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ms_dispatch import native
-from ms_dispatch.dispatch import KernelEntry, Place, ranking
+from ms_dispatch.dispatch import KernelEntry, Place, matching
 from ms_dispatch.dispatch.locks import cached_property
 from ms_dispatch.dispatch.places import ANY, ARRAY_LAYOUTS, dtype_of, precision_of
 from ms_dispatch.graph import Node, NodeOrigin, Spec, Value, constant_of, items_of
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.lowering.context import LoweringContext, ProgramBuilder
 from ms_dispatch.lowering.joins import expect_concats
-from ms_dispatch.opdef.rules import as_tuple, errors_naming
+from ms_dispatch.opdef.rules import as_tuple
+from ms_dispatch.plan.failures import errors_naming
 from ms_dispatch.plan.formats import formats_of
 from ms_dispatch.plan.placed import HOST, PlacedValue, layout_for, order_of
 from ms_dispatch.plan.repeats import Repeater
@@ -143,7 +144,7 @@ class Lowerer:
                 self.operands[value] = result
 
     def _fetch(self, value: Value, kernel: KernelEntry, position: int) -> PlacedValue:
-        wanted = ranking.wanted_place(kernel, position)
+        wanted = matching.wanted_place(kernel, position)
         if wanted.precision == ANY and value.spec:
             wanted = Place(wanted.target, value.spec.dtype, wanted.layout)
         target = self._converter.target_of(wanted.target, kernel)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ms_dispatch import native, operators
-from ms_dispatch.dispatch import KernelEntry, OpEntry, Place, Verdict, ranking
+from ms_dispatch.dispatch import KernelEntry, OpEntry, Place, Verdict, matching, ranking
 from ms_dispatch.dispatch.instances import Instances
 from ms_dispatch.dispatch.places import ANY
 from ms_dispatch.dispatch.registry import is_ours, snapshot_of
@@ -230,8 +230,10 @@ class Picker:
         self, kernels: Sequence[KernelEntry], found: Candidates, node: Node, specs: Specs
     ) -> Verdict | None:
         """Predicates written for the newest form are not asked about an older one."""
-        arrays = ranking.arrays_of(found.op, specs, {}, planning=True)
-        matches = ranking.match_kernels(found.op, kernels, self.snapshot.places, arrays, node.opset)
+        arrays = matching.arrays_of(found.op, specs, {}, planning=True)
+        matches = matching.match_kernels(
+            found.op, kernels, self.snapshot.places, arrays, node.opset
+        )
         for kernel, _, objections, *_ in matches:
             if objections:
                 continue
@@ -241,7 +243,7 @@ class Picker:
             if kernel.when:
                 named = kernel.when_parameters.keeping_defaults(found.op.parameters, named)
             can_ask = not kernel.when or kernel.when_parameters.accepts(len(specs), named)
-            if can_ask and ranking.allows(kernel, specs, named):
+            if can_ask and matching.allows(kernel, specs, named):
                 return Verdict(
                     kernel, True, f"the best that takes the node as of opset {node.opset}"
                 )
@@ -251,13 +253,13 @@ class Picker:
         """For inputs whose types are not known until they exist."""
         places = self.snapshot.places
         kernels = [kernel for kernel in found.kernels if not (kernel.builtin and kernel.native)]
-        matches = ranking.match_kernels(found.op, kernels, places, {}, node.opset)
+        matches = matching.match_kernels(found.op, kernels, places, {}, node.opset)
         kernels = [match.kernel for match in matches if not match.objections]
         if not kernels:
             return None
         best = kernels[0]
         reason = "the types of its inputs are known only at run time"
-        is_on_host = ranking.takes_ndarrays(best.place.target, self.snapshot.targets)
+        is_on_host = matching.takes_ndarrays(best.place.target, self.snapshot.targets)
         if not is_on_host or (best.place[1:] == (ANY, ANY) and not best.inputs and not best.when):
             return self._choice(node, best, f"the first in scope; {reason}")
         return Choice(
@@ -292,7 +294,7 @@ class Picker:
         if all(place.precision == ANY for place in self.snapshot.places):
             return False
         return any(
-            spec and ranking.wanted_place(kernel, at).precision not in (ANY, str(spec.dtype))
+            spec and matching.wanted_place(kernel, at).precision not in (ANY, str(spec.dtype))
             for at, spec in enumerate(node.input_specs)
         )
 

@@ -30,7 +30,6 @@ from ms_dispatch.text import printable
 
 if TYPE_CHECKING:
     from ms_dispatch.fusion.editor import Editor, PaddingRequest
-    from ms_dispatch.opdef.definition import Operator
     from ms_dispatch.plan.backend import Backend
 
 #: The sizes that a draft assumes for a first axis, and for any other, that the model leaves open.
@@ -91,11 +90,11 @@ class Planner:
         """A Program for these inputs, and for all others that pass its guards."""
         return self.plan_segment(self._whole, arguments)
 
-    def plan_call(self, arguments: Sequence[object], operator: Operator) -> Plan:
+    def plan_call(self, arguments: Sequence[object], shape: Callable[..., object]) -> Plan:
         """As `plan`, for a graph of one node that has its kernel. All its results are outputs."""
         (node,) = self.graph.nodes
         specializer, parameters = self._start(self._whole, arguments, Inputs())
-        results = specializer.call(node, operator)
+        results = specializer.call(node, shape)
         lowerer = self._lower(specializer.inputs, parameters, specializer.take_nodes())
         return self._assembled(lowerer.builder, lowerer.hand_over(results))
 

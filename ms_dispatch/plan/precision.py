@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ms_dispatch import native, operators
-from ms_dispatch.dispatch import KernelEntry, Verdict, ranking
+from ms_dispatch.dispatch import KernelEntry, Verdict, matching, ranking
 from ms_dispatch.graph import Node
 from ms_dispatch.lowering.bfloat import Split, allowing
 from ms_dispatch.opdef.kernels import NativeKernel
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def first_choice(
-    asked: str, node: Node, matches: list[ranking.Match], pins: Sequence[PinEntry]
+    asked: str, node: Node, matches: list[matching.Match], pins: Sequence[PinEntry]
 ) -> Verdict | None:
     """As `ranking.first_choice`. Tuning times only float32, so its pins hold no bfloat16 back."""
     by_hand = [pin for pin in pins if pin.is_by_hand]
@@ -31,7 +31,7 @@ def _split_of(kernel: KernelEntry) -> Split | None:
     return kernel.function.split if isinstance(kernel.function, NativeKernel) else None
 
 
-def _explained(verdict: Verdict, node: Node, matches: list[ranking.Match], asked: str) -> Verdict:
+def _explained(verdict: Verdict, node: Node, matches: list[matching.Match], asked: str) -> Verdict:
     """The verdict, whose reason says how a float32 product is multiplied, and why."""
     definition, kernel = operators.load(node.op), verdict.kernel
     if split := _split_of(kernel):
@@ -46,7 +46,7 @@ def _explained(verdict: Verdict, node: Node, matches: list[ranking.Match], asked
     return verdict._replace(reason=f"{verdict.reason}; {note}")
 
 
-def _why_not(verdict: Verdict, node: Node, matches: list[ranking.Match]) -> str:
+def _why_not(verdict: Verdict, node: Node, matches: list[matching.Match]) -> str:
     if "amx" not in native.cpu_features():
         return "AMX is not available here"
     if (verdict.pin and verdict.pin.is_by_hand) or not verdict.kernel.builtin:

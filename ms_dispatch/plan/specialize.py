@@ -27,7 +27,8 @@ from ms_dispatch.graph.dims import simplify
 from ms_dispatch.graph.dtypes import is_numeric, number_of
 from ms_dispatch.graph.spec import checked
 from ms_dispatch.opdef.definition import Operator
-from ms_dispatch.opdef.rules import NeedsValue, as_tuple, errors_naming
+from ms_dispatch.opdef.rules import NeedsValue, as_tuple
+from ms_dispatch.plan.failures import errors_naming
 from ms_dispatch.plan.fold import Folder
 from ms_dispatch.plan.formats import unread_formats
 from ms_dispatch.plan.halves import Unrounded, widens_weights
@@ -125,17 +126,16 @@ class Specializer:
             self._postpone(replace(node, outputs=list(results)))
         return results[0] if len(results) == 1 else results
 
-    def call(self, source: Node, operator: Operator) -> Values:
+    def call(self, source: Node, shape: Callable[..., object]) -> Values:
         """Adds an eager call. It has its kernel, and so is neither folded nor expanded."""
         node = replace(source, inputs=[value and self.lookup(value) for value in source.inputs])
         if not node.reads_only_arrays:
             raise InputError(f"the native kernels of {node} take numeric arrays only")
-        assert operator.shape is not None
         with errors_naming(node):
             node = self._with_repacked_inputs(node)
             while True:
                 try:
-                    return self.emit(node, _typed_by(operator.shape, node))
+                    return self.emit(node, _typed_by(shape, node))
                 except NeedsValue as need:
                     self._refuse_if_repacked(node, need)
                     if not self.inputs.reveal(need.spec, need.as_symbols):
