@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <initializer_list>
 
+#include "python/lock.h"
 #include "registry/flat_map.h"
 
 namespace msd {
@@ -62,10 +63,32 @@ enum ArgumentCode : unsigned {
   return type == &PyTuple_Type || type == &PyList_Type;
 }
 
+// The items of a list or tuple. With no GIL they are a copy's, as another thread may change a list.
+class Items {
+ public:
+  explicit Items(PyObject *sequence) : sequence_(kHasGil ? sequence : PySequence_Tuple(sequence)) {
+    if (!is_readable()) PyErr_Clear();
+  }
+  Items(const Items &) = delete;
+  ~Items() {
+    if (!kHasGil) Py_XDECREF(sequence_);
+  }
+
+  // False where there was no memory for the copy.
+  bool is_readable() const { return kHasGil || sequence_; }
+  Py_ssize_t size() const { return PySequence_Fast_GET_SIZE(sequence_); }
+  PyObject **begin() const { return PySequence_Fast_ITEMS(sequence_); }
+  PyObject **end() const { return begin() + size(); }
+
+ private:
+  PyObject *sequence_;
+};
+
 // Whether a list or tuple is sure to hold no array. Deeper ones, and cycles, are left to Python.
 [[gnu::noinline]] inline bool holds_only_plain_values(PyObject *sequence, int levels = 4) {
-  for (Py_ssize_t index = 0; index < PySequence_Fast_GET_SIZE(sequence); index++) {
-    PyObject *item = PySequence_Fast_GET_ITEM(sequence, index);
+  const Items items(sequence);
+  if (!items.is_readable()) return false;
+  for (PyObject *item : items) {
     if (is_number_or_text(Py_TYPE(item)) || item == Py_None) continue;
     const bool may_descend = levels > 1 && is_list_or_tuple(Py_TYPE(item));
     if (!may_descend || !holds_only_plain_values(item, levels - 1)) return false;
@@ -97,10 +120,11 @@ enum ArgumentCode : unsigned {
     PyObject *argument = arguments[index];
     unsigned code = argument_code(argument);
     if (code == kUnusual && is_list_or_tuple(Py_TYPE(argument))) {
-      if (!add(kListBegin)) return false;
-      for (Py_ssize_t at = 0; at < PySequence_Fast_GET_SIZE(argument); at++) {
-        const unsigned item = argument_code(PySequence_Fast_GET_ITEM(argument, at));
-        if (item != (word & 0xff) && !add(item)) return false;
+      const Items items(argument);
+      if (!items.is_readable() || !add(kListBegin)) return false;
+      for (PyObject *item : items) {
+        const unsigned item_code = argument_code(item);
+        if (item_code != (word & 0xff) && !add(item_code)) return false;
       }
       code = kListEnd;
     }

@@ -95,11 +95,12 @@ class Fingerprint {
   }
 
   bool add_items(PyObject *sequence) {
-    const Py_ssize_t size = PySequence_Fast_GET_SIZE(sequence);
+    const Items items(sequence);
+    if (!items.is_readable()) return false;
     add(kSequence);
-    add(size);
-    for (Py_ssize_t index = 0; index < size && length_ <= kCapacity; index++) {
-      if (!add_number(PySequence_Fast_GET_ITEM(sequence, index))) return false;
+    add(items.size());
+    for (PyObject *item : items) {
+      if (length_ > kCapacity || !add_number(item)) return false;
     }
     return true;
   }

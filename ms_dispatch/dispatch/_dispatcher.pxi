@@ -28,7 +28,7 @@ cdef object kind_of_items(object argument):
         return None
     cdef list kinds = []
     cdef unsigned code, kind, previous = 0
-    for item in argument:
+    for item in tuple(argument):  # Another thread may be changing a list.
         code = argument_code(<PyObject *>item)
         if not code:
             return None

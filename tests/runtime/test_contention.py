@@ -99,6 +99,26 @@ def test_eager_calls_keep_to_their_own_arrays():
     contend(work)
 
 
+def test_calls_while_a_list_among_their_arguments_changes():
+    @msd.op
+    def first(x, items):
+        return x
+
+    x, numbers, arrays = np.ones((1, 1), np.float32), [], []
+
+    def work(thread, each):
+        assert first(x, numbers) is x
+        assert first(x, arrays) is x
+
+    def refill():
+        numbers.extend([1.0] * 1000)
+        arrays.extend([x] * 1000)
+        numbers.clear()
+        arrays.clear()
+
+    contend(work, refill)
+
+
 def test_calls_and_lookups_while_kernels_come_and_go(msd_registries):
     @msd.op
     def answer(x):
