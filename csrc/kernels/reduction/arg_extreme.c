@@ -8,6 +8,11 @@
 
 enum { ARG_WANTS_MINIMUM, ARG_WANTS_LAST };
 
+/* A row is searched for its extreme only in the one block of this many that has it. */
+#define ARG_BLOCK 256
+/* A shorter row of integers is quicker to go through once. */
+#define MIN_SEARCHED_INTEGERS 32
+
 static void arg_extreme_lines(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {
   const MsdTensor x = call->inputs[0];
   const Lines lines = lines_of(&x);
@@ -27,17 +32,49 @@ static void arg_extreme_lines(const MsdCall *call, int64_t begin, int64_t end, i
   }
 }
 
+/* `dtype` is a constant, so that a block's maximum is found in vectors. With a `flip` of all ones,
+ * the order is reversed. */
+MSD_INLINE int64_t first_extreme_integer(MsdDType dtype, const void *x, int64_t length,
+                                         int64_t flip) {
+  int64_t best = INT64_MIN, at = 0;
+  for (int64_t first = 0; first < length; first += ARG_BLOCK) {
+    const int64_t end = min_i64(first + ARG_BLOCK, length);
+    int64_t most = best;
+    for (int64_t i = first; i < end; i++) most = max_i64(most, load_integer(dtype, x, i) ^ flip);
+    if (most > best) best = most, at = first;
+  }
+  while (at + 1 < length && (load_integer(dtype, x, at) ^ flip) != best) at++;
+  return at;
+}
+
+static void arg_extreme_integer_rows(const MsdCall *call, int64_t begin, int64_t end,
+                                     int32_t thread) {
+  const MsdTensor *x = &call->inputs[0];
+  const Lines lines = lines_of(x);
+  const int64_t flip = call->params[ARG_WANTS_MINIMUM] ? -1 : 0;
+  const MsdDType int32 = {.code = MSD_INT, .bits = 32}, int64 = {.code = MSD_INT, .bits = 64};
+  int64_t *y = call->outputs[0].data;
+  for (int64_t row = begin; row < end; row++) {
+    const char *data = (const char *)x->data + row * lines.outer_stride * item_size(x);
+    y[row] = x->dtype.bits == 32 ? first_extreme_integer(int32, data, lines.length, flip)
+                                 : first_extreme_integer(int64, data, lines.length, flip);
+  }
+}
+
 static int arg_extreme(void *state, MsdCall *call) {
   const Lines lines = lines_of(&call->inputs[0]);
-  const int64_t count = lines.outer * lines.inner;
-  for_each_range(call, count, count * lines.length * PASS_WORK * 8, arg_extreme_lines);
+  const MsdDType dtype = call->inputs[0].dtype;
+  const int64_t count = lines.outer * lines.inner, work = count * lines.length * PASS_WORK;
+  if (dtype.code == MSD_INT && dtype.bits >= 32 && lines_are_rows(lines) &&
+      lines.length >= MIN_SEARCHED_INTEGERS && !call->params[ARG_WANTS_LAST]) {
+    for_each_range(call, count, work * 2, arg_extreme_integer_rows);
+  } else {
+    for_each_range(call, count, work * 8, arg_extreme_lines);
+  }
   return MSD_OK;
 }
 
 MSD_INLINE int is_same_float(float a, float b) { return a == b || (a != a && b != b); }
-
-/* A row is searched for its extreme only in the one block of this many that has it. */
-#define ARG_BLOCK 256
 
 MSD_INLINE int64_t block_with_extreme(Fold fold, const float *x, int64_t length, int wants_last) {
   float best = fold_identity(fold);
@@ -55,7 +92,7 @@ MSD_INLINE int64_t block_with_extreme(Fold fold, const float *x, int64_t length,
 MSD_INLINE vf match_extreme(const float *x, int64_t length, float extreme, float sign) {
   vf found = vf_splat(ARG_BLOCK), indices = __builtin_convertvector(vi_lane_numbers(), vf);
   for (int64_t i = 0; i < length; i += LANES, indices += LANES) {
-    const vf value = load_lanes(x + i, (int)min_i64(LANES, length - i));
+    const vf value = load_lanes(x + i, lanes_left(i, length));
     const vi matches = ((value == extreme) | (value != value)) & (indices < (float)length);
     found = vf_at_most(found, vf_select(matches, indices * sign, vf_splat(ARG_BLOCK)));
   }
@@ -86,7 +123,7 @@ static void arg_extreme_rows(const MsdCall *call, int64_t begin, int64_t end, in
   for (int64_t row = begin; row < end; row += LANES) {
     const float *x = (const float *)call->inputs[0].data + row * lines.outer_stride;
     int64_t *y = (int64_t *)call->outputs[0].data + row;
-    const int rows = (int)min_i64(LANES, end - row);
+    const int rows = lanes_left(row, end);
     if (call->params[ARG_WANTS_MINIMUM]) {
       arg_extreme_group(FOLD_MINIMUM, x, lines, rows, wants_last, y);
     } else {
@@ -102,7 +139,7 @@ static void arg_extreme_strips(const MsdCall *call, int64_t begin, int64_t end, 
   const int wants_last = call->params[ARG_WANTS_LAST] != 0;
   for (int64_t item = begin; item < end; item++) {
     const int64_t outer = item / strips, first = item % strips * LANES;
-    const int lanes = (int)min_i64(LANES, lines.inner - first);
+    const int lanes = lanes_left(first, lines.inner);
     const float *x = (const float *)call->inputs[0].data + outer * lines.outer_stride + first;
     vf best = vf_splat(-INFINITY);
     vi best_index = {0};
@@ -137,6 +174,10 @@ MSD_INLINE int64_t first_extreme_double(Fold fold, const double *x, int64_t leng
   for (int64_t first = 0; first < length && best == best; first += ARG_BLOCK) {
     const double extreme = fold_doubles(fold, x + first, min_i64(ARG_BLOCK, length - first));
     if (!(fold == FOLD_MAXIMUM ? extreme <= best : extreme >= best)) best = extreme, at = first;
+  }
+  for (; at + DOUBLE_LANES < length; at += DOUBLE_LANES) {
+    const vd values = vd_load(x + at);
+    if (vi_any((vi)((values == best) | (values != values)))) break;
   }
   /* The bound matters only if another thread changes the row meanwhile. */
   while (at + 1 < length && x[at] != best && x[at] == x[at]) at++;

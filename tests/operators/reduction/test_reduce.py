@@ -180,6 +180,16 @@ def test_arg_extremes_of_special_values(key, last, dtype):
     check_op(key, x.T.copy(), axis=0, select_last_index=last)
 
 
+@pytest.mark.parametrize("key", ["ArgMax", "ArgMin"])
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.float64])
+def test_arg_extremes_are_found_wherever_they_lie_in_a_row(key, dtype):
+    low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype != np.float64 else (-1, 1)
+    usual, extreme = (low, high) if key == "ArgMax" else (high, low)
+    x = np.full((524, 523), usual, dtype)
+    x[np.triu_indices(523)] = extreme
+    assert check_op(key, x, axis=1, keepdims=0).tolist() == [*range(523), 0]
+
+
 def test_arg_max_takes_any_strides():
     check_strided("ArgMax", random(2, 21, 4, 5), order=(0, 2, 3, 1), axis=1, keepdims=0)
 
