@@ -3,6 +3,7 @@
 #define MSD_KERNELS_ATTENTION_JOB_H
 
 #include "kernels/common/lanes.h"
+#include "kernels/common/narrow.h"
 #include "simd/half.h"
 
 /* Every tensor but the lengths and sinks is [batch, heads, positions, width]. Keys and values may
@@ -119,19 +120,7 @@ MSD_INLINE bool holds_halves(const MsdTensor *tensor) { return tensor->dtype.bit
 
 MSD_INLINE void widen_halves(float *to, const uint16_t *from, int64_t count) {
   int64_t at = 0;
-#if defined(MSD_AVX512)
-  for (; at + LANES <= count; at += LANES) {
-    vf_store(to + at, _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(from + at))));
-  }
-#elif defined(MSD_AVX2) && defined(__F16C__)
-  for (; at + LANES <= count; at += LANES) {
-    vf_store(to + at, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(from + at))));
-  }
-#elif defined(MSD_NEON)
-  for (; at + LANES <= count; at += LANES) {
-    vf_store(to + at, vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from + at))));
-  }
-#endif
+  for (; at + LANES <= count; at += LANES) vf_store(to + at, load_float16(from + at));
   for (; at < count; at++) to[at] = half_to_float(from[at]);
 }
 

@@ -15,20 +15,6 @@
  * and its products, from being subnormal, which is very slow on some processors. */
 #define WEIGHT_LIFT 48
 
-MSD_INLINE vi load_booleans(const uint8_t *from, int count) {
-#if defined(MSD_AVX512)
-  return (vi)_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8((__mmask16)((1u << count) - 1), from)) != 0;
-#else
-  vi lanes = {0};
-  if (count == LANES) {
-    for (int lane = 0; lane < LANES; lane++) lanes[lane] = from[lane];
-  } else {
-    for (int lane = 0; lane < count; lane++) lanes[lane] = from[lane];
-  }
-  return lanes != 0;
-#endif
-}
-
 /* Quicker than vf_max_lanes, as it may overlook a NaN. */
 MSD_INLINE float largest_lane(vf x) {
 #if defined(MSD_AVX512)
@@ -80,7 +66,9 @@ typedef struct RowMasks {
 MSD_INLINE vf masked_scores(const RowMasks *masks, const float *scores, int64_t key, int count) {
   vf x = load_lanes(scores + key, count) * masks->scale;
   if (masks->softcap != 0) x = vf_tanh(x / masks->softcap) * masks->softcap;
-  if (masks->keep) x = vf_select(load_booleans(masks->keep + key, count), x, vf_splat(masks->fill));
+  if (masks->keep) {
+    x = vf_select(load_bytes(masks->keep + key, count) != 0, x, vf_splat(masks->fill));
+  }
   if (masks->bias) x += load_lanes(masks->bias + key, count);
   return masks->window_bias ? x + load_lanes(masks->window_bias + key, count) : x;
 }
@@ -177,7 +165,7 @@ static bool apply_factors(const ScoreBlock *block, float *rows, int64_t stride, 
     const float factor = block->factors[row];
     vf own = vf_zero();
     for (int64_t column = 0; column < width; column += LANES) {
-      const int count = (int)min_i64(LANES, width - column);
+      const int count = lanes_left(column, width);
       float *at = rows + row * stride + column;
       const vf scaled = load_lanes(at, count) * factor;
       store_lanes(at, scaled, count);

@@ -250,8 +250,11 @@ static void resize_filtered_rows(void *context, int64_t item, int32_t thread) {
     float total = 0, *to = (float *)resize->y + top * y_row + output * step;
     for (int64_t input = low; input < end; input++) total += filter_weight(&filter, input, at);
     for (int64_t row = 0; row < rows; row++) {
-      if (channels == 1) to[row * y_row] = 0;
-      if (channels != 1) memset(to + row * y_row, 0, (size_t)resize->pixel_bytes);
+      if (channels == 1) {
+        to[row * y_row] = 0;
+      } else {
+        memset(to + row * y_row, 0, (size_t)resize->pixel_bytes);
+      }
     }
     for (int64_t input = low; input < end; input++) {
       const float weight = filter_weight(&filter, input, at) / total;

@@ -147,7 +147,7 @@ static void sample_bilinearly(const MsdCall *call, const float *image, const flo
   }
   for (int i = 0; i < count; i++, y += channels) {
     for (int64_t c = 0; c < channels; c += LANES) {
-      const int lanes = (int)min_i64(LANES, channels - c);
+      const int lanes = lanes_left(c, channels);
       vf total = vf_zero();
       for (int corner = 0; corner < 4; corner++) {
         const vf pixel = load_lanes(image + pixels[corner][i] * channels + c, lanes);
@@ -171,7 +171,7 @@ static void sample_points(const MsdCall *call, int64_t begin, int64_t end, int32
       const float *point = (const float *)grid->data + i * rank;
       float *y = (float *)call->outputs[0].data + i * channels;
       if (is_common) {
-        sample_bilinearly(call, pixels, point, (int)min_i64(LANES, last - i), y);
+        sample_bilinearly(call, pixels, point, lanes_left(i, last), y);
       } else {
         Taps taps;
         point_taps(call, rank, width, point, &taps);

@@ -202,7 +202,11 @@ static void softmax_double_lines(const MsdCall *call, int64_t begin, int64_t end
     for (int64_t i = 0; i < length; i++) peak = x[i * step] > peak ? x[i * step] : peak;
     for (int64_t i = 0; i < length; i++) {
       const double shifted = x[i * step] - peak, power = exp(shifted);
-      *(shifted == 0 ? &ones : &sum) += power;
+      if (shifted == 0) {
+        ones += power;
+      } else {
+        sum += power;
+      }
       y[i * step] = wants_log ? shifted : power;
     }
     const double total = sum + ones, log_total = wants_log ? log1p(sum + (ones - 1)) : 0;
@@ -237,7 +241,7 @@ static double log_sum_exp_of_row(const float *x, int64_t length) {
   if (!isfinite(peak)) return peak;
   double total = 0;
   for (int64_t i = 0; i < length; i += LANES) {
-    const int lanes = (int)min_i64(LANES, length - i);
+    const int lanes = lanes_left(i, length);
     total += vf_sum_lanes(vf_exp(vf_load_filled(x + i, lanes, -INFINITY) - peak));
   }
   return peak + log(total);

@@ -140,6 +140,7 @@ static inline void add_spills(const IntegerConv *conv, int64_t group, int64_t fi
   }
 }
 
+#if defined(SUMS_BYTE_PRODUCTS_IN_WORDS)
 /* Widens `count` panels for all of a band's tiles, each of which would otherwise do so. */
 MSD_INLINE Panels widen_panels(Panels panels, int64_t count, vi *to) {
   enum { VECTORS = PANEL_FILTERS / LANES };
@@ -154,6 +155,7 @@ MSD_INLINE Panels widen_panels(Panels panels, int64_t count, vi *to) {
   }
   return widened;
 }
+#endif
 
 /* All the pixels of a band, for one tile of filters. Of a single pixel, `products` may hold those
  * with the panels already. */
@@ -300,13 +302,11 @@ static void convolve_integer_band(void *context, int64_t item, int32_t thread) {
 }
 
 static inline int64_t integer_conv_workspace(void *state, const MsdCall *call) {
-  (void)state;
   const IntegerConv conv = plan_integer_conv(call);
   return call->threads->count * thread_bytes(&conv);
 }
 
 static inline int integer_conv(void *state, MsdCall *call) {
-  (void)state;
   IntegerConv conv = plan_integer_conv(call);
   conv.zero = unsigned_x_zero(call);
   for_each_item(call, band_count(&conv), conv.work, convolve_integer_band, &conv);
@@ -317,7 +317,6 @@ static inline int integer_conv(void *state, MsdCall *call) {
  * channel]; the outputs are the panels and each filter's sum; the param says that every tap is a
  * run of its own, as in a dilated convolution. uint8 weights are lowered by 128. */
 static inline int pack_integer_weights(void *state, MsdCall *call) {
-  (void)state;
   const MsdTensor *w = &call->inputs[0], *panels = &call->outputs[0];
   const int64_t *shape = w->shape, *strides = w->strides;
   const uint8_t flip = sign_flip(w) ^ 0x80;

@@ -162,12 +162,10 @@ static void convolve_depthwise_band(void *context, int64_t item, int32_t thread)
 }
 
 static inline int64_t integer_depthwise_workspace(void *state, const MsdCall *call) {
-  (void)state;
   return call->threads->count * plan_integer_depthwise(call).bands.bytes;
 }
 
 static inline int integer_depthwise(void *state, MsdCall *call) {
-  (void)state;
   IntegerDepthwise plan = plan_integer_depthwise(call);
   const MsdTensor *y = &call->outputs[0];
   const int64_t work = element_count(y) * 2 * call->inputs[INTEGER_WEIGHTS].shape[0];

@@ -7,6 +7,7 @@
 
 #include "kernels/common/common.h"
 #include "kernels/common/lanes.h"
+#include "kernels/common/narrow.h"
 #include "simd/vector.h"
 
 MSD_INLINE vi splat_i32(int32_t x) { return x - (vi){0}; }
@@ -21,24 +22,6 @@ MSD_INLINE uint8_t sign_flip(const MsdTensor *tensor) {
 MSD_INLINE int32_t first_byte(const MsdTensor *tensor) {
   if (!tensor) return 0;
   return sign_flip(tensor) ? *(const int8_t *)tensor->data : *(const uint8_t *)tensor->data;
-}
-
-/* `count` unsigned bytes, one to a lane; reads nothing beyond them. */
-MSD_INLINE vi load_bytes(const uint8_t *from, int count) {
-#if defined(MSD_AVX512)
-  return (vi)_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8((__mmask16)((1u << count) - 1), from));
-#else
-  vi lanes = {0};
-  if (count == LANES) {
-#if defined(MSD_AVX2)
-    return (vi)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)from));
-#else
-    return (vi){from[0], from[1], from[2], from[3]};
-#endif
-  }
-  for (int lane = 0; lane < count; lane++) lanes[lane] = from[lane];
-  return lanes;
-#endif
 }
 
 /* Stores the low byte of each of the first `count` lanes. */

@@ -34,7 +34,6 @@ MSD_INLINE Operand pair_operand(const MsdCall *call, int which) {
 }
 
 static void combine_item(void *context, int64_t item, int32_t thread) {
-  (void)thread;
   const MsdCall *call = context;
   const MsdTensor *y = &call->outputs[0];
   const Quantizer quantizer = layer_quantizer(call);
@@ -62,14 +61,12 @@ static void combine_item(void *context, int64_t item, int32_t thread) {
 
 /* The sum or product of two scaled operands. All are [outer, row, column], and y is dense. */
 static inline int integer_arithmetic(void *state, MsdCall *call) {
-  (void)state;
   const int64_t size = element_count(&call->outputs[0]);
   for_each_item(call, ceil_div(size, LAYER_ITEM_SIZE), 2 * size, combine_item, call);
   return MSD_OK;
 }
 
 static void look_up_item(void *context, int64_t item, int32_t thread) {
-  (void)thread;
   const MsdCall *call = context;
   const uint8_t *x = call->inputs[0].data;
   uint8_t *y = call->outputs[0].data;
@@ -79,7 +76,6 @@ static void look_up_item(void *context, int64_t item, int32_t thread) {
 
 /* y[i] = table[x[i]] over dense tensors; the table has an entry for each bit pattern. */
 static inline int integer_lookup(void *state, MsdCall *call) {
-  (void)state;
   const int64_t size = element_count(&call->outputs[0]);
   for_each_item(call, ceil_div(size, LAYER_ITEM_SIZE), 2 * size, look_up_item, call);
   return MSD_OK;
@@ -126,7 +122,6 @@ MSD_INLINE int64_t pool_greatest_bytes(const MsdTensor *x, const uint8_t *image,
 
 /* Average or maximum. x and y are dense [image, row, column, channel]. */
 static inline int integer_pool(void *state, MsdCall *call) {
-  (void)state;
   const MsdTensor *x = &call->inputs[0], *y = &call->outputs[0];
   const Quantizer quantizer = layer_quantizer(call);
   const Centring centring = make_centring(x, call->params[POOLING_X_ZERO]);
@@ -255,7 +250,6 @@ MSD_INLINE int64_t softmax_item_rows(const MsdTensor *x) {
 }
 
 static void softmax_item(void *context, int64_t item, int32_t thread) {
-  (void)thread;
   const MsdCall *call = context;
   const MsdTensor *x = &call->inputs[0];
   const int64_t columns = x->shape[1], most_rows = softmax_item_rows(x);
@@ -279,7 +273,6 @@ static void softmax_item(void *context, int64_t item, int32_t thread) {
 
 /* x and y are dense [row, column]. */
 static inline int integer_softmax(void *state, MsdCall *call) {
-  (void)state;
   const MsdTensor *x = &call->inputs[0];
   const int64_t items = ceil_div(x->shape[0], softmax_item_rows(x));
   for_each_item(call, items, 16 * element_count(x), softmax_item, call);

@@ -105,34 +105,6 @@ MSD_INLINE vu load_words(const char *line, int vector) {
   return words;
 }
 
-MSD_INLINE vu load_halfwords(const char *from) {
-#if defined(MSD_AVX512)
-  return (vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from));
-#elif defined(MSD_AVX2)
-  return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from));
-#else
-  uint16_t narrow __attribute__((vector_size(VECTOR_BYTES / 2)));
-  memcpy(&narrow, from, sizeof narrow);
-  return __builtin_convertvector(narrow, vu);
-#endif
-}
-
-MSD_INLINE vf load_float16(const char *from) {
-#if defined(MSD_AVX512)
-  return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)from));
-#elif defined(MSD_AVX2) && defined(__F16C__)
-  return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from));
-#elif defined(MSD_NEON)
-  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16((const uint16_t *)from)));
-#else
-  const vu halves = load_halfwords(from), magnitude = halves & 0x7fff;
-  const vu bias = ((vu)((vi)magnitude >= 0x7c00) & 112) + 112;
-  const vf normal = (vf)((magnitude << 13) + (bias << 23));
-  const vf subnormal = to_floats((vi)magnitude) * 0x1p-24f;
-  return (vf)((vu)vf_select((vi)magnitude < 0x400, subnormal, normal) | (halves >> 15 << 31));
-#endif
-}
-
 /* Vector number `vector` of a line of 16 plain numbers. */
 MSD_INLINE vf load_numbers(Element element, const char *line, int vector) {
   if (element == ELEMENT_FLOAT32) return (vf)load_words(line, vector);

@@ -9,7 +9,6 @@ MSD_INLINE int32_t zero_point_at(const MsdTensor *zeros, int64_t index) {
 
 /* x and y are dense [outer, channel, inner]; the scales and optional zero points are [channel]. */
 static inline int quantize_f32(void *state, MsdCall *call) {
-  (void)state;
   const MsdTensor *x = &call->inputs[0], *scales = &call->inputs[1], *y = &call->outputs[0];
   const int64_t channels = x->shape[1], inner = x->shape[2];
   for (int64_t run = 0; run < x->shape[0] * channels; run++) {
@@ -24,7 +23,6 @@ static inline int quantize_f32(void *state, MsdCall *call) {
 
 /* Takes the same arguments as quantize_f32. */
 static inline int dequantize_f32(void *state, MsdCall *call) {
-  (void)state;
   const MsdTensor *x = &call->inputs[0], *scales = &call->inputs[1];
   const int64_t channels = x->shape[1], inner = x->shape[2];
   const uint8_t flip = sign_flip(x);
@@ -41,7 +39,6 @@ static inline int dequantize_f32(void *state, MsdCall *call) {
 
 /* From a dense x: uint8 values, their scale and their zero point. */
 static inline int dynamic_quantize_f32(void *state, MsdCall *call) {
-  (void)state;
   const float *x = call->inputs[0].data;
   const int64_t size = element_count(&call->inputs[0]);
   const DynamicSteps steps = choose_steps(x, size);

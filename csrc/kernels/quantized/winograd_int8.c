@@ -271,12 +271,10 @@ static void convolve_patch_band(void *context, int64_t item, int32_t thread) {
 }
 
 static inline int64_t integer_winograd_workspace(void *state, const MsdCall *call) {
-  (void)state;
   return call->threads->count * plan_integer_winograd(call).thread * (int64_t)sizeof(int16_t);
 }
 
 static inline int integer_winograd(void *state, MsdCall *call) {
-  (void)state;
   if (element_count(&call->outputs[0]) == 0) return MSD_OK;
   IntegerWinograd conv = plan_integer_winograd(call);
   const int64_t items = call->outputs[0].shape[AXIS_IMAGE] * conv.bands * conv.parts;

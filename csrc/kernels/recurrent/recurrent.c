@@ -64,7 +64,7 @@ MSD_INLINE float *state_row(const MsdTensor *state, int64_t direction, int64_t r
 
 MSD_INLINE void copy_or_zero(float *to, const float *from, int64_t length) {
   for (int64_t i = 0; i < length; i += LANES) {
-    const int count = (int)min_i64(LANES, length - i);
+    const int count = lanes_left(i, length);
     store_lanes(to + i, from ? load_lanes(from + i, count) : vf_zero(), count);
   }
 }

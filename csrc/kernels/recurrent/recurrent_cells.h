@@ -82,7 +82,7 @@ static void multiply_state(const Recurrence *r, float *left, RightMatrix weights
 /* sums += a * b */
 static void add_products(float *sums, const float *a, const float *b, int64_t length) {
   for (int64_t i = 0; i < length; i += LANES) {
-    const int count = (int)min_i64(LANES, length - i);
+    const int count = lanes_left(i, length);
     const vf sum =
         vf_fma(load_lanes(a + i, count), load_lanes(b + i, count), load_lanes(sums + i, count));
     store_lanes(sums + i, sum, count);
@@ -92,7 +92,7 @@ static void add_products(float *sums, const float *a, const float *b, int64_t le
 /* out = a * b */
 static void store_products(float *out, const float *a, const float *b, int64_t length) {
   for (int64_t i = 0; i < length; i += LANES) {
-    const int count = (int)min_i64(LANES, length - i);
+    const int count = lanes_left(i, length);
     store_lanes(out + i, load_lanes(a + i, count) * load_lanes(b + i, count), count);
   }
 }
@@ -127,7 +127,7 @@ static void step_gru(const Recurrence *r) {
   activate_gates(r, 1, r->next_h, hidden, hidden);
   for (int64_t row = 0; row < r->rows; row++) {
     for (int64_t i = 0; i < hidden; i += LANES) {
-      const int count = (int)min_i64(LANES, hidden - i);
+      const int count = lanes_left(i, hidden);
       const int64_t at = row * hidden + i;
       const vf update = load_lanes(r->gates + row * stride + i, count);
       const vf fresh = (1.0f - update) * load_lanes(r->next_h + at, count);
@@ -143,7 +143,7 @@ static void update_lstm_cells(const Recurrence *r) {
     const float *gates = r->gates + row * 4 * hidden, *c = r->c + row * hidden;
     float *next_c = r->next_c + row * hidden, *next_h = r->next_h + row * hidden;
     for (int64_t i = 0; i < hidden; i += LANES) {
-      const int count = (int)min_i64(LANES, hidden - i);
+      const int count = lanes_left(i, hidden);
       const vf input = load_lanes(gates + i, count);
       const vf forget = is_coupled ? 1.0f - input : load_lanes(gates + 2 * hidden + i, count);
       const vf fresh = input * load_lanes(gates + 3 * hidden + i, count);
@@ -276,7 +276,7 @@ static void step_usual_lstm(const Recurrence *shared) {
     multiply_lstm_state(shared, NULL, NULL);
     for (int64_t row = 0; row < r->rows; row++) {
       for (int64_t at = 0; at < hidden; at += LANES) {
-        const int count = (int)min_i64(LANES, hidden - at);
+        const int count = lanes_left(at, hidden);
         vf gates[4];
         UNROLLED for (int gate = 0; gate < 4; gate++) {
           gates[gate] = load_lanes(r->gates + row * stride + gate * hidden + at, count);
@@ -286,7 +286,7 @@ static void step_usual_lstm(const Recurrence *shared) {
     }
   }
   for (int64_t at = 0; at < r->rows * hidden; at += LANES) {
-    const int count = (int)min_i64(LANES, r->rows * hidden - at);
+    const int count = lanes_left(at, r->rows * hidden);
     const vf output = vf_sigmoid(load_lanes(r->next_h + at, count));
     store_lanes(r->next_h + at, output * vf_tanh(load_lanes(r->next_c + at, count)), count);
   }
@@ -308,12 +308,12 @@ static void step_usual_gru(const Recurrence *shared) {
     const float *projected = r->projected + row * r->projected_stride, *h = r->h + row * hidden;
     float *updates = r->gates + row * stride, *next_h = r->next_h + row * hidden;
     for (int64_t at = 0; at < stride; at += LANES) {
-      const int count = (int)min_i64(LANES, stride - at);
+      const int count = lanes_left(at, stride);
       const vf sum = load_lanes(updates + at, count) + take_projected(r, projected + at, count);
       store_lanes(updates + at, vf_sigmoid(sum), count);
     }
     for (int64_t at = 0; at < hidden; at += LANES) {
-      const int count = (int)min_i64(LANES, hidden - at);
+      const int count = lanes_left(at, hidden);
       const vf update = load_lanes(updates + at, count);
       const vf sum =
           vf_fma(load_lanes(updates + hidden + at, count), load_lanes(next_h + at, count),

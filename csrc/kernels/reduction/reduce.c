@@ -66,7 +66,7 @@ MSD_INLINE void fold_short_patch(Fold fold, Patch patch, Partials *result) {
     fold_full_tile(fold, patch, result);
   } else {
     for (int first = 0; first < patch.columns; first += LANES) {
-      const int lanes = (int)min_i64(LANES, patch.columns - first);
+      const int lanes = lanes_left(first, patch.columns);
       result->vectors[first / LANES] =
           fold_strip(fold, patch.x + first, patch.length, patch.step, lanes);
     }
@@ -132,7 +132,7 @@ static void reduce_rows(const MsdCall *call, int64_t begin, int64_t end, int32_t
                          .length = lines.length,
                          .step = 1,
                          .row_stride = lines.outer_stride,
-                         .rows = (int)min_i64(LANES, end - row)};
+                         .rows = lanes_left(row, end)};
     Partials result;
     fold_patch((Fold)call->params[REDUCE_FOLD], &patch, &result);
     store_lanes(y + row, result.vectors[0], patch.rows);
@@ -154,7 +154,7 @@ static void reduce_tiles(const MsdCall *call, int64_t begin, int64_t end, int32_
     fold_patch((Fold)call->params[REDUCE_FOLD], &patch, &result);
     float *y = (float *)call->outputs[0].data + outer * lines.inner + first;
     for (int done = 0; done < patch.columns; done += LANES) {
-      const int lanes = (int)min_i64(LANES, patch.columns - done);
+      const int lanes = lanes_left(done, patch.columns);
       store_lanes(y + done, result.vectors[done / LANES], lanes);
     }
     finish_floats(call, y, patch.columns);

@@ -7,14 +7,12 @@ static int64_t control_bytes(const MsdTensor *tensor) {
 
 /* Copies between two tensors whose elements lie without gaps, and in the same order. */
 static int copy_memory(void *state, MsdCall *call) {
-  (void)state;
   memcpy(call->outputs[0].data, call->inputs[0].data, (size_t)control_bytes(&call->outputs[0]));
   return MSD_OK;
 }
 
 /* Copies a dense tensor into the row of a dense table that an int64 names. */
 static int copy_to_row(void *state, MsdCall *call) {
-  (void)state;
   const MsdTensor *item = &call->inputs[0], *table = &call->outputs[0];
   const int64_t row = *(const int64_t *)call->inputs[1].data, bytes = control_bytes(item);
   if (row < 0 || row >= table->shape[0]) return fail(call, "a row is out of range");
@@ -27,7 +25,6 @@ enum { TRIP_COUNTER, TRIP_LIMIT, TRIP_CONDITION };
 /* Outputs the int64 counter plus one, and whether a loop makes that trip. The limit (an int64)
  * and the condition (a bool) are optional. */
 static int next_trip(void *state, MsdCall *call) {
-  (void)state;
   const MsdTensor *limit = optional_input(call, TRIP_LIMIT);
   const MsdTensor *condition = optional_input(call, TRIP_CONDITION);
   const int64_t trip = *(const int64_t *)call->inputs[TRIP_COUNTER].data + 1;
@@ -40,7 +37,6 @@ static int next_trip(void *state, MsdCall *call) {
 
 /* Stands for a branch that cannot run on the sizes that were planned for. */
 static int refuse_branch(void *state, MsdCall *call) {
-  (void)state;
   return fail(call, "the branch that was taken does not fit the sizes of the inputs");
 }
 

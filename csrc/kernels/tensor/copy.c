@@ -183,7 +183,6 @@ static void copy_band(const CopyJob *job, int64_t index, int64_t count, int64_t 
 
 /* An item is one band of all the planes, or else a share of whole planes. */
 static void copy_item(void *context, int64_t item, int32_t thread) {
-  (void)thread;
   const CopyJob *job = context;
   const int is_band = job->bands > 1;
   const int64_t stacked = job->axes[job->axis_count - 3].size;
@@ -197,7 +196,6 @@ static void copy_item(void *context, int64_t item, int32_t thread) {
 
 /* Copies input 0 to output 0: views of one shape, of rank 1 or more, with any strides. */
 static int copy(void *state, MsdCall *call) {
-  (void)state;
   const MsdTensor *from = &call->inputs[0], *to = &call->outputs[0];
   const int64_t width = item_size(to), elements = element_count(to);
   const int64_t work = elements * width * WORK_PER_BYTE;
@@ -247,7 +245,6 @@ MSD_INLINE void gather_runs(const MsdTensor *data, const MsdTensor *indices, cha
 /* Picks along the middle axis of (outer, size, inner) data, whose last axis is dense.
  * The indices are a dense int32 or int64 vector. */
 static int gather(void *state, MsdCall *call) {
-  (void)state;
   const MsdTensor *data = &call->inputs[0], *indices = &call->inputs[1];
   const int64_t size = data->shape[1], bytes = data->shape[2] * item_size(data);
   for (int64_t i = 0; i < indices->shape[0]; i++) {

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "kernels/common/common.h"
+#include "kernels/common/lanes.h"
 #include "simd/math.h"
 
 enum { RANDOM_IS_NORMAL, RANDOM_ADVANCES, RANDOM_OFFSET, RANDOM_SCALE };
@@ -48,7 +49,7 @@ static int random_f32(void *state, MsdCall *call) {
   float *y = call->outputs[0].data;
   for (int64_t i = 0; i < count; i += LANES) {
     const vf standard = random_vector(key, drawn + (uint64_t)i, is_normal);
-    vf_store_partial(y + i, standard * scale + offset, (int)min_i64(LANES, count - i));
+    vf_store_partial(y + i, standard * scale + offset, lanes_left(i, count));
   }
   return MSD_OK;
 }

@@ -62,7 +62,6 @@ MSD_INLINE void copy_window(const WindowCopy *copy, char *to, const char *from) 
 
 /* The inputs are the array, and the starts. */
 static int load_window(void *state, MsdCall *call) {
-  (void)state;
   const MsdTensor *y = &call->outputs[0];
   const WindowCopy copy = {y->shape, y->strides, call->params + 1, y->ndim, item_size(y)};
   int64_t offset;
@@ -92,7 +91,6 @@ enum { STORE_ARRAY, STORE_CONTENT, STORE_JOURNAL, STORE_STARTS };
 /* The array and the output are dense, and may be one. Only then may there be a journal, which is
  * a tensor that holds an MsdJournal's address. */
 static int store_window(void *state, MsdCall *call) {
-  (void)state;
   const MsdTensor *x = &call->inputs[STORE_ARRAY], *content = &call->inputs[STORE_CONTENT];
   const MsdTensor *y = &call->outputs[0], *address = optional_input(call, STORE_JOURNAL);
   const WindowCopy copy = {content->shape, call->params + 1, content->strides, content->ndim,
@@ -114,7 +112,6 @@ static int store_window(void *state, MsdCall *call) {
 }
 
 static int require_true(void *state, MsdCall *call) {
-  (void)state;
   if (!*(const uint8_t *)call->inputs[0].data) return fail(call, "a condition does not hold");
   *(uint8_t *)call->outputs[0].data = 1;
   return MSD_OK;
