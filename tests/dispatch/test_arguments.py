@@ -11,6 +11,7 @@ import pytest
 import scipy.sparse
 
 import ms_dispatch as msd
+from tests.support.calls import Foreign
 from tests.support.models import model, node, open_session
 
 F32, F64 = np.ones(4, np.float32), np.ones(4)
@@ -32,16 +33,6 @@ HOLDERS = [
 class Wrapped:
     def __array__(self, dtype=None, copy=None):
         return F64
-
-
-class Exported:
-    """Another library's array."""
-
-    def __dlpack__(self, **options):
-        return F32.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return F32.__dlpack_device__()
 
 
 ARRAY_LIKES = [
@@ -99,7 +90,7 @@ def test_array_likes_reach_only_kernels_that_ask_for_no_ndarray(op, value):
 
 
 def test_what_is_viewed_alone_is_not_passed_for_an_ndarray_in_a_list(op):
-    assert (op(Exported()), op([Exported()])) == ("float32", "reference")
+    assert (op(Foreign(F32)), op([Foreign(F32)])) == ("float32", "reference")
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 import ms_dispatch as msd
 from ms_dispatch.errors import InputError, RegistrationError
 from ms_dispatch.storage.packed import as_constant
-from tests.support.calls import misaligned, python_calls
+from tests.support.calls import Foreign, misaligned, python_calls
 from tests.support.models import assert_same, random
 
 add = msd.ops.add
@@ -129,19 +129,6 @@ def test_a_users_op_of_the_same_name_leaves_the_builtin_alone():
     finally:
         mine.remove()
     assert msd.lookup("Relu", "cpu", "float32", "contiguous")
-
-
-class Foreign:
-    """An array of some other library."""
-
-    def __init__(self, array):
-        self._array = array
-
-    def __dlpack__(self, **options):
-        return self._array.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return self._array.__dlpack_device__()
 
 
 def test_dlpack_arrays_are_viewed_not_copied():

@@ -5,23 +5,10 @@ import onnx
 import pytest
 
 import ms_dispatch as msd
-from tests.support.calls import misaligned
+from tests.support.calls import Foreign, misaligned
 from tests.support.models import assert_same, model, node, open_session, random
 
 X = random(2, 3)
-
-
-class Foreign:
-    """An array of another library, known by DLPack alone."""
-
-    def __init__(self, array):
-        self._array = array
-
-    def __dlpack__(self, **options):
-        return self._array.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return self._array.__dlpack_device__()
 
 
 def identity(kind):
