@@ -12,7 +12,7 @@ import time
 import warnings
 
 from ms_dispatch import system
-from ms_dispatch.tracing.float_errors import are_unheeded, warnings_filters
+from ms_dispatch.tracing.float_errors import are_unheeded, statistics_may_raise, warnings_filters
 
 cimport cython
 cimport numpy as cnp
@@ -121,7 +121,7 @@ cdef class Entry:
         if forward is not None:
             variant.put_back(registers)
             return PyObject_Call(forward, arguments, keywords)
-        if not is_quiet():
+        if not is_quiet(variant.has_statistics):
             variant.put_back(registers)
             (<object>self)._latest = self._heeding
             return self._function(*arguments, **keywords)

@@ -7,6 +7,8 @@ cdef object warnings_context = getattr(warnings, "_warnings_context", None)
 #: The latest error state and filters of warnings under which they would.
 cdef object quiet_state = MISS
 cdef tuple quiet_filters = ()
+#: Whether those filters make errors of the warnings about statistics all the same.
+cdef bint quiet_filters_raise = False
 cdef Lock quiet_lock
 
 
@@ -38,23 +40,26 @@ cdef object filters_in_force():
     return filters if kHasGil else list(filters)
 
 
-cdef bint is_quiet() except -1:
-    global quiet_state, quiet_filters
+cdef bint is_quiet(bint has_statistics) except -1:
+    global quiet_state, quiet_filters, quiet_filters_raise
     cdef PyObject *found = NULL
     if error_state is None:
-        return are_unheeded()
+        return are_unheeded() and not (has_statistics and statistics_may_raise())
     PyContextVar_Get(<PyObject *>error_state, NULL, &found)
     state = <object>found if found != NULL else None
     Py_XDECREF(found)
     filters = filters_in_force()
     quiet_lock.lock()
     cdef bint is_known = state is quiet_state and has_items(filters, quiet_filters)
+    cdef bint may_raise = quiet_filters_raise
     quiet_lock.unlock()
     if not is_known:
         seen = tuple(filters)
         if not are_unheeded():
             return False
+        may_raise = statistics_may_raise()
         quiet_lock.lock()
+        quiet_filters_raise = may_raise
         quiet_state, state, quiet_filters, seen = state, quiet_state, seen, quiet_filters
         quiet_lock.unlock()
-    return True
+    return not (has_statistics and may_raise)

@@ -95,60 +95,76 @@ cdef inline bint has_dtype(object candidate, PyObject *dtype) noexcept:
 
 
 cpdef enum Order:
-    IRREGULAR
     C_DENSE
-    FORTRAN_DENSE
     C_STRIDED
-    FORTRAN_STRIDED
+    PERMUTED_DENSE
+    PERMUTED_STRIDED
+    # Elements repeat, as in sliding windows, other than along an axis that is broadcast.
+    OVERLAPPING
+
+
+cdef inline cnp.npy_intp step_of(cnp.ndarray array, int axis) noexcept:
+    return abs(cnp.PyArray_STRIDE(array, axis)) if cnp.PyArray_DIM(array, axis) > 1 else 0
 
 
 cpdef Order order_of(cnp.ndarray array) noexcept:
     """How its axes lie in memory, which NumPy passes on to what is computed from it."""
     if cnp.PyArray_IS_C_CONTIGUOUS(array):
         return C_DENSE
-    if cnp.PyArray_IS_F_CONTIGUOUS(array):
-        return FORTRAN_DENSE
-    cdef bint falls = True, rises = True
-    cdef cnp.npy_intp stride, previous = 0
-    cdef int axis
+    cdef bint falls = True, is_dense = True
+    cdef cnp.npy_intp step, inner, span
+    cdef int axis, other
     for axis in range(cnp.PyArray_NDIM(array)):
-        stride = abs(cnp.PyArray_STRIDE(array, axis))
-        if cnp.PyArray_DIM(array, axis) > 1:
-            if stride == 0:
-                return IRREGULAR
-            if previous:
-                falls, rises = falls and stride < previous, rises and stride > previous
-            previous = stride
-    return C_STRIDED if falls else FORTRAN_STRIDED if rises else IRREGULAR
+        if cnp.PyArray_DIM(array, axis) == 1:
+            continue
+        step, span = step_of(array, axis), cnp.PyArray_ITEMSIZE(array)
+        for other in range(cnp.PyArray_NDIM(array)):
+            inner = step_of(array, other)
+            if other != axis and inner <= step:
+                span += inner * (cnp.PyArray_DIM(array, other) - 1)
+            elif other > axis:
+                falls = False
+        if 0 < step < span:
+            return OVERLAPPING
+        falls = falls and step > 0
+        is_dense = is_dense and cnp.PyArray_STRIDE(array, axis) == span
+    return C_STRIDED if falls else PERMUTED_DENSE if is_dense else PERMUTED_STRIDED
+
+
+cdef int64_t stride_rank(cnp.ndarray array, int axis, Order order) noexcept:
+    """It compares with the other axes' as its stride does, and is 0 for one that makes no step."""
+    cdef cnp.npy_intp step = step_of(array, axis)
+    cdef int64_t rank = 0
+    cdef int other
+    if order == OVERLAPPING:
+        # A slice with a step can change the order of such axes, so the very strides count.
+        return step
+    for other in range(cnp.PyArray_NDIM(array)):
+        rank += 0 < step_of(array, other) <= step
+    return rank
+
+
+def stride_ranks(cnp.ndarray array):
+    cdef Order order = order_of(array)
+    return tuple([stride_rank(array, axis, order) for axis in range(cnp.PyArray_NDIM(array))])
 
 
 cdef bint has_form(cnp.ndarray array, const int64_t *form) noexcept:
-    """The form is: its Order, whether it is writable, its rank, and sizes or -1."""
-    cdef int axis
+    """The form is: its Order, whether it is writable, its rank, sizes or -1, and stride ranks."""
+    cdef int axis, rank = cnp.PyArray_NDIM(array)
     cdef Order order = order_of(array)
-    if cnp.PyArray_NDIM(array) != form[2] or order != form[0]:
+    if rank != form[2] or order != form[0]:
         return False
-    for axis in range(form[2]):
+    for axis in range(rank):
         if form[3 + axis] >= 0 and cnp.PyArray_DIM(array, axis) != form[3 + axis]:
             return False
-    if not form[1]:
-        return True
-    return cnp.PyArray_ISWRITEABLE(array) and (order == C_DENSE or is_one_to_one(array))
-
-
-cdef bint is_one_to_one(cnp.ndarray array) noexcept:
-    """Whether each axis steps over all that the axes of smaller strides span."""
-    cdef int axis, other
-    cdef cnp.npy_intp span, stride, inner
-    for axis in range(cnp.PyArray_NDIM(array)):
-        span, stride = cnp.PyArray_ITEMSIZE(array), abs(cnp.PyArray_STRIDE(array, axis))
-        for other in range(cnp.PyArray_NDIM(array)):
-            inner = abs(cnp.PyArray_STRIDE(array, other))
-            if other != axis and inner <= stride:
-                span += inner * (cnp.PyArray_DIM(array, other) - 1)
-        if cnp.PyArray_DIM(array, axis) > 1 and stride < span:
-            return False
-    return True
+    if order != C_DENSE and order != C_STRIDED:
+        for axis in range(rank):
+            if stride_rank(array, axis, order) != form[3 + rank + axis]:
+                return False
+            if form[1] and not form[3 + rank + axis] and cnp.PyArray_DIM(array, axis) > 1:
+                return False
+    return not form[1] or (cnp.PyArray_ISWRITEABLE(array) and order != OVERLAPPING)
 
 
 cdef (char *, char *) extent(cnp.ndarray array) noexcept:

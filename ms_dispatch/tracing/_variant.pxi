@@ -71,6 +71,8 @@ cdef class Variant:
     cdef readonly Py_ssize_t calls
     #: The call at which to ask again whether the plain function would be quicker.
     cdef public Py_ssize_t next_review
+    #: Whether it may take a mean of nothing or the like, of which NumPy warns in any error state.
+    cdef public bint has_statistics
 
     def __init__(self, registers, guards, inputs=(), runner=None, effects=(), result=0):
         self.registers, self.operands, self.boxes, self.effects = list(registers), [], [], []

@@ -14,7 +14,6 @@ from ms_dispatch.tracing import boundary, classes, containers, control, deques
 from ms_dispatch.tracing._entry import Code
 from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.calls import call
-from ms_dispatch.tracing.memory_order import copy_in_order
 from ms_dispatch.tracing.objects import (
     ABSENT,
     Either,
@@ -90,8 +89,6 @@ def _of_array(x: Tracer, name: str) -> StandIn:
         return ABSENT
     if name in _ARRAY_FACTS:
         return getattr(x, name)
-    if name == "copy":
-        return Primitive(functools.partial(copy_in_order, x))
     if name in METHODS:
         return Primitive(functools.partial(_call_method, x, name))
     if name.startswith("_") or name in vars(Tracer) or name in vars(x):
@@ -100,8 +97,10 @@ def _of_array(x: Tracer, name: str) -> StandIn:
 
 
 def _call_method(x: Tracer, name: str, /, *given: object, **named: object) -> StandIn:
-    method = functools.partial(call_method, name)
-    return boundary.with_real(method, (x, *given), named, keeps_order=name != "flatten")
+    def original(array: object, /, *given: object, **named: object) -> object:
+        return getattr(array, name)(*given, **named)
+
+    return boundary.with_real(functools.partial(call_method, name), (x, *given), named, original)
 
 
 def _of_module(module: types.ModuleType, name: str) -> StandIn:

@@ -26,10 +26,12 @@ from ms_dispatch.tracing.objects import (
     like,
 )
 from ms_dispatch.tracing.sizes import Symbolic, length_of_range, size_of
+from ms_dispatch.tracing.strides import Strides
 from ms_dispatch.tracing.table import TRACED, Translation
 from ms_dispatch.tracing.trace import refuse
 from ms_dispatch.tracing.tracer import (
     Tracer,
+    is_symbolic,
     is_weak,
     lift,
     python_type,
@@ -37,6 +39,7 @@ from ms_dispatch.tracing.tracer import (
     require_at_least,
 )
 from ms_dispatch.tracing.translation import call_function, name_of
+from ms_dispatch.tracing.trials import Trial, leaves_of, zeros
 
 _PURE_MODULES = ("math", "cmath", "numpy", "numpy.linalg", "numpy.fft", "numpy.lib.stride_tricks")
 #: How the names of NumPy's functions start that touch files, settings, the screen or the clock.
@@ -46,12 +49,10 @@ _IMPURE = (
     *("datetime", "busday", "is_busday"),
 )
 _READING_STRIDES = (
-    np.nditer,
-    np.isfortran,
-    np.lib.stride_tricks.as_strided,
-    np.shares_memory,
-    np.may_share_memory,
+    *(np.nditer, np.isfortran, np.lib.stride_tricks.as_strided),
+    *(np.shares_memory, np.may_share_memory),
 )
+_JOINS = (np.concatenate, np.hstack, np.vstack, np.stack, np.dstack, np.column_stack, np.block)
 
 
 def is_pure(function: object) -> bool:
@@ -129,6 +130,12 @@ def _column_as_array(column: Column, first: StandIn, second: StandIn) -> Tracer:
     return lift(first)
 
 
+def _has_turned_items(x: StandIn) -> bool:
+    parts = lists.unopened_parts(x) if isinstance(x, ListObject) else ()
+    columns = lists.layout_of(parts).columns if lists.has_stack(parts) else ()
+    return not all(column.is_c_ordered for column in columns)
+
+
 def _joined_already(
     function: Translation, arguments: Sequence[StandIn], keywords: Mapping[str, StandIn]
 ) -> StandIn:
@@ -155,8 +162,7 @@ def from_real(x: Any) -> StandIn:
         array = lift(x).as_array()
         if not x.flags.writeable:
             array = array.viewed(Tracer.copy, views.read_only)
-        array.is_dense = array.is_c_ordered = x.flags.c_contiguous
-        array.is_fortran_ordered = x.flags.fnc
+        array.strides = Strides.of(x)
         return array
     if isinstance(x, Tracer):
         known = x.known() if x.is_scalar else None
@@ -184,29 +190,13 @@ def _replaced(x: StandIn, either: Either, option: object) -> StandIn:
     return option if x is either else x
 
 
-def leaves_of(x: object) -> Iterator[object]:
-    if isinstance(x, dict):
-        x = list(x.values())
-    if isinstance(x, slice):
-        x = (x.start, x.stop, x.step)
-    if isinstance(x, list | tuple):
-        for item in x:
-            yield from leaves_of(item)
-    else:
-        yield x
-
-
-def _arrays_in(x: object) -> list[Tracer]:
-    return [leaf for leaf in leaves_of(x) if isinstance(leaf, Tracer)]
-
-
 def with_real(
     function: Callable[..., Any],
     arguments: Sequence[StandIn],
     keywords: Mapping[str, StandIn] = {},
-    keeps_order: bool = True,
+    original: Callable[..., Any] | None = None,
 ) -> StandIn:
-    """Calls a translation. Where it `keeps_order`, NumPy lays a result out as its operands are."""
+    """Calls a translation. With the `original` that it stands for, that gets a trial."""
 
     def run(*given: StandIn) -> StandIn:
         try:
@@ -214,14 +204,12 @@ def with_real(
         except _Undecided as undecided:
             (either,) = undecided.args
             return for_each_option(lambda x: run(*_replaced(given, either, x)), either)
-        arrays = _arrays_in(real)
         named = dict(zip(keywords, real[len(arguments) :], strict=True))
-        result = function(*real[: len(arguments)], **named)
-        if keeps_order and not all(array.is_c_ordered or array.ndim < 2 for array in arrays):
-            for made in _arrays_in(result):
-                is_new = made.window is None and not any(made is array for array in arrays)
-                if is_new and made.ndim > 1:
-                    made.is_dense = made.is_c_ordered = False
+        positional = real[: len(arguments)]
+        result = function(*positional, **named)
+        is_translated = not any(isinstance(x, np.ndarray) for x in leaves_of(result))
+        if original and is_translated and any(map(is_symbolic, leaves_of(real))):
+            Trial(original, positional, named).lay_out(result)
         return from_real(result)
 
     return for_each_option(run, *arguments, *keywords.values())
@@ -231,9 +219,11 @@ def call_pure(
     function: Translation, arguments: Sequence[StandIn], keywords: Mapping[str, StandIn]
 ) -> StandIn:
     """A library's function: translated, or simply called where its arguments are constant."""
+    if any(function is join for join in _JOINS) and any(map(_has_turned_items, arguments)):
+        refuse("a list of changing length is joined whose arrays may not be in C's order")
     if (joined := _joined_already(function, arguments, keywords)) is not None:
         return joined
-    return with_real(functools.partial(_call_pure, function), arguments, keywords)
+    return with_real(functools.partial(_call_pure, function), arguments, keywords, function)
 
 
 def _call_pure(function: Translation, /, *arguments: StandIn, **keywords: StandIn) -> Any:
@@ -250,6 +240,8 @@ def _call_pure(function: Translation, /, *arguments: StandIn, **keywords: StandI
     method, out = "__call__" if function is ufunc else function.__name__, keywords.pop("out", None)
     if function is ufunc and len(arguments) > ufunc.nin:
         arguments, out = arguments[: ufunc.nin], arguments[ufunc.nin :]
+    elif method in ("reduce", "accumulate") and len(arguments) == 2 and "axis" not in keywords:
+        arguments, keywords["axis"] = arguments[:-1], arguments[-1]
     if out is not None:
         keywords["out"] = (out,) if isinstance(out, Tracer) else out
     return TRACED["ufunc"](ufunc, method, arguments, keywords)
@@ -268,6 +260,13 @@ def evaluated(
         return function(*arguments, **keywords)
 
 
+def _with_strides(elements: Array, strides: Strides) -> Array:
+    array = zeros(elements.shape, elements.dtype, strides.steps or (), gap=not strides.is_packed)
+    array[...] = elements
+    array.flags.writeable = False
+    return array
+
+
 def on_constants(
     function: Translation,
     arguments: Sequence[StandIn],
@@ -281,8 +280,10 @@ def on_constants(
         if isinstance(x, list | tuple):
             return type(x)(map(known, x))
         if isinstance(x, Tracer) and function in _READING_STRIDES:
-            x.refuse_for_strides(complaint)
+            refuse(complaint)
         if isinstance(x, Tracer) and (array := x.known()) is not None:
+            if not x.is_dense:
+                array = _with_strides(array, x.strides) if x.strides.steps else refuse(complaint)
             arrays.append(array)
             return array[()] if x.is_scalar else array
         return refuse(complaint) if isinstance(x, Tracer | Symbolic) else x

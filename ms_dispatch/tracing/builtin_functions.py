@@ -49,6 +49,7 @@ from ms_dispatch.tracing.scalars import UFUNCS, as_bool, as_python, truncated
 from ms_dispatch.tracing.sizes import Size, dim_of, size_of
 from ms_dispatch.tracing.trace import current, refuse
 from ms_dispatch.tracing.tracer import Tracer, is_weak, lift, require
+from ms_dispatch.tracing.trials import leaves_of
 
 Builtin = Callable[..., Any]
 
@@ -76,16 +77,14 @@ def _on_constants(function: Builtin) -> Builtin:
     complaint = f"{function.__name__} is compiled only for constants"
 
     def run(*arguments: StandIn, **keywords: StandIn) -> StandIn:
-        given = boundary.leaves_of([*arguments, *keywords.values()])
+        given = leaves_of([*arguments, *keywords.values()])
         if any(isinstance(x, Tracer) or callable(x) for x in given):
             refuse(complaint)
         return boundary.on_constants(function, arguments, keywords, complaint)
 
     def checked(*arguments: StandIn, **keywords: StandIn) -> StandIn:
         # The real form of a deque is a list, and that of any mapping a dict, which print otherwise.
-        if any(
-            isinstance(x, Mutable) for x in boundary.leaves_of([*arguments, *keywords.values()])
-        ):
+        if any(isinstance(x, Mutable) for x in leaves_of([*arguments, *keywords.values()])):
             refuse(complaint)
         return boundary.with_real(run, arguments, keywords)
 

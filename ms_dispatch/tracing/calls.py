@@ -58,15 +58,13 @@ def call_with(
             refuse(f"{name_of(callee.real)} is not a function that can be compiled")
         return call_with(classes.special_method(callee, "__call__"), arguments, keywords)
     if isinstance(callee, dispatch.Op):
-        return boundary.with_real(
-            lambda *a, **k: call_op(callee, a, k), arguments, keywords, keeps_order=False
-        )
+        return boundary.with_real(lambda *a, **k: call_op(callee, a, k), arguments, keywords)
     if not is_constant(callee) or not callable(callee):
         raise TypeError("the object is not callable")
     if callee in BUILTINS:
         return BUILTINS[callee](*arguments, **keywords)
     if isinstance(callee, type) and issubclass(callee, np.number | np.bool_):
-        return boundary.with_real(lambda x=0: _numpy_scalar(callee, x), arguments, keywords)
+        return boundary.with_real(lambda x=0: _numpy_scalar(callee, x), arguments, keywords, callee)
     if callee in TRACED or boundary.is_pure(callee):
         return boundary.call_pure(callee, arguments, keywords)
     if isinstance(callee, type):

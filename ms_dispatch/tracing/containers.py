@@ -79,7 +79,7 @@ def _joined(joiner: Instance, key: StandIn) -> StandIn:
     def run(*given: StandIn) -> StandIn:
         return TRACED[join]([np.atleast_1d(part) for part in promoted(*given)])
 
-    return boundary.with_real(run, parts)
+    return boundary.with_real(run, parts, {}, lambda *given: joiner.real[given])  # type: ignore[index]
 
 
 def _as_index(key: StandIn) -> StandIn:

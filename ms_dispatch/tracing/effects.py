@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import types
 from collections.abc import Callable, Hashable, Sequence
@@ -13,7 +14,7 @@ from ms_dispatch.graph import Expr, Value
 from ms_dispatch.tracing import lists
 from ms_dispatch.tracing._entry import make_tuple, numpy_scalar, python_scalar
 from ms_dispatch.tracing.aliases import StandIn
-from ms_dispatch.tracing.list_layouts import rows_ending_in
+from ms_dispatch.tracing.list_layouts import Column, rows_ending_in
 from ms_dispatch.tracing.memory import UNSURE_OF_RESULT, Memory
 from ms_dispatch.tracing.objects import (
     ABSENT,
@@ -165,18 +166,20 @@ class Effects:
         pieces = []
         for part in parts:
             if isinstance(part, lists.Stack):
-                columns = map(self._column, part.arrays, part.layout.holding_arrays())
+                columns = map(self._column, part.arrays, part.layout.of_each_array())
                 pieces.append(self._step(part.layout.items, *columns))
             else:
                 pieces.append(self._call(_make_list, part))
         return self._step(_joined, *pieces)
 
-    def _column(self, rows: Tracer, holds_arrays: bool) -> Reference:
+    def _column(self, rows: Tracer, column: Column) -> Reference:
         """One of the arrays of a Stack. A last item that leaves by itself too stays one object."""
-        if holds_arrays and rows.has_repeats:
+        if not column.is_c_ordered:
+            column.strides.require_known()
+        if column.types == (np.ndarray,) and rows.has_repeats:
             _refuse_doubt(rows.memory)
         if any(rows.last_row is x for x in self._escaping):
-            return self._call(rows_ending_in, rows, rows.last_row)
+            return self._call(functools.partial(rows_ending_in, column), rows, rows.last_row)
         return self._build(rows)
 
     def _array(self, x: Tracer) -> Reference:
@@ -192,16 +195,15 @@ class Effects:
         if x.window is not None:
             if memory.is_outside or doubtful or not is_alone or _is_read_only(x):
                 return self._replayed(x.window)
-            has_own_strides = x.ndim > 1 and not x.is_dense and _can_replay(x)
-            return self._replayed(x.window) if has_own_strides else self._output(x.value)
+            has_own_strides = not x.is_dense and _can_replay(x)
+            return self._replayed(x.window) if has_own_strides else self._fresh(x)
         if memory.is_outside:
             return "register", self._inputs[memory.initial]  # type: ignore[index]
+        has_own_strides = x.strides.steps is None or not x.strides.is_packed
+        if x.derivation and (is_younger or has_own_strides) and memory.value is memory.initial:
+            return self._replayed(x.derivation)
         if not is_younger:
             return self._fresh(x)
-        if x.derivation is not None and memory.value is memory.initial:
-            if not x.has_known_strides:
-                _refuse_doubt(memory)
-            return self._replayed(x.derivation)
         older = {other for other in doubtful if other.slot.born < memory.slot.born}
         candidates = {at: c for at, c in (x.candidates or {}).items() if c.memory in older}
         are_all_known = older == {each.memory for each in candidates.values()}
@@ -211,10 +213,12 @@ class Effects:
         return self._step(dict.get, choices, self._number(x.identity), self._fresh(x))
 
     def _fresh(self, x: Tracer) -> Reference:
-        if not x.is_fortran_ordered:
+        if x.is_c_ordered:
             return self._output(x.value)
-        turned = node("Transpose", x, perm=tuple(range(x.ndim))[::-1])
-        return self._step(np.ndarray.transpose, self._output(turned.value))
+        order = x.strides.slowest_first()
+        turned = self._output(node("Transpose", x, perm=order).value)
+        back = _constant(tuple(map(order.index, range(x.ndim))))
+        return self._step(np.ndarray.transpose, turned, back)
 
     def _replayed(self, window: Window) -> Reference:
         if window.replay is None:

@@ -22,6 +22,7 @@ from ms_dispatch.tracing.objects import DictObject, Function, Generator, ListObj
 from ms_dispatch.tracing.refusals import Location
 from ms_dispatch.tracing.scalars import as_bool
 from ms_dispatch.tracing.trace import Slot, current, refuse, tick
+from ms_dispatch.tracing.trials import allow_for_reuse
 
 OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
@@ -172,7 +173,14 @@ class Evaluator:
 
     def _BinOp(self, node: ast.BinOp) -> StandIn:
         left, right = self.evaluate(node.left), self.evaluate(node.right)
-        return operations.binary(OPERATORS[type(node.op)], left, right)
+        result = operations.binary(OPERATORS[type(node.op)], left, right)
+        for spelling, operand in ((node.left, left), (node.right, right)):
+            if (
+                not isinstance(spelling, ast.Name | ast.Attribute)
+                and type(node.op) is not ast.MatMult
+            ):
+                allow_for_reuse(operand, result)
+        return result
 
     def _BoolOp(self, node: ast.BoolOp) -> StandIn:
         def rest(operands: Sequence[ast.expr]) -> StandIn:

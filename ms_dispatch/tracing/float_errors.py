@@ -7,7 +7,7 @@ import contextvars
 import functools
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,12 @@ _is_raising = contextvars.ContextVar("raising", default=False)
 def are_unheeded() -> bool:
     """Whether it would at most print a warning."""
     modes = set(np.geterr().values())
-    return modes <= {"ignore", "warn"} and not ("warn" in modes and _warning_may_raise())
+    return modes <= {"ignore", "warn"} and not ("warn" in modes and _may_raise(_fits_an_error))
+
+
+def statistics_may_raise() -> bool:
+    """Whether a warning about too few elements would be an error. No `np.errstate` ends those."""
+    return _may_raise(lambda message: any(map(message.match, _OF_STATISTICS)))
 
 
 def warnings_filters() -> list[Any]:
@@ -49,10 +54,10 @@ def raising_warnings() -> Iterator[None]:
         _is_raising.reset(token)
 
 
-def _warning_may_raise() -> bool:
+def _may_raise(fits: Callable[[re.Pattern[str]], bool]) -> bool:
     for action, message, category, module, line in warnings_filters():
         if issubclass(RuntimeWarning, category):
-            if action == "error" and (message is None or _may_match(message)):
+            if action == "error" and (message is None or fits(message)):
                 return True
             if message is None and module is None and not line:
                 break
@@ -60,10 +65,10 @@ def _warning_may_raise() -> bool:
 
 
 @functools.lru_cache
-def _may_match(message: re.Pattern[str]) -> bool:
-    """Whether a filter's pattern fits any of the warnings that compiled code leaves out."""
+def _fits_an_error(message: re.Pattern[str]) -> bool:
+    """Whether a filter's pattern fits the warning about any floating-point error."""
     ufuncs = [name for name, member in vars(np).items() if isinstance(member, np.ufunc)]
     places = [*ufuncs, *(f"scalar {name}" for name in ufuncs), "reduce", "accumulate", "cast"]
     texts = [f"{kind} encountered in {place}" for kind in _KINDS for place in places]
     is_named = any(kind in message.pattern for kind in _KINDS)
-    return is_named or any(map(message.match, (*texts, *_OF_STATISTICS)))
+    return is_named or any(map(message.match, texts))

@@ -27,9 +27,12 @@ from ms_dispatch.tracing.outside import Input, Outside
 from ms_dispatch.tracing.pruning import pruned
 from ms_dispatch.tracing.refusals import Location, Refusal
 from ms_dispatch.tracing.splitting import Split
+from ms_dispatch.tracing.strides import UNKNOWN_ORDER
 from ms_dispatch.tracing.trace import Scope, Trace
 
 _COPYING = (Code.NUMBERS, Code.LISTED)
+#: The refusals that may end once each loop is taken to make a trip.
+_DOUBTS = (UNSURE, UNSURE_OF_RESULT, UNKNOWN_ORDER)
 
 
 @dataclass(eq=False)
@@ -89,7 +92,7 @@ def interpret(
                     return _compiled(trace, outside, result)
             continue
         except Refusal as refusal:
-            if refusal.reason in (UNSURE, UNSURE_OF_RESULT) and not history.expects_trips:
+            if refusal.reason in _DOUBTS and not history.expects_trips:
                 history.expects_trips = True
                 continue
             notes = Notes(refusal=refusal)
@@ -154,6 +157,7 @@ def _compiled(trace: Trace, outside: Outside, result: object) -> Variant:
         [(function, [*map(register, given)]) for function, given in effects.steps],
         register(effects.result),
     )
+    variant.has_statistics = trace.has_statistics
     checked = {node.name: trace.locations[node] for node in graph.walk() if node in checks}
     variant.notes = Notes(segment, has_speculated=trace.has_speculated, doubts=trace.doubts)
     variant.notes.checked = checked or {"": trace.location._replace(node=None)}

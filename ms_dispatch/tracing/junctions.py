@@ -342,8 +342,7 @@ class Junction:
         if sharing.twin is not None:
             return self._object(*sharing.twin)
         array = Tracer(value).as_array()
-        array.is_dense, array.is_c_ordered = sharing.is_dense, sharing.is_c_ordered
-        array.is_fortran_ordered = sharing.is_fortran_ordered
+        array.strides = sharing.strides or array.strides
         array.identity, array.candidates = self._values[key, kind, "identity"], None
         if sharing.candidates is not None:
             array.candidates = {

@@ -10,6 +10,7 @@ import numpy as np
 
 from ms_dispatch.graph import Array
 from ms_dispatch.tracing.objects import DictObject, Mutable, like, options_of
+from ms_dispatch.tracing.strides import Strides, c_order, common
 from ms_dispatch.tracing.trace import INT64, current, refuse
 from ms_dispatch.tracing.tracer import Tracer, is_weak, lift, python_type
 
@@ -30,6 +31,12 @@ class Column(NamedTuple):
     dims: tuple[int | None, ...]
     types: tuple[type, ...]
     is_ragged: bool = False
+    #: How the items lie in memory, where they are arrays.
+    strides: Strides = c_order(0)
+
+    @property
+    def is_c_ordered(self) -> bool:
+        return self.strides.is_c_ordered(_any_dims(self))
 
     @property
     def is_mixed(self) -> bool:
@@ -67,10 +74,10 @@ class Layout:
             has_two = column.is_mixed or column.is_ragged
             yield column, next(remaining), next(remaining) if has_two else None
 
-    def holding_arrays(self) -> Iterator[bool]:
-        """For each array of a Stack, whether its column's items are arrays."""
+    def of_each_array(self) -> Iterator[Column]:
+        """For each array of a Stack, the column that it belongs to."""
         for column in self.columns:
-            yield from [column.types == (np.ndarray,)] * (1 + (column.is_mixed or column.is_ragged))
+            yield from [column] * (1 + (column.is_mixed or column.is_ragged))
 
     def items(self, *arrays: Array | list[Any]) -> list[Any]:
         """The real list that real arrays stand for."""
@@ -80,24 +87,33 @@ class Layout:
         return [filled(self.pattern, iter(row)) for row in zip(*columns, strict=True)]
 
 
-def _apart(rows: Array) -> list[Any]:
-    return [*map(np.ndarray.copy, rows)] if rows.ndim > 1 else [*map(np.array, rows)]
+def _any_dims(column: Column) -> list[int]:
+    return [2 if dim is None else dim for dim in column.dims]
 
 
-def rows_ending_in(rows: Array, last: Array) -> list[Any]:
+def _apart(column: Column, items: Any) -> list[Array]:
+    """A copy of each, with its axes in the column's order."""
+    if column.is_c_ordered:
+        return [*map(np.ndarray.copy, items)] if column.dims else [*map(np.array, items)]
+    order = column.strides.slowest_first()
+    back = np.argsort(order)
+    return [item.transpose(order).copy().transpose(back) for item in items]
+
+
+def rows_ending_in(column: Column, rows: Array, last: Array) -> list[Any]:
     """What `Layout.items` takes in place of the rows, so that the last item is that very array."""
-    return [*_apart(rows[:-1]), last] if len(rows) else []
+    return [*_apart(column, rows[:-1]), last] if len(rows) else []
 
 
 def _real_leaves(column: Column, first: Any, second: Any) -> list[Any]:
-    if column.is_ragged:
-        return [part.copy() for part in np.split(second, first)[:-1]]
     if column.is_mixed:
         pairs = zip(first.tolist(), second.tolist(), strict=True)
         return [column.types[code](number) for number, code in pairs]
-    if column.types == (np.ndarray,):
-        return first if isinstance(first, list) else _apart(first)
-    return first.tolist() if column.types[0] in PYTHON_TYPES else list(first)
+    if column.types != (np.ndarray,):
+        return first.tolist() if column.types[0] in PYTHON_TYPES else list(first)
+    if column.is_ragged:
+        return _apart(column, np.split(second, first)[:-1])
+    return first if isinstance(first, list) else _apart(column, first)
 
 
 @dataclass(frozen=True)
@@ -149,7 +165,7 @@ def _columns_of(leaf: object) -> Iterator[Column]:
         may_vary = x.ndim > 0 and not trace.guesses.is_seen(x.dims[0])
         trace.has_speculated |= may_vary and trace.speculates
         dims = tuple(dim if isinstance(dim, int) else None for dim in x.dims)
-        yield Column(x.dtype, dims, (cls,), may_vary and not trace.speculates)
+        yield Column(x.dtype, dims, (cls,), may_vary and not trace.speculates, x.strides)
 
 
 def _joined(columns: Sequence[Column]) -> Column:
@@ -166,4 +182,5 @@ def _joined(columns: Sequence[Column]) -> Column:
         refuse("the items of a list of changing length differ in shape")
     dims = tuple(sizes.pop() if len(sizes) == 1 else None for sizes in axes)
     is_ragged = any(differ) or any(column.is_ragged for column in columns)
-    return Column(dtypes.pop(), dims, types, is_ragged)
+    strides = common([(column.strides, _any_dims(column)) for column in columns])
+    return Column(dtypes.pop(), dims, types, is_ragged, strides)

@@ -65,11 +65,13 @@ class Stack:
 
 def _leaf(index: Dim, column: Column, first: Tracer, second: Any) -> StandIn:
     row = views.index(first, [index]).copy()
-    if column.is_ragged:
-        start = views.index(node("Concat", lift([0]), first, axis=0)[:-1], [index])
-        return _sharing(views.index(second, [slice(start, row)]).copy(), [second])
     if column.types == (np.ndarray,):
-        return _sharing(row.as_array(), [first])
+        if column.is_ragged:
+            start = views.index(node("Concat", lift([0]), first, axis=0)[:-1], [index])
+            row = views.index(second, [slice(start, row)]).copy()
+        item = _sharing(row.as_array(), [second if column.is_ragged else first])
+        item.strides = column.strides
+        return item
     numbers = [as_python(lift(row, x)) if x in PYTHON_TYPES else lift(row, x) for x in column.types]
     if not column.is_mixed:
         return numbers[0]

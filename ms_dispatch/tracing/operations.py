@@ -79,7 +79,9 @@ def unary(function: Operator, x: StandIn) -> StandIn:
         return boundary.evaluated(function, [x], {})
     if not (is_weak(x) or isinstance(x, Tracer)):
         refuse(describe(x))
-    return boundary.with_real(functools.partial(arithmetic, function), [x])
+    return boundary.with_real(
+        functools.partial(arithmetic, function), [x], {}, _to_try(function, x)
+    )
 
 
 def binary(function: Operator, a: StandIn, b: StandIn) -> StandIn:
@@ -105,10 +107,13 @@ def binary(function: Operator, a: StandIn, b: StandIn) -> StandIn:
             if x is None and function not in _EQUALITIES:
                 raise TypeError("None is not a number")
             refuse(describe(x))
-    is_matrix = function is operator.matmul and all(getattr(x, "ndim", 0) <= 2 for x in (a, b))
-    return boundary.with_real(
-        functools.partial(_on_numbers, function), [a, b], keeps_order=not is_matrix
-    )
+    translation = functools.partial(_on_numbers, function)
+    return boundary.with_real(translation, [a, b], {}, _to_try(function, a, b))
+
+
+def _to_try(function: Operator, *operands: StandIn) -> Operator | None:
+    """An operator needs no trial where its operands are in C's order, as its result then is."""
+    return None if all(getattr(x, "is_c_ordered", True) for x in operands) else function
 
 
 def _on_numbers(function: Operator, a: StandIn, b: StandIn) -> StandIn:
@@ -189,7 +194,7 @@ def in_place(function: Operator, a: StandIn, b: StandIn) -> StandIn:
         if shortcut := _shortcut_of_power(function, a, b):
             return shortcut(a, out=(a,))
         update = functools.partial(UFUNCS[function], a, out=(a,))
-        return boundary.with_real(update, [b], keeps_order=False)
+        return boundary.with_real(update, [b])
     if isinstance(a, ListObject):
         if function is not operator.add or isinstance(b, Tracer) or a.cls is not list:
             refuse("this operation on a list is not compiled")

@@ -10,7 +10,7 @@ import functools
 import sys
 import types
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from ms_dispatch.graph import Array, Dim, Spec, Value
 from ms_dispatch.graph.dims import MAX_DIM
 from ms_dispatch.graph.dtypes import is_numeric
 from ms_dispatch.tracing import lists
-from ms_dispatch.tracing._entry import Code, Entry, Order, order_of
+from ms_dispatch.tracing._entry import Code, Entry, Order, order_of, stride_ranks
 from ms_dispatch.tracing.aliases import StandIn
 from ms_dispatch.tracing.definitions import definition_of
 from ms_dispatch.tracing.guards import Guards
@@ -43,6 +43,7 @@ from ms_dispatch.tracing.objects import (
 )
 from ms_dispatch.tracing.scalars import MAX_INTEGER
 from ms_dispatch.tracing.sizes import Size, size_of
+from ms_dispatch.tracing.strides import Strides
 from ms_dispatch.tracing.trace import INT64, current, refuse
 from ms_dispatch.tracing.tracer import Number, Tracer
 
@@ -227,13 +228,16 @@ class Outside:
     def _array(self, source: Source, real: Array) -> Tracer:
         trace = current()
         value = trace.new_value(Spec(real.dtype, real.shape))
-        order = order_of(real)
-        form = [order, False, real.ndim, *real.shape]
+        order, ranks = order_of(real), stride_ranks(real)
+        is_in_c_order = order in (Order.C_DENSE, Order.C_STRIDED)
+        form = [order, False, real.ndim, *real.shape, *ranks]
         self.guards.check(Code.ARRAY, source, real.dtype, numbers=form)
         dims: list[Dim] = list(real.shape)
         for axis, size in enumerate(real.shape):
             path = (source.path, real.ndim, axis)
-            if self.history.has_changed(path, size) or id(real) in self._with_open_sizes:
+            is_open = self.history.has_changed(path, size) or id(real) in self._with_open_sizes
+            # In any other order, the guard on the strides tells which sizes are 1.
+            if is_open and (is_in_c_order or size > 1):
                 form[3 + axis], dims[axis] = -1, self._size(source, value, axis, size, path)
         trace.types[value].shape = tuple(dims)
 
@@ -245,9 +249,12 @@ class Outside:
         trace.pins[value] = pin
         array = Tracer(value, Memory(value, is_outside=True))
         array.serial = -array.serial
-        array.is_dense = order is Order.C_DENSE
-        array.is_c_ordered = order in (Order.C_DENSE, Order.C_STRIDED)
-        array.is_fortran_ordered = order in (Order.FORTRAN_DENSE, Order.FORTRAN_STRIDED)
+        if is_in_c_order:
+            array.strides = replace(array.strides, is_packed=order is Order.C_DENSE)
+        elif order is Order.OVERLAPPING:
+            array.strides = Strides(ranks)
+        else:
+            array.strides = Strides.ranked(ranks, is_packed=order is Order.PERMUTED_DENSE)
         self.inputs.append(Input(source, value, array, form))
         self._known[id(real)] = (real, source, array)
         return array

@@ -19,10 +19,6 @@ class Location(NamedTuple):
     #: Whether the line belongs to a function that `node` calls.
     is_in_callee: bool = False
 
-    def whole_function(self) -> Location:
-        """The same line, for a refusal that no part of the captured function is compiled around."""
-        return Location(self.file, self.line)
-
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}"
 

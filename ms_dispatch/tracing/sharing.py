@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 from ms_dispatch.graph import same
 from ms_dispatch.tracing.memory import Memory
+from ms_dispatch.tracing.strides import Strides, common
 from ms_dispatch.tracing.tracer import Tracer
 
 Name = TypeVar("Name", bound=Hashable)
@@ -29,9 +30,8 @@ class Sharing(Generic[Name]):
     #: The serial numbers of the older arrays that it may be. None if it may be a view of one.
     candidates: frozenset[int] | None
     older_arrays: Mapping[int, Tracer] = field(compare=False)
-    is_dense: bool
-    is_c_ordered: bool
-    is_fortran_ordered: bool
+    #: None where no path has the array.
+    strides: Strides | None
     has_repeats: bool
     #: For the rows of a list, the name of the array that is its last item on every path.
     last_row: Name | None
@@ -60,9 +60,7 @@ def sharing_of(
             cousins=frozenset(cousins),
             candidates=None if candidates is None else frozenset(candidates),
             older_arrays=candidates or {},
-            is_dense=all(x.is_dense for x in own.values()),
-            is_c_ordered=all(x.is_c_ordered for x in own.values()),
-            is_fortran_ordered=all(x.is_fortran_ordered for x in own.values()),
+            strides=common([(x.strides, x.dims) for x in own.values()]) if own else None,
             has_repeats=any(x.has_repeats for x in own.values()),
             last_row=next((other for other in arrays if _ends_in(own, arrays[other])), None),
         )

@@ -75,8 +75,6 @@ def split(
     words = {getattr(x, "id", getattr(x, "attr", "")) for x in ast.walk(definition.node)}
     if culprit is None or getattr(culprit, "is_added", False) or words & _INTROSPECTION:
         return None
-    if any(map(_reads_in_memory_order, ast.walk(definition.node))):
-        return None
     rewriter = _Rewriter(definition, culprit, location.is_in_callee)
     body = rewriter.block(definition.body, set(definition.parameters), set(), set(), is_tail=True)
     if not rewriter.pieces and not rewriter.enters:
@@ -93,16 +91,6 @@ def split(
     driver = _function(rewriter.define(definition.node.args, body), function, cells)
     driver.__defaults__, driver.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
     return driver, list(pieces.values())
-
-
-def _reads_in_memory_order(node: ast.AST) -> bool:
-    """A piece may hand on an array in another order than NumPy's, which such a call would show."""
-    if not isinstance(node, ast.Call):
-        return False
-    name = getattr(node.func, "attr", getattr(node.func, "id", ""))
-    given = (*node.args, *(keyword.value for keyword in node.keywords))
-    has_order = any(isinstance(x, ast.Constant) and x.value in ("K", "A") for x in given)
-    return name == "nditer" or (has_order and name in ("ravel", "flatten", "reshape", "tobytes"))
 
 
 class _Rewriter:

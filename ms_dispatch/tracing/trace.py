@@ -13,6 +13,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from ms_dispatch.graph import (
+    Array,
     Dim,
     Expr,
     Node,
@@ -92,6 +93,8 @@ class Trace:
     def __init__(self, location: Location, history: History) -> None:
         self.location, self._history = location, history
         self.has_speculated = False
+        #: Whether it may take a mean or a variance of too few elements, of which NumPy warns.
+        self.has_statistics = False
         #: The errors in branches that runs are expected not to take.
         self.doubts: list[Refusal] = []
         self.scope = Scope(None)
@@ -109,6 +112,8 @@ class Trace:
         self.guesses = Guesses(self._rely_on)
         #: For an input: guards on its element, or on the size of an axis, and gives that.
         self.pins: dict[Value, Callable[[int | None], Any]] = {}
+        #: The elements that have been guarded in that way.
+        self.pinned: dict[Value, Array] = {}
         self._constants: dict[Hashable, Value] = {}
         self._node_count = 0
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -20,15 +20,14 @@ from ms_dispatch.graph.traced import Coverage
 from ms_dispatch.tracing import inference
 from ms_dispatch.tracing.aliases import ArrayLike, Index, Integer, ShapeLike
 from ms_dispatch.tracing.memory import Memory
-from ms_dispatch.tracing.refusals import Refusal
 from ms_dispatch.tracing.sizes import Size, Symbolic, dims_of, size_of
+from ms_dispatch.tracing.strides import Strides, c_order
 from ms_dispatch.tracing.table import ATTRIBUTES, METHODS, TRACED
 from ms_dispatch.tracing.trace import INT64, current, refuse, require_numeric, tick
 
 #: A function and its further arguments, by which NumPy makes a view of a real array.
 Replay = tuple[Any, ...]
 _PYTHON_TYPES = {"b": bool, "f": float, "c": complex}
-_SHOWING_STRIDES = ("strides", "flags", "data", "ctypes", "view", "tobytes", "resize")
 
 
 class Cut(NamedTuple):
@@ -69,10 +68,7 @@ class Tracer(NDArrayOperatorsMixin):
         self.memory, self.window = memory or Memory(value), window
         self.serial = tick()
         self.is_scalar = self.ndim == 0 and window is None and memory is None
-        #: Whether NumPy's array is known to be C-contiguous, or at least to have its axes in order.
-        self.is_dense = self.is_c_ordered = True
-        #: Whether it is known to have them in Fortran's order instead.
-        self.is_fortran_ordered = False
+        self.strides = c_order(self.ndim)
         #: Where NumPy gives a view or a copy, depending on strides, how it does so.
         self.derivation: Window | None = None
         #: After a branch or a loop, the older arrays that this may be, by their serial numbers,
@@ -114,18 +110,14 @@ class Tracer(NDArrayOperatorsMixin):
         return size_of(self.spec.size)
 
     @property
-    def has_known_strides(self) -> bool:
-        """Whether Python would get it from compiled code with the strides that NumPy gives it."""
-        if source := self.window or self.derivation:
-            return source.parent.has_known_strides
-        return (
-            self.memory.is_outside or self.ndim < 2 or self.is_c_ordered or self.is_fortran_ordered
-        )
+    def is_c_ordered(self) -> bool:
+        """Whether NumPy's array is known to have its axes in C's order, with or without gaps."""
+        return self.strides.is_c_ordered(self.spec.shape)
 
-    def refuse_for_strides(self, reason: str) -> NoReturn:
-        """Leaves to Python what reads this array's strides, and if need be what decides them."""
-        location = current().location
-        raise Refusal(reason, location if self.has_known_strides else location.whole_function())
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is known to be C-contiguous."""
+        return self.strides.is_packed and self.is_c_ordered
 
     def viewed(
         self,
@@ -137,6 +129,7 @@ class Tracer(NDArrayOperatorsMixin):
         """`read(self)` as a view. `write(parent, view)` gives the parent after a write to it.
 
         With no `write`, only the strides would tell whether NumPy gives a view or a copy.
+        Its own strides are unknown until the caller sets them.
         """
         parent = self.as_array()
         value, window = read(self.copy()).value, Window(parent, read, write, replay, cuts)
@@ -144,12 +137,10 @@ class Tracer(NDArrayOperatorsMixin):
             result = Tracer(value).as_array()
             result.memory.may_be(parent.memory.family)
             result.derivation, result.candidates = window, None
-            if not parent.has_known_strides:
-                result.memory.location = current().location.whole_function()
         else:
             result = Tracer(value, parent.memory, window)
             current().scope.cache[result.serial, parent.memory.value] = value
-        result.is_dense = result.is_c_ordered = False
+        result.strides = Strides.unknown([parent.strides])
         return result
 
     def assign(self, content: Tracer, coverage: Coverage = Coverage.ALL) -> None:
@@ -223,7 +214,7 @@ class Tracer(NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         array, pins = self.known(), current().pins
         if array is None and self.is_scalar and self.value in pins:
-            array = np.array(pins[self.value](None), self.dtype)
+            array = current().pinned[self.value] = np.array(pins[self.value](None), self.dtype)
         if array is None:
             refuse("it needs the elements of an array, which only a run can tell")
         return np.array(array, dtype, copy=copy or None)
@@ -250,8 +241,7 @@ class Tracer(NDArrayOperatorsMixin):
             return functools.partial(TRACED["method"], name, self)
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"an array has no attribute {name!r}")
-        reason = f"ndarray.{name} is not compiled"
-        self.refuse_for_strides(reason) if name in _SHOWING_STRIDES else refuse(reason)
+        refuse(f"ndarray.{name} is not compiled")
 
     def __array_ufunc__(
         self, ufunc: np.ufunc, method: str, *inputs: ArrayLike, **options: Any

@@ -7,7 +7,6 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ms_dispatch.tracing.memory_order import laid_out_by
 from ms_dispatch.tracing.table import METHODS, TRACED, VIEWING, Translation, traces
 from ms_dispatch.tracing.trace import refuse
 from ms_dispatch.tracing.tracer import Tracer, lift, write_out
@@ -32,19 +31,13 @@ def call_function(
     is_shared = TRACED[function] in VIEWING or keywords.get("out") is not None
     if is_shared or not isinstance(result, Tracer):
         return result
-    return laid_out_by(function, _detached(result), arguments)
+    return result.duplicate()
 
 
 @traces("method")
 def call_method(name: str, /, *arguments: object, **keywords: object) -> Any:
     """The array comes first among the arguments."""
     return _translate(f"ndarray.{name}", METHODS[name], *arguments, **keywords)
-
-
-def _detached(x: Tracer) -> Tracer:
-    copy = x.duplicate()
-    copy.is_dense = copy.is_c_ordered = x.is_dense or x.ndim < 2
-    return copy
 
 
 def _translate(name: str, translation: Translation, /, *arguments: Any, **keywords: Any) -> Any:

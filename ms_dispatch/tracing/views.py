@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -22,13 +23,15 @@ from ms_dispatch.graph import (
     same_shape,
 )
 from ms_dispatch.graph.assumptions import Relation
-from ms_dispatch.graph.dims import bounds, ceil_div
+from ms_dispatch.graph.dims import bounds, ceil_div, simplify, structure
 from ms_dispatch.graph.traced import LOAD, STORE, Coverage
 from ms_dispatch.tracing import inference
 from ms_dispatch.tracing.aliases import Index, ShapeLike
 from ms_dispatch.tracing.sizes import Size, dim_of, dims_of
+from ms_dispatch.tracing.strides import Strides, c_order
 from ms_dispatch.tracing.trace import current
 from ms_dispatch.tracing.tracer import Cut, Replay, Tracer, broadcast, lift, node
+from ms_dispatch.tracing.trials import Trial
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,14 +83,18 @@ class Region:
                 return None
         return Region(tuple(cuts))
 
-    def is_dense_in(self, sizes: Sequence[Dim]) -> bool:
-        """Whether it has no gaps in a C-contiguous array."""
-        pairs = list(zip(self.cuts, sizes, strict=True))
-        while pairs and pairs[-1][0].is_whole(pairs[-1][1]):
-            pairs.pop()
-        return all(same(cut.length, 1) for cut, _ in pairs[:-1]) and (
-            not pairs or pairs[-1][0].step in (0, 1)
+    def strides_in(self, x: Tracer) -> Strides:
+        if x.strides.steps is None:
+            return x.strides
+        pairs = zip(self.cuts, x.strides.steps, strict=True)
+        steps = tuple(abs(cut.step) * step for cut, step in pairs if cut.step)
+        parts = [(self.cuts[axis], x.dims[axis]) for axis in x.strides.slowest_first()]
+        while parts and parts[-1][0].is_whole(parts[-1][1]):
+            parts.pop()
+        is_unbroken = all(same(cut.length, 1) for cut, _ in parts[:-1]) and (
+            not parts or parts[-1][0].step in (0, 1)
         )
+        return Strides(steps, x.strides.is_packed and is_unbroken)
 
     def is_whole(self, x: Tracer) -> bool:
         return all(map(Cut.is_whole, self.cuts, x.dims))
@@ -208,11 +215,7 @@ def index(x: Tracer, key: Sequence[Index]) -> Tracer:
     if len(key) == x.ndim and all(map(is_integer, key)):
         return region.read(parent).copy()
     view = parent.viewed(region.read, region.written, region.replay, region.cuts)
-    view.is_c_ordered, view.is_fortran_ordered = (
-        parent.is_c_ordered,
-        parent.is_fortran_ordered and view.ndim > 1,
-    )
-    view.is_dense = parent.is_dense and region.is_dense_in(parent.dims)
+    view.strides = region.strides_in(parent)
     has_new_axes = any(item is None for item in items)
     return regrouped(view, _with_new_axes(region.dims, items)) if has_new_axes else view
 
@@ -259,9 +262,20 @@ def regrouped(a: Tracer, shape: ShapeLike) -> Tracer:
     view = a.viewed(
         lambda x: reshaped(x, dims), lambda x, part: reshaped(part, x.dims), (np.reshape, dims)
     )
-    view.is_dense, view.is_c_ordered = a.is_dense, a.is_c_ordered
-    view.is_fortran_ordered = a.is_fortran_ordered and view.ndim > 1
+    if a.is_dense or a.ndim <= 1:
+        is_repeated = a.strides.steps == (0,)
+        view.strides = a.strides.picked([0] * view.ndim) if is_repeated else _in_c_order(a, view)
+    else:
+        own = iter(range(a.ndim))
+        view.strides = a.strides.picked(
+            None if same(dim, 1) else next(at for at in own if same(a.dims[at], dim))
+            for dim in view.dims
+        )
     return view
+
+
+def _in_c_order(a: Tracer, view: Tracer) -> Strides:
+    return replace(c_order(view.ndim), is_packed=a.strides.is_packed)
 
 
 def reshape(a: Tracer, shape: ShapeLike) -> Tracer:
@@ -269,7 +283,26 @@ def reshape(a: Tracer, shape: ShapeLike) -> Tracer:
     dims = tuple(dims_of(shape))
     if a.is_dense or a.ndim <= 1:
         return regrouped(a, dims)
-    return a.viewed(lambda x: reshaped(x, dims), None, (np.reshape, dims))
+    result = a.viewed(lambda x: reshaped(x, dims), None, (np.reshape, dims))
+    if a.is_c_ordered or result.ndim <= 1:
+        result.strides = _in_c_order(a, result)
+    elif _groups_axes_alike_on_every_run(a.dims, result.dims):
+        tried = result.copy()
+        Trial(np.reshape, [a, tried.shape]).lay_out(tried, may_shrink=False)
+        result.strides = replace(tried.strides, is_packed=a.strides.is_packed)
+    return result
+
+
+def _groups_axes_alike_on_every_run(before: Sequence[Dim], after: Sequence[Dim]) -> bool:
+    """Whether a reshape is of constant sizes, only merges axes or only splits them.
+
+    Otherwise sizes that happen to be equal may spare NumPy the copy, and so change the order.
+    """
+    old, new = (
+        {structure(simplify(x)) for x in itertools.accumulate(dims, operator.mul, initial=1)}
+        for dims in (before, after)
+    )
+    return old <= new or new <= old or all(isinstance(dim, int) for dim in (*before, *after))
 
 
 def transposed(a: Tracer, order: Sequence[int]) -> Tracer:
@@ -285,7 +318,7 @@ def transposed(a: Tracer, order: Sequence[int]) -> Tracer:
         lambda x, view: node("Transpose", view, perm=back),
         replay,
     )
-    view.is_fortran_ordered = a.is_c_ordered and order == tuple(range(a.ndim))[::-1]
+    view.strides = a.strides.picked(order)
     return view
 
 

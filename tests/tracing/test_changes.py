@@ -182,6 +182,33 @@ def test_the_mean_of_nothing_may_be_made_an_error():
         fast(X)
 
 
+@pytest.mark.parametrize(
+    "statistic",
+    [
+        lambda x: x[x > 99].mean(),
+        lambda x: x[:0].mean(),
+        lambda x: np.average(x[x > 99]),
+        lambda x: x[:1].std(ddof=1),
+        lambda x: np.nanmean(x * np.nan),
+        lambda x: np.median(x[x > 99]),
+    ],
+)
+def test_no_errstate_ends_the_warnings_about_too_few_elements(statistic):
+    fast = msd.capture(statistic)
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        assert np.isnan(fast(X))
+        warnings.simplefilter("error")
+        for _ in range(2):
+            with pytest.raises(RuntimeWarning, match=r"empty slice|Degrees of freedom"):
+                fast(X)
+
+
+def test_a_mean_of_enough_elements_stays_compiled_where_warnings_are_errors():
+    with warnings.catch_warnings(action="error"), np.errstate(all="ignore"):
+        assert msd.capture(lambda x: x.mean() / x.std(ddof=1)).explain(X).tasks
+
+
 def test_a_constant_that_warns_does_so_on_every_call():
     fast = msd.capture(lambda x: x * 2 + np.mean([]))
     for _ in range(2):

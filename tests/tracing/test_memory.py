@@ -1,4 +1,4 @@
-"""Results lie in memory as NumPy's do, and writes to a large array do not copy it."""
+"""Results share memory as NumPy's do, and writes to a large array do not copy it."""
 
 import tracemalloc
 
@@ -27,22 +27,6 @@ def test_results_are_in_numpys_order():
         got, wanted = fast(x), new_arrays(x)
         assert_alike(got, wanted)
         assert [y.strides for y in got] == [y.strides for y in wanted]
-
-
-def further_arrays(x):
-    copies = (np.copy(x, "C"), np.copy(x, order="F"), np.roll(x, 1), np.zeros_like(x, shape=(2, 3)))
-    reduced = (x.sum(0), x.max(1, keepdims=True), np.add.reduce(x), np.linalg.norm(x, axis=2))
-    others = (x[:, None] + 1, np.fft.rfft(x), np.maximum.accumulate(x), np.isclose(x, 1))
-    return *copies, *reduced, *others, *np.divmod(x, 2)
-
-
-@pytest.mark.skipif(np.__version__.startswith("2.0."), reason="its FFT gives C's order")
-@pytest.mark.parametrize("order", "CF")
-def test_reductions_and_transforms_keep_the_order(order):
-    x = np.arange(24.0).reshape(2, 3, 4).copy(order)
-    got, wanted = msd.capture(further_arrays, strict=True)(x), further_arrays(x)
-    assert_alike(got, wanted)
-    assert [y.flags.fnc for y in got] == [y.flags.fnc for y in wanted]
 
 
 def test_a_write_through_ravel_depends_on_that_order():

@@ -174,7 +174,9 @@ def part(z: Tracer, at: int) -> Tracer:
         real, imag = parts_of(whole)
         return from_parts(real, content) if at else from_parts(content, imag)
 
-    return z.viewed(lambda whole: parts_of(whole)[at], write, (np.imag if at else np.real,))
+    view = z.viewed(lambda whole: parts_of(whole)[at], write, (np.imag if at else np.real,))
+    view.strides = z.strides.picked(range(z.ndim), is_packed=False)
+    return view
 
 
 @traces(np.angle)

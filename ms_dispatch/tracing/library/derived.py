@@ -15,8 +15,9 @@ from ms_dispatch.tracing.aliases import ArrayLike, Axes, ShapeLike
 from ms_dispatch.tracing.library.making import counting
 from ms_dispatch.tracing.scalars import as_python
 from ms_dispatch.tracing.sizes import dim_of
+from ms_dispatch.tracing.strides import Strides
 from ms_dispatch.tracing.table import TRACED, Translation, traces, traces_view
-from ms_dispatch.tracing.trace import refuse
+from ms_dispatch.tracing.trace import current, refuse
 from ms_dispatch.tracing.tracer import (
     Tracer,
     is_weak,
@@ -85,6 +86,7 @@ def _nansum(a: Tracer, axis: Axes = None, *, keepdims: bool = False) -> ArrayLik
 def _nanmean(a: Tracer, axis: Axes = None, *, keepdims: bool = False) -> ArrayLike:
     if a.dtype.kind != "f":
         return a.mean(axis, keepdims=keepdims)
+    current().has_statistics = True
     count = np.count_nonzero(a == a, axis, keepdims=keepdims)
     return lift(_nansum(a, axis, keepdims=keepdims) / count, a.dtype)
 
@@ -98,7 +100,12 @@ def _diagonal(a: Tracer, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tra
         places = counting(minimum(*x.dims[-2:]))
         return x[..., places, places]
 
-    return a.viewed(read, read_only, (np.diagonal, offset, axis1, axis2))
+    view = a.viewed(read, read_only, (np.diagonal, offset, axis1, axis2))
+    if (steps := a.strides.steps) is not None:
+        first, second = normalize_axis_tuple((axis1, axis2), a.ndim)
+        others = (step for at, step in enumerate(steps) if at not in (first, second))
+        view.strides = Strides((*others, steps[first] + steps[second]))
+    return view
 
 
 @traces(np.trace)
@@ -129,7 +136,9 @@ def _windows(x: Tracer, window_shape: ShapeLike, axis: Axes = None) -> ArrayLike
             whole = np.moveaxis(np.take(whole, places, along), along + 1, -1)
         return whole
 
-    return x.viewed(read, read_only, (sliding_window_view, tuple(widths), tuple(axes)))
+    view = x.viewed(read, read_only, (sliding_window_view, tuple(widths), tuple(axes)))
+    view.strides = x.strides.picked([*range(x.ndim), *axes], is_packed=False)
+    return view
 
 
 @traces(np.allclose)

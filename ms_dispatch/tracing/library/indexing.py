@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from ms_dispatch.graph import Shape, Spec, Value, same
+from ms_dispatch.graph import Array, Shape, Spec, Value, same
 from ms_dispatch.graph.traced import Coverage
 from ms_dispatch.opdef.rules import as_tuple
 from ms_dispatch.tracing import views
@@ -27,6 +27,7 @@ from ms_dispatch.tracing.tracer import (
     require,
     typed_node,
 )
+from ms_dispatch.tracing.trials import Trial
 
 
 def _coordinates(mask: Tracer) -> Tracer:
@@ -88,6 +89,14 @@ class _Selection(NamedTuple):
     def places(self) -> range:
         return range(self.place, self.place + len(self.shape))
 
+    def pick_first(self, view: Array, *indices: Array) -> Any:
+        """Indexes a real array in the same manner, with zeros for indices."""
+        picks = dict(zip(self.axes, map(np.zeros_like, indices), strict=True))
+        key: list[Any] = [picks.get(axis, slice(None)) for axis in range(view.ndim)]
+        if self.place != self.axes[0]:
+            key.insert(self.axes[0] + 1, ...)
+        return view[tuple(key)]
+
 
 def _selection(x: Tracer, key: Sequence[Index]) -> _Selection:
     # Among index arrays an integer is one too, which decides where their axes go.
@@ -101,8 +110,11 @@ def _selection(x: Tracer, key: Sequence[Index]) -> _Selection:
             for positions, size in zip(nonzero(index), index.dims, strict=True):
                 masked[id(positions)] = size
                 items.append(positions)
+        elif index is not None:
+            items.append(lift(index, INT64))
+            items[-1].strides = index.strides
         else:
-            items.append(item if index is None else lift(index, INT64))
+            items.append(item)
     items = views.spelled_out(items, x.ndim)
     axes = [axis for axis, item in enumerate(items) if isinstance(item, Tracer)]
     view = views.index(x, [slice(None) if at in axes else item for at, item in enumerate(items)])
@@ -130,8 +142,8 @@ def get_item(x: Tracer, key: Index) -> Tracer:
         result = moveaxis(result, range(len(chosen.shape)), chosen.places).copy()
     if not result.ndim and any(item is ... for item in items):
         return result.as_array()
-    result.is_dense = result.is_c_ordered = chosen.place == 0 or result.ndim < 2
-    result.is_fortran_ordered = chosen.place == 1 and result.ndim == 2 and len(chosen.shape) == 1
+    if result.ndim > 1:
+        Trial(chosen.pick_first, [chosen.view, *chosen.indices]).lay_out(result)
     return result
 
 
@@ -283,7 +295,4 @@ def _delete(arr: Tracer, obj: Index, axis: int | None = None) -> Tracer:
     arr, axis = with_axis(arr, axis)
     kept = broadcast(lift(True), [arr.dims[axis]])
     set_item(kept, obj, False)
-    if views.is_basic(obj):
-        return take(arr, nonzero(kept)[0], axis)
-    # NumPy indexes by the mask, which puts that axis first in memory.
-    return get_item(arr, (*[slice(None)] * axis, kept))
+    return take(arr, nonzero(kept)[0], axis)

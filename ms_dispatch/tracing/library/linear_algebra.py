@@ -96,10 +96,8 @@ def _einsum(subscripts: object, *operands: ArrayLike, optimize: object = False) 
         return node("Einsum", x, *others, equation=subscripts)
 
     if not others and not _sums(subscripts):
-        return first.viewed(compute)
-    result = compute(first)
-    result.is_dense = result.is_c_ordered = result.ndim < 2
-    return result
+        return first.viewed(compute, None, (functools.partial(np.einsum, subscripts),))
+    return compute(first)
 
 
 def _sums(subscripts: str) -> bool:

@@ -10,8 +10,8 @@ from numpy.typing import DTypeLike
 from ms_dispatch.graph import Dim, ceil_div, maximum
 from ms_dispatch.tracing import views
 from ms_dispatch.tracing.aliases import ArrayLike, Integer, ShapeLike
-from ms_dispatch.tracing.memory_order import copy_in_order, laid_out_like
 from ms_dispatch.tracing.sizes import dim_of, dims_of, length_of_range, size_of
+from ms_dispatch.tracing.strides import c_order
 from ms_dispatch.tracing.table import TRACED, traces, traces_view
 from ms_dispatch.tracing.trace import INT64, refuse
 from ms_dispatch.tracing.tracer import (
@@ -137,8 +137,7 @@ def _meshgrid(*xi: ArrayLike, indexing: str = "xy") -> tuple[Tracer, ...]:
 def _asarray(a: ArrayLike, dtype: DTypeLike | None = None) -> Tracer:
     if is_weak(a) or isinstance(a, list | tuple):
         return lift(a, dtype).copy().as_array()
-    array = lift(a, dtype).as_array()
-    return array if array is a else laid_out_like(array, [a])
+    return lift(a, dtype).as_array()
 
 
 @traces(np.array)
@@ -159,10 +158,10 @@ def _contiguous(a: ArrayLike, dtype: DTypeLike | None = None) -> Tracer:
     if array.is_dense:
         return array
     result = array.viewed(Tracer.copy, None, (np.ascontiguousarray,))
-    result.is_dense = result.is_c_ordered = True
+    result.strides = c_order(result.ndim)
     return result
 
 
-@traces_view(np.copy)
+@traces(np.copy)
 def _copy(a: Tracer, order: str = "K") -> Tracer:
-    return copy_in_order(a.as_array(), order)
+    return a.as_array()

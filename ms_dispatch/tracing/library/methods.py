@@ -10,7 +10,6 @@ from numpy.typing import DTypeLike
 from ms_dispatch.tracing import lists, views
 from ms_dispatch.tracing.aliases import ArrayLike, Axes, ShapeLike
 from ms_dispatch.tracing.library import complex_numbers, ordering, shaping
-from ms_dispatch.tracing.memory_order import laid_out_like
 from ms_dispatch.tracing.scalars import as_python
 from ms_dispatch.tracing.table import (
     ATTRIBUTES,
@@ -76,7 +75,12 @@ def _astype(
     if np.dtype(dtype) == x.dtype and not copy:
         return x
     result = lift(x, np.dtype(dtype)).copy()
-    return result if x.is_scalar else laid_out_like(result.as_array(), [x])
+    return result if x.is_scalar else result.as_array()
+
+
+@method("copy")
+def _copy(a: Tracer, order: str = "C") -> Tracer:
+    return a.duplicate()
 
 
 @method("reshape")

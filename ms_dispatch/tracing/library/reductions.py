@@ -9,11 +9,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
+from ms_dispatch.graph.dims import bounds
 from ms_dispatch.tracing.aliases import ArrayLike, Axes, Integer
 from ms_dispatch.tracing.library.complex_numbers import linear
 from ms_dispatch.tracing.sizes import dim_of, size_of
 from ms_dispatch.tracing.table import TRACED, Translation, traces
-from ms_dispatch.tracing.trace import refuse
+from ms_dispatch.tracing.trace import current, refuse
 from ms_dispatch.tracing.tracer import Tracer, lift, node, require_at_least
 
 
@@ -89,13 +90,25 @@ def _scan(op: str, function: Translation) -> Translation:
 
 TRACED[np.sum] = _accumulated("ReduceSum", np.sum)
 TRACED[np.prod] = _accumulated("ReduceProd", np.prod)
-TRACED[np.mean] = _accumulated("ReduceMean", np.mean)
 TRACED[np.max] = TRACED[np.amax] = _extreme("ReduceMax", np.maximum)
 TRACED[np.min] = TRACED[np.amin] = _extreme("ReduceMin", np.minimum)
 TRACED[np.argmax] = _position("ArgMax")
 TRACED[np.argmin] = _position("ArgMin")
 TRACED[np.cumsum] = _scan("CumSum", np.cumsum)
 TRACED[np.cumprod] = _scan("CumProd", np.cumprod)
+
+
+def _expect_more_than(least: ArrayLike, count: Integer) -> None:
+    is_certain = isinstance(least, int | float) and bounds(dim_of(count))[0] > least
+    current().has_statistics |= not is_certain
+
+
+@traces(np.mean)
+def _mean(
+    a: Tracer, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> ArrayLike:
+    _expect_more_than(0, _count(a, axis))
+    return _accumulated("ReduceMean", np.mean)(a, axis, dtype, keepdims=keepdims)
 
 
 @traces(np.count_nonzero)
@@ -128,6 +141,7 @@ def _var(
     keepdims: bool = False,
 ) -> ArrayLike:
     a = a if a.dtype.kind == "c" and dtype is None else lift(a, _result_dtype(np.var, a, dtype))
+    _expect_more_than(ddof, _count(a, axis))
     centred = a - a.mean(axis, keepdims=True)
     centred = abs(centred) if a.dtype.kind == "c" else centred
     if type(ddof) is int and ddof == 0:

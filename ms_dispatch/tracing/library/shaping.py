@@ -14,8 +14,8 @@ from ms_dispatch.graph import same
 from ms_dispatch.tracing import views
 from ms_dispatch.tracing.aliases import ArrayLike, Axes, Index, Integer, ShapeLike
 from ms_dispatch.tracing.inference import require_equal
-from ms_dispatch.tracing.memory_order import copy_in_order, laid_out_like
 from ms_dispatch.tracing.sizes import dim_of, dims_of
+from ms_dispatch.tracing.strides import c_order
 from ms_dispatch.tracing.table import TRACED, traces, traces_view
 from ms_dispatch.tracing.trace import refuse
 from ms_dispatch.tracing.tracer import (
@@ -49,8 +49,7 @@ def _reshape(a: Tracer, shape: ShapeLike, order: str = "C") -> Tracer:
     if order == "F":
         return _transpose(_reshape(_transpose(a), dims_of(shape)[::-1]))
     if order != "C":
-        reason = f"the order {order!r} depends on strides, which are not known while compiling"
-        a.refuse_for_strides(reason)
+        refuse(f"reading an array in the order {order!r} is not compiled")
     return a if a.is_scalar and not dims_of(shape) else views.reshape(a, shape)
 
 
@@ -60,7 +59,9 @@ def _ravel(a: Tracer, order: str = "C") -> Tracer:
         return _ravel(_transpose(a))
     if order != "C" or a.is_dense:
         return _reshape(a, a.size, order)
-    return a.viewed(flat, None, (np.ravel,))
+    result = a.viewed(flat, None, (np.ravel,))
+    result.strides = c_order(1)
+    return result
 
 
 @traces_view(np.expand_dims)
@@ -115,9 +116,13 @@ def moveaxis(a: Tracer, source: Axes, destination: Axes) -> Tracer:
 
 @traces_view(np.broadcast_to)
 def _broadcast_to(array: Tracer, shape: ShapeLike) -> Tracer:
-    return array.viewed(
+    view = array.viewed(
         lambda x: broadcast(x, shape), views.read_only, (np.broadcast_to, tuple(dims_of(shape)))
     )
+    axes = range(array.ndim - view.ndim, array.ndim)
+    kept = [at if at >= 0 and not same(array.dims[at], 1) else None for at in axes]
+    view.strides = array.strides.picked(kept, is_packed=False)
+    return view
 
 
 @traces_view(np.flip)
@@ -240,7 +245,7 @@ TRACED[np.hsplit] = lambda ary, sections: _split(ary, sections, int(ary.ndim > 1
 TRACED[np.vsplit] = lambda ary, sections: _split(ary, sections, range(ary.ndim - 1)[0])
 
 
-@traces_view(np.roll)
+@traces(np.roll)
 def _roll(a: Tracer, shift: ShapeLike, axis: Axes = None) -> ArrayLike:
     if axis is None:
         return reshaped(_roll(flat(a), shift, 0), a.dims).as_array()
@@ -248,11 +253,10 @@ def _roll(a: Tracer, shift: ShapeLike, axis: Axes = None) -> ArrayLike:
         shifts = shift if isinstance(shift, tuple | list) else [shift] * len(axis)
         for each, at in zip(shifts, axis, strict=True):
             a = _roll(a, each, at)
-        return a if axis else copy_in_order(a, "K")
+        return a
     size = a.dims[axis]
     cut = 0 if same(size, 0) else -dim_of(shift) % size
-    rolled = _concatenate([along(a, axis, cut, None), along(a, axis, 0, cut)], axis)
-    return laid_out_like(rolled, [a])
+    return _concatenate([along(a, axis, cut, None), along(a, axis, 0, cut)], axis)
 
 
 @traces(np.diff)

@@ -13,7 +13,6 @@ from numpy.typing import DTypeLike
 from ms_dispatch.tracing.aliases import ArrayLike, Axes
 from ms_dispatch.tracing.library import complex_numbers
 from ms_dispatch.tracing.library.indexing import nonzero
-from ms_dispatch.tracing.memory_order import laid_out_like
 from ms_dispatch.tracing.sizes import Size
 from ms_dispatch.tracing.table import Translation, traces
 from ms_dispatch.tracing.trace import refuse
@@ -253,9 +252,7 @@ def _ufunc(
         called = name if method == "__call__" else f"{name}.{method}"
         how = f" with {', '.join(rest)}=" if rest else ""
         refuse(f"{called}{how} is not compiled for these types")
-    if out is not None:
-        return write_out(result, out, where)
-    return result if method == "outer" or ufunc.signature else laid_out_like(result, inputs)
+    return result if out is None else write_out(result, out, where)
 
 
 @traces(np.where)
