@@ -135,13 +135,18 @@ def _dequantize(g: Builder, x: Value, scale: Value, *others: Value | None, **how
     return None if is_short else expand(g, x, scale, *others, **how)
 
 
+def _quantize(g: Builder, *inputs: Value | None, **how: int) -> None:
+    """So do the nodes that make them."""
+
+
 def reads_narrow_weights(node: Node) -> bool:
     return any(levels_of(spec) for spec in node.input_specs)
 
 
-#: For the ops that would otherwise widen their weights at once.
+#: For the ops that would otherwise become float arithmetic at once.
 EXPANSIONS: dict[str, Callable[..., object]] = {
     "DequantizeLinear": _dequantize,
+    "QuantizeLinear": _quantize,
     "ms_dispatch::PackedGather": _gather,
     "ms_dispatch::PackedMatMul": _multiply,
 }

@@ -170,14 +170,38 @@ def _expand_wide_integers(
     given = [value.spec for value in (x, scale, zero) if value is not None]
     if x.spec.ndim == 1 and all(map(constant_of, given)):
         return g.constant(_dequantized_bias(given, axis))
-    shape: list[int] = []
-    if not is_per_tensor(scale.spec):
-        rank = x.spec.ndim
-        shape = [-1, *[1] * (rank - 1 - normalize_axis(axis if rank > 1 else 0, rank))]
-    steps = cast(g, x, np.int64)
+    # Every difference of 16-bit integers is exact in float32.
+    exact = np.float32 if x.spec.dtype.itemsize == 2 else np.int64
+    steps, shape = cast(g, x, exact), _broadcasting_shape(x.spec, scale.spec, axis)
     if zero is not None:
-        steps = g.add("Sub", steps, g.add("Reshape", cast(g, zero, np.int64), shape))
+        steps = g.add("Sub", steps, g.add("Reshape", cast(g, zero, exact), shape))
     return g.add("Mul", cast(g, steps, np.float32), g.add("Reshape", scale, shape))
+
+
+@quantize_linear.expansion
+def _expand_to_words(
+    g: Builder, x: Any, scale: Any, zero: Any = None, *, axis: int = 1, **attributes: int
+) -> Any:
+    """Likewise, 16-bit results are arithmetic, which fuses with the nodes around it."""
+    dtype = _quantized_dtype(zero and zero.spec, attributes.get("output_dtype", 0))
+    is_plain = x.spec.dtype == np.float32 and _divides_in_float32(scale.spec, **attributes)
+    if not is_plain or dtype.name not in ("int16", "uint16"):
+        return None
+    shape, limits = _broadcasting_shape(x.spec, scale.spec, axis), np.iinfo(dtype)
+    steps = g.add("Round", g.add("Div", x, g.add("Reshape", scale, shape)))
+    if zero is not None:
+        steps = g.add("Add", steps, g.add("Reshape", cast(g, zero, np.float32), shape))
+    lowest, highest = np.float32(limits.min), np.float32(limits.max)
+    # Unlike Clip, this takes NaN to the lowest value.
+    steps = g.add("Where", g.add("Greater", steps, lowest), g.add("Min", steps, highest), lowest)
+    return cast(g, steps, dtype)
+
+
+def _broadcasting_shape(x: Shaped, scale: Shaped, axis: int) -> list[int]:
+    """In which a scale or zero point lies along its axis of `x`."""
+    if is_per_tensor(scale):
+        return []
+    return [-1, *[1] * (x.ndim - 1 - normalize_axis(axis if x.ndim > 1 else 0, x.ndim))]
 
 
 def _dequantized_bias(given: Sequence[Spec], axis: int) -> Constant:
@@ -188,13 +212,13 @@ def _dequantized_bias(given: Sequence[Spec], axis: int) -> Constant:
     return source.derive(key, lambda: Constant(dequantize_linear(*arrays, axis=axis)))
 
 
+def _divides_in_float32(scale: Shaped, precision: int = 0, block_size: int = 0, **_: int) -> bool:
+    return scale.dtype == np.float32 and precision in (0, 1) and not block_size
+
+
 def quantizes_to_bytes(x: Any, scale: Shaped, zero: Any = None, **attributes: int) -> bool:
-    return (
-        scale.dtype == np.float32
-        and attributes.get("precision", 0) in (0, 1)
-        and not attributes.get("block_size")
-        and _quantized_dtype(zero, attributes.get("output_dtype", 0)).name in BYTE_TYPES
-    )
+    dtype = _quantized_dtype(zero, attributes.get("output_dtype", 0))
+    return _divides_in_float32(scale, **attributes) and dtype.name in BYTE_TYPES
 
 
 def dequantizes_to_float32(x: Any, scale: Shaped, zero: Any = None, **attributes: int) -> bool:

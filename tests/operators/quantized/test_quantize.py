@@ -9,6 +9,7 @@ from onnx import defs
 
 from ms_dispatch import errors, operators
 from tests.support.cases import check_op
+from tests.support.fusing import assert_routes_agree, kernels
 from tests.support.models import assert_matches_onnxruntime, model, node, random
 from tests.support.quantized import BYTES, codes
 
@@ -34,6 +35,20 @@ def test_ties_go_to_even_and_the_rest_saturates():
     x = np.array([0.5, 1.5, 2.5, -0.5, -1.5, 1e30, -1e30, np.inf, -np.inf, np.nan], np.float32)
     y = check_op("QuantizeLinear", x, np.float32(1), np.int8(1))
     assert y.tolist() == [1, 3, 3, 1, -1, 127, -128, 127, -128, -128]
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.uint16])
+@pytest.mark.parametrize("channels", [(), (12,)])
+def test_16_bits_run_natively_to_the_bit(dtype, channels):
+    edges = [0.5, 1.5, -0.5, -1.5, 32763.5, 65531.5, -32771.5, 1e30, -1e30, np.inf, -np.inf, np.nan]
+    x = np.concatenate([np.float32([edges]), random(9, 12) * 3e4])
+    constants = {"s": np.ones(channels, np.float32), "z": np.full(channels, 3, dtype)}
+    constants["s"].flat[1::5] = 0.37
+    nodes = [node("QuantizeLinear", "x s z", "q"), node("DequantizeLinear", "q s z", "y")]
+    session = assert_routes_agree(
+        model(nodes, {"x": x}, constants, "q y"), {"x": x}, rtol=0, atol=0
+    )
+    assert "reference" not in kernels(session)
 
 
 @pytest.mark.parametrize("x", [random(9, 33), abs(random(70)), -abs(random(70)), 0 * random(5)])
