@@ -123,31 +123,47 @@ MSD_INLINE void start_from_data(const MsdCall *call) {
   }
 }
 
-/* The data is dense; the indices and updates have any strides. */
-static int scatter_elements(void *state, MsdCall *call) {
-  const MsdTensor indices = call->inputs[INDEXED_INDICES], updates = call->inputs[INDEXED_UPDATES];
-  const MsdTensor y = call->outputs[0];
+/* `dtype` and `index_type` are those of the data and of the indices, and may be constants. */
+MSD_INLINE int scatter_elements_as(MsdCall *call, MsdDType dtype, MsdDType index_type) {
+  const MsdTensor updates = call->inputs[INDEXED_UPDATES], y = call->outputs[0];
+  MsdTensor indices = call->inputs[INDEXED_INDICES];
+  indices.dtype = index_type;
   const int64_t axis = call->params[INDEXED_AXIS], combination = call->params[INDEXED_COMBINATION];
-  const int64_t last = y.ndim - 1, size = item_size(&y), width = indices.shape[last];
+  const int64_t last = y.ndim - 1, size = dtype.bits / 8, width = indices.shape[last];
+  const int64_t extent = y.shape[axis], jump = y.strides[axis] * size;
+  const int64_t step = axis == last ? 0 : size;
+  const int64_t index_step = indices.strides[last], update_step = updates.strides[last] * size;
+  /* Indices that were expanded along the last axis, as for index_add, move whole rows. */
+  const int moves_rows = axis != last && index_step == 0 && update_step == size;
   int64_t position[MSD_MAX_RANK];
   for (int32_t i = 0; i < y.ndim; i++) position[i] = 0;
-  start_from_data(call);
   for (int64_t left = element_count(&indices); left > 0; left -= width) {
-    const int64_t row = row_offset(&y, position, axis);
-    const int64_t first_index = row_offset(&indices, position, -1);
-    const int64_t first_update = row_offset(&updates, position, -1);
+    char *row = (char *)y.data + row_offset(&y, position, axis) * size;
+    const char *from = (const char *)updates.data + row_offset(&updates, position, -1) * size;
+    const int64_t first = row_offset(&indices, position, -1);
     for (int64_t i = 0; i < width; i++) {
-      const int64_t index =
-          checked_index(&indices, first_index + i * indices.strides[last], y.shape[axis]);
+      const int64_t index = checked_index(&indices, first + i * index_step, extent);
       if (index < 0) return fail(call, INDEX_OUT_OF_RANGE);
-      const int64_t to = row + index * y.strides[axis] + (axis == last ? 0 : i);
-      const int64_t from = first_update + i * updates.strides[last];
-      apply_updates(combination, y.dtype, (char *)y.data + to * size,
-                    (const char *)updates.data + from * size, 1);
+      if (moves_rows) {
+        apply_updates(combination, dtype, row + index * jump, from, width);
+        break;
+      }
+      apply_updates(combination, dtype, row + index * jump + i * step, from + i * update_step, 1);
     }
     next_row(&indices, position);
   }
   return MSD_OK;
+}
+
+/* The data is dense; the indices and updates have any strides. */
+static int scatter_elements(void *state, MsdCall *call) {
+  const MsdDType dtype = call->outputs[0].dtype, index_type = call->inputs[INDEXED_INDICES].dtype;
+  start_from_data(call);
+  if (dtype.code == MSD_FLOAT && dtype.bits == 32 && index_type.bits == 64) {
+    return scatter_elements_as(call, (MsdDType){.code = MSD_FLOAT, .bits = 32},
+                               (MsdDType){.code = MSD_INT, .bits = 64});
+  }
+  return scatter_elements_as(call, dtype, index_type);
 }
 
 /* Finds the slice of (batches, indexed axes..., slice) that a tuple of the dense

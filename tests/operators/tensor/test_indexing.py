@@ -4,7 +4,7 @@ import pytest
 import ms_dispatch as msd
 from tests.support.cases import check_op
 from tests.support.layouts import check_strided
-from tests.support.models import random
+from tests.support.models import assert_matches_onnxruntime, model, node, random
 
 every_width = pytest.mark.parametrize(
     "dtype", ["bool", "float16", "float32", "int64", "complex128"]
@@ -51,6 +51,22 @@ def test_repeated_indices_are_combined(reduction, dtype):
         check_op("ScatterND", x, indices(3, 9, depth), updates, reduction=reduction, threads=(1,))
     updates = values(3, 9, 2, dtype=dtype)
     check_op("ScatterElements", x, indices(4, 3, 9, 2), updates, axis=1, reduction=reduction)
+
+
+@pytest.mark.parametrize("reduction", ["add", "max"])
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_indices_that_are_expanded_along_rows(reduction, dtype, axis):
+    nodes = [
+        node("Expand", "at shape", "spread"),
+        node("ScatterElements", "x spread u", "y", axis=axis, reduction=reduction),
+    ]
+    feeds = {
+        "x": values(9, 21, dtype=dtype),
+        "at": indices(4, 8, 1),
+        "u": values(8, 19, dtype=dtype),
+    }
+    assert_matches_onnxruntime(model(nodes, feeds, {"shape": np.array([8, 19])}), feeds)
 
 
 def test_an_integer_mean_rounds_down_and_does_not_overflow():
