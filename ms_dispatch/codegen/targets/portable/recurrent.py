@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ms_dispatch.codegen.narrow_weights import Levels, PackedRows, packed_rows, rows_of
-from ms_dispatch.codegen.targets.portable.lowering import call, coder
+from ms_dispatch.codegen.targets.portable.lowering import call, coder, loop
 from ms_dispatch.codegen.targets.portable.packed import tables_of
 from ms_dispatch.graph import Dim, Shape, Spec
 from ms_dispatch.lowering.context import LoweringContext
@@ -22,6 +22,13 @@ def _has_plain_activations(
     *inputs: Spec | None, activations: Sequence[str] = (), **_: object
 ) -> bool:
     return all(name.lower() in ("sigmoid", "tanh", "relu") for name in activations or ())
+
+
+def _checked_lengths(ctx: LoweringContext, lengths: Tensor, steps: Dim) -> Tensor:
+    """A dense copy. A length beyond the steps fails the run, as it does a session's."""
+    checked = ctx.allocate(lengths.dtype, lengths.shape)
+    loop(ctx, f"if ($0 < 0 || $0 > {steps}) return 1;\n$1 = $0;", [lengths], [checked])
+    return checked
 
 
 def _own_rows(table: Tensor | None, direction: int, width: Dim) -> Tensor | None:
@@ -85,6 +92,7 @@ def _emit(
     swap = layer.batch_second
     x = ctx.dense(x.transposed(swap))
     (steps, batch, features), (directions, width, hidden) = x.shape, sizes
+    lengths = lengths and _checked_lengths(ctx, lengths, steps)
     y = ctx.allocate(np.float32, (steps, directions, batch, hidden))
     firsts = (first_h, first_c) if layer.op == "LSTM" else (first_h,)
     states = [ctx.allocate(np.float32, (directions, batch, hidden)) for _ in firsts]
@@ -118,11 +126,7 @@ def _emit(
         scratch = ctx.allocate(np.float32, (2 * width + (hidden if layer.quantizes_state else 0),))
         outputs = [y.sliced(1, at, 1), h, c, scratch]
         macs = steps * batch * width * (hidden if w is None else features + hidden)
-        given = [
-            x.sliced(2, at * width, width) if w is None else x,
-            *own,
-            lengths and ctx.dense(lengths),
-        ]
+        given = [x.sliced(2, at * width, width) if w is None else x, *own, lengths]
         call(ctx, "recurrent_f32", "Recurrence", fields, given, outputs, macs=macs)
     sequence = y.transposed((2, 0, 1, 3)) if layer.layout else y
     return sequence, *(state.transposed(swap) for state in states)

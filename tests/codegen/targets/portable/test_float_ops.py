@@ -130,6 +130,14 @@ def test_an_index_out_of_range_fails_the_run(tmp_path):
     assert [each is None for each in results] == [True, True, False]
 
 
+def test_a_sequence_length_out_of_range_fails_the_run(tmp_path):
+    source, feed = recurrent("GRU", 3, 1, np.int32([4, 2]), fed=5)
+    msd.export_c(source, tmp_path)
+    feeds = [feed | {"x4": np.int32(lengths)} for lengths in ([5, 0], [1, -1], [4, 0])]
+    results = run_exported(tmp_path, feeds, run_onnxruntime(source, feed))
+    assert [each is None for each in results] == [True, True, False]
+
+
 @pytest.mark.parametrize("target", ["portable", "host"])
 def test_branches_and_loops(tmp_path, target):
     body = graph(
