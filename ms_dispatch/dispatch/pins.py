@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,18 +13,13 @@ from ms_dispatch.dispatch.signatures import Arguments, Keywords, Parameters, Slo
 from ms_dispatch.dispatch.traits import Traits
 
 if TYPE_CHECKING:
-    from ms_dispatch.dispatch.entries import KernelEntry, OpEntry
+    from ms_dispatch.dispatch.entries import KernelEntry
     from ms_dispatch.dispatch.kernel import Kernel
 
 Predicate = Callable[..., Any]
 
 
-class PinSource(Protocol):
-    def pins_for(self, op: OpEntry) -> Sequence[PinEntry]:
-        """Those that hold for the op's kernels as they are now."""
-
-
-#: Each open tuning file, as a `PinSource`. Its pins come after an op's own.
+#: Each open tuning file. The pins that its `pins_for(op)` gives come after the op's own.
 tuning_files = WatchedRegistry("tuning files", ("path",))
 
 

@@ -5,7 +5,6 @@
 #define MSD_KERNELS_DEPTHWISE_STRIPS_H
 
 #include "kernels/conv/depthwise.h"
-#include "kernels/conv/shallow_gemm.h"
 
 #define STRIP 8           /* the pixels in a row of a tile */
 #define STRIP_FLOATS 5000 /* the inputs under one row of a strip, kept in L1 for the next row */

@@ -11,8 +11,6 @@
 #define FETCHED_BLOCK_ROWS 96
 /* Whole tiles of either wide shape. */
 #define BLOCK_ROW_UNIT 24
-/* An activation waits for this many columns, as a single tile is too little to keep it busy. */
-#define ACTIVATED_COLUMNS 64
 /* A plain matrix of no more floats than this is as quick to read as its panels would be. */
 #define SMALL_MATRIX_FLOATS 8192
 /* How many rows of a large plain matrix the processor's prefetcher can follow at once. */

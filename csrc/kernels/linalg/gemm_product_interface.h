@@ -8,6 +8,8 @@
 #define BLOCK_DEPTH 384
 /* Weights of more floats than this are taken to lie beyond that cache. */
 #define CACHED_FLOATS 65536
+/* An activation waits for this many columns, as a single tile is too little to keep it busy. */
+#define ACTIVATED_COLUMNS 64
 /* Dot products beat tiles up to this many rows or columns. */
 #define DOT_PRODUCT_WIDTH 3
 /* Enough sums to hide the latency of a multiply-add, where there is one row. */

@@ -4,9 +4,6 @@
 
 #include "kernels/linalg/paired_rows.h"
 
-/* An activation waits for this many columns, as a single strip is too little to keep it busy. */
-#define PAIRED_ACTIVATED_COLUMNS 64
-
 /* The table of paired_table.h, and the depth that each of its rows is for. */
 typedef struct PairedWeights {
   const MsdTensor *table;
@@ -149,7 +146,7 @@ static void multiply_paired_block(const PairedWeights *weights, const Product *w
       upcoming.rows = next.rows;
     }
     multiply_paired_strip(&strip, block, &upcoming);
-    if (activates && (end - activated >= PAIRED_ACTIVATED_COLUMNS || end == p.columns)) {
+    if (activates && (end - activated >= ACTIVATED_COLUMNS || end == p.columns)) {
       activate_rows(p.epilogue, p.out + activated, p.out_stride, p.rows, end - activated);
       activated = end;
     }

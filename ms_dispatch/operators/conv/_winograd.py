@@ -25,7 +25,6 @@ _MIN_CHANNELS = 16
 _MIN_PATCHES = 12
 #: Costs in multiply-adds: of fetching a weight from memory, transforming a value, placing a patch.
 _WEIGHT_COST = 36
-
 _TRANSFORM_COST = 14
 _PATCH_COST = 2000
 _CACHED_WEIGHTS = 300_000

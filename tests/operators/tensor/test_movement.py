@@ -58,6 +58,12 @@ def test_range(dtype, terms):
     np.testing.assert_array_equal(got, np.arange(*terms, dtype=dtype), strict=True)
 
 
+def test_a_range_may_span_more_than_its_type_holds():
+    terms = -(2**62) - 1, 2**62 + 9, 2**62
+    got = check_op("Range", *(np.array(term, np.int64) for term in terms))
+    assert got.tolist() == [*range(*terms)]
+
+
 @pytest.mark.parametrize("mode", ["DCR", "CRD"])
 def test_space_to_depth_undoes_depth_to_space(mode):
     x = np.arange(2 * 8 * 3 * 5, dtype=np.int32).reshape(2, 8, 3, 5)
