@@ -39,7 +39,7 @@ from ms_dispatch.tracing.tracer import (
     require_at_least,
 )
 from ms_dispatch.tracing.translation import call_function, name_of
-from ms_dispatch.tracing.trials import Trial, leaves_of, zeros
+from ms_dispatch.tracing.trials import Trial, leaves_of
 
 _PURE_MODULES = ("math", "cmath", "numpy", "numpy.linalg", "numpy.fft", "numpy.lib.stride_tricks")
 #: How the names of NumPy's functions start that touch files, settings, the screen or the clock.
@@ -131,6 +131,7 @@ def _column_as_array(column: Column, first: StandIn, second: StandIn) -> Tracer:
 
 
 def _has_turned_items(x: StandIn) -> bool:
+    """Such a list becomes one array in C's order, whereas a join would follow its items'."""
     parts = lists.unopened_parts(x) if isinstance(x, ListObject) else ()
     columns = lists.layout_of(parts).columns if lists.has_stack(parts) else ()
     return not all(column.is_c_ordered for column in columns)
@@ -196,7 +197,7 @@ def with_real(
     keywords: Mapping[str, StandIn] = {},
     original: Callable[..., Any] | None = None,
 ) -> StandIn:
-    """Calls a translation. With the `original` that it stands for, that gets a trial."""
+    """Calls a translation. NumPy's `original`, if given, tells how its new arrays lie in memory."""
 
     def run(*given: StandIn) -> StandIn:
         try:
@@ -260,13 +261,6 @@ def evaluated(
         return function(*arguments, **keywords)
 
 
-def _with_strides(elements: Array, strides: Strides) -> Array:
-    array = zeros(elements.shape, elements.dtype, strides.steps or (), gap=not strides.is_packed)
-    array[...] = elements
-    array.flags.writeable = False
-    return array
-
-
 def on_constants(
     function: Translation,
     arguments: Sequence[StandIn],
@@ -282,8 +276,8 @@ def on_constants(
         if isinstance(x, Tracer) and function in _READING_STRIDES:
             refuse(complaint)
         if isinstance(x, Tracer) and (array := x.known()) is not None:
-            if not x.is_dense:
-                array = _with_strides(array, x.strides) if x.strides.steps else refuse(complaint)
+            if not x.is_c_ordered:
+                array = x.strides.copy_of(array) if x.strides.is_packed else refuse(complaint)
             arrays.append(array)
             return array[()] if x.is_scalar else array
         return refuse(complaint) if isinstance(x, Tracer | Symbolic) else x

@@ -95,9 +95,7 @@ def _apart(column: Column, items: Any) -> list[Array]:
     """A copy of each, with its axes in the column's order."""
     if column.is_c_ordered:
         return [*map(np.ndarray.copy, items)] if column.dims else [*map(np.array, items)]
-    order = column.strides.slowest_first()
-    back = np.argsort(order)
-    return [item.transpose(order).copy().transpose(back) for item in items]
+    return [*map(column.strides.copy_of, items)]
 
 
 def rows_ending_in(column: Column, rows: Array, last: Array) -> list[Any]:

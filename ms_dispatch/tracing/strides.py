@@ -6,6 +6,8 @@ import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ms_dispatch.graph import Array, Dim, same
 from ms_dispatch.tracing.refusals import Location, Refusal
 from ms_dispatch.tracing.trace import current
@@ -60,6 +62,11 @@ class Strides:
     def slowest_first(self) -> tuple[int, ...]:
         steps = self.require_known()
         return tuple(sorted(range(len(steps)), key=lambda axis: -steps[axis]))
+
+    def copy_of(self, array: Array) -> Array:
+        """A real array's elements, packed with its axes in this order."""
+        order = self.slowest_first()
+        return array.transpose(order).copy().transpose(np.argsort(order))
 
     def describes(self, other: Strides, dims: Sequence[Dim]) -> bool:
         """Whether both put the axes of such an array in the same order."""

@@ -44,8 +44,8 @@ def leaves_of(x: object) -> Iterator[object]:
         yield x
 
 
-def zeros(shape: Sequence[int], dtype: np.dtype[Any], steps: Sequence[int], gap: int) -> Array:
-    """An array whose strides compare as the steps do, with so many items between any two."""
+def _zeros(shape: Sequence[int], dtype: np.dtype[Any], steps: Sequence[int], gap: int) -> Array:
+    """An array whose strides compare as the steps do, with `gap` unused items after each."""
     strides, span = [0] * len(shape), dtype.itemsize * (1 + gap)
     for step in sorted(set(steps) - {0}):
         axes = [at for at, own in enumerate(steps) if own == step]
@@ -108,7 +108,7 @@ class _Case:
         steps = x.strides.steps or c_order(x.ndim).steps or ()
         steps = steps[::-1] if x.strides.steps is None and self.is_fortran else steps
         gap = int(self.has_gaps and not x.strides.is_packed)
-        array = zeros([*map(self.size, x.dims)], x.dtype, steps, gap)
+        array = _zeros([*map(self.size, x.dims)], x.dtype, steps, gap)
         if self.is_shrunken or x.dtype == bool:
             array[...] = 1
         if x.dtype.kind in "biu" and x.spec.value is not None and not self.is_shrunken:

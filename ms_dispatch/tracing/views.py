@@ -262,9 +262,10 @@ def regrouped(a: Tracer, shape: ShapeLike) -> Tracer:
     view = a.viewed(
         lambda x: reshaped(x, dims), lambda x, part: reshaped(part, x.dims), (np.reshape, dims)
     )
-    if a.is_dense or a.ndim <= 1:
-        is_repeated = a.strides.steps == (0,)
-        view.strides = a.strides.picked([0] * view.ndim) if is_repeated else _in_c_order(a, view)
+    if a.strides.steps == (0,):
+        view.strides = a.strides.picked([0] * view.ndim)
+    elif a.is_dense or a.ndim <= 1:
+        view.strides = _in_c_order(a, view)
     else:
         own = iter(range(a.ndim))
         view.strides = a.strides.picked(

@@ -281,3 +281,10 @@ def test_a_function_of_constants_sees_their_order():
         return x + 1, np.nancumsum(np.eye(3).T, 0), np.sort_complex(np.eye(3).T)
 
     assert_lies_alike(msd.capture(function, strict=True), function, np.ones(2))
+
+
+def test_a_function_of_constant_windows_sees_their_elements():
+    def function(x):
+        return x + 1, np.nancumsum(sliding_window_view(np.eye(5)[1] * 2, 3)[::-1], 0)
+
+    assert_lies_alike(msd.capture(function), function, np.ones(2))
