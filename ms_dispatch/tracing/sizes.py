@@ -10,8 +10,8 @@ import numpy as np
 
 from ms_dispatch.graph import Dim, Expr, ceil_div, hint, maximum
 from ms_dispatch.graph.dims import simplify
-from ms_dispatch.tracing.aliases import ArrayLike, Integer, ShapeLike
-from ms_dispatch.tracing.table import TRACED
+from ms_dispatch.tracing.aliases import Integer, ShapeLike
+from ms_dispatch.tracing.table import TRACED, Translated
 from ms_dispatch.tracing.trace import current
 
 
@@ -23,7 +23,7 @@ def _method(function: Callable[[Any, Any], Any], reflected: bool = False) -> Any
     return apply
 
 
-class Symbolic:
+class Symbolic(Translated):
     """A Python number that is not constant. Its operators follow Python's rules."""
 
     __slots__ = ()
@@ -49,14 +49,6 @@ class Symbolic:
 
     def __abs__(self) -> Any:
         return TRACED["python"](operator.abs, self)
-
-    def __array_ufunc__(
-        self, ufunc: np.ufunc, method: str, *inputs: ArrayLike, **options: Any
-    ) -> Any:
-        return TRACED["ufunc"](ufunc, method, inputs, options)
-
-    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
-        return TRACED["function"](function, arguments, keywords)
 
 
 def _comparison(function: Callable[[Any, Any], Any]) -> Any:

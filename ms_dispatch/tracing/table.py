@@ -17,6 +17,18 @@ METHODS: dict[Hashable, Translation] = {}
 ATTRIBUTES: dict[Hashable, Translation] = {}
 
 
+class Translated:
+    """NumPy's functions go to their translations when they are given one of these."""
+
+    __slots__ = ()
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        return TRACED["ufunc"](ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        return TRACED["function"](function, arguments, keywords)
+
+
 def traces(*functions: Hashable) -> Callable[[Declared], Declared]:
     """Declares how these functions are translated. It takes their arguments, or a part of them."""
     return _adding(TRACED, functions)

@@ -22,7 +22,7 @@ from ms_dispatch.tracing.aliases import ArrayLike, Index, Integer, ShapeLike
 from ms_dispatch.tracing.memory import Memory
 from ms_dispatch.tracing.sizes import Size, Symbolic, dims_of, size_of
 from ms_dispatch.tracing.strides import Strides, c_order
-from ms_dispatch.tracing.table import ATTRIBUTES, METHODS, TRACED
+from ms_dispatch.tracing.table import ATTRIBUTES, METHODS, TRACED, Translated
 from ms_dispatch.tracing.trace import INT64, current, refuse, require_numeric, tick
 
 #: A function and its further arguments, by which NumPy makes a view of a real array.
@@ -58,7 +58,7 @@ def _augmented(ufunc: np.ufunc) -> Any:
     return lambda self, other: ufunc(self, other, **{} if self.is_scalar else {"out": (self,)})
 
 
-class Tracer(NDArrayOperatorsMixin):
+class Tracer(Translated, NDArrayOperatorsMixin):
     """An ndarray or a NumPy scalar. An array can be written to, and its views follow."""
 
     def __init__(
@@ -242,14 +242,6 @@ class Tracer(NDArrayOperatorsMixin):
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"an array has no attribute {name!r}")
         refuse(f"ndarray.{name} is not compiled")
-
-    def __array_ufunc__(
-        self, ufunc: np.ufunc, method: str, *inputs: ArrayLike, **options: Any
-    ) -> Any:
-        return TRACED["ufunc"](ufunc, method, inputs, options)
-
-    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
-        return TRACED["function"](function, arguments, keywords)
 
 
 class Number(Symbolic):

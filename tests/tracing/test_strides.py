@@ -283,6 +283,7 @@ def test_a_function_of_constants_sees_their_order():
     assert_lies_alike(msd.capture(function, strict=True), function, np.ones(2))
 
 
+@pytest.mark.filterwarnings("ignore:the captured function")
 def test_a_function_of_constant_windows_sees_their_elements():
     def function(x):
         return x + 1, np.nancumsum(sliding_window_view(np.eye(5)[1] * 2, 3)[::-1], 0)
