@@ -11,6 +11,7 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
+from math import prod
 
 from ms_dispatch import operators
 from ms_dispatch.fusion.editor import Editor, is_fusable
@@ -20,6 +21,8 @@ from ms_dispatch.opdef.rules import reduced_axes
 
 #: A longer row would push a kernel's intermediate results out of the cache.
 _LONGEST_ROW = 4096
+#: Beyond so many elements, one task less is nothing beside a reduction.
+_FEW_ELEMENTS = 16384
 #: Bounds the nodes and inputs of a cluster, and so the values that a kernel holds at once.
 _MAX_WEIGHT = 120
 
@@ -40,7 +43,7 @@ def find_clusters(editor: Editor, devices: Container[object] = ()) -> Iterator[S
         return
     for component in _components(nodes, members):
         for part in _bounded(component):
-            kept = _without_outer_views(part)
+            kept = _without_outer_views(_without_lone_reductions(part))
             if sum(member.role is not Role.VIEW for member in kept) > 1:
                 yield _subgraph(editor, kept)
 
@@ -177,6 +180,17 @@ def _bounded(component: list[Member]) -> Iterator[list[Member]]:
             yield component[start:index]
             start, weight = index, 1 + len(member.data)
     yield component[start:]
+
+
+def _without_lone_reductions(members: list[Member]) -> list[Member]:
+    """Where nothing else passes over their data, large reductions are quicker by themselves.
+
+    Their own kernels follow the strides, and a cluster goes along its rows however those lie.
+    """
+    if not all(member.per_row for member in members):
+        return members
+    is_large = members and prod(map(hint, members[0].space)) > _FEW_ELEMENTS
+    return [x for x in members if x.role is not Role.REDUCTION] if is_large else members
 
 
 def _without_outer_views(members: list[Member]) -> list[Member]:

@@ -62,6 +62,19 @@ def test_row_reductions_join_and_serve_rows_of_any_length():
     assert kernels(session, {"x": random(3, 5)}) == ["fused"]
 
 
+@pytest.mark.parametrize(
+    ("text", "rows", "ran"),
+    [
+        ("Exp(-ReduceMax(x, last))", 9, ["fused"]),
+        ("Exp(-ReduceMax(x, last))", 900, ["reduce_max", "fused"]),
+        ("Exp(-ReduceMax(Abs(x), last))", 900, ["fused"]),
+    ],
+)
+def test_a_large_reduction_joins_only_work_on_its_data(text, rows, ran):
+    feeds = {"x": random(rows, 40)}
+    assert kernels(assert_routes_agree(model_of(text, feeds, **LAST_AXIS), feeds)) == ran
+
+
 def test_a_reduction_that_broadcasts_along_another_axis_stays_apart():
     assert fused_kernels(normalised_by_sum(0), {"x": random(6, 6)}, LAST_AXIS) == ["fused", "div"]
 
