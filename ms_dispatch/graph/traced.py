@@ -13,7 +13,7 @@ from ms_dispatch.graph.atoms import Symbol
 from ms_dispatch.graph.nodes import Graph, Node, Value
 from ms_dispatch.graph.spec import Spec
 
-LOAD, STORE = "ms_dispatch::Load", "ms_dispatch::Store"
+LOAD, STORE, SLIDE = "ms_dispatch::Load", "ms_dispatch::Store", "ms_dispatch::Slide"
 REQUIRE, APPEND = "ms_dispatch::Require", "ms_dispatch::Append"
 
 

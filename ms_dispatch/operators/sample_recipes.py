@@ -119,6 +119,7 @@ RECIPES.update(
         "ms_dispatch::Append": lambda x: [call(x(3, 7), x(7)), call(x(0, 0), x(5))],
         "ms_dispatch::Load": lambda x: [call(x(3, 37), [9], -1, 30, steps=(0, -3))],
         "ms_dispatch::Require": lambda x: [call(np.array(True))],
+        "ms_dispatch::Slide": lambda x: [call(x(3, 37), [9], axis=1)],
         "ms_dispatch::Store": lambda x: [call(x(3, 37), x(9), [2, 9], 1, 30, steps=(1, -3))],
         "ms_dispatch::Lookup": lambda x: [call(x(3, 37), x(256))],
     }

@@ -15,5 +15,5 @@ OPS = {
     "slicing": "Slice Split",
     "statements": "ms_dispatch::After ms_dispatch::Append ms_dispatch::Require",
     "views": "Expand Flatten Identity Reshape Squeeze Transpose Unsqueeze",
-    "windows": "ms_dispatch::Frames ms_dispatch::Load ms_dispatch::Store",
+    "windows": "ms_dispatch::Frames ms_dispatch::Load ms_dispatch::Slide ms_dispatch::Store",
 }

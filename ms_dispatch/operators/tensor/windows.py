@@ -2,7 +2,7 @@
 
 Each axis has a start and a step. A step of 0 takes one element, which counts from the end where
 the start is negative, and drops the axis. Any other takes as many as the next of `sizes` says.
-Frames reads overlapping windows along one axis.
+Slide and Frames read overlapping windows along one axis.
 """
 
 from __future__ import annotations
@@ -161,6 +161,26 @@ def lower_store(
     inputs = [ctx.dense(x), source, None, *window.starts]
     ctx.call("store_window", inputs, _checked_if_empty(ctx, result), params)
     return result
+
+
+def _slide_shape(x: Shaped, width: Shaped, *, axis: int) -> Spec:
+    sizes = ints(width)
+    if len(sizes) != 1 or not 0 <= axis < x.ndim or not 0 <= sizes[0] <= x.shape[axis]:
+        raise ShapeError(f"no window of {describe(sizes)} fits axis {axis} of {describe(x.shape)}")
+    count = x.shape[axis] - sizes[0] + 1
+    return Spec(x.dtype, (*x.shape[:axis], count, *sizes, *x.shape[axis + 1 :]))
+
+
+@operator("ms_dispatch::Slide", shape=_slide_shape, operands=(1,))
+def slide(x: Array, width: Array, *, axis: int) -> Array:
+    """Every window of `width` along `axis`, which becomes two: their starts, and their elements."""
+    sizes = _slide_shape(x, width, axis=axis).shape[axis : axis + 2]
+    return x.take(np.indices([*map(int, sizes)]).sum(0), axis)
+
+
+@slide.native("any", layouts=ANY_LAYOUT)
+def lower_slide(ctx: LoweringContext, x: Tensor, width: Tensor, *, axis: int) -> Tensor:
+    return x.view(ctx.specs[0].shape, (*x.strides[: axis + 1], *x.strides[axis:]))
 
 
 def _frames_shape(

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from ms_dispatch.graph import Array, Graph, Node, Spec, Value, constant_spec
-from ms_dispatch.graph.traced import APPEND, LOAD, STORE
+from ms_dispatch.graph.traced import APPEND, LOAD, SLIDE, STORE
 from ms_dispatch.plan.traced.appends import add_node, integers
 
 _COMPLEX, _PARTS = "ms_dispatch::Complex", "ms_dispatch::Parts"
@@ -69,7 +69,7 @@ def _on_pairs(node: Node, reads: list[Spec | None], writes: list[Spec | None]) -
             attributes["steps"] = (*attributes["steps"], 1)
     elif node.op == "Transpose":
         attributes["perm"] = (*(attributes.get("perm") or range(rank)[::-1]), rank)
-    elif node.op in ("Concat", "Gather"):
+    elif node.op in ("Concat", "Gather", SLIDE):
         attributes["axis"] = attributes.get("axis", 0) % rank
     elif node.op == "Shape":
         start, end, _ = slice(attributes.get("start"), attributes.get("end")).indices(rank)

@@ -8,12 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from ms_dispatch import operators
+from ms_dispatch.fusion.subgraph import RESHAPES
 from ms_dispatch.graph import Graph, Node, Value, constant_spec
-from ms_dispatch.graph.traced import LOAD, STORE, TracedSegment
+from ms_dispatch.graph.traced import LOAD, SLIDE, STORE, TracedSegment
 from ms_dispatch.plan.traced.appends import add_node, gather_appends
 
 _SIZES, _STORES = ("Shape", "Size"), (STORE, "ScatterND")
-_VIEWS = (LOAD, "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_VIEWS = (LOAD, SLIDE, "Expand", "Identity", "Transpose", *RESHAPES)
 
 
 def restated(segment: TracedSegment) -> Graph:

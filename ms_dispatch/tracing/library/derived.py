@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph.dims import minimum
+from ms_dispatch.graph.traced import SLIDE
 from ms_dispatch.tracing.aliases import ArrayLike, Axes, ShapeLike
 from ms_dispatch.tracing.library.making import counting
 from ms_dispatch.tracing.scalars import as_python
@@ -25,6 +26,7 @@ from ms_dispatch.tracing.tracer import (
     promoted,
     require,
     require_at_least,
+    typed_node,
     write_out,
 )
 from ms_dispatch.tracing.views import read_only
@@ -129,11 +131,14 @@ def _windows(x: Tracer, window_shape: ShapeLike, axis: Axes = None) -> ArrayLike
 
     def read(whole: ArrayLike) -> ArrayLike:
         for along, width in zip(axes, widths, strict=True):
-            count = whole.shape[along] - width + 1
-            require_at_least(dim_of(count), 1)
-            require_at_least(dim_of(width), 0)
-            places = counting(count)[:, None] + counting(width)
-            whole = np.moveaxis(np.take(whole, places, along), along + 1, -1)
+            length = dim_of(width)
+            count = whole.dims[along] - length + 1
+            require_at_least(count, 1)
+            require_at_least(length, 0)
+            dims = (*whole.dims[:along], count, length, *whole.dims[along + 1 :])
+            inputs = [whole, Tracer(current().integers([length]))]
+            windows: ArrayLike = typed_node(SLIDE, inputs, whole.dtype, dims, axis=along)
+            whole = np.moveaxis(windows, along + 1, -1)
         return whole
 
     view = x.viewed(read, read_only, (sliding_window_view, tuple(widths), tuple(axes)))

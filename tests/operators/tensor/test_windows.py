@@ -62,3 +62,17 @@ def test_append_takes_any_first_row():
     rows = check_op("ms_dispatch::Append", np.zeros((0, 0)), np.arange(3.0))
     rows = check_op("ms_dispatch::Append", rows, np.ones(3))
     np.testing.assert_array_equal(rows, [[0, 1, 2], [1, 1, 1]])
+
+
+@pytest.mark.parametrize(("axis", "width"), [(0, 1), (0, 3), (1, 0), (1, 4), (1, 9)])
+def test_sliding_windows_are_numpys(axis, width):
+    x = np.arange(27, dtype=np.int16).reshape(3, 9)
+    want = np.lib.stride_tricks.sliding_window_view(x, width, axis)
+    got = check_op("ms_dispatch::Slide", x, [width], axis=axis)
+    np.testing.assert_array_equal(np.moveaxis(got, axis + 1, -1), want, strict=True)
+
+
+@pytest.mark.parametrize(("axis", "width"), [(0, 4), (1, -1), (2, 1)])
+def test_a_sliding_window_must_fit(axis, width):
+    with pytest.raises(msd.Error, match="no window"):
+        check_op("ms_dispatch::Slide", np.zeros((3, 9)), [width], axis=axis)

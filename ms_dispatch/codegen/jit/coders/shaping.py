@@ -22,6 +22,7 @@ from ms_dispatch.codegen.jit.printer import Printer, coder
 from ms_dispatch.codegen.jit.source import Index, spell_dim
 from ms_dispatch.graph import Dim, Node
 from ms_dispatch.graph.formulas_c import c_type
+from ms_dispatch.graph.traced import SLIDE
 
 
 @coder("Identity")
@@ -45,6 +46,17 @@ def transpose(printer: Printer, node: Node, x: Array, *, perm: Sequence[int] = (
 @coder("Expand")
 def expand(printer: Printer, node: Node, x: Array, shape: Array) -> Array:
     return printer.memory.broadcast(x, printer.dims(node.outputs[0]))
+
+
+@coder(SLIDE)
+def slide(printer: Printer, node: Node, x: Array, width: Array, *, axis: int) -> Array:
+    """No View, as a write to a copy of it could take over memory whose elements overlap."""
+    stored = printer.memory.copy(x) if x.cost else x
+
+    def compute(reader: Reader, index: Index) -> str:
+        return reader.read(stored, (*index[:axis], sum(index[axis : axis + 2]), *index[axis + 2 :]))
+
+    return Computed(x.dtype, printer.dims(node.outputs[0]), compute, stored.buffers)
 
 
 @coder("Shape")

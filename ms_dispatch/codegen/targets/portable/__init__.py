@@ -26,14 +26,14 @@ from ms_dispatch.codegen.targets.portable import (  # noqa: F401
 )
 from ms_dispatch.codegen.targets.portable.printing import PLANNERS_OPS, PortableCoder
 from ms_dispatch.fusion.interpreted import InterpreterBuilder
-from ms_dispatch.graph.traced import APPEND, LOAD, REQUIRE, STORE
+from ms_dispatch.graph.traced import APPEND, LOAD, REQUIRE, SLIDE, STORE
 
 #: Besides the pointwise ones, the ops that a session lowers to views and copies.
 _MOVING_OPS = (
     *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split"),
     *("Expand", "ConstantOfShape", "Size", "Concat", "Gather", "Tile", "Pad", "Range"),
     *("DepthToSpace", "SpaceToDepth"),
-    *(LOAD, STORE, REQUIRE, APPEND, "ms_dispatch::After"),
+    *(LOAD, SLIDE, STORE, REQUIRE, APPEND, "ms_dispatch::After"),
 )
 
 register_target(PORTABLE, extends=None, sources=native.csrc_folder())
