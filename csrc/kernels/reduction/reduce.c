@@ -1,17 +1,11 @@
-/* Reductions along the middle axis of (outer, length, inner), into a dense (outer, inner). */
+/* Reductions of floats and doubles. reduce.h describes the arguments. */
 #include <math.h>
 
 #include "kernels/common/common.h"
-#include "kernels/common/elements.h"
 #include "kernels/common/folds.h"
 #include "kernels/common/folds64.h"
 #include "kernels/common/lines.h"
-
-/* REDUCE_COUNT is the divisor of a mean, which may cover earlier passes over other axes. */
-enum { REDUCE_FOLD, REDUCE_FINISH, REDUCE_COUNT };
-
-/* What is done to a folded value. */
-enum { FINISH_NOTHING, FINISH_MEAN, FINISH_ROOT, FINISH_LOG };
+#include "kernels/reduction/reduce.h"
 
 #define REDUCE_TILE (FOLD_CHAINS * LANES)
 
@@ -286,92 +280,4 @@ static int reduce_f64(void *state, MsdCall *call) {
   return MSD_OK;
 }
 
-static int64_t greatest_integer(MsdDType dtype) {
-  if (dtype.code == MSD_BOOL) return 1;
-  return INT64_MAX >> (64 - dtype.bits - (dtype.code == MSD_UINT));
-}
-
-static int64_t integer_identity(Fold fold, MsdDType dtype) {
-  if (fold == FOLD_MINIMUM) return greatest_integer(dtype);
-  if (fold == FOLD_MAXIMUM && dtype.code == MSD_INT) return -greatest_integer(dtype) - 1;
-  return fold == FOLD_PRODUCT;
-}
-
-/* Overflow wraps around, for which C needs unsigned arithmetic. */
-MSD_INLINE int64_t take_integer(Fold fold, int64_t partial, int64_t value) {
-  const uint64_t total = (uint64_t)partial, term = (uint64_t)value;
-  switch (fold) {
-    case FOLD_SUM:
-      return (int64_t)(total + term);
-    case FOLD_SUM_OF_MAGNITUDES:
-      return (int64_t)(value < 0 ? total - term : total + term);
-    case FOLD_SUM_OF_SQUARES:
-      return (int64_t)(total + term * term);
-    case FOLD_MAXIMUM:
-      return max_i64(partial, value);
-    case FOLD_MINIMUM:
-      return min_i64(partial, value);
-    default:
-      return (int64_t)(total * term);
-  }
-}
-
-/* Holds the sum behind a mean or a norm, which may overflow where the result does not. */
-__extension__ typedef __int128 WideSum;
-
-/* Rounded towards zero. */
-static int64_t integer_mean(const MsdTensor *x, int64_t start, Lines lines) {
-  WideSum total = 0;
-  for (int64_t i = 0; i < lines.length; i++) {
-    total += load_integer(x->dtype, x->data, start + i * lines.step);
-  }
-  return (int64_t)(total / max_i64(lines.length, 1));
-}
-
-/* Rounded down, and at most the type's greatest value. */
-static int64_t integer_norm(const MsdTensor *x, int64_t start, Lines lines) {
-  const int64_t greatest = greatest_integer(x->dtype);
-  WideSum total = 0;
-  for (int64_t i = 0; i < lines.length; i++) {
-    const int64_t value = load_integer(x->dtype, x->data, start + i * lines.step);
-    total += (WideSum)value * value;
-    if (total >= (WideSum)greatest * greatest) return greatest;
-  }
-  /* Below this, a double's root rounds down to the right integer. */
-  if (total < INT64_C(1) << 52) return (int64_t)sqrt((double)(int64_t)total);
-  /* One step of Newton's method leaves the root or its successor. */
-  const WideSum guess = (uint64_t)sqrt((double)total), root = (guess + total / guess) / 2;
-  return (int64_t)(root * root > total ? root - 1 : root);
-}
-
-static void reduce_integer_lines(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {
-  const MsdTensor x = call->inputs[0], y = call->outputs[0];
-  const Lines lines = lines_of(&x);
-  const Fold fold = (Fold)call->params[REDUCE_FOLD];
-  const int64_t identity = integer_identity(fold, x.dtype), finish = call->params[REDUCE_FINISH];
-  for (int64_t line = begin; line < end; line++) {
-    const int64_t start = line_start(lines, line);
-    int64_t result = identity;
-    if (finish == FINISH_MEAN) {
-      result = integer_mean(&x, start, lines);
-    } else if (finish == FINISH_ROOT) {
-      result = integer_norm(&x, start, lines);
-    } else {
-      for (int64_t i = 0; i < lines.length; i++) {
-        result = take_integer(fold, result, load_integer(x.dtype, x.data, start + i * lines.step));
-      }
-    }
-    store_integer(y.dtype, y.data, line, result);
-  }
-}
-
-/* For booleans and every integer type but uint64. A mean or a norm must be the only pass. */
-static int reduce_integers(void *state, MsdCall *call) {
-  const Lines lines = lines_of(&call->inputs[0]);
-  const int64_t count = lines.outer * lines.inner;
-  for_each_range(call, count, count * lines.length * PASS_WORK * 8, reduce_integer_lines);
-  return MSD_OK;
-}
-
-MSD_KERNELS(MSD_KERNEL(reduce_f32, NULL), MSD_KERNEL(reduce_f64, NULL),
-            MSD_KERNEL(reduce_integers, NULL))
+MSD_KERNELS(MSD_KERNEL(reduce_f32, NULL), MSD_KERNEL(reduce_f64, NULL))

@@ -33,7 +33,7 @@ class Fold(enum.IntEnum):
 
 
 class Finish(enum.IntEnum):
-    """What is done to the combined value, as kernels/reduction/reduce.c numbers it."""
+    """What is done to the combined value, as kernels/reduction/reduce.h numbers it."""
 
     NOTHING = 0
     MEAN = 1

@@ -118,12 +118,12 @@ def _count_nonzero(a: Tracer, axis: Axes = None, *, keepdims: bool = False) -> A
 
 @traces(np.any)
 def _any(a: Tracer, axis: Axes = None, *, keepdims: bool = False) -> ArrayLike:
-    return _count_nonzero(a, axis, keepdims=keepdims) > 0
+    return _reduce("ReduceMax", lift(lift(a, bool), np.uint8), axis, keepdims) > 0
 
 
 @traces(np.all)
 def _all(a: Tracer, axis: Axes = None, *, keepdims: bool = False) -> ArrayLike:
-    return _count_nonzero(~lift(a, bool), axis, keepdims=keepdims) == 0
+    return ~_any(~lift(a, bool), axis, keepdims=keepdims)
 
 
 @traces(np.ptp)

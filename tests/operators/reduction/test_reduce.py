@@ -64,6 +64,14 @@ def test_integers_wrap_as_the_reference_does(kind, dtype):
         check_op(f"Reduce{kind}", x, axes, threads=(1,))
 
 
+@pytest.mark.parametrize("kind", ["Sum", "Max", "Min"])
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64"])
+def test_integers_in_long_rows_and_in_wide_and_narrow_columns(kind, dtype):
+    info, rng = np.iinfo(dtype), np.random.default_rng(0)
+    for shape in [(3, 203, 1), (2, 5, 1031), (2, 167, 3), (1, 128, 32)]:
+        check_op(f"Reduce{kind}", rng.integers(info.min, info.max, shape, dtype), [1], threads=(1,))
+
+
 def test_an_integer_mean_rounds_towards_zero_and_does_not_overflow():
     x = np.array([[-7, 0], [2**31 - 1, 2**31 - 2]], np.int32)
     assert check_op("ReduceMean", x, [1], keepdims=0).tolist() == [-3, 2**31 - 2]
