@@ -305,6 +305,27 @@ def test_function(name):
     assert len(fast._variants) <= 2, "one for the first sizes, and one for any"
 
 
+@pytest.mark.parametrize("dtypes", ["i8 i8", "u1 i4", "f4 f8", "f8 i8", "? ?", "f2 f2", "c8 c8"])
+def test_isin_among_few_and_many(dtypes):
+    def function(x, members):
+        return np.isin(x, members)
+
+    fast, rng = msd.capture(function, strict=True), np.random.default_rng(0)
+    for size, count in [(40, 3), (40, 30), (2, 30), (50, 0), (0, 20), (60, 25)]:
+        x = rng.integers(40, size=(size, 2)).astype(dtypes.split()[0])
+        members = rng.integers(40, size=count).astype(dtypes.split()[1])
+        if x.dtype.kind == members.dtype.kind == "f":
+            x[:1], members[:2] = [np.nan, -0.0], [np.nan, 0][:count]
+        assert_same(fast(x, members), function(x, members))
+
+
+def test_isin_compares_no_element_with_every_member():
+    fast = msd.capture(lambda x: np.isin(x, x[::3]), strict=True)
+    x = np.arange(400_000)
+    assert_same(fast(x), x % 3 == 0)
+    assert any(task.kernel.startswith("search_sorted") for task in fast.explain().tasks)
+
+
 def test_scipys_special_functions():
     from scipy import special
 

@@ -28,6 +28,9 @@ from ms_dispatch.tracing.tracer import (
     typed_node,
 )
 
+#: Up to so many, comparing with each is quicker than sorting and searching.
+_FEW_MEMBERS = 8
+
 #: On longer lines NumPy's own sort makes up for the call.
 _MAX_NATIVE_SORT = 1024
 
@@ -153,7 +156,25 @@ def _unique(ar: Tracer, *, return_counts: bool = False) -> ArrayLike:
 
 @traces(np.isin)
 def _isin(element: Tracer, test_elements: Tracer) -> ArrayLike:
-    return (element[..., None] == flat(test_elements)).any(-1).as_array()
+    members = flat(test_elements)
+    count, size = members.dims[0], math.prod(element.dims)
+    if isinstance(count, int) and 0 < count <= _FEW_MEMBERS:
+        matches = (element == members[at] for at in range(count))
+        return functools.reduce(np.logical_or, matches).as_array()
+    if (isinstance(size, int) and size <= _FEW_MEMBERS) or not _have_one_order(element, members):
+        return (element[..., None] == members).any(-1).as_array()
+    element, members = promoted(element, members)
+    ordered = sort(members)
+    places = _searchsorted(ordered, element)
+    # One more member gives every place an element, even where there are none.
+    candidates = np.concatenate([ordered, np.zeros(1, ordered.dtype)])[places]
+    return ((candidates == element) & (places < ordered.shape[0])).as_array()
+
+
+def _have_one_order(a: Tracer, b: Tracer) -> bool:
+    """Whether they can be sorted in a common type. For int64 and uint64 that would be a float."""
+    kinds, common = {a.dtype.kind, b.dtype.kind}, np.result_type(a.dtype, b.dtype).kind
+    return common in "iuf" and common in kinds
 
 
 def _sorted_last(a: Tracer, axis: int | None) -> ArrayLike:
