@@ -11,33 +11,41 @@ enum { INTERP_POINTS, INTERP_KNOTS, INTERP_VALUES, INTERP_LEFT, INTERP_RIGHT };
 /* One search takes about as long as this many multiply-adds of a matrix product. */
 #define SEARCH_WORK 400
 
-/* How many elements lie before the key, or also level with it. NaN is the greatest. */
-MSD_INLINE int64_t count_before(MsdDType dtype, const void *sorted, int64_t length, int64_t key,
-                                int counts_equal) {
-  int64_t first = 0;
-  while (length > 0) {
-    const int64_t half = length / 2, middle = order_key(dtype, sorted, first + half);
-    first += (counts_equal ? middle <= key : middle < key) ? length - half : 0;
-    length = half;
+/* Each step of a search waits for a load, so this many go abreast. */
+#define SEARCHES_ABREAST 8
+
+/* For `count` keys from `first` on: how many elements lie before each, or also level with it. NaN
+ * is the greatest. */
+MSD_INLINE void search_abreast(const MsdCall *call, MsdDType dtype, int64_t first, int count) {
+  const void *sorted = call->inputs[SEARCH_SORTED].data;
+  const int counts_equal = call->params[SEARCH_WANTS_RIGHT] != 0;
+  int64_t keys[SEARCHES_ABREAST], places[SEARCHES_ABREAST] = {0};
+  for (int i = 0; i < count; i++)
+    keys[i] = order_key(dtype, call->inputs[SEARCH_KEYS].data, first + i);
+  for (int64_t length = call->inputs[SEARCH_SORTED].shape[0]; length > 0; length /= 2) {
+    const int64_t half = length / 2;
+    UNROLLED for (int i = 0; i < count; i++) {
+      const int64_t middle = order_key(dtype, sorted, places[i] + half);
+      const int64_t is_before = (middle < keys[i]) | (counts_equal & (middle == keys[i]));
+      places[i] += -is_before & (length - half);
+    }
   }
-  return first;
+  memcpy((int64_t *)call->outputs[0].data + first, places, count * sizeof *places);
 }
 
 MSD_INLINE void search_keys(const MsdCall *call, int64_t begin, int64_t end, MsdDType dtype) {
-  const MsdTensor sorted = call->inputs[SEARCH_SORTED];
-  const void *keys = call->inputs[SEARCH_KEYS].data;
-  const int wants_right = call->params[SEARCH_WANTS_RIGHT] != 0;
-  int64_t *places = call->outputs[0].data;
-  for (int64_t i = begin; i < end; i++) {
-    const int64_t key = order_key(dtype, keys, i);
-    places[i] = count_before(dtype, sorted.data, sorted.shape[0], key, wants_right);
+  for (; begin + SEARCHES_ABREAST <= end; begin += SEARCHES_ABREAST) {
+    search_abreast(call, dtype, begin, SEARCHES_ABREAST);
   }
+  for (; begin < end; begin++) search_abreast(call, dtype, begin, 1);
 }
 
 static void search_range(const MsdCall *call, int64_t begin, int64_t end, int32_t thread) {
   const MsdDType dtype = call->inputs[SEARCH_SORTED].dtype;
   if (dtype.code == MSD_FLOAT && dtype.bits == 64) {
     search_keys(call, begin, end, (MsdDType){.code = MSD_FLOAT, .bits = 64});
+  } else if (dtype.code == MSD_INT && dtype.bits == 64) {
+    search_keys(call, begin, end, (MsdDType){.code = MSD_INT, .bits = 64});
   } else {
     search_keys(call, begin, end, dtype);
   }

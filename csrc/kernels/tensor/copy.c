@@ -229,14 +229,15 @@ MSD_INLINE int64_t index_at(const MsdTensor *indices, int64_t i) {
 }
 
 /* `bytes` is a constant at the call sites for single elements. */
-MSD_INLINE void gather_runs(const MsdTensor *data, const MsdTensor *indices, char *to,
+MSD_INLINE void gather_runs(const MsdTensor *data, const MsdTensor *given, char *to,
                             int64_t bytes) {
-  const int64_t width = item_size(data), size = data->shape[1], count = indices->shape[0];
+  const MsdTensor indices = *given; /* stores cannot alias a copy */
+  const int64_t width = item_size(data), size = data->shape[1], count = indices.shape[0];
   const int64_t step = data->strides[1] * width;
   for (int64_t outer = 0; outer < data->shape[0]; outer++) {
     const char *from = (const char *)data->data + outer * data->strides[0] * width;
     for (int64_t i = 0; i < count; i++, to += bytes) {
-      const int64_t index = index_at(indices, i);
+      const int64_t index = index_at(&indices, i);
       copy_bytes(to, from + (index < 0 ? index + size : index) * step, bytes);
     }
   }
@@ -247,13 +248,17 @@ MSD_INLINE void gather_runs(const MsdTensor *data, const MsdTensor *indices, cha
 static int gather(void *state, MsdCall *call) {
   const MsdTensor *data = &call->inputs[0], *indices = &call->inputs[1];
   const int64_t size = data->shape[1], bytes = data->shape[2] * item_size(data);
+  int64_t strays = 0;
   for (int64_t i = 0; i < indices->shape[0]; i++) {
     const int64_t index = index_at(indices, i);
-    if (index < -size || index >= size) return fail(call, "an index is out of range");
+    strays += (index < -size) | (index >= size);
   }
+  if (strays) return fail(call, "an index is out of range");
   char *to = call->outputs[0].data;
   if (bytes == 4) {
     gather_runs(data, indices, to, 4);
+  } else if (bytes == 1) {
+    gather_runs(data, indices, to, 1);
   } else if (bytes == 8) {
     gather_runs(data, indices, to, 8);
   } else {
