@@ -42,7 +42,9 @@ def with_axis(x: Tensor, axis: int) -> Tensor:
 def _in_panels(ctx: LoweringContext, right: Tensor) -> Tensor:
     """For register tiles. The kernel packs what is not constant itself."""
     if not right.is_constant:
-        return right
+        # A lone column is a dot product once it is contiguous, and else a panel of padding.
+        is_column = same(right.shape[-1], 1)
+        return swap_last_axes(with_dense_rows(ctx, swap_last_axes(right))) if is_column else right
     return ctx.dense(right) if right.dtype.itemsize == 8 else packed(ctx, right, "panels")
 
 

@@ -220,7 +220,8 @@ def _call(ufunc: np.ufunc, inputs: tuple[ArrayLike, ...], dtype: DTypeLike | Non
         return None
     working = dtypes[0]
     if working.kind == "b" and ufunc.__name__ not in _BOOLEAN_OPS:
-        working = np.dtype(np.int32)
+        # No sum of ones rounds to zero, and only floats have a native product.
+        working = np.dtype(np.float32 if ufunc is np.matmul else np.int32)
     implementation = _implementation(ufunc, working.kind)
     if implementation is None:
         return None
