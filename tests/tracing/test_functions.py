@@ -287,6 +287,11 @@ MATRIX_FUNCTIONS = {
     "choices": lambda x: (np.select([x > 1, x > 0], [x, -x], 2), np.isclose(x, 0.5, atol=0.3)),
     "diagonals": lambda x: (np.trace(x), np.diag(x[0]), x.diagonal(2), np.diag(x @ x.T)),
     "vectors": lambda x: (np.vecdot(x, x), np.linalg.multi_dot([x, W, W.T])),
+    "chains": lambda x: (
+        np.linalg.multi_dot([x[0], W, W.T, x.T, x[:, 1]]),
+        np.linalg.multi_dot([W, W.T, x.T]),
+        (x > 0) @ (x > 1).T,
+    ),
     "windows": lambda x: (sliding_window_view(x, (2, 3)), sliding_window_view(x, 4, axis=-1)),
     "filters": lambda x: [np.convolve(x[0], W[0], mode) for mode in ("full", "same", "valid")],
 }

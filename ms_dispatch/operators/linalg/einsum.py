@@ -6,13 +6,14 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Array, Dim, Shape, Spec, constant_of, same_shape
+from ms_dispatch.graph import Array, Dim, Shape, Spec, constant_of, hint, same_shape
 from ms_dispatch.opdef.definition import Builder, operator
 from ms_dispatch.opdef.rules import broadcast_shapes
 from ms_dispatch.opdef.widening import at_least_float32, cast, is_float, is_half
@@ -22,6 +23,8 @@ Label = str | int
 Labels = tuple[Label, ...]
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
+#: Only so many factors are searched for the next pair, which bounds the time to plan.
+_MAX_COMPARED = 8
 
 
 def _labels(term: str, dotted: int) -> Labels:
@@ -162,20 +165,38 @@ def _as_matrices(x: _Factor, batch: list[Label], rows: list[Label], columns: lis
     return _reshaped(x.g, x.arranged([*batch, *rows, *columns]), shape)
 
 
+def _wanted_of(factors: Sequence[_Factor], pair: tuple[int, int], output: Labels) -> Labels:
+    """The labels that must outlast the product of a pair."""
+    others = (label for at, x in enumerate(factors) if at not in pair for label in x.labels)
+    return tuple(dict.fromkeys((*output, *others)))
+
+
+def _cheapest_pair(factors: Sequence[_Factor], output: Labels) -> tuple[int, int]:
+    """The greedy choice, by multiplications and the size of the result. The first among equals."""
+
+    def cost(pair: tuple[int, int]) -> int:
+        sizes = {x: hint(factors[at].size(x)) for at in pair for x in factors[at].labels}
+        kept = sizes.keys() & _wanted_of(factors, pair, output)
+        return prod(sizes.values()) + prod(sizes[label] for label in kept)
+
+    return min(combinations(range(min(len(factors), _MAX_COMPARED)), 2), key=cost)
+
+
 @einsum.expansion
 def _expand_einsum(g: Builder, *inputs: Any, equation: str) -> Any:
     dtype = inputs[0].spec.dtype
     if len(inputs) > 1 and not is_float(dtype):
         return None
     labelled, output = _parse(equation, [x.spec.ndim for x in inputs])
-    result, *pending = (
+    factors = [
         _Factor(g, at_least_float32(g, x), labels).diagonal()
         for x, labels in zip(inputs, labelled, strict=True)
-    )
-    while pending:
-        factor = pending.pop(0)
-        later = (label for each in pending for label in each.labels)
-        result = _contract(result, factor, tuple(dict.fromkeys((*output, *later))))
+    ]
+    while len(factors) > 1:
+        first, second = _cheapest_pair(factors, output)
+        wanted = _wanted_of(factors, (first, second), output)
+        factors[first] = _contract(factors[first], factors.pop(second), wanted)
+    (result,) = factors
     return cast(g, result.summed_but(set(output)).arranged(output), dtype)
 
 

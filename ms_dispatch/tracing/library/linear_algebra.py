@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Dim, Spec, minimum, same
+from ms_dispatch.graph import Dim, Spec, hint, minimum, same
 from ms_dispatch.tracing import views
 from ms_dispatch.tracing.aliases import ArrayLike, Axes
 from ms_dispatch.tracing.inference import broadcast_dims, require_equal
@@ -29,7 +30,20 @@ from ms_dispatch.tracing.tracer import (
 )
 
 TRACED[np.linalg.matmul] = lambda x1, x2, /: lift(x1) @ lift(x2)
-TRACED[np.linalg.multi_dot] = lambda arrays: functools.reduce(np.dot, map(lift, arrays))
+
+
+@traces(np.linalg.multi_dot)
+def _multi_dot(arrays: Iterable[ArrayLike]) -> ArrayLike:
+    """The cheapest product of two neighbours goes first."""
+    factors = [lift(x) for x in arrays]
+
+    def cost(at: int) -> int:
+        return math.prod(map(hint, (*factors[at].dims, *factors[at + 1].dims[1:])))
+
+    while len(factors) > 1:
+        at = min(range(len(factors) - 1), key=cost)
+        factors[at : at + 2] = [lift(np.dot(factors[at], factors[at + 1]))]
+    return factors[0]
 
 
 @traces(np.tensordot)

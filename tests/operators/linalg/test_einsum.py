@@ -56,6 +56,13 @@ def test_random_equations(seed):
     assert_same(got, np.asarray(np.einsum(equation, *operands)), 1e-10, 1e-10)
 
 
+def test_the_cheapest_pair_is_multiplied_first():
+    feeds = {"a": random(40, 50), "b": random(50, 60), "c": random(60)}
+    session = open_session(model([node("Einsum", "a b c", "y", equation="ij,jk,k")], feeds))
+    assert_same(session.run(None, feeds), [feeds["a"] @ feeds["b"] @ feeds["c"]], atol=1e-4)
+    assert sum(task.flops for task in session.profile(feeds).tasks) == 2 * (50 * 60 + 40 * 50)
+
+
 def test_integers():
     x = np.arange(6, dtype=np.int32).reshape(2, 3)
     assert_same(msd.ops.einsum(x, x, equation="ij,kj->ik"), x @ x.T)
