@@ -5,7 +5,24 @@
 
 MSD_INLINE int NAMED(is_negative)(Element x) { return IS_SIGNED && (int64_t)x < 0; }
 
+/* Whether each operand fits an int32, and each divisor is positive. Doubles then give the exact
+ * quotients, and unlike integers they are divided a vector at a time. */
+MSD_INLINE int NAMED(divides_as_doubles)(const Element *a, const Element *b, int64_t count) {
+  const Element least = IS_SIGNED ? (Element)INT32_MIN : 0;
+  Wrapping misfits = 0;
+  for (int64_t i = 0; i < count; i++) {
+    misfits |= (a[i] < least) | (a[i] > INT32_MAX) | (b[i] < 1) | (b[i] > INT32_MAX);
+  }
+  return !misfits;
+}
+
+STEP(NAMED(small_divide), Element, Element, quotient_by_doubles(a, b))
+STEP(NAMED(small_remainder), Element, Element, a - quotient_by_doubles(a, b) * (int32_t)b)
+
 static const char *NAMED(divide)(STEP_PARAMETERS) {
+  if (NAMED(divides_as_doubles)(first, second, count)) {
+    return NAMED(small_divide)(result, first, second, third, count, columns);
+  }
   const Wrapping lowest = (Wrapping)1 << (8 * sizeof(Element) - 1);
   for (int64_t i = 0; i < count; i++) {
     const Element a = ((const Element *)first)[i], b = ((const Element *)second)[i];
@@ -17,6 +34,9 @@ static const char *NAMED(divide)(STEP_PARAMETERS) {
 }
 
 static const char *NAMED(remainder)(STEP_PARAMETERS) {
+  if (NAMED(divides_as_doubles)(first, second, count)) {
+    return NAMED(small_remainder)(result, first, second, third, count, columns);
+  }
   for (int64_t i = 0; i < count; i++) {
     const Element a = ((const Element *)first)[i], b = ((const Element *)second)[i];
     if (b == 0) return "integer division by zero";

@@ -25,6 +25,8 @@
 #define NAMED(step) step##_float64
 #include "kernels/elementwise/pointwise_floats.h"
 
+MSD_INLINE int32_t quotient_by_doubles(int32_t a, int32_t b) { return (int32_t)((double)a / b); }
+
 #define Element int32_t
 #define Wrapping uint32_t
 #define IS_SIGNED 1

@@ -92,6 +92,8 @@ def _integer_rest(a: ArrayLike, b: ArrayLike, fmod: int) -> ArrayLike:
 
 
 def _integer_floor_divide(a: ArrayLike, b: ArrayLike) -> ArrayLike:
+    if a.dtype.kind == "u":
+        return np.where(b == 0, 0, node("Div", a, np.maximum(b, 1)))
     negates = (b + 1 == 0) & (b < 0)
     divisor = np.where((b == 0) | negates, 1, b)
     quotient = node("Div", a, divisor)

@@ -199,3 +199,19 @@ def test_selu_before_opset_6_has_its_own_defaults():
     feeds = {"x": np.float64([1, -1000])}
     (y,) = open_session(model([node("Selu", "x", "y")], feeds, opset=5)).run(None, feeds)
     np.testing.assert_allclose(y, [1.0507, -1.0507 * 1.6732], rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, np.uint64])
+@pytest.mark.parametrize("largest", [2**31 - 1, 2**31, 2**53 + 1])
+def test_quotients_next_to_a_whole_number_are_exact(dtype, largest):
+    """Operands of 31 bits are divided as doubles, and no others may be."""
+    largest, rng = min(largest, np.iinfo(dtype).max), np.random.default_rng(0)
+    b = np.maximum(rng.integers(0, largest, 1001) >> rng.integers(0, 31, 1001), 1)
+    a = np.minimum(largest // b * b + rng.integers(-1, 2, 1001), largest)
+    a[:2], b[:2] = largest, (1, largest)
+    if np.dtype(dtype).kind == "i":
+        a[2::2] *= -1
+    quotients = np.sign(a) * (abs(a) // b)
+    a, b, rests = a.astype(dtype), b.astype(dtype), a - quotients * b
+    np.testing.assert_array_equal(check_op("Div", a, b), quotients)
+    np.testing.assert_array_equal(check_op("Mod", a, b, fmod=1), rests)
