@@ -231,6 +231,6 @@ def test_merging_constants_blindly_is_caught(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(2000, 5000, 1000))
+@pytest.mark.parametrize("first", range(2000, 22000, 2000))
 def test_only_rounding_changes_in_many_networks(first):
-    assert not faults(range(first, first + 1000))
+    assert not faults(range(first, first + 2000))

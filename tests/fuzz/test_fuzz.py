@@ -20,8 +20,8 @@ def test_the_unspoiled_models_are_right(proto, feeds):
     "arguments",
     [
         "0 400",
-        pytest.param("400 4000", marks=pytest.mark.slow),
-        pytest.param("0 6000 --node-tests", marks=pytest.mark.slow),
+        pytest.param("400 10000", marks=pytest.mark.slow),
+        pytest.param("0 20000 --node-tests", marks=pytest.mark.slow),
     ],
 )
 def test_a_spoiled_model_gives_outputs_or_our_error(arguments):
