@@ -18,6 +18,9 @@ def boxes(extent, *shape):
     return np.concatenate([corners, corners + uniform(extent / 4, *shape, 2)], -1)
 
 
+#: A Resize's roi, scales and sizes.
+TO_224 = [np.float32([]), np.float32([]), [1, 3, 224, 224]]
+
 #: A title: the op, its fed input, its constant inputs, and its attributes.
 CASES = {
     "ReduceMean, rows of 128x384": ("ReduceMean", random(128, 384), [[1]], {}),
@@ -65,6 +68,31 @@ CASES = {
     "RandomNormalLike, 65536": ("RandomNormalLike", random(65536), [], {}),
     "STFT, 1 s in frames of 400": ("STFT", random(1, 16000, 1), [160, random(400)], {}),
     "DFT, one signal of 512": ("DFT", random(1, 512, 1), [], {"onesided": 1}),
+    "Div, a million int32": ("Div", _rng.integers(0, 999, 10**6, np.int32), [np.int32(7)], {}),
+    "MaxPool, 13x13 on 256x20x20": (
+        "MaxPool",
+        random(1, 256, 20, 20),
+        [],
+        {"kernel_shape": [13, 13], "pads": [6] * 4},
+    ),
+    "Col2Im, 3x3 on 64x56x56": (
+        "Col2Im",
+        random(1, 64 * 9, 56 * 56),
+        [[56, 56], [3, 3]],
+        {"pads": [1] * 4},
+    ),
+    "Resize, 720p to 224x224, antialiased": (
+        "Resize",
+        random(1, 3, 720, 1280),
+        TO_224,
+        {"mode": "linear", "antialias": 1},
+    ),
+    "Resize, 720p of bytes to 224x224": (
+        "Resize",
+        _rng.integers(0, 256, (1, 3, 720, 1280), np.uint8),
+        TO_224,
+        {"mode": "linear"},
+    ),
     "GridSample, 32x40x40": ("GridSample", random(1, 32, 40, 40), [random(1, 300, 4, 2) / 2], {}),
     "GridSample, 3x128x128": (
         "GridSample",

@@ -204,8 +204,21 @@ def _pools(x: Draw) -> Iterator[Case]:
 @recipe("Resize")
 def _resize(x: Draw) -> Iterator[Case]:
     yield call(x(1, 3, 5, 7), None, np.array([1, 1, 2, 2], np.float32))
-    if x.dtype == np.float32:
+    if x.dtype in (np.float32, np.int8, np.uint8):
         yield call(x(1, 3, 5, 7), None, None, [1, 3, 9, 4], mode="linear")
+        yield call(x(1, 9, 7, 3), None, None, [1, 4, 11, 3], mode="cubic", antialias=1)
+
+
+@recipe("MaxUnpool")
+def _unpool(x: Draw) -> Iterator[Case]:
+    indices = 4 * np.arange(105, dtype=np.int64).reshape(1, 3, 5, 7)
+    yield call(x(1, 3, 5, 7), indices, kernel_shape=(2, 2), strides=(2, 2))
+
+
+@recipe("Col2Im")
+def _col2im(x: Draw) -> Iterator[Case]:
+    yield call(x(2, 18, 35), [5, 7], [3, 3], pads=(1, 1, 1, 1))
+    yield call(x(1, 8, 5), [20], [8], strides=(3,))
 
 
 @recipe("LayerNormalization", "RMSNormalization")

@@ -7,5 +7,6 @@ OPS = {
     "conv_transpose": "ConvTranspose ms_dispatch::FusedConvTranspose",
     "deform_conv": "DeformConv",
     "expanded_depthwise": "ms_dispatch::ExpandedDepthwise",
-    "pool": "AveragePool GlobalAveragePool GlobalLpPool GlobalMaxPool LpPool MaxPool MaxUnpool",
+    "pool": "AveragePool GlobalAveragePool GlobalLpPool GlobalMaxPool LpPool MaxPool",
+    "unpool": "MaxUnpool",
 }

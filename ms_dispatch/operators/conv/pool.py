@@ -1,4 +1,4 @@
-"""The pools, over windows and global, and MaxUnpool."""
+"""The pools, over windows and global."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ms_dispatch.errors import InputError, ShapeError
-from ms_dispatch.graph import Array, Dim, Spec, Value, describe, maximum, same
+from ms_dispatch.errors import ShapeError
+from ms_dispatch.graph import Array, Dim, Spec, Value, describe, hint, maximum, same
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.joins import image_output
 from ms_dispatch.lowering.lines import ANY_LAYOUT, as_lines
@@ -21,13 +21,13 @@ from ms_dispatch.lowering.window import (
     WindowAxis,
     as_image,
     each_tap,
+    has_one_or_two_axes,
     has_up_to_three_axes,
-    per_axis,
     window_axes_of,
     window_params,
 )
 from ms_dispatch.opdef.definition import Builder, operator
-from ms_dispatch.opdef.rules import Shaped, ints
+from ms_dispatch.opdef.rules import Shaped
 from ms_dispatch.opdef.widening import at_least_float32, cast, widen_halves, widened
 from ms_dispatch.operators.reduction.reduce import Finish, Fold, reduce_max, reduce_mean
 from ms_dispatch.program import Tensor
@@ -166,14 +166,32 @@ def average_pool(
 widen_halves(average_pool)
 
 
-@max_pool.native("float32", when=_has_no_indices, layouts=ANY_LAYOUT)
-def lower_max_pool(ctx: LoweringContext, x: Tensor, **attributes: Any) -> Tensor:
-    return _lower_pool(ctx, "max_pool_f32", x, **attributes)
+def _has_kernel(x: Any, **attributes: Any) -> bool:
+    return has_one_or_two_axes(x) or _has_no_indices(x, **attributes)
+
+
+@max_pool.native("float32", when=_has_kernel, layouts=ANY_LAYOUT)
+def lower_max_pool(
+    ctx: LoweringContext, x: Tensor, *, storage_order: int = 0, **attributes: Any
+) -> Tensor | tuple[Tensor, Tensor]:
+    if len(ctx.specs) == 1 or ctx.specs[1] is None:
+        return _lower_pool(ctx, "max_pool_f32", x, **attributes)
+    *_, rows, across = WindowAxis(1), *pool_axes(x, **attributes)
+    y, indices = ctx.output(0, x.order), ctx.output(1, x.order)
+    params = (*window_params(rows, across), storage_order)
+    ctx.call("max_pool_indices_f32", [as_image(x)], [as_image(y), as_image(indices)], params)
+    return y, indices
 
 
 @average_pool.native("float32", when=has_up_to_three_axes, layouts=ANY_LAYOUT)
 def lower_average_pool(ctx: LoweringContext, x: Tensor, **attributes: Any) -> Tensor:
     return _lower_pool(ctx, "average_pool_f32", x, **attributes)
+
+
+def _is_quicker_by_axis(height: Dim, rows: WindowAxis, across: WindowAxis) -> bool:
+    """Whether pooling the rows and then the columns reads less than half as much."""
+    reads_down = hint(rows.outputs) * rows.kernel
+    return 2 * (hint(height) * across.kernel + reads_down) < reads_down * across.kernel
 
 
 def _lower_pool(ctx: LoweringContext, kernel: str, x: Tensor, **attributes: Any) -> Tensor:
@@ -185,6 +203,10 @@ def _lower_pool(ctx: LoweringContext, kernel: str, x: Tensor, **attributes: Any)
     x = with_adjacent_channels(ctx, x)
     if len(slides) == 1:
         pool(as_image(x), as_image(y), WindowAxis(1), *slides)
+    elif len(slides) == 2 and _is_quicker_by_axis(x.shape[2], *slides):
+        wide = ctx.allocate(x.dtype, (*x.shape[:3], y.shape[3]), channels_last(4))
+        pool(x, wide, WindowAxis(x.shape[2]), slides[1])
+        pool(wide, y, slides[0], WindowAxis(y.shape[3]))
     elif len(slides) == 2:
         pool(x, y, *slides)
     else:  # The maximum or mean over a box is that, along the depth, of those over its planes.
@@ -307,48 +329,3 @@ def global_lp_pool(x: Array, *, p: float = 2) -> Array:
 def _global_lp_pool_as_sum(g: Builder, x: Any, *, p: float = 2) -> Value:
     axes = _spatial_axes(x.spec)
     return _norm(g, x, p, lambda powers: g.add("ReduceSum", powers, axes, noop_with_empty_axes=1))
-
-
-def _unpooled_shape(
-    x: Shaped, *, kernel_shape: Sequence[int], pads: Ints = None, strides: Ints = None
-) -> list[Any]:
-    rank = len(_spatial_axes(x))
-    kernels = per_axis("kernel_shape", kernel_shape, rank, 1)
-    steps, margins = per_axis("strides", strides, rank, 1), per_axis("pads", pads, 2 * rank, 0)
-    sizes = [
-        (size - 1) * steps[axis] + kernels[axis] - margins[axis] - margins[rank + axis]
-        for axis, size in enumerate(x.shape[2:])
-    ]
-    return [*x.shape[:2], *sizes]
-
-
-def _max_unpool_shape(
-    x: Shaped, indices: Shaped, output_shape: Shaped | None = None, **window: Any
-) -> Spec:
-    if tuple(x.shape) != tuple(indices.shape):
-        raise ShapeError(f"values and indices of {describe(x.shape, indices.shape)} differ")
-    least = _unpooled_shape(x, **window)
-    shape = least if output_shape is None else ints(output_shape)
-    if len(shape) != len(least) or any(a < b for a, b in zip(shape, least, strict=True)):
-        raise ShapeError(f"an output of {describe(shape)} cannot hold {describe(least)}")
-    return Spec(x.dtype, shape)
-
-
-@operator("MaxUnpool", shape=_max_unpool_shape, operands=(1, 2))
-def max_unpool(
-    x: Array,
-    indices: Array,
-    output_shape: Array | None = None,
-    *,
-    kernel_shape: Sequence[int],
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Array:
-    """Zeros, with `x` at the flat `indices` that MaxPool gave."""
-    window: dict[str, Any] = {"kernel_shape": kernel_shape, "pads": pads, "strides": strides}
-    shape = _max_unpool_shape(x, indices, output_shape, **window).shape
-    y = np.zeros([int(size) for size in shape], x.dtype)
-    if indices.size and not 0 <= indices.min() <= indices.max() < y.size:
-        raise InputError(f"an index of MaxUnpool lies outside its output of {y.shape}")
-    y.flat[indices.ravel()] = x.ravel()
-    return y

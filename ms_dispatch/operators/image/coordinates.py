@@ -14,7 +14,7 @@ from ms_dispatch.graph import Array, Dim, Real, same
 
 
 class Coordinates(enum.IntEnum):
-    """The coordinate_transformation_modes, as kernels/image/resize.c numbers them."""
+    """The coordinate_transformation_modes, as kernels/image/resize_job.h numbers them."""
 
     HALF_PIXEL = 0
     HALF_PIXEL_SYMMETRIC = 1
@@ -26,7 +26,7 @@ class Coordinates(enum.IntEnum):
 
 
 class Rounding(enum.IntEnum):
-    """The nearest_modes, as kernels/image/resize.c numbers them."""
+    """The nearest_modes, as kernels/image/resize_job.h numbers them."""
 
     ROUND_PREFER_FLOOR = 0
     ROUND_PREFER_CEIL = 1
@@ -60,7 +60,7 @@ class AxisResize:
 
     @property
     def scale_param(self) -> Dim:
-        """The scale as kernels/image/resize.c takes it."""
+        """The scale as kernels/image/resize_job.h takes it."""
         return 0 if self.scale is None else self.scale.bits
 
 

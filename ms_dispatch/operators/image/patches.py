@@ -10,10 +10,12 @@ import numpy as np
 
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Array, Dim, Spec, describe, maximum
-from ms_dispatch.lowering.window import window_axes_of
+from ms_dispatch.lowering.context import LoweringContext
+from ms_dispatch.lowering.window import WindowAxis, window_axes_of, window_params
 from ms_dispatch.opdef.definition import Builder, operator
 from ms_dispatch.opdef.rules import Shaped, ints, normalize_axes
-from ms_dispatch.opdef.widening import widened
+from ms_dispatch.opdef.widening import widen_halves, widened
+from ms_dispatch.program import Tensor
 
 
 def _center_crop_pad_shape(x: Shaped, shape: Shaped, *, axes: Sequence[int] | None = None) -> Spec:
@@ -92,3 +94,24 @@ def col2im(
         padded[places] += blocks[:, :, *tap]
     inside: Any = (..., *map(slice, before, before + image))
     return np.asarray(padded[inside], x.dtype)
+
+
+widen_halves(col2im)
+
+
+def _has_one_or_two_axes(x: Shaped, image_shape: Shaped, *others: Any, **geometry: Any) -> bool:
+    return image_shape.size in (1, 2)
+
+
+@col2im.native("float32", when=_has_one_or_two_axes)
+def lower_col2im(
+    ctx: LoweringContext, x: Tensor, image_shape: Tensor, block_shape: Tensor, **geometry: Any
+) -> Tensor:
+    y = ctx.output()
+    *_, rows, columns = WindowAxis(1), *window_axes_of(y.shape, ints(block_shape), **geometry)
+    *_, height, width = 1, *y.shape[2:]
+    planes, taps = y.shape[0] * y.shape[1], rows.kernel * columns.kernel
+    blocks = ctx.reshape(ctx.dense(x), (planes, taps, rows.outputs, columns.outputs))
+    image = ctx.reshape(y, (planes, 1, height, width))
+    ctx.call("col2im_f32", [blocks], [image], window_params(rows, columns))
+    return y

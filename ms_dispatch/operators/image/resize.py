@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ms_dispatch.errors import ShapeError
-from ms_dispatch.graph import Array, Real, Spec, Value, describe, maximum, minimum, scaled
+from ms_dispatch.graph import Array, Real, Spec, Value, describe, hint, maximum, minimum, scaled
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.lowering.joins import image_output
 from ms_dispatch.lowering.lines import ANY_LAYOUT
@@ -174,7 +174,13 @@ def _has_kernel(
     **attributes: Any,
 ) -> bool:
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
-    return not crops and (mode == "nearest" or x.dtype == np.float32)
+    return not crops and (mode == "nearest" or x.dtype in (np.float32, np.int8, np.uint8))
+
+
+def _axis_to_filter(changing: dict[int, AxisResize]) -> int:
+    """An inner axis costs most for each element, so it is filtered while there are fewest."""
+    shrinking = [axis for axis, s in changing.items() if hint(s.outputs) < hint(s.inputs)]
+    return min(shrinking) if shrinking else max(changing)
 
 
 @resize.native("any", when=_has_kernel, layouts=ANY_LAYOUT)
@@ -198,21 +204,22 @@ def lower_resize(
     changes = axis_resizes(x, scales_spec, sizes, mode=mode, **attributes)
     kernel = "resize_nearest" if mode == "nearest" else "resize_linear_f32"
     filtering: tuple[float, ...] = ()
-    if mode == "cubic" or (mode == "linear" and antialias):
-        kernel = "resize_filtered_f32"
+    between = x.dtype if mode == "nearest" or x.dtype == np.float32 else np.dtype(np.float64)
+    if mode == "cubic" or (mode == "linear" and antialias) or between != x.dtype:
+        kernel = "resize_filtered"
         filtering = (int(mode == "cubic"), float(cubic_coeff_a), antialias, exclude_outside)
     modes = _member(Coordinates, coordinate_transformation_mode), _member(Rounding, nearest_mode)
     order = x.order
     changing = {order.index(axis): s for axis, s in changes.items() if not s.is_identity}
     stored = ctx.dense(x, order).transposed(order) if changing else x.transposed(order)
     while changing:
-        last = max(changing)
+        last = _axis_to_filter(changing) if filtering else max(changing)
         columns, rows = changing.pop(last), None if filtering else changing.pop(last - 1, None)
         first = last if rows is None else last - 1
         outer, inner = stored.shape[:first], stored.shape[last + 1 :]
         changed = [columns.outputs] if rows is None else [rows.outputs, columns.outputs]
         rows = rows or AxisResize(1, 1)
-        result = ctx.allocate(x.dtype, (*outer, *changed, *inner))
+        result = ctx.allocate(between if changing else x.dtype, (*outer, *changed, *inner))
         if not changing and order == channels_last(x.ndim) and len(inner) == 1:
             result = image_output(ctx).transposed(order)
         step, shape = result.strides[last], (prod(outer), rows.outputs, columns.outputs)

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from ms_dispatch import operators
-from ms_dispatch.errors import InputError, ShapeError
+from ms_dispatch import InferenceSession, operators
+from ms_dispatch.errors import Error, InputError, ShapeError
 from tests.support.cases import check_op
 from tests.support.models import (
     assert_matches_onnxruntime,
@@ -80,6 +80,40 @@ def test_indices_of_maxima(window, storage_order):
     x = image_for(window)
     pool = node("MaxPool", "x", "y i", storage_order=storage_order, **window)
     assert_matches_onnxruntime(model([pool], {"x": x}, outputs="y i"), {"x": x})
+    check_op("MaxPool", x, storage_order=storage_order, num_outputs=2, **window)
+
+
+def test_an_index_is_that_of_the_first_maximum_or_nan():
+    x = np.array([[[3, 3, 1, np.nan, np.nan, 5, -np.inf, -np.inf]]], np.float32)
+    _, indices = check_op("MaxPool", x, kernel_shape=[3], strides=[2], pads=[0, 2], num_outputs=2)
+    assert indices.tolist() == [[[0, 3, 4, 6]]]
+
+
+@pytest.mark.parametrize("outputs", ["y i", "y", "i"])
+def test_indices_of_an_image_whose_channels_are_last(outputs):
+    x = random(2, 3, 9, 11)
+    nodes = [node("Conv", "x w", "c"), node("MaxPool", "c", "y i", **WINDOWS[1])]
+    net = model(nodes, {"x": x}, {"w": random(19, 3, 1, 1)}, outputs=outputs)
+    assert_matches_onnxruntime(net, {"x": x})
+
+
+@pytest.mark.parametrize(
+    ("window", "passes"),
+    [
+        ({"kernel_shape": [9, 7], "pads": [4, 3, 2, 6]}, 2),
+        ({"kernel_shape": [13, 9], "strides": [2, 3], "pads": [5, 1, 0, 2], "ceil_mode": 1}, 2),
+        ({"kernel_shape": [7, 7], "dilations": [2, 3], "pads": [6, 6, 6, 6]}, 2),
+        ({"kernel_shape": [3, 3]}, 1),
+        ({"kernel_shape": [9, 9], "strides": [9, 9]}, 1),
+    ],
+)
+@pytest.mark.parametrize(("op", "attributes"), POOLS)
+def test_large_windows_that_overlap_are_pooled_by_axis(op, attributes, window, passes):
+    x = random(2, 1, 61, 43)
+    check_op(op, x, **attributes, **window)
+    check_op(op, random(1, 19, 61, 43), **attributes, **window)
+    net = model([node(op, "x", "y", **attributes, **window)], {"x": x})
+    assert [task.op for task in InferenceSession(net).explain().tasks] == [op] * passes
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.float64])
@@ -136,9 +170,22 @@ def test_unpooling_puts_maxima_back():
     assert_matches_onnxruntime(model(nodes, {"x": x}), {"x": x})
 
 
-def test_an_index_outside_the_output_is_refused():
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("shape", [None, np.array([2, 3, 11, 15])])
+def test_the_last_of_repeated_indices_is_unpooled(dtype, shape):
+    indices = np.random.default_rng(0).integers(0, 840, (2, 3, 5, 7))
+    x = random(2, 3, 5, 7).astype(dtype)
+    check_op("MaxUnpool", x, indices, shape, constants=(2,), **WINDOWS[0])
+
+
+@pytest.mark.parametrize("index", [-1, 4])
+def test_an_index_outside_the_output_is_refused(index):
+    feeds = {"x": random(1, 1, 1, 1), "i": np.full((1, 1, 1, 1), index)}
     with pytest.raises(InputError, match="outside"):
-        operators.load("MaxUnpool")(random(1, 1, 1, 1), np.full((1, 1, 1, 1), 4), **WINDOWS[0])
+        operators.load("MaxUnpool")(*feeds.values(), **WINDOWS[0])
+    session = InferenceSession(model([node("MaxUnpool", "x i", "y", **WINDOWS[0])], feeds))
+    with pytest.raises(Error, match="outside"):
+        session.run(None, feeds)
 
 
 def test_padding_as_large_as_the_window_is_refused():

@@ -66,6 +66,30 @@ def test_filters(filtering, coordinates, scales):
     check_op("Resize", x, None, floats(*scales), constants=(2,), atol=1e-5, **attributes)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("sizes", [(2, 31, 45, 3), (2, 9, 13, 3), (1, 40, 7, 5), (2, 19, 300, 3)])
+@pytest.mark.parametrize("antialias", [0, 1])
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_bytes_are_those_of_the_reference(mode, antialias, sizes, dtype):
+    x = np.random.default_rng(0).integers(0, 256, (2, 19, 23, 3), np.uint8).view(dtype)
+    sizes = np.array(sizes)
+    check_op("Resize", x, None, None, sizes, constants=(3,), mode=mode, antialias=antialias)
+
+
+@pytest.mark.parametrize("level", [np.uint8(255), np.uint8(77), np.int8(-128), np.int8(-3)])
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_a_flat_image_of_bytes_stays_flat(mode, level):
+    x, sizes = np.full((1, 2, 37, 11), level), np.array([1, 2, 10, 47])
+    y = check_op("Resize", x, None, None, sizes, constants=(3,), mode=mode, antialias=1)
+    assert (y == level).all()
+
+
+@pytest.mark.parametrize("outputs", [0, 1, 3])
+def test_a_filter_of_thousands_of_taps(outputs):
+    x, sizes = random(40, 5000), np.array([40, outputs])
+    check_op("Resize", x, None, None, sizes, constants=(3,), mode="cubic", antialias=1)
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.int64, np.bool_, np.complex128])
 def test_nearest_takes_any_type(dtype):
     x = np.abs(random(1, 2, 5, 6) * 9).astype(int).astype(dtype)
