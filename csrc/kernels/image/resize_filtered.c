@@ -30,6 +30,13 @@ typedef struct RowSteps {
   int64_t input, output;
 } RowSteps;
 
+/* How a sum becomes an element of the output. */
+typedef struct Storing {
+  int64_t bytes;
+  double least;  /* of a byte */
+  double margin; /* what a byte's magnitude gains before it is rounded towards zero */
+} Storing;
+
 /* How many vectors of sums are worked out side by side. */
 enum { MOST_VECTORS = 4 };
 
@@ -80,19 +87,29 @@ static Taps find_taps(const Resize *resize, const Filter *filter, int64_t output
   return taps;
 }
 
-MSD_INLINE void store_floats(MsdDType dtype, char *to, const float *sums, int count) {
+MSD_INLINE Storing read_storing(const MsdCall *call) {
+  const bool rounds_to_nearest = call->params[RESIZE_IS_CUBIC] || call->params[RESIZE_ANTIALIAS];
+  const MsdTensor *y = &call->outputs[0];
+  return (Storing){
+      .bytes = item_size(y),
+      .least = y->dtype.code == MSD_INT ? INT8_MIN : 0,
+      /* A blend of equal bytes must not fall a rounding error short of them. */
+      .margin = (rounds_to_nearest ? 0.5 : 0.0) + 5e-7,
+  };
+}
+
+MSD_INLINE void store_floats(Storing storing, char *to, const float *sums, int count) {
   memcpy(to, sums, count * sizeof *sums);
 }
 
-/* A byte is rounded towards zero, but a blend of equal ones must not fall just short of them. */
-MSD_INLINE void store_doubles(MsdDType dtype, char *to, const double *sums, int count) {
-  if (dtype.code == MSD_FLOAT) {
+MSD_INLINE void store_doubles(Storing storing, char *to, const double *sums, int count) {
+  if (storing.bytes == sizeof *sums) {
     memcpy(to, sums, count * sizeof *sums);
     return;
   }
-  const double least = dtype.code == MSD_INT ? INT8_MIN : 0, most = least + UINT8_MAX;
+  const double least = storing.least, most = least + UINT8_MAX;
   for (int i = 0; i < count; i++) {
-    const double nudged = sums[i] + copysign(5e-7, sums[i]);
+    const double nudged = sums[i] + copysign(storing.margin, sums[i]);
     const double raised = nudged > least ? nudged : least;
     to[i] = (char)(int32_t)(raised < most ? raised : most);
   }

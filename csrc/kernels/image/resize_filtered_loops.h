@@ -23,23 +23,23 @@ MSD_INLINE void NAMED(add_taps)(Sum *sums, int vectors, const Input *x, int64_t 
 
 /* One output pixel, with its channels abreast. The last vectors overlap those before. */
 MSD_INLINE void NAMED(filter_wide_pixel)(const Input *x, Taps taps, int64_t channels,
-                                         MsdDType dtype, char *to, int vectors) {
+                                         Storing storing, char *to, int vectors) {
   const int width = vectors * SUM_LANES;
   for (int64_t next = 0; next < channels; next += width) {
     const int64_t channel = min_i64(next, channels - width);
     Sum sums[MOST_VECTORS * SUM_LANES];
     NAMED(add_taps)(sums, vectors, x + channel, 1, taps);
-    STORE(dtype, to + channel * (dtype.bits / 8), sums, width);
+    STORE(storing, to + channel * storing.bytes, sums, width);
   }
 }
 
 /* An output pixel of each of `rows` rows, which are 1 or a vector's worth, with those abreast. */
 MSD_INLINE void NAMED(filter_narrow_pixels)(const Input *x, Taps taps, int64_t channels,
-                                            MsdDType dtype, char *to, RowSteps steps, int rows) {
-  for (int64_t channel = 0; channel < channels; channel++, to += dtype.bits / 8) {
+                                            Storing storing, char *to, RowSteps steps, int rows) {
+  for (int64_t channel = 0; channel < channels; channel++, to += storing.bytes) {
     Sum sums[SUM_LANES];
     NAMED(add_taps)(sums, 1, x + channel, rows == 1 ? 0 : steps.input, taps);
-    for (int row = 0; row < rows; row++) STORE(dtype, to + row * steps.output, &sums[row], 1);
+    for (int row = 0; row < rows; row++) STORE(storing, to + row * steps.output, &sums[row], 1);
   }
 }
 
@@ -48,7 +48,7 @@ static void NAMED(filter_rows)(void *context, int64_t item, int32_t thread) {
   const Resize *resize = context;
   const ResizeAxis axis = resize->columns;
   const Filter filter = read_filter(resize->call, &axis);
-  const MsdDType dtype = resize->call->outputs[0].dtype;
+  const Storing storing = read_storing(resize->call);
   const int64_t channels = resize->call->inputs[0].shape[3];
   const RowSteps steps = {axis.inputs * channels, axis.outputs * resize->output_step};
   const int64_t first = next_index(&item, resize->column_jobs) * JOB_COLUMNS;
@@ -61,14 +61,14 @@ static void NAMED(filter_rows)(void *context, int64_t item, int32_t thread) {
       char *to = resize->y + row * steps.output + output * resize->output_step;
       int done = 1;
       if (channels >= MOST_VECTORS * SUM_LANES) {
-        NAMED(filter_wide_pixel)(x, taps, channels, dtype, to, MOST_VECTORS);
+        NAMED(filter_wide_pixel)(x, taps, channels, storing, to, MOST_VECTORS);
       } else if (channels >= SUM_LANES) {
-        NAMED(filter_wide_pixel)(x, taps, channels, dtype, to, 1);
+        NAMED(filter_wide_pixel)(x, taps, channels, storing, to, 1);
       } else if (row + SUM_LANES <= bottom) {
-        NAMED(filter_narrow_pixels)(x, taps, channels, dtype, to, steps, SUM_LANES);
+        NAMED(filter_narrow_pixels)(x, taps, channels, storing, to, steps, SUM_LANES);
         done = SUM_LANES;
       } else {
-        NAMED(filter_narrow_pixels)(x, taps, channels, dtype, to, steps, 1);
+        NAMED(filter_narrow_pixels)(x, taps, channels, storing, to, steps, 1);
       }
       row += done;
     }

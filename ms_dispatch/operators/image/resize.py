@@ -119,7 +119,11 @@ def resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
 ) -> Array:
-    """Resamples `x` to `sizes`, or by `scales`. Interpolated integers are rounded towards zero."""
+    """Resamples `x` to `sizes`, or by `scales`.
+
+    As in onnxruntime, linear interpolation with no `antialias` rounds integers towards zero. The
+    other filters round to the nearest, and halves away from zero.
+    """
     policy = keep_aspect_ratio_policy
     changes = axis_resizes(x, scales, sizes, axes=axes, keep_aspect_ratio_policy=policy, mode=mode)
     coordinates = _member(Coordinates, coordinate_transformation_mode)
@@ -146,6 +150,8 @@ def resize(
                 )
         outside[axis] = (at < 0) | (at > x.shape[axis] - 1)
     if x.dtype.kind in "iu" and y.dtype != x.dtype:
+        if mode == "cubic" or antialias:
+            y = y + np.copysign(0.5, y)
         # A blend of equal integers must not fall a rounding error short of them.
         y = np.clip(y.round(6), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
     y = y.astype(x.dtype, order="C")

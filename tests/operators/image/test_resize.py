@@ -76,6 +76,16 @@ def test_bytes_are_those_of_the_reference(mode, antialias, sizes, dtype):
     check_op("Resize", x, None, None, sizes, constants=(3,), mode=mode, antialias=antialias)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int32])
+@pytest.mark.parametrize(("antialias", "want"), [(0, [0, 1, 5, 7]), (1, [0, 2, 5, 7])])
+def test_integers_are_rounded_as_in_onnxruntime(antialias, want, dtype):
+    x, sizes = np.array([[[[0, 7]]]], dtype), np.array([1, 1, 1, 4])
+    resize = node("Resize", "x _ _ sizes", "y", mode="linear", antialias=antialias)
+    net = model([resize], {"x": x}, {"sizes": sizes})
+    assert_matches_onnxruntime(net, {"x": x})
+    assert run_onnxruntime(net, {"x": x})[0].ravel().tolist() == want
+
+
 @pytest.mark.parametrize("level", [np.uint8(255), np.uint8(77), np.int8(-128), np.int8(-3)])
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
 def test_a_flat_image_of_bytes_stays_flat(mode, level):
