@@ -65,8 +65,8 @@ MSD_INLINE double filter_weight(const Filter *filter, double distance) {
   return a * (distance - 1) * (distance - 2) * (distance - 2);
 }
 
-/* Writes the taps of one output into `room`. None has a weight of 0, so that an
- * infinite input spoils only the outputs that it counts towards. */
+/* Writes the taps of one output into `room`. None has a weight of 0, so that an infinite input
+ * spoils only the outputs that it counts towards. */
 static Taps find_taps(const Resize *resize, const Filter *filter, int64_t output, Tap *room) {
   const int64_t last = resize->columns.inputs - 1, channels = resize->call->inputs[0].shape[3];
   double at = source_coordinate(resize, &resize->columns, output), total = 0;

@@ -42,6 +42,25 @@ def test_the_host_target_runs_the_simd_kernels_on_threads(tmp_path):
     assert_same(run_exported(tmp_path, [feed, feed], want, flags=flags), [want, want])
 
 
+def test_image_layers_with_and_without_a_native_kernel(tmp_path):
+    nodes = [
+        node("MaxPool", "x", "peaks places", kernel_shape=[2, 2], strides=[2, 2]),
+        node("MaxUnpool", "peaks places", "sparse", kernel_shape=[2, 2], strides=[2, 2]),
+        node("Col2Im", "blocks image block", "folded"),
+        node("Resize", "doubles _ growth", "wide", mode="linear"),
+    ]
+    feed = {
+        "x": random(1, 3, 6, 8),
+        "blocks": random(1, 8, 6),
+        "doubles": random(3, 4, dtype=float),
+    }
+    constants = {"image": [3, 4], "block": [2, 2], "growth": np.float32([1, 2])}
+    source = model(nodes, feed, constants, "sparse folded wide")
+    msd.export_c(source, tmp_path, target="host")
+    want = msd.InferenceSession(source).run(None, feed)
+    assert_same(run_exported(tmp_path, [feed], want, flags=[*WARNINGS, "-O0"]), [want])
+
+
 def assert_same_scratch_on_every_level(source):
     """The C may be compiled for a level that the exporting machine does not have."""
     graph = importer.load(source).graph

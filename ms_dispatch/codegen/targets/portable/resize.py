@@ -10,7 +10,7 @@ import numpy as np
 from ms_dispatch.codegen.spelling import c_type
 from ms_dispatch.codegen.targets.portable.lowering import REALS, along, coder, compute, loop, starts
 from ms_dispatch.graph import Array, Spec
-from ms_dispatch.graph.formulas import Term, cast
+from ms_dispatch.graph.formulas import Term, cast, where
 from ms_dispatch.lowering.context import LoweringContext
 from ms_dispatch.operators.image import coordinates
 from ms_dispatch.operators.image.resize import axis_resizes
@@ -56,12 +56,15 @@ def lower_resize(
         elif y.size:
             _blend(ctx, x, y, axis, _blending_matrix(at, change, mode, **attributes))
         x = y
-    return x if x.dtype == dtype else compute(ctx, partial(_truncated, dtype), x)[0]
+    if x.dtype == dtype:
+        return x
+    return compute(ctx, partial(_rounded, dtype, bool(attributes.get("antialias"))), x)[0]
 
 
-def _truncated(dtype: np.dtype[np.generic], blend: Term) -> Term:
+def _rounded(dtype: np.dtype[np.generic], to_nearest: bool, blend: Term) -> Term:
     """A blend of equal integers must not fall a rounding error short of them."""
-    return cast(blend * (1 + 2**-20), dtype)
+    nudged = blend * (1 + 2**-20)
+    return cast(where(blend < 0, nudged - 0.5, nudged + 0.5) if to_nearest else nudged, dtype)
 
 
 def _blending_matrix(

@@ -87,7 +87,7 @@ def test_products_whose_results_are_not_bytes(tmp_path, target, core):
 
 
 @pytest.mark.parametrize("target", ["portable", "host"])
-def test_layers_that_only_the_portable_kernels_have(tmp_path, target):
+def test_resized_bytes_and_16_bit_codes(tmp_path, target):
     nodes = [
         node("Resize", "codes _ growth", "wide", mode="linear"),
         node("QuantizeLinear", "x step zero", "fine"),
@@ -99,3 +99,13 @@ def test_layers_that_only_the_portable_kernels_have(tmp_path, target):
     want, how = run_onnxruntime(source, feed), {"flags": ["-O0"]} if target == "host" else {}
     assert_same(run_exported(tmp_path, [feed], want, **how)[0], want)
     assert "passed" in run_selftest(tmp_path, **how).stdout
+
+
+@pytest.mark.parametrize(
+    ("row", "want"), [(np.uint8([0, 7]), [0, 2, 5, 7]), (np.int8([-128, 7]), [-128, -94, -27, 7])]
+)
+def test_antialiased_bytes_are_rounded_to_the_nearest(tmp_path, row, want):
+    resize = node("Resize", "x _ _ sizes", "y", mode="linear", antialias=1)
+    msd.export_c(model([resize], {"x": row}, {"sizes": [4]}), tmp_path, target="portable")
+    want = [np.array(want, row.dtype)]
+    assert_same(run_exported(tmp_path, [{"x": row}], want)[0], want)
