@@ -131,6 +131,11 @@ def as_image(tensor: Tensor) -> Tensor:
     return tensor.view((batch, channels, 1, length), (outer, channel_stride, length * step, step))
 
 
+def image_axes(slides: Sequence[WindowAxis]) -> tuple[WindowAxis, WindowAxis]:
+    """The last two axes, as rows and columns. A signal has one row, as in `as_image`."""
+    return slides[-2] if len(slides) > 1 else WindowAxis(1), slides[-1]
+
+
 def window_params(rows: WindowAxis, columns: WindowAxis) -> tuple[Dim, ...]:
     """As `read_window` takes them."""
     return tuple(p for s in (rows, columns) for p in (s.kernel, s.stride, s.dilation, s.before))

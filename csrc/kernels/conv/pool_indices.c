@@ -12,7 +12,7 @@ typedef struct IndexedPool {
   Window window;
   const MsdTensor *indices;
   int64_t channels;
-  int64_t row_count, column_count; /* what a step along each axis adds to an index */
+  int64_t row_step, column_step; /* what a step along each axis adds to an index */
 } IndexedPool;
 
 typedef struct Peak {
@@ -29,7 +29,7 @@ MSD_INLINE Peak find_peak(const IndexedPool *pool, const float *plane, int64_t t
     const int64_t row = top + tap_down * window->rows.dilation;
     for (int64_t tap_across = across.begin; tap_across < across.end; tap_across++) {
       const int64_t column = left + tap_across * window->columns.dilation;
-      const int64_t index = row * pool->row_count + column * pool->column_count;
+      const int64_t index = row * pool->row_step + column * pool->column_step;
       const float value = plane[row * window->x.row_stride + column * window->x.column_stride];
       if (value != value) return (Peak){value, index};
       /* Which element wins cannot be predicted, so a mask picks it and not a branch. */
@@ -74,8 +74,8 @@ static int max_pool_indices_f32(void *state, MsdCall *call) {
       .window = window,
       .indices = &call->outputs[1],
       .channels = call->outputs[0].shape[1],
-      .row_count = is_column_major ? 1 : window.columns.inputs,
-      .column_count = is_column_major ? window.rows.inputs : 1,
+      .row_step = is_column_major ? 1 : window.columns.inputs,
+      .column_step = is_column_major ? window.rows.inputs : 1,
   };
   const int64_t reads = window.rows.kernel * window.columns.kernel * element_count(pool.indices);
   for_each_item(call, window.batch * window.rows.outputs, 32 * reads, indexed_pool_row, &pool);

@@ -8,7 +8,7 @@ from math import isqrt, prod
 from typing import NamedTuple, TypeVar
 
 from ms_dispatch.graph import Dim, same
-from ms_dispatch.lowering.window import WindowAxis
+from ms_dispatch.lowering.window import WindowAxis, image_axes
 
 Verdict = TypeVar("Verdict")
 
@@ -81,7 +81,7 @@ def layer_of(
 ) -> Layer:
     """The convolution of signals, images or volumes of `shape`, as the kernels will meet it."""
     images = shape[0] * slides[0].outputs if len(slides) == 3 else shape[0]
-    rows, columns = (WindowAxis(1), *slides)[-2:]
+    rows, columns = image_axes(slides)
     if len(slides) > 1 and runs_down_one_column(shape, slides):
         rows, columns = columns, rows
     is_pixelwise = all(

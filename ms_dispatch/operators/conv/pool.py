@@ -23,6 +23,7 @@ from ms_dispatch.lowering.window import (
     each_tap,
     has_one_or_two_axes,
     has_up_to_three_axes,
+    image_axes,
     window_axes_of,
     window_params,
 )
@@ -176,9 +177,8 @@ def lower_max_pool(
 ) -> Tensor | tuple[Tensor, Tensor]:
     if len(ctx.specs) == 1 or ctx.specs[1] is None:
         return _lower_pool(ctx, "max_pool_f32", x, **attributes)
-    *_, rows, across = WindowAxis(1), *pool_axes(x, **attributes)
     y, indices = ctx.output(0, x.order), ctx.output(1, x.order)
-    params = (*window_params(rows, across), storage_order)
+    params = (*window_params(*image_axes(pool_axes(x, **attributes))), storage_order)
     ctx.call("max_pool_indices_f32", [as_image(x)], [as_image(y), as_image(indices)], params)
     return y, indices
 

@@ -11,7 +11,7 @@ import numpy as np
 from ms_dispatch.errors import ShapeError
 from ms_dispatch.graph import Array, Dim, Spec, describe, maximum
 from ms_dispatch.lowering.context import LoweringContext
-from ms_dispatch.lowering.window import WindowAxis, window_axes_of, window_params
+from ms_dispatch.lowering.window import as_image, image_axes, window_axes_of, window_params
 from ms_dispatch.opdef.definition import Builder, operator
 from ms_dispatch.opdef.rules import Shaped, ints, normalize_axes
 from ms_dispatch.opdef.widening import widen_halves, widened
@@ -108,10 +108,9 @@ def lower_col2im(
     ctx: LoweringContext, x: Tensor, image_shape: Tensor, block_shape: Tensor, **geometry: Any
 ) -> Tensor:
     y = ctx.output()
-    *_, rows, columns = WindowAxis(1), *window_axes_of(y.shape, ints(block_shape), **geometry)
-    *_, height, width = 1, *y.shape[2:]
+    rows, columns = image_axes(window_axes_of(y.shape, ints(block_shape), **geometry))
     planes, taps = y.shape[0] * y.shape[1], rows.kernel * columns.kernel
     blocks = ctx.reshape(ctx.dense(x), (planes, taps, rows.outputs, columns.outputs))
-    image = ctx.reshape(y, (planes, 1, height, width))
+    image = ctx.reshape(y, (planes, 1, *as_image(y).shape[2:]))
     ctx.call("col2im_f32", [blocks], [image], window_params(rows, columns))
     return y
